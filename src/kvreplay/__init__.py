@@ -1,0 +1,1 @@
+"""Replay LLM serving traces through prefix caches, a roofline and a cluster simulator."""

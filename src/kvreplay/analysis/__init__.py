@@ -1,0 +1,1 @@
+"""Settings in, results out. Never prints."""

@@ -1,0 +1,1 @@
+"""Prefix caches, counted in blocks. Knows nothing of bytes or GPU time."""

@@ -1,0 +1,81 @@
+"""The `kvreplay` program: the table of commands, and errors as exit statuses."""
+
+import sys
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Annotated
+
+import typer
+
+from kvreplay.errors import KvreplayError, UsageError
+from kvreplay.version import VERSION, is_compiled
+
+# Each is a module here whose `command` is a function or a group of subcommands.
+COMMANDS = (
+    "run",
+    "curve",
+    "plan",
+    "sweep",
+    "report",
+    "inspect",
+    "convert",
+    "synth",
+    "roofline",
+    "probe",
+    "models",
+    "gpus",
+    "validate",
+    "calibrate",
+)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"kvreplay {VERSION} ({'compiled' if is_compiled() else 'interpreted'})")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_show_version, is_eager=True, help="Show version and build."
+        ),
+    ] = False,
+) -> None:
+    """Replay LLM serving traces through prefix caches, a roofline and a cluster simulator.
+
+    Example: kvreplay run traces/w600.jsonl --cache lru:64GB
+    """
+
+
+def build_app(arguments: list[str]) -> typer.Typer:
+    app = typer.Typer(
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    )
+    app.callback()(_root)
+    # Declaring a command's flags takes time, so only the one asked for is loaded.
+    for name in [name for name in COMMANDS if name in arguments[:1]] or COMMANDS:
+        if find_spec(f"kvreplay.cli.{name}") is None:
+            continue
+        command = import_module(f"kvreplay.cli.{name}").command
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=name)
+        else:
+            app.command(name)(command)
+    return app
+
+
+def main(arguments: list[str] | None = None) -> None:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    try:
+        build_app(arguments)(arguments, prog_name="kvreplay")
+    except KvreplayError as error:
+        from kvreplay.report.console import printable
+
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, UsageError) else 1)

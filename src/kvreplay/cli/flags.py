@@ -1,0 +1,66 @@
+"""Turns groups of options into a command's flags."""
+
+import inspect
+from collections.abc import Callable, Collection
+from types import NoneType, UnionType
+from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
+
+import msgspec
+import typer
+
+from kvreplay.options import Options, flag
+
+Command = TypeVar("Command", bound=Callable[..., None])
+
+TracePaths = Annotated[
+    list[str],
+    typer.Argument(metavar="TRACE...", help="Files, directories or globs; - reads standard input."),
+]
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON instead of the report.")]
+
+
+def with_options(
+    *groups: type[Options], without: Collection[str] = ()
+) -> Callable[[Command], Command]:
+    """Give a command a flag for each field. Its `**options` gets them, `None` where not given."""
+
+    def decorate(command: Command) -> Command:
+        signature = inspect.signature(command)
+        own = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
+        added = [
+            _parameter(field)
+            for group in groups
+            for field in msgspec.structs.fields(group)
+            if field.name not in without
+        ]
+        command.__dict__["__signature__"] = signature.replace(parameters=[*own, *added])
+        command.__annotations__ = {p.name: p.annotation for p in [*own, *added]}
+        return command
+
+    return decorate
+
+
+def _parameter(field: msgspec.structs.FieldInfo) -> inspect.Parameter:
+    declared, meta = get_args(field.type)
+    repeats = isinstance(field.default, tuple)
+    default = ", ".join(map(str, field.default)) if repeats else field.default
+    shown = "" if default is None or default is False or default == "" else f" [default: {default}]"
+    metavar = (meta.extra or {}).get("metavar")
+    option = typer.Option(flag(field.name), help=meta.description + shown, metavar=metavar)
+    kind: Any = list[str] if repeats else _scalar(declared)
+    return inspect.Parameter(
+        field.name,
+        inspect.Parameter.KEYWORD_ONLY,
+        default=None,
+        annotation=Annotated[kind | None, option],
+    )
+
+
+def _scalar(declared: Any) -> type:
+    """The type that the shell's text is first read as. `Options.take` does the real check."""
+    if get_origin(declared) is Annotated:
+        return _scalar(get_args(declared)[0])
+    if get_origin(declared) in (Union, UnionType):
+        kinds = {_scalar(member) for member in get_args(declared) if member is not NoneType}
+        return kinds.pop() if len(kinds) == 1 else str
+    return declared if declared in (bool, int, float) else str

@@ -1,0 +1,1 @@
+"""Model, GPU and parallelism to FLOPs, bytes and seconds. Knows nothing of traces."""

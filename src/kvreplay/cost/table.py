@@ -1,0 +1,59 @@
+"""A cost model in the form that the simulator reads: tables and coefficients of running sums.
+
+A step runs `decodes` sequences for one token each, and some prefill chunks. A sequence with
+`cached` tokens behind it and `new` tokens in the step has a context of cached + new. It makes
+new * cached + new * (new + 1) / 2 causal query-key pairs, and reads its context.
+
+Local layers (sliding window, chunked, or sparse top-k) see fewer. The query at position p, from 1,
+sees min(p, window) keys, or (p - 1) % window + 1 when `chunked`. A chunk's local pairs are the sum
+of that over its queries, and its local reads are new - 1 plus what its first query sees.
+"""
+
+from typing import NamedTuple
+
+from kvreplay.arrays import Floats
+
+
+class DecodeTerms(NamedTuple):
+    """fixed[d] + context[d] * (sum of contexts) + local[d] * (sum of local reads), d decodes."""
+
+    fixed: Floats
+    context: Floats
+    local: Floats
+
+
+class AttentionTerms(NamedTuple):
+    """Prefill attention, summed over a step's chunks and over the layers of one kind."""
+
+    pair: float  # compute, for each query-key pair
+    read: float  # memory, for each token of KV read
+    new: float  # memory, for each new token
+
+
+class StepTerms(NamedTuple):
+    """One quantity of a step.
+
+    A step of decodes alone is `decode`. A step with a prefill chunk is tokens[all its tokens] +
+    sampled[sequences that emit a token] + `beside_prefill` + `full` + `local`.
+    """
+
+    decode: DecodeTerms
+    tokens: Floats
+    sampled: Floats
+    beside_prefill: DecodeTerms  # what decodes add beyond their share of `tokens` and `sampled`
+    full: AttentionTerms
+    local: AttentionTerms
+
+
+class StepTable(NamedTuple):
+    """Arrays run from 0 to the step limits, inclusive. Everything is in seconds."""
+
+    time: StepTerms  # each attention takes the greater of its compute and memory parts
+    # FLOPs / datasheet peak - bytes / datasheet bandwidth, all parts added (memory is negative).
+    # A step is compute-bound when this is above 0.
+    excess: StepTerms
+    window: int  # 0 for a model without local layers
+    chunked: bool
+    prefill_floor_s: float  # the least time of a step with a prefill chunk: kernel launches
+    front_end_s: float  # outside the GPU, added to each request's first and last token
+    front_end_token_s: float  # the same, for each prompt token

@@ -1,0 +1,32 @@
+"""Everything that the library raises on purpose."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class KvreplayError(Exception):
+    """The base of every error. The command line prints it and exits with status 1."""
+
+
+class UsageError(KvreplayError):
+    """An option is unknown, malformed or at odds with another. Exit status 2."""
+
+
+class DataError(KvreplayError):
+    """A file cannot be read or written, or holds something that it should not."""
+
+
+class DeploymentError(KvreplayError):
+    """The model cannot run on these GPUs in this way."""
+
+
+class PluginError(KvreplayError):
+    """A user's class raised an exception or gave an illegal answer."""
+
+
+def unknown_name(kind: str, name: str, known: Iterable[str]) -> UsageError:
+    """The error for a name that is not in a table, with the nearest one that is."""
+    names = sorted(known)
+    nearest = get_close_matches(name.lower(), names, n=1)
+    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    return UsageError(f"unknown {kind} {name!r}.{hint} Choose from: {', '.join(names)}")

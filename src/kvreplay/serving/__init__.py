@@ -1,0 +1,1 @@
+"""The discrete-event simulation: replicas, schedulers, routers and KV transfer."""

@@ -1,0 +1,1 @@
+"""Files to a validated `Trace`. Knows nothing of caches or GPUs."""

@@ -1,0 +1,9 @@
+"""Which release and which build is running."""
+
+from importlib.util import find_spec
+
+VERSION = "0.1.0"
+
+
+def is_compiled() -> bool:
+    return find_spec("kvreplay.native__mypyc") is not None
