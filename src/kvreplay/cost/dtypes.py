@@ -1,0 +1,42 @@
+"""Number formats: what a value takes in memory, and which tensor cores multiply it."""
+
+from typing import Literal, TypeAlias
+
+from kvreplay.errors import unknown_name
+
+Dtype: TypeAlias = Literal["bf16", "fp16", "fp8", "nvfp4", "mxfp4", "int4"]
+
+_NAMES: dict[str, Dtype] = {
+    "bf16": "bf16",
+    "fp16": "fp16",
+    "fp8": "fp8",
+    "fp4": "nvfp4",
+    "nvfp4": "nvfp4",
+    "mxfp4": "mxfp4",
+    "int4": "int4",
+}
+_BYTES: dict[Dtype, float] = {
+    "bf16": 2,
+    "fp16": 2,
+    "fp8": 1,
+    "nvfp4": 1 / 2 + 1 / 16,  # an 8-bit scale for 16 values
+    "mxfp4": 1 / 2 + 1 / 32,  # an 8-bit scale for 32 values
+    "int4": 1 / 2 + 2 / 32,  # a 16-bit scale for 32 values; checkpoints use 32 to 128
+}
+_FP8_SCALE_BYTES = 4 / (128 * 128)  # a 32-bit scale for a block of weights
+
+
+def parse_dtype(name: str, flag: str = "--dtype") -> Dtype:
+    if name.lower() not in _NAMES:
+        raise unknown_name(flag, name, _NAMES)
+    return _NAMES[name.lower()]
+
+
+def weight_bytes(dtype: Dtype) -> float:
+    """Bytes a weight, its share of the scales included."""
+    return _BYTES[dtype] + (_FP8_SCALE_BYTES if dtype == "fp8" else 0)
+
+
+def kv_bytes(dtype: Dtype) -> float:
+    """Bytes a cached value, its share of the scales included. FP8 KV has one scale a layer."""
+    return _BYTES[dtype]

@@ -1,0 +1,54 @@
+"""A GPU, as its datasheet describes it. This struct is also the format of a GPU file."""
+
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta
+
+from kvreplay.cost.dtypes import Dtype
+
+GPU_FILE_VERSION = 1
+
+_Rate = Annotated[float, Meta(ge=1, le=1e24)]
+
+
+class Gpu(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """FLOP/s are dense, without sparsity. Link rates are for one direction."""
+
+    version: Annotated[int, Meta(ge=1, le=GPU_FILE_VERSION)] = GPU_FILE_VERSION
+    name: Annotated[str, Meta(min_length=1)]
+    family: Annotated[
+        str | None, Meta(description="Whose efficiencies to use, if this GPU has none of its own.")
+    ] = None
+    bf16_flops_per_s: _Rate
+    fp8_flops_per_s: _Rate | None = None
+    fp4_flops_per_s: _Rate | None = None
+    memory_bytes: Annotated[int, Meta(gt=0, description="As the driver reports it.")]
+    memory_bytes_per_s: _Rate
+    link_bytes_per_s: Annotated[_Rate, Meta(description="To the other GPUs of its node.")] = 32e9
+    pcie_bytes_per_s: Annotated[_Rate, Meta(description="To host memory.")] = 32e9
+    gpus_per_node: Annotated[int, Meta(ge=1, description="GPUs that the link joins.")] = 8
+    network_bytes_per_s: Annotated[_Rate, Meta(description="To other nodes, a GPU.")] = 50e9
+    measured: Annotated[
+        bool, Meta(description="The roofs are measured, so calibration does not derate them.")
+    ] = False
+    source: str = ""
+
+    def compute_dtype(self, dtype: Dtype) -> Dtype:
+        """The type that multiplies such weights: BF16 where they have to be unpacked first."""
+        if dtype == "fp8" and self.fp8_flops_per_s:
+            return "fp8"
+        if dtype in ("nvfp4", "mxfp4") and self.fp4_flops_per_s:
+            return dtype
+        return "bf16"
+
+    def peak_flops_per_s(self, dtype: Dtype = "bf16") -> float:
+        if dtype == "fp8":
+            return self.fp8_flops_per_s or self.bf16_flops_per_s
+        if dtype in ("nvfp4", "mxfp4"):
+            return self.fp4_flops_per_s or self.bf16_flops_per_s
+        return self.bf16_flops_per_s
+
+    def ridge(self, dtype: Dtype = "bf16") -> float:
+        """The FLOPs a byte above which work is compute-bound."""
+        return self.peak_flops_per_s(dtype) / self.memory_bytes_per_s
