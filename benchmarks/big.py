@@ -1,0 +1,94 @@
+"""Builds the large traces that the benchmarks read, once, in benchmarks/data/.
+
+`python benchmarks/big.py` builds them all. They are made from the public traces in ../shared.
+"""
+
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from kvreplay.files import whole_file
+
+DATA = Path(__file__).resolve().parent / "data"
+TRACES = Path(__file__).resolve().parents[2] / "shared" / "traces"
+CONVERSATION = TRACES / "mooncake" / "conversation_trace.jsonl"
+BIG_COPIES = 84
+TICK_MS = 3000  # of the conversation trace's clock
+
+
+def big_jsonl(copies: int = BIG_COPIES) -> Path:
+    """BIG: the conversation trace over and over, with ids and times shifted."""
+    rows = (row for copy in _copies(copies) for row in copy)
+    return _write_lines(DATA / f"big{copies}.jsonl", rows)
+
+
+def big_parquet(copies: int = BIG_COPIES) -> Path:
+    """BIG with Mooncake's four columns, as pyarrow writes it by default, a row group a copy."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    path = DATA / f"big{copies}.parquet"
+    if not path.exists():
+        schema = pa.Table.from_pylist(_conversation()).schema
+        with whole_file(path) as temporary, pq.ParquetWriter(temporary, schema) as writer:
+            for copy in _copies(copies):
+                writer.write_table(pa.Table.from_pylist(copy, schema))
+    return path
+
+
+def conversation_16() -> Path:
+    """The conversation trace with each 512-token block cut into 16-token ones."""
+
+    def rows() -> Iterator[dict]:
+        for row in _conversation():
+            ids = [block * 32 + part for block in row["hash_ids"] for part in range(32)]
+            yield row | {"hash_ids": ids[: -(-row["input_length"] // 16)]}
+
+    return _write_lines(DATA / "conversation16.jsonl", rows())
+
+
+def weka_tiled(block_references: int = 100_000_000) -> Path:
+    """The WEKA conversations, one a line, repeated until they name this many blocks."""
+
+    def references(agent: dict) -> int:
+        return len(agent.get("hash_ids", ())) + sum(map(references, agent.get("requests", ())))
+
+    def conversations() -> Iterator[dict]:
+        originals = [json.loads(path.read_bytes()) for path in sorted(TRACES.glob("weka/*.json"))]
+        # Their ids are local to a conversation, so the copies share nothing.
+        return iter(originals * -(-block_references // sum(map(references, originals))))
+
+    return _write_lines(DATA / f"weka{block_references // 10**6}m.jsonl", conversations())
+
+
+def _conversation() -> list[dict]:
+    return [json.loads(line) for line in CONVERSATION.read_bytes().splitlines()]
+
+
+def _copies(copies: int) -> Iterator[list[dict]]:
+    rows = _conversation()
+    id_span = 1 + max(max(row["hash_ids"]) for row in rows)
+    time_span = TICK_MS + max(row["timestamp"] for row in rows)
+    for copy in range(copies):
+        yield [
+            row
+            | {
+                "timestamp": row["timestamp"] + copy * time_span,
+                "hash_ids": [block + copy * id_span for block in row["hash_ids"]],
+            }
+            for row in rows
+        ]
+
+
+def _write_lines(path: Path, rows: Iterable[dict]) -> Path:
+    if not path.exists():
+        import msgspec
+
+        with whole_file(path) as temporary, temporary.open("wb") as file:
+            file.writelines(msgspec.json.encode(row) + b"\n" for row in rows)
+    return path
+
+
+if __name__ == "__main__":
+    for build in (big_jsonl, big_parquet, conversation_16, weka_tiled):
+        print(build())

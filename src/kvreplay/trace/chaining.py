@@ -1,0 +1,207 @@
+"""Turns each request's block ids into one node of a radix tree, and the tree into chains.
+
+A block is (parent block, id), so ids that hash only a block's own content are safe. The tree has a
+node for each unbranched run of blocks, and only a node's first block needs a hash-table entry.
+"""
+
+# Compiled by mypyc.
+
+from typing import Final
+
+import numpy as np
+from librt.vecs import append, vec
+from mypy_extensions import i64
+
+from kvreplay.arrays import Ints
+
+NONE: Final = -1
+# In place of a position in `stored`: the node's ids count up from its first, as those of most
+# published traces do, so they need no room.
+COUNTING: Final = -1
+LOW_HALF: Final = 0xFFFFFFFF
+LARGEST_COUNTING_ID: Final = 1 << 62
+
+
+class Chainer:
+    """The tree so far. The root of id scope s is the pseudo-node -1 - s."""
+
+    def __init__(self) -> None:
+        self.parent = vec[i64]()
+        self.first_id = vec[i64]()
+        self.length = vec[i64]()
+        self.stored_at = vec[i64]()
+        self.requests = vec[i64]()  # that pass through the node or end at it
+        self.stored = vec[i64]()
+        # Open addressing. A slot is 0, or the key's hash above the node's number + 1.
+        self.slots = vec[i64]([0] * 1024)
+
+    def add(self, block_ids: Ints, id_counts: Ints, id_scopes: Ints) -> Ints:
+        """Add prompts whose ids lie end to end. Returns the node that ends each, or NONE."""
+        ids = vec[i64](block_ids)
+        counts = vec[i64](id_counts)
+        scopes = vec[i64](id_scopes)
+        ends = vec[i64](capacity=len(counts))
+        position: i64 = 0
+        for row in range(len(counts)):
+            stop = position + counts[row]
+            node = self._add_prompt(ids, position, stop, -1 - scopes[row])
+            ends = append(ends, node if node >= 0 else NONE)
+            position = stop
+        return np.array(memoryview(ends), dtype=np.int64)
+
+    def _add_prompt(self, ids: vec[i64], position: i64, stop: i64, node: i64) -> i64:
+        while position < stop:
+            if 2 * len(self.parent) + 4 > len(self.slots):
+                self._grow()
+            slot = self._slot(node, ids[position])
+            child = (self.slots[slot] & LOW_HALF) - 1
+            if child == NONE:
+                stored_at = self._store(ids, position, stop)
+                return self._new_node(slot, node, ids[position], stop - position, stored_at, 1)
+            matched = self._match(child, ids, position, stop)
+            node = child if matched == self.length[child] else self._split(slot, child, matched)
+            self.requests[node] += 1
+            position += matched
+        return node
+
+    def _match(self, node: i64, ids: vec[i64], position: i64, stop: i64) -> i64:
+        most = self.length[node]
+        if stop - position < most:
+            most = stop - position
+        matched: i64 = 1
+        at = self.stored_at[node]
+        if at == COUNTING:
+            first = self.first_id[node]
+            while matched < most and ids[position + matched] == first + matched:
+                matched += 1
+        else:
+            stored = self.stored
+            while matched < most and ids[position + matched] == stored[at + matched]:
+                matched += 1
+        return matched
+
+    def _store(self, ids: vec[i64], position: i64, stop: i64) -> i64:
+        first = ids[position]
+        if first < LARGEST_COUNTING_ID:
+            at = position + 1
+            while at < stop and ids[at] == first + (at - position):
+                at += 1
+            if at == stop:
+                return COUNTING
+        stored = self.stored
+        stored_at = len(stored)
+        for at in range(position, stop):
+            stored = append(stored, ids[at])
+        self.stored = stored
+        return stored_at
+
+    def _split(self, slot: i64, node: i64, kept: i64) -> i64:
+        """Make a new node of the first blocks. The rest keeps the number, which others hold."""
+        first, at = self.first_id[node], self.stored_at[node]
+        head = self._new_node(slot, self.parent[node], first, kept, at, self.requests[node])
+        if at == COUNTING:
+            first += kept
+        else:
+            first = self.stored[at + kept]
+            self.stored_at[node] = at + kept
+        self.parent[node] = head
+        self.first_id[node] = first
+        self.length[node] -= kept
+        self.slots[self._slot(head, first)] = _hash(head, first) << 32 | node + 1
+        return head
+
+    def _new_node(
+        self, slot: i64, parent: i64, first_id: i64, length: i64, stored_at: i64, requests: i64
+    ) -> i64:
+        node = len(self.parent)
+        self.parent = append(self.parent, parent)
+        self.first_id = append(self.first_id, first_id)
+        self.length = append(self.length, length)
+        self.stored_at = append(self.stored_at, stored_at)
+        self.requests = append(self.requests, requests)
+        self.slots[slot] = _hash(parent, first_id) << 32 | node + 1
+        return node
+
+    def _slot(self, parent: i64, first_id: i64) -> i64:
+        """Where this child is in the table, or the empty slot where it belongs."""
+        key_hash = _hash(parent, first_id)
+        mask = len(self.slots) - 1
+        slot = key_hash & mask
+        while (entry := self.slots[slot]) != 0:
+            if entry >> 32 == key_hash:
+                node = (entry & LOW_HALF) - 1
+                if self.parent[node] == parent and self.first_id[node] == first_id:
+                    break
+            slot = (slot + 1) & mask
+        return slot
+
+    def _grow(self) -> None:
+        slots = vec[i64]([0] * (2 * len(self.slots)))
+        mask = len(slots) - 1
+        for entry in self.slots:
+            if entry != 0:
+                slot = (entry >> 32) & mask
+                while slots[slot] != 0:
+                    slot = (slot + 1) & mask
+                slots[slot] = entry
+        self.slots = slots
+
+    def cut(self, end_nodes: Ints) -> tuple[Ints, Ints, Ints]:
+        """Each request's chain, then each chain's parent and start. Nothing can be added after.
+
+        A chain goes on into the child that most requests take. Ties and numbers go by the order of
+        `end_nodes`, so the answer does not depend on the order in which prompts were added.
+        """
+        self.slots = self.stored = vec[i64]()
+        parent, requests = self.parent, self.requests
+        # What was kept for matching is not needed any more, and its room is used again.
+        heaviest_child, chain_of, end_depth = self.first_id, self.stored_at, self.length
+        for node in range(len(parent)):
+            heaviest_child[node] = 0
+            chain_of[node] = NONE
+        for node in range(len(parent)):
+            if parent[node] >= 0 and requests[node] > heaviest_child[parent[node]]:
+                heaviest_child[parent[node]] = requests[node]
+
+        chains = vec[i64](end_nodes)
+        chain_parent, chain_start = vec[i64](), vec[i64]()
+        path = vec[i64]([0] * 64)
+        for row in range(len(chains)):
+            node = chains[row]
+            unseen: i64 = 0
+            while node >= 0 and chain_of[node] == NONE:
+                if unseen == len(path):
+                    path = append(path, 0)
+                path[unseen] = node
+                unseen += 1
+                node = parent[node]
+            chain: i64 = chain_of[node] if node >= 0 else NONE
+            depth: i64 = end_depth[node] if node >= 0 else 0
+            while unseen > 0:
+                unseen -= 1
+                child = path[unseen]
+                if node >= 0 and requests[child] == heaviest_child[node]:
+                    heaviest_child[node] = NONE
+                else:
+                    chain_parent = append(chain_parent, chain)
+                    chain_start = append(chain_start, depth)
+                    chain = len(chain_start) - 1
+                depth += end_depth[child]
+                end_depth[child] = depth
+                chain_of[child] = chain
+                node = child
+            chains[row] = chain
+        return (
+            np.array(memoryview(chains), dtype=np.int64),
+            np.array(memoryview(chain_parent), dtype=np.int64),
+            np.array(memoryview(chain_start), dtype=np.int64),
+        )
+
+
+def _hash(parent: i64, block_id: i64) -> i64:
+    """31 bits. No product passes 63 bits, so the compiled and interpreted builds agree."""
+    low = (block_id & LOW_HALF) * 0x2545F491
+    high = (block_id >> 32) * 0x1B873593
+    mixed = low ^ high ^ ((parent & LOW_HALF) * 0x3C6EF372)
+    mixed = ((mixed ^ (mixed >> 31)) & LOW_HALF) * 0x61C88647
+    return (mixed ^ (mixed >> 32)) & 0x7FFFFFFF

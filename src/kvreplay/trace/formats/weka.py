@@ -1,0 +1,67 @@
+"""WEKA's agent traces: an object for each conversation, with sub-agents nested in its requests."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from kvreplay.trace.formats.layout import Format, Record, member
+from kvreplay.trace.limits import MAX_SUBAGENT_DEPTH
+
+_COPIED = ("t", "in", "out", "hash_ids", "model")
+
+
+def _requests(conversation: Record, number: int) -> list[Record]:
+    scope = str(member(conversation, "hash_id_scope") or "local").strip().lower()
+    if scope not in ("local", "global"):
+        raise ValueError(f"hash_id_scope is {scope[:40]!r}; expected local or global")
+    common = {
+        "block_size": member(conversation, "block_size"),
+        "session_id": number,
+        "scope": number if scope == "local" else 0,
+    }
+    rows: list[Record] = []
+
+    def add_agent(agent: Record, starts: tuple[Any, ...], previous: int | None) -> None:
+        """`starts` are the times of the sub-agent entries that enclose these requests."""
+        if len(starts) > MAX_SUBAGENT_DEPTH:
+            raise ValueError(f"sub-agents are nested more than {MAX_SUBAGENT_DEPTH} deep")
+        is_first = True
+        for entry in _entries(agent):
+            if member(entry, "type") == "subagent":
+                add_agent(entry, (*starts, member(entry, "t")), previous)
+                continue
+            row = common | {name: member(entry, name) for name in _COPIED}
+            row["origin"] = starts
+            # An agent's first request answers nothing, whatever its think_time says.
+            row["think_time_s"] = None if is_first else member(entry, "think_time")
+            row["parent_chat_id"] = previous
+            row["chat_id"] = previous = (number << 32) + len(rows)
+            rows.append(row)
+            is_first = False
+
+    add_agent(conversation, (), None)
+    return rows
+
+
+def _entries(agent: Record) -> Iterator[Record]:
+    entries = member(agent, "requests")
+    if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
+        raise ValueError("requests is missing or malformed; expected a list of objects")
+    return iter(entries)
+
+
+FORMAT = Format(
+    "weka",
+    marks=(("requests", "block_size"), ("requests", "hash_id_scope"), ("requests.in",)),
+    names={
+        "timestamp": ("t",),
+        "input_length": ("in",),
+        "output_length": ("out",),
+        "delay": ("think_time_s",),
+        "origin": ("origin",),
+        "scope": ("scope",),
+    },
+    time_unit="s",
+    usual_block_size=64,
+    common_clock=False,
+    unpack=_requests,
+)

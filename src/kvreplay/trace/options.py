@@ -1,0 +1,95 @@
+"""The options that decide how files become a Trace."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+from kvreplay.errors import UsageError, unknown_name
+from kvreplay.options import Options
+from kvreplay.trace.formats.layout import FIELDS
+from kvreplay.trace.formats.table import FORMATS
+from kvreplay.trace.limits import MAX_BLOCK_SIZE
+
+NS_PER_UNIT = {
+    "ns": 1,
+    "us": 10**3,
+    "ms": 10**6,
+    "s": 10**9,
+    "min": 60 * 10**9,
+    "h": 3600 * 10**9,
+}
+
+
+def _named(metavar: str, description: str) -> Meta:
+    return Meta(description=description, extra={"metavar": metavar})
+
+
+class TraceOptions(Options, frozen=True, kw_only=True):
+    format: Annotated[
+        str | None, _named("NAME", f"Trace format: {', '.join(FORMATS)}. [default: detected]")
+    ] = None
+    block_size: Annotated[
+        Annotated[int, Meta(ge=1, le=MAX_BLOCK_SIZE)] | None,
+        _named("TOKENS", "Tokens that one block id stands for. [default: detected]"),
+    ] = None
+    time_unit: Annotated[
+        str | None,
+        _named("UNIT", f"Unit of numeric times: {', '.join(NS_PER_UNIT)}. [default: detected]"),
+    ] = None
+    column: Annotated[
+        tuple[str, ...],
+        _named("FIELD=NAME", "Read a field from your own column, as in input_length=n_prompt."),
+    ] = ()
+    prompts: Annotated[
+        str | None,
+        _named("whole|new", "Whether a session's rows hold whole prompts or only new tokens."),
+    ] = None
+    tokenizer: Annotated[
+        str | None,
+        _named("NAME", "Hub name or tokenizer.json for text. [default: 4 bytes a token]"),
+    ] = None
+    shared_ids: Annotated[
+        bool, Meta(description="Block and session ids mean the same in every file.")
+    ] = False
+    skip_bad: Annotated[bool, Meta(description="Skip and count bad rows.")] = False
+    rate: Annotated[
+        Annotated[float, Meta(ge=1e-6, le=1e9)] | None,
+        _named(
+            "PER_S",
+            "Start conversations at random, this many a second. "
+            "[default: the trace's clock; 1 if it has none]",
+        ),
+    ] = None
+    spread_ties: Annotated[
+        bool, Meta(description="Spread requests that share a timestamp over the clock's tick.")
+    ] = False
+    seed: Annotated[int, Meta(ge=0, le=2**63 - 1, description="Seed of every random choice.")] = 0
+
+    def __post_init__(self) -> None:
+        for kind, value, known in (
+            ("--format", self.format, FORMATS),
+            ("--time-unit", self.unit, NS_PER_UNIT),
+            ("--prompts", self.prompts, ("whole", "new")),
+        ):
+            if value is not None and value.lower() not in known:
+                raise unknown_name(kind, value, known)
+        self.renamed_fields()
+
+    @property
+    def unit(self) -> str | None:
+        return None if self.time_unit is None else self.time_unit.lower().replace("µ", "u")
+
+    def renamed_fields(self) -> dict[str, str]:
+        """The user's column for each field that `--column` names."""
+        columns: dict[str, str] = {}
+        for pair in self.column:
+            field, _, name = (part.strip() for part in pair.partition("="))
+            if not name:
+                raise UsageError(
+                    f"--column: expected FIELD=NAME, such as input_length=n_prompt, got {pair!r}"
+                )
+            if field.lower() not in FIELDS:
+                raise unknown_name("--column field", field, FIELDS)
+            if columns.setdefault(field.lower(), name) != name:
+                raise UsageError(f"--column: {field} is given twice")
+        return columns
