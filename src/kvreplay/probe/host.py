@@ -1,0 +1,24 @@
+"""The processor and memory of this machine."""
+
+import ctypes
+import os
+import platform
+import re
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+
+def processor_name() -> str:
+    with suppress(OSError):
+        if found := re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.M):
+            return found[1].strip()
+    return platform.processor() or platform.machine() or "cpu"
+
+
+def memory_bytes() -> int:
+    if sys.platform == "win32":
+        kibibytes = ctypes.c_ulonglong()
+        ctypes.windll.kernel32.GetPhysicallyInstalledSystemMemory(ctypes.byref(kibibytes))
+        return kibibytes.value * 1024
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")

@@ -1,0 +1,180 @@
+"""Measures a machine's two roofs, then places the operations of serving under them."""
+
+import re
+from collections.abc import Iterator
+from time import monotonic
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from kvreplay.cost.catalogue import load_gpu
+from kvreplay.cost.gpu import Gpu
+from kvreplay.errors import DeploymentError
+from kvreplay.options import reject_unknown
+from kvreplay.probe import operations
+from kvreplay.probe.backend import VALUE_BYTES, Backend, open_backend
+from kvreplay.probe.operations import CPU_SIZES, GPU_SIZES, Sizes
+from kvreplay.probe.options import ProbeOptions
+from kvreplay.probe.result import Probe, Timing
+from kvreplay.probe.timer import LEAST_REPEATS, Timer
+from kvreplay.progress import Progress
+from kvreplay.units import parse_seconds
+from kvreplay.version import VERSION
+
+_ROOF_ALLOWANCE_S = 2.0
+_LONG_CALL_S = 0.05  # a GEMM this long has reached its speed, and the next takes 8 times longer
+_NOISY_SPREAD = 0.2
+_SUSPECT_SHARE = 1.15
+
+
+class Roofs(NamedTuple):
+    flops_per_s: float
+    bytes_per_s: float
+
+    def seconds(self, flops: int, moved_bytes: int) -> float:
+        return max(flops / self.flops_per_s, moved_bytes / self.bytes_per_s)
+
+
+def probe(progress: Progress | None = None, **given: Any) -> Probe:
+    """Measure this machine. The options are those of `kvreplay probe`."""
+    reject_unknown(given, ProbeOptions)
+    options = ProbeOptions.take(given)
+    backend = open_backend(options)
+    return measure(backend, CPU_SIZES if backend.device == "cpu" else GPU_SIZES, options, progress)
+
+
+def measure(
+    backend: Backend, sizes: Sizes, options: ProbeOptions, progress: Progress | None = None
+) -> Probe:
+    started = monotonic()
+    deadline = started + parse_seconds(options.time_limit, "--time-limit")
+    like = None if options.like is None else load_gpu(options.like)
+    tell = progress or (lambda stage, done: None)
+    try:
+        timer = Timer(backend, sizes.stream, options.repeats)
+    except (MemoryError, RuntimeError) as error:
+        raise DeploymentError(f"cannot allocate on {backend.device}: {error}") from None
+
+    tell("roofs", 0.0)
+    memory = [timer.time(op, _ROOF_ALLOWANCE_S) for op in operations.memory_roof_operations(sizes)]
+    compute = list(_time_squares(timer, sizes))
+    best_memory, bytes_per_s = _best(memory, "memory", [timing.bytes for timing in memory])
+    best_compute, flops_per_s = _best(compute, "compute", [timing.flops for timing in compute])
+    roofs = Roofs(flops_per_s, bytes_per_s)
+
+    timings = memory + compute
+    serving = operations.serving_operations(sizes)
+    slowest = 1.0  # the most by which a long operation has missed the roof
+    for index, operation in enumerate(serving):
+        tell(operation.kind, 0.2 + 0.8 * index / len(serving))
+        left_s = deadline - monotonic()
+        roof_s = roofs.seconds(operation.flops, operation.values * VALUE_BYTES[backend.dtype])
+        # The warm-up is one more call, and the float64 reference about two.
+        if (LEAST_REPEATS + 3) * roof_s * slowest > left_s:
+            timings.append(timer.untimed(operation, "skipped", "it would pass --time-limit"))
+            continue
+        timings.append(timing := timer.time(operation, left_s / (len(serving) - index) / 2))
+        if timing.seconds is not None and timing.seconds > _LONG_CALL_S:
+            slowest = max(slowest, timing.seconds / roof_s)
+
+    timings = _with_linearity([_placed(timing, roofs) for timing in timings])
+    warnings = list(_doubts(timings, {"memory": best_memory, "compute": best_compute}))
+    if like is None and backend.device != "cpu":
+        warnings.append(
+            "links and FP8 and FP4 speeds are not measured, so the GPU file assumes PCIe 4 and "
+            f"{backend.dtype} speed. --like GPU takes them from a datasheet"
+        )
+    return Probe(
+        kvreplay_version=VERSION,
+        device=backend.device,
+        device_name=backend.device_name,
+        backend=backend.library,
+        dtype=backend.dtype,
+        flops_per_s=flops_per_s,
+        memory_bytes_per_s=bytes_per_s,
+        ridge=flops_per_s / bytes_per_s,
+        elapsed_s=monotonic() - started,
+        gpu=_as_gpu(backend, roofs, like),
+        operations=tuple(timings),
+        warnings=tuple(warnings),
+    )
+
+
+def _time_squares(timer: Timer, sizes: Sizes) -> Iterator[Timing]:
+    for operation in operations.compute_roof_operations(sizes):
+        yield (timing := timer.time(operation, _ROOF_ALLOWANCE_S))
+        if timing.seconds is not None and timing.seconds > _LONG_CALL_S:
+            return
+
+
+def _best(timings: list[Timing], roof: str, work: list[int]) -> tuple[Timing, float]:
+    """The right result with the most work a second, and that rate."""
+    rates = [(t, amount / t.seconds) for t, amount in zip(timings, work, strict=True) if t.seconds]
+    if not rates:
+        raise DeploymentError(f"cannot measure the {roof} roof: {timings[0].reason}")
+    return max(rates, key=lambda pair: pair[1])
+
+
+def _placed(timing: Timing, roofs: Roofs) -> Timing:
+    compute_bound = timing.flops / roofs.flops_per_s > timing.bytes / roofs.bytes_per_s
+    roof_s = roofs.seconds(timing.flops, timing.bytes)
+    return replace(
+        timing,
+        bound="compute" if compute_bound else "memory",
+        roof_share=roof_s / timing.seconds if timing.seconds else None,
+    )
+
+
+def _with_linearity(timings: list[Timing]) -> list[Timing]:
+    alone_s = {t.kind: t.seconds for t in timings if t.shape.get("batch") == 1}
+    return [
+        replace(t, linearity=t.seconds / (t.shape["batch"] * base_s))
+        if t.kind in ("attention", "kv_read") and t.seconds and (base_s := alone_s[t.kind])
+        else t
+        for t in timings
+    ]
+
+
+def _doubts(timings: list[Timing], roof_setters: dict[str, Timing]) -> Iterator[str]:
+    for timing in timings:
+        if timing.status == "failed":
+            shape = ", ".join(f"{name} {size}" for name, size in timing.shape.items())
+            yield f"{timing.kind} ({shape}) failed: {timing.reason}"
+    if skipped := sum(timing.status == "skipped" for timing in timings):
+        yield f"{skipped} of {len(timings)} operations were skipped. Raise --time-limit to run them"
+    for roof, timing in roof_setters.items():
+        if (timing.spread or 0) > _NOISY_SPREAD:
+            yield (
+                f"the repeats of the {roof} roof spread over {timing.spread:.0%} of their median. "
+                "Probe again with nothing else running"
+            )
+        share = max((t.roof_share or 0 for t in timings if t.bound == roof), default=0)
+        if share > _SUSPECT_SHARE:
+            yield (
+                f"an operation reached {share:.0%} of the {roof} roof, so that roof is too low. "
+                "Probe again with nothing else running"
+            )
+
+
+def _as_gpu(backend: Backend, roofs: Roofs, like: Gpu | None) -> Gpu:
+    words = re.findall(r"[a-z0-9]+", re.sub(r"\(\w+\)", "", backend.device_name.lower()))
+    source = f"kvreplay probe: {backend.device_name}, {backend.library}, {backend.dtype}."
+    if backend.dtype != "bf16":
+        source += f" The {backend.dtype} peak stands for BF16."
+    measured: dict[str, Any] = {
+        "name": "-".join(["probed", *words]),
+        "bf16_flops_per_s": roofs.flops_per_s,
+        "memory_bytes": backend.memory_bytes,
+        "memory_bytes_per_s": roofs.bytes_per_s,
+        "measured": True,
+    }
+    if like is None:
+        return Gpu(**measured, source=f"{source} The links are assumed.")
+    reached = roofs.flops_per_s / like.bf16_flops_per_s
+    return replace(
+        like,
+        **measured,
+        fp8_flops_per_s=like.fp8_flops_per_s and like.fp8_flops_per_s * reached,
+        fp4_flops_per_s=like.fp4_flops_per_s and like.fp4_flops_per_s * reached,
+        source=f"{source} The links, and FP8 and FP4 speed over BF16, are those of {like.name}.",
+    )
