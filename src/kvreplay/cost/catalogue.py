@@ -2,15 +2,40 @@
 
 import os
 import re
+from difflib import get_close_matches
 from pathlib import Path
 
 from kvreplay.cost.gpu import GPU_FILE_VERSION, Gpu
+from kvreplay.cost.model import MODEL_FILE_VERSION, Model
 from kvreplay.cost.stored import DATA, convert_fields, read_fields
-from kvreplay.errors import unknown_name
+from kvreplay.errors import DataError, UsageError, unknown_name
 
 
 def gpu_names() -> list[str]:
     return sorted(path.stem for path in (DATA / "gpus").glob("*.toml"))
+
+
+def model_names() -> list[str]:
+    return sorted(path.stem for path in (DATA / "models").glob("*.toml"))
+
+
+def load_model(name_or_path: str | os.PathLike[str]) -> Model:
+    """A model of the catalogue or the hub, a model file, or a `config.json` or its folder."""
+    given = os.fspath(name_or_path)
+    path = _listed("models", given) or Path(given).expanduser()
+    name = Path(os.path.abspath(path)).parent.name if path.name == "config.json" else path.stem
+    if os.path.isdir(path):
+        name, path = Path(os.path.abspath(path)).name, path / "config.json"
+    elif not _is_file_name(given) and not os.path.exists(path):
+        if not re.fullmatch(r"[\w.-]+/[\w.-]+", given):
+            raise unknown_name("model", given, model_names())
+        name, path = given, _download_config(given)
+    fields = read_fields(path, "model")
+    if path.suffix != ".toml":
+        from kvreplay.cost.huggingface import is_config, model_fields
+
+        fields = model_fields(fields, name or "model", path) if is_config(fields) else fields
+    return convert_fields(fields, Model, MODEL_FILE_VERSION, path, "model")
 
 
 def load_gpu(name_or_path: str | os.PathLike[str]) -> Gpu:
@@ -20,6 +45,26 @@ def load_gpu(name_or_path: str | os.PathLike[str]) -> Gpu:
     if not _is_file_name(given) and not os.path.exists(path):
         raise unknown_name("GPU", given, gpu_names())
     return convert_fields(read_fields(path, "GPU"), Gpu, GPU_FILE_VERSION, path, "GPU")
+
+
+def _download_config(repository: str) -> Path:
+    nearest = get_close_matches(repository.split("/")[1].lower(), model_names(), n=1)
+    hint = f" The catalogue has {nearest[0]!r}." if nearest else ""
+    try:
+        from huggingface_hub import hf_hub_download
+    except ImportError:
+        raise UsageError(
+            f"--model {repository}: there is no such file, and a hub name needs "
+            f"`pip install huggingface_hub`.{hint}"
+        ) from None
+    try:
+        return Path(hf_hub_download(repository, "config.json"))
+    except Exception as error:  # the hub's and its HTTP client's errors share no narrower base
+        cause = str(error).strip().partition("\n")[0]
+        raise DataError(
+            f"--model {repository}: there is no such file, and the hub gave no config.json "
+            f"({cause}).{hint}"
+        ) from error
 
 
 def _listed(folder: str, name: str) -> Path | None:

@@ -1,0 +1,267 @@
+"""FLOPs, bytes and seconds: of whole requests, of one step, and as the simulator's table."""
+
+from collections.abc import Callable, Iterator
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from kvreplay.arrays import Floats
+from kvreplay.cost.deployment import Deployment
+from kvreplay.cost.operators import OperatorSteps
+from kvreplay.cost.options import COST_KINDS
+from kvreplay.cost.profile import Profile, load_profile
+from kvreplay.cost.simple import SimpleSteps
+from kvreplay.cost.table import AttentionTerms, DecodeTerms, StepTable, StepTerms
+from kvreplay.cost.work import (
+    Operator,
+    Phase,
+    PrefillAttention,
+    Steps,
+    keys_seen,
+    pairs_and_reads,
+    total,
+)
+from kvreplay.errors import UsageError
+
+__all__ = ["Cost", "Operator", "Phase"]
+
+_PIECE = 16384  # requests at a time, so that temporaries stay in the CPU's cache
+
+
+class Cost:
+    """One replica's cost model. `kind` is calibrated, roofline, simple, or a profile file."""
+
+    def __init__(self, deployment: Deployment, kind: str | Profile = "calibrated") -> None:
+        self.deployment = deployment
+        if isinstance(kind, str) and kind.lower() in COST_KINDS:
+            kind = kind.lower()
+        self.profile = load_profile(deployment.gpu, kind) if isinstance(kind, str) else kind
+        self.accuracy = None
+        self._causal = kind != "simple"
+        self._steps: Steps = (
+            OperatorSteps(deployment.sharding, deployment.gpu, self.profile)
+            if self._causal
+            else SimpleSteps(deployment.sharding, deployment.gpu)
+        )
+        self._attention = self._steps.prefill_attention()
+        drafted, accepted = deployment.options.draft_tokens, deployment.options.acceptance_rate
+        self._verified = drafted + 1
+        self.tokens_per_step = sum(accepted**position for position in range(drafted + 1))
+
+    def prefill(self, context: ArrayLike, cached: ArrayLike) -> Phase:
+        """Each prompt run alone: FLOPs and bytes as one pass, seconds summed over its chunks."""
+        return _in_pieces(self._prefill, context, cached)
+
+    def decode(self, prompt: ArrayLike, output: ArrayLike) -> Phase:
+        """Each request's output - 1 decode steps, run alone."""
+        return _in_pieces(self._decode, prompt, output)
+
+    def operators(self, new: int, cached: int, batch: int = 1) -> list[Operator]:
+        """One step of `batch` like sequences. With one new token each, it is a decode step.
+
+        Under speculative decoding, a decode step is the verify step's share for one token.
+        """
+        if new < 1 or cached < 0 or batch < 1:
+            raise UsageError(
+                "a step needs at least 1 new token, 0 cached tokens and 1 sequence; "
+                f"got {new}, {cached} and {batch}"
+            )
+        step = self._decode_step if new == 1 else self._prefill_step
+        sums: dict[str, Floats] = {}
+        for name, part in step(*(np.array([float(n)]) for n in (new, cached, batch))):
+            sums[name] = sums.get(name, 0) + np.concatenate(part)
+        return [Operator(name, *sum.tolist()) for name, sum in sums.items() if sum.any()]
+
+    def memory_bound_below(self, context: int) -> int:
+        """The fewest new tokens from which a prefill of this context is always compute-bound.
+
+        That is 1 if it is never memory-bound, and context + 1 if it is so even with nothing cached.
+        """
+        low, high = 0, max(1, context) + 1  # memory-bound at low, and not from high on
+        while high - low > 1:
+            new = np.unique(np.geomspace(low + 1, high - 1, 256).round())
+            flops, moved = self._one_pass(np.full_like(new, context), context - new)
+            bound = new[flops <= self.deployment.ridge * moved]
+            low = int(bound[-1]) if bound.size else low
+            high = int(new[new > low].min(initial=high))
+        return high
+
+    def table(self) -> StepTable:
+        return self._table
+
+    @cached_property
+    def _table(self) -> StepTable:
+        deployment, steps = self.deployment, self._steps
+        flops_per_s = deployment.gpus * deployment.gpu.peak_flops_per_s(deployment.dtype)
+        bytes_per_s = deployment.gpus * deployment.gpu.memory_bytes_per_s
+        tokens = np.arange(1.0, deployment.max_batch_tokens + 1)
+        decodes = np.arange(1.0, deployment.max_seqs + 1)
+        alone = self._decode_terms(decodes)
+        beside = (
+            total(steps.decode_extras(decodes, 1).values(), decodes),
+            *steps.decode_attention(decodes, 1),
+        )
+        per_token = total(steps.tokens(tokens, decoding=False).values(), tokens)
+        sampled = total(steps.sampled(decodes, 1).values(), decodes)
+
+        def terms(
+            quantity: Callable[[Phase], Floats],
+            attention: Callable[[PrefillAttention], AttentionTerms],
+        ) -> StepTerms:
+            def column(phase: Phase) -> Floats:
+                return np.concatenate(([0.0], quantity(phase)))
+
+            return StepTerms(
+                DecodeTerms(*map(column, alone)),
+                column(per_token),
+                column(sampled),
+                DecodeTerms(*map(column, beside)),
+                *map(attention, self._attention),
+            )
+
+        def attention_excess(kind: PrefillAttention) -> AttentionTerms:
+            pairs = zip(kind.flops, kind.bytes, strict=True)
+            return AttentionTerms(*(f / flops_per_s - b / bytes_per_s for f, b in pairs))
+
+        return StepTable(
+            time=terms(lambda phase: phase.seconds, lambda kind: kind.seconds),
+            excess=terms(lambda p: p.flops / flops_per_s - p.bytes / bytes_per_s, attention_excess),
+            window=steps.window,
+            chunked=steps.chunked,
+            prefill_floor_s=0.0,
+            front_end_s=0.0,
+            front_end_token_s=0.0,
+        )
+
+    def _decode_terms(self, decodes: Floats) -> tuple[Phase, Phase, Phase]:
+        """A step of decodes: its fixed part, and that of each full and each local read."""
+        fixed = total((part for _, part in self._decode_fixed(decodes)), decodes)
+        full, local = self._steps.decode_attention(decodes, self._verified)
+        share = 1 / self.tokens_per_step
+        return _scaled(fixed, share), _scaled(full, share), _scaled(local, share)
+
+    def _decode_fixed(self, decodes: Floats) -> Iterator[tuple[str, Phase]]:
+        yield from self._steps.tokens(decodes * self._verified, decoding=True).items()
+        yield from self._steps.decode_extras(decodes, self._verified).items()
+        yield from self._steps.sampled(decodes, self._verified).items()
+
+    def _decode_step(self, new: Floats, cached: Floats, batch: Floats) -> list[tuple[str, Phase]]:
+        steps = self._steps
+        local_reads = pairs_and_reads(new, cached, steps.window, steps.chunked)[1]
+        full, local = steps.decode_attention(batch, self._verified)
+        parts = [
+            (steps.names[0], _scaled(full, batch * (cached + 1))),
+            (steps.names[1], _scaled(local, batch * local_reads)),
+            *self._decode_fixed(batch),
+        ]
+        return [(name, _scaled(part, 1 / self.tokens_per_step)) for name, part in parts]
+
+    def _prefill_step(self, new: Floats, cached: Floats, batch: Floats) -> list[tuple[str, Phase]]:
+        parts = []
+        counted = self._counts(new, cached, cached + new)
+        timed = self._counts(new, cached, None)
+        for index, (kind, pairs, reads) in enumerate(counted):
+            flops, moved = (_added(terms, pairs, reads, new) for terms in (kind.flops, kind.bytes))
+            seconds = _greater(kind.seconds, *timed[index][1:], new)
+            parts.append((self._steps.names[index], _scaled(Phase(flops, moved, seconds), batch)))
+        parts += self._steps.tokens(new * batch, decoding=False).items()
+        return [*parts, *self._steps.sampled(batch, 1).items()]
+
+    def _counts(
+        self, new: Floats, cached: Floats, prompt: Floats | None
+    ) -> list[tuple[PrefillAttention, Floats, Floats]]:
+        """Each kind of attention that the model has, with a chunk's pairs and reads."""
+        steps, (full, local) = self._steps, self._attention
+        pairs, reads = pairs_and_reads(new, cached)
+        counts = [(full, pairs if self._causal or prompt is None else new * prompt, reads)]
+        if steps.window:
+            counts.append((local, *pairs_and_reads(new, cached, steps.window, steps.chunked)))
+        return counts
+
+    @cached_property
+    def _pass_terms(self) -> tuple[float, Floats, float]:
+        """But for attention: FLOPs a new token, bytes by new tokens, and bytes a token beyond."""
+        one = np.ones(1)
+        tokens = np.arange(0.0, self._steps.steady_tokens + 2)
+        each = total(self._steps.tokens(tokens, decoding=False).values(), tokens)
+        moved = each.bytes + total(self._steps.sampled(one, 1).values(), one).bytes
+        return each.flops[1], moved, moved[-1] - moved[-2]
+
+    @cached_property
+    def _head_flops(self) -> float:
+        return float(total(self._steps.sampled(np.ones(1), 1).values(), np.ones(1)).flops[0])
+
+    def _one_pass(self, context: Floats, cached: Floats) -> tuple[Floats, Floats]:
+        new = np.maximum(context - cached, 1)
+        cached = np.maximum(context - new, 0) if self._causal else np.minimum(cached, context)
+        token_flops, listed_bytes, token_bytes = self._pass_terms
+        listed = np.minimum(new, len(listed_bytes) - 1)
+        flops = new * token_flops + self._head_flops
+        moved = listed_bytes[listed.astype(np.intp)] + (new - listed) * token_bytes
+        for kind, pairs, reads in self._counts(new, cached, context):
+            flops += _added(kind.flops, pairs, reads, new)
+            moved += _added(kind.bytes, pairs, reads, new)
+        return flops, moved
+
+    def _prefill(self, context: Floats, cached: Floats) -> Phase:
+        budget = self.deployment.max_batch_tokens
+        new = np.maximum(context - cached, 1)
+        start = np.maximum(context - new, 0)
+        whole = np.floor((new - 1) / budget)
+        head_s = self._table.time.sampled[1]
+        seconds = self._chunk_seconds(new - whole * budget, start + whole * budget, head_s)
+        # The full chunks of all requests, numbered in a row.
+        ends = np.cumsum(whole)
+        for first in range(0, int(ends[-1]), _PIECE):
+            chunk = np.arange(first, min(first + _PIECE, ends[-1]), dtype=np.float64)
+            owner = np.searchsorted(ends, chunk, side="right")
+            behind = (start + (whole - ends) * budget)[owner] + chunk * budget
+            chunk_s = self._chunk_seconds(np.full_like(chunk, budget), behind, 0.0)
+            seconds += np.bincount(owner, chunk_s, len(seconds))
+        return Phase(*self._one_pass(context, cached), seconds)
+
+    def _chunk_seconds(self, new: Floats, cached: Floats, head_s: float) -> Floats:
+        seconds: Floats = self._table.time.tokens[new.astype(np.intp)] + head_s
+        for kind, pairs, reads in self._counts(new, cached, None):
+            seconds += _greater(kind.seconds, pairs, reads, new)
+        return np.maximum(seconds, self._table.prefill_floor_s)
+
+    @cached_property
+    def _lone_decode(self) -> tuple[Phase, Phase, Phase]:
+        return self._decode_terms(np.ones(1))
+
+    def _decode(self, prompt: Floats, output: Floats) -> Phase:
+        steps = np.maximum(output - 1, 0)
+        contexts = steps * (prompt + (steps + 1) / 2)
+        fixed, full, local = self._lone_decode
+        phase = Phase(*(steps * a + contexts * b for a, b in zip(fixed, full, strict=True)))
+        if window := self._steps.window:
+            chunked = self._steps.chunked
+            reads = keys_seen(prompt + steps, window, chunked) - keys_seen(prompt, window, chunked)
+            phase = Phase(*(a + reads * b for a, b in zip(phase, local, strict=True)))
+        return phase
+
+
+def _added(terms: AttentionTerms, pairs: Floats, reads: Floats, new: Floats) -> Floats:
+    return terms.pair * pairs + terms.read * reads + terms.new * new
+
+
+def _greater(terms: AttentionTerms, pairs: Floats, reads: Floats, new: Floats) -> Floats:
+    return np.maximum(terms.pair * pairs, terms.read * reads + terms.new * new)
+
+
+def _scaled(phase: Phase, factor: Floats | float) -> Phase:
+    return Phase(phase.flops * factor, phase.bytes * factor, phase.seconds * factor)
+
+
+def _in_pieces(cost: Callable[[Floats, Floats], Phase], a: ArrayLike, b: ArrayLike) -> Phase:
+    first, second = np.broadcast_arrays(a, b)
+    shape, first, second = first.shape, first.reshape(-1), second.reshape(-1)
+    result = np.empty((3, first.size))
+    for start in range(0, first.size, _PIECE):
+        piece = slice(start, start + _PIECE)
+        found = cost(first[piece].astype(np.float64), second[piece].astype(np.float64))
+        for row, values in zip(result, found, strict=True):
+            row[piece] = values
+    return Phase(*(row.reshape(shape) for row in result))

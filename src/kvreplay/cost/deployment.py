@@ -1,0 +1,255 @@
+"""One replica: a model on some GPUs, with every default resolved."""
+
+import math
+import os
+from dataclasses import dataclass, replace
+from typing import Any
+
+from kvreplay.cost.catalogue import load_gpu, load_model
+from kvreplay.cost.dtypes import Dtype, parse_dtype
+from kvreplay.cost.gpu import Gpu
+from kvreplay.cost.model import Model
+from kvreplay.cost.options import COST_KINDS, HardwareOptions
+from kvreplay.cost.profile import profile_warnings
+from kvreplay.cost.sharding import Sharding
+from kvreplay.errors import DeploymentError
+from kvreplay.units import format_bytes, parse_size
+
+_GIB = 2**30
+_LARGEST_DEFAULT_TP = 128
+
+
+@dataclass(frozen=True)
+class Deployment:
+    options: HardwareOptions
+    gpu: Gpu
+    sharding: Sharding
+
+    @property
+    def model(self) -> Model:
+        return self.sharding.model
+
+    @property
+    def tp(self) -> int:
+        return self.sharding.tp
+
+    @property
+    def gpus(self) -> int:
+        return self.sharding.gpus
+
+    @property
+    def dtype(self) -> Dtype:
+        """Of most of the weights."""
+        return self.sharding.expert_dtype
+
+    @property
+    def ridge(self) -> float:
+        return self.gpu.ridge(self.dtype)
+
+    @property
+    def max_batch_tokens(self) -> int:
+        return self.options.max_batch_tokens or self._vllm_limits()[0]
+
+    @property
+    def max_seqs(self) -> int:
+        return self.options.max_seqs or self._vllm_limits()[1]
+
+    @property
+    def kv_bytes_per_token(self) -> float:
+        """One copy of what a cached token takes in the pool."""
+        return self.sharding.kv_bytes_per_token
+
+    @property
+    def state_tokens(self) -> int:
+        """The recurrent state of a running sequence, in pool tokens. `window_tokens` is apart."""
+        state_bytes = self.model.recurrent.state_bytes if self.model.recurrent else 0
+        return math.ceil(state_bytes / self.sharding.kv_copies / self.kv_bytes_per_token)
+
+    @property
+    def window(self) -> int:
+        """The length at which a sequence holds all of `window_tokens`; 0 if there are none."""
+        return self.model.window.tokens if self.model.window and self.model.full_layers else 0
+
+    @property
+    def window_tokens(self) -> int:
+        """The window layers' KV of a sequence that fills the window, in pool tokens."""
+        window_bytes = self.window * self.model.window_layers * self.sharding.layer_kv_bytes
+        return math.ceil(window_bytes / self.kv_bytes_per_token)
+
+    @property
+    def free_bytes(self) -> float:
+        """The HBM that the weights leave, counting one copy of the KV. Negative: they overflow."""
+        usable = self.gpu.memory_bytes * self.options.gpu_memory_utilization
+        return (usable - self.sharding.rank_weight_bytes) * self.gpus / self.sharding.kv_copies
+
+    def pool_blocks(self, block_size: int) -> int:
+        """The replica's KV pool."""
+        pool = self.options.kv_pool
+        # An engine that reports a pool has loaded the weights, whatever share of HBM we assume.
+        if self.free_bytes <= 0 and (
+            pool is None or self.sharding.rank_weight_bytes >= self.gpu.memory_bytes
+        ):
+            raise DeploymentError(self._why_weights_overflow())
+        if pool is None:
+            blocks = int(self.free_bytes // (block_size * self.kv_bytes_per_token))
+        else:
+            blocks = parse_size(pool, "--kv-pool").blocks(block_size, self.kv_bytes_per_token)
+        if blocks < 1:
+            room = f"--kv-pool {pool}" if pool else f"the {format_bytes(self.free_bytes)} free"
+            raise DeploymentError(
+                f"{room} cannot hold one block of {block_size} tokens of {self.model.name} "
+                f"({format_bytes(block_size * self.kv_bytes_per_token)}). "
+                f"Raise {'it' if pool else '--tp or --gpu-memory-utilization'}."
+            )
+        return blocks
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        found = [*_hit_rule_warnings(self.model), *self._type_warnings()]
+        if self.options.kv_pool is not None:
+            pool = parse_size(self.options.kv_pool, "--kv-pool")
+            pool_bytes = pool.blocks(1, self.kv_bytes_per_token) * self.kv_bytes_per_token
+            hbm = self.gpu.memory_bytes * self.gpus / self.sharding.kv_copies
+            if pool.unit != "blocks" and pool_bytes > hbm:
+                found.append(
+                    f"--kv-pool {self.options.kv_pool} is more than the replica's HBM can hold "
+                    f"({format_bytes(hbm)}); it is used as given"
+                )
+        if self.sharding.attention_ranks > 1:
+            found.append(
+                f"with --attention-dp the {self.tp} ranks are simulated as sharing one KV pool; "
+                "an engine keeps one a rank, and hits only on the rank that holds the prefix"
+            )
+        if self.options.draft_tokens:
+            found.append("speculative decoding counts the verify step, not the draft model's time")
+        return (*found, *profile_warnings(self.gpu, self.options.cost))
+
+    def settings(self) -> dict[str, Any]:
+        """Every option, resolved so that passing them again gives the same deployment."""
+        options = self.options
+        return options.to_dict() | {
+            "model": self.model.name if _is_name(options.model) else options.model,
+            "gpu": self.gpu.name if _is_name(options.gpu) else options.gpu,
+            "tp": self.tp,
+            "dtype": self.dtype,
+            "kv_dtype": self.sharding.kv_dtype,
+            "cost": options.cost.lower() if options.cost.lower() in COST_KINDS else options.cost,
+            "max_batch_tokens": self.max_batch_tokens,
+            "max_seqs": self.max_seqs,
+        }
+
+    def _vllm_limits(self) -> tuple[int, int]:
+        """Tokens and sequences a step. Each data-parallel rank has a scheduler of its own."""
+        if self.gpu.memory_bytes >= 160 * _GIB:
+            tokens, seqs = 16384, 1024
+        elif self.gpu.memory_bytes >= 70 * _GIB and "a100" not in self.gpu.name.lower():
+            tokens, seqs = 8192, 1024
+        else:
+            tokens, seqs = 2048, 256
+        return tokens * self.sharding.attention_ranks, seqs * self.sharding.attention_ranks
+
+    def _type_warnings(self) -> list[str]:
+        if self.dtype in ("fp8", "nvfp4", "mxfp4") and self.gpu.compute_dtype(self.dtype) == "bf16":
+            return [
+                f"{self.gpu.name} cannot multiply in {self.dtype}: the weights take that type's "
+                "memory and run at the BF16 peak"
+            ]
+        return []
+
+    def _why_weights_overflow(self) -> str:
+        usable = self.gpu.memory_bytes * self.options.gpu_memory_utilization
+        enough = next((d.tp for d in _each_tp(self) if d.free_bytes > 0), None)
+        advice = f"--tp {enough} would hold them" if enough else "No --tp holds them"
+        narrower = {"bf16": "fp8", "fp16": "fp8", "fp8": "fp4"}.get(self.dtype)
+        if narrower:
+            dense, expert = _weight_dtypes(self.model, narrower)
+            smaller = replace(self.sharding, dense_dtype=dense, expert_dtype=expert)
+            if smaller.rank_weight_bytes < usable:
+                advice += f"; --dtype {narrower} would fit as it is"
+        return (
+            f"the {self.dtype} weights of {self.model.name} take "
+            f"{format_bytes(self.sharding.rank_weight_bytes)} a GPU at --tp {self.tp}, and "
+            f"{self.gpu.name} has {format_bytes(usable)} to use. {advice}."
+        )
+
+
+def deploy(options: HardwareOptions, max_gpus: int | None = None) -> Deployment:
+    """Resolve the options. The default TP exceeds `max_gpus` only if the weights need it to."""
+    return deploy_on(load_model(options.model), load_gpu(options.gpu), options, max_gpus)
+
+
+def deploy_on(
+    model: Model, gpu: Gpu, options: HardwareOptions, max_gpus: int | None = None
+) -> Deployment:
+    """As `deploy`, with a model and a GPU already in hand."""
+    dense_dtype, expert_dtype = _weight_dtypes(model, options.dtype)
+    sharding = Sharding(
+        model=model,
+        tp=options.tp or options.ep,
+        ep=options.ep,
+        cp=options.cp,
+        attention_dp=options.attention_dp,
+        dense_dtype=dense_dtype,
+        expert_dtype=expert_dtype,
+        kv_dtype=parse_dtype(options.kv_dtype, "--kv-dtype"),
+    )
+    if fault := sharding.fault():
+        raise DeploymentError(fault)
+    least = Deployment(options, gpu, sharding)
+    if options.tp is not None:
+        return least
+    loadable = [d for d in _each_tp(least) if d.free_bytes > 0]
+    roomy = [d for d in loadable if _holds_full_context(d) and d.gpus <= (max_gpus or d.gpus)]
+    return (roomy or loadable or [least])[0]
+
+
+def _each_tp(deployment: Deployment) -> list[Deployment]:
+    """The same deployment at each legal TP that is its EP times a power of two."""
+    ep = deployment.sharding.ep
+    sizes = [ep << n for n in range(max(1, _LARGEST_DEFAULT_TP // ep).bit_length())]
+    shardings = (replace(deployment.sharding, tp=tp) for tp in sizes)
+    return [replace(deployment, sharding=s) for s in shardings if s.fault() is None]
+
+
+def _holds_full_context(deployment: Deployment) -> bool:
+    tokens = deployment.model.max_context_tokens
+    tokens += deployment.state_tokens + deployment.window_tokens
+    reach = deployment.free_bytes / deployment.sharding.attention_ranks
+    return tokens * deployment.kv_bytes_per_token <= reach
+
+
+def _weight_dtypes(model: Model, asked: str | None) -> tuple[Dtype, Dtype]:
+    """The types of the dense matrices and of the routed experts."""
+    own = (model.experts.dtype if model.experts else None) or model.dtype
+    if asked is None or (asked.lower() == "fp4" and own == "mxfp4"):
+        return model.dtype, own
+    dtype = parse_dtype(asked)
+    if model.experts and dtype in ("nvfp4", "mxfp4", "int4"):
+        return model.dtype, dtype  # 4-bit MoE checkpoints leave the other weights wider
+    return (model.dtype if dtype == own else dtype), dtype
+
+
+def _hit_rule_warnings(model: Model) -> list[str]:
+    found = []
+    if model.window and model.full_layers:
+        found.append(
+            f"{model.name} has window layers: cached prefixes are charged for its full-attention "
+            "layers only. An engine also needs the window's KV at the end of a prefix to hit it, "
+            "so its hit rate can be lower"
+        )
+    elif model.window:
+        found.append(
+            f"every layer of {model.name} has a window: KV is charged for the whole context, "
+            "whereas an engine can free what the window has passed, and so runs more sequences"
+        )
+    if model.recurrent:
+        found.append(
+            f"{model.name} has linear-attention layers: any cached block counts as a hit, whereas "
+            "an engine resumes only where it saved the recurrent state, so its hit rate is lower"
+        )
+    return found
+
+
+def _is_name(given: str) -> bool:
+
+    return "/" not in given and not os.path.exists(given)

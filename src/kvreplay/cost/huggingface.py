@@ -1,0 +1,255 @@
+"""A Hugging Face `config.json` as the fields of a model file."""
+
+from pathlib import Path
+from typing import Any
+
+from kvreplay.errors import DataError
+
+_DENSE = {"llama", "mistral", "phi3", "qwen2", "qwen3", "qwen3_vl_text", "qwen3_5_text"}
+_QWEN_MOE = {"qwen2_moe", "qwen3_moe", "qwen3_vl_moe_text", "qwen3_next", "qwen3_5_moe_text"}
+_LATENT = {"deepseek_v2", "deepseek_v3", "deepseek_v32", "kimi_k2", "glm_moe_dsa"}
+_DEEPSEEK_MOE = _LATENT | {"glm4_moe"}
+_MIXTRAL_MOE = {"mixtral", "gpt_oss", "minimax_m2"}
+_HYBRID = {"qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"}
+_KNOWN = _DENSE | _QWEN_MOE | _DEEPSEEK_MOE | _MIXTRAL_MOE | {"llama4_text"}
+_LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention", "linear_attention"}
+
+Fields = dict[str, Any]
+
+
+class _Config:
+    """The language model's settings. What shapes the cost is required, never defaulted."""
+
+    def __init__(self, outer: Fields, path: Path) -> None:
+        inner = outer.get("text_config")
+        self.fields: Fields = outer | inner if isinstance(inner, dict) else outer
+        self.path = path
+        self.kind = str(self.fields.get("model_type"))
+
+    def count(self, key: str, default: int | None = None) -> int:
+        value = self.fields.get(key)
+        value = default if value is None else value
+        if not isinstance(value, int) or isinstance(value, bool) or value < 0:
+            found = "it is missing" if value is None else f"found {value!r}"
+            raise self.error(f"expected a whole number for {key!r} of a {self.kind} model; {found}")
+        return value
+
+    def positive(self, key: str, default: int | None = None) -> int:
+        if value := self.count(key, default):
+            return value
+        raise self.error(f"expected {key!r} to be at least 1, found 0")
+
+    def listed(self, key: str) -> list[Any] | None:
+        value = self.fields.get(key)
+        if value is None or isinstance(value, list):
+            return value
+        raise self.error(f"expected a list for {key!r}, found {value!r}")
+
+    def error(self, message: str) -> DataError:
+        return DataError(f"{self.path}: {message}")
+
+
+def is_config(fields: Fields) -> bool:
+    return any(key in fields for key in ("model_type", "architectures", "num_hidden_layers"))
+
+
+def model_fields(outer: Fields, name: str, path: Path) -> Fields:
+    config = _Config(outer, path)
+    if config.kind not in _KNOWN:
+        raise config.error(
+            f"the architecture {config.kind!r} ({outer.get('architectures', 'unnamed')}) is not "
+            f"supported. Known model types: {', '.join(sorted(_KNOWN))}. If its layers are of "
+            "kinds that these have, describe it in a model file (see docs/cost-model.md)."
+        )
+    experts = _experts(config)
+    dtype, experts_only = _quantization(config)
+    if experts and experts_only:
+        experts["dtype"], dtype = dtype, _unquantized(config)
+    layers = config.positive("num_hidden_layers")
+    width_key = "intermediate_size_mlp" if config.kind == "llama4_text" else "intermediate_size"
+    return {
+        "name": name,
+        "layers": layers,
+        "hidden_size": config.positive("hidden_size"),
+        "ffn_width": 0 if experts and experts["layers"] == layers else config.count(width_key),
+        "vocab_size": config.count("vocab_size"),
+        "max_context_tokens": _max_context(config),
+        "dtype": dtype,
+        "tied_embeddings": bool(config.fields.get("tie_word_embeddings")),
+        "experts": experts,
+        **_attention(config),
+        "window": _window(config),
+        "recurrent": _recurrent(config),
+    }
+
+
+def _attention(config: _Config) -> Fields:
+    heads = config.positive("num_attention_heads")
+    if config.kind not in _LATENT:
+        return {
+            "heads": heads,
+            "kv_heads": config.count("num_key_value_heads", heads),
+            "head_dim": config.count("head_dim", config.count("hidden_size") // heads),
+            "gated_attention": bool(config.fields.get("attn_output_gate", config.kind in _HYBRID)),
+        }
+    rope_dim = config.count("qk_rope_head_dim")
+    fields: Fields = {
+        "heads": heads,
+        "kv_heads": 1,
+        "head_dim": config.count("qk_nope_head_dim") + rope_dim,
+        "latent": {
+            "kv_rank": config.count("kv_lora_rank"),
+            "rope_dim": rope_dim,
+            "value_dim": config.count("v_head_dim"),
+            "query_rank": config.count("q_lora_rank", 0),
+        },
+    }
+    if config.kind in ("deepseek_v32", "glm_moe_dsa"):
+        fields["indexer"] = {
+            "heads": config.count("index_n_heads"),
+            "head_dim": config.count("index_head_dim"),
+            "top_k": config.count("index_topk"),
+        }
+    return fields
+
+
+def _experts(config: _Config) -> Fields | None:
+    if config.kind in _DENSE:
+        return None
+    layers = range(config.count("num_hidden_layers"))
+    if config.kind in _QWEN_MOE:
+        step, dense = config.positive("decoder_sparse_step", 1), config.listed("mlp_only_layers")
+        sparse = len(layers[step - 1 :: step])
+        sparse -= sum(i in layers[step - 1 :: step] for i in dense or ())
+        count, width = config.count("num_experts"), config.count("moe_intermediate_size")
+        shared_width = config.count("shared_expert_intermediate_size", 0)
+    elif config.kind in _DEEPSEEK_MOE:
+        first, step = config.count("first_k_dense_replace"), config.positive("moe_layer_freq", 1)
+        sparse = len(layers[::step]) - len(layers[:first:step])
+        count, width = config.count("n_routed_experts"), config.count("moe_intermediate_size")
+        shared_width = config.count("n_shared_experts", 0) * width
+    else:
+        count, width = config.count("num_local_experts"), config.count("intermediate_size")
+        sparse, shared_width = len(layers), config.count("shared_intermediate_size", 0)
+        if config.kind == "llama4_text":
+            listed = config.listed("moe_layers")
+            step = config.positive("interleave_moe_layer_step", 1)
+            sparse, shared_width = len(layers) // step if listed is None else len(listed), width
+    if not sparse:
+        return None
+    return {
+        "layers": sparse,
+        "count": count,
+        "active": config.count("num_experts_per_tok"),
+        "width": width,
+        "shared_width": shared_width,
+    }
+
+
+def _layers_of_type(config: _Config, wanted: str) -> int | None:
+    """None where the config does not list its layers."""
+    if (types := config.listed("layer_types")) is None:
+        return None
+    if unknown := sorted(set(map(str, types)) - _LAYER_TYPES):
+        raise config.error(f"layers of type {unknown[0]!r} are not supported")
+    if len(types) != (layers := config.count("num_hidden_layers")):
+        raise config.error(f"layer_types lists {len(types)} layers, expected {layers}")
+    return types.count(wanted)
+
+
+def _window(config: _Config) -> Fields | None:
+    layers = config.count("num_hidden_layers")
+    if config.kind == "llama4_text" or _layers_of_type(config, "chunked_attention"):
+        local = _layers_of_type(config, "chunked_attention")
+        if local is None:
+            # The layers with rotary positions are chunked; by default all but every fourth.
+            rotary = config.listed("no_rope_layers")
+            local = sum(map(bool, rotary)) if rotary else layers - layers // 4
+        tokens = config.count("attention_chunk_size", 0)
+        return {"layers": local, "tokens": tokens, "chunked": True} if local and tokens else None
+    local = _layers_of_type(config, "sliding_attention")
+    if local is None and config.kind == "gpt_oss":
+        local = (layers + 1) // 2
+    elif local is None and config.kind.startswith("qwen"):
+        sliding = config.fields.get("use_sliding_window")
+        local = max(0, layers - config.count("max_window_layers")) if sliding else 0
+    elif local is None:
+        local = layers if config.count("sliding_window", 0) else 0
+    if not local or config.count("sliding_window") >= _max_context(config):
+        return None
+    return {"layers": local, "tokens": config.count("sliding_window")}
+
+
+def _recurrent(config: _Config) -> Fields | None:
+    linear = _layers_of_type(config, "linear_attention")
+    if linear is None and config.kind in _HYBRID:
+        layers = config.count("num_hidden_layers")
+        linear = layers - layers // config.positive("full_attention_interval")
+    if not linear:
+        return None
+    return {
+        "layers": linear,
+        "key_heads": config.count("linear_num_key_heads"),
+        "key_dim": config.count("linear_key_head_dim"),
+        "value_heads": config.count("linear_num_value_heads"),
+        "value_dim": config.count("linear_value_head_dim"),
+        "conv_width": config.count("linear_conv_kernel_dim"),
+    }
+
+
+def _max_context(config: _Config) -> int:
+    """YaRN stretches the trained context, whether or not the config's own limit shows it."""
+    limit = config.count("max_position_embeddings")
+    rope = config.fields.get("rope_scaling") or config.fields.get("rope_parameters")
+    if isinstance(rope, dict) and rope.get("rope_type", rope.get("type")) == "yarn":
+        trained, factor = rope.get("original_max_position_embeddings", limit), rope.get("factor")
+        if isinstance(trained, int) and isinstance(factor, int | float) and 1 < factor < 2**20:
+            return max(limit, int(trained * factor))
+    return limit
+
+
+def _unquantized(config: _Config) -> str:
+    """Engines serve FP32 checkpoints in 16 bits."""
+    stored = config.fields.get("dtype") or config.fields.get("torch_dtype")
+    return "fp16" if stored == "float16" else "bf16"
+
+
+def _quantization(config: _Config) -> tuple[str, bool]:
+    """The weights' type, and whether attention is left out of it."""
+    settings = config.fields.get("quantization_config")
+    if not settings:
+        return _unquantized(config), False
+    if not isinstance(settings, dict):
+        raise config.error(f"expected an object for 'quantization_config', found {settings!r}")
+    method = str(settings.get("quant_method", "modelopt")).lower()
+    scheme: tuple[object, ...] = (method,)
+    if method in ("awq", "gptq"):
+        scheme = ("int", settings.get("bits"))
+    elif method == "modelopt":
+        scheme = (str(settings.get("quant_algo")).lower(),)
+    elif method == "compressed-tensors":
+        scheme = _compressed_scheme(settings)
+    dtypes: list[tuple[str, list[tuple[object, ...]]]] = [
+        ("fp8", [("fp8",), ("fbgemm_fp8",), ("float", 8)]),
+        ("nvfp4", [("nvfp4",), ("float", 4, 16)]),
+        ("mxfp4", [("mxfp4",), ("float", 4, 32)]),
+        ("int4", [("int", 4)]),
+    ]
+    dtype = next((name for name, schemes in dtypes if scheme in schemes), None)
+    if dtype is None:
+        raise config.error(
+            f"the quantization {method!r} ({' '.join(map(str, scheme))}) is not supported. Use "
+            "the unquantized model's config, with --dtype fp8, nvfp4, mxfp4 or int4."
+        )
+    keys = ("ignore", "modules_to_not_convert", "exclude_modules", "ignored_layers")
+    skipped = str([settings.get(key) for key in keys])
+    return dtype, dtype != "fp8" and "self_attn" in skipped
+
+
+def _compressed_scheme(settings: Fields) -> tuple[object, ...]:
+    try:
+        found = [group["weights"] for group in settings["config_groups"].values()]
+        (scheme,) = {(weights["type"], weights["num_bits"]) for weights in found}
+        return (*scheme, found[0]["group_size"]) if scheme == ("float", 4) else scheme
+    except (KeyError, TypeError, AttributeError, ValueError):
+        return ("mixed or unstated weight types",)

@@ -1,0 +1,76 @@
+"""What runs on one replica, and how."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+from kvreplay.cost.dtypes import parse_dtype
+from kvreplay.errors import UsageError
+from kvreplay.options import Options
+from kvreplay.units import parse_size
+
+COST_KINDS = ("calibrated", "roofline", "simple")
+
+_Ranks = Annotated[int, Meta(ge=1, le=1024)]
+
+
+class HardwareOptions(Options, frozen=True, kw_only=True):
+    model: Annotated[
+        str,
+        Meta(description="A name from `kvreplay models`, a config.json, a hub name or model file."),
+    ] = "qwen3-coder-30b-a3b"
+    gpu: Annotated[str, Meta(description="A name from `kvreplay gpus`, or a GPU file.")] = "h20"
+    tp: Annotated[
+        _Ranks | None,
+        Meta(description="Tensor parallelism. Default: the least that holds one full context."),
+    ] = None
+    ep: Annotated[_Ranks, Meta(description="Expert parallelism, within the --tp GPUs.")] = 1
+    cp: Annotated[_Ranks, Meta(description="Context parallelism: a replica is tp × cp GPUs.")] = 1
+    attention_dp: Annotated[
+        bool, Meta(description="Data-parallel attention: each rank keeps its own sequences.")
+    ] = False
+    gpu_memory_utilization: Annotated[
+        float, Meta(gt=0, le=1, description="The share of HBM that holds weights and KV.")
+    ] = 0.92
+    kv_pool: Annotated[
+        str | None,
+        Meta(description="A replica's KV pool, as the engine reports.", extra={"metavar": "SIZE"}),
+    ] = None
+    dtype: Annotated[
+        str | None,
+        Meta(
+            description="Weights: bf16, fp16, fp8, fp4, nvfp4, mxfp4, int4. Default: the model's."
+        ),
+    ] = None
+    kv_dtype: Annotated[str, Meta(description="The KV cache's type, as for --dtype.")] = "bf16"
+    cost: Annotated[
+        str, Meta(description="calibrated, roofline, simple, or a file from `kvreplay calibrate`.")
+    ] = "calibrated"
+    max_batch_tokens: Annotated[
+        Annotated[int, Meta(ge=1, le=2**22)] | None,
+        Meta(description="Tokens a replica's step. Default: vLLM's for the GPU."),
+    ] = None
+    max_seqs: Annotated[
+        Annotated[int, Meta(ge=1, le=2**20)] | None,
+        Meta(description="Sequences a replica's step. Default: vLLM's for the GPU."),
+    ] = None
+    draft_tokens: Annotated[
+        int, Meta(ge=0, le=64, description="Speculative decoding: tokens drafted a step.")
+    ] = 0
+    acceptance_rate: Annotated[
+        float, Meta(ge=0, le=1, description="The chance that the next draft token is accepted.")
+    ] = 0.7
+
+    def __post_init__(self) -> None:
+        if self.dtype is not None:
+            parse_dtype(self.dtype)
+        parse_dtype(self.kv_dtype, "--kv-dtype")
+        if self.kv_pool is not None:
+            parse_size(self.kv_pool, "--kv-pool")
+        if self.tp is not None and self.tp % self.ep:
+            raise UsageError(
+                f"--ep {self.ep} does not divide --tp {self.tp}: experts are spread over the "
+                "replica's --tp GPUs"
+            )
+        if self.attention_dp and self.cp > 1:
+            raise UsageError("--attention-dp and --cp both split the KV cache; choose one")
