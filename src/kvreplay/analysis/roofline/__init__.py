@@ -1,0 +1,1 @@
+"""Roofline questions that need no trace. Each function returns a `Sheet`."""
