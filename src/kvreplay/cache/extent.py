@@ -1,0 +1,127 @@
+"""Extents, and the directory that finds them.
+
+A block is (chain, depth), and a prefix is the path from the root down to a depth of a chain; see
+`BlockTree`. Only leaves are ever evicted, so a pool holds every ancestor of a block that it holds.
+"""
+
+# Compiled by mypyc.
+from __future__ import annotations
+
+from typing import Final
+
+from librt.vecs import append, vec
+from mypy_extensions import i64
+
+from kvreplay.arrays import Ints
+
+NONE: Final = -1
+
+
+class Extent:
+    """Blocks `start` to `end` of one chain in one pool, all with the same history."""
+
+    def __init__(self, pool: i64, chain: i64, start: i64, end: i64, parent: Extent | None) -> None:
+        self.pool = pool
+        self.chain = chain
+        self.start = start
+        self.end = end
+        self.parent = parent
+        self.children: i64 = 0
+        self.pins: i64 = 1
+        self.heir: Extent | None = None  # the child in the same radix node, if it crosses chains
+        self.rival: Extent | None = None  # the directory's next entry for this chain
+        # History. `created` and `used` are readings of the pool's operation counter.
+        self.created: i64 = 0
+        self.used: i64 = 0
+        self.uses: i64 = 0
+        self.used_at: i64 = 0
+        self.request: i64 = NONE
+        self.prompt_blocks: i64 = 0
+        # The policy's own.
+        self.rank = 0.0
+        self.slot: i64 = NONE
+        self.in_main = False
+        self.credit: i64 = 0
+
+    def split(self, depth: i64) -> Extent:
+        """Cut off and return the part above `depth`. References to this extent stay right."""
+        parent = self.parent
+        upper = Extent(self.pool, self.chain, self.start, depth, parent)
+        upper.children = 1
+        upper.pins = self.pins
+        upper.created = self.created
+        upper.used = self.used
+        upper.uses = self.uses
+        upper.used_at = self.used_at
+        upper.request = self.request
+        upper.prompt_blocks = self.prompt_blocks
+        upper.rank = self.rank
+        upper.in_main = self.in_main
+        upper.credit = self.credit
+        if parent is not None and parent.heir is self:
+            parent.heir = upper
+        self.parent = upper
+        self.start = depth
+        return upper
+
+
+class Directory:
+    """The chains of a trace and, for each, the deepest extent of every pool that holds any."""
+
+    def __init__(self, parent: Ints, start: Ints) -> None:
+        self.parent = vec[i64](parent)
+        self.start = vec[i64](start)
+        self.reached = vec[i64](start)  # the depth down to which a chain has ever been held
+        self.holders: list[Extent | None] = [None] * len(start)
+
+    def add_chain(self, parent: i64, start: i64) -> i64:
+        self.parent = append(self.parent, parent)
+        self.start = append(self.start, start)
+        self.reached = append(self.reached, start)
+        self.holders.append(None)
+        return len(self.holders) - 1
+
+    def chain_at(self, chain: i64, depth: i64) -> i64:
+        """The chain that holds block `depth` of the path to `chain`."""
+        while self.start[chain] > depth:
+            chain = self.parent[chain]
+        return chain
+
+    def run_end(self, chain: i64, depth: i64, end: i64) -> i64:
+        """Where the path to (`chain`, `end`) leaves the chain that holds its block `depth`."""
+        while self.start[chain] > depth:
+            end = min(end, self.start[chain])
+            chain = self.parent[chain]
+        return end
+
+    def ever_held(self, chain: i64, depth: i64) -> i64:
+        """The longest part of a prefix that some pool has held at some time."""
+        while chain != NONE:
+            start = self.start[chain]
+            if start < depth:
+                if self.reached[chain] > start:
+                    return min(depth, self.reached[chain])
+                depth = start
+            chain = self.parent[chain]
+        return 0
+
+    def find(self, pool: i64, chain: i64) -> Extent | None:
+        extent = self.holders[chain]
+        while extent is not None and extent.pool != pool:
+            extent = extent.rival
+        return extent
+
+    def enter(self, extent: Extent) -> None:
+        extent.rival = self.holders[extent.chain]
+        self.holders[extent.chain] = extent
+
+    def leave(self, extent: Extent) -> None:
+        before = self.holders[extent.chain]
+        if before is extent:
+            self.holders[extent.chain] = extent.rival
+        else:
+            while before is not None and before.rival is not extent:
+                before = before.rival
+            assert before is not None
+            before.rival = extent.rival
+        extent.rival = None

@@ -1,0 +1,1 @@
+"""Eviction policies, a file each. `table` names them."""

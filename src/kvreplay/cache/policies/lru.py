@@ -1,0 +1,12 @@
+"""Least recently used: vLLM's block pool."""
+
+# Compiled by mypyc.
+from kvreplay.cache.policy import Policy
+
+
+class Lru(Policy):
+    """Every rank is equal, so the heap's tie-break decides."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.forgets_history = True

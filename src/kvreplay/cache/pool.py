@@ -1,0 +1,226 @@
+"""The block pool, shared by replay and by the replicas of the serving simulation."""
+
+# Compiled by mypyc.
+from heapq import heappop, heappush
+
+from mypy_extensions import i64
+
+from kvreplay.cache.extent import NONE, Directory, Extent
+from kvreplay.cache.policy import Policy
+from kvreplay.cache.tier import Tier
+
+
+class Pool:
+    """Every block is free, private to a request, pinned in the cache, or idle in the cache.
+
+    Private blocks (prompt blocks not yet committed, a partial tail, generated tokens) are only a
+    count. A request's hold on the cache is its `tip`, the deepest extent that it pins.
+    """
+
+    def __init__(self, directory: Directory, index: i64, policy: Policy, capacity: i64) -> None:
+        self.directory = directory
+        self.index = index
+        self.policy = policy
+        self.capacity = capacity
+        self.free = capacity
+        self.idle: i64 = 0
+        self.idle_limit = capacity
+        self.below: Tier | None = None  # receives what is evicted
+        self.ttl: i64 = 0  # in the unit of `now`; 0 for none
+        self.now: i64 = 0
+        self.operations: i64 = 0
+        self.expiring: list[tuple[int, int, Extent]] = []
+        self.queued_to_expire: i64 = 0
+
+    def match(self, chain: i64, depth: i64) -> i64:
+        """How many blocks of a prefix are here. Changes nothing."""
+        directory = self.directory
+        while chain != NONE:
+            start = directory.start[chain]
+            if start < depth:
+                extent = directory.find(self.index, chain)
+                if extent is not None:
+                    return min(depth, extent.end)
+                depth = start
+            chain = directory.parent[chain]
+        return 0
+
+    def pinned_part(self, chain: i64, depth: i64) -> i64:
+        """How many blocks of a prefix that is here are pinned already. Changes nothing."""
+        extent = self._locate(chain, depth)
+        while extent is not None and extent.pins == 0:
+            extent = extent.parent
+        return 0 if extent is None else min(depth, extent.end)
+
+    def shareable(self, cached: i64, hit: i64) -> i64:
+        """How much of its `cached` prefix a request pins, when only `hit` blocks can count.
+
+        The block that holds the last prompt token is recomputed. SGLang does not protect it.
+        """
+        return hit if self.policy.whole_nodes else cached
+
+    def pin(self, chain: i64, depth: i64, held: Extent | None = None) -> Extent | None:
+        """Protect a prefix that is here, of which `held` is pinned already, and return its tip."""
+        tip = self._locate(chain, depth)
+        if tip is None:
+            return None
+        if depth < tip.end:
+            lower = tip
+            tip = lower.split(depth)
+            if self.policy.whole_nodes:
+                self._split_node(tip, lower)
+        elif tip.heir is not None:
+            self._split_node(tip, tip.heir)
+        extent: Extent | None = tip
+        while extent is not None and extent is not held:
+            if extent.pins == 0:
+                self.idle -= extent.end - extent.start
+                if extent.children == 0:
+                    self.policy.remove(extent)
+            extent.pins += 1
+            extent = extent.parent
+        return tip
+
+    def allocate(self, blocks: i64) -> None:
+        """Take private blocks, evicting as needed. There must be `free + idle` of them."""
+        while self.free < blocks:
+            self._evict(blocks - self.free)
+        self.free -= blocks
+
+    def commit(self, tip: Extent | None, chain: i64, depth: i64) -> Extent | None:
+        """Turn private blocks into the prefix from `tip` down to `depth`; return the new tip."""
+        held = 0 if tip is None else tip.end
+        if depth <= held:
+            return tip
+        if tip is None or tip.children > 0:
+            present = self.match(chain, depth)
+            if present > held:  # another request computed these meanwhile: keep one copy
+                tip = self.pin(chain, present, tip)
+                self.free += present - held
+                held = present
+        self.operations += 1
+        same_node = False
+        while held < depth:
+            end = self.directory.run_end(chain, held, depth)
+            tip = self._append(tip, self.directory.chain_at(chain, held), held, end, same_node)
+            same_node = self.policy.whole_nodes
+            held = end
+        return tip
+
+    def release(self, tip: Extent | None, private: i64, request: i64) -> None:
+        """Free a request's private blocks and unpin its prefix, which becomes the newest."""
+        self.free += private
+        if tip is None:
+            return
+        self.policy.released(tip)
+        self.operations += 1
+        extent: Extent | None = tip
+        while extent is not None:
+            extent.used = self.operations
+            extent.used_at = self.now
+            extent.uses += 1
+            extent.request = request
+            extent.prompt_blocks = tip.end
+            extent.pins -= 1
+            if extent.pins == 0:
+                self.idle += extent.end - extent.start
+            extent = extent.parent
+        if tip.pins == 0 and tip.children == 0:
+            self._offer(tip)
+        while self.idle > self.idle_limit:
+            self._evict(self.idle - self.idle_limit)
+
+    def advance(self, now: i64) -> None:
+        """Move the clock, and drop what has been idle for the time to live."""
+        self.now = now
+        while self.ttl > 0 and self.expiring and self.expiring[0][0] <= now - self.ttl:
+            extent = heappop(self.expiring)[2]
+            if extent.slot != NONE and extent.used_at <= now - self.ttl:
+                self._drop(extent, extent.end - extent.start, expired=True)
+
+    def _locate(self, chain: i64, depth: i64) -> Extent | None:
+        """The extent that holds the last block of a prefix that is here."""
+        if depth == 0:
+            return None
+        extent = self.directory.find(self.index, self.directory.chain_at(chain, depth - 1))
+        while extent is not None and extent.start >= depth:
+            extent = extent.parent
+        return extent
+
+    def _split_node(self, upper: Extent, lower: Extent) -> None:
+        """As in SGLang, the upper half is a new node and the lower half counts as touched."""
+        self.operations += 1
+        upper.heir = None
+        upper.created = self.operations
+        while upper.parent is not None and upper.parent.heir is upper:
+            upper = upper.parent
+            upper.created = self.operations
+        lower.used = self.operations
+        while lower.heir is not None:
+            lower = lower.heir
+            lower.used = self.operations
+        if lower.slot != NONE:
+            self.policy.remove(lower)
+            self.policy.add(lower)
+
+    def _append(
+        self, tip: Extent | None, chain: i64, start: i64, end: i64, same_node: bool
+    ) -> Extent:
+        directory = self.directory
+        directory.reached[chain] = max(directory.reached[chain], end)
+        if tip is not None and tip.chain == chain:
+            if self.policy.forgets_history and tip.pins == 1 and tip.children == 0:
+                tip.end = end
+                return tip
+            directory.leave(tip)
+        extent = Extent(self.index, chain, start, end, tip)
+        extent.created = self.operations
+        directory.enter(extent)
+        if tip is not None:
+            tip.children += 1
+            if same_node:
+                tip.heir = extent
+        self.policy.inserted(extent)
+        return extent
+
+    def _offer(self, leaf: Extent) -> None:
+        self.policy.add(leaf)
+        if self.ttl > 0:
+            self.queued_to_expire += 1
+            heappush(self.expiring, (leaf.used_at, self.queued_to_expire, leaf))
+
+    def _evict(self, needed: i64) -> None:
+        victim = self.policy.victim()
+        if not self.policy.whole_nodes:
+            self._demote(victim, self.policy.share(victim, needed))
+            return
+        while victim.parent is not None and victim.parent.heir is victim:
+            parent = victim.parent
+            self._demote(victim, victim.end - victim.start)
+            victim = parent
+        self._demote(victim, victim.end - victim.start)
+
+    def _demote(self, leaf: Extent, blocks: i64) -> None:
+        if self.below is not None:
+            self.below.put(leaf.chain, leaf.end - blocks, leaf.end, leaf.used_at)
+        self._drop(leaf, blocks, expired=False)
+
+    def _drop(self, leaf: Extent, blocks: i64, expired: bool) -> None:
+        self.policy.dropping(leaf, blocks, expired)
+        self.free += blocks
+        self.idle -= blocks
+        leaf.end -= blocks
+        if leaf.end > leaf.start:
+            return
+        self.policy.remove(leaf)
+        self.directory.leave(leaf)
+        parent = leaf.parent
+        if parent is None:
+            return
+        parent.children -= 1
+        if parent.heir is leaf:
+            parent.heir = None
+        if parent.chain == leaf.chain:
+            self.directory.enter(parent)
+        if parent.children == 0 and parent.pins == 0:
+            self._offer(parent)

@@ -1,0 +1,100 @@
+"""A cache that the user's own simulator drives, a request at a time."""
+
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+
+from kvreplay.cache.extent import NONE, Directory
+from kvreplay.cache.policies.table import ENDLESS_BLOCKS, choose_policy, make_policy
+from kvreplay.cache.pool import Pool
+from kvreplay.cache.replay import access
+from kvreplay.errors import DataError, UsageError
+from kvreplay.interfaces import EvictionPolicy
+
+
+class PrefixCache:
+    """Follows the rules of replay. It remembers the id of every distinct block that it has seen.
+
+    >>> cache = PrefixCache("lru", capacity_blocks=100, block_size=16)
+    >>> cache.access([1, 2, 3], 40), cache.access([1, 2, 4], 40)
+    (0, 32)
+    """
+
+    def __init__(
+        self,
+        policy: str | EvictionPolicy | type[EvictionPolicy] = "lru",
+        *,
+        capacity_blocks: int | None = None,
+        block_size: int,
+        ttl_s: float | None = None,
+    ) -> None:
+        choice = choose_policy(policy)
+        if (capacity_blocks is None) != (choice == "infinite"):
+            raise UsageError("every policy but infinite takes capacity_blocks")
+        capacity = ENDLESS_BLOCKS if capacity_blocks is None else int(capacity_blocks)
+        if not 0 <= capacity <= ENDLESS_BLOCKS or block_size < 1:
+            raise UsageError("expected a capacity_blocks of 0 or more and a block_size above 0")
+        if ttl_s is not None and not 1e-9 <= ttl_s <= 1e9:
+            raise UsageError(f"ttl_s must be between 1e-9 and 1e9, got {ttl_s}")
+        empty = np.empty(0, dtype=np.int64)
+        self._pool = Pool(Directory(empty, empty), 0, make_policy(choice, capacity, 1e9), capacity)
+        self._pool.ttl = round((ttl_s or 0) * 1e9)
+        self._block_size = int(block_size)
+        self._chains: dict[tuple[int, int, Hashable], int] = {}  # by (parent's chain, depth, id)
+        self._chain_ends: list[int] = []
+        self._requests = 0
+
+    def __len__(self) -> int:
+        """The blocks held."""
+        return self._pool.idle
+
+    def match(self, hash_ids: Sequence[Hashable], input_tokens: int) -> int:
+        """The tokens that would hit. Changes nothing."""
+        chain, depth = self._walk(self._full_blocks(hash_ids, input_tokens))
+        hittable = (int(input_tokens) - 1) // self._block_size
+        return self._pool.match(chain, min(depth, hittable)) * self._block_size
+
+    def access(
+        self, hash_ids: Sequence[Hashable], input_tokens: int, time_s: float | None = None
+    ) -> int:
+        """Run a request, and return the tokens that hit. `time_s` matters only to `ttl_s`."""
+        ids = self._full_blocks(hash_ids, input_tokens)
+        if time_s is not None:
+            if not 0 <= time_s < 9e9 or round(time_s * 1e9) < self._pool.now:
+                raise DataError(f"request {self._requests}: time_s {time_s} goes back or is absurd")
+            self._pool.advance(round(time_s * 1e9))
+        elif self._pool.ttl:
+            raise UsageError("a cache with ttl_s needs the time_s of each access")
+        hittable = (int(input_tokens) - 1) // self._block_size
+        hit = access(self._pool, self._requests, self._learn(ids), len(ids), hittable, hittable + 1)
+        self._requests += 1
+        return hit * self._block_size
+
+    def _full_blocks(self, hash_ids: Sequence[Hashable], tokens: int) -> Sequence[Hashable]:
+        full, tail = divmod(int(tokens), self._block_size)
+        if tokens < 1 or len(hash_ids) not in (full, full + (tail > 0)):
+            raise DataError(
+                f"request {self._requests}: {len(hash_ids)} ids do not fit {tokens} tokens "
+                f"in blocks of {self._block_size}"
+            )
+        return hash_ids[:full]
+
+    def _walk(self, ids: Sequence[Hashable]) -> tuple[int, int]:
+        """The chain and depth of the longest prefix seen before."""
+        chain = NONE
+        for depth, block in enumerate(ids):
+            if (chain, depth, block) not in self._chains:
+                return chain, depth
+            chain = self._chains[chain, depth, block]
+        return chain, len(ids)
+
+    def _learn(self, ids: Sequence[Hashable]) -> int:
+        chain, known = self._walk(ids)
+        for depth in range(known, len(ids)):
+            key = (chain, depth, ids[depth])
+            if chain == NONE or self._chain_ends[chain] != depth:
+                chain = self._pool.directory.add_chain(chain, depth)
+                self._chain_ends.append(depth)
+            self._chain_ends[chain] += 1
+            self._chains[key] = chain
+        return chain

@@ -1,0 +1,92 @@
+"""Finds users' classes, makes fresh instances of them, and blames them by name."""
+
+import copy
+import math
+import os
+import sys
+from collections.abc import Collection
+from dataclasses import dataclass
+from importlib import import_module
+from numbers import Real
+from typing import Any, Generic, TypeVar
+
+from kvreplay.errors import PluginError, UsageError, unknown_name
+
+T = TypeVar("T")
+
+ENTRY_POINT_GROUP = "kvreplay.plugins"
+
+
+@dataclass(frozen=True)
+class Plugin(Generic[T]):
+    name: str
+    source: Any  # a class or an instance
+
+    def __str__(self) -> str:
+        return self.name
+
+    def fresh(self) -> T:
+        """An instance that shares no state with any other."""
+        try:
+            made: T = self.source() if isinstance(self.source, type) else copy.deepcopy(self.source)
+        except Exception as error:
+            raise PluginError(f"{self.name}: cannot make an instance: {error!r}") from error
+        return made
+
+
+def choose(given: object, base: type, built_in: Collection[str]) -> str | Plugin[Any]:
+    """A built-in name, or a plug-in from a dotted name, an entry point, a class or an instance."""
+    if isinstance(given, str) and given.lower() in built_in:
+        return given.lower()
+    source = _load(given, base, built_in) if isinstance(given, str) else given
+    name = given if isinstance(given, str) else _name_of(source)
+    if not (isinstance(source, base) or (isinstance(source, type) and issubclass(source, base))):
+        raise UsageError(f"{name} is not a kvreplay.{base.__name__}")
+    return Plugin(name, source)
+
+
+def _load(name: str, base: type, built_in: Collection[str]) -> object:
+    from importlib.metadata import entry_points
+
+    points = {point.name.lower(): point for point in entry_points(group=ENTRY_POINT_GROUP)}
+    module, _, attribute = name.rpartition(".")
+    if name.lower() not in points and not module:
+        raise unknown_name(base.__name__, name, [*built_in, *points])
+    # As with `python -m`, a module in the working directory can be named; it shadows nothing.
+    sys.path.append(os.getcwd())
+    try:
+        if name.lower() in points:
+            return points[name.lower()].load()
+        return getattr(import_module(module), attribute)
+    except Exception as error:
+        raise UsageError(f"cannot load the {base.__name__} {name}: {error!r}") from error
+    finally:
+        sys.path.reverse()
+        sys.path.remove(os.getcwd())
+        sys.path.reverse()
+
+
+def _name_of(source: object) -> str:
+    kind = source if isinstance(source, type) else type(source)
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
+def failure(plugin: object, request: int, error: Exception) -> PluginError:
+    return PluginError(f"{_name_of(plugin)} raised {error!r} at request {request}")
+
+
+def illegal(plugin: object, request: int, answer: object, expected: str) -> PluginError:
+    return PluginError(
+        f"{_name_of(plugin)} answered {answer!r} at request {request}; expected {expected}"
+    )
+
+
+def number(plugin: object, request: int, answer: object) -> float:
+    """The answer as a float that can be ordered."""
+    if isinstance(answer, float | int | Real):
+        try:
+            if not math.isnan(answer):
+                return float(answer)
+        except OverflowError:
+            pass
+    raise illegal(plugin, request, answer, "a number")

@@ -1,0 +1,90 @@
+import random
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from caches.prompt_rows import as_prompts, random_prompts
+from caches.twin_cache import TwinTier, twin_replay
+from kvreplay.cache.distances import stack_distances
+from kvreplay.cache.policies.table import ENDLESS_BLOCKS, ONLINE, make_policy
+from kvreplay.cache.prefix_cache import PrefixCache
+from kvreplay.cache.replay import replay
+from kvreplay.cache.tier import Tier
+from kvreplay.progress import ignore_progress
+
+seeds = st.integers(0, 2**32)
+
+
+def fast_replay(prompts, policy, capacity, times=None, ttl=0):
+    times = np.array(times or [0] * len(prompts.chain), dtype=np.int64)
+    made = make_policy(policy, capacity, 1.0, prompts)
+    return replay(prompts, made, capacity, times, ttl, ignore_progress).tolist()
+
+
+@pytest.mark.parametrize("policy", [*ONLINE, "optimal"])
+@settings(max_examples=100)
+@given(seed=seeds, capacity=st.integers(0, 45), partial=st.booleans())
+def test_each_policy_equals_its_per_block_twin(policy, seed, capacity, partial):
+    rng = random.Random(seed)
+    _, rows = random_prompts(rng, 60, 4, partial)
+    capacity = ENDLESS_BLOCKS if policy == "infinite" else capacity
+    assert fast_replay(as_prompts(rows, rng), policy, capacity) == twin_replay(
+        rows, policy, capacity
+    )
+
+
+@pytest.mark.parametrize("policy", ONLINE)
+@settings(max_examples=40)
+@given(seed=seeds, capacity=st.integers(1, 60), ttl=st.integers(1, 20))
+def test_expiry_equals_the_twin(policy, seed, capacity, ttl):
+    rng = random.Random(seed)
+    _, rows = random_prompts(rng, 60, 4)
+    times = sorted(rng.randrange(100) for _ in rows)
+    fast = fast_replay(as_prompts(rows, rng), policy, capacity, times, ttl)
+    assert fast == twin_replay(rows, policy, capacity, times, ttl)
+
+
+@settings(max_examples=60)
+@given(seed=seeds, partial=st.booleans())
+def test_stack_distances_give_lru_at_every_capacity(seed, partial):
+    rng = random.Random(seed)
+    _, rows = random_prompts(rng, 50, 2, partial)
+    prompts = as_prompts(rows, rng)
+    request, first, count = stack_distances(prompts, ignore_progress)
+    for capacity in range(50):
+        hits = np.bincount(request, np.clip(capacity - first + 1, 0, count), len(rows))
+        assert hits.tolist() == fast_replay(prompts, "lru", capacity)
+
+
+@pytest.mark.parametrize("policy", ["lru", "radix", "s3fifo"])
+@settings(max_examples=30)
+@given(seed=seeds, capacity=st.integers(0, 40))
+def test_a_cache_driven_from_outside_equals_the_twin(policy, seed, capacity):
+    tokens, rows = random_prompts(random.Random(seed), 50, 4)
+    cache = PrefixCache(policy, capacity_blocks=capacity, block_size=4)
+    for n, (ids, _, _), hit in zip(tokens, rows, twin_replay(rows, policy, capacity), strict=True):
+        assert cache.match(ids, n) == cache.access(ids, n) == 4 * hit
+        assert len(cache) <= capacity
+
+
+@given(seed=seeds, capacity=st.integers(0, 25))
+def test_a_tier_equals_its_per_block_twin(seed, capacity):
+    rng = random.Random(seed)
+    tier, twin = Tier(capacity), TwinTier(capacity)
+    for _ in range(60):
+        chain, (start, end) = rng.randrange(3), sorted(rng.sample(range(13), 2))
+        if rng.random() < 0.7:
+            tier.put(chain, start, end, 0)
+            for depth in reversed(range(start, end)):
+                twin.blocks.pop((chain, depth), None)
+            for depth in reversed(range(start, end)):
+                twin.put((chain, depth), 0)
+        else:
+            tier.discard(chain, start, end)
+            for depth in range(start, end):
+                twin.blocks.pop((chain, depth), None)
+        held = {(c, d) for c in range(3) for d in range(12) if tier.reach(c, d, d + 1) > d}
+        assert held == set(twin.blocks)
+        assert tier.held == len(held)

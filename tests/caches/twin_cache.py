@@ -1,0 +1,184 @@
+"""The slow, obvious cache: one entry a block, and a block is its whole prefix as a tuple."""
+
+from dataclasses import dataclass
+
+
+def prefixes(ids):
+    return [tuple(ids[: depth + 1]) for depth in range(len(ids))]
+
+
+@dataclass
+class Block:
+    created: int
+    joined: bool = False  # in the same radix node as its parent
+    pins: int = 1
+    used: int = 0
+    used_at: int = 0
+    uses: int = 0
+    in_main: bool = False
+    credit: int = 0
+    place: int = 0
+    next_use: int = 0
+
+
+class TwinTier:
+    def __init__(self, capacity):
+        self.capacity = capacity
+        self.blocks = {}  # block -> when it was last used, oldest write first
+        self.below = None
+
+    def put(self, block, used_at):
+        self.blocks.pop(block, None)
+        self.blocks[block] = used_at
+        if len(self.blocks) > self.capacity:
+            oldest = next(iter(self.blocks))
+            used_at = self.blocks.pop(oldest)
+            if self.below:
+                self.below.put(oldest, used_at)
+
+
+class TwinPool:
+    def __init__(self, policy, capacity, idle_limit=None, ttl=0):
+        self.policy = policy
+        self.radix = policy.startswith("radix")
+        self.capacity = capacity
+        self.idle_limit = capacity if idle_limit is None else idle_limit
+        self.ttl = ttl
+        self.blocks = {}
+        self.private = 0
+        self.clock = 0
+        self.now = 0
+        self.below = None
+        size = min(capacity, self.idle_limit)
+        self.small_target = size // 10
+        self.ghosts = TwinTier(size - self.small_target)
+
+    @property
+    def free(self):
+        return self.capacity - len(self.blocks) - self.private
+
+    @property
+    def idle(self):
+        return sum(block.pins == 0 for block in self.blocks.values())
+
+    def tick(self):
+        self.clock += 1
+        return self.clock
+
+    def match(self, path):
+        return next((n for n, block in enumerate(path) if block not in self.blocks), len(path))
+
+    def heir(self, key):
+        return next((k for k, b in self.blocks.items() if k[:-1] == key and b.joined), None)
+
+    def node_ending_at(self, key):
+        node = [key]
+        while self.blocks[node[-1]].joined:
+            node.append(node[-1][:-1])
+        return node
+
+    def pin(self, path, held=0):
+        for key in path[held:]:
+            self.blocks[key].pins += 1
+        if path and (lower := self.heir(path[-1])):
+            now = self.tick()
+            self.blocks[lower].joined = False
+            for key in self.node_ending_at(path[-1]):
+                self.blocks[key].created = now
+            while lower:
+                self.blocks[lower].used = now
+                lower = self.heir(lower)
+
+    def allocate(self, count):
+        while self.free < count:
+            self.evict()
+        self.private += count
+
+    def commit(self, path, held):
+        if len(path) <= held:
+            return
+        present = self.match(path)
+        if present > held:
+            self.pin(path[:present], held)
+        self.private -= len(path) - held
+        now, known = self.tick(), True
+        for number, key in enumerate(path[present:]):
+            known = self.ghosts.blocks.pop(key, None) is not None and known
+            self.blocks[key] = Block(now, self.radix and number > 0, in_main=known, place=now)
+
+    def release(self, path, private):
+        self.private -= private
+        now = self.tick()
+        for key in path:
+            block = self.blocks[key]
+            block.credit = min(block.credit + (block.uses > 0), 3)
+            block.pins -= 1
+            block.uses += 1
+            block.used, block.used_at = now, self.now
+        while self.idle > self.idle_limit:
+            self.evict()
+
+    def advance(self, now):
+        self.now = now
+        for key, block in list(self.blocks.items()):
+            if self.ttl and block.pins == 0 and block.used_at + self.ttl <= now:
+                del self.blocks[key]
+
+    def evict(self):
+        parents = {key[:-1] for key in self.blocks}
+        leaves = [k for k, b in self.blocks.items() if b.pins == 0 and k not in parents]
+        victim = self.s3fifo(leaves) if self.policy == "s3fifo" else min(leaves, key=self.order)
+        for key in self.node_ending_at(victim):
+            block = self.blocks.pop(key)
+            if self.below:
+                self.below.put(key, block.used_at)
+            if self.policy == "s3fifo" and not block.in_main:
+                self.ghosts.put(key, 0)
+
+    def order(self, key):
+        block = self.blocks[key]
+        if self.policy == "optimal":
+            return -block.next_use, -len(key)
+        if self.policy.endswith("fifo"):
+            return block.created, block.used
+        return block.uses if self.policy.endswith("lfu") else 0, block.used
+
+    def s3fifo(self, leaves):
+        while True:
+            small = [key for key in leaves if not self.blocks[key].in_main]
+            main = [key for key in leaves if self.blocks[key].in_main]
+            is_full = sum(not b.in_main for b in self.blocks.values()) >= self.small_target
+            queue = small if small and (is_full or not main) else main
+            leaf = min(queue, key=lambda key: (self.blocks[key].place, self.blocks[key].used))
+            if self.blocks[leaf].credit == 0:
+                return leaf
+            now, used = self.tick(), self.blocks[leaf].used
+            while leaf and (block := self.blocks[leaf]).used == used:
+                block.credit = max(block.credit - 1, 0) if block.in_main else 0
+                block.in_main, block.place = True, now
+                leaf = leaf[:-1]
+
+
+def twin_replay(rows, policy, capacity, times=None, ttl=0):
+    """Each request's hit blocks. A row is (ids of its cacheable blocks, hittable, room)."""
+    pool, hits = TwinPool(policy, capacity, ttl=ttl), []
+    for request, (ids, hittable, room) in enumerate(rows):
+        pool.advance(times[request] if times else 0)
+        path, room = prefixes(ids)[:capacity], min(room, capacity)
+        cached = pool.match(path)
+        hits.append(min(cached, hittable))
+        shared = hits[-1] if pool.radix else cached
+        pool.pin(path[:shared])
+        pool.allocate(room - shared)
+        pool.commit(path, shared)
+        for key in path:
+            pool.blocks[key].next_use = next_use(rows, request, key)
+        pool.release(path, room - len(path))
+    return hits
+
+
+def next_use(rows, request, key):
+    for later, (ids, hittable, _) in enumerate(rows[request + 1 :], request + 1):
+        if tuple(ids[: len(key)]) == key:
+            return later if len(key) <= hittable else len(rows)
+    return len(rows)
