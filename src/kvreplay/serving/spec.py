@@ -1,0 +1,102 @@
+"""What goes into a simulation and what comes out: plain data, so that it can cross processes."""
+
+from typing import NamedTuple
+
+from kvreplay.arrays import Ints
+from kvreplay.cache.prompts import Prompts
+from kvreplay.cost.table import StepTable
+from kvreplay.interfaces import CostModel, EvictionPolicy, QueueOrder, Router
+from kvreplay.plugins import Plugin
+
+MEMORY_BOUND = -1
+
+
+class Workload(NamedTuple):
+    """Requests in trace order. Times are in ticks."""
+
+    prompts: Prompts
+    block_size: int
+    arrival: Ints
+    input_tokens: Ints
+    output_tokens: Ints
+    conversation: Ints
+    previous_turn: Ints | None = None  # given: a turn waits for this one's reply, then `think`
+    think: Ints | None = None
+    clients: int = 0  # above 0: a closed loop, which ignores `arrival`
+    warmup_requests: int = 0
+
+
+class TierSpec(NamedTuple):
+    capacity_blocks: int
+    block_s: float  # to load one block
+    shared: bool = False
+    write_through: bool = False
+
+
+class ReplicaSpec(NamedTuple):
+    """Replicas that are alike."""
+
+    replicas: int
+    table: StepTable
+    max_batch_tokens: int
+    max_seqs: int
+    max_context_tokens: int
+    capacity_blocks: int
+    idle_limit_blocks: int
+    tiers: tuple[TierSpec, ...] = ()
+    state_tokens: int = 0  # what a running sequence holds besides its blocks, in tokens' worth
+    window_tokens: int = 0  # the same, reached once its length fills the table's window
+    transfer_token_s: float = 0.0  # on this replica's outgoing link
+
+
+class ClusterSpec(NamedTuple):
+    prefill: ReplicaSpec  # these also decode, where `decode` is None
+    decode: ReplicaSpec | None = None
+    policy: str | Plugin[EvictionPolicy] = "lru"
+    router: str | Plugin[Router] = "kv-aware"
+    queue: str | Plugin[QueueOrder] = "fcfs"
+    scheduler: str = "vllm"
+    cost: Plugin[CostModel] | None = None  # times the steps instead of the table
+    ttl_s: float = 0.0
+    # A prefill runs on a decode replica if it has at most so many new tokens, or is MEMORY_BOUND.
+    local_prefill: int = 0
+    overlap_layers: int = 1  # the pieces in which KV is sent; all but the last overlap the prefill
+    seed: int = 0
+
+
+class Watch(NamedTuple):
+    """What to judge and record, beyond the usual."""
+
+    slo_ttft_s: float
+    slo_tpot_s: float
+    most_misses: int = -1  # from 0: give up once more requests than this have missed the SLO
+    steps_from_s: float = 0.0  # log the steps in this window
+    steps_until_s: float = 0.0
+
+
+class Outcome(NamedTuple):
+    """Times are in ticks. A request that was rejected has -1 for `finish`."""
+
+    gave_up: bool
+    # One element a request.
+    arrival: Ints
+    first_token: Ints
+    finish: Ints
+    queue: Ints  # waiting to be admitted, at both replicas under PD
+    transfer: Ints  # waiting for KV from a tier or a prefill replica
+    prefill: Ints  # from admission to the end of the prefill, less `transfer`
+    cached_tokens: Ints
+    replica: Ints
+    decode_replica: Ints
+    met_slo: Ints
+    # One element a replica, over the whole run.
+    compute_bound: Ints
+    memory_bound: Ints
+    leaked_blocks: int  # pinned or private at the end
+    # Over the requests after the warm-up.
+    preemptions: int
+    tier_tokens: Ints
+    once_cached_tokens: int  # what had been computed somewhere when the request was admitted
+    elsewhere_tokens: int  # what another replica then held beyond this one
+    gap_counts: Ints  # gaps between tokens; see `histogram`
+    steps: Ints  # rows of (replica, start, end, steps, decodes, prefill tokens, memory-bound)

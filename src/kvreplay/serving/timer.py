@@ -1,0 +1,215 @@
+"""How long a step takes, from running sums over its batch. `cost.table` defines the terms."""
+
+# Compiled by mypyc.
+from typing import Final
+
+from librt.vecs import vec
+from mypy_extensions import i64
+
+from kvreplay.cost.table import DecodeTerms, StepTable, StepTerms
+from kvreplay.interfaces import CostModel, Step
+from kvreplay.plugins import failure, illegal, number
+from kvreplay.serving.clock import ticks
+
+ENDLESS: Final = 1 << 30  # steps
+
+
+class Batch:
+    """The work of one step and, once priced, its time."""
+
+    def __init__(self, table: StepTable, lists_chunks: bool) -> None:
+        self.window: i64 = table.window
+        self.chunked: bool = table.chunked
+        self.lists_chunks = lists_chunks
+        self.chunks: list[tuple[int, int]] = []
+        self.request: i64 = 0  # one of its requests, to name in an error
+        self.decodes: i64 = 0
+        self.context: i64 = 0
+        self.local: i64 = 0
+        self.growing: i64 = 0  # decodes whose local reads grow with each step
+        self.new: i64 = 0
+        self.prefills_done: i64 = 0
+        self.pairs = 0.0
+        self.reads: i64 = 0
+        self.local_pairs = 0.0
+        self.local_reads: i64 = 0
+        # Step i of the same batch takes base + slope * i, for i below `steps`.
+        self.base: i64 = 0
+        self.slope: i64 = 0
+        self.steps: i64 = ENDLESS
+        self.memory_bound = False
+
+    def clear(self) -> None:
+        self.decodes = self.context = self.local = self.growing = 0
+        self.new = self.prefills_done = self.reads = self.local_reads = 0
+        self.pairs = self.local_pairs = 0.0
+        self.steps = ENDLESS
+        if self.lists_chunks:
+            self.chunks = []
+
+    def tokens(self) -> i64:
+        return self.decodes + self.new
+
+    def add_decode(self, context: i64) -> None:
+        self.decodes += 1
+        self.context += context
+        if self.window > 0:
+            seen = self._seen(context)
+            self.local += seen
+            if self.chunked or seen < self.window:
+                self.growing += 1
+                self.steps = min(self.steps, self.window - seen + 1)
+
+    def add_chunk(self, cached: i64, new: i64, is_last: bool) -> None:
+        self.new += new
+        self.prefills_done += 1 if is_last else 0
+        self.pairs += float(new * cached + _triangle(new))
+        self.reads += cached + new
+        if self.window > 0:
+            self.local_pairs += float(self._seen_up_to(cached + new) - self._seen_up_to(cached))
+            self.local_reads += self._seen(cached + 1) + new - 1
+        if self.lists_chunks:
+            self.chunks.append((cached, new))
+
+    def _seen(self, position: i64) -> i64:
+        return (position - 1) % self.window + 1 if self.chunked else min(position, self.window)
+
+    def _seen_up_to(self, position: i64) -> i64:
+        window = self.window
+        if self.chunked:
+            return position // window * _triangle(window) + _triangle(position % window)
+        inside = min(position, window)
+        return _triangle(inside) + (position - inside) * window
+
+
+def _triangle(n: i64) -> i64:
+    return (n * (n + 1)) >> 1
+
+
+class Decodes:
+    def __init__(self, terms: DecodeTerms) -> None:
+        self.fixed = vec[float](terms.fixed)
+        self.context = vec[float](terms.context)
+        self.local = vec[float](terms.local)
+
+    def seconds(self, batch: Batch) -> float:
+        d = batch.decodes
+        fixed, context = self.fixed[d], self.context[d] * float(batch.context)
+        return fixed + context + self.local[d] * float(batch.local)
+
+    def base(self, batch: Batch) -> i64:
+        """Each term is rounded, so that a step's time is the same in any stretch."""
+        d = batch.decodes
+        fixed, context = ticks(self.fixed[d]), ticks(self.context[d]) * batch.context
+        return fixed + context + ticks(self.local[d]) * batch.local
+
+    def slope(self, batch: Batch) -> i64:
+        d = batch.decodes
+        return ticks(self.context[d]) * d + ticks(self.local[d]) * batch.growing
+
+
+class Terms:
+    def __init__(self, terms: StepTerms, overlap: bool) -> None:
+        self.decode = Decodes(terms.decode)
+        self.beside_prefill = Decodes(terms.beside_prefill)
+        self.tokens = vec[float](terms.tokens)
+        self.sampled = vec[float](terms.sampled)
+        self.full = vec[float]([float(term) for term in terms.full])
+        self.local = vec[float]([float(term) for term in terms.local])
+        self.overlap = overlap
+
+    def with_prefill(self, batch: Batch) -> float:
+        dense = self.tokens[batch.tokens()] + self.sampled[batch.decodes + batch.prefills_done]
+        full = self._attention(self.full, batch.pairs, batch.reads, batch.new)
+        local = self._attention(self.local, batch.local_pairs, batch.local_reads, batch.new)
+        return dense + self.beside_prefill.seconds(batch) + full + local
+
+    def _attention(self, terms: vec[float], pairs: float, reads: i64, new: i64) -> float:
+        compute = terms[0] * pairs
+        memory = terms[1] * float(reads) + terms[2] * float(new)
+        return max(compute, memory) if self.overlap else compute + memory
+
+
+class Timer:
+    def __init__(self, table: StepTable, max_batch_tokens: i64, lists_chunks: bool = False) -> None:
+        self.table = table
+        self.max_batch_tokens = max_batch_tokens
+        self.lists_chunks = lists_chunks
+        self.time = Terms(table.time, overlap=True)
+        self.excess = Terms(table.excess, overlap=False)
+        self.prefill_floor_s: float = table.prefill_floor_s
+        self.front_end_s: float = table.front_end_s
+        self.front_end_token_s: float = table.front_end_token_s
+        self.trial = Batch(table, lists_chunks)
+
+    def new_batch(self) -> Batch:
+        return Batch(self.table, self.lists_chunks)
+
+    def price(self, batch: Batch) -> None:
+        if batch.new > 0:
+            batch.base = max(1, ticks(max(self.time.with_prefill(batch), self.prefill_floor_s)))
+            batch.slope = 0
+            batch.steps = 1
+            batch.memory_bound = self.excess.with_prefill(batch) <= 0.0
+            return
+        ticks(self.time.decode.seconds(batch))  # refuses what would overflow below
+        batch.base = max(1, self.time.decode.base(batch))
+        batch.slope = self.time.decode.slope(batch)
+        excess, drift = self.excess.decode.base(batch), self.excess.decode.slope(batch)
+        batch.memory_bound = excess <= 0
+        # Stop where the steps cross the ridge, so that a stretch is all of one kind.
+        if batch.memory_bound and drift > 0:
+            batch.steps = min(batch.steps, -excess // drift + 1)
+        elif not batch.memory_bound and drift < 0:
+            batch.steps = min(batch.steps, (excess - 1) // -drift + 1)
+
+    def prefill_alone(self, request: i64, cached: i64, context: i64) -> i64:
+        """The time of a prefill on an idle replica, summed over its chunks."""
+        total: i64 = 0
+        while cached < context:
+            cached += self._try_chunk(request, cached, context)
+            total += self.trial.base
+        return total
+
+    def is_memory_bound(self, request: i64, cached: i64, context: i64) -> bool:
+        """Whether a prefill is one step, and a memory-bound one."""
+        new = self._try_chunk(request, cached, context)
+        return cached + new == context and self.trial.memory_bound
+
+    def front_end(self, prompt: i64) -> i64:
+        return ticks(self.front_end_s + self.front_end_token_s * float(prompt))
+
+    def _try_chunk(self, request: i64, cached: i64, context: i64) -> i64:
+        new = min(context - cached, self.max_batch_tokens)
+        self.trial.clear()
+        self.trial.request = request
+        self.trial.add_chunk(cached, new, cached + new == context)
+        self.price(self.trial)
+        return new
+
+
+class PluginTimer(Timer):
+    """Takes times from a user's `CostModel`; the table still says what bounds a step."""
+
+    def __init__(self, table: StepTable, max_batch_tokens: i64, plugin: CostModel) -> None:
+        super().__init__(table, max_batch_tokens, lists_chunks=True)
+        self.plugin = plugin
+        self.front_end_s = self.front_end_token_s = 0.0
+
+    def price(self, batch: Batch) -> None:
+        super().price(batch)
+        step = Step(tuple(batch.chunks), batch.decodes, batch.context)
+        batch.base = max(1, ticks(plugin_seconds(self.plugin, step, batch.request)))
+        batch.slope = 0
+        batch.steps = 1
+
+
+def plugin_seconds(plugin: CostModel, step: Step, request: int) -> float:
+    try:
+        answer = plugin.seconds(step)
+    except Exception as error:
+        raise failure(plugin, request, error) from error
+    seconds: float = number(plugin, request, answer)
+    if not 0.0 < seconds <= 86_400.0:
+        raise illegal(plugin, request, answer, "seconds above 0, and at most a day")
+    return seconds

@@ -1,0 +1,127 @@
+"""Small clusters and workloads, made at random or by hand."""
+
+import numpy as np
+
+from caches.prompt_rows import as_prompts, random_prompts
+from kvreplay.cost.table import AttentionTerms, DecodeTerms, StepTable, StepTerms
+from kvreplay.serving.routers.table import ROUTERS
+from kvreplay.serving.simulate import QUEUES, SCHEDULERS
+from kvreplay.serving.spec import ClusterSpec, ReplicaSpec, TierSpec, Workload
+
+MS = 10**9  # ticks
+LARGEST_BATCH = 128
+
+
+def ints(values):
+    return np.array(values, dtype=np.int64)
+
+
+def terms(step=0.0, token=0.0, context=0.0, local=0.0):
+    """A step takes `step`, `token` for each prefill token, and so much for each key read."""
+    count = np.arange(LARGEST_BATCH + 1.0)
+    flat = np.ones_like(count)
+    return StepTerms(
+        decode=DecodeTerms(step * flat, context * flat, local * flat),
+        tokens=step + token * count,
+        sampled=0 * flat,
+        beside_prefill=DecodeTerms(-token * count, context * flat, local * flat),
+        full=AttentionTerms(context / 4, context, context / 2),
+        local=AttentionTerms(local / 4, local, local / 2),
+    )
+
+
+def plain_table(**changes):
+    """10 ms a step and 1 ms a prefill token; memory-bound up to 4 prefill tokens."""
+    table = StepTable(terms(0.010, 0.001), terms(-0.0045, 0.001), 0, False, 0.0, 0.0, 0.0)
+    return table._replace(**changes)
+
+
+def replicas(count=1, **changes):
+    spec = ReplicaSpec(count, plain_table(), LARGEST_BATCH, 16, 10_000, 1000, 1000)
+    return spec._replace(**changes)
+
+
+def workload_of(requests, block_size=4, **changes):
+    """From (arrival in ms, prompt tokens, output tokens, ids of the full blocks)."""
+    arrival, n, m, ids = zip(*requests, strict=True)
+    limits = [((tokens - 1) // block_size, -(-tokens // block_size)) for tokens in n]
+    prompts = as_prompts([(chain, *limit) for chain, limit in zip(ids, limits, strict=True)])
+    conversation = ints(range(len(n)))
+    workload = Workload(prompts, block_size, ints(arrival) * MS, ints(n), ints(m), conversation)
+    return workload._replace(**changes)
+
+
+def random_table(rng):
+    if rng.random() < 0.3:  # round times, so that events often share an instant
+        return plain_table()
+    window = rng.choice([0, 0, 7, 30])
+    local = 1e-5 * rng.random() if window else 0.0
+    drift = rng.choice([-1, 1])
+    return plain_table(
+        time=terms(0.01 * rng.random(), 0.001 * rng.random(), 3e-5 * rng.random(), local),
+        excess=terms(-0.01 * drift, 0.001 * drift, 1e-4 * drift, local),
+        window=window,
+        chunked=rng.random() < 0.5,
+        prefill_floor_s=rng.choice([0.0, 0.012]),
+        front_end_s=rng.choice([0.0, 0.003]),
+        front_end_token_s=rng.choice([0.0, 1e-5]),
+    )
+
+
+def random_scenario(rng):
+    """The twin's rows, a workload and a cluster, with each mechanism on some of the time."""
+    count, size = rng.randint(1, 30), rng.choice([2, 4, 4, 16])
+    tokens, rows = random_prompts(rng, count, size, partial=rng.random() < 0.15)
+    span = rng.choice([1, 40, 400])
+    workload = Workload(
+        as_prompts(rows, rng),
+        size,
+        ints(sorted(rng.randrange(span) * 10 * MS for _ in rows)),
+        ints(tokens),
+        ints([rng.choice([0, 1, 2, rng.randrange(12), rng.randrange(50)]) for _ in rows]),
+        ints([rng.randrange(5) for _ in rows]),
+        clients=rng.choice([0, 0, 0, 1, 6]),
+        warmup_requests=rng.choice([0, count // 3]),
+    )
+    if rng.random() < 0.25:
+        workload = workload._replace(
+            previous_turn=ints([rng.choice([-1, rng.randint(-1, i - 1)]) for i in range(count)]),
+            think=ints([rng.choice([-1, 0, 30 * MS]) for _ in rows]),
+        )
+    sharing = sorted(rng.random() < 0.4 for _ in range(rng.choice([0, 0, 1, 1, 2])))
+    tiers = tuple(
+        TierSpec(rng.randint(1, 30), rng.choice([0.0, 0.001, 0.003]), shared, rng.random() < 0.35)
+        for shared in sharing
+    )
+    table = random_table(rng)
+
+    def pool():
+        capacity = rng.choice([12, 20, 32, 80])
+        return ReplicaSpec(
+            rng.randint(1, 3),
+            table,
+            rng.choice([3, 16, LARGEST_BATCH]),
+            rng.choice([2, 8, 64]),
+            rng.choice([70, 10_000, 10_000]),
+            capacity,
+            rng.choice([capacity, capacity, 6]),
+            tiers,
+            rng.choice([0, 0, 5]),
+            rng.choice([0, 9]) if table.window else 0,
+            rng.choice([0.0, 0.0005, 0.002]),
+        )
+
+    policies = ["lru", "lru", "lru", "fifo", "lfu", "s3fifo", "radix", "radix-fifo", "radix-lfu"]
+    spec = ClusterSpec(
+        pool(),
+        rng.choice([None, pool()]),
+        rng.choice(policies),
+        rng.choice([*ROUTERS, "kv-aware", "kv-aware"]),
+        rng.choice([*QUEUES, "fcfs"]),
+        rng.choice([*SCHEDULERS, "vllm"]),
+        ttl_s=rng.choice([0.0, 0.0, 0.0, 0.2]),
+        local_prefill=rng.choice([0, 0, -1, 6]),
+        overlap_layers=rng.choice([1, 8]),
+        seed=rng.randrange(100),
+    )
+    return rows, workload, spec
