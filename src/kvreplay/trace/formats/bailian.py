@@ -4,7 +4,7 @@ from kvreplay.trace.formats.layout import Format
 
 FORMAT = Format(
     "bailian",
-    marks=(("chat_id", "input_length"),),
+    marks=(("chat_id", "input_length"), ("chat_id", "hash_ids")),
     time_unit="s",
     usual_block_size=16,
 )

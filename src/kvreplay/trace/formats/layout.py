@@ -35,11 +35,12 @@ class Format(NamedTuple):
     name: str
     # A file is in this format if it has every column of any one of these groups.
     marks: tuple[tuple[str, ...], ...]
+    unless: tuple[str, ...] = ()  # and none of these
     # Its names for the fields, best first, tried before the common ones. A dot goes into an object.
     names: Mapping[str, tuple[str, ...]] = {}
     time_unit: str | None = None  # of times that are not since the epoch; None: nobody has said
     usual_block_size: int | None = None
-    global_ids: bool = False  # ids mean the same in every file
+    global_ids: bool = False  # its ids mean the same in every file, as those that we hash do
     common_clock: bool = True  # False: each conversation counts time from its own start
     whole_prompts: bool = True  # False: a session's later rows may hold only their new tokens
     # Turns one record, with its number in the file, into any number of flat rows.

@@ -4,8 +4,8 @@ from kvreplay.trace.formats.layout import Format
 
 FORMAT = Format(
     "lmcache",
-    marks=(("input", "output"), ("text",)),
-    names={"text": ("input", "text"), "output_text": ("output", "output_text")},
+    marks=(("input", "output"), ("input", "timestamp"), ("input", "session_id")),
+    unless=("hash_ids",),
+    names={"text": ("input",), "output_text": ("output",)},
     time_unit="us",
-    global_ids=True,
 )

@@ -15,7 +15,8 @@ def _in_response(*names: str) -> tuple[str, ...]:
 
 FORMAT = Format(
     "openai",
-    marks=(("messages",), ("body",), ("request",), ("prompt",)),
+    marks=tuple((name,) for name in _in_request("messages", "prompt")),
+    unless=("hash_ids",),
     names={
         "messages": _in_request("messages"),
         "tools": _in_request("tools", "functions"),
@@ -27,5 +28,4 @@ FORMAT = Format(
         "output_length": _in_response("usage.completion_tokens", "usage.output_tokens"),
         "output_text": _in_response("choices"),
     },
-    global_ids=True,
 )

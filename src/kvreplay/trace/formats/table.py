@@ -6,6 +6,7 @@ from kvreplay.trace.formats import (
     bailian,
     baseten,
     burstgpt,
+    custom,
     dynamo,
     lmcache,
     mooncake,
@@ -28,9 +29,10 @@ FORMATS = {
         burstgpt,
         bailian,
         tokens,
-        aiperf,
-        mooncake,
         openai,
         lmcache,
+        aiperf,
+        mooncake,
+        custom,
     )
 }

@@ -7,6 +7,7 @@ _PROMPT = ("input_tok_ids", "prompt_token_ids", "input_ids", "token_ids")
 FORMAT = Format(
     "tokens",
     marks=tuple((name,) for name in _PROMPT),
+    unless=("hash_ids",),
     names={
         "token_ids": _PROMPT,
         "timestamp": ("arrival_time_ns",),
@@ -14,5 +15,4 @@ FORMAT = Format(
         "output_length": ("output_toks", "completion_tokens"),
         "output_token_ids": ("output_tok_ids", "output_ids", "completion_token_ids"),
     },
-    global_ids=True,
 )

@@ -32,7 +32,7 @@ def _requests(conversation: Record, number: int) -> list[Record]:
             row = common | {name: member(entry, name) for name in _COPIED}
             row["origin"] = starts
             # An agent's first request answers nothing, whatever its think_time says.
-            row["think_time_s"] = None if is_first else member(entry, "think_time")
+            row["think_time_s"] = None if is_first else _think_time(entry)
             row["parent_chat_id"] = previous
             row["chat_id"] = previous = (number << 32) + len(rows)
             rows.append(row)
@@ -40,6 +40,12 @@ def _requests(conversation: Record, number: int) -> list[Record]:
 
     add_agent(conversation, (), None)
     return rows
+
+
+def _think_time(entry: Record) -> Any:
+    """It is a difference of rounded times, so it can fall below zero."""
+    seconds = member(entry, "think_time")
+    return 0 if isinstance(seconds, int | float) and seconds < 0 else seconds
 
 
 def _entries(agent: Record) -> Iterator[Record]:

@@ -1,0 +1,133 @@
+"""The block size: taken from the user or the files, or inferred, and checked against every row.
+
+n tokens come with ceil(n / B) or floor(n / B) ids, so each row allows an interval of sizes.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from kvreplay.arrays import Bools, Ints
+from kvreplay.trace.limits import MAX_BLOCK_SIZE
+from kvreplay.trace.log import Log, counted
+from kvreplay.trace.reader import Reader
+from kvreplay.trace.rows import select
+
+_POWERS = [2**exponent for exponent in range(MAX_BLOCK_SIZE.bit_length())]
+
+
+def settle_block_size(files: Sequence[Reader], given: int | None, log: Log) -> int | None:
+    """Rows that do not fit are rejected. None if no file has ids."""
+    with_ids = [file for file in files if file.rows["id_count"].any()]
+    if not with_ids:
+        unused = list(files[0].fields.unused)
+        log.note(
+            "no block ids, so hit rates are unknown"
+            + (
+                f"; --column hash_ids=NAME reads them from {' or '.join(unused[:8])}"
+                if unused
+                else ""
+            )
+        )
+        return None
+    size, origin = _stated(with_ids, given)
+    if size is None:
+        size, origin = _inferred(with_ids, log)
+    for file in files:
+        _check(file, size, origin, with_ids[0])
+    log.note(f"block size {size}: {origin}")
+    return size
+
+
+def _stated(files: Sequence[Reader], given: int | None) -> tuple[int | None, str]:
+    size, origin, source = given, "from --block-size", "--block-size says"
+    for file in files:
+        own = file.fields.block_size
+        if own is not None and size is None:
+            size, source = own, f"{file.file.name} has"
+            origin = (
+                "ours, as we hash the prompts"
+                if file.fields.hashes_content
+                else "stated in the trace"
+            )
+        elif own not in (None, size):
+            raise file.file.error(
+                f"its block size is {own}, but {source} {size}; "
+                "`kvreplay convert --regroup` makes larger blocks"
+            )
+    return size, origin
+
+
+def _sizes_that_fit(tokens: Ints, ids: Ints) -> tuple[Ints, Ints]:
+    """The least and the greatest block size for each row."""
+    least = tokens // (ids + 1) + 1
+    greatest = np.where(ids > 1, (tokens - 1) // np.maximum(ids - 1, 1), MAX_BLOCK_SIZE)
+    return least, greatest
+
+
+def _inferred(files: Sequence[Reader], log: Log) -> tuple[int, str]:
+    tokens, ids = (
+        np.concatenate([file.rows[key] for file in files]) for key in ("input", "id_count")
+    )
+    least, greatest = _sizes_that_fit(tokens, ids)
+    low, high = int(least.max()), int(greatest.min())
+    fitting = [size for size in _POWERS if low <= size <= high]
+    usual = files[0].layout.usual_block_size if files[0].layout else None
+    if len(fitting) == 1:
+        return fitting[0], "the one power of two that fits every row's length and ids"
+    if fitting and usual in fitting:
+        log.warn(
+            f"block sizes {_listed(fitting)} all fit; using {usual}, the usual one for this "
+            "format (--block-size sets it)"
+        )
+        return usual, "the format's usual size, and one of several that fit"
+    if fitting:
+        raise files[0].file.error(
+            f"block sizes {_listed(fitting)} all fit; choose with --block-size"
+        )
+    if low <= high:
+        sizes = f"only {low}" if low == high else f"any from {low} to {high}"
+        cause = (
+            f"no power of two fits as the block size, but {sizes} does; give it with --block-size"
+        )
+        raise files[0].file.error(cause)
+
+    # Some rows are wrong. Blame those that the best size does not fit; on a tie, the later ones.
+    def merit(size: int) -> tuple[int, bool, bool]:
+        fits = (least <= size) & (size <= greatest) & (ids > 0)
+        return int(fits.sum()), bool(fits[0]), size == usual
+
+    return max(_POWERS, key=merit), "the power of two that fits most rows"
+
+
+def _check(file: Reader, size: int, origin: str, one_with_ids: Reader) -> None:
+    tokens, ids = file.rows["input"], file.rows["id_count"]
+    misfit: Bools = np.abs(tokens - ids * size) >= size
+    if not misfit.any():
+        return
+    row = int(misfit.argmax())
+    place, count = int(file.rows["place"][row]), int(misfit.sum())
+    if not ids.any():
+        cause = f"it has no block ids, but {one_with_ids.file.name} has; run them apart"
+        raise file.file.error(cause)
+    expected = " or ".join(map(str, sorted({tokens[row] // size, -(-tokens[row] // size)})))
+    cause = (
+        f"{counted(tokens[row], 'token')} with {counted(ids[row], 'id')}; expected {expected} "
+        f"at block size {size} ({origin})"
+    )
+    least, greatest = _sizes_that_fit(tokens, ids)
+    low, high = int(least.max()), int(greatest.min())
+    if low <= high:
+        # The size is at fault, and skipping rows would hide that.
+        fitting = [other for other in _POWERS if low <= other <= high] or sorted({low, high})
+        cause += f". All of this file fits --block-size {_listed(fitting)}"
+    if 2 * count > len(ids):
+        raise file.file.error(f"{cause}. {count:,} of {counted(len(ids), 'row')} do not fit", place)
+    file.file.reject(place, cause, count)
+    select(file.rows, ~misfit)
+
+
+def _listed(sizes: list[int]) -> str:
+    if len(sizes) > 6:
+        return f"{sizes[0]}, {sizes[1]}, {sizes[2]}, ... {sizes[-1]}"
+    return ", ".join(map(str, sizes))

@@ -1,0 +1,144 @@
+"""A file's times as nanoseconds, and several files on one clock."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from kvreplay.arrays import Bools, Floats, Ints
+from kvreplay.trace.columns import MISSING
+from kvreplay.trace.fields import unit_in_name
+from kvreplay.trace.limits import MAX_TIME_NS
+from kvreplay.trace.log import Log
+from kvreplay.trace.options import NS_PER_UNIT
+from kvreplay.trace.reader import Reader
+from kvreplay.trace.rows import select
+
+# From 2001 to 2100, in nanoseconds. In no two units do these overlap.
+_EPOCH_NS = (10**18, 4_100_000_000 * 10**9)
+_UNIT_NAMES = {
+    "ns": "nanoseconds",
+    "us": "microseconds",
+    "ms": "milliseconds",
+    "s": "seconds",
+    "min": "minutes",
+    "h": "hours",
+}
+
+
+def settle_times(file: Reader) -> None:
+    """Turn `time` into nanoseconds, and reject the rows that should have one and do not."""
+    rows, layout = file.rows, file.layout
+    assert layout is not None
+    timed = rows["time"] != MISSING if "time" in rows else np.zeros(len(rows["place"]), np.bool_)
+    if not (layout.common_clock and timed.any()):
+        rows["unclocked"] = np.ones(len(timed), dtype=np.bool_)
+    name = file.fields.time_name
+    if not timed.any():
+        rows["time"] = np.full(len(timed), MISSING)
+        if name is None and (unused := list(file.fields.unused)):
+            hint = f"--column timestamp=NAME reads it from {' or '.join(unused[:8])}"
+            file.file.log.note(f"no timestamp; {hint}")
+        return
+
+    whole, fraction = rows["time"], rows.pop("time_fraction", None)
+    is_ns = rows.pop("time_is_ns", np.zeros(len(whole), dtype=np.bool_))
+    numeric = timed & ~is_ns
+    too_large = np.zeros(len(whole), dtype=np.bool_)
+    if numeric.any():
+        unit = _unit(file, whole if numeric.all() else whole[numeric])
+        scale = NS_PER_UNIT[unit]
+        too_large = numeric & (np.abs(whole) >= MAX_TIME_NS // scale)
+        ns = whole * scale + (0 if fraction is None else _fraction_ns(whole, fraction, scale))
+        rows["time"] = np.where(numeric, ns + _origins_ns(file, scale), whole)
+        _reject(file, too_large, f"{name} is past 146 years in {unit}; --time-unit sets the unit")
+    if is_ns.any():
+        file.file.log.note(f"time: {name} holds dates or durations")
+        stray = numeric & ~too_large & (rows["time"] < _EPOCH_NS[0])
+        _reject(file, stray, f"{name} is a number; expected a date, as in other rows")
+        too_large |= stray
+    # A later turn of a session may give its delay in place of a time.
+    untimed = ~timed
+    if untimed.any() and "delay" in rows and "session" in rows and layout.common_clock:
+        untimed &= (rows["delay"] == MISSING) | (rows["session"] == MISSING)
+    _reject(file, untimed, f"{name} is missing or null, though other rows have one")
+    if (too_large | untimed).any():
+        select(rows, ~(too_large | untimed))
+
+
+def _reject(file: Reader, which: Bools, cause: str) -> None:
+    if which.any():
+        file.file.reject(file.rows["place"][which.argmax()], cause, int(which.sum()))
+
+
+def _unit(file: Reader, times: Ints) -> str:
+    assert file.layout is not None
+    log, name, options = file.file.log, str(file.fields.time_name), file.common.options
+    usual = None if "timestamp" in file.renamed else file.layout.time_unit
+    # One wild value must not change the unit of all the others.
+    low = int(np.partition(times, len(times) // 4)[len(times) // 4])
+    since_epoch = [
+        unit
+        for unit in ("s", "ms", "us", "ns")
+        if _EPOCH_NS[0] <= low * NS_PER_UNIT[unit] < _EPOCH_NS[1]
+    ]
+    # A long relative trace passes through those values too, but it starts far below them.
+    if since_epoch and 2 * int(np.median(times)) > 3 * low:
+        since_epoch = []
+    if options.unit:
+        unit, reason = options.unit, "from --time-unit"
+    elif named := unit_in_name(name):
+        unit, reason = named, "as its name says"
+    elif since_epoch:
+        unit, reason = since_epoch[0], "since the epoch, judging by its size"
+        if usual and NS_PER_UNIT[unit] > NS_PER_UNIT[usual] and file.layout.name != "lmcache":
+            log.warn(
+                f"{name} looks like {_UNIT_NAMES[unit]} since the epoch and is read so, though "
+                f"{file.layout.name} counts {_UNIT_NAMES[usual]}; --time-unit sets the unit"
+            )
+    elif usual:
+        unit, reason = usual, f"as usual for {file.layout.name}"
+    else:
+        unit, reason = file.layout.time_unit or "ms", "assumed"
+        log.warn(f"the timestamps are taken as {_UNIT_NAMES[unit]}; --time-unit sets the unit")
+    log.note(f"time unit {unit}: {name} is in {_UNIT_NAMES[unit]}, {reason}")
+    return unit
+
+
+def _fraction_ns(whole: Ints, fraction: Floats, scale: int) -> Ints:
+    """Rounded to the digits that a float of that size holds: 1800000000.4 is not ...400000095."""
+    precision_ns = np.spacing(np.abs(whole) + 1.0) * scale
+    step_ns = 10 ** np.clip(np.ceil(np.log10(precision_ns)), 0, 9)
+    return (np.rint(fraction * scale / step_ns) * step_ns).astype(np.int64)
+
+
+def _origins_ns(file: Reader, scale: int) -> Ints | int:
+    """What to add to sub-agents' times: nothing if, all through the file, they are absolute."""
+    origin, early = file.rows.pop("origin", None), file.rows.pop("early", None)
+    if origin is None or early is None or not origin.any():
+        return 0
+    if not early.any():
+        file.file.log.note("sub-agents' requests are timed from the start of the conversation")
+        return 0
+    file.file.log.note("sub-agents' requests are timed from the start of the sub-agent")
+    if np.abs(origin).max() * scale >= MAX_TIME_NS / 2:
+        raise file.file.error("a sub-agent starts more than 70 years into its conversation")
+    return np.rint(origin * scale).astype(np.int64)
+
+
+def align_clocks(files: Sequence[Reader], log: Log) -> None:
+    """Make the earliest time 0. Files that count from the epoch keep their distances."""
+    starts: dict[bool, list[tuple[Reader, int]]] = {True: [], False: []}
+    for file in files:
+        if "unclocked" not in file.rows:
+            time = file.rows["time"]
+            start = int(time.min(where=time != MISSING, initial=MAX_TIME_NS))
+            starts[start >= _EPOCH_NS[0]].append((file, start))
+    if all(starts.values()):
+        log.warn("some files count time from the epoch and some do not; both kinds start at 0")
+    for group in filter(None, starts.values()):
+        earliest = min(start for _, start in group)
+        for file, _ in group:
+            time = file.rows["time"]
+            file.rows["time"] = (
+                np.where(time == MISSING, MISSING, time - earliest) if earliest else time
+            )

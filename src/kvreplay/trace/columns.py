@@ -1,0 +1,112 @@
+"""A column of a page as an array.
+
+Each function first tries the whole column at once. That succeeds only where every value is plainly
+right; otherwise values.py reads them one by one, and the faults are listed by row.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from kvreplay.arrays import Bools, Floats, Ints
+from kvreplay.trace.limits import MAX_TIME_NS, MAX_TOKENS
+from kvreplay.trace.log import shown
+from kvreplay.trace.packing import pack_ints, pack_lists
+from kvreplay.trace.pages import Column, Lists, as_list
+from kvreplay.trace.values import (
+    EXACT_FLOATS,
+    Time,
+    is_null,
+    read_count,
+    read_id,
+    read_ids,
+    read_time,
+)
+
+MISSING = -(2**63)
+T = TypeVar("T")
+
+
+class Times(NamedTuple):
+    """A column of `values.Time`. None stands for all zero."""
+
+    whole: Ints
+    fraction: Floats | None = None
+    is_ns: Bools | None = None
+
+
+@dataclass
+class Field:
+    """One column, bound to a field. A null, or a value with a fault, reads as MISSING."""
+
+    name: str  # as the file spells it
+    column: Column
+    faults: dict[int, str]  # by row; shared by the fields of a page, and the first one stays
+    decimal_comma: bool = False
+
+    def counts(self) -> Ints:
+        whole = self._integers()
+        if whole is not None and whole.min() >= 0 and whole.max() <= MAX_TOKENS:
+            return whole
+        counts = self.each(lambda value: read_count(value, self.decimal_comma), MISSING)
+        return np.array(counts, dtype=np.int64)
+
+    def times(self) -> Times:
+        whole = self._integers()
+        if whole is not None and whole.min() > -MAX_TIME_NS and whole.max() < MAX_TIME_NS:
+            return Times(whole)
+        column = self.column
+        if isinstance(column, list) and set(map(type, column)) == {float}:
+            column = np.array(column)
+        if isinstance(column, np.ndarray):
+            if column.dtype.kind == "f" and (np.abs(column) < EXACT_FLOATS).all():
+                return Times(np.floor(column).astype(np.int64), column - np.floor(column))
+            if column.dtype.kind == "M":
+                ticks = column.view(np.int64)
+                tick_ns = np.timedelta64(1, np.datetime_data(column.dtype)) // np.timedelta64(
+                    1, "ns"
+                )
+                if ticks.min() >= 0 and ticks.max() < MAX_TIME_NS // tick_ns:
+                    return Times(ticks * int(tick_ns), is_ns=np.ones(len(ticks), dtype=np.bool_))
+        times = self.each(lambda value: read_time(value, self.decimal_comma), Time(MISSING))
+        wholes, fractions, is_ns = zip(*times, strict=True)
+        return Times(np.array(wholes, dtype=np.int64), np.array(fractions), np.array(is_ns))
+
+    def keys(self) -> Ints:
+        """One id a row."""
+        if (whole := self._integers(from_text=False)) is not None:
+            return whole
+        return np.array(self.each(read_id, MISSING), dtype=np.int64)
+
+    def id_lists(self) -> Lists:
+        """A null reads as an empty list."""
+        if isinstance(self.column, Lists):
+            return self.column
+        packed = pack_lists(as_list(self.column)) or pack_lists(self.each(read_ids, []))
+        assert packed is not None
+        return Lists(*packed)
+
+    def each(self, read: Callable[[Any], T], null: T, words_are_null: bool = True) -> list[T]:
+        """`words_are_null`: so are strings such as "" and "NULL", as in a CSV file."""
+        results = []
+        for row, value in enumerate(as_list(self.column)):
+            try:
+                missing = is_null(value) if words_are_null else value is None
+                results.append(null if missing else read(value))
+            except ValueError as error:
+                self.faults.setdefault(row, f"{self.name} is {shown(value)}; expected {error}")
+                results.append(null)
+        return results
+
+    def _integers(self, from_text: bool = True) -> Ints | None:
+        column = self.column
+        if not isinstance(column, list):
+            return column if isinstance(column, np.ndarray) and column.dtype == np.int64 else None
+        if from_text and type(column[0]) is str and set(map(type, column)) == {str}:
+            digits = "".join(column)
+            lengths = set(map(len, column))
+            if digits.isascii() and digits.isdigit() and lengths <= set(range(1, 19)):
+                column = list(map(int, column))
+        return pack_ints(column)

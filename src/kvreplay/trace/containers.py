@@ -1,0 +1,103 @@
+"""Opens a file, tells from its first bytes what holds the rows, and gives its pages."""
+
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from typing import IO, Protocol
+
+from kvreplay.trace.csv_pages import csv_pages
+from kvreplay.trace.json_pages import json_pages
+from kvreplay.trace.log import FileLog
+from kvreplay.trace.pages import Page
+from kvreplay.trace.sources import STDIN
+from kvreplay.trace.streams import BrokenStream, as_utf8, decompressed, peek, read_pieces
+
+PARQUET = b"PAR1"
+_ARROW_FILE = b"ARROW1"
+_ARROW_STREAM = b"\xff\xff\xff\xff"
+_MAX_SPOOLED_BYTES = 2**32
+_REFUSED = {
+    (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"): (
+        "this is a pickle, which can run code and is never loaded; save it as JSONL or Parquet"
+    ),
+    (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"): (
+        "this is a zip archive or a workbook; unpack it, or save the sheet as CSV"
+    ),
+    (b"version https://git-lfs",): "this is a Git LFS pointer; fetch the data with `git lfs pull`",
+    (b"<!DOCTYPE", b"<!doctype", b"<html"): "this is a web page; download the raw file",
+}
+
+
+class Chooser(Protocol):
+    """What a container asks of the reader, which knows the formats."""
+
+    def is_header(self, names: Sequence[str]) -> bool: ...
+    def columns_to_read(self, sample: Page, metadata: dict[bytes, bytes]) -> Sequence[str]: ...
+
+
+def file_pages(
+    path: str, file: FileLog, chooser: Chooser, report: Callable[[float], None]
+) -> Iterator[tuple[str, Page]]:
+    """Each page, with the name of the container."""
+    try:
+        with ExitStack() as stack:
+            source = sys.stdin.buffer if path == STDIN else stack.enter_context(open(path, "rb"))
+            size = os.path.getsize(path) if path != STDIN and os.path.isfile(path) else 0
+            layers, pieces = decompressed(read_pieces(source))
+            head, pieces = peek(pieces, 512)
+            if head.startswith((PARQUET, _ARROW_FILE, _ARROW_STREAM)):
+                if layers or not size:
+                    source = stack.enter_context(tempfile.TemporaryFile())
+                    _spool(pieces, source, bool(layers), file)
+                source.seek(0)
+                kind, pages = _binary_pages(head, source, file, chooser, report)
+                size = 0
+            else:
+                kind, pages = _text_pages(head, pieces, file, chooser)
+            for page in pages:
+                yield " ".join([*layers, kind]), page
+                if size:
+                    report(source.tell() / size)
+    except BrokenStream as error:
+        raise file.error(str(error)) from None
+    except OSError as error:
+        raise file.error(f"cannot read: {error.strerror or error}") from None
+
+
+def _spool(pieces: Iterator[bytes], target: IO[bytes], is_compressed: bool, file: FileLog) -> None:
+    """Parquet is read from its end, which a pipe or a compressed stream does not allow."""
+    for piece in pieces:
+        target.write(piece)
+        if is_compressed and target.tell() > _MAX_SPOOLED_BYTES:
+            raise file.error("a compressed Parquet or Arrow file is limited to 4 GiB; unpack it")
+
+
+def _binary_pages(
+    head: bytes, source: IO[bytes], file: FileLog, chooser: Chooser, report: Callable[[float], None]
+) -> tuple[str, Iterator[Page]]:
+    from kvreplay.trace.arrow_pages import ipc_pages, parquet_pages
+
+    file.unit = "row"
+    if head.startswith(PARQUET):
+        return "Parquet", parquet_pages(source, file, chooser.columns_to_read, report)
+    return "Arrow", ipc_pages(source, file, is_stream=head.startswith(_ARROW_STREAM))
+
+
+def _text_pages(
+    head: bytes, pieces: Iterator[bytes], file: FileLog, chooser: Chooser
+) -> tuple[str, Iterator[Page]]:
+    for magics, cause in _REFUSED.items():
+        if head.startswith(magics):
+            raise file.error(cause)
+    if head[257:262] == b"ustar":
+        raise file.error("this is a tar archive; unpack it and name the folder")
+    head, pieces = peek(as_utf8(pieces), 2**16)
+    if b"\0" in head[:256]:
+        raise file.error("this is binary data; expected JSON, CSV, Parquet or Arrow")
+    # A first line that was cut, as by `tail -c`, or a comment, is a bad row and not a CSV title.
+    first, *others = head.lstrip().split(b"\n", 3)[:3]
+    if first[:1] in b"{[\x1e" or any(line.startswith(b'{"') for line in others):
+        return "JSON", json_pages(pieces, file)
+    return "CSV", csv_pages(pieces, file, chooser.is_header)

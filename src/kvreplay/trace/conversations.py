@@ -1,0 +1,96 @@
+"""Which requests belong together, and which waited for which."""
+
+import numpy as np
+
+from kvreplay.arrays import Ints
+from kvreplay.trace.columns import MISSING
+from kvreplay.trace.log import Log
+from kvreplay.trace.model import NONE
+from kvreplay.trace.rows import Rows
+
+
+def label_conversations(rows: Rows) -> Ints:
+    """For each row, one row that stands for its conversation: its session, or its tree of chats."""
+    everyone = np.arange(len(rows["place"]))
+    link = everyone
+    if "parent" in rows:
+        link = parent_rows(rows)
+        # Requests whose common parent is not in the trace still belong together.
+        orphans = first_with(np.where(link == NONE, rows["parent"], MISSING))
+        link = np.where(link == NONE, orphans, link)
+    if "session" in rows:
+        link = np.where(rows["session"] == MISSING, link, first_with(rows["session"]))
+    if "parent" not in rows:
+        return link
+    # Each round doubles the distance climbed. `least` gives a loop of parents one label too.
+    least = np.minimum(everyone, link)
+    for _ in range(len(link).bit_length()):
+        if (link == link[link]).all() and (least[link] == link).all():
+            return link
+        least, link = np.minimum(least, least[link]), link[link]
+    return least[link]
+
+
+def first_with(keys: Ints) -> Ints:
+    """The first row with each row's key. A row without a key stands alone."""
+    _, first, group = np.unique(keys, return_index=True, return_inverse=True)
+    return np.where(keys == MISSING, np.arange(len(keys)), first[group])
+
+
+def parent_rows(rows: Rows) -> Ints:
+    """The row whose chat id is each row's parent, or NONE."""
+    parent = rows["parent"]
+    if "chat" not in rows:
+        return np.full(len(parent), NONE)
+    chats, first = np.unique(rows["chat"], return_index=True)
+    found = np.searchsorted(chats, parent).clip(max=len(chats) - 1)
+    return np.where((chats[found] == parent) & (parent != MISSING), first[found], NONE)
+
+
+def numbered_by_first_row(labels: Ints) -> Ints:
+    """Labels, which are small non-negative integers, as 0, 1, 2, ... in order of appearance."""
+    everyone = np.arange(len(labels))
+    first = np.full(int(labels.max()) + 1, len(labels))
+    np.minimum.at(first, labels, everyone)
+    first_row = first[labels]
+    return (np.cumsum(first_row == everyone) - 1)[first_row]
+
+
+def row_before(conversation: Ints) -> Ints:
+    """The row before each one in its conversation, or NONE."""
+    order = np.argsort(conversation, kind="stable")
+    before = np.full(len(order), NONE)
+    same = conversation[order[1:]] == conversation[order[:-1]]
+    before[order[1:][same]] = order[:-1][same]
+    return before
+
+
+def previous_turns(rows: Rows, conversation: Ints, log: Log) -> Ints:
+    """For rows in arrival order: the parent that a row names, or else the session's last row."""
+    previous = np.full(len(conversation), NONE)
+    if "session" in rows:
+        previous = row_before(conversation)
+    if "parent" in rows and "chat" in rows:
+        parent = parent_rows(rows)
+        late = parent >= np.arange(len(parent))
+        if late.any():
+            log.warn(
+                f"{int(late.sum()):,} requests do not arrive after the parent that they name, "
+                "and are taken not to wait for it"
+            )
+        previous = np.where(rows["chat"] == MISSING, previous, np.where(late, NONE, parent))
+    return previous
+
+
+def think_times(rows: Rows, previous: Ints) -> tuple[Ints, Ints]:
+    """`previous` without the turns that did not wait for it, and each turn's think time."""
+    think = np.full(len(previous), NONE)
+    if "duration" in rows:
+        duration = np.where(previous == NONE, MISSING, rows["duration"][previous])
+        known = duration != MISSING
+        gap = rows["time"] - rows["time"][previous] - np.where(known, duration, 0)
+        think = np.where(known & (gap >= 0), gap, NONE)
+        previous = np.where(known & (gap < 0), NONE, previous)
+    if "delay" in rows:
+        think = np.where((rows["delay"] != MISSING) & (previous != NONE), rows["delay"], think)
+    return previous, think

@@ -1,0 +1,220 @@
+"""Gives a page's columns their meaning: lengths, ids, times and conversations."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from kvreplay.arrays import Bools, Ints
+from kvreplay.trace.columns import MISSING, Field
+from kvreplay.trace.formats.layout import CONTENT, Format
+from kvreplay.trace.limits import MAX_BLOCK_SIZE, MAX_TIME_NS
+from kvreplay.trace.log import FileLog
+from kvreplay.trace.options import NS_PER_UNIT, TraceOptions
+from kvreplay.trace.pages import Lists, as_list
+from kvreplay.trace.prompts import (
+    BYTES_PER_TOKEN,
+    DEFAULT_BLOCK_SIZE,
+    Encoder,
+    Tokens,
+    block_ids,
+    chat_pieces,
+    read_tokens,
+)
+from kvreplay.trace.rows import Rows
+from kvreplay.trace.values import is_null, read_time
+
+_UNIT_SUFFIX = re.compile(r"(?:[_ (\[-](?i:(ns|us|ms|s|sec|secs|seconds))|[a-z](Ns|Us|Ms))[)\]]?$")
+_NO_PARENT = -1
+_SUBAGENT_ROUNDING = 1.0  # seconds: WEKA's requests are timed to the second, sub-agents finer
+
+
+def unit_in_name(name: str) -> str | None:
+    """The unit that a column's name ends in, as in `delay_ms` or `Time (s)`."""
+    match = _UNIT_SUFFIX.search(name)
+    unit = (match[1] or match[2]).lower() if match else None
+    return "s" if unit and unit.startswith("sec") else unit
+
+
+class FieldReader:
+    """Reads the pages of one file, and remembers what holds for the whole of it."""
+
+    def __init__(
+        self, file: FileLog, options: TraceOptions, encoder: Encoder, models: set[str]
+    ) -> None:
+        self.file = file
+        self.options = options
+        self.encoder = encoder
+        self.models = models
+        self.block_size: int | None = None  # that the file states, or that we hashed with
+        self.hashes_content = False
+        self.time_name: str | None = None
+        self.unused: dict[str, None] = {}
+
+    def check_units(self, field: str, names: Sequence[str]) -> None:
+        """Columns that stand in for each other, row by row, must count in the same unit."""
+        if field == "timestamp":
+            self.time_name = self.time_name or names[0]
+            if unit_in_name(names[0]) != unit_in_name(self.time_name):
+                raise self.file.error(f"the time is first in {self.time_name}, then in {names[0]}")
+
+    def read(
+        self, layout: Format, fields: Mapping[str, Field], places: Ints, faults: dict[int, str]
+    ) -> tuple[Rows, Lists]:
+        def refuse(which: Bools, cause: str) -> None:
+            for row in np.flatnonzero(which).tolist():
+                faults.setdefault(row, cause)
+
+        def counts(name: str) -> Ints:
+            return fields[name].counts() if name in fields else np.full(len(places), MISSING)
+
+        def require(name: str, values: Ints) -> None:
+            if name in fields:
+                refuse(values == MISSING, f"{fields[name].name} is missing or null")
+            else:
+                usual = layout.columns(name)[0]
+                refuse(values == MISSING, f"there is no {usual}; name it with --column {name}=NAME")
+
+        rows: Rows = {"place": places}
+        rows |= self._times(fields)
+        rows["input"], rows["output"] = counts("input_length"), counts("output_length")
+        if self.hashes_content or not fields.keys().isdisjoint(CONTENT):
+            ids = self._hash_content(fields, rows, faults)
+        else:
+            require("input_length", rows["input"])
+            require("output_length", rows["output"])
+            no_ids = Lists(np.empty(0, np.int64), np.zeros(len(places), np.int64))
+            ids = fields["hash_ids"].id_lists() if "hash_ids" in fields else no_ids
+            if "block_size" in fields:
+                self._check_block_sizes(fields["block_size"], faults)
+        rows |= self._conversations(layout, fields)
+        if layout.name == "bailian" and not self.options.format:
+            # Without it the row is Mooncake's, whose time is in another unit.
+            require("chat_id", rows.get("chat", np.full(len(places), MISSING)))
+        if "model" in fields and len(self.models) < 100:
+            self.models.update(m for m in as_list(fields["model"].column) if isinstance(m, str))
+        return rows, ids
+
+    def _check_block_sizes(self, field: Field, faults: dict[int, str]) -> None:
+        sizes = field.counts()
+        usable = (sizes >= 1) & (sizes <= MAX_BLOCK_SIZE)
+        if self.block_size is None and usable.any():
+            values, rows_with = np.unique(sizes[usable], return_counts=True)
+            is_clear = 2 * rows_with.max() > usable.sum()
+            self.block_size = int(values[rows_with.argmax()] if is_clear else sizes[usable][0])
+        expected = f"{self.block_size}, as in other rows" if self.block_size else "1 to 1,048,576"
+        for row in np.flatnonzero((sizes != MISSING) & (sizes != self.block_size)).tolist():
+            faults.setdefault(row, f"{field.name} is {sizes[row]}; expected {expected}")
+
+    def _times(self, fields: Mapping[str, Field]) -> Rows:
+        rows: Rows = {}
+        if "timestamp" in fields:
+            keys = ("time", "time_fraction", "time_is_ns")
+            times = fields["timestamp"].times()
+            rows = {key: part for key, part in zip(keys, times, strict=True) if part is not None}
+        for name in ("delay", "duration"):
+            if name in fields:
+                rows[name] = self._span_ns(fields[name])
+        if "origin" in fields and "time" in rows:
+            fields["origin"].name = "a sub-agent's t"
+            starts = fields["origin"].each(lambda times: [sum(read_time(t)[:2]) for t in times], [])
+            time = rows["time"] + rows.get("time_fraction", 0.0)
+            latest = np.array([start[-1] if start else 0.0 for start in starts])
+            rows["origin"] = np.array([sum(start, 0.0) for start in starts])
+            rows["early"] = (latest > 0) & ((time == 0) | (time < latest - _SUBAGENT_ROUNDING))
+            rows["early"] &= rows["time"] != MISSING
+        return rows
+
+    def _span_ns(self, field: Field) -> Ints:
+        whole, fraction, is_ns = field.times()
+        unit = unit_in_name(field.name) or self.options.unit or "ms"
+        scale = np.where(False if is_ns is None else is_ns, 1, NS_PER_UNIT[unit])
+        bad = (whole != MISSING) & ((whole < 0) | (whole >= MAX_TIME_NS // 2**6 // scale))
+        for row in np.flatnonzero(bad).tolist():
+            field.faults.setdefault(
+                row,
+                f"{field.name} is {as_list(field.column)[row]}; expected 0 to 2 years, in {unit}",
+            )
+        rest = 0 if fraction is None else np.rint(fraction * scale).astype(np.int64)
+        return np.where((whole == MISSING) | bad, MISSING, whole * scale + rest)
+
+    def _conversations(self, layout: Format, fields: Mapping[str, Field]) -> Rows:
+        names = {"session": "session_id", "chat": "chat_id", "parent": "parent_chat_id"}
+        rows: Rows = {
+            key: fields[name].keys()
+            for key, name in (names | {"scope": "scope"}).items()
+            if name in fields
+        }
+        if "parent" in rows:
+            rows["parent"] = np.where(rows["parent"] == _NO_PARENT, MISSING, rows["parent"])
+        if "session" in rows and not layout.whole_prompts:
+            rows["maybe_new"] = np.ones(len(rows["session"]), dtype=np.bool_)
+        return rows
+
+    def _hash_content(
+        self, fields: Mapping[str, Field], rows: Rows, faults: dict[int, str]
+    ) -> Lists:
+        self.hashes_content = True
+        self.block_size = block_size = self.options.block_size or DEFAULT_BLOCK_SIZE
+        count = len(rows["place"])
+        stated = rows["input"]
+        prompts: list[Tokens | None] = [None] * count
+        if "token_ids" in fields:
+            prompts = fields["token_ids"].each(read_tokens, None)
+            for row, tokens in enumerate(prompts):
+                if tokens is not None and stated[row] not in (MISSING, len(tokens)):
+                    found = f"{fields['input_length'].name} is {stated[row]}"
+                    faults.setdefault(row, f"{found}, but there are {len(tokens):,} token ids")
+        for texts in self._encode_texts(fields, count):
+            prompts = [
+                old if old is not None else new for old, new in zip(prompts, texts, strict=True)
+            ]
+            rows["logged"] = np.where(stated > 0, stated, MISSING)
+        lengths, ids = [], []
+        for row, tokens in enumerate(prompts):
+            if tokens is None:
+                faults.setdefault(row, "the prompt is missing or null")
+            lengths.append(0 if tokens is None else len(tokens))
+            ids += [] if tokens is None else block_ids(tokens, block_size)
+        rows["input"] = np.array(lengths, dtype=np.int64)
+        rows["output"] = self._output_lengths(fields, rows["output"])
+        return Lists(np.array(ids, dtype=np.int64), -(-rows["input"] // block_size))
+
+    def _encode_texts(self, fields: Mapping[str, Field], count: int) -> list[list[Tokens | None]]:
+        encoded: list[list[Tokens | None]] = []
+        if (messages := fields.get("messages")) is not None:
+            extras = [
+                as_list(fields[n].column) if n in fields else [None] * count
+                for n in ("tools", "system")
+            ]
+            chats = zip(as_list(messages.column), *extras, strict=True)
+            column = [None if is_null(chat[0]) else list(chat) for chat in chats]
+            whole = Field(messages.name, column, messages.faults)
+            encoded.append(whole.each(lambda chat: self.encoder.pieces(chat_pieces(*chat)), None))
+        if (text := fields.get("text")) is not None:
+            values = as_list(text.column)
+            if all(isinstance(value, int | float) or str(value).isdigit() for value in values):
+                hint = f"--column input_length={text.name}"
+                raise self.file.error(f"{text.name} holds numbers, not text; try {hint}")
+            encoded.append(text.each(self.encoder.text, None, words_are_null=False))
+        if encoded and not self.options.tokenizer:
+            self.file.log.warn(
+                f"tokens are estimated from the text, at {BYTES_PER_TOKEN} bytes each; "
+                "--tokenizer counts them"
+            )
+        return encoded
+
+    def _output_lengths(self, fields: Mapping[str, Field], lengths: Ints) -> Ints:
+        for name, length_of in (
+            ("output_token_ids", lambda value: len(read_tokens(value))),
+            ("output_text", self.encoder.reply_length),
+        ):
+            if name in fields and (lengths == MISSING).any():
+                found = fields[name].each(length_of, MISSING, words_are_null=False)
+                lengths = np.where(lengths == MISSING, found, lengths)
+        if (lengths == MISSING).any():
+            self.file.log.warn(
+                "requests that give no output length are taken as prefill only; max_tokens is a "
+                "cap, and is used only with --column output_length=max_tokens"
+            )
+        return np.maximum(lengths, 0)

@@ -1,0 +1,230 @@
+"""Reads one source, a page at a time, chaining its ids and keeping a few numbers for each row."""
+
+import json
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from kvreplay.arrays import Ints
+from kvreplay.errors import DataError
+from kvreplay.trace.binding import Path, bind, detect, fetch, find, first_given
+from kvreplay.trace.chaining import Chainer
+from kvreplay.trace.columns import MISSING, Field
+from kvreplay.trace.fields import FieldReader
+from kvreplay.trace.formats import native
+from kvreplay.trace.formats.layout import CONTENT, Format, Record
+from kvreplay.trace.formats.table import FORMATS
+from kvreplay.trace.log import PER_ITEM, FileLog
+from kvreplay.trace.options import TraceOptions
+from kvreplay.trace.pages import Page, page_of_records
+from kvreplay.trace.prompts import Encoder
+from kvreplay.trace.rows import Rows, join, select
+from kvreplay.trace.values import hash_bytes
+
+_PROMPT_FIELDS = ("input_length", *CONTENT)
+
+
+@dataclass
+class Common:
+    """What the readers of one trace share."""
+
+    options: TraceOptions
+    encoder: Encoder
+    chainer: Chainer = field(default_factory=Chainer)
+    scopes: dict[object, int] = field(default_factory=dict)
+    models: set[str] = field(default_factory=set)
+
+    def scope(self, owner: object) -> int:
+        """A number for whatever has ids of its own. 0 is for ids that are global."""
+        if self.options.shared_ids or owner is None:
+            return 0
+        return self.scopes.setdefault(owner, len(self.scopes) + 1)
+
+
+class Reader:
+    def __init__(self, file: FileLog, common: Common, directory: str | None = None) -> None:
+        self.file = file
+        self.common = common
+        self.directory = directory
+        self.renamed = common.options.renamed_fields()
+        self.fields = FieldReader(file, common.options, common.encoder, common.models)
+        self.layout: Format | None = None
+        self.container = ""
+        self.rows: Rows = {}
+        self.id_owner: object = self
+        self._records = 0
+        self._bound: dict[tuple[str, ...], dict[str, list[Path]]] = {}
+
+    def is_header(self, names: Sequence[str]) -> bool:
+        if (name := self.common.options.format) is None:
+            return detect(names, self.renamed) is not None
+        return (
+            not bind(FORMATS[name.lower()], names, self.renamed).keys().isdisjoint(_PROMPT_FIELDS)
+        )
+
+    def columns_to_read(self, sample: Page, metadata: dict[bytes, bytes]) -> Sequence[str]:
+        if native.METADATA_KEY in metadata:
+            self._read_metadata(metadata[native.METADATA_KEY])
+        layout = self._choose_format(sample)
+        if layout.unpack:
+            return sample.names
+        used = {path[0] for paths in self._bind(layout, sample).values() for path in paths}
+        return [name for name in sample.names if name in used]
+
+    def read(self, pages: Iterable[tuple[str, Page]]) -> None:
+        pieces = []
+        for self.container, page in pages:
+            if len(page.places) or page.names:
+                page = self._unwrapped(page)
+                layout = self._choose_format(page)
+                page = self._unpacked(page, layout.unpack) if layout.unpack else page
+                if len(page.places):
+                    pieces.append(self._read_page(layout, page))
+                    continue
+            self._reject(page.broken)
+        pieces = [piece for piece in pieces if len(piece["place"])]
+        self.rows = join(pieces) if pieces else {}
+
+    def _read_metadata(self, text: bytes) -> None:
+        try:
+            facts = json.loads(text)
+            version, size = int(facts["version"]), int(facts.get("block_size") or 0)
+            caveats = list(map(str, facts.get("warnings", [])))
+        except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
+            raise self.file.error("its kvreplay metadata is damaged") from None
+        if version > native.VERSION:
+            raise self.file.error(
+                f"written in version {version} of kvreplay's Parquet format, and this kvreplay "
+                f"reads up to version {native.VERSION}; upgrade it"
+            )
+        self.fields.block_size = size if size > 0 else None
+        for caveat in caveats:
+            self.file.log.warn(caveat)
+
+    def _unwrapped(self, page: Page) -> Page:
+        """The rows of a file such as {"data": [rows]}."""
+        if (
+            len(page.places) != 1
+            or self.container[-4:] != "JSON"
+            or detect(page.names, self.renamed, page)
+        ):
+            return page
+        lists = [v for v in page.records()[0].values() if isinstance(v, list) and v]
+        lists = [rows for rows in lists if all(isinstance(row, dict) for row in rows)]
+        if len(lists) != 1 or (self.layout and self.layout.unpack):
+            return page
+        places = page.places[0] % PER_ITEM + PER_ITEM * np.arange(1, len(lists[0]) + 1)
+        inner = page_of_records(lists[0], places, page.broken)
+        return inner if detect(inner.names, self.renamed, inner) else page
+
+    def _choose_format(self, page: Page) -> Format:
+        if self.layout is not None:
+            return self.layout
+        given = self.common.options.format
+        found = (FORMATS[given.lower()], "from --format") if given else None
+        found = found or detect(page.names, self.renamed, page)
+        if found is None or not (found[0].unpack or self.is_header(page.names) or not given):
+            self._reject(page.broken)
+            raise self._unknown_layout(page)
+        self.layout, evidence = found
+        self.file.log.note(f"format {self.layout.name}: {evidence}")
+        return self.layout
+
+    def _unknown_layout(self, page: Page) -> DataError:
+        place = page.places[0] if len(page.places) else 1
+        self._require_renamed(page, place)
+        given = self.common.options.format
+        return self.file.error(
+            f"these fields {f'are not those of {given}' if given else 'fit no known format'}: "
+            f"{_listed(page.names)}. Name yours, as in --column input_length=NAME "
+            "--column output_length=NAME --column timestamp=NAME",
+            place,
+        )
+
+    def _require_renamed(self, page: Page, place: int) -> None:
+        for name, column in self.renamed.items():
+            if not find(column, page.names):
+                cause = f"--column {name}={column}: no such column among {_listed(page.names)}"
+                raise self.file.error(cause, place)
+
+    def _unpacked(self, page: Page, unpack: Callable[[Record, int], Iterable[Record]]) -> Page:
+        rows: list[Record] = []
+        places: list[int] = []
+        for record, place in zip(page.records(), page.places.tolist(), strict=True):
+            self._records += 1
+            try:
+                found = list(unpack(record, self._records))
+            except ValueError as error:
+                page.broken.append((place, str(error)))
+                continue
+            rows += found
+            numbered = range(place % PER_ITEM + PER_ITEM, (len(found) + 1) * PER_ITEM, PER_ITEM)
+            places += numbered if len(found) > 1 else [place] * len(found)
+        return page_of_records(rows, np.array(places, dtype=np.int64), page.broken)
+
+    def _bind(self, layout: Format, page: Page) -> dict[str, list[Path]]:
+        names = tuple(page.names)
+        if names not in self._bound:
+            if not self._bound:
+                self._require_renamed(page, page.places[0])
+            places = self._bound[names] = bind(layout, names, self.renamed)
+            if "hash_ids" in places and self.renamed.keys().isdisjoint(CONTENT):
+                for name in CONTENT:
+                    places.pop(name, None)
+            used = {path[0] for paths in places.values() for path in paths}
+            self.fields.unused.update(dict.fromkeys(name for name in names if name not in used))
+        return self._bound[names]
+
+    def _read_page(self, layout: Format, page: Page) -> Rows:
+        faults: dict[int, str] = {}
+        fields = {}
+        for name, paths in self._bind(layout, page).items():
+            if found := fetch(page, paths):
+                labels, columns = zip(*found, strict=True)
+                self.fields.check_units(name, labels)
+                fields[name] = Field(
+                    labels[0], first_given(list(columns)), faults, page.decimal_comma
+                )
+        rows, ids = self.fields.read(layout, fields, page.places, faults)
+        self._reject(page.broken + [(int(page.places[row]), why) for row, why in faults.items()])
+
+        keep = rows["input"] > 0
+        keep[list(faults)] = True
+        if not keep.all():
+            self.file.log.empty.add(int((~keep).sum()), self.file.where(page.places[~keep][0]))
+        keep[list(faults)] = False
+        scopes = self._scopes(layout, rows)
+        if not keep.all():
+            select(rows, keep)
+            ids, scopes = ids.where(keep), scopes[keep]
+        rows["id_count"] = ids.counts
+        rows["node"] = self.common.chainer.add(ids.items, ids.counts, scopes)
+        return rows
+
+    def _scopes(self, layout: Format, rows: Rows) -> Ints:
+        """Each row's id scope. Also makes the keys of its session and chats distinct."""
+        if layout.global_ids or self.fields.hashes_content:
+            self.id_owner = None
+        elif self.directory and self.container.endswith("Parquet") and layout is not native.FORMAT:
+            self.id_owner = self.directory
+        # A format with several conversations in a record numbers them within the file.
+        is_numbered = "scope" in rows
+        salt = hash_bytes(f"{self.common.scope(self.id_owner)}".encode())
+        salt = hash_bytes(f"file {id(self)}".encode()) if is_numbered else salt
+        for name in rows.keys() & {"session", "chat", "parent"}:
+            rows[name] = np.where(rows[name] == MISSING, MISSING, rows[name] ^ salt)
+        if not is_numbered:
+            return np.full(len(rows["place"]), self.common.scope(self.id_owner))
+        self.id_owner = None
+        owners = [(self, number) if number else None for number in rows.pop("scope").tolist()]
+        return np.array(list(map(self.common.scope, owners)), dtype=np.int64)
+
+    def _reject(self, faults: list[tuple[int, str]]) -> None:
+        for place, cause in sorted(faults, key=lambda fault: divmod(fault[0], PER_ITEM)[::-1]):
+            self.file.reject(place, cause)
+
+
+def _listed(names: Sequence[str]) -> str:
+    shown = ", ".join(repr(name[:40]) for name in names[:20])
+    return (shown or "(none)") + (", ..." if len(names) > 20 else "")

@@ -1,0 +1,75 @@
+"""Paths, globs and directories as a list of files."""
+
+import glob
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from kvreplay.errors import DataError, UsageError
+
+STDIN = "-"
+_TRACE_NAME = re.compile(
+    r".*\.(jsonl?|ndjson|csv|tsv|parquet|pq|arrow|feather)(\.(gz|zstd?|bz2|xz))?|.*\.(gz|zstd?)",
+    re.IGNORECASE,
+)
+
+
+class File(NamedTuple):
+    path: str
+    directory: str | None = None  # that the user named, if the file was found in one
+
+
+def list_files(paths: Iterable[object]) -> tuple[list[File], list[str]]:
+    """The files to read, in order, and those in a directory that do not look like traces."""
+    files: list[File] = []
+    ignored: list[str] = []
+    for given in paths:
+        if not isinstance(given, str | os.PathLike):
+            raise UsageError(
+                "a trace is a path, a list of paths, or a polars or Arrow table; "
+                f"got {type(given).__name__}"
+            )
+        for path in _matches(os.fsdecode(given)):
+            if path != STDIN and os.path.isdir(path):
+                files += _in_directory(path, ignored)
+            else:
+                files.append(File(path))
+    if not files:
+        raise UsageError("no trace was given")
+    if sum(file.path == STDIN for file in files) > 1:
+        raise UsageError("standard input (-) can be read only once")
+    return files, ignored
+
+
+def _matches(path: str) -> list[str]:
+    if path == STDIN or os.path.lexists(path):
+        return [path]
+    if "\0" not in path:
+        pattern = os.path.expanduser(path)
+        if found := sorted(glob.glob(pattern, recursive=True), key=_natural_order):
+            # `**` matches folders as well as the files in them.
+            return [one for one in found if "**" not in path or not os.path.isdir(one)]
+    raise DataError(f"{path}: no such file" + (", and no match" if glob.has_magic(path) else ""))
+
+
+def _in_directory(directory: str, ignored: list[str]) -> list[File]:
+    def refuse(error: OSError) -> None:
+        raise DataError(f"{error.filename}: cannot read: {error.strerror}")
+
+    paths = []
+    for folder, subfolders, names in os.walk(directory, onerror=refuse):
+        # Spark, Hive and editors keep their own files under names like these.
+        subfolders[:] = [name for name in subfolders if name[0] not in "._"]
+        for name in sorted(names):
+            if name[0] not in "._":
+                (paths if _TRACE_NAME.fullmatch(name) else ignored).append(str(Path(folder, name)))
+    if not paths:
+        raise DataError(f"{directory}: holds no .jsonl, .json, .csv or .parquet file")
+    return [File(path, directory) for path in sorted(paths, key=_natural_order)]
+
+
+def _natural_order(path: str) -> tuple[list[str], str]:
+    """part-2 comes before part-10."""
+    return [part.zfill(20) for part in re.split(r"(\d+)", path)], path

@@ -1,0 +1,186 @@
+"""One value from a file, read with care. A ValueError says what was expected."""
+
+import json
+import math
+import re
+from datetime import UTC, date, datetime, timedelta
+from decimal import Decimal
+from typing import Any, NamedTuple
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from kvreplay.trace.limits import MAX_TIME_NS, MAX_TOKENS
+from kvreplay.trace.log import shown
+
+# An id from 2^63 up is stored as a negative number. The mask keeps 2^64 − 1 apart from −1.
+LARGE_ID_MASK = 0x5851F42D4C957F2D
+EXACT_FLOATS = 2**53
+
+_NULL_WORDS = {"", "null", "none", "na", "n/a", "\\n"}
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d{1,3})?", re.IGNORECASE | re.ASCII)
+_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}(([.,' \u00a0\u202f\u2019])\d{3})(?:\2\d{3})*([.,]\d+)?")
+_INTEGER_ID = re.compile(r"(0|-?[1-9][0-9]{0,19})(\.0+)?")
+_ROUNDED_ID = re.compile(r"-?\d[.,]\d+e\+?\d+", re.IGNORECASE)
+_DATE = re.compile(
+    r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)(?:[T_ ]+(\d\d?):(\d\d)(?::(\d\d)(?:[.,](\d+))?)?)?"
+    r" ?([AP]M)? ?(?:Z|UTC|GMT)?(?:([+-])(\d\d):?(\d\d)?)?(?: UTC)?",
+    re.IGNORECASE | re.ASCII,
+)
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_A_TIME = "a number, or a date with the year first, such as 2024-05-31 18:00:03.25"
+
+
+class Time(NamedTuple):
+    """`whole + fraction` of the column's unit, or of nanoseconds if the value had its own."""
+
+    whole: int
+    fraction: float = 0.0
+    is_ns: bool = False
+
+
+def is_null(value: Any) -> bool:
+    return value is None or (isinstance(value, str) and value.strip().lower() in _NULL_WORDS)
+
+
+def read_count(value: Any, decimal_comma: bool = False) -> int:
+    number = _number(value, decimal_comma, is_whole=True)
+    if number is None or not 0 <= number <= MAX_TOKENS or number != int(number):
+        raise ValueError(f"a whole number from 0 to {MAX_TOKENS:,}")
+    return int(number)
+
+
+def read_time(value: Any, decimal_comma: bool = False) -> Time:
+    number = _number(value, decimal_comma, is_whole=False)
+    if number is not None:
+        if not abs(number) < MAX_TIME_NS:
+            raise ValueError("a finite time of a plausible size")
+        whole = math.floor(number)
+        return Time(whole, float(number - whole))
+    if isinstance(value, np.timedelta64):
+        return Time(int(value.astype("timedelta64[ns]").astype(np.int64)), is_ns=True)
+    if not isinstance(value, str | date):
+        raise ValueError(_A_TIME)
+    ns = _date_ns(str(value).strip())
+    if not 0 <= ns < MAX_TIME_NS:
+        raise ValueError("a date from 1970 to 2115")
+    return Time(ns, is_ns=True)
+
+
+def _number(value: Any, decimal_comma: bool, is_whole: bool) -> int | float | None:
+    if isinstance(value, int | float):
+        return None if isinstance(value, bool) else value
+    if not isinstance(value, str | Decimal) or len(text := str(value).strip()) > 64:
+        return None
+    if grouped := _GROUPED.fullmatch(text):
+        mark, decimals = grouped[2], grouped[3]
+        if mark not in ".," or decimals or text.count(mark) > 1:
+            text = text.replace(mark, "")
+        elif mark != ("," if decimal_comma else "."):
+            # Not the file's decimal mark. 4,808 tokens can only be thousands; a time can be either.
+            if is_whole and (mark == "," or not text.endswith("000")):
+                text = text.replace(mark, "")
+            elif is_whole or mark == ",":
+                raise ValueError(f"plain digits: {mark!r} could mark decimals or thousands")
+        elif is_whole and decimal_comma:
+            raise ValueError("plain digits: ',' could mark decimals or thousands")
+    if not _NUMBER.fullmatch(text := text.replace(",", ".")):
+        return None
+    return int(text) if text.lstrip("+-").isdigit() else float(text)
+
+
+def _date_ns(text: str) -> int:
+    """Nanoseconds since the epoch. A date without a zone is taken as UTC."""
+    match = _DATE.fullmatch(text)
+    try:
+        if match is None:
+            return _ns_since_epoch(_other_date(text))
+        year, month, day, hour, minute, second = (int(part or 0) for part in match.groups()[:6])
+        digits, half, sign, zone_hours, zone_minutes = match.groups()[6:]
+        if half:
+            hour = hour % 12 + (12 if half.upper() == "PM" else 0)
+        moment = datetime(year, month, day, hour, minute, second, tzinfo=UTC)
+    except (ValueError, OverflowError):
+        raise ValueError(_A_TIME) from None
+    zone_s = (int(zone_hours or 0) * 3600 + int(zone_minutes or 0) * 60) * (
+        -1 if sign == "-" else 1
+    )
+    return _ns_since_epoch(moment) - zone_s * 10**9 + int((digits or "")[:9].ljust(9, "0"))
+
+
+def _other_date(text: str) -> datetime:
+    """The compact ISO form, and the forms of HTTP and web server logs, which name the month."""
+    if text[:8].isdigit():
+        return datetime.fromisoformat(text)
+    if re.fullmatch(r"\d\d/\w{3}/\d{4}:.*", text):
+        return datetime.strptime(text, "%d/%b/%Y:%H:%M:%S %z")
+    if not re.fullmatch(r"(\w{3}, )?\d\d? \w{3} \d{4} \d\d:\d\d:\d\d( GMT| UTC| [+-]\d{4})?", text):
+        raise ValueError
+    from email.utils import parsedate_to_datetime
+
+    return parsedate_to_datetime(text)
+
+
+def _ns_since_epoch(moment: datetime) -> int:
+    return (
+        (moment.replace(tzinfo=moment.tzinfo or UTC) - _EPOCH) // timedelta(microseconds=1) * 1000
+    )
+
+
+def read_id(value: Any) -> int:
+    """An id as a signed 64-bit integer. 7, 7.0 and "7" are one id; other strings are hashed."""
+    if isinstance(value, Decimal):
+        value = str(value)
+    if isinstance(value, str):
+        if match := _INTEGER_ID.fullmatch(value := value.strip()):
+            value = int(match[1])
+        elif _ROUNDED_ID.fullmatch(value):
+            raise ValueError("an id with all its digits: this one has been rounded")
+        elif value and value != "...":
+            return hash_bytes(value.encode(errors="surrogatepass"))
+    elif isinstance(value, float) and value.is_integer():
+        if abs(value) >= EXACT_FLOATS:
+            raise ValueError("an id with all its digits: a float this large has lost some")
+        value = int(value)
+    elif isinstance(value, bytes):
+        return hash_bytes(value)
+    if not isinstance(value, int) or isinstance(value, bool):
+        raise ValueError("an integer or a string")
+    if -(2**63) <= value < 2**63:
+        return value
+    return (value - 2**64) ^ LARGE_ID_MASK if 0 < value < 2**64 else hash_bytes(b"%d" % value)
+
+
+def hash_bytes(data: bytes | memoryview) -> int:
+    return xxh3_64_intdigest(data) - 2**63
+
+
+def read_ids(value: Any) -> list[int]:
+    """A list of ids, or one written as text: [1, 2], 1 2, 1;2 and so on."""
+    if isinstance(value, str):
+        text = value.strip()
+        if text[:1] + text[-1:] in ("[]", "()", "{}"):
+            text = text[1:-1]
+        elif text[:1] in tuple("[({"):
+            raise ValueError("a list of ids, and this one is cut off")
+        value = [item.strip("'\"") for item in re.split(r"[\s,;|]+", text) if item]
+    if not isinstance(value, list):
+        raise ValueError("a list of ids")
+    ids = []
+    for item in value:
+        try:
+            ids.append(read_id(item))
+        except ValueError as error:
+            found = "null" if item is None else shown(item)
+            raise ValueError(f"each id to be {error}, but one is {found}") from None
+    return ids
+
+
+def embedded_json(value: Any) -> Any:
+    """A list or object that a CSV cell or a log line holds as a string."""
+    if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
+        try:
+            return json.loads(value)
+        except (ValueError, RecursionError):
+            pass
+    return value
