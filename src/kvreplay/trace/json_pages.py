@@ -3,7 +3,9 @@
 import codecs
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
+from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -17,6 +19,7 @@ from kvreplay.trace.streams import PIECE_BYTES, TOO_LONG, BrokenStream, peek, wh
 
 _decode_line = msgspec.json.Decoder(dict).decode
 _decode_at = json.JSONDecoder().raw_decode
+_REFUSALS = (ValueError, msgspec.MsgspecError, RecursionError)
 _BETWEEN_OBJECTS = re.compile(r"[\s,\ufeff\x1a\x1e]*")
 _TOO_DEEP = "the JSON is nested too deeply (the limit is about 1,000 levels)"
 
@@ -24,7 +27,7 @@ _TOO_DEEP = "the JSON is nested too deeply (the limit is about 1,000 levels)"
 def json_pages(pieces: Iterator[bytes], file: FileLog) -> Iterator[Page]:
     head, pieces = peek(pieces, 2**16)
     if _is_an_object_a_line(head):
-        return (_parse_lines(first, lines) for first, lines in whole_lines(pieces, file))
+        return _line_pages(pieces, file)
     return _Document(pieces, file).pages()
 
 
@@ -38,10 +41,43 @@ def _is_an_object_a_line(head: bytes) -> bool:
     return first[-1:] not in b"[{" and next(filter(None, others)).startswith(b'{"')
 
 
-def _parse_lines(first: int, lines: list[bytes]) -> Page:
+def _line_pages(pieces: Iterator[bytes], file: FileLog) -> Iterator[Page]:
+    names: Sequence[str] = ()
+    for first, lines in whole_lines(pieces, file):
+        page = parse_lines_with_keys(first, lines, tuple(names)) or parse_lines(first, lines)
+        names = page.names
+        yield page
+
+
+def parse_lines_with_keys(first: int, lines: list[bytes], names: tuple[str, ...]) -> Page | None:
+    """Twice as fast as making dicts, but only if each line is an object with just these keys."""
+    try:
+        rows = list(map(_struct_decoder(names), lines))
+    except _REFUSALS:
+        return None
+
+    def column(name: str) -> list[Any]:
+        return list(map(attrgetter(f"field{names.index(name)}"), rows))
+
+    def records() -> list[Record]:
+        return [dict(zip(names, msgspec.structs.astuple(row), strict=True)) for row in rows]
+
+    return Page(names, np.arange(first, first + len(lines)), column, records)
+
+
+@lru_cache(maxsize=16)
+def _struct_decoder(names: tuple[str, ...]) -> Callable[[bytes], Any]:
+    fields = {f"field{index}": name for index, name in enumerate(names)}
+    row = msgspec.defstruct(
+        "Row", list(fields), rename=fields, forbid_unknown_fields=True, gc=False
+    )
+    return msgspec.json.Decoder(row).decode
+
+
+def parse_lines(first: int, lines: list[bytes]) -> Page:
     try:
         records = list(map(_decode_line, lines))
-    except (ValueError, msgspec.MsgspecError, RecursionError):
+    except _REFUSALS:
         return parse_lines_carefully(first, lines)
     return page_of_records(records, np.arange(first, first + len(lines)), [])
 

@@ -1,0 +1,33 @@
+"""`kvreplay convert`."""
+
+import sys
+from typing import Annotated, Any
+
+import typer
+
+from kvreplay.analysis.convert_options import ConvertOptions
+from kvreplay.cli.flags import TracePaths, with_options
+from kvreplay.report.console import printable, progress_bar, warn
+from kvreplay.trace.options import TraceOptions
+
+_OUT = "A .parquet, .jsonl, .jsonl.gz or .jsonl.zst file; - is JSONL on standard output."
+
+
+@with_options(ConvertOptions, TraceOptions)
+def command(
+    traces: TracePaths,
+    out: Annotated[str, typer.Option("--out", "-o", metavar="FILE", help=_OUT)],
+    **options: Any,
+) -> None:
+    """Write any trace as Parquet or Mooncake JSONL, with no prompt text in it.
+
+    Example: kvreplay convert traces/w600.jsonl --end 5min --sample 0.5 --out part.parquet
+    """
+    from kvreplay.analysis.convert import convert
+
+    with progress_bar() as progress:
+        reading, cutting = TraceOptions.take(options), ConvertOptions.take(options)
+        trace = convert(traces, out, reading, cutting, progress)
+    warn(trace.warnings)
+    blocks = f"{trace.block_size}-token blocks" if trace.block_size else "no block ids"
+    print(printable(f"wrote {len(trace):,} requests with {blocks} to {out}"), file=sys.stderr)

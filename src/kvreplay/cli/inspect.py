@@ -1,0 +1,27 @@
+"""`kvreplay inspect`."""
+
+from typing import Any
+
+from kvreplay.cli.flags import JsonFlag, TracePaths, with_options
+from kvreplay.report.console import progress_bar, show_json, warn
+from kvreplay.trace.options import TraceOptions
+
+
+@with_options(TraceOptions)
+def command(traces: TracePaths, as_json: JsonFlag = False, **options: Any) -> None:
+    """Show how a trace is read, what it holds, and how much of it could be reused.
+
+    Example: kvreplay inspect traces/w600.jsonl
+    """
+    from kvreplay.analysis.inspect import inspect_trace
+    from kvreplay.trace.read import load
+
+    with progress_bar() as progress:
+        summary = inspect_trace(load(traces, TraceOptions.take(options), progress))
+    warn(summary["warnings"])
+    if as_json:
+        show_json(summary)
+    else:
+        from kvreplay.report.inspect import show_inspection
+
+        show_inspection(summary)

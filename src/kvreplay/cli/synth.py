@@ -1,0 +1,30 @@
+"""`kvreplay synth`."""
+
+from typing import Annotated, Any
+
+import typer
+
+from kvreplay.analysis.synth_options import SynthOptions
+from kvreplay.cli.flags import with_options
+from kvreplay.errors import UsageError
+
+
+@with_options(SynthOptions)
+def command(
+    out: Annotated[
+        str, typer.Option("--out", "-o", metavar="FILE", help="JSONL file; - is standard output.")
+    ] = "-",
+    **options: Any,
+) -> None:
+    """Generate a seeded synthetic trace of agents, chats or shared prefixes.
+
+    Example: kvreplay synth --workload chat --conversations 2000 --out chat.jsonl
+    """
+    from kvreplay.analysis.synth import synthetic_lines
+    from kvreplay.trace.write import write_lines
+
+    if out.lower().endswith((".parquet", ".pq", ".csv")):
+        raise UsageError(
+            "--out: synth writes JSONL; for Parquet, pipe it to `kvreplay convert - --out FILE`"
+        )
+    write_lines(synthetic_lines(SynthOptions.take(options)), out)
