@@ -84,6 +84,8 @@ def measure(
             "links and FP8 and FP4 speeds are not measured, so the GPU file assumes PCIe 4 and "
             f"{backend.dtype} speed. --like GPU takes them from a datasheet"
         )
+    if backend.dtype == "fp32" and backend.device != "cpu":
+        warnings.append("the GPU file gives this fp32 peak for BF16, which a GPU runs far faster")
     return Probe(
         kvreplay_version=VERSION,
         device=backend.device,

@@ -56,7 +56,7 @@ THEME: dict[str, Any] = {
     },
     "legend": _TEXT | {"labelLimit": 280},
     "header": _TEXT | {"labelFontSize": 12, "labelFontWeight": "bold"},
-    "range": {"category": list(PALETTE), "ordinal": {"scheme": "viridis", "extent": [0.85, 0]}},
+    "range": {"category": list(PALETTE), "ordinal": {"scheme": "viridis", "extent": [1.02, -0.15]}},
     "mark": {"color": BLUE},
     "line": {"strokeWidth": 2},
     "point": {"filled": True, "size": 50, "opacity": 1},

@@ -126,3 +126,4 @@ def _threshold(frame: pl.DataFrame) -> Iterator[RenderableType]:
 def _step(frame: pl.DataFrame) -> Iterator[RenderableType]:
     rows = ((r["operator"], *_work_cells(r), percent(r["time_share"])) for r in frame.to_dicts())
     yield table(("operator", *_WORK, "share"), rows)
+    yield "An operator's bound is that of its busiest GPU, at the peak for the operator's own type."

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from math import ceil, floor, log10
-from typing import Any
+from typing import Any, Literal
 
 import altair as alt
 import polars as pl
@@ -53,12 +53,13 @@ def log_axis(label: str, values: Iterable[float]) -> dict[str, Any]:
     }
 
 
-def level(value: float, label: str) -> alt.LayerChart:
-    """A dashed line across a plot, named at its left end."""
+def level(value: float, label: str, side: Literal["left", "right"] = "left") -> alt.LayerChart:
+    """A dashed line across a plot, named at one end."""
     base = alt.Chart(pl.DataFrame({"level": [value]})).encode(y="level:Q")
-    name = base.mark_text(text=label, align="left", baseline="bottom", dx=5, dy=-4, color=GREY)
+    edge, inward = (0, 5) if side == "left" else ("width", -5)
+    name = base.mark_text(text=label, align=side, baseline="bottom", dx=inward, dy=-4, color=GREY)
     return alt.LayerChart(
-        layer=[base.mark_rule(color=GREY, strokeDash=[5, 4]), name.encode(x=alt.value(0))]
+        layer=[base.mark_rule(color=GREY, strokeDash=[5, 4]), name.encode(x=alt.value(edge))]
     )
 
 
@@ -70,12 +71,15 @@ def roof_layers(
     Rates are in `rate_unit`, for each GPU.
     """
     unit, scale = rate_unit(roof)
-    least, most = min(*intensities, roof.ridge / 8), max(*intensities, roof.ridge * 12)
+    least, most = min(*intensities, roof.ridge / 8), max(*intensities, roof.ridge * 8)
+    # The ridge stays far enough from each side for the name of that roof to fit.
+    least = min(least, roof.ridge * (roof.ridge / most) ** 0.45)
+    most = max(most, roof.ridge * (roof.ridge / least) ** 0.65)
     corners = [least / 1.4, roof.ridge, most * 1.4]
     heights = [min(roof.flops_per_s, x * roof.bytes_per_s) / scale for x in corners]
     x = alt.X("intensity", **log_axis("Arithmetic intensity, FLOP/byte", [least, most]))
     y_label = unit if roof.gpus == 1 else f"{unit} a GPU"
-    y = alt.Y("rate", **log_axis(y_label, [*heights, heights[-1] * 1.2, *rates]))
+    y = alt.Y("rate", **log_axis(y_label, [*heights, heights[-1] * 1.4, *rates]))
     outline = alt.Chart(pl.DataFrame({"intensity": corners, "rate": heights}))
     ridge = alt.Chart(pl.DataFrame({"intensity": corners[1:2], "rate": heights[1:2]}))
     peak = format_flops(roof.flops_per_s, "FLOP/s")

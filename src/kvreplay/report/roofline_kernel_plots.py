@@ -112,7 +112,7 @@ def gemm_plot(sheet: Sheet) -> Chart:
         single = table.filter(pl.col("m") == pl.col("m").max().over("shape"))
 
     colors = [INK, "#9ca3af"][:roofs] + [color for color in PALETTE if color != GREY]
-    legend = alt.Legend(orient="top", title=None, columns=4) if len(kernels) > 1 else None
+    legend = alt.Legend(orient="top", title=None, columns=4)
     color = alt.Color("kernel:N", scale=alt.Scale(domain=kernels, range=colors), legend=legend)
     top = 1.08 * max(table["tflops_per_s"].drop_nulls())
     scale = alt.Scale(domain=[0, top], nice=False)
@@ -160,7 +160,8 @@ def _shape_bars(table: pl.DataFrame, kernels: list[str], color: alt.Color, top: 
         alt.Y("name:N", sort=None, axis=alt.Axis(title=None, ticks=False, labelPadding=6)),
         alt.YOffset("kernel:N", sort=kernels),
     )
-    bars = base.mark_bar().encode(alt.X("tflops_per_s:Q", title="TFLOP/s", scale=scale), color)
+    x = alt.X("tflops_per_s:Q", title="TFLOP/s", scale=scale).axis(tickCount=8)
+    bars = base.mark_bar().encode(x, color)
     ink = alt.when(alt.datum.label == NOT_AVAILABLE).then(color).otherwise(alt.value(INK))
     text = base.mark_text(align="left", dx=4).encode(x="end:Q", text="label:N", color=ink)
     return alt.LayerChart(layer=[bars, text], title=panel_heading("By shape, M×N×K"))

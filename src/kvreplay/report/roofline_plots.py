@@ -4,7 +4,7 @@ import altair as alt
 import polars as pl
 
 from kvreplay.analysis.roofline.sheet import Roof, Sheet
-from kvreplay.report.charts import BOUND_COLORS, GREY, PALETTE, PURPLE, Chart
+from kvreplay.report.charts import BOUND_COLORS, GREY, INK, PALETTE, PURPLE, Chart
 from kvreplay.report.roofline import (
     describe_replica,
     format_reuse,
@@ -25,6 +25,7 @@ from kvreplay.units import format_seconds
 
 _CONTEXT = "Context, tokens"
 _HEIGHT = 280
+_MOST_OPERATORS = 7  # on the roofline, which has eight symbols
 
 
 def sheet_plot(sheet: Sheet) -> Chart:
@@ -55,23 +56,20 @@ def _series_color(table: pl.DataFrame, label: str) -> alt.Color:
     return alt.Color("series:O", title=label, scale=alt.Scale(domain=order))
 
 
+def _points(table: pl.DataFrame, x: alt.X, y: alt.Y, color: alt.Color) -> alt.LayerChart:
+    base = alt.Chart(table).encode(x, y)
+    hollow = base.transform_filter("!datum.fits").mark_point(size=22, color="white")
+    return alt.LayerChart(layer=[base.mark_point().encode(color), hollow])
+
+
 def _curves(table: pl.DataFrame, x: alt.X, y: alt.Y, color: alt.Color) -> alt.LayerChart:
-    """A line for each series, in the order of the table's rows."""
-    base = alt.Chart(table.with_row_index(), width=250, height=_HEIGHT).encode(x, y, color)
-    return alt.LayerChart(
-        layer=[
-            base.mark_line().encode(order="index:Q"),
-            base.mark_point(),
-            base.transform_filter("!datum.fits")
-            .mark_point(size=22)
-            .encode(color=alt.value("white")),
-        ]
-    )
+    lines = alt.Chart(table).mark_line().encode(x, y, color)
+    return alt.LayerChart(layer=[lines, _points(table, x, y, color)], width=250, height=_HEIGHT)
 
 
 def _on_roofline(table: pl.DataFrame, roof: Roof, color: alt.Color) -> Chart:
     roofs, x, y = roof_layers(roof, table["intensity"].to_list(), table["rate"].to_list())
-    return (roofs + _curves(table, x, y, color)).properties(width=420)
+    return alt.LayerChart(layer=[roofs, _points(table, x, y, color)], width=420, height=_HEIGHT)
 
 
 def _decode(table: pl.DataFrame, roof: Roof) -> Chart:
@@ -97,7 +95,7 @@ def _prefill(table: pl.DataFrame, roof: Roof) -> Chart:
     time = alt.Y("milliseconds", **log_axis("Time, ms", table["milliseconds"]))
     return alt.hconcat(
         _on_roofline(table, roof, color),
-        _curves(table, x, intensity, color) + level(roof.ridge, "ridge"),
+        _curves(table, x, intensity, color) + level(roof.ridge, "ridge", "right"),
         _curves(table, x, time, color),
     )
 
@@ -140,27 +138,33 @@ def _border(curve: alt.Chart, label: str, shaded_to: float, label_dy: int) -> Ch
 
 def _step(table: pl.DataFrame, roof: Roof) -> Chart:
     table = _with_rate(table, roof)
-    labels = [f"{format_seconds(r['seconds'])}, {r['time_share']:.0%}" for r in table.to_dicts()]
+    labels = [f"{format_seconds(r['seconds'])}, {r['time_share']:.1%}" for r in table.to_dicts()]
     operators = table.with_columns(label=pl.Series(labels)).head(-1)
+    whole = format_seconds(table["seconds"][-1])
     colors = BOUND_COLORS | {"link": PURPLE, "overhead": GREY}
     present = [bound for bound in colors if bound in operators["bound"]]
     bound = alt.Color("bound:N", title="Bound").legend(orient="bottom", titleOrient="left")
     scale = alt.Scale(domain=[0, 1.35 * max(operators["milliseconds"])], nice=False)
     base = alt.Chart(operators, width=320, height=_HEIGHT).encode(
-        alt.X("milliseconds:Q", title=f"Time, ms, of {labels[-1].partition(',')[0]}", scale=scale),
+        alt.X("milliseconds:Q", title=f"Time, ms ({whole} in all)", scale=scale),
         alt.Y("operator:N", sort=None, axis=alt.Axis(title=None, ticks=False, labelPadding=6)),
     )
     bars = base.mark_bar().encode(bound.scale(domain=present, range=[colors[b] for b in present]))
 
-    points = table.filter(pl.col("intensity") > 0)
+    placed = table.filter(pl.col("intensity") > 0)
+    points = pl.concat([placed.tail(1), placed.head(-1).head(_MOST_OPERATORS)])
     roofs, x, y = roof_layers(roof, points["intensity"].to_list(), points["rate"].to_list())
-    names = alt.Scale(domain=points["operator"].to_list())
-    marks = alt.Chart(points).mark_point(size=90, opacity=0.85)
+    names = points["operator"].to_list()
+    heading = f"Total and slowest {len(names) - 1}"
+    # Operators often coincide, so each is drawn smaller than the one below it.
+    sizes = pl.Series([100.0, *(420 * 0.65**n for n in range(len(names) - 1))])
+    marks = alt.Chart(points.with_columns(size=sizes)).mark_point(stroke="white", strokeWidth=0.6)
     marks = marks.encode(
         x,
         y,
-        alt.Color("operator:N", title=None, scale=alt.Scale(domain=names.domain, range=PALETTE)),
-        alt.Shape("operator:N", title=None, scale=names),
+        alt.Color("operator:N", title=heading).scale(domain=names, range=[INK, *PALETTE]),
+        alt.Shape("operator:N", title=heading).scale(domain=names),
+        alt.Size("size:Q", scale=None, legend=None),
     )
     return alt.hconcat(
         bars + base.mark_text(align="left", dx=4).encode(text="label:N"),

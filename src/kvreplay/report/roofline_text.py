@@ -13,7 +13,7 @@ def figure(value: float) -> str:
 
 def format_flops(count: float, unit: str = "") -> str:
     for prefix, scale in (("P", 1e15), ("T", 1e12), ("G", 1e9), ("M", 1e6), ("k", 1e3)):
-        if count >= scale:
+        if count >= 0.99995 * scale:
             return f"{count / scale:.4g} {prefix}{unit}"
     return f"{count:.0f} {unit}".strip()
 

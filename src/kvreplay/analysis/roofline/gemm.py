@@ -68,7 +68,9 @@ def gemm(**given: Any) -> Sheet:
         everything = read_measurements(options.measured)
         measurements = _for_hardware(everything, options.measured, gpu.name, dtype)
         if others := len(everything) - len(measurements):
-            warnings.append(f"{options.measured}: left out {others:,} rows of other GPUs or types")
+            warnings.append(
+                f"{options.measured}: rows left out as of other GPUs or types: {others:,}"
+            )
     points = _points(options, measurements)
     runs: dict[tuple[str, int, int, int], list[float | None]] = defaultdict(list)
     for row in measurements:
@@ -203,11 +205,11 @@ def _doubts(
 ) -> Iterator[str]:
     shown = {point[1:] for point in points}
     if outside := sum(len(times) for key, times in runs.items() if key[1:] not in shown):
-        yield f"left out {outside:,} rows that are not among --shape and --m"
+        yield f"rows left out as not among --shape and --m: {outside:,}"
     if repeated := sum(len(times) > 1 for key, times in runs.items() if key[1:] in shown):
-        yield f"{repeated:,} points have several rows. Each is their median, or N/A if one failed"
+        yield f"points with several rows: {repeated:,}. Each is the median, or N/A if a row failed"
     if above := table.filter(pl.col("roof_share") > 1).height:
         yield (
-            f"{above:,} timings beat the roof. Check --gpu, --dtype, --gated and the time's unit; "
+            f"timings that beat the roof: {above:,}. Check --gpu, --dtype, --gated and the time's unit; "
             "data that stays in the GPU's cache between runs can also do this"
         )

@@ -41,7 +41,7 @@ def overview(**given: Any) -> Sheet:
     tables = {
         "decode": replica.decode(contexts, batches),
         "prefill": replica.prefill(contexts, reuses),
-        "threshold": replica.threshold(contexts),
+        "threshold": replica.threshold(parse_counts(ThresholdOptions().context, "--context")),
     }
     return replica.sheet(tables, contexts[-1])
 
