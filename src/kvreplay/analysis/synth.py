@@ -50,8 +50,8 @@ WORKLOADS = {
     "agentic": Workload(
         turns=4.5,
         prefixes=3,
-        prefix_tokens=3100,
-        opening_tokens=Spread(4400, 0.6, 14_000),
+        prefix_tokens=2100,
+        opening_tokens=Spread(5200, 0.5, 14_000),
         usual=Turn(Spread(240, 0.8, 2000), Spread(4, 1.0, 60), Spread(1300, 0.9, 9000)),
         quick=Turn(Spread(24, 0.5, 120), Spread(0.8, 0.8, 10), Spread(12, 0.8, 150)),
         quick_share=0.62,
