@@ -154,7 +154,7 @@ def _doubts(timings: list[Timing], roof_setters: dict[str, Timing]) -> Iterator[
         if share > _SUSPECT_SHARE:
             yield (
                 f"an operation reached {share:.0%} of the {roof} roof, so that roof is too low. "
-                "Probe again with nothing else running"
+                "Either other work was running, or the roof's kernels are slow in this type"
             )
 
 

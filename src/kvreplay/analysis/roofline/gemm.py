@@ -89,8 +89,8 @@ def gemm(**given: Any) -> Sheet:
     warnings += [f"{options.measured}: {doubt}" for doubt in _doubts(table, points, runs)]
     settings = options.to_dict() | {
         "dtype": dtype,
-        "shape": list(dict.fromkeys(point.shape for point in points)),
-        "m": sorted({point.m for point in points}),
+        "shape": list(items(options.shape or (() if measurements else DEFAULT_SHAPES))),
+        "m": parse_counts(options.m or DEFAULT_M, "--m") if options.m or not measurements else [],
     }
     return Sheet(settings, roof, {"gemm": table}, tuple(warnings))
 
@@ -207,9 +207,9 @@ def _doubts(
     if outside := sum(len(times) for key, times in runs.items() if key[1:] not in shown):
         yield f"rows left out as not among --shape and --m: {outside:,}"
     if repeated := sum(len(times) > 1 for key, times in runs.items() if key[1:] in shown):
-        yield f"points with several rows: {repeated:,}. Each is the median, or N/A if a row failed"
+        yield f"points with several rows: {repeated:,}. Each is the median, or N/A if one failed"
     if above := table.filter(pl.col("roof_share") > 1).height:
         yield (
-            f"timings that beat the roof: {above:,}. Check --gpu, --dtype, --gated and the time's unit; "
-            "data that stays in the GPU's cache between runs can also do this"
+            f"timings that beat the roof: {above:,}. Check --gpu, --dtype, --gated and the time's "
+            "unit; data that stays in the GPU's cache between runs can also do this"
         )

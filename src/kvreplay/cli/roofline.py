@@ -1,0 +1,170 @@
+"""`kvreplay roofline`: roofline questions that need no trace."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from kvreplay.analysis.roofline.options import (
+    AttentionOptions,
+    DecodeOptions,
+    GemmOptions,
+    PrefillOptions,
+    StepOptions,
+    ThresholdOptions,
+)
+from kvreplay.cli.flags import JsonFlag, with_options
+from kvreplay.cost.options import HardwareOptions
+from kvreplay.errors import UsageError
+from kvreplay.options import flag
+
+if TYPE_CHECKING:
+    from kvreplay.analysis.roofline.sheet import Sheet
+
+CsvFlag = Annotated[bool, typer.Option("--csv", help="Print CSV instead of the report.")]
+PlotFlag = Annotated[
+    str | None, typer.Option("--plot", metavar="FILE", help="Also draw a .png or .svg file.")
+]
+
+command = typer.Typer(rich_markup_mode=None)
+
+
+@command.callback(invoke_without_command=True)
+@with_options(HardwareOptions)
+def overview(
+    invocation: typer.Context,
+    json: JsonFlag = False,
+    csv: CsvFlag = False,
+    plot: PlotFlag = None,
+    **options: Any,
+) -> None:
+    """Put a model, attention or a GEMM on a GPU's roofline.
+
+    It needs no trace. Alone, it gives the decode, prefill and threshold tables at a few sizes.
+
+    Example: kvreplay roofline --model llama-3.1-8b --gpu h100
+    """
+    if invocation.invoked_subcommand is None:
+        from kvreplay.analysis.roofline import model
+
+        _answer(model.overview, options, json, csv, plot)
+        return
+    outputs = {"json": json or None, "csv": csv or None, "plot": plot}
+    if early := [flag(name) for name, value in (options | outputs).items() if value is not None]:
+        raise UsageError(f"put {', '.join(early)} after `{invocation.invoked_subcommand}`")
+
+
+@command.command()
+@with_options(DecodeOptions, HardwareOptions)
+def decode(
+    json: JsonFlag = False, csv: CsvFlag = False, plot: PlotFlag = None, **options: Any
+) -> None:
+    """One decode step, by context length and batch.
+
+    Example: kvreplay roofline decode --context 4k,32k --batch 1,64
+    """
+    from kvreplay.analysis.roofline import model
+
+    _answer(model.decode, options, json, csv, plot)
+
+
+@command.command()
+@with_options(PrefillOptions, HardwareOptions)
+def prefill(
+    json: JsonFlag = False, csv: CsvFlag = False, plot: PlotFlag = None, **options: Any
+) -> None:
+    """One prefill, by context length and reuse.
+
+    Example: kvreplay roofline prefill --reuse 0,90%,99% --plot prefill.png
+    """
+    from kvreplay.analysis.roofline import model
+
+    _answer(model.prefill, options, json, csv, plot)
+
+
+@command.command()
+@with_options(ThresholdOptions, HardwareOptions)
+def threshold(
+    json: JsonFlag = False, csv: CsvFlag = False, plot: PlotFlag = None, **options: Any
+) -> None:
+    """The new tokens and reuse at which prefill turns memory-bound.
+
+    Example: kvreplay roofline threshold --context 32k --gpu h100
+    """
+    from kvreplay.analysis.roofline import model
+
+    _answer(model.threshold, options, json, csv, plot)
+
+
+@command.command()
+@with_options(StepOptions, HardwareOptions)
+def step(
+    json: JsonFlag = False, csv: CsvFlag = False, plot: PlotFlag = None, **options: Any
+) -> None:
+    """One step, broken down by operator.
+
+    Example: kvreplay roofline step --new 512 --cached 32k
+    """
+    from kvreplay.analysis.roofline import model
+
+    _answer(model.step, options, json, csv, plot)
+
+
+@command.command()
+@with_options(AttentionOptions)
+def attention(
+    json: JsonFlag = False, csv: CsvFlag = False, plot: PlotFlag = None, **options: Any
+) -> None:
+    """Attention by batch, and GQA's reads, writes and copies.
+
+    Example: kvreplay roofline attention --heads 32 --kv-heads 32,8,1 --ranks 8
+    """
+    from kvreplay.analysis.roofline import attention as analysis
+
+    _answer(analysis.attention, options, json, csv, plot)
+
+
+@command.command()
+@with_options(GemmOptions)
+def gemm(
+    json: JsonFlag = False, csv: CsvFlag = False, plot: PlotFlag = None, **options: Any
+) -> None:
+    """A plain or gated GEMM, with your timings over the roof.
+
+    Example: kvreplay roofline gemm --gpu b200 --dtype nvfp4 --gated --plot gemm.png
+    """
+    from kvreplay.analysis.roofline import gemm as analysis
+
+    _answer(analysis.gemm, options, json, csv, plot)
+
+
+def check_outputs(json: bool, csv: bool, plot: str | None) -> None:
+    if json and csv:
+        raise UsageError("--json and --csv both print to standard output; choose one")
+    if plot is not None:
+        from kvreplay.report.charts import image_format
+
+        image_format(plot)
+
+
+def _answer(
+    ask: Callable[..., "Sheet"], options: dict[str, Any], json: bool, csv: bool, plot: str | None
+) -> None:
+    from kvreplay.report.console import show, show_json, warn
+    from kvreplay.report.csv import to_csv
+    from kvreplay.report.roofline import sheet_report
+
+    check_outputs(json, csv, plot)
+    sheet = ask(**options)
+    warn(sheet.warnings)
+    if plot is not None:
+        from kvreplay.report.charts import save_chart
+        from kvreplay.report.roofline_plots import sheet_plot
+
+        save_chart(sheet_plot(sheet), plot)
+    if json:
+        show_json(sheet.to_dict())
+    elif csv:
+        print(to_csv(sheet.to_frame()), end="")
+    else:
+        show(*sheet_report(sheet))
