@@ -1,1 +1,74 @@
-"""Replay LLM serving traces through prefix caches, a roofline and a cluster simulator."""
+"""Replay LLM serving traces through prefix caches, a roofline and a cluster simulator.
+
+The names here are the library; the modules below are not public. Each loads on first use.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from kvreplay.errors import DataError, DeploymentError, KvreplayError, PluginError, UsageError
+from kvreplay.interfaces import (
+    CachedPrefix,
+    CostModel,
+    EvictionPolicy,
+    QueueOrder,
+    Replicas,
+    Request,
+    Router,
+    Step,
+)
+from kvreplay.version import VERSION as __version__
+
+if TYPE_CHECKING:
+    from kvreplay.analysis.curve import Curve, curve
+    from kvreplay.analysis.result import Result
+    from kvreplay.analysis.run import run
+    from kvreplay.cache.prefix_cache import PrefixCache
+    from kvreplay.trace.model import Trace
+    from kvreplay.trace.read import read_trace
+
+__all__ = [
+    "CachedPrefix",
+    "CostModel",
+    "Curve",
+    "DataError",
+    "DeploymentError",
+    "EvictionPolicy",
+    "KvreplayError",
+    "PluginError",
+    "PrefixCache",
+    "QueueOrder",
+    "Replicas",
+    "Request",
+    "Result",
+    "Router",
+    "Step",
+    "Trace",
+    "UsageError",
+    "__version__",
+    "curve",
+    "read_trace",
+    "run",
+]
+
+_HOMES = {
+    "Curve": "analysis.curve",
+    "PrefixCache": "cache.prefix_cache",
+    "Result": "analysis.result",
+    "Trace": "trace.model",
+    "curve": "analysis.curve",
+    "read_trace": "trace.read",
+    "run": "analysis.run",
+}
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'kvreplay' has no attribute {name!r}")
+        return getattr(import_module(f"kvreplay.{_HOMES[name]}"), name)

@@ -34,12 +34,11 @@ class Plugin(Generic[T]):
         return made
 
 
-def choose(given: object, base: type, built_in: Collection[str]) -> str | Plugin[Any]:
+def choose(given: object, base: type, built_in: Collection[str], name: str) -> str | Plugin[Any]:
     """A built-in name, or a plug-in from a dotted name, an entry point, a class or an instance."""
     if isinstance(given, str) and given.lower() in built_in:
         return given.lower()
     source = _load(given, base, built_in) if isinstance(given, str) else given
-    name = given if isinstance(given, str) else _name_of(source)
     if not (isinstance(source, base) or (isinstance(source, type) and issubclass(source, base))):
         raise UsageError(f"{name} is not a kvreplay.{base.__name__}")
     return Plugin(name, source)
@@ -66,18 +65,18 @@ def _load(name: str, base: type, built_in: Collection[str]) -> object:
         sys.path.reverse()
 
 
-def _name_of(source: object) -> str:
+def name_of(source: object) -> str:
     kind = source if isinstance(source, type) else type(source)
     return f"{kind.__module__}.{kind.__qualname__}"
 
 
 def failure(plugin: object, request: int, error: Exception) -> PluginError:
-    return PluginError(f"{_name_of(plugin)} raised {error!r} at request {request}")
+    return PluginError(f"{name_of(plugin)} raised {error!r} at request {request}")
 
 
 def illegal(plugin: object, request: int, answer: object, expected: str) -> PluginError:
     return PluginError(
-        f"{_name_of(plugin)} answered {answer!r} at request {request}; expected {expected}"
+        f"{name_of(plugin)} answered {answer!r} at request {request}; expected {expected}"
     )
 
 

@@ -10,6 +10,7 @@ from kvreplay.cache.pool import Pool
 from kvreplay.cache.replay import access
 from kvreplay.errors import DataError, UsageError
 from kvreplay.interfaces import EvictionPolicy
+from kvreplay.plugins import name_of
 
 
 class PrefixCache:
@@ -28,7 +29,7 @@ class PrefixCache:
         block_size: int,
         ttl_s: float | None = None,
     ) -> None:
-        choice = choose_policy(policy)
+        choice = choose_policy(policy, policy if isinstance(policy, str) else name_of(policy))
         if (capacity_blocks is None) != (choice == "infinite"):
             raise UsageError("every policy but infinite takes capacity_blocks")
         capacity = ENDLESS_BLOCKS if capacity_blocks is None else int(capacity_blocks)

@@ -37,7 +37,7 @@ def replay(
     """Each request's hit blocks. `times` and `ttl` share a unit; a `ttl` of 0 is none."""
     pool = Pool(Directory(prompts.parent, prompts.start), 0, policy, capacity)
     pool.ttl = ttl
-    hits = np.empty(len(times), dtype=np.int64)
+    hits: Ints = np.empty(len(times), dtype=np.int64)
     first: i64
     for first in range(0, len(times), BATCH):
         progress("Replaying", int(first) / len(times))

@@ -22,17 +22,19 @@ JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON instead of th
 def with_options(
     *groups: type[Options], without: Collection[str] = ()
 ) -> Callable[[Command], Command]:
-    """Give a command a flag for each field. Its `**options` gets them, `None` where not given."""
+    """Give a command a flag for each field. Its `**options` gets them, `None` where not given.
+
+    Where two groups have a field of the same name, the first describes it.
+    """
 
     def decorate(command: Command) -> Command:
         signature = inspect.signature(command)
         own = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
-        added = [
-            _parameter(field)
-            for group in groups
-            for field in msgspec.structs.fields(group)
-            if field.name not in without
-        ]
+        fields: dict[str, msgspec.structs.FieldInfo] = {}
+        for group in groups:
+            for field in msgspec.structs.fields(group):
+                fields.setdefault(field.name, field)
+        added = [_parameter(field) for name, field in fields.items() if name not in without]
         command.__dict__["__signature__"] = signature.replace(parameters=[*own, *added])
         command.__annotations__ = {p.name: p.annotation for p in [*own, *added]}
         return command
@@ -41,7 +43,7 @@ def with_options(
 
 
 def _parameter(field: msgspec.structs.FieldInfo) -> inspect.Parameter:
-    declared, meta = get_args(field.type)
+    declared, *_, meta = get_args(field.type)
     repeats = isinstance(field.default, tuple)
     default = ", ".join(map(str, field.default)) if repeats else field.default
     shown = "" if default is None or default is False or default == "" else f" [default: {default}]"

@@ -40,6 +40,8 @@ class Ledger:
         self.compute_bound = filled(replicas, 0)
         self.memory_bound = filled(replicas, 0)
         self.tier_tokens = filled(tiers, 0)
+        self.largest_batch: i64 = 0
+        self.front_end_s = 0.0
         self.preemptions: i64 = 0
         self.once_cached_tokens: i64 = 0
         self.elsewhere_tokens: i64 = 0
@@ -65,6 +67,8 @@ class Ledger:
         self.replica[row] = job.prefill_replica
         self.decode_replica[row] = job.replica
         self.closed += 1
+        if job.measured:
+            self.front_end_s += float(front_end) / 1e12
         ttft, decode = self.first_token[row] - job.arrival, job.last_token - job.first_token
         gaps = max(0, job.output - 1)
         if float(ttft) <= self.slo_ttft and float(decode) <= self.slo_tpot * float(gaps):
@@ -73,6 +77,7 @@ class Ledger:
             self.misses += 1
 
     def worked(self, replica: i64, start: i64, end: i64, steps: i64, batch: Batch) -> None:
+        self.largest_batch = max(self.largest_batch, batch.decodes)
         if batch.memory_bound:
             self.memory_bound[replica] += end - start
         else:
@@ -98,6 +103,8 @@ class Ledger:
             compute_bound=as_array(self.compute_bound),
             memory_bound=as_array(self.memory_bound),
             leaked_blocks=leaked_blocks,
+            largest_batch=self.largest_batch,
+            front_end_s=self.front_end_s,
             preemptions=self.preemptions,
             tier_tokens=as_array(self.tier_tokens),
             once_cached_tokens=self.once_cached_tokens,

@@ -27,6 +27,8 @@ class Workload(NamedTuple):
 
 
 class TierSpec(NamedTuple):
+    """Under PD, both pools list the same tiers in the same order."""
+
     capacity_blocks: int
     block_s: float  # to load one block
     shared: bool = False
@@ -93,7 +95,9 @@ class Outcome(NamedTuple):
     compute_bound: Ints
     memory_bound: Ints
     leaked_blocks: int  # pinned or private at the end
+    largest_batch: int  # decodes in a step
     # Over the requests after the warm-up.
+    front_end_s: float
     preemptions: int
     tier_tokens: Ints
     once_cached_tokens: int  # what had been computed somewhere when the request was admitted

@@ -1,0 +1,163 @@
+"""The figures of a run: `--json`, summary.json and `Result.to_dict()`.
+
+Rates are fractions, and what is unknown is null. All but `trace` leave out the warm-up.
+"""
+
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+SCHEMA_VERSION = 1
+
+
+class Figures(Struct, frozen=True, kw_only=True):
+    pass
+
+
+class TraceFigures(Figures, frozen=True, kw_only=True):
+    format: str
+    requests: int
+    skipped: int
+    block_size: int | None
+    duration_s: Annotated[float, Meta(description="By the trace's clock, before --speedup.")]
+    input_tokens: int
+    output_tokens: int
+    measured_requests: Annotated[int, Meta(description="Those after the warm-up.")]
+    notes: list[str]
+
+
+class Hits(Figures, frozen=True, kw_only=True):
+    hit_blocks: int
+    hit_tokens: int
+    hit_rate: float | None
+    memory_bound_prefills: int
+
+
+class CacheHits(Hits, frozen=True, kw_only=True):
+    spec: str
+    capacity_blocks: int | None
+    capacity_bytes: int | None
+
+
+class Bounds(Figures, frozen=True, kw_only=True):
+    compute_bound: int
+    memory_bound: int
+
+
+class BlockBlur(Figures, frozen=True, kw_only=True):
+    """How far the trace's block size hides memory-bound prefills."""
+
+    memory_bound_at_most: Annotated[
+        int, Meta(description="If each prompt also shared all but one token of its next block.")
+    ]
+    median_prompt_tokens: int
+    threshold_tokens: Annotated[
+        int, Meta(description="The median prompt is memory-bound below so many new tokens.")
+    ]
+
+
+class Roofline(Figures, frozen=True, kw_only=True):
+    """Each request run alone behind the first cache. Decode needs two output tokens."""
+
+    ridge: float
+    prefill: Bounds
+    decode: Bounds
+    block_blur: BlockBlur | None
+
+
+class Spread(Figures, frozen=True, kw_only=True):
+    mean: float | None
+    p50: float | None
+    p90: float | None
+    p99: float | None
+
+
+class Store(Figures, frozen=True, kw_only=True):
+    """Room for idle prefixes: one replica's, unless it is shared. A null capacity is endless."""
+
+    name: str
+    capacity_blocks: int | None
+    capacity_bytes: int | None
+    shared: bool
+    write_through: bool
+
+
+class PoolFigures(Figures, frozen=True, kw_only=True):
+    """GPU time covers the whole run, warm-up included."""
+
+    role: Annotated[str, Meta(description="colocated, prefill or decode.")]
+    replicas: int
+    tp: int
+    gpus: int
+    stores: list[Store]
+    busy: float
+    compute_bound_gpu_s: float
+    memory_bound_gpu_s: float
+    prefills: int
+    memory_bound_prefills: int
+
+
+class LostTokens(Figures, frozen=True, kw_only=True):
+    """The ceiling's hit tokens less the layout's, by cause. They add up exactly."""
+
+    routing: Annotated[int, Meta(description="Another replica held them.")]
+    capacity: Annotated[int, Meta(description="Evicted everywhere, or too slow to load.")]
+    timing: Annotated[int, Meta(description="Not yet computed.")]
+    rejected: Annotated[int, Meta(description="In requests that were rejected.")]
+
+
+class LatencyShares(Figures, frozen=True, kw_only=True):
+    """Of all end-to-end time."""
+
+    queue: float
+    prefill: float
+    transfer: float
+    decode: float
+    front_end: float
+
+
+class Serving(Figures, frozen=True, kw_only=True):
+    layout: str
+    gpus: int
+    router: str
+    completed: int
+    rejected: int
+    overloaded: bool
+    hit_rate: float | None
+    hit_tokens: int
+    slo_attainment: float
+    goodput_rps: Annotated[float, Meta(description="Requests within the SLO, over duration_s.")]
+    duration_s: Annotated[float, Meta(description="From the first arrival to the last token.")]
+    memory_bound_prefills: int
+    preemptions: int
+    ttft_ms: Spread
+    tpot_ms: Spread
+    e2e_ms: Spread
+    token_gap_ms: Annotated[Spread, Meta(description="Between tokens, to within 0.4%.")]
+    hit_tokens_by_tier: dict[str, int]
+    lost_tokens: LostTokens | None
+    latency_shares: LatencyShares | None
+    pools: list[PoolFigures]
+
+
+class Verdict(Figures, frozen=True, kw_only=True):
+    layout: Annotated[str | None, Meta(description="Null if no layout completed a request.")]
+    sentence: str
+    idle_slo_misses: Annotated[
+        float, Meta(description="The share that misses on an idle replica with the ceiling's hits.")
+    ]
+    accuracy: Annotated[str, Meta(description="The cost model's measured error.")]
+
+
+class Summary(Figures, frozen=True, kw_only=True):
+    schema_version: Annotated[int, Meta(ge=1, le=SCHEMA_VERSION)] = SCHEMA_VERSION
+    version: str
+    sources: list[str]
+    settings: dict[str, Any]
+    warnings: list[str]
+    trace: TraceFigures
+    ceiling: Hits
+    caches: list[CacheHits]
+    roofline: Roofline
+    serving: list[Serving]
+    verdict: Verdict | None
