@@ -103,4 +103,5 @@ def check_ticks(arrival_ns: Ints, spread: bool, log: Log) -> Ints:
     log.note(f"tied arrivals are spread evenly over their tick of {tick}")
     share_ns = np.minimum(np.append(steps, tick_ns), tick_ns) // sizes
     rank = np.arange(len(arrival_ns)) - np.repeat(firsts, sizes)
-    return arrival_ns + rank * np.repeat(share_ns, sizes)
+    spread_ns: Ints = arrival_ns + rank * np.repeat(share_ns, sizes)
+    return spread_ns

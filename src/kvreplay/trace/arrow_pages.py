@@ -10,10 +10,10 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from kvreplay.trace.log import FileLog
+from kvreplay.trace.packing import LARGE_ID_MASK
 from kvreplay.trace.pages import Column, Lists, Page
-from kvreplay.trace.values import LARGE_ID_MASK
 
-PAGE_VALUES = 2**19
+PAGE_VALUES = 2**18
 PAGE_BYTES = 8 * PAGE_VALUES
 # What pyarrow raises for a damaged file, besides its own errors.
 _DAMAGE = (pa.ArrowException, OSError, ValueError, OverflowError, KeyError)

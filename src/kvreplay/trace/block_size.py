@@ -13,6 +13,7 @@ from kvreplay.trace.log import Log, counted
 from kvreplay.trace.reader import Reader
 from kvreplay.trace.rows import select
 
+_SAMPLE = 1000
 _POWERS = [2**exponent for exponent in range(MAX_BLOCK_SIZE.bit_length())]
 
 
@@ -58,6 +59,13 @@ def _stated(files: Sequence[Reader], given: int | None) -> tuple[int | None, str
     return size, origin
 
 
+def _misfits(file: Reader, size: int) -> Bools:
+    excess = file.rows["id_count"] * size
+    excess -= file.rows["input"]
+    misfit: Bools = np.abs(excess, out=excess) >= size
+    return misfit
+
+
 def _sizes_that_fit(tokens: Ints, ids: Ints) -> tuple[Ints, Ints]:
     """The least and the greatest block size for each row."""
     least = tokens // (ids + 1) + 1
@@ -66,16 +74,21 @@ def _sizes_that_fit(tokens: Ints, ids: Ints) -> tuple[Ints, Ints]:
 
 
 def _inferred(files: Sequence[Reader], log: Log) -> tuple[int, str]:
-    tokens, ids = (
-        np.concatenate([file.rows[key] for file in files]) for key in ("input", "id_count")
-    )
-    least, greatest = _sizes_that_fit(tokens, ids)
-    low, high = int(least.max()), int(greatest.min())
-    fitting = [size for size in _POWERS if low <= size <= high]
+    low, high = 1, MAX_BLOCK_SIZE
+    for file in files:
+        tokens, ids = file.rows["input"], file.rows["id_count"]
+        least, greatest = _sizes_that_fit(tokens[:_SAMPLE], ids[:_SAMPLE])
+        low, high = max(low, int(least.max())), min(high, int(greatest.min()))
+    # The first rows leave few candidates, and trying one is quicker than dividing every row.
+    fitting = [
+        size
+        for size in _POWERS
+        if low <= size <= high and not any(_misfits(file, size).any() for file in files)
+    ]
     usual = files[0].layout.usual_block_size if files[0].layout else None
     if len(fitting) == 1:
         return fitting[0], "the one power of two that fits every row's length and ids"
-    if fitting and usual in fitting:
+    if usual is not None and usual in fitting:
         log.warn(
             f"block sizes {_listed(fitting)} all fit; using {usual}, the usual one for this "
             "format (--block-size sets it)"
@@ -85,6 +98,10 @@ def _inferred(files: Sequence[Reader], log: Log) -> tuple[int, str]:
         raise files[0].file.error(
             f"block sizes {_listed(fitting)} all fit; choose with --block-size"
         )
+    tokens = np.concatenate([file.rows["input"] for file in files])
+    ids = np.concatenate([file.rows["id_count"] for file in files])
+    least, greatest = _sizes_that_fit(tokens, ids)
+    low, high = int(least.max()), int(greatest.min())
     if low <= high:
         sizes = f"only {low}" if low == high else f"any from {low} to {high}"
         cause = (
@@ -102,7 +119,7 @@ def _inferred(files: Sequence[Reader], log: Log) -> tuple[int, str]:
 
 def _check(file: Reader, size: int, origin: str, one_with_ids: Reader) -> None:
     tokens, ids = file.rows["input"], file.rows["id_count"]
-    misfit: Bools = np.abs(tokens - ids * size) >= size
+    misfit = _misfits(file, size)
     if not misfit.any():
         return
     row = int(misfit.argmax())
@@ -118,7 +135,6 @@ def _check(file: Reader, size: int, origin: str, one_with_ids: Reader) -> None:
     least, greatest = _sizes_that_fit(tokens, ids)
     low, high = int(least.max()), int(greatest.min())
     if low <= high:
-        # The size is at fault, and skipping rows would hide that.
         fitting = [other for other in _POWERS if low <= other <= high] or sorted({low, high})
         cause += f". All of this file fits --block-size {_listed(fitting)}"
     if 2 * count > len(ids):

@@ -27,7 +27,8 @@ def chain_ends(trace: Trace) -> Ints:
 
 def counting_runs(firsts: Ints, lengths: Ints) -> Ints:
     """first, first + 1, ... for each run, end to end."""
-    return np.arange(lengths.sum()) + np.repeat(firsts - (np.cumsum(lengths) - lengths), lengths)
+    run_starts = np.cumsum(lengths) - lengths
+    return np.arange(int(lengths.sum())) + np.repeat(firsts - run_starts, lengths)
 
 
 def block_numbers(trace: Trace) -> Iterator[tuple[slice, Lists]]:

@@ -74,22 +74,13 @@ def _unit(file: Reader, times: Ints) -> str:
     assert file.layout is not None
     log, name, options = file.file.log, str(file.fields.time_name), file.common.options
     usual = None if "timestamp" in file.renamed else file.layout.time_unit
-    # One wild value must not change the unit of all the others.
-    low = int(np.partition(times, len(times) // 4)[len(times) // 4])
-    since_epoch = [
-        unit
-        for unit in ("s", "ms", "us", "ns")
-        if _EPOCH_NS[0] <= low * NS_PER_UNIT[unit] < _EPOCH_NS[1]
-    ]
-    # A long relative trace passes through those values too, but it starts far below them.
-    if since_epoch and 2 * int(np.median(times)) > 3 * low:
-        since_epoch = []
+    since_epoch = _epoch_unit(times)
     if options.unit:
         unit, reason = options.unit, "from --time-unit"
     elif named := unit_in_name(name):
         unit, reason = named, "as its name says"
     elif since_epoch:
-        unit, reason = since_epoch[0], "since the epoch, judging by its size"
+        unit, reason = since_epoch, "since the epoch, judging by its size"
         if usual and NS_PER_UNIT[unit] > NS_PER_UNIT[usual] and file.layout.name != "lmcache":
             log.warn(
                 f"{name} looks like {_UNIT_NAMES[unit]} since the epoch and is read so, though "
@@ -104,11 +95,27 @@ def _unit(file: Reader, times: Ints) -> str:
     return unit
 
 
+def _epoch_unit(times: Ints) -> str | None:
+    """The unit in which these would be dates of this century, if there is one."""
+    least, most = int(times.min()), int(times.max())
+    for unit in ("s", "ms", "us", "ns"):
+        low, high = (bound // NS_PER_UNIT[unit] for bound in _EPOCH_NS)
+        if most < low or least >= high:
+            continue
+        # One stray 0 must not change the unit of the rest. A long relative trace passes through
+        # these values too, but it has many on the way up.
+        inside = np.count_nonzero((low <= times) & (times < high))
+        on_the_way = np.count_nonzero((low // 1000 < times) & (times < low))
+        if 2 * inside > len(times) and not on_the_way:
+            return unit
+    return None
+
+
 def _fraction_ns(whole: Ints, fraction: Floats, scale: int) -> Ints:
     """Rounded to the digits that a float of that size holds: 1800000000.4 is not ...400000095."""
     precision_ns = np.spacing(np.abs(whole) + 1.0) * scale
     step_ns = 10 ** np.clip(np.ceil(np.log10(precision_ns)), 0, 9)
-    return (np.rint(fraction * scale / step_ns) * step_ns).astype(np.int64)
+    return np.asarray(np.rint(fraction * scale / step_ns) * step_ns, dtype=np.int64)
 
 
 def _origins_ns(file: Reader, scale: int) -> Ints | int:
@@ -122,7 +129,7 @@ def _origins_ns(file: Reader, scale: int) -> Ints | int:
     file.file.log.note("sub-agents' requests are timed from the start of the sub-agent")
     if np.abs(origin).max() * scale >= MAX_TIME_NS / 2:
         raise file.file.error("a sub-agent starts more than 70 years into its conversation")
-    return np.rint(origin * scale).astype(np.int64)
+    return np.asarray(np.rint(origin * scale), dtype=np.int64)
 
 
 def align_clocks(files: Sequence[Reader], log: Log) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 from kvreplay.arrays import Bools, Floats, Ints
 from kvreplay.trace.limits import MAX_TIME_NS, MAX_TOKENS
 from kvreplay.trace.log import shown
-from kvreplay.trace.packing import pack_ints, pack_lists
+from kvreplay.trace.packing import pack_ids, pack_ints
 from kvreplay.trace.pages import Column, Lists, as_list
 from kvreplay.trace.values import (
     EXACT_FLOATS,
@@ -65,11 +65,9 @@ class Field:
                 return Times(np.floor(column).astype(np.int64), column - np.floor(column))
             if column.dtype.kind == "M":
                 ticks = column.view(np.int64)
-                tick_ns = np.timedelta64(1, np.datetime_data(column.dtype)) // np.timedelta64(
-                    1, "ns"
-                )
+                tick_ns = int(np.ones(1, column.dtype).astype("datetime64[ns]").view(np.int64)[0])
                 if ticks.min() >= 0 and ticks.max() < MAX_TIME_NS // tick_ns:
-                    return Times(ticks * int(tick_ns), is_ns=np.ones(len(ticks), dtype=np.bool_))
+                    return Times(ticks * tick_ns, is_ns=np.ones(len(ticks), dtype=np.bool_))
         times = self.each(lambda value: read_time(value, self.decimal_comma), Time(MISSING))
         wholes, fractions, is_ns = zip(*times, strict=True)
         return Times(np.array(wholes, dtype=np.int64), np.array(fractions), np.array(is_ns))
@@ -84,7 +82,7 @@ class Field:
         """A null reads as an empty list."""
         if isinstance(self.column, Lists):
             return self.column
-        packed = pack_lists(as_list(self.column)) or pack_lists(self.each(read_ids, []))
+        packed = pack_ids(as_list(self.column)) or pack_ids(self.each(read_ids, []))
         assert packed is not None
         return Lists(*packed)
 

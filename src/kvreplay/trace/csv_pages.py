@@ -10,7 +10,7 @@ from kvreplay.trace.formats.layout import Record, plain_name
 from kvreplay.trace.limits import MAX_RECORD_BYTES, MAX_TITLE_LINES
 from kvreplay.trace.log import FileLog, counted
 from kvreplay.trace.pages import Column, Page
-from kvreplay.trace.streams import PIECE_BYTES, whole_lines
+from kvreplay.trace.streams import PIECE_BYTES, Lines
 
 DELIMITERS = ",;\t|"
 
@@ -19,14 +19,16 @@ def csv_pages(
     pieces: Iterator[bytes], file: FileLog, is_header: Callable[[Sequence[str]], bool]
 ) -> Iterator[Page]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))
-    line_number = size = 0
+    source = Lines(pieces, file)
+    size = 0
 
     def texts() -> Iterator[str]:
-        nonlocal line_number, size
-        for first, lines in whole_lines(pieces, file):
-            for line_number, line in enumerate(lines, first):  # noqa: B007
+        nonlocal size
+        for block in source.blocks():
+            for line in block.decode(errors="surrogateescape").split("\n")[:-1]:
+                source.number += 1
                 size += len(line)
-                yield line.decode(errors="surrogateescape") + "\n"
+                yield line + "\n"
 
     lines = texts()
     names, delimiter = _find_header((line for line in lines if line.strip()), is_header)
@@ -38,14 +40,14 @@ def csv_pages(
     # A header that names no trace is handed on by itself, to be refused with its names.
     is_trace = is_header(names)
     while is_trace:
-        start = line_number + 1
+        start = source.number
         try:
             row = next(reader, None)
         except csv.Error as error:
             # A quote that was left open has swallowed an unknown number of rows.
-            if line_number > start:
+            if source.number > start + 1:
                 raise file.error(f"a quote is not closed ({error})", start) from None
-            broken.append((line_number, f"not valid CSV: {str(error).partition(' - ')[0]}"))
+            broken.append((start, f"not valid CSV: {str(error).partition(' - ')[0]}"))
             continue
         if row is None:
             break
@@ -53,10 +55,10 @@ def csv_pages(
             continue  # blank, or the header again where files were joined
         if len(row) < width or "".join(row[width:]).strip():
             found = counted(len(row), "field")
-            broken.append((line_number, f"found {found}; the header has {width}"))
+            broken.append((start, f"found {found}; the header has {width}"))
         else:
             rows.append(row)
-            places.append(line_number)
+            places.append(start)
         if size >= PIECE_BYTES:
             yield _page(names, rows, places, broken, delimiter, file)
             rows, places, broken, size = [], [], [], 0

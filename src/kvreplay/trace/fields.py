@@ -117,7 +117,9 @@ class FieldReader:
                 rows[name] = self._span_ns(fields[name])
         if "origin" in fields and "time" in rows:
             fields["origin"].name = "a sub-agent's t"
-            starts = fields["origin"].each(lambda times: [sum(read_time(t)[:2]) for t in times], [])
+            starts: list[list[float]] = fields["origin"].each(
+                lambda times: [sum(read_time(t)[:2]) for t in times], []
+            )
             time = rows["time"] + rows.get("time_fraction", 0.0)
             latest = np.array([start[-1] if start else 0.0 for start in starts])
             rows["origin"] = np.array([sum(start, 0.0) for start in starts])

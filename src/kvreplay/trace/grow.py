@@ -68,7 +68,8 @@ def _shifted(arrival_ns: Ints, family: Ints, generator: np.random.Generator) -> 
     np.maximum.at(last, family, arrival_ns)
     most = min(MAX_SHIFT_NS, end_ns // 10)
     shift = generator.integers(-np.minimum(first, most), np.minimum(end_ns - last, most) + 1)
-    return arrival_ns + shift[family]
+    shifted_ns: Ints = arrival_ns + shift[family]
+    return shifted_ns
 
 
 def _copied_tree(trace: Trace, common_depth: Ints, copies: int) -> tuple[BlockTree, Ints]:

@@ -3,9 +3,8 @@
 import codecs
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache
-from operator import attrgetter
+from collections.abc import Iterator
+from types import FunctionType
 from typing import Any
 
 import msgspec
@@ -14,12 +13,18 @@ import numpy as np
 from kvreplay.trace.formats.layout import Record
 from kvreplay.trace.limits import MAX_RECORD_BYTES
 from kvreplay.trace.log import PER_ITEM, FileLog, shown
-from kvreplay.trace.pages import Page, page_of_records
-from kvreplay.trace.streams import PIECE_BYTES, TOO_LONG, BrokenStream, peek, whole_lines
+from kvreplay.trace.pages import Column, Lists, Page, as_list, page_of_records
+from kvreplay.trace.scanning import scan
+from kvreplay.trace.streams import PIECE_BYTES, TOO_LONG, BrokenStream, Lines, peek
 
 _decode_line = msgspec.json.Decoder(dict).decode
 _decode_at = json.JSONDecoder().raw_decode
 _REFUSALS = (ValueError, msgspec.MsgspecError, RecursionError)
+_PAIR = re.compile(
+    rb'(?P<key> *(?P<mark>[{,]) *"(?P<name>[ !#-\[\]-~]*)" *: *)'
+    rb'(?:(?P<list>\[[\d, ]*\])|"[^"\\\n]*"|[-.\w]+)'
+)
+_LINE_END = re.compile(rb" *} *\r?\n")
 _BETWEEN_OBJECTS = re.compile(r"[\s,\ufeff\x1a\x1e]*")
 _TOO_DEEP = "the JSON is nested too deeply (the limit is about 1,000 levels)"
 
@@ -42,36 +47,52 @@ def _is_an_object_a_line(head: bytes) -> bool:
 
 
 def _line_pages(pieces: Iterator[bytes], file: FileLog) -> Iterator[Page]:
-    names: Sequence[str] = ()
-    for first, lines in whole_lines(pieces, file):
-        page = parse_lines_with_keys(first, lines, tuple(names)) or parse_lines(first, lines)
-        names = page.names
+    lines = Lines(pieces, file)
+    # Interpreted, the scanner is far slower than the parser that it stands in for.
+    can_scan = not isinstance(scan, FunctionType)
+    for block in lines.blocks():
+        if can_scan and (page := scan_lines(lines.number, block)):
+            lines.number += len(page.places)
+        else:
+            texts = block.split(b"\n")[:-1]
+            page = parse_lines(lines.number, texts)
+            lines.number += len(texts)
         yield page
 
 
-def parse_lines_with_keys(first: int, lines: list[bytes], names: tuple[str, ...]) -> Page | None:
-    """Twice as fast as making dicts, but only if each line is an object with just these keys."""
-    try:
-        rows = list(map(_struct_decoder(names), lines))
-    except _REFUSALS:
+def scan_lines(first: int, block: bytes) -> Page | None:
+    """Several times as fast as a parser, but only for lines that are shaped like the first."""
+    befores, names = [], []
+    at = 0
+    while pair := _PAIR.match(block, at):
+        if (pair["mark"] == b"{") != (at == 0):
+            return None
+        is_list = pair["list"] is not None
+        befores.append(block[at - _closes(befores) : pair.end("key") + is_list])
+        names.append(pair["name"].decode())
+        at = pair.end()
+    ending = _LINE_END.match(block, at)
+    if not (names and ending) or len(set(names)) < len(names):
         return None
-
-    def column(name: str) -> list[Any]:
-        return list(map(attrgetter(f"field{names.index(name)}"), rows))
+    scanned = scan(block, befores, block[at - _closes(befores) : ending.end()])
+    if scanned is None:
+        return None
+    columns: dict[str, Column] = {
+        name: Lists(*column) if isinstance(column, tuple) else column
+        for name, column in zip(names, scanned, strict=True)
+    }
+    count = len(scanned[0][1] if isinstance(scanned[0], tuple) else scanned[0])
 
     def records() -> list[Record]:
-        return [dict(zip(names, msgspec.structs.astuple(row), strict=True)) for row in rows]
+        rows = zip(*map(as_list, columns.values()), strict=True)
+        return [dict(zip(names, row, strict=True)) for row in rows]
 
-    return Page(names, np.arange(first, first + len(lines)), column, records)
+    return Page(names, np.arange(first, first + count), columns.__getitem__, records)
 
 
-@lru_cache(maxsize=16)
-def _struct_decoder(names: tuple[str, ...]) -> Callable[[bytes], Any]:
-    fields = {f"field{index}": name for index, name in enumerate(names)}
-    row = msgspec.defstruct(
-        "Row", list(fields), rename=fields, forbid_unknown_fields=True, gc=False
-    )
-    return msgspec.json.Decoder(row).decode
+def _closes(befores: list[bytes]) -> bool:
+    """Whether the last value was a list, whose `]` then counts among the bytes that follow."""
+    return bool(befores) and befores[-1].endswith(b"[")
 
 
 def parse_lines(first: int, lines: list[bytes]) -> Page:

@@ -2,7 +2,7 @@
 
 # Compiled by mypyc.
 
-from typing import Any
+from typing import Any, Final
 
 import numpy as np
 from librt.vecs import append, vec
@@ -10,17 +10,22 @@ from mypy_extensions import i64
 
 from kvreplay.arrays import Ints
 
+# An id from 2^63 up is stored as a negative number. The mask keeps 2^64 − 1 apart from −1.
+LARGE_ID_MASK: Final = 0x5851F42D4C957F2D
+
 
 def pack_ints(values: list[Any]) -> Ints | None:
     """The values, if all are integers that fit a signed 64 bits."""
-    try:
-        return np.array(memoryview(_extend(vec[i64](capacity=len(values)), values)), dtype=np.int64)
-    except (OverflowError, ValueError):
-        return None
+    packed = vec[i64](capacity=len(values))
+    for value in values:
+        if isinstance(value, bool) or not isinstance(value, int) or not -(2**63) <= value < 2**63:
+            return None
+        packed = append(packed, value)
+    return np.array(memoryview(packed), dtype=np.int64)
 
 
-def pack_lists(rows: list[Any]) -> tuple[Ints, Ints] | None:
-    """The items end to end and each row's count, if all rows are lists of such integers."""
+def pack_ids(rows: list[Any]) -> tuple[Ints, Ints] | None:
+    """The ids end to end and each row's count, if all rows are lists of 64-bit integers."""
     counts = vec[i64](capacity=len(rows))
     total: i64 = 0
     for row in rows:
@@ -28,18 +33,16 @@ def pack_lists(rows: list[Any]) -> tuple[Ints, Ints] | None:
             return None
         counts = append(counts, len(row))
         total += len(row)
-    items = vec[i64](capacity=total)
-    try:
-        for row in rows:
-            items = _extend(items, row)
-    except (OverflowError, ValueError):
-        return None
-    return np.array(memoryview(items), dtype=np.int64), np.array(memoryview(counts), dtype=np.int64)
-
-
-def _extend(packed: vec[i64], values: list[Any]) -> vec[i64]:
-    for value in values:
-        if isinstance(value, bool) or not isinstance(value, int):
-            raise ValueError
-        packed = append(packed, value)
-    return packed
+    ids = vec[i64](capacity=total)
+    for row in rows:
+        values: list[object] = row
+        for value in values:
+            if isinstance(value, bool) or not isinstance(value, int):
+                return None
+            if 0 <= value < 2**61 or -(2**63) <= value < 2**63:  # the first test is much cheaper
+                ids = append(ids, value)
+            elif 0 < value < 2**64:
+                ids = append(ids, i64(value - 2**64) ^ LARGE_ID_MASK)
+            else:
+                return None
+    return np.array(memoryview(ids), dtype=np.int64), np.array(memoryview(counts), dtype=np.int64)

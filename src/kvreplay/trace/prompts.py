@@ -92,7 +92,8 @@ def _load_tokenizer(name: str) -> Any:
         with open(path, encoding="utf-8") as file:
             definition = json.load(file)
         # Some tokenizers come set to cut or pad every text to their model's length.
-        return Tokenizer.from_str(json.dumps(definition | {"truncation": None, "padding": None}))
+        whole = Tokenizer.from_str(json.dumps(definition | {"truncation": None, "padding": None}))
+        return whole.compile() if hasattr(whole, "compile") else whole  # needed from tokenizers 1.0
     except Exception as error:  # tokenizers raises plain Exception
         reason = (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
         raise DataError(

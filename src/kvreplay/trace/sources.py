@@ -58,7 +58,7 @@ def _in_directory(directory: str, ignored: list[str]) -> list[File]:
     def refuse(error: OSError) -> None:
         raise DataError(f"{error.filename}: cannot read: {error.strerror}")
 
-    paths = []
+    paths: list[str] = []
     for folder, subfolders, names in os.walk(directory, onerror=refuse):
         # Spark, Hive and editors keep their own files under names like these.
         subfolders[:] = [name for name in subfolders if name[0] not in "._"]

@@ -135,33 +135,39 @@ def _transcode(pieces: Iterator[bytes], encoding: str) -> Iterator[bytes]:
         raise BrokenStream(f"the {encoding.upper()} text is damaged or cut off") from None
 
 
-def whole_lines(pieces: Iterator[bytes], file: FileLog) -> Iterator[tuple[int, list[bytes]]]:
-    """Lists of lines without their line feeds, each with the number of its first line."""
-    number = 1
-    held: list[bytes] = []
-    held_bytes = blank_bytes = 0
-    try:
-        for piece in _at_least(pieces):
-            blank_bytes = blank_bytes + len(piece) if piece.isspace() else 0
-            end = piece.find(b"\n")
-            held_bytes += len(piece) if end < 0 else end
-            if max(held_bytes, blank_bytes) > MAX_RECORD_BYTES:
-                raise file.error(TOO_LONG, number)
-            if end < 0:
-                held.append(piece)
-            elif blank_bytes and not held_bytes:
-                number += piece.count(b"\n")
-            else:
-                *lines, rest = piece.split(b"\n")
-                lines[0] = b"".join([*held, lines[0]])
-                held, held_bytes = [rest], len(rest)
-                yield number, lines
-                number += len(lines)
-    except BrokenStream as error:
-        file.reject(number, str(error))
-        return
-    if held_bytes:
-        yield number, [b"".join(held)]
+class Lines:
+    """Text in blocks of whole lines. Whoever takes a block adds its lines to `number`."""
+
+    def __init__(self, pieces: Iterator[bytes], file: FileLog) -> None:
+        self.pieces = pieces
+        self.file = file
+        self.number = 1  # of the next line
+
+    def blocks(self) -> Iterator[bytes]:
+        """Each ends in a line feed."""
+        held: list[bytes] = []
+        held_bytes = blank_bytes = 0
+        try:
+            for piece in _at_least(self.pieces):
+                blank_bytes = blank_bytes + len(piece) if piece.isspace() else 0
+                end = piece.rfind(b"\n") + 1
+                held_bytes += piece.find(b"\n") if end else len(piece)
+                if max(held_bytes, blank_bytes) > MAX_RECORD_BYTES:
+                    raise self.file.error(TOO_LONG, self.number)
+                if not end:
+                    held.append(piece)
+                elif blank_bytes and not any(map(bytes.strip, held)):
+                    self.number += piece.count(b"\n")
+                    held, held_bytes = [piece[end:]], len(piece) - end
+                else:
+                    block = b"".join([*held, memoryview(piece)[:end]])
+                    held, held_bytes = [piece[end:]], len(piece) - end
+                    yield block
+        except BrokenStream as error:
+            self.file.reject(self.number, str(error))
+            return
+        if held_bytes:
+            yield b"".join([*held, b"\n"])
 
 
 def _at_least(pieces: Iterator[bytes]) -> Iterator[bytes]:

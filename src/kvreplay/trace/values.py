@@ -12,9 +12,8 @@ from xxhash import xxh3_64_intdigest
 
 from kvreplay.trace.limits import MAX_TIME_NS, MAX_TOKENS
 from kvreplay.trace.log import shown
+from kvreplay.trace.packing import LARGE_ID_MASK
 
-# An id from 2^63 up is stored as a negative number. The mask keeps 2^64 − 1 apart from −1.
-LARGE_ID_MASK = 0x5851F42D4C957F2D
 EXACT_FLOATS = 2**53
 
 _NULL_WORDS = {"", "null", "none", "na", "n/a", "\\n"}
