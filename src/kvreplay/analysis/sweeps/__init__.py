@@ -1,0 +1,1 @@
+"""A grid of runs, saved point by point."""
