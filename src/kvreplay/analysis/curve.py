@@ -85,19 +85,7 @@ class Curve:
     @cached_property
     def corners(self) -> "pl.DataFrame":
         """The whole `lru` curve: it is straight between these rows, and flat after the last."""
-        import polars as pl
-
-        blocks, hit_tokens = self._lru.corners
-        traffic, engine = self._scale.traffic, self._scale.engine
-        return pl.DataFrame(
-            {
-                "capacity_blocks": blocks,
-                "capacity_tokens": blocks * traffic.block_size,
-                "capacity_bytes": np.rint(blocks * engine.block_bytes).astype(np.int64),
-                "hit_tokens": hit_tokens,
-                "hit_rate": hit_tokens / traffic.prompt_tokens,
-            }
-        )
+        return self._lru.table(self._scale.engine.block_bytes)
 
 
 def curve(trace: Any, **options: Any) -> Curve:

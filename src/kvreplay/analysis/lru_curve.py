@@ -1,6 +1,7 @@
 """The exact `lru` hits at every capacity, from the stack distances of one pass."""
 
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -8,6 +9,9 @@ from kvreplay.analysis.traffic import Traffic
 from kvreplay.arrays import Ints
 from kvreplay.cache.distances import stack_distances
 from kvreplay.progress import Progress
+
+if TYPE_CHECKING:
+    import polars as pl
 
 
 class LruCurve:
@@ -39,6 +43,21 @@ class LruCurve:
         is_last = np.diff(at[order], append=-1) != 0
         capacities, slopes = at[order][is_last], np.cumsum(change[order])[is_last]
         return capacities, np.concatenate(([0], np.cumsum(slopes[:-1] * np.diff(capacities))))
+
+    def table(self, block_bytes: float) -> "pl.DataFrame":
+        """The corners, in every unit."""
+        import polars as pl
+
+        blocks, hit_tokens = self.corners
+        return pl.DataFrame(
+            {
+                "capacity_blocks": blocks,
+                "capacity_tokens": blocks * self._traffic.block_size,
+                "capacity_bytes": np.rint(blocks * block_bytes).astype(np.int64),
+                "hit_tokens": hit_tokens,
+                "hit_rate": hit_tokens / self._traffic.prompt_tokens,
+            }
+        )
 
     def least_capacity(self, hit_tokens: int) -> int:
         """The fewest blocks that hit so many tokens, which must not pass the ceiling."""

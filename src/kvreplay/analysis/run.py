@@ -167,9 +167,10 @@ def _roofline(traffic: Traffic, engine: Engine, cached: Ints, memory_bound: int)
             median_prompt_tokens=median,
             threshold_tokens=engine.cost.memory_bound_below(median),
         )
-    prefills = len(trace) - traffic.warmup
+    prefills, deployment = len(trace) - traffic.warmup, engine.deployment
     return Roofline(
         ridge=ridge,
+        peak_flops_per_s=deployment.gpus * deployment.gpu.peak_flops_per_s(deployment.dtype),
         prefill=Bounds(compute_bound=prefills - memory_bound, memory_bound=memory_bound),
         decode=Bounds(
             compute_bound=compute_bound_decodes,

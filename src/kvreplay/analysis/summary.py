@@ -60,6 +60,7 @@ class Roofline(Figures, frozen=True, kw_only=True):
     """Each request run alone behind the first cache. Decode needs two output tokens."""
 
     ridge: float
+    peak_flops_per_s: Annotated[float, Meta(description="A replica's, by the datasheet.")]
     prefill: Bounds
     decode: Bounds
     block_blur: BlockBlur | None
