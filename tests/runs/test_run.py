@@ -1,0 +1,225 @@
+import json
+import os
+import pickle
+import subprocess
+import sys
+
+import polars as pl
+import pytest
+
+import kvreplay
+from kvreplay.version import is_compiled
+
+
+def table(*rows):
+    """From (ms, prompt tokens, output tokens) and, if given, 512-token block ids."""
+    names = ["timestamp", "input_length", "output_length", "hash_ids"][: len(rows[0])]
+    return pl.DataFrame(list(rows), schema=names, orient="row")
+
+
+def test_the_readme_command_reports_every_part(cli, demo_path):
+    status, out, _ = cli("run", demo_path, "--cache", "lru:64GB")
+    assert status == 0
+    for part in ("lru:64GB", "1,271", "ceiling", "colocated", "1p7d", "7p1d", "HBM", "host"):
+        assert part in out
+    assert len(out.splitlines()) < 35
+
+
+def test_json_has_the_promised_keys(cli, demo_path):
+    summary = json.loads(cli("run", demo_path, "--json", "--cache", "LRU:64gb").out)
+    hits = {"hit_blocks", "hit_tokens", "hit_rate", "memory_bound_prefills"}
+    assert {"schema_version", "version", "settings", "warnings"} <= summary.keys()
+    trace = {"format", "requests", "skipped", "block_size", "duration_s", "input_tokens"}
+    assert trace | {"output_tokens"} <= summary["trace"].keys()
+    assert hits <= summary["ceiling"].keys()
+    assert hits | {"spec", "capacity_blocks"} <= summary["caches"][0].keys()
+    for phase in ("prefill", "decode"):
+        assert summary["roofline"][phase].keys() == {"compute_bound", "memory_bound"}
+    layout = summary["serving"][0]
+    assert {"layout", "gpus", "router", "completed", "rejected", "overloaded"} <= layout.keys()
+    assert {"hit_rate", "slo_attainment", "goodput_rps", "memory_bound_prefills"} <= layout.keys()
+    for latency in ("ttft_ms", "tpot_ms", "e2e_ms"):
+        assert layout[latency].keys() == {"mean", "p50", "p90", "p99"}
+    assert summary == kvreplay.run(demo_path, cache="LRU:64gb").to_dict()
+
+
+def test_the_resolved_settings_give_the_same_run(demo_path):
+    first = kvreplay.run(demo_path, gpus=4, tier="ssd:1TB:7GB/s", ttl="5min").to_dict()
+    again = kvreplay.run(demo_path, **first["settings"]).to_dict()
+    for key in ("settings", "caches", "serving"):
+        assert again[key] == first[key]
+
+
+def test_the_frames_agree_with_the_summary(demo):
+    result = kvreplay.run(demo, layout=["colocated", "2p6d"], warmup=0.25, speedup=4)
+    summary, requests = result.to_dict(), result.requests.filter(~pl.col("warmup"))
+    assert len(requests) == summary["trace"]["measured_requests"]
+    assert requests["cached_tokens"].sum() == summary["caches"][0]["hit_tokens"]
+    for phase in ("prefill", "decode"):
+        bound = (requests[f"{phase}_bound"] == "memory").sum()
+        assert bound == summary["roofline"][phase]["memory_bound"]
+    for layout in summary["serving"]:
+        joined = requests.join(result.latencies[layout["layout"]], on="request")
+        assert joined["hit_tokens"].sum() == layout["hit_tokens"]
+        met = (pl.col("ttft_ms") <= 2000) & (pl.col("tpot_ms").fill_null(0) <= 50)
+        assert joined.select(met.mean()).item() == pytest.approx(layout["slo_attainment"])
+        for latency in ("ttft_ms", "tpot_ms", "e2e_ms"):
+            assert joined[latency].quantile(0.9, "linear") == pytest.approx(layout[latency]["p90"])
+
+
+@pytest.mark.parametrize("model", ["qwen3-coder-30b-a3b", "gpt-oss-20b", "qwen3.5-35b-a3b"])
+@pytest.mark.parametrize("cost", ["calibrated", "roofline"])
+def test_a_lone_request_takes_what_the_cost_model_says(model, cost):
+    result = kvreplay.run(table((0, 20_000, 300)), layout="colocated", model=model, cost=cost)
+    alone, served = (
+        result.requests.row(0, named=True),
+        result.latencies["colocated"].row(0, named=True),
+    )
+    front_end_ms = result.summary.serving[0].latency_shares.front_end * served["e2e_ms"]
+    assert served["ttft_ms"] - front_end_ms == pytest.approx(1000 * alone["prefill_s"], rel=1e-9)
+    # The clock rounds the time for a token of context to a picosecond.
+    decode_ms = served["e2e_ms"] - served["ttft_ms"]
+    assert decode_ms == pytest.approx(1000 * alone["decode_s"], rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"router": "round-robin", "cache": "lru:4GB"},
+        {"speedup": 30, "warmup": 0.4, "kv_pool": "3GB", "tier": "ssd:20GB:1GB/s:shared"},
+        {"partial_blocks": True, "layout": ["conditional"], "ttl": "10s", "gpus": 3},
+    ],
+)
+def test_the_parts_add_up(demo, options):
+    summary = kvreplay.run(demo, **options).to_dict()
+    for layout in summary["serving"]:
+        lost = layout["lost_tokens"]
+        assert layout["hit_tokens"] + sum(lost.values()) == summary["ceiling"]["hit_tokens"]
+        assert min(lost["routing"], lost["capacity"], lost["rejected"]) >= 0
+        assert sum(layout["hit_tokens_by_tier"].values()) == layout["hit_tokens"]
+        assert sum(layout["latency_shares"].values()) == pytest.approx(1)
+        assert layout["completed"] + layout["rejected"] == summary["trace"]["measured_requests"]
+
+
+def test_a_size_past_hbm_is_host_memory_and_infinite_loses_nothing_to_capacity(demo):
+    def layout(cache):
+        return kvreplay.run(demo, cache=cache, kv_pool="8GB", gpus=1, layout="colocated").to_dict()
+
+    spilled, endless = layout("lru:20GB"), layout("infinite")["serving"][0]
+    stores = spilled["serving"][0]["pools"][0]["stores"]
+    assert [store["name"] for store in stores] == ["hbm", "host"]
+    assert sum(s["capacity_blocks"] for s in stores) == spilled["caches"][0]["capacity_blocks"]
+    assert spilled["serving"][0]["hit_tokens_by_tier"]["host"] > 0
+    assert endless["lost_tokens"]["capacity"] == 0
+    assert endless["latency_shares"]["transfer"] == 0
+
+
+def test_prefill_and_decode_can_have_their_own_tp(demo):
+    layouts = kvreplay.run(demo, layout="pd", prefill_tp=2, cache="lru:64GB").summary.serving
+    assert [layout.layout for layout in layouts] == ["1p6d", "2p4d", "3p2d"]
+    assert [(pool.tp, pool.gpus) for pool in layouts[0].pools] == [(2, 2), (1, 6)]
+
+
+def test_a_trace_without_ids_has_no_hit_rate():
+    summary = kvreplay.run(table((0, 100, 5), (10, 100, 1)), layout="colocated").to_dict()
+    rates = [
+        part["hit_rate"] for part in (summary["ceiling"], *summary["caches"], *summary["serving"])
+    ]
+    assert rates == [None] * 3
+    assert summary["serving"][0]["completed"] == 2
+
+
+@pytest.mark.parametrize(
+    ("options", "warning"),
+    [
+        ({"gpus": 1}, "PD is skipped: it needs two replicas, which is --gpus 2"),
+        ({"layout": "1p1d"}, "of the 8 GPUs, 1p1d uses 2"),
+        ({"layout": "colocated", "speedup": 0.01}, "raise --speedup"),
+        ({"layout": "colocated", "gpus": 1, "speedup": 20}, "overloaded: colocated"),
+        ({"layout": "colocated", "model": "llama-2-7b"}, "pass the model's context of 4,096"),
+        ({"layout": "colocated", "kv_pool": "1GB"}, "can never fit a replica's KV pool"),
+        ({"layout": "none", "cache": "lru:1MB"}, "holds no whole block"),
+    ],
+)
+def test_what_makes_the_figures_doubtful_is_warned_of(demo, options, warning):
+    assert warning in " ".join(kvreplay.run(demo, **options).summary.warnings)
+
+
+def test_a_layout_that_rejects_everything_has_no_figures_and_no_verdict(cli, tmp_path):
+    table((0, 5000, 5)).write_ndjson(path := tmp_path / "long.jsonl")
+    summary = kvreplay.run(path, model="llama-2-7b").to_dict()
+    assert summary["verdict"]["layout"] is None
+    assert summary["serving"][0]["ttft_ms"]["p50"] is None
+    assert cli("run", path, "--model", "llama-2-7b", "--details").status == 0
+
+
+def test_the_layout_that_keeps_up_is_better(demo):
+    summary = kvreplay.run(demo, layout=["1p7d", "colocated"], speedup=4).summary
+    assert summary.verdict.sentence.startswith("colocated is better: it keeps up, whereas 1p7d")
+
+
+@pytest.mark.parametrize(
+    ("flags", "status", "message"),
+    [
+        ("--cache lur", 2, "Did you mean 'lru'?"),
+        ("--cache lru:64", 2, "expected a size"),
+        ("--cache infinite:1GB", 2, "takes no size"),
+        ("--cache optimal", 2, "replay only"),
+        ("--layout 0p8d", 2, "unknown --layout"),
+        ("--layout none --layout pd", 2, "cannot go with"),
+        ("--warmup 1", 2, "--warmup"),
+        ("--speedup nan", 2, "--speedup"),
+        ("--link 50", 2, "--link"),
+        ("--tier ssd:1TB", 2, "NAME:SIZE:BANDWIDTH"),
+        ("--tier a:1TB:1GB/s:shared --tier b:1TB:1GB/s", 2, "put b before a"),
+        ("--tier host:1TB --cache lru:1TB", 2, "already spills"),
+        ("--scheduler orca", 2, "unknown --scheduler"),
+        ("--layout 8p8d", 1, "needs 16 GPUs"),
+        ("--layout pd --gpus 1", 1, "needs 2 GPUs"),
+        ("--model llama-3.1-70b --tp 1", 1, "--tp 2 would hold them"),
+        ("--speedup 0.00001", 1, "clock stops at 100"),
+    ],
+)
+def test_a_bad_option_gets_one_message(cli, demo_path, flags, status, message):
+    outcome = cli("run", demo_path, *flags.split())
+    assert (outcome.status, outcome.out) == (status, "")
+    assert message in outcome.err
+
+
+def test_a_replay_with_a_size_needs_no_fit(demo):
+    summary = kvreplay.run(
+        demo, model="llama-3.1-70b", tp=1, layout="none", cache="lru:64GB"
+    ).summary
+    assert (summary.serving, summary.verdict) == ([], None)
+
+
+def test_the_library_prints_nothing_and_its_result_pickles(demo, capsys):
+    result = kvreplay.run(demo, gpus=1)
+    copy = pickle.loads(pickle.dumps(result))
+    assert copy.latencies["colocated"].equals(result.latencies["colocated"])
+    assert capsys.readouterr() == ("", "")
+    with pytest.raises(kvreplay.UsageError, match="Did you mean 'router'"):
+        kvreplay.run(demo, routr="random")
+
+
+BUSY = "--json --speedup 10 --gpus 3 --kv-pool 6GB --cache s3fifo:9GB --cache optimal:2GB"
+
+
+def run_apart(demo_path, **environment):
+    def output(*flags):
+        command = [sys.executable, "-m", "kvreplay", *flags]
+        return subprocess.check_output(command, env=os.environ | environment)
+
+    return output("--version"), output("run", demo_path, *BUSY.split())
+
+
+def test_two_runs_give_the_same_bytes(demo_path):
+    assert run_apart(demo_path, PYTHONHASHSEED="1") == run_apart(demo_path, PYTHONHASHSEED="2")
+
+
+@pytest.mark.skipif(not is_compiled(), reason="this build is interpreted")
+def test_the_compiled_and_interpreted_builds_agree(root, demo_path):
+    compiled, interpreted = run_apart(demo_path), run_apart(demo_path, PYTHONPATH=str(root / "src"))
+    assert b"(compiled)" in compiled[0]
+    assert b"(interpreted)" in interpreted[0]
+    assert compiled[1] == interpreted[1]
