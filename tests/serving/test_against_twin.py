@@ -2,7 +2,7 @@ import random
 from itertools import pairwise
 
 import numpy as np
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from kvreplay.serving.histogram import Histogram, middle
@@ -44,6 +44,7 @@ def check(seed):
 
 @settings(max_examples=600)
 @given(st.integers(0, 2**32))
+@example(119)  # a write-through tier spills into the next
 def test_the_simulator_equals_the_step_by_step_twin_to_the_tick(seed):
     check(seed)
 

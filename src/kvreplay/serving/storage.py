@@ -69,6 +69,8 @@ class Storage:
     def write_through(self, job: Job) -> None:
         for level in self.levels:
             if level.write_through:
+                # Discarded first, or writing the tail could evict the head to the next tier.
+                self._each_run(job, level.tier, write=False)
                 self._each_run(job, level.tier, write=True)
 
     def _each_run(self, job: Job, tier: Tier, write: bool) -> None:
