@@ -1,0 +1,42 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+SOURCES := pyproject.toml setup.py $(shell find src/kvreplay -type f -not -name '*.pyc')
+
+.PHONY: demo test lint bench schemas clean
+
+demo: $(VENV)/installed
+	$(BIN)/kvreplay run traces/w600.jsonl --cache lru:64GB
+
+test: $(VENV)/dev
+	$(BIN)/python -m pytest -n 2
+
+lint: $(VENV)/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict src
+
+bench: $(VENV)/installed
+	$(BIN)/python benchmarks/run.py
+
+schemas: $(VENV)/installed
+	$(BIN)/python schemas/generate.py
+
+clean:
+	rm -rf $(VENV) benchmarks/data
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+# Not an editable install: the tests and the demo run the compiled package, as users do.
+$(VENV)/installed: $(SOURCES) | $(BIN)/python
+	$(BIN)/python -m pip install --quiet .
+	touch $@
+
+$(VENV)/tools: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --upgrade 'pip>=25.1'
+	$(BIN)/python -m pip install --quiet --group dev
+	touch $@
+
+$(VENV)/dev: $(VENV)/tools $(VENV)/installed
+	touch $@
