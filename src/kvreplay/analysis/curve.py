@@ -102,7 +102,7 @@ def curve_with(source: Any, options: dict[str, Any], progress: Progress = ignore
     shared = {name: value for name, value in options.items() if name not in own.to_dict()}
     settings = Settings.take(shared | {"cache": others})
     deployment = deploy(settings.hardware)
-    traffic = Traffic(load(source, settings.trace, progress), settings.replay)
+    traffic = Traffic(load(source, settings.trace, progress), settings.replay, settings.trace.seed)
     if traffic.trace.block_size is None:
         raise DataError("the trace has no block ids, so its hit rate is unknown at any capacity")
     engine = Engine(deployment, settings, traffic.block_size)

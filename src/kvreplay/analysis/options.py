@@ -35,6 +35,9 @@ class ReplayOptions(Options, frozen=True, kw_only=True):
     speedup: Annotated[
         float, Meta(ge=1e-6, le=1e12, description="Compress arrivals and think times this much.")
     ] = 1.0
+    growth: Annotated[
+        float, Meta(gt=0, description="This many times the conversations, by copying them.")
+    ] = 1.0
 
     def __post_init__(self) -> None:
         if not self.cache:

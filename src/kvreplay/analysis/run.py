@@ -55,7 +55,7 @@ def run_with(
     deployment = deploy(settings.hardware, serving.gpus)
     if simulates:
         deployment.pool_blocks(1)  # an impossible deployment fails before a long read
-    traffic = Traffic(load(source, settings.trace, progress), settings.replay)
+    traffic = Traffic(load(source, settings.trace, progress), settings.replay, settings.trace.seed)
     cluster = Cluster(deployment, settings, traffic.block_size)
     engine = cluster.colocated
     layouts: list[Layout] = []

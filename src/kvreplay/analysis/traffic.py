@@ -15,6 +15,7 @@ from kvreplay.plugins import Plugin
 from kvreplay.progress import Progress
 from kvreplay.serving.clock import DAY, LAST_TICK, TICKS_PER_S
 from kvreplay.serving.spec import Workload
+from kvreplay.trace.grow import grow
 from kvreplay.trace.model import NONE, Trace
 from kvreplay.trace.reuse import ceiling_blocks
 
@@ -22,8 +23,8 @@ ENGINE_BLOCK_SIZE = 16  # for a trace without ids
 
 
 class Traffic:
-    def __init__(self, trace: Trace, options: ReplayOptions) -> None:
-        self.trace = trace
+    def __init__(self, trace: Trace, options: ReplayOptions, seed: int = 0) -> None:
+        self.trace = trace = grow(trace, options.growth, seed)
         self.options = options
         self.block_size = trace.block_size or ENGINE_BLOCK_SIZE
         # Rounded first, so that 0.29 of 100 is 29.
