@@ -16,10 +16,26 @@ BIG_COPIES = 84
 TICK_MS = 3000  # of the conversation trace's clock
 
 
-def big_jsonl(copies: int = BIG_COPIES) -> Path:
+def big_jsonl(copies: int = BIG_COPIES, output_scale: int = 1) -> Path:
     """BIG: the conversation trace over and over, with ids and times shifted."""
     rows = (row for copy in _copies(copies) for row in copy)
-    return _write_lines(DATA / f"big{copies}.jsonl", rows)
+    if output_scale == 1:
+        return _write_lines(DATA / f"big{copies}.jsonl", rows)
+    longer = (row | {"output_length": row["output_length"] * output_scale} for row in rows)
+    return _write_lines(DATA / f"big{copies}x{output_scale}.jsonl", longer)
+
+
+def big_flat() -> Path:
+    """BIG's block references in libCacheSim's binary form: time, id, size and next use."""
+    import numpy as np
+
+    path = DATA / "big.oracleGeneral"
+    if not path.exists():
+        with whole_file(path) as temporary, temporary.open("wb") as file:
+            for copy in _copies(BIG_COPIES):
+                blocks = [(0, block, 1, -1) for row in copy for block in row["hash_ids"]]
+                file.write(np.array(blocks, dtype="<u4,<u8,<u4,<i8").tobytes())
+    return path
 
 
 def big_parquet(copies: int = BIG_COPIES) -> Path:

@@ -1,0 +1,120 @@
+"""What is timed, against what, and the limit on each ratio."""
+
+import shutil
+import sys
+from collections.abc import Callable
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import NamedTuple
+
+import big
+
+YARDSTICK = "yardstick"
+LOADS_EACH_LINE = "import json, sys\nfor line in open(sys.argv[1]): json.loads(line)"
+LIBCACHESIM = """import sys, libcachesim as lcs
+reader = lcs.TraceReader(sys.argv[1], lcs.TraceType.ORACLE_GENERAL_TRACE)
+print(lcs.LRU(1271, hashpower=16).process_trace(reader))"""
+
+REPLAY = "--cache lru:64GB --layout none"
+LLAMA = "--model llama-3.1-8b --gpu h100 --max-seqs 256"
+COLOCATED = f"{LLAMA} --layout colocated"
+
+
+class Case(NamedTuple):
+    name: str
+    program: tuple[str, ...]
+    trace: Callable[[], Path] | Path | None
+    flags: str = ""
+    most: float | None = None
+    most_mb: float | None = None
+    against: str = YARDSTICK
+    once: bool = False
+
+    def command(self) -> list[str]:
+        """Builds the trace if need be."""
+        trace = self.trace() if callable(self.trace) else self.trace
+        return [*self.program, *([str(trace)] if trace else []), *self.flags.split()]
+
+
+def all_cases() -> list[Case]:
+    kvreplay = (sys.executable, "-m", "kvreplay")
+    run, talk, whole = (*kvreplay, "run"), big.CONVERSATION, big.big_jsonl
+    quarter = partial(big.big_jsonl, 21)
+    on_64, on_256 = f"{COLOCATED} --gpus 64 --speedup 4", f"{COLOCATED} --gpus 256 --speedup 32"
+    flood = f"{COLOCATED} --gpus 1 --speedup 1e9"
+    plugin = f"{COLOCATED} --router examples.least_prefill.LeastPrefill"
+
+    def pair(base: Case, name: str, most: float, **changes) -> list[Case]:
+        changes = {"most_mb": None} | changes
+        return [base, base._replace(name=name, most=most, against=base.name, **changes)]
+
+    return [
+        Case(YARDSTICK, (sys.executable, "-c", LOADS_EACH_LINE), whole),
+        *pair(
+            Case("BIG JSONL, replay", run, whole, REPLAY, 0.8, 500),
+            "10 × BIG, replay",
+            12,
+            trace=partial(big.big_jsonl, 840),
+            once=True,
+        ),
+        Case("BIG Parquet, replay", run, big.big_parquet, REPLAY, 0.4),
+        *pair(
+            Case("conversation, colocated", run, talk, COLOCATED, 0.15),
+            "the same in 16-token blocks",
+            2,
+            trace=big.conversation_16,
+        ),
+        Case("conversation, 6p2d", run, talk, f"{LLAMA} --layout 6p2d", 0.15),
+        *pair(
+            Case("BIG, colocated", run, whole, COLOCATED, 1.6, 600),
+            "10 × BIG, colocated",
+            12,
+            trace=partial(big.big_jsonl, 840),
+            once=True,
+        ),
+        Case("BIG, a Python router", run, whole, plugin, 2, against="BIG, colocated"),
+        Case("the README's command", run, Path("traces/w600.jsonl"), "--cache lru:64GB", 0.2),
+        Case("--help", kvreplay, None, "--help", 0.06),
+        Case("BIG, curve", (*kvreplay, "curve"), whole, "", 1.5),
+        Case("conversation, plan", (*kvreplay, "plan"), talk, f"{LLAMA} --gpus 32", 6),
+        *pair(
+            Case("64 replicas", run, quarter, on_64),
+            "64 replicas, outputs × 10",
+            2,
+            trace=partial(big.big_jsonl, 21, output_scale=10),
+        ),
+        *pair(
+            Case("256 replicas, round-robin", run, quarter, f"{on_256} --router round-robin"),
+            "256 replicas, kv-aware",
+            3,
+            flags=on_256,
+        ),
+        # Twice the size: a quadratic step would take four times as long.
+        *pair(
+            Case(
+                "agents, 50M blocks", run, partial(big.weka_tiled, 50 * 10**6), "--layout colocated"
+            ),
+            "agents, 100M blocks",
+            2.4,
+            trace=big.weka_tiled,
+        ),
+        *pair(
+            Case("120,000 waiting", run, partial(big.big_jsonl, 10), flood),
+            "240,000 waiting",
+            2.4,
+            trace=partial(big.big_jsonl, 20),
+        ),
+        *_peers(),
+    ]
+
+
+def _peers() -> list[Case]:
+    peers = []
+    if program := shutil.which("kvcache-simulator"):
+        flags = "--model qwen3-32b --block-size 512 --budgets-gib 159 --policies lru --no-progress"
+        command = (program, "run", "--trace")
+        peers.append(Case("peer: kvcache-simulator", command, big.big_jsonl, flags, once=True))
+    if find_spec("libcachesim"):
+        peers.append(Case("peer: libcachesim", (sys.executable, "-c", LIBCACHESIM), big.big_flat))
+    return peers
