@@ -1,0 +1,40 @@
+"""Writes the JSON Schemas beside this file, from the structs that read and write each format."""
+
+import json
+from pathlib import Path
+
+import msgspec
+
+from kvreplay.analysis.curve import CurveSummary
+from kvreplay.analysis.planning.summary import PlanSummary
+from kvreplay.analysis.summary import Summary
+from kvreplay.analysis.sweeps.file import SweepFile
+from kvreplay.analysis.sweeps.summary import SweepSummary
+from kvreplay.cost.gpu import Gpu
+from kvreplay.cost.model import Model
+from kvreplay.files import write_whole
+from kvreplay.probe.result import Probe
+from kvreplay.trace.row import TraceRow
+
+STRUCTS = {
+    "trace-row": TraceRow,
+    "model": Model,
+    "gpu": Gpu,
+    "sweep": SweepFile,
+    "probe": Probe,
+    "summary": Summary,
+    "curve-summary": CurveSummary,
+    "plan-summary": PlanSummary,
+    "sweep-summary": SweepSummary,
+}
+
+
+def schema_of(struct: type) -> dict:
+    dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
+    return json.loads(msgspec.json.encode(dialect | msgspec.json.schema(struct)))
+
+
+if __name__ == "__main__":
+    for name, struct in STRUCTS.items():
+        text = json.dumps(schema_of(struct), indent=2, ensure_ascii=False) + "\n"
+        write_whole(Path(__file__).with_name(f"{name}.schema.json"), text)
