@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from kvreplay.analysis.result import Result
     from kvreplay.analysis.run import run
     from kvreplay.cache.prefix_cache import PrefixCache
+    from kvreplay.report.out import save
     from kvreplay.trace.model import Trace
     from kvreplay.trace.read import read_trace
 
@@ -49,6 +50,7 @@ __all__ = [
     "curve",
     "read_trace",
     "run",
+    "save",
 ]
 
 _HOMES = {
@@ -59,6 +61,7 @@ _HOMES = {
     "curve": "analysis.curve",
     "read_trace": "trace.read",
     "run": "analysis.run",
+    "save": "report.out",
 }
 
 

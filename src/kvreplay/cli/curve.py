@@ -17,7 +17,8 @@ def command(
     traces: TracePaths,
     as_json: JsonFlag = False,
     out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Save the summary and the whole curve.")
+        Path | None,
+        typer.Option(metavar="DIR", help="Save report.html, the summary and the whole curve."),
     ] = None,
     **options: Any,
 ) -> None:
@@ -29,12 +30,14 @@ def command(
     from kvreplay.progress import ignore_progress
     from kvreplay.report.curve import curve_report
 
-    with progress_bar() as progress:
-        curve = curve_with(traces, options, progress or ignore_progress)
-    if out is not None:
-        from kvreplay.report.saved import save_curve
+    with progress_bar() as bar:
+        progress = bar or ignore_progress
+        if out is None:
+            curve = curve_with(traces, options, progress)
+        else:
+            from kvreplay.report.out import curve_and_save
 
-        save_curve(curve, out)
+            curve = curve_and_save(traces, options, out, progress)
     warn(curve.summary.warnings)
     if as_json:
         show_json(curve.to_dict())

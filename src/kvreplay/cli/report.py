@@ -1,0 +1,22 @@
+"""`kvreplay report`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kvreplay.report.console import printable
+
+
+def command(
+    folder: Annotated[
+        Path, typer.Argument(metavar="DIR", help="The --out of a run, curve, plan or sweep.")
+    ],
+) -> None:
+    """Draw report.html again from saved results, without the trace.
+
+    Example: kvreplay report reports/w600
+    """
+    from kvreplay.report.html.page import write_report
+
+    print(printable(str(write_report(folder))))

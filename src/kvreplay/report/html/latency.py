@@ -1,0 +1,151 @@
+"""A run's sections on latency: how it is spread, and how load moves over time."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import polars as pl
+
+from kvreplay.analysis.chart_data import mean_open, quantiles, time_edges
+from kvreplay.analysis.summary import Serving, Summary
+from kvreplay.analysis.verdict import merit
+from kvreplay.arrays import Floats
+from kvreplay.report.charts import BLUE, GREEN, GREY, INK, ORANGE
+from kvreplay.report.html import plots, words
+from kvreplay.report.html.parts import Figure, Key, Section
+
+LATENCY_COLUMNS = (
+    *("layout", "request", "sent_s", "rejected", "met_slo"),
+    *("queue_ms", "ttft_ms", "tpot_ms", "e2e_ms"),
+)
+
+
+def _featured(layouts: Sequence[Serving]) -> dict[str, str]:
+    """The colours of the best layout of each kind, the best first."""
+    colors: dict[str, str] = {}
+    for layout in sorted(layouts, key=merit):
+        is_conditional = layout.layout.endswith("conditional")
+        color = BLUE if len(layout.pools) == 1 else GREEN if is_conditional else ORANGE
+        if color not in colors.values():
+            colors[layout.layout] = color
+    return colors
+
+
+def latency_section(summary: Summary, layouts: list[Serving], latencies: pl.DataFrame) -> Section:
+    best, colors = min(layouts, key=merit), _featured(layouts)
+    warmup = summary.trace.requests - summary.trace.measured_requests
+    names = [*colors, *(layout.layout for layout in layouts if layout.layout not in colors)]
+    spreads: dict[str, list[plots.Series]] = {"ttft": [], "tpot": []}
+    for name in names:
+        rows = latencies.filter(pl.col("layout") == name, pl.col("request") >= warmup)
+        label, color = (name, colors[name]) if name in colors else ("other splits", plots.PALE)
+        for measure, series in spreads.items():
+            found = quantiles(rows[f"{measure}_ms"].drop_nulls().to_numpy()).filter(
+                pl.col("value") > 0
+            )
+            if found.height:
+                series.append(
+                    plots.Series(label, color, *(found[c].to_list() for c in ("value", "share")))
+                )
+    titles = {"ttft": "Time to first token (TTFT)", "tpot": "Time for each later token (TPOT)"}
+    figures = [
+        _distribution(titles[measure], series, words.slo_limit_ms(summary.settings, measure))
+        for measure, series in spreads.items()
+        if series
+    ]
+    finding = (
+        f"With {best.layout}, half of the requests served get a first token within "
+        f"{words.latency(best.ttft_ms.p50)} and 99% within {words.latency(best.ttft_ms.p99)}. "
+        f"Nine in ten are complete within {words.latency(best.e2e_ms.p90)}."
+    )
+    return Section("How long do requests wait?", finding, figures)
+
+
+def _distribution(title: str, series: list[plots.Series], limit_ms: float) -> Figure:
+    ends = [end for each in series for end in (each.x[0], each.x[-1])]
+    is_near = limit_ms <= 100 * max(ends)  # else the limit would squeeze the lines into a corner
+    x = plots.log_axis(None, ends + [limit_ms] * is_near, plots.MILLISECONDS)
+    y = plots.share_axis("Requests within this time")
+    layers = [plots.limit(limit_ms, x)] * is_near + [plots.lines(series, x, y)]
+    limit = [Key(f"SLO, {words.latency(limit_ms)}", INK, "dash")] * is_near
+    return Figure(title, plots.panel(*layers), [*plots.line_keys(series), *limit])
+
+
+def load_section(summary: Summary, layouts: list[Serving], latencies: pl.DataFrame) -> Section:
+    colors = _featured(layouts)
+    runs = {name: latencies.filter(pl.col("layout") == name) for name in colors}
+    last_s = (pl.col("sent_s") + pl.col("e2e_ms").fill_null(0) / 1000).max()
+    edges = time_edges(max(run.select(last_s).item() for run in runs.values()))
+
+    def over_time(measure: Callable[[pl.DataFrame, Floats], Floats]) -> list[plots.Series]:
+        return [
+            _steps(name, colors[name], edges, measure(run, edges)) for name, run in runs.items()
+        ]
+
+    arrivals, in_flight, waiting = over_time(_arrivals), over_time(_in_flight), over_time(_waiting)
+    if all(each.y == arrivals[0].y for each in arrivals):  # but for a closed loop
+        arrivals = [arrivals[0]._replace(label="every layout", color=GREY)]
+    peak_rate, peak_open, peak_waiting = (
+        words.amount(round(_peak(series[:1]), 3)) for series in (arrivals, in_flight, waiting)
+    )
+    finding = (
+        f"Averaged over {words.duration(float(edges[1]))}, arrivals peak at {peak_rate} a second. "
+        f"With {next(iter(colors))}, requests in flight peak at {peak_open}, and those waiting in "
+        f"a queue at {peak_waiting}."
+    )
+    if summary.trace.measured_requests < summary.trace.requests:
+        finding += " These charts include the warm-up."
+    # Each axis reaches some way up, so that a trifle does not fill its chart.
+    figures = [
+        _time_figure("Requests arriving a second", arrivals, 0.0),
+        _time_figure("Requests in flight", in_flight, 1.0),
+        _time_figure("Requests waiting in a queue", waiting, 1.0),
+        _time_figure("Arrivals that miss the SLO", over_time(_missing), 0.1, plots.SHARE),
+    ]
+    return Section("Does it keep up?", finding, figures)
+
+
+def _arrivals(run: pl.DataFrame, edges: Floats) -> Floats:
+    rates: Floats = np.histogram(run["sent_s"].to_numpy(), edges)[0] / np.diff(edges)
+    return rates
+
+
+def _in_flight(run: pl.DataFrame, edges: Floats) -> Floats:
+    return _open_for(run, "e2e_ms", edges)
+
+
+def _waiting(run: pl.DataFrame, edges: Floats) -> Floats:
+    return _open_for(run, "queue_ms", edges)
+
+
+def _open_for(run: pl.DataFrame, column: str, edges: Floats) -> Floats:
+    served = run.filter(pl.col(column) > 0)
+    sent_s = served["sent_s"].to_numpy()
+    return mean_open(sent_s, sent_s + served[column].to_numpy() / 1000, edges)
+
+
+def _missing(run: pl.DataFrame, edges: Floats) -> Floats:
+    sent_s = run["sent_s"].to_numpy()
+    sent, missed = (np.histogram(s, edges)[0] for s in (sent_s, sent_s[~run["met_slo"].to_numpy()]))
+    return np.where(sent > 0, missed / np.maximum(sent, 1), np.nan)
+
+
+def _steps(name: str, color: str, edges: Floats, values: Floats) -> plots.Series:
+    """Each value holds for the whole of its bin. An unknown one leaves a gap."""
+    heights = [None if np.isnan(value) else value for value in np.repeat(values, 2).tolist()]
+    return plots.Series(name, color, np.repeat(edges, 2)[1:-1].tolist(), heights)
+
+
+def _peak(series: Sequence[plots.Series]) -> float:
+    return max((value or 0.0 for each in series for value in each.y), default=0.0)
+
+
+def _time_figure(
+    title: str, series: list[plots.Series], least_top: float, labels: str = plots.NUMBER
+) -> Figure:
+    end_s, units = series[0].x[-1], (("Hours", 3600), ("Minutes", 60))
+    unit, length = next((each for each in units if end_s >= 4 * each[1]), ("Seconds", 1))
+    x = plots.linear_axis(f"{unit} from the first arrival", end_s / length, nice=False)
+    y = plots.linear_axis(None, max(_peak(series), least_top), labels)
+    scaled = [each._replace(x=[time / length for time in each.x]) for each in series]
+    chart = plots.panel(plots.lines(scaled, x, y, strokeWidth=1.5), height=150)
+    return Figure(title, chart, plots.line_keys(series))

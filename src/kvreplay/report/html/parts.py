@@ -1,0 +1,78 @@
+"""What a page is made of. Every string here is plain text, which the template escapes."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from kvreplay.report.charts import Chart
+
+
+class Tile(NamedTuple):
+    """A headline figure."""
+
+    label: str
+    value: str
+    note: str = ""
+
+
+class Key(NamedTuple):
+    """An entry of a legend. Legends are HTML, so that they wrap on a narrow screen."""
+
+    label: str
+    color: str
+    shape: Literal["line", "dash", "dot", "ring", "box"] = "box"
+
+
+class Figure(NamedTuple):
+    title: str
+    chart: Chart
+    legend: Sequence[Key] = ()
+    caption: str = ""
+
+
+class Meter(NamedTuple):
+    """A cell with a bar beside its text."""
+
+    text: str
+    fraction: float
+
+
+class Row(NamedTuple):
+    cells: Sequence[str | Meter]
+    tag: str = ""  # a word beside the first cell
+    tone: Literal["", "good", "bad"] = ""
+
+
+class Table(NamedTuple):
+    """The first `labels` columns are words, and the others figures."""
+
+    header: Sequence[str]
+    rows: Sequence[Row]
+    caption: str = ""
+    labels: int = 1
+
+
+class Section(NamedTuple):
+    """A question, its answer in words, and the evidence."""
+
+    title: str
+    finding: str
+    figures: Sequence[Figure] = ()
+    tables: Sequence[Table] = ()
+
+
+class Command(NamedTuple):
+    purpose: str
+    line: str
+
+
+class Page(NamedTuple):
+    kind: str
+    answer: str  # its first sentence is the headline
+    subject: str
+    tiles: Sequence[Tile]
+    warnings: Sequence[str]
+    sections: Sequence[Section]
+    assumptions: Sequence[tuple[str, str]]
+    commands: Sequence[Command]
+    settings: Sequence[tuple[str, str]]
+    version: str

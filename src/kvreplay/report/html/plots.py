@@ -1,0 +1,197 @@
+"""The few kinds of chart that the pages share.
+
+Every chart has one width, which the page scales to its column. Text from a user enters a chart as
+data only, never as a field's name or part of an expression.
+"""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import altair as alt
+import polars as pl
+
+from kvreplay.report.charts import GREY, INK, Chart
+from kvreplay.report.console import printable
+from kvreplay.report.html.parts import Figure, Key
+
+PALE = "#c3c9d1"
+_WIDTH, _HEIGHT, _BAR_PITCH = 400, 236, 22
+
+# How an axis writes its ticks.
+NUMBER = "format(datum.value, ',~r')"
+SHARE = "format(datum.value, '~%')"
+BYTES = r"replace(format(datum.value, '~s'), /([kMGTP]?)$/, ' $1') + 'B'"
+MILLISECONDS = (
+    "datum.value < 1000 ? format(datum.value, '~r') + ' ms' "
+    ": format(datum.value / 1000, ',~r') + ' s'"
+)
+
+Axis = dict[str, Any]  # arguments for `alt.X` or `alt.Y`
+
+
+class Series(NamedTuple):
+    label: str
+    color: str
+    x: Sequence[Any]
+    y: Sequence[float | None]
+
+
+def log_axis(title: str | None, values: Iterable[float], labels: str = NUMBER) -> Axis:
+    """A little room around the values, and round ticks."""
+    positive = [value for value in values if value > 0] or [1.0]
+    low, high = min(positive) / 1.3, max(positive) * 1.3
+    decades = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
+    for steps in ((1, 1.5, 2, 3, 5, 7), (1, 2, 5), (1, 3), (1,)):
+        ticks = [tick for d in decades for step in steps if low <= (tick := step * 10.0**d) <= high]
+        if len(ticks) <= 7:
+            break
+    scale = alt.Scale(type="log", domain=[low, high], nice=False)
+    return _axis(title, scale, labelExpr=labels, values=ticks[:: math.ceil(len(ticks) / 7) or 1])
+
+
+def linear_axis(
+    title: str | None, top: float, labels: str = NUMBER, nice: bool = True, whole: bool = False
+) -> Axis:
+    """From 0. A `whole` axis has ticks at whole numbers only."""
+    scale = alt.Scale(domain=[0, top or 1], nice=5 if nice else False)
+    return _axis(title, scale, labelExpr=labels, tickCount=5, tickMinStep=int(whole))
+
+
+def share_axis(title: str | None = None) -> Axis:
+    return linear_axis(title, 1.0, SHARE)
+
+
+def category_axis(title: str | None, names: Sequence[str], **look: Any) -> Axis:
+    scale = alt.Scale(domain=[text(name) for name in names])
+    return _axis(title and text(title), scale, grid=False, **look) | {"type": "nominal"}
+
+
+def _axis(title: str | None, scale: alt.Scale, **look: Any) -> Axis:
+    axis = alt.Axis(
+        domain=False, ticks=False, labelPadding=6, labelColor=GREY, titleColor=GREY, **look
+    )
+    return {"type": "quantitative", "title": title, "scale": scale, "axis": axis}
+
+
+def text(words: str) -> str:
+    """What XML can hold."""
+    return printable(words).translate({0xFFFE: "\ufffd", 0xFFFF: "\ufffd"})
+
+
+def over(rows: Sequence[Mapping[str, Any]] | pl.DataFrame) -> alt.Chart:
+    values = rows.to_dicts() if isinstance(rows, pl.DataFrame) else rows
+    clean = [{k: text(v) if isinstance(v, str) else v for k, v in row.items()} for row in values]
+    return alt.Chart({"values": clean})
+
+
+def panel(*layers: alt.Chart, height: int = _HEIGHT) -> Chart:
+    size = alt.AutoSizeParams(type="fit", contains="padding")
+    padding = {"left": 1, "right": 4, "top": 4, "bottom": 2}
+    return alt.LayerChart(
+        layer=list(layers), width=_WIDTH, height=height, autosize=size, padding=padding
+    )
+
+
+def own_color() -> alt.Color:
+    return alt.Color(field="color", type="nominal", scale=None)
+
+
+def lines(series: Sequence[Series], x: Axis, y: Axis, **look: Any) -> alt.Chart:
+    """The first series lies on top."""
+    rows = [
+        {"series": place, "color": each.color, "x": across, "y": up}
+        for place, each in enumerate(reversed(series))
+        for across, up in zip(each.x, each.y, strict=True)
+    ]
+    marks = over(rows).mark_line(aria=False, strokeJoin="round", **look)
+    drawn: alt.Chart = marks.encode(
+        x=alt.X(field="x", **x), y=alt.Y(field="y", **y), color=own_color(), detail="series:N"
+    )
+    return drawn
+
+
+def dots(rows: Sequence[Mapping[str, Any]], x: Axis, y: Axis, **look: Any) -> alt.Chart:
+    """Each row has `x`, `y`, `color`, and a `tip` to show on hover."""
+    marks = over(rows).mark_point(**({"size": 70, "stroke": "white", "strokeWidth": 1} | look))
+    fill = alt.Fill(field="color", type="nominal", scale=None)
+    drawn: alt.Chart = marks.encode(
+        x=alt.X(field="x", **x), y=alt.Y(field="y", **y), fill=fill, description="tip:N"
+    )
+    return drawn
+
+
+def labels(rows: Sequence[Mapping[str, Any]], x: Axis, y: Axis, **look: Any) -> alt.Chart:
+    """Each row has `x`, `y` and a `label`."""
+    marks = over(rows).mark_text(aria=False, **look)
+    drawn: alt.Chart = marks.encode(
+        x=alt.X(field="x", **x), y=alt.Y(field="y", **y), text="label:N"
+    )
+    return drawn
+
+
+def level(value: float, y: Axis) -> alt.Chart:
+    """A dashed line across the chart."""
+    drawn: alt.Chart = _dashed(value).encode(y=alt.Y(field="at", **y))
+    return drawn
+
+
+def limit(value: float, x: Axis) -> alt.Chart:
+    """A dashed line down the chart."""
+    drawn: alt.Chart = _dashed(value).encode(x=alt.X(field="at", **x))
+    return drawn
+
+
+def _dashed(value: float) -> alt.Chart:
+    return over([{"at": value}]).mark_rule(color=INK, strokeDash=[4, 3], aria=False)
+
+
+def line_keys(series: Iterable[Series]) -> list[Key]:
+    return list(dict.fromkeys(Key(each.label, each.color, "line") for each in series))
+
+
+def share_bars(
+    title: str,
+    bars: Mapping[str, Mapping[str, float]],
+    colors: Mapping[str, str],
+    caption: str = "",
+    top: float = 1.0,
+) -> Figure:
+    """A stacked bar for each of `bars`. Parts that are 0 in all of them stay out of the legend."""
+    rows, figures = [], []
+    for name, shares in bars.items():
+        left = 0.0
+        for part, color in colors.items():
+            if (share := shares.get(part, 0.0)) > 0:
+                tip = f"{name}, {part}: {share:.1%}"
+                rows.append({"y": name, "x": left, "to": left + share, "color": color, "tip": tip})
+                if share >= 0.09 * top:
+                    ink = "white" if _is_dark(color) else INK
+                    middle = {"x": left + share / 2, "y": name}
+                    figures.append(middle | {"label": f"{share:.0%}", "color": ink})
+                left += share
+    x = linear_axis(None, top, SHARE)
+    y = category_axis(None, list(bars), labelLimit=150)
+    marks = over(rows).mark_bar(height=alt.RelativeBandSize(0.76))
+    chart = panel(
+        marks.encode(
+            x=alt.X(field="x", **x),
+            x2="to:Q",
+            y=alt.Y(field="y", **y),
+            color=own_color(),
+            description="tip:N",
+        ),
+        labels(figures, x, y, fontSize=10).encode(color=own_color()),
+        height=bar_chart_height(len(bars)),
+    )
+    used = [part for part in colors if any(shares.get(part, 0) > 0 for shares in bars.values())]
+    return Figure(title, chart, [Key(part, colors[part]) for part in used], caption)
+
+
+def bar_chart_height(bars: int) -> int:
+    return 30 + bars * (_BAR_PITCH if bars > 3 else 32)
+
+
+def _is_dark(color: str) -> bool:
+    red, green, blue = bytes.fromhex(color[1:])
+    return 0.299 * red + 0.587 * green + 0.114 * blue < 140

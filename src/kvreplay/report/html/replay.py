@@ -1,0 +1,119 @@
+"""A run's sections on one cache that sees all the traffic, and on each request run alone."""
+
+from itertools import cycle
+
+import altair as alt
+import polars as pl
+
+from kvreplay.analysis.chart_data import log_cells
+from kvreplay.analysis.summary import Bounds, Hits, Summary
+from kvreplay.report.charts import BLUE, GREEN, INK, PALETTE
+from kvreplay.report.html import plots, words
+from kvreplay.report.html.breakdowns import BOUND_COLORS
+from kvreplay.report.html.capacity import CURVE_COLUMNS, Mark, capacity_figure
+from kvreplay.report.html.parts import Figure, Key, Row, Section, Table
+from kvreplay.report.saved import CURVE, REQUESTS, Saved
+
+_PHASE_COLORS = {"prefill": BLUE, "decode": GREEN}
+_TERA = 1e12
+
+
+def cache_section(summary: Summary, saved: Saved) -> list[Section]:
+    """None, if the trace has no block ids."""
+    title, ceiling, first = "How much cache is enough?", summary.ceiling, summary.caches[0]
+    if ceiling.hit_rate is None:
+        return []
+    if ceiling.hit_tokens == 0:
+        return [Section(title, "No prefix is reused, so no cache helps.")]
+    marks = [
+        Mark(cache.spec, color, cache.capacity_bytes or 0, cache.hit_rate or 0.0)
+        for cache, color in zip(summary.caches, cycle(PALETTE[1:]))
+    ]
+    caption = "One cache that sees all the traffic, a request at a time."
+    if summary.settings["ttl"] is not None:
+        caption += " The line has no time to live; the dots do."
+    figure = capacity_figure(saved.table(CURVE, CURVE_COLUMNS), marks, ceiling.hit_rate, caption)
+
+    def row(name: str, capacity_bytes: int | None, hits: Hits) -> Row:
+        bound = words.share(hits.memory_bound_prefills / summary.trace.measured_requests)
+        return Row([name, words.size(capacity_bytes), words.share(hits.hit_rate), bound])
+
+    rows = [row(cache.spec, cache.capacity_bytes, cache) for cache in summary.caches]
+    header = ["Cache", "Size", "Hit rate", "Memory-bound prefills"]
+    finding = (
+        f"{words.share(ceiling.hit_rate)} of prompt tokens repeat an earlier prefix; that is the "
+        f"ceiling. As one cache, {first.spec} ({words.size(first.capacity_bytes)}) gets "
+        f"{words.share(first.hit_tokens / ceiling.hit_tokens)} of them."
+    )
+    return [
+        Section(title, finding, [figure], [Table(header, [*rows, row("ceiling", None, ceiling)])])
+    ]
+
+
+def roofline_section(summary: Summary, saved: Saved) -> Section:
+    roofline = summary.roofline
+    columns = [f"{phase}_{name}" for phase in _PHASE_COLORS for name in ("flops", "intensity", "s")]
+    requests = saved.table(REQUESTS, ["warmup", *columns]).filter(~pl.col("warmup"))
+    counts = {"prefills": roofline.prefill, "decodes": roofline.decode}
+    shares = {name: _shares(bounds) for name, bounds in counts.items() if _total(bounds)}
+    parts = [f"{words.share(each['memory-bound'])} of {name}" for name, each in shares.items()]
+    finding = (
+        f"Work that does under {roofline.ridge:,.0f} FLOPs for each byte it moves waits for "
+        f"memory, not for arithmetic. Run alone, that is {' and '.join(parts)}."
+    )
+    caption = ""
+    if (blur := roofline.block_blur) is not None:
+        at_most = blur.memory_bound_at_most / summary.trace.measured_requests
+        shares["prefills, finest blocks"] = {"compute-bound": 1 - at_most, "memory-bound": at_most}
+        caption = (
+            f"The trace shows reuse only in blocks of {summary.trace.block_size:,} tokens. The "
+            "last bar is the most that finer blocks could make memory-bound."
+        )
+    bars = plots.share_bars("What bounds each phase", shares, BOUND_COLORS, caption)
+    return Section("Compute or memory?", finding, [_roofline(summary, requests), bars])
+
+
+def _total(bounds: Bounds) -> int:
+    return bounds.compute_bound + bounds.memory_bound
+
+
+def _shares(bounds: Bounds) -> dict[str, float]:
+    return {
+        "compute-bound": bounds.compute_bound / _total(bounds),
+        "memory-bound": bounds.memory_bound / _total(bounds),
+    }
+
+
+def _roofline(summary: Summary, requests: pl.DataFrame) -> Figure:
+    ridge, peak = summary.roofline.ridge, summary.roofline.peak_flops_per_s / _TERA
+    cells = []
+    for phase, color in _PHASE_COLORS.items():
+        rates = requests[f"{phase}_flops"] / requests[f"{phase}_s"] / _TERA
+        for cell in log_cells(
+            requests[f"{phase}_intensity"].to_numpy(), rates.to_numpy()
+        ).to_dicts():
+            tip = (
+                f"{words.counted(cell['count'], phase)} near {words.amount(cell['x'])} FLOPs a "
+                f"byte and {words.amount(cell['y'])} TFLOP/s"
+            )
+            cells.append(cell | {"color": color, "tip": tip})
+    cells.sort(key=lambda cell: -cell["count"])
+    intensities = [ridge / 10, ridge * 10, *(cell["x"] for cell in cells)]
+    corners = [min(intensities) / 1.3, ridge, max(intensities) * 1.3]
+    roof = plots.Series("datasheet roof", INK, corners, [peak * min(1, c / ridge) for c in corners])
+    x = plots.log_axis("FLOPs a byte", intensities)
+    rates_shown = [peak * min(intensities) / ridge, peak, *(cell["y"] for cell in cells)]
+    y = plots.log_axis("TFLOP/s of a replica", rates_shown)
+    most = max((cell["count"] for cell in cells), default=1)
+    area = alt.Size(field="count", type="quantitative", legend=None).scale(
+        domain=[0, most], range=[14, 260]
+    )
+    chart = plots.panel(
+        plots.limit(ridge, x),
+        plots.lines([roof], x, y, strokeWidth=1.5),
+        plots.dots(cells, x, y, fillOpacity=0.6, strokeWidth=0.4).encode(size=area),
+    )
+    keys = [Key(phase, color, "dot") for phase, color in _PHASE_COLORS.items()]
+    keys += [*plots.line_keys([roof]), Key(f"ridge, {ridge:,.0f}", INK, "dash")]
+    caption = "Each request run alone. A larger dot holds more requests."
+    return Figure("Requests on the roofline", chart, keys, caption)
