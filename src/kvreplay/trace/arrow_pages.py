@@ -1,5 +1,6 @@
 """Parquet and Arrow files, and tables in memory, as pages."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -9,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from kvreplay.trace.limits import MAX_RECORD_BYTES
 from kvreplay.trace.log import FileLog
 from kvreplay.trace.packing import LARGE_ID_MASK
 from kvreplay.trace.pages import Column, Lists, Page
@@ -38,24 +40,33 @@ def parquet_pages(
     import pyarrow.parquet as pq
 
     with _reading(file, "Parquet file"):
-        parquet = pq.ParquetFile(source, pre_buffer=False, buffer_size=2**20)
+        parquet = pq.ParquetFile(
+            source, pre_buffer=False, buffer_size=2**20, page_checksum_verification=True
+        )
         facts = parquet.metadata
+        values_in = _values_by_column(facts, file)
         sample = next(parquet.iter_batches(8, use_threads=False), None)
         if sample is None:
             return
         names = choose(_page(sample, 1, file), facts.metadata or {})
-        groups = map(facts.row_group, range(facts.num_row_groups))
-        chunks = [group.column(index) for group in groups for index in range(group.num_columns)]
-        values = sum(
-            max(chunk.num_values, chunk.total_uncompressed_size // 8)
-            for chunk in chunks
-            if chunk.path_in_schema.partition(".")[0] in names
-        )
+        values = sum(values_in[name.partition(".")[0]] for name in names)
         rows = max(1, PAGE_VALUES * facts.num_rows // max(values, 1))
         batches = parquet.iter_batches(rows, columns=names, use_threads=False)
     for page in _pages(_read_ahead(batches), file, "Parquet file"):
         yield page
         report(page.places[-1] / max(facts.num_rows, 1))
+
+
+def _values_by_column(facts: Any, file: FileLog) -> Counter[str]:
+    """The size of each column once decoded, in 8-byte values, from the file's footer alone."""
+    values_in: Counter[str] = Counter()
+    for group in map(facts.row_group, range(facts.num_row_groups)):
+        for chunk in map(group.column, range(group.num_columns)):
+            values = max(chunk.num_values, chunk.total_uncompressed_size // 8)
+            if 8 * values > MAX_RECORD_BYTES * max(group.num_rows, 1):
+                raise file.error(f"rows pass the limit of {MAX_RECORD_BYTES // 2**20} MiB each")
+            values_in[chunk.path_in_schema.partition(".")[0]] += values
+    return values_in
 
 
 def ipc_pages(source: IO[bytes], file: FileLog, is_stream: bool) -> Iterator[Page]:

@@ -1,6 +1,7 @@
 """Which format a page is in, and which of its columns holds each field."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import combinations
 from typing import Any
 
 from kvreplay.trace.formats import custom
@@ -86,6 +87,15 @@ def fetch(page: Page, paths: list[Path]) -> list[tuple[str, Column]]:
         if not keys or any(value is not None for value in column):
             found.append((".".join([name, *keys]), column))
     return found
+
+
+def conflicts(found: list[tuple[str, Column]]) -> Iterator[tuple[int, str]]:
+    """The rows in which two spellings of one name hold different values."""
+    for (name, column), (other_name, other) in combinations(found, 2):
+        if plain_name(name) == plain_name(other_name):
+            for row, pair in enumerate(zip(as_list(column), as_list(other), strict=True)):
+                if pair[0] != pair[1] and not any(map(is_null, pair)):
+                    yield row, f"{name} and {other_name} differ"
 
 
 def first_given(columns: list[Column]) -> Column:

@@ -28,7 +28,8 @@ def chain_ends(trace: Trace) -> Ints:
 def counting_runs(firsts: Ints, lengths: Ints) -> Ints:
     """first, first + 1, ... for each run, end to end."""
     run_starts = np.cumsum(lengths) - lengths
-    return np.arange(int(lengths.sum())) + np.repeat(firsts - run_starts, lengths)
+    runs: Ints = np.arange(lengths.sum()) + np.repeat(firsts - run_starts, lengths)
+    return runs
 
 
 def block_numbers(trace: Trace) -> Iterator[tuple[slice, Lists]]:

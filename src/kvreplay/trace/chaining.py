@@ -1,7 +1,7 @@
 """Turns each request's block ids into one node of a radix tree, and the tree into chains.
 
 A block is (parent block, id), so ids that hash only a block's own content are safe. The tree has a
-node for each unbranched run of blocks, and only a node's first block needs a hash-table entry.
+node for each unbranched run of blocks, and only a fork needs a hash-table entry.
 """
 
 # Compiled by mypyc.
@@ -32,8 +32,10 @@ class Chainer:
         self.stored_at = vec[i64]()
         self.requests = vec[i64]()  # that pass through the node or end at it
         self.stored = vec[i64]()
-        # Open addressing. A slot is 0, or the key's hash above the node's number + 1.
+        self.eldest_child = vec[i64]()
+        # The other children, by open addressing. A slot is 0, or a hash above a node's number + 1.
         self.slots = vec[i64]([0] * 1024)
+        self.used_slots: i64 = 0
 
     def add(self, block_ids: Ints, id_counts: Ints, id_scopes: Ints) -> Ints:
         """Add prompts whose ids lie end to end. Returns the node that ends each, or NONE."""
@@ -51,18 +53,22 @@ class Chainer:
 
     def _add_prompt(self, ids: vec[i64], position: i64, stop: i64, node: i64) -> i64:
         while position < stop:
-            if 2 * len(self.parent) + 4 > len(self.slots):
-                self._grow()
-            slot = self._slot(node, ids[position])
-            child = (self.slots[slot] & LOW_HALF) - 1
+            child = self._child(node, ids[position])
             if child == NONE:
                 stored_at = self._store(ids, position, stop)
-                return self._new_node(slot, node, ids[position], stop - position, stored_at, 1)
+                return self._new_node(node, ids[position], stop - position, stored_at, 1)
             matched = self._match(child, ids, position, stop)
-            node = child if matched == self.length[child] else self._split(slot, child, matched)
+            node = child if matched == self.length[child] else self._split(child, matched)
             self.requests[node] += 1
             position += matched
         return node
+
+    def _child(self, parent: i64, first_id: i64) -> i64:
+        if parent >= 0:
+            eldest = self.eldest_child[parent]
+            if eldest == NONE or self.first_id[eldest] == first_id:
+                return eldest
+        return (self.slots[self._slot(parent, first_id)] & LOW_HALF) - 1
 
     def _match(self, node: i64, ids: vec[i64], position: i64, stop: i64) -> i64:
         most = self.length[node]
@@ -95,31 +101,42 @@ class Chainer:
         self.stored = stored
         return stored_at
 
-    def _split(self, slot: i64, node: i64, kept: i64) -> i64:
+    def _split(self, node: i64, kept: i64) -> i64:
         """Make a new node of the first blocks. The rest keeps the number, which others hold."""
         first, at = self.first_id[node], self.stored_at[node]
-        head = self._new_node(slot, self.parent[node], first, kept, at, self.requests[node])
-        if at == COUNTING:
-            first += kept
-        else:
-            first = self.stored[at + kept]
-            self.stored_at[node] = at + kept
+        head = self._new_node(self.parent[node], first, kept, at, self.requests[node])
+        self.eldest_child[head] = node
         self.parent[node] = head
-        self.first_id[node] = first
         self.length[node] -= kept
-        self.slots[self._slot(head, first)] = _hash(head, first) << 32 | node + 1
+        if at == COUNTING:
+            self.first_id[node] = first + kept
+        else:
+            self.first_id[node] = self.stored[at + kept]
+            self.stored_at[node] = at + kept
         return head
 
     def _new_node(
-        self, slot: i64, parent: i64, first_id: i64, length: i64, stored_at: i64, requests: i64
+        self, parent: i64, first_id: i64, length: i64, stored_at: i64, requests: i64
     ) -> i64:
+        """It takes the place of any child of `parent` that begins with the same id."""
         node = len(self.parent)
         self.parent = append(self.parent, parent)
         self.first_id = append(self.first_id, first_id)
         self.length = append(self.length, length)
         self.stored_at = append(self.stored_at, stored_at)
         self.requests = append(self.requests, requests)
+        self.eldest_child = append(self.eldest_child, NONE)
+        if parent >= 0:
+            eldest = self.eldest_child[parent]
+            if eldest == NONE or self.first_id[eldest] == first_id:
+                self.eldest_child[parent] = node
+                return node
+        slot = self._slot(parent, first_id)
+        if self.slots[slot] == 0:
+            self.used_slots += 1
         self.slots[slot] = _hash(parent, first_id) << 32 | node + 1
+        if 2 * self.used_slots > len(self.slots):
+            self._grow()
         return node
 
     def _slot(self, parent: i64, first_id: i64) -> i64:
@@ -152,7 +169,7 @@ class Chainer:
         A chain goes on into the child that most requests take. Ties and numbers go by the order of
         `end_nodes`, so the answer does not depend on the order in which prompts were added.
         """
-        self.slots = self.stored = vec[i64]()
+        self.slots = self.stored = self.eldest_child = vec[i64]()
         parent, requests = self.parent, self.requests
         # What was kept for matching is not needed any more, and its room is used again.
         heaviest_child, chain_of, end_depth = self.first_id, self.stored_at, self.length

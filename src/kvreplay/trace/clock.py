@@ -45,7 +45,8 @@ def settle_times(file: Reader) -> None:
     numeric = timed & ~is_ns
     too_large = np.zeros(len(whole), dtype=np.bool_)
     if numeric.any():
-        unit = _unit(file, whole if numeric.all() else whole[numeric])
+        has_fractions = fraction is not None and bool(fraction.any())
+        unit = _unit(file, whole if numeric.all() else whole[numeric], has_fractions)
         scale = NS_PER_UNIT[unit]
         too_large = numeric & (np.abs(whole) >= MAX_TIME_NS // scale)
         ns = whole * scale + (0 if fraction is None else _fraction_ns(whole, fraction, scale))
@@ -70,7 +71,7 @@ def _reject(file: Reader, which: Bools, cause: str) -> None:
         file.file.reject(file.rows["place"][which.argmax()], cause, int(which.sum()))
 
 
-def _unit(file: Reader, times: Ints) -> str:
+def _unit(file: Reader, times: Ints, has_fractions: bool) -> str:
     assert file.layout is not None
     log, name, options = file.file.log, str(file.fields.time_name), file.common.options
     usual = None if "timestamp" in file.renamed else file.layout.time_unit
@@ -88,6 +89,15 @@ def _unit(file: Reader, times: Ints) -> str:
             )
     elif usual:
         unit, reason = usual, f"as usual for {file.layout.name}"
+        if (
+            unit == "ms"
+            and len(times) >= max(20, int(times.max()) - int(times.min()))
+            and has_fractions
+        ):
+            log.warn(
+                f"{name} has fractions and gives over 1,000 requests a second in milliseconds; "
+                "if it counts seconds, give --time-unit s"
+            )
     else:
         unit, reason = file.layout.time_unit or "ms", "assumed"
         log.warn(f"the timestamps are taken as {_UNIT_NAMES[unit]}; --time-unit sets the unit")
@@ -113,7 +123,7 @@ def _epoch_unit(times: Ints) -> str | None:
 
 def _fraction_ns(whole: Ints, fraction: Floats, scale: int) -> Ints:
     """Rounded to the digits that a float of that size holds: 1800000000.4 is not ...400000095."""
-    precision_ns = np.spacing(np.abs(whole) + 1.0) * scale
+    precision_ns = np.spacing(np.abs(whole.astype(np.float64)) + 1) * scale
     step_ns = 10 ** np.clip(np.ceil(np.log10(precision_ns)), 0, 9)
     return np.asarray(np.rint(fraction * scale / step_ns) * step_ns, dtype=np.int64)
 

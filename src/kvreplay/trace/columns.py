@@ -4,7 +4,9 @@ Each function first tries the whole column at once. That succeeds only where eve
 right; otherwise values.py reads them one by one, and the faults are listed by row.
 """
 
+import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -27,6 +29,11 @@ from kvreplay.trace.values import (
 
 MISSING = -(2**63)
 T = TypeVar("T")
+
+_DECIMALS = re.compile(r"(?:\d{1,15}(?:\.\d{1,20})?\n)++", re.ASCII)
+_UTC_DATES = re.compile(
+    r"(?:20\d\d-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?:\.\d{1,9})?(?:Z|\+00:00)?\n)++", re.ASCII
+)
 
 
 class Times(NamedTuple):
@@ -58,8 +65,8 @@ class Field:
         if whole is not None and whole.min() > -MAX_TIME_NS and whole.max() < MAX_TIME_NS:
             return Times(whole)
         column = self.column
-        if isinstance(column, list) and set(map(type, column)) == {float}:
-            column = np.array(column)
+        if isinstance(column, list):
+            column = _plain_times(column)
         if isinstance(column, np.ndarray):
             if column.dtype.kind == "f" and (np.abs(column) < EXACT_FLOATS).all():
                 return Times(np.floor(column).astype(np.int64), column - np.floor(column))
@@ -108,3 +115,18 @@ class Field:
             if digits.isascii() and digits.isdigit() and lengths <= set(range(1, 19)):
                 column = list(map(int, column))
         return pack_ints(column)
+
+
+def _plain_times(values: list[Any]) -> Column:
+    """An array if all are floats, or all are decimals, or all are ISO dates in UTC."""
+    kinds = set(map(type, values))
+    if kinds == {float}:
+        return np.array(values)
+    if kinds != {str} or (text := "\n".join(values) + "\n").count("\n") != len(values):
+        return values
+    if _DECIMALS.fullmatch(text):
+        return np.array(list(map(float, values)))
+    if _UTC_DATES.fullmatch(text):
+        with suppress(ValueError):
+            return np.array(text.replace("Z", "").replace("+00:00", "").split("\n")[:-1], "M8[ns]")
+    return values

@@ -1,6 +1,7 @@
 """Opens a file, tells from its first bytes what holds the rows, and gives its pages."""
 
 import os
+import re
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -17,6 +18,7 @@ from kvreplay.trace.streams import BrokenStream, as_utf8, decompressed, peek, re
 PARQUET = b"PAR1"
 _ARROW_FILE = b"ARROW1"
 _ARROW_STREAM = b"\xff\xff\xff\xff"
+_JSON_START = re.compile(rb"$|[{\x1e]|\[(?!\s*[A-Za-z])")
 _MAX_SPOOLED_BYTES = 2**32
 _REFUSED = {
     (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"): (
@@ -98,6 +100,6 @@ def _text_pages(
         raise file.error("this is binary data; expected JSON, CSV, Parquet or Arrow")
     # A first line that was cut, as by `tail -c`, or a comment, is a bad row and not a CSV title.
     first, *others = head.lstrip().split(b"\n", 3)[:3]
-    if first[:1] in b"{[\x1e" or any(line.startswith(b'{"') for line in others):
+    if _JSON_START.match(first) or any(line.startswith(b'{"') for line in others):
         return "JSON", json_pages(pieces, file)
     return "CSV", csv_pages(pieces, file, chooser.is_header)

@@ -53,8 +53,8 @@ def numbered_by_first_row(labels: Ints) -> Ints:
     first = np.full(int(labels.max()) + 1, len(labels))
     np.minimum.at(first, labels, everyone)
     first_row = first[labels]
-    number: Ints = np.cumsum(first_row == everyone) - 1
-    return number[first_row]
+    numbers: Ints = (np.cumsum(first_row == everyone) - 1)[first_row]
+    return numbers
 
 
 def row_before(conversation: Ints) -> Ints:

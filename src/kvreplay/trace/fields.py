@@ -1,7 +1,7 @@
 """Gives a page's columns their meaning: lengths, ids, times and conversations."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -51,12 +51,11 @@ class FieldReader:
         self.time_name: str | None = None
         self.unused: dict[str, None] = {}
 
-    def check_units(self, field: str, names: Sequence[str]) -> None:
-        """Columns that stand in for each other, row by row, must count in the same unit."""
-        if field == "timestamp":
-            self.time_name = self.time_name or names[0]
-            if unit_in_name(names[0]) != unit_in_name(self.time_name):
-                raise self.file.error(f"the time is first in {self.time_name}, then in {names[0]}")
+    def time_is_in(self, name: str) -> None:
+        """Columns that stand in for each other, from page to page, must count in the same unit."""
+        self.time_name = self.time_name or name
+        if unit_in_name(name) != unit_in_name(self.time_name):
+            raise self.file.error(f"the time is first in {self.time_name}, then in {name}")
 
     def read(
         self, layout: Format, fields: Mapping[str, Field], places: Ints, faults: dict[int, str]

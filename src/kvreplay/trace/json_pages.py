@@ -62,7 +62,8 @@ def _line_pages(pieces: Iterator[bytes], file: FileLog) -> Iterator[Page]:
 
 def scan_lines(first: int, block: bytes) -> Page | None:
     """Several times as fast as a parser, but only for lines that are shaped like the first."""
-    befores, names = [], []
+    befores: list[bytes] = []
+    names: list[str] = []
     at = 0
     while pair := _PAIR.match(block, at):
         if (pair["mark"] == b"{") != (at == 0):

@@ -140,7 +140,9 @@ def _with_rows(files: list[Reader], log: Log) -> list[Reader]:
     with_rows = [file for file in files if len(file.rows.get("place", ()))]
     if not with_rows:
         others = f", nor in {counted(len(files) - 1, 'other file')}" * (len(files) > 1)
-        why = "; ".join(log.skip_warnings()) or "it is empty"
+        why = "; ".join(log.skip_warnings()) or (
+            "it has only a header" if files[0].layout else "it is empty"
+        )
         if files[0].layout and files[0].layout.unpack and not log.skip_warnings():
             why = f"it has no {files[0].layout.name} record of a request"
         raise files[0].file.error(f"no requests{others}: {why}")

@@ -8,10 +8,10 @@ import numpy as np
 
 from kvreplay.arrays import Ints
 from kvreplay.errors import DataError
-from kvreplay.trace.binding import Path, bind, detect, fetch, find, first_given
+from kvreplay.trace.binding import Path, bind, conflicts, detect, fetch, find, first_given
 from kvreplay.trace.chaining import Chainer
 from kvreplay.trace.columns import MISSING, Field
-from kvreplay.trace.fields import FieldReader
+from kvreplay.trace.fields import FieldReader, unit_in_name
 from kvreplay.trace.formats import native
 from kvreplay.trace.formats.layout import CONTENT, Format, Record
 from kvreplay.trace.formats.table import FORMATS
@@ -168,6 +168,8 @@ class Reader:
         if names not in self._bound:
             if not self._bound:
                 self._require_renamed(page, page.places[0])
+            elif not (layout.unpack or self.common.options.format):
+                self._refuse_another_clock(layout, page)
             places = self._bound[names] = bind(layout, names, self.renamed)
             if "hash_ids" in places and self.renamed.keys().isdisjoint(CONTENT):
                 for name in CONTENT:
@@ -176,13 +178,29 @@ class Reader:
             self.fields.unused.update(dict.fromkeys(name for name in names if name not in used))
         return self._bound[names]
 
+    def _refuse_another_clock(self, layout: Format, page: Page) -> None:
+        other, evidence = detect(page.names, self.renamed, page) or (layout, "")
+        if other.time_unit and layout.time_unit not in (None, other.time_unit):
+            raise self.file.error(
+                f"the file began as {layout.name}, but near here it turns into {other.name} "
+                f"({evidence}), whose time is in another unit; split it, or give --format",
+                page.places[0],
+            )
+
     def _read_page(self, layout: Format, page: Page) -> Rows:
         faults: dict[int, str] = {}
         fields = {}
         for name, paths in self._bind(layout, page).items():
             if found := fetch(page, paths):
+                if name in ("timestamp", "delay", "duration"):
+                    # Columns in other units cannot fill the first one's gaps.
+                    unit = unit_in_name(found[0][0])
+                    found = [place for place in found if unit_in_name(place[0]) == unit]
                 labels, columns = zip(*found, strict=True)
-                self.fields.check_units(name, labels)
+                if name == "timestamp":
+                    self.fields.time_is_in(labels[0])
+                for row, cause in conflicts(found):
+                    faults.setdefault(row, cause)
                 fields[name] = Field(
                     labels[0], first_given(list(columns)), faults, page.decimal_comma
                 )

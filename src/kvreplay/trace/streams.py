@@ -40,9 +40,17 @@ def read_pieces(file: IO[bytes]) -> Iterator[bytes]:
 def peek(pieces: Iterator[bytes], size: int = 4096) -> tuple[bytes, Iterator[bytes]]:
     """At least `size` bytes if there are that many, and the stream from its beginning."""
     head = b""
-    while len(head) < size and (piece := next(pieces, None)) is not None:
-        head += piece
+    try:
+        while len(head) < size and (piece := next(pieces, None)) is not None:
+            head += piece
+    except BrokenStream as error:
+        return head, _break_after(head, error)
     return head, chain([head], pieces)
+
+
+def _break_after(head: bytes, error: BrokenStream) -> Iterator[bytes]:
+    yield head
+    raise error
 
 
 def decompressed(pieces: Iterator[bytes]) -> tuple[list[str], Iterator[bytes]]:

@@ -3,13 +3,14 @@
 import json
 import math
 import re
-from datetime import UTC, date, datetime, timedelta
+from datetime import date
 from decimal import Decimal
 from typing import Any, NamedTuple
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
+from kvreplay.trace import dates
 from kvreplay.trace.limits import MAX_TIME_NS, MAX_TOKENS
 from kvreplay.trace.log import shown
 from kvreplay.trace.packing import LARGE_ID_MASK
@@ -21,13 +22,6 @@ _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d{1,3})?", re.IGNORECASE | 
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}(([.,' \u00a0\u202f\u2019])\d{3})(?:\2\d{3})*([.,]\d+)?")
 _INTEGER_ID = re.compile(r"(0|-?[1-9][0-9]{0,19})(\.0+)?")
 _ROUNDED_ID = re.compile(r"-?\d[.,]\d+e\+?\d+", re.IGNORECASE)
-_DATE = re.compile(
-    r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)(?:[T_ ]+(\d\d?):(\d\d)(?::(\d\d)(?:[.,](\d+))?)?)?"
-    r" ?([AP]M)? ?(?:Z|UTC|GMT)?(?:([+-])(\d\d):?(\d\d)?)?(?: UTC)?",
-    re.IGNORECASE | re.ASCII,
-)
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-_A_TIME = "a number, or a date with the year first, such as 2024-05-31 18:00:03.25"
 
 
 class Time(NamedTuple):
@@ -59,8 +53,8 @@ def read_time(value: Any, decimal_comma: bool = False) -> Time:
     if isinstance(value, np.timedelta64):
         return Time(int(value.astype("timedelta64[ns]").astype(np.int64)), is_ns=True)
     if not isinstance(value, str | date):
-        raise ValueError(_A_TIME)
-    ns = _date_ns(str(value).strip())
+        raise ValueError(dates.EXPECTED)
+    ns = dates.date_ns(str(value).strip())
     if not 0 <= ns < MAX_TIME_NS:
         raise ValueError("a date from 1970 to 2115")
     return Time(ns, is_ns=True)
@@ -86,44 +80,6 @@ def _number(value: Any, decimal_comma: bool, is_whole: bool) -> int | float | No
     if not _NUMBER.fullmatch(text := text.replace(",", ".")):
         return None
     return int(text) if text.lstrip("+-").isdigit() else float(text)
-
-
-def _date_ns(text: str) -> int:
-    """Nanoseconds since the epoch. A date without a zone is taken as UTC."""
-    match = _DATE.fullmatch(text)
-    try:
-        if match is None:
-            return _ns_since_epoch(_other_date(text))
-        year, month, day, hour, minute, second = (int(part or 0) for part in match.groups()[:6])
-        digits, half, sign, zone_hours, zone_minutes = match.groups()[6:]
-        if half:
-            hour = hour % 12 + (12 if half.upper() == "PM" else 0)
-        moment = datetime(year, month, day, hour, minute, second, tzinfo=UTC)
-    except (ValueError, OverflowError):
-        raise ValueError(_A_TIME) from None
-    zone_s = (int(zone_hours or 0) * 3600 + int(zone_minutes or 0) * 60) * (
-        -1 if sign == "-" else 1
-    )
-    return _ns_since_epoch(moment) - zone_s * 10**9 + int((digits or "")[:9].ljust(9, "0"))
-
-
-def _other_date(text: str) -> datetime:
-    """The compact ISO form, and the forms of HTTP and web server logs, which name the month."""
-    if text[:8].isdigit():
-        return datetime.fromisoformat(text)
-    if re.fullmatch(r"\d\d/\w{3}/\d{4}:.*", text):
-        return datetime.strptime(text, "%d/%b/%Y:%H:%M:%S %z")
-    if not re.fullmatch(r"(\w{3}, )?\d\d? \w{3} \d{4} \d\d:\d\d:\d\d( GMT| UTC| [+-]\d{4})?", text):
-        raise ValueError
-    from email.utils import parsedate_to_datetime
-
-    return parsedate_to_datetime(text)
-
-
-def _ns_since_epoch(moment: datetime) -> int:
-    return (
-        (moment.replace(tzinfo=moment.tzinfo or UTC) - _EPOCH) // timedelta(microseconds=1) * 1000
-    )
 
 
 def read_id(value: Any) -> int:

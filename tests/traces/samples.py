@@ -1,0 +1,117 @@
+"""A small file in every format, and the options that it needs."""
+
+import io
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from traces.helpers import lines, row
+
+MOONCAKE = [
+    row(1100, [0, 1, 2], 0, 10),
+    row(600, [0, 3], 250, 0),
+    row(1700, [0, 1, 4, 5], 1500, 30),
+    row(2048, [0, 1, 4, 6], 4000, 7),
+]
+AZURE = (
+    "TIMESTAMP,ContextTokens,GeneratedTokens\n2023-11-16 18:17:05.0030000,4808,10\n"
+    "2023-11-16 18:17:05.0070000,3180,8\n2023-11-16 18:17:06,110,27\n"
+)
+
+
+def parquet(table, **settings):
+    file = io.BytesIO()
+    pq.write_table(
+        pa.Table.from_pylist(table) if isinstance(table, list) else table, file, **settings
+    )
+    return file.getvalue()
+
+
+def weka(requests, scope="local"):
+    return {"id": "a", "block_size": 64, "hash_id_scope": scope, "requests": requests}
+
+
+def turn(t, tokens=130, ids=(1, 2), **more):
+    return {"t": t, "type": "n", "in": tokens, "out": 5, "hash_ids": list(ids)} | more
+
+
+def subagent(t, requests):
+    return {"t": t, "type": "subagent", "requests": requests}
+
+
+def dynamo(received_ms, tokens, hashes, session="s", total_ms=100.0):
+    replay = {"trace_block_size": 16, "input_length": tokens, "input_sequence_hashes": hashes}
+    request = {"request_received_ms": received_ms, "input_tokens": tokens, "output_tokens": 3}
+    request |= {"total_time_ms": total_ms, "replay": replay}
+    event = {"event_type": "request_end", "agent_context": {"session_id": session}}
+    return {"timestamp": 1, "event": event | {"request": request}}
+
+
+def chat(*contents):
+    roles = ("user", "assistant")
+    return [{"role": roles[i % 2], "content": content} for i, content in enumerate(contents)]
+
+
+def baseten(ms, tokens, hashes):
+    fields = {"timestamp_start_unix_ms": ms, "input_tokens": tokens, "output_tokens": 0}
+    return fields | {"total_hashes": hashes, "block_size": 32, "prompt": "a secret"}
+
+
+EPOCH_MS = 1_800_000_000_000
+SECRET = "a secret that is long enough to fill several blocks of sixteen tokens. " * 4
+SAMPLES = {
+    "mooncake": lines(MOONCAKE),
+    "bailian": lines(
+        [
+            row(32, [1, 2], 0.5, chat_id=7, parent_chat_id=-1, type="text", turn=1),
+            row(40, [1, 9, 3], 0.75, chat_id=8, parent_chat_id=-1, type="text", turn=1),
+            row(64, [1, 2, 3, 4], 9.25, chat_id=9, parent_chat_id=7, type="text", turn=2),
+        ]
+    ),
+    "weka": lines(
+        [
+            weka([turn(0), subagent(10, [turn(0, 70, [8]), turn(12, 140, [8, 9], think_time=2)])]),
+            weka([turn(0), turn(30, 200, [1, 2, 3], think_time=4.5)]),
+        ]
+    ),
+    "dynamo": lines(
+        [
+            dynamo(EPOCH_MS + 900, 40, [2**64 - 1, 5, 7]),
+            {"timestamp": 2, "event": {"event_type": "tool_start"}},
+            dynamo(EPOCH_MS, 20, [2**64 - 1, 6]),
+        ]
+    ),
+    "aiperf": lines(
+        [
+            row(600, [1, 2], 0, session_id="a"),
+            {"session_id": "a", "delay": 500, "input_length": 1100, "output_length": 2}
+            | {"hash_ids": [1, 3, 4]},
+        ]
+    ),
+    "baseten": parquet([baseten(EPOCH_MS, 70, [1, 2]), baseten(EPOCH_MS + 5, 100, [1, 2, 3])]),
+    "azure": AZURE,
+    "vidur": "arrived_at,num_prefill_tokens,num_decode_tokens\n0.0,4808,10\n0.004,3180,8\n"
+    "0.997,110,27\n",
+    "burstgpt": "Timestamp,Model,Request tokens,Response tokens,Total tokens,Log Type\n"
+    "5,ChatGPT,472,18,490,Conversation log\n45,ChatGPT,1087,136,1223,API log\n",
+    "tokens": lines(
+        {"arrival_time_ns": i * 10**6, "input_tok_ids": list(range(40 + i)), "output_toks": 3}
+        for i in range(3)
+    ),
+    "lmcache": lines(
+        {
+            "timestamp": str(EPOCH_MS * 1000 + i),
+            "input": SECRET * i,
+            "output": "ok",
+            "session_id": "s",
+        }
+        for i in (2, 1)
+    ),
+    "openai": lines(
+        {"custom_id": str(len(messages)), "body": {"messages": messages, "max_tokens": 900}}
+        for messages in (chat(SECRET), chat(SECRET, "yes", "and?"))
+    ),
+}
+SAMPLES = {name: text.encode() if isinstance(text, str) else text for name, text in SAMPLES.items()}
+PRETTY = json.dumps(MOONCAKE, indent=2).encode()

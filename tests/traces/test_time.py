@@ -1,0 +1,102 @@
+from datetime import UTC, datetime, timedelta
+
+import numpy as np
+import polars as pl
+import pytest
+
+from kvreplay.errors import DataError
+from kvreplay.trace.read import read_trace
+from traces.helpers import arrivals_s, contents, row
+from traces.samples import EPOCH_MS, turn, weka
+
+
+def at(*times):
+    return [row(1000, [1, 2], time) for time in times]
+
+
+@pytest.mark.parametrize(
+    "times",
+    [
+        (1_800_000_000, 1_800_000_000.4),
+        (1_800_000_000_000_000, "1800000000400000"),
+        (1_800_000_000_000_000_000, 1_800_000_000_400_000_000),
+        (-100, 300.0),
+        ("2024-05-10 00:00:00+00:00", "2024-05-10 00:00:00.400000+00:00"),
+        ("2024-05-10T02:00:00+02:00", "2024-05-09T19:30:00.4-0430"),
+        ("2024/5/10 12:00:00 AM", "20240510T000000.4Z"),
+        ("Fri, 10 May 2024 00:00:00 GMT", "2024-05-10 00:00:00,4 UTC"),
+        ("16/11/2023 18:17:03", "11/16/2023 6:17:03.4 PM"),
+        ("02.01.2024", "January 2, 2024 00:00:00.400"),
+        ("10/May/2024:01:00:00 +0100", 1715299200400),
+    ],
+)
+def test_times_come_in_any_form(read, times):
+    assert read(at(*times)).arrival_ns.tolist() == [0, 400_000_000]
+
+
+@pytest.mark.parametrize(("unit", "seconds"), [("ns", 3e-9), ("µs", 3e-6), ("S", 3), ("min", 180)])
+def test_the_unit_can_be_given(read, unit, seconds):
+    assert read(at(0, 3), time_unit=unit).duration_s == seconds
+
+
+def test_a_long_relative_trace_is_not_taken_for_epoch_seconds(read):
+    assert read(at(0, 5 * 10**8, 2 * 10**9, 3 * 10**9, 4 * 10**9)).duration_s == 4e6
+
+
+def test_a_guessed_unit_is_warned_of(read):
+    assert "seconds since the epoch" in read(at(1_800_000_000)).warnings[0]
+    assert "--time-unit s" in read(at(*(i / 2 for i in range(50)))).warnings[0]
+    rows = [{"at": 5, "input_length": 9, "output_length": 1}]
+    assert "taken as milliseconds" in read(rows, column="timestamp=at").warnings[0]
+
+
+def test_a_stray_time_is_warned_of(read):
+    assert "over a year" in read(at(0, EPOCH_MS, EPOCH_MS + 1)).warnings[0]
+
+
+@pytest.mark.parametrize("time", ["01/02/2024 10:00", "17:03.9", "2024-02-30", 5])
+def test_an_unclear_date_is_refused(read, time):
+    with pytest.raises(DataError, match="line 2: timestamp is"):
+        read(at("2024-01-01", time))
+
+
+@pytest.mark.parametrize("start", [datetime(2024, 1, 1, tzinfo=UTC), timedelta(0)])
+def test_tables_may_hold_dates_and_durations(start):
+    frame = pl.DataFrame(at(start, start + timedelta(milliseconds=1500)))
+    assert arrivals_s(read_trace(frame)) == [0, 1.5]
+
+
+def test_files_are_merged_by_time(save):
+    trace = read_trace([save(at(EPOCH_MS + 1000, EPOCH_MS + 3000)), save(at(EPOCH_MS * 1000))])
+    assert arrivals_s(trace) == [0, 1, 3]
+    mixed = read_trace([save(at(EPOCH_MS, EPOCH_MS + 3000)), save(at(500, 1500))])
+    assert arrivals_s(mixed) == [0, 0, 1, 3]
+    assert "both kinds start at 0" in mixed.warnings[0]
+
+
+def test_conversations_without_a_clock_start_at_the_rate_and_keep_their_gaps(read):
+    conversations = [weka([turn(0), turn(7)])] * 400
+    trace = read(conversations, rate=20)
+    later = trace.previous_turn >= 0
+    assert set(trace.arrival_ns[later] - trace.arrival_ns[trace.previous_turn[later]]) == {
+        7 * 10**9
+    }
+    assert 400 / (trace.duration_s - 7) == pytest.approx(20, rel=0.15)
+    assert trace.warnings == ()
+    assert "--rate sets it" in read(conversations).warnings[0]
+    assert contents(read(conversations, rate=20)) == contents(trace)
+    assert contents(read(conversations, rate=20, seed=1)) != contents(trace)
+
+
+def test_a_rate_replaces_the_clock_and_keeps_the_order(read):
+    trace = read([row(600 + i, [1, 2], 10**6 * (200 - i)) for i in range(200)], rate=100)
+    assert trace.duration_s == pytest.approx(2, rel=0.25)
+    assert (np.diff(trace.input_tokens) == -1).all()
+
+
+def test_tied_arrivals_are_warned_of_and_can_be_spread(read):
+    rows = at(*(tick * 3000 for tick in (0, 1, 2, 9) for _ in range(4)))
+    assert "--spread-ties" in read(rows).warnings[0]
+    spread = read(rows, spread_ties=True)
+    assert arrivals_s(spread) == [t * 3 + k * 0.75 for t in (0, 1, 2, 9) for k in range(4)]
+    assert spread.warnings == ()
