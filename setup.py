@@ -36,12 +36,17 @@ def extensions(folder: Path) -> list[Extension]:
     sources = sorted(Path("src").rglob("*.py"))
     hot = [str(path) for path in sources if MARKER in path.read_text("utf-8").splitlines()]
     flags = ["--config-file=", "--follow-imports=skip", "--ignore-missing-imports"]
-    return mypycify(
+    compiled = mypycify(
         [*flags, f"--cache-dir={folder / 'mypy'}", *hot],
         group_name="kvreplay.native",
         target_dir=str(folder / "c"),
         debug_level="0",
     )
+    if sys.platform != "win32":
+        for extension in compiled:
+            # Hidden functions can be inlined. Fused multiply-adds would round unlike Python.
+            extension.extra_compile_args += ["-fvisibility=hidden", "-ffp-contract=off"]
+    return compiled
 
 
 # A fresh folder each time, so that a wheel never picks up the output of an earlier build.
