@@ -1,0 +1,77 @@
+"""What runs in a worker, local or on Dask."""
+
+import os
+import pickle
+import struct
+import sys
+import threading
+import traceback
+from contextlib import suppress
+from functools import lru_cache
+from queue import SimpleQueue
+from typing import IO, Any
+
+from kvreplay.errors import KvreplayError
+
+_LENGTH = struct.Struct("<Q")
+
+
+def perform(shared: bytes, call: bytes) -> bytes:
+    """Run the pickled (work, task), and pickle (value, error)."""
+    try:
+        work, task = pickle.loads(call)
+        return pickle.dumps((work(_unpickled(shared), task), None))
+    except KvreplayError as error:
+        return pickle.dumps((None, error))
+    except Exception as error:  # may not pickle, and its traceback does not
+        stand_in = RuntimeError(f"a worker raised {error!r}")
+        stand_in.add_note(traceback.format_exc())
+        return pickle.dumps((None, stand_in))
+
+
+@lru_cache(maxsize=1)
+def _unpickled(shared: bytes) -> Any:
+    return pickle.loads(shared)
+
+
+def send(stream: IO[bytes], *messages: bytes) -> None:
+    for message in messages:
+        stream.write(_LENGTH.pack(len(message)))
+        stream.write(message)
+    stream.flush()
+
+
+def receive(stream: IO[bytes]) -> bytes:
+    def exactly(count: int) -> bytes:
+        if len(data := stream.read(count)) < count:
+            raise EOFError
+        return data
+
+    return exactly(_LENGTH.unpack(exactly(_LENGTH.size))[0])
+
+
+def serve() -> None:
+    """A local worker: reads jobs on standard input, and answers on standard output."""
+    requests, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # a plug-in may print
+    jobs: SimpleQueue[tuple[bytes, bytes]] = SimpleQueue()
+
+    def listen() -> None:
+        # The pipe closes however the parent ends, SIGKILL included, even while a job is running.
+        with suppress(EOFError, OSError):
+            while True:
+                jobs.put((receive(requests), receive(requests)))
+        os._exit(0)
+
+    threading.Thread(target=listen, daemon=True).start()
+    shared = b""
+    try:
+        with suppress(BrokenPipeError):
+            while True:
+                fresh, call = jobs.get()
+                shared = fresh or shared
+                answer = perform(shared, call)
+                sys.stdout.flush()
+                send(answers, answer)
+    finally:
+        os._exit(1)  # an orderly exit would wait for the stream that `listen` holds

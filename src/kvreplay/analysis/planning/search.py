@@ -1,0 +1,153 @@
+"""Branch and bound over the space, in order of cost.
+
+One more GPU can lower attainment, so nothing is inferred from a neighbour. A deployment is passed
+over only if a bound, or its own run, shows more misses than could change the answer. What is
+simulated depends only on cheaper and simpler deployments, never on which worker ended first.
+"""
+
+import math
+from collections import Counter
+from fractions import Fraction
+from typing import NamedTuple
+
+from kvreplay.analysis.executors.executor import Executor, values
+from kvreplay.analysis.planning.bench import Bench, Score, Trial, score
+from kvreplay.analysis.planning.bounds import Bound
+from kvreplay.analysis.planning.scaling import EXACT, Factors, scaled
+from kvreplay.analysis.planning.space import Point, Space
+from kvreplay.analysis.planning.summary import SearchCounts
+from kvreplay.analysis.traffic import Traffic
+from kvreplay.progress import Progress
+
+# The frontier runs from this attainment up to this multiple of the winner's cost.
+FRONTIER_FLOOR = 0.5
+FRONTIER_REACH = Fraction(3, 2)
+
+
+class Found(NamedTuple):
+    cost: Fraction
+    score: Score
+    point: Point
+
+
+class Answer(NamedTuple):
+    winner: Found | None
+    best: dict[str, Found]  # by family: the cheapest that meets the SLO, or else the closest
+    frontier: list[Found]
+    counts: SearchCounts
+
+
+class Search:
+    def __init__(
+        self, space: Space, traffic: Traffic, executor: Executor, progress: Progress
+    ) -> None:
+        question = space.question
+        self.space = space
+        self.traffic = traffic
+        self.executor = executor
+        self.progress = progress
+        specs = [design.spec for design in space.designs]
+        serving = question.base.serving
+        self.bench = Bench(traffic.trace, traffic.options, serving, specs, question.routers)
+        self.requests = len(traffic.trace) - traffic.warmup
+        self.allowed_misses = self._misses_at(question.own.attainment)
+        self._fates = Counter[str]()
+
+    def meets(self, found: Score) -> bool:
+        return not found.overloaded and found.misses <= self.allowed_misses
+
+    def attainment(self, found: Score) -> float:
+        return (self.requests - found.misses) / self.requests
+
+    def answer(self) -> Answer:
+        floor = max(self.allowed_misses, self._misses_at(FRONTIER_FLOOR))
+        bounds = self._bounds(EXACT)
+        families = {design.family for design in self.space.designs}
+        best: dict[str, Found] = {}
+        frontier: list[Found] = []
+        winner = None
+        for cost, points in self.space.levels():
+            settled = {name for name, found in best.items() if self.meets(found.score)}
+            on_frontier = winner is None or cost <= winner.cost * FRONTIER_REACH
+            if settled == families and not on_frontier:
+                break
+            for family, wave in self._waves(points, "Searching"):
+                if family in settled and not on_frontier:
+                    continue
+                rival = frontier[-1] if family in settled else best.get(family)
+                most_misses = floor if rival is None else rival.score.misses - 1
+                if (found := self._best(cost, wave, most_misses, bounds, EXACT)) is None:
+                    continue
+                if family not in settled:
+                    best[family] = found
+                if not frontier or found.score.misses < frontier[-1].score.misses:
+                    frontier = [*(other for other in frontier if other.cost < cost), found]
+            if winner is None and frontier and self.meets(frontier[-1].score):
+                winner = frontier[-1]
+        if winner is not None:
+            frontier = [found for found in frontier if found.cost <= winner.cost * FRONTIER_REACH]
+        counts = self._counts()
+        for family in families - set(best):
+            best[family] = self._best_of_the_largest(family)
+        return Answer(winner, best, frontier, counts)
+
+    def cheapest(self, factors: Factors) -> Found | None:
+        """The winner alone, if steps took so many times as long."""
+        bounds = self._bounds(factors)
+        for cost, points in self.space.levels():
+            winner = None
+            for _, wave in self._waves(points, "Allowing for the cost model's error"):
+                most_misses = self.allowed_misses if winner is None else winner.score.misses - 1
+                winner = self._best(cost, wave, most_misses, bounds, factors) or winner
+            if winner is not None:
+                return winner
+        return None
+
+    def in_full(self, points: list[Point], factors: Factors = EXACT) -> list[Score]:
+        trials = [Trial(point, self.requests, factors) for point in points]
+        return values(self.executor, score, self.bench, trials)
+
+    def _misses_at(self, attainment: float) -> int:
+        return self.requests - math.ceil(Fraction(repr(attainment)) * self.requests)
+
+    def _bounds(self, factors: Factors) -> list[Bound]:
+        bench, ceiling = self.bench, self.traffic.tokens(self.traffic.ceiling)
+        specs = (scaled(spec, factors) for spec in bench.specs)
+        return [Bound(bench.workload, ceiling, spec, bench.serving) for spec in specs]
+
+    def _waves(self, points: list[Point], stage: str) -> list[tuple[str, list[Point]]]:
+        """One cost's deployments by kind, with their family. The simpler kind wins a tie."""
+        space, designs = self.space, self.space.designs
+        gpus = space.gpus(points[0].design, points[0].layout)
+        self.progress(f"{stage}: {gpus} GPUs", gpus / space.most_gpus)
+        waves = ([p for p in points if designs[p.design].kind == k] for k in space.question.kinds)
+        return [(designs[wave[0].design].family, wave) for wave in waves if wave]
+
+    def _best(
+        self,
+        cost: Fraction,
+        wave: list[Point],
+        most_misses: int,
+        bounds: list[Bound],
+        factors: Factors,
+    ) -> Found | None:
+        """The best of those that are not overloaded and have at most so many misses."""
+        hopeful = [p for p in wave if bounds[p.design].least_misses(p.layout) <= most_misses]
+        trials = [Trial(point, most_misses, factors) for point in hopeful]
+        scores: list[Score | None] = values(self.executor, score, self.bench, trials)
+        self._fates["pruned"] += len(wave) - len(hopeful)
+        self._fates.update("simulated" if each else "stopped_early" for each in scores)
+        pairs = zip(scores, hopeful, strict=True)
+        return min((Found(cost, s, p) for s, p in pairs if s and not s.overloaded), default=None)
+
+    def _best_of_the_largest(self, family: str) -> Found:
+        """For a family that comes nowhere near, something to show and to explain."""
+        space = self.space
+        points = [p for p in space.largest() if space.designs[p.design].family == family]
+        ended, point = min(zip(self.in_full(points), points, strict=True))
+        return Found(space.cost(point.design, point.layout), ended, point)
+
+    def _counts(self) -> SearchCounts:
+        fates = {fate: self._fates[fate] for fate in ("simulated", "stopped_early", "pruned")}
+        size = len(self.space)
+        return SearchCounts(deployments=size, dearer=size - sum(fates.values()), **fates)

@@ -1,0 +1,65 @@
+"""Whether the choice stands if the cost model is out by its measured error."""
+
+from typing import Any, Literal
+
+from kvreplay.analysis.planning.describe import candidate
+from kvreplay.analysis.planning.limits import share
+from kvreplay.analysis.planning.scaling import Factors
+from kvreplay.analysis.planning.search import Found, Search
+from kvreplay.analysis.planning.summary import Sensitivity
+
+
+def measured_errors(search: Search, winner: Found) -> tuple[float, float] | None:
+    """Of TTFT and of TPOT, as fractions."""
+    cluster = search.space.designs[winner.point.design].cluster
+    accuracy: Any = None if cluster.settings.cost else cluster.colocated.cost.accuracy
+    if accuracy is None or accuracy.ttft_error is None or accuracy.tpot_error is None:
+        return None
+    return accuracy.ttft_error, accuracy.tpot_error
+
+
+def sensitivity(search: Search, winner: Found) -> list[Sensitivity]:
+    errors = measured_errors(search, winner)
+    if errors is None:
+        return []
+    slower = Factors(*(1 + error for error in errors))
+    faster = Factors(*(1 / (1 + error) for error in errors))
+    return [_again(search, winner, "slower", slower), _again(search, winner, "faster", faster)]
+
+
+def _again(
+    search: Search, winner: Found, direction: Literal["slower", "faster"], factors: Factors
+) -> Sensitivity:
+    [score] = search.in_full([winner.point], factors)
+    cheapest = search.cheapest(factors)
+    return Sensitivity(
+        direction=direction,
+        prefill_factor=factors.prefill,
+        decode_factor=factors.decode,
+        slo_attainment=search.attainment(score),
+        meets_slo=search.meets(score),
+        survives=search.meets(score) and cheapest is not None and cheapest.cost == winner.cost,
+        cheapest=cheapest and candidate(search, cheapest),
+    )
+
+
+def robustness(cases: list[Sensitivity], most_gpus: int) -> str:
+    if not cases:
+        return "The cost model's error is not known here, so the choice was not tested against it."
+    verdict = "survives" if all(case.survives for case in cases) else "depends on"
+    sentences = [f"The choice {verdict} the cost model's measured error."]
+    for case in cases:
+        sentence = (
+            f"If {case.direction} (prefill takes {case.prefill_factor:.2f} and decode "
+            f"{case.decode_factor:.2f} times as long), it attains {share(case.slo_attainment)}"
+        )
+        if case.survives:
+            sentence += " and is still the cheapest."
+        elif case.cheapest is None:
+            sentence += f", and nothing within {most_gpus} GPUs meets the SLO."
+        elif case.meets_slo:
+            sentence += f", and a cheaper deployment is enough: {case.cheapest.name}."
+        else:
+            sentence += f" and fails; the cheapest is then {case.cheapest.name}."
+        sentences.append(sentence)
+    return " ".join(sentences)

@@ -1,0 +1,50 @@
+"""`kvreplay plan`."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from kvreplay.analysis.executors.options import ExecutorOptions
+from kvreplay.analysis.options import ReplayOptions, ServingOptions
+from kvreplay.analysis.planning.options import PlanOptions
+from kvreplay.cli.flags import JsonFlag, TracePaths, with_options
+from kvreplay.cost.options import HardwareOptions
+from kvreplay.files import write_whole
+from kvreplay.progress import ignore_progress
+from kvreplay.report.console import printable, progress_bar, show, show_json, warn
+from kvreplay.trace.options import TraceOptions
+
+
+@with_options(
+    PlanOptions, ServingOptions, ReplayOptions, HardwareOptions, ExecutorOptions, TraceOptions
+)
+def command(
+    traces: TracePaths,
+    as_json: JsonFlag = False,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Save the summary and report.html.")
+    ] = None,
+    **options: Any,
+) -> None:
+    """Find the cheapest deployment that meets an SLO, over GPUs, TP, layouts, routers and tiers.
+
+    Example: kvreplay plan traces/w600.jsonl --slo-ttft 2s --attainment 0.95 --price h20=1.5
+    """
+    from kvreplay.analysis.planning.plan import plan_with
+    from kvreplay.analysis.planning.question import Question
+    from kvreplay.report.plan import plan_report
+
+    question = Question.take(options)
+    with progress_bar() as progress:
+        plan = plan_with(traces, question, progress or ignore_progress)
+    warn(plan.summary.warnings)
+    if as_json:
+        show_json(plan.to_dict())
+    else:
+        show(*plan_report(plan.summary))
+        if plan.summary.winner is not None:
+            print("\n" + printable(plan.summary.winner.command))  # unwrapped, to be pasted
+    if out is not None:  # last, so that a full disk does not lose a long search
+        write_whole(out / "summary.json", json.dumps(plan.to_dict(), indent=2) + "\n")
