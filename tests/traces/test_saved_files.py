@@ -145,6 +145,14 @@ def test_each_file_has_its_own_ids_unless_they_are_shared(save, tmp_path):
         assert hit_blocks(read_trace(source, shared_ids=True)) == 2
 
 
+def test_a_file_passed_over_in_a_directory_is_named(save, tmp_path):
+    for name in ("a.jsonl", "a.jsonl.1", "LICENSE", ".hidden"):
+        save(CLEAN, f"logs/{name}")
+    assert read_trace(tmp_path / "logs").warnings == (
+        "skipped 1 file with no trace suffix: a.jsonl.1",
+    )
+
+
 def test_a_directory_of_parquet_parts_is_one_trace(save, read, tmp_path):
     for number, one in zip((1, 2, 10, 11), MOONCAKE, strict=True):
         save(parquet([one | {"timestamp": 0}]), f"parts/part-{number}.parquet")

@@ -1,10 +1,11 @@
 """Parquet and Arrow files, and tables in memory, as pages."""
 
+import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -31,7 +32,7 @@ def _reading(file: FileLog, kind: str, row: int | None = None) -> Iterator[None]
 
 
 def parquet_pages(
-    source: IO[bytes],
+    path: str,
     file: FileLog,
     choose: Callable[[Page, dict[bytes, bytes]], Sequence[str]],
     report: Callable[[float], None],
@@ -40,6 +41,8 @@ def parquet_pages(
     import pyarrow.parquet as pq
 
     with _reading(file, "Parquet file"):
+        # Through a Python file, every read would wait for the GIL.
+        source = pa.OSFile(os.fsencode(path))
         parquet = pq.ParquetFile(
             source, pre_buffer=False, buffer_size=2**20, page_checksum_verification=True
         )
@@ -69,8 +72,9 @@ def _values_by_column(facts: Any, file: FileLog) -> Counter[str]:
     return values_in
 
 
-def ipc_pages(source: IO[bytes], file: FileLog, is_stream: bool) -> Iterator[Page]:
+def ipc_pages(path: str, file: FileLog, is_stream: bool) -> Iterator[Page]:
     def batches() -> Iterator[Any]:
+        source = pa.OSFile(os.fsencode(path))
         if is_stream:
             yield from pa.ipc.open_stream(source)
         else:

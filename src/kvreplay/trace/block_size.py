@@ -87,7 +87,7 @@ def _inferred(files: Sequence[Reader], log: Log) -> tuple[int, str]:
     ]
     usual = files[0].layout.usual_block_size if files[0].layout else None
     if len(fitting) == 1:
-        return fitting[0], "the one power of two that fits every row's length and ids"
+        return fitting[0], "the one power of two that fits"
     if usual is not None and usual in fitting:
         log.warn(
             f"block sizes {_listed(fitting)} all fit; using {usual}, the usual one for this "

@@ -82,7 +82,7 @@ def _unit(file: Reader, times: Ints, has_fractions: bool) -> str:
         unit, reason = named, "as its name says"
     elif since_epoch:
         unit, reason = since_epoch, "since the epoch, judging by its size"
-        if usual and NS_PER_UNIT[unit] > NS_PER_UNIT[usual] and file.layout.name != "lmcache":
+        if usual and NS_PER_UNIT[unit] > NS_PER_UNIT[usual]:
             log.warn(
                 f"{name} looks like {_UNIT_NAMES[unit]} since the epoch and is read so, though "
                 f"{file.layout.name} counts {_UNIT_NAMES[usual]}; --time-unit sets the unit"

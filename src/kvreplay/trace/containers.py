@@ -3,10 +3,10 @@
 import os
 import re
 import sys
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from typing import IO, Protocol
+from tempfile import TemporaryDirectory
+from typing import Protocol
 
 from kvreplay.trace.csv_pages import csv_pages
 from kvreplay.trace.json_pages import json_pages
@@ -51,10 +51,9 @@ def file_pages(
             head, pieces = peek(pieces, 512)
             if head.startswith((PARQUET, _ARROW_FILE, _ARROW_STREAM)):
                 if layers or not size:
-                    source = stack.enter_context(tempfile.TemporaryFile())
-                    _spool(pieces, source, bool(layers), file)
-                source.seek(0)
-                kind, pages = _binary_pages(head, source, file, chooser, report)
+                    path = os.path.join(stack.enter_context(TemporaryDirectory()), "trace")
+                    _spool(pieces, path, bool(layers), file)
+                kind, pages = _binary_pages(head, path, file, chooser, report)
                 size = 0
             else:
                 kind, pages = _text_pages(head, pieces, file, chooser)
@@ -68,23 +67,24 @@ def file_pages(
         raise file.error(f"cannot read: {error.strerror or error}") from None
 
 
-def _spool(pieces: Iterator[bytes], target: IO[bytes], is_compressed: bool, file: FileLog) -> None:
+def _spool(pieces: Iterator[bytes], path: str, is_compressed: bool, file: FileLog) -> None:
     """Parquet is read from its end, which a pipe or a compressed stream does not allow."""
-    for piece in pieces:
-        target.write(piece)
-        if is_compressed and target.tell() > _MAX_SPOOLED_BYTES:
-            raise file.error("a compressed Parquet or Arrow file is limited to 4 GiB; unpack it")
+    with open(path, "wb") as target:
+        for piece in pieces:
+            target.write(piece)
+            if is_compressed and target.tell() > _MAX_SPOOLED_BYTES:
+                raise file.error("unpack it first: Parquet is unpacked only up to 4 GiB")
 
 
 def _binary_pages(
-    head: bytes, source: IO[bytes], file: FileLog, chooser: Chooser, report: Callable[[float], None]
+    head: bytes, path: str, file: FileLog, chooser: Chooser, report: Callable[[float], None]
 ) -> tuple[str, Iterator[Page]]:
     from kvreplay.trace.arrow_pages import ipc_pages, parquet_pages
 
     file.unit = "row"
     if head.startswith(PARQUET):
-        return "Parquet", parquet_pages(source, file, chooser.columns_to_read, report)
-    return "Arrow", ipc_pages(source, file, is_stream=head.startswith(_ARROW_STREAM))
+        return "Parquet", parquet_pages(path, file, chooser.columns_to_read, report)
+    return "Arrow", ipc_pages(path, file, is_stream=head.startswith(_ARROW_STREAM))
 
 
 def _text_pages(

@@ -48,6 +48,7 @@ class FieldReader:
         self.models = models
         self.block_size: int | None = None  # that the file states, or that we hashed with
         self.hashes_content = False
+        self.has_text = False
         self.time_name: str | None = None
         self.unused: dict[str, None] = {}
 
@@ -194,7 +195,8 @@ class FieldReader:
             encoded.append(whole.each(lambda chat: self.encoder.pieces(chat_pieces(*chat)), None))
         if (text := fields.get("text")) is not None:
             values = as_list(text.column)
-            if all(isinstance(value, int | float) or str(value).isdigit() for value in values):
+            self.has_text |= not all(str(value).replace(".", "").isdigit() for value in values)
+            if not self.has_text:
                 hint = f"--column input_length={text.name}"
                 raise self.file.error(f"{text.name} holds numbers, not text; try {hint}")
             encoded.append(text.each(self.encoder.text, None, words_are_null=False))

@@ -18,7 +18,7 @@ from kvreplay.trace.block_size import settle_block_size
 from kvreplay.trace.clock import align_clocks, settle_times
 from kvreplay.trace.columns import MISSING
 from kvreplay.trace.containers import file_pages
-from kvreplay.trace.log import FileLog, Log, counted
+from kvreplay.trace.log import SKIPPED, FileLog, Log, counted
 from kvreplay.trace.model import NONE, BlockTree, Trace
 from kvreplay.trace.options import TraceOptions
 from kvreplay.trace.prompts import Encoder
@@ -113,11 +113,9 @@ def _read_sources(source: Any, common: Common, log: Log, progress: Progress) -> 
     is_many = isinstance(source, Iterable) and not isinstance(source, str | bytes | dict)
     files, ignored = list_files(source if is_many else [source])
     if ignored:
-        names = ", ".join(os.path.basename(path) for path in ignored[:5])
-        log.note(
-            f"not read, as their names are not those of traces: {names}"
-            + ", ..." * (len(ignored) > 5)
-        )
+        names = ", ".join(ignored[:5])
+        more = ", ..." if len(ignored) > 5 else ""
+        log.warn(f"{SKIPPED}{counted(len(ignored), 'file')} with no trace suffix: {names}{more}")
     real_paths = [os.path.realpath(file.path) for file in files]
     if len(set(real_paths)) < len(files):
         log.warn("a file is given more than once, and is read each time")
@@ -153,7 +151,7 @@ def _warn_of_mixtures(
     files: list[Reader], common: Common, block_size: int | None, log: Log
 ) -> None:
     if empty := [file.file.name for file in files if not file.rows]:
-        log.warn(f"skipped {counted(len(empty), 'file')} with no requests, the first {empty[0]}")
+        log.warn(f"{SKIPPED}{counted(len(empty), 'file')} with no requests, the first {empty[0]}")
     owners = {file.id_owner for file in files if file.rows} - {None}
     if block_size and len(owners) > 1 and not common.options.shared_ids:
         log.warn(

@@ -63,8 +63,12 @@ def _in_directory(directory: str, ignored: list[str]) -> list[File]:
         # Spark, Hive and editors keep their own files under names like these.
         subfolders[:] = [name for name in subfolders if name[0] not in "._"]
         for name in sorted(names):
-            if name[0] not in "._":
-                (paths if _TRACE_NAME.fullmatch(name) else ignored).append(str(Path(folder, name)))
+            if name[0] in "._":
+                continue
+            if _TRACE_NAME.fullmatch(name):
+                paths.append(str(Path(folder, name)))
+            elif not name.upper().startswith(("README", "LICENSE", "LICENCE", "NOTICE")):
+                ignored.append(name)
     if not paths:
         raise DataError(f"{directory}: holds no .jsonl, .json, .csv or .parquet file")
     return [File(path, directory) for path in sorted(paths, key=_natural_order)]
