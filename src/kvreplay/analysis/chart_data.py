@@ -26,7 +26,11 @@ def time_edges(end_s: float, most_bins: int = 80) -> Floats:
     end_s = max(end_s, 1e-3)
     least = end_s / most_bins
     decade = 10.0 ** math.floor(math.log10(least))
-    widths = _ROUND_WIDTHS_S if 1 < least <= 86400 else [decade * step for step in (1, 2, 5, 10)]
+    widths = (
+        _ROUND_WIDTHS_S
+        if 1 < least <= _ROUND_WIDTHS_S[-1]
+        else [decade * step for step in (1, 2, 5, 10)]
+    )
     width = next(width for width in widths if width >= least)
     return np.append(np.arange(max(1, round(end_s / width))) * float(width), end_s)
 

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -25,7 +25,6 @@ from kvreplay.report.timeline import Window, write_timeline
 
 # The command names these even at their defaults: a reader looks for them, and defaults can change.
 _ALWAYS_NAMED = ("model", "gpu", "gpus")
-_NAMES = (saved.SUMMARY, saved.REPORT, saved.TIMELINE, saved.REQUESTS, saved.LATENCIES, saved.CURVE)
 
 
 def save(result: Result | Curve, folder: str | os.PathLike[str]) -> Path:
@@ -46,7 +45,7 @@ def run_and_save(
     sources: list[str], settings: Settings, folder: Path, timeline: str | None, progress: Progress
 ) -> Result:
     window = None if timeline is None else Window.parse(timeline)
-    check_folder(folder, sources)
+    _check_folder(folder, [saved.REQUESTS])
     result = run_with(sources, settings, progress, window or (0.0, 0.0))
     save_run(result, folder, window, progress)
     return result
@@ -55,7 +54,7 @@ def run_and_save(
 def curve_and_save(
     sources: list[str], options: dict[str, Any], folder: Path, progress: Progress
 ) -> Curve:
-    check_folder(folder, sources)
+    _check_folder(folder, [saved.CURVE])
     curve = curve_with(sources, options, progress)
     save_curve(curve, folder, progress)
     return curve
@@ -91,17 +90,19 @@ def save_curve(curve: Curve, folder: Path, progress: Progress = ignore_progress)
     return _save(folder, curve.to_dict(), command, {saved.CURVE: curve.corners}, {}, progress)
 
 
-def check_folder(folder: Path, sources: Iterable[str]) -> None:
-    """Refuse a folder where saving would fail or do harm. Call it before long work."""
+def _check_folder(folder: Path, tables: Iterable[str]) -> None:
+    """Refuse a folder where saving would fail, or would replace what may be a trace or a sweep."""
     nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
     if not nearest.is_dir():
         raise DataError(f"{folder}: cannot write: {nearest} is not a folder")
     if not os.access(nearest, os.W_OK | os.X_OK):
         raise DataError(f"{folder}: cannot write: no permission to write in {nearest}")
-    targets = {os.path.realpath(folder / name) for name in _NAMES}
-    for source in sources:
-        if os.path.realpath(source) in targets:
-            raise UsageError(f"saving in {folder} would replace the trace {source}; choose another")
+    for name in tables:
+        if saved.is_ours(folder / name) is False:
+            raise UsageError(
+                f"saving would replace {folder / name}, which kvreplay did not write; move it, or "
+                "choose another folder"
+            )
     with suppress(DataError):  # what is damaged or missing can be replaced
         if saved.Saved(folder).kind == "sweep":
             raise UsageError(f"{folder} holds a sweep, which saving there would spoil")
@@ -115,8 +116,7 @@ def _save(
     others: Mapping[str, Callable[[Path], None]],
     progress: Progress,
 ) -> Path:
-    sources: Sequence[str] = figures["sources"]
-    check_folder(folder, sources)
+    _check_folder(folder, tables)
     with saved.whole_folder(folder) as new:
         progress("Saving", 0.0)
         for name, table in tables.items():

@@ -27,6 +27,7 @@ _VERSION_KEY, _SUMMARY_KEY, _COMMAND_KEY = (
 )
 # The key of summary.json that tells which command saved it.
 _KINDS = {"grid": "sweep", "frontier": "plan", "targets": "curve", "serving": "run"}
+_READ_ERRORS = (OSError, pl.exceptions.PolarsError, pl.exceptions.PanicException)
 
 T = TypeVar("T")
 
@@ -82,7 +83,7 @@ def _swap(folder: Path, new: Path, old: Path) -> None:
     The summary leaves first and comes last: a folder that has one is complete.
     """
     coming = sorted((path.name for path in new.iterdir()), key=lambda name: name == SUMMARY)
-    stale = [name for name in (REQUESTS, LATENCIES, CURVE, TIMELINE) if _is_ours(folder / name)]
+    stale = [name for name in (REQUESTS, LATENCIES, CURVE, TIMELINE) if is_ours(folder / name)]
     leaving = [n for n in dict.fromkeys([*reversed(coming), *stale]) if os.path.lexists(folder / n)]
     for name in leaving:
         if (folder / name).is_dir():
@@ -101,15 +102,15 @@ def _swap(folder: Path, new: Path, old: Path) -> None:
         raise
 
 
-def _is_ours(path: Path) -> bool:
-    """A user's own requests.parquet may well be a trace, and must outlive our clearing up."""
+def is_ours(path: Path) -> bool | None:
+    """None for a file that is absent or unreadable. A user's requests.parquet may be a trace."""
     try:
         with path.open("rb") as file:
             if path.suffix == ".parquet":
                 return _VERSION_KEY in pl.read_parquet_metadata(file)
             return file.read(len(TIMELINE_START)) == TIMELINE_START.encode()
-    except (OSError, pl.exceptions.PolarsError):
-        return False
+    except _READ_ERRORS:
+        return None
 
 
 class Saved:
@@ -135,7 +136,7 @@ class Saved:
         try:
             with (self.folder / name).open("rb") as file:  # a path would be read as a glob
                 return pl.read_parquet(file, columns=None if columns is None else list(columns))
-        except (OSError, pl.exceptions.PolarsError, pl.exceptions.PanicException) as error:
+        except _READ_ERRORS as error:
             raise self.damaged(name, error) from None
 
     def command(self, name: str) -> str:
@@ -171,7 +172,7 @@ class Saved:
                 metadata = pl.read_parquet_metadata(file)
         except FileNotFoundError:
             raise DataError(f"{path} is missing. {self._remedy()}") from None
-        except (OSError, pl.exceptions.PolarsError, pl.exceptions.PanicException) as error:
+        except _READ_ERRORS as error:
             raise self.damaged(name, error) from None
         version = metadata.get(_VERSION_KEY, "")
         _check_version(path, int(version) if version.isdecimal() else None)

@@ -16,27 +16,39 @@ _LOSSES = {
     "routing": ("on another replica", ORANGE),
     "capacity": ("evicted", RED),
     "timing": ("not yet computed", PURPLE),
-    "rejected": ("request rejected", GREY),
+    "rejected": ("in rejected requests", GREY),
 }
-_MOST_POOLS = 9
+_MOST_WITH_POOLS = 5
 
 
-def breakdown_section(ceiling: Hits, layouts: Sequence[Serving]) -> Section:
+def time_section(layouts: Sequence[Serving]) -> Section:
     best = min(layouts, key=merit)
-    named = {layout.layout: layout for layout in layouts}
-    figures = [latency_figure(named), gpu_time_figure(_with_few_pools(layouts))]
     phases = _phases(best)
     longest = max(phases, key=lambda phase: phases[phase])
-    finding = f"With {best.layout}, {longest} takes {words.share(phases[longest])} of all latency."
-    if not ceiling.hit_rate or best.lost_tokens is None:
-        return Section("Where does the time go?", finding, figures)
-    losses = {_LOSSES[cause][0]: getattr(best.lost_tokens, cause) for cause in _LOSSES}
-    finding += f" It gets {words.share(best.hit_tokens / ceiling.hit_tokens)} of the possible hits"
-    if best.hit_tokens < ceiling.hit_tokens:
-        finding += f"; the main cause of a miss is “{max(losses, key=lambda name: losses[name])}”"
-    return Section(
-        "Where do the hits and the time go?", finding + ".", [hits_figure(named), *figures]
+    busy = sum(pool.busy * pool.gpus for pool in best.pools) / best.gpus
+    finding = (
+        f"With {best.layout}, {words.share(phases[longest])} of all latency is spent in {longest}, "
+        f"and the GPUs are at work {words.share(busy)} of the time."
     )
+    named = {layout.layout: layout for layout in layouts}
+    figures = [latency_figure(named), gpu_time_figure(leading(layouts, _MOST_WITH_POOLS))]
+    return Section("Where does the time go?", finding, figures)
+
+
+def leading(layouts: Sequence[Serving], most: int) -> list[Serving]:
+    """The best layouts, always with the colocated one, in their own order."""
+    ranked = sorted(layouts, key=lambda layout: (len(layout.pools) > 1, merit(layout)))
+    chosen = {layout.layout for layout in ranked[:most]}
+    return [layout for layout in layouts if layout.layout in chosen]
+
+
+def hits_finding(layout: Serving, ceiling: Hits) -> str:
+    share = words.share(layout.hit_tokens / ceiling.hit_tokens)
+    gets = f"In the cluster, {layout.layout} gets {share} of them"
+    if layout.hit_tokens >= ceiling.hit_tokens:
+        return f"{gets}."
+    cause = max(_LOSSES, key=lambda cause: getattr(layout.lost_tokens, cause))
+    return f"{gets}; the main loss is to prefixes that were {_LOSSES[cause][0]}."
 
 
 def hits_figure(layouts: Mapping[str, Serving]) -> Figure:
@@ -79,11 +91,6 @@ def gpu_time_figure(layouts: Sequence[Serving]) -> Figure:
     return plots.share_bars(
         "Where the GPU time went", bars, BOUND_COLORS | {"idle": "#e3e6ea"}, caption
     )
-
-
-def _with_few_pools(layouts: Sequence[Serving]) -> list[Serving]:
-    ranked = sorted(layouts, key=lambda layout: (len(layout.pools) > 1, merit(layout)))
-    return [layout for layout in layouts if layout in ranked[: (_MOST_POOLS + 1) // 2]]
 
 
 def _hit_in(tier: str) -> str:

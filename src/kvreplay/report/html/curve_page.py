@@ -1,5 +1,6 @@
 """The page of `kvreplay curve`."""
 
+import math
 from itertools import cycle
 
 from kvreplay.analysis.curve import CurveSummary, Point, Target
@@ -29,7 +30,7 @@ def curve_page(saved: Saved) -> Page:
     return Page(
         kind="Cache sizing",
         answer=_answer(summary),
-        subject=f"{settings['model']} · {words.traffic(summary.sources, summary.trace)}",
+        subject=f"{settings['model']} · " + words.traffic(summary.sources, summary.trace, settings),
         tiles=tiles,
         warnings=summary.warnings,
         sections=[_sizes(summary, saved)] if ceiling.hit_tokens else [],
@@ -62,8 +63,8 @@ def _answer(summary: CurveSummary) -> str:
     target = min(summary.targets, key=lambda target: abs(target.share - _USUAL_TARGET))
     point = target.point
     return (
-        f"{words.size(point.capacity_bytes)} of cache gets {_share_of(target)} of the hits that "
-        f"any cache could. It serves {words.share(point.hit_rate)} of prompt tokens and saves "
+        f"{words.size(point.capacity_bytes)} of cache gets {_share_of(target)} of the possible "
+        f"hits. It serves {words.share(point.hit_rate)} of prompt tokens and saves "
         f"{words.share(point.saved_share)} of prefill time."
     )
 
@@ -79,8 +80,9 @@ def _sizes(summary: CurveSummary, saved: Saved) -> Section:
     caption = "Exact at every size, from one pass over the trace."
     lru = [(point, "") for point in summary.points]
     lru += [(target.point, f"{_share_of(target)} target") for target in summary.targets]
-    lru.sort(key=lambda pair: pair[0].capacity_blocks or 0)
-    rows = [_row(point, tag) for point, tag in lru] + [_row(p, "") for p in summary.caches]
+    lru.sort(key=_by_size)
+    listed = sorted(lru + [(point, "") for point in summary.caches], key=_by_size)
+    rows = [_row(point, tag) for point, tag in listed]
     header = ["Policy", "Size", "Hit rate", "Of the ceiling", "Prefill time saved", "Tokens"]
     return Section(
         "What does each size buy?",
@@ -94,6 +96,11 @@ def _sizes(summary: CurveSummary, saved: Saved) -> Section:
         ],
         [Table(header, [*rows, _row(ceiling, "ceiling")])],
     )
+
+
+def _by_size(row: tuple[Point, str]) -> float:
+    blocks = row[0].capacity_blocks
+    return math.inf if blocks is None else blocks
 
 
 def _saving_figure(lru: list[Point], named: list[tuple[str, str, Point]], ceiling: Point) -> Figure:
@@ -118,7 +125,7 @@ def _saving_figure(lru: list[Point], named: list[tuple[str, str, Point]], ceilin
     )
     keys = list(dict.fromkeys(Key(name, color, "dot") for name, color, _ in named))
     keys.insert(1, Key(f"ceiling, {words.share(ceiling.saved_share)}", INK, "dash"))
-    caption = "At the sizes in the table. A cached token is still read by attention."
+    caption = "At the sizes in the table."
     return Figure("Prefill time saved", plots.panel(*layers), keys, caption)
 
 

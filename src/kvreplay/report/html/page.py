@@ -6,10 +6,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 import jinja2
-import polars as pl
 from markupsafe import Markup
+from polars.exceptions import PolarsError
 
-from kvreplay.errors import UsageError
+from kvreplay.errors import DataError, UsageError
 from kvreplay.files import write_whole
 from kvreplay.report.console import printable
 from kvreplay.report.html.curve_page import curve_page
@@ -18,7 +18,7 @@ from kvreplay.report.html.plan_page import plan_page
 from kvreplay.report.html.run_page import run_page
 from kvreplay.report.html.svg import inline_svg
 from kvreplay.report.html.sweep_page import sweep_page
-from kvreplay.report.saved import REPORT, SUMMARY, Saved
+from kvreplay.report.saved import REPORT, Saved
 
 _PAGES: dict[str, Callable[[Saved], Page]] = {
     "run": run_page,
@@ -32,15 +32,14 @@ def write_report(folder: str | os.PathLike[str]) -> Path:
     """Write the page of the run, curve, plan or sweep that is saved in `folder`; give its path."""
     saved = Saved(folder)
     try:
-        page = _PAGES[saved.kind](saved)
-    # Settings are free-form, and no type says which figures must agree with each other.
-    except KeyError as error:
-        raise saved.damaged(SUMMARY, f"it lacks {error}") from error
-    except (ArithmeticError, IndexError, TypeError, ValueError, UsageError) as error:
-        raise saved.damaged(SUMMARY, error) from error
-    except pl.exceptions.PolarsError as error:
-        raise saved.damaged("", error) from error
-    write_whole(saved.folder / REPORT, render(page))
+        html = render(_PAGES[saved.kind](saved))
+    # Types say nothing of the free-form settings, nor of which figures must agree with each other.
+    except (ArithmeticError, LookupError, TypeError, ValueError, UsageError, PolarsError) as error:
+        why = f"{type(error).__name__}: {error}".partition("\n")[0]
+        raise DataError(
+            f"{saved.folder}: its results cannot be drawn, and may be damaged ({why})"
+        ) from error
+    write_whole(saved.folder / REPORT, html)
     return saved.folder / REPORT
 
 

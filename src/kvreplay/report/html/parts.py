@@ -12,6 +12,7 @@ class Tile(NamedTuple):
     label: str
     value: str
     note: str = ""
+    is_bad: bool = False
 
 
 class Key(NamedTuple):

@@ -25,7 +25,7 @@ def plan_page(saved: Saved) -> Page:
     return Page(
         kind="Capacity plan",
         answer=plan.sentence,
-        subject=f"{settings['model']} · {words.traffic(plan.sources, plan.trace)}",
+        subject=f"{settings['model']} · {words.traffic(plan.sources, plan.trace, settings)}",
         tiles=[] if lead is None else list(_tiles(plan, lead)),
         warnings=plan.warnings,
         sections=[
@@ -36,7 +36,6 @@ def plan_page(saved: Saved) -> Page:
         ],
         assumptions=[
             *words.trace_assumptions(plan.trace, settings),
-            *_growth(settings.get("growth") or 1),
             ("SLO", words.slo(settings) + wanted),
             ("Search", _search(plan)),
             ("Accuracy", f"Times come from a cost model, not from a test on GPUs. {plan.accuracy}"),
@@ -63,15 +62,15 @@ def _headroom(choice: Choice) -> str:
 
 def _tiles(plan: PlanSummary, lead: Choice) -> Iterator[Tile]:
     yield Tile("GPUs" if plan.winner else "Closest", f"{lead.gpus:,} × {lead.gpu}", lead.layout)
-    yield Tile("Meet the SLO", words.share(lead.slo_attainment), f"the target is {_target(plan)}")
+    target = f"the target is {_target(plan)}"
+    yield Tile("Meet the SLO", words.share(lead.slo_attainment), target, not lead.meets_slo)
     if lead.headroom is not None:
         yield Tile("Headroom", _headroom(lead), "the planned traffic still meets it")
     if lead.price_per_million_tokens is not None:
         hourly = f"{_price(lead.price_per_hour)} an hour"
         yield Tile("Price of a million tokens", _price(lead.price_per_million_tokens), hourly)
     else:
-        limit = f"the limit is {words.latency(words.slo_limit_ms(plan.settings, 'ttft'))}"
-        yield Tile("First token, p99", words.latency(lead.serving.ttft_ms.p99), limit)
+        yield words.latency_tile(plan.settings, "ttft", lead.serving.ttft_ms.p99)
 
 
 def _side_by_side(plan: PlanSummary, choices: dict[str, Choice]) -> Section:
@@ -192,14 +191,6 @@ def _sensitivity(plan: PlanSummary) -> Section:
     header = ["Case", "Cheapest then", "Prefill time", "Decode time", "The choice meets the SLO"]
     tables = [Table(header, rows, labels=2)] if rows else []
     return Section("What if the cost model is wrong?", plan.robustness, tables=tables)
-
-
-def _growth(growth: float) -> list[tuple[str, str]]:
-    grown = (
-        f"The traffic is {words.listed(growth)} times the trace's: copies of its conversations, "
-        "which share their system prompts with the originals and nothing else."
-    )
-    return [("Growth", grown)] * (growth != 1)
 
 
 def _search(plan: PlanSummary) -> str:

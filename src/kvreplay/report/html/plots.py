@@ -9,14 +9,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import altair as alt
-import polars as pl
 
 from kvreplay.report.charts import GREY, INK, Chart
 from kvreplay.report.console import printable
 from kvreplay.report.html.parts import Figure, Key
 
 PALE = "#c3c9d1"
-_WIDTH, _HEIGHT, _BAR_PITCH = 400, 236, 22
+_WIDTH, _HEIGHT = 400, 236
 
 # How an axis writes its ticks.
 NUMBER = "format(datum.value, ',~r')"
@@ -79,9 +78,8 @@ def text(words: str) -> str:
     return printable(words).translate({0xFFFE: "\ufffd", 0xFFFF: "\ufffd"})
 
 
-def over(rows: Sequence[Mapping[str, Any]] | pl.DataFrame) -> alt.Chart:
-    values = rows.to_dicts() if isinstance(rows, pl.DataFrame) else rows
-    clean = [{k: text(v) if isinstance(v, str) else v for k, v in row.items()} for row in values]
+def over(rows: Sequence[Mapping[str, Any]]) -> alt.Chart:
+    clean = [{k: text(v) if isinstance(v, str) else v for k, v in row.items()} for row in rows]
     return alt.Chart({"values": clean})
 
 
@@ -113,7 +111,8 @@ def lines(series: Sequence[Series], x: Axis, y: Axis, **look: Any) -> alt.Chart:
 
 def dots(rows: Sequence[Mapping[str, Any]], x: Axis, y: Axis, **look: Any) -> alt.Chart:
     """Each row has `x`, `y`, `color`, and a `tip` to show on hover."""
-    marks = over(rows).mark_point(**({"size": 70, "stroke": "white", "strokeWidth": 1} | look))
+    look = {"size": 70, "stroke": "white", "strokeWidth": 1, **look}
+    marks = over(rows).mark_point(**look)
     fill = alt.Fill(field="color", type="nominal", scale=None)
     drawn: alt.Chart = marks.encode(
         x=alt.X(field="x", **x), y=alt.Y(field="y", **y), fill=fill, description="tip:N"
@@ -132,18 +131,18 @@ def labels(rows: Sequence[Mapping[str, Any]], x: Axis, y: Axis, **look: Any) -> 
 
 def level(value: float, y: Axis) -> alt.Chart:
     """A dashed line across the chart."""
-    drawn: alt.Chart = _dashed(value).encode(y=alt.Y(field="at", **y))
-    return drawn
+    return _dashed(value, y=alt.Y(field="at", **y))
 
 
 def limit(value: float, x: Axis) -> alt.Chart:
     """A dashed line down the chart."""
-    drawn: alt.Chart = _dashed(value).encode(x=alt.X(field="at", **x))
+    return _dashed(value, x=alt.X(field="at", **x))
+
+
+def _dashed(value: float, **place: Any) -> alt.Chart:
+    rule = over([{"at": value}]).mark_rule(color=INK, strokeDash=[4, 3], aria=False)
+    drawn: alt.Chart = rule.encode(**place)
     return drawn
-
-
-def _dashed(value: float) -> alt.Chart:
-    return over([{"at": value}]).mark_rule(color=INK, strokeDash=[4, 3], aria=False)
 
 
 def line_keys(series: Iterable[Series]) -> list[Key]:
@@ -182,14 +181,10 @@ def share_bars(
             description="tip:N",
         ),
         labels(figures, x, y, fontSize=10).encode(color=own_color()),
-        height=bar_chart_height(len(bars)),
+        height=30 + len(bars) * (22 if len(bars) > 3 else 32),
     )
     used = [part for part in colors if any(shares.get(part, 0) > 0 for shares in bars.values())]
     return Figure(title, chart, [Key(part, colors[part]) for part in used], caption)
-
-
-def bar_chart_height(bars: int) -> int:
-    return 30 + bars * (_BAR_PITCH if bars > 3 else 32)
 
 
 def _is_dark(color: str) -> bool:

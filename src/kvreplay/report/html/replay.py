@@ -1,15 +1,19 @@
 """A run's sections on one cache that sees all the traffic, and on each request run alone."""
 
+from collections.abc import Sequence
 from itertools import cycle
+from typing import Any
 
 import altair as alt
+import numpy as np
 import polars as pl
 
 from kvreplay.analysis.chart_data import log_cells
-from kvreplay.analysis.summary import Bounds, Hits, Summary
+from kvreplay.analysis.summary import Bounds, Hits, Serving, Summary
+from kvreplay.analysis.verdict import merit
 from kvreplay.report.charts import BLUE, GREEN, INK, PALETTE
 from kvreplay.report.html import plots, words
-from kvreplay.report.html.breakdowns import BOUND_COLORS
+from kvreplay.report.html.breakdowns import BOUND_COLORS, hits_figure, hits_finding
 from kvreplay.report.html.capacity import CURVE_COLUMNS, Mark, capacity_figure
 from kvreplay.report.html.parts import Figure, Key, Row, Section, Table
 from kvreplay.report.saved import CURVE, REQUESTS, Saved
@@ -18,9 +22,9 @@ _PHASE_COLORS = {"prefill": BLUE, "decode": GREEN}
 _TERA = 1e12
 
 
-def cache_section(summary: Summary, saved: Saved) -> list[Section]:
-    """None, if the trace has no block ids."""
-    title, ceiling, first = "How much cache is enough?", summary.ceiling, summary.caches[0]
+def cache_section(summary: Summary, layouts: Sequence[Serving], saved: Saved) -> list[Section]:
+    """Empty if the trace has no block ids."""
+    title, ceiling = "How much cache is enough?", summary.ceiling
     if ceiling.hit_rate is None:
         return []
     if ceiling.hit_tokens == 0:
@@ -30,24 +34,28 @@ def cache_section(summary: Summary, saved: Saved) -> list[Section]:
         for cache, color in zip(summary.caches, cycle(PALETTE[1:]))
     ]
     caption = "One cache that sees all the traffic, a request at a time."
-    if summary.settings["ttl"] is not None:
+    if has_ttl := summary.settings["ttl"] is not None:
         caption += " The line has no time to live; the dots do."
-    figure = capacity_figure(saved.table(CURVE, CURVE_COLUMNS), marks, ceiling.hit_rate, caption)
+    corners = saved.table(CURVE, CURVE_COLUMNS)
+    figures = [capacity_figure(corners, marks, ceiling.hit_rate, caption)]
 
     def row(name: str, capacity_bytes: int | None, hits: Hits) -> Row:
         bound = words.share(hits.memory_bound_prefills / summary.trace.measured_requests)
         return Row([name, words.size(capacity_bytes), words.share(hits.hit_rate), bound])
 
     rows = [row(cache.spec, cache.capacity_bytes, cache) for cache in summary.caches]
-    header = ["Cache", "Size", "Hit rate", "Memory-bound prefills"]
+    header = ["One cache", "Size", "Hit rate", "Memory-bound prefills"]
+    enough = np.interp(0.9 * ceiling.hit_rate, corners["hit_rate"], corners["capacity_bytes"])
     finding = (
         f"{words.share(ceiling.hit_rate)} of prompt tokens repeat an earlier prefix; that is the "
-        f"ceiling. As one cache, {first.spec} ({words.size(first.capacity_bytes)}) gets "
-        f"{words.share(first.hit_tokens / ceiling.hit_tokens)} of them."
+        f"ceiling. One LRU cache of about {words.size(round(float(f'{enough:.2g}')))} would get "
+        f"nine tenths of them{' if nothing expired' * has_ttl}."
     )
-    return [
-        Section(title, finding, [figure], [Table(header, [*rows, row("ceiling", None, ceiling)])])
-    ]
+    if layouts:
+        figures.append(hits_figure({layout.layout: layout for layout in layouts}))
+        finding += " " + hits_finding(min(layouts, key=merit), ceiling)
+    table = Table(header, [*rows, row("ceiling", None, ceiling)])
+    return [Section(title, finding, figures, [table])]
 
 
 def roofline_section(summary: Summary, saved: Saved) -> Section:
@@ -86,12 +94,11 @@ def _shares(bounds: Bounds) -> dict[str, float]:
 
 def _roofline(summary: Summary, requests: pl.DataFrame) -> Figure:
     ridge, peak = summary.roofline.ridge, summary.roofline.peak_flops_per_s / _TERA
-    cells = []
+    cells: list[dict[str, Any]] = []
     for phase, color in _PHASE_COLORS.items():
         rates = requests[f"{phase}_flops"] / requests[f"{phase}_s"] / _TERA
-        for cell in log_cells(
-            requests[f"{phase}_intensity"].to_numpy(), rates.to_numpy()
-        ).to_dicts():
+        intensity = requests[f"{phase}_intensity"].to_numpy()
+        for cell in log_cells(intensity, rates.to_numpy()).to_dicts():
             tip = (
                 f"{words.counted(cell['count'], phase)} near {words.amount(cell['x'])} FLOPs a "
                 f"byte and {words.amount(cell['y'])} TFLOP/s"

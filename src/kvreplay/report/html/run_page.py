@@ -1,9 +1,11 @@
 """The page of `kvreplay run`."""
 
+import re
+
 from kvreplay.analysis.summary import Serving, Summary
 from kvreplay.analysis.verdict import merit
 from kvreplay.report.html import words
-from kvreplay.report.html.breakdowns import breakdown_section
+from kvreplay.report.html.breakdowns import leading, time_section
 from kvreplay.report.html.latency import LATENCY_COLUMNS, latency_section, load_section
 from kvreplay.report.html.parts import Page, Row, Section, Table, Tile
 from kvreplay.report.html.replay import cache_section, roofline_section
@@ -15,7 +17,8 @@ _MOST_LISTED, _MOST_DRAWN = 64, 10
 def run_page(saved: Saved) -> Page:
     summary = saved.summary(Summary)
     settings, verdict = summary.settings, summary.verdict
-    sections = [*cache_section(summary, saved), roofline_section(summary, saved)]
+    drawn = leading([layout for layout in summary.serving if layout.completed], _MOST_DRAWN)
+    sections = [*cache_section(summary, drawn, saved), roofline_section(summary, saved)]
     assumptions = [
         *words.trace_assumptions(summary.trace, settings),
         words.model_assumption(settings),
@@ -27,22 +30,22 @@ def run_page(saved: Saved) -> Page:
     else:
         best = min(summary.serving, key=merit)
         answer, tiles = f"{verdict.sentence} {_meaning(best)}", _tiles(summary, best)
+        answer = re.sub("^colocated", "Colocated", answer)
         hardware, cost = f"{settings['gpus']} × {settings['gpu']}", f"{cost} {verdict.accuracy}"
         sections = [_comparison(summary, verdict.idle_slo_misses), *sections]
-        if best.completed:
+        if drawn:
             latencies = saved.table(LATENCIES, LATENCY_COLUMNS)
-            drawn = _leading(summary.serving, _MOST_DRAWN)
             sections += [
                 latency_section(summary, drawn, latencies),
                 load_section(summary, drawn, latencies),
-                breakdown_section(summary.ceiling, drawn),
+                time_section(drawn),
             ]
         assumptions += [_cluster(summary, best), ("SLO", words.slo(settings))]
     return Page(
         kind="Cache replay" if verdict is None else "Serving projection",
         answer=answer,
         subject=f"{settings['model']} on {hardware} · "
-        + words.traffic(summary.sources, summary.trace),
+        + words.traffic(summary.sources, summary.trace, settings),
         tiles=tiles,
         warnings=summary.warnings,
         sections=sections,
@@ -51,13 +54,6 @@ def run_page(saved: Saved) -> Page:
         settings=words.every_setting(settings),
         version=summary.version,
     )
-
-
-def _leading(layouts: list[Serving], most: int) -> list[Serving]:
-    """The best layouts, always with the colocated one, in their own order."""
-    ranked = sorted(layouts, key=lambda layout: (len(layout.pools) > 1, merit(layout)))
-    chosen = {layout.layout for layout in ranked[:most]}
-    return [layout for layout in layouts if layout.layout in chosen]
 
 
 def _meaning(layout: Serving) -> str:
@@ -74,12 +70,10 @@ def _meaning(layout: Serving) -> str:
 
 def _tiles(summary: Summary, best: Serving) -> list[Tile]:
     tiles = [Tile("Meet the SLO", words.share(best.slo_attainment), f"with {best.layout}")]
-    for label, name, spread in (
-        ("First token, p99", "ttft", best.ttft_ms),
-        ("Each later token, p99", "tpot", best.tpot_ms),
-    ):
-        limit = words.latency(words.slo_limit_ms(summary.settings, name))
-        tiles.append(Tile(label, words.latency(spread.p99), f"the limit is {limit}"))
+    tiles += [
+        words.latency_tile(summary.settings, "ttft", best.ttft_ms.p99),
+        words.latency_tile(summary.settings, "tpot", best.tpot_ms.p99),
+    ]
     if best.hit_rate is None:
         return [*tiles, Tile("Goodput", words.amount(best.goodput_rps), "requests a second")]
     ceiling = f"the ceiling is {words.share(summary.ceiling.hit_rate)}"
@@ -112,7 +106,7 @@ def _replay_tiles(summary: Summary) -> list[Tile]:
 
 
 def _comparison(summary: Summary, idle_misses: float) -> Section:
-    layouts, best = _leading(summary.serving, _MOST_LISTED), min(summary.serving, key=merit)
+    layouts, best = leading(summary.serving, _MOST_LISTED), min(summary.serving, key=merit)
     rows = []
     for layout in layouts:
         cells = [

@@ -7,6 +7,7 @@ from markupsafe import Markup
 
 from kvreplay.report.charts import to_svg
 from kvreplay.report.html.parts import Figure
+from kvreplay.report.html.plots import text
 
 _LONG_FRACTION = re.compile(r"(\.\d\d)\d+(?![\de])")
 
@@ -24,5 +25,9 @@ def inline_svg(figure: Figure) -> Markup:
         for name in ("d", "transform"):  # a hundredth of a pixel is fine enough
             if name in element.attrib:
                 element.set(name, _LONG_FRACTION.sub(r"\1", element.attrib[name]))
-    root.attrib = {"viewBox": root.attrib["viewBox"], "role": "img"}
+    root.attrib = {
+        "viewBox": root.attrib["viewBox"],
+        "role": "img",
+        "aria-label": text(figure.title),
+    }
     return Markup(ElementTree.tostring(root, encoding="unicode"))

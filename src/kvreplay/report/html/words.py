@@ -7,7 +7,7 @@ from typing import Any
 from kvreplay.analysis.summary import TraceFigures
 from kvreplay.options import flag
 from kvreplay.report.command import NO_SOURCE
-from kvreplay.report.html.parts import Command, Meter
+from kvreplay.report.html.parts import Command, Meter, Tile
 from kvreplay.units import format_bytes, format_seconds, parse_seconds
 
 UNKNOWN = "n/a"
@@ -78,14 +78,28 @@ def trace_name(sources: Sequence[str]) -> str:
     return ", ".join(names) or "a trace in memory"
 
 
-def traffic(sources: Sequence[str], trace: TraceFigures) -> str:
-    requests = counted(trace.requests, "request")
-    return f"{trace_name(sources)}: {requests} over {duration(trace.duration_s)}"
+def traffic(sources: Sequence[str], trace: TraceFigures, settings: Mapping[str, Any]) -> str:
+    name, requests = trace_name(sources), counted(trace.requests, "request")
+    if (growth := settings.get("growth") or 1) != 1:
+        name += f" grown {listed(growth)}×"
+    if clients := settings.get("concurrency"):
+        return f"{name}: {requests} from {counted(clients, 'client')}"
+    speedup = settings.get("speedup", 1)
+    pace = f", at {listed(speedup)}× its speed" * (speedup != 1)
+    return f"{name}{pace}: {requests} over {duration(trace.duration_s / speedup)}"
 
 
 def slo_limit_ms(settings: Mapping[str, Any], name: str) -> float:
     """Of `ttft` or `tpot`."""
     return 1000 * parse_seconds(settings[f"slo_{name}"], f"--slo-{name}")
+
+
+def latency_tile(settings: Mapping[str, Any], name: str, p99_ms: float | None) -> Tile:
+    label = {"ttft": "First token, p99", "tpot": "Each later token, p99"}[name]
+    limit_ms = slo_limit_ms(settings, name)
+    is_over = p99_ms is not None and p99_ms > limit_ms
+    note = f"{'over' if is_over else 'within'} the limit of {latency(limit_ms)}"
+    return Tile(label, latency(p99_ms), "" if p99_ms is None else note, is_over)
 
 
 def slo(settings: Mapping[str, Any]) -> str:
@@ -102,6 +116,9 @@ def trace_assumptions(trace: TraceFigures, settings: Mapping[str, Any]) -> list[
         f"{counted(trace.requests, 'request')} in the {trace.format} format, with {blocks}: "
         f"{trace.input_tokens:,} tokens in and {trace.output_tokens:,} out."
     ]
+    if (growth := settings.get("growth") or 1) != 1:
+        how = "copying" if growth > 1 else "sampling"
+        facts.append(f"That is {listed(growth)} times the trace, by {how} whole conversations.")
     if trace.skipped:
         facts.append(f"Bad rows skipped: {trace.skipped:,}.")
     if warmup := trace.requests - trace.measured_requests:
