@@ -5,7 +5,7 @@ import pytest
 import zstandard
 
 from kvreplay.errors import DataError, UsageError
-from kvreplay.trace import json_pages, streams
+from kvreplay.trace.containers import json_pages, streams
 from kvreplay.trace.read import read_trace
 from traces.helpers import contents, lines, row
 from traces.samples import MOONCAKE, PRETTY, SAMPLES, parquet

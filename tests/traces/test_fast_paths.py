@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 
 from kvreplay.analysis.inspect import inspect_trace
 from kvreplay.errors import KvreplayError
-from kvreplay.trace.arrow_pages import table_pages
 from kvreplay.trace.columns import MISSING, Field
-from kvreplay.trace.json_pages import parse_lines, parse_lines_carefully, scan_lines
+from kvreplay.trace.containers.arrow_pages import table_pages
+from kvreplay.trace.containers.json_pages import parse_lines, parse_lines_carefully, scan_lines
 from kvreplay.trace.log import FileLog, Log
 from kvreplay.trace.pages import as_list
 from kvreplay.trace.values import Time, read_count, read_id, read_ids, read_time

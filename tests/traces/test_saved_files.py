@@ -12,7 +12,7 @@ import pytest
 import zstandard
 
 from kvreplay.errors import DataError, UsageError
-from kvreplay.trace import streams
+from kvreplay.trace.containers import streams
 from kvreplay.trace.options import TraceOptions
 from kvreplay.trace.read import load, read_trace
 from traces.helpers import contents, hit_blocks, lines, row

@@ -122,3 +122,10 @@ def test_logged_lengths_are_kept_and_the_text_says_what_is_shared(read):
     assert trace.output_tokens.tolist() == [7] * 4
     assert (ceiling_blocks(trace, False) * 16).tolist() == [0, 992, 2592, 496]
     assert contents(read(rows[::-1])) == contents(trace)
+
+
+def test_redacted_text_does_not_make_prompts_equal(read):
+    redacted = {"timestamp": 0, "prompt": "<redacted>", "input_length": 5000, "output_length": 1}
+    trace = read([redacted] * 3)
+    assert (trace.input_tokens.tolist(), hit_blocks(trace)) == ([5000] * 3, 0)
+    assert "redacted?" in str(trace.warnings)

@@ -7,22 +7,15 @@ import numpy as np
 
 from kvreplay.arrays import Bools, Ints
 from kvreplay.trace.columns import MISSING, Field
+from kvreplay.trace.content import ContentReader
 from kvreplay.trace.formats.layout import CONTENT, Format
-from kvreplay.trace.limits import MAX_BLOCK_SIZE, MAX_TIME_NS
+from kvreplay.trace.limits import MAX_BLOCK_SIZE, MAX_DELAY_NS
 from kvreplay.trace.log import FileLog
 from kvreplay.trace.options import NS_PER_UNIT, TraceOptions
 from kvreplay.trace.pages import Lists, as_list
-from kvreplay.trace.prompts import (
-    BYTES_PER_TOKEN,
-    DEFAULT_BLOCK_SIZE,
-    Encoder,
-    Tokens,
-    block_ids,
-    chat_pieces,
-    read_tokens,
-)
+from kvreplay.trace.prompts import DEFAULT_BLOCK_SIZE, Encoder
 from kvreplay.trace.rows import Rows
-from kvreplay.trace.values import is_null, read_time
+from kvreplay.trace.values import read_time
 
 _UNIT_SUFFIX = re.compile(r"(?:[_ (\[-](?i:(ns|us|ms|s|sec|secs|seconds))|[a-z](Ns|Us|Ms))[)\]]?$")
 _NO_PARENT = -1
@@ -44,11 +37,10 @@ class FieldReader:
     ) -> None:
         self.file = file
         self.options = options
-        self.encoder = encoder
+        self.content = ContentReader(file, encoder, options.block_size or DEFAULT_BLOCK_SIZE)
         self.models = models
         self.block_size: int | None = None  # that the file states, or that we hashed with
         self.hashes_content = False
-        self.has_text = False
         self.time_name: str | None = None
         self.unused: dict[str, None] = {}
 
@@ -79,7 +71,8 @@ class FieldReader:
         rows |= self._times(fields)
         rows["input"], rows["output"] = counts("input_length"), counts("output_length")
         if self.hashes_content or not fields.keys().isdisjoint(CONTENT):
-            ids = self._hash_content(fields, rows, faults)
+            self.hashes_content, self.block_size = True, self.content.block_size
+            ids = self.content.read(fields, rows, faults)
         else:
             require("input_length", rows["input"])
             require("output_length", rows["output"])
@@ -131,7 +124,7 @@ class FieldReader:
         whole, fraction, is_ns = field.times()
         unit = unit_in_name(field.name) or self.options.unit or "ms"
         scale = np.where(False if is_ns is None else is_ns, 1, NS_PER_UNIT[unit])
-        bad = (whole != MISSING) & ((whole < 0) | (whole >= MAX_TIME_NS // 2**6 // scale))
+        bad = (whole != MISSING) & ((whole < 0) | (whole >= MAX_DELAY_NS // scale))
         for row in np.flatnonzero(bad).tolist():
             field.faults.setdefault(
                 row,
@@ -152,72 +145,3 @@ class FieldReader:
         if "session" in rows and not layout.whole_prompts:
             rows["maybe_new"] = np.ones(len(rows["session"]), dtype=np.bool_)
         return rows
-
-    def _hash_content(
-        self, fields: Mapping[str, Field], rows: Rows, faults: dict[int, str]
-    ) -> Lists:
-        self.hashes_content = True
-        self.block_size = block_size = self.options.block_size or DEFAULT_BLOCK_SIZE
-        count = len(rows["place"])
-        stated = rows["input"]
-        prompts: list[Tokens | None] = [None] * count
-        if "token_ids" in fields:
-            prompts = fields["token_ids"].each(read_tokens, None)
-            for row, tokens in enumerate(prompts):
-                if tokens is not None and stated[row] not in (MISSING, len(tokens)):
-                    found = f"{fields['input_length'].name} is {stated[row]}"
-                    faults.setdefault(row, f"{found}, but there are {len(tokens):,} token ids")
-        for texts in self._encode_texts(fields, count):
-            prompts = [
-                old if old is not None else new for old, new in zip(prompts, texts, strict=True)
-            ]
-            rows["logged"] = np.where(stated > 0, stated, MISSING)
-        lengths, ids = [], []
-        for row, tokens in enumerate(prompts):
-            if tokens is None:
-                faults.setdefault(row, "the prompt is missing or null")
-            lengths.append(0 if tokens is None else len(tokens))
-            ids += [] if tokens is None else block_ids(tokens, block_size)
-        rows["input"] = np.array(lengths, dtype=np.int64)
-        rows["output"] = self._output_lengths(fields, rows["output"])
-        return Lists(np.array(ids, dtype=np.int64), -(-rows["input"] // block_size))
-
-    def _encode_texts(self, fields: Mapping[str, Field], count: int) -> list[list[Tokens | None]]:
-        encoded: list[list[Tokens | None]] = []
-        if (messages := fields.get("messages")) is not None:
-            extras = [
-                as_list(fields[n].column) if n in fields else [None] * count
-                for n in ("tools", "system")
-            ]
-            chats = zip(as_list(messages.column), *extras, strict=True)
-            column = [None if is_null(chat[0]) else list(chat) for chat in chats]
-            whole = Field(messages.name, column, messages.faults)
-            encoded.append(whole.each(lambda chat: self.encoder.pieces(chat_pieces(*chat)), None))
-        if (text := fields.get("text")) is not None:
-            values = as_list(text.column)
-            self.has_text |= not all(str(value).replace(".", "").isdigit() for value in values)
-            if not self.has_text:
-                hint = f"--column input_length={text.name}"
-                raise self.file.error(f"{text.name} holds numbers, not text; try {hint}")
-            encoded.append(text.each(self.encoder.text, None, words_are_null=False))
-        if encoded and not self.options.tokenizer:
-            self.file.log.warn(
-                f"tokens are estimated from the text, at {BYTES_PER_TOKEN} bytes each; "
-                "--tokenizer counts them"
-            )
-        return encoded
-
-    def _output_lengths(self, fields: Mapping[str, Field], lengths: Ints) -> Ints:
-        for name, length_of in (
-            ("output_token_ids", lambda value: len(read_tokens(value))),
-            ("output_text", self.encoder.reply_length),
-        ):
-            if name in fields and (lengths == MISSING).any():
-                found = fields[name].each(length_of, MISSING, words_are_null=False)
-                lengths = np.where(lengths == MISSING, found, lengths)
-        if (lengths == MISSING).any():
-            self.file.log.warn(
-                "requests that give no output length are taken as prefill only; max_tokens is a "
-                "cap, and is used only with --column output_length=max_tokens"
-            )
-        return np.maximum(lengths, 0)

@@ -4,5 +4,6 @@ MAX_RECORD_BYTES = 256 * 2**20  # a line, a JSON object, or a stretch of blank l
 MAX_TOKENS = 100_000_000  # a prompt, or an output
 MAX_BLOCK_SIZE = 2**20
 MAX_TIME_NS = 2**62  # 146 years, so that the difference of any two times fits 64 bits
+MAX_DELAY_NS = 2 * 365 * 86400 * 10**9
 MAX_SUBAGENT_DEPTH = 32
 MAX_TITLE_LINES = 100  # above a CSV header

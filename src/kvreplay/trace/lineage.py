@@ -11,6 +11,10 @@ from kvreplay.trace.limits import MAX_TOKENS
 from kvreplay.trace.model import NONE, BlockTree, Trace
 from kvreplay.trace.walks import crossings, seen_blocks
 
+# Text stands for at most this many times the tokens that we count in it. The rest of a logged
+# length is something that the log does not show, so it is not taken as shared.
+MAX_STRETCH = 4
+
 
 class _Grafts:
     """Gives requests, in order, the first blocks of an earlier one and then blocks of their own."""
@@ -93,6 +97,7 @@ def rescale_to_logged(trace: Trace, logged_tokens: Ints) -> Trace:
             text_into_source = min(text_shared[request], text_end[source]) - text_shared[source]
             text_added = text_end[source] - text_shared[source]
             tokens_added = end[source] - shared[source]
+            tokens_added = min(tokens_added, MAX_STRETCH * text_added)
             position = shared[source] + text_into_source * tokens_added // text_added
             shared[request] = min(position, end[request])
             is_repeat = shared[request] == end[request] == end[source]

@@ -39,6 +39,7 @@ class Encoder:
     """Tokenizes, or estimates. Each piece of a prompt is encoded alone, so prefixes stay equal."""
 
     def __init__(self, tokenizer: str | None) -> None:
+        self.estimates = not tokenizer
         self._name = tokenizer
         self._tokenizer: Any = None
         # Every turn repeats the messages before it.
@@ -53,10 +54,10 @@ class Encoder:
             return read_tokens(value)
         if not isinstance(value, str):
             raise ValueError("the text of one prompt")
-        return self._tokenize(value) if self._name else self.pieces([value])
+        return self.pieces([value]) if self.estimates else self._tokenize(value)
 
     def pieces(self, pieces: list[str]) -> Tokens:
-        if self._name:
+        if not self.estimates:
             return np.concatenate([np.empty(0, np.uint32), *map(self._tokenize_message, pieces)])
         data = "".join(pieces).encode(errors="surrogatepass")
         return np.frombuffer(data + bytes(-len(data) % BYTES_PER_TOKEN), dtype="<u4")

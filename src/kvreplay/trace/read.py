@@ -17,7 +17,7 @@ from kvreplay.trace.arrivals import check_ticks, place_arrivals
 from kvreplay.trace.block_size import settle_block_size
 from kvreplay.trace.clock import align_clocks, settle_times
 from kvreplay.trace.columns import MISSING
-from kvreplay.trace.containers import file_pages
+from kvreplay.trace.containers.opening import file_pages
 from kvreplay.trace.log import SKIPPED, FileLog, Log, counted
 from kvreplay.trace.model import NONE, BlockTree, Trace
 from kvreplay.trace.options import TraceOptions
@@ -104,7 +104,7 @@ def _read_sources(source: Any, common: Common, log: Log, progress: Progress) -> 
     if type(source).__name__ == "LazyFrame":
         source = source.collect()
     if hasattr(source, "__arrow_c_stream__"):
-        from kvreplay.trace.arrow_pages import table_pages
+        from kvreplay.trace.containers.arrow_pages import table_pages
 
         reader = Reader(FileLog("the table", log, unit="row"), common)
         reader.read(("table", page) for page in table_pages(source, reader.file))
@@ -126,7 +126,7 @@ def _read_sources(source: Any, common: Common, log: Log, progress: Progress) -> 
     readers = []
     for index, (path, directory) in enumerate(files):
         file = FileLog("standard input" if path == STDIN else path, log)
-        reader = Reader(file, common, directory)
+        reader = Reader(file, common, index, directory)
         share: Callable[[float], None] = partial(report, index)
         reader.read(file_pages(path, file, reader, share))
         readers.append(reader)
@@ -173,6 +173,11 @@ def _whole_prompts(
     if "logged" in rows:
         logged = np.where(rows["logged"] == MISSING, trace.input_tokens, rows["logged"])
         if (logged != trace.input_tokens).any():
+            if not 0.5 <= (ratio := logged.sum() / trace.input_tokens.sum()) <= 2:
+                file.log.warn(
+                    f"the logged prompt lengths are {ratio:.3g} times the text's, so the text "
+                    "says little about what prompts share; is it cut short or redacted?"
+                )
             trace = lineage.rescale_to_logged(trace, logged)
             file.log.note("prompt lengths are the logged ones; the text says what they share")
     if options.prompts is not None:

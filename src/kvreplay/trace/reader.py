@@ -43,7 +43,10 @@ class Common:
 
 
 class Reader:
-    def __init__(self, file: FileLog, common: Common, directory: str | None = None) -> None:
+    def __init__(
+        self, file: FileLog, common: Common, number: int = 0, directory: str | None = None
+    ) -> None:
+        self.number = number  # among the trace's sources
         self.file = file
         self.common = common
         self.directory = directory
@@ -52,7 +55,7 @@ class Reader:
         self.layout: Format | None = None
         self.container = ""
         self.rows: Rows = {}
-        self.id_owner: object = self
+        self.id_owner: int | str | None = number
         self._records = 0
         self._bound: dict[tuple[str, ...], dict[str, list[Path]]] = {}
 
@@ -106,7 +109,7 @@ class Reader:
         """The rows of a file such as {"data": [rows]}."""
         if (
             len(page.places) != 1
-            or self.container[-4:] != "JSON"
+            or not self.container.endswith("JSON")
             or detect(page.names, self.renamed, page)
         ):
             return page
@@ -121,10 +124,13 @@ class Reader:
     def _choose_format(self, page: Page) -> Format:
         if self.layout is not None:
             return self.layout
-        given = self.common.options.format
-        found = (FORMATS[given.lower()], "from --format") if given else None
-        found = found or detect(page.names, self.renamed, page)
-        if found is None or not (found[0].unpack or self.is_header(page.names) or not given):
+        if (given := self.common.options.format) is None:
+            found = detect(page.names, self.renamed, page)
+        else:
+            layout = FORMATS[given.lower()]
+            fits = layout.unpack is not None or self.is_header(page.names)
+            found = (layout, "from --format") if fits else None
+        if found is None:
             self._reject(page.broken)
             raise self._unknown_layout(page)
         self.layout, evidence = found
@@ -187,31 +193,34 @@ class Reader:
                 page.places[0],
             )
 
-    def _read_page(self, layout: Format, page: Page) -> Rows:
-        faults: dict[int, str] = {}
+    def _fetch_fields(self, layout: Format, page: Page, faults: dict[int, str]) -> dict[str, Field]:
         fields = {}
         for name, paths in self._bind(layout, page).items():
-            if found := fetch(page, paths):
-                if name in ("timestamp", "delay", "duration"):
-                    # Columns in other units cannot fill the first one's gaps.
-                    unit = unit_in_name(found[0][0])
-                    found = [place for place in found if unit_in_name(place[0]) == unit]
-                labels, columns = zip(*found, strict=True)
-                if name == "timestamp":
-                    self.fields.time_is_in(labels[0])
-                for row, cause in conflicts(found):
-                    faults.setdefault(row, cause)
-                fields[name] = Field(
-                    labels[0], first_given(list(columns)), faults, page.decimal_comma
-                )
+            if not (found := fetch(page, paths)):
+                continue
+            label = found[0][0]
+            if name == "timestamp":
+                self.fields.time_is_in(label)
+            if name in ("timestamp", "delay", "duration"):
+                # Columns in other units cannot fill the first one's gaps.
+                found = [one for one in found if unit_in_name(one[0]) == unit_in_name(label)]
+            for row, cause in conflicts(found):
+                faults.setdefault(row, cause)
+            column = first_given([column for _, column in found])
+            fields[name] = Field(label, column, faults, page.decimal_comma)
+        return fields
+
+    def _read_page(self, layout: Format, page: Page) -> Rows:
+        faults: dict[int, str] = {}
+        fields = self._fetch_fields(layout, page, faults)
         rows, ids = self.fields.read(layout, fields, page.places, faults)
         self._reject(page.broken + [(int(page.places[row]), why) for row, why in faults.items()])
 
-        keep = rows["input"] > 0
-        keep[list(faults)] = True
-        if not keep.all():
-            self.file.log.empty.add(int((~keep).sum()), self.file.where(page.places[~keep][0]))
-        keep[list(faults)] = False
+        is_sound = np.ones(len(page.places), dtype=np.bool_)
+        is_sound[list(faults)] = False
+        if len(empty := page.places[is_sound & (rows["input"] == 0)]):
+            self.file.log.empty.add(len(empty), self.file.where(empty[0]))
+        keep = is_sound & (rows["input"] > 0)
         scopes = self._scopes(layout, rows)
         if not keep.all():
             select(rows, keep)
@@ -222,20 +231,19 @@ class Reader:
 
     def _scopes(self, layout: Format, rows: Rows) -> Ints:
         """Each row's id scope. Also makes the keys of its session and chats distinct."""
-        if layout.global_ids or self.fields.hashes_content:
+        # WEKA numbers its conversations within the file, and gives each row's scope.
+        numbers = rows.pop("scope", None)
+        if layout.global_ids or self.fields.hashes_content or numbers is not None:
             self.id_owner = None
         elif self.directory and self.container.endswith("Parquet") and layout is not native.FORMAT:
             self.id_owner = self.directory
-        # A format with several conversations in a record numbers them within the file.
-        is_numbered = "scope" in rows
-        salt = hash_bytes(f"{self.common.scope(self.id_owner)}".encode())
-        salt = hash_bytes(f"file {id(self)}".encode()) if is_numbered else salt
+        scope = self.common.scope(self.id_owner)
+        salt = hash_bytes(f"scope {scope}".encode() if numbers is None else b"%d" % self.number)
         for name in rows.keys() & {"session", "chat", "parent"}:
             rows[name] = np.where(rows[name] == MISSING, MISSING, rows[name] ^ salt)
-        if not is_numbered:
-            return np.full(len(rows["place"]), self.common.scope(self.id_owner))
-        self.id_owner = None
-        owners = [(self, number) if number else None for number in rows.pop("scope").tolist()]
+        if numbers is None:
+            return np.full(len(rows["place"]), scope)
+        owners = [(self.number, number) if number else None for number in numbers.tolist()]
         return np.array(list(map(self.common.scope, owners)), dtype=np.int64)
 
     def _reject(self, faults: list[tuple[int, str]]) -> None:

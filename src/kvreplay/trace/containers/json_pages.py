@@ -10,12 +10,12 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from kvreplay.trace.containers.scanning import scan
+from kvreplay.trace.containers.streams import PIECE_BYTES, TOO_LONG, BrokenStream, Lines, peek
 from kvreplay.trace.formats.layout import Record
 from kvreplay.trace.limits import MAX_RECORD_BYTES
 from kvreplay.trace.log import PER_ITEM, FileLog, shown
 from kvreplay.trace.pages import Column, Lists, Page, as_list, page_of_records
-from kvreplay.trace.scanning import scan
-from kvreplay.trace.streams import PIECE_BYTES, TOO_LONG, BrokenStream, Lines, peek
 
 _decode_line = msgspec.json.Decoder(dict).decode
 _decode_at = json.JSONDecoder().raw_decode

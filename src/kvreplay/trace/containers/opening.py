@@ -8,12 +8,12 @@ from contextlib import ExitStack
 from tempfile import TemporaryDirectory
 from typing import Protocol
 
-from kvreplay.trace.csv_pages import csv_pages
-from kvreplay.trace.json_pages import json_pages
+from kvreplay.trace.containers.csv_pages import csv_pages
+from kvreplay.trace.containers.json_pages import json_pages
+from kvreplay.trace.containers.streams import BrokenStream, as_utf8, decompressed, peek, read_pieces
 from kvreplay.trace.log import FileLog
 from kvreplay.trace.pages import Page
 from kvreplay.trace.sources import STDIN
-from kvreplay.trace.streams import BrokenStream, as_utf8, decompressed, peek, read_pieces
 
 PARQUET = b"PAR1"
 _ARROW_FILE = b"ARROW1"
@@ -79,7 +79,7 @@ def _spool(pieces: Iterator[bytes], path: str, is_compressed: bool, file: FileLo
 def _binary_pages(
     head: bytes, path: str, file: FileLog, chooser: Chooser, report: Callable[[float], None]
 ) -> tuple[str, Iterator[Page]]:
-    from kvreplay.trace.arrow_pages import ipc_pages, parquet_pages
+    from kvreplay.trace.containers.arrow_pages import ipc_pages, parquet_pages
 
     file.unit = "row"
     if head.startswith(PARQUET):

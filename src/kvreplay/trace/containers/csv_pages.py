@@ -6,11 +6,11 @@ from itertools import islice
 
 import numpy as np
 
+from kvreplay.trace.containers.streams import PIECE_BYTES, Lines
 from kvreplay.trace.formats.layout import Record, plain_name
 from kvreplay.trace.limits import MAX_RECORD_BYTES, MAX_TITLE_LINES
 from kvreplay.trace.log import FileLog, counted
 from kvreplay.trace.pages import Column, Page
-from kvreplay.trace.streams import PIECE_BYTES, Lines
 
 DELIMITERS = ",;\t|"
 

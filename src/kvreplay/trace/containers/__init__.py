@@ -1,0 +1,1 @@
+"""Bytes to pages of unchecked values: compression, encodings, JSON, CSV, Parquet and Arrow."""
