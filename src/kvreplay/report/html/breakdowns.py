@@ -87,7 +87,7 @@ def gpu_time_figure(layouts: Sequence[Serving]) -> Figure:
                 "memory-bound": pool.memory_bound_gpu_s * per_second,
                 "idle": 1 - pool.busy,
             }
-    caption = "Shares of each pool's time over the whole run, by what bounds its batched steps."
+    caption = "Shares of each pool's time, by what bounds its batched steps."
     return plots.share_bars(
         "Where the GPU time went", bars, BOUND_COLORS | {"idle": "#e3e6ea"}, caption
     )

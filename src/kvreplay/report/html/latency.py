@@ -11,6 +11,7 @@ from kvreplay.analysis.verdict import merit
 from kvreplay.arrays import Floats
 from kvreplay.report.charts import BLUE, GREEN, GREY, INK, ORANGE
 from kvreplay.report.html import plots, words
+from kvreplay.report.html.breakdowns import leading
 from kvreplay.report.html.parts import Figure, Key, Section
 
 LATENCY_COLUMNS = (
@@ -71,7 +72,8 @@ def _distribution(title: str, series: list[plots.Series], limit_ms: float) -> Fi
 
 
 def load_section(summary: Summary, layouts: list[Serving], latencies: pl.DataFrame) -> Section:
-    colors = _featured(layouts)
+    # Lines over time cross so often that two are enough: the best colocated and the best split.
+    colors = _featured(leading(layouts, 2))
     runs = {name: latencies.filter(pl.col("layout") == name) for name in colors}
     last_s = (pl.col("sent_s") + pl.col("e2e_ms").fill_null(0) / 1000).max()
     edges = time_edges(max(run.select(last_s).item() for run in runs.values()))
@@ -92,6 +94,8 @@ def load_section(summary: Summary, layouts: list[Serving], latencies: pl.DataFra
         f"With {next(iter(colors))}, requests in flight peak at {peak_open}, and those waiting in "
         f"a queue at {peak_waiting}."
     )
+    if min(layouts, key=merit).overloaded:
+        finding += " Its queue keeps growing: a longer trace would show longer waits."
     if summary.trace.measured_requests < summary.trace.requests:
         finding += " These charts include the warm-up."
     # Each axis reaches some way up, so that a trifle does not fill its chart.
@@ -101,7 +105,7 @@ def load_section(summary: Summary, layouts: list[Serving], latencies: pl.DataFra
         _time_figure("Requests waiting in a queue", waiting, 1.0),
         _time_figure("Arrivals that miss the SLO", over_time(_missing), 0.1, plots.SHARE),
     ]
-    return Section("Does it keep up?", finding, figures)
+    return Section("How does the load move?", finding, figures)
 
 
 def _arrivals(run: pl.DataFrame, edges: Floats) -> Floats:

@@ -50,6 +50,7 @@ class Table(NamedTuple):
     rows: Sequence[Row]
     caption: str = ""
     labels: int = 1
+    best_column: int | None = None
 
 
 class Section(NamedTuple):

@@ -24,7 +24,7 @@ def plan_page(saved: Saved) -> Page:
     wanted = f" The plan needs {_target(plan)} of requests to meet it, with no growing queue."
     return Page(
         kind="Capacity plan",
-        answer=plan.sentence,
+        answer=plan.sentence if winner is None else f"{_enough(winner)} {plan.sentence}",
         subject=f"{settings['model']} · {words.traffic(plan.sources, plan.trace, settings)}",
         tiles=[] if lead is None else list(_tiles(plan, lead)),
         warnings=plan.warnings,
@@ -37,6 +37,7 @@ def plan_page(saved: Saved) -> Page:
         assumptions=[
             *words.trace_assumptions(plan.trace, settings),
             ("SLO", words.slo(settings) + wanted),
+            *_prices(settings["price"]),
             ("Search", _search(plan)),
             ("Accuracy", f"Times come from a cost model, not from a test on GPUs. {plan.accuracy}"),
         ],
@@ -44,6 +45,10 @@ def plan_page(saved: Saved) -> Page:
         settings=words.every_setting(settings),
         version=plan.version,
     )
+
+
+def _enough(winner: Choice) -> str:
+    return f"{winner.gpus:,} × {winner.gpu} is enough for this traffic."
 
 
 def _target(plan: PlanSummary) -> str:
@@ -65,7 +70,7 @@ def _tiles(plan: PlanSummary, lead: Choice) -> Iterator[Tile]:
     target = f"the target is {_target(plan)}"
     yield Tile("Meet the SLO", words.share(lead.slo_attainment), target, not lead.meets_slo)
     if lead.headroom is not None:
-        yield Tile("Headroom", _headroom(lead), "the planned traffic still meets it")
+        yield Tile("Headroom", _headroom(lead), "the traffic, and still on target")
     if lead.price_per_million_tokens is not None:
         hourly = f"{_price(lead.price_per_hour)} an hour"
         yield Tile("Price of a million tokens", _price(lead.price_per_million_tokens), hourly)
@@ -78,7 +83,7 @@ def _side_by_side(plan: PlanSummary, choices: dict[str, Choice]) -> Section:
         return f"{words.latency(p50)} / {words.latency(p99)}"
 
     def outcome(choice: Choice) -> str:
-        if plan.winner is not None and choice.options == plan.winner.options:
+        if choice == plan.winner:
             return "chosen"
         if choice.meets_slo:
             return "meets the target"
@@ -98,12 +103,13 @@ def _side_by_side(plan: PlanSummary, choices: dict[str, Choice]) -> Section:
     }
     rows = [Row([name, *map(measure, choices.values())]) for name, measure in measures.items()]
     known = [row for row in rows if set(row.cells[1:]) != {words.UNKNOWN}]
+    chosen = next((n for n, c in enumerate(choices.values(), 1) if c == plan.winner), None)
     return Section(
         "Colocated or split?",
         "Colocated replicas both read prompts and generate tokens; a split gives each job "
         "replicas of its own. Here is the cheapest of each kind that meets the target, or else "
         "the closest.",
-        tables=[Table(["", *choices], known, labels=1 + len(choices))],
+        tables=[Table(["", *choices], known, labels=1 + len(choices), best_column=chosen)],
     )
 
 
@@ -113,10 +119,13 @@ def _frontier(plan: PlanSummary, choices: list[Choice]) -> Section:
     def cost(candidate: Candidate) -> float:
         return (candidate.price_per_hour or 0.0) if is_priced else candidate.gpus
 
-    shown = {each.name: each for each in (*plan.frontier, *choices)}.values()
+    # The last drawn lies on top.
+    distinct = {each.name: each for each in (*plan.frontier, *choices)}.values()
+    shown = sorted(distinct, key=lambda c: plan.winner is not None and c.name == plan.winner.name)
     top = max(map(cost, shown)) * 1.08
     x = plots.linear_axis("Price an hour" if is_priced else "GPUs", top, whole=not is_priced)
-    y = plots.share_axis("Requests that meet the SLO")
+    lowest = min(plan.settings["attainment"], *(each.slo_attainment for each in shown))
+    y = plots.share_axis("Requests that meet the SLO", bottom=max(0.0, lowest - 0.04))
     costs, shares = [cost(c) for c in plan.frontier], [c.slo_attainment for c in plan.frontier]
     steps = plots.Series("the most that this cost buys", plots.PALE, costs, shares)
     points = [
@@ -191,6 +200,12 @@ def _sensitivity(plan: PlanSummary) -> Section:
     header = ["Case", "Cheapest then", "Prefill time", "Decode time", "The choice meets the SLO"]
     tables = [Table(header, rows, labels=2)] if rows else []
     return Section("What if the cost model is wrong?", plan.robustness, tables=tables)
+
+
+def _prices(prices: list[str]) -> list[tuple[str, str]]:
+    if not prices:
+        return [("Prices", "None were given, so the cheapest is the one with the fewest GPUs.")]
+    return [("Prices", f"An hour of each, in your currency: {words.listed(prices)}.")]
 
 
 def _search(plan: PlanSummary) -> str:

@@ -57,8 +57,8 @@ def linear_axis(
     return _axis(title, scale, labelExpr=labels, tickCount=5, tickMinStep=int(whole))
 
 
-def share_axis(title: str | None = None) -> Axis:
-    return linear_axis(title, 1.0, SHARE)
+def share_axis(title: str | None, bottom: float = 0.0) -> Axis:
+    return _axis(title, alt.Scale(domain=[bottom, 1.0], nice=5), labelExpr=SHARE, tickCount=5)
 
 
 def category_axis(title: str | None, names: Sequence[str], **look: Any) -> Axis:
@@ -167,7 +167,8 @@ def share_bars(
                 if share >= 0.09 * top:
                     ink = "white" if _is_dark(color) else INK
                     middle = {"x": left + share / 2, "y": name}
-                    figures.append(middle | {"label": f"{share:.0%}", "color": ink})
+                    digits = int(top < 0.3 or 0.995 <= share < 0.9995)
+                    figures.append(middle | {"label": f"{share:.{digits}%}", "color": ink})
                 left += share
     x = linear_axis(None, top, SHARE)
     y = category_axis(None, list(bars), labelLimit=150)

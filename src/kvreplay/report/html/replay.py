@@ -54,7 +54,10 @@ def cache_section(summary: Summary, layouts: Sequence[Serving], saved: Saved) ->
     if layouts:
         figures.append(hits_figure({layout.layout: layout for layout in layouts}))
         finding += " " + hits_finding(min(layouts, key=merit), ceiling)
-    table = Table(header, [*rows, row("ceiling", None, ceiling)])
+    note = "A single replica's cache with no --tier, were it to see all the traffic." * bool(
+        layouts
+    )
+    table = Table(header, [*rows, row("ceiling", None, ceiling)], note)
     return [Section(title, finding, figures, [table])]
 
 
@@ -118,7 +121,7 @@ def _roofline(summary: Summary, requests: pl.DataFrame) -> Figure:
     chart = plots.panel(
         plots.limit(ridge, x),
         plots.lines([roof], x, y, strokeWidth=1.5),
-        plots.dots(cells, x, y, fillOpacity=0.6, strokeWidth=0.4).encode(size=area),
+        plots.dots(cells, x, y, fillOpacity=0.5, strokeWidth=0).encode(size=area),
     )
     keys = [Key(phase, color, "dot") for phase, color in _PHASE_COLORS.items()]
     keys += [*plots.line_keys([roof]), Key(f"ridge, {ridge:,.0f}", INK, "dash")]

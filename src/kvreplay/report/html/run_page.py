@@ -65,6 +65,8 @@ def _meaning(layout: Serving) -> str:
     return (
         f"{layout.layout} is {words.counted(first.replicas, 'replica')} for reading prompts "
         f"(prefill) and {others[0].replicas:,} for generating tokens (decode)."
+        + " A decode replica reads a short prompt itself."
+        * layout.layout.endswith("conditional")
     )
 
 
