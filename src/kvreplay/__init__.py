@@ -21,8 +21,10 @@ from kvreplay.version import VERSION as __version__
 
 if TYPE_CHECKING:
     from kvreplay.analysis.curve import Curve, curve
+    from kvreplay.analysis.planning.plan import Plan, plan
     from kvreplay.analysis.result import Result
     from kvreplay.analysis.run import run
+    from kvreplay.analysis.sweeps.sweep import Sweep, sweep
     from kvreplay.cache.prefix_cache import PrefixCache
     from kvreplay.report.out import save
     from kvreplay.trace.model import Trace
@@ -36,6 +38,7 @@ __all__ = [
     "DeploymentError",
     "EvictionPolicy",
     "KvreplayError",
+    "Plan",
     "PluginError",
     "PrefixCache",
     "QueueOrder",
@@ -44,23 +47,30 @@ __all__ = [
     "Result",
     "Router",
     "Step",
+    "Sweep",
     "Trace",
     "UsageError",
     "__version__",
     "curve",
+    "plan",
     "read_trace",
     "run",
     "save",
+    "sweep",
 ]
 
 _HOMES = {
     "Curve": "analysis.curve",
+    "Plan": "analysis.planning.plan",
     "PrefixCache": "cache.prefix_cache",
     "Result": "analysis.result",
+    "Sweep": "analysis.sweeps.sweep",
     "Trace": "trace.model",
     "curve": "analysis.curve",
+    "plan": "analysis.planning.plan",
     "read_trace": "trace.read",
     "run": "analysis.run",
+    "sweep": "analysis.sweeps.sweep",
     "save": "report.out",
 }
 

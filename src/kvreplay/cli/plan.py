@@ -1,6 +1,5 @@
 """`kvreplay plan`."""
 
-import json
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,7 +10,6 @@ from kvreplay.analysis.options import ReplayOptions, ServingOptions
 from kvreplay.analysis.planning.options import PlanOptions
 from kvreplay.cli.flags import JsonFlag, TracePaths, with_options
 from kvreplay.cost.options import HardwareOptions
-from kvreplay.files import write_whole
 from kvreplay.progress import ignore_progress
 from kvreplay.report.console import printable, progress_bar, show, show_json, warn
 from kvreplay.trace.options import TraceOptions
@@ -34,7 +32,7 @@ def command(
     """
     from kvreplay.analysis.planning.plan import plan_with
     from kvreplay.analysis.planning.question import Question
-    from kvreplay.report.plan import plan_report
+    from kvreplay.report.plan import plan_report, save_plan
 
     question = Question.take(options)
     with progress_bar() as progress:
@@ -47,4 +45,4 @@ def command(
         if plan.summary.winner is not None:
             print("\n" + printable(plan.summary.winner.command))  # unwrapped, to be pasted
     if out is not None:  # last, so that a full disk does not lose a long search
-        write_whole(out / "summary.json", json.dumps(plan.to_dict(), indent=2) + "\n")
+        save_plan(plan, out)

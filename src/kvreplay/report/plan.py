@@ -1,17 +1,30 @@
 """The terminal report of `kvreplay plan`."""
 
+import json
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kvreplay.analysis.planning.limits import share
+from kvreplay.analysis.planning.plan import Plan
 from kvreplay.analysis.planning.summary import Choice, PlanSummary
 from kvreplay.analysis.summary import Spread
+from kvreplay.files import write_whole
 from kvreplay.report.console import percent, table
 from kvreplay.report.run import trace_lines
 from kvreplay.units import format_seconds
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
+
+
+def save_plan(plan: Plan, folder: Path) -> None:
+    from kvreplay.report import saved
+    from kvreplay.report.html.page import write_report
+
+    with saved.whole_folder(folder) as new:
+        write_whole(new / saved.SUMMARY, json.dumps(plan.to_dict(), indent=2) + "\n")
+        write_report(new)
 
 
 def plan_report(summary: PlanSummary) -> Iterator["RenderableType"]:

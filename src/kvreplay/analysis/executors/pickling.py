@@ -50,7 +50,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def plugin_modules(plugin: Plugin[Any]) -> list[ModuleType]:
-    """The plug-in's module, and those of the user's that it takes a module, class or function from."""
+    """The plug-in's module, and the user's modules whose classes and functions that imports."""
     first = sys.modules.get(plugin.source.__module__)
     found = [] if first is None else [first]
     for module in found:  # grows as it is read

@@ -21,12 +21,19 @@ def perform(shared: bytes, call: bytes) -> bytes:
     try:
         work, task = pickle.loads(call)
         return pickle.dumps((work(_unpickled(shared), task), None))
-    except KvreplayError as error:
-        return pickle.dumps((None, error))
-    except Exception as error:  # may not pickle, and its traceback does not
-        stand_in = RuntimeError(f"a worker raised {error!r}")
-        stand_in.add_note(traceback.format_exc())
-        return pickle.dumps((None, stand_in))
+    except Exception as error:
+        return pickle.dumps((None, _portable(error)))
+
+
+def _portable(error: Exception) -> Exception:
+    """Not every exception pickles, and no traceback does."""
+    try:
+        copy: Exception = pickle.loads(pickle.dumps(error))
+    except Exception:
+        copy = RuntimeError(repr(error))
+    if not isinstance(error, KvreplayError):
+        copy.add_note("In the worker: " + "".join(traceback.format_exception(error)))
+    return copy
 
 
 @lru_cache(maxsize=1)

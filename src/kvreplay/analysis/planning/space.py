@@ -68,9 +68,9 @@ def usable_replicas(question: Question) -> tuple[list[Replicas], list[str]]:
             else:
                 found += [Replicas(kind, p, d) for p, d in pairs if p.gpus + d.gpus <= own.gpus]
     warnings = list(dict.fromkeys(warnings))
-    if question.kinds != ("colocated",) and all(each.kind == "colocated" for each in found):
-        if not (warnings and not found):
-            warnings.append(f"PD needs two replicas, which is more than --gpus {own.gpus}")
+    lacks_pd = question.kinds != ("colocated",) and all(each.kind == "colocated" for each in found)
+    if lacks_pd and (found or not warnings):
+        warnings.append(f"PD needs two replicas, which is more than --gpus {own.gpus}")
     if not found:
         raise DeploymentError("no deployment is possible: " + "; ".join(warnings))
     return found, [f"not searched: {warning}" for warning in warnings]

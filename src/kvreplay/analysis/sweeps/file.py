@@ -1,7 +1,7 @@
 """The sweep file: traces, the options that every point has, and the axes of the grid."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, get_args
+from typing import TYPE_CHECKING, Annotated, Any, TypeAlias, get_args
 
 import msgspec
 from msgspec import Meta
@@ -29,7 +29,8 @@ def _options_struct(name: str, is_grid: bool) -> Any:
 
 
 if TYPE_CHECKING:
-    FixedOptions = Grid = Any
+    FixedOptions: TypeAlias = msgspec.Struct
+    Grid: TypeAlias = msgspec.Struct
 else:
     FixedOptions = _options_struct("FixedOptions", is_grid=False)
     Grid = _options_struct("Grid", is_grid=True)

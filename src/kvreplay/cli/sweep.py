@@ -1,0 +1,44 @@
+"""`kvreplay sweep`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from kvreplay.analysis.executors.options import ExecutorOptions
+from kvreplay.cli.flags import JsonFlag, with_options
+from kvreplay.errors import DataError
+from kvreplay.progress import ignore_progress
+from kvreplay.report.console import progress_bar, show, show_json, warn
+
+
+@with_options(ExecutorOptions)
+def command(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A sweep file, in TOML.")],
+    as_json: JsonFlag = False,
+    out: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR", help="Save the table and report.html. A stopped sweep resumes from here."
+        ),
+    ] = None,
+    **options: Any,
+) -> None:
+    """Run a grid of traces and `run` options, and gather the figures in one table.
+
+    Example: kvreplay sweep reports/example.toml --out reports/example
+    """
+    from kvreplay.analysis.sweeps.sweep import sweep_with
+    from kvreplay.report.sweep import save_sweep, sweep_report
+
+    with progress_bar() as progress:
+        sweep = sweep_with(file, out, ExecutorOptions.take(options), progress or ignore_progress)
+    if out is not None:
+        save_sweep(sweep, out)
+    warn(sweep.summary.warnings)
+    if as_json:
+        show_json(sweep.to_dict())
+    else:
+        show(*sweep_report(sweep))
+    if sweep.summary.failed == sweep.summary.points:
+        raise DataError(f"{file}: every point failed")
