@@ -54,15 +54,13 @@ class Field:
     decimal_comma: bool = False
 
     def counts(self) -> Ints:
-        whole = self._integers()
-        if whole is not None and whole.min() >= 0 and whole.max() <= MAX_TOKENS:
+        if (whole := self._integers(0, MAX_TOKENS)) is not None:
             return whole
         counts = self.each(lambda value: read_count(value, self.decimal_comma), MISSING)
         return np.array(counts, dtype=np.int64)
 
     def times(self) -> Times:
-        whole = self._integers()
-        if whole is not None and whole.min() > -MAX_TIME_NS and whole.max() < MAX_TIME_NS:
+        if (whole := self._integers(1 - MAX_TIME_NS, MAX_TIME_NS - 1)) is not None:
             return Times(whole)
         column = self.column
         if isinstance(column, list):
@@ -81,7 +79,7 @@ class Field:
 
     def keys(self) -> Ints:
         """One id a row."""
-        if (whole := self._integers(from_text=False)) is not None:
+        if (whole := self._integers(-(2**63), 2**63 - 1, from_text=False)) is not None:
             return whole
         return np.array(self.each(read_id, MISSING), dtype=np.int64)
 
@@ -105,16 +103,18 @@ class Field:
                 results.append(null)
         return results
 
-    def _integers(self, from_text: bool = True) -> Ints | None:
+    def _integers(self, least: int, most: int, from_text: bool = True) -> Ints | None:
         column = self.column
         if not isinstance(column, list):
-            return column if isinstance(column, np.ndarray) and column.dtype == np.int64 else None
+            if isinstance(column, Lists) or column.dtype != np.int64:
+                return None
+            return column if least <= column.min() and column.max() <= most else None
         if from_text and type(column[0]) is str and set(map(type, column)) == {str}:
             digits = "".join(column)
             lengths = set(map(len, column))
             if digits.isascii() and digits.isdigit() and lengths <= set(range(1, 19)):
                 column = list(map(int, column))
-        return pack_ints(column)
+        return pack_ints(column, least, most, MISSING)
 
 
 def _plain_times(values: list[Any]) -> Column:

@@ -14,13 +14,16 @@ from kvreplay.arrays import Ints
 LARGE_ID_MASK: Final = 0x5851F42D4C957F2D
 
 
-def pack_ints(values: list[Any]) -> Ints | None:
-    """The values, if all are integers that fit a signed 64 bits."""
+def pack_ints(values: list[Any], least: int, most: int, null: i64) -> Ints | None:
+    """The values, if each is None or an integer within these 64-bit bounds."""
     packed = vec[i64](capacity=len(values))
     for value in values:
-        if isinstance(value, bool) or not isinstance(value, int) or not -(2**63) <= value < 2**63:
+        if value is None:
+            packed = append(packed, null)
+        elif isinstance(value, int) and not isinstance(value, bool) and least <= value <= most:
+            packed = append(packed, value)
+        else:
             return None
-        packed = append(packed, value)
     return np.array(memoryview(packed), dtype=np.int64)
 
 
