@@ -61,7 +61,7 @@ class Replicas(Protocol):
 
     @property
     def cached_tokens(self) -> "Ints":
-        """How much of this request's prompt would hit, in any tier."""
+        """The prompt tokens that would hit. A tier's count for the share of prefill they save."""
 
     @property
     def block_size(self) -> int:
@@ -92,6 +92,7 @@ class Step(NamedTuple):
     prefills: tuple[tuple[int, int], ...]  # (cached tokens, new tokens) of each chunk
     decodes: int  # sequences that run one token
     decode_context: int  # the sum of their contexts
+    gpus: int  # the replica's; under PD the two pools can differ
 
 
 class CostModel(ABC):

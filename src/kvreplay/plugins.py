@@ -4,6 +4,7 @@ import copy
 import math
 import os
 import sys
+import traceback
 from collections.abc import Collection
 from dataclasses import dataclass
 from importlib import import_module
@@ -40,7 +41,7 @@ def choose(given: object, base: type, built_in: Collection[str], name: str) -> s
         return given.lower()
     source = _load(given, base, built_in) if isinstance(given, str) else given
     if not (isinstance(source, base) or (isinstance(source, type) and issubclass(source, base))):
-        raise UsageError(f"{name} is not a kvreplay.{base.__name__}")
+        raise UsageError(f"{name} is not a kvreplay.{base.__name__}: write a subclass of that")
     return Plugin(name, source)
 
 
@@ -50,7 +51,7 @@ def _load(name: str, base: type, built_in: Collection[str]) -> object:
     points = {point.name.lower(): point for point in entry_points(group=ENTRY_POINT_GROUP)}
     module, _, attribute = name.rpartition(".")
     if name.lower() not in points and not module:
-        raise unknown_name(base.__name__, name, [*built_in, *points])
+        raise unknown_name(base.__name__, name, [*built_in, *points, "module.Class"])
     # As with `python -m`, a module in the working directory can be named; it shadows nothing.
     sys.path.append(os.getcwd())
     try:
@@ -58,7 +59,9 @@ def _load(name: str, base: type, built_in: Collection[str]) -> object:
             return points[name.lower()].load()
         return getattr(import_module(module), attribute)
     except Exception as error:
-        raise UsageError(f"cannot load the {base.__name__} {name}: {error!r}") from error
+        raise UsageError(
+            f"cannot load the {base.__name__} {name}, expected as module.Class: {error!r}"
+        ) from error
     finally:
         sys.path.reverse()
         sys.path.remove(os.getcwd())
@@ -71,7 +74,11 @@ def name_of(source: object) -> str:
 
 
 def failure(plugin: object, request: int, error: Exception) -> PluginError:
-    return PluginError(f"{name_of(plugin)} raised {error!r} at request {request}")
+    frames = traceback.extract_tb(error.__traceback__)
+    # The first frame is our call; the second is the plug-in's method.
+    own = [frame for frame in frames[1:] if frame.filename == frames[1].filename]
+    place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
+    return PluginError(f"{name_of(plugin)} raised {error!r} at request {request}{place}")
 
 
 def illegal(plugin: object, request: int, answer: object, expected: str) -> PluginError:
@@ -82,6 +89,8 @@ def illegal(plugin: object, request: int, answer: object, expected: str) -> Plug
 
 def number(plugin: object, request: int, answer: object) -> float:
     """The answer as a float that can be ordered."""
+    if getattr(answer, "shape", None) == ():  # a NumPy scalar, or an array of no dimensions
+        answer = getattr(answer, "item", lambda: None)()
     if isinstance(answer, float | int | Real):
         try:
             if not math.isnan(answer):

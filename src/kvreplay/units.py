@@ -12,7 +12,11 @@ _BINARY = {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40, "pi": 2**50}
 _BYTES = {f"{prefix}b": scale for prefix, scale in (_DECIMAL | _BINARY).items()}
 _TOKENS = {p + word: n for p, n in _DECIMAL.items() for word in ("tok", "token", "tokens")}
 _BLOCKS = {p + word: n for p, n in _DECIMAL.items() for word in ("block", "blocks")}
-_BANDWIDTHS = {f"{unit}/s": scale for unit, scale in _BYTES.items()}
+_BANDWIDTHS = {f"{unit}/s": scale for unit, scale in _BYTES.items()} | {
+    prefix + bits: Fraction(scale, 8)
+    for prefix, scale in _DECIMAL.items()
+    for bits in ("bps", "bit/s")
+}
 _SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400} | {
     unit: Fraction(1, 10**digits) for unit, digits in (("ms", 3), ("us", 6), ("µs", 6), ("ns", 9))
 }
@@ -54,7 +58,9 @@ def parse_bandwidth(text: str, flag: str) -> float:
     """Bytes a second."""
     if amount := _read(text, _BANDWIDTHS):
         return float(amount)
-    raise UsageError(f"{flag}: expected bytes a second above 0, such as 50GB/s, got {text!r}")
+    raise UsageError(
+        f"{flag}: expected a bandwidth above 0, as in 50GB/s or 400Gbit/s, got {text!r}"
+    )
 
 
 def parse_seconds(value: str | float, flag: str) -> float:

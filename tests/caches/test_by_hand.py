@@ -65,6 +65,10 @@ def test_a_cache_driven_from_outside_checks_what_it_is_given():
     cache = kvreplay.PrefixCache(capacity_blocks=2, block_size=4, ttl_s=1)
     with pytest.raises(kvreplay.DataError, match="3 ids do not fit 5 tokens"):
         cache.access([1, 2, 3], 5, 0)
+    with pytest.raises(kvreplay.DataError, match="hashable"):
+        cache.access([[1]], 5, 0)
+    with pytest.raises(kvreplay.UsageError, match="whole capacity_blocks"):
+        kvreplay.PrefixCache(capacity_blocks=float("inf"), block_size=4)
     with pytest.raises(kvreplay.UsageError, match="time_s"):
         cache.access([1], 5)
     with pytest.raises(kvreplay.UsageError, match="replay only"):

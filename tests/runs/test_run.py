@@ -139,6 +139,12 @@ def test_a_trace_without_ids_has_no_hit_rate():
         ({"layout": "colocated", "model": "llama-2-7b"}, "pass the model's context of 4,096"),
         ({"layout": "colocated", "kv_pool": "1GB"}, "can never fit a replica's KV pool"),
         ({"layout": "none", "cache": "lru:1MB"}, "holds no whole block"),
+        ({"layout": "none", "tier": "host:1TB"}, "no effect from --tier"),
+        ({"layout": "colocated", "prefill_tp": 2}, "no effect from --prefill-tp"),
+        ({"layout": "2p6d", "conditional_tokens": 9}, "no effect from --conditional-tokens"),
+        ({"layout": "2p6d", "link": "400Gb/s"}, "for bits, write 400Gbit/s"),
+        ({"layout": "4p4d", "link": "0.1GB/s"}, "check --link"),
+        ({"gpus": 1, "kv_pool": "6GB", "tier": "nas:1TB:1MB/s"}, "slower than recomputing"),
     ],
 )
 def test_what_makes_the_figures_doubtful_is_warned_of(demo, options, warning):
@@ -153,9 +159,45 @@ def test_a_layout_that_rejects_everything_has_no_figures_and_no_verdict(cli, tmp
     assert cli("run", path, "--model", "llama-2-7b", "--details").status == 0
 
 
+@pytest.mark.parametrize(
+    "options", [{}, {"warmup": 0.5}, {"queue": "shortest-job"}, {"speedup": 1, "link": "0.1GB/s"}]
+)
+def test_overload_is_seen_however_it_comes_about(demo, options):
+    layout = kvreplay.run(demo, **{"layout": "1p7d", "speedup": 6} | options).summary.serving[0]
+    assert layout.overloaded
+
+
+def test_a_closed_loop_is_never_overloaded(demo):
+    assert not kvreplay.run(demo, gpus=1, concurrency=500).summary.serving[0].overloaded
+
+
+def test_bits_are_an_eighth_of_bytes(demo):
+    runs = [kvreplay.run(demo, layout="2p6d", link=x) for x in ("10Gbps", "10gbit/s", "1.25GB/s")]
+    assert runs[0].summary.serving == runs[1].summary.serving == runs[2].summary.serving
+
+
+def test_rejected_requests_miss_even_when_idle(demo):
+    summary = kvreplay.run(demo, kv_pool="1GB", layout="colocated").summary
+    assert summary.verdict.idle_slo_misses >= summary.serving[0].rejected / len(demo) > 0
+
+
+def test_the_report_names_what_was_changed_and_stays_short(cli, demo_path):
+    out = cli("run", demo_path, "--gpus", "16", "--ttl", "10s", "--scheduler", "sglang").out
+    assert "with --ttl 10s --scheduler sglang" in out
+    assert "the 6 layouts that do worse" in out
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_a_full_standard_output_is_an_error_not_a_traceback(demo_path):
+    command = [sys.executable, "-m", "kvreplay", "run", demo_path, "--layout", "none"]
+    with open("/dev/full", "w") as full:
+        done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert (done.returncode, done.stderr) == (1, "error: [Errno 28] No space left on device\n")
+
+
 def test_the_layout_that_keeps_up_is_better(demo):
     summary = kvreplay.run(demo, layout=["1p7d", "colocated"], speedup=4).summary
-    assert summary.verdict.sentence.startswith("colocated is better: it keeps up, whereas 1p7d")
+    assert summary.verdict.sentence.startswith("colocated is better: 1p7d is overloaded")
 
 
 @pytest.mark.parametrize(

@@ -90,7 +90,7 @@ def random_scenario(rng):
         )
     sharing = sorted(rng.random() < 0.4 for _ in range(rng.choice([0, 0, 1, 1, 2])))
     tiers = tuple(
-        TierSpec(rng.randint(1, 30), rng.choice([0.0, 0.001, 0.003]), shared, rng.random() < 0.35)
+        TierSpec(rng.randint(1, 30), rng.choice([0.0, 0.001, 0.004]), shared, rng.random() < 0.35)
         for shared in sharing
     )
     table = random_table(rng)

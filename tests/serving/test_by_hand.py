@@ -121,6 +121,13 @@ def test_a_shared_tier_serves_other_replicas(shared, hit, elsewhere):
     assert (outcome.cached_tokens[1], outcome.elsewhere_tokens) == (hit, elsewhere)
 
 
+@pytest.mark.parametrize("block_s", [0.003, 1.0])
+def test_a_router_prefers_hbm_to_a_slow_tier_that_every_replica_sees(block_s):
+    pool = replicas(2, tiers=(TierSpec(8, block_s, shared=True, write_through=True),))
+    outcome = run([(0, 17, 1, B), (0, 17, 1, A), (100, 17, 1, A)], pool)
+    assert outcome.replica.tolist() == [0, 1, 1]
+
+
 def test_misses_are_told_apart():
     evicted = run(THRICE, replicas(capacity_blocks=5))
     assert (evicted.once_cached_tokens, evicted.elsewhere_tokens) == (16, 0)

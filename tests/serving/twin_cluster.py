@@ -132,10 +132,10 @@ class TwinCluster:
         if name == "least-loaded" or (most - least > 64 and most > 1.5 * least):
             return idlest
         best = best_cached(replicas, job)
-        return best if best.reach(job) * self.size / job.prompt > 0.3 else idlest
+        return best if best.credit(job) * self.size / job.prompt > 0.3 else idlest
 
     def kv_cost(self, replica, job):
-        new = max(0, job.prompt - replica.reach(job) * self.size)
+        new = max(0, job.prompt - replica.credit(job) * self.size)
         return new + sum(j.owed + replica.blocks(j.prompt) * self.size for j in replica.load)
 
     def leave(self, job, replica, now):
@@ -173,10 +173,10 @@ class TwinCluster:
 
     def explain_miss(self, job, replica):
         others = self.replicas if self.spec.local_prefill else self.prefill
-        best = max([job.reachable] + [r.reach(job) for r in others if r is not replica])
+        best = max([job.arriving] + [r.reach(job) for r in others if r is not replica])
         once, there, here = (
             min(blocks * self.size, job.prompt) * job.measured
-            for blocks in (job.once_cached, best, job.reachable)
+            for blocks in (job.once_cached, best, job.arriving)
         )
         self.once_cached_tokens += once
         self.elsewhere_tokens += there - here
@@ -187,4 +187,4 @@ def least_loaded(replicas):
 
 
 def best_cached(replicas, job):
-    return min(replicas, key=lambda replica: (-replica.reach(job), len(replica.load)))
+    return min(replicas, key=lambda replica: (-replica.credit(job), len(replica.load)))

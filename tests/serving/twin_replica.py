@@ -50,10 +50,23 @@ class TwinReplica:
         ttl = self.pool.ttl
         return used_at is not None and (not ttl or self.pool.now - used_at < ttl)
 
-    def reach(self, job):
+    def usable(self, job):
+        """(blocks, what each is worth) for HBM, and each run from a tier that is fast enough."""
         path = job.path[: job.hittable]
         depth = self.pool.match(path)
-        return max([depth] + [end for _, end in self.tier_runs(path, depth)])
+        yield depth, 1.0
+        block_s = self.prefill_ticks(job, 0, job.prompt) / 1e12 / job.prompt * self.size
+        for number, end in self.tier_runs(path, depth):
+            if self.tiers[number][0].block_s >= block_s:
+                return
+            yield end - depth, 1 - self.tiers[number][0].block_s / block_s
+            depth = end
+
+    def reach(self, job):
+        return sum(blocks for blocks, _ in self.usable(job))
+
+    def credit(self, job):
+        return int(sum(blocks * worth for blocks, worth in self.usable(job)) + 0.5)
 
     def budget(self):
         return self.kind.max_batch_tokens - sum(self.batch.values())
@@ -143,7 +156,6 @@ class TwinReplica:
             job.state = state
             is_first = job.admitted is None
             if is_first:
-                job.reachable = self.reach(job)
                 job.once_cached = sum(key in self.cluster.ever_held for key in path)
             fetch = self.pull if job.source else self.load_from_tiers
             job.arriving, job.ready_at = fetch(job, path, hit, now)
@@ -177,7 +189,8 @@ class TwinReplica:
             duration = ticks(self.tiers[number][0].block_s * (end - depth))
             ready = max(now, self.tier_free_at[number]) + duration
             if ready > now:
-                if ready - now > self.prefill_ticks(job, depth) - self.prefill_ticks(job, end):
+                without, with_run = (self.prefill_ticks(job, d, job.known) for d in (depth, end))
+                if ready - now > without - with_run:
                     break
                 now = self.tier_free_at[number] = ready
             if job.admitted is None and job.measured:
@@ -186,11 +199,11 @@ class TwinReplica:
             depth = end
         return depth, now
 
-    def prefill_ticks(self, job, depth):
+    def prefill_ticks(self, job, depth, tokens):
         budget, total = self.kind.max_batch_tokens, 0
-        for cached in range(min(depth * self.size, job.known - 1), job.known, budget):
-            new = min(budget, job.known - cached)
-            total += step_ticks(self.kind.table, [(cached, new, cached + new == job.known)], [])[0]
+        for cached in range(min(depth * self.size, tokens - 1), tokens, budget):
+            new = min(budget, tokens - cached)
+            total += step_ticks(self.kind.table, [(cached, new, cached + new == tokens)], [])[0]
         return total
 
     def receive(self, job):

@@ -98,7 +98,8 @@ def curve_with(source: Any, options: dict[str, Any], progress: Progress = ignore
     if options.get("ttl") is not None:
         raise UsageError("the curve has no --ttl; replay each size with `kvreplay run --ttl`")
     own = CurveOptions.take(options | {"cache": None})
-    others = options.get("cache") or None
+    others = options.get("cache")
+    others = None if isinstance(others, list | tuple) and not others else others
     shared = {name: value for name, value in options.items() if name not in own.to_dict()}
     settings = Settings.take(shared | {"cache": others})
     deployment = deploy(settings.hardware)
@@ -118,7 +119,7 @@ def curve_with(source: Any, options: dict[str, Any], progress: Progress = ignore
     sizes = sorted(set(sizes or _default_sizes(int(lru.corners[0][-1]), engine.block_bytes)))
     caches = [
         scale.point(str(cache.policy), blocks, traffic.replay(cache.policy, blocks, progress))
-        for cache in (settings.caches if others else ())
+        for cache in (settings.caches if others is not None else ())
         for blocks in (
             [cache.capacity_blocks(deployment, traffic.block_size)]
             if cache.size or cache.policy == "infinite"
@@ -131,7 +132,7 @@ def curve_with(source: Any, options: dict[str, Any], progress: Progress = ignore
     summary = CurveSummary(
         version=VERSION,
         sources=source_names(source),
-        settings=resolved | ({} if others else {"cache": []}),
+        settings=resolved | ({"cache": []} if others is None else {}),
         warnings=[*traffic.trace.warnings, *deployment.warnings],
         trace=trace_figures(traffic),
         uncached_prefill_gpu_s=scale.uncached_gpu_s,

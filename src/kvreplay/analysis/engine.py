@@ -78,6 +78,7 @@ class Engine:
             state_tokens=deployment.state_tokens,
             window_tokens=deployment.window_tokens,
             transfer_token_s=deployment.kv_bytes_per_token / link_bytes_per_s,
+            gpus=deployment.gpus,
         )
 
     def stores(self) -> list[Store]:

@@ -21,7 +21,7 @@ class PluginCost(Cost):
         pairs = zip(np.asarray(context).tolist(), np.asarray(cached).tolist(), strict=True)
         seconds = [
             sum(
-                plugin_seconds(self.plugin, Step(((done, min(budget, n - done)),), 0, 0), request)
+                self._ask(request, ((done, min(budget, n - done)),), 0, 0)
                 for done in range(min(hit, n - 1), n, budget)
             )
             for request, (n, hit) in enumerate(pairs)
@@ -37,6 +37,12 @@ class PluginCost(Cost):
             asker[low + 1 : high + 1] = request
         step_s = np.zeros(len(asker))
         for context in np.flatnonzero(asker >= 0).tolist():
-            step_s[context] = plugin_seconds(self.plugin, Step((), 1, context), int(asker[context]))
+            step_s[context] = self._ask(int(asker[context]), (), 1, context)
         elapsed_s = np.cumsum(step_s)
         return super().decode(prompt, output)._replace(seconds=elapsed_s[last] - elapsed_s[first])
+
+    def _ask(
+        self, request: int, prefills: tuple[tuple[int, int], ...], decodes: int, context: int
+    ) -> float:
+        step = Step(prefills, decodes, context, self.deployment.gpus)
+        return plugin_seconds(self.plugin, step, request)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from kvreplay.analysis.cluster import Cluster
+from kvreplay.analysis.doubts import option_warnings, serving_warnings
 from kvreplay.analysis.engine import Engine
 from kvreplay.analysis.layouts import Layout, expand
 from kvreplay.analysis.result import Result
@@ -22,7 +23,7 @@ from kvreplay.analysis.summary import (
     TraceFigures,
 )
 from kvreplay.analysis.traffic import Traffic
-from kvreplay.analysis.verdict import serving_warnings, verdict
+from kvreplay.analysis.verdict import verdict
 from kvreplay.arrays import Ints
 from kvreplay.cost.deployment import deploy
 from kvreplay.progress import Progress, ignore_progress
@@ -63,6 +64,7 @@ def run_with(
     if simulates:
         layouts, layout_warnings = expand(settings.layouts, serving.gpus, cluster.replica_gpus)
         warnings += layout_warnings
+    warnings += option_warnings(serving, layouts)
 
     first_hits, first = replay_cache(traffic, engine, settings.caches[0], progress)
     others = [replay_cache(traffic, engine, cache, progress)[1] for cache in settings.caches[1:]]
@@ -95,7 +97,7 @@ def run_with(
         caches=[first, *others],
         roofline=_roofline(traffic, engine, cached_tokens, first.memory_bound_prefills),
         serving=figures,
-        verdict=verdict(traffic, cluster, figures) if layouts else None,
+        verdict=verdict(traffic, cluster, figures, list(outcomes.values())) if layouts else None,
     )
     return Result(summary, traffic, engine, cached_tokens, outcomes)
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from kvreplay.analysis.cluster import Cluster
 from kvreplay.analysis.layouts import Layout
+from kvreplay.analysis.options import ServingOptions
 from kvreplay.analysis.summary import LatencyShares, LostTokens, PoolFigures, Serving, Spread
 from kvreplay.analysis.traffic import Traffic
 from kvreplay.arrays import Floats, Ints
@@ -15,6 +16,7 @@ from kvreplay.serving.spec import Outcome
 
 TICKS_PER_MS = TICKS_PER_S // 1000
 _PERCENTILES = (50, 90, 99)
+_MOST_BACKLOG = 0.05  # of the time that the arrivals span
 _UNKNOWN = Spread(mean=None, p50=None, p90=None, p99=None)
 
 
@@ -34,7 +36,7 @@ def serving_figures(traffic: Traffic, cluster: Cluster, layout: Layout, run: Out
         router=str(cluster.settings.router),
         completed=len(rows),
         rejected=measured - len(rows),
-        overloaded=is_overloaded(run, rows, cluster.settings.serving.slo_ttft_s),
+        overloaded=is_overloaded(run, cluster.settings.serving),
         hit_rate=traffic.rate(hit_tokens),
         hit_tokens=hit_tokens,
         slo_attainment=traffic.total(run.met_slo) / measured,
@@ -57,13 +59,19 @@ def completed_rows(run: Outcome, warmup: int) -> Ints:
     return np.flatnonzero(run.finish[warmup:] >= 0) + warmup
 
 
-def is_overloaded(run: Outcome, rows: Ints, slo_ttft_s: float) -> bool:
-    """Whether the queue keeps growing: its last quarter against the limit and its second."""
-    if len(rows) < 4:
+def is_overloaded(run: Outcome, serving: ServingOptions) -> bool:
+    """Whether waits are long and keep growing. A closed loop bounds its own queue."""
+    rows = completed_rows(run, 0)
+    if len(rows) < 4 or serving.concurrency:
         return False
-    waits_s = run.queue[rows[np.argsort(run.arrival[rows], kind="stable")]] / TICKS_PER_S
-    _, second, _, last = (float(quarter.mean()) for quarter in np.array_split(waits_s, 4))
-    return last > slo_ttft_s and last > 2 * second
+    rows = rows[np.argsort(run.arrival[rows], kind="stable")]
+    arrival, wait = run.arrival[rows], run.queue[rows] + run.transfer[rows]
+    limit = serving.slo_ttft_s * TICKS_PER_S
+    _, second, _, last = (float(quarter.mean()) for quarter in np.array_split(wait, 4))
+    # Uneven load, or a queue that is not FCFS, hides the growth, but not the backlog at the end.
+    backlog = int((arrival + wait).max() - arrival[-1])
+    falls_behind = backlog > max(limit, _MOST_BACKLOG * int(arrival[-1] - arrival[0]))
+    return last > max(limit, 2 * second) or (falls_behind and max(last, wait.mean().item()) > limit)
 
 
 def _spread(values: Floats) -> Spread:

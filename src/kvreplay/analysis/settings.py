@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
+
 from kvreplay.analysis.layouts import check_layouts
 from kvreplay.analysis.options import ReplayOptions, ServingOptions
 from kvreplay.analysis.specs import CacheChoice, TierChoice
@@ -76,7 +78,7 @@ def _name_objects(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str,
     def named(value: Any) -> Any:
         if value is None or isinstance(value, str | os.PathLike):
             return value
-        if type(value).__module__ == "builtins" and not isinstance(value, type):
+        if type(value).__module__ == "builtins" and not callable(value):
             return value  # a mistake, which the option's own check will name
         name = name_of(value)
         if objects.get(name, value) is not value:
@@ -85,11 +87,12 @@ def _name_objects(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str,
         return name
 
     def is_pair(value: Any) -> bool:
-        size = value[-1] if isinstance(value, tuple) and len(value) == 2 else None
-        return isinstance(size, str) and size[:1].isdigit()
+        size = value[-1] if isinstance(value, tuple | list) and len(value) == 2 else None
+        return isinstance(size, str) and size.lstrip(". ")[:1].isdigit()
 
     given = dict(options) | {key: named(options.get(key)) for key in ("router", "queue", "cost")}
     if (caches := options.get("cache")) is not None:
+        caches = caches.tolist() if isinstance(caches, np.ndarray) else caches
         listed = caches if isinstance(caches, list | tuple) and not is_pair(caches) else [caches]
         given["cache"] = [f"{named(c[0])}:{c[1]}" if is_pair(c) else named(c) for c in listed]
     if isinstance(columns := options.get("column"), Mapping):

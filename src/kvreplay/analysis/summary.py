@@ -145,7 +145,7 @@ class Verdict(Figures, frozen=True, kw_only=True):
     layout: Annotated[str | None, Meta(description="Null if no layout completed a request.")]
     sentence: str
     idle_slo_misses: Annotated[
-        float, Meta(description="The share that misses on an idle replica with the ceiling's hits.")
+        float, Meta(description="Rejected, or too slow on an idle replica with the ceiling's hits.")
     ]
     accuracy: Annotated[str, Meta(description="The cost model's measured error.")]
 

@@ -5,7 +5,7 @@ from functools import cached_property
 import numpy as np
 
 from kvreplay.analysis.options import ReplayOptions, ServingOptions
-from kvreplay.arrays import Ints
+from kvreplay.arrays import Floats, Ints
 from kvreplay.cache.policies.table import ENDLESS_BLOCKS, make_policy
 from kvreplay.cache.prompts import Prompts
 from kvreplay.cache.replay import replay
@@ -98,5 +98,5 @@ class Traffic:
         ticks_per_ns = TICKS_PER_S // 10**9
         if self.options.speedup == 1:  # exact
             return np.minimum(ns, LAST_TICK // ticks_per_ns) * ticks_per_ns
-        scaled = np.minimum(ns * (ticks_per_ns / self.options.speedup), LAST_TICK)
+        scaled: Floats = np.minimum(ns * (ticks_per_ns / self.options.speedup), LAST_TICK)
         return np.rint(scaled).astype(np.int64)

@@ -1,4 +1,4 @@
-"""Which layout is better and why, and what a reader must know before trusting the figures."""
+"""Which layout is better and why."""
 
 import math
 
@@ -8,10 +8,9 @@ from kvreplay.analysis.cluster import Cluster
 from kvreplay.analysis.summary import Serving, Verdict
 from kvreplay.analysis.traffic import Traffic
 from kvreplay.serving.spec import Outcome
-from kvreplay.trace.model import NONE
 from kvreplay.units import format_seconds
 
-_LEAST_BUSY = 0.10
+_NARROW = 0.005  # of the requests
 
 
 def merit(layout: Serving) -> tuple[bool, bool, float, float]:
@@ -20,11 +19,14 @@ def merit(layout: Serving) -> tuple[bool, bool, float, float]:
     return layout.completed == 0, layout.overloaded, -layout.slo_attainment, p90
 
 
-def verdict(traffic: Traffic, cluster: Cluster, layouts: list[Serving]) -> Verdict:
+def verdict(
+    traffic: Traffic, cluster: Cluster, layouts: list[Serving], runs: list[Outcome]
+) -> Verdict:
     trace, serving = traffic.trace, cluster.settings.serving
     cached = traffic.tokens(traffic.ceiling)
     alone = cluster.colocated.alone(trace.input_tokens, cached, trace.output_tokens)
     misses = (alone.ttft_s > serving.slo_ttft_s) | (alone.tpot_s > serving.slo_tpot_s)
+    misses |= np.logical_and.reduce([run.finish < 0 for run in runs])
     best = min(layouts, key=merit)
     return Verdict(
         layout=best.layout if best.completed else None,
@@ -48,55 +50,38 @@ def _sentence(best: Serving, layouts: list[Serving]) -> str:
     rival = min(other_kind or others, key=merit)
     if merit(rival) == merit(best):
         return f"{best.layout} and {rival.layout} tie: {meets}."
+    requests = best.completed + best.rejected
+    margin = round((best.slo_attainment - rival.slo_attainment) * requests)
     if rival.completed == 0:
         why = f"{rival.layout} rejects every request, and here {meets}"
     elif rival.overloaded and not best.overloaded:
-        why = f"it keeps up, whereas {rival.layout} is overloaded, and {meets}"
-    elif rival.slo_attainment < best.slo_attainment:
-        digits = 1 if best.slo_attainment - rival.slo_attainment >= 0.001 else 3
-        why = (
-            f"{best.slo_attainment:.{digits}%} of requests meet the SLO, against "
-            f"{rival.slo_attainment:.{digits}%} with {rival.layout}"
-        )
+        why = f"{rival.layout} is overloaded, and here {meets}"
+    elif margin > _NARROW * requests:
+        why = f"{meets}, against {rival.slo_attainment:.1%} with {rival.layout}{_gap(best, rival)}"
+    elif margin > 0:
+        why = f"only just: {meets}, {margin:,} more of {requests:,} than with {rival.layout}"
     else:
         ours, theirs = (format_seconds(merit(layout)[-1] / 1000) for layout in (best, rival))
         why = f"{meets}, as with {rival.layout}, and p90 end to end is {ours} against {theirs}"
+    if best.gpus != rival.gpus:
+        why += f", on {best.gpus} GPUs against {rival.gpus}"
     caveat = ", though every layout is overloaded" if best.overloaded else ""
-    return f"{best.layout} is better: {why}{caveat}."
+    return f"{best.layout} is better{', if' if why.startswith('only') else ':'} {why}{caveat}."
 
 
-def serving_warnings(
-    traffic: Traffic, cluster: Cluster, layouts: list[Serving], runs: list[Outcome]
-) -> list[str]:
-    trace, serving = traffic.trace, cluster.settings.serving
-    found = []
-    if rejected := max(int((run.finish < 0).sum()) for run in runs):
-        model = cluster.colocated.deployment.model
-        too_long = int((trace.input_tokens + trace.output_tokens > model.max_context_tokens).sum())
-        causes = [
-            f"{too_long:,} pass the model's context of {model.max_context_tokens:,} tokens",
-            f"{rejected - too_long:,} can never fit a replica's KV pool (raise --tp)",
-        ]
-        why = " and ".join(cause for cause in causes if not cause.startswith("0 "))
-        found.append(
-            f"{rejected:,} of {len(trace):,} requests are rejected and miss the SLO: {why}"
-        )
-    if overloaded := [layout.layout for layout in layouts if layout.overloaded]:
-        names = ", ".join(overloaded[:8]) + ", ..." * (len(overloaded) > 8)
-        found.append(
-            f"overloaded: {names}. The queue keeps growing, so those percentiles depend on the "
-            "trace's length"
-        )
-    best = min(layouts, key=merit)
-    busy = sum(pool.busy * pool.gpus for pool in best.pools) / best.gpus
-    if best.completed and busy < _LEAST_BUSY:
-        remedy = "--concurrency" if serving.concurrency else "--speedup"
-        found.append(
-            f"the GPUs are {busy:.1%} busy, so this shows little of how the layouts bear load; "
-            f"raise {remedy}"
-        )
-    if serving.follow_turns and (trace.previous_turn == NONE).all():
-        found.append("--follow-turns changes nothing: no request of this trace follows another")
-    served = runs[0].finish >= 0
-    longest = int(np.max(trace.input_tokens + trace.output_tokens, where=served, initial=0))
-    return found + cluster.colocated.range_warnings(longest, max(r.largest_batch for r in runs))
+def _gap(best: Serving, rival: Serving) -> str:
+    """The tail in which the rival is furthest behind."""
+    tails = {"TTFT": (best.ttft_ms, rival.ttft_ms), "TPOT": (best.tpot_ms, rival.tpot_ms)}
+    gaps = [
+        (theirs / ours, f"{name} {percentile}", ours, theirs)
+        for name, spreads in tails.items()
+        for percentile in ("p90", "p99")
+        for ours, theirs in [[getattr(spread, percentile) for spread in spreads]]
+        if ours and theirs and theirs > ours
+    ]
+    if not gaps:
+        return ""
+    _, name, ours, theirs = max(gaps)
+    return (
+        f", whose {name} is {format_seconds(theirs / 1000)} against {format_seconds(ours / 1000)}"
+    )

@@ -1,6 +1,8 @@
 """A cache that the user's own simulator drives, a request at a time."""
 
 from collections.abc import Hashable, Sequence
+from numbers import Real
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -11,6 +13,10 @@ from kvreplay.cache.replay import access
 from kvreplay.errors import DataError, UsageError
 from kvreplay.interfaces import EvictionPolicy
 from kvreplay.plugins import name_of
+
+
+def _is_count(value: Any, least: int) -> bool:
+    return isinstance(value, Real) and least <= float(value) <= ENDLESS_BLOCKS and value % 1 == 0
 
 
 class PrefixCache:
@@ -32,9 +38,10 @@ class PrefixCache:
         choice = choose_policy(policy, policy if isinstance(policy, str) else name_of(policy))
         if (capacity_blocks is None) != (choice == "infinite"):
             raise UsageError("every policy but infinite takes capacity_blocks")
-        capacity = ENDLESS_BLOCKS if capacity_blocks is None else int(capacity_blocks)
-        if not 0 <= capacity <= ENDLESS_BLOCKS or block_size < 1:
-            raise UsageError("expected a capacity_blocks of 0 or more and a block_size above 0")
+        capacity = ENDLESS_BLOCKS if capacity_blocks is None else capacity_blocks
+        if not (_is_count(capacity, 0) and _is_count(block_size, 1)):
+            raise UsageError("expected a whole capacity_blocks from 0, and block_size from 1")
+        capacity = int(capacity)
         if ttl_s is not None and not 1e-9 <= ttl_s <= 1e9:
             raise UsageError(f"ttl_s must be between 1e-9 and 1e9, got {ttl_s}")
         empty = np.empty(0, dtype=np.int64)
@@ -48,6 +55,12 @@ class PrefixCache:
     def __len__(self) -> int:
         """The blocks held."""
         return self._pool.idle
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __reduce__(self) -> NoReturn:
+        raise UsageError("a PrefixCache cannot be copied or pickled; make one for each replica")
 
     def match(self, hash_ids: Sequence[Hashable], input_tokens: int) -> int:
         """The tokens that would hit. Changes nothing."""
@@ -72,13 +85,17 @@ class PrefixCache:
         return hit * self._block_size
 
     def _full_blocks(self, hash_ids: Sequence[Hashable], tokens: int) -> Sequence[Hashable]:
-        full, tail = divmod(int(tokens), self._block_size)
-        if tokens < 1 or len(hash_ids) not in (full, full + (tail > 0)):
+        try:
+            hash(ids := tuple(hash_ids))
+        except TypeError as error:
+            raise DataError(f"request {self._requests}: expected hashable ids: {error}") from None
+        size = self._block_size
+        if not _is_count(tokens, 1) or len(ids) not in (tokens // size, -(-int(tokens) // size)):
             raise DataError(
-                f"request {self._requests}: {len(hash_ids)} ids do not fit {tokens} tokens "
-                f"in blocks of {self._block_size}"
+                f"request {self._requests}: {len(ids)} ids do not fit {tokens!r} tokens "
+                f"in blocks of {size}"
             )
-        return hash_ids[:full]
+        return ids[: int(tokens) // size]
 
     def _walk(self, ids: Sequence[Hashable]) -> tuple[int, int]:
         """The chain and depth of the longest prefix seen before."""

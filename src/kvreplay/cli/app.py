@@ -1,5 +1,7 @@
 """The `kvreplay` program: the table of commands, and errors as exit statuses."""
 
+import io
+import os
 import sys
 from importlib import import_module
 from importlib.util import find_spec
@@ -72,8 +74,19 @@ def build_app(arguments: list[str]) -> typer.Typer:
 
 def main(arguments: list[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
+    if sys.stdout is None:
+        sys.exit("error: standard output is closed")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        build_app(arguments)(arguments, prog_name="kvreplay")
+        try:
+            build_app(arguments)(arguments, prog_name="kvreplay")
+        finally:
+            sys.stdout.flush()
+    except OSError as error:  # files are reported by name where they are opened
+        # Or Python would try to flush again, and fail again, as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1 if isinstance(error, BrokenPipeError) else f"error: {error}")
     except KvreplayError as error:
         from kvreplay.report.console import printable
 

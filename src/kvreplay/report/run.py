@@ -3,12 +3,24 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from kvreplay.analysis.options import ReplayOptions, ServingOptions
 from kvreplay.analysis.summary import Hits, PoolFigures, Serving, Spread, Summary, TraceFigures
+from kvreplay.analysis.verdict import merit
+from kvreplay.cost.options import HardwareOptions
+from kvreplay.options import flag
 from kvreplay.report.console import percent, table
 from kvreplay.units import format_bytes, format_seconds, parse_seconds
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
+
+_MOST_ROWS = 10
+# Options that change the figures, and that no other line of the report shows.
+_ALSO_NAMED = {
+    *("ep", "cp", "attention_dp", "gpu_memory_utilization", "kv_pool", "draft_tokens"),
+    *("ttl", "partial_blocks", "scheduler", "queue", "follow_turns"),
+    *("prefill_tp", "decode_tp", "link", "overlap_transfer", "conditional_tokens"),
+}
 
 
 def run_report(summary: Summary, details: bool) -> Iterator["RenderableType"]:
@@ -20,7 +32,7 @@ def run_report(summary: Summary, details: bool) -> Iterator["RenderableType"]:
     if summary.verdict is None:
         return
     yield "\n" + _cluster_line(summary)
-    yield _layout_table(summary.serving)
+    yield from _layout_table(summary.serving, details)
     best = next((s for s in summary.serving if s.layout == summary.verdict.layout), None)
     if details:
         yield from _detail_tables(summary)
@@ -31,7 +43,7 @@ def run_report(summary: Summary, details: bool) -> Iterator["RenderableType"]:
         for name in ("ttft", "tpot")
     )
     misses = percent(summary.verdict.idle_slo_misses)
-    yield f"The SLO is {limits}; {misses} of requests miss it even on an idle replica."
+    yield f"The SLO is {limits}; {misses} miss it even on an idle replica with every hit."
     yield summary.verdict.accuracy
     yield "\n" + summary.verdict.sentence
 
@@ -54,10 +66,17 @@ def trace_lines(trace: TraceFigures, settings: dict[str, Any]) -> Iterator[str]:
 
 
 def hardware_line(settings: dict[str, Any]) -> str:
-    return (
+    line = (
         f"Model: {settings['model']} ({settings['dtype']}, KV {settings['kv_dtype']}) on "
         f"{settings['gpu']}, TP {settings['tp']}, {settings['cost']} cost"
     )
+    changed = [
+        flag(name) if value is True else f"{flag(name)} {value}"
+        for group in (HardwareOptions, ReplayOptions, ServingOptions)
+        for name, default in group().to_dict().items()
+        if name in _ALSO_NAMED and (value := settings.get(name, default)) != default
+    ]
+    return line + (f"; with {' '.join(changed)}" if changed else "")
 
 
 def _cache_table(summary: Summary) -> "RenderableType":
@@ -97,7 +116,8 @@ def _roofline_line(summary: Summary) -> str:
 
 
 def _cluster_line(summary: Summary) -> str:
-    settings, pool = summary.settings, summary.serving[0].pools[0]
+    settings, first = summary.settings, summary.serving[0]
+    pool = first.pools[0]
     clients = f", {settings['concurrency']:,} clients" if settings["concurrency"] else ""
     owner = "prefill replica" if pool.role == "prefill" else "replica"
     parts = " + ".join(
@@ -107,7 +127,7 @@ def _cluster_line(summary: Summary) -> str:
     )
     return (
         f"A cluster of {settings['gpus']} GPUs, {settings['router']} router{clients}. Each {owner} "
-        f"has its own cache, {parts}; {_size(_cluster_bytes(pool))} over {pool.replicas}:"
+        f"has its own cache, {parts}; {_size(_cluster_bytes(pool))} in all for {first.layout}:"
     )
 
 
@@ -122,21 +142,29 @@ def _cluster_bytes(pool: PoolFigures) -> int | None:
     return total
 
 
-def _layout_table(layouts: list[Serving]) -> "RenderableType":
-    header = ["layout", "TTFT ms\np50 / p99", "TPOT ms\np50 / p99", "end to end s\np50 / p90 / p99"]
+def _layout_table(layouts: list[Serving], details: bool) -> Iterator["RenderableType"]:
+    leading = sorted(layouts, key=lambda layout: (len(layout.pools) > 1, merit(layout)))
+    shown = layouts if details else [each for each in layouts if each in leading[:_MOST_ROWS]]
+    in_seconds = any((layout.ttft_ms.p99 or 0) >= 10_000 for layout in shown)
+    ttft = "TTFT s" if in_seconds else "TTFT ms"
+    header = ["layout", f"{ttft}\np50/p99", "TPOT ms\np50/p99", "end to end s\np50/p90/p99"]
     rows = [
         [
-            layout.layout + " (overloaded)" * layout.overloaded,
-            _percentiles(layout.ttft_ms, 1, "p50", "p99"),
+            layout.layout + "*" * layout.overloaded,
+            _percentiles(layout.ttft_ms, 1000 if in_seconds else 1, "p50", "p99"),
             _percentiles(layout.tpot_ms, 1, "p50", "p99"),
             _percentiles(layout.e2e_ms, 1000, "p50", "p90", "p99"),
             percent(layout.hit_rate),
             percent(layout.memory_bound_prefills / layout.completed if layout.completed else None),
             percent(layout.slo_attainment),
         ]
-        for layout in layouts
+        for layout in shown
     ]
-    return table([*header, "cluster\nhit rate", "mem-bound\nprefills", "meet\nSLO"], rows)
+    yield table([*header, "cluster\nhit rate", "mem-bound\nprefills", "meet\nSLO"], rows)
+    if any(layout.overloaded for layout in shown):
+        yield "* overloaded"
+    if len(shown) < len(layouts):
+        yield f"--details and --json have the {len(layouts) - len(shown)} layouts that do worse."
 
 
 def _lost_shares(summary: Summary, layout: Serving) -> dict[str, str]:
@@ -149,7 +177,8 @@ def _lost_shares(summary: Summary, layout: Serving) -> dict[str, str]:
 
 def _loss_line(summary: Summary, layout: Serving) -> str:
     shares = _lost_shares(summary, layout)
-    parts = [f"{s} to {cause}" for cause, s in shares.items() if cause != "rejected"]
+    names = {"capacity": "capacity or expiry"} if summary.settings["ttl"] else {}
+    parts = [f"{s} to {names.get(c, c)}" for c, s in shares.items() if c != "rejected"]
     parts += [f"{shares['rejected']} in rejected requests"] if shares and layout.rejected else []
     return f"Of the ceiling, {layout.layout} loses {', '.join(parts)} (--details)." if parts else ""
 
@@ -158,7 +187,7 @@ def _detail_tables(summary: Summary) -> Iterator["RenderableType"]:
     layouts = summary.serving
     if causes := list(_lost_shares(summary, layouts[0])):
         share = (summary.ceiling.hit_rate or 0) / summary.ceiling.hit_tokens
-        tiers = list(max((layout.hit_tokens_by_tier for layout in layouts), key=len))
+        tiers = max((list(layout.hit_tokens_by_tier) for layout in layouts), key=len)
         yield "\nWhere the ceiling's hits went, as shares of all prompt tokens:"
         yield table(
             ["layout", *(f"hit in\n{name}" for name in tiers), *(f"lost:\n{c}" for c in causes)],
@@ -177,7 +206,7 @@ def _detail_tables(summary: Summary) -> Iterator["RenderableType"]:
         [
             "layout",
             *(p.replace("_", " ") for p in phases),
-            "token gap ms\np50 / p99",
+            "token gap ms\np50/p99",
             "preemptions",
         ],
         [
@@ -215,7 +244,7 @@ def _detail_tables(summary: Summary) -> Iterator["RenderableType"]:
 
 def _percentiles(spread: Spread, per_unit: float, *names: str) -> str:
     values = [getattr(spread, name) for name in names]
-    return "n/a" if None in values else " / ".join(_figure(value / per_unit) for value in values)
+    return "n/a" if None in values else "/".join(_figure(value / per_unit) for value in values)
 
 
 def _figure(value: float) -> str:

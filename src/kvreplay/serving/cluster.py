@@ -16,7 +16,7 @@ from kvreplay.serving.replica import Replica
 from kvreplay.serving.routers.base import FleetRouter
 from kvreplay.serving.spec import Workload
 
-REPORT_EVERY: Final = 1 << 16  # instants; also when Ctrl-C is seen
+REPORT_EVERY: Final = 1 << 20  # events times replicas; this is also when Ctrl-C is seen
 
 
 class Cluster:
@@ -43,15 +43,16 @@ class Cluster:
 
     def run(self, progress: Progress, stage: str) -> None:
         agenda, arrivals, ledger = self.agenda, self.arrivals, self.ledger
-        instants: i64 = 0
+        work: i64 = REPORT_EVERY
         while ledger.misses <= ledger.most_misses:
             now = min(agenda.next_time(), arrivals.next_time())
             if now == NEVER:
                 return
-            if instants % REPORT_EVERY == 0:
-                progress(stage, float(ledger.closed) / float(arrivals.total))
-            instants += 1
             while agenda.next_time() == now or arrivals.next_time() == now:
+                work += self.size
+                if work > REPORT_EVERY:
+                    progress(stage, float(ledger.closed) / float(arrivals.total))
+                    work = 0
                 if agenda.next_time() == now:
                     self.happen(agenda.pop(), now)
                 else:
@@ -87,9 +88,8 @@ class Cluster:
         decode = self.decode
         if decode is None or self.local_prefill == 0:
             return None
-        place = decode.best_cached(job, now)
-        replica = decode.replicas[place]
-        cached = min(decode.cached[place] * decode.block_size, job.prompt - 1)
+        replica = decode.replicas[decode.best_cached(job, now)]
+        cached = min(replica.memory.reach(job) * decode.block_size, job.prompt - 1)
         if self.local_prefill > 0:
             return replica if job.prompt - cached <= self.local_prefill else None
         return replica if replica.timer.is_memory_bound(job.index, cached, job.prompt) else None
@@ -124,14 +124,13 @@ class Cluster:
     def explain_miss(self, job: Job, now: i64) -> None:
         if not job.measured:
             return
-        size, best = self.prefill.block_size, job.reachable
+        size, best = self.prefill.block_size, job.arriving_blocks
         if best < job.once_cached:
             best = self.prefill.best_elsewhere(job, now, best)
         if best < job.once_cached and self.decode is not None and self.local_prefill != 0:
             best = self.decode.best_elsewhere(job, now, best)
         self.ledger.once_cached_tokens += min(job.once_cached * size, job.prompt)
-        here, there = min(job.reachable * size, job.prompt), min(best * size, job.prompt)
-        self.ledger.elsewhere_tokens += there - here
+        self.ledger.elsewhere_tokens += min(best * size, job.prompt) - job.cached_tokens
 
     def finish_step(self, replica: Replica, now: i64) -> None:
         replica.finish_step(now)

@@ -23,7 +23,7 @@ class Fleet:
         self.requests = filled(self.size, 0)
         self.prefill_tokens = filled(self.size, 0)
         self.blocks = filled(self.size, 0)
-        self.cached = filled(self.size, 0)  # blocks of the job last surveyed
+        self.cached = filled(self.size, 0)  # what its caches are worth to a job, in blocks
 
     def count(self, index: i64, job: Job, sign: i64) -> None:
         """Add a job to the load of the replica with this cluster-wide index, or take it off."""
@@ -40,7 +40,7 @@ class Fleet:
 
     def best_cached(self, job: Job, now: i64) -> i64:
         """The replica with the longest prefix, the least loaded on ties. Fills `cached` for it."""
-        self.estimate(job)
+        self.estimate(job, now)
         cached, requests = self.cached, self.requests
         while True:
             best: i64 = 0
@@ -48,10 +48,10 @@ class Fleet:
                 gain = cached[place] - cached[best]
                 if gain > 0 or (gain == 0 and requests[place] < requests[best]):
                     best = place
-            if self.confirm(best, job, now, now):
+            if self.confirm(best, job, now):
                 return best
 
-    def estimate(self, job: Job) -> None:
+    def estimate(self, job: Job, now: i64) -> None:
         """Fill `cached` with upper bounds: skipped steps may have evicted blocks unseen.
 
         A router that confirms its choice, and chooses again if that fails, is exact.
@@ -59,7 +59,7 @@ class Fleet:
         cached, directory = self.cached, self.directory
         if self.has_tiers:
             for place in range(self.size):
-                cached[place] = self.replicas[place].memory.reach(job)
+                self._look(place, job, now)
             return
         for place in range(self.size):
             cached[place] = 0
@@ -73,24 +73,29 @@ class Fleet:
                 extent = extent.rival
             chain, depth = directory.parent[chain], min(depth, directory.start[chain])
 
-    def confirm(self, place: i64, job: Job, now: i64, before: i64) -> bool:
+    def confirm(self, place: i64, job: Job, now: i64) -> bool:
         """Make one element of `cached` exact. True if it already was."""
         estimate = self.cached[place]
-        if estimate > 0:
-            replica = self.replicas[place]
-            replica.catch_up(now, before)
-            self.cached[place] = replica.memory.reach(job)
+        if estimate > 0 and not self.has_tiers:
+            self._look(place, job, now)
         return self.cached[place] == estimate
 
     def best_elsewhere(self, job: Job, now: i64, best: i64) -> i64:
         """The longest prefix beyond `best` on another replica, as the job's own starts a step."""
-        self.estimate(job)
+        if not self.has_tiers:
+            self.estimate(job, now)
         for place in range(self.size):
-            index = self.first + place
-            if self.cached[place] > best and index != job.replica:
+            if (self.has_tiers or self.cached[place] > best) and self.first + place != job.replica:
+                replica = self.replicas[place]
                 # Steps that start at one instant do so in the order of their replicas.
-                self.confirm(place, job, now, now + 1 if index < job.replica else now)
-                best = max(best, self.cached[place])
+                replica.catch_up(now, now + 1 if replica.index < job.replica else now)
+                best = max(best, replica.memory.reach(job))
                 if best == job.once_cached:
                     break
         return best
+
+    def _look(self, place: i64, job: Job, now: i64) -> None:
+        replica = self.replicas[place]
+        replica.catch_up(now, now)
+        replica.memory.reach(job)
+        self.cached[place] = replica.memory.credit

@@ -55,7 +55,6 @@ class Job:
         self.prefill_replica: i64 = NONE
         self.cached_tokens: i64 = NONE
         self.once_cached: i64 = 0  # blocks, at first admission
-        self.reachable: i64 = 0  # the same, on its own replica in any tier
         self.admitted: i64 = NONE
         self.since = arrival  # when its present wait began
         self.queue: i64 = 0

@@ -32,6 +32,7 @@ class Memory:
         self.state_tokens: i64 = spec.state_tokens
         self.window_tokens: i64 = spec.window_tokens
         self.window: i64 = spec.table.window
+        self.credit: i64 = 0
         # Skipped steps evict late. That is exact unless time or other replicas can interfere.
         self.evicts_late = self.pool.ttl == 0 and not storage.shares_evictions()
 
@@ -46,9 +47,22 @@ class Memory:
         return self.pool.free + (self.pool.idle if self.evicts_late else 0)
 
     def reach(self, job: Job) -> i64:
-        """The blocks that the job could hit here, in any tier. Changes nothing."""
-        depth = self.pool.match(job.chain, job.hittable)
-        return self.storage.reach(job.chain, depth, job.hittable) if self.has_tiers else depth
+        """The blocks that the job could hit here, in HBM or a tier that beats recomputing.
+
+        Sets `credit`, their worth: a tier's block counts for the share of prefill that it saves.
+        """
+        self.credit = depth = self.pool.match(job.chain, job.hittable)
+        saved = float(depth)
+        while self.has_tiers:
+            level = self.storage.source(job.chain, depth, job.hittable)
+            if level is None:
+                break
+            block_s = self.timer.token_s(job.index, job.prompt) * float(self.block_size)
+            if level.link.unit_s >= block_s:
+                break
+            saved += (1.0 - level.link.unit_s / block_s) * float(self.storage.found - depth)
+            self.credit, depth = i64(saved + 0.5), self.storage.found
+        return depth
 
     def admit(self, job: Job, now: i64) -> i64:
         """Pin the job's prefix if all of it fits, and return when its KV will be here, or NONE."""
@@ -74,7 +88,6 @@ class Memory:
         if job.admitted == NONE:
             job.cached_tokens = min(job.arriving_blocks * self.block_size, job.prompt)
             job.once_cached = pool.directory.ever_held(job.chain, limit)
-            job.reachable = max(job.reachable, hit)
         if self.has_tiers:
             self.storage.claim(job)
         pool.allocate(job.state_blocks)
@@ -116,8 +129,8 @@ class Memory:
 
     def _state(self, length: i64) -> i64:
         """What a sequence holds besides its blocks, in tokens' worth of the pool."""
-        if self.window_tokens == 0:
-            return self.state_tokens
+        if self.window == 0:  # as under --cost simple, whatever the model has
+            return self.state_tokens + self.window_tokens
         return self.state_tokens + self.window_tokens * min(length, self.window) // self.window
 
     def _pull(self, job: Job, now: i64) -> i64:
@@ -135,9 +148,6 @@ class Memory:
     def _load(self, job: Job, limit: i64, now: i64) -> i64:
         """Fetch from tier after tier, for as long as that beats recomputing."""
         storage, size = self.storage, self.block_size
-        is_first = job.admitted == NONE
-        if is_first:
-            job.reachable = storage.reach(job.chain, job.arriving_blocks, limit)
         while True:
             depth = job.arriving_blocks
             level = storage.source(job.chain, depth, limit)
@@ -150,7 +160,7 @@ class Memory:
                     return now
                 now = level.link.send(end - depth, now)
             job.arriving_blocks = end
-            if is_first and job.measured:
+            if job.admitted == NONE and job.measured:
                 self.ledger.tier_tokens[level.number] += min(end * size, job.prompt) - depth * size
 
     def _prefill_from(self, job: Job, depth: i64) -> i64:

@@ -66,7 +66,7 @@ class _Builder:
         if self.spec.cost is None:
             timer = Timer(kind.table, kind.max_batch_tokens)
         else:
-            timer = PluginTimer(kind.table, kind.max_batch_tokens, self.spec.cost.fresh())
+            timer = PluginTimer(kind, self.spec.cost.fresh())
         return Fleet([self._replica(kind, timer, decodes) for _ in range(kind.replicas)])
 
     def _replica(self, kind: ReplicaSpec, timer: Timer, decodes: bool) -> Replica:

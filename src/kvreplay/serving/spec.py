@@ -49,6 +49,7 @@ class ReplicaSpec(NamedTuple):
     state_tokens: int = 0  # what a running sequence holds besides its blocks, in tokens' worth
     window_tokens: int = 0  # the same, reached once its length fills the table's window
     transfer_token_s: float = 0.0  # on this replica's outgoing link
+    gpus: int = 1
 
 
 class ClusterSpec(NamedTuple):

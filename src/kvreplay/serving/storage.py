@@ -54,12 +54,6 @@ class Storage:
                 return level
         return None
 
-    def reach(self, chain: i64, depth: i64, limit: i64) -> i64:
-        """How far the tiers continue a prefix of which HBM has `depth` blocks."""
-        while self.source(chain, depth, limit) is not None:
-            depth = self.found
-        return depth
-
     def claim(self, job: Job) -> None:
         """The job's prompt is coming into HBM, so a replica's own write-back tiers let it go."""
         for level in self.levels:

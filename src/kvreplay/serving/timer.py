@@ -10,6 +10,7 @@ from kvreplay.cost.table import DecodeTerms, StepTable, StepTerms
 from kvreplay.interfaces import CostModel, Step
 from kvreplay.plugins import failure, illegal, number
 from kvreplay.serving.clock import ticks
+from kvreplay.serving.spec import ReplicaSpec
 
 ENDLESS: Final = 1 << 30  # steps
 
@@ -141,6 +142,8 @@ class Timer:
         self.front_end_s: float = table.front_end_s
         self.front_end_token_s: float = table.front_end_token_s
         self.trial = Batch(table, lists_chunks)
+        self.last_prompt: i64 = 0
+        self.last_token_s = 0.0
 
     def new_batch(self) -> Batch:
         return Batch(self.table, self.lists_chunks)
@@ -171,6 +174,13 @@ class Timer:
             total += self.trial.base
         return total
 
+    def token_s(self, request: i64, prompt: i64) -> float:
+        """A prompt token's share of the prefill, with nothing cached."""
+        if prompt != self.last_prompt:
+            self.last_prompt = prompt
+            self.last_token_s = float(self.prefill_alone(request, 0, prompt)) / 1e12 / float(prompt)
+        return self.last_token_s
+
     def is_memory_bound(self, request: i64, cached: i64, context: i64) -> bool:
         """Whether a prefill is one step, and a memory-bound one."""
         new = self._try_chunk(request, cached, context)
@@ -191,14 +201,15 @@ class Timer:
 class PluginTimer(Timer):
     """Takes times from a user's `CostModel`; the table still says what bounds a step."""
 
-    def __init__(self, table: StepTable, max_batch_tokens: i64, plugin: CostModel) -> None:
-        super().__init__(table, max_batch_tokens, lists_chunks=True)
+    def __init__(self, spec: ReplicaSpec, plugin: CostModel) -> None:
+        super().__init__(spec.table, spec.max_batch_tokens, lists_chunks=True)
+        self.gpus: int = spec.gpus
         self.plugin = plugin
         self.front_end_s = self.front_end_token_s = 0.0
 
     def price(self, batch: Batch) -> None:
         super().price(batch)
-        step = Step(tuple(batch.chunks), batch.decodes, batch.context)
+        step = Step(tuple(batch.chunks), batch.decodes, batch.context, self.gpus)
         batch.base = max(1, ticks(plugin_seconds(self.plugin, step, batch.request)))
         batch.slope = 0
         batch.steps = 1

@@ -75,7 +75,7 @@ def score(bench: Bench, trial: Trial) -> Score | None:
     rows = completed_rows(run, warmup)
     e2e = run.finish[rows] - run.arrival[rows]
     return Score(
-        overloaded=is_overloaded(run, rows, bench.serving.slo_ttft_s),
+        overloaded=is_overloaded(run, bench.serving),
         misses=int((run.met_slo[warmup:] == 0).sum()),
         e2e_p90_ticks=float(np.percentile(e2e, 90)) if len(rows) else np.inf,
     )

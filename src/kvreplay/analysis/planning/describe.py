@@ -5,6 +5,7 @@ from typing import Any
 from msgspec import structs
 
 from kvreplay.analysis.cluster import Cluster
+from kvreplay.analysis.doubts import serving_warnings
 from kvreplay.analysis.executors.executor import values
 from kvreplay.analysis.planning.bench import Trial, headroom
 from kvreplay.analysis.planning.commands import command_line, not_default
@@ -13,7 +14,6 @@ from kvreplay.analysis.planning.search import Found, Search
 from kvreplay.analysis.planning.summary import Candidate, Choice, Headroom
 from kvreplay.analysis.serving_figures import completed_rows, serving_figures
 from kvreplay.analysis.settings import RUN_OPTIONS
-from kvreplay.analysis.verdict import serving_warnings
 
 _ALWAYS_NAMED = ("model", "gpu", "gpus", "tp", "layout", "router", "slo_ttft", "slo_tpot")
 

@@ -10,7 +10,7 @@ from kvreplay.serving.routers.base import FleetRouter
 class KvAware(FleetRouter):
     def route(self, job: Job, now: i64) -> i64:
         fleet = self.fleet
-        fleet.estimate(job)
+        fleet.estimate(job, now)
         queued, blocks, cached = fleet.prefill_tokens, fleet.blocks, fleet.cached
         size, prompt = fleet.block_size, job.prompt
         while True:
@@ -21,5 +21,5 @@ class KvAware(FleetRouter):
                 cost = queued[place] + max(0, prompt - cached[place] * size) + blocks[place] * size
                 if cost < least or least < 0:
                     best, least = place, cost
-            if fleet.confirm(best, job, now, now):
+            if fleet.confirm(best, job, now):
                 return best

@@ -38,9 +38,9 @@ class PluginRouter(FleetRouter):
         fleet, job = self.fleet, self.unsurveyed
         if job is not None:
             self.unsurveyed = None
-            fleet.estimate(job)
+            fleet.estimate(job, self.now)
             for place in range(fleet.size):
-                fleet.confirm(place, job, self.now, self.now)
+                fleet.confirm(place, job, self.now)
                 self.cached_tokens[place] = min(fleet.cached[place] * fleet.block_size, job.prompt)
         return self.cached_view
 
