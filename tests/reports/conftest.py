@@ -1,7 +1,8 @@
 import pytest
 
 import kvreplay
-from reports.folders import SMALL, write_trace
+from kvreplay.cli.app import main
+from reports.folders import SMALL, SMALL_FLAGS, write_trace
 
 
 @pytest.fixture(scope="session")
@@ -23,6 +24,32 @@ def run_folder(run_result, tmp_path_factory):
 def curve_folder(chat_trace, tmp_path_factory):
     curve = kvreplay.curve(chat_trace, model="llama-3.1-8b", cache="optimal")
     return kvreplay.save(curve, tmp_path_factory.mktemp("curve")).parent
+
+
+def saved_by(folder, *arguments):
+    with pytest.raises(SystemExit) as stop:
+        main([*map(str, arguments), "--workers", "1", "--out", str(folder)])
+    assert not stop.value.code
+    return folder
+
+
+@pytest.fixture(scope="session")
+def plan_folder(chat_trace, tmp_path_factory):
+    space = [*SMALL_FLAGS, "--tp", 1, "--router", "kv-aware", "--price", "h100=2.5"]
+    limits = ["--slo-ttft", "300ms", "--speedup", 3]
+    return saved_by(tmp_path_factory.mktemp("plan"), "plan", chat_trace, *space, *limits)
+
+
+@pytest.fixture(scope="session")
+def sweep_folder(chat_trace, tmp_path_factory):
+    """One GPU is too few for a split, so a third of the points fail."""
+    file = chat_trace.with_name("sweep.toml")
+    file.write_text(
+        'version = 1\ntraces = ["chat.jsonl"]\n'
+        '[options]\nmodel = "llama-3.1-8b"\ngpu = "h100"\nlayout = ["colocated", "pd"]\n'
+        "[grid]\ngpus = [1, 2, 3]\nspeedup = [1, 20]\n"
+    )
+    return saved_by(tmp_path_factory.mktemp("sweep"), "sweep", file)
 
 
 @pytest.fixture

@@ -33,6 +33,8 @@ EXPECTED = {
         "Where the GPU time went",
     },
     "curve": {"Hit rate against capacity", "Prefill time saved"},
+    "plan": {"Cost against attainment", "Why requests miss the SLO"},
+    "sweep": {"Meet the SLO", "TTFT p99"},
 }
 
 

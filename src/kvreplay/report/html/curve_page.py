@@ -43,7 +43,7 @@ def curve_page(saved: Saved) -> Page:
                 "One cache sees all the traffic, a request at a time. Spread over replicas, the "
                 "same room usually hits less; kvreplay run simulates that.",
             ),
-            ("Prefill time", f"Each request runs alone, under the {settings['cost']} cost model."),
+            ("Prefill time", "That of each request run alone, with no batching."),
         ],
         commands=[words.reproduce(saved.command(CURVE), summary.sources)],
         settings=words.every_setting(settings),

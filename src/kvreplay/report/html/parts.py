@@ -78,3 +78,4 @@ class Page(NamedTuple):
     commands: Sequence[Command]
     settings: Sequence[tuple[str, str]]
     version: str
+    caveat: str = ""  # how far to trust the headline figures

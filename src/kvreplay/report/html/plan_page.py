@@ -24,7 +24,7 @@ def plan_page(saved: Saved) -> Page:
     wanted = f" The plan needs {_target(plan)} of requests to meet it, with no growing queue."
     return Page(
         kind="Capacity plan",
-        answer=plan.sentence if winner is None else f"{_enough(winner)} {plan.sentence}",
+        answer=f"{_headline(winner)} {plan.sentence}",
         subject=f"{settings['model']} · {words.traffic(plan.sources, plan.trace, settings)}",
         tiles=[] if lead is None else list(_tiles(plan, lead)),
         warnings=plan.warnings,
@@ -39,15 +39,17 @@ def plan_page(saved: Saved) -> Page:
             ("SLO", words.slo(settings) + wanted),
             *_prices(settings["price"]),
             ("Search", _search(plan)),
-            ("Accuracy", f"Times come from a cost model, not from a test on GPUs. {plan.accuracy}"),
         ],
         commands=commands,
         settings=words.every_setting(settings),
         version=plan.version,
+        caveat=f"{words.SIMULATED} {plan.accuracy}",
     )
 
 
-def _enough(winner: Choice) -> str:
+def _headline(winner: Choice | None) -> str:
+    if winner is None:
+        return "Nothing in the search meets the target."
     return f"{winner.gpus:,} × {winner.gpu} is enough for this traffic."
 
 

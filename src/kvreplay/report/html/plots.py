@@ -99,7 +99,7 @@ def lines(series: Sequence[Series], x: Axis, y: Axis, **look: Any) -> alt.Chart:
     """The first series lies on top."""
     rows = [
         {"series": place, "color": each.color, "x": across, "y": up}
-        for place, each in enumerate(reversed(series))
+        for place, each in reversed(list(enumerate(series)))
         for across, up in zip(each.x, each.y, strict=True)
     ]
     marks = over(rows).mark_line(aria=False, strokeJoin="round", **look)
@@ -182,7 +182,7 @@ def share_bars(
             description="tip:N",
         ),
         labels(figures, x, y, fontSize=10).encode(color=own_color()),
-        height=30 + len(bars) * (22 if len(bars) > 3 else 32),
+        height=30 + len(bars) * min(38, max(22, 180 // len(bars))),
     )
     used = [part for part in colors if any(shares.get(part, 0) > 0 for shares in bars.values())]
     return Figure(title, chart, [Key(part, colors[part]) for part in used], caption)

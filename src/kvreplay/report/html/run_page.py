@@ -24,14 +24,13 @@ def run_page(saved: Saved) -> Page:
         words.model_assumption(settings),
         words.hit_assumption(settings),
     ]
-    cost = f"Times come from the {settings['cost']} cost model, not from a test on GPUs."
     if verdict is None:
         answer, tiles, hardware = _replay_answer(summary), _replay_tiles(summary), settings["gpu"]
     else:
         best = min(summary.serving, key=merit)
         answer, tiles = f"{verdict.sentence} {_meaning(best)}", _tiles(summary, best)
         answer = re.sub("^colocated", "Colocated", answer)
-        hardware, cost = f"{settings['gpus']} × {settings['gpu']}", f"{cost} {verdict.accuracy}"
+        hardware = f"{settings['gpus']} × {settings['gpu']}"
         sections = [_comparison(summary, verdict.idle_slo_misses), *sections]
         if drawn:
             latencies = saved.table(LATENCIES, LATENCY_COLUMNS)
@@ -49,10 +48,11 @@ def run_page(saved: Saved) -> Page:
         tiles=tiles,
         warnings=summary.warnings,
         sections=sections,
-        assumptions=[*assumptions, ("Accuracy", cost)],
+        assumptions=assumptions,
         commands=[words.reproduce(saved.command(REQUESTS), summary.sources)],
         settings=words.every_setting(settings),
         version=summary.version,
+        caveat="" if verdict is None else f"{words.SIMULATED} {verdict.accuracy}",
     )
 
 

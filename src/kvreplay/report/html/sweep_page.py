@@ -1,20 +1,23 @@
 """The page of `kvreplay sweep`."""
 
-from collections.abc import Iterator, Sequence
-from statistics import median
-from typing import NamedTuple
+from collections.abc import Collection, Iterator, Sequence
+from statistics import fmean, median
+from typing import Any, NamedTuple
 
 import altair as alt
 
+from kvreplay.analysis.settings import Settings
 from kvreplay.analysis.sweeps.summary import Row as Result
 from kvreplay.analysis.sweeps.summary import SweepSummary
+from kvreplay.analysis.sweeps.table import as_text
 from kvreplay.options import flag
 from kvreplay.report.charts import BLUE, PALETTE, SKY
 from kvreplay.report.html import plots, words
 from kvreplay.report.html.parts import Command, Figure, Key, Page, Row, Section, Table, Tile
 from kvreplay.report.saved import Saved
+from kvreplay.version import VERSION
 
-_MOST_LINES, _MOST_VALUES, _MOST_ROWS = 8, 40, 200
+_MOST_LINES, _MOST_LABELS, _MOST_ROWS = 8, 20, 200
 _TRACE = "trace"
 
 
@@ -60,10 +63,14 @@ def sweep_page(saved: Saved) -> Page:
     if any(point.layout is None for point in points):
         measures += [each for each in _known(_REPLAY[:1], points) if each not in measures]
     failures = [row for row in sweep.rows if row.error is not None]
+    settings = _fixed_settings(sweep)
+    has_slo = {"slo_ttft", "slo_tpot"} <= set(settings) and any(p.layout for p in points)
     return Page(
         kind="Sweep",
-        answer=sweep.sentence,
-        subject=f"{words.counted(sweep.points, 'point')} on {words.trace_name(sweep.sources)}",
+        answer=_headline(points, axes, measures) + sweep.sentence,
+        subject=" on ".join(str(settings[n]) for n in ("model", "gpu") if n in settings)
+        + " · " * ("model" in settings or "gpu" in settings)
+        + f"{words.trace_name(sweep.sources)}: {words.counted(sweep.points, 'point')}",
         tiles=list(_tiles(sweep, points, measures)),
         warnings=sweep.warnings,
         sections=[
@@ -73,17 +80,49 @@ def sweep_page(saved: Saved) -> Page:
         ],
         assumptions=[
             ("Traces", words.listed(sweep.sources)),
-            *((flag(name), words.listed(values)) for name, values in sweep.grid.items()),
-            ("Method", "Each point is one kvreplay run: a simulation, not a test on GPUs."),
+            *((flag(name), ", ".join(map(as_text, values))) for name, values in sweep.grid.items()),
+            *([("SLO", words.slo(settings))] if has_slo else []),
         ],
         commands=[Command("To reproduce these figures", sweep.command)],
-        settings=words.every_setting(sweep.settings),
+        settings=words.every_setting(settings),
         version=sweep.version,
+        caveat=words.SIMULATED,
     )
 
 
+def _fixed_settings(sweep: SweepSummary) -> dict[str, Any]:
+    """With the defaults too, unless another version, whose defaults may differ, ran the sweep."""
+    defaults = Settings.take({}).to_dict() if sweep.version == VERSION else {}
+    given = {name: value for name, value in sweep.settings.items() if value is not None}
+    return {name: value for name, value in (defaults | given).items() if name not in sweep.grid}
+
+
+def _headline(points: list[Result], axes: dict[str, list[str]], measures: list[_Measure]) -> str:
+    values = [value for p in points for each in measures[:1] if (value := each.of(p)) is not None]
+    if not values or words.share(min(values)) == words.share(max(values)):
+        return ""
+    what = "requests meet the SLO" if measures[0] in _SERVING else "prompt tokens hit the cache"
+    swings = _swings(points, axes, measures[0])
+    cause = f", and {_name(next(iter(swings)))} matters most" if len(swings) > 1 else ""
+    return f"From {words.share(min(values))} to {words.share(max(values))} of {what}{cause}. "
+
+
+def _swings(points: list[Result], axes: Collection[str], measure: _Measure) -> dict[str, float]:
+    """How far each axis moves the measure, on average, with the others fixed. The most first."""
+    swings = {}
+    for axis in axes:
+        others = [other for other in axes if other != axis]
+        groups: dict[str, list[float]] = {}
+        for point in points:
+            if (value := measure.of(point)) is not None:
+                groups.setdefault(_label(point, others), []).append(value)
+        if ranges := [max(group) - min(group) for group in groups.values() if len(group) > 1]:
+            swings[axis] = fmean(ranges)
+    return dict(sorted(swings.items(), key=lambda pair: -pair[1]))
+
+
 def _value(result: Result, axis: str) -> str:
-    return result.trace if axis == _TRACE else words.listed(result.options[axis])
+    return result.trace if axis == _TRACE else as_text(result.options[axis])
 
 
 def _axes(sweep: SweepSummary) -> dict[str, list[str]]:
@@ -98,19 +137,17 @@ def _known(measures: Sequence[_Measure], points: list[Result]) -> list[_Measure]
 
 
 def _label(result: Result, axes: Sequence[str]) -> str:
-    return ", ".join(f"{axis.replace('_', '-')} {_value(result, axis)}" for axis in axes)
+    return ", ".join(f"{_name(axis)} {_value(result, axis)}" for axis in axes)
 
 
 def _tiles(sweep: SweepSummary, points: list[Result], measures: list[_Measure]) -> Iterator[Tile]:
-    yield Tile(
-        "Points", f"{sweep.points:,}", f"{sweep.failed:,} failed" if sweep.failed else "none failed"
-    )
     for measure in measures[:3]:
         values = [value for point in points if (value := measure.of(point)) is not None]
         best, worst = sorted((min(values), max(values)), reverse=measure.is_share)
         yield Tile(
             f"{measure.title}, at best", measure.shown(best), f"{measure.shown(worst)} at worst"
         )
+    yield Tile("Points", f"{sweep.points:,}", f"{sweep.failed:,} failed", sweep.failed > 0)
 
 
 def _charts(points: list[Result], axes: dict[str, list[str]], measures: list[_Measure]) -> Section:
@@ -119,17 +156,24 @@ def _charts(points: list[Result], axes: dict[str, list[str]], measures: list[_Me
     lines: dict[str, list[Result]] = {}
     for point in points:
         lines.setdefault(_label(point, others), []).append(point)
-    best = " Each point stands at its best layout." * any(point.layout for point in points)
+    swings = _swings(points, axes, measures[0])
+    moves = ", ".join(f"{_name(axis)} {100 * swing:.1f}" for axis, swing in swings.items())
+    moved = "attainment" if measures[0] in _SERVING else "hit rate"
+    finding = [
+        f"Changing one setting alone moves the {moved} by this many percentage points, on "
+        f"average: {moves}." * bool(swings),
+        "Each point is shown at its best layout." * any(point.layout for point in points),
+    ]
     if len(lines) <= _MOST_LINES:
         figures = [_line_figure(measure, across, axes[across], lines) for measure in measures]
-        return Section(f"What does {_name(across)} change?", best.strip(), figures)
-    figures = [_range_figure(measures[0], axis, values, points) for axis, values in axes.items()]
-    finding = "Each chart fixes one setting and shows the range over all the others."
-    return Section("Which settings matter?", finding + best, figures)
+    else:
+        figures = [_range_figure(measures[0], axis, each, points) for axis, each in axes.items()]
+        finding.append("Each chart fixes one setting and shows the range over all the others.")
+    return Section("Which settings matter?", " ".join(filter(None, finding)), figures)
 
 
 def _name(axis: str) -> str:
-    return "the trace" if axis == _TRACE else flag(axis)
+    return axis.replace("_", "-")
 
 
 def _category_axis(axis: str, values: list[str]) -> plots.Axis:
@@ -139,7 +183,7 @@ def _category_axis(axis: str, values: list[str]) -> plots.Axis:
         values,
         labelAngle=-35 if is_crowded else 0,
         labelLimit=110 if is_crowded else 200,
-        labelOverlap=len(values) > _MOST_VALUES // 2,
+        labelOverlap=len(values) > _MOST_LABELS,
     )
 
 
@@ -153,10 +197,14 @@ def _line_figure(
         for value, height in found.items():
             if height is not None:
                 tip = ", ".join(filter(None, (label, value))) + f": {measure.shown(height)}"
-                points.append({"x": value, "y": height, "color": color, "tip": tip})
+                place = {"x": value, "y": height, "series": len(series) - 1}
+                points.append(place | {"color": color, "tip": tip})
     x = _category_axis(axis, values)
     y = measure.axis([height for each in series for height in each.y if height is not None])
-    chart = plots.panel(plots.lines(series, x, y), plots.dots(points, x, y, size=50))
+    # Series stand a little apart, or one would hide another that has the same figures.
+    x["scale"].paddingInner, x["scale"].paddingOuter = 0.75, 0.25
+    layers = (plots.lines(series, x, y), plots.dots(points, x, y, size=50))
+    chart = plots.panel(*(layer.encode(xOffset="series:O") for layer in layers))
     return Figure(measure.title, chart, plots.line_keys(series) if len(series) > 1 else [])
 
 
@@ -198,7 +246,7 @@ def _listing(points: list[Result], axes: dict[str, list[str]], measures: list[_M
         rest = [measure.shown(measure.of(point)) for measure in measures[1:]]
         row = Row([*cells, *first, *rest])
         rows.append(row._replace(tag="overloaded", tone="bad") if point.overloaded else row)
-    labels = [*(name.replace("_", "-") for name in names), *["Best layout"] * has_layouts]
+    labels = [*map(_name, names), *["Best layout"] * has_layouts]
     table = Table([*labels, *(measure.title for measure in measures)], rows, labels=len(labels))
     return Section("How does each point do?", finding, tables=[table])
 

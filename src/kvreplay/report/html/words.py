@@ -11,6 +11,7 @@ from kvreplay.report.html.parts import Command, Meter, Tile
 from kvreplay.units import format_bytes, format_seconds, parse_seconds
 
 UNKNOWN = "n/a"
+SIMULATED = "These figures are simulated, not measured on GPUs."
 
 
 def share(fraction: float | None) -> str:
@@ -136,7 +137,8 @@ def trace_assumptions(trace: TraceFigures, settings: Mapping[str, Any]) -> list[
 def model_assumption(settings: Mapping[str, Any]) -> tuple[str, str]:
     return "Model", (
         f"{settings['model']} with {settings['dtype']} weights and {settings['kv_dtype']} KV, on "
-        f"{settings['gpu']} with tensor parallelism {settings['tp']}."
+        f"{settings['gpu']} with tensor parallelism {settings['tp']}. Times come from the "
+        f"{settings['cost']} cost model."
     )
 
 
