@@ -1,6 +1,6 @@
 """`python -m kvreplay`."""
 
-from kvreplay.cli.app import main
+from kvreplay.cli.app import program
 
 if __name__ == "__main__":
-    main()
+    program()

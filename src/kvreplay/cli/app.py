@@ -1,5 +1,6 @@
 """The `kvreplay` program: the table of commands, and errors as exit statuses."""
 
+import gc
 import io
 import os
 import sys
@@ -70,6 +71,15 @@ def build_app(arguments: list[str]) -> typer.Typer:
         else:
             app.command(name)(command)
     return app
+
+
+def program() -> None:
+    """The entry point: settings that suit a process of our own, then `main`."""
+    # Most collections would only walk the modules being imported, and find nothing.
+    gc.set_threshold(50_000)
+    if "probe" not in sys.argv[1:2]:  # idle BLAS threads spin, and only the probe has work for them
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    main()
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -153,7 +153,7 @@ class Chainer:
         return slot
 
     def _grow(self) -> None:
-        slots = vec[i64]([0] * (2 * len(self.slots)))
+        slots = vec[i64](np.zeros(2 * len(self.slots), dtype=np.int64))
         mask = len(slots) - 1
         for entry in self.slots:
             if entry != 0:
