@@ -12,6 +12,7 @@ from kvreplay.analysis.sweeps.file import SweepFile
 from kvreplay.analysis.sweeps.summary import SweepSummary
 from kvreplay.cost.gpu import Gpu
 from kvreplay.cost.model import Model
+from kvreplay.cost.profile import Profile
 from kvreplay.files import write_whole
 from kvreplay.probe.result import Probe
 from kvreplay.trace.row import TraceRow
@@ -20,6 +21,7 @@ STRUCTS = {
     "trace-row": TraceRow,
     "model": Model,
     "gpu": Gpu,
+    "profile": Profile,
     "sweep": SweepFile,
     "probe": Probe,
     "summary": Summary,

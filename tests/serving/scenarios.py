@@ -3,7 +3,7 @@
 import numpy as np
 
 from caches.prompt_rows import as_prompts, random_prompts
-from kvreplay.cost.table import AttentionTerms, DecodeTerms, StepTable, StepTerms
+from kvreplay.cost.table import AttentionTerms, DataParallel, DecodeTerms, StepTable, StepTerms
 from kvreplay.serving.routers.table import ROUTERS
 from kvreplay.serving.simulate import QUEUES, SCHEDULERS
 from kvreplay.serving.spec import ClusterSpec, ReplicaSpec, TierSpec, Workload
@@ -25,7 +25,7 @@ def terms(step=0.0, token=0.0, context=0.0, local=0.0):
         tokens=step + token * count,
         sampled=0 * flat,
         beside_prefill=DecodeTerms(-token * count, context * flat, local * flat),
-        full=AttentionTerms(context / 4, context, context / 2),
+        full=AttentionTerms(context / 4, context, context / 2, context / 8),
         local=AttentionTerms(local / 4, local, local / 2),
     )
 
@@ -65,6 +65,10 @@ def random_table(rng):
         prefill_floor_s=rng.choice([0.0, 0.012]),
         front_end_s=rng.choice([0.0, 0.003]),
         front_end_token_s=rng.choice([0.0, 1e-5]),
+        hand_over_s=rng.choice([0.0, 0.002]),
+        graph_tokens=rng.choice([0, 6]),
+        causal=rng.random() < 0.8,
+        data_parallel=rng.choice([None, None, DataParallel(2, terms(token=1e-3).tokens)]),
     )
 
 

@@ -114,7 +114,8 @@ class TwinCluster:
         if self.spec.local_prefill >= 0:
             return new <= self.spec.local_prefill and replica
         one_step = new <= replica.kind.max_batch_tokens
-        return one_step and step_ticks(replica.kind.table, [(cached, new, True)], [])[1] and replica
+        chunk = (cached, new, job.prompt)
+        return one_step and step_ticks(replica.kind.table, [chunk], [])[1] and replica
 
     def route(self, job):
         replicas, name = self.prefill, self.spec.router
@@ -144,7 +145,8 @@ class TwinCluster:
             self.enqueue(job, least_loaded(self.decode), now)
             return
         replica.load.remove(job)
-        job.finish = now + front_end_ticks(replica.kind.table, job.prompt)
+        handed_over = len(job.replicas) > 1
+        job.finish = now + front_end_ticks(replica.kind.table, job.prompt, handed_over)
         self.close(job, job.finish)
 
     def receive(self, job):

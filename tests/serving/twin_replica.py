@@ -104,7 +104,7 @@ class TwinReplica:
             if job.decoding:
                 self.contexts.append(job.computed)
                 continue
-            self.chunks.append((job.computed - new, new, job.computed == job.known))
+            self.chunks.append((job.computed - new, new, job.known))
             done = job.computed >= job.prompt
             self.commit(job, len(job.path) if done else job.computed // self.size)
 
@@ -203,7 +203,7 @@ class TwinReplica:
         budget, total = self.kind.max_batch_tokens, 0
         for cached in range(min(depth * self.size, tokens - 1), tokens, budget):
             new = min(budget, tokens - cached)
-            total += step_ticks(self.kind.table, [(cached, new, cached + new == tokens)], [])[0]
+            total += step_ticks(self.kind.table, [(cached, new, tokens)], [])[0]
         return total
 
     def receive(self, job):

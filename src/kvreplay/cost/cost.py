@@ -7,12 +7,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from kvreplay.arrays import Floats
+from kvreplay.cost.accuracy import Accuracy, accuracy_of
+from kvreplay.cost.calibration import load_profile
 from kvreplay.cost.deployment import Deployment
 from kvreplay.cost.operators import OperatorSteps
 from kvreplay.cost.options import COST_KINDS
-from kvreplay.cost.profile import Profile, load_profile
+from kvreplay.cost.profile import Engine, Profile
 from kvreplay.cost.simple import SimpleSteps
-from kvreplay.cost.table import AttentionTerms, DecodeTerms, StepTable, StepTerms
+from kvreplay.cost.table import AttentionTerms, DataParallel, DecodeTerms, StepTable, StepTerms
 from kvreplay.cost.work import (
     Operator,
     Phase,
@@ -20,6 +22,7 @@ from kvreplay.cost.work import (
     Steps,
     keys_seen,
     pairs_and_reads,
+    seconds_only,
     total,
 )
 from kvreplay.errors import UsageError
@@ -34,20 +37,25 @@ class Cost:
 
     def __init__(self, deployment: Deployment, kind: str | Profile = "calibrated") -> None:
         self.deployment = deployment
-        if isinstance(kind, str) and kind.lower() in COST_KINDS:
-            kind = kind.lower()
-        self.profile = load_profile(deployment.gpu, kind) if isinstance(kind, str) else kind
-        self.accuracy = None
-        self._causal = kind != "simple"
+        sharding, gpu = deployment.sharding, deployment.gpu
+        self.profile = load_profile(gpu, kind) if isinstance(kind, str) else kind
+        self._kind = kind.lower() if isinstance(kind, str) and kind.lower() in COST_KINDS else ""
+        simple = self._kind == "simple"
         self._steps: Steps = (
-            OperatorSteps(deployment.sharding, deployment.gpu, self.profile)
-            if self._causal
-            else SimpleSteps(deployment.sharding, deployment.gpu)
+            SimpleSteps(sharding, gpu) if simple else OperatorSteps(sharding, gpu, self.profile)
         )
+        self._ranks = 1 if simple else sharding.attention_ranks
+        self._engine = self.profile.engine if self.profile else Engine()
+        self._floor_s = deployment.model.layers * self._engine.launch_layer_s
+        self._floor_s += deployment.model.moe_layers * self._engine.launch_moe_layer_s
         self._attention = self._steps.prefill_attention()
         drafted, accepted = deployment.options.draft_tokens, deployment.options.acceptance_rate
         self._verified = drafted + 1
         self.tokens_per_step = sum(accepted**position for position in range(drafted + 1))
+
+    @cached_property
+    def accuracy(self) -> Accuracy:
+        return accuracy_of(self.deployment, self._kind, self.profile)
 
     def prefill(self, context: ArrayLike, cached: ArrayLike) -> Phase:
         """Each prompt run alone: FLOPs and bytes as one pass, seconds summed over its chunks."""
@@ -92,7 +100,7 @@ class Cost:
 
     @cached_property
     def _table(self) -> StepTable:
-        deployment, steps = self.deployment, self._steps
+        deployment, steps, engine = self.deployment, self._steps, self._engine
         flops_per_s = deployment.gpus * deployment.gpu.peak_flops_per_s(deployment.dtype)
         bytes_per_s = deployment.gpus * deployment.gpu.memory_bytes_per_s
         tokens = np.arange(1.0, deployment.max_batch_tokens + 1)
@@ -102,7 +110,12 @@ class Cost:
             total(steps.decode_extras(decodes, 1).values(), decodes),
             *steps.decode_attention(decodes, 1),
         )
-        per_token = total(steps.tokens(tokens, decoding=False).values(), tokens)
+        own = total(steps.own_tokens(tokens, tokens, decoding=False).values(), tokens)
+        data_parallel = None
+        if self._ranks > 1:
+            data_parallel = DataParallel(self._ranks, np.concatenate(([0.0], own.seconds)))
+            own = own._replace(seconds=np.zeros_like(tokens))
+        per_token = total([own, *steps.pooled_tokens(tokens, decoding=False).values()], tokens)
         sampled = total(steps.sampled(decodes, 1).values(), decodes)
 
         def terms(
@@ -129,9 +142,13 @@ class Cost:
             excess=terms(lambda p: p.flops / flops_per_s - p.bytes / bytes_per_s, attention_excess),
             window=steps.window,
             chunked=steps.chunked,
-            prefill_floor_s=0.0,
-            front_end_s=0.0,
-            front_end_token_s=0.0,
+            prefill_floor_s=self._floor_s,
+            front_end_s=engine.front_end_s + engine.pipeline_steps * float(alone[0].seconds[0]),
+            front_end_token_s=engine.front_end_token_s,
+            hand_over_s=engine.hand_over_s,
+            graph_tokens=engine.graph_tokens,
+            causal=steps.causal,
+            data_parallel=data_parallel,
         )
 
     def _decode_terms(self, decodes: Floats) -> tuple[Phase, Phase, Phase]:
@@ -142,7 +159,8 @@ class Cost:
         return _scaled(fixed, share), _scaled(full, share), _scaled(local, share)
 
     def _decode_fixed(self, decodes: Floats) -> Iterator[tuple[str, Phase]]:
-        yield from self._steps.tokens(decodes * self._verified, decoding=True).items()
+        busiest = np.ceil(decodes / self._ranks)
+        yield from self._tokens(decodes * self._verified, busiest * self._verified, decoding=True)
         yield from self._steps.decode_extras(decodes, self._verified).items()
         yield from self._steps.sampled(decodes, self._verified).items()
 
@@ -158,23 +176,31 @@ class Cost:
         return [(name, _scaled(part, 1 / self.tokens_per_step)) for name, part in parts]
 
     def _prefill_step(self, new: Floats, cached: Floats, batch: Floats) -> list[tuple[str, Phase]]:
-        parts = []
-        counted = self._counts(new, cached, cached + new)
-        timed = self._counts(new, cached, None)
-        for index, (kind, pairs, reads) in enumerate(counted):
+        parts, busiest = [], np.ceil(batch / self._ranks)
+        counts = self._counts(new, cached, cached + new)
+        for name, (kind, pairs, reads) in zip(self._steps.names, counts, strict=False):
             flops, moved = (_added(terms, pairs, reads, new) for terms in (kind.flops, kind.bytes))
-            seconds = _greater(kind.seconds, *timed[index][1:], new)
-            parts.append((self._steps.names[index], _scaled(Phase(flops, moved, seconds), batch)))
-        parts += self._steps.tokens(new * batch, decoding=False).items()
-        return [*parts, *self._steps.sampled(batch, 1).items()]
+            seconds = _greater(kind.seconds, pairs, reads, new)
+            parts.append((name, Phase(flops * batch, moved * batch, seconds * busiest)))
+        parts += self._tokens(new * batch, new * busiest, decoding=False)
+        parts += self._steps.sampled(batch, 1).items()
+        busy_s = total((part for _, part in parts), new).seconds
+        return [
+            *parts,
+            ("kernel launches", seconds_only(self._launched(busy_s, new * batch) - busy_s)),
+        ]
+
+    def _tokens(self, tokens: Floats, busiest: Floats, decoding: bool) -> list[tuple[str, Phase]]:
+        own = self._steps.own_tokens(tokens, busiest, decoding)
+        return [*own.items(), *self._steps.pooled_tokens(tokens, decoding).items()]
 
     def _counts(
-        self, new: Floats, cached: Floats, prompt: Floats | None
+        self, new: Floats, cached: Floats, prompt: Floats
     ) -> list[tuple[PrefillAttention, Floats, Floats]]:
         """Each kind of attention that the model has, with a chunk's pairs and reads."""
         steps, (full, local) = self._steps, self._attention
         pairs, reads = pairs_and_reads(new, cached)
-        counts = [(full, pairs if self._causal or prompt is None else new * prompt, reads)]
+        counts = [(full, pairs if steps.causal else new * prompt, reads)]
         if steps.window:
             counts.append((local, *pairs_and_reads(new, cached, steps.window, steps.chunked)))
         return counts
@@ -184,7 +210,7 @@ class Cost:
         """But for attention: FLOPs a new token, bytes by new tokens, and bytes a token beyond."""
         one = np.ones(1)
         tokens = np.arange(0.0, self._steps.steady_tokens + 2)
-        each = total(self._steps.tokens(tokens, decoding=False).values(), tokens)
+        each = total((part for _, part in self._tokens(tokens, tokens, decoding=False)), tokens)
         moved = each.bytes + total(self._steps.sampled(one, 1).values(), one).bytes
         return each.flops[1], moved, moved[-1] - moved[-2]
 
@@ -194,7 +220,8 @@ class Cost:
 
     def _one_pass(self, context: Floats, cached: Floats) -> tuple[Floats, Floats]:
         new = np.maximum(context - cached, 1)
-        cached = np.maximum(context - new, 0) if self._causal else np.minimum(cached, context)
+        # The simple form reads a fully cached prompt and then one token more.
+        cached = np.maximum(context - new, 0) if self._steps.causal else np.minimum(cached, context)
         token_flops, listed_bytes, token_bytes = self._pass_terms
         listed = np.minimum(new, len(listed_bytes) - 1)
         flops = new * token_flops + self._head_flops
@@ -209,23 +236,31 @@ class Cost:
         new = np.maximum(context - cached, 1)
         start = np.maximum(context - new, 0)
         whole = np.floor((new - 1) / budget)
-        head_s = self._table.time.sampled[1]
-        seconds = self._chunk_seconds(new - whole * budget, start + whole * budget, head_s)
+        last, head_s = new - whole * budget, self._table.time.sampled[1]
+        seconds = self._chunk_seconds(last, start + whole * budget, context, head_s)
         # The full chunks of all requests, numbered in a row.
         ends = np.cumsum(whole)
         for first in range(0, int(ends[-1]), _PIECE):
             chunk = np.arange(first, min(first + _PIECE, ends[-1]), dtype=np.float64)
             owner = np.searchsorted(ends, chunk, side="right")
             behind = (start + (whole - ends) * budget)[owner] + chunk * budget
-            chunk_s = self._chunk_seconds(np.full_like(chunk, budget), behind, 0.0)
+            chunk_s = self._chunk_seconds(np.full_like(chunk, budget), behind, context[owner], 0.0)
             seconds += np.bincount(owner, chunk_s, len(seconds))
         return Phase(*self._one_pass(context, cached), seconds)
 
-    def _chunk_seconds(self, new: Floats, cached: Floats, head_s: float) -> Floats:
-        seconds: Floats = self._table.time.tokens[new.astype(np.intp)] + head_s
-        for kind, pairs, reads in self._counts(new, cached, None):
+    def _chunk_seconds(self, new: Floats, cached: Floats, prompt: Floats, head_s: float) -> Floats:
+        table, index = self._table, new.astype(np.intp)
+        seconds: Floats = table.time.tokens[index] + head_s
+        if table.data_parallel:
+            seconds += table.data_parallel.tokens[index]
+        for kind, pairs, reads in self._counts(new, cached, prompt):
             seconds += _greater(kind.seconds, pairs, reads, new)
-        return np.maximum(seconds, self._table.prefill_floor_s)
+        return self._launched(seconds, new)
+
+    def _launched(self, seconds: Floats, tokens: Floats) -> Floats:
+        """Outside a CUDA graph, a step takes at least as long as launching its kernels."""
+        least_s: Floats = np.where(tokens > self._engine.graph_tokens, self._floor_s, 0.0)
+        return np.maximum(seconds, least_s)
 
     @cached_property
     def _lone_decode(self) -> tuple[Phase, Phase, Phase]:
@@ -244,11 +279,16 @@ class Cost:
 
 
 def _added(terms: AttentionTerms, pairs: Floats, reads: Floats, new: Floats) -> Floats:
-    return terms.pair * pairs + terms.read * reads + terms.new * new
+    return _compute(terms, pairs, reads, new) + terms.read * reads + terms.new * new
 
 
 def _greater(terms: AttentionTerms, pairs: Floats, reads: Floats, new: Floats) -> Floats:
-    return np.maximum(terms.pair * pairs, terms.read * reads + terms.new * new)
+    return np.maximum(_compute(terms, pairs, reads, new), terms.read * reads + terms.new * new)
+
+
+def _compute(terms: AttentionTerms, pairs: Floats, reads: Floats, new: Floats) -> Floats:
+    attending = terms.pair * pairs
+    return attending + terms.expand * (reads - new) if terms.expand else attending
 
 
 def _scaled(phase: Phase, factor: Floats | float) -> Phase:

@@ -5,12 +5,12 @@ import os
 from dataclasses import dataclass, replace
 from typing import Any
 
+from kvreplay.cost.calibration import load_profile, shipped
 from kvreplay.cost.catalogue import load_gpu, load_model
 from kvreplay.cost.dtypes import Dtype, parse_dtype
 from kvreplay.cost.gpu import Gpu
 from kvreplay.cost.model import Model
 from kvreplay.cost.options import COST_KINDS, HardwareOptions
-from kvreplay.cost.profile import profile_warnings
 from kvreplay.cost.sharding import Sharding
 from kvreplay.errors import DeploymentError
 from kvreplay.units import format_bytes, parse_size
@@ -122,7 +122,7 @@ class Deployment:
             )
         if self.options.draft_tokens:
             found.append("speculative decoding counts the verify step, not the draft model's time")
-        return (*found, *profile_warnings(self.gpu, self.options.cost))
+        return (*found, *self._profile_warnings())
 
     def settings(self) -> dict[str, Any]:
         """Every option, resolved so that passing them again gives the same deployment."""
@@ -155,6 +155,25 @@ class Deployment:
                 "memory and run at the BF16 peak"
             ]
         return []
+
+    def _profile_warnings(self) -> list[str]:
+        gpu, kind, known = self.gpu, self.options.cost, shipped()
+        if kind.lower() != "calibrated":
+            # Anything else but a file is the name of a cost that needs no profile, or of a plug-in.
+            profile = load_profile(gpu, kind) if os.path.isfile(kind) else None
+            if profile is None or profile.gpu == gpu.name:
+                return []
+            return [f"the profile {kind} was made for {profile.gpu}, and is used on {gpu.name}"]
+        if gpu.name in known.kernels:
+            if gpu.name in known.validated_gpus:
+                return []
+            return [
+                f"no serving benchmark on {gpu.name} went into the calibrated cost: it has only "
+                "kernel timings from that GPU, and takes the rest from others"
+            ]
+        kin = [name for name, family in known.families.items() if family == gpu.family]
+        lenders = f"its family's values (from {', '.join(kin)})" if kin else "the mean of all GPUs"
+        return [f"no kernel was timed on {gpu.name}: the calibrated cost takes {lenders}"]
 
     def _why_weights_overflow(self) -> str:
         usable = self.gpu.memory_bytes * self.options.gpu_memory_utilization

@@ -1,42 +1,140 @@
 """How far real kernels and engines fall short of the datasheet. Also the profile file's format."""
 
+from typing import Annotated, Literal, TypeAlias
+
 import msgspec
+import numpy as np
+from msgspec import Meta
 
-from kvreplay.cost.gpu import Gpu
-from kvreplay.cost.options import COST_KINDS
-from kvreplay.errors import unknown_name
+from kvreplay.arrays import Floats
 
+PROFILE_FILE_VERSION = 1
+TILE_ROWS = 64  # tensor cores multiply at least so many rows, however few there are
 
-class Kernel(msgspec.Struct, frozen=True, kw_only=True):
-    compute: float = 1.0
-    memory: float = 1.0
-    latency_s: float = 0.0
+# "unpacked" weights are narrower than the GPU can multiply. Collectives are named by their ranks.
+KernelName: TypeAlias = Literal[
+    "gemm_bf16",
+    "gemm_fp8",
+    "gemm_fp4",
+    "experts_bf16",
+    "experts_fp8",
+    "experts_nvfp4",
+    "experts_mxfp4",
+    "experts_unpacked",
+    "prefill_attention",
+    "decode_attention_bf16",
+    "decode_attention_fp8",
+    "latent_attention",
+    "all_reduce_2",
+    "all_reduce_4",
+    "all_reduce_8",
+    "all_to_all_2",
+    "all_to_all_4",
+    "all_to_all_8",
+]
 
-
-class Profile(msgspec.Struct, frozen=True, kw_only=True):
-    gemm: Kernel = Kernel()
-    attention: Kernel = Kernel()
-    collective: Kernel = Kernel()
-    layer_s: float = 0.0
-    moe_layer_s: float = 0.0
-    sequence_s: float = 0.0
-
-
-def load_profile(gpu: Gpu, kind: str) -> Profile:
-    if kind not in COST_KINDS:
-        raise unknown_name("--cost", kind, COST_KINDS)
-    if kind != "calibrated":
-        return Profile()
-    slow = gpu.name == "h20"
-    return Profile(
-        gemm=Kernel(compute=0.88 if slow else 0.6, memory=0.8),
-        attention=Kernel(compute=0.88 if slow else 0.5, memory=0.8),
-        collective=Kernel(memory=0.7, latency_s=2e-6),
-        layer_s=55e-6,
-        moe_layer_s=37e-6,
-        sequence_s=20e-6,
-    )
+_Share = Annotated[float, Meta(ge=1e-6, le=1)]
+_Scale = Annotated[float, Meta(ge=1e-3, le=1e3)]
+_Amount = Annotated[float, Meta(ge=0, le=1e3)]
 
 
-def profile_warnings(gpu: Gpu, kind: str) -> list[str]:
-    return []
+class _Record(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    pass
+
+
+class Kernel(_Record, frozen=True, kw_only=True):
+    """One kind of kernel on one GPU. The defaults are the datasheet's promise."""
+
+    compute: Annotated[_Share, Meta(description="The share of peak FLOP/s reached.")] = 1.0
+    bandwidth: Annotated[_Share, Meta(description="The share of HBM's or the link's.")] = 1.0
+    latency_s: Annotated[_Amount, Meta(description="Of each call.")] = 0.0
+    activation_passes: Annotated[
+        _Amount, Meta(description="Passes over its inputs and outputs that nothing hides.")
+    ] = 0.0
+
+    def seconds(
+        self, calls: float, compute_s: Floats, memory_s: Floats, activation_s: Floats
+    ) -> Floats:
+        """From the times at the datasheet's rates. A real roof has a round knee."""
+        compute_s, memory_s = compute_s / self.compute, memory_s / self.bandwidth
+        roof_s: Floats = np.sqrt(compute_s * compute_s + memory_s * memory_s)
+        return calls * self.latency_s + roof_s + self.activation_passes * activation_s
+
+
+class Engine(_Record, frozen=True, kw_only=True):
+    """What a serving engine adds to its kernels, and how they do there against alone."""
+
+    compute_scale: Annotated[_Scale, Meta(description="Multiplies compute time.")] = 1.0
+    weight_read_scale: Annotated[_Scale, Meta(description="Multiplies weight reads.")] = 1.0
+    kv_read_scale: Annotated[_Scale, Meta(description="Multiplies KV reads.")] = 1.0
+    link_scale: Annotated[_Scale, Meta(description="Multiplies collectives' send time.")] = 1.0
+    latency_scale: Annotated[_Scale, Meta(description="Multiplies kernels' latency.")] = 1.0
+    link_latency_scale: Annotated[_Scale, Meta(description="Multiplies collectives'.")] = 1.0
+    quantized_scale: Annotated[
+        _Scale,
+        Meta(description="Multiplies FP8 and FP4 kernels' latency and passes: engines fuse casts."),
+    ] = 1.0
+    norm_passes: Annotated[
+        _Amount, Meta(description="Over the residual stream, a layer: norms and additions.")
+    ] = 0.0
+    routing_exponent: Annotated[
+        _Share, Meta(description="t tokens touch the experts that t^this random ones would.")
+    ] = 1.0
+    expert_skew: Annotated[
+        _Amount, Meta(description="The busiest rank's extra tokens, each time EP doubles.")
+    ] = 0.0
+    step_s: Annotated[_Amount, Meta(description="Scheduling, each step.")] = 0.0
+    layer_s: Annotated[_Amount, Meta(description="A layer's small kernels.")] = 0.0
+    sequence_s: Annotated[_Amount, Meta(description="Sampling, each sequence.")] = 0.0
+    launch_layer_s: Annotated[
+        _Amount, Meta(description="The least that a layer takes in prefill, outside CUDA graphs.")
+    ] = 0.0
+    launch_moe_layer_s: Annotated[_Amount, Meta(description="What experts add to that.")] = 0.0
+    graph_tokens: Annotated[
+        int, Meta(ge=0, le=2**31, description="Steps up to this size run in CUDA graphs anyway.")
+    ] = 0
+    pipeline_steps: Annotated[
+        _Amount, Meta(description="Steps by which the scheduler runs ahead of a new request.")
+    ] = 0.0
+    front_end_s: Annotated[_Amount, Meta(description="HTTP and queues, a request.")] = 0.0
+    front_end_token_s: Annotated[_Amount, Meta(description="Tokenizing, a prompt token.")] = 0.0
+    hand_over_s: Annotated[_Amount, Meta(description="A PD hand-over, beyond its bytes.")] = 0.0
+
+
+class Errors(_Record, frozen=True, kw_only=True):
+    """Absolute errors as fractions of what was measured, and the range of the measurements."""
+
+    basis: Annotated[str, Meta(description="What was measured, to follow 'on'.")]
+    ttft: Annotated[float, Meta(ge=0, description="The median.")]
+    tpot: Annotated[float, Meta(ge=0, description="The median.")]
+    tpot_p90: Annotated[float, Meta(ge=0)]
+    max_context_tokens: int
+    max_batch: int
+
+
+class Profile(_Record, frozen=True, kw_only=True):
+    format: Literal["kvreplay-profile"] = "kvreplay-profile"
+    version: Annotated[int, Meta(ge=1, le=PROFILE_FILE_VERSION)] = PROFILE_FILE_VERSION
+    gpu: Annotated[str, Meta(description="The GPU that it was made for.")]
+    models: Annotated[tuple[str, ...], Meta(description="Those measured; none for any.")] = ()
+    kernels: Annotated[
+        dict[KernelName, Kernel], Meta(description="Those left out keep their calibrated values.")
+    ] = {}
+    engine: Engine
+    errors: Errors | None = None
+
+    def kernel(self, name: KernelName) -> Kernel:
+        """As it runs inside the engine. Nothing beats the datasheet."""
+        alone, engine = self.kernels.get(name, Kernel()), self.engine
+        bandwidth_scale = engine.kv_read_scale if "attention" in name else engine.weight_read_scale
+        casts = name.startswith(("gemm", "experts")) and "fp" in name
+        fusion = engine.quantized_scale if casts else 1.0
+        latency_scale = engine.latency_scale * fusion
+        if name.startswith("all_"):
+            bandwidth_scale, latency_scale = engine.link_scale, engine.link_latency_scale
+        return Kernel(
+            compute=min(1.0, alone.compute / engine.compute_scale),
+            bandwidth=min(1.0, alone.bandwidth / bandwidth_scale),
+            latency_s=alone.latency_s * latency_scale,
+            activation_passes=alone.activation_passes * fusion,
+        )

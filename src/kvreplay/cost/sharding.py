@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from kvreplay.arrays import Floats
 from kvreplay.cost.dtypes import Dtype, kv_bytes, weight_bytes
 from kvreplay.cost.model import Model
 from kvreplay.cost.weights import (
@@ -59,6 +60,10 @@ class Sharding:
         """One copy of a token in the pool. With only window layers, the pool holds those."""
         layers = self.model.full_layers or self.model.window_layers
         return layers * self.layer_kv_bytes + self.model.indexer_bytes_per_token
+
+    def busiest(self, sequences: Floats) -> Floats:
+        """The most that one data-parallel rank has of so many sequences."""
+        return sequences if self.attention_ranks == 1 else -(-sequences // self.attention_ranks)
 
     def dtype_of(self, matrix: Matrix) -> Dtype:
         return self.dense_dtype if matrix.quantized else "bf16"

@@ -20,12 +20,14 @@ class SimpleSteps:
     """The `Steps` of the simple cost. GPUs share the work perfectly and exchange nothing."""
 
     names = ("attention", "")
-    window = 0
     chunked = False
+    causal = False
     steady_tokens = 1
 
     def __init__(self, sharding: Sharding, gpu: Gpu) -> None:
         model, experts = sharding.model, sharding.model.experts
+        # The form has no local layers, but the simulator sizes their memory by the table's window.
+        self.window = model.window.tokens if model.window else 0
         layers, hidden, kv_width = model.layers, model.hidden_size, model.kv_values / 2
         ffn_width = experts.active * experts.width if experts else model.ffn_width
         value_bytes = kv_bytes(sharding.expert_dtype)
@@ -38,7 +40,10 @@ class SimpleSteps:
         self.flops_per_s = sharding.gpus * gpu.peak_flops_per_s(sharding.expert_dtype)
         self.bytes_per_s = sharding.gpus * gpu.memory_bytes_per_s
 
-    def tokens(self, tokens: Floats, decoding: bool) -> dict[str, Phase]:
+    def own_tokens(self, tokens: Floats, busiest: Floats, decoding: bool) -> dict[str, Phase]:
+        return {}
+
+    def pooled_tokens(self, tokens: Floats, decoding: bool) -> dict[str, Phase]:
         moved = self.weight_bytes + tokens * self.token_bytes
         return {"weights": self._timed(tokens * self.token_flops, moved)}
 

@@ -28,6 +28,7 @@ class AttentionTerms(NamedTuple):
     pair: float  # compute, for each query-key pair
     read: float  # memory, for each token of KV read
     new: float  # memory, for each new token
+    expand: float = 0.0  # compute, for each token read that is not new: MLA expands its latents
 
 
 class StepTerms(NamedTuple):
@@ -45,6 +46,18 @@ class StepTerms(NamedTuple):
     local: AttentionTerms
 
 
+class DataParallel(NamedTuple):
+    """Ranks that each run their own sequences, so that a step waits for the busiest.
+
+    That rank has ceil(n / ranks) of a step's n chunks at their mean size, rounded up, or the
+    largest chunk if that is more. It has that share of the prefill attention, and
+    ceil(decodes / ranks) decodes. `tokens`, at the count of that rank's tokens, adds to the step.
+    """
+
+    ranks: int
+    tokens: Floats
+
+
 class StepTable(NamedTuple):
     """Arrays run from 0 to the step limits, inclusive. Everything is in seconds."""
 
@@ -57,3 +70,7 @@ class StepTable(NamedTuple):
     prefill_floor_s: float  # the least time of a step with a prefill chunk: kernel launches
     front_end_s: float  # outside the GPU, added to each request's first and last token
     front_end_token_s: float  # the same, for each prompt token
+    hand_over_s: float = 0.0  # the same, for a request that one replica hands to another
+    graph_tokens: int = 0  # steps of at most so many tokens run in a CUDA graph, without the floor
+    causal: bool = True  # if not, a chunk's pairs are its new tokens times its whole prompt
+    data_parallel: DataParallel | None = None

@@ -43,10 +43,14 @@ class Steps(Protocol):
     names: tuple[str, str]  # of full and local attention
     window: int
     chunked: bool
+    causal: bool
     steady_tokens: int  # from here on, bytes grow linearly with a step's tokens
 
-    def tokens(self, tokens: Floats, decoding: bool) -> dict[str, Phase]:
-        """What every token of a step passes through."""
+    def own_tokens(self, tokens: Floats, busiest: Floats, decoding: bool) -> dict[str, Phase]:
+        """What tokens pass through on their own data-parallel rank, which has at most `busiest`."""
+
+    def pooled_tokens(self, tokens: Floats, decoding: bool) -> dict[str, Phase]:
+        """What all ranks do for all of a step's tokens."""
 
     def sampled(self, sequences: Floats, each: int) -> dict[str, Phase]:
         """What sequences cost that have `each` tokens sampled."""

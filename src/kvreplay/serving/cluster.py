@@ -145,7 +145,7 @@ class Cluster:
                 self.hand_over(job, replica, self.decode, now)
                 continue
             fleet.count(replica.index, job, -1)
-            front_end = replica.timer.front_end(job.prompt)
+            front_end = replica.timer.front_end(job.prompt, job.replica != job.prefill_replica)
             self.ledger.completed(job, front_end)
             self.arrivals.finished(job.index, now + front_end)
         replica.done.clear()

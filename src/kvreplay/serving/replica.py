@@ -105,7 +105,7 @@ class Replica:
         if job.decoding:
             batch.add_decode(job.computed)
         else:
-            batch.add_chunk(cached, new, job.computed == job.known)
+            batch.add_chunk(cached, new, job.known)
             self.memory.commit(job)
         return True
 

@@ -21,6 +21,7 @@ class Batch:
     def __init__(self, table: StepTable, lists_chunks: bool) -> None:
         self.window: i64 = table.window
         self.chunked: bool = table.chunked
+        self.causal: bool = table.causal
         self.lists_chunks = lists_chunks
         self.chunks: list[tuple[int, int]] = []
         self.request: i64 = 0  # one of its requests, to name in an error
@@ -29,7 +30,9 @@ class Batch:
         self.local: i64 = 0
         self.growing: i64 = 0  # decodes whose local reads grow with each step
         self.new: i64 = 0
+        self.prefills: i64 = 0
         self.prefills_done: i64 = 0
+        self.largest: i64 = 0  # chunk
         self.pairs = 0.0
         self.reads: i64 = 0
         self.local_pairs = 0.0
@@ -43,6 +46,7 @@ class Batch:
     def clear(self) -> None:
         self.decodes = self.context = self.local = self.growing = 0
         self.new = self.prefills_done = self.reads = self.local_reads = 0
+        self.prefills = self.largest = 0
         self.pairs = self.local_pairs = 0.0
         self.steps = ENDLESS
         if self.lists_chunks:
@@ -61,10 +65,12 @@ class Batch:
                 self.growing += 1
                 self.steps = min(self.steps, self.window - seen + 1)
 
-    def add_chunk(self, cached: i64, new: i64, is_last: bool) -> None:
+    def add_chunk(self, cached: i64, new: i64, prompt: i64) -> None:
         self.new += new
-        self.prefills_done += 1 if is_last else 0
-        self.pairs += float(new * cached + _triangle(new))
+        self.prefills += 1
+        self.prefills_done += 1 if cached + new == prompt else 0
+        self.largest = max(self.largest, new)
+        self.pairs += float(new * cached + _triangle(new) if self.causal else new * prompt)
         self.reads += cached + new
         if self.window > 0:
             self.local_pairs += float(self._seen_up_to(cached + new) - self._seen_up_to(cached))
@@ -85,6 +91,10 @@ class Batch:
 
 def _triangle(n: i64) -> i64:
     return (n * (n + 1)) >> 1
+
+
+def _ceil_div(n: i64, d: i64) -> i64:
+    return (n + d - 1) // d
 
 
 class Decodes:
@@ -119,14 +129,14 @@ class Terms:
         self.local = vec[float]([float(term) for term in terms.local])
         self.overlap = overlap
 
-    def with_prefill(self, batch: Batch) -> float:
+    def with_prefill(self, batch: Batch, attention_share: float = 1.0) -> float:
         dense = self.tokens[batch.tokens()] + self.sampled[batch.decodes + batch.prefills_done]
         full = self._attention(self.full, batch.pairs, batch.reads, batch.new)
         local = self._attention(self.local, batch.local_pairs, batch.local_reads, batch.new)
-        return dense + self.beside_prefill.seconds(batch) + full + local
+        return dense + self.beside_prefill.seconds(batch) + (full + local) * attention_share
 
     def _attention(self, terms: vec[float], pairs: float, reads: i64, new: i64) -> float:
-        compute = terms[0] * pairs
+        compute = terms[0] * pairs + terms[3] * float(reads - new)
         memory = terms[1] * float(reads) + terms[2] * float(new)
         return max(compute, memory) if self.overlap else compute + memory
 
@@ -141,6 +151,13 @@ class Timer:
         self.prefill_floor_s: float = table.prefill_floor_s
         self.front_end_s: float = table.front_end_s
         self.front_end_token_s: float = table.front_end_token_s
+        self.hand_over_s: float = table.hand_over_s
+        self.graph_tokens: i64 = table.graph_tokens
+        self.ranks: i64 = 1
+        self.rank_tokens = vec[float]()
+        if table.data_parallel is not None:
+            self.ranks = table.data_parallel.ranks
+            self.rank_tokens = vec[float](table.data_parallel.tokens)
         self.trial = Batch(table, lists_chunks)
         self.last_prompt: i64 = 0
         self.last_token_s = 0.0
@@ -150,7 +167,8 @@ class Timer:
 
     def price(self, batch: Batch) -> None:
         if batch.new > 0:
-            batch.base = max(1, ticks(max(self.time.with_prefill(batch), self.prefill_floor_s)))
+            floor_s = self.prefill_floor_s if batch.tokens() > self.graph_tokens else 0.0
+            batch.base = max(1, ticks(max(self._with_prefill(batch), floor_s)))
             batch.slope = 0
             batch.steps = 1
             batch.memory_bound = self.excess.with_prefill(batch) <= 0.0
@@ -186,14 +204,24 @@ class Timer:
         new = self._try_chunk(request, cached, context)
         return cached + new == context and self.trial.memory_bound
 
-    def front_end(self, prompt: i64) -> i64:
-        return ticks(self.front_end_s + self.front_end_token_s * float(prompt))
+    def front_end(self, prompt: i64, handed_over: bool = False) -> i64:
+        hand_over = ticks(self.hand_over_s) if handed_over else 0
+        return ticks(self.front_end_s + self.front_end_token_s * float(prompt)) + hand_over
+
+    def _with_prefill(self, batch: Batch) -> float:
+        ranks = self.ranks
+        if ranks == 1:
+            return self.time.with_prefill(batch)
+        dealt = _ceil_div(_ceil_div(batch.prefills, ranks) * batch.new, batch.prefills)
+        busiest = max(batch.largest, dealt)
+        own_s = self.rank_tokens[busiest + _ceil_div(batch.decodes, ranks)]
+        return self.time.with_prefill(batch, float(busiest) / float(batch.new)) + own_s
 
     def _try_chunk(self, request: i64, cached: i64, context: i64) -> i64:
         new = min(context - cached, self.max_batch_tokens)
         self.trial.clear()
         self.trial.request = request
-        self.trial.add_chunk(cached, new, cached + new == context)
+        self.trial.add_chunk(cached, new, context)
         self.price(self.trial)
         return new
 
@@ -205,7 +233,7 @@ class PluginTimer(Timer):
         super().__init__(spec.table, spec.max_batch_tokens, lists_chunks=True)
         self.gpus: int = spec.gpus
         self.plugin = plugin
-        self.front_end_s = self.front_end_token_s = 0.0
+        self.front_end_s = self.front_end_token_s = self.hand_over_s = 0.0
 
     def price(self, batch: Batch) -> None:
         super().price(batch)

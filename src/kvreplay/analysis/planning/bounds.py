@@ -64,7 +64,8 @@ def _prefill_s(table: StepTable, prompt: Ints, cached: Ints) -> Floats:
     token_s = np.min(step_s[1:] / np.arange(1, len(step_s)))
     new = (prompt - cached).astype(np.float64)
     pairs = new * cached + new * (new + 1) / 2
-    seconds: Floats = new * token_s + pairs * table.time.full.pair
+    ranks = table.data_parallel.ranks if table.data_parallel else 1  # at best, they share evenly
+    seconds: Floats = new * token_s + pairs * table.time.full.pair / ranks
     return seconds
 
 

@@ -1,0 +1,221 @@
+"""Scores the costs on measurements that they were not fitted to, as docs/accuracy.md has them.
+
+    python calibration/score.py ../shared/measurements [SECTION...]
+
+Run the two fits first. Stores the errors that reports state, and draws docs/accuracy.png.
+"""
+
+import json
+import sys
+from collections import defaultdict
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+from msgspec.structs import replace
+from store import ROOT, load_folds, save
+
+import kvreplay
+from kvreplay.analysis.accuracy.calibrate import fit_profile
+from kvreplay.analysis.accuracy.inputs import read_inputs
+from kvreplay.analysis.accuracy.trial import plan_trials
+from kvreplay.analysis.accuracy.validate import Validation, compare, score
+from kvreplay.cost.calibration import calibrated, shipped
+from kvreplay.cost.profile import Errors
+from kvreplay.report.charts import save_chart
+from kvreplay.report.validation_plot import validation_plot
+
+SATURATED_TTFT_MS = 5000
+LEAST_POINTS = 6  # of a deployment, so that as many are scored as are calibrated on
+LOGS = {
+    "RTX4090_Llama-3.1-8B": ("rtx4090", "llama-3.1-8b"),
+    "RTXPRO6000_Llama-3.1-8B": ("rtxpro6000", "llama-3.1-8b"),
+    "RTXPRO6000_Qwen3-30B-A3B-Instruct-2507": ("rtxpro6000", "qwen3-30b-a3b-instruct-2507"),
+}
+FOLDS = load_folds()
+STORED = {}
+
+
+def without_model(trial):
+    return replace(calibrated(trial.gpu), engine=FOLDS["model"][trial.row.model])
+
+
+def without_gpu(trial):
+    return replace(calibrated(trial.gpu), engine=FOLDS["gpu"][trial.row.gpu])
+
+
+def without_gpu_or_its_kernels(trial):
+    return replace(kernels_without(trial.gpu), engine=FOLDS["gpu"][trial.row.gpu])
+
+
+@cache
+def kernels_without(gpu):
+    others = {name: found for name, found in shipped().kernels.items() if name != gpu.name}
+    return replace(shipped(), kernels=others).profile(gpu)
+
+
+@cache
+def all_trials(measurements):
+    trials, skipped = plan_trials(read_inputs([measurements / "end_to_end.csv"]).rows)
+    assert not skipped, skipped
+    return trials
+
+
+def benchmarks(measurements):
+    return [trial for trial in all_trials(measurements) if trial.row.load != "poisson"]
+
+
+def run(name, trials, cost_of):
+    points, skipped = compare(trials, cost_of)
+    assert not skipped, skipped
+    return Validation(name, sum(len(trial.rows) for trial in trials), points, [], [])
+
+
+def pick(points, metric, **wanted):
+    like = [p for p in points if all(getattr(p.row, k) == v for k, v in wanted.items())]
+    return [point for point in like if point.metric == metric]
+
+
+def cell(points):
+    if not points:
+        return ""
+    found = score(points)
+    return f"{found.median_error:.1%} / {found.p90_error:.0%} / {found.bias:+.0%}"
+
+
+def store(key, points, trials, basis):
+    tpot, ttft = (score(pick(points, metric)) for metric in ("tpot_mean_ms", "ttft_mean_ms"))
+    STORED[key] = Errors(
+        basis=basis,
+        ttft=round(ttft.median_error, 3),
+        tpot=round(tpot.median_error, 3),
+        tpot_p90=round(tpot.p90_error, 3),
+        max_context_tokens=max(trial.longest_context for trial in trials),
+        max_batch=max(trial.largest_batch for trial in trials if not trial.row.attn_dp),
+    )
+    save(replace(shipped(), errors=shipped().errors | STORED))
+
+
+def headline(measurements, name, cost_of, key=None, basis=""):
+    trials = benchmarks(measurements)
+    result = run(name, trials, cost_of)
+    points = result.points
+    print(f"\n## {name} (median / p90 / bias)\n")
+    print("colocated TPOT", cell(pick(points, "tpot_mean_ms", layout="colocated")))
+    print("PD TPOT", cell(pick(points, "tpot_mean_ms", layout="pd")))
+    print("TTFT", cell(pick(points, "ttft_mean_ms")))
+    print("H20 end to end", cell(pick(points, "e2e_mean_ms", gpu="H20")))
+    for label, same_engine in (("all pairs", False), ("pairs on one engine", True)):
+        pairs, right = result.ranking(same_engine)
+        print(f"ranking, {label}: {right / pairs:.1%} of {pairs:,}", flush=True)
+    if key:
+        store(key, points, trials, f"{len(trials):,} public benchmarks{basis}")
+    return result
+
+
+def breakdown(result, *groupings):
+    for grouping in groupings:
+        print(f"\n| {grouping} | rows | TPOT | TTFT | end to end |\n|---|--:|--:|--:|--:|")
+        for name in result.by(grouping):
+            metrics = ("tpot_mean_ms", "ttft_mean_ms", "e2e_mean_ms")
+            found = [pick(result.points, metric, **{grouping: name}) for metric in metrics]
+            print(f"| {name} | {max(map(len, found))} | {' | '.join(map(cell, found))} |")
+
+
+def models(measurements):
+    name, basis = "each model left out of the fit", ", each with its model left out of the fit"
+    result = headline(measurements, name, without_model, "new-model", basis)
+    breakdown(result, "layout", "model", "engine", "source")
+    save_chart(validation_plot(result), ROOT / "docs/accuracy.png")
+
+
+def gpus(measurements):
+    breakdown(headline(measurements, "each GPU left out of the fit", without_gpu), "gpu")
+    name, basis = "and its kernel timings too", ", each with its GPU left out of the fit"
+    breakdown(headline(measurements, name, without_gpu_or_its_kernels, "new-gpu", basis), "gpu")
+
+
+def datasheet(measurements):
+    for kind in ("roofline", "simple"):
+        headline(measurements, kind, lambda _, kind=kind: kind, kind)
+
+
+def three_points(measurements):
+    """Calibrate on a deployment's lightest, middle and heaviest load, and score its others."""
+    deployments = defaultdict(lambda: defaultdict(list))
+    for trial in benchmarks(measurements):
+        row = trial.row
+        if row.tpot_mean_ms and row.concurrency:
+            deployments[row.deployment][row.concurrency, row.isl, row.osl].append(trial)
+    before, after, scored = [], [], []
+    eligible = [loads for loads in deployments.values() if len(loads) >= LEAST_POINTS]
+    for loads in eligible:
+        order = sorted(loads)
+        chosen = [order[0], order[len(order) // 2], order[-1]]
+        given = [loads[load][0] for load in chosen]
+        others = [trial for load in order if load not in chosen for trial in loads[load]]
+        profile = fit_profile(given, without_model(given[0]))
+        before += run("", others, without_model).points
+        after += run("", others, lambda _, profile=profile: profile).points
+        scored += others
+    print(f"\n## three points: {len(eligible)} deployments, {len(scored):,} other rows\n")
+    for metric in ("tpot_mean_ms", "ttft_mean_ms"):
+        print(metric, "before", cell(pick(before, metric)), "after", cell(pick(after, metric)))
+    basis = f"other loads of {len(eligible)} public deployments, each calibrated on three points"
+    store("three-points", after, scored, basis)
+
+
+def logs(measurements):
+    print("\n| log | TTFT, s | predicted | end to end, s | predicted |\n|---|--:|--:|--:|--:|")
+    for name, (gpu, model) in LOGS.items():
+        folder = measurements / "replays" / name
+        meta = json.loads((folder / "meta.json").read_text())
+        engine, pool = meta["engine_kwargs"], meta.get("kv_cache", {}).get("num_kv_tokens")
+        ranks = engine["data_parallel_size"]
+        result = kvreplay.run(
+            folder / "trace_block16.jsonl",
+            time_unit="ms",
+            model=model,
+            gpu=gpu,
+            gpus=ranks,
+            tp=ranks,
+            ep=ranks,
+            attention_dp=ranks > 1,
+            layout="colocated",
+            max_seqs=ranks * engine["max_num_seqs"],
+            max_batch_tokens=ranks * engine["max_num_batched_tokens"],
+            gpu_memory_utilization=0.9,
+            kv_pool=pool and f"{pool}tok",
+        )
+        served = result.to_dict()["serving"][0]
+        seen = [json.loads(line) for line in (folder / "requests.jsonl").read_text().splitlines()]
+        cells = []
+        for metric, end in (("ttft_ms", "first_token_ts"), ("e2e_ms", "last_token_ts")):
+            measured = np.mean([request[end] - request["queued_ts"] for request in seen])
+            predicted = served[metric]["mean"] / 1e3
+            cells += [f"{measured:.2f}", f"{predicted:.2f} ({predicted / measured - 1:+.0%})"]
+        print(f"| {name} | {' | '.join(cells)} |")
+
+
+def ladder(measurements):
+    trials = [trial for trial in all_trials(measurements) if trial.row.load == "poisson"]
+    points = run("", trials, without_model).points
+    print("\n| router | saturates at, req/s | predicted | mean TTFT, s | predicted |")
+    print("|---|--:|--:|--:|--:|")
+    for trial in trials:
+        stages = pick(points, "ttft_mean_ms", router=trial.row.router)
+        rates, means = [], []
+        for side in ("measured", "predicted"):
+            slow = [p.row.rate_rps for p in stages if getattr(p, side) > SATURATED_TTFT_MS]
+            rates.append(f"{min(slow):.0f}" if slow else f"over {stages[-1].row.rate_rps:.0f}")
+            requests = [point.row.num_requests for point in stages]
+            mean_ms = np.average([getattr(point, side) for point in stages], weights=requests)
+            means.append(f"{mean_ms / 1e3:.2f}")
+        print(f"| {trial.row.router} | {' | '.join(rates + means)} |")
+
+
+SECTIONS = {f.__name__: f for f in (models, gpus, datasheet, three_points, logs, ladder)}
+
+if __name__ == "__main__":
+    for section in sys.argv[2:] or SECTIONS:
+        SECTIONS[section](Path(sys.argv[1]))

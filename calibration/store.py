@@ -1,0 +1,33 @@
+"""The files that the fits write in this checkout."""
+
+import re
+from pathlib import Path
+
+import msgspec
+
+from kvreplay.cost.profile import Engine
+from kvreplay.files import write_whole
+
+ROOT = Path(__file__).resolve().parents[1]
+CALIBRATION = ROOT / "src/kvreplay/cost/data/calibration.json"
+FOLDS = ROOT / "calibration/folds.json"
+
+
+def save(calibration):
+    _write(CALIBRATION, calibration, "compute")
+
+
+def save_folds(folds):
+    _write(FOLDS, folds, "compute_scale")
+
+
+def load_folds():
+    """The engine as fitted without each model, and without each GPU."""
+    return msgspec.json.decode(FOLDS.read_bytes(), type=dict[str, dict[str, Engine]])
+
+
+def _write(path, value, first_key):
+    """Each object that starts with `first_key` takes one line."""
+    text = msgspec.json.format(msgspec.json.encode(value), indent=1).decode()
+    record = re.compile(rf'\{{\s+"{first_key}"[^}}]*\}}')
+    write_whole(path, record.sub(lambda match: " ".join(match[0].split()), text) + "\n")

@@ -1,0 +1,191 @@
+"""Fits a profile to a user's own measurements, starting from the calibrated cost."""
+
+from collections.abc import Sequence
+from itertools import count
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from kvreplay.analysis.accuracy import kernels as laws
+from kvreplay.analysis.accuracy.engine import SLOPE_STEP, EngineFit
+from kvreplay.analysis.accuracy.inputs import Inputs
+from kvreplay.analysis.accuracy.solve import linear_step, minimise, slopes
+from kvreplay.analysis.accuracy.trial import Trial, for_engine, plan_trials
+from kvreplay.analysis.accuracy.validate import Point, compare
+from kvreplay.arrays import Floats
+from kvreplay.cost.calibration import Kernels, calibrated, shipped
+from kvreplay.cost.catalogue import load_gpu
+from kvreplay.cost.gpu import Gpu
+from kvreplay.cost.profile import Errors, KernelName, Profile
+from kvreplay.errors import DataError, UsageError
+from kvreplay.probe.result import Probe, Timing
+from kvreplay.progress import Progress, ignore_progress
+
+# The log of the factor by which one deployment may well differ from the mean of all.
+SPREADS = {
+    "compute_scale": 0.3,
+    "weight_read_scale": 0.2,
+    "kv_read_scale": 0.4,
+    "latency_scale": 0.5,
+    "link_scale": 0.3,
+    "sequence_s": 1.0,
+    "routing_exponent": 0.15,
+    "launch_layer_s": 0.7,
+    "front_end_s": 1.5,
+    "hand_over_s": 1.0,
+}
+_POINT_WEIGHT = 10.0  # one deployment's points repeat to about 3%, well within TYPICAL_ERROR
+_ROUNDS = 6
+_ENOUGH_TO_HOLD_OUT = 6
+_ENOUGH_TIMINGS = 4
+_POOR_FIT = 0.15
+
+
+class Calibrated(NamedTuple):
+    profile: Profile
+    before: list[Point]
+    after: list[Point]
+    probed: dict[KernelName, int]  # the timings behind each kernel that a probe changed
+    warnings: list[str]
+
+
+def calibrate(
+    inputs: Inputs, gpu_name: str | None = None, progress: Progress | None = None
+) -> Calibrated:
+    """Probes set the kernels; benchmarks then set what the engine adds."""
+    trials, skipped = plan_trials(inputs.rows)
+    if skipped:
+        raise DataError(f"{skipped[0][0].id}: cannot be modelled: {skipped[0][1]}")
+    gpu = _only_gpu(trials, inputs.probes, gpu_name)
+    default, warnings = calibrated(gpu), list(inputs.warnings)
+    kernels, probed = _probed_kernels(gpu, inputs.probes, default.kernels)
+    profile = replace(default, kernels=default.kernels | kernels, errors=None)
+    if wide := sorted({probe.dtype for probe in inputs.probes} - {"bf16", "fp16"}):
+        warnings.append(f"the probe ran in {', '.join(wide)}; its efficiencies are used for BF16")
+    if not trials:
+        return Calibrated(profile, [], [], probed, warnings)
+    before, skipped = compare(trials, lambda _: default)
+    if skipped:
+        raise DataError(f"{skipped[0][0].id}: cannot be modelled: {skipped[0][1]}")
+    profile = fit_profile(trials, profile, progress)
+    after, _ = compare(trials, lambda _: profile)
+    if len(trials) < 3:
+        warnings.append("give at least three points, from light to heavy load, to pin the fit down")
+    warnings += [
+        f"{point.row.id}: TPOT is still {point.error:+.0%} off after the fit; check that its "
+        "deployment and load are described rightly"
+        for point in after
+        if point.metric == "tpot_mean_ms" and abs(point.error) > _POOR_FIT
+    ]
+    return Calibrated(profile, before, after, probed, warnings)
+
+
+def fit_profile(
+    trials: Sequence[Trial], start: Profile, progress: Progress | None = None
+) -> Profile:
+    prior = start.engine
+    if len({trial.row.engine for trial in trials}) == 1:
+        prior = for_engine(prior, trials[0].row)
+    fit = EngineFit(trials, lambda _: start, prior, SPREADS)
+    if not fit.weights.size:
+        raise DataError("no row has a mean or median TTFT or TPOT, or an end-to-end time, to fit")
+    weights, calls = fit.weights * _POINT_WEIGHT, count()
+
+    def errors(moved: Floats) -> Floats:
+        (progress or ignore_progress)(
+            "Fitting", min(1.0, next(calls) / (_ROUNDS * (len(SPREADS) + 2)))
+        )
+        return fit.errors(moved)
+
+    moved = minimise(errors, weights, fit.stiffness, _ROUNDS, SLOPE_STEP)
+    return replace(
+        start,
+        engine=fit.engine(moved),
+        models=tuple(sorted({trial.decode.model.name for trial in trials})),
+        errors=_errors(fit, moved, weights),
+    )
+
+
+def _errors(fit: EngineFit, moved: Floats, weights: Floats) -> Errors | None:
+    """On the user's own points, each left out in turn, if there are enough. Else the usual."""
+    trials, usual = fit.trials, shipped().errors.get("three-points")
+    if usual is None:
+        return None
+    usual = replace(
+        usual,
+        max_context_tokens=max(trial.longest_context for trial in trials),
+        max_batch=max(trial.largest_batch for trial in trials),
+    )
+    metrics = np.array([metric[:4] for targets in fit.targets for _, metric, _, _ in targets])
+    fewest = min(metrics.tolist().count(name) for name in ("ttft", "tpot"))
+    if min(len(trials), fewest) < _ENOUGH_TO_HOLD_OUT:
+        return usual
+    errors = fit.errors(moved)
+    jacobian, left_out = slopes(fit.errors, moved, errors, SLOPE_STEP), errors.copy()
+    for trial in range(len(trials)):
+        own = fit.owners == trial
+        step = linear_step(errors[~own], jacobian[~own], weights[~own], moved, fit.stiffness)
+        left_out[own] += jacobian[own] @ step
+    ttft, tpot = (np.abs(np.expm1(left_out[metrics == name])) for name in ("ttft", "tpot"))
+    return replace(
+        usual,
+        basis=f"its own {len(trials)} measurements, each left out of the fit in turn",
+        ttft=float(np.median(ttft)),
+        tpot=float(np.median(tpot)),
+        tpot_p90=float(np.quantile(tpot, 0.9)),
+    )
+
+
+def _only_gpu(trials: Sequence[Trial], probes: Sequence[Probe], name: str | None) -> Gpu:
+    gpus = {trial.gpu for trial in trials} | ({load_gpu(name)} if name else set())
+    gpus = gpus or {probe.gpu for probe in probes}
+    if len(gpus) != 1:
+        names = ", ".join(sorted(gpu.name for gpu in gpus)) or "none"
+        raise UsageError(f"a profile is for one GPU, and these measurements are from: {names}")
+    return gpus.pop()
+
+
+def _probed_kernels(
+    gpu: Gpu, probes: Sequence[Probe], priors: Kernels
+) -> tuple[Kernels, dict[KernelName, int]]:
+    timed = [t for probe in probes for t in probe.operations if t.status == "ok" and t.seconds]
+    kinds: dict[KernelName, tuple[str, ...]] = {
+        "gemm_bf16": ("weights", "square_gemm", "gated_gemm"),
+        "decode_attention_bf16": ("kv_read",),
+        "prefill_attention": ("attention", "prefill"),
+    }
+    kernels, counts = {}, {}
+    for name, wanted in kinds.items():
+        timings = [timing for timing in timed if timing.kind in wanted]
+        if len(timings) >= _ENOUGH_TIMINGS:
+            seconds = np.array([timing.seconds for timing in timings])
+            kernels[name] = laws.fit_kernel(_law(gpu, name, timings), seconds, priors[name])
+            counts[name] = len(timings)
+    if probes and not kernels:
+        raise DataError("the probe has too few good timings to fit any kernel; run it again")
+    if "gemm_bf16" in kernels:
+        # Experts are GEMMs too, and a probe does not time them.
+        gemm, usual, experts = kernels["gemm_bf16"], priors["gemm_bf16"], priors["experts_bf16"]
+        kernels["experts_bf16"] = replace(
+            experts,
+            compute=min(gemm.compute, experts.compute * gemm.compute / usual.compute),
+            bandwidth=min(1.0, experts.bandwidth * gemm.bandwidth / usual.bandwidth),
+        )
+    return kernels, counts
+
+
+def _law(gpu: Gpu, name: KernelName, timings: Sequence[Timing]) -> laws.Law:
+    flops = np.array([float(timing.flops) for timing in timings])
+    moved = np.array([float(timing.bytes) for timing in timings])
+    if name == "decode_attention_bf16":
+        return laws.decode_law(gpu, flops, moved)
+    if name == "prefill_attention":
+        return laws.prefill_law(gpu, flops, moved)
+    try:
+        m, k = (np.array([float(t.shape[side]) for t in timings]) for side in "mk")
+    except KeyError as error:
+        raise DataError(f"a GEMM in the probe's output has no size {error}") from None
+    n = flops / (2 * m * k)  # a gated GEMM has two matrices
+    value_bytes = np.array([4.0 if timing.dtype == "fp32" else 2.0 for timing in timings])
+    return laws.gemm_law(gpu, "bf16", m, n, k, n * k * value_bytes)

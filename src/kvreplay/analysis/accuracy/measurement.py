@@ -1,0 +1,136 @@
+"""One benchmark point: a deployment, a load, and the latencies that were seen. Also a CSV row."""
+
+import csv
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
+from msgspec import Meta
+
+from kvreplay.errors import DataError
+
+_Count = Annotated[int, Meta(ge=1, le=2**30)]
+_CountOrZero = Annotated[int, Meta(ge=0, le=2**30)]
+_Length = Annotated[float, Meta(ge=1, le=2**30)]
+_Figure = Annotated[float, Meta(ge=0, le=1e12)]
+
+METRICS = (
+    "ttft_mean_ms",
+    "ttft_p50_ms",
+    "ttft_p90_ms",
+    "ttft_p99_ms",
+    "tpot_mean_ms",
+    "tpot_p50_ms",
+    "tpot_p99_ms",
+    "e2e_mean_ms",
+    "out_tok_s_per_gpu",
+)
+_REMARKS = {"tier", "date", "notes", "prefill_gpus", "gpus_total"}
+
+
+class Measurement(msgspec.Struct, frozen=True, kw_only=True):
+    id: str = ""
+    source: str = ""
+    model: str
+    gpu: str
+    engine: str = "vllm"
+    engine_version: str = ""
+    weight_dtype: str | None = None
+    kv_dtype: str = "bf16"
+    mode: str = "colocated"  # or disagg; then these four describe the decode pool
+    replicas: _Count = 1
+    tp: _Count = 1
+    ep: _Count = 1
+    attn_dp: bool = False
+    prefill_workers: _CountOrZero = 0
+    prefill_tp: _Count | None = None
+    prefill_ep: _Count = 1
+    prefill_attn_dp: bool = False
+    cp: _Count = 1
+    max_batch_tokens: _Count | None = None
+    max_seqs: _Count | None = None
+    kv_capacity_tokens: _Count | None = None
+    spec_decode: str = "none"
+    prefix_cache: str = "unknown"
+    router: str | None = None
+    load: str = "closed_loop"  # or burst, static_batch, poisson
+    concurrency: _Count | None = None
+    rate_rps: Annotated[float, Meta(ge=1e-6, le=1e9)] | None = None
+    num_requests: _Count | None = None
+    isl: _Length
+    osl: _Length
+    len_range_ratio: Annotated[float, Meta(ge=0, le=1)] = 1.0
+    shared_prefix_len: _CountOrZero = 0
+    prefix_groups: _Count = 1
+    prompts_per_group: _Count | None = None
+    ttft_mean_ms: _Figure | None = None
+    ttft_p50_ms: _Figure | None = None
+    ttft_p90_ms: _Figure | None = None
+    ttft_p99_ms: _Figure | None = None
+    tpot_mean_ms: _Figure | None = None
+    tpot_p50_ms: _Figure | None = None
+    tpot_p99_ms: _Figure | None = None
+    e2e_mean_ms: _Figure | None = None
+    out_tok_s_per_gpu: _Figure | None = None
+
+    @property
+    def figures(self) -> dict[str, float]:
+        """Benchmarks write 0 for what they could not measure."""
+        return {metric: value for metric in METRICS if (value := getattr(self, metric))}
+
+    @property
+    def deployment(self) -> tuple[object, ...]:
+        """Equal for rows that differ only in their load."""
+        fields = self.__struct_fields__
+        described = fields[fields.index("source") : fields.index("load")]
+        return tuple(getattr(self, field) for field in described)
+
+    @property
+    def layout(self) -> str:
+        return "pd" if self.mode in ("disagg", "pd") else self.mode
+
+
+class Measurements(NamedTuple):
+    rows: list[Measurement]
+    warnings: list[str]
+
+
+def from_csv(file: Path, lines: Iterable[str]) -> Measurements:
+    reader = csv.DictReader(lines, skipinitialspace=True)
+    try:
+        reader.fieldnames = columns = [name.strip() for name in reader.fieldnames or ()]
+        _check_columns(file, columns)
+        rows = [_row(cells, f"{file}, line {reader.line_num}") for cells in reader]
+    except csv.Error as error:
+        raise DataError(f"{file}, line {reader.line_num}: not valid CSV: {error}") from None
+    if not rows:
+        raise DataError(f"{file}: it has a header and no measurements")
+    known = {*Measurement.__struct_fields__, *_REMARKS, "assumed_kv_dtype"}
+    unused = [name for name in columns if name not in known]
+    return Measurements(rows, [f"{file}: unknown columns: {', '.join(unused)}"] if unused else [])
+
+
+def _check_columns(file: Path, columns: list[str]) -> None:
+    missing = [name for name in ("model", "gpu", "isl", "osl") if name not in columns]
+    if not any(metric in columns for metric in METRICS):
+        missing.append("a figure such as tpot_mean_ms")
+    if missing:
+        raise DataError(
+            f"{file}, line 1: the header lacks {', '.join(missing)}; see docs/accuracy.md"
+        )
+    if twice := sorted({name for name in columns if columns.count(name) > 1}):
+        raise DataError(f"{file}, line 1: the header repeats {', '.join(twice)}")
+
+
+def _row(cells: dict[str | Any, str | Any], place: str) -> Measurement:
+    if None in cells or None in cells.values():
+        raise DataError(f"{place}: the row does not have as many cells as the header")
+    given = {str(name): cell.strip() for name, cell in cells.items() if cell and cell.strip()}
+    defaults = {"id": place, "kv_dtype": given.get("assumed_kv_dtype", "bf16")}
+    try:
+        return msgspec.convert(defaults | given, Measurement, strict=False)
+    except msgspec.ValidationError as error:
+        column = str(error).rpartition("`$.")[2].rstrip("`")
+        found = f", found {given[column]!r}" if column in given else ""
+        raise DataError(f"{place}: {error}{found}") from None

@@ -1,0 +1,64 @@
+"""`kvreplay validate`: the simulator against measured latencies."""
+
+from typing import Annotated, Any
+
+import typer
+
+from kvreplay.analysis.accuracy.options import BenchOptions
+from kvreplay.cli.flags import JsonFlag, with_options
+from kvreplay.cli.roofline import CsvFlag, PlotFlag, check_outputs
+from kvreplay.errors import DataError, UsageError
+
+
+@with_options(BenchOptions)
+def command(
+    paths: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="MEASUREMENTS...", help="Our CSV, or vLLM's or SGLang's benchmark JSON."
+        ),
+    ],
+    cost: Annotated[
+        str, typer.Option(help="calibrated, roofline, simple, or a profile file.")
+    ] = "calibrated",
+    json: JsonFlag = False,
+    csv: CsvFlag = False,
+    plot: PlotFlag = None,
+    **options: Any,
+) -> None:
+    """Simulate measured benchmarks, and report how far off the latencies are.
+
+    Example: kvreplay validate measurements.csv --plot errors.png
+    """
+    from kvreplay.analysis.accuracy.inputs import read_inputs
+    from kvreplay.analysis.accuracy.validate import validate
+    from kvreplay.report.console import progress_bar, show, show_json, warn
+    from kvreplay.report.validation import validation_report
+
+    check_outputs(json, csv, plot)
+    inputs = read_inputs(paths, BenchOptions.take(options))
+    if inputs.probes:
+        raise UsageError("a probe's output has no latencies to validate; `calibrate` reads it")
+    with progress_bar() as progress:
+        result = validate(inputs.rows, cost, progress)
+    result.warnings[:0] = inputs.warnings
+    warn(result.warnings)
+    if json:
+        show_json(result.to_dict())
+    elif csv and result.points:
+        import polars as pl
+
+        from kvreplay.report.csv import to_csv
+
+        warn(f"{rows:,} rows not modelled: {reason}" for reason, rows in result.reasons().items())
+        print(to_csv(pl.DataFrame(result.point_rows())), end="")
+    elif not csv:
+        show(*validation_report(result))
+    if not result.points:
+        row, reason = result.skipped[0]
+        raise DataError(f"no row could be modelled; {row.id}: {reason}")
+    if plot is not None:
+        from kvreplay.report.charts import save_chart
+        from kvreplay.report.validation_plot import validation_plot
+
+        save_chart(validation_plot(result), plot)

@@ -1,0 +1,76 @@
+"""What a report says about how far its latencies can be trusted."""
+
+from dataclasses import dataclass
+
+from kvreplay.cost.calibration import shipped
+from kvreplay.cost.deployment import Deployment
+from kvreplay.cost.profile import Errors, Profile
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    """Errors are medians, as fractions of measured latencies."""
+
+    statement: str
+    ttft_error: float
+    tpot_error: float
+    max_context_tokens: int
+    max_batch: int
+    untested: tuple[str, ...]  # what this deployment has that no measurement had
+
+    def warnings(self, max_context_tokens: int, max_batch: int) -> list[str]:
+        """For a run that reached this context, and so many sequences on a replica at once."""
+        beyond = list(self.untested)
+        if max_context_tokens > self.max_context_tokens:
+            beyond.append(
+                f"a context of {max_context_tokens:,} tokens (measured up to "
+                f"{self.max_context_tokens:,})"
+            )
+        if max_batch > self.max_batch:
+            beyond.append(f"a batch of {max_batch:,} (measured up to {self.max_batch:,})")
+        if not beyond:
+            return []
+        return [
+            f"the cost model is outside its validated range, with {' and '.join(beyond)}; "
+            "its error there is unknown. `kvreplay calibrate` fits it to your own measurements"
+        ]
+
+
+def accuracy_of(deployment: Deployment, kind: str, profile: Profile | None) -> Accuracy:
+    """`kind` is what `--cost` was given."""
+    errors: Errors | None = shipped().errors[kind] if profile is None else profile.errors
+    if errors is None:
+        errors = shipped().errors["new-gpu"]
+        statement = "This profile's error has not been measured. The default cost is"
+    else:
+        statement = f"The {kind} cost is" if kind.isalpha() else "This profile is"
+    statement += (
+        f" off by a median of {errors.tpot:.0%} in TPOT (p90 {errors.tpot_p90:.0%}) and "
+        f"{errors.ttft:.0%} in TTFT, on {errors.basis}."
+    )
+    return Accuracy(
+        statement=statement,
+        ttft_error=errors.ttft,
+        tpot_error=errors.tpot,
+        max_context_tokens=errors.max_context_tokens,
+        max_batch=errors.max_batch,
+        untested=tuple(_untested(deployment, profile)),
+    )
+
+
+def _untested(deployment: Deployment, profile: Profile | None) -> list[str]:
+    model, sharding = deployment.model, deployment.sharding
+    if profile is not None and profile.models:
+        if model.name in profile.models:
+            return []
+        return [f"{model.name} (the profile was made from {', '.join(profile.models)})"]
+    features = {
+        "context parallelism": sharding.cp > 1,
+        "speculative decoding": deployment.options.draft_tokens > 0,
+        "sparse attention": model.indexer is not None,
+        "chunked attention": bool(model.window and model.window.chunked),
+        "4-bit KV": sharding.kv_dtype in ("nvfp4", "mxfp4", "int4"),
+        "dense weights that are unpacked to multiply": sharding.dense_dtype not in ("bf16", "fp16")
+        and deployment.gpu.compute_dtype(sharding.dense_dtype) == "bf16",
+    }
+    return [name for name, used in features.items() if used]

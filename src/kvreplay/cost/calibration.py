@@ -1,0 +1,105 @@
+"""The fitted values that ship with the package, and the profile that `--cost` selects."""
+
+import os
+from functools import cache
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from kvreplay.cost.gpu import Gpu
+from kvreplay.cost.options import COST_KINDS
+from kvreplay.cost.profile import PROFILE_FILE_VERSION, Engine, Errors, Kernel, KernelName, Profile
+from kvreplay.cost.stored import DATA, convert_fields, read_fields
+from kvreplay.errors import unknown_name
+
+CALIBRATION_FILE = DATA / "calibration.json"
+
+Kernels = dict[KernelName, Kernel]
+
+
+class Calibration(msgspec.Struct, frozen=True, kw_only=True):
+    """What the scripts in calibration/ write."""
+
+    kernels: dict[str, Kernels]  # by GPU: those that were timed on it
+    families: dict[str, str]  # of those GPUs
+    engine: Engine
+    validated_gpus: tuple[str, ...] = ()  # those with end-to-end measurements
+    fitted_sources: tuple[str, ...] = ()
+    errors: dict[str, Errors] = {}  # new-model, new-gpu, three-points, roofline, simple
+
+    def profile(self, gpu: Gpu) -> Profile:
+        """A kernel that was not timed on this GPU takes its family's mean, else that of all."""
+        own = self.kernels.get(gpu.name, {})
+        kin = [k for name, k in self.kernels.items() if self.families[name] == gpu.family]
+        borrowed = _mean(list(self.kernels.values())) | _mean(kin)
+        if gpu.measured:
+            borrowed = {
+                n: _at_measured_roofs(n, kernel, borrowed) for n, kernel in borrowed.items()
+            }
+        kernels = {name: _adapted(name, borrowed, own) for name in borrowed} | own
+        errors = self.errors.get("new-model" if gpu.name in self.validated_gpus else "new-gpu")
+        return Profile(gpu=gpu.name, kernels=kernels, engine=self.engine, errors=errors)
+
+
+@cache
+def shipped() -> Calibration:
+    return msgspec.json.decode(CALIBRATION_FILE.read_bytes(), type=Calibration)
+
+
+@cache
+def calibrated(gpu: Gpu) -> Profile:
+    return shipped().profile(gpu)
+
+
+def load_profile(gpu: Gpu, kind: str) -> Profile | None:
+    """None for the costs that take the datasheet at its word."""
+    if kind.lower() in COST_KINDS:
+        return calibrated(gpu) if kind.lower() == "calibrated" else None
+    path = Path(kind).expanduser()
+    if not os.path.exists(path) and path.suffix.lower() not in (".json", ".toml"):
+        raise unknown_name("--cost", kind, COST_KINDS)
+    profile = convert_fields(
+        read_fields(path, "profile"), Profile, PROFILE_FILE_VERSION, path, "profile"
+    )
+    return replace(profile, kernels=calibrated(gpu).kernels | profile.kernels)
+
+
+def _mean(gpus: list[Kernels]) -> Kernels:
+    timed: dict[KernelName, list[Kernel]] = {}
+    for kernels in gpus:
+        for name, kernel in kernels.items():
+            timed.setdefault(name, []).append(kernel)
+    fields = Kernel.__struct_fields__
+    return {
+        name: Kernel(**{f: sum(getattr(k, f) for k in found) / len(found) for f in fields})
+        for name, found in timed.items()
+    }
+
+
+def _adapted(name: KernelName, borrowed: Kernels, own: Kernels) -> Kernel:
+    """A borrowed kernel, as much better or worse as the GPU's own are for other number types."""
+    kernel, operator = borrowed[name], name.rpartition("_")[0]
+    twins = [other for other in own if other.rpartition("_")[0] == operator]
+    if not twins:
+        return kernel
+    compute = sum(own[t].compute / borrowed[t].compute for t in twins) / len(twins)
+    bandwidth = sum(own[t].bandwidth / borrowed[t].bandwidth for t in twins) / len(twins)
+    best = max(k.compute for k in own.values())
+    return replace(
+        kernel,
+        compute=min(best, kernel.compute * compute),
+        bandwidth=min(1.0, kernel.bandwidth * bandwidth),
+    )
+
+
+def _at_measured_roofs(name: KernelName, kernel: Kernel, kernels: Kernels) -> Kernel:
+    """A measured roof is what a plain GEMM reaches, so efficiencies count from there."""
+    if name.startswith("all_"):
+        return kernel
+    gemm = kernels["gemm_bf16"]
+    return replace(
+        kernel,
+        compute=min(1.0, kernel.compute / gemm.compute),
+        bandwidth=min(1.0, kernel.bandwidth / gemm.bandwidth),
+    )

@@ -1,0 +1,84 @@
+"""The time of one rank's kernels, from their shapes. The kernel fits use these same laws."""
+
+import numpy as np
+
+from kvreplay.arrays import Floats
+from kvreplay.cost.dtypes import Dtype, weight_bytes
+from kvreplay.cost.gpu import Gpu
+from kvreplay.cost.profile import TILE_ROWS, Engine, Kernel, KernelName, Profile
+
+ACTIVATION_BYTES = 2
+
+Size = Floats | float
+
+_GEMMS: dict[Dtype, KernelName] = {"fp8": "gemm_fp8", "nvfp4": "gemm_fp4", "mxfp4": "gemm_fp4"}
+_EXPERTS: dict[Dtype, KernelName] = {
+    "fp8": "experts_fp8",
+    "nvfp4": "experts_nvfp4",
+    "mxfp4": "experts_mxfp4",
+}
+
+
+def gemm_kernel(gpu: Gpu, dtype: Dtype) -> KernelName:
+    return _GEMMS.get(gpu.compute_dtype(dtype), "gemm_bf16")
+
+
+def experts_kernel(gpu: Gpu, dtype: Dtype) -> KernelName:
+    if dtype in ("bf16", "fp16"):
+        return "experts_bf16"
+    return _EXPERTS.get(gpu.compute_dtype(dtype), "experts_unpacked")
+
+
+def decode_kernel(latent: bool, kv_dtype: Dtype) -> KernelName:
+    if latent:
+        return "latent_attention"
+    return "decode_attention_bf16" if kv_dtype in ("bf16", "fp16") else "decode_attention_fp8"
+
+
+class Timing:
+    """Without a profile, every kernel runs at the datasheet's rates and overlaps them perfectly."""
+
+    def __init__(self, gpu: Gpu, profile: Profile | None) -> None:
+        self.gpu, self.profile = gpu, profile
+        self.engine = profile.engine if profile else Engine()
+
+    def kernel(self, name: KernelName) -> Kernel:
+        return self.profile.kernel(name) if self.profile else Kernel()
+
+    def compute_s(self, flops: float, dtype: Dtype = "bf16") -> float:
+        return flops / self.gpu.peak_flops_per_s(dtype)
+
+    def memory_s(self, moved_bytes: float) -> float:
+        return moved_bytes / self.gpu.memory_bytes_per_s
+
+    def gemm_s(
+        self,
+        dtype: Dtype,
+        calls: int,
+        rows: Floats,
+        inputs: Size,
+        outputs: Size,
+        least_bytes: Floats,
+    ) -> Floats:
+        """`least_bytes` is the weights and the activations that even a fused kernel moves."""
+        row_s = inputs * outputs * self.compute_s(2 * calls, dtype)
+        memory_s = least_bytes * self.memory_s(1)
+        if self.profile is None:
+            return np.maximum(rows * row_s, memory_s)
+        activation_s = rows * ((inputs + outputs) * self.memory_s(calls * ACTIVATION_BYTES))
+        kernel = self.kernel(gemm_kernel(self.gpu, dtype))
+        return kernel.seconds(calls, np.maximum(rows, TILE_ROWS) * row_s, memory_s, activation_s)
+
+    def experts_s(
+        self, dtype: Dtype, calls: int, rows: Floats, touched: Floats, hidden: Size, width: Size
+    ) -> Floats:
+        """`rows` pairs of a token and an expert, over `touched` experts of that width."""
+        parameters = calls * 3 * hidden * width
+        # A row is gathered, multiplied, gated, multiplied and added back, a read and a write each.
+        row_values = calls * (4 * hidden + 6 * width)
+        return self.kernel(experts_kernel(self.gpu, dtype)).seconds(
+            calls,
+            rows * (parameters * self.compute_s(2, dtype)),
+            touched * (parameters * self.memory_s(weight_bytes(dtype))),
+            rows * (row_values * self.memory_s(ACTIVATION_BYTES)),
+        )

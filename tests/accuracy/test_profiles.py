@@ -1,0 +1,70 @@
+"""Which efficiencies a GPU gets, and what a report says of them."""
+
+import json
+
+import pytest
+from msgspec.structs import replace
+
+from kvreplay.cost.calibration import calibrated, shipped
+from kvreplay.cost.catalogue import gpu_names, load_gpu, model_names
+from kvreplay.cost.cost import Cost
+from kvreplay.cost.deployment import deploy, deploy_on
+from kvreplay.cost.options import HardwareOptions
+from kvreplay.errors import DataError
+
+
+def accuracy(kind="calibrated", **options):
+    return Cost(deploy(HardwareOptions(**options)), kind).accuracy
+
+
+def test_every_gpu_has_every_kernel_and_nothing_is_keyed_by_a_model():
+    assert len({len(calibrated(load_gpu(name)).kernels) for name in gpu_names()}) == 1
+    assert not [name for name in model_names() if name in repr(shipped())]
+
+
+def test_a_gpu_without_timings_takes_its_familys_and_says_so():
+    assert calibrated(load_gpu("gb300")).kernels == calibrated(load_gpu("b200")).kernels
+    assert "family's values (from b200)" in deploy(HardwareOptions(gpu="gb300")).warnings[0]
+    assert deploy(HardwareOptions(gpu="h100")).warnings == ()
+    assert deploy(HardwareOptions(gpu="gb300", cost="roofline")).warnings == ()
+    known = deploy(HardwareOptions())
+    stranger = deploy_on(known.model, replace(known.gpu, name="x", family=None), known.options)
+    assert "the mean of all GPUs" in stranger.warnings[0]
+
+
+def test_measured_roofs_are_not_derated_again():
+    gemm = calibrated(replace(load_gpu("h20"), name="mine", measured=True)).kernels["gemm_bf16"]
+    assert (gemm.compute, gemm.bandwidth) == (1, 1)
+
+
+def test_each_cost_states_its_own_measured_error():
+    likely, least = accuracy(), accuracy("roofline")
+    assert 0 < likely.tpot_error < 0.2 < least.tpot_error
+    assert f"{likely.tpot_error:.0%} in TPOT" in likely.statement
+    assert f"{likely.ttft_error:.0%} in TTFT" in likely.statement
+    assert "its model left out" in likely.statement
+    assert "its GPU left out" in accuracy(gpu="mi300x").statement
+    assert accuracy("simple").statement.startswith("The simple cost")
+
+
+def test_a_run_outside_the_validated_range_is_warned_of():
+    assert accuracy().warnings(100_000, 256) == []
+    assert "a context of 900,000 tokens" in accuracy().warnings(900_000, 256)[0]
+    assert "a batch of 50,000" in accuracy().warnings(1000, 50_000)[0]
+    assert "context parallelism" in accuracy(cp=2).warnings(1000, 1)[0]
+    assert "sparse attention" in accuracy(model="glm-5").warnings(1000, 1)[0]
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"version": 2}, "version 2"),
+        ({"gpu": "h20", "engine": {"step_s": -1}}, "step_s"),
+        ({"gpu": "h20", "engine": {}, "kernels": {"gemm": {}}}, "'gemm'"),
+        ({"format": "kvreplay-probe"}, "not a valid profile"),
+    ],
+)
+def test_a_bad_profile_is_refused(tmp_path, fields, message):
+    (tmp_path / "p.json").write_text(json.dumps(fields))
+    with pytest.raises(DataError, match=f"p.json.*{message}"):
+        accuracy(str(tmp_path / "p.json"))

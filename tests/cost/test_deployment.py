@@ -1,0 +1,127 @@
+"""Defaults, memory and refusals of one replica."""
+
+import pickle
+
+import pytest
+from msgspec.structs import replace
+
+from cost.builders import DENSE, deployment_of
+from kvreplay.cost.catalogue import model_names
+from kvreplay.cost.deployment import deploy
+from kvreplay.cost.model import Window
+from kvreplay.cost.options import HardwareOptions
+from kvreplay.errors import DeploymentError, UsageError
+
+
+@pytest.mark.parametrize(
+    ("model", "gpu", "tp"),
+    [
+        ("qwen3-coder-30b-a3b", "h20", 1),
+        ("qwen3-coder-30b-a3b", "h100", 2),  # the weights fit on one, but not with a full context
+        ("llama-3.1-70b", "h100", 4),
+        ("deepseek-r1", "h200", 8),
+        ("llama-4-scout", "h100", 4),  # no TP holds its ten million tokens
+    ],
+)
+def test_the_default_tp_is_the_least_that_holds_a_full_context(model, gpu, tp):
+    assert deployment_of(model, gpu).tp == tp
+
+
+def test_the_default_tp_stays_within_the_gpus_if_the_weights_allow():
+    assert deploy(HardwareOptions(gpu="h100"), max_gpus=1).tp == 1
+    assert deploy(HardwareOptions(model="llama-3.1-70b", gpu="h100"), max_gpus=1).tp == 2
+
+
+@pytest.mark.parametrize(
+    ("gpu", "limits"), [("h20", (8192, 1024)), ("b200", (16384, 1024)), ("a100", (2048, 256))]
+)
+def test_step_limits_are_vllms(gpu, limits):
+    deployment = deployment_of(gpu=gpu)
+    assert (deployment.max_batch_tokens, deployment.max_seqs) == limits
+
+
+def test_the_pool_is_what_the_weights_leave_less_the_copies():
+    usable = 97871 * 2**20 * 0.92
+    assert deployment_of(tp=1).pool_blocks(1) == pytest.approx((usable - 61.06e9) / 98304, rel=1e-3)
+    # Eight ranks hold each of the four KV heads twice.
+    expected = (8 * usable - 61.06e9) / 2 / 98304
+    assert deployment_of(tp=8).pool_blocks(1) == pytest.approx(expected, rel=1e-3)
+    assert deployment_of(tp=1, cp=2).pool_blocks(512) // 2 == deployment_of(tp=1).pool_blocks(512)
+    assert deployment_of(kv_pool="64GB").pool_blocks(512) == 1271
+
+
+def test_data_parallel_attention_keeps_one_copy_of_the_latents():
+    copied = deployment_of("deepseek-r1", "h200", tp=8).pool_blocks(1)
+    apart = deployment_of("deepseek-r1", "h200", tp=8, ep=8, attention_dp=True).pool_blocks(1)
+    assert 5 * copied < apart < 8 * copied
+
+
+@pytest.mark.parametrize(
+    ("dtype", "each"),
+    [("fp16", 2), ("FP8", 1 + 4 / 128**2), ("fp4", 0.5625), ("mxfp4", 0.53125), ("int4", 0.5625)],
+)
+def test_weights_take_their_scales_and_the_vocabulary_stays_wide(dtype, each):
+    vocabulary = 2 * 128256 * 4096
+    expected = 2 * vocabulary + each * (8_029_995_008 - vocabulary)
+    assert deployment_of("llama-3.1-8b", dtype=dtype).sharding.rank_weight_bytes == expected
+
+
+def test_four_bits_narrow_only_the_experts_of_a_mixture():
+    sharding = deployment_of("deepseek-r1", "b200", dtype="fp4").sharding
+    assert (sharding.dense_dtype, sharding.expert_dtype) == ("fp8", "nvfp4")
+    assert deployment_of("gpt-oss-120b", dtype="fp4").dtype == "mxfp4"
+
+
+def test_the_ridge_is_that_of_the_weights_type():
+    assert deployment_of(gpu="b200", dtype="fp4").ridge == 9000 / 8
+    assert deployment_of(gpu="b200", dtype="int4").ridge == 2250 / 8
+    unpacked = deployment_of(gpu="h100", dtype="fp4")
+    assert unpacked.ridge == pytest.approx(989 / 3.35)
+    assert any("BF16 peak" in warning for warning in unpacked.warnings)
+
+
+def test_windows_and_recurrent_state_count_in_memory():
+    scout = deployment_of("llama-4-scout")
+    assert (scout.window, scout.window_tokens, scout.state_tokens) == (8192, 3 * 8192, 0)
+    hybrid = deployment_of("qwen3-next-80b-a3b", tp=2)
+    assert hybrid.state_tokens * 24576 == 4 * 18_874_368 + 36 * 2 * 3 * 8192
+    assert deployment_of("deepseek-v3.2", kv_dtype="fp8").kv_bytes_per_token == 70272 / 2 + 7808
+    assert "hit rate" in scout.warnings[0]
+    assert "hit rate" in hybrid.warnings[0]
+    all_windows = deployment_of(replace(DENSE, window=Window(layers=3, tokens=8)))
+    assert all_windows.kv_bytes_per_token == deployment_of(DENSE).kv_bytes_per_token
+    assert all_windows.window_tokens == 0
+
+
+def test_weights_that_overflow_say_what_would_fit():
+    deployment = deployment_of("llama-3.1-70b", "h100", tp=1)
+    with pytest.raises(DeploymentError, match=r"141\.1 GB.*--tp 2 would hold.*--dtype fp8 would"):
+        deployment.pool_blocks(16)
+    with pytest.raises(DeploymentError, match="cannot hold one block"):
+        deployment_of(kv_pool="1MB").pool_blocks(512)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"tp": 3}, DeploymentError, "does not divide the 32 heads"),
+        ({"model": "minimax-m2.5", "tp": 6}, DeploymentError, "8 KV heads"),
+        ({"model": "qwen3-8b", "ep": 2}, DeploymentError, "has none"),
+        ({"tp": 2, "ep": 4}, UsageError, "--ep 4 does not divide --tp 2"),
+        ({"attention_dp": True, "cp": 2}, UsageError, "choose one"),
+        ({"dtype": "fp7"}, UsageError, "Did you mean"),
+        ({"kv_pool": "64"}, UsageError, "--kv-pool"),
+        ({"tp": 0}, UsageError, "--tp"),
+    ],
+)
+def test_impossible_options_are_refused(options, error, message):
+    with pytest.raises(error, match=message):
+        deploy(HardwareOptions.take(options))
+
+
+@pytest.mark.parametrize("model", model_names())
+def test_settings_give_the_same_deployment_again(model):
+    first = deploy(HardwareOptions(model=model.upper(), gpu="H200"))
+    again = pickle.loads(pickle.dumps(deploy(HardwareOptions.take(first.settings()))))
+    assert (again.sharding, again.settings()) == (first.sharding, first.settings())
+    assert first.settings().keys() == set(HardwareOptions.__struct_fields__)
