@@ -176,7 +176,7 @@ class Saved:
             raise self.damaged(name, error) from None
         version = metadata.get(_VERSION_KEY, "")
         _check_version(path, int(version) if version.isdecimal() else None)
-        if _SUMMARY_KEY in metadata and metadata[_SUMMARY_KEY] != _digest(self._figures):
+        if metadata.get(_SUMMARY_KEY) != _digest(self._figures):
             raise DataError(
                 f"{path} does not belong with {self._path}: they come from different runs, or "
                 f"the summary was edited. {self._remedy()}"
