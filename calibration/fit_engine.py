@@ -72,7 +72,7 @@ def main(measurements):
     rows = sample(read_inputs([measurements / "end_to_end.csv"]).rows)
     trials, _ = plan_trials(rows)
     fit = EngineFit(trials, calibrated, PRIOR, SPREADS)
-    moved = minimise(fit.errors, fit.weights * ROW_WEIGHT, fit.stiffness, 2, SLOPE_STEP)
+    moved = minimise(fit.errors, fit.weights * ROW_WEIGHT, fit.stiffness, 3, SLOPE_STEP)
     print(f"{len(trials)} rows: {fit.engine(moved)}", flush=True)
     save(
         replace(

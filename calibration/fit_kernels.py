@@ -151,17 +151,24 @@ def fit_file(path, kernel_of, law, prior, variant):
 
 
 def main(measurements):
-    kernels, families = defaultdict(dict), {}
+    kernels, gpus = defaultdict(dict), {}
     print("| timings | calls | median error | p90 |\n|---|--:|--:|--:|")
     for file, recipe in FILES.items():
         errors = []
         for gpu, name, kernel, found in fit_file(measurements / f"kernels/{file}.csv", *recipe):
             rounded = {field: float(f"{value:.3g}") for field, value in asdict(kernel).items()}
-            kernels[gpu.name][name], families[gpu.name] = Kernel(**rounded), gpu.family
+            kernels[gpu.name][name], gpus[gpu.name] = Kernel(**rounded), gpu
             errors += found
         median, p90 = np.quantile(np.abs(errors), [0.5, 0.9])
         print(f"| {file} | {len(errors):,} | {median:.0%} | {p90:.0%} |")
-    save(replace(shipped(), kernels=dict(sorted(kernels.items())), families=families))
+    save(
+        replace(
+            shipped(),
+            kernels=dict(sorted(kernels.items())),
+            families={name: gpus[name].family for name in sorted(gpus)},
+            bf16_flops_per_s={name: gpus[name].bf16_flops_per_s for name in sorted(gpus)},
+        )
+    )
 
 
 if __name__ == "__main__":

@@ -32,6 +32,12 @@ def test_a_gpu_without_timings_takes_its_familys_and_says_so():
     assert "the mean of all GPUs" in stranger.warnings[0]
 
 
+def test_a_cut_down_gpu_reaches_more_of_its_peak_than_its_family():
+    full, cut_down = (calibrated(load_gpu(n)).kernels["gemm_bf16"] for n in ("l40s", "rtx4090"))
+    assert full.compute < cut_down.compute < 1
+    assert full.bandwidth == cut_down.bandwidth
+
+
 def test_measured_roofs_are_not_derated_again():
     gemm = calibrated(replace(load_gpu("h20"), name="mine", measured=True)).kernels["gemm_bf16"]
     assert (gemm.compute, gemm.bandwidth) == (1, 1)

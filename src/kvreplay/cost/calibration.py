@@ -14,6 +14,7 @@ from kvreplay.cost.stored import DATA, convert_fields, read_fields
 from kvreplay.errors import unknown_name
 
 CALIBRATION_FILE = DATA / "calibration.json"
+_BEST_COMPUTE = 0.95  # the best share of its peak that any timed GEMM sustains
 
 Kernels = dict[KernelName, Kernel]
 
@@ -23,6 +24,7 @@ class Calibration(msgspec.Struct, frozen=True, kw_only=True):
 
     kernels: dict[str, Kernels]  # by GPU: those that were timed on it
     families: dict[str, str]  # of those GPUs
+    bf16_flops_per_s: dict[str, float]  # the same
     engine: Engine
     validated_gpus: tuple[str, ...] = ()  # those with end-to-end measurements
     fitted_sources: tuple[str, ...] = ()
@@ -31,7 +33,11 @@ class Calibration(msgspec.Struct, frozen=True, kw_only=True):
     def profile(self, gpu: Gpu) -> Profile:
         """A kernel that was not timed on this GPU takes its family's mean, else that of all."""
         own = self.kernels.get(gpu.name, {})
-        kin = [k for name, k in self.kernels.items() if self.families[name] == gpu.family]
+        kin = [
+            _cut_down(kernels, self.bf16_flops_per_s[name] / gpu.bf16_flops_per_s)
+            for name, kernels in self.kernels.items()
+            if self.families[name] == gpu.family
+        ]
         borrowed = _mean(list(self.kernels.values())) | _mean(kin)
         if gpu.measured:
             borrowed = {
@@ -74,6 +80,16 @@ def _mean(gpus: list[Kernels]) -> Kernels:
     return {
         name: Kernel(**{f: sum(getattr(k, f) for k in found) / len(found) for f in fields})
         for name, found in timed.items()
+    }
+
+
+def _cut_down(kernels: Kernels, peak_ratio: float) -> Kernels:
+    """The same silicon under a lower peak reaches more of it, as H20 does beside H100."""
+    if peak_ratio <= 1:
+        return kernels
+    return {
+        name: replace(kernel, compute=min(_BEST_COMPUTE, kernel.compute * peak_ratio))
+        for name, kernel in kernels.items()
     }
 
 

@@ -78,7 +78,7 @@ class Trial:
         spec = ClusterSpec(
             prefill=first,
             decode=None if self.prefill is None else decode,
-            router=self._router(first.capacity_blocks * BLOCK_SIZE),
+            router=self._router(first),
             scheduler="sglang" if row.engine.lower() == "sglang" else "vllm",
         )
         outcome = simulate(self.workload, spec, Watch(0.0, 0.0))
@@ -103,10 +103,11 @@ class Trial:
         deployment.pool_blocks(BLOCK_SIZE)
         return deployment
 
-    def _router(self, pool_tokens: int) -> str | Plugin[Router]:
+    def _router(self, replicas: ReplicaSpec) -> str | Plugin[Router]:
         name = self.row.router or "kv-aware"
         if name in LLMD_ROUTERS:
-            return Plugin(name, ScoringRouter(name, pool_tokens, self.row.shared_prefix_len))
+            pool_tokens, shared = replicas.capacity_blocks * BLOCK_SIZE, self.row.shared_prefix_len
+            return Plugin(name, ScoringRouter(name, pool_tokens, replicas.max_batch_tokens, shared))
         return name
 
     def _figures(self, outcome: Outcome, span: slice) -> Figures:
