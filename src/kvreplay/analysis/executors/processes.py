@@ -11,7 +11,7 @@ import sys
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any
 
 from kvreplay.analysis.executors.executor import Done, Job, Work
@@ -62,6 +62,13 @@ class _Worker:
         self.process.wait()
 
 
+def _wait_for(ended: SimpleQueue[tuple[_Worker, Done]]) -> tuple[_Worker, Done]:
+    """In short waits: once polars is loaded, Ctrl-C no longer ends a blocking call."""
+    while True:
+        with suppress(Empty):
+            return ended.get(timeout=0.1)
+
+
 class Processes:
     """Workers start as jobs need them, and one that dies is replaced."""
 
@@ -78,7 +85,7 @@ class Processes:
             ended.put((worker, worker.perform(task, shared, call)))
 
         def collect() -> Done:
-            worker, done = ended.get()
+            worker, done = _wait_for(ended)
             if worker.process.poll() is None:
                 idle.append(worker)
             else:

@@ -14,9 +14,9 @@ import msgspec
 
 from kvreplay.analysis.settings import Settings
 from kvreplay.analysis.sweeps.file import read_sweep_file
+from kvreplay.cost.calibration import load_profile
 from kvreplay.cost.catalogue import load_gpu, load_model
 from kvreplay.cost.options import COST_KINDS
-from kvreplay.cost.profile import load_profile
 from kvreplay.errors import DataError, KvreplayError, UsageError
 from kvreplay.trace.sources import list_files
 
