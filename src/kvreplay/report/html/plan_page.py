@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from kvreplay.analysis.planning.summary import Candidate, Choice, PlanSummary
+from kvreplay.analysis.planning.summary import Candidate, Choice, PlanSummary, Sensitivity
 from kvreplay.report.charts import BLUE, GREY, INK, ORANGE, SKY
 from kvreplay.report.html import breakdowns, plots, words
 from kvreplay.report.html.parts import Command, Figure, Key, Meter, Page, Row, Section, Table, Tile
@@ -189,7 +189,7 @@ def _sensitivity(plan: PlanSummary) -> Section:
         Row(
             [
                 f"Steps are {case.direction}",
-                "none in the search" if case.cheapest is None else case.cheapest.name,
+                _cheapest_then(case),
                 f"{case.prefill_factor:.2f}×",
                 f"{case.decode_factor:.2f}×",
                 words.meter(case.slo_attainment),
@@ -202,6 +202,12 @@ def _sensitivity(plan: PlanSummary) -> Section:
     header = ["Case", "Cheapest then", "Prefill time", "Decode time", "The choice meets the SLO"]
     tables = [Table(header, rows, labels=2)] if rows else []
     return Section("What if the cost model is wrong?", plan.robustness, tables=tables)
+
+
+def _cheapest_then(case: Sensitivity) -> str:
+    if case.survives:  # `cheapest` may name another deployment of the same cost
+        return "still the choice"
+    return "none in the search" if case.cheapest is None else case.cheapest.name
 
 
 def _prices(prices: list[str]) -> list[tuple[str, str]]:
