@@ -2,7 +2,7 @@
 
 import math
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
@@ -37,7 +37,7 @@ class Engine:
 
     def is_memory_bound(self, prompt: Ints, cached: Ints) -> Bools:
         """Of each prefill, run alone."""
-        flops, moved, _ = Cost.prefill(self.cost, prompt, cached)
+        flops, moved, _ = self.cost.prefill_work(prompt, cached)
         return flops <= self.deployment.ridge * moved
 
     def decode_is_compute_bound(self, prompt: Ints, output: Ints) -> Bools:
@@ -45,16 +45,14 @@ class Engine:
         return flops > self.deployment.ridge * moved
 
     def accuracy_statement(self) -> str:
-        accuracy: Any = self.cost.accuracy
-        if self.settings.cost or accuracy is None:
+        if self.settings.cost:
             return "The error of this cost model has not been measured."
-        return str(accuracy.statement)
+        return self.cost.accuracy.statement
 
     def range_warnings(self, longest_context: int, largest_batch: int) -> list[str]:
-        accuracy: Any = self.cost.accuracy
-        if self.settings.cost or accuracy is None:
+        if self.settings.cost:
             return []
-        return list(accuracy.warnings(longest_context, largest_batch))
+        return self.cost.accuracy.warnings(longest_context, largest_batch)
 
     def alone(self, prompt: Ints, cached: Ints, output: Ints) -> Latency:
         """Each request's latency on an idle replica."""

@@ -5,7 +5,6 @@ import io
 import os
 import sys
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Annotated
 
 import typer
@@ -63,8 +62,6 @@ def build_app(arguments: list[str]) -> typer.Typer:
     app.callback()(_root)
     # Declaring a command's flags takes time, so only the one asked for is loaded.
     for name in [name for name in COMMANDS if name in arguments[:1]] or COMMANDS:
-        if find_spec(f"kvreplay.cli.{name}") is None:
-            continue
         command = import_module(f"kvreplay.cli.{name}").command
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=name)

@@ -61,6 +61,10 @@ class Cost:
         """Each prompt run alone: FLOPs and bytes as one pass, seconds summed over its chunks."""
         return _in_pieces(self._prefill, context, cached)
 
+    def prefill_work(self, context: ArrayLike, cached: ArrayLike) -> Phase:
+        """As `prefill`, and faster, but with 0 for the seconds."""
+        return _in_pieces(lambda n, c: Phase(*self._one_pass(n, c), np.zeros(1)), context, cached)
+
     def decode(self, prompt: ArrayLike, output: ArrayLike) -> Phase:
         """Each request's output - 1 decode steps, run alone."""
         return _in_pieces(self._decode, prompt, output)
@@ -88,7 +92,7 @@ class Cost:
         """
         low, high = 0, max(1, context) + 1  # memory-bound at low, and not from high on
         while high - low > 1:
-            new = np.unique(np.geomspace(low + 1, high - 1, 256).round())
+            new = np.geomspace(low + 1, high - 1, 256).round()
             flops, moved = self._one_pass(np.full_like(new, context), context - new)
             bound = new[flops <= self.deployment.ridge * moved]
             low = int(bound[-1]) if bound.size else low
