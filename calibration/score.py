@@ -18,7 +18,7 @@ from store import ROOT, load_folds, save
 import kvreplay
 from kvreplay.analysis.accuracy.calibrate import fit_profile
 from kvreplay.analysis.accuracy.inputs import read_inputs
-from kvreplay.analysis.accuracy.trial import plan_trials
+from kvreplay.analysis.accuracy.trial import plan_trials, source_batch_tokens
 from kvreplay.analysis.accuracy.validate import Validation, compare, score
 from kvreplay.cost.calibration import calibrated, shipped
 from kvreplay.cost.profile import Errors
@@ -31,6 +31,14 @@ LOGS = {
     "RTX4090_Llama-3.1-8B": ("rtx4090", "llama-3.1-8b"),
     "RTXPRO6000_Llama-3.1-8B": ("rtxpro6000", "llama-3.1-8b"),
     "RTXPRO6000_Qwen3-30B-A3B-Instruct-2507": ("rtxpro6000", "qwen3-30b-a3b-instruct-2507"),
+}
+TTFT = "ttft_mean_ms"
+TTFT_PARTS = {
+    "kernel launches": ("launch_layer_s", "launch_moe_layer_s"),
+    "front end": ("front_end_s", "front_end_token_s"),
+    "pipelining": ("pipeline_steps",),
+    "hand-over": ("hand_over_s",),
+    "expert skew": ("expert_skew",),
 }
 FOLDS = load_folds()
 STORED = {}
@@ -84,14 +92,17 @@ def cell(points):
 
 
 def store(key, points, trials, basis):
-    tpot, ttft = (score(pick(points, metric)) for metric in ("tpot_mean_ms", "ttft_mean_ms"))
+    metrics = ("tpot_mean_ms", "ttft_mean_ms")
+    tpot, ttft = (score(pick(points, metric)) for metric in metrics)
+    split = [pick(points, metric, layout="pd") for metric in metrics]
     STORED[key] = Errors(
         basis=basis,
         ttft=round(ttft.median_error, 3),
         tpot=round(tpot.median_error, 3),
         tpot_p90=round(tpot.p90_error, 3),
+        pd=tuple(round(score(found).median_error, 3) for found in split) if all(split) else None,
         max_context_tokens=max(trial.longest_context for trial in trials),
-        max_batch=max(trial.largest_batch for trial in trials if not trial.row.attn_dp),
+        max_batch=max(trial.largest_batch for trial in trials),
     )
     save(replace(shipped(), errors=shipped().errors | STORED))
 
@@ -120,6 +131,34 @@ def breakdown(result, *groupings):
             metrics = ("tpot_mean_ms", "ttft_mean_ms", "e2e_mean_ms")
             found = [pick(result.points, metric, **{grouping: name}) for metric in metrics]
             print(f"| {name} | {max(map(len, found))} | {' | '.join(map(cell, found))} |")
+
+
+def assumptions(measurements):
+    """What the step budget assumed for NVIDIA's runs, and each source of TTFT, is worth."""
+    rows = [trial.row for trial in benchmarks(measurements)]
+    ruled = [row for row in rows if source_batch_tokens(row)]
+    for name, variant in (
+        ("its rule", ruled),
+        ("vLLM's default", [replace(r, source="") for r in ruled]),
+    ):
+        points = run("", plan_trials(variant)[0], without_model).points
+        cells = (cell(pick(points, metric)) for metric in ("tpot_mean_ms", "ttft_mean_ms"))
+        print(f"aic_nvidia, {len(ruled)} rows, budget by {name}: TPOT, TTFT", *cells)
+    light = [row for row in rows if row.source == "aic_inferencex" and row.concurrency <= 64][::3]
+    trials = plan_trials(light)[0]
+    print(f"TTFT of {len(light)} rows:", cell(pick(run("", trials, without_model).points, TTFT)))
+    for name, fields in TTFT_PARTS.items():
+
+        def lacking(trial, fields=fields):
+            profile = without_model(trial)
+            return replace(profile, engine=replace(profile.engine, **dict.fromkeys(fields, 0.0)))
+
+        print(f"  without {name}:", cell(pick(run("", trials, lacking).points, TTFT)))
+    steady = plan_trials([replace(row, num_requests=50 * row.concurrency) for row in light])[0]
+    print(
+        "  with a fifth of the first wave's share:",
+        cell(pick(run("", steady, without_model).points, TTFT)),
+    )
 
 
 def models(measurements):
@@ -214,7 +253,9 @@ def ladder(measurements):
         print(f"| {trial.row.router} | {' | '.join(rates + means)} |")
 
 
-SECTIONS = {f.__name__: f for f in (models, gpus, datasheet, three_points, logs, ladder)}
+SECTIONS = {
+    f.__name__: f for f in (models, three_points, logs, ladder, gpus, datasheet, assumptions)
+}
 
 if __name__ == "__main__":
     for section in sys.argv[2:] or SECTIONS:

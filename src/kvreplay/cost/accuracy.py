@@ -44,33 +44,36 @@ def accuracy_of(deployment: Deployment, kind: str, profile: Profile | None) -> A
         statement = "This profile's error has not been measured. The default cost is"
     else:
         statement = f"The {kind} cost is" if kind.isalpha() else "This profile is"
+    under_pd = f" (under PD, {errors.pd[0]:.0%} and {errors.pd[1]:.0%})" if errors.pd else ""
     statement += (
-        f" off by a median of {errors.tpot:.0%} in TPOT (p90 {errors.tpot_p90:.0%}) and "
-        f"{errors.ttft:.0%} in TTFT, on {errors.basis}."
+        f" off by a median of {errors.tpot:.0%} in TPOT and {errors.ttft:.0%} in TTFT{under_pd}, "
+        f"on {errors.basis}."
     )
     return Accuracy(
         statement=statement,
         ttft_error=errors.ttft,
         tpot_error=errors.tpot,
         max_context_tokens=errors.max_context_tokens,
-        max_batch=errors.max_batch,
+        max_batch=errors.max_batch * deployment.sharding.attention_ranks,
         untested=tuple(_untested(deployment, profile)),
     )
 
 
 def _untested(deployment: Deployment, profile: Profile | None) -> list[str]:
     model, sharding = deployment.model, deployment.sharding
-    if profile is not None and profile.models:
-        if model.name in profile.models:
-            return []
-        return [f"{model.name} (the profile was made from {', '.join(profile.models)})"]
+    measured = profile.models if profile else ()
     features = {
         "context parallelism": sharding.cp > 1,
         "speculative decoding": deployment.options.draft_tokens > 0,
+    }
+    of_the_model = {
         "sparse attention": model.indexer is not None,
         "chunked attention": bool(model.window and model.window.chunked),
         "4-bit KV": sharding.kv_dtype in ("nvfp4", "mxfp4", "int4"),
         "dense weights that are unpacked to multiply": sharding.dense_dtype not in ("bf16", "fp16")
         and deployment.gpu.compute_dtype(sharding.dense_dtype) == "bf16",
     }
-    return [name for name, used in features.items() if used]
+    if measured:
+        origin = f"{model.name} (the profile was made from {', '.join(measured)})"
+        of_the_model = {origin: model.name not in measured}
+    return [name for name, used in (features | of_the_model).items() if used]

@@ -108,8 +108,11 @@ class Errors(_Record, frozen=True, kw_only=True):
     ttft: Annotated[float, Meta(ge=0, description="The median.")]
     tpot: Annotated[float, Meta(ge=0, description="The median.")]
     tpot_p90: Annotated[float, Meta(ge=0)]
+    pd: Annotated[
+        tuple[float, float] | None, Meta(description="TPOT's and TTFT's medians under PD alone.")
+    ] = None
     max_context_tokens: int
-    max_batch: int
+    max_batch: Annotated[int, Meta(description="Sequences at once on one attention rank.")]
 
 
 class Profile(_Record, frozen=True, kw_only=True):

@@ -37,6 +37,7 @@ SPREADS = {
 }
 _POINT_WEIGHT = 10.0  # one deployment's points repeat to about 3%, well within TYPICAL_ERROR
 _ROUNDS = 6
+_LEAST_POINTS = 3
 _ENOUGH_TO_HOLD_OUT = 6
 _ENOUGH_TIMINGS = 4
 _POOR_FIT = 0.15
@@ -70,7 +71,7 @@ def calibrate(
         raise DataError(f"{skipped[0][0].id}: cannot be modelled: {skipped[0][1]}")
     profile = fit_profile(trials, profile, progress)
     after, _ = compare(trials, lambda _: profile)
-    if len(trials) < 3:
+    if len(trials) < _LEAST_POINTS:
         warnings.append("give at least three points, from light to heavy load, to pin the fit down")
     warnings += [
         f"{point.row.id}: TPOT is still {point.error:+.0%} off after the fit; check that its "
@@ -110,7 +111,7 @@ def fit_profile(
 def _errors(fit: EngineFit, moved: Floats, weights: Floats) -> Errors | None:
     """On the user's own points, each left out in turn, if there are enough. Else the usual."""
     trials, usual = fit.trials, shipped().errors.get("three-points")
-    if usual is None:
+    if usual is None or len(trials) < _LEAST_POINTS:
         return None
     usual = replace(
         usual,
@@ -131,6 +132,7 @@ def _errors(fit: EngineFit, moved: Floats, weights: Floats) -> Errors | None:
     return replace(
         usual,
         basis=f"its own {len(trials)} measurements, each left out of the fit in turn",
+        pd=None,
         ttft=float(np.median(ttft)),
         tpot=float(np.median(tpot)),
         tpot_p90=float(np.quantile(tpot, 0.9)),

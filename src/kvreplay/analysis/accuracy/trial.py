@@ -58,13 +58,14 @@ class Trial:
 
     @property
     def largest_batch(self) -> int:
-        """The most sequences that the load, the pool and the limit let one replica run."""
+        """The most sequences that the load, the pool and the limit let one attention rank run."""
         row, deployment = self.row, self.decode
         at_once = self.workload.clients or len(self.workload.arrival)
         if row.load == "poisson" and row.e2e_mean_ms and row.rate_rps:
             at_once = min(at_once, math.ceil(2 * row.rate_rps * row.e2e_mean_ms / 1e3))
         fit = deployment.pool_blocks(BLOCK_SIZE) * BLOCK_SIZE // self.workload.input_tokens.mean()
-        return int(min(math.ceil(at_once / row.replicas), deployment.max_seqs, fit))
+        batch = min(at_once / row.replicas, deployment.max_seqs, fit)
+        return math.ceil(batch / deployment.sharding.attention_ranks)
 
     def predict(self, cost: str | Profile) -> list[Figures]:
         """Every metric that the workload has, for each row."""
