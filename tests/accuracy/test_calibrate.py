@@ -122,10 +122,11 @@ def test_what_cannot_be_fitted_writes_nothing(cli, tmp_path, rows, status, messa
     assert not (tmp_path / "p.json").exists()
 
 
-def test_a_probes_timings_set_the_kernels(cli, tmp_path):
+@pytest.mark.parametrize("tile_rows", [64, 128])
+def test_a_probes_timings_set_the_kernels(cli, tmp_path, tile_rows):
     true = Kernel(compute=0.5, bandwidth=0.6, latency_s=20e-6, activation_passes=0.4)
     m, side = 2.0 ** np.arange(14), np.tile([1024.0, 8192.0], 7)
-    seconds = kernels.gemm_law(H100, "bf16", m, side, side, 2 * side**2)(true)
+    seconds = kernels.gemm_law(H100, "bf16", m, side, side, 2 * side**2, tile_rows)(true)
     timings = [
         Timing(
             kind="weights",
@@ -149,6 +150,7 @@ def test_a_probes_timings_set_the_kernels(cli, tmp_path):
     profile = load_profile(H100, str(tmp_path / "p.json"))
     found = msgspec.structs.astuple(profile.kernels["gemm_bf16"])
     assert found == pytest.approx(msgspec.structs.astuple(true), rel=0.1)
+    assert profile.tile_rows == tile_rows
     assert profile.kernels["prefill_attention"] == DEFAULT.kernels["prefill_attention"]
     assert (
         "not been measured" in Cost(deploy(HardwareOptions(gpu="h100")), profile).accuracy.statement

@@ -9,7 +9,15 @@ from msgspec.structs import replace
 
 from kvreplay.cost.gpu import Gpu
 from kvreplay.cost.options import COST_KINDS
-from kvreplay.cost.profile import PROFILE_FILE_VERSION, Engine, Errors, Kernel, KernelName, Profile
+from kvreplay.cost.profile import (
+    PROFILE_FILE_VERSION,
+    TILE_ROWS,
+    Engine,
+    Errors,
+    Kernel,
+    KernelName,
+    Profile,
+)
 from kvreplay.cost.stored import DATA, convert_fields, read_fields
 from kvreplay.errors import unknown_name
 
@@ -45,7 +53,10 @@ class Calibration(msgspec.Struct, frozen=True, kw_only=True):
             }
         kernels = {name: _adapted(name, borrowed, own) for name in borrowed} | own
         errors = self.errors.get("new-model" if gpu.name in self.validated_gpus else "new-gpu")
-        return Profile(gpu=gpu.name, kernels=kernels, engine=self.engine, errors=errors)
+        tile_rows = 1 if gpu.measured and gpu.family is None else TILE_ROWS  # perhaps a CPU
+        return Profile(
+            gpu=gpu.name, kernels=kernels, tile_rows=tile_rows, engine=self.engine, errors=errors
+        )
 
 
 @cache

@@ -9,7 +9,7 @@ from msgspec import Meta
 from kvreplay.arrays import Floats
 
 PROFILE_FILE_VERSION = 1
-TILE_ROWS = 64  # tensor cores multiply at least so many rows, however few there are
+TILE_ROWS = 64  # of a tensor core
 
 # "unpacked" weights are narrower than the GPU can multiply. Collectives are named by their ranks.
 KernelName: TypeAlias = Literal[
@@ -123,6 +123,9 @@ class Profile(_Record, frozen=True, kw_only=True):
     kernels: Annotated[
         dict[KernelName, Kernel], Meta(description="Those left out keep their calibrated values.")
     ] = {}
+    tile_rows: Annotated[
+        int, Meta(ge=1, le=4096, description="A GEMM computes so many rows, however few it has.")
+    ] = TILE_ROWS
     engine: Engine
     errors: Errors | None = None
 

@@ -5,7 +5,7 @@ import numpy as np
 from kvreplay.arrays import Floats
 from kvreplay.cost.dtypes import Dtype, weight_bytes
 from kvreplay.cost.gpu import Gpu
-from kvreplay.cost.profile import TILE_ROWS, Engine, Kernel, KernelName, Profile
+from kvreplay.cost.profile import Engine, Kernel, KernelName, Profile
 
 ACTIVATION_BYTES = 2
 
@@ -67,7 +67,8 @@ class Timing:
             return np.maximum(rows * row_s, memory_s)
         activation_s = rows * ((inputs + outputs) * self.memory_s(calls * ACTIVATION_BYTES))
         kernel = self.kernel(gemm_kernel(self.gpu, dtype))
-        return kernel.seconds(calls, np.maximum(rows, TILE_ROWS) * row_s, memory_s, activation_s)
+        tiled = np.maximum(rows, self.profile.tile_rows)
+        return kernel.seconds(calls, tiled * row_s, memory_s, activation_s)
 
     def experts_s(
         self, dtype: Dtype, calls: int, rows: Floats, touched: Floats, hidden: Size, width: Size

@@ -7,19 +7,19 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from kvreplay.analysis.accuracy import kernels as laws
 from kvreplay.analysis.accuracy.engine import SLOPE_STEP, EngineFit
 from kvreplay.analysis.accuracy.inputs import Inputs
+from kvreplay.analysis.accuracy.probes import fit_probes
 from kvreplay.analysis.accuracy.solve import linear_step, minimise, slopes
 from kvreplay.analysis.accuracy.trial import Trial, for_engine, plan_trials
 from kvreplay.analysis.accuracy.validate import Point, compare
 from kvreplay.arrays import Floats
-from kvreplay.cost.calibration import Kernels, calibrated, shipped
+from kvreplay.cost.calibration import calibrated, shipped
 from kvreplay.cost.catalogue import load_gpu
 from kvreplay.cost.gpu import Gpu
 from kvreplay.cost.profile import Errors, KernelName, Profile
 from kvreplay.errors import DataError, UsageError
-from kvreplay.probe.result import Probe, Timing
+from kvreplay.probe.result import Probe
 from kvreplay.progress import Progress, ignore_progress
 
 # The log of the factor by which one deployment may well differ from the mean of all.
@@ -39,7 +39,6 @@ _POINT_WEIGHT = 10.0  # one deployment's points repeat to about 3%, well within 
 _ROUNDS = 6
 _LEAST_POINTS = 3
 _ENOUGH_TO_HOLD_OUT = 6
-_ENOUGH_TIMINGS = 4
 _POOR_FIT = 0.15
 
 
@@ -60,8 +59,7 @@ def calibrate(
         raise DataError(f"{skipped[0][0].id}: cannot be modelled: {skipped[0][1]}")
     gpu = _only_gpu(trials, inputs.probes, gpu_name)
     default, warnings = calibrated(gpu), list(inputs.warnings)
-    kernels, probed = _probed_kernels(gpu, inputs.probes, default.kernels)
-    profile = replace(default, kernels=default.kernels | kernels, errors=None)
+    profile, probed = fit_probes(gpu, inputs.probes, replace(default, errors=None))
     if wide := sorted({probe.dtype for probe in inputs.probes} - {"bf16", "fp16"}):
         warnings.append(f"the probe ran in {', '.join(wide)}; its efficiencies are used for BF16")
     if not trials:
@@ -146,48 +144,3 @@ def _only_gpu(trials: Sequence[Trial], probes: Sequence[Probe], name: str | None
         names = ", ".join(sorted(gpu.name for gpu in gpus)) or "none"
         raise UsageError(f"a profile is for one GPU, and these measurements are from: {names}")
     return gpus.pop()
-
-
-def _probed_kernels(
-    gpu: Gpu, probes: Sequence[Probe], priors: Kernels
-) -> tuple[Kernels, dict[KernelName, int]]:
-    timed = [t for probe in probes for t in probe.operations if t.status == "ok" and t.seconds]
-    kinds: dict[KernelName, tuple[str, ...]] = {
-        "gemm_bf16": ("weights", "square_gemm", "gated_gemm"),
-        "decode_attention_bf16": ("kv_read",),
-        "prefill_attention": ("attention", "prefill"),
-    }
-    kernels, counts = {}, {}
-    for name, wanted in kinds.items():
-        timings = [timing for timing in timed if timing.kind in wanted]
-        if len(timings) >= _ENOUGH_TIMINGS:
-            seconds = np.array([timing.seconds for timing in timings])
-            kernels[name] = laws.fit_kernel(_law(gpu, name, timings), seconds, priors[name])
-            counts[name] = len(timings)
-    if probes and not kernels:
-        raise DataError("the probe has too few good timings to fit any kernel; run it again")
-    if "gemm_bf16" in kernels:
-        # Experts are GEMMs too, and a probe does not time them.
-        gemm, usual, experts = kernels["gemm_bf16"], priors["gemm_bf16"], priors["experts_bf16"]
-        kernels["experts_bf16"] = replace(
-            experts,
-            compute=min(gemm.compute, experts.compute * gemm.compute / usual.compute),
-            bandwidth=min(1.0, experts.bandwidth * gemm.bandwidth / usual.bandwidth),
-        )
-    return kernels, counts
-
-
-def _law(gpu: Gpu, name: KernelName, timings: Sequence[Timing]) -> laws.Law:
-    flops = np.array([float(timing.flops) for timing in timings])
-    moved = np.array([float(timing.bytes) for timing in timings])
-    if name == "decode_attention_bf16":
-        return laws.decode_law(gpu, flops, moved)
-    if name == "prefill_attention":
-        return laws.prefill_law(gpu, flops, moved)
-    try:
-        m, k = (np.array([float(t.shape[side]) for t in timings]) for side in "mk")
-    except KeyError as error:
-        raise DataError(f"a GEMM in the probe's output has no size {error}") from None
-    n = flops / (2 * m * k)  # a gated GEMM has two matrices
-    value_bytes = np.array([4.0 if timing.dtype == "fp32" else 2.0 for timing in timings])
-    return laws.gemm_law(gpu, "bf16", m, n, k, n * k * value_bytes)

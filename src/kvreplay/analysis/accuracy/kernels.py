@@ -8,7 +8,7 @@ from kvreplay.analysis.accuracy.solve import minimise
 from kvreplay.arrays import Floats
 from kvreplay.cost.dtypes import Dtype
 from kvreplay.cost.gpu import Gpu
-from kvreplay.cost.profile import Engine, Kernel, KernelName, Profile
+from kvreplay.cost.profile import TILE_ROWS, Engine, Kernel, KernelName, Profile
 from kvreplay.cost.timing import Timing, experts_kernel, gemm_kernel
 
 Law = Callable[[Kernel], Floats]
@@ -35,10 +35,18 @@ def fit_kernel(law: Law, seconds: Floats, prior: Kernel) -> Kernel:
     return kernel(minimise(errors, weights, stiffness, rounds=50, step=-0.02))
 
 
-def gemm_law(gpu: Gpu, dtype: Dtype, m: Floats, n: Floats, k: Floats, weights: Floats) -> Law:
+def gemm_law(
+    gpu: Gpu,
+    dtype: Dtype,
+    m: Floats,
+    n: Floats,
+    k: Floats,
+    weights: Floats,
+    tile_rows: int = TILE_ROWS,
+) -> Law:
     """(m × k)(k × n), with `weights` bytes in the second."""
     name = gemm_kernel(gpu, dtype)
-    return lambda kernel: _timing(gpu, name, kernel).gemm_s(dtype, 1, m, k, n, weights)
+    return lambda kernel: _timing(gpu, name, kernel, tile_rows).gemm_s(dtype, 1, m, k, n, weights)
 
 
 def experts_law(
@@ -62,5 +70,7 @@ def decode_law(gpu: Gpu, flops: Floats, kv_bytes: Floats) -> Law:
     return lambda kernel: kernel.seconds(1, compute_s, memory_s, 0 * memory_s)
 
 
-def _timing(gpu: Gpu, name: KernelName, kernel: Kernel) -> Timing:
-    return Timing(gpu, Profile(gpu=gpu.name, kernels={name: kernel}, engine=Engine()))
+def _timing(gpu: Gpu, name: KernelName, kernel: Kernel, tile_rows: int = TILE_ROWS) -> Timing:
+    return Timing(
+        gpu, Profile(gpu=gpu.name, kernels={name: kernel}, tile_rows=tile_rows, engine=Engine())
+    )
