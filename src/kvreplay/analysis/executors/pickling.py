@@ -1,11 +1,12 @@
 """Objects as bytes for a worker that can import only what is installed."""
 
 import io
+import marshal
 import site
 import sys
 import sysconfig
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -39,6 +40,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.by_value: list[ModuleType] = []
 
     def reducer_override(self, value: object) -> Any:
+        if isinstance(value, CodeType):  # cloudpickle drops the file's name, which errors give
+            return marshal.loads, (marshal.dumps(value),)
         if isinstance(value, Plugin):
             self.plugin = value.name
             for module in plugin_modules(value):

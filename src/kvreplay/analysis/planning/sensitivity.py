@@ -1,6 +1,6 @@
 """Whether the choice stands if the cost model is out by its measured error."""
 
-from typing import Any, Literal
+from typing import Literal
 
 from kvreplay.analysis.planning.describe import candidate
 from kvreplay.analysis.planning.limits import share
@@ -8,13 +8,15 @@ from kvreplay.analysis.planning.scaling import Factors
 from kvreplay.analysis.planning.search import Found, Search
 from kvreplay.analysis.planning.summary import Sensitivity
 
+_MOST_SHORTFALL = 0.9  # a prediction can be 100% too long, but not 100% too short
+
 
 def measured_errors(search: Search, winner: Found) -> tuple[float, float] | None:
-    """Of TTFT and of TPOT, as fractions."""
+    """Of TTFT and of TPOT, as fractions of the true times. A plug-in's are unknown."""
     cluster = search.space.designs[winner.point.design].cluster
-    accuracy: Any = None if cluster.settings.cost else cluster.colocated.cost.accuracy
-    if accuracy is None or accuracy.ttft_error is None or accuracy.tpot_error is None:
+    if cluster.settings.cost is not None:
         return None
+    accuracy = cluster.colocated.cost.accuracy
     return accuracy.ttft_error, accuracy.tpot_error
 
 
@@ -22,7 +24,7 @@ def sensitivity(search: Search, winner: Found) -> list[Sensitivity]:
     errors = measured_errors(search, winner)
     if errors is None:
         return []
-    slower = Factors(*(1 + error for error in errors))
+    slower = Factors(*(1 / (1 - min(error, _MOST_SHORTFALL)) for error in errors))
     faster = Factors(*(1 / (1 + error) for error in errors))
     return [_again(search, winner, "slower", slower), _again(search, winner, "faster", faster)]
 
@@ -45,7 +47,7 @@ def _again(
 
 def robustness(cases: list[Sensitivity], most_gpus: int) -> str:
     if not cases:
-        return "The cost model's error is not known here, so the choice was not tested against it."
+        return "The choice was not tested against the plug-in cost model's error, which is unknown."
     verdict = "survives" if all(case.survives for case in cases) else "depends on"
     sentences = [f"The choice {verdict} the cost model's measured error."]
     for case in cases:

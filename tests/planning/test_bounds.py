@@ -1,0 +1,87 @@
+import random
+
+import numpy as np
+import pytest
+
+import kvreplay
+from kvreplay.analysis.cluster import Cluster
+from kvreplay.analysis.layouts import Layout
+from kvreplay.analysis.planning.bounds import Bound
+from kvreplay.analysis.planning.scaling import Factors, scaled
+from kvreplay.analysis.settings import Settings
+from kvreplay.analysis.traffic import Traffic
+from kvreplay.cost.deployment import deploy
+from kvreplay.serving.simulate import simulate
+from kvreplay.serving.spec import Watch
+from planning.small_traces import LLAMA, chat_file
+
+
+def prepare(path, layout, **options):
+    settings = Settings.take(LLAMA | options)
+    traffic = Traffic(kvreplay.read_trace(path), settings.replay)
+    spec = Cluster(deploy(settings.hardware), settings, traffic.block_size).spec(layout)
+    return traffic, spec, settings.serving
+
+
+def bound_and_run(path, layout, **options):
+    traffic, spec, serving = prepare(path, layout, **options)
+    workload = traffic.workload(serving)
+    run = simulate(workload, spec, Watch(serving.slo_ttft_s, serving.slo_tpot_s))
+    return Bound(workload, traffic.tokens(traffic.ceiling), spec, serving), run, traffic.measured
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_no_run_beats_the_bound(tmp_path, seed):
+    pick = random.Random(seed).choice
+    layout = pick([Layout(1), Layout(6), Layout(1, 2), Layout(3, 1), Layout(1, 3, True)])
+    model = pick(["llama-3.1-8b", "gpt-oss-20b", "qwen3-30b-a3b", "llama-2-7b"])
+    bound, run, measured = bound_and_run(
+        chat_file(tmp_path, seed, requests=30, per_s=pick([0.5, 20, 1000])),
+        layout,
+        model=model,
+        attention_dp="llama" not in model and pick([False, True]),
+        cost=pick(["calibrated", "roofline", "simple"]),
+        tp=pick([1, 2]),
+        decode_tp=pick([1, 4]),
+        max_batch_tokens=pick([300, 8192]),
+        kv_pool=pick([None, "6000tok"]),
+        draft_tokens=pick([0, 3]),
+        queue=pick(["fcfs", "shortest-job", "longest-prefix"]),
+        scheduler=pick(["vllm", "sglang"]),
+        tier=pick([[], ["pool:1TB:1TB/s:shared:write-through"]]),
+        conditional_tokens=pick([None, 100_000]),
+        concurrency=pick([None, None, 3]),
+        partial_blocks=pick([False, True]),
+        warmup=pick([0, 0.3]),
+        slo_ttft=pick([0.03, 0.1, 0.3]),
+        slo_tpot=pick([0.002, 0.005, 0.05]),
+    )
+    assert not run.met_slo[bound.hopeless].any()
+    assert bound.least_misses(layout) <= (run.met_slo[measured] == 0).sum()
+
+
+def test_on_an_idle_replica_the_ttft_bound_is_close(tmp_path):
+    path = chat_file(tmp_path, per_s=0.01, turn_tokens=(1000, 20_000))
+    bound, run, _ = bound_and_run(path, Layout(1), slo_ttft="200ms")
+    assert 10 < 0.8 * (run.met_slo == 0).sum() <= bound.least_misses(Layout(1))
+
+
+def test_a_burst_needs_more_replicas_than_any_one_prompt(tmp_path):
+    bound, _, _ = bound_and_run(chat_file(tmp_path, per_s=1000), Layout(1), slo_ttft="500ms")
+    assert bound.least_misses(Layout(1)) > bound.least_misses(Layout(2)) > 0
+    assert bound.least_misses(Layout(1, 30)) == bound.least_misses(Layout(1))
+    assert bound.least_misses(Layout(1, 30, conditional=True)) == 0
+
+
+def test_scaling_multiplies_a_lone_requests_ttft_and_tpot(tmp_path):
+    path = chat_file(tmp_path, requests=5, per_s=0.001, output_tokens=(5, 9))
+    options = {"model": "gpt-oss-20b", "cost": "calibrated", "tp": 2, "attention_dp": True}
+    traffic, spec, serving = prepare(path, Layout(1), **options)
+    plain, slow = (
+        simulate(traffic.workload(serving), scaled(spec, factors), Watch(1, 1))
+        for factors in (Factors(1, 1), Factors(1.5, 3))
+    )
+    ttft = [run.first_token - run.arrival for run in (plain, slow)]
+    decode = [run.finish - run.first_token for run in (plain, slow)]
+    np.testing.assert_allclose(ttft[1], 1.5 * ttft[0], rtol=1e-4)
+    np.testing.assert_allclose(decode[1], 3 * decode[0], rtol=1e-4)
