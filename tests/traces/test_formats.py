@@ -46,7 +46,7 @@ def test_a_bailian_conversation_is_the_tree_under_its_root(read):
 def test_parents_in_a_loop_are_one_conversation(read):
     trace = read([row(32, [1, 2], i, chat_id=i, parent_chat_id=(i + 1) % 3) for i in range(3)])
     assert trace.conversation.tolist() == [0, 0, 0]
-    assert "do not arrive after the parent" in trace.warnings[0]
+    assert "did not arrive after the parent" in trace.warnings[0]
 
 
 def test_mooncake_and_bailian_rows_do_not_mix(read):

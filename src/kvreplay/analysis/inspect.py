@@ -40,7 +40,7 @@ def inspect_trace(trace: Trace) -> Summary:
             "input_tokens": int(trace.input_tokens.sum()),
             "output_tokens": int(trace.output_tokens.sum()),
         },
-        "notes": list(trace.notes),
+        "notes": list(trace.explanations),
         "warnings": list(trace.warnings),
         "lengths": {
             "input_tokens": _spread(trace.input_tokens),

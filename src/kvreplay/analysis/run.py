@@ -112,7 +112,7 @@ def resolved_settings(traffic: Traffic, engine: Engine) -> dict[str, Any]:
     settings = engine.settings
     resolved = settings.to_dict() | engine.deployment.settings()
     resolved |= {"cost": settings.cost.name} if settings.cost else {}
-    return resolved | {"block_size": traffic.trace.block_size}
+    return resolved | {"block_size": traffic.trace.block_size, "time_unit": traffic.trace.time_unit}
 
 
 def trace_figures(traffic: Traffic) -> TraceFigures:

@@ -29,7 +29,8 @@ def place_arrivals(rows: Rows, conversation: Ints, options: TraceOptions, log: L
     if floating.any():
         count = _start_at_random(rows["time"], conversation, floating, rate, options.seed)
         model = f"conversations start at random (Poisson), {rate:g} a second, seed {options.seed}"
-        log.note(f"arrivals: {model}")
+        why = "--rate is given" if options.rate else "the trace has no common clock"
+        log.note(f"Poisson starts at {rate:g}/s", f"{why}, so {model}")
         if options.rate is None and count > 1:
             log.warn(f"the trace has no common clock, so {model}; --rate sets it")
     if int(rows["time"].max()) - int(rows["time"].min()) >= MAX_TIME_NS:
@@ -54,7 +55,7 @@ def _follow_delays(rows: Rows, conversation: Ints, default_gap_ns: int, log: Log
         else:
             log.warn(
                 "a turn with a delay and no time arrives that long after the previous turn "
-                "arrives, as the reply's end is unknown; --concurrency waits for the reply"
+                "arrives, as the reply's end is unknown; --follow-turns waits for the reply"
             )
     rows["time"] = np.array(time, dtype=np.int64)
     return floating
@@ -100,7 +101,7 @@ def check_ticks(arrival_ns: Ints, spread: bool, log: Log) -> Ints:
                 "which inflates queueing; --spread-ties spreads them out"
             )
         return arrival_ns
-    log.note(f"tied arrivals are spread evenly over their tick of {tick}")
+    log.note(f"ties spread over {tick}", "from --spread-ties; that is the clock's usual tick")
     share_ns = np.minimum(np.append(steps, tick_ns), tick_ns) // sizes
     rank = np.arange(len(arrival_ns)) - np.repeat(firsts, sizes)
     spread_ns: Ints = arrival_ns + rank * np.repeat(share_ns, sizes)

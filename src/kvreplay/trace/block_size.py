@@ -21,22 +21,20 @@ def settle_block_size(files: Sequence[Reader], given: int | None, log: Log) -> i
     """Rows that do not fit are rejected. None if no file has ids."""
     with_ids = [file for file in files if file.rows["id_count"].any()]
     if not with_ids:
-        unused = list(files[0].fields.unused)
-        log.note(
-            "no block ids, so hit rates are unknown"
-            + (
-                f"; --column hash_ids=NAME reads them from {' or '.join(unused[:8])}"
-                if unused
-                else ""
-            )
-        )
+        log.explain("hit rates unknown", "the trace has no block ids")
+        files[0].fields.suggest("hash_ids", r"hash(es|.?ids?)|block.?ids|^(blocks|ids)$")
+        files[0].fields.suggest("token_ids", r"(tok(en)?|input).?ids")
+        if given is not None:
+            log.warn("--block-size is not used: the trace has no block ids")
         return None
     size, origin = _stated(with_ids, given)
     if size is None:
         size, origin = _inferred(with_ids, log)
+        log.note(f"block size {size}", origin)
+    else:
+        log.explain(f"block size {size}", origin)
     for file in files:
         _check(file, size, origin, with_ids[0])
-    log.note(f"block size {size}: {origin}")
     return size
 
 
@@ -138,7 +136,7 @@ def _check(file: Reader, size: int, origin: str, one_with_ids: Reader) -> None:
         fitting = [other for other in _POWERS if low <= other <= high] or sorted({low, high})
         cause += f". All of this file fits --block-size {_listed(fitting)}"
     if 2 * count > len(ids):
-        raise file.file.error(f"{cause}. {count:,} of {counted(len(ids), 'row')} do not fit", place)
+        raise file.file.error(f"{cause}. Rows that do not fit: {count:,} of {len(ids):,}", place)
     file.file.reject(place, cause, count)
     select(file.rows, ~misfit)
 

@@ -15,6 +15,7 @@ from kvreplay.trace.rows import select
 
 # From 2001 to 2100, in nanoseconds. In no two units do these overlap.
 _EPOCH_NS = (10**18, 4_100_000_000 * 10**9)
+_LIKE_A_TIME = r"time(?!out)|arriv|^(t|ts|date|sent|start|created|received)(\b|_)"
 _UNIT_NAMES = {
     "ns": "nanoseconds",
     "us": "microseconds",
@@ -35,9 +36,8 @@ def settle_times(file: Reader) -> None:
     name = file.fields.time_name
     if not timed.any():
         rows["time"] = np.full(len(timed), MISSING)
-        if name is None and (unused := list(file.fields.unused)):
-            hint = f"--column timestamp=NAME reads it from {' or '.join(unused[:8])}"
-            file.file.log.note(f"no timestamp; {hint}")
+        if name is None:
+            file.fields.suggest("timestamp", _LIKE_A_TIME)
         return
 
     whole, fraction = rows["time"], rows.pop("time_fraction", None)
@@ -47,13 +47,14 @@ def settle_times(file: Reader) -> None:
     if numeric.any():
         has_fractions = fraction is not None and bool(fraction.any())
         unit = _unit(file, whole if numeric.all() else whole[numeric], has_fractions)
+        file.fields.units.add(unit)
         scale = NS_PER_UNIT[unit]
         too_large = numeric & (np.abs(whole) >= MAX_TIME_NS // scale)
         ns = whole * scale + (0 if fraction is None else _fraction_ns(whole, fraction, scale))
         rows["time"] = np.where(numeric, ns + _origins_ns(file, scale), whole)
         _reject(file, too_large, f"{name} is past 146 years in {unit}; --time-unit sets the unit")
     if is_ns.any():
-        file.file.log.note(f"time: {name} holds dates or durations")
+        file.file.log.explain("times need no unit", f"{name} holds dates or durations")
         stray = numeric & ~too_large & (rows["time"] < _EPOCH_NS[0])
         _reject(file, stray, f"{name} is a number; expected a date, as in other rows")
         too_large |= stray
@@ -74,21 +75,22 @@ def _reject(file: Reader, which: Bools, cause: str) -> None:
 def _unit(file: Reader, times: Ints, has_fractions: bool) -> str:
     assert file.layout is not None
     log, name, options = file.file.log, str(file.fields.time_name), file.common.options
-    usual = None if "timestamp" in file.renamed else file.layout.time_unit
+    is_known = "timestamp" not in file.renamed and not file.layout.from_epoch
+    usual = file.layout.time_unit if is_known else None
     since_epoch = _epoch_unit(times)
     if options.unit:
         unit, reason = options.unit, "from --time-unit"
     elif named := unit_in_name(name):
-        unit, reason = named, "as its name says"
+        unit, reason = named, f"the name {name} says so"
     elif since_epoch:
-        unit, reason = since_epoch, "since the epoch, judging by its size"
+        unit, reason = since_epoch, f"{name} is the size of a date since the epoch"
         if usual and NS_PER_UNIT[unit] > NS_PER_UNIT[usual]:
             log.warn(
                 f"{name} looks like {_UNIT_NAMES[unit]} since the epoch and is read so, though "
                 f"{file.layout.name} counts {_UNIT_NAMES[usual]}; --time-unit sets the unit"
             )
     elif usual:
-        unit, reason = usual, f"as usual for {file.layout.name}"
+        unit, reason = usual, f"as usual for {file.layout.name}'s {name}"
         if (
             unit == "ms"
             and len(times) >= max(20, int(times.max()) - int(times.min()))
@@ -99,9 +101,10 @@ def _unit(file: Reader, times: Ints, has_fractions: bool) -> str:
                 "if it counts seconds, give --time-unit s"
             )
     else:
-        unit, reason = file.layout.time_unit or "ms", "assumed"
-        log.warn(f"the timestamps are taken as {_UNIT_NAMES[unit]}; --time-unit sets the unit")
-    log.note(f"time unit {unit}: {name} is in {_UNIT_NAMES[unit]}, {reason}")
+        unit, reason = file.layout.time_unit or "ms", f"a guess, as nothing says what {name} counts"
+        if has_fractions or times.any():  # 0 is the same in every unit
+            log.warn(f"the timestamps are taken as {_UNIT_NAMES[unit]}; --time-unit sets the unit")
+    log.note(f"times in {_UNIT_NAMES[unit]}", reason)
     return unit
 
 
@@ -134,9 +137,11 @@ def _origins_ns(file: Reader, scale: int) -> Ints | int:
     if origin is None or early is None or not origin.any():
         return 0
     if not early.any():
-        file.file.log.note("sub-agents' requests are timed from the start of the conversation")
+        file.file.log.note("sub-agent times absolute", "no request comes before its sub-agent")
         return 0
-    file.file.log.note("sub-agents' requests are timed from the start of the sub-agent")
+    file.file.log.note(
+        "sub-agent times relative", "otherwise some requests would come before their sub-agent"
+    )
     if np.abs(origin).max() * scale >= MAX_TIME_NS / 2:
         raise file.file.error("a sub-agent starts more than 70 years into its conversation")
     return np.asarray(np.rint(origin * scale), dtype=np.int64)

@@ -4,17 +4,17 @@ import numpy as np
 
 from kvreplay.arrays import Ints
 from kvreplay.trace.columns import MISSING
-from kvreplay.trace.log import Log
+from kvreplay.trace.log import Log, counted
 from kvreplay.trace.model import NONE
 from kvreplay.trace.rows import Rows
 
 
-def label_conversations(rows: Rows) -> Ints:
+def label_conversations(rows: Rows, log: Log) -> Ints:
     """For each row, one row that stands for its conversation: its session, or its tree of chats."""
     everyone = np.arange(len(rows["place"]))
     link = everyone
     if "parent" in rows:
-        link = parent_rows(rows)
+        link = parent_rows(rows, log)
         # Requests whose common parent is not in the trace still belong together.
         orphans = first_with(np.where(link == NONE, rows["parent"], MISSING))
         link = np.where(link == NONE, orphans, link)
@@ -31,20 +31,35 @@ def label_conversations(rows: Rows) -> Ints:
     return least[link]
 
 
+def bridge_gaps(parent: Ints, skipped_parents: dict[int, int]) -> None:
+    """In place: the child of a skipped request follows that request's own parent."""
+    ancestors: dict[int, int] = {}
+    for chat, above in skipped_parents.items():  # parents come first, so one look-up is enough
+        ancestors[chat] = ancestors.get(above, above)
+    orphans = np.isin(parent, list(ancestors))
+    parent[orphans] = [ancestors[chat] for chat in parent[orphans].tolist()]
+
+
 def first_with(keys: Ints) -> Ints:
     """The first row with each row's key. A row without a key stands alone."""
     _, first, group = np.unique(keys, return_index=True, return_inverse=True)
     return np.where(keys == MISSING, np.arange(len(keys)), first[group])
 
 
-def parent_rows(rows: Rows) -> Ints:
+def parent_rows(rows: Rows, log: Log) -> Ints:
     """The row whose chat id is each row's parent, or NONE."""
     parent = rows["parent"]
     if "chat" not in rows:
         return np.full(len(parent), NONE)
-    chats, first = np.unique(rows["chat"], return_index=True)
+    chats, first, uses = np.unique(rows["chat"], return_index=True, return_counts=True)
     found = np.searchsorted(chats, parent).clip(max=len(chats) - 1)
-    return np.where((chats[found] == parent) & (parent != MISSING), first[found], NONE)
+    has_parent = (chats[found] == parent) & (parent != MISSING)
+    if len(chats) < len(parent) and (unsure := int((has_parent & (uses[found] > 1)).sum())):
+        log.warn(
+            f"the parent of {counted(unsure, 'request')} is a chat_id that several rows have, and "
+            "the first is taken; were separate traces joined?"
+        )
+    return np.where(has_parent, first[found], NONE)
 
 
 def numbered_by_first_row(labels: Ints) -> Ints:
@@ -72,12 +87,12 @@ def previous_turns(rows: Rows, conversation: Ints, log: Log) -> Ints:
     if "session" in rows:
         previous = row_before(conversation)
     if "parent" in rows and "chat" in rows:
-        parent = parent_rows(rows)
+        parent = parent_rows(rows, log)
         late = parent >= np.arange(len(parent))
         if late.any():
             log.warn(
-                f"{int(late.sum()):,} requests do not arrive after the parent that they name, "
-                "and are taken not to wait for it"
+                f"{counted(int(late.sum()), 'request')} did not arrive after the parent named, "
+                "and so will not wait for it"
             )
         previous = np.where(rows["chat"] == MISSING, previous, np.where(late, NONE, parent))
     return previous

@@ -15,7 +15,6 @@ from kvreplay.trace.options import NS_PER_UNIT, TraceOptions
 from kvreplay.trace.pages import Lists, as_list
 from kvreplay.trace.prompts import DEFAULT_BLOCK_SIZE, Encoder
 from kvreplay.trace.rows import Rows
-from kvreplay.trace.values import read_time
 
 _UNIT_SUFFIX = re.compile(r"(?:[_ (\[-](?i:(ns|us|ms|s|sec|secs|seconds))|[a-z](Ns|Us|Ms))[)\]]?$")
 _NO_PARENT = -1
@@ -42,7 +41,18 @@ class FieldReader:
         self.block_size: int | None = None  # that the file states, or that we hashed with
         self.hashes_content = False
         self.time_name: str | None = None
+        self.units: set[str] = set()  # of the columns that --time-unit would apply to
         self.unused: dict[str, None] = {}
+
+    def suggest(self, field: str, likely_name: str) -> None:
+        """Warn of a column that was passed over, and may hold a field that the file lacks."""
+        for name in self.unused:
+            if re.search(likely_name, name, re.IGNORECASE):
+                self.file.log.warn(
+                    f"there is no {field}, and {name[:40]!r} is not read; if it is that, "
+                    f"give --column {field}={name[:40]}"
+                )
+                return
 
     def time_is_in(self, name: str) -> None:
         """Columns that stand in for each other, from page to page, must count in the same unit."""
@@ -109,10 +119,7 @@ class FieldReader:
             if name in fields:
                 rows[name] = self._span_ns(fields[name])
         if "origin" in fields and "time" in rows:
-            fields["origin"].name = "a sub-agent's t"
-            starts: list[list[float]] = fields["origin"].each(
-                lambda times: [sum(read_time(t)[:2]) for t in times], []
-            )
+            starts = as_list(fields["origin"].column)
             time = rows["time"] + rows.get("time_fraction", 0.0)
             latest = np.array([start[-1] if start else 0.0 for start in starts])
             rows["origin"] = np.array([sum(start, 0.0) for start in starts])
@@ -122,7 +129,11 @@ class FieldReader:
 
     def _span_ns(self, field: Field) -> Ints:
         whole, fraction, is_ns = field.times()
-        unit = unit_in_name(field.name) or self.options.unit or "ms"
+        if (unit := unit_in_name(field.name)) is None:
+            unit = self.options.unit or "ms"
+            self.units.add(unit)
+            if not self.options.unit and (is_ns is None or not is_ns.all()):
+                self.file.log.note(f"{field.name} in ms", "as in AIPerf; --time-unit sets the unit")
         scale = np.where(False if is_ns is None else is_ns, 1, NS_PER_UNIT[unit])
         bad = (whole != MISSING) & ((whole < 0) | (whole >= MAX_DELAY_NS // scale))
         for row in np.flatnonzero(bad).tolist():

@@ -53,7 +53,7 @@ def grow(trace: Trace, factor: float, seed: int = 0) -> Trace:
         conversation=np.tile(trace.conversation, copies) + offset,
         previous_turn=np.where(previous == NONE, NONE, previous + offset),
         think_ns=np.tile(trace.think_ns, copies),
-        notes=(*trace.notes, f"grown to {factor:g} times the conversations, seed {seed}"),
+        notes=(*trace.notes, f"{factor:g} times the conversations (seed {seed})"),
     )
     order = np.argsort(everything.arrival_ns, kind="stable")
     return take(everything, order[keep.ravel()[order]])

@@ -43,12 +43,19 @@ class Tally:
 class Log:
     skip_bad: bool
     notes: dict[str, None] = field(default_factory=dict)
+    explanations: dict[str, None] = field(default_factory=dict)
     warnings: dict[str, None] = field(default_factory=dict)
     bad: Tally = field(default_factory=Tally)
     empty: Tally = field(default_factory=Tally)
 
-    def note(self, text: str) -> None:
-        self.notes[text] = None
+    def note(self, assumption: str, why: str) -> None:
+        """Every report lists the assumption, so keep it to a few words. `inspect` adds why."""
+        self.notes[assumption] = None
+        self.explain(assumption, why)
+
+    def explain(self, finding: str, why: str) -> None:
+        """For `inspect` alone."""
+        self.explanations[f"{finding}: {why}"] = None
 
     def warn(self, text: str) -> None:
         self.warnings[text] = None

@@ -37,8 +37,10 @@ class Trace:
     block_size: int | None  # None in a trace without ids
     format: str
     skipped: int = 0
-    notes: tuple[str, ...] = ()  # what was detected or assumed, such as the time unit
+    time_unit: str | None = None  # that the source counted in; None for dates, or several units
+    notes: tuple[str, ...] = ()  # what was assumed, in a few words, such as the time unit
     warnings: tuple[str, ...] = ()
+    explanations: tuple[str, ...] = ()  # what was detected or assumed in reading, and why
 
     def __len__(self) -> int:
         return len(self.arrival_ns)

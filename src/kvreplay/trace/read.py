@@ -18,6 +18,7 @@ from kvreplay.trace.block_size import settle_block_size
 from kvreplay.trace.clock import align_clocks, settle_times
 from kvreplay.trace.columns import MISSING
 from kvreplay.trace.containers.opening import file_pages
+from kvreplay.trace.formats import native
 from kvreplay.trace.log import SKIPPED, FileLog, Log, counted
 from kvreplay.trace.model import NONE, BlockTree, Trace
 from kvreplay.trace.options import TraceOptions
@@ -53,22 +54,27 @@ def load(source: Any, options: TraceOptions, progress: Progress | None = None) -
     block_size = settle_block_size(_with_rows(everything, log), options.block_size, log)
     files = _with_rows(everything, log)
     align_clocks(files, log)
-    _warn_of_mixtures(everything, common, block_size, log)
+    if block_size:
+        _check_id_scopes(files, options.shared_ids, log)
+    _warn_of_mixtures(everything, common, log)
     formats = dict.fromkeys(file.layout.name for file in files if file.layout)
+    units = {unit for file in files for unit in file.fields.units}
 
     rows = join([file.rows for file in files])
-    conversation = conversations.label_conversations(rows)
+    conversation = conversations.label_conversations(rows, log)
     place_arrivals(rows, conversation, options, log)
     if (np.diff(rows["time"]) < 0).any():
         order = np.argsort(rows["time"], kind="stable")
         select(rows, order)
         conversation = conversation[order]
-        log.note("the rows were not in order of arrival, and have been sorted")
+        log.note("rows sorted by time", "they were not in order of arrival")
     if "session" in rows or "parent" in rows:
         conversation = conversations.numbered_by_first_row(conversation)
     else:
         conversation = np.arange(len(conversation))
     previous = conversations.previous_turns(rows, conversation, log)
+    if "delay" in rows and (previous == NONE).all() and (rows["delay"] > 0).any():
+        log.warn("delay is not used: it counts from a session's previous turn, and there is none")
     waited_for, think_ns = conversations.think_times(rows, previous)
     chain, parent, start = common.chainer.cut(rows.pop("node"))
     del common.chainer
@@ -85,13 +91,20 @@ def load(source: Any, options: TraceOptions, progress: Progress | None = None) -
         block_size=block_size,
         format="+".join(formats),
         skipped=log.bad.count + log.empty.count,
+        time_unit=units.pop() if len(units) == 1 else None,
     )
     trace = _whole_prompts(trace, rows, previous, options, files[0].file)
-    return replace(trace, notes=tuple(log.notes), warnings=(*log.skip_warnings(), *log.warnings))
+    return replace(
+        trace,
+        notes=tuple(log.notes),
+        warnings=(*log.skip_warnings(), *log.warnings),
+        explanations=tuple(log.explanations),
+    )
 
 
 def _refuse_changes(trace: Trace, options: TraceOptions) -> None:
     harmless = {"block_size": trace.block_size, "format": trace.format, "seed": options.seed}
+    harmless["time_unit"] = trace.time_unit
     defaults = TraceOptions().to_dict()
     for name, value in options.to_dict().items():
         if value not in (defaults[name], harmless.get(name)):
@@ -147,17 +160,28 @@ def _with_rows(files: list[Reader], log: Log) -> list[Reader]:
     return with_rows
 
 
-def _warn_of_mixtures(
-    files: list[Reader], common: Common, block_size: int | None, log: Log
-) -> None:
+def _check_id_scopes(files: list[Reader], shared_ids: bool, log: Log) -> None:
+    # `convert` numbers blocks from 0. Of the parts that its output is cut into, one starts at 0.
+    parts = [file for file in files if file.layout is native.FORMAT]
+    outputs = [file for file in parts if file.rows["time"].min() == 0]
+    renumbered = len(outputs) > 1 or (bool(outputs) and len(parts) < len(files))
+    if shared_ids and renumbered:
+        raise outputs[-1].file.error(
+            "--shared-ids cannot hold, as `kvreplay convert` gave this file block numbers of its "
+            "own; convert the originals together"
+        )
+    if not shared_ids and len({file.id_owner for file in files} - {None}) > 1:
+        remedy = (
+            "convert the originals together if they share prefixes"
+            if renumbered
+            else "--shared-ids says that they are parts of one trace"
+        )
+        log.warn(f"each file has its own block ids, so nothing is shared between files; {remedy}")
+
+
+def _warn_of_mixtures(files: list[Reader], common: Common, log: Log) -> None:
     if empty := [file.file.name for file in files if not file.rows]:
         log.warn(f"{SKIPPED}{counted(len(empty), 'file')} with no requests, the first {empty[0]}")
-    owners = {file.id_owner for file in files if file.rows} - {None}
-    if block_size and len(owners) > 1 and not common.options.shared_ids:
-        log.warn(
-            "each file has its own block ids, so nothing is shared between files; "
-            "--shared-ids says that they are parts of one trace"
-        )
     if len(common.models) > 1:
         log.warn(
             f"the requests name {len(common.models)} models, and are all replayed as one, "
@@ -179,13 +203,15 @@ def _whole_prompts(
                     "says little about what prompts share; is it cut short or redacted?"
                 )
             trace = lineage.rescale_to_logged(trace, logged)
-            file.log.note("prompt lengths are the logged ones; the text says what they share")
+            file.log.note("prompt lengths as logged", "the text only says what prompts share")
     if options.prompts is not None:
         if options.prompts.lower() == "whole":
             return trace
         if (previous == NONE).all():
             file.log.warn("--prompts new changes nothing: no request follows another in a session")
-        file.log.note("a later turn's prompt is the one before, its reply, and the row's tokens")
+        file.log.note(
+            "rows are new tokens", "from --prompts; a prompt is the one before, its reply and those"
+        )
         return lineage.accumulate_turns(trace, previous)
     if "maybe_new" in rows and (unsure := rows["maybe_new"] & (previous != NONE)).any():
         if not lineage.extends_previous(trace, previous, unsure):
@@ -193,7 +219,5 @@ def _whole_prompts(
                 f"{file.name}: a session's later rows may hold whole prompts or only each turn's "
                 "new tokens; say which with --prompts whole or --prompts new"
             )
-        file.log.note(
-            "rows are whole prompts: later turns begin with the same block as earlier ones"
-        )
+        file.log.note("rows are whole prompts", "later turns begin with the same block as earlier")
     return trace

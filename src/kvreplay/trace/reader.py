@@ -11,6 +11,7 @@ from kvreplay.errors import DataError
 from kvreplay.trace.binding import Path, bind, conflicts, detect, fetch, find, first_given
 from kvreplay.trace.chaining import Chainer
 from kvreplay.trace.columns import MISSING, Field
+from kvreplay.trace.conversations import bridge_gaps
 from kvreplay.trace.fields import FieldReader, unit_in_name
 from kvreplay.trace.formats import native
 from kvreplay.trace.formats.layout import CONTENT, Format, Record
@@ -57,6 +58,7 @@ class Reader:
         self.rows: Rows = {}
         self.id_owner: int | str | None = number
         self._records = 0
+        self._skipped_parents: dict[int, int] = {}  # of the chats that were left out
         self._bound: dict[tuple[str, ...], dict[str, list[Path]]] = {}
 
     def is_header(self, names: Sequence[str]) -> bool:
@@ -88,6 +90,8 @@ class Reader:
             self._reject(page.broken)
         pieces = [piece for piece in pieces if len(piece["place"])]
         self.rows = join(pieces) if pieces else {}
+        if self._skipped_parents and "parent" in self.rows:
+            bridge_gaps(self.rows["parent"], self._skipped_parents)
 
     def _read_metadata(self, text: bytes) -> None:
         try:
@@ -134,7 +138,7 @@ class Reader:
             self._reject(page.broken)
             raise self._unknown_layout(page)
         self.layout, evidence = found
-        self.file.log.note(f"format {self.layout.name}: {evidence}")
+        self.file.log.explain(f"format {self.layout.name}", evidence)
         return self.layout
 
     def _unknown_layout(self, page: Page) -> DataError:
@@ -223,6 +227,10 @@ class Reader:
         keep = is_sound & (rows["input"] > 0)
         scopes = self._scopes(layout, rows)
         if not keep.all():
+            if "chat" in rows and "parent" in rows:
+                gone = ~keep & (rows["chat"] != MISSING) & (rows["parent"] != MISSING)
+                chats, parents = rows["chat"][gone].tolist(), rows["parent"][gone].tolist()
+                self._skipped_parents.update(zip(chats, parents, strict=True))
             select(rows, keep)
             ids, scopes = ids.where(keep), scopes[keep]
         rows["id_count"] = ids.counts

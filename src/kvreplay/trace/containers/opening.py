@@ -18,7 +18,8 @@ from kvreplay.trace.sources import STDIN
 PARQUET = b"PAR1"
 _ARROW_FILE = b"ARROW1"
 _ARROW_STREAM = b"\xff\xff\xff\xff"
-_JSON_START = re.compile(rb"$|[{\x1e]|\[(?!\s*[A-Za-z])")
+# Not a CSV title in brackets, such as "[2024-05-31] export".
+_JSON_START = re.compile(rb'$|[{\x1e]|\[\s*($|[][{"]|(null|[-.\d]+)\s*,)')
 _MAX_SPOOLED_BYTES = 2**32
 _REFUSED = {
     (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"): (

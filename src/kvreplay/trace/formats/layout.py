@@ -38,7 +38,8 @@ class Format(NamedTuple):
     unless: tuple[str, ...] = ()  # and none of these
     # Its names for the fields, best first, tried before the common ones. A dot goes into an object.
     names: Mapping[str, tuple[str, ...]] = {}
-    time_unit: str | None = None  # of times that are not since the epoch; None: nobody has said
+    time_unit: str | None = None  # None: nobody has said
+    from_epoch: bool = False  # so a small time is not this format's, and its unit is a guess
     usual_block_size: int | None = None
     global_ids: bool = False  # its ids mean the same in every file, as those that we hash do
     common_clock: bool = True  # False: each conversation counts time from its own start

@@ -8,4 +8,5 @@ FORMAT = Format(
     unless=("hash_ids",),
     names={"text": ("input",), "output_text": ("output",)},
     time_unit="us",
+    from_epoch=True,
 )

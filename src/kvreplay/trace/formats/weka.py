@@ -5,6 +5,8 @@ from typing import Any
 
 from kvreplay.trace.formats.layout import Format, Record, member
 from kvreplay.trace.limits import MAX_SUBAGENT_DEPTH
+from kvreplay.trace.log import shown
+from kvreplay.trace.values import read_time
 
 _COPIED = ("t", "in", "out", "hash_ids", "model")
 
@@ -20,14 +22,14 @@ def _requests(conversation: Record, number: int) -> list[Record]:
     }
     rows: list[Record] = []
 
-    def add_agent(agent: Record, starts: tuple[Any, ...], previous: int | None) -> None:
+    def add_agent(agent: Record, starts: tuple[float, ...], previous: int | None) -> None:
         """`starts` are the times of the sub-agent entries that enclose these requests."""
         if len(starts) > MAX_SUBAGENT_DEPTH:
             raise ValueError(f"sub-agents are nested more than {MAX_SUBAGENT_DEPTH} deep")
         is_first = True
         for entry in _entries(agent):
             if member(entry, "type") == "subagent":
-                add_agent(entry, (*starts, member(entry, "t")), previous)
+                add_agent(entry, (*starts, _start(entry)), previous)
                 continue
             row = common | {name: member(entry, name) for name in _COPIED}
             row["origin"] = starts
@@ -40,6 +42,17 @@ def _requests(conversation: Record, number: int) -> list[Record]:
 
     add_agent(conversation, (), None)
     return rows
+
+
+def _start(subagent: Record) -> float:
+    start = member(subagent, "t")
+    try:
+        time = read_time(start)
+        if not time.is_ns:
+            return time.whole + time.fraction
+    except ValueError:
+        pass
+    raise ValueError(f"a sub-agent's t is {shown(start)}; expected a number of seconds")
 
 
 def _think_time(entry: Record) -> Any:
