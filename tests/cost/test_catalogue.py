@@ -22,6 +22,7 @@ LLAMA = {
     "vocab_size": 128256,
     "max_position_embeddings": 131072,
 }
+FLOAT8 = {"type": "float", "num_bits": 8}
 MIXTRAL = LLAMA | {"model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 2}
 
 
@@ -93,13 +94,13 @@ def test_a_hub_name_is_fetched_where_the_hub_client_is_installed(config, monkeyp
     ("settings", "dense", "experts"),
     [
         ({"quant_method": "fp8"}, "fp8", None),
-        ({"quant_method": "awq", "bits": 4}, "int4", None),
+        ({"quant_method": "awq", "bits": 4}, "int4g128", None),
         ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "nvfp4", None),
         ({"quant_method": "mxfp4", "modules_to_not_convert": ["*.self_attn"]}, "bf16", "mxfp4"),
         (
             {
                 "quant_method": "compressed-tensors",
-                "config_groups": {"0": {"weights": {"type": "float", "num_bits": 8}}},
+                "config_groups": {"0": {"weights": FLOAT8, "input_activations": FLOAT8}},
             },
             "fp8",
             None,

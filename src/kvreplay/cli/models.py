@@ -28,4 +28,7 @@ def command(
     if as_json:
         show_json([model_summary(model) for model in models])
     else:
-        show(models_table(models))
+        show(
+            models_table(models),
+            "KV is in BF16, of the layers that keep a cached token. --json gives the rest.",
+        )

@@ -69,7 +69,7 @@ def _untested(deployment: Deployment, profile: Profile | None) -> list[str]:
     of_the_model = {
         "sparse attention": model.indexer is not None,
         "chunked attention": bool(model.window and model.window.chunked),
-        "4-bit KV": sharding.kv_dtype in ("nvfp4", "mxfp4", "int4"),
+        "4-bit KV": sharding.kv_dtype not in ("bf16", "fp16", "fp8"),
         "dense weights that are unpacked to multiply": sharding.dense_dtype not in ("bf16", "fp16")
         and deployment.gpu.compute_dtype(sharding.dense_dtype) == "bf16",
     }

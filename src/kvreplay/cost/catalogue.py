@@ -2,11 +2,13 @@
 
 import os
 import re
+from contextlib import suppress
 from difflib import get_close_matches
 from pathlib import Path
 
 from kvreplay.cost.gpu import GPU_FILE_VERSION, Gpu
 from kvreplay.cost.model import MODEL_FILE_VERSION, Model
+from kvreplay.cost.quantization import MODELOPT_FILE
 from kvreplay.cost.stored import DATA, convert_fields, read_fields
 from kvreplay.errors import DataError, UsageError, unknown_name
 
@@ -58,13 +60,16 @@ def _download_config(repository: str) -> Path:
             f"`pip install huggingface_hub`.{hint}"
         ) from None
     try:
-        return Path(hf_hub_download(repository, "config.json"))
+        path = Path(hf_hub_download(repository, "config.json"))
     except Exception as error:  # the hub's and its HTTP client's errors share no narrower base
         cause = str(error).strip().partition("\n")[0]
         raise DataError(
             f"--model {repository}: there is no such file, and the hub gave no config.json "
             f"({cause}).{hint}"
         ) from error
+    with suppress(Exception):  # few repositories have it; it lands beside the config
+        hf_hub_download(repository, MODELOPT_FILE)
+    return path
 
 
 def _listed(folder: str, name: str) -> Path | None:

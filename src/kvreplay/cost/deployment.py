@@ -240,10 +240,10 @@ def _holds_full_context(deployment: Deployment) -> bool:
 def _weight_dtypes(model: Model, asked: str | None) -> tuple[Dtype, Dtype]:
     """The types of the dense matrices and of the routed experts."""
     own = (model.experts.dtype if model.experts else None) or model.dtype
-    if asked is None or (asked.lower() == "fp4" and own == "mxfp4"):
+    if asked is None or (asked.lower(), own) in (("fp4", "mxfp4"), ("int4", "int4g128")):
         return model.dtype, own
     dtype = parse_dtype(asked)
-    if model.experts and dtype in ("nvfp4", "mxfp4", "int4"):
+    if model.experts and dtype in ("nvfp4", "mxfp4", "int4", "int4g128"):
         return model.dtype, dtype  # 4-bit MoE checkpoints leave the other weights wider
     return (model.dtype if dtype == own else dtype), dtype
 

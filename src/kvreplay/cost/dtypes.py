@@ -4,7 +4,7 @@ from typing import Literal, TypeAlias
 
 from kvreplay.errors import unknown_name
 
-Dtype: TypeAlias = Literal["bf16", "fp16", "fp8", "nvfp4", "mxfp4", "int4"]
+Dtype: TypeAlias = Literal["bf16", "fp16", "fp8", "nvfp4", "mxfp4", "int4", "int4g128"]
 
 _NAMES: dict[str, Dtype] = {
     "bf16": "bf16",
@@ -14,6 +14,7 @@ _NAMES: dict[str, Dtype] = {
     "nvfp4": "nvfp4",
     "mxfp4": "mxfp4",
     "int4": "int4",
+    "int4g128": "int4g128",
 }
 _BYTES: dict[Dtype, float] = {
     "bf16": 2,
@@ -21,7 +22,8 @@ _BYTES: dict[Dtype, float] = {
     "fp8": 1,
     "nvfp4": 1 / 2 + 1 / 16,  # an 8-bit scale for 16 values
     "mxfp4": 1 / 2 + 1 / 32,  # an 8-bit scale for 32 values
-    "int4": 1 / 2 + 2 / 32,  # a 16-bit scale for 32 values; checkpoints use 32 to 128
+    "int4": 1 / 2 + 2 / 32,  # a 16-bit scale for 32 values
+    "int4g128": 1 / 2 + 2.5 / 128,  # a 16-bit scale and a 4-bit zero for 128, as AWQ and GPTQ have
 }
 _FP8_SCALE_BYTES = 4 / (128 * 128)  # a 32-bit scale for a block of weights
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from kvreplay.cost.quantization import read_quantization
 from kvreplay.errors import DataError
 
 _DENSE = {"llama", "mistral", "phi3", "qwen2", "qwen3", "qwen3_vl_text", "qwen3_5_text"}
@@ -13,6 +14,17 @@ _MIXTRAL_MOE = {"mixtral", "gpt_oss", "minimax_m2"}
 _HYBRID = {"qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"}
 _KNOWN = _DENSE | _QWEN_MOE | _DEEPSEEK_MOE | _MIXTRAL_MOE | {"llama4_text"}
 _LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention", "linear_attention"}
+# Where these families leave the key out, Transformers takes one particular model's value for it.
+_REQUIRED_OF = {
+    "num_key_value_heads": _KNOWN - _LATENT - {"llama", "phi3"},
+    "head_dim": _HYBRID
+    | {"qwen3", "qwen3_vl_text", "qwen3_vl_moe_text", "gpt_oss", "minimax_m2", "llama4_text"},
+    "sliding_window": {"mistral"},
+    "attention_chunk_size": {"llama4_text"},
+    "q_lora_rank": _LATENT,
+    "n_shared_experts": _DEEPSEEK_MOE,
+    "shared_expert_intermediate_size": {"qwen2_moe", "qwen3_next", "qwen3_5_moe_text"},
+}
 
 Fields = dict[str, Any]
 
@@ -21,14 +33,16 @@ class _Config:
     """The language model's settings. What shapes the cost is required, never defaulted."""
 
     def __init__(self, outer: Fields, path: Path) -> None:
-        inner = outer.get("text_config")
-        self.fields: Fields = outer | inner if isinstance(inner, dict) else outer
+        nested = outer.get("text_config")
+        inner: Fields = nested if isinstance(nested, dict) else {}
+        self.fields = outer | {k: v for k, v in inner.items() if v is not None or k not in outer}
         self.path = path
         self.kind = str(self.fields.get("model_type"))
 
     def count(self, key: str, default: int | None = None) -> int:
         value = self.fields.get(key)
-        value = default if value is None else value
+        if value is None and (key in self.fields or self.kind not in _REQUIRED_OF.get(key, ())):
+            value = default
         if not isinstance(value, int) or isinstance(value, bool) or value < 0:
             found = "it is missing" if value is None else f"found {value!r}"
             raise self.error(f"expected a whole number for {key!r} of a {self.kind} model; {found}")
@@ -38,6 +52,12 @@ class _Config:
         if value := self.count(key, default):
             return value
         raise self.error(f"expected {key!r} to be at least 1, found 0")
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        value = self.fields.get(key)
+        if value is not None and value not in (True, False):
+            raise self.error(f"expected true or false for {key!r}, found {value!r}")
+        return default if value is None else bool(value)
 
     def listed(self, key: str) -> list[Any] | None:
         value = self.fields.get(key)
@@ -50,7 +70,9 @@ class _Config:
 
 
 def is_config(fields: Fields) -> bool:
-    return any(key in fields for key in ("model_type", "architectures", "num_hidden_layers"))
+    return any(
+        key in fields for key in ("model_type", "architectures", "num_hidden_layers", "text_config")
+    )
 
 
 def model_fields(outer: Fields, name: str, path: Path) -> Fields:
@@ -61,11 +83,15 @@ def model_fields(outer: Fields, name: str, path: Path) -> Fields:
             f"supported. Known model types: {', '.join(sorted(_KNOWN))}. If its layers are of "
             "kinds that these have, describe it in a model file (see docs/cost-model.md)."
         )
-    experts = _experts(config)
-    dtype, experts_only = _quantization(config)
-    if experts and experts_only:
-        experts["dtype"], dtype = dtype, _unquantized(config)
-    layers = config.positive("num_hidden_layers")
+    _refuse_variants(config)
+    layers, experts = config.positive("num_hidden_layers"), _experts(config)
+    dtype = _unquantized(config)
+    if quantization := read_quantization(config.fields, path, layers, experts is not None):
+        narrow, experts_only = quantization
+        if experts and experts_only:
+            experts["dtype"] = narrow
+        else:
+            dtype = narrow
     width_key = "intermediate_size_mlp" if config.kind == "llama4_text" else "intermediate_size"
     return {
         "name": name,
@@ -75,12 +101,41 @@ def model_fields(outer: Fields, name: str, path: Path) -> Fields:
         "vocab_size": config.count("vocab_size"),
         "max_context_tokens": _max_context(config),
         "dtype": dtype,
-        "tied_embeddings": bool(config.fields.get("tie_word_embeddings")),
+        "tied_embeddings": config.flag("tie_word_embeddings"),
         "experts": experts,
         **_attention(config),
         "window": _window(config),
         "recurrent": _recurrent(config),
     }
+
+
+def _refuse_variants(config: _Config) -> None:
+    """Models borrow a family's `model_type`, and add layers that only their own code knows."""
+    kind = config.kind
+    unlisted = config.listed("layer_types") is None
+    is_foreign = {
+        "num_experts": kind in _DENSE,
+        "num_local_experts": kind in _DENSE,
+        "n_routed_experts": kind in _DENSE,
+        "kv_lora_rank": kind not in _LATENT,
+        "v_head_dim": kind not in _LATENT
+        and config.fields.get("v_head_dim") != config.fields.get("head_dim"),
+        "index_topk": kind not in _LATENT,
+        "index_topk_freq": config.count("index_topk_freq", 1) > 1,
+        "index_topk_pattern": True,
+        "indexer_types": "shared" in (config.listed("indexer_types") or ()),
+        "attn_type_list": 0 in (config.listed("attn_type_list") or ()),
+        "sliding_window_pattern": unlisted,
+        "interleaved_sliding_window": unlisted,
+        "use_sliding_window": unlisted and kind in _QWEN_MOE,
+        "block_configs": True,
+    }
+    for key, foreign in is_foreign.items():
+        if foreign and config.fields.get(key):
+            raise config.error(
+                f"{key!r} makes this a variant of {kind} that is not supported. If its layers are "
+                "of kinds that kvreplay has, describe it in a model file (see docs/cost-model.md)."
+            )
 
 
 def _attention(config: _Config) -> Fields:
@@ -90,7 +145,7 @@ def _attention(config: _Config) -> Fields:
             "heads": heads,
             "kv_heads": config.count("num_key_value_heads", heads),
             "head_dim": config.count("head_dim", config.count("hidden_size") // heads),
-            "gated_attention": bool(config.fields.get("attn_output_gate", config.kind in _HYBRID)),
+            "gated_attention": config.flag("attn_output_gate", config.kind in _HYBRID),
         }
     rope_dim = config.count("qk_rope_head_dim")
     fields: Fields = {
@@ -104,7 +159,7 @@ def _attention(config: _Config) -> Fields:
             "query_rank": config.count("q_lora_rank", 0),
         },
     }
-    if config.kind in ("deepseek_v32", "glm_moe_dsa"):
+    if config.kind in ("deepseek_v32", "glm_moe_dsa") or config.fields.get("index_topk"):
         fields["indexer"] = {
             "heads": config.count("index_n_heads"),
             "head_dim": config.count("index_head_dim"),
@@ -121,7 +176,8 @@ def _experts(config: _Config) -> Fields | None:
         step, dense = config.positive("decoder_sparse_step", 1), config.listed("mlp_only_layers")
         sparse = len(layers[step - 1 :: step])
         sparse -= sum(i in layers[step - 1 :: step] for i in dense or ())
-        count, width = config.count("num_experts"), config.count("moe_intermediate_size")
+        count_key = "num_local_experts" if "num_local_experts" in config.fields else "num_experts"
+        count, width = config.count(count_key), config.count("moe_intermediate_size")
         shared_width = config.count("shared_expert_intermediate_size", 0)
     elif config.kind in _DEEPSEEK_MOE:
         first, step = config.count("first_k_dense_replace"), config.positive("moe_layer_freq", 1)
@@ -135,6 +191,8 @@ def _experts(config: _Config) -> Fields | None:
             listed = config.listed("moe_layers")
             step = config.positive("interleave_moe_layer_step", 1)
             sparse, shared_width = len(layers) // step if listed is None else len(listed), width
+    if kinds := config.listed("mlp_layer_types"):
+        sparse = kinds.count("sparse")
     if not sparse:
         return None
     return {
@@ -161,17 +219,20 @@ def _window(config: _Config) -> Fields | None:
     layers = config.count("num_hidden_layers")
     if config.kind == "llama4_text" or _layers_of_type(config, "chunked_attention"):
         local = _layers_of_type(config, "chunked_attention")
+        if _layers_of_type(config, "sliding_attention"):
+            raise config.error("sliding and chunked layers in one model are not supported")
         if local is None:
             # The layers with rotary positions are chunked; by default all but every fourth.
             rotary = config.listed("no_rope_layers")
-            local = sum(map(bool, rotary)) if rotary else layers - layers // 4
+            interval = config.positive("no_rope_layer_interval", 4)
+            local = sum(map(bool, rotary)) if rotary else layers - layers // interval
         tokens = config.count("attention_chunk_size", 0)
         return {"layers": local, "tokens": tokens, "chunked": True} if local and tokens else None
     local = _layers_of_type(config, "sliding_attention")
     if local is None and config.kind == "gpt_oss":
         local = (layers + 1) // 2
     elif local is None and config.kind.startswith("qwen"):
-        sliding = config.fields.get("use_sliding_window")
+        sliding = config.flag("use_sliding_window")
         local = max(0, layers - config.count("max_window_layers")) if sliding else 0
     elif local is None:
         local = layers if config.count("sliding_window", 0) else 0
@@ -212,44 +273,3 @@ def _unquantized(config: _Config) -> str:
     """Engines serve FP32 checkpoints in 16 bits."""
     stored = config.fields.get("dtype") or config.fields.get("torch_dtype")
     return "fp16" if stored == "float16" else "bf16"
-
-
-def _quantization(config: _Config) -> tuple[str, bool]:
-    """The weights' type, and whether attention is left out of it."""
-    settings = config.fields.get("quantization_config")
-    if not settings:
-        return _unquantized(config), False
-    if not isinstance(settings, dict):
-        raise config.error(f"expected an object for 'quantization_config', found {settings!r}")
-    method = str(settings.get("quant_method", "modelopt")).lower()
-    scheme: tuple[object, ...] = (method,)
-    if method in ("awq", "gptq"):
-        scheme = ("int", settings.get("bits"))
-    elif method == "modelopt":
-        scheme = (str(settings.get("quant_algo")).lower(),)
-    elif method == "compressed-tensors":
-        scheme = _compressed_scheme(settings)
-    dtypes: list[tuple[str, list[tuple[object, ...]]]] = [
-        ("fp8", [("fp8",), ("fbgemm_fp8",), ("float", 8)]),
-        ("nvfp4", [("nvfp4",), ("float", 4, 16)]),
-        ("mxfp4", [("mxfp4",), ("float", 4, 32)]),
-        ("int4", [("int", 4)]),
-    ]
-    dtype = next((name for name, schemes in dtypes if scheme in schemes), None)
-    if dtype is None:
-        raise config.error(
-            f"the quantization {method!r} ({' '.join(map(str, scheme))}) is not supported. Use "
-            "the unquantized model's config, with --dtype fp8, nvfp4, mxfp4 or int4."
-        )
-    keys = ("ignore", "modules_to_not_convert", "exclude_modules", "ignored_layers")
-    skipped = str([settings.get(key) for key in keys])
-    return dtype, dtype != "fp8" and "self_attn" in skipped
-
-
-def _compressed_scheme(settings: Fields) -> tuple[object, ...]:
-    try:
-        found = [group["weights"] for group in settings["config_groups"].values()]
-        (scheme,) = {(weights["type"], weights["num_bits"]) for weights in found}
-        return (*scheme, found[0]["group_size"]) if scheme == ("float", 4) else scheme
-    except (KeyError, TypeError, AttributeError, ValueError):
-        return ("mixed or unstated weight types",)

@@ -45,7 +45,7 @@ def _model_row(model: Model) -> list[str]:
         f"{summary['parameters'] / 1e9:,.2f}",
         f"{summary['active_parameters'] / 1e9:,.2f}",
         str(model.layers),
-        f"{summary['kv_bytes_per_token']:,}",
+        f"{summary['kv_bytes_per_token'] or summary['window_kv_bytes_per_token']:,}",
         f"{model.max_context_tokens:,}",
     ]
 
