@@ -1,6 +1,7 @@
 """Files and tables in, a Trace out."""
 
 import os
+import sys
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
@@ -114,8 +115,11 @@ def _refuse_changes(trace: Trace, options: TraceOptions) -> None:
 
 
 def _read_sources(source: Any, common: Common, log: Log, progress: Progress) -> list[Reader]:
-    if type(source).__name__ == "LazyFrame":
-        source = source.collect()
+    polars = sys.modules.get("polars")  # whoever has a frame has imported it
+    if polars and isinstance(source, polars.DataFrame | polars.LazyFrame):
+        from kvreplay.trace.containers.frames import exportable
+
+        source = exportable(source)
     if hasattr(source, "__arrow_c_stream__"):
         from kvreplay.trace.containers.arrow_pages import table_pages
 

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -38,14 +39,16 @@ def parquet_pages(
     report: Callable[[float], None],
 ) -> Iterator[Page]:
     """`choose` sees the first rows and the file's metadata, and names the columns to read."""
-    import pyarrow.parquet as pq
-
     with _reading(file, "Parquet file"):
-        # Through a Python file, every read would wait for the GIL.
-        source = pa.OSFile(os.fsencode(path))
-        parquet = pq.ParquetFile(
-            source, pre_buffer=False, buffer_size=2**20, page_checksum_verification=True
-        )
+        try:
+            parquet = _open_parquet(path)
+        except pa.ArrowNotImplementedError:  # such as polars' 128-bit integers
+            from kvreplay.trace.containers.frames import copy_parquet
+
+            # The copy stays readable while it is open.
+            with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+                copy_parquet(path, copy := os.path.join(folder, "trace"))
+                parquet = _open_parquet(copy)
         facts = parquet.metadata
         values_in = _values_by_column(facts, file)
         sample = next(parquet.iter_batches(8, use_threads=False), None)
@@ -58,6 +61,16 @@ def parquet_pages(
     for page in _pages(_read_ahead(batches), file, "Parquet file"):
         yield page
         report(page.places[-1] / max(facts.num_rows, 1))
+
+
+def _open_parquet(path: str) -> Any:
+    import pyarrow.parquet as pq
+
+    # Through a Python file, every read would wait for the GIL.
+    source = pa.OSFile(os.fsencode(path))
+    return pq.ParquetFile(
+        source, pre_buffer=False, buffer_size=2**20, page_checksum_verification=True
+    )
 
 
 def _values_by_column(facts: Any, file: FileLog) -> Counter[str]:
