@@ -112,7 +112,7 @@ class AttentionCosts:
                 pair=shape.prefill_pair_flops * flop_s,
                 read=max(memory_s, ring_s),
                 new=memory_s / cp,
-                expand=shape.expand_flops * flop_s,
+                expand=shape.expand_flops * flop_s * cp,  # each rank expands what passes it
             ),
         )
 

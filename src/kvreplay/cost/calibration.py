@@ -40,7 +40,7 @@ class Calibration(msgspec.Struct, frozen=True, kw_only=True):
 
     def profile(self, gpu: Gpu) -> Profile:
         """A kernel that was not timed on this GPU takes its family's mean, else that of all."""
-        own = self.kernels.get(gpu.name, {})
+        own = {} if gpu.measured else self.kernels.get(gpu.name, {})  # shares of a datasheet
         kin = [
             _cut_down(kernels, self.bf16_flops_per_s[name] / gpu.bf16_flops_per_s)
             for name, kernels in self.kernels.items()

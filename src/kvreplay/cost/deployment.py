@@ -164,7 +164,7 @@ class Deployment:
             if profile is None or profile.gpu == gpu.name:
                 return []
             return [f"the profile {kind} was made for {profile.gpu}, and is used on {gpu.name}"]
-        if gpu.name in known.kernels:
+        if gpu.name in known.kernels and not gpu.measured:
             if gpu.name in known.validated_gpus:
                 return []
             return [

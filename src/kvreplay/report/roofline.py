@@ -29,6 +29,11 @@ def sheet_report(sheet: Sheet) -> Iterator[RenderableType]:
         for name, frame in sheet.tables.items():
             yield from ("", table_title(name, sheet.settings))
             yield from parts[name](frame)
+        if sheet.roof.dtype != "bf16" and "step" not in sheet.tables:
+            yield (
+                f"Bounds are by the {sheet.roof.dtype} ridge. Attention runs at the BF16 peak, so "
+                "at long contexts compute limits sooner: see `kvreplay roofline step`."
+            )
 
 
 def describe_replica(sheet: Sheet) -> str:
