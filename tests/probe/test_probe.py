@@ -40,6 +40,7 @@ class Steady(NumpyBackend):
 @pytest.fixture
 def tiny(monkeypatch):
     monkeypatch.setattr(measuring, "CPU_SIZES", TINY)
+    monkeypatch.setattr(measuring.host, "load_share", lambda: 0.0)
 
 
 @pytest.fixture
@@ -168,6 +169,23 @@ def test_a_wrong_kernel_sets_no_roof():
 
     with pytest.raises(DeploymentError, match="cannot measure the compute roof"):
         measure(WrongGemm(), TINY, PATIENT)
+
+
+def test_a_busy_machine_is_told(tiny, monkeypatch):
+    assert not any("load average" in doubt for doubt in measuring.probe(time_limit=0).warnings)
+    monkeypatch.setattr(measuring.host, "load_share", lambda: 2.0)
+    assert "load average was 200%" in measuring.probe(time_limit=0).warnings[0]
+
+
+def test_a_slow_kind_of_operation_does_not_get_the_others_skipped():
+    class SlowAdd(Steady):
+        def add(self, *arrays):
+            self.times_s = itertools.chain([1e6], itertools.repeat(1e-3))
+            return super().add(*arrays)
+
+    probe = measure(SlowAdd(), TINY, PATIENT)
+    assert of_kind(probe, "add")[0].seconds == 1e6
+    assert {timing.status for timing in probe.operations} == {"ok"}
 
 
 def test_what_passes_the_time_limit_is_skipped_and_told(tiny, cli, tmp_path):

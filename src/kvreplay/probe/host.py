@@ -16,6 +16,14 @@ def processor_name() -> str:
     return platform.processor() or platform.machine() or "cpu"
 
 
+def load_share() -> float:
+    """The last minute's running processes, a processor. 0 where the system does not say."""
+    if sys.platform != "win32":
+        with suppress(OSError):
+            return os.getloadavg()[0] / (os.cpu_count() or 1)
+    return 0.0
+
+
 def memory_bytes() -> int:
     if sys.platform == "win32":
         kibibytes = ctypes.c_ulonglong()

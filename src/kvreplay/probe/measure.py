@@ -11,9 +11,9 @@ from kvreplay.cost.catalogue import load_gpu
 from kvreplay.cost.gpu import Gpu
 from kvreplay.errors import DeploymentError
 from kvreplay.options import reject_unknown
-from kvreplay.probe import operations
+from kvreplay.probe import host, operations
 from kvreplay.probe.backend import VALUE_BYTES, Backend, open_backend
-from kvreplay.probe.operations import CPU_SIZES, GPU_SIZES, Sizes
+from kvreplay.probe.operations import CPU_SIZES, GPU_SIZES, Operation, Sizes
 from kvreplay.probe.options import ProbeOptions
 from kvreplay.probe.result import Probe, Timing
 from kvreplay.probe.timer import LEAST_REPEATS, Timer
@@ -25,6 +25,8 @@ _ROOF_ALLOWANCE_S = 2.0
 _LONG_CALL_S = 0.05  # a GEMM this long has reached its speed, and the next takes 8 times longer
 _NOISY_SPREAD = 0.2
 _SUSPECT_SHARE = 1.15
+_FIRST_SHARE = 0.1  # of the roof: what a kind of operation is taken to reach until it is timed
+_BUSY_SHARE = 0.5
 
 
 class Roofs(NamedTuple):
@@ -40,7 +42,18 @@ def probe(progress: Progress | None = None, **given: Any) -> Probe:
     reject_unknown(given, ProbeOptions)
     options = ProbeOptions.take(given)
     backend = open_backend(options)
-    return measure(backend, CPU_SIZES if backend.device == "cpu" else GPU_SIZES, options, progress)
+    if backend.device != "cpu":
+        return measure(backend, GPU_SIZES, options, progress)
+    # Steady competition slows all repeats alike, so their spread does not show it.
+    load = host.load_share()
+    result = measure(backend, CPU_SIZES, options, progress)
+    if load <= _BUSY_SHARE:
+        return result
+    doubt = (
+        f"the load average was {load:.0%} of the processors before the probe, so the roofs may be "
+        "far too low. Probe again after a minute with nothing else running"
+    )
+    return replace(result, warnings=(doubt, *result.warnings))
 
 
 def measure(
@@ -64,18 +77,15 @@ def measure(
 
     timings = memory + compute
     serving = operations.serving_operations(sizes)
-    slowest = 1.0  # the most by which a long operation has missed the roof
     for index, operation in enumerate(serving):
         tell(operation.kind, 0.2 + 0.8 * index / len(serving))
         left_s = deadline - monotonic()
-        roof_s = roofs.seconds(operation.flops, operation.values * VALUE_BYTES[backend.dtype])
+        likely_s = _likely_s(operation, VALUE_BYTES[backend.dtype], timings, roofs)
         # The warm-up is one more call, and the float64 reference about two.
-        if (LEAST_REPEATS + 3) * roof_s * slowest > left_s:
+        if (LEAST_REPEATS + 3) * likely_s > left_s:
             timings.append(timer.untimed(operation, "skipped", "it would pass --time-limit"))
             continue
-        timings.append(timing := timer.time(operation, left_s / (len(serving) - index) / 2))
-        if timing.seconds is not None and timing.seconds > _LONG_CALL_S:
-            slowest = max(slowest, timing.seconds / roof_s)
+        timings.append(timer.time(operation, left_s / (len(serving) - index) / 2))
 
     timings = _with_linearity([_placed(timing, roofs) for timing in timings])
     warnings = list(_doubts(timings, {"memory": best_memory, "compute": best_compute}))
@@ -100,6 +110,13 @@ def measure(
         operations=tuple(timings),
         warnings=tuple(warnings),
     )
+
+
+def _likely_s(operation: Operation, value_bytes: int, done: list[Timing], roofs: Roofs) -> float:
+    """At the share of the roof that the last of its kind reached. Other kinds say little of it."""
+    roof_s = roofs.seconds(operation.flops, operation.values * value_bytes)
+    shares = [_placed(timing, roofs).roof_share for timing in done if timing.kind == operation.kind]
+    return roof_s / next(filter(None, reversed(shares)), _FIRST_SHARE)
 
 
 def _time_squares(timer: Timer, sizes: Sizes) -> Iterator[Timing]:
