@@ -150,6 +150,7 @@ def test_a_missing_key_whose_default_depends_on_the_family_is_refused(load, conf
     ("config", "key", "value"),
     [
         (LLAMA_70B, "tie_word_embeddings", "false"),
+        (QWEN2_57B, "num_hidden_layers", 10**30),
         (LLAMA_70B, "num_local_experts", 8),
         (LLAMA_70B, "kv_lora_rank", 512),
         (MISTRAL_7B, "sliding_window_pattern", 4),

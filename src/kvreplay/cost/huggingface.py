@@ -43,7 +43,7 @@ class _Config:
         value = self.fields.get(key)
         if value is None and (key in self.fields or self.kind not in _REQUIRED_OF.get(key, ())):
             value = default
-        if not isinstance(value, int) or isinstance(value, bool) or value < 0:
+        if not isinstance(value, int) or isinstance(value, bool) or not 0 <= value <= 2**31:
             found = "it is missing" if value is None else f"found {value!r}"
             raise self.error(f"expected a whole number for {key!r} of a {self.kind} model; {found}")
         return value
