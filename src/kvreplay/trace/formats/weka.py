@@ -6,7 +6,6 @@ from typing import Any
 from kvreplay.trace.formats.layout import Format, Record, member
 from kvreplay.trace.limits import MAX_SUBAGENT_DEPTH
 from kvreplay.trace.log import shown
-from kvreplay.trace.values import read_time
 
 _COPIED = ("t", "in", "out", "hash_ids", "model")
 
@@ -45,6 +44,8 @@ def _requests(conversation: Record, number: int) -> list[Record]:
 
 
 def _start(subagent: Record) -> float:
+    from kvreplay.trace.values import read_time  # --help lists the formats, and must not load numpy
+
     start = member(subagent, "t")
     try:
         time = read_time(start)
