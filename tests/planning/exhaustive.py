@@ -49,9 +49,13 @@ def cheapest(tried, attainment, kinds=KINDS):
 
 
 def frontier(tried, least_attainment, most_cost):
+    steady = [t for t in tried if not t.overloaded and t.attainment >= least_attainment]
+    return staircase(t for t in steady if t.cost <= most_cost)
+
+
+def staircase(tried):
     points = []
-    for each in sorted((t for t in tried if t.attainment >= least_attainment), key=Tried.rank):
-        beats_cheaper = not points or each.attainment > points[-1].attainment
-        if beats_cheaper and not each.overloaded and each.cost <= most_cost:
+    for each in sorted((t for t in tried if t.attainment > 0), key=Tried.rank):
+        if not points or each.attainment > points[-1].attainment:
             points.append(each)
     return points

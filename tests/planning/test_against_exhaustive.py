@@ -3,7 +3,7 @@ import math
 import pytest
 
 import kvreplay
-from planning.exhaustive import cheapest, frontier, try_everything
+from planning.exhaustive import cheapest, frontier, staircase, try_everything
 from planning.small_traces import LLAMA, chat_file
 
 BASE = LLAMA | {"gpus": 5, "gpu": ["h100"], "tp": [1, 2], "router": ["kv-aware", "round-robin"]}
@@ -51,6 +51,8 @@ def test_plan_equals_exhaustive_search(tmp_path, seed, name):
 
         floor = min(0.5, attainment)
         points = frontier(tried, floor, winner.cost * 3 / 2 if winner else math.inf)
+        if winner:
+            points = staircase(t for t in tried if t.cost < points[0].cost) + points
         assert [brief(point) for point in plan.frontier] == [wanted(point) for point in points]
 
         for choice, kinds in ((plan.colocated, ["colocated"]), (plan.pd, ["pd", "conditional"])):

@@ -4,7 +4,7 @@ import shlex
 import pytest
 
 import kvreplay
-from kvreplay.analysis.planning import sensitivity
+from kvreplay.analysis.planning import sensitivity, words
 from planning.small_traces import LLAMA, chat_file, chat_rows, write_rows
 
 SMALL = LLAMA | {"gpus": 6, "tp": 1, "router": "kv-aware", "slo_ttft": "250ms", "workers": 1}
@@ -130,10 +130,29 @@ def test_it_says_how_many_prompts_are_too_long_for_any_cluster(cli, tmp_path):
 
 
 def test_it_names_the_closest_when_gpus_run_out(chat):
-    summary = plan(chat, gpus=1)
-    assert "The closest is 1 × h100, colocated" in summary.sentence
+    assert "The closest is 2 × h100" in plan(chat, gpus=2, attainment=1, speedup=0.5).sentence
+    summary = plan(chat, gpus=1, speedup=5)
+    assert "None attains even 50% without a growing queue; 1 × h100, colocated" in summary.sentence
     assert "larger --gpus" in summary.sentence
     assert any("PD needs two replicas" in warning for warning in summary.warnings)
+
+
+def test_the_frontier_shows_what_fewer_gpus_attain(chat):
+    first, *_ = plan(chat, speedup=2, gpus=12, layout="colocated").frontier
+    [run] = kvreplay.run(chat, **first.options).summary.serving
+    assert (first.gpus, first.overloaded, first.meets_slo) == (2, True, False)
+    assert (first.slo_attainment, first.overloaded) == (run.slo_attainment, run.overloaded)
+
+
+def test_a_bandwidth_that_looks_like_bits_gets_runs_warning(chat):
+    warnings = plan(chat, gpus=2, link="400Gb/s", tier="ssd:1TB:7Gb/s").warnings
+    assert [w.split()[0] for w in warnings if "for bits, write" in w] == ["400Gb/s", "7Gb/s"]
+
+
+def test_a_near_miss_does_not_read_as_the_target():
+    shown = [words.share(each, 0.95) for each in (0.9496, 0.95, 0.951, 0.9996, 0.0004, 0, 1)]
+    assert shown == ["94.96%", "95.0%", "95.1%", "99.96%", "0.04%", "0.0%", "100.0%"]
+    assert [words.price(each) for each in (1234.5, 7.8, 4e-5)] == ["1,234.50", "7.80", "0.0000400"]
 
 
 def test_a_choice_survives_a_tiny_error_and_not_a_large_one(chat, monkeypatch):

@@ -23,7 +23,14 @@ def test_a_plans_page_leads_with_the_winner(plan_folder):
     assert plan["sentence"] in page.texts("header")[0]
     assert page.texts("code") == [plan["command"], plan["winner"]["command"]]
     tips = page.texts("title")
-    assert all(f"{c['name']}: {words.share(c['slo_attainment'])}" in tips for c in plan["frontier"])
+    assert all(f"{c['name']}: {c['slo_attainment']:.1%}" in tips for c in plan["frontier"])
+
+
+def test_without_a_winner_an_overloaded_deployment_does_not_lead(plan_folder, tmp_path, no_charts):
+    plan = summary_in(plan_folder) | {"winner": None}
+    plan["colocated"] |= {"slo_attainment": 0.9, "overloaded": True}
+    plan["pd"] |= {"slo_attainment": 0.8, "overloaded": False}
+    assert page_of(plan, tmp_path).texts("code")[1] == plan["pd"]["command"]
 
 
 @pytest.mark.parametrize("kind", ["plan", "sweep"])
@@ -48,7 +55,9 @@ def test_a_plan_shows_what_the_cost_models_error_would_change(plan_folder, tmp_p
     plan = summary_in(plan_folder)
     case = {"prefill_factor": 1.25, "decode_factor": 1.1, "slo_attainment": 0.5, "cheapest": None}
     plan["sensitivity"] = [case | {"direction": "slower", "meets_slo": False, "survives": False}]
-    (row,) = (row for row in page_of(plan, tmp_path).texts("tr") if "Steps are slower" in row)
+    page = page_of(plan, tmp_path)
+    assert "it does not meet the target, and nothing" in page.texts("header")[0]
+    (row,) = (row for row in page.texts("tr") if "Steps are slower" in row)
     assert all(part in row for part in ("changes", "1.25×", "1.10×", "50.0%"))
 
 

@@ -98,7 +98,19 @@ def test_a_sweeps_folder_is_refused(later, tmp_path):
         kvreplay.save(later, tmp_path)
 
 
-@pytest.mark.parametrize("command", ["run", "curve"])
+def test_a_plan_is_refused_a_sweeps_folder_before_it_searches(cli, sweep_folder):
+    outcome = cli("plan", "absent.jsonl", "--out", sweep_folder)
+    assert (outcome.status, "holds a sweep" in outcome.err) == (2, True)
+
+
+def test_save_writes_a_sweep_as_out_does(chat_trace, sweep_folder, tmp_path, no_charts):
+    sweep = kvreplay.sweep(chat_trace.with_name("sweep.toml"), resume=sweep_folder, workers=1)
+    kvreplay.save(sweep, tmp_path)
+    for name in ("summary.json", "table.csv"):
+        assert (tmp_path / name).read_bytes() == (sweep_folder / name).read_bytes()
+
+
+@pytest.mark.parametrize("command", ["run", "curve", "plan", "sweep"])
 def test_a_folder_that_cannot_be_made_is_refused_before_the_trace_is_read(cli, tmp_path, command):
     (tmp_path / "file").write_text("")
     outcome = cli(command, tmp_path / "absent.jsonl", "--out", tmp_path / "file" / "out")
@@ -107,7 +119,9 @@ def test_a_folder_that_cannot_be_made_is_refused_before_the_trace_is_read(cli, t
 
 
 def test_save_refuses_what_is_not_a_result_or_a_folder(later, tmp_path):
-    with pytest.raises(kvreplay.UsageError, match="what run or curve returned, got dict"):
+    with pytest.raises(
+        kvreplay.UsageError, match="what run, curve, plan or sweep returned, got dict"
+    ):
         kvreplay.save(later.to_dict(), tmp_path)
     with pytest.raises(kvreplay.UsageError, match="path of a folder"):
         kvreplay.save(later, None)

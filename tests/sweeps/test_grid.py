@@ -168,7 +168,36 @@ def test_a_point_runs_again_when_anything_it_depends_on_changes(here, monkeypatc
         "helper": lambda: edit(here / "mine_helper.py", "0", "1"),
         "version": lambda: monkeypatch.setattr(store, "VERSION", "99"),
     }[changed]()
+    if changed in ("plug-in", "helper"):
+        with pytest.raises(kvreplay.DataError, match="has changed since it was imported"):
+            sweep(file, "out")
+        del sys.modules["mine"], sys.modules["mine_helper"]
     assert sweep(file, "out").reused == 0
+
+
+def test_a_plug_in_edited_during_a_sweep_does_not_lend_its_name_to_the_old_code(here, monkeypatch):
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    (here / "edited.py").write_text(
+        "import pathlib, kvreplay\nclass Router(kvreplay.Router):\n"
+        "    def route(self, request, replicas):\n"
+        "        file = pathlib.Path(__file__)\n"
+        "        file.write_text(file.read_text().replace('+ ' + '0', '+ 1'))\n"
+        "        return + 0\n"
+    )
+    file = write_sweep(here, {"speedup": [1, 2]}, router="edited.Router")
+    assert sweep(file, "out").summary.failed == 0
+    del sys.modules["edited"]
+    assert sweep(file, "out").reused == 0
+
+
+@pytest.mark.parametrize("name", ["table.csv", "table.parquet"])
+def test_a_trace_with_the_tables_name_is_not_replaced(cli, tmp_path, name):
+    trace = pl.DataFrame(chat_rows(0)).drop("hash_ids")
+    (trace.write_csv if name.endswith("csv") else trace.write_parquet)(tmp_path / name)
+    file, before = write_sweep(tmp_path, {}, [name]), (tmp_path / name).read_bytes()
+    result = cli("sweep", file, "--out", tmp_path, "--workers", 1)
+    assert (result.status, (tmp_path / name).read_bytes()) == (2, before)
+    assert name in result.err
 
 
 def test_a_damaged_point_runs_again(tmp_path):

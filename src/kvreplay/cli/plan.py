@@ -11,7 +11,7 @@ from kvreplay.analysis.planning.options import PlanOptions
 from kvreplay.cli.flags import JsonFlag, TracePaths, with_options
 from kvreplay.cost.options import HardwareOptions
 from kvreplay.progress import ignore_progress
-from kvreplay.report.console import printable, progress_bar, show, show_json, warn
+from kvreplay.report.console import progress_bar, show, show_json, warn
 from kvreplay.trace.options import TraceOptions
 
 
@@ -32,9 +32,13 @@ def command(
     """
     from kvreplay.analysis.planning.plan import plan_with
     from kvreplay.analysis.planning.question import Question
-    from kvreplay.report.plan import plan_report, save_plan
+    from kvreplay.report.plan import plan_report
 
     question = Question.take(options)
+    if out is not None:
+        from kvreplay.report.out import check_folder, save
+
+        check_folder(out)
     with progress_bar() as progress:
         plan = plan_with(traces, question, progress or ignore_progress)
     warn(plan.summary.warnings)
@@ -43,6 +47,6 @@ def command(
     else:
         show(*plan_report(plan.summary))
         if plan.summary.winner is not None:
-            print("\n" + printable(plan.summary.winner.command))  # unwrapped, to be pasted
+            print("\n" + plan.summary.winner.command)  # unwrapped, to be pasted
     if out is not None:  # last, so that a full disk does not lose a long search
-        save_plan(plan, out)
+        save(plan, out)

@@ -29,12 +29,17 @@ def command(
     Example: kvreplay sweep reports/example.toml --out reports/example
     """
     from kvreplay.analysis.sweeps.sweep import sweep_with
-    from kvreplay.report.sweep import save_sweep, sweep_report
+    from kvreplay.report.sweep import sweep_report
 
+    if out is not None:
+        from kvreplay.report.out import check_folder, save
+        from kvreplay.report.saved import TABLE
+
+        check_folder(out, [TABLE])
     with progress_bar() as progress:
         sweep = sweep_with(file, out, ExecutorOptions.take(options), progress or ignore_progress)
     if out is not None:
-        save_sweep(sweep, out)
+        save(sweep, out)
     warn(sweep.summary.warnings)
     if as_json:
         show_json(sweep.to_dict())

@@ -19,7 +19,9 @@ from kvreplay.files import whole_file
 
 SUMMARY, REPORT, TIMELINE = "summary.json", "report.html", "timeline.json"
 REQUESTS, LATENCIES, CURVE = "requests.parquet", "latencies.parquet", "curve.parquet"
+TABLE, TABLE_CSV = "table.parquet", "table.csv"
 TIMELINE_START = '{"otherData":{"kvreplay.schema_version":'
+_TABLE_START = b"point,trace,"
 
 # Keys of a Parquet file's metadata.
 _VERSION_KEY, _SUMMARY_KEY, _COMMAND_KEY = (
@@ -111,6 +113,14 @@ def is_ours(path: Path) -> bool | None:
             return file.read(len(TIMELINE_START)) == TIMELINE_START.encode()
     except _READ_ERRORS:
         return None
+
+
+def is_foreign_csv(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return file.read(len(_TABLE_START)) != _TABLE_START
+    except OSError:
+        return False
 
 
 class Saved:

@@ -1,33 +1,18 @@
-"""The terminal report and the files of `kvreplay sweep`."""
+"""The terminal report of `kvreplay sweep`."""
 
-import json
 from collections.abc import Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kvreplay.analysis.sweeps.summary import Row, SweepSummary
 from kvreplay.analysis.sweeps.sweep import Sweep
 from kvreplay.analysis.sweeps.table import as_text
-from kvreplay.files import write_whole
-from kvreplay.report import saved
 from kvreplay.report.console import percent, table
-from kvreplay.report.csv import to_csv
 from kvreplay.units import format_seconds
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
 _MOST_POINTS = 60
-
-
-def save_sweep(sweep: Sweep, folder: Path) -> None:
-    from kvreplay.report.html.page import write_report
-
-    with saved.whole_folder(folder) as new:
-        saved.write_parquet(sweep.table, new / "table.parquet")
-        write_whole(new / "table.csv", to_csv(sweep.table))
-        write_whole(new / saved.SUMMARY, json.dumps(sweep.to_dict(), indent=2) + "\n")
-        write_report(new)
 
 
 def sweep_report(sweep: Sweep) -> Iterator["RenderableType"]:

@@ -1,14 +1,12 @@
 """Deployments as the summary shows them."""
 
-from typing import Any
-
 from msgspec import structs
 
 from kvreplay.analysis.cluster import Cluster
+from kvreplay.analysis.command import command_line, worth_naming
 from kvreplay.analysis.doubts import serving_warnings
 from kvreplay.analysis.executors.executor import values
 from kvreplay.analysis.planning.bench import Trial, headroom
-from kvreplay.analysis.planning.commands import command_line, not_default
 from kvreplay.analysis.planning.limits import limit
 from kvreplay.analysis.planning.search import Found, Search
 from kvreplay.analysis.planning.summary import Candidate, Choice, Headroom
@@ -21,9 +19,6 @@ _ALWAYS_NAMED = ("model", "gpu", "gpus", "tp", "layout", "router", "slo_ttft", "
 def candidate(search: Search, found: Found) -> Candidate:
     space, point = search.space, found.point
     design, settings = space.designs[point.design], space.settings(point)
-    resolved = settings.to_dict()
-    options: dict[str, Any] = {name: resolved[name] for name in _ALWAYS_NAMED}
-    options |= not_default(resolved, *RUN_OPTIONS)
     gpu, serving = design.cluster.colocated.deployment.gpu.name, settings.serving
     parts = [f"{serving.gpus} × {gpu}", point.layout.name, tp_words(design.cluster)]
     parts += [str(settings.router)] * (point.layout.prefill > 1)
@@ -35,9 +30,10 @@ def candidate(search: Search, found: Found) -> Candidate:
         gpu=gpu,
         gpus=serving.gpus,
         layout=point.layout.name,
-        options=options,
+        options=worth_naming(settings.to_dict(), *RUN_OPTIONS, always=_ALWAYS_NAMED),
         price_per_hour=float(found.cost) if space.question.prices else None,
         slo_attainment=search.attainment(found.score),
+        overloaded=found.score.overloaded,
         meets_slo=search.meets(found.score),
     )
 

@@ -9,6 +9,7 @@ from kvreplay.analysis.layouts import Layout
 from kvreplay.analysis.planning.bounds import never_fits
 from kvreplay.analysis.planning.space import Design
 from kvreplay.analysis.planning.summary import Cause, Limit
+from kvreplay.analysis.planning.words import share
 from kvreplay.analysis.serving_figures import serving_figures
 from kvreplay.analysis.traffic import Traffic
 from kvreplay.arrays import Bools
@@ -77,16 +78,10 @@ def limit(
         state.append(f"KV memory runs out ({figures.preemptions:,} preemptions)")
     if figures.overloaded:
         state.append("the queue keeps growing")
-    first, *rest = ranked[:2]
+    first, *rest = ranked
     when = "" if speedup == 1 else f"at {speedup:g} times the rate, "
     sentence = f"It is limited by {_WORDS[first][0]}: {when}"
     sentence += f"{share(shares[first])} of requests {_WORDS[first][1]}"
-    sentence += "".join(f", and {share(shares[cause])} {_WORDS[cause][1]}" for cause in rest)
+    for cause in rest:
+        sentence += f", {'and ' * (cause == rest[-1])}{share(shares[cause])} {_WORDS[cause][1]}"
     return Limit(cause=first, misses=shares, sentence=f"{sentence}. The {'; '.join(state)}.")
-
-
-def share(fraction: float) -> str:
-    """With enough digits that a few requests do not read as none, nor nearly all as all."""
-    gap = min(fraction, 1 - fraction)
-    digits = 1 if gap == 0 else max(1, int(np.ceil(-np.log10(gap))) - 2)
-    return f"{fraction:.{digits}%}"

@@ -6,9 +6,10 @@ from typing import Any
 
 import msgspec
 
+from kvreplay.analysis.command import command_line, worth_naming
+from kvreplay.analysis.doubts import bandwidth_warnings
 from kvreplay.analysis.executors.choose import open_executor
 from kvreplay.analysis.planning import sentences
-from kvreplay.analysis.planning.commands import command_line, not_default
 from kvreplay.analysis.planning.describe import candidate, choices
 from kvreplay.analysis.planning.options import PlanOptions
 from kvreplay.analysis.planning.question import Question
@@ -22,6 +23,8 @@ from kvreplay.analysis.traffic import Traffic
 from kvreplay.progress import Progress, ignore_progress
 from kvreplay.trace.read import load
 from kvreplay.version import VERSION
+
+_ALWAYS_NAMED = ("model", "gpu", "gpus", "slo_ttft", "slo_tpot", "attainment")
 
 
 @dataclass(frozen=True, repr=False)
@@ -58,6 +61,7 @@ def plan_with(source: Any, question: Question, progress: Progress = ignore_progr
         traffic = Traffic(load(source, base.trace, progress), base.replay, base.trace.seed)
         search = Search(Space(question, replicas, traffic.block_size), traffic, executor, progress)
         warnings = [*traffic.trace.warnings, *warnings, *_price_warnings(question)]
+        warnings += bandwidth_warnings(base.serving)
         return Plan(_summary(search, source_names(source), warnings))
 
 
@@ -70,11 +74,12 @@ def _summary(search: Search, sources: list[str], warnings: list[str]) -> PlanSum
     choice = chosen[design.family]
     cases = sensitivity(search, winner) if winner else []
     settings = space.question.to_dict()
+    options = worth_naming(settings, PlanOptions, *RUN_OPTIONS, always=_ALWAYS_NAMED)
     return PlanSummary(
         version=VERSION,
         sources=sources,
         settings=settings | {"block_size": trace.block_size, "tp": _tps(space)},
-        command=command_line("plan", sources, not_default(settings, PlanOptions, *RUN_OPTIONS)),
+        command=command_line("plan", sources, options),
         warnings=[*warnings, *run_warnings[design.family]],
         trace=trace_figures(search.traffic),
         sentence=(sentences.answer if winner else sentences.why_none)(search, choice),
@@ -83,7 +88,7 @@ def _summary(search: Search, sources: list[str], warnings: list[str]) -> PlanSum
         pd=chosen.get("pd"),
         frontier=[candidate(search, found) for found in frontier],
         sensitivity=cases,
-        robustness=robustness(cases, space.most_gpus) if winner else "",
+        robustness=robustness(search, cases) if winner else "",
         accuracy=design.cluster.colocated.accuracy_statement(),
         search=counts,
     )

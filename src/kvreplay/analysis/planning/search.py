@@ -8,6 +8,7 @@ simulated depends only on cheaper and simpler deployments, never on which worker
 import math
 from collections import Counter
 from fractions import Fraction
+from itertools import takewhile
 from typing import NamedTuple
 
 from kvreplay.analysis.executors.executor import Executor, values
@@ -19,9 +20,8 @@ from kvreplay.analysis.planning.summary import SearchCounts
 from kvreplay.analysis.traffic import Traffic
 from kvreplay.progress import Progress
 
-# The frontier runs from this attainment up to this multiple of the winner's cost.
-FRONTIER_FLOOR = 0.5
-FRONTIER_REACH = Fraction(3, 2)
+FIRST_PASS_FLOOR = 0.5  # a run that cannot attain this much is stopped
+FRONTIER_REACH = Fraction(3, 2)  # times the winner's cost
 
 
 class Found(NamedTuple):
@@ -51,6 +51,7 @@ class Search:
         self.bench = Bench(traffic.trace, traffic.options, serving, specs, question.routers)
         self.requests = len(traffic.trace) - traffic.warmup
         self.allowed_misses = self._misses_at(question.own.attainment)
+        self.floor = min(FIRST_PASS_FLOOR, question.own.attainment)
         self._fates = Counter[str]()
 
     def meets(self, found: Score) -> bool:
@@ -60,7 +61,7 @@ class Search:
         return (self.requests - found.misses) / self.requests
 
     def answer(self) -> Answer:
-        floor = max(self.allowed_misses, self._misses_at(FRONTIER_FLOOR))
+        floor = self._misses_at(self.floor)
         bounds = self._bounds(EXACT)
         families = {design.family for design in self.space.designs}
         best: dict[str, Found] = {}
@@ -76,17 +77,17 @@ class Search:
                     continue
                 rival = frontier[-1] if family in settled else best.get(family)
                 most_misses = floor if rival is None else rival.score.misses - 1
-                if (found := self._best(cost, wave, most_misses, bounds, EXACT)) is None:
+                if (found := _best(self._try(cost, wave, most_misses, bounds, EXACT))) is None:
                     continue
                 if family not in settled:
                     best[family] = found
-                if not frontier or found.score.misses < frontier[-1].score.misses:
-                    frontier = [*(other for other in frontier if other.cost < cost), found]
+                frontier = _extended(frontier, found)
             if winner is None and frontier and self.meets(frontier[-1].score):
                 winner = frontier[-1]
+        counts = self._counts()
         if winner is not None:
             frontier = [found for found in frontier if found.cost <= winner.cost * FRONTIER_REACH]
-        counts = self._counts()
+            frontier = [*self._frontier_below(frontier[0].cost, bounds), *frontier]
         for family in families - set(best):
             best[family] = self._best_of_the_largest(family)
         return Answer(winner, best, frontier, counts)
@@ -98,7 +99,7 @@ class Search:
             winner = None
             for _, wave in self._waves(points, "Allowing for the cost model's error"):
                 most_misses = self.allowed_misses if winner is None else winner.score.misses - 1
-                winner = self._best(cost, wave, most_misses, bounds, factors) or winner
+                winner = _best(self._try(cost, wave, most_misses, bounds, factors)) or winner
             if winner is not None:
                 return winner
         return None
@@ -106,6 +107,16 @@ class Search:
     def in_full(self, points: list[Point], factors: Factors = EXACT) -> list[Score]:
         trials = [Trial(point, self.requests, factors) for point in points]
         return values(self.executor, score, self.bench, trials)
+
+    def _frontier_below(self, limit: Fraction, bounds: list[Bound]) -> list[Found]:
+        """What less would attain. All of these are overloaded, or under the first pass's floor."""
+        frontier: list[Found] = []
+        for cost, points in takewhile(lambda level: level[0] < limit, self.space.levels()):
+            for _, wave in self._waves(points, "Trying fewer GPUs"):
+                most_misses = (frontier[-1].score.misses if frontier else self.requests) - 1
+                if ended := self._try(cost, wave, most_misses, bounds, EXACT):
+                    frontier = _extended(frontier, min(ended, key=lambda f: (f.score.misses, f)))
+        return frontier
 
     def _misses_at(self, attainment: float) -> int:
         return self.requests - math.ceil(Fraction(repr(attainment)) * self.requests)
@@ -123,22 +134,21 @@ class Search:
         waves = ([p for p in points if designs[p.design].kind == k] for k in space.question.kinds)
         return [(designs[wave[0].design].family, wave) for wave in waves if wave]
 
-    def _best(
+    def _try(
         self,
         cost: Fraction,
         wave: list[Point],
         most_misses: int,
         bounds: list[Bound],
         factors: Factors,
-    ) -> Found | None:
-        """The best of those that are not overloaded and have at most so many misses."""
+    ) -> list[Found]:
+        """Those that have at most so many misses."""
         hopeful = [p for p in wave if bounds[p.design].least_misses(p.layout) <= most_misses]
         trials = [Trial(point, most_misses, factors) for point in hopeful]
         scores: list[Score | None] = values(self.executor, score, self.bench, trials)
         self._fates["pruned"] += len(wave) - len(hopeful)
         self._fates.update("simulated" if each else "stopped_early" for each in scores)
-        pairs = zip(scores, hopeful, strict=True)
-        return min((Found(cost, s, p) for s, p in pairs if s and not s.overloaded), default=None)
+        return [Found(cost, s, p) for s, p in zip(scores, hopeful, strict=True) if s]
 
     def _best_of_the_largest(self, family: str) -> Found:
         """For a family that comes nowhere near, something to show and to explain."""
@@ -151,3 +161,14 @@ class Search:
         fates = {fate: self._fates[fate] for fate in ("simulated", "stopped_early", "pruned")}
         size = len(self.space)
         return SearchCounts(deployments=size, dearer=size - sum(fates.values()), **fates)
+
+
+def _best(ended: list[Found]) -> Found | None:
+    return min((found for found in ended if not found.score.overloaded), default=None)
+
+
+def _extended(frontier: list[Found], found: Found) -> list[Found]:
+    """`found` costs no less than any of them, and joins if it has fewer misses than all."""
+    if frontier and found.score.misses >= frontier[-1].score.misses:
+        return frontier
+    return [*(other for other in frontier if other.cost < found.cost), found]

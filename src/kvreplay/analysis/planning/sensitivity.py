@@ -3,9 +3,9 @@
 from typing import Literal
 
 from kvreplay.analysis.planning.describe import candidate
-from kvreplay.analysis.planning.limits import share
 from kvreplay.analysis.planning.scaling import Factors
 from kvreplay.analysis.planning.search import Found, Search
+from kvreplay.analysis.planning.sentences import attained
 from kvreplay.analysis.planning.summary import Sensitivity
 
 _MOST_SHORTFALL = 0.9  # a prediction can be 100% too long, but not 100% too short
@@ -45,7 +45,7 @@ def _again(
     )
 
 
-def robustness(cases: list[Sensitivity], most_gpus: int) -> str:
+def robustness(search: Search, cases: list[Sensitivity]) -> str:
     if not cases:
         return "The choice was not tested against the plug-in cost model's error, which is unknown."
     verdict = "survives" if all(case.survives for case in cases) else "depends on"
@@ -53,12 +53,15 @@ def robustness(cases: list[Sensitivity], most_gpus: int) -> str:
     for case in cases:
         sentence = (
             f"If {case.direction} (prefill takes {case.prefill_factor:.2f} and decode "
-            f"{case.decode_factor:.2f} times as long), it attains {share(case.slo_attainment)}"
+            f"{case.decode_factor:.2f} times as long), it attains "
+            f"{attained(search, case.slo_attainment)}"
         )
+        if not case.meets_slo and case.slo_attainment >= search.space.question.own.attainment:
+            sentence += ", but overloaded,"
         if case.survives:
             sentence += " and is still the cheapest."
         elif case.cheapest is None:
-            sentence += f", and nothing within {most_gpus} GPUs meets the SLO."
+            sentence += f" and fails, as does all else within {search.space.most_gpus} GPUs."
         elif case.meets_slo:
             sentence += f", and a cheaper deployment is enough: {case.cheapest.name}."
         else:

@@ -1,17 +1,18 @@
 """A plan's answer in words."""
 
 from kvreplay.analysis.planning.describe import tp_words
-from kvreplay.analysis.planning.limits import idle_misses, share
+from kvreplay.analysis.planning.limits import idle_misses
 from kvreplay.analysis.planning.search import Search
 from kvreplay.analysis.planning.summary import Choice
+from kvreplay.analysis.planning.words import price, share
 from kvreplay.units import format_seconds
 
 
 def answer(search: Search, winner: Choice) -> str:
-    price = "" if winner.price_per_hour is None else f", at {winner.price_per_hour:,.6g} an hour"
+    hourly = "" if winner.price_per_hour is None else f", at {price(winner.price_per_hour)} an hour"
     return (
-        f"The {'cheapest' if price else 'smallest'} deployment that {_goal(search)} is "
-        f"{winner.name}{price}: it attains {share(winner.slo_attainment)}."
+        f"The {'cheapest' if hourly else 'smallest'} deployment that {_goal(search)} is "
+        f"{winner.name}{hourly}: it attains {attained(search, winner.slo_attainment)}."
     )
 
 
@@ -24,7 +25,7 @@ def why_none(search: Search, closest: Choice) -> str:
     counts, fastest = min(counted, key=lambda pair: sum(pair[0]))
     if sum(counts) <= search.allowed_misses:
         return (
-            f"{opening}. The closest is {closest.name}, at {share(closest.slo_attainment)}. "
+            f"{opening}. {_nearest(search, closest)} "
             f"{closest.limit.sentence} Try a larger --gpus, or another --gpu, --tp or --tier."
         )
     causes = (
@@ -35,10 +36,25 @@ def why_none(search: Search, closest: Choice) -> str:
     parts = [f"{share(n / search.requests)} {c}" for n, c in zip(counts, causes, strict=True) if n]
     replica = f"{fastest.cluster.colocated.deployment.gpu.name} at {tp_words(fastest.cluster)}"
     return (
-        f"{opening}, and more replicas would not help: on an idle replica of the best kind tried "
-        f"({replica}), with every possible cache hit, {' and '.join(parts)}. Loosen the SLO or "
-        "--attainment, or try another --gpu, --tp or --dtype."
+        f"{opening}, and more replicas would not be enough: on an idle replica of the best kind "
+        f"tried ({replica}), with every possible cache hit, {' and '.join(parts)}. Loosen the SLO "
+        "or --attainment, or try another --gpu, --tp or --dtype."
     )
+
+
+def _nearest(search: Search, closest: Choice) -> str:
+    """Runs far from the SLO were stopped, so which of those is the closest is not known."""
+    figure = attained(search, closest.slo_attainment)
+    if closest.overloaded or closest.slo_attainment < search.floor:
+        return (
+            f"None attains even {search.floor * 100:.10g}% without a growing queue; "
+            f"{closest.name}, for one, attains {figure}."
+        )
+    return f"The closest is {closest.name}, at {figure}."
+
+
+def attained(search: Search, attainment: float) -> str:
+    return share(attainment, search.space.question.own.attainment)
 
 
 def _goal(search: Search) -> str:

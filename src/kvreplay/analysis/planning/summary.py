@@ -23,6 +23,7 @@ class Candidate(Figures, frozen=True, kw_only=True):
     options: Annotated[dict[str, Any], Meta(description="With these, `run` simulates it.")]
     price_per_hour: float | None
     slo_attainment: float
+    overloaded: bool
     meets_slo: Annotated[bool, Meta(description="Reaches --attainment and is not overloaded.")]
 
 
@@ -85,11 +86,12 @@ class PlanSummary(Figures, frozen=True, kw_only=True):
     sentence: Annotated[str, Meta(description="The answer, or why nothing meets the SLO.")]
     winner: Annotated[Choice | None, Meta(description="The cheapest that meets the SLO.")]
     colocated: Annotated[
-        Choice | None, Meta(description="The cheapest that meets the SLO, or else the closest.")
+        Choice | None, Meta(description="The cheapest that meets the SLO, or else the best found.")
     ]
     pd: Annotated[Choice | None, Meta(description="The same, of PD and conditional PD.")]
     frontier: Annotated[
-        list[Candidate], Meta(description="By cost. Each attains more than all that cost less.")
+        list[Candidate],
+        Meta(description="By cost. Each attains more than all cheaper ones that keep up."),
     ]
     sensitivity: Annotated[
         list[Sensitivity], Meta(description="Empty without a winner or a measured error.")

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from kvreplay.analysis.settings import Settings
+from kvreplay.analysis.sweeps.code import code_digests
 from kvreplay.analysis.sweeps.file import read_sweep_file
 from kvreplay.cost.calibration import load_profile
 from kvreplay.cost.catalogue import load_gpu, load_model
@@ -38,6 +39,7 @@ class Setup(NamedTuple):
     values: dict[str, Any]
     settings: Settings | None = None
     attachments: tuple[Attachment, ...] = ()
+    code: tuple[str, ...] = ()  # digests
     error: str | None = None  # why these values cannot go together
 
 
@@ -94,7 +96,8 @@ def _setups(fixed: dict[str, Any], axes: dict[str, list[Any]], folder: Path) -> 
                 f"a point has one cache, and cache = {given['cache']!r} gives it several; "
                 "to compare them, write that line under [grid]"
             )
-        yield Setup(values, settings, tuple(_attachments(settings, given, content)))
+        attachments = tuple(_attachments(settings, given, content))
+        yield Setup(values, settings, attachments, code_digests(settings))
 
 
 def _attachments(

@@ -2,27 +2,21 @@
 
 import dataclasses
 import json
-import os
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 
 import msgspec
 import numpy as np
 import xxhash
 
-from kvreplay.analysis.executors.pickling import plugin_modules
 from kvreplay.analysis.settings import Settings
 from kvreplay.analysis.summary import SCHEMA_VERSION
-from kvreplay.analysis.sweeps.points import Attachment
+from kvreplay.analysis.sweeps.points import Setup
 from kvreplay.analysis.sweeps.summary import Row
 from kvreplay.errors import DataError
 from kvreplay.files import write_whole
-from kvreplay.plugins import Plugin
 from kvreplay.trace.model import Trace
 from kvreplay.version import VERSION
-
-_PACKAGE = Path(__file__).parents[2]
 
 
 class _Saved(msgspec.Struct, frozen=True):
@@ -70,27 +64,9 @@ def trace_digest(trace: Trace) -> str:
     return digest.hexdigest()
 
 
-def point_key(trace: str, settings: Settings, attachments: tuple[Attachment, ...]) -> str:
+def point_key(trace: str, settings: Settings, setup: Setup) -> str:
     options = settings.to_dict()
-    for option, given, content in attachments:
+    for option, given, content in setup.attachments:
         options[option] = [given, xxhash.xxh3_128_hexdigest(content)]
-    parts = (settings.router, settings.queue, settings.cost, settings.caches[0].policy)
-    modules = [m for part in parts if isinstance(part, Plugin) for m in plugin_modules(part)]
-    code = [_file_digest(getattr(module, "__file__", None)) for module in modules]
-    text = json.dumps([VERSION, _own_digest(), trace, options, code], sort_keys=True)
+    text = json.dumps([VERSION, trace, options, setup.code], sort_keys=True)
     return xxhash.xxh3_128_hexdigest(text.encode())
-
-
-def _file_digest(path: str | os.PathLike[str] | None) -> str | None:
-    if path is None or not os.path.isfile(path):
-        return None
-    return xxhash.xxh3_128_hexdigest(Path(path).read_bytes())
-
-
-@cache
-def _own_digest() -> str:
-    """Between releases, one version number covers many builds."""
-    folders = ("analysis", "cache", "cost", "serving", "trace")
-    files = sorted(path for folder in folders for path in (_PACKAGE / folder).rglob("*"))
-    digests = [_file_digest(path) for path in files if path.suffix in (".py", ".toml", ".json")]
-    return xxhash.xxh3_128_hexdigest(json.dumps(digests).encode())

@@ -1,7 +1,6 @@
 """Every trace of a sweep file at every point of its grid."""
 
 import os
-import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import closing
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from kvreplay.analysis.command import command_line
 from kvreplay.analysis.executors.choose import open_executor
 from kvreplay.analysis.executors.executor import Executor, Job
 from kvreplay.analysis.executors.options import ExecutorOptions
@@ -79,13 +79,12 @@ def sweep_with(
         runner = _Runner(grid, Store(out and out / "points"), progress)
         runner.run(executor)
     rows = [row for point in range(len(grid)) for row in runner.rows[point]]
-    words = ["kvreplay", "sweep", file, *(["--out", out] if out else [])]
     summary = SweepSummary(
         version=VERSION,
         sources=[source.name for source in grid.sources],
         settings=grid.fixed,
         grid=grid.axes,
-        command=shlex.join(map(str, words)),
+        command=command_line("sweep", [str(file)], {"out": out}),
         warnings=[*runner.trace_warnings, *_warnings(rows, len(grid))],
         sentence=_sentence(rows, grid),
         points=len(grid),
@@ -143,10 +142,10 @@ class _Runner:
         digest = trace_digest(trace)
         for number, given in setups:
             settings = replace(given, trace=TraceOptions(seed=reading.seed))
-            attachments = self.grid.setups[number].attachments
-            key = point_key(digest, settings, attachments)
+            setup = self.grid.setups[number]
+            key = point_key(digest, settings, setup)
             if (rows := self.store.load(key)) is None:
-                yield Job(trace, Task(first_point + number, key, settings, attachments))
+                yield Job(trace, Task(first_point + number, key, settings, setup.attachments))
             else:
                 self.reused += 1
                 self._record(first_point + number, rows)

@@ -1,8 +1,10 @@
 """The page of `kvreplay plan`."""
 
+import math
 from collections.abc import Callable, Iterator
 
 from kvreplay.analysis.planning.summary import Candidate, Choice, PlanSummary, Sensitivity
+from kvreplay.analysis.planning.words import fates, price, share
 from kvreplay.report.charts import BLUE, GREY, INK, ORANGE, SKY
 from kvreplay.report.html import breakdowns, plots, words
 from kvreplay.report.html.parts import Command, Figure, Key, Meter, Page, Row, Section, Table, Tile
@@ -16,15 +18,15 @@ def plan_page(saved: Saved) -> Page:
     plan = saved.summary(PlanSummary)
     settings, winner = plan.settings, plan.winner
     choices = {_FAMILIES[c.family][0]: c for c in (plan.colocated, plan.pd) if c is not None}
-    lead = winner or max(choices.values(), key=lambda c: c.slo_attainment, default=None)
+    lead = winner or min(choices.values(), key=_distance, default=None)
     commands = [words.reproduce(plan.command, plan.sources)]
     if lead is not None:
-        which = "chosen" if winner else "closest"
-        commands.append(Command(f"To simulate the {which} deployment alone", lead.command))
+        which = "the chosen deployment" if winner else "the best one found"
+        commands.append(Command(f"To simulate {which} alone", lead.command))
     wanted = f" The plan needs {_target(plan)} of requests to meet it, with no growing queue."
     return Page(
         kind="Capacity plan",
-        answer=f"{_headline(winner)} {plan.sentence}",
+        answer=f"{_headline(winner)} {plan.sentence}{_risk(plan)}",
         subject=f"{settings['model']} · {words.traffic(plan.sources, plan.trace, settings)}",
         tiles=[] if lead is None else list(_tiles(plan, lead)),
         warnings=plan.warnings,
@@ -38,7 +40,7 @@ def plan_page(saved: Saved) -> Page:
             *words.trace_assumptions(plan.trace, settings),
             ("SLO", words.slo(settings) + wanted),
             *_prices(settings["price"]),
-            ("Search", _search(plan)),
+            ("Search", f"{fates(plan.search)}."),
         ],
         commands=commands,
         settings=words.every_setting(settings),
@@ -47,18 +49,37 @@ def plan_page(saved: Saved) -> Page:
     )
 
 
+def _distance(choice: Choice) -> tuple[float, ...]:
+    """The order in which the search ranks deployments that miss the target."""
+    cost = choice.price_per_hour or choice.gpus
+    return choice.overloaded, -choice.slo_attainment, cost, choice.serving.e2e_ms.p90 or math.inf
+
+
 def _headline(winner: Choice | None) -> str:
     if winner is None:
         return "Nothing in the search meets the target."
     return f"{winner.gpus:,} × {winner.gpu} is enough for this traffic."
 
 
+def _risk(plan: PlanSummary) -> str:
+    """For a reader who stops at the top of the page."""
+    for case in plan.sensitivity:
+        if case.direction == "slower" and not case.meets_slo:
+            other = case.cheapest
+            need = "nothing in the search does" if other is None else f"{other.name} does"
+            return (
+                " If the GPUs are slower than modelled by the median error, it does not meet the "
+                f"target, and {need}."
+            )
+    return ""
+
+
 def _target(plan: PlanSummary) -> str:
     return f"{plan.settings['attainment'] * 100:g}%"
 
 
-def _price(value: float | None) -> str:
-    return f"{value:,.2f}" if value is not None and value >= 1 else words.amount(value)
+def _attained(plan: PlanSummary, case: Candidate | Sensitivity) -> str:
+    return share(case.slo_attainment, plan.settings["attainment"])
 
 
 def _headroom(choice: Choice) -> str:
@@ -68,14 +89,14 @@ def _headroom(choice: Choice) -> str:
 
 
 def _tiles(plan: PlanSummary, lead: Choice) -> Iterator[Tile]:
-    yield Tile("GPUs" if plan.winner else "Closest", f"{lead.gpus:,} × {lead.gpu}", lead.layout)
+    yield Tile("GPUs" if plan.winner else "Best found", f"{lead.gpus:,} × {lead.gpu}", lead.layout)
     target = f"the target is {_target(plan)}"
-    yield Tile("Meet the SLO", words.share(lead.slo_attainment), target, not lead.meets_slo)
+    yield Tile("Meet the SLO", _attained(plan, lead), target, not lead.meets_slo)
     if lead.headroom is not None:
-        yield Tile("Headroom", _headroom(lead), "the traffic, and still on target")
+        yield Tile("Headroom", _headroom(lead), "the arrival rate, and still on target")
     if lead.price_per_million_tokens is not None:
-        hourly = f"{_price(lead.price_per_hour)} an hour"
-        yield Tile("Price of a million tokens", _price(lead.price_per_million_tokens), hourly)
+        hourly = f"{price(lead.price_per_hour)} an hour"
+        yield Tile("Price of a million tokens", price(lead.price_per_million_tokens), hourly)
     else:
         yield words.latency_tile(plan.settings, "ttft", lead.serving.ttft_ms.p99)
 
@@ -89,19 +110,19 @@ def _side_by_side(plan: PlanSummary, choices: dict[str, Choice]) -> Section:
             return "chosen"
         if choice.meets_slo:
             return "meets the target"
-        return "overloaded" if choice.serving.overloaded else "misses the target"
+        return "overloaded" if choice.overloaded else "misses the target"
 
     measures: dict[str, Callable[[Choice], str | Meter]] = {
         "Deployment": lambda c: c.name,
         "Outcome": outcome,
-        "Meet the SLO": lambda c: words.share(c.slo_attainment),
+        "Meet the SLO": lambda c: _attained(plan, c),
         "Headroom": _headroom,
         "TTFT p50 / p99": lambda c: pair(c.serving.ttft_ms.p50, c.serving.ttft_ms.p99),
         "TPOT p50 / p99": lambda c: pair(c.serving.tpot_ms.p50, c.serving.tpot_ms.p99),
         "Cache hit rate": lambda c: words.share(c.serving.hit_rate),
-        "Price an hour": lambda c: _price(c.price_per_hour),
-        "Price of a million tokens": lambda c: _price(c.price_per_million_tokens),
-        "Of a million output tokens": lambda c: _price(c.price_per_million_output_tokens),
+        "Price an hour": lambda c: price(c.price_per_hour),
+        "Price of a million tokens": lambda c: price(c.price_per_million_tokens),
+        "Of a million output tokens": lambda c: price(c.price_per_million_output_tokens),
     }
     rows = [Row([name, *map(measure, choices.values())]) for name, measure in measures.items()]
     known = [row for row in rows if set(row.cells[1:]) != {words.UNKNOWN}]
@@ -110,7 +131,7 @@ def _side_by_side(plan: PlanSummary, choices: dict[str, Choice]) -> Section:
         "Colocated or split?",
         "Colocated replicas both read prompts and generate tokens; a split gives each job "
         "replicas of its own. Here is the cheapest of each kind that meets the target, or else "
-        "the closest.",
+        "the best found.",
         tables=[Table(["", *choices], known, labels=1 + len(choices), best_column=chosen)],
     )
 
@@ -135,7 +156,7 @@ def _frontier(plan: PlanSummary, choices: list[Choice]) -> Section:
             "x": cost(each),
             "y": each.slo_attainment,
             "color": _FAMILIES[each.family][1],
-            "tip": f"{each.name}: {words.share(each.slo_attainment)}",
+            "tip": f"{each.name}: {_attained(plan, each)}",
         }
         for each in shown
     ]
@@ -152,17 +173,15 @@ def _frontier(plan: PlanSummary, choices: list[Choice]) -> Section:
         keys.append(Key("chosen", INK, "ring"))
     rows = []
     for each in plan.frontier:
-        cells = [each.name, *[_price(each.price_per_hour)] * is_priced]
+        cells = [each.name, *[price(each.price_per_hour)] * is_priced]
         is_chosen = winner is not None and each.name == winner.name
-        is_overloaded = not each.meets_slo and each.slo_attainment >= plan.settings["attainment"]
-        tag = "chosen" if is_chosen else "overloaded" * is_overloaded
-        rows.append(
-            Row([*cells, words.share(each.slo_attainment)], tag, "good" if is_chosen else "")
-        )
+        tag = ("chosen", "good") if is_chosen else ("overloaded", "bad") * each.overloaded
+        rows.append(Row([*cells, _attained(plan, each)], *tag))
     return Section(
         "What does more or less buy?",
-        "Each deployment on the frontier serves more requests within the SLO than every cheaper "
-        "one.",
+        "These deployments serve the most requests within the SLO for their cost."
+        + " One that is overloaded has a growing queue, and would do worse on a longer trace."
+        * any(each.overloaded for each in plan.frontier),
         [Figure("Cost against attainment", plots.panel(*layers), keys)],
         [Table(["Deployment", *["Price an hour"] * is_priced, "Meet the SLO"], rows)],
     )
@@ -170,13 +189,13 @@ def _frontier(plan: PlanSummary, choices: list[Choice]) -> Section:
 
 def _limits(lead: Choice, choices: dict[str, Choice]) -> Section:
     misses = {
-        name: {cause.replace("_", " "): share for cause, share in choice.limit.misses.items()}
+        name: {cause.replace("_", " "): part for cause, part in choice.limit.misses.items()}
         for name, choice in choices.items()
     }
     layouts = {name: choice.serving for name, choice in choices.items()}
     figures = [breakdowns.latency_figure(layouts), breakdowns.gpu_time_figure([*layouts.values()])]
     if most := max(sum(shares.values()) for shares in misses.values()):
-        caption = "Shares of all requests, at the traffic that breaks the target if some does."
+        caption = "Shares of all requests, at the arrival rate that breaks the target if one does."
         title = "Why requests miss the SLO"
         figures.insert(0, plots.share_bars(title, misses, _CAUSE_COLORS, caption, min(most, 1.0)))
     if all(layout.lost_tokens is not None and layout.hit_tokens for layout in layouts.values()):
@@ -192,7 +211,7 @@ def _sensitivity(plan: PlanSummary) -> Section:
                 _cheapest_then(case),
                 f"{case.prefill_factor:.2f}×",
                 f"{case.decode_factor:.2f}×",
-                words.meter(case.slo_attainment),
+                Meter(_attained(plan, case), case.slo_attainment),
             ],
             "holds" if case.survives else "changes",
             "good" if case.survives else "" if case.meets_slo else "bad",
@@ -214,13 +233,3 @@ def _prices(prices: list[str]) -> list[tuple[str, str]]:
     if not prices:
         return [("Prices", "None were given, so the cheapest is the one with the fewest GPUs.")]
     return [("Prices", f"An hour of each, in your currency: {words.listed(prices)}.")]
-
-
-def _search(plan: PlanSummary) -> str:
-    search = plan.search
-    return (
-        f"Of {words.counted(search.deployments, 'deployment')}, {search.simulated:,} were "
-        f"simulated to the end, {search.stopped_early:,} were stopped once they could not win, "
-        f"{search.pruned:,} were ruled out by a bound, and {search.dearer:,} cost more than the "
-        "answer."
-    )

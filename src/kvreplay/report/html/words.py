@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
+from kvreplay.analysis.command import NO_SOURCE
 from kvreplay.analysis.summary import TraceFigures
 from kvreplay.options import flag
-from kvreplay.report.command import NO_SOURCE
 from kvreplay.report.html.parts import Command, Meter, Tile
 from kvreplay.units import format_bytes, format_seconds, parse_seconds
 
