@@ -116,7 +116,7 @@ def _threshold(table: pl.DataFrame, roof: Roof) -> Chart:
     )
 
     most = 1.15 * max(table["memory_bound_below"])
-    least = max(0, 1 - 1.15 * max(1 - min(table["reuse"]), 1e-4))
+    least = max(-0.08, 1 - 1.15 * max(1 - min(table["reuse"]), 1e-4))  # room for a label below 0
     new = alt.Y("memory_bound_below:Q", title="New tokens; memory-bound where shaded")
     reuse = alt.Y("reuse:Q", title="Reuse; memory-bound where shaded").axis(format="~%")
     return alt.hconcat(
