@@ -1,6 +1,7 @@
 import polars as pl
 import pytest
 
+from kvreplay.errors import DataError
 from kvreplay.trace.read import read_trace
 from traces.helpers import contents, hit_blocks, row
 
@@ -29,3 +30,13 @@ def test_128_bit_columns_read_as_the_same_rows_in_json_do(read, frame, options):
 def test_128_bit_ids_survive_parquet(tmp_path):
     WIDE.write_parquet(tmp_path / "wide.parquet")
     assert hit_blocks(read_trace(tmp_path / "wide.parquet", block_size=4)) == 1
+
+
+def test_ids_that_a_narrow_float_has_rounded_are_refused():
+    def frame(*blocks):
+        rows = pl.DataFrame([row(5, [block]) for block in blocks])
+        return rows.cast({"hash_ids": pl.List(pl.Float32)})
+
+    assert hit_blocks(read_trace(frame(7, 8, 7), block_size=4)) == 1
+    with pytest.raises(DataError, match="floats too narrow"):
+        read_trace(frame(2**24, 2**24 + 1), block_size=4)

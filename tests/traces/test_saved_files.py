@@ -181,3 +181,9 @@ def test_progress_rises_to_one(save):
         [save(CLEAN), save(parquet(MOONCAKE))], TraceOptions(), lambda _, done: reports.append(done)
     )
     assert (sorted(reports), reports[-1]) == (reports, 1)
+
+
+def test_a_block_size_beside_the_wrapped_rows_is_used(tmp_path):
+    path = tmp_path / "wrapped.json"
+    path.write_text(json.dumps({"block_size": 48, "data": [row(100, [1, 2, 3])]}))
+    assert read_trace(path).block_size == 48

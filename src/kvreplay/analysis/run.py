@@ -29,6 +29,7 @@ from kvreplay.cost.deployment import deploy
 from kvreplay.progress import Progress, ignore_progress
 from kvreplay.serving.simulate import simulate
 from kvreplay.serving.spec import Outcome, Watch
+from kvreplay.trace.formats.table import FORMATS
 from kvreplay.trace.read import load
 from kvreplay.version import VERSION
 
@@ -112,7 +113,9 @@ def resolved_settings(traffic: Traffic, engine: Engine) -> dict[str, Any]:
     settings = engine.settings
     resolved = settings.to_dict() | engine.deployment.settings()
     resolved |= {"cost": settings.cost.name} if settings.cost else {}
-    return resolved | {"block_size": traffic.trace.block_size, "time_unit": traffic.trace.time_unit}
+    trace = traffic.trace
+    resolved |= {"format": trace.format} if trace.format in FORMATS else {}  # not for a mixture
+    return resolved | {"block_size": trace.block_size, "time_unit": trace.time_unit}
 
 
 def trace_figures(traffic: Traffic) -> TraceFigures:

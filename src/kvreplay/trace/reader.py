@@ -117,12 +117,14 @@ class Reader:
             or detect(page.names, self.renamed, page)
         ):
             return page
-        lists = [v for v in page.records()[0].values() if isinstance(v, list) and v]
+        wrapper = page.records()[0]
+        lists = [v for v in wrapper.values() if isinstance(v, list) and v]
         lists = [rows for rows in lists if all(isinstance(row, dict) for row in rows)]
         if len(lists) != 1 or (self.layout and self.layout.unpack):
             return page
         places = page.places[0] % PER_ITEM + PER_ITEM * np.arange(1, len(lists[0]) + 1)
-        inner = page_of_records(lists[0], places, page.broken)
+        stated = {key: value for key, value in wrapper.items() if key.lower() == "block_size"}
+        inner = page_of_records([stated | row for row in lists[0]], places, page.broken)
         return inner if detect(inner.names, self.renamed, inner) else page
 
     def _choose_format(self, page: Page) -> Format:

@@ -146,13 +146,25 @@ def _page(batch: Any, first_row: int, file: FileLog) -> Page:
         if names.count(name) > 1:
             raise file.error(f"there is more than one column {name!r}")
         with _reading(file, f"column {name!r}", first_row):
-            return _column(batch.column(name))
+            array = batch.column(name)
+            if _has_rounded_ids(array):
+                raise file.error(f"column {name!r} holds ids as floats too narrow for their digits")
+            return _column(array)
 
     def records() -> Any:
         with _reading(file, "table", first_row):
             return batch.to_pylist()
 
     return Page(names, np.arange(first_row, first_row + len(batch)), column, records)
+
+
+def _has_rounded_ids(array: Any) -> bool:
+    exact_up_to = {"halffloat": 2**11, "float": 2**24}.get(
+        str(getattr(array.type, "value_type", ""))
+    )
+    if exact_up_to is None:
+        return False
+    return any(abs(value or 0) >= exact_up_to for value in array.flatten().to_pylist())
 
 
 def _column(array: Any) -> Column:
