@@ -1,10 +1,14 @@
 import json
 import shlex
 
+import msgspec
 import pytest
+from msgspec import structs
 
 import kvreplay
 from kvreplay.analysis.planning import sensitivity, words
+from kvreplay.cost.calibration import calibrated, shipped
+from kvreplay.cost.catalogue import load_gpu
 from planning.small_traces import LLAMA, chat_file, chat_rows, write_rows
 
 SMALL = LLAMA | {"gpus": 6, "tp": 1, "router": "kv-aware", "slo_ttft": "250ms", "workers": 1}
@@ -169,6 +173,18 @@ def test_a_choice_survives_a_tiny_error_and_not_a_large_one(chat, monkeypatch):
     assert faster.cheapest.gpus < summary.winner.gpus < slower.cheapest.gpus
     assert (slower.prefill_factor, faster.prefill_factor) == (2, 1 / 1.5)
     assert slower.cheapest.name in summary.robustness
+
+
+@pytest.mark.parametrize(("layout", "factors"), [("colocated", (1.25, 2)), ("pd", (4, 2.5))])
+def test_a_split_winner_is_tested_against_the_error_under_pd(chat, tmp_path, layout, factors):
+    profile = calibrated(load_gpu("h100"))
+    errors = structs.replace(shipped().errors["roofline"], ttft=0.2, tpot=0.5, pd=(0.6, 0.75))
+    file = tmp_path / "profile.json"
+    file.write_bytes(msgspec.json.encode(structs.replace(profile, errors=errors)))
+    slower, _ = plan(
+        chat, cost=file, layout=layout, gpus=2, slo_ttft="1h", slo_tpot="1h"
+    ).sensitivity
+    assert (slower.prefill_factor, slower.decode_factor) == pytest.approx(factors)
 
 
 class FlatCost(kvreplay.CostModel):

@@ -34,8 +34,10 @@ def test_without_a_winner_an_overloaded_deployment_does_not_lead(plan_folder, tm
 
 
 @pytest.mark.parametrize("kind", ["plan", "sweep"])
-def test_the_command_on_the_page_gives_the_same_summary(cli, request, no_charts, kind):
-    folder = request.getfixturevalue(f"{kind}_folder")
+def test_the_command_on_the_page_gives_the_same_summary(
+    cli, plan_folder, sweep_folder, no_charts, kind
+):
+    folder = {"plan": plan_folder, "sweep": sweep_folder}[kind]
     expected, html = summary_in(folder), (folder / "report.html").read_bytes()
     outcome = cli(*shlex.split(Page(folder).texts("code")[0])[1:], "--json", "--workers", 1)
     (folder / "report.html").write_bytes(html)  # a sweep's command saves there again

@@ -14,6 +14,7 @@ class Accuracy:
     statement: str
     ttft_error: float
     tpot_error: float
+    pd_errors: tuple[float, float] | None  # of TPOT and TTFT under PD, where measured apart
     max_context_tokens: int
     max_batch: int
     untested: tuple[str, ...]  # what this deployment has that no measurement had
@@ -53,6 +54,7 @@ def accuracy_of(deployment: Deployment, kind: str, profile: Profile | None) -> A
         statement=statement,
         ttft_error=errors.ttft,
         tpot_error=errors.tpot,
+        pd_errors=errors.pd,
         max_context_tokens=errors.max_context_tokens,
         max_batch=errors.max_batch * deployment.sharding.attention_ranks,
         untested=tuple(_untested(deployment, profile)),

@@ -41,7 +41,7 @@ def write_parquet(frame: pl.DataFrame, path: Path, stamp: Mapping[str, str] | No
                 temporary, metadata={_VERSION_KEY: str(SCHEMA_VERSION), **(stamp or {})}
             )
         except pl.exceptions.PolarsError as error:  # how polars reports a full disk
-            raise OSError(str(error)) from error
+            raise OSError(str(error).rpartition("IO error: ")[2]) from error
 
 
 def stamp_of(figures: Mapping[str, Any], command: str) -> dict[str, str]:

@@ -13,10 +13,13 @@ _MOST_SHORTFALL = 0.9  # a prediction can be 100% too long, but not 100% too sho
 
 def measured_errors(search: Search, winner: Found) -> tuple[float, float] | None:
     """Of TTFT and of TPOT, as fractions of the true times. A plug-in's are unknown."""
-    cluster = search.space.designs[winner.point.design].cluster
-    if cluster.settings.cost is not None:
+    design = search.space.designs[winner.point.design]
+    if design.cluster.settings.cost is not None:
         return None
-    accuracy = cluster.colocated.cost.accuracy
+    accuracy = design.cluster.colocated.cost.accuracy
+    if design.family == "pd" and accuracy.pd_errors is not None:
+        tpot_error, ttft_error = accuracy.pd_errors
+        return ttft_error, tpot_error
     return accuracy.ttft_error, accuracy.tpot_error
 
 
