@@ -18,6 +18,11 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def named(metavar: str, description: str) -> msgspec.Meta:
+    """A field's description, and what `--help` calls its value."""
+    return msgspec.Meta(description=description, extra={"metavar": metavar})
+
+
 class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """A group of options. Checks across fields go in `__post_init__` and raise `UsageError`."""
 

@@ -5,27 +5,23 @@ from typing import Annotated
 from msgspec import Meta
 
 from kvreplay.errors import UsageError
-from kvreplay.options import Options
+from kvreplay.options import Options, named
 from kvreplay.units import parse_bandwidth, parse_seconds, parse_size
 
 _Ranks = Annotated[int, Meta(ge=1, le=1024)]
 
 
-def _named(metavar: str, description: str) -> Meta:
-    return Meta(description=description, extra={"metavar": metavar})
-
-
 class ReplayOptions(Options, frozen=True, kw_only=True):
     cache: Annotated[
         tuple[str, ...],
-        _named(
+        named(
             "POLICY[:SIZE]",
             "One replica's prefix cache; no size: its free HBM. Repeatable; the first drives cost "
             "and serving. lru, fifo, lfu, s3fifo, radix, radix-fifo, radix-lfu, optimal, infinite "
             "or a plug-in.",
         ),
     ] = ("lru",)
-    ttl: Annotated[str | float | None, _named("TIME", "Drop prefixes idle for this long.")] = None
+    ttl: Annotated[str | float | None, named("TIME", "Drop prefixes idle for this long.")] = None
     partial_blocks: Annotated[
         bool, Meta(description="Also cache and match a prompt's partial last block.")
     ] = False
@@ -55,7 +51,7 @@ class ServingOptions(Options, frozen=True, kw_only=True):
     gpus: Annotated[int, Meta(ge=1, le=65536, description="GPUs in all.")] = 8
     layout: Annotated[
         tuple[str, ...],
-        _named(
+        named(
             "LAYOUT",
             "Repeatable: colocated, pd (every split), 3p5d (replicas), conditional, "
             "3p5d-conditional, none. [default: colocated, pd]",
@@ -63,17 +59,17 @@ class ServingOptions(Options, frozen=True, kw_only=True):
     ] = ()
     router: Annotated[
         str,
-        _named(
+        named(
             "NAME", "kv-aware, round-robin, least-loaded, random, sticky, cache-aware or a plug-in."
         ),
     ] = "kv-aware"
-    scheduler: Annotated[str, _named("NAME", "vllm, or sglang (prefill first).")] = "vllm"
+    scheduler: Annotated[str, named("NAME", "vllm, or sglang (prefill first).")] = "vllm"
     queue: Annotated[
-        str, _named("NAME", "Order of admission: fcfs, longest-prefix, shortest-job or a plug-in.")
+        str, named("NAME", "Order of admission: fcfs, longest-prefix, shortest-job or a plug-in.")
     ] = "fcfs"
     tier: Annotated[
         tuple[str, ...],
-        _named(
+        named(
             "NAME:SIZE:BANDWIDTH",
             "A cache tier below HBM, as in ssd:4TB:7GB/s; add :shared or :write-through. "
             "Repeatable, the nearest first.",
@@ -81,23 +77,23 @@ class ServingOptions(Options, frozen=True, kw_only=True):
     ] = ()
     prefill_tp: Annotated[_Ranks | None, Meta(description="PD: --tp of prefill replicas.")] = None
     decode_tp: Annotated[_Ranks | None, Meta(description="PD: --tp of decode replicas.")] = None
-    link: Annotated[str, _named("BANDWIDTH", "PD: KV transfer, per prefill GPU.")] = "50GB/s"
+    link: Annotated[str, named("BANDWIDTH", "PD: KV transfer, per prefill GPU.")] = "50GB/s"
     overlap_transfer: Annotated[
         bool, Meta(description="PD: send KV layer by layer, during the prefill.")
     ] = False
     conditional_tokens: Annotated[
         Annotated[int, Meta(ge=1, le=2**40)] | None,
-        _named(
+        named(
             "TOKENS",
             "Conditional PD: the most new tokens that a decode replica prefills itself. "
             "[default: any memory-bound prefill]",
         ),
     ] = None
-    slo_ttft: Annotated[str | float, _named("TIME", "Limit on time to first token.")] = "2s"
-    slo_tpot: Annotated[str | float, _named("TIME", "Limit on time per output token.")] = "50ms"
+    slo_ttft: Annotated[str | float, named("TIME", "Limit on time to first token.")] = "2s"
+    slo_tpot: Annotated[str | float, named("TIME", "Limit on time per output token.")] = "50ms"
     concurrency: Annotated[
         Annotated[int, Meta(ge=1, le=2**40)] | None,
-        _named("CLIENTS", "A closed loop of this many clients, instead of the trace's clock."),
+        named("CLIENTS", "A closed loop of this many clients, instead of the trace's clock."),
     ] = None
     follow_turns: Annotated[
         bool, Meta(description="A turn waits for the last reply, plus the think time.")
@@ -120,15 +116,15 @@ class ServingOptions(Options, frozen=True, kw_only=True):
 class CurveOptions(Options, frozen=True, kw_only=True):
     target: Annotated[
         tuple[Annotated[float, Meta(gt=0, le=1)], ...],
-        _named("SHARE", "Find the least capacity that reaches this share of the ceiling."),
+        named("SHARE", "Find the least capacity that reaches this share of the ceiling."),
     ] = (0.5, 0.9, 0.99)
     size: Annotated[
         tuple[str, ...],
-        _named("SIZE", "A capacity to list. Repeatable. [default: powers of 2 or 4 of 1GB]"),
+        named("SIZE", "A capacity to list. Repeatable. [default: powers of 2 or 4 of 1GB]"),
     ] = ()
     cache: Annotated[
         tuple[str, ...],
-        _named("POLICY[:SIZE]", "Another policy to replay; no size: at every listed capacity."),
+        named("POLICY[:SIZE]", "Another policy to replay; no size: at every listed capacity."),
     ] = ()
 
     def __post_init__(self) -> None:

@@ -5,7 +5,7 @@ from typing import Annotated
 from msgspec import Meta
 
 from kvreplay.errors import UsageError, unknown_name
-from kvreplay.options import Options
+from kvreplay.options import Options, named
 from kvreplay.trace.formats.layout import FIELDS
 from kvreplay.trace.formats.table import FORMATS
 from kvreplay.trace.limits import MAX_BLOCK_SIZE
@@ -20,33 +20,29 @@ NS_PER_UNIT = {
 }
 
 
-def _named(metavar: str, description: str) -> Meta:
-    return Meta(description=description, extra={"metavar": metavar})
-
-
 class TraceOptions(Options, frozen=True, kw_only=True):
     format: Annotated[
-        str | None, _named("NAME", f"Trace format: {', '.join(FORMATS)}. [default: detected]")
+        str | None, named("NAME", f"Trace format: {', '.join(FORMATS)}. [default: detected]")
     ] = None
     block_size: Annotated[
         Annotated[int, Meta(ge=1, le=MAX_BLOCK_SIZE)] | None,
-        _named("TOKENS", "Tokens that one block id stands for. [default: detected]"),
+        named("TOKENS", "Tokens that one block id stands for. [default: detected]"),
     ] = None
     time_unit: Annotated[
         str | None,
-        _named("UNIT", f"Unit of numeric times: {', '.join(NS_PER_UNIT)}. [default: detected]"),
+        named("UNIT", f"Unit of numeric times: {', '.join(NS_PER_UNIT)}. [default: detected]"),
     ] = None
     column: Annotated[
         tuple[str, ...],
-        _named("FIELD=NAME", "Read a field from your own column, as in input_length=n_prompt."),
+        named("FIELD=NAME", "Read a field from your own column, as in input_length=n_prompt."),
     ] = ()
     prompts: Annotated[
         str | None,
-        _named("whole|new", "Whether a session's rows hold whole prompts or only new tokens."),
+        named("whole|new", "Whether a session's rows hold whole prompts or only new tokens."),
     ] = None
     tokenizer: Annotated[
         str | None,
-        _named("NAME", "Hub name or tokenizer.json for text. [default: 4 bytes a token]"),
+        named("NAME", "Hub name or tokenizer.json for text. [default: 4 bytes a token]"),
     ] = None
     shared_ids: Annotated[
         bool, Meta(description="Block and session ids mean the same in every file.")
@@ -54,7 +50,7 @@ class TraceOptions(Options, frozen=True, kw_only=True):
     skip_bad: Annotated[bool, Meta(description="Skip and count bad rows.")] = False
     rate: Annotated[
         Annotated[float, Meta(ge=1e-6, le=1e9)] | None,
-        _named(
+        named(
             "PER_S",
             "Start conversations at random, this many a second. "
             "[default: the trace's clock; 1 if it has none]",

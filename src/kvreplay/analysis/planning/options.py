@@ -5,15 +5,11 @@ from typing import Annotated
 from msgspec import Meta
 
 from kvreplay.errors import UsageError, unknown_name
-from kvreplay.options import Options
+from kvreplay.options import Options, named
 
 LAYOUT_KINDS = ("colocated", "pd", "conditional")
 
 _Ranks = tuple[Annotated[int, Meta(ge=1, le=1024)], ...]
-
-
-def _named(metavar: str, description: str) -> Meta:
-    return Meta(description=description, extra={"metavar": metavar})
 
 
 class PlanOptions(Options, frozen=True, kw_only=True):
@@ -21,36 +17,36 @@ class PlanOptions(Options, frozen=True, kw_only=True):
         float, Meta(gt=0, le=1, description="The share of requests that must meet the SLO.")
     ] = 0.95
     gpus: Annotated[int, Meta(ge=1, le=65536, description="The most GPUs to consider.")] = 32
-    gpu: Annotated[
-        tuple[str, ...], _named("NAME", "A GPU to try, by name or file. Repeatable.")
-    ] = ("h20",)
+    gpu: Annotated[tuple[str, ...], named("NAME", "A GPU to try, by name or file. Repeatable.")] = (
+        "h20",
+    )
     price: Annotated[
         tuple[str, ...],
-        _named(
+        named(
             "NAME=PRICE",
             "An hour of one GPU, as in h100=2.5, or of one --tier. Repeatable. "
             "[default: cheapest means fewest GPUs]",
         ),
     ] = ()
     tp: Annotated[
-        _Ranks, _named("N", "A TP to try. Repeatable. [default: each power of 2 that fits a node]")
+        _Ranks, named("N", "A TP to try. Repeatable. [default: each power of 2 that fits a node]")
     ] = ()
-    prefill_tp: Annotated[_Ranks, _named("N", "PD: a --tp of prefill replicas. Repeatable.")] = ()
-    decode_tp: Annotated[_Ranks, _named("N", "PD: a --tp of decode replicas. Repeatable.")] = ()
+    prefill_tp: Annotated[_Ranks, named("N", "PD: a --tp of prefill replicas. Repeatable.")] = ()
+    decode_tp: Annotated[_Ranks, named("N", "PD: a --tp of decode replicas. Repeatable.")] = ()
     layout: Annotated[
-        tuple[str, ...], _named("KIND", "A kind to try, at every size and split. Repeatable.")
+        tuple[str, ...], named("KIND", "A kind to try, at every size and split. Repeatable.")
     ] = LAYOUT_KINDS
-    router: Annotated[tuple[str, ...], _named("NAME", "A router to try. Repeatable.")] = (
+    router: Annotated[tuple[str, ...], named("NAME", "A router to try. Repeatable.")] = (
         "kv-aware",
         "least-loaded",
         "round-robin",
     )
     cache: Annotated[
-        tuple[str, ...], _named("POLICY[:SIZE]", "A replica's prefix cache to try. Repeatable.")
+        tuple[str, ...], named("POLICY[:SIZE]", "A replica's prefix cache to try. Repeatable.")
     ] = ("lru",)
     tier: Annotated[
         tuple[str, ...],
-        _named(
+        named(
             "NAME:SIZE:BANDWIDTH",
             "A cache tier to try with and without, as in ssd:4TB:7GB/s. Repeatable, the nearest "
             "first.",
