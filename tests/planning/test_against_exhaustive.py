@@ -48,6 +48,8 @@ def test_plan_equals_exhaustive_search(tmp_path, seed, name):
         winner = cheapest(tried, attainment)
         winners.add(winner)
         assert (plan.winner and brief(plan.winner)) == (winner and wanted(winner))
+        if plan.search.pruned == plan.search.deployments:
+            continue  # no size can meet the SLO, so the closest is not looked for
 
         floor = min(0.5, attainment)
         points = frontier(tried, floor, winner.cost * 3 / 2 if winner else math.inf)

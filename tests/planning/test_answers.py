@@ -131,6 +131,7 @@ def test_it_says_how_many_prompts_are_too_long_for_any_cluster(cli, tmp_path):
     assert result.status == 0
     assert "7.0% of prompts exceed the TTFT limit" in result.out
     assert "kvreplay run" not in result.out
+    assert "(0 simulated to the end, 0 stopped early, " in result.out
 
 
 def test_it_names_the_closest_when_gpus_run_out(chat):

@@ -44,6 +44,12 @@ def test_the_command_on_the_page_gives_the_same_summary(
     assert json.loads(outcome.out) == expected
 
 
+def test_headroom_that_never_ends_has_no_exponent(plan_folder, tmp_path, no_charts):
+    plan = summary_in(plan_folder)
+    plan["winner"]["headroom"] = {"holds_at": 1000.0, "breaks_at": None}
+    assert "over 1,000×" in page_of(plan, tmp_path).text
+
+
 def test_a_plan_that_nothing_meets_says_why(cli, chat_trace, tmp_path):
     options = ["--gpus", 1, "--slo-ttft", "1us", "--workers", 1, "--out", tmp_path]
     cli("plan", chat_trace, *options)

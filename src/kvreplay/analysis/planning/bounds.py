@@ -43,6 +43,7 @@ class Bound:
         self.hopeless = too_slow | self.rejected
         measured = slice(workload.warmup_requests, None)
         self._requests = len(prompt[measured])
+        self.least_misses_at_any_size = int(self.hopeless[measured].sum())
         self._least_work_s = np.cumsum(np.sort(work_s[measured][~self.hopeless[measured]]))
         span_s = int(np.ptp(workload.arrival[measured])) * _TICK_S
         self._window_s = (span_s + serving.slo_ttft_s) / _ROUNDING

@@ -63,7 +63,11 @@ class Search:
     def answer(self) -> Answer:
         floor = self._misses_at(self.floor)
         bounds = self._bounds(EXACT)
-        families = {design.family for design in self.space.designs}
+        families: set[str] = {design.family for design in self.space.designs}
+        if all(bound.least_misses_at_any_size > self.allowed_misses for bound in bounds):
+            self._fates["pruned"] = len(self.space)  # finding the closest would take them all
+            largest = {family: self._best_of_the_largest(family) for family in families}
+            return Answer(None, largest, [], self._counts())
         best: dict[str, Found] = {}
         frontier: list[Found] = []
         winner = None

@@ -85,7 +85,7 @@ def _attained(plan: PlanSummary, case: Candidate | Sensitivity) -> str:
 def _headroom(choice: Choice) -> str:
     if choice.headroom is None:
         return words.UNKNOWN
-    return "over " * (choice.headroom.breaks_at is None) + f"{choice.headroom.holds_at:.3g}×"
+    return "over " * (choice.headroom.breaks_at is None) + f"{choice.headroom.holds_at:,g}×"
 
 
 def _tiles(plan: PlanSummary, lead: Choice) -> Iterator[Tile]:
@@ -93,7 +93,7 @@ def _tiles(plan: PlanSummary, lead: Choice) -> Iterator[Tile]:
     target = f"the target is {_target(plan)}"
     yield Tile("Meet the SLO", _attained(plan, lead), target, not lead.meets_slo)
     if lead.headroom is not None:
-        yield Tile("Headroom", _headroom(lead), "the arrival rate, and still on target")
+        yield Tile("Headroom", _headroom(lead), "the planned speed, and still on target")
     if lead.price_per_million_tokens is not None:
         hourly = f"{price(lead.price_per_hour)} an hour"
         yield Tile("Price of a million tokens", price(lead.price_per_million_tokens), hourly)
@@ -175,8 +175,12 @@ def _frontier(plan: PlanSummary, choices: list[Choice]) -> Section:
     for each in plan.frontier:
         cells = [each.name, *[price(each.price_per_hour)] * is_priced]
         is_chosen = winner is not None and each.name == winner.name
-        tag = ("chosen", "good") if is_chosen else ("overloaded", "bad") * each.overloaded
-        rows.append(Row([*cells, _attained(plan, each)], *tag))
+        row = Row([*cells, _attained(plan, each)])
+        if is_chosen:
+            row = row._replace(tag="chosen", tone="good")
+        elif each.overloaded:
+            row = row._replace(tag="overloaded", tone="bad")
+        rows.append(row)
     return Section(
         "What does more or less buy?",
         "These deployments serve the most requests within the SLO for their cost."
