@@ -82,17 +82,17 @@ class Engine:
     def stores(self) -> list[Store]:
         """Where one replica can keep prefixes: HBM, then its tiers."""
         hbm = TierSpec(min(self._hbm_blocks, self._cache_blocks), 0.0)
-        return [
-            Store(
-                name=name,
-                capacity_blocks=None if endless else tier.capacity_blocks,
-                capacity_bytes=None if endless else round(tier.capacity_blocks * self.block_bytes),
-                shared=tier.shared,
-                write_through=tier.write_through,
-            )
-            for name, tier in ({"hbm": hbm} | self._tiers).items()
-            for endless in [tier.capacity_blocks == ENDLESS_BLOCKS]
-        ]
+        return [self._store(name, tier) for name, tier in ({"hbm": hbm} | self._tiers).items()]
+
+    def _store(self, name: str, tier: TierSpec) -> Store:
+        blocks = None if tier.capacity_blocks == ENDLESS_BLOCKS else tier.capacity_blocks
+        return Store(
+            name=name,
+            capacity_blocks=blocks,
+            capacity_bytes=None if blocks is None else round(blocks * self.block_bytes),
+            shared=tier.shared,
+            write_through=tier.write_through,
+        )
 
     @cached_property
     def _hbm_blocks(self) -> int:

@@ -6,7 +6,7 @@ from numpy.typing import ArrayLike
 from kvreplay.cost.cost import Cost, Phase
 from kvreplay.cost.deployment import Deployment
 from kvreplay.interfaces import CostModel, Step
-from kvreplay.serving.timer import plugin_seconds
+from kvreplay.serving.plugin_timer import plugin_seconds
 
 
 class PluginCost(Cost):

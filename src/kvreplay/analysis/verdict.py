@@ -72,13 +72,12 @@ def _sentence(best: Serving, layouts: list[Serving]) -> str:
 def _gap(best: Serving, rival: Serving) -> str:
     """The tail in which the rival is furthest behind."""
     tails = {"TTFT": (best.ttft_ms, rival.ttft_ms), "TPOT": (best.tpot_ms, rival.tpot_ms)}
-    gaps = [
-        (theirs / ours, f"{name} {percentile}", ours, theirs)
-        for name, spreads in tails.items()
-        for percentile in ("p90", "p99")
-        for ours, theirs in [[getattr(spread, percentile) for spread in spreads]]
-        if ours and theirs and theirs > ours
-    ]
+    gaps = []
+    for name, spreads in tails.items():
+        for percentile in ("p90", "p99"):
+            ours, theirs = (getattr(spread, percentile) for spread in spreads)
+            if ours and theirs and theirs > ours:
+                gaps.append((theirs / ours, f"{name} {percentile}", ours, theirs))
     if not gaps:
         return ""
     _, name, ours, theirs = max(gaps)

@@ -7,11 +7,11 @@ from mypy_extensions import i64
 
 from kvreplay.cache.extent import NONE
 from kvreplay.cache.replay import as_array
+from kvreplay.serving.batch import Batch
 from kvreplay.serving.clock import LAST_TICK
 from kvreplay.serving.histogram import Histogram
 from kvreplay.serving.job import Job
 from kvreplay.serving.spec import Outcome, Watch
-from kvreplay.serving.timer import Batch
 
 
 def filled(length: i64, value: i64) -> vec[i64]:

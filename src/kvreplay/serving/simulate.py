@@ -13,6 +13,7 @@ from kvreplay.serving.cluster import Cluster
 from kvreplay.serving.fleet import Fleet
 from kvreplay.serving.ledger import Ledger
 from kvreplay.serving.memory import Memory
+from kvreplay.serving.plugin_timer import PluginTimer
 from kvreplay.serving.queues import LongestPrefix, PluginQueue, Queue, ShortestJob
 from kvreplay.serving.replica import PrefillFirstReplica, Replica
 from kvreplay.serving.routers.base import FleetRouter
@@ -20,7 +21,7 @@ from kvreplay.serving.routers.plugin import PluginRouter
 from kvreplay.serving.routers.table import ROUTERS
 from kvreplay.serving.spec import ClusterSpec, Outcome, ReplicaSpec, Watch, Workload
 from kvreplay.serving.storage import Level, Storage
-from kvreplay.serving.timer import PluginTimer, Timer
+from kvreplay.serving.timer import Timer
 
 SCHEDULERS: dict[str, type[Replica]] = {"vllm": Replica, "sglang": PrefillFirstReplica}
 QUEUES: dict[str, Callable[[Pool], Queue]] = {

@@ -6,9 +6,9 @@ import math
 from mypy_extensions import i64
 
 from kvreplay.cache.pool import Pool
+from kvreplay.serving.batch import Batch
 from kvreplay.serving.clock import DAY
 from kvreplay.serving.job import Job
-from kvreplay.serving.timer import Batch
 
 
 class Stretch:
