@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 from msgspec.structs import replace
-from store import ROOT, load_folds, save
+from store import ROOT, load_folds, save_errors
 
 import kvreplay
 from kvreplay.analysis.accuracy.calibrate import fit_profile
@@ -41,7 +41,6 @@ TTFT_PARTS = {
     "expert skew": ("expert_skew",),
 }
 FOLDS = load_folds()
-STORED = {}
 
 
 def without_model(trial):
@@ -95,7 +94,7 @@ def store(key, points, trials, basis):
     metrics = ("tpot_mean_ms", "ttft_mean_ms")
     tpot, ttft = (score(pick(points, metric)) for metric in metrics)
     split = [pick(points, metric, layout="pd") for metric in metrics]
-    STORED[key] = Errors(
+    errors = Errors(
         basis=basis,
         ttft=round(ttft.median_error, 3),
         tpot=round(tpot.median_error, 3),
@@ -104,7 +103,7 @@ def store(key, points, trials, basis):
         max_context_tokens=max(trial.longest_context for trial in trials),
         max_batch=max(trial.largest_batch for trial in trials),
     )
-    save(replace(shipped(), errors=shipped().errors | STORED))
+    save_errors(key, errors)
 
 
 def headline(measurements, name, cost_of, key=None, basis=""):

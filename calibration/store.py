@@ -5,12 +5,18 @@ from pathlib import Path
 
 import msgspec
 
+from kvreplay.cost.calibration import Calibration
 from kvreplay.cost.profile import Engine
 from kvreplay.files import write_whole
 
 ROOT = Path(__file__).resolve().parents[1]
 CALIBRATION = ROOT / "src/kvreplay/cost/data/calibration.json"
 FOLDS = ROOT / "calibration/folds.json"
+
+
+def save_errors(key, errors):
+    stored = msgspec.json.decode(CALIBRATION.read_bytes(), type=Calibration)
+    save(msgspec.structs.replace(stored, errors=stored.errors | {key: errors}))
 
 
 def save(calibration):

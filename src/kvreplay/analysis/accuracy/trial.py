@@ -143,9 +143,12 @@ def for_engine(engine: Engine, row: Measurement) -> Engine:
 
 def source_batch_tokens(row: Measurement) -> int | None:
     """The step budget that aiconfigurator's benchmark rules give its published runs."""
-    if row.source == "aic_nvidia" and row.layout == "colocated" and row.engine != "sglang":
-        return round(row.isl) + (row.concurrency or 0) + 1500
-    return None
+    if row.source != "aic_nvidia" or row.layout != "colocated" or row.engine == "sglang":
+        return None
+    prompt = round(row.isl)
+    # By default TensorRT-LLM does not chunk prefills, so it uses only room for whole prompts.
+    spare = 1500 // prompt * prompt if row.engine == "trtllm" else 1500
+    return prompt + spare + (row.concurrency or 0)
 
 
 def replica_spec(deployment: Deployment, cost: str | Profile, replicas: int) -> ReplicaSpec:

@@ -161,7 +161,7 @@ def _warnings(trials: Sequence[Trial], cost: str) -> list[str]:
     if ruled := sum(not row.max_batch_tokens and bool(source_batch_tokens(row)) for row in rows):
         found.append(
             f"{ruled:,} aic_nvidia rows give no max_batch_tokens, and take that of "
-            "aiconfigurator's benchmark rules: isl + concurrency + 1,500"
+            "aiconfigurator's benchmark rules (see docs/accuracy.md)"
         )
     for gpu in {trial.gpu: None for trial in trials}:
         if (profile := load_profile(gpu, cost)) and profile.gpu != gpu.name:
