@@ -8,6 +8,7 @@ import numpy as np
 import polars as pl
 import pytest
 
+from kvreplay.analysis.accuracy.inputs import read_inputs
 from kvreplay.cost.catalogue import load_gpu
 from kvreplay.errors import DataError, DeploymentError
 from kvreplay.probe import measure as measuring
@@ -17,7 +18,6 @@ from kvreplay.probe.measure import measure
 from kvreplay.probe.numpy_backend import NumpyBackend
 from kvreplay.probe.operations import Sizes
 from kvreplay.probe.options import ProbeOptions
-from kvreplay.probe.result import read_probe
 from kvreplay.report.charts import themed
 from kvreplay.report.probe_plot import probe_plot
 
@@ -224,10 +224,10 @@ def test_the_json_reads_back_and_a_newer_version_is_refused(tiny, cli, tmp_path)
     path = tmp_path / "probe.json"
     printed = cli("probe", "--json").out
     path.write_text(printed)
-    assert read_probe(path).to_dict() == json.loads(printed)
+    assert read_inputs([path]).probes[0].to_dict() == json.loads(printed)
     path.write_text(json.dumps(json.loads(printed) | {"version": 2}))
     with pytest.raises(DataError, match="version 2"):
-        read_probe(path)
+        read_inputs([path])
 
 
 def test_the_csv_has_a_row_an_operation(tiny, cli):

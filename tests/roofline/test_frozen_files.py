@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
+from kvreplay.analysis.accuracy.inputs import read_inputs
 from kvreplay.analysis.roofline.model import step
 from kvreplay.cost.catalogue import load_gpu, load_model
-from kvreplay.probe.result import read_probe
 from kvreplay.report.catalogue import model_summary
 
 FROZEN = Path(__file__).parent / "frozen"
@@ -30,6 +30,6 @@ def test_a_version_1_gpu_file_opens():
 
 
 def test_a_version_1_probe_file_opens():
-    probe = read_probe(FROZEN / "probe-v1.json")
+    probe = read_inputs([FROZEN / "probe-v1.json"]).probes[0]
     assert [timing.status for timing in probe.operations] == ["ok", "ok", "skipped"]
     assert probe.gpu.ridge() == pytest.approx(probe.ridge)

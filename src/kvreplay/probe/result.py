@@ -9,7 +9,6 @@ import msgspec
 from msgspec import Meta
 
 from kvreplay.cost.gpu import Gpu
-from kvreplay.cost.stored import convert_fields, read_fields
 from kvreplay.files import write_whole
 
 PROBE_FILE_VERSION = 1
@@ -72,9 +71,3 @@ class Probe(msgspec.Struct, frozen=True, kw_only=True):
         else:
             lines = [f"{key} = {json.dumps(v, ensure_ascii=False)}\n" for key, v in fields.items()]
             write_whole(path, "".join(lines))
-
-
-def read_probe(path: str | os.PathLike[str]) -> Probe:
-    """The saved output of `kvreplay probe --json`."""
-    file = Path(path)
-    return convert_fields(read_fields(file, "probe"), Probe, PROBE_FILE_VERSION, file, "probe")
