@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from kvreplay.analysis.accuracy.engine import SLOPE_STEP, EngineFit
 from kvreplay.analysis.accuracy.inputs import Inputs
 from kvreplay.analysis.accuracy.probes import fit_probes
-from kvreplay.analysis.accuracy.solve import linear_step, minimise, slopes
+from kvreplay.analysis.accuracy.solve import linear_step, minimise, polish, slopes
 from kvreplay.analysis.accuracy.trial import Trial, for_engine, plan_trials
 from kvreplay.analysis.accuracy.validate import Point, compare
 from kvreplay.arrays import Floats
@@ -93,11 +93,12 @@ def fit_profile(
 
     def errors(moved: Floats) -> Floats:
         (progress or ignore_progress)(
-            "Fitting", min(1.0, next(calls) / (_ROUNDS * (len(SPREADS) + 2)))
+            "Fitting", min(1.0, next(calls) / ((_ROUNDS + 4) * (len(SPREADS) + 2)))
         )
         return fit.errors(moved)
 
     moved = minimise(errors, weights, fit.stiffness, _ROUNDS, SLOPE_STEP)
+    moved = polish(errors, weights, fit.stiffness, moved)
     return replace(
         start,
         engine=fit.engine(moved),

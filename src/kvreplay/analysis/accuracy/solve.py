@@ -62,3 +62,15 @@ def minimise(
             step /= -2
         stalled = loss(errors, weights, at, stiffness) > _STALLED * least
     return at
+
+
+def polish(residuals: Residuals, weights: Floats, stiffness: Floats, at: Floats) -> Floats:
+    """Move one parameter at a time while that helps. With few points, slopes can mislead."""
+    least = loss(residuals(at), weights, at, stiffness)
+    nudges = [
+        sign * size * axis for size in (0.4, 0.1) for axis in np.eye(len(at)) for sign in (1, -1)
+    ]
+    for nudge in nudges:
+        while (tried := loss(residuals(at + nudge), weights, at + nudge, stiffness)) < least:
+            at, least = at + nudge, tried
+    return at
