@@ -1,3 +1,4 @@
+import gc
 import json
 
 import pyarrow as pa
@@ -193,3 +194,9 @@ def test_nested_formats_are_read_from_parquet_too(read):
 def test_a_weka_conversation_may_be_pretty_printed(read):
     conversation = weka([turn(0), turn(4, 200, [1, 2, 3])])
     assert contents(read(json.dumps(conversation, indent=1))) == contents(read([conversation]))
+
+
+def test_a_weka_conversation_is_freed_without_the_collector():
+    gc.collect()
+    FORMATS["weka"].unpack({"block_size": 64, "requests": [{"t": 0, "in": 64, "hash_ids": [1]}]}, 0)
+    assert gc.collect() == 0

@@ -1,7 +1,9 @@
 import pickle
+import random
 
 import numpy as np
 import pyarrow as pa
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -9,7 +11,7 @@ from kvreplay.trace.blocks import block_numbers, recut
 from kvreplay.trace.read import read_trace
 from kvreplay.trace.reuse import ceiling_blocks
 from kvreplay.trace.walks import crossings, last_uses
-from traces.helpers import blocks_of, check_invariants, contents, naive_ceiling, row
+from traces.helpers import blocks_of, check_invariants, contents, hit_blocks, naive_ceiling, row
 
 SIZE = 4
 IDS = st.sampled_from([0, 1, 2, 3, 4, -1, 2**32, 2**63 - 1, -(2**63)])
@@ -91,3 +93,23 @@ def test_a_long_conversation_crosses_few_chains():
 def test_a_trace_pickles():
     trace = trace_of([(9, [1, 2]), (9, [1, 3])])
     assert contents(pickle.loads(pickle.dumps(trace))) == contents(trace)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_ids_that_mostly_count_up_give_the_naive_ceiling(read, seed):
+    rng, prompts, fresh = random.Random(seed), [[0]], 1
+    for _ in range(80):
+        earlier = rng.choice(prompts)
+        ids = earlier[: rng.randint(0, len(earlier))]
+        for _ in range(rng.randint(1, 3)):
+            # Now and then an old id turns up under another parent.
+            ids.append(fresh if rng.random() < 0.8 else rng.randrange(fresh))
+            fresh += 1
+        prompts += [ids, ids[: rng.randint(1, len(ids))]]
+    trace = read([row(4 * len(ids) + 1, ids) for ids in prompts], block_size=4)
+    seen, expected = set(), 0
+    for ids in prompts:
+        blocks = {tuple(ids[: depth + 1]) for depth in range(len(ids))}
+        expected += len(blocks & seen)
+        seen |= blocks
+    assert hit_blocks(trace) == expected

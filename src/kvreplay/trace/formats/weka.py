@@ -20,27 +20,33 @@ def _requests(conversation: Record, number: int) -> list[Record]:
         "scope": number if scope == "local" else 0,
     }
     rows: list[Record] = []
-
-    def add_agent(agent: Record, starts: tuple[float, ...], previous: int | None) -> None:
-        """`starts` are the times of the sub-agent entries that enclose these requests."""
-        if len(starts) > MAX_SUBAGENT_DEPTH:
-            raise ValueError(f"sub-agents are nested more than {MAX_SUBAGENT_DEPTH} deep")
-        is_first = True
-        for entry in _entries(agent):
-            if member(entry, "type") == "subagent":
-                add_agent(entry, (*starts, _start(entry)), previous)
-                continue
-            row = common | {name: member(entry, name) for name in _COPIED}
-            row["origin"] = starts
-            # An agent's first request answers nothing, whatever its think_time says.
-            row["think_time_s"] = None if is_first else _think_time(entry)
-            row["parent_chat_id"] = previous
-            row["chat_id"] = previous = (number << 32) + len(rows)
-            rows.append(row)
-            is_first = False
-
-    add_agent(conversation, (), None)
+    _add_agent(rows, common, conversation, (), None)
     return rows
+
+
+def _add_agent(
+    rows: list[Record],
+    common: Record,
+    agent: Record,
+    starts: tuple[float, ...],
+    previous: int | None,
+) -> None:
+    """`starts` are the times of the sub-agent entries that enclose these requests."""
+    if len(starts) > MAX_SUBAGENT_DEPTH:
+        raise ValueError(f"sub-agents are nested more than {MAX_SUBAGENT_DEPTH} deep")
+    is_first = True
+    for entry in _entries(agent):
+        if member(entry, "type") == "subagent":
+            _add_agent(rows, common, entry, (*starts, _start(entry)), previous)
+            continue
+        row = common | {name: member(entry, name) for name in _COPIED}
+        row["origin"] = starts
+        # An agent's first request answers nothing, whatever its think_time says.
+        row["think_time_s"] = None if is_first else _think_time(entry)
+        row["parent_chat_id"] = previous
+        row["chat_id"] = previous = (common["session_id"] << 32) + len(rows)
+        rows.append(row)
+        is_first = False
 
 
 def _start(subagent: Record) -> float:
