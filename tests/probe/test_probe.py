@@ -94,7 +94,10 @@ def test_a_gpu_is_timed_between_two_events_which_count_milliseconds(torch, monke
 def test_roofs_and_shares_come_from_the_median_after_a_warm_up():
     probe = measure(Steady(9.0, 0.001, 0.040, 0.002), TINY, PATIENT)
     assert {t.seconds for t in probe.operations} == {0.002}
-    assert probe.flops_per_s == pytest.approx(2 * 32**3 / 0.002)
+    gemms = [t for kind in ("square_gemm", "weights", "gated_gemm") for t in of_kind(probe, kind)]
+    assert probe.flops_per_s == pytest.approx(2 * 512 * 24 * 24 / 0.002)  # not a square: weights
+    assert max(t.flops / t.seconds for t in gemms) == probe.flops_per_s
+    assert any("square GEMMs reached only 11%" in warning for warning in probe.warnings)
     assert probe.memory_bytes_per_s == pytest.approx(2 * 64 * 48 * 4 / 0.002)
     one_token = of_kind(probe, "weights")[0]
     assert (one_token.flops, one_token.bytes) == (2 * 24 * 24, 4 * (24 * 24 + 2 * 24))
@@ -217,7 +220,7 @@ def test_like_lends_links_and_the_speed_up_of_narrow_types():
     gpu = measure(Steady(), TINY, ProbeOptions(like="b200")).gpu
     assert gpu.link_bytes_per_s == 900e9
     assert gpu.fp4_flops_per_s == pytest.approx(4 * gpu.bf16_flops_per_s)
-    assert gpu.bf16_flops_per_s == pytest.approx(2 * 32**3 / 1e-3)
+    assert gpu.bf16_flops_per_s == pytest.approx(2 * 512 * 24 * 24 / 1e-3)
 
 
 def test_the_json_reads_back_and_a_newer_version_is_refused(tiny, cli, tmp_path):

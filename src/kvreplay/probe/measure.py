@@ -27,6 +27,7 @@ _NOISY_SPREAD = 0.2
 _SUSPECT_SHARE = 1.15
 _FIRST_SHARE = 0.1  # of the roof: what a kind of operation is taken to reach until it is timed
 _BUSY_SHARE = 0.5
+_GEMMS = ("square_gemm", "weights", "gated_gemm")
 
 
 class Roofs(NamedTuple):
@@ -72,8 +73,8 @@ def measure(
     memory = [timer.time(op, _ROOF_ALLOWANCE_S) for op in operations.memory_roof_operations(sizes)]
     compute = list(_time_squares(timer, sizes))
     best_memory, bytes_per_s = _best(memory, "memory", [timing.bytes for timing in memory])
-    best_compute, flops_per_s = _best(compute, "compute", [timing.flops for timing in compute])
-    roofs = Roofs(flops_per_s, bytes_per_s)
+    _, squares_flops_per_s = _best(compute, "compute", [timing.flops for timing in compute])
+    roofs = Roofs(squares_flops_per_s, bytes_per_s)
 
     timings = memory + compute
     serving = operations.serving_operations(sizes)
@@ -87,8 +88,17 @@ def measure(
             continue
         timings.append(timer.time(operation, left_s / (len(serving) - index) / 2))
 
+    # Any GEMM that came out right shows what the machine can do, whatever the squares reached.
+    gemms = [timing for timing in timings if timing.kind in _GEMMS]
+    best_compute, flops_per_s = _best(gemms, "compute", [timing.flops for timing in gemms])
+    roofs = Roofs(flops_per_s, bytes_per_s)
     timings = _with_linearity([_placed(timing, roofs) for timing in timings])
     warnings = list(_doubts(timings, {"memory": best_memory, "compute": best_compute}))
+    if flops_per_s > _SUSPECT_SHARE * squares_flops_per_s:
+        warnings.append(
+            f"square GEMMs reached only {squares_flops_per_s / flops_per_s:.0%} of the fastest "
+            "GEMM, which sets the compute roof: this machine's speed may vary"
+        )
     if like is None and backend.device != "cpu":
         warnings.append(
             "links and FP8 and FP4 speeds are not measured, so the GPU file assumes PCIe 4 and "
