@@ -195,6 +195,14 @@ def test_a_full_standard_output_is_an_error_not_a_traceback(demo_path):
     assert (done.returncode, done.stderr) == (1, "error: [Errno 28] No space left on device\n")
 
 
+def test_the_verdict_blames_only_a_limit_that_the_rival_passes(demo):
+    def sentence(**slo):
+        return kvreplay.run(demo, layout=["colocated", "7p1d"], **slo).summary.verdict.sentence
+
+    assert "whose TPOT" in sentence(slo_tpot="12ms", slo_ttft="1min")
+    assert "whose TPOT" not in sentence(slo_tpot="1s", slo_ttft="500ms")
+
+
 def test_the_layout_that_keeps_up_is_better(demo):
     summary = kvreplay.run(demo, layout=["1p7d", "colocated"], speedup=4).summary
     assert summary.verdict.sentence.startswith("colocated is better: 1p7d is overloaded")

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from kvreplay.analysis.cluster import Cluster
+from kvreplay.analysis.options import ServingOptions
 from kvreplay.analysis.summary import Serving, Verdict
 from kvreplay.analysis.traffic import Traffic
 from kvreplay.serving.spec import Outcome
@@ -30,13 +31,13 @@ def verdict(
     best = min(layouts, key=merit)
     return Verdict(
         layout=best.layout if best.completed else None,
-        sentence=_sentence(best, layouts),
+        sentence=_sentence(best, layouts, serving),
         idle_slo_misses=float(misses[traffic.measured].mean()),
         accuracy=cluster.colocated.accuracy_statement(),
     )
 
 
-def _sentence(best: Serving, layouts: list[Serving]) -> str:
+def _sentence(best: Serving, layouts: list[Serving], slo: ServingOptions) -> str:
     if best.completed == 0:
         return "No layout completes a request."
     meets = f"{best.slo_attainment:.1%} of requests meet the SLO"
@@ -57,7 +58,8 @@ def _sentence(best: Serving, layouts: list[Serving]) -> str:
     elif rival.overloaded and not best.overloaded:
         why = f"{rival.layout} is overloaded, and here {meets}"
     elif margin > _NARROW * requests:
-        why = f"{meets}, against {rival.slo_attainment:.1%} with {rival.layout}{_gap(best, rival)}"
+        why = f"{meets}, against {rival.slo_attainment:.1%} with {rival.layout}"
+        why += _gap(best, rival, slo)
     elif margin > 0:
         why = f"only just: {meets}, {margin:,} more of {requests:,} than with {rival.layout}"
     else:
@@ -69,14 +71,15 @@ def _sentence(best: Serving, layouts: list[Serving]) -> str:
     return f"{best.layout} is better{', if' if why.startswith('only') else ':'} {why}{caveat}."
 
 
-def _gap(best: Serving, rival: Serving) -> str:
-    """The tail in which the rival is furthest behind."""
+def _gap(best: Serving, rival: Serving, slo: ServingOptions) -> str:
+    """Of the tails in which the rival is over its limit, the one where it is furthest behind."""
+    limits_ms = {"TTFT": 1000 * slo.slo_ttft_s, "TPOT": 1000 * slo.slo_tpot_s}
     tails = {"TTFT": (best.ttft_ms, rival.ttft_ms), "TPOT": (best.tpot_ms, rival.tpot_ms)}
     gaps = []
     for name, spreads in tails.items():
         for percentile in ("p90", "p99"):
             ours, theirs = (getattr(spread, percentile) for spread in spreads)
-            if ours and theirs and theirs > ours:
+            if ours and theirs and theirs > max(ours, limits_ms[name]):
                 gaps.append((theirs / ours, f"{name} {percentile}", ours, theirs))
     if not gaps:
         return ""

@@ -48,11 +48,13 @@ def _panel(points: list[Point], metric: str) -> alt.LayerChart:
         size=14 if many else 50, opacity=0.6 if many else 1
     )
     found = score(points)
-    panel: alt.LayerChart = alt.layer(
+    layers = alt.layer(
         guide.mark_area(color=FAINT, clip=True).encode(x, y("below"), y2="above:Q"),
         guide.mark_line(color=GREY, strokeWidth=1).encode(x, y("measured")),
         dots.encode(x, y("predicted"), alt.Color("GPU:N", legend=alt.Legend(symbolOpacity=1))),
-    ).properties(
+    )
+    assert isinstance(layers, alt.LayerChart)  # only facetted layers give anything else
+    panel: alt.LayerChart = layers.properties(
         width=_SIDE,
         height=_SIDE,
         title=alt.Title(
