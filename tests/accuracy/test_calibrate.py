@@ -18,6 +18,7 @@ from kvreplay.cost.cost import Cost
 from kvreplay.cost.deployment import deploy
 from kvreplay.cost.options import HardwareOptions
 from kvreplay.cost.profile import Kernel
+from kvreplay.errors import DataError
 from kvreplay.probe.result import Probe, Timing
 
 H100 = load_gpu("h100")
@@ -60,7 +61,9 @@ def test_three_points_predict_the_other_loads_of_a_deployment(cli, tmp_path):
 
     elsewhere = deploy(HardwareOptions(model="qwen3-8b", gpu="h200", cost=profile))
     assert "made for h100" in elsewhere.warnings[0]
-    accuracy = Cost(elsewhere, profile).accuracy
+    assert "has not been measured" in Cost(elsewhere, profile).accuracy.statement
+    at_home = deploy(HardwareOptions(model="qwen3-8b", gpu="h100", cost=profile))
+    accuracy = Cost(at_home, profile).accuracy
     assert "calibrated on three points" in accuracy.statement
     (warning,) = accuracy.warnings(5000, 17)
     assert "made from llama-3.1-8b" in warning
@@ -81,11 +84,12 @@ def read(tmp_path, *results, **options):
 
 def test_vllms_result_is_read(tmp_path):
     paced = VLLM | {"request_rate": 2.0, "request_throughput": 1.99, "completed": 16}
-    inputs = read(tmp_path, VLLM, paced, paced | {"request_throughput": 1.0}, tp=1)
+    slow = paced | {"request_throughput": 1.0}  # 0.4 requests in flight: the limit of 4 is idle
+    inputs = read(tmp_path, VLLM, paced, slow | {"mean_ttft_ms": 3700.0}, slow, tp=1)
     figures = {"ttft_mean_ms": 110.0, "ttft_p50_ms": 100.0, "tpot_mean_ms": 9.5}
     first = row(id=inputs.rows[0].id, num_requests=20, len_range_ratio=1.0, **figures)
     assert inputs.rows[0] == first
-    assert [r.load for r in inputs.rows] == ["closed_loop", "poisson", "closed_loop"]
+    assert [r.load for r in inputs.rows] == ["closed_loop", "poisson", "closed_loop", "poisson"]
     assert "line 2: some requests failed" in inputs.warnings[0]
 
 
@@ -161,3 +165,45 @@ def test_the_solver_is_not_steered_by_an_odd_point():
     targets = np.log([2.0, 2.0, 2.0, 2.0, 200.0])
     moved = minimise(lambda at: at[0] - targets, np.ones(5), np.array([1e-6]), 20, 0.01)
     assert np.exp(moved[0]) == pytest.approx(2.0, rel=0.03)
+
+
+def test_sglangs_server_settings_are_used_or_refused(tmp_path):
+    def served_by(**server):
+        return read(tmp_path, SGLANG | {"server_info": SGLANG["server_info"] | server}).rows[0]
+
+    got = served_by(max_running_requests=4, chunked_prefill_size=4096, quantization="awq_marlin")
+    assert (got.max_seqs, got.max_batch_tokens, got.weight_dtype) == (4, 4096, "int4g128")
+    with pytest.raises(DataError, match="pipeline parallelism"):
+        served_by(pp_size=4)
+    shared = read(tmp_path, SGLANG | {"dataset_name": "generated-shared-prefix"})
+    assert "no shared prefix" in shared.warnings[0]
+
+
+def calibrate_on(cli, tmp_path, points, more=("", "")):
+    """From (concurrency, TTFT, TPOT), and the name and the value of one more column."""
+    lines = [f"model,gpu,isl,osl,concurrency,ttft_mean_ms,tpot_mean_ms{more[0]}"]
+    lines += [f"llama-3.1-8b,h100,256,16,{c},{ttft},{tpot}{more[1]}" for c, ttft, tpot in points]
+    (tmp_path / "points.csv").write_text("\n".join(lines))
+    return cli("calibrate", tmp_path / "points.csv", "--out", tmp_path / "profile.json")
+
+
+@pytest.mark.parametrize(
+    ("points", "warning"),
+    [
+        ([(1, 0.03, 7), (4, 0.05, 7.5), (16, 0.1, 8)], "TTFT is still"),  # seconds, not ms
+        ([(4, 50, 7.5)] * 6, "at least three points"),
+    ],
+)
+def test_a_poor_or_thin_fit_claims_no_error(cli, tmp_path, points, warning):
+    assert warning in calibrate_on(cli, tmp_path, points).err
+    assert json.loads((tmp_path / "profile.json").read_text()).get("errors") is None
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [((",prefix_cache", ",false"), "on or off"), ((",prefill_workers", ",2"), "should be disagg")],
+)
+def test_a_column_that_would_be_misread_is_refused(cli, tmp_path, more, message):
+    outcome = calibrate_on(cli, tmp_path, [(4, 50, 7.5)], more)
+    assert outcome.status == 1
+    assert message in outcome.err

@@ -60,7 +60,7 @@ def from_result(place: str, result: Result, options: BenchOptions) -> Measuremen
         "osl": outputs * nominal,
         "len_range_ratio": ratio,
         **_deployment(place, result, options),
-        **_load(place, result),
+        **_load(place, result, outputs / completed),
         **{ours: result[key] for ours, keys in _FIGURES.items() for key in keys if key in result},
     }
     try:
@@ -74,6 +74,10 @@ def from_result(place: str, result: Result, options: BenchOptions) -> Measuremen
         )
     if result.get("burstiness", 1) != 1:
         warnings.append(f"{place}: its burstiness is not 1, and is rebuilt as Poisson arrivals")
+    if not (dataset := str(result.get("dataset_name", "random"))).startswith("random"):
+        warnings.append(
+            f"{place}: the dataset {dataset!r} is rebuilt with spread lengths and no shared prefix"
+        )
     return Measurements([row], warnings)
 
 
@@ -104,15 +108,22 @@ def _length_ratio(result: Result) -> float:
     return float(ratio) if isinstance(ratio, int | float) and 0 <= ratio <= 1 else 1.0
 
 
-def _load(place: str, result: Result) -> Result:
+def _load(place: str, result: Result, output_tokens: float) -> Result:
     limit, rate = result.get("max_concurrency"), result.get("request_rate")
     try:
         rate = math.inf if rate is None else float(rate)
     except (TypeError, ValueError):
         raise DataError(f"{place}: expected a number for 'request_rate', found {rate!r}") from None
     served = result.get("request_throughput")
-    # With both a rate and a limit, the limit is what binds if the rate was not kept up.
-    if limit and (math.isinf(rate) or (isinstance(served, int | float) and served < 0.9 * rate)):
+    binds = math.isinf(rate)
+    # With both, the limit binds if the rate was not kept up and about so many were in flight.
+    if isinstance(limit, int) and isinstance(served, int | float) and served < 0.9 * rate:
+        ttft_ms, tpot_ms = result.get("mean_ttft_ms"), result.get("mean_tpot_ms")
+        if isinstance(ttft_ms, int | float) and isinstance(tpot_ms, int | float):
+            binds |= served * (ttft_ms + tpot_ms * (output_tokens - 1)) / 1000 > 0.7 * limit
+        else:
+            binds = True
+    if limit and binds:
         return {"load": "closed_loop", "concurrency": limit}
     return {"load": "burst"} if math.isinf(rate) else {"load": "poisson", "rate_rps": rate}
 
@@ -126,6 +137,12 @@ def _deployment(place: str, result: Result, options: BenchOptions) -> Result:
     if missing := [flag for flag, value in needed.items() if not value]:
         raise UsageError(f"{place} does not say what it ran on: give {' and '.join(missing)}")
     attention_dp = options.attention_dp or bool(server.get("enable_dp_attention"))
+    if server.get("pp_size") not in (None, 1):
+        raise DataError(f"{place}: it ran with pipeline parallelism, which is not modelled")
+    quantization = server.get("quantization")
+    if str(quantization).startswith(("awq", "gptq")):
+        quantization = "int4g128"
+    chunk = server.get("chunked_prefill_size")
     fp8_kv = str(server.get("kv_cache_dtype")).startswith("fp8")
     return {
         "model": model,
@@ -134,10 +151,10 @@ def _deployment(place: str, result: Result, options: BenchOptions) -> Result:
         "ep": options.ep or server.get("ep_size"),
         "attn_dp": attention_dp,
         "replicas": options.replicas or (None if attention_dp else server.get("dp_size")),
-        "weight_dtype": options.dtype or server.get("quantization"),
+        "weight_dtype": options.dtype or quantization,
         "kv_dtype": options.kv_dtype or ("fp8" if fp8_kv else None),
-        "max_batch_tokens": options.max_batch_tokens,
-        "max_seqs": options.max_seqs,
+        "max_batch_tokens": options.max_batch_tokens or (None if chunk == -1 else chunk),
+        "max_seqs": options.max_seqs or server.get("max_running_requests"),
         "spec_decode": server.get("speculative_algorithm"),
     }
 

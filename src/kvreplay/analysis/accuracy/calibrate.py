@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from itertools import count
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 from msgspec.structs import replace
 
@@ -39,7 +40,7 @@ _POINT_WEIGHT = 10.0  # one deployment's points repeat to about 3%, well within 
 _ROUNDS = 6
 _LEAST_POINTS = 3
 _ENOUGH_TO_HOLD_OUT = 6
-_POOR_FIT = 0.15
+_POOR_FIT = {"tpot": 0.15, "ttft": 0.6, "e2e_": 0.3}  # by the first letters of a metric
 
 
 class Calibrated(NamedTuple):
@@ -68,14 +69,18 @@ def calibrate(
     if skipped:
         raise DataError(f"{skipped[0][0].id}: cannot be modelled: {skipped[0][1]}")
     profile = fit_profile(trials, profile, progress)
+    try:
+        msgspec.convert(msgspec.to_builtins(profile), Profile)
+    except msgspec.ValidationError as error:
+        raise DataError(f"no plausible cost fits these times; are they in ms? {error}") from None
     after, _ = compare(trials, lambda _: profile)
-    if len(trials) < _LEAST_POINTS:
+    if len(set(map(_load_of, trials))) < _LEAST_POINTS:
         warnings.append("give at least three points, from light to heavy load, to pin the fit down")
     warnings += [
-        f"{point.row.id}: TPOT is still {point.error:+.0%} off after the fit; check that its "
-        "deployment and load are described rightly"
+        f"{point.row.id}: {point.metric.partition('_')[0].upper()} is still {point.error:+.0%} off "
+        "after the fit; check that its deployment and load are described rightly"
         for point in after
-        if point.metric == "tpot_mean_ms" and abs(point.error) > _POOR_FIT
+        if point.metric.endswith("_mean_ms") and abs(point.error) > _POOR_FIT[point.metric[:4]]
     ]
     return Calibrated(profile, before, after, probed, warnings)
 
@@ -107,24 +112,39 @@ def fit_profile(
     )
 
 
+def _load_of(trial: Trial) -> tuple[object, ...]:
+    """What was run, without what was measured: repeats of one point are equal."""
+    fields = msgspec.structs.asdict(trial.row)
+    figures = ("id", "ttft_", "tpot_", "e2e_", "out_tok_")
+    return tuple(value for name, value in fields.items() if not name.startswith(figures))
+
+
 def _errors(fit: EngineFit, moved: Floats, weights: Floats) -> Errors | None:
-    """On the user's own points, each left out in turn, if there are enough. Else the usual."""
+    """On the user's own points, each left out in turn, if there are enough. Else the usual.
+
+    None where the fit is too thin or too poor for the usual error to hold.
+    """
     trials, usual = fit.trials, shipped().errors.get("three-points")
-    if usual is None or len(trials) < _LEAST_POINTS:
+    metrics = np.array([metric[:4] for targets in fit.targets for _, metric, _, _ in targets])
+    loads = list(map(_load_of, trials))
+    load = np.array([loads.index(each) for each in loads])[fit.owners]
+    fewest = min(len(set(load[metrics == name])) for name in ("ttft", "tpot"))
+    if usual is None or fewest < _LEAST_POINTS:
         return None
+    errors = fit.errors(moved)
+    for name in ("ttft", "tpot"):
+        if np.median(np.abs(np.expm1(errors[metrics == name]))) > _POOR_FIT[name]:
+            return None
     usual = replace(
         usual,
         max_context_tokens=max(trial.longest_context for trial in trials),
         max_batch=max(trial.largest_batch for trial in trials),
     )
-    metrics = np.array([metric[:4] for targets in fit.targets for _, metric, _, _ in targets])
-    fewest = min(metrics.tolist().count(name) for name in ("ttft", "tpot"))
-    if min(len(trials), fewest) < _ENOUGH_TO_HOLD_OUT:
+    if fewest < _ENOUGH_TO_HOLD_OUT:
         return usual
-    errors = fit.errors(moved)
     jacobian, left_out = slopes(fit.errors, moved, errors, SLOPE_STEP), errors.copy()
-    for trial in range(len(trials)):
-        own = fit.owners == trial
+    for each in set(load):
+        own = load == each
         step = linear_step(errors[~own], jacobian[~own], weights[~own], moved, fit.stiffness)
         left_out[own] += jacobian[own] @ step
     ttft, tpot = (np.abs(np.expm1(left_out[metrics == name])) for name in ("ttft", "tpot"))

@@ -192,6 +192,10 @@ def _check(row: Measurement) -> None:
         raise DataError(f"the mode {row.mode!r} is neither colocated nor disagg")
     if row.layout == "pd" and not row.prefill_workers:
         raise DataError("a disagg row needs prefill_workers")
+    if row.layout == "colocated" and row.prefill_workers:
+        raise DataError("it has prefill_workers, so its mode should be disagg")
+    if row.prefix_cache not in ("on", "off", "none_shared", "unknown"):
+        raise DataError(f"prefix_cache is {row.prefix_cache!r}; expected on or off")
     if row.replicas + row.prefill_workers > _MOST_REPLICAS:
         raise DataError(f"it has more than {_MOST_REPLICAS:,} replicas")
     if not row.spec_decode.startswith("none"):
