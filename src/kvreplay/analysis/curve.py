@@ -15,7 +15,7 @@ from kvreplay.analysis.options import CurveOptions, ReplayOptions
 from kvreplay.analysis.run import resolved_settings, source_names, trace_figures
 from kvreplay.analysis.settings import Settings
 from kvreplay.analysis.specs import blocks_in
-from kvreplay.analysis.summary import SCHEMA_VERSION, Figures, TraceFigures
+from kvreplay.analysis.summary import Figures, TraceSummary
 from kvreplay.analysis.traffic import Traffic
 from kvreplay.arrays import Ints
 from kvreplay.cost.deployment import deploy
@@ -55,13 +55,7 @@ class Target(Figures, frozen=True, kw_only=True):
     point: Point
 
 
-class CurveSummary(Figures, frozen=True, kw_only=True):
-    schema_version: Annotated[int, Meta(ge=1, le=SCHEMA_VERSION)] = SCHEMA_VERSION
-    version: str
-    sources: list[str]
-    settings: dict[str, Any]
-    warnings: list[str]
-    trace: TraceFigures
+class CurveSummary(TraceSummary, frozen=True, kw_only=True):
     uncached_prefill_gpu_s: float
     ceiling: Point
     targets: list[Target]

@@ -79,12 +79,13 @@ def run_with(
     outcomes: dict[str, Outcome] = {}
     figures = []
     watch = Watch(serving.slo_ttft_s, serving.slo_tpot_s, -1, *steps_window_s)
-    for layout in layouts:
-        stage = f"Simulating {layout.name}"
-        outcome = simulate(traffic.workload(serving), cluster.spec(layout), watch, progress, stage)
-        outcomes[layout.name] = outcome
-        figures.append(serving_figures(traffic, cluster, layout, outcome))
     if layouts:
+        workload = traffic.workload(serving)
+        for layout in layouts:
+            stage = f"Simulating {layout.name}"
+            outcome = simulate(workload, cluster.spec(layout), watch, progress, stage)
+            outcomes[layout.name] = outcome
+            figures.append(serving_figures(traffic, cluster, layout, outcome))
         warnings += serving_warnings(traffic, cluster, figures, list(outcomes.values()))
 
     summary = Summary(

@@ -95,8 +95,6 @@ def _name_objects(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str,
         caches = caches.tolist() if isinstance(caches, np.ndarray) else caches
         listed = caches if isinstance(caches, list | tuple) and not is_pair(caches) else [caches]
         given["cache"] = [f"{named(c[0])}:{c[1]}" if is_pair(c) else named(c) for c in listed]
-    if isinstance(columns := options.get("column"), Mapping):
-        given["column"] = [f"{field}={name}" for field, name in columns.items()]
     return given, objects
 
 

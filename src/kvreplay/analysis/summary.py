@@ -150,13 +150,16 @@ class Verdict(Figures, frozen=True, kw_only=True):
     accuracy: Annotated[str, Meta(description="The cost model's measured error.")]
 
 
-class Summary(Figures, frozen=True, kw_only=True):
+class TraceSummary(Figures, frozen=True, kw_only=True):
     schema_version: Annotated[int, Meta(ge=1, le=SCHEMA_VERSION)] = SCHEMA_VERSION
     version: str
     sources: list[str]
     settings: dict[str, Any]
     warnings: list[str]
     trace: TraceFigures
+
+
+class Summary(TraceSummary, frozen=True, kw_only=True):
     ceiling: Hits
     caches: list[CacheHits]
     roofline: Roofline

@@ -17,7 +17,7 @@ from kvreplay.probe.operations import CPU_SIZES, GPU_SIZES, Operation, Sizes
 from kvreplay.probe.options import ProbeOptions
 from kvreplay.probe.result import Probe, Timing
 from kvreplay.probe.timer import LEAST_REPEATS, Timer
-from kvreplay.progress import Progress
+from kvreplay.progress import Progress, ignore_progress
 from kvreplay.units import parse_seconds
 from kvreplay.version import VERSION
 
@@ -63,7 +63,7 @@ def measure(
     started = monotonic()
     deadline = started + parse_seconds(options.time_limit, "--time-limit")
     like = None if options.like is None else load_gpu(options.like)
-    tell = progress or (lambda stage, done: None)
+    tell = progress or ignore_progress
     try:
         timer = Timer(backend, sizes.stream, options.repeats)
     except (MemoryError, RuntimeError) as error:

@@ -1,6 +1,7 @@
 """The options that decide how files become a Trace."""
 
-from typing import Annotated
+from collections.abc import Mapping
+from typing import Annotated, Any, Self
 
 from msgspec import Meta
 
@@ -60,6 +61,13 @@ class TraceOptions(Options, frozen=True, kw_only=True):
         bool, Meta(description="Spread requests that share a timestamp over the clock's tick.")
     ] = False
     seed: Annotated[int, Meta(ge=0, le=2**63 - 1, description="Seed of every random choice.")] = 0
+
+    @classmethod
+    def take(cls, given: Mapping[str, Any]) -> Self:
+        """The library may give `column` as a dictionary."""
+        if isinstance(columns := given.get("column"), Mapping):
+            given = {**given, "column": [f"{field}={name}" for field, name in columns.items()]}
+        return super().take(given)
 
     def __post_init__(self) -> None:
         for kind, value, known in (

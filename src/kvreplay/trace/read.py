@@ -12,7 +12,7 @@ import numpy as np
 from kvreplay.arrays import Ints
 from kvreplay.errors import DataError, UsageError
 from kvreplay.options import flag, reject_unknown
-from kvreplay.progress import Progress
+from kvreplay.progress import Progress, ignore_progress
 from kvreplay.trace import conversations, lineage
 from kvreplay.trace.arrivals import check_ticks, place_arrivals
 from kvreplay.trace.block_size import settle_block_size
@@ -38,8 +38,6 @@ def read_trace(source: Any, **options: Any) -> Trace:
     and `seed`. Raises `DataError` for a bad file and `UsageError` for a bad option.
     """
     reject_unknown(options, TraceOptions)
-    if isinstance(columns := options.get("column"), dict):
-        options["column"] = [f"{field}={name}" for field, name in columns.items()]
     return load(source, TraceOptions.take(options))
 
 
@@ -49,7 +47,7 @@ def load(source: Any, options: TraceOptions, progress: Progress | None = None) -
         return source
     log = Log(options.skip_bad)
     common = Common(options, Encoder(options.tokenizer))
-    everything = _read_sources(source, common, log, progress or (lambda stage, done: None))
+    everything = _read_sources(source, common, log, progress or ignore_progress)
     for file in _with_rows(everything, log):
         settle_times(file)
     block_size = settle_block_size(_with_rows(everything, log), options.block_size, log)
