@@ -14,10 +14,10 @@ import numpy as np
 from msgspec.structs import replace
 from store import save, save_folds
 
-from kvreplay.analysis.accuracy.engine import SLOPE_STEP, EngineFit
-from kvreplay.analysis.accuracy.inputs import read_inputs
-from kvreplay.analysis.accuracy.solve import linear_step, minimise, slopes
-from kvreplay.analysis.accuracy.trial import plan_trials
+from kvreplay.analysis.calibration.benchmark import build_benchmarks
+from kvreplay.analysis.calibration.inputs import read_inputs
+from kvreplay.analysis.calibration.overheads import SLOPE_STEP, EngineFit
+from kvreplay.analysis.calibration.solve import linear_step, minimise, slopes
 from kvreplay.cost.calibration import calibrated, shipped
 from kvreplay.cost.profile import Engine
 
@@ -70,7 +70,7 @@ def refit(trials, kept, moved, errors, jacobian, owners):
 
 def main(measurements):
     rows = sample(read_inputs([measurements / "end_to_end.csv"]).rows)
-    trials, _ = plan_trials(rows)
+    trials, _ = build_benchmarks(rows)
     fit = EngineFit(trials, calibrated, PRIOR, SPREADS)
     moved = minimise(fit.errors, fit.weights * ROW_WEIGHT, fit.stiffness, 3, SLOPE_STEP)
     print(f"{len(trials)} rows: {fit.engine(moved)}", flush=True)

@@ -14,10 +14,10 @@ import numpy as np
 from msgspec.structs import asdict, replace
 from store import save
 
-from kvreplay.analysis.accuracy import kernels as laws
+from kvreplay.analysis.calibration import kernels as laws
 from kvreplay.cost import collectives
 from kvreplay.cost.calibration import shipped
-from kvreplay.cost.catalogue import load_gpu
+from kvreplay.cost.catalogue.lookup import load_gpu
 from kvreplay.cost.dtypes import kv_bytes, weight_bytes
 from kvreplay.cost.profile import Kernel
 from kvreplay.cost.timing import ACTIVATION_BYTES, decode_kernel, experts_kernel, gemm_kernel

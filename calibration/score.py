@@ -16,14 +16,14 @@ from msgspec.structs import replace
 from store import ROOT, load_folds, save_errors
 
 import kvreplay
-from kvreplay.analysis.accuracy.calibrate import fit_profile
-from kvreplay.analysis.accuracy.inputs import read_inputs
-from kvreplay.analysis.accuracy.trial import plan_trials, source_batch_tokens
-from kvreplay.analysis.accuracy.validate import Validation, compare, score
+from kvreplay.analysis.calibration.benchmark import build_benchmarks, source_batch_tokens
+from kvreplay.analysis.calibration.calibrate import fit_profile
+from kvreplay.analysis.calibration.inputs import read_inputs
+from kvreplay.analysis.calibration.validate import Validation, compare, score
 from kvreplay.cost.calibration import calibrated, shipped
 from kvreplay.cost.profile import Errors
-from kvreplay.report.charts import save_chart
-from kvreplay.report.validation_plot import validation_plot
+from kvreplay.report.charts.theme import save_chart
+from kvreplay.report.charts.validation import validation_plot
 
 SATURATED_TTFT_MS = 5000
 LEAST_POINTS = 6  # of a deployment, so that as many are scored as are calibrated on
@@ -63,7 +63,7 @@ def kernels_without(gpu):
 
 @cache
 def all_trials(measurements):
-    trials, skipped = plan_trials(read_inputs([measurements / "end_to_end.csv"]).rows)
+    trials, skipped = build_benchmarks(read_inputs([measurements / "end_to_end.csv"]).rows)
     assert not skipped, skipped
     return trials
 
@@ -140,11 +140,11 @@ def assumptions(measurements):
         ("its rule", ruled),
         ("vLLM's default", [replace(r, source="") for r in ruled]),
     ):
-        points = run("", plan_trials(variant)[0], without_model).points
+        points = run("", build_benchmarks(variant)[0], without_model).points
         cells = (cell(pick(points, metric)) for metric in ("tpot_mean_ms", "ttft_mean_ms"))
         print(f"aic_nvidia, {len(ruled)} rows, budget by {name}: TPOT, TTFT", *cells)
     light = [row for row in rows if row.source == "aic_inferencex" and row.concurrency <= 64][::3]
-    trials = plan_trials(light)[0]
+    trials = build_benchmarks(light)[0]
     print(f"TTFT of {len(light)} rows:", cell(pick(run("", trials, without_model).points, TTFT)))
     for name, fields in TTFT_PARTS.items():
 
@@ -153,7 +153,7 @@ def assumptions(measurements):
             return replace(profile, engine=replace(profile.engine, **dict.fromkeys(fields, 0.0)))
 
         print(f"  without {name}:", cell(pick(run("", trials, lacking).points, TTFT)))
-    steady = plan_trials([replace(row, num_requests=50 * row.concurrency) for row in light])[0]
+    steady = build_benchmarks([replace(row, num_requests=50 * row.concurrency) for row in light])[0]
     print(
         "  with a fifth of the first wave's share:",
         cell(pick(run("", steady, without_model).points, TTFT)),

@@ -10,7 +10,7 @@ from kvreplay.cost.profile import Engine
 from kvreplay.files import write_whole
 
 ROOT = Path(__file__).resolve().parents[1]
-CALIBRATION = ROOT / "src/kvreplay/cost/data/calibration.json"
+CALIBRATION = ROOT / "src/kvreplay/cost/calibration.json"
 FOLDS = ROOT / "calibration/folds.json"
 
 

@@ -9,7 +9,8 @@ class KeepLongPrompts(kvreplay.EvictionPolicy):
 
 
 if __name__ == "__main__":
-    caches = [(KeepLongPrompts, "8GB"), "lru:8GB"]
-    result = kvreplay.run("traces/w600.jsonl", cache=caches, layout="none")
+    result = kvreplay.run(
+        "traces/w600.jsonl", cache=[(KeepLongPrompts, "8GB"), "lru:8GB"], layout="none"
+    )
     for cache in result.to_dict()["caches"]:
         print(f"{cache['spec']}: hit rate {cache['hit_rate']:.1%}")

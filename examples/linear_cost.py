@@ -11,4 +11,4 @@ class LinearCost(kvreplay.CostModel):
 
 if __name__ == "__main__":
     result = kvreplay.run("traces/w600.jsonl", cost=LinearCost, layout="colocated")
-    print(f"TPOT p50 {result.latencies['colocated']['tpot_ms'].median():.1f} ms")
+    print(f"TPOT p50 {result.summary.serving[0].tpot_ms.p50:.1f} ms")

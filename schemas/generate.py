@@ -5,17 +5,17 @@ from pathlib import Path
 
 import msgspec
 
-from kvreplay.analysis.curve import CurveSummary
-from kvreplay.analysis.planning.summary import PlanSummary
+from kvreplay.analysis.curve.summary import CurveSummary
+from kvreplay.analysis.plan.summary import PlanSummary
 from kvreplay.analysis.summary import Summary
-from kvreplay.analysis.sweeps.file import SweepFile
-from kvreplay.analysis.sweeps.summary import SweepSummary
-from kvreplay.cost.gpu import Gpu
-from kvreplay.cost.model import Model
+from kvreplay.analysis.sweep.file import SweepFile
+from kvreplay.analysis.sweep.summary import SweepSummary
+from kvreplay.cost.catalogue.gpu import Gpu
+from kvreplay.cost.catalogue.model import Model
 from kvreplay.cost.profile import Profile
 from kvreplay.files import write_whole
 from kvreplay.probe.result import Probe
-from kvreplay.trace.row import TraceRow
+from kvreplay.trace.tools.write import TraceRow
 
 STRUCTS = {
     "trace-row": TraceRow,

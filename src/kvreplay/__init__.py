@@ -20,36 +20,74 @@ from kvreplay.interfaces import (
 from kvreplay.version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from kvreplay.analysis.curve import Curve, curve
-    from kvreplay.analysis.planning.plan import Plan, plan
-    from kvreplay.analysis.result import Result
-    from kvreplay.analysis.run import run
-    from kvreplay.analysis.sweeps.sweep import Sweep, sweep
+    from kvreplay.analysis.curve.curve import Curve, curve
+    from kvreplay.analysis.curve.summary import CurvePoint, CurveSummary
+    from kvreplay.analysis.plan.plan import Plan, plan
+    from kvreplay.analysis.plan.summary import Candidate, Choice, PlanSummary
+    from kvreplay.analysis.run.result import Result
+    from kvreplay.analysis.run.run import run
+    from kvreplay.analysis.summary import (
+        CacheHits,
+        Hits,
+        PoolFigures,
+        Serving,
+        Spread,
+        Summary,
+        Verdict,
+    )
+    from kvreplay.analysis.sweep.summary import SweepRow, SweepSummary
+    from kvreplay.analysis.sweep.sweep import Sweep, sweep
     from kvreplay.cache.prefix_cache import PrefixCache
-    from kvreplay.report.out import save
+    from kvreplay.keywords import (
+        CurveKeywords,
+        PlanKeywords,
+        RunKeywords,
+        SweepKeywords,
+        TraceKeywords,
+    )
+    from kvreplay.report.files.save import save
     from kvreplay.trace.model import Trace
-    from kvreplay.trace.read import read_trace
+    from kvreplay.trace.read.pipeline import read_trace
 
 __all__ = [
+    "CacheHits",
     "CachedPrefix",
+    "Candidate",
+    "Choice",
     "CostModel",
     "Curve",
+    "CurveKeywords",
+    "CurvePoint",
+    "CurveSummary",
     "DataError",
     "DeploymentError",
     "EvictionPolicy",
+    "Hits",
     "KvreplayError",
     "Plan",
+    "PlanKeywords",
+    "PlanSummary",
     "PluginError",
+    "PoolFigures",
     "PrefixCache",
     "QueueOrder",
     "Replicas",
     "Request",
     "Result",
     "Router",
+    "RunKeywords",
+    "Serving",
+    "Spread",
     "Step",
+    "Summary",
     "Sweep",
+    "SweepKeywords",
+    "SweepRow",
+    "SweepSummary",
     "Trace",
+    "TraceKeywords",
     "UsageError",
+    "Verdict",
     "__version__",
     "curve",
     "plan",
@@ -59,20 +97,31 @@ __all__ = [
     "sweep",
 ]
 
-_HOMES = {
-    "Curve": "analysis.curve",
-    "Plan": "analysis.planning.plan",
-    "PrefixCache": "cache.prefix_cache",
-    "Result": "analysis.result",
-    "Sweep": "analysis.sweeps.sweep",
-    "Trace": "trace.model",
-    "curve": "analysis.curve",
-    "plan": "analysis.planning.plan",
-    "read_trace": "trace.read",
-    "run": "analysis.run",
-    "sweep": "analysis.sweeps.sweep",
-    "save": "report.out",
+_MODULES = {
+    "analysis.curve.curve": ("Curve", "curve"),
+    "analysis.curve.summary": ("CurvePoint", "CurveSummary"),
+    "analysis.plan.plan": ("Plan", "plan"),
+    "analysis.plan.summary": ("Candidate", "Choice", "PlanSummary"),
+    "analysis.run.result": ("Result",),
+    "analysis.run.run": ("run",),
+    "analysis.summary": (
+        "CacheHits",
+        "Hits",
+        "PoolFigures",
+        "Serving",
+        "Spread",
+        "Summary",
+        "Verdict",
+    ),
+    "analysis.sweep.summary": ("SweepRow", "SweepSummary"),
+    "analysis.sweep.sweep": ("Sweep", "sweep"),
+    "cache.prefix_cache": ("PrefixCache",),
+    "keywords": ("CurveKeywords", "PlanKeywords", "RunKeywords", "SweepKeywords", "TraceKeywords"),
+    "report.files.save": ("save",),
+    "trace.model": ("Trace",),
+    "trace.read.pipeline": ("read_trace",),
 }
+_HOMES = {name: module for module, names in _MODULES.items() for name in names}
 
 
 def __dir__() -> list[str]:

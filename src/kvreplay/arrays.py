@@ -1,6 +1,6 @@
-"""Names for the array types that cross module boundaries."""
+"""The array types that cross module boundaries."""
 
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,3 +8,35 @@ from numpy.typing import NDArray
 Ints: TypeAlias = NDArray[np.int64]
 Floats: TypeAlias = NDArray[np.float64]
 Bools: TypeAlias = NDArray[np.bool_]
+
+
+MISSING = -(2**63)  # in an array of keys, lengths or times: the row has none
+
+
+class Lists(NamedTuple):
+    """A list of integers for each row, laid end to end."""
+
+    items: Ints
+    counts: Ints
+
+    def where(self, keep: Bools) -> "Lists":
+        return Lists(self.items[np.repeat(keep, self.counts)], self.counts[keep])
+
+    def split(self) -> list[Ints]:
+        return np.split(self.items, np.cumsum(self.counts)[:-1]) if len(self.counts) else []
+
+
+def first_with(keys: Ints) -> Ints:
+    """The first row with each row's key. A row without a key stands alone."""
+    _, first, group = np.unique(keys, return_index=True, return_inverse=True)
+    return np.where(keys == MISSING, np.arange(len(keys)), first[group])
+
+
+def numbered_by_first_row(labels: Ints) -> Ints:
+    """Labels, which are small non-negative integers, as 0, 1, 2, ... in order of appearance."""
+    everyone = np.arange(len(labels))
+    first = np.full(int(labels.max()) + 1, len(labels))
+    np.minimum.at(first, labels, everyone)
+    first_row = first[labels]
+    numbers: Ints = (np.cumsum(first_row == everyone) - 1)[first_row]
+    return numbers

@@ -1,12 +1,19 @@
-"""Outputs appear whole or not at all."""
+"""Files: outputs that appear whole or not at all, and versioned TOML or JSON read into structs."""
 
+import json
 import os
 import secrets
+import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
 
 from kvreplay.errors import DataError
+
+Stored = TypeVar("Stored")
 
 
 @contextmanager
@@ -30,3 +37,33 @@ def whole_file(path: str | os.PathLike[str]) -> Iterator[Path]:
 def write_whole(path: str | os.PathLike[str], content: str | bytes) -> None:
     with whole_file(path) as temporary:
         temporary.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def read_fields(path: Path, kind: str) -> dict[str, Any]:
+    """The file's top-level table. It is JSON if it opens with a brace, else TOML."""
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        is_json = path.suffix.lower() == ".json" or text.lstrip().startswith("{")
+        fields = json.loads(text) if is_json else tomllib.loads(text)
+    except OSError as error:
+        raise DataError(f"{path}: cannot read the {kind} file: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise DataError(f"{path}: expected a {kind} file in TOML or JSON: {error}") from None
+    if not isinstance(fields, dict):
+        raise DataError(f"{path}: expected a {kind}'s fields, found a {type(fields).__name__}")
+    return fields
+
+
+def convert_fields(
+    fields: dict[str, Any], struct: type[Stored], newest: int, path: Path, kind: str
+) -> Stored:
+    version = fields.get("version", 1)
+    if isinstance(version, int) and version > newest:
+        raise DataError(
+            f"{path}: this {kind} file is version {version}, and this kvreplay reads up to "
+            f"version {newest}. Upgrade kvreplay."
+        )
+    try:
+        return msgspec.convert(fields, struct)
+    except msgspec.ValidationError as error:
+        raise DataError(f"{path}: not a valid {kind} file: {error}") from None

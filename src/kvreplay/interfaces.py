@@ -1,6 +1,8 @@
 """The classes that users subclass, and what each is shown. Not compiled, so they act as usual."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 if TYPE_CHECKING:
@@ -68,6 +70,24 @@ class Replicas(Protocol):
         """Tokens a block."""
 
     def __len__(self) -> int: ...
+
+
+@dataclass(frozen=True, slots=True)
+class ReplicasView:
+    """The `Replicas` that the simulator passes."""
+
+    requests: "Ints"
+    prefill_tokens: "Ints"
+    blocks: "Ints"
+    block_size: int
+    _look_up: Callable[[], "Ints"]
+
+    @property
+    def cached_tokens(self) -> "Ints":
+        return self._look_up()
+
+    def __len__(self) -> int:
+        return len(self.requests)
 
 
 class Router(ABC):

@@ -13,6 +13,9 @@ import msgspec
 
 from kvreplay.errors import UsageError, unknown_name
 
+# vLLM's names for options that mean just the same here.
+ALIASES = {"tensor_parallel_size": "tp"}
+
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
@@ -40,11 +43,25 @@ class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
         return msgspec.structs.asdict(self)
 
 
-def reject_unknown(given: Mapping[str, Any], *groups: type[Options]) -> None:
+def known_options(given: Mapping[str, Any], *groups: type[Options]) -> dict[str, Any]:
+    """The options under their own names, not their aliases. One that no group has is an error."""
     known = [name for group in groups for name in group.__struct_fields__]
-    for name in given:
+    options = dict(given)
+    for alias, name in ALIASES.items():
+        if name in known and alias in options and (value := options.pop(alias)) is not None:
+            if options.get(name) is not None:
+                raise UsageError(f"{flag(alias)} is another name for {flag(name)}; give one")
+            options[name] = value
+    for name in options:
         if name not in known:
             raise unknown_name("option", name, known)
+    return options
+
+
+def settings_of(*groups: Options) -> dict[str, Any]:
+    """Their options together, as JSON holds them."""
+    options = {name: value for group in groups for name, value in group.to_dict().items()}
+    return {name: list(v) if isinstance(v, tuple) else v for name, v in options.items()}
 
 
 def _convert(field: msgspec.structs.FieldInfo, value: Any) -> Any:

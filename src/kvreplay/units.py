@@ -68,20 +68,3 @@ def parse_seconds(value: str | float, flag: str) -> float:
     if (amount := _read(str(value), _SECONDS | {"": 1})) is not None:
         return float(amount)
     raise UsageError(f"{flag}: expected a duration such as 2s, 50ms or 5min, got {value!r}")
-
-
-def format_bytes(count: float) -> str:
-    for unit, scale in (("PB", 1e15), ("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if count >= scale:
-            return f"{count / scale:.4g} {unit}"
-    return f"{count:.0f} B"
-
-
-def format_seconds(seconds: float) -> str:
-    if seconds >= 100:
-        return f"{seconds:,.0f} s"
-    if seconds >= 0.9995 or seconds == 0:
-        return f"{seconds:.3g} s"
-    if seconds >= 0.0009995:
-        return f"{seconds * 1e3:.3g} ms"
-    return f"{seconds * 1e6:.3g} µs"

@@ -4,10 +4,10 @@ import csv
 
 from msgspec.structs import asdict, replace
 
-from kvreplay.analysis.accuracy.measurement import Measurement
-from kvreplay.analysis.accuracy.trial import plan_trials
+from kvreplay.analysis.calibration.benchmark import build_benchmarks
+from kvreplay.analysis.calibration.measurement import Measurement
 from kvreplay.cost.calibration import calibrated
-from kvreplay.cost.catalogue import load_gpu
+from kvreplay.cost.catalogue.lookup import load_gpu
 
 DEFAULT = calibrated(load_gpu("h100"))
 SLOWER = replace(
@@ -28,7 +28,7 @@ def row(**changes):
 
 
 def predict(*rows, cost="calibrated"):
-    (trial,), skipped = plan_trials(rows)
+    (trial,), skipped = build_benchmarks(rows)
     assert not skipped
     return trial.predict(cost)
 

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 from accuracy.made_up import DEFAULT, measured, row, write_csv
-from kvreplay.analysis.accuracy import kernels
-from kvreplay.analysis.accuracy.inputs import read_inputs
-from kvreplay.analysis.accuracy.options import BenchOptions
-from kvreplay.analysis.accuracy.solve import minimise
-from kvreplay.analysis.accuracy.validate import validate
+from kvreplay.analysis.calibration import kernels
+from kvreplay.analysis.calibration.inputs import read_inputs
+from kvreplay.analysis.calibration.options import BenchOptions
+from kvreplay.analysis.calibration.solve import minimise
+from kvreplay.analysis.calibration.validate import validate
 from kvreplay.cost.calibration import load_profile
-from kvreplay.cost.catalogue import load_gpu
+from kvreplay.cost.catalogue.lookup import load_gpu
 from kvreplay.cost.cost import Cost
 from kvreplay.cost.deployment import deploy
 from kvreplay.cost.options import HardwareOptions
@@ -157,7 +157,8 @@ def test_a_probes_timings_set_the_kernels(cli, tmp_path, tile_rows):
     assert profile.tile_rows == tile_rows
     assert profile.kernels["prefill_attention"] == DEFAULT.kernels["prefill_attention"]
     assert (
-        "not been measured" in Cost(deploy(HardwareOptions(gpu="h100")), profile).accuracy.statement
+        "not been measured"
+        in Cost(deploy(HardwareOptions(gpu="h100")), profile=profile).accuracy.statement
     )
 
 

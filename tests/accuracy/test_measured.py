@@ -8,9 +8,9 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from kvreplay.analysis.accuracy.inputs import read_inputs
-from kvreplay.analysis.accuracy.trial import plan_trials
-from kvreplay.analysis.accuracy.validate import compare, score
+from kvreplay.analysis.calibration.benchmark import build_benchmarks
+from kvreplay.analysis.calibration.inputs import read_inputs
+from kvreplay.analysis.calibration.validate import compare, score
 from kvreplay.cost.calibration import calibrated
 from kvreplay.cost.profile import Engine
 
@@ -36,7 +36,7 @@ def test_the_median_error_does_not_regress(root, rows, wanted, every, metric, li
     text = (root / "calibration/folds.json").read_bytes()
     engines = msgspec.json.decode(text, type=dict[str, dict[str, Engine]])["model"]
     light = [row for row in rows if wanted(row) and (row.concurrency or 99) <= 16]
-    trials, skipped = plan_trials(light[::every])
+    trials, skipped = build_benchmarks(light[::every])
     points, failed = compare(
         trials, lambda trial: replace(calibrated(trial.gpu), engine=engines[trial.row.model])
     )

@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from kvreplay.cost.calibration import calibrated, shipped
-from kvreplay.cost.catalogue import gpu_names, load_gpu, model_names
+from kvreplay.cost.catalogue.lookup import gpu_names, load_gpu, model_names
 from kvreplay.cost.cost import Cost
 from kvreplay.cost.deployment import deploy, deploy_on
 from kvreplay.cost.options import HardwareOptions

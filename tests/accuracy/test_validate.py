@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 import kvreplay
 from accuracy.made_up import measured, predict, row, write_csv
-from kvreplay.analysis.accuracy.validate import validate
-from kvreplay.analysis.accuracy.workloads import rebuild
+from kvreplay.analysis.calibration.validate import validate
+from kvreplay.analysis.calibration.workloads import rebuild
 
 HEADER = "model,gpu,isl,osl,concurrency,tpot_mean_ms\n"
 

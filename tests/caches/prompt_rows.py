@@ -3,7 +3,7 @@
 import numpy as np
 
 from caches.twin_cache import prefixes
-from kvreplay.cache.prompts import Prompts
+from kvreplay.cache.hit_rule import Prompts
 
 
 def random_prompts(rng, count, block_size, partial=False):

@@ -8,9 +8,11 @@ from hypothesis import strategies as st
 from caches.prompt_rows import as_prompts, random_prompts
 from caches.twin_cache import TwinTier, twin_replay
 from kvreplay.cache.distances import stack_distances
+from kvreplay.cache.extent import Directory
 from kvreplay.cache.policies.table import ENDLESS_BLOCKS, ONLINE, make_policy
+from kvreplay.cache.pool import BlockPool
 from kvreplay.cache.prefix_cache import PrefixCache
-from kvreplay.cache.replay import replay
+from kvreplay.cache.replay import access, ceiling_blocks, replay
 from kvreplay.cache.tier import Tier
 from kvreplay.progress import ignore_progress
 
@@ -88,3 +90,48 @@ def test_a_tier_equals_its_per_block_twin(seed, capacity):
         held = {(c, d) for c in range(3) for d in range(12) if tier.reach(c, d, d + 1) > d}
         assert held == set(twin.blocks)
         assert tier.held == len(held)
+
+
+@pytest.mark.parametrize("policy", [*ONLINE, "optimal"])
+@settings(max_examples=25)
+@given(seed=seeds, capacity=st.integers(0, 45), ttl=st.sampled_from([0, 0, 9]))
+def test_the_block_pool_stays_whole_after_every_request(policy, seed, capacity, ttl):
+    rng = random.Random(seed)
+    prompts = as_prompts(random_prompts(rng, 40, 4)[1], rng)
+    directory = Directory(prompts.parent, prompts.start)
+    pool = BlockPool(directory, 0, make_policy(policy, capacity, 1.0, prompts), capacity)
+    pool.ttl = ttl
+    for request, row in enumerate(zip(*(column.tolist() for column in prompts[2:]), strict=True)):
+        pool.advance(request)
+        access(pool, request, *row)
+        pool.check_integrity([], 0)
+
+
+@pytest.mark.parametrize(
+    ("owner", "field", "message"),
+    [
+        ("pool", "free", "lost or invented"),
+        ("pool", "idle", "idle blocks"),
+        ("leaf", "pins", "pins"),
+        ("leaf", "children", "children"),
+        ("leaf", "start", "gap"),
+    ],
+)
+def test_the_integrity_check_finds_a_wrong_count(owner, field, message):
+    prompts = as_prompts([([1, 2, 3], 2, 3)])
+    directory = Directory(prompts.parent, prompts.start)
+    pool = BlockPool(directory, 0, make_policy("lru", 8, 1.0), 8)
+    access(pool, 0, 0, 3, 2, 3)
+    broken = pool if owner == "pool" else directory.find(0, 0)
+    setattr(broken, field, getattr(broken, field) + 1)
+    with pytest.raises(AssertionError, match=message):
+        pool.check_integrity([], 0)
+
+
+@settings(max_examples=60)
+@given(seed=seeds, partial=st.booleans())
+def test_the_ceiling_is_what_an_endless_cache_hits(seed, partial):
+    rng = random.Random(seed)
+    _, rows = random_prompts(rng, 60, 4, partial)
+    expected = twin_replay(rows, "lru", ENDLESS_BLOCKS)
+    assert ceiling_blocks(as_prompts(rows, rng)).tolist() == expected

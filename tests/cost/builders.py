@@ -2,10 +2,10 @@
 
 from msgspec.structs import replace
 
-from kvreplay.cost.catalogue import load_gpu, load_model
+from kvreplay.cost.catalogue.lookup import load_gpu, load_model
+from kvreplay.cost.catalogue.model import Experts, Indexer, Latent, Model, Recurrent, Window
 from kvreplay.cost.cost import Cost
 from kvreplay.cost.deployment import deploy_on
-from kvreplay.cost.model import Experts, Indexer, Latent, Model, Recurrent, Window
 from kvreplay.cost.options import HardwareOptions
 
 DENSE = Model(

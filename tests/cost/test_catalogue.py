@@ -8,9 +8,9 @@ from types import SimpleNamespace
 import pytest
 from msgspec.structs import replace
 
-from kvreplay.cost.catalogue import gpu_names, load_gpu, load_model, model_names
+from kvreplay.cost.catalogue.lookup import gpu_names, load_gpu, load_model, model_names
 from kvreplay.errors import DataError, UsageError
-from kvreplay.report.catalogue import model_summary
+from kvreplay.report.terminal.catalogue import model_summary
 
 LLAMA = {
     "model_type": "llama",

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from cost.builders import DENSE, EXPERTS, TINY, by_name, cost_of
 from cost.tiny_transformer import TinyTransformer, ring_attention, softmax
-from kvreplay.cost.catalogue import load_gpu
+from kvreplay.cost.catalogue.lookup import load_gpu
 from kvreplay.cost.operators import experts_touched
 from kvreplay.cost.weights import embedding_parameters, total_parameters
 

@@ -6,10 +6,10 @@ import pytest
 from msgspec.structs import replace
 
 from cost.builders import DENSE, deployment_of
-from kvreplay.cost.catalogue import model_names
+from kvreplay.cost.catalogue.lookup import model_names
+from kvreplay.cost.catalogue.model import Window
 from kvreplay.cost.deployment import deploy
-from kvreplay.cost.model import Window
-from kvreplay.cost.options import HardwareOptions
+from kvreplay.cost.options import PER_RANK_LIMITS, HardwareOptions
 from kvreplay.errors import DeploymentError, UsageError
 
 
@@ -124,4 +124,4 @@ def test_settings_give_the_same_deployment_again(model):
     first = deploy(HardwareOptions(model=model.upper(), gpu="H200"))
     again = pickle.loads(pickle.dumps(deploy(HardwareOptions.take(first.settings()))))
     assert (again.sharding, again.settings()) == (first.sharding, first.settings())
-    assert first.settings().keys() == set(HardwareOptions.__struct_fields__)
+    assert first.settings().keys() == set(HardwareOptions.__struct_fields__) - set(PER_RANK_LIMITS)

@@ -6,9 +6,10 @@ import pytest
 from msgspec import structs
 
 import kvreplay
-from kvreplay.analysis.planning import sensitivity, words
+from kvreplay import formatting
+from kvreplay.analysis.plan import sensitivity
 from kvreplay.cost.calibration import calibrated, shipped
-from kvreplay.cost.catalogue import load_gpu
+from kvreplay.cost.catalogue.lookup import load_gpu
 from planning.small_traces import LLAMA, chat_file, chat_rows, write_rows
 
 SMALL = LLAMA | {"gpus": 6, "tp": 1, "router": "kv-aware", "slo_ttft": "250ms", "workers": 1}
@@ -155,9 +156,13 @@ def test_a_bandwidth_that_looks_like_bits_gets_runs_warning(chat):
 
 
 def test_a_near_miss_does_not_read_as_the_target():
-    shown = [words.share(each, 0.95) for each in (0.9496, 0.95, 0.951, 0.9996, 0.0004, 0, 1)]
+    shown = [formatting.share(each, 0.95) for each in (0.9496, 0.95, 0.951, 0.9996, 0.0004, 0, 1)]
     assert shown == ["94.96%", "95.0%", "95.1%", "99.96%", "0.04%", "0.0%", "100.0%"]
-    assert [words.price(each) for each in (1234.5, 7.8, 4e-5)] == ["1,234.50", "7.80", "0.0000400"]
+    assert [formatting.price(each) for each in (1234.5, 7.8, 4e-5)] == [
+        "1,234.50",
+        "7.80",
+        "0.0000400",
+    ]
 
 
 def test_a_choice_survives_a_tiny_error_and_not_a_large_one(chat, monkeypatch):

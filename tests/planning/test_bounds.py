@@ -4,14 +4,16 @@ import numpy as np
 import pytest
 
 import kvreplay
-from kvreplay.analysis.cluster import Cluster
-from kvreplay.analysis.layouts import Layout
-from kvreplay.analysis.planning.bounds import Bound
-from kvreplay.analysis.planning.scaling import Factors, scaled
-from kvreplay.analysis.settings import Settings
-from kvreplay.analysis.traffic import Traffic
+from kvreplay.analysis.plan.bounds import Bound
+from kvreplay.analysis.plan.trials import Factors, scaled
 from kvreplay.cost.deployment import deploy
+from kvreplay.scenario.layouts import Layout
+from kvreplay.scenario.pools import deploy_pools
+from kvreplay.scenario.scenario import Scenario
+from kvreplay.scenario.settings import Settings
+from kvreplay.scenario.traffic import Traffic
 from kvreplay.serving.simulate import simulate
+from kvreplay.serving.slo import Slo
 from kvreplay.serving.spec import Watch
 from planning.small_traces import LLAMA, chat_file
 
@@ -19,15 +21,20 @@ from planning.small_traces import LLAMA, chat_file
 def prepare(path, layout, **options):
     settings = Settings.take(LLAMA | options)
     traffic = Traffic(kvreplay.read_trace(path), settings.replay)
-    spec = Cluster(deploy(settings.hardware), settings, traffic.block_size).spec(layout)
+    deployments = deploy_pools(deploy(settings.hardware), settings.prefill, settings.decode)
+    spec = Scenario(deployments, settings, traffic.block_size).spec(layout)
     return traffic, spec, settings.serving
 
 
 def bound_and_run(path, layout, **options):
     traffic, spec, serving = prepare(path, layout, **options)
     workload = traffic.workload(serving)
-    run = simulate(workload, spec, Watch(serving.slo_ttft_s, serving.slo_tpot_s))
-    return Bound(workload, traffic.tokens(traffic.ceiling), spec, serving), run, traffic.measured
+    run = simulate(workload, spec, Watch(serving.slo))
+    return (
+        Bound(workload, traffic.tokens(traffic.ceiling), spec, serving.slo),
+        run,
+        traffic.measured,
+    )
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -42,9 +49,8 @@ def test_no_run_beats_the_bound(tmp_path, seed):
         attention_dp="llama" not in model and pick([False, True]),
         cost=pick(["calibrated", "roofline", "simple"]),
         tp=pick([1, 2]),
-        decode_tp=pick([1, 4]),
+        **pick([{"decode_tp": 1}, {"decode_tp": 4}, {"kv_pool": "6000tok"}]),
         max_batch_tokens=pick([300, 8192]),
-        kv_pool=pick([None, "6000tok"]),
         draft_tokens=pick([0, 3]),
         queue=pick(["fcfs", "shortest-job", "longest-prefix"]),
         scheduler=pick(["vllm", "sglang"]),
@@ -78,7 +84,7 @@ def test_scaling_multiplies_a_lone_requests_ttft_and_tpot(tmp_path):
     options = {"model": "gpt-oss-20b", "cost": "calibrated", "tp": 2, "attention_dp": True}
     traffic, spec, serving = prepare(path, Layout(1), **options)
     plain, slow = (
-        simulate(traffic.workload(serving), scaled(spec, factors), Watch(1, 1))
+        simulate(traffic.workload(serving), scaled(spec, factors), Watch(Slo(1, 1)))
         for factors in (Factors(1, 1), Factors(1.5, 3))
     )
     ttft = [run.first_token - run.arrival for run in (plain, slow)]

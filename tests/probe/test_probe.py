@@ -8,18 +8,17 @@ import numpy as np
 import polars as pl
 import pytest
 
-from kvreplay.analysis.accuracy.inputs import read_inputs
-from kvreplay.cost.catalogue import load_gpu
+from kvreplay.analysis.calibration.inputs import read_inputs
+from kvreplay.cost.catalogue.lookup import load_gpu
 from kvreplay.errors import DataError, DeploymentError
 from kvreplay.probe import measure as measuring
 from kvreplay.probe import operations, timer
-from kvreplay.probe.backend import open_backend
-from kvreplay.probe.measure import measure
+from kvreplay.probe.measure import measure, open_backend
 from kvreplay.probe.numpy_backend import NumpyBackend
 from kvreplay.probe.operations import Sizes
 from kvreplay.probe.options import ProbeOptions
-from kvreplay.report.charts import themed
-from kvreplay.report.probe_plot import probe_plot
+from kvreplay.report.charts.probe import probe_plot
+from kvreplay.report.charts.theme import themed
 
 TINY = Sizes((64, 48), (16, 32), 24, 20, ((8, 40),), gated_m=(4, 16), tokens=6, head_dim=16)
 PATIENT = ProbeOptions(repeats=3, time_limit="1h")

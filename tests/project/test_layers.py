@@ -1,23 +1,84 @@
+import ast
 import re
 import subprocess
 import sys
+from collections import Counter
+from graphlib import TopologicalSorter
+from pathlib import Path
 
+import pytest
+
+SOURCE = Path(__file__).resolve().parents[2] / "src" / "kvreplay"
 MAY_IMPORT = {
-    "trace": set(),
     "cache": set(),
+    "trace": {"cache"},
     "cost": set(),
+    "engines": {"cost"},
     "serving": {"cache", "cost"},
+    "scenario": {"cache", "trace", "cost", "engines", "serving"},
     "probe": {"cost"},
-    "analysis": {"trace", "cache", "cost", "serving", "probe"},
-    "report": {"trace", "cache", "cost", "serving", "probe", "analysis"},
+    "executors": set(),
+    "analysis": {"cache", "trace", "cost", "engines", "serving", "scenario", "probe", "executors"},
+    "report": {"trace", "cost", "serving", "scenario", "probe", "analysis"},
 }
+# A notebook asks the result itself for its HTML.
+UPWARD = {("analysis.result", "report.html.page")}
+# Each stage of reading imports only from those before it.
+READING = ["sources", "containers", "detection", "reader", "clock", "block_size", "pipeline"]
 
 
-def test_no_layer_imports_one_above_it(root):
-    for layer, allowed in MAY_IMPORT.items():
-        for path in (root / "src" / "kvreplay" / layer).rglob("*.py"):
-            imported = set(re.findall(r"from kvreplay\.(\w+)", path.read_text("utf-8")))
-            assert imported & {*MAY_IMPORT, "cli"} <= allowed | {layer}, path
+def modules(folder=""):
+    for path in sorted((SOURCE / folder).rglob("*.py")):
+        yield ".".join(path.relative_to(SOURCE).with_suffix("").parts), path.read_text("utf-8")
+
+
+def imports(text):
+    return set(re.findall(r"from kvreplay\.([\w.]+) import", text))
+
+
+@pytest.mark.parametrize("layer", MAY_IMPORT)
+def test_no_layer_imports_one_above_it(layer):
+    for name, text in modules(layer):
+        imported = {other.split(".")[0] for other in imports(text) if (name, other) not in UPWARD}
+        assert imported & {*MAY_IMPORT, "cli"} <= MAY_IMPORT[layer] | {layer}, name
+
+
+def test_no_module_imports_itself_through_others():
+    graph = {name: imports(text) for name, text in modules()}
+    graph = {name: {o for o in others if (name, o) not in UPWARD} for name, others in graph.items()}
+    assert set(graph) <= set(TopologicalSorter(graph).static_order())
+
+
+def test_a_trace_is_read_in_one_direction():
+    for place, stage in enumerate(READING):
+        later = tuple(f"trace.read.{other}" for other in READING[place + 1 :])
+        for name, text in modules("trace/read"):
+            if name.startswith(f"trace.read.{stage}"):
+                assert not [other for other in imports(text) if other.startswith(later)], name
+    for name, text in modules("trace/tree"):
+        assert not [other for other in imports(text) if other.startswith("trace.read")], name
+
+
+def test_reports_run_no_analysis_and_read_nothing_private():
+    runners = (
+        r"\b(run_with|curve_with|plan_with|sweep_with|simulate|Scenario|LruCurve|Settings\.take)\("
+    )
+    for name, text in modules("report"):
+        assert not re.search(runners, text), name
+        assert not re.findall(r"(?<!self)\._(?!replace|asdict|fields|_)\w+", text), name
+
+
+def test_only_the_scenario_describes_a_cluster():
+    builds = [
+        name for name, text in modules() if re.search(r"(?<!class )(Cluster|Replica)Spec\(", text)
+    ]
+    assert builds == ["scenario.replica", "scenario.scenario"]
+
+
+def test_no_two_classes_share_a_name():
+    nodes = (node for _, text in modules() for node in ast.walk(ast.parse(text)))
+    names = Counter(node.name.lstrip("_") for node in nodes if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []
 
 
 def test_help_loads_nothing_heavy():

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvreplay.analysis.chart_data import log_cells, mean_open, quantiles, time_edges
+from kvreplay.report.html.chart_data import log_cells, mean_open, quantiles, time_edges
 
 SECONDS = st.floats(0, 100)
 

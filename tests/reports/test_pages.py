@@ -9,19 +9,11 @@ import polars as pl
 import pytest
 
 import kvreplay
-from kvreplay.report.html import words
+from kvreplay import formatting
+from kvreplay.report.files.folder import Saved
 from kvreplay.report.html.page import write_report
 from kvreplay.report.html.run_page import run_page
-from kvreplay.report.saved import Saved
-from reports.folders import (
-    SMALL,
-    SMALL_FLAGS,
-    Page,
-    chat_rows,
-    in_shell,
-    summary_in,
-    write_trace,
-)
+from reports.folders import SMALL, SMALL_FLAGS, Page, chat_rows, in_shell, summary_in, write_trace
 
 needs_bash = pytest.mark.skipif(shutil.which("bash") is None, reason="needs bash, which is absent")
 
@@ -41,12 +33,12 @@ def test_a_runs_answer_comes_first(run_result, run_folder):
     assert "The first 6 warm the caches" in page.text
     for layout in run_result.summary.serving:
         (row,) = (row for row in page.texts("tr") if row.startswith(layout.layout))
-        assert words.latency(layout.ttft_ms.p99) in row
+        assert formatting.latency(layout.ttft_ms.p99) in row
 
 
 def test_a_curves_answer_comes_first(curve_folder):
     (point,) = (t["point"] for t in summary_in(curve_folder)["targets"] if t["share"] == 0.9)
-    size = words.size(point["capacity_bytes"])
+    size = formatting.size(point["capacity_bytes"])
     assert Page(curve_folder).texts("h1") == [f"{size} of cache gets 90% of the possible hits."]
 
 
@@ -74,8 +66,19 @@ def test_requests_in_flight_obey_littles_law(run_result, run_folder):
 
 
 def test_only_all_and_none_are_rounded_to_the_ends():
-    shown = [words.share(fraction) for fraction in (0, 1e-6, 0.5, 0.99999, 1, None)]
-    assert shown == ["0%", "<0.1%", "50.0%", ">99.9%", "100%", "n/a"]
+    shown = [
+        formatting.share(fraction) for fraction in (0, 1e-9, 1e-6, 0.5, 0.99999, 1 - 1e-9, 1, None)
+    ]
+    assert shown == [
+        "0.0%",
+        "<0.0001%",
+        "0.0001%",
+        "50.0%",
+        "99.999%",
+        ">99.9999%",
+        "100.0%",
+        "n/a",
+    ]
 
 
 @needs_bash

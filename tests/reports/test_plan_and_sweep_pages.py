@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 
-from kvreplay.report.html import words
+from kvreplay import formatting
 from kvreplay.report.html.page import write_report
 from reports.folders import Page, summary_in
 
@@ -78,7 +78,7 @@ def test_a_sweeps_page_has_each_point_and_each_failure(sweep_folder):
     assert all(row["error"] in page.texts("td") for row in sweep["rows"] if row["error"])
     for row in (row for row in sweep["rows"] if row["best"]):
         place = f"speedup {row['options']['speedup']}, {row['options']['gpus']}"
-        assert f"{place}: {words.latency(row['ttft_p99_ms'])}" in page.texts("title")
+        assert f"{place}: {formatting.latency(row['ttft_p99_ms'])}" in page.texts("title")
 
 
 def test_a_large_sweep_is_drawn_as_ranges(sweep_folder, tmp_path):
@@ -92,10 +92,10 @@ def test_a_large_sweep_is_drawn_as_ranges(sweep_folder, tmp_path):
     ]
     page = page_of(sweep, tmp_path)
     assert page.texts("h1") == [
-        "From 0% to >99.9% of requests meet the SLO, and gpus matters most."
+        "From 0.0% to 99.98% of requests meet the SLO, and gpus matters most."
     ]
     assert "on average: gpus 99.0, seed 1.0." in page.text
-    assert "100: 99.0% to >99.9%" in page.texts("title")
+    assert "100: 99.0% to 99.98%" in page.texts("title")
     assert "These are the best 200 of 5,000" in page.text
     assert (tmp_path / "report.html").stat().st_size < 500_000
 

@@ -148,7 +148,9 @@ def test_a_failure_at_any_move_leaves_the_earlier_run(later, earlier, monkeypatc
         return replace(source, target)
 
     monkeypatch.setattr(Path, "replace", move)
-    monkeypatch.setattr("kvreplay.report.out.write_report", lambda f: (f / "report.html").touch())
+    monkeypatch.setattr(
+        "kvreplay.report.files.save.write_report", lambda f: (f / "report.html").touch()
+    )
     for failing_move in range(2 * len(RUN_FILES)):
         moves_left = failing_move
         with pytest.raises((kvreplay.DataError, KeyboardInterrupt)):
@@ -181,8 +183,16 @@ def test_a_full_disk_is_a_clear_error_and_leaves_the_earlier_run(chat_trace, ear
 
 
 def test_a_run_without_out_loads_nothing_of_the_report(chat_trace):
-    command = [sys.executable, "-X", "importtime", "-m", "kvreplay", "run", chat_trace, "--json"]
+    command = [sys.executable, "-X", "importtime", "-m", "kvreplay", "run", chat_trace]
     imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-    assert "kvreplay.analysis.run" in imports
-    unwanted = ("altair", "jinja2", "vl_convert", "report.html", "report.saved", "report.timeline")
+    assert "kvreplay.analysis.run.run" in imports
+    unwanted = (
+        "polars",
+        "altair",
+        "jinja2",
+        "vl_convert",
+        "report.html",
+        "report.files",
+        "report.charts",
+    )
     assert [name for name in unwanted if name in imports] == []

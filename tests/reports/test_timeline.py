@@ -124,7 +124,7 @@ def test_a_timeline_needs_a_folder(cli, chat_trace):
 
 
 def test_a_window_too_large_to_open_is_refused(cli, chat_trace, tmp_path, monkeypatch):
-    monkeypatch.setattr("kvreplay.report.timeline._MOST_STEPS_AND_REQUESTS", 50)
+    monkeypatch.setattr("kvreplay.report.files.timeline._MOST_STEPS_AND_REQUESTS", 50)
     outcome = cli("run", chat_trace, *SMALL_FLAGS, "--out", tmp_path, "--timeline", "0:1h")
     assert outcome.status == 2
     assert "shorten the window" in outcome.err

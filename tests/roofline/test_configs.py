@@ -5,7 +5,7 @@ import json
 import pytest
 
 from cost.builders import deployment_of
-from kvreplay.cost.catalogue import load_model
+from kvreplay.cost.catalogue.lookup import load_model
 from kvreplay.cost.weights import active_parameters, total_parameters
 from kvreplay.errors import DataError
 

@@ -6,8 +6,8 @@ import polars as pl
 import pytest
 
 from kvreplay.errors import UsageError
-from kvreplay.report.charts import save_chart
-from kvreplay.report.csv import to_csv
+from kvreplay.report.charts.theme import save_chart
+from kvreplay.report.files.csv import to_csv
 
 
 def cells(frame):

@@ -2,8 +2,8 @@ import pytest
 
 from kvreplay.analysis.roofline.gemm import gemm
 from kvreplay.errors import DataError, UsageError
-from kvreplay.report.charts import to_svg
-from kvreplay.report.roofline_plots import sheet_plot
+from kvreplay.report.charts.roofline import sheet_plot
+from kvreplay.report.charts.theme import to_svg
 
 HEADER = "kernel,m,n,k,latency_us\n"
 

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from cost.builders import by_name, cost_of
 from kvreplay.cost.calibration import calibrated
-from kvreplay.cost.catalogue import load_gpu
+from kvreplay.cost.catalogue.lookup import load_gpu
 
 
 @pytest.mark.parametrize("cp", [1, 4])

@@ -136,7 +136,7 @@ def test_a_trace_without_ids_has_no_hit_rate():
         ({"layout": "1p1d"}, "of the 8 GPUs, 1p1d uses 2"),
         ({"layout": "colocated", "speedup": 0.01}, "raise --speedup"),
         ({"layout": "colocated", "gpus": 1, "speedup": 20}, "overloaded: colocated"),
-        ({"layout": "colocated", "model": "llama-2-7b"}, "pass the model's context of 4,096"),
+        ({"layout": "colocated", "model": "llama-2-7b"}, "exceed the model's context of 4,096"),
         ({"layout": "colocated", "kv_pool": "1GB"}, "can never fit a replica's KV pool"),
         ({"layout": "none", "cache": "lru:1MB"}, "holds no whole block"),
         ({"layout": "none", "tier": "host:1TB"}, "no effect from --tier"),

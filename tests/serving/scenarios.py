@@ -4,7 +4,7 @@ import numpy as np
 
 from caches.prompt_rows import as_prompts, random_prompts
 from kvreplay.cost.table import AttentionTerms, DataParallel, DecodeTerms, StepTable, StepTerms
-from kvreplay.serving.routers.table import ROUTERS
+from kvreplay.serving.routing.routers import ROUTERS
 from kvreplay.serving.simulate import QUEUES, SCHEDULERS
 from kvreplay.serving.spec import ClusterSpec, ReplicaSpec, TierSpec, Workload
 
@@ -127,5 +127,6 @@ def random_scenario(rng):
         local_prefill=rng.choice([0, 0, -1, 6]),
         overlap_layers=rng.choice([1, 8]),
         seed=rng.randrange(100),
+        decode_router=rng.choice([*ROUTERS, *["least-loaded"] * 6]),
     )
     return rows, workload, spec

@@ -6,39 +6,48 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from kvreplay.serving.histogram import Histogram, middle
-from kvreplay.serving.simulate import simulate
+from kvreplay.serving.replica.footprint import never_fits
+from kvreplay.serving.slo import Slo
 from kvreplay.serving.spec import Watch
+from serving.checked import simulate_checked
 from serving.scenarios import random_scenario
-from serving.twin_cluster import TwinCluster
+from serving.twin.cluster import TwinCluster
 
 
 def check(seed):
     rows, workload, spec = random_scenario(random.Random(seed))
-    fast = simulate(workload, spec, Watch(1.0, 1.0))
+    fast = simulate_checked(workload, spec, Watch(Slo(1.0, 1.0)))
     twin = TwinCluster(rows, workload, spec).run()
 
-    assert all(job.closed for job in twin.jobs)
-    assert fast.leaked_blocks == 0
-    assert fast.arrival.tolist() == [job.arrival for job in twin.jobs]
-    assert fast.finish.tolist() == [job.finish or -1 for job in twin.jobs]
+    assert all(sequence.closed for sequence in twin.sequences)
+    rejected = never_fits(spec, workload.block_size, workload.input_tokens, workload.output_tokens)
+    assert (
+        rejected.tolist()
+        == (~fast.completed).tolist()
+        == [not sequence.finish for sequence in twin.sequences]
+    )
+    assert fast.arrival.tolist() == [sequence.arrival for sequence in twin.sequences]
+    assert fast.finish.tolist() == [sequence.finish or -1 for sequence in twin.sequences]
     gaps = Histogram()
-    for job in filter(lambda job: job.finish, twin.jobs):
-        row, times = job.index, job.token_times
+    for sequence in filter(lambda sequence: sequence.finish, twin.sequences):
+        row, times = sequence.index, sequence.token_times
         assert fast.finish[row] - fast.first_token[row] == times[-1] - times[0]
-        assert fast.cached_tokens[row] == job.cached_tokens
-        assert fast.replica[row] == job.replicas[0].index
-        assert fast.decode_replica[row] == job.replicas[-1].index
+        assert fast.cached_tokens[row] == sequence.cached_tokens
+        assert fast.replica[row] == sequence.replicas[0].index
+        assert fast.decode_replica[row] == sequence.replicas[-1].index
         waits = (fast.queue[row], fast.transfer[row], fast.prefill[row])
-        assert waits == (job.queue, job.transfer, job.prefill)
+        assert waits == (sequence.queue, sequence.transfer, sequence.prefill)
         for earlier, later in pairwise(times):
-            gaps.add(later - earlier, int(job.measured))
+            gaps.add(later - earlier, int(sequence.measured))
     assert fast.gap_counts.tolist() == list(gaps.counts)
-    assert fast.memory_bound.tolist() == [replica.busy[True] for replica in twin.replicas]
-    assert fast.compute_bound.tolist() == [replica.busy[False] for replica in twin.replicas]
-    assert fast.tier_tokens.tolist() == twin.tier_tokens
-    assert fast.preemptions == twin.preemptions
-    assert fast.once_cached_tokens == twin.once_cached_tokens
-    assert fast.elsewhere_tokens == twin.elsewhere_tokens
+    assert fast.memory_bound.tolist() == [twin.recorder.busy[r.index, True] for r in twin.replicas]
+    assert fast.compute_bound.tolist() == [
+        twin.recorder.busy[r.index, False] for r in twin.replicas
+    ]
+    assert fast.tier_tokens.tolist() == twin.recorder.tier_tokens
+    assert fast.preemptions == twin.recorder.preemptions
+    assert fast.once_cached_tokens == twin.recorder.once_cached_tokens
+    assert fast.elsewhere_tokens == twin.recorder.elsewhere_tokens
     return fast
 
 

@@ -4,7 +4,9 @@ import pytest
 
 from kvreplay.errors import DeploymentError
 from kvreplay.serving.simulate import simulate
+from kvreplay.serving.slo import Slo
 from kvreplay.serving.spec import MEMORY_BOUND, ClusterSpec, TierSpec, Watch
+from serving.checked import simulate_checked
 from serving.scenarios import MS, ints, plain_table, replicas, terms, workload_of
 
 A, B, C = [1, 2, 3, 4], [5, 6, 7, 8], [9, 10, 11, 12]
@@ -12,9 +14,8 @@ A, B, C = [1, 2, 3, 4], [5, 6, 7, 8], [9, 10, 11, 12]
 
 def run(requests, prefill=None, decode=None, workload=None, **spec):
     made = workload_of(requests, **(workload or {}))
-    outcome = simulate(made, ClusterSpec(prefill or replicas(), decode, **spec), Watch(0.03, 0.01))
-    assert outcome.leaked_blocks == 0
-    return outcome
+    cluster = ClusterSpec(prefill or replicas(), decode, **spec)
+    return simulate_checked(made, cluster, Watch(Slo(0.03, 0.01)))
 
 
 def ms(ticks):
@@ -200,7 +201,7 @@ def test_the_slo_needs_both_limits():
 
 def test_a_hopeless_run_gives_up():
     workload = workload_of([(100 * n, 40, 1, [n] * 10) for n in range(50)])
-    outcome = simulate(workload, ClusterSpec(replicas()), Watch(0.03, 0.01, most_misses=2))
+    outcome = simulate(workload, ClusterSpec(replicas()), Watch(Slo(0.03, 0.01), most_misses=2))
     assert outcome.gave_up
     assert (outcome.finish >= 0).sum() == 3
 
@@ -209,3 +210,13 @@ def test_the_clock_says_when_it_runs_out():
     slow = replicas(table=plain_table(time=terms(step=80_000.0)))
     with pytest.raises(DeploymentError, match="100 days"):
         run([(0, 4, 200, [1])], slow)
+
+
+@pytest.mark.parametrize(("waiting", "is_first"), [(128, True), (129, False)])
+def test_longest_prefix_falls_back_to_fcfs_past_128_waiting(waiting, is_first):
+    strangers = [(100, 4, 1, [100 + n]) for n in range(waiting - 1)]
+    outcome = run(
+        [(0, 17, 1, A), *strangers, (100, 17, 1, A)], replicas(max_seqs=1), queue="longest-prefix"
+    )
+    # Once the head has left, 128 wait, and the one with a prefix goes next.
+    assert ms(outcome.queue)[-1] == (0 if is_first else 14)

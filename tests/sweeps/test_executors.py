@@ -8,8 +8,8 @@ import msgspec
 import pytest
 
 import kvreplay
-from kvreplay.analysis.executors import dask
-from kvreplay.cost.catalogue import load_gpu
+from kvreplay.cost.catalogue.lookup import load_gpu
+from kvreplay.executors import dask
 from planning.small_traces import LLAMA, chat_file
 from sweeps.sweep_files import gated_sweep, held_at, wait_until, write_sweep
 

@@ -8,12 +8,11 @@ import pytest
 from polars.testing import assert_frame_equal
 
 import kvreplay
-from kvreplay.analysis.sweeps import store
-from kvreplay.analysis.sweeps import sweep as sweep_module
-from kvreplay.analysis.sweeps.points import read_grid
+from kvreplay.analysis.sweep import store
+from kvreplay.analysis.sweep import sweep as sweep_module
+from kvreplay.analysis.sweep.grid import read_grid
 from kvreplay.cost.calibration import calibrated
-from kvreplay.cost.catalogue import gpu_names, load_gpu, load_model, model_names
-from kvreplay.cost.stored import DATA
+from kvreplay.cost.catalogue.lookup import DATA, gpu_names, load_gpu, load_model, model_names
 from planning.small_traces import LLAMA, chat_file, chat_rows, write_rows
 from sweeps.sweep_files import write_sweep
 

@@ -4,8 +4,8 @@ import json
 
 import numpy as np
 
+from kvreplay.cache.replay import ceiling_blocks
 from kvreplay.trace.model import NONE
-from kvreplay.trace.reuse import ceiling_blocks
 
 ARRAYS = (
     "arrival_ns",
@@ -29,7 +29,7 @@ def lines(records):
 
 
 def hit_blocks(trace, partial_blocks=False):
-    return int(ceiling_blocks(trace, partial_blocks).sum())
+    return int(ceiling_blocks(trace.prompts(partial_blocks)).sum())
 
 
 def arrivals_s(trace):

@@ -5,8 +5,8 @@ import pytest
 import zstandard
 
 from kvreplay.errors import DataError, UsageError
-from kvreplay.trace.containers import json_pages, streams
-from kvreplay.trace.read import read_trace
+from kvreplay.trace.read.containers import json_pages, streams
+from kvreplay.trace.read.pipeline import read_trace
 from traces.helpers import contents, lines, row
 from traces.samples import MOONCAKE, PRETTY, SAMPLES, parquet
 

@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kvreplay
-from kvreplay.analysis.convert import regroup
+from kvreplay.cache.replay import ceiling_blocks
 from kvreplay.errors import DataError
-from kvreplay.trace.read import read_trace
-from kvreplay.trace.reuse import ceiling_blocks
+from kvreplay.trace.read.pipeline import read_trace
+from kvreplay.trace.tools.convert import regroup
 from traces.helpers import check_invariants, contents, hit_blocks, naive_ceiling
 from traces.samples import SAMPLES
 from traces.test_tree import SIZE, prompts, trace_of
@@ -109,7 +109,7 @@ def test_regrouped_blocks_hit_as_tuples_of_ids_do(made, per_block):
     ]
     trace = regroup(trace_of(made), size)
     check_invariants(trace)
-    assert ceiling_blocks(trace, False).tolist() == naive_ceiling(grouped, size, False)
+    assert ceiling_blocks(trace.prompts(False)).tolist() == naive_ceiling(grouped, size, False)
     assert np.array_equal(trace.input_tokens, [tokens for tokens, _ in made])
 
 

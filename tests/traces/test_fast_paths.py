@@ -11,14 +11,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvreplay.analysis.inspect import inspect_trace
+from kvreplay.arrays import MISSING
 from kvreplay.errors import KvreplayError
-from kvreplay.trace.columns import MISSING, Field
-from kvreplay.trace.containers.arrow_pages import table_pages
-from kvreplay.trace.containers.json_pages import parse_lines, parse_lines_carefully, scan_lines
-from kvreplay.trace.log import FileLog, Log
-from kvreplay.trace.pages import as_list
-from kvreplay.trace.values import Time, read_count, read_id, read_ids, read_time
+from kvreplay.trace.read.columns import Field
+from kvreplay.trace.read.containers.arrow_pages import table_pages
+from kvreplay.trace.read.containers.json_pages import parse_lines, parse_lines_carefully, scan_lines
+from kvreplay.trace.read.log import FileLog, Log
+from kvreplay.trace.read.pages import as_list
+from kvreplay.trace.read.values import Time, read_count, read_id, read_ids, read_time
+from kvreplay.trace.tools.inspect import inspect_trace
 from traces.helpers import lines
 from traces.samples import MOONCAKE, PRETTY, SAMPLES, parquet
 

@@ -5,8 +5,8 @@ import pyarrow as pa
 import pytest
 
 from kvreplay.errors import DataError, UsageError
-from kvreplay.trace.formats.table import FORMATS
-from kvreplay.trace.read import read_trace
+from kvreplay.trace.read.formats.table import FORMATS
+from kvreplay.trace.read.pipeline import read_trace
 from traces.helpers import arrivals_s, contents, hit_blocks, row
 from traces.samples import (
     EPOCH_MS,
@@ -197,6 +197,7 @@ def test_a_weka_conversation_may_be_pretty_printed(read):
 
 
 def test_a_weka_conversation_is_freed_without_the_collector():
-    gc.collect()
+    while gc.collect():  # freeing what earlier tests left can leave more
+        pass
     FORMATS["weka"].unpack({"block_size": 64, "requests": [{"t": 0, "in": 64, "hash_ids": [1]}]}, 0)
     assert gc.collect() == 0

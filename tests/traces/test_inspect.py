@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from kvreplay.analysis.inspect import inspect_trace
+from kvreplay.trace.tools.inspect import inspect_trace
 from traces.helpers import row
 from traces.samples import MOONCAKE, SAMPLES
 

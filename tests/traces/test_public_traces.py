@@ -1,8 +1,8 @@
 import polars as pl
 import pytest
 
-from kvreplay.trace.read import read_trace
-from kvreplay.trace.reuse import ceiling_blocks
+from kvreplay.cache.replay import ceiling_blocks
+from kvreplay.trace.read.pipeline import read_trace
 from traces.helpers import check_invariants, contents, hit_blocks
 
 CONVERSATION = "mooncake/conversation_trace.jsonl"
@@ -23,7 +23,7 @@ def test_ceilings(shared, name, requests, size, tokens, hits, hit_tokens, partia
     check_invariants(trace)
     assert (len(trace), trace.block_size, trace.input_tokens.sum()) == (requests, size, tokens)
     assert (hit_blocks(trace), hit_blocks(trace) * size) == (hits, hit_tokens)
-    blocks = ceiling_blocks(trace, partial_blocks=True)
+    blocks = ceiling_blocks(trace.prompts(True))
     assert (blocks.sum(), (blocks * size).clip(max=trace.input_tokens).sum()) == partial
 
 

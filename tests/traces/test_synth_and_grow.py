@@ -1,14 +1,16 @@
+import json
+
 import msgspec
 import numpy as np
 import pytest
 
-from kvreplay.analysis.inspect import inspect_trace
-from kvreplay.analysis.synth import WORKLOADS
-from kvreplay.analysis.synth_options import WORKLOAD_NAMES
 from kvreplay.errors import UsageError
-from kvreplay.trace.grow import grow
-from kvreplay.trace.read import read_trace
-from kvreplay.trace.row import TraceRow
+from kvreplay.trace.read.pipeline import read_trace
+from kvreplay.trace.tools.grow import grow
+from kvreplay.trace.tools.inspect import inspect_trace
+from kvreplay.trace.tools.options import WORKLOAD_NAMES
+from kvreplay.trace.tools.synth import WORKLOADS
+from kvreplay.trace.tools.write import TraceRow
 from traces.helpers import check_invariants, contents, hit_blocks, row
 from traces.samples import SAMPLES
 
@@ -108,3 +110,19 @@ def test_a_trace_without_ids_grows_and_a_bad_factor_is_refused(read):
     for factor in (0, -1, 1e-3, 1e12, float("nan")):
         with pytest.raises(UsageError, match="--growth"):
             grow(trace, factor, seed=0)
+
+
+def test_a_request_keeps_its_source_row_through_skipping_sorting_and_growth(tmp_path):
+    rows = [(30, 11), (10, 0), (20, 13), (0, 14)]
+    lines = (json.dumps({"timestamp": t, "input_length": n, "output_length": 1}) for t, n in rows)
+    (path := tmp_path / "rows.jsonl").write_text("\n".join(lines))
+    trace = read_trace([path, path])
+    assert trace.source_row.tolist() == [3, 7, 2, 6, 0, 4]
+    grown = grow(trace, 2.5)
+    assert [rows[row % 4][1] for row in grown.source_row] == grown.input_tokens.tolist()
+
+
+def test_the_table_of_request_columns_names_every_array_of_a_trace(root):
+    trace = read_trace(root / "traces" / "w600.jsonl")
+    arrays = {name for name, value in vars(trace).items() if isinstance(value, np.ndarray)}
+    assert set(trace.columns()) == arrays

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
+from kvreplay.cache.replay import ceiling_blocks
 from kvreplay.errors import DataError
-from kvreplay.trace.read import read_trace
-from kvreplay.trace.reuse import ceiling_blocks
+from kvreplay.trace.read.pipeline import read_trace
 from traces.helpers import arrivals_s, contents, hit_blocks
 from traces.samples import SAMPLES, SECRET, chat
 
@@ -39,7 +39,7 @@ def test_token_ids_become_chained_blocks(read, name):
         for i, tokens in enumerate(prompts)
     ]
     trace = read(rows, block_size=2)
-    assert ceiling_blocks(trace, False).tolist() == [0, 0, 2]
+    assert ceiling_blocks(trace.prompts(False)).tolist() == [0, 0, 2]
     assert (trace.arrival_ns.tolist(), trace.output_tokens.tolist()) == ([0, 500, 1000], [2] * 3)
 
 
@@ -86,7 +86,7 @@ def test_a_longer_conversation_extends_the_shorter_one(read, word_tokenizer, tok
         {"timestamp": 2, "messages": chat("a b c " * 30)},
     ]
     trace = read(rows, block_size=2, tokenizer=word_tokenizer if tokenized else None)
-    first, longer, without_tools = ceiling_blocks(trace, False)
+    first, longer, without_tools = ceiling_blocks(trace.prompts(False))
     assert first == 0
     assert longer >= (trace.input_tokens[0] - 1) // 2
     assert without_tools <= 1
@@ -120,7 +120,7 @@ def test_logged_lengths_are_kept_and_the_text_says_what_is_shared(read):
     trace = read(rows)
     assert trace.input_tokens.tolist() == [1000, 2600, 2600, 700]
     assert trace.output_tokens.tolist() == [7] * 4
-    assert (ceiling_blocks(trace, False) * 16).tolist() == [0, 992, 2592, 496]
+    assert (ceiling_blocks(trace.prompts(False)) * 16).tolist() == [0, 992, 2592, 496]
     assert contents(read(rows[::-1])) == contents(trace)
 
 

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvreplay.trace.blocks import block_numbers, recut
-from kvreplay.trace.read import read_trace
-from kvreplay.trace.reuse import ceiling_blocks
-from kvreplay.trace.walks import crossings, last_uses
+from kvreplay.cache.replay import ceiling_blocks
+from kvreplay.trace.read.pipeline import read_trace
+from kvreplay.trace.tree.blocks import block_numbers, recut
+from kvreplay.trace.tree.walks import crossings, last_uses
 from traces.helpers import blocks_of, check_invariants, contents, hit_blocks, naive_ceiling, row
 
 SIZE = 4
@@ -52,7 +52,7 @@ def test_blocks_are_equal_just_where_their_prefixes_are(made):
 
 @given(prompts(), st.booleans())
 def test_the_ceiling_equals_a_set_of_prefixes(made, partial_blocks):
-    hits = ceiling_blocks(trace_of(made), partial_blocks)
+    hits = ceiling_blocks(trace_of(made).prompts(partial_blocks))
     assert hits.tolist() == naive_ceiling(made, SIZE, partial_blocks)
 
 
@@ -87,7 +87,7 @@ def test_a_long_conversation_crosses_few_chains():
     trace = trace_of(turns)
     request, _, _ = crossings(*trace.tree, trace.chain, trace.id_count)
     assert np.bincount(request).max() == 2
-    assert ceiling_blocks(trace, False).tolist() == list(range(699))
+    assert ceiling_blocks(trace.prompts(False)).tolist() == list(range(699))
 
 
 def test_a_trace_pickles():

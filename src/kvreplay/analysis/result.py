@@ -1,114 +1,74 @@
-"""What `kvreplay.run` returns."""
+"""What the results of `run`, `curve`, `plan` and `sweep` have in common."""
 
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+import os
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import msgspec
-import numpy as np
 
-from kvreplay.analysis.engine import Engine
-from kvreplay.analysis.serving_figures import TICKS_PER_MS
-from kvreplay.analysis.summary import Summary
-from kvreplay.analysis.traffic import Traffic
-from kvreplay.arrays import Bools, Ints
-from kvreplay.cost.cost import Phase
-from kvreplay.serving.clock import TICKS_PER_S
-from kvreplay.serving.spec import Outcome
+from kvreplay.analysis.summary import Figures, TraceFigures
+from kvreplay.progress import Progress, ignore_progress
+from kvreplay.scenario.replica import ReplicaModel
+from kvreplay.scenario.traffic import Traffic
+from kvreplay.trace.read.formats.table import FORMATS
 
 if TYPE_CHECKING:
     import polars as pl
 
+# The tables that are saved.
+REQUESTS, LATENCIES, CURVE = "requests.parquet", "latencies.parquet", "curve.parquet"
+TABLE = "table.parquet"
 
-class Result:
-    """A run's figures, and polars frames with a row a request, which are built when first read."""
+SummaryType = TypeVar("SummaryType", bound=Figures)
 
-    def __init__(
-        self,
-        summary: Summary,
-        traffic: Traffic,
-        engine: Engine,
-        cached_tokens: Ints,
-        outcomes: dict[str, Outcome],
-    ) -> None:
-        self.summary = summary
-        self._traffic = traffic
-        self._engine = engine
-        self._cached_tokens = cached_tokens
-        self._outcomes = outcomes
 
-    def __repr__(self) -> str:
-        layouts = ", ".join(self._outcomes) or "no layout"
-        return f"<Result: {self.summary.trace.requests:,} requests, {layouts}>"
+class Analysis(Generic[SummaryType]):
+    summary: SummaryType
+
+    @property
+    def command(self) -> str:
+        """The shell command that gives this result."""
+        raise NotImplementedError
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
         figures: dict[str, Any] = msgspec.to_builtins(self.summary)
         return figures
 
-    @cached_property
-    def requests(self) -> "pl.DataFrame":
-        """Each request run alone behind the first cache, in arrival order."""
-        import polars as pl
+    def saved_tables(self, progress: Progress = ignore_progress) -> "dict[str, pl.DataFrame]":
+        """What `--out` saves beside the summary, by the name of its file."""
+        return {}
 
-        trace, cost = self._traffic.trace, self._engine.cost
-        index = np.arange(len(trace))
-        frame = pl.DataFrame(
-            {
-                "request": index,
-                "conversation": trace.conversation,
-                "warmup": index < self._traffic.warmup,
-                "arrival_s": trace.arrival_ns / (1e9 * self._traffic.options.speedup),
-                "input_tokens": trace.input_tokens,
-                "output_tokens": trace.output_tokens,
-                "cached_tokens": self._cached_tokens,
-            }
-        )
-        return frame.with_columns(
-            *self._phase("prefill", cost.prefill(trace.input_tokens, self._cached_tokens)),
-            *self._phase("decode", cost.decode(trace.input_tokens, trace.output_tokens)),
-        )
+    def _repr_html_(self) -> str:
+        """A notebook calls this. It is the one place where a result reaches up into `report`."""
 
-    @cached_property
-    def latencies(self) -> "dict[str, pl.DataFrame]":
-        """By layout. Each joins `requests` on `request`; a rejected request has nulls."""
-        return {layout: self._latencies(run) for layout, run in self._outcomes.items()}
+        from kvreplay.report.html.page import notebook_html
 
-    def _phase(self, name: str, phase: Phase) -> "list[pl.Expr]":
-        import polars as pl
+        return notebook_html(self.summary)
 
-        flops, moved, seconds = (pl.lit(pl.Series(column)) for column in phase)
-        is_compute_bound = flops > self._engine.deployment.ridge * moved
-        bound = pl.when(is_compute_bound).then(pl.lit("compute")).otherwise(pl.lit("memory"))
-        return [
-            flops.alias(f"{name}_flops"),
-            moved.alias(f"{name}_bytes"),
-            pl.when(moved > 0).then(flops / moved).alias(f"{name}_intensity"),
-            pl.when(moved > 0).then(bound).alias(f"{name}_bound"),
-            seconds.alias(f"{name}_s"),
-        ]
 
-    def _latencies(self, run: Outcome) -> "pl.DataFrame":
-        import polars as pl
+def source_names(source: Any) -> list[str]:
+    """The paths as given; none for a table or a trace that was read before."""
+    sources = source if isinstance(source, list | tuple) else [source]
+    return [os.fspath(each) for each in sources if isinstance(each, str | os.PathLike)]
 
-        def where(known: Bools, values: np.ndarray) -> pl.Series:
-            return pl.Series(values).set(pl.Series(~known), None)
 
-        served, gaps = run.finish >= 0, self._traffic.trace.output_tokens - 1
-        tpot_ms = (run.finish - run.first_token) / TICKS_PER_MS / np.maximum(gaps, 1)
-        return pl.DataFrame(
-            {
-                "request": np.arange(len(served)),
-                "sent_s": run.arrival / TICKS_PER_S,
-                "rejected": ~served,
-                "met_slo": run.met_slo > 0,
-                "replica": where(served, run.replica),
-                "decode_replica": where(served, run.decode_replica),
-                "hit_tokens": where(served, run.cached_tokens),
-                "queue_ms": where(served, run.queue / TICKS_PER_MS),
-                "prefill_ms": where(served, run.prefill / TICKS_PER_MS),
-                "transfer_ms": where(served, run.transfer / TICKS_PER_MS),
-                "ttft_ms": where(served, (run.first_token - run.arrival) / TICKS_PER_MS),
-                "tpot_ms": where(served & (gaps > 0), tpot_ms),
-                "e2e_ms": where(served, (run.finish - run.arrival) / TICKS_PER_MS),
-            }
-        )
+def resolved_settings(traffic: Traffic, replica: ReplicaModel) -> dict[str, Any]:
+    resolved = replica.resolved_settings()
+    trace = traffic.trace
+    resolved |= {"format": trace.format} if trace.format in FORMATS else {}  # not for a mixture
+    return resolved | {"block_size": trace.block_size, "time_unit": trace.time_unit}
+
+
+def trace_figures(traffic: Traffic) -> TraceFigures:
+    trace = traffic.trace
+    return TraceFigures(
+        format=trace.format,
+        requests=len(trace),
+        skipped=trace.skipped,
+        block_size=trace.block_size,
+        duration_s=trace.duration_s,
+        input_tokens=int(trace.input_tokens.sum()),
+        output_tokens=int(trace.output_tokens.sum()),
+        measured_requests=len(trace) - traffic.warmup,
+        notes=list(trace.notes),
+    )

@@ -3,6 +3,7 @@
 Rates are fractions, and what is unknown is null. All but `trace` leave out the warm-up.
 """
 
+import math
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
@@ -140,12 +141,17 @@ class Serving(Figures, frozen=True, kw_only=True):
     latency_shares: LatencyShares | None
     pools: list[PoolFigures]
 
+    @property
+    def busy(self) -> float:
+        """The share of all its GPUs' time that goes into steps."""
+        return sum(pool.busy * pool.gpus for pool in self.pools) / self.gpus
+
 
 class Verdict(Figures, frozen=True, kw_only=True):
     layout: Annotated[str | None, Meta(description="Null if no layout completed a request.")]
     sentence: str
     idle_slo_misses: Annotated[
-        float, Meta(description="Rejected, or too slow on an idle replica with the ceiling's hits.")
+        float, Meta(description="Rejected, or too slow when idle with every hit, in each layout.")
     ]
     accuracy: Annotated[str, Meta(description="The cost model's measured error.")]
 
@@ -165,3 +171,9 @@ class Summary(TraceSummary, frozen=True, kw_only=True):
     roofline: Roofline
     serving: list[Serving]
     verdict: Verdict | None
+
+
+def merit(layout: Serving) -> tuple[bool, bool, float, float]:
+    """The key by which layouts are ranked. The least is best."""
+    p90 = math.inf if layout.e2e_ms.p90 is None else layout.e2e_ms.p90
+    return layout.completed == 0, layout.overloaded, -layout.slo_attainment, p90

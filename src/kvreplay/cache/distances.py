@@ -11,10 +11,11 @@ from mypy_extensions import i64
 
 from kvreplay.arrays import Ints
 from kvreplay.cache.extent import NONE
+from kvreplay.cache.hit_rule import Prompts
 from kvreplay.cache.marks import Marks
-from kvreplay.cache.prompts import Prompts
-from kvreplay.cache.replay import BATCH, as_array
+from kvreplay.cache.replay import BATCH
 from kvreplay.progress import Progress
+from kvreplay.vectors import as_array
 
 
 class Stack:
@@ -46,7 +47,7 @@ def stack_distances(prompts: Prompts, progress: Progress) -> tuple[Ints, Ints, I
     chain = vec[i64](prompts.chain)
     cacheable = vec[i64](prompts.cacheable)
     hittable = vec[i64](prompts.hittable)
-    room = vec[i64](prompts.room)
+    allocated = vec[i64](prompts.allocated)
     marks = Marks(prompts.parent, prompts.start)
     stack = Stack(len(chain))
     requests, firsts, counts = vec[i64](), vec[i64](), vec[i64]()
@@ -72,6 +73,6 @@ def stack_distances(prompts: Prompts, progress: Progress) -> tuple[Ints, Ints, I
             oldest_moved = min(oldest_moved, user)
             start = end
         stack.add(request, cacheable[request])
-        if room[request] > cacheable[request]:
+        if allocated[request] > cacheable[request]:
             last_tail = oldest_moved = request
     return as_array(requests), as_array(firsts), as_array(counts)

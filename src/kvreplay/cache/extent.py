@@ -28,8 +28,8 @@ class Extent:
         self.parent = parent
         self.children: i64 = 0
         self.pins: i64 = 1
-        self.heir: Extent | None = None  # the child in the same radix node, if it crosses chains
-        self.rival: Extent | None = None  # the directory's next entry for this chain
+        self.node_child: Extent | None = None  # continues this radix node on another chain
+        self.next_holder: Extent | None = None  # the directory's next entry for this chain
         # History. `created` and `used` are readings of the pool's operation counter.
         self.created: i64 = 0
         self.used: i64 = 0
@@ -37,11 +37,11 @@ class Extent:
         self.used_at: i64 = 0
         self.request: i64 = NONE
         self.prompt_blocks: i64 = 0
-        # The policy's own.
+        # For the eviction policy, which alone gives them a meaning. `slot` is a place in its heap.
         self.rank = 0.0
         self.slot: i64 = NONE
-        self.in_main = False
-        self.credit: i64 = 0
+        self.queue: i64 = 0  # which of its queues, for a policy that has several
+        self.frequency: i64 = 0
 
     def split(self, depth: i64) -> Extent:
         """Cut off and return the part above `depth`. References to this extent stay right."""
@@ -56,10 +56,10 @@ class Extent:
         upper.request = self.request
         upper.prompt_blocks = self.prompt_blocks
         upper.rank = self.rank
-        upper.in_main = self.in_main
-        upper.credit = self.credit
-        if parent is not None and parent.heir is self:
-            parent.heir = upper
+        upper.queue = self.queue
+        upper.frequency = self.frequency
+        if parent is not None and parent.node_child is self:
+            parent.node_child = upper
         self.parent = upper
         self.start = depth
         return upper
@@ -105,23 +105,45 @@ class Directory:
             chain = self.parent[chain]
         return 0
 
+    def note_held(self, chain: i64, depth: i64) -> None:
+        """Record a whole prefix for `ever_held`."""
+        while chain != NONE:
+            start = self.start[chain]
+            if start < depth:
+                ancestors_are_noted = self.reached[chain] > start
+                self.reached[chain] = max(self.reached[chain], depth)
+                if ancestors_are_noted:
+                    return
+                depth = start
+            chain = self.parent[chain]
+
     def find(self, pool: i64, chain: i64) -> Extent | None:
         extent = self.holders[chain]
         while extent is not None and extent.pool != pool:
-            extent = extent.rival
+            extent = extent.next_holder
         return extent
 
+    def extents_of(self, pool: i64) -> list[Extent]:
+        """All that a pool holds. This looks at every chain, so it is for checks only."""
+        extents = []
+        for chain in range(len(self.holders)):
+            extent = self.find(pool, chain)
+            while extent is not None and extent.chain == chain:
+                extents.append(extent)
+                extent = extent.parent
+        return extents
+
     def enter(self, extent: Extent) -> None:
-        extent.rival = self.holders[extent.chain]
+        extent.next_holder = self.holders[extent.chain]
         self.holders[extent.chain] = extent
 
     def leave(self, extent: Extent) -> None:
         before = self.holders[extent.chain]
         if before is extent:
-            self.holders[extent.chain] = extent.rival
+            self.holders[extent.chain] = extent.next_holder
         else:
-            while before is not None and before.rival is not extent:
-                before = before.rival
+            while before is not None and before.next_holder is not extent:
+                before = before.next_holder
             assert before is not None
-            before.rival = extent.rival
-        extent.rival = None
+            before.next_holder = extent.next_holder
+        extent.next_holder = None

@@ -1,6 +1,7 @@
 """The block pool, shared by replay and by the replicas of the serving simulation."""
 
 # Compiled by mypyc.
+from collections import Counter
 from heapq import heappop, heappush
 
 from mypy_extensions import i64
@@ -10,7 +11,7 @@ from kvreplay.cache.policy import Policy
 from kvreplay.cache.tier import Tier
 
 
-class Pool:
+class BlockPool:
     """Every block is free, private to a request, pinned in the cache, or idle in the cache.
 
     Private blocks (prompt blocks not yet committed, a partial tail, generated tokens) are only a
@@ -52,12 +53,15 @@ class Pool:
             extent = extent.parent
         return 0 if extent is None else min(depth, extent.end)
 
-    def shareable(self, cached: i64, hit: i64) -> i64:
-        """How much of its `cached` prefix a request pins, when only `hit` blocks can count.
+    def lookup(self, chain: i64, hittable: i64, cacheable: i64) -> tuple[i64, i64]:
+        """A request's hit blocks, and the blocks that it would pin. Changes nothing.
 
-        The block that holds the last prompt token is recomputed. SGLang does not protect it.
+        The block with the last prompt token is recomputed even if it is cached. vLLM pins that
+        block with the rest, and SGLang does not.
         """
-        return hit if self.policy.whole_nodes else cached
+        cached = self.match(chain, cacheable)
+        hit = min(cached, hittable)
+        return hit, hit if self.policy.whole_nodes else cached
 
     def pin(self, chain: i64, depth: i64, held: Extent | None = None) -> Extent | None:
         """Protect a prefix that is here, of which `held` is pinned already, and return its tip."""
@@ -69,8 +73,8 @@ class Pool:
             tip = lower.split(depth)
             if self.policy.whole_nodes:
                 self._split_node(tip, lower)
-        elif tip.heir is not None:
-            self._split_node(tip, tip.heir)
+        elif tip.node_child is not None:
+            self._split_node(tip, tip.node_child)
         extent: Extent | None = tip
         while extent is not None and extent is not held:
             if extent.pins == 0:
@@ -138,6 +142,32 @@ class Pool:
             if extent.slot != NONE and extent.used_at <= now - self.ttl:
                 self._drop(extent, extent.end - extent.start, expired=True)
 
+    def check_integrity(self, tips: list[Extent], private: i64) -> None:
+        """Recount everything, given the tips and private blocks that requests hold. For tests."""
+        extents = self.directory.extents_of(self.index)
+        children = Counter([extent.parent for extent in extents])
+        pins: Counter[Extent] = Counter()
+        for tip in tips:
+            pinned: Extent | None = tip
+            while pinned is not None:
+                pins[pinned] += 1
+                pinned = pinned.parent
+        present = set(extents)
+        assert set(pins) <= present, "a request pins blocks that have been evicted"
+        for extent in extents:
+            parent = extent.parent
+            assert extent.start < extent.end, "an extent is empty"
+            assert parent is None or parent in present, "a block has outlived its parent"
+            assert extent.start == (0 if parent is None else parent.end), "a prefix has a gap"
+            assert extent.children == children[extent], "a count of children is wrong"
+            assert extent.pins == pins[extent], "a count of pins is wrong"
+            is_evictable = extent.pins == 0 and extent.children == 0
+            assert (extent.slot != NONE) == is_evictable, "the policy lists the wrong leaves"
+        cached = sum([int(extent.end - extent.start) for extent in extents])
+        idle = sum([int(extent.end - extent.start) for extent in extents if extent.pins == 0])
+        assert self.idle == idle <= self.idle_limit, "the count of idle blocks is wrong"
+        assert 0 <= self.free == self.capacity - cached - private, "blocks are lost or invented"
+
     def _locate(self, chain: i64, depth: i64) -> Extent | None:
         """The extent that holds the last block of a prefix that is here."""
         if depth == 0:
@@ -150,14 +180,14 @@ class Pool:
     def _split_node(self, upper: Extent, lower: Extent) -> None:
         """As in SGLang, the upper half is a new node and the lower half counts as touched."""
         self.operations += 1
-        upper.heir = None
+        upper.node_child = None
         upper.created = self.operations
-        while upper.parent is not None and upper.parent.heir is upper:
+        while upper.parent is not None and upper.parent.node_child is upper:
             upper = upper.parent
             upper.created = self.operations
         lower.used = self.operations
-        while lower.heir is not None:
-            lower = lower.heir
+        while lower.node_child is not None:
+            lower = lower.node_child
             lower.used = self.operations
         if lower.slot != NONE:
             self.policy.remove(lower)
@@ -179,7 +209,7 @@ class Pool:
         if tip is not None:
             tip.children += 1
             if same_node:
-                tip.heir = extent
+                tip.node_child = extent
         self.policy.inserted(extent)
         return extent
 
@@ -194,7 +224,7 @@ class Pool:
         if not self.policy.whole_nodes:
             self._demote(victim, self.policy.share(victim, needed))
             return
-        while victim.parent is not None and victim.parent.heir is victim:
+        while victim.parent is not None and victim.parent.node_child is victim:
             parent = victim.parent
             self._demote(victim, victim.end - victim.start)
             victim = parent
@@ -218,8 +248,8 @@ class Pool:
         if parent is None:
             return
         parent.children -= 1
-        if parent.heir is leaf:
-            parent.heir = None
+        if parent.node_child is leaf:
+            parent.node_child = None
         if parent.chain == leaf.chain:
             self.directory.enter(parent)
         if parent.children == 0 and parent.pins == 0:

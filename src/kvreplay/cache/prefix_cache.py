@@ -7,8 +7,9 @@ from typing import Any, NoReturn
 import numpy as np
 
 from kvreplay.cache.extent import NONE, Directory
+from kvreplay.cache.hit_rule import block_limits
 from kvreplay.cache.policies.table import ENDLESS_BLOCKS, choose_policy, make_policy
-from kvreplay.cache.pool import Pool
+from kvreplay.cache.pool import BlockPool
 from kvreplay.cache.replay import access
 from kvreplay.errors import DataError, UsageError
 from kvreplay.interfaces import EvictionPolicy
@@ -45,7 +46,9 @@ class PrefixCache:
         if ttl_s is not None and not 1e-9 <= ttl_s <= 1e9:
             raise UsageError(f"ttl_s must be between 1e-9 and 1e9, got {ttl_s}")
         empty = np.empty(0, dtype=np.int64)
-        self._pool = Pool(Directory(empty, empty), 0, make_policy(choice, capacity, 1e9), capacity)
+        self._pool = BlockPool(
+            Directory(empty, empty), 0, make_policy(choice, capacity, 1e9), capacity
+        )
         self._pool.ttl = round((ttl_s or 0) * 1e9)
         self._block_size = int(block_size)
         self._chains: dict[tuple[int, int, Hashable], int] = {}  # by (parent's chain, depth, id)
@@ -65,8 +68,9 @@ class PrefixCache:
     def match(self, hash_ids: Sequence[Hashable], input_tokens: int) -> int:
         """The tokens that would hit. Changes nothing."""
         chain, depth = self._walk(self._full_blocks(hash_ids, input_tokens))
-        hittable = (int(input_tokens) - 1) // self._block_size
-        return self._pool.match(chain, min(depth, hittable)) * self._block_size
+        _, hittable, _ = block_limits(int(input_tokens), self._block_size)
+        hit, _ = self._pool.lookup(chain, hittable, depth)
+        return hit * self._block_size
 
     def access(
         self, hash_ids: Sequence[Hashable], input_tokens: int, time_s: float | None = None
@@ -75,12 +79,15 @@ class PrefixCache:
         ids = self._full_blocks(hash_ids, input_tokens)
         if time_s is not None:
             if not 0 <= time_s < 9e9 or round(time_s * 1e9) < self._pool.now:
-                raise DataError(f"request {self._requests}: time_s {time_s} goes back or is absurd")
+                raise DataError(
+                    f"request {self._requests}: time_s {time_s} is before the last "
+                    "request's, or is not from 0 to 9e9"
+                )
             self._pool.advance(round(time_s * 1e9))
         elif self._pool.ttl:
             raise UsageError("a cache with ttl_s needs the time_s of each access")
-        hittable = (int(input_tokens) - 1) // self._block_size
-        hit = access(self._pool, self._requests, self._learn(ids), len(ids), hittable, hittable + 1)
+        limits = block_limits(int(input_tokens), self._block_size)
+        hit = access(self._pool, self._requests, self._learn(ids), *limits)
         self._requests += 1
         return hit * self._block_size
 

@@ -9,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from kvreplay.cli.help import GroupedHelp
 from kvreplay.errors import KvreplayError, UsageError
 from kvreplay.version import VERSION, is_compiled
 
@@ -66,7 +67,7 @@ def build_app(arguments: list[str]) -> typer.Typer:
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=name)
         else:
-            app.command(name)(command)
+            app.command(name, cls=GroupedHelp)(command)
     return app
 
 
@@ -95,7 +96,7 @@ def main(arguments: list[str] | None = None) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1 if isinstance(error, BrokenPipeError) else f"error: {error}")
     except KvreplayError as error:
-        from kvreplay.report.console import printable
+        from kvreplay.formatting import printable
 
         print(f"error: {printable(str(error))}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UsageError) else 1)

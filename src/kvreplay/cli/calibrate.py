@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from kvreplay.analysis.accuracy.options import BenchOptions
+from kvreplay.analysis.calibration.options import BenchOptions
 from kvreplay.cli.flags import JsonFlag, with_options
 from kvreplay.errors import UsageError
 
@@ -33,12 +33,12 @@ def command(
     """
     import msgspec
 
-    from kvreplay.analysis.accuracy.calibrate import calibrate
-    from kvreplay.analysis.accuracy.inputs import read_inputs
+    from kvreplay.analysis.calibration.calibrate import calibrate
+    from kvreplay.analysis.calibration.inputs import read_inputs
     from kvreplay.cost.calibration import shipped
     from kvreplay.files import write_whole
-    from kvreplay.report.console import progress_bar, show, show_json, warn
-    from kvreplay.report.validation import calibration_report
+    from kvreplay.report.terminal.console import progress_bar, show, show_json, warn
+    from kvreplay.report.terminal.validation import calibration_report
 
     if os.path.realpath(out) in map(os.path.realpath, paths):
         raise UsageError(f"--out {out} is one of the measurements, and would be overwritten")

@@ -5,10 +5,11 @@ from typing import Annotated, Any
 
 import typer
 
-from kvreplay.analysis.convert_options import ConvertOptions
 from kvreplay.cli.flags import TracePaths, with_options
-from kvreplay.report.console import printable, progress_bar, warn
+from kvreplay.formatting import printable
+from kvreplay.report.terminal.console import progress_bar, warn
 from kvreplay.trace.options import TraceOptions
+from kvreplay.trace.tools.options import ConvertOptions
 
 _OUT = "A .parquet, .jsonl, .jsonl.gz or .jsonl.zst file; - is JSONL on standard output."
 
@@ -23,7 +24,7 @@ def command(
 
     Example: kvreplay convert traces/w600.jsonl --end 5min --sample 0.5 --out part.parquet
     """
-    from kvreplay.analysis.convert import convert
+    from kvreplay.trace.tools.convert import convert
 
     with progress_bar() as progress:
         reading, cutting = TraceOptions.take(options), ConvertOptions.take(options)

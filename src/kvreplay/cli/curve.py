@@ -5,10 +5,11 @@ from typing import Annotated, Any
 
 import typer
 
-from kvreplay.analysis.options import CurveOptions, ReplayOptions
+from kvreplay.analysis.curve.options import CurveOptions
 from kvreplay.cli.flags import JsonFlag, TracePaths, with_options
 from kvreplay.cost.options import HardwareOptions
-from kvreplay.report.console import progress_bar, show, show_json, warn
+from kvreplay.report.terminal.console import progress_bar, show, show_json, warn
+from kvreplay.scenario.options import ReplayOptions
 from kvreplay.trace.options import TraceOptions
 
 
@@ -26,18 +27,18 @@ def command(
 
     Example: kvreplay curve traces/w600.jsonl --target 0.9 --cache optimal:64GB
     """
-    from kvreplay.analysis.curve import curve_with
-    from kvreplay.progress import ignore_progress
-    from kvreplay.report.curve import curve_report
+    from kvreplay.analysis.curve.curve import curve_with
+    from kvreplay.report.terminal.results import curve_report
 
-    with progress_bar() as bar:
-        progress = bar or ignore_progress
-        if out is None:
-            curve = curve_with(traces, options, progress)
-        else:
-            from kvreplay.report.out import curve_and_save
+    if out is not None:
+        from kvreplay.analysis.result import CURVE
+        from kvreplay.report.files.save import check_folder, save_with
 
-            curve = curve_and_save(traces, options, out, progress)
+        check_folder(out, [CURVE])
+    with progress_bar() as progress:
+        curve = curve_with(traces, options, progress)
+        if out is not None:
+            save_with(curve, out, progress)
     warn(curve.summary.warnings)
     if as_json:
         show_json(curve.to_dict())

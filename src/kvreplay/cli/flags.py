@@ -8,7 +8,8 @@ from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
 import msgspec
 import typer
 
-from kvreplay.options import Options, flag
+from kvreplay.errors import UsageError
+from kvreplay.options import ALIASES, Options, flag
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
@@ -17,6 +18,10 @@ TracePaths = Annotated[
     typer.Argument(metavar="TRACE...", help="Files, directories or globs; - reads standard input."),
 ]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON instead of the report.")]
+CsvFlag = Annotated[bool, typer.Option("--csv", help="Print CSV instead of the report.")]
+PlotFlag = Annotated[
+    str | None, typer.Option("--plot", metavar="FILE", help="Also draw a .png or .svg file.")
+]
 
 
 def with_options(
@@ -48,7 +53,8 @@ def _parameter(field: msgspec.structs.FieldInfo) -> inspect.Parameter:
     default = ", ".join(map(str, field.default)) if repeats else field.default
     shown = "" if default is None or default is False or default == "" else f" [default: {default}]"
     metavar = (meta.extra or {}).get("metavar")
-    option = typer.Option(flag(field.name), help=meta.description + shown, metavar=metavar)
+    names = [field.name, *(alias for alias, name in ALIASES.items() if name == field.name)]
+    option = typer.Option(*map(flag, names), help=meta.description + shown, metavar=metavar)
     kind: Any = list[str] if repeats else _scalar(declared)
     return inspect.Parameter(
         field.name,
@@ -66,3 +72,12 @@ def _scalar(declared: Any) -> type:
         kinds = {_scalar(member) for member in get_args(declared) if member is not NoneType}
         return kinds.pop() if len(kinds) == 1 else str
     return declared if declared in (bool, int, float) else str
+
+
+def check_outputs(json: bool, csv: bool, plot: str | None) -> None:
+    if json and csv:
+        raise UsageError("--json and --csv both print to standard output; choose one")
+    if plot is not None:
+        from kvreplay.report.charts.theme import image_format
+
+        image_format(plot)

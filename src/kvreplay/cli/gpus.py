@@ -19,9 +19,9 @@ def command(
 
     Example: kvreplay gpus h20 h100
     """
-    from kvreplay.cost.catalogue import gpu_names, load_gpu
-    from kvreplay.report.catalogue import gpu_summary, gpus_table
-    from kvreplay.report.console import show, show_json
+    from kvreplay.cost.catalogue.lookup import gpu_names, load_gpu
+    from kvreplay.report.terminal.catalogue import gpu_summary, gpus_table
+    from kvreplay.report.terminal.console import show, show_json
 
     gpus = [load_gpu(name) for name in names or gpu_names()]
     if as_json:

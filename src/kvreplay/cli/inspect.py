@@ -3,7 +3,7 @@
 from typing import Any
 
 from kvreplay.cli.flags import JsonFlag, TracePaths, with_options
-from kvreplay.report.console import progress_bar, show_json, warn
+from kvreplay.report.terminal.console import progress_bar, show_json, warn
 from kvreplay.trace.options import TraceOptions
 
 
@@ -13,8 +13,8 @@ def command(traces: TracePaths, as_json: JsonFlag = False, **options: Any) -> No
 
     Example: kvreplay inspect traces/w600.jsonl
     """
-    from kvreplay.analysis.inspect import inspect_trace
-    from kvreplay.trace.read import load
+    from kvreplay.trace.read.pipeline import load
+    from kvreplay.trace.tools.inspect import inspect_trace
 
     with progress_bar() as progress:
         summary = inspect_trace(load(traces, TraceOptions.take(options), progress))
@@ -22,6 +22,6 @@ def command(traces: TracePaths, as_json: JsonFlag = False, **options: Any) -> No
     if as_json:
         show_json(summary)
     else:
-        from kvreplay.report.inspect import show_inspection
+        from kvreplay.report.terminal.inspect import show_inspection
 
         show_inspection(summary)

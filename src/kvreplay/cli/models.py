@@ -20,9 +20,9 @@ def command(
 
     Example: kvreplay models deepseek-r1 path/to/config.json
     """
-    from kvreplay.cost.catalogue import load_model, model_names
-    from kvreplay.report.catalogue import model_summary, models_table
-    from kvreplay.report.console import show, show_json
+    from kvreplay.cost.catalogue.lookup import load_model, model_names
+    from kvreplay.report.terminal.catalogue import model_summary, models_table
+    from kvreplay.report.terminal.console import show, show_json
 
     models = [load_model(name) for name in names or model_names()]
     if as_json:

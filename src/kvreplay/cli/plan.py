@@ -5,13 +5,12 @@ from typing import Annotated, Any
 
 import typer
 
-from kvreplay.analysis.executors.options import ExecutorOptions
-from kvreplay.analysis.options import ReplayOptions, ServingOptions
-from kvreplay.analysis.planning.options import PlanOptions
+from kvreplay.analysis.plan.options import PlanOptions
 from kvreplay.cli.flags import JsonFlag, TracePaths, with_options
 from kvreplay.cost.options import HardwareOptions
-from kvreplay.progress import ignore_progress
-from kvreplay.report.console import progress_bar, show, show_json, warn
+from kvreplay.executors.options import ExecutorOptions
+from kvreplay.report.terminal.console import progress_bar, show, show_json, warn
+from kvreplay.scenario.options import ReplayOptions, ServingOptions
 from kvreplay.trace.options import TraceOptions
 
 
@@ -30,17 +29,17 @@ def command(
 
     Example: kvreplay plan traces/w600.jsonl --slo-ttft 2s --attainment 0.95 --price h20=1.5
     """
-    from kvreplay.analysis.planning.plan import plan_with
-    from kvreplay.analysis.planning.question import Question
-    from kvreplay.report.plan import plan_report
+    from kvreplay.analysis.plan.plan import plan_with
+    from kvreplay.analysis.plan.settings import PlanSettings
+    from kvreplay.report.terminal.results import plan_report
 
-    question = Question.take(options)
+    asked = PlanSettings.take(options)
     if out is not None:
-        from kvreplay.report.out import check_folder, save
+        from kvreplay.report.files.save import check_folder, save
 
         check_folder(out)
     with progress_bar() as progress:
-        plan = plan_with(traces, question, progress or ignore_progress)
+        plan = plan_with(traces, asked, progress)
     warn(plan.summary.warnings)
     if as_json:
         show_json(plan.to_dict())

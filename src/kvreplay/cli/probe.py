@@ -4,8 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from kvreplay.cli.flags import JsonFlag, with_options
-from kvreplay.cli.roofline import CsvFlag, PlotFlag, check_outputs
+from kvreplay.cli.flags import CsvFlag, JsonFlag, PlotFlag, check_outputs, with_options
 from kvreplay.probe.options import ProbeOptions
 
 
@@ -24,9 +23,9 @@ def command(
     Example: kvreplay probe --save my-machine.toml --plot probe.png
     """
     from kvreplay.probe.measure import probe
-    from kvreplay.report.console import progress_bar, show, show_json, warn
-    from kvreplay.report.csv import to_csv
-    from kvreplay.report.probe import probe_frame, probe_report
+    from kvreplay.report.files.csv import to_csv
+    from kvreplay.report.terminal.console import progress_bar, show, show_json, warn
+    from kvreplay.report.terminal.probe import probe_frame, probe_report
 
     check_outputs(json, csv, plot)
     with progress_bar() as progress:
@@ -36,8 +35,8 @@ def command(
         if save is not None:
             result.save_gpu(save)
         if plot is not None:
-            from kvreplay.report.charts import save_chart
-            from kvreplay.report.probe_plot import probe_plot
+            from kvreplay.report.charts.probe import probe_plot
+            from kvreplay.report.charts.theme import save_chart
 
             save_chart(probe_plot(result), plot)
     finally:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from kvreplay.report.console import printable
+from kvreplay.formatting import printable
 
 
 def command(

@@ -1,7 +1,7 @@
 """`kvreplay roofline`: roofline questions that need no trace."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
 import typer
 
@@ -13,7 +13,8 @@ from kvreplay.analysis.roofline.options import (
     StepOptions,
     ThresholdOptions,
 )
-from kvreplay.cli.flags import JsonFlag, with_options
+from kvreplay.cli.flags import CsvFlag, JsonFlag, PlotFlag, check_outputs, with_options
+from kvreplay.cli.help import GroupedHelp
 from kvreplay.cost.options import HardwareOptions
 from kvreplay.errors import UsageError
 from kvreplay.options import flag
@@ -21,10 +22,6 @@ from kvreplay.options import flag
 if TYPE_CHECKING:
     from kvreplay.analysis.roofline.sheet import Sheet
 
-CsvFlag = Annotated[bool, typer.Option("--csv", help="Print CSV instead of the report.")]
-PlotFlag = Annotated[
-    str | None, typer.Option("--plot", metavar="FILE", help="Also draw a .png or .svg file.")
-]
 
 command = typer.Typer(rich_markup_mode=None)
 
@@ -54,7 +51,7 @@ def overview(
         raise UsageError(f"put {', '.join(early)} after `{invocation.invoked_subcommand}`")
 
 
-@command.command()
+@command.command(cls=GroupedHelp)
 @with_options(DecodeOptions, HardwareOptions)
 def decode(
     json: JsonFlag = False, csv: CsvFlag = False, plot: PlotFlag = None, **options: Any
@@ -68,7 +65,7 @@ def decode(
     _answer(model.decode, options, json, csv, plot)
 
 
-@command.command()
+@command.command(cls=GroupedHelp)
 @with_options(PrefillOptions, HardwareOptions)
 def prefill(
     json: JsonFlag = False, csv: CsvFlag = False, plot: PlotFlag = None, **options: Any
@@ -82,7 +79,7 @@ def prefill(
     _answer(model.prefill, options, json, csv, plot)
 
 
-@command.command()
+@command.command(cls=GroupedHelp)
 @with_options(ThresholdOptions, HardwareOptions)
 def threshold(
     json: JsonFlag = False, csv: CsvFlag = False, plot: PlotFlag = None, **options: Any
@@ -96,7 +93,7 @@ def threshold(
     _answer(model.threshold, options, json, csv, plot)
 
 
-@command.command()
+@command.command(cls=GroupedHelp)
 @with_options(StepOptions, HardwareOptions)
 def step(
     json: JsonFlag = False, csv: CsvFlag = False, plot: PlotFlag = None, **options: Any
@@ -110,7 +107,7 @@ def step(
     _answer(model.step, options, json, csv, plot)
 
 
-@command.command()
+@command.command(cls=GroupedHelp)
 @with_options(AttentionOptions)
 def attention(
     json: JsonFlag = False, csv: CsvFlag = False, plot: PlotFlag = None, **options: Any
@@ -124,7 +121,7 @@ def attention(
     _answer(analysis.attention, options, json, csv, plot)
 
 
-@command.command()
+@command.command(cls=GroupedHelp)
 @with_options(GemmOptions)
 def gemm(
     json: JsonFlag = False, csv: CsvFlag = False, plot: PlotFlag = None, **options: Any
@@ -138,28 +135,19 @@ def gemm(
     _answer(analysis.gemm, options, json, csv, plot)
 
 
-def check_outputs(json: bool, csv: bool, plot: str | None) -> None:
-    if json and csv:
-        raise UsageError("--json and --csv both print to standard output; choose one")
-    if plot is not None:
-        from kvreplay.report.charts import image_format
-
-        image_format(plot)
-
-
 def _answer(
     ask: Callable[..., "Sheet"], options: dict[str, Any], json: bool, csv: bool, plot: str | None
 ) -> None:
-    from kvreplay.report.console import show, show_json, warn
-    from kvreplay.report.csv import to_csv
-    from kvreplay.report.roofline import sheet_report
+    from kvreplay.report.files.csv import to_csv
+    from kvreplay.report.terminal.console import show, show_json, warn
+    from kvreplay.report.terminal.roofline import sheet_report
 
     check_outputs(json, csv, plot)
     sheet = ask(**options)
     warn(sheet.warnings)
     if plot is not None:
-        from kvreplay.report.charts import save_chart
-        from kvreplay.report.roofline_plots import sheet_plot
+        from kvreplay.report.charts.roofline import sheet_plot
+        from kvreplay.report.charts.theme import save_chart
 
         save_chart(sheet_plot(sheet), plot)
     if json:

@@ -1,16 +1,16 @@
 """`kvreplay run`."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from kvreplay.analysis.options import ReplayOptions, ServingOptions
 from kvreplay.cli.flags import JsonFlag, TracePaths, with_options
 from kvreplay.cost.options import HardwareOptions
 from kvreplay.errors import UsageError
-from kvreplay.progress import ignore_progress
-from kvreplay.report.console import progress_bar, show, show_json, warn
+from kvreplay.report.terminal.console import progress_bar, show, show_json, warn
+from kvreplay.scenario.options import ReplayOptions, ServingOptions
 from kvreplay.trace.options import TraceOptions
 
 
@@ -37,21 +37,25 @@ def command(
 
     Example: kvreplay run traces/w600.jsonl --cache lru:64GB
     """
-    from kvreplay.analysis.run import run_with
-    from kvreplay.analysis.settings import Settings
-    from kvreplay.report.run import run_report
+    from kvreplay.analysis.run.run import run_with
+    from kvreplay.report.terminal.results import run_report
+    from kvreplay.scenario.settings import Settings
 
     settings = Settings.take(options)
     if timeline is not None and (out is None or settings.layouts == ("none",)):
         raise UsageError("--timeline needs --out DIR to save it in, and a --layout to simulate")
-    with progress_bar() as bar:
-        progress = bar or ignore_progress
-        if out is None:
-            result = run_with(traces, settings, progress)
-        else:
-            from kvreplay.report.out import run_and_save
+    window = None
+    if out is not None:
+        from kvreplay.analysis.result import REQUESTS
+        from kvreplay.report.files.save import check_folder, save_with
+        from kvreplay.report.files.timeline import TimeWindow, write_timeline
 
-            result = run_and_save(traces, settings, out, timeline, progress)
+        window = None if timeline is None else TimeWindow.parse(timeline)
+        check_folder(out, [REQUESTS])
+    with progress_bar() as progress:
+        result = run_with(traces, settings, progress, window or (0.0, 0.0))
+        if out is not None:
+            save_with(result, out, progress, window and partial(write_timeline, result, window))
     warn(result.summary.warnings)
     if as_json:
         show_json(result.to_dict())

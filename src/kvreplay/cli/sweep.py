@@ -5,11 +5,10 @@ from typing import Annotated, Any
 
 import typer
 
-from kvreplay.analysis.executors.options import ExecutorOptions
 from kvreplay.cli.flags import JsonFlag, with_options
 from kvreplay.errors import DataError
-from kvreplay.progress import ignore_progress
-from kvreplay.report.console import progress_bar, show, show_json, warn
+from kvreplay.executors.options import ExecutorOptions
+from kvreplay.report.terminal.console import progress_bar, show, show_json, warn
 
 
 @with_options(ExecutorOptions)
@@ -28,22 +27,22 @@ def command(
 
     Example: kvreplay sweep reports/example.toml --out reports/example
     """
-    from kvreplay.analysis.sweeps.sweep import sweep_with
-    from kvreplay.report.sweep import sweep_report
+    from kvreplay.analysis.sweep.sweep import sweep_with
+    from kvreplay.report.terminal.results import sweep_report
 
     if out is not None:
-        from kvreplay.report.out import check_folder, save
-        from kvreplay.report.saved import TABLE
+        from kvreplay.analysis.result import TABLE
+        from kvreplay.report.files.save import check_folder, save
 
         check_folder(out, [TABLE])
     with progress_bar() as progress:
-        sweep = sweep_with(file, out, ExecutorOptions.take(options), progress or ignore_progress)
+        sweep = sweep_with(file, out, ExecutorOptions.take(options), progress)
     if out is not None:
         save(sweep, out)
     warn(sweep.summary.warnings)
     if as_json:
         show_json(sweep.to_dict())
     else:
-        show(*sweep_report(sweep))
+        show(*sweep_report(sweep.summary, sweep.reused))
     if sweep.summary.failed == sweep.summary.points:
         raise DataError(f"{file}: every point failed")

@@ -4,9 +4,9 @@ from typing import Annotated, Any
 
 import typer
 
-from kvreplay.analysis.synth_options import SynthOptions
 from kvreplay.cli.flags import with_options
 from kvreplay.errors import UsageError
+from kvreplay.trace.tools.options import SynthOptions
 
 
 @with_options(SynthOptions)
@@ -20,8 +20,8 @@ def command(
 
     Example: kvreplay synth --workload chat --conversations 2000 --out chat.jsonl
     """
-    from kvreplay.analysis.synth import synthetic_lines
-    from kvreplay.trace.write import write_lines
+    from kvreplay.trace.tools.synth import synthetic_lines
+    from kvreplay.trace.tools.write import write_lines
 
     if out.lower().endswith((".parquet", ".pq", ".csv")):
         raise UsageError(

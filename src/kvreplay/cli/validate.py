@@ -4,9 +4,8 @@ from typing import Annotated, Any
 
 import typer
 
-from kvreplay.analysis.accuracy.options import BenchOptions
-from kvreplay.cli.flags import JsonFlag, with_options
-from kvreplay.cli.roofline import CsvFlag, PlotFlag, check_outputs
+from kvreplay.analysis.calibration.options import BenchOptions
+from kvreplay.cli.flags import CsvFlag, JsonFlag, PlotFlag, check_outputs, with_options
 from kvreplay.errors import DataError, UsageError
 
 
@@ -30,10 +29,10 @@ def command(
 
     Example: kvreplay validate measurements.csv --plot errors.png
     """
-    from kvreplay.analysis.accuracy.inputs import read_inputs
-    from kvreplay.analysis.accuracy.validate import validate
-    from kvreplay.report.console import progress_bar, show, show_json, warn
-    from kvreplay.report.validation import validation_report
+    from kvreplay.analysis.calibration.inputs import read_inputs
+    from kvreplay.analysis.calibration.validate import validate
+    from kvreplay.report.terminal.console import progress_bar, show, show_json, warn
+    from kvreplay.report.terminal.validation import validation_report
 
     check_outputs(json, csv, plot)
     inputs = read_inputs(paths, BenchOptions.take(options))
@@ -48,7 +47,7 @@ def command(
     elif csv and result.points:
         import polars as pl
 
-        from kvreplay.report.csv import to_csv
+        from kvreplay.report.files.csv import to_csv
 
         warn(f"{rows:,} rows not modelled: {reason}" for reason, rows in result.reasons().items())
         print(to_csv(pl.DataFrame(result.point_rows())), end="")
@@ -58,7 +57,7 @@ def command(
         row, reason = result.skipped[0]
         raise DataError(f"no row could be modelled; {row.id}: {reason}")
     if plot is not None:
-        from kvreplay.report.charts import save_chart
-        from kvreplay.report.validation_plot import validation_plot
+        from kvreplay.report.charts.theme import save_chart
+        from kvreplay.report.charts.validation import validation_plot
 
         save_chart(validation_plot(result), plot)

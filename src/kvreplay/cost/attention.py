@@ -10,7 +10,7 @@ from kvreplay.cost import collectives
 from kvreplay.cost.profile import Kernel
 from kvreplay.cost.sharding import Sharding
 from kvreplay.cost.table import AttentionTerms
-from kvreplay.cost.timing import ACTIVATION_BYTES, Timing, decode_kernel
+from kvreplay.cost.timing import ACTIVATION_BYTES, KernelTimes, decode_kernel
 from kvreplay.cost.work import Phase, PrefillAttention, seconds_only
 
 PARTIAL_BYTES = 4  # a rank's share of an attention output is merged in FP32
@@ -33,7 +33,7 @@ class AttentionCosts:
 
     causal = True
 
-    def __init__(self, sharding: Sharding, timing: Timing) -> None:
+    def __init__(self, sharding: Sharding, timing: KernelTimes) -> None:
         self.sharding, self.timing = sharding, timing
         self.model = model = sharding.model
         self.full, self.local = attention_shapes(sharding)

@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from kvreplay.cost.gpu import Gpu
+from kvreplay.cost.catalogue.gpu import Gpu
 from kvreplay.cost.options import COST_KINDS
 from kvreplay.cost.profile import (
     PROFILE_FILE_VERSION,
@@ -18,10 +18,10 @@ from kvreplay.cost.profile import (
     KernelName,
     Profile,
 )
-from kvreplay.cost.stored import DATA, convert_fields, read_fields
 from kvreplay.errors import unknown_name
+from kvreplay.files import convert_fields, read_fields
 
-CALIBRATION_FILE = DATA / "calibration.json"
+CALIBRATION_FILE = Path(__file__).with_name("calibration.json")
 _BEST_COMPUTE = 0.95  # the best share of its peak that any timed GEMM sustains
 
 Kernels = dict[KernelName, Kernel]

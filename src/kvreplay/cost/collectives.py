@@ -3,7 +3,7 @@
 import math
 
 from kvreplay.arrays import Floats
-from kvreplay.cost.gpu import Gpu
+from kvreplay.cost.catalogue.gpu import Gpu
 from kvreplay.cost.profile import Kernel, KernelName
 
 _TIMED_RANKS = 8

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import ArrayLike
 
-from kvreplay.arrays import Floats
+from kvreplay.arrays import Bools, Floats, Ints
 from kvreplay.cost.accuracy import Accuracy, accuracy_of
 from kvreplay.cost.calibration import load_profile
 from kvreplay.cost.deployment import Deployment
@@ -33,13 +33,18 @@ _PIECE = 16384  # requests at a time, so that temporaries stay in the CPU's cach
 
 
 class Cost:
-    """One replica's cost model. `kind` is calibrated, roofline, simple, or a profile file."""
+    """One replica's cost model.
 
-    def __init__(self, deployment: Deployment, kind: str | Profile = "calibrated") -> None:
+    `kind` is calibrated, roofline, simple, or a profile file; `profile` replaces the one it names.
+    """
+
+    def __init__(
+        self, deployment: Deployment, kind: str = "calibrated", profile: Profile | None = None
+    ) -> None:
         self.deployment = deployment
         sharding, gpu = deployment.sharding, deployment.gpu
-        self.profile = load_profile(gpu, kind) if isinstance(kind, str) else kind
-        self._kind = kind.lower() if isinstance(kind, str) and kind.lower() in COST_KINDS else ""
+        self.profile = profile or load_profile(gpu, kind)
+        self._kind = kind.lower() if kind.lower() in COST_KINDS else ""
         simple = self._kind == "simple"
         self._steps: Steps = (
             SimpleSteps(sharding, gpu) if simple else OperatorSteps(sharding, gpu, self.profile)
@@ -61,9 +66,16 @@ class Cost:
         """Each prompt run alone: FLOPs and bytes as one pass, seconds summed over its chunks."""
         return _in_pieces(self._prefill, context, cached)
 
-    def prefill_work(self, context: ArrayLike, cached: ArrayLike) -> Phase:
-        """As `prefill`, and faster, but with 0 for the seconds."""
-        return _in_pieces(lambda n, c: Phase(*self._one_pass(n, c), np.zeros(1)), context, cached)
+    def prefill_is_memory_bound(self, context: Ints, cached: Ints) -> Bools:
+        """Of each prompt run alone. This is quicker than `prefill`, and takes less memory."""
+        is_bound = np.empty(len(context), dtype=np.bool_)
+        for start in range(0, len(context), _PIECE):
+            piece = slice(start, start + _PIECE)
+            flops, moved = self._one_pass(
+                *(each[piece].astype(np.float64) for each in (context, cached))
+            )
+            is_bound[piece] = flops <= self.deployment.ridge * moved
+        return is_bound
 
     def decode(self, prompt: ArrayLike, output: ArrayLike) -> Phase:
         """Each request's output - 1 decode steps, run alone."""

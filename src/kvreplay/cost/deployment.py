@@ -6,14 +6,15 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from kvreplay.cost.calibration import load_profile, shipped
-from kvreplay.cost.catalogue import load_gpu, load_model
+from kvreplay.cost.catalogue.gpu import Gpu
+from kvreplay.cost.catalogue.lookup import load_gpu, load_model
+from kvreplay.cost.catalogue.model import Model
 from kvreplay.cost.dtypes import Dtype, parse_dtype
-from kvreplay.cost.gpu import Gpu
-from kvreplay.cost.model import Model
-from kvreplay.cost.options import COST_KINDS, HardwareOptions
+from kvreplay.cost.options import COST_KINDS, HardwareOptions, for_ranks
 from kvreplay.cost.sharding import Sharding
 from kvreplay.errors import DeploymentError
-from kvreplay.units import format_bytes, parse_size
+from kvreplay.formatting import format_bytes
+from kvreplay.units import parse_size
 
 _GIB = 2**30
 _LARGEST_DEFAULT_TP = 128
@@ -48,11 +49,11 @@ class Deployment:
 
     @property
     def max_batch_tokens(self) -> int:
-        return self.options.max_batch_tokens or self._vllm_limits()[0]
+        return self._replica_options.max_batch_tokens or self._vllm_limits()[0]
 
     @property
     def max_seqs(self) -> int:
-        return self.options.max_seqs or self._vllm_limits()[1]
+        return self._replica_options.max_seqs or self._vllm_limits()[1]
 
     @property
     def kv_bytes_per_token(self) -> float:
@@ -126,7 +127,7 @@ class Deployment:
 
     def settings(self) -> dict[str, Any]:
         """Every option, resolved so that passing them again gives the same deployment."""
-        options = self.options
+        options = self._replica_options
         return options.to_dict() | {
             "model": self.model.name if _is_name(options.model) else options.model,
             "gpu": self.gpu.name if _is_name(options.gpu) else options.gpu,
@@ -137,6 +138,10 @@ class Deployment:
             "max_batch_tokens": self.max_batch_tokens,
             "max_seqs": self.max_seqs,
         }
+
+    @property
+    def _replica_options(self) -> HardwareOptions:
+        return for_ranks(self.options, self.sharding.attention_ranks)
 
     def _vllm_limits(self) -> tuple[int, int]:
         """Tokens and sequences a step. Each data-parallel rank has a scheduler of its own."""

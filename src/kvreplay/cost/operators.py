@@ -7,12 +7,12 @@ import numpy as np
 from kvreplay.arrays import Floats
 from kvreplay.cost import collectives
 from kvreplay.cost.attention import AttentionCosts
+from kvreplay.cost.catalogue.gpu import Gpu
+from kvreplay.cost.catalogue.model import Experts, Recurrent
 from kvreplay.cost.dtypes import weight_bytes
-from kvreplay.cost.gpu import Gpu
-from kvreplay.cost.model import Experts, Recurrent
 from kvreplay.cost.profile import Profile
 from kvreplay.cost.sharding import Sharding
-from kvreplay.cost.timing import ACTIVATION_BYTES, Timing
+from kvreplay.cost.timing import ACTIVATION_BYTES, KernelTimes
 from kvreplay.cost.weights import Matrix, expert_parameters, layer_matrices, lm_head
 from kvreplay.cost.work import Phase, seconds_only
 
@@ -33,7 +33,9 @@ def busiest_ranks_experts(experts: Experts, touched: Floats, ep: int) -> Floats:
     """The expected greatest of `ep` counts of touched experts, each about normal."""
     mean = touched / ep
     variance = mean * (1 - touched / experts.count) * (1 - 1 / ep)
-    spread: Floats = 0.85 * np.sqrt(2 * math.log(ep) * variance)  # 0.85: `ep` is far from endless
+    # The greatest of n normal values tends to sqrt(2 ln n) deviations above the mean, but slowly:
+    # it is 0.70 of that at n = 8 and 0.85 at n = 256. The larger share errs towards a slower step.
+    spread: Floats = 0.85 * np.sqrt(2 * math.log(ep) * variance)
     return np.minimum(mean + spread, math.ceil(experts.count / ep))
 
 
@@ -41,7 +43,7 @@ class OperatorSteps(AttentionCosts):
     """The `Steps` of every cost but the simple one. Without a profile, it is the roofline."""
 
     def __init__(self, sharding: Sharding, gpu: Gpu, profile: Profile | None) -> None:
-        super().__init__(sharding, Timing(gpu, profile))
+        super().__init__(sharding, KernelTimes(gpu, profile))
         experts = self.model.experts
         self.steady_tokens = sharding.cp * (all_touched(experts) if experts else 1)
 

@@ -1,16 +1,28 @@
 """What runs on one replica, and how."""
 
-from typing import Annotated
+from collections.abc import Mapping
+from typing import Annotated, Any, Self, TypeVar
 
-from msgspec import Meta
+from msgspec import Meta, structs
 
 from kvreplay.cost.dtypes import parse_dtype
 from kvreplay.errors import UsageError
-from kvreplay.options import Options
+from kvreplay.options import Options, flag
 from kvreplay.units import parse_size
 
 COST_KINDS = ("calibrated", "roofline", "simple")
 
+# vLLM's step limits, and ours. They differ only where each attention rank has a scheduler.
+PER_RANK_LIMITS = {"max_num_batched_tokens": "max_batch_tokens", "max_num_seqs": "max_seqs"}
+TokensPerRank = Annotated[
+    Annotated[int, Meta(ge=1, le=2**22)] | None,
+    Meta(description="vLLM's name for --max-batch-tokens; under --attention-dp, one rank's."),
+]
+SeqsPerRank = Annotated[
+    Annotated[int, Meta(ge=1, le=2**20)] | None,
+    Meta(description="vLLM's name for --max-seqs; under --attention-dp, one rank's."),
+]
+Limits = TypeVar("Limits", bound=Options)
 _Ranks = Annotated[int, Meta(ge=1, le=1024)]
 
 
@@ -48,12 +60,14 @@ class HardwareOptions(Options, frozen=True, kw_only=True):
     ] = "calibrated"
     max_batch_tokens: Annotated[
         Annotated[int, Meta(ge=1, le=2**22)] | None,
-        Meta(description="Tokens a replica's step. Default: vLLM's for the GPU."),
+        Meta(description="The most tokens in a replica's step. Default: vLLM's for the GPU."),
     ] = None
     max_seqs: Annotated[
         Annotated[int, Meta(ge=1, le=2**20)] | None,
-        Meta(description="Sequences a replica's step. Default: vLLM's for the GPU."),
+        Meta(description="The most sequences in a replica's step. Default: vLLM's for the GPU."),
     ] = None
+    max_num_batched_tokens: TokensPerRank = None
+    max_num_seqs: SeqsPerRank = None
     draft_tokens: Annotated[
         int, Meta(ge=0, le=64, description="Speculative decoding: tokens drafted a step.")
     ] = 0
@@ -61,7 +75,19 @@ class HardwareOptions(Options, frozen=True, kw_only=True):
         float, Meta(ge=0, le=1, description="The chance that the next draft token is accepted.")
     ] = 0.7
 
+    @classmethod
+    def take(cls, given: Mapping[str, Any]) -> Self:
+        options = super().take(given)
+        # Under --attention-dp the replica's limits wait for its TP, which may be a default.
+        return options if options.attention_dp else for_ranks(options, 1)
+
+    def to_dict(self) -> dict[str, Any]:
+        """vLLM's names appear only where they were needed."""
+        options = super().to_dict()
+        return {k: v for k, v in options.items() if v is not None or k not in PER_RANK_LIMITS}
+
     def __post_init__(self) -> None:
+        check_step_limits(self)
         if self.dtype is not None:
             parse_dtype(self.dtype)
         parse_dtype(self.kv_dtype, "--kv-dtype")
@@ -74,3 +100,18 @@ class HardwareOptions(Options, frozen=True, kw_only=True):
             )
         if self.attention_dp and self.cp > 1:
             raise UsageError("--attention-dp and --cp both split the KV cache; choose one")
+
+
+def check_step_limits(options: Options) -> None:
+    for per_rank, own in PER_RANK_LIMITS.items():
+        if getattr(options, per_rank) and getattr(options, own):
+            raise UsageError(f"{flag(per_rank)} and {flag(own)} set the same limit; give one")
+
+
+def for_ranks(options: Limits, attention_ranks: int) -> Limits:
+    """With each limit that was given for one rank turned into the replica's."""
+    changes: dict[str, int | None] = {}
+    for per_rank, own in PER_RANK_LIMITS.items():
+        if limit := getattr(options, per_rank):
+            changes |= {per_rank: None, own: limit * attention_ranks}
+    return structs.replace(options, **changes)

@@ -38,11 +38,11 @@ _Scale = Annotated[float, Meta(ge=1e-3, le=1e3)]
 _Amount = Annotated[float, Meta(ge=0, le=1e3)]
 
 
-class _Record(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+class _Values(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     pass
 
 
-class Kernel(_Record, frozen=True, kw_only=True):
+class Kernel(_Values, frozen=True, kw_only=True):
     """One kind of kernel on one GPU. The defaults are the datasheet's promise."""
 
     compute: Annotated[_Share, Meta(description="The share of peak FLOP/s reached.")] = 1.0
@@ -61,7 +61,7 @@ class Kernel(_Record, frozen=True, kw_only=True):
         return calls * self.latency_s + roof_s + self.activation_passes * activation_s
 
 
-class Engine(_Record, frozen=True, kw_only=True):
+class Engine(_Values, frozen=True, kw_only=True):
     """What a serving engine adds to its kernels, and how they do there against alone."""
 
     compute_scale: Annotated[_Scale, Meta(description="Multiplies compute time.")] = 1.0
@@ -101,7 +101,7 @@ class Engine(_Record, frozen=True, kw_only=True):
     hand_over_s: Annotated[_Amount, Meta(description="A PD hand-over, beyond its bytes.")] = 0.0
 
 
-class Errors(_Record, frozen=True, kw_only=True):
+class Errors(_Values, frozen=True, kw_only=True):
     """Absolute errors as fractions of what was measured, and the range of the measurements."""
 
     basis: Annotated[str, Meta(description="What was measured, to follow 'on'.")]
@@ -115,7 +115,7 @@ class Errors(_Record, frozen=True, kw_only=True):
     max_batch: Annotated[int, Meta(description="Sequences at once on one attention rank.")]
 
 
-class Profile(_Record, frozen=True, kw_only=True):
+class Profile(_Values, frozen=True, kw_only=True):
     format: Literal["kvreplay-profile"] = "kvreplay-profile"
     version: Annotated[int, Meta(ge=1, le=PROFILE_FILE_VERSION)] = PROFILE_FILE_VERSION
     gpu: Annotated[str, Meta(description="The GPU that it was made for.")]

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from kvreplay.arrays import Floats
+from kvreplay.cost.catalogue.model import Model
 from kvreplay.cost.dtypes import Dtype, kv_bytes, weight_bytes
-from kvreplay.cost.model import Model
 from kvreplay.cost.weights import (
     Matrix,
     embedding_parameters,

@@ -9,8 +9,8 @@ for a context of s tokens, c of them cached and n new. A decode step has n = 1 a
 import numpy as np
 
 from kvreplay.arrays import Floats
+from kvreplay.cost.catalogue.gpu import Gpu
 from kvreplay.cost.dtypes import kv_bytes
-from kvreplay.cost.gpu import Gpu
 from kvreplay.cost.sharding import Sharding
 from kvreplay.cost.table import AttentionTerms
 from kvreplay.cost.work import NO_ATTENTION, Phase, PrefillAttention

@@ -3,8 +3,8 @@
 import numpy as np
 
 from kvreplay.arrays import Floats
+from kvreplay.cost.catalogue.gpu import Gpu
 from kvreplay.cost.dtypes import Dtype, weight_bytes
-from kvreplay.cost.gpu import Gpu
 from kvreplay.cost.profile import Engine, Kernel, KernelName, Profile
 
 ACTIVATION_BYTES = 2
@@ -35,7 +35,7 @@ def decode_kernel(latent: bool, kv_dtype: Dtype) -> KernelName:
     return "decode_attention_bf16" if kv_dtype in ("bf16", "fp16") else "decode_attention_fp8"
 
 
-class Timing:
+class KernelTimes:
     """Without a profile, every kernel runs at the datasheet's rates and overlaps them perfectly."""
 
     def __init__(self, gpu: Gpu, profile: Profile | None) -> None:

@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from kvreplay.cost.model import Model
+from kvreplay.cost.catalogue.model import Model
 
 
 class Matrix(NamedTuple):

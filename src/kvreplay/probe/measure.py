@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from kvreplay.cost.catalogue import load_gpu
-from kvreplay.cost.gpu import Gpu
-from kvreplay.errors import DeploymentError
-from kvreplay.options import reject_unknown
+from kvreplay.cost.catalogue.gpu import Gpu
+from kvreplay.cost.catalogue.lookup import load_gpu
+from kvreplay.errors import DeploymentError, UsageError, unknown_name
+from kvreplay.options import known_options
 from kvreplay.probe import host, operations
-from kvreplay.probe.backend import VALUE_BYTES, Backend, open_backend
+from kvreplay.probe.backend import VALUE_BYTES, Backend
 from kvreplay.probe.operations import CPU_SIZES, GPU_SIZES, Operation, Sizes
 from kvreplay.probe.options import ProbeOptions
 from kvreplay.probe.result import Probe, Timing
-from kvreplay.probe.timer import LEAST_REPEATS, Timer
+from kvreplay.probe.timer import LEAST_REPEATS, OperationTimer
 from kvreplay.progress import Progress, ignore_progress
 from kvreplay.units import parse_seconds
 from kvreplay.version import VERSION
@@ -40,7 +40,7 @@ class Roofs(NamedTuple):
 
 def probe(progress: Progress | None = None, **given: Any) -> Probe:
     """Measure this machine. The options are those of `kvreplay probe`."""
-    reject_unknown(given, ProbeOptions)
+    given = known_options(given, ProbeOptions)
     options = ProbeOptions.take(given)
     backend = open_backend(options)
     if backend.device != "cpu":
@@ -65,7 +65,7 @@ def measure(
     like = None if options.like is None else load_gpu(options.like)
     tell = progress or ignore_progress
     try:
-        timer = Timer(backend, sizes.stream, options.repeats)
+        timer = OperationTimer(backend, sizes.stream, options.repeats)
     except (MemoryError, RuntimeError) as error:
         raise DeploymentError(f"cannot allocate on {backend.device}: {error}") from None
 
@@ -129,7 +129,7 @@ def _likely_s(operation: Operation, value_bytes: int, done: list[Timing], roofs:
     return roof_s / next(filter(None, reversed(shares)), _FIRST_SHARE)
 
 
-def _time_squares(timer: Timer, sizes: Sizes) -> Iterator[Timing]:
+def _time_squares(timer: OperationTimer, sizes: Sizes) -> Iterator[Timing]:
     for operation in operations.compute_roof_operations(sizes):
         yield (timing := timer.time(operation, _ROOF_ALLOWANCE_S))
         if timing.seconds is not None and timing.seconds > _LONG_CALL_S:
@@ -207,3 +207,31 @@ def _as_gpu(backend: Backend, roofs: Roofs, like: Gpu | None) -> Gpu:
         fp4_flops_per_s=like.fp4_flops_per_s and like.fp4_flops_per_s * reached,
         source=f"{source} The links, and FP8 and FP4 speed over BF16, are those of {like.name}.",
     )
+
+
+def open_backend(options: ProbeOptions) -> Backend:
+    device = options.device.lower()
+    if not re.fullmatch(r"cpu|cuda(:\d{1,2})?", device):
+        raise UsageError(f"--device: expected cpu, cuda or cuda:N, got {options.device!r}")
+    library = (options.backend or ("numpy" if device == "cpu" else "torch")).lower()
+    dtype = (options.dtype or ("fp32" if device == "cpu" else "bf16")).lower()
+    if library not in ("numpy", "torch"):
+        raise unknown_name("--backend", library, ("numpy", "torch"))
+    if dtype not in VALUE_BYTES:
+        raise unknown_name("--dtype", dtype, VALUE_BYTES)
+    if library == "numpy":
+        if (device, dtype) != ("cpu", "fp32"):
+            raise UsageError(
+                f"NumPy runs fp32 on cpu, not {dtype} on {device}. Use --backend torch"
+            )
+        from kvreplay.probe.numpy_backend import NumpyBackend
+
+        return NumpyBackend()
+    try:
+        from kvreplay.probe.torch_backend import TorchBackend
+    except (ImportError, OSError) as error:
+        raise UsageError(
+            f"--device {device} with --backend torch needs PyTorch, which did not load ({error}). "
+            "Install it with: pip install 'kvreplay[torch]'"
+        ) from None
+    return TorchBackend(device, dtype)

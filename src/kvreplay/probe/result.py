@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, TypeAlias
 import msgspec
 from msgspec import Meta
 
-from kvreplay.cost.gpu import Gpu
+from kvreplay.cost.catalogue.gpu import Gpu
 from kvreplay.files import write_whole
 
 PROBE_FILE_VERSION = 1

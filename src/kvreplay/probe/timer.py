@@ -18,7 +18,7 @@ _REFERENCE_FLOPS = 2e10  # of a larger operation, evenly spaced rows worth this 
 _PIECE_VALUES = 2**22  # checked at a time
 
 
-class Timer:
+class OperationTimer:
     def __init__(self, backend: Backend, stream: Shape, repeats: int) -> None:
         self._backend = backend
         self._repeats = repeats

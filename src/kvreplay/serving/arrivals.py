@@ -5,19 +5,24 @@ from librt.vecs import vec
 from mypy_extensions import i64
 
 from kvreplay.cache.extent import NONE
-from kvreplay.serving.clock import LAST_TICK, Agenda, checked
-from kvreplay.serving.ledger import filled
+from kvreplay.serving.clock import LAST_TICK
+from kvreplay.serving.events import ARRIVAL, EventQueue
 from kvreplay.serving.spec import Workload
+from kvreplay.vectors import filled
 
 
 class Arrivals:
-    """An opener is a request that waits for no other. A client takes it, and all that follow it."""
+    """Schedules each request's ARRIVAL.
 
-    def __init__(self, workload: Workload) -> None:
+    An opener is a request that waits for no other, and a follower is a later turn that does. In a
+    closed loop, a client sends an opener and all its followers before it takes the next opener.
+    """
+
+    def __init__(self, workload: Workload, events: EventQueue) -> None:
         self.time = vec[i64](workload.arrival)
         self.total: i64 = len(self.time)
         self.clients: i64 = workload.clients
-        self.due = Agenda()
+        self.events = events
         self.next_opener: i64 = 0
         self.has_turns = workload.previous_turn is not None
         linked = self.total if self.has_turns else 0
@@ -34,14 +39,10 @@ class Arrivals:
         for _ in range(min(max(self.clients, 1), self.total)):
             self._open(0)
 
-    def next_time(self) -> i64:
-        return self.due.next_time()
-
-    def pop(self) -> i64:
-        request = self.due.pop()
+    def arrived(self, request: i64) -> None:
+        """By the trace's clock, each opener's arrival schedules the next one's."""
         if self.clients == 0 and not self._follows(request):
             self._open(0)
-        return request
 
     def finished(self, request: i64, now: i64) -> None:
         """The client has the whole reply, or the rejection."""
@@ -50,9 +51,10 @@ class Arrivals:
             while follower != NONE:
                 think = self.think[follower]
                 if think != NONE:
-                    self.due.push(checked(now + min(think, LAST_TICK + 1 - now)), follower)
+                    due = now + min(think, LAST_TICK + 1 - now)
                 else:
-                    self.due.push(now if self.clients else max(now, self.time[follower]), follower)
+                    due = now if self.clients else max(now, self.time[follower])
+                self.events.push(due, ARRIVAL, follower)
                 follower = self.next_follower[follower]
             self.unfinished[self.opener[request]] -= 1
             if self.unfinished[self.opener[request]] > 0:
@@ -67,7 +69,8 @@ class Arrivals:
         while self.next_opener < self.total and self._follows(self.next_opener):
             self.next_opener += 1
         if self.next_opener < self.total:
-            self.due.push(now if self.clients else self.time[self.next_opener], self.next_opener)
+            due = now if self.clients else self.time[self.next_opener]
+            self.events.push(due, ARRIVAL, self.next_opener)
             self.next_opener += 1
 
     def _link_turns(self) -> None:

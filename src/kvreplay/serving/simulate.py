@@ -1,30 +1,33 @@
 """Builds a cluster from its description and runs a workload through it."""
 
 from collections.abc import Callable
+from itertools import count
 
 from kvreplay.cache.extent import Directory
 from kvreplay.cache.policies.table import make_policy
-from kvreplay.cache.pool import Pool
+from kvreplay.cache.pool import BlockPool
 from kvreplay.cache.tier import Tier
+from kvreplay.interfaces import Router
 from kvreplay.plugins import Plugin
 from kvreplay.progress import Progress, ignore_progress
-from kvreplay.serving.clock import LAST_TICK, TICKS_PER_S
-from kvreplay.serving.cluster import Cluster
-from kvreplay.serving.fleet import Fleet
-from kvreplay.serving.ledger import Ledger
-from kvreplay.serving.memory import Memory
-from kvreplay.serving.plugin_timer import PluginTimer
-from kvreplay.serving.queues import LongestPrefix, PluginQueue, Queue, ShortestJob
-from kvreplay.serving.replica import PrefillFirstReplica, Replica
-from kvreplay.serving.routers.base import FleetRouter
-from kvreplay.serving.routers.plugin import PluginRouter
-from kvreplay.serving.routers.table import ROUTERS
+from kvreplay.serving.clock import LAST_TICK, TICKS_PER_S, Link
+from kvreplay.serving.cluster import DECODE_POOL, PREFILL_POOL, Cluster
+from kvreplay.serving.pool import ReplicaPool
+from kvreplay.serving.recorder import Recorder
+from kvreplay.serving.replica.footprint import Footprint
+from kvreplay.serving.replica.kv_cache_manager import KVCacheManager
+from kvreplay.serving.replica.queues import LongestPrefix, PluginQueue, Queue, ShortestJob
+from kvreplay.serving.replica.replica import Replica
+from kvreplay.serving.replica.scheduler import PrefillFirstScheduler, Scheduler
+from kvreplay.serving.replica.tiers import TierLink, TierStack
+from kvreplay.serving.replica.timer import PluginStepTimer, StepTimer
+from kvreplay.serving.routing.plugin import PluginRouter
+from kvreplay.serving.routing.routers import ROUTERS, PoolRouter
+from kvreplay.serving.routing.view import RouterView
 from kvreplay.serving.spec import ClusterSpec, Outcome, ReplicaSpec, Watch, Workload
-from kvreplay.serving.storage import Level, Storage
-from kvreplay.serving.timer import Timer
 
-SCHEDULERS: dict[str, type[Replica]] = {"vllm": Replica, "sglang": PrefillFirstReplica}
-QUEUES: dict[str, Callable[[Pool], Queue]] = {
+SCHEDULERS: dict[str, type[Scheduler]] = {"vllm": Scheduler, "sglang": PrefillFirstScheduler}
+QUEUES: dict[str, Callable[[BlockPool], Queue]] = {
     "fcfs": lambda _: Queue(),
     "longest-prefix": LongestPrefix,
     "shortest-job": lambda _: ShortestJob(),
@@ -38,54 +41,66 @@ def simulate(
     progress: Progress = ignore_progress,
     stage: str = "Simulating",
 ) -> Outcome:
+    cluster = build_cluster(workload, spec, watch)
+    cluster.run(progress, stage)
+    return cluster.recorder.outcome()
+
+
+def build_cluster(workload: Workload, spec: ClusterSpec, watch: Watch) -> Cluster:
     builder = _Builder(workload, spec, watch)
-    prefill = builder.fleet(spec.prefill, decodes=spec.decode is None)
-    decode = None if spec.decode is None else builder.fleet(spec.decode, decodes=True)
-    Cluster(workload, _router(spec, prefill), decode, spec.local_prefill).run(progress, stage)
-    return builder.ledger.outcome(sum(p.capacity - p.free - p.idle for p in builder.pools))
+    pools = [builder.pool(PREFILL_POOL, spec.prefill, decodes=spec.decode is None)]
+    routers = [_router(spec.router, pools[0], spec.seed)]
+    if spec.decode is not None:
+        pools.append(builder.pool(DECODE_POOL, spec.decode, decodes=True))
+        routers.append(_router(spec.decode_router, pools[1], spec.seed))
+    return Cluster(workload, spec, pools, routers, builder.recorder)
 
 
-def _router(spec: ClusterSpec, fleet: Fleet) -> FleetRouter:
-    if isinstance(spec.router, Plugin):
-        return PluginRouter(fleet, spec.router.fresh())
-    return ROUTERS[spec.router](fleet, spec.seed)
+def _router(choice: str | Plugin[Router], pool: ReplicaPool, seed: int) -> PoolRouter:
+    if isinstance(choice, Plugin):
+        return PluginRouter(RouterView(pool), choice.fresh())
+    return ROUTERS[choice](RouterView(pool), seed)
 
 
 class _Builder:
     """Holds what the replicas of a cluster share."""
 
     def __init__(self, workload: Workload, spec: ClusterSpec, watch: Watch) -> None:
-        replicas = spec.prefill.replicas + (spec.decode.replicas if spec.decode else 0)
         self.spec = spec
+        self.size = spec.prefill.replicas + (spec.decode.replicas if spec.decode else 0)
         self.block_size = workload.block_size
         self.directory = Directory(workload.prompts.parent, workload.prompts.start)
-        self.ledger = Ledger(len(workload.arrival), replicas, len(spec.prefill.tiers), watch)
+        self.recorder = Recorder(workload, spec, watch)
         self.shared_tiers = [Tier(tier.capacity_blocks) for tier in spec.prefill.tiers]
-        self.pools: list[Pool] = []
+        self.indices = count()
 
-    def fleet(self, kind: ReplicaSpec, decodes: bool) -> Fleet:
+    def pool(self, number: int, kind: ReplicaSpec, decodes: bool) -> ReplicaPool:
         if self.spec.cost is None:
-            timer = Timer(kind.table, kind.max_batch_tokens)
+            timer = StepTimer(kind.table, kind.max_batch_tokens)
         else:
-            timer = PluginTimer(kind, self.spec.cost.fresh())
-        return Fleet([self._replica(kind, timer, decodes) for _ in range(kind.replicas)])
+            timer = PluginStepTimer(kind, self.spec.cost.fresh())
+        footprint = Footprint(kind, self.block_size, decodes)
+        replicas = [
+            Replica(
+                number, place, self._scheduler(kind, footprint, timer), Link(kind.transfer_token_s)
+            )
+            for place in range(kind.replicas)
+        ]
+        return ReplicaPool(replicas, self.size)
 
-    def _replica(self, kind: ReplicaSpec, timer: Timer, decodes: bool) -> Replica:
+    def _scheduler(self, kind: ReplicaSpec, footprint: Footprint, timer: StepTimer) -> Scheduler:
         spec = self.spec
         cached_blocks = min(kind.capacity_blocks, kind.idle_limit_blocks)
         policy = make_policy(spec.policy, cached_blocks, TICKS_PER_S)
-        pool = Pool(self.directory, len(self.pools), policy, kind.capacity_blocks)
-        pool.idle_limit = kind.idle_limit_blocks
-        pool.ttl = min(round(spec.ttl_s * TICKS_PER_S), LAST_TICK)
-        self.pools.append(pool)
+        blocks = BlockPool(self.directory, next(self.indices), policy, kind.capacity_blocks)
+        blocks.idle_limit = kind.idle_limit_blocks
+        blocks.ttl = min(round(spec.ttl_s * TICKS_PER_S), LAST_TICK)
         levels = [
-            Level(n, self.shared_tiers[n] if tier.shared else Tier(tier.capacity_blocks), tier)
+            TierLink(n, self.shared_tiers[n] if tier.shared else Tier(tier.capacity_blocks), tier)
             for n, tier in enumerate(kind.tiers)
         ]
-        storage = Storage(pool, levels)
-        memory = Memory(kind, self.block_size, spec.overlap_layers, storage, timer, self.ledger)
-        if isinstance(spec.queue, Plugin):
-            return SCHEDULERS[spec.scheduler](
-                kind, memory, PluginQueue(spec.queue.fresh()), decodes
-            )
-        return SCHEDULERS[spec.scheduler](kind, memory, QUEUES[spec.queue](pool), decodes)
+        tiers = TierStack(blocks, levels)
+        kv_cache = KVCacheManager(footprint, tiers, spec.overlap_layers, timer, self.recorder)
+        queue = spec.queue
+        waiting = PluginQueue(queue.fresh()) if isinstance(queue, Plugin) else QUEUES[queue](blocks)
+        return SCHEDULERS[spec.scheduler](kind, kv_cache, waiting)

@@ -2,11 +2,16 @@
 
 from typing import NamedTuple
 
-from kvreplay.arrays import Ints
-from kvreplay.cache.prompts import Prompts
+import numpy as np
+from numpy.typing import NDArray
+
+from kvreplay.arrays import Bools, Ints
+from kvreplay.cache.hit_rule import Prompts
 from kvreplay.cost.table import StepTable
 from kvreplay.interfaces import CostModel, EvictionPolicy, QueueOrder, Router
 from kvreplay.plugins import Plugin
+from kvreplay.serving.events import FINISHED
+from kvreplay.serving.slo import Slo
 
 MEMORY_BOUND = -1
 
@@ -65,23 +70,24 @@ class ClusterSpec(NamedTuple):
     local_prefill: int = 0
     overlap_layers: int = 1  # the pieces in which KV is sent; all but the last overlap the prefill
     seed: int = 0
+    decode_router: str | Plugin[Router] = "least-loaded"
 
 
 class Watch(NamedTuple):
     """What to judge and record, beyond the usual."""
 
-    slo_ttft_s: float
-    slo_tpot_s: float
+    slo: Slo
     most_misses: int = -1  # from 0: give up once more requests than this have missed the SLO
     steps_from_s: float = 0.0  # log the steps in this window
     steps_until_s: float = 0.0
 
 
 class Outcome(NamedTuple):
-    """Times are in ticks. A request that was rejected has -1 for `finish`."""
+    """Times are in ticks. Only a request that is `completed` has times other than its arrival."""
 
     gave_up: bool
     # One element a request.
+    status: NDArray[np.uint8]  # FINISHED or REJECTED, unless the simulation gave up
     arrival: Ints
     first_token: Ints
     finish: Ints
@@ -91,11 +97,11 @@ class Outcome(NamedTuple):
     cached_tokens: Ints
     replica: Ints
     decode_replica: Ints
-    met_slo: Ints
+    met_slo: Bools
     # One element a replica, over the whole run.
+    pool: Ints  # 0 for the pool that prefills, 1 for a decode pool
     compute_bound: Ints
     memory_bound: Ints
-    leaked_blocks: int  # pinned or private at the end
     largest_batch: int  # decodes in a step
     # Over the requests after the warm-up.
     front_end_s: float
@@ -105,3 +111,8 @@ class Outcome(NamedTuple):
     elsewhere_tokens: int  # what another replica then held beyond this one
     gap_counts: Ints  # gaps between tokens; see `histogram`
     steps: Ints  # rows of (replica, start, end, steps, decodes, prefill tokens, memory-bound)
+
+    @property
+    def completed(self) -> Bools:
+        is_finished: Bools = self.status == FINISHED
+        return is_finished

@@ -1,11 +1,14 @@
 """The compact, time-ordered form that every format is read into."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from kvreplay.arrays import Ints
+from kvreplay.cache.hit_rule import Prompts, block_limits
 
 NONE = -1
+DEFAULT_BLOCK_SIZE = 16  # tokens: for prompts that we hash, and for KV where a trace has no ids
 
 
 class BlockTree(NamedTuple):
@@ -19,6 +22,28 @@ class BlockTree(NamedTuple):
 
     parent: Ints  # NONE where start is 0; always less than the chain's own number
     start: Ints
+
+
+class RequestColumn(NamedTuple):
+    """One of the arrays in a Trace that have an element a request."""
+
+    name: str
+    stored_as: str | None = None  # in our Parquet; None where the file does not hold it as it is
+
+
+# Whatever selects, reorders, copies or stores requests goes through this table. A new column is a
+# field of Trace, a line here, and a key of the rows that read/ makes.
+REQUEST_COLUMNS = (
+    RequestColumn("arrival_ns", "arrival_ns"),
+    RequestColumn("input_tokens", "input_length"),
+    RequestColumn("output_tokens", "output_length"),
+    RequestColumn("id_count"),
+    RequestColumn("chain"),
+    RequestColumn("conversation", "conversation"),
+    RequestColumn("previous_turn", "previous_turn"),
+    RequestColumn("think_ns", "think_ns"),
+    RequestColumn("source_row"),
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -41,6 +66,7 @@ class Trace:
     notes: tuple[str, ...] = ()  # what was assumed, in a few words, such as the time unit
     warnings: tuple[str, ...] = ()
     explanations: tuple[str, ...] = ()  # what was detected or assumed in reading, and why
+    source_row: Ints | None = None  # its place among the requests read, the skipped ones included
 
     def __len__(self) -> int:
         return len(self.arrival_ns)
@@ -52,14 +78,28 @@ class Trace:
     def duration_s(self) -> float:
         return int(self.arrival_ns[-1]) / 1e9
 
+    def columns(self) -> dict[str, Ints]:
+        """The arrays with an element a request, by name."""
+        found = {column.name: getattr(self, column.name) for column in REQUEST_COLUMNS}
+        return {name: array for name, array in found.items() if array is not None}
+
+    def map_columns(self, change: Callable[[Ints], Ints]) -> "Trace":
+        """The caller renumbers the columns that refer to other requests."""
+        changed: dict[str, Any] = {name: change(array) for name, array in self.columns().items()}
+        return replace(self, **changed)
+
+    def prompts(self, partial_blocks: bool = False) -> Prompts:
+        """The requests as a cache sees them."""
+        size = self.block_size or DEFAULT_BLOCK_SIZE
+        cacheable, hittable, allocated = block_limits(self.input_tokens, size)
+        if partial_blocks or self.block_size is None:
+            cacheable = hittable = self.id_count
+        return Prompts(*self.tree, self.chain, cacheable, hittable, allocated)
+
     def cacheable_blocks(self, partial_blocks: bool) -> Ints:
         """The blocks that each request leaves in a cache."""
-        if partial_blocks or self.block_size is None:
-            return self.id_count
-        return self.input_tokens // self.block_size
+        return self.prompts(partial_blocks).cacheable
 
     def hittable_blocks(self, partial_blocks: bool) -> Ints:
         """The most blocks that each request can hit: an engine always computes the last token."""
-        if partial_blocks or self.block_size is None:
-            return self.id_count
-        return (self.input_tokens - 1) // self.block_size
+        return self.prompts(partial_blocks).hittable

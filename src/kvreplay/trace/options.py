@@ -7,9 +7,9 @@ from msgspec import Meta
 
 from kvreplay.errors import UsageError, unknown_name
 from kvreplay.options import Options, named
-from kvreplay.trace.formats.layout import FIELDS
-from kvreplay.trace.formats.table import FORMATS
 from kvreplay.trace.limits import MAX_BLOCK_SIZE
+from kvreplay.trace.read.formats.format import FIELDS
+from kvreplay.trace.read.formats.table import FORMATS
 
 NS_PER_UNIT = {
     "ns": 1,

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 import polars as pl
 
-from kvreplay.analysis.roofline.gqa import ACTIVATION_BYTES
-from kvreplay.analysis.roofline.measured import Measurement, read_measurements
+from kvreplay.analysis.roofline.measured import GemmTiming, read_measurements
 from kvreplay.analysis.roofline.options import GemmOptions, items, parse_count, parse_counts
 from kvreplay.analysis.roofline.sheet import Roof, Sheet
-from kvreplay.cost.catalogue import load_gpu
+from kvreplay.cost.catalogue.lookup import load_gpu
 from kvreplay.cost.dtypes import Dtype, parse_dtype, weight_bytes
+from kvreplay.cost.timing import ACTIVATION_BYTES
 from kvreplay.errors import DataError, UsageError
-from kvreplay.options import reject_unknown
+from kvreplay.options import known_options
 
 DEFAULT_SHAPES = ("512x2048", "4096x16384")
 DEFAULT_M = (256, 512, 1024, 2048, 4096)
@@ -37,21 +37,21 @@ _SCHEMA = {
 }
 
 
-class Point(NamedTuple):
+class GemmSize(NamedTuple):
     shape: str
     m: int
     n: int
     k: int
 
 
-class Kernel(NamedTuple):
+class KernelWork(NamedTuple):
     flops: float
     bytes: float
 
 
 def gemm(**given: Any) -> Sheet:
     """The table `gemm`. The options are those of `kvreplay roofline gemm`."""
-    reject_unknown(given, GemmOptions)
+    given = known_options(given, GemmOptions)
     options = GemmOptions.take(given)
     gpu = load_gpu(options.gpu)
     dtype = parse_dtype(options.dtype)
@@ -86,7 +86,9 @@ def gemm(**given: Any) -> Sheet:
             label = f"{name} (measured)" if name in plans else name
             rows.append(_measured_row(roofs[0], label, runs.get((name, *point[1:]), [])))
     table = pl.DataFrame(rows, schema=_SCHEMA)
-    warnings += [f"{options.measured}: {doubt}" for doubt in _doubts(table, points, runs)]
+    warnings += [
+        f"{options.measured}: {warning}" for warning in _timing_warnings(table, points, runs)
+    ]
     settings = options.to_dict() | {
         "dtype": dtype,
         "shape": list(items(options.shape or (() if measurements else DEFAULT_SHAPES))),
@@ -96,23 +98,23 @@ def gemm(**given: Any) -> Sheet:
 
 
 def _plans(
-    point: Point, dtype: Dtype, compute_dtype: Dtype, gated: bool
-) -> dict[str, list[Kernel]]:
+    point: GemmSize, dtype: Dtype, compute_dtype: Dtype, gated: bool
+) -> dict[str, list[KernelWork]]:
     """The kernels of each way to run it, the quickest way first."""
     _, m, n, k = point
     flops = 2.0 * m * n * k
     input_bytes = m * k * weight_bytes(compute_dtype)  # both operands are in the multiplied type
     matrix_bytes = n * k * weight_bytes(dtype)
     output_bytes = m * n * ACTIVATION_BYTES
-    plain = Kernel(flops, input_bytes + matrix_bytes + output_bytes)
+    plain = KernelWork(flops, input_bytes + matrix_bytes + output_bytes)
     if not gated:
         return {"roof": [plain]}
-    fused = Kernel(2 * flops, input_bytes + 2 * matrix_bytes + output_bytes)
-    silu_and_multiply = Kernel(0, 3 * output_bytes)
+    fused = KernelWork(2 * flops, input_bytes + 2 * matrix_bytes + output_bytes)
+    silu_and_multiply = KernelWork(0, 3 * output_bytes)
     return {"roof, fused": [fused], "roof, unfused": [plain, plain, silu_and_multiply]}
 
 
-def _roof_row(point: Point, name: str, kernels: list[Kernel], roof: Roof) -> dict[str, Any]:
+def _roof_row(point: GemmSize, name: str, kernels: list[KernelWork], roof: Roof) -> dict[str, Any]:
     flops = sum(kernel.flops for kernel in kernels)
     moved_bytes = sum(kernel.bytes for kernel in kernels)
     seconds = sum(roof.seconds(*kernel) for kernel in kernels)
@@ -129,7 +131,7 @@ def _roof_row(point: Point, name: str, kernels: list[Kernel], roof: Roof) -> dic
 
 
 def _measured_row(best: dict[str, Any], kernel: str, runs: list[float | None]) -> dict[str, Any]:
-    row = {name: best[name] for name in (*Point._fields, "flops")} | {"kernel": kernel}
+    row = {name: best[name] for name in (*GemmSize._fields, "flops")} | {"kernel": kernel}
     times_s = [seconds for seconds in runs if seconds is not None]
     if not runs or len(times_s) < len(runs):
         return row | {"status": "failed" if runs else "missing"}
@@ -142,7 +144,7 @@ def _measured_row(best: dict[str, Any], kernel: str, runs: list[float | None]) -
     }
 
 
-def _for_hardware(rows: list[Measurement], path: str, gpu: str, dtype: Dtype) -> list[Measurement]:
+def _for_hardware(rows: list[GemmTiming], path: str, gpu: str, dtype: Dtype) -> list[GemmTiming]:
     """The rows of this GPU and type. `NVIDIA H100 SXM` names an h100, and `fp8_block` is fp8."""
     spellings = {"nvfp4": "nvfp4|fp4", "bf16": "bf16|bfloat16", "fp16": "fp16|float16"}
     is_gpu = _mention("[-_ ]?".join(re.findall(r"[^\W\d_]+|\d+", gpu)))
@@ -162,11 +164,11 @@ def _mention(pattern: str) -> re.Pattern[str]:
     return re.compile(rf"(?<![a-z0-9])({pattern})(?![a-z0-9])", re.IGNORECASE)
 
 
-def _points(options: GemmOptions, measurements: list[Measurement]) -> list[Point]:
+def _points(options: GemmOptions, measurements: list[GemmTiming]) -> list[GemmSize]:
     given_m = parse_counts(options.m, "--m") if options.m else None
     if measurements and not options.shape:
         points = [
-            Point(row.name or f"{row.n}×{row.k}", m, row.n, row.k)
+            GemmSize(row.name or f"{row.n}×{row.k}", m, row.n, row.k)
             for row in measurements
             for m in given_m or [row.m]
         ]
@@ -174,7 +176,9 @@ def _points(options: GemmOptions, measurements: list[Measurement]) -> list[Point
         points = []
         for name, (*fixed_m, n, k) in map(_parse_shape, items(options.shape or DEFAULT_SHAPES)):
             measured_m = [row.m for row in measurements if (row.n, row.k) == (n, k)]
-            points += [Point(name, m, n, k) for m in fixed_m or given_m or measured_m or DEFAULT_M]
+            points += [
+                GemmSize(name, m, n, k) for m in fixed_m or given_m or measured_m or DEFAULT_M
+            ]
 
     sizes: dict[str, tuple[int, int]] = {}
     for shape, _, n, k in points:
@@ -198,9 +202,9 @@ def _parse_shape(text: str) -> tuple[str, list[int]]:
     return name.strip() or "×".join(map(str, dimensions)), dimensions
 
 
-def _doubts(
+def _timing_warnings(
     table: pl.DataFrame,
-    points: list[Point],
+    points: list[GemmSize],
     runs: dict[tuple[str, int, int, int], list[float | None]],
 ) -> Iterator[str]:
     shown = {point[1:] for point in points}

@@ -21,7 +21,7 @@ _GOOD_STATUS = ("", "ok", "pass", "passed", "success")
 _EXPECTED = "kernel, m, n, k and one of latency_us, latency_ms or seconds"
 
 
-class Measurement(NamedTuple):
+class GemmTiming(NamedTuple):
     kernel: str
     m: int
     n: int
@@ -32,7 +32,7 @@ class Measurement(NamedTuple):
     dtype: str
 
 
-def read_measurements(path: str) -> list[Measurement]:
+def read_measurements(path: str) -> list[GemmTiming]:
     text = _read_text(path)
     delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
@@ -55,7 +55,7 @@ def read_measurements(path: str) -> list[Measurement]:
         row = dict(zip(header, map(str.strip, cells), strict=True))
         succeeded = row.get("status", "").lower() in _GOOD_STATUS
         measurements.append(
-            Measurement(
+            GemmTiming(
                 row.get("kernel") or "measured",
                 _size(row, "m", place),
                 _size(row, "n", place),

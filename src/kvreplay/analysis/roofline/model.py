@@ -19,11 +19,12 @@ from kvreplay.analysis.roofline.options import (
     parse_shares,
 )
 from kvreplay.analysis.roofline.sheet import Roof, Sheet
-from kvreplay.cost.cost import Cost, Operator
+from kvreplay.cost.cost import Cost
 from kvreplay.cost.deployment import deploy
 from kvreplay.cost.options import HardwareOptions
+from kvreplay.cost.work import Operator
 from kvreplay.errors import DeploymentError
-from kvreplay.options import Options, reject_unknown
+from kvreplay.options import Options, known_options
 
 Question = TypeVar("Question", bound=Options)
 
@@ -79,12 +80,12 @@ def step(**given: Any) -> Sheet:
     return replica.sheet({"step": table}, cached + new, new=new, cached=cached, batch=batch)
 
 
-def _open(question: type[Question], given: Mapping[str, Any]) -> tuple[Question, "_Replica"]:
-    reject_unknown(given, question, HardwareOptions)
-    return question.take(given), _Replica(HardwareOptions.take(given))
+def _open(question: type[Question], given: Mapping[str, Any]) -> tuple[Question, "_Tabulator"]:
+    given = known_options(given, question, HardwareOptions)
+    return question.take(given), _Tabulator(HardwareOptions.take(given))
 
 
-class _Replica:
+class _Tabulator:
     """Makes the tables, and gathers what the user should be told about them."""
 
     def __init__(self, options: HardwareOptions) -> None:

@@ -5,9 +5,9 @@ from librt.vecs import append, vec
 from mypy_extensions import i64
 
 from kvreplay.cache.extent import NONE, Extent
+from kvreplay.cache.hit_rule import Prompts
 from kvreplay.cache.marks import Marks
 from kvreplay.cache.policy import Policy
-from kvreplay.cache.prompts import Prompts
 
 
 class Optimal(Policy):

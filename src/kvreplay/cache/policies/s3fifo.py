@@ -15,7 +15,9 @@ from kvreplay.cache.extent import Extent
 from kvreplay.cache.policy import Leaves, Policy
 from kvreplay.cache.tier import Tier
 
-MOST_CREDIT: Final = 3
+SMALL: Final = 0
+MAIN: Final = 1
+MOST_FREQUENCY: Final = 3
 
 
 class S3Fifo(Policy):
@@ -30,21 +32,21 @@ class S3Fifo(Policy):
         self.places: i64 = 0
 
     def add(self, extent: Extent) -> None:
-        (self.leaves if extent.in_main else self.small).add(extent)
+        (self.leaves if extent.queue == MAIN else self.small).add(extent)
 
     def remove(self, extent: Extent) -> None:
-        (self.leaves if extent.in_main else self.small).remove(extent)
+        (self.leaves if extent.queue == MAIN else self.small).remove(extent)
 
     def victim(self) -> Extent:
         while True:
             small_is_full = self.small_blocks >= self.small_target or not self.leaves.heap
             leaf = (self.small if self.small.heap and small_is_full else self.leaves).heap[0]
-            if leaf.credit == 0:
+            if leaf.frequency == 0:
                 return leaf
             self._requeue(leaf)
 
     def share(self, victim: Extent, needed: i64) -> i64:
-        if not victim.in_main and self.leaves.heap:
+        if victim.queue == SMALL and self.leaves.heap:
             needed = min(needed, self.small_blocks - self.small_target + 1)
         return min(needed, victim.end - victim.start)
 
@@ -53,22 +55,22 @@ class S3Fifo(Policy):
         extent.rank = float(self.places)
         parent, start = extent.parent, extent.start
         known = start
-        if parent is None or parent.in_main or parent.created != extent.created:
+        if parent is None or parent.queue == MAIN or parent.created != extent.created:
             known = self.ghosts.reach(extent.chain, start, extent.end)
         self.ghosts.discard(extent.chain, start, extent.end)
         self.small_blocks += extent.end - known
         if known > start:
-            (extent.split(known) if known < extent.end else extent).in_main = True
+            (extent.split(known) if known < extent.end else extent).queue = MAIN
 
     def released(self, tip: Extent) -> None:
         extent: Extent | None = tip
         while extent is not None:
             if extent.uses > 0:
-                extent.credit = min(extent.credit + 1, MOST_CREDIT)
+                extent.frequency = min(extent.frequency + 1, MOST_FREQUENCY)
             extent = extent.parent
 
     def dropping(self, extent: Extent, blocks: i64, expired: bool) -> None:
-        if extent.in_main:
+        if extent.queue == MAIN:
             return
         self.small_blocks -= blocks
         if not expired:
@@ -79,10 +81,10 @@ class S3Fifo(Policy):
         self.places += 1
         extent: Extent | None = leaf
         while extent is not None and extent.used == leaf.used:
-            if not extent.in_main:
+            if extent.queue == SMALL:
                 self.small_blocks -= extent.end - extent.start
-            extent.credit = max(extent.credit - 1, 0) if extent.in_main else 0
-            extent.in_main = True
+            extent.frequency = max(extent.frequency - 1, 0) if extent.queue == MAIN else 0
+            extent.queue = MAIN
             extent.rank = float(self.places)
             extent = extent.parent
         self.add(leaf)

@@ -2,20 +2,27 @@
 
 from collections.abc import Callable
 
+from kvreplay.cache.hit_rule import Prompts
 from kvreplay.cache.policies.fifo import Fifo
 from kvreplay.cache.policies.lfu import Lfu
 from kvreplay.cache.policies.lru import Lru
 from kvreplay.cache.policies.optimal import Optimal
 from kvreplay.cache.policies.plugin import PluginPolicy
-from kvreplay.cache.policies.radix import radix
 from kvreplay.cache.policies.s3fifo import S3Fifo
 from kvreplay.cache.policy import Policy
-from kvreplay.cache.prompts import Prompts
 from kvreplay.errors import UsageError
 from kvreplay.interfaces import EvictionPolicy
 from kvreplay.plugins import Plugin, choose
 
 ENDLESS_BLOCKS = 1 << 60
+
+
+def radix(order: Policy) -> Policy:
+    """SGLang's RadixCache: any order of leaves, but a node at a time."""
+    order.whole_nodes = True
+    order.forgets_history = False
+    return order
+
 
 # Each takes the capacity in blocks.
 ONLINE: dict[str, Callable[[int], Policy]] = {

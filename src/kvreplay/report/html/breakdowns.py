@@ -3,11 +3,12 @@
 from collections.abc import Mapping, Sequence
 from itertools import cycle
 
-from kvreplay.analysis.summary import Hits, Serving
-from kvreplay.analysis.verdict import merit
-from kvreplay.report.charts import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, SKY
-from kvreplay.report.html import plots, words
+from kvreplay.analysis.summary import Hits, Serving, merit
+from kvreplay.formatting import share
+from kvreplay.report.charts.theme import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, SKY
+from kvreplay.report.html import plots
 from kvreplay.report.html.parts import Figure, Section
+from kvreplay.report.tables import leading
 
 PHASE_COLORS = {"queue": RED, "prefill": BLUE, "transfer": ORANGE, "decode": GREEN}
 BOUND_COLORS = {"compute-bound": "#5b3f9e", "memory-bound": PURPLE}
@@ -25,26 +26,19 @@ def time_section(layouts: Sequence[Serving]) -> Section:
     best = min(layouts, key=merit)
     phases = _phases(best)
     longest = max(phases, key=lambda phase: phases[phase])
-    busy = sum(pool.busy * pool.gpus for pool in best.pools) / best.gpus
+    busy = best.busy
     finding = (
-        f"With {best.layout}, {words.share(phases[longest])} of all latency is spent in {longest}, "
-        f"and the GPUs are at work {words.share(busy)} of the time."
+        f"With {best.layout}, {share(phases[longest])} of all latency is spent in {longest}, "
+        f"and the GPUs are at work {share(busy)} of the time."
     )
     named = {layout.layout: layout for layout in layouts}
     figures = [latency_figure(named), gpu_time_figure(leading(layouts, _MOST_WITH_POOLS))]
     return Section("Where does the time go?", finding, figures)
 
 
-def leading(layouts: Sequence[Serving], most: int) -> list[Serving]:
-    """The best layouts, always with the colocated one, in their own order."""
-    ranked = sorted(layouts, key=lambda layout: (len(layout.pools) > 1, merit(layout)))
-    chosen = {layout.layout for layout in ranked[:most]}
-    return [layout for layout in layouts if layout.layout in chosen]
-
-
 def hits_finding(layout: Serving, ceiling: Hits) -> str:
-    share = words.share(layout.hit_tokens / ceiling.hit_tokens)
-    gets = f"In the cluster, {layout.layout} gets {share} of them"
+    gained = share(layout.hit_tokens / ceiling.hit_tokens)
+    gets = f"In the cluster, {layout.layout} gets {gained} of them"
     if layout.hit_tokens >= ceiling.hit_tokens:
         return f"{gets}."
     cause = max(_LOSSES, key=lambda cause: getattr(layout.lost_tokens, cause))
@@ -80,7 +74,7 @@ def gpu_time_figure(layouts: Sequence[Serving]) -> Figure:
     bars = {}
     for layout in layouts:
         for pool in layout.pools:
-            name = layout.layout + f" {pool.role}" * (len(layout.pools) > 1)
+            name = f"{layout.layout} {pool.role}" if len(layout.pools) > 1 else layout.layout
             per_second = pool.busy / (pool.compute_bound_gpu_s + pool.memory_bound_gpu_s or 1)
             bars[name] = {
                 "compute-bound": pool.compute_bound_gpu_s * per_second,

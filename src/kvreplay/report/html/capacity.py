@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 import polars as pl
 
-from kvreplay.analysis.chart_data import sample_curve
-from kvreplay.report.charts import BLUE, INK
-from kvreplay.report.html import plots, words
+from kvreplay.formatting import share, size
+from kvreplay.report.charts.theme import BLUE, INK
+from kvreplay.report.html import plots
+from kvreplay.report.html.chart_data import sample_curve
 from kvreplay.report.html.parts import Figure, Key
 
 CURVE_COLUMNS = ("capacity_bytes", "hit_rate")
@@ -42,11 +43,11 @@ def capacity_figure(
             "x": mark.capacity_bytes,
             "y": mark.hit_rate,
             "color": mark.color,
-            "tip": f"{mark.name}, {words.size(mark.capacity_bytes)}: {words.share(mark.hit_rate)}",
+            "tip": f"{mark.name}, {size(mark.capacity_bytes)}: {share(mark.hit_rate)}",
         }
         for mark in marks
     ]
     chart = plots.panel(plots.level(ceiling, y), plots.lines([lru], x, y), plots.dots(points, x, y))
-    keys = [*plots.line_keys([lru]), Key(f"ceiling, {words.share(ceiling)}", INK, "dash")]
+    keys = [*plots.line_keys([lru]), Key(f"ceiling, {share(ceiling)}", INK, "dash")]
     keys += dict.fromkeys(Key(mark.name, mark.color, "dot") for mark in marks)
     return Figure("Hit rate against capacity", chart, keys, caption)

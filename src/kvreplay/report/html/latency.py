@@ -5,14 +5,14 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import polars as pl
 
-from kvreplay.analysis.chart_data import mean_open, quantiles, time_edges
-from kvreplay.analysis.summary import Serving, Summary
-from kvreplay.analysis.verdict import merit
+from kvreplay.analysis.summary import Serving, Summary, merit
 from kvreplay.arrays import Floats
-from kvreplay.report.charts import BLUE, GREEN, GREY, INK, ORANGE
+from kvreplay.formatting import amount, duration, latency
+from kvreplay.report.charts.theme import BLUE, GREEN, GREY, INK, ORANGE
 from kvreplay.report.html import plots, words
-from kvreplay.report.html.breakdowns import leading
+from kvreplay.report.html.chart_data import mean_open, quantiles, time_edges
 from kvreplay.report.html.parts import Figure, Key, Section
+from kvreplay.report.tables import leading
 
 LATENCY_COLUMNS = (
     *("layout", "request", "sent_s", "rejected", "met_slo"),
@@ -55,20 +55,21 @@ def latency_section(summary: Summary, layouts: list[Serving], latencies: pl.Data
     ]
     finding = (
         f"With {best.layout}, half of the requests served get a first token within "
-        f"{words.latency(best.ttft_ms.p50)} and 99% within {words.latency(best.ttft_ms.p99)}. "
-        f"Nine in ten are complete within {words.latency(best.e2e_ms.p90)}."
+        f"{latency(best.ttft_ms.p50)} and 99% within {latency(best.ttft_ms.p99)}. "
+        f"Nine in ten are complete within {latency(best.e2e_ms.p90)}."
     )
     return Section("How long do requests wait?", finding, figures)
 
 
 def _distribution(title: str, series: list[plots.Series], limit_ms: float) -> Figure:
     ends = [end for each in series for end in (each.x[0], each.x[-1])]
-    is_near = limit_ms <= 100 * max(ends)  # else the limit would squeeze the lines into a corner
-    x = plots.log_axis(None, ends + [limit_ms] * is_near, plots.MILLISECONDS)
+    # A limit far beyond the lines would squeeze them into a corner.
+    limits = [limit_ms] if limit_ms <= 100 * max(ends) else []
+    x = plots.log_axis(None, ends + limits, plots.MILLISECONDS)
     y = plots.share_axis("Requests within this time")
-    layers = [plots.limit(limit_ms, x)] * is_near + [plots.lines(series, x, y)]
-    limit = [Key(f"SLO, {words.latency(limit_ms)}", INK, "dash")] * is_near
-    return Figure(title, plots.panel(*layers), [*plots.line_keys(series), *limit])
+    layers = [*(plots.limit(limit, x) for limit in limits), plots.lines(series, x, y)]
+    keys = [Key(f"SLO, {latency(limit)}", INK, "dash") for limit in limits]
+    return Figure(title, plots.panel(*layers), [*plots.line_keys(series), *keys])
 
 
 def load_section(summary: Summary, layouts: list[Serving], latencies: pl.DataFrame) -> Section:
@@ -87,10 +88,10 @@ def load_section(summary: Summary, layouts: list[Serving], latencies: pl.DataFra
     if all(each.y == arrivals[0].y for each in arrivals):  # but for a closed loop
         arrivals = [arrivals[0]._replace(label="every layout", color=GREY)]
     peak_rate, peak_open, peak_waiting = (
-        words.amount(round(_peak(series[:1]), 3)) for series in (arrivals, in_flight, waiting)
+        amount(round(_peak(series[:1]), 3)) for series in (arrivals, in_flight, waiting)
     )
     finding = (
-        f"Averaged over {words.duration(float(edges[1]))}, arrivals peak at {peak_rate} a second. "
+        f"Averaged over {duration(float(edges[1]))}, arrivals peak at {peak_rate} a second. "
         f"With {next(iter(colors))}, requests in flight peak at {peak_open}, and those waiting in "
         f"a queue at {peak_waiting}."
     )

@@ -1,31 +1,49 @@
-"""Draws report.html from a folder of saved results, and from nothing else."""
+"""HTML: report.html from a folder of saved results alone, and a result in a notebook."""
 
 import os
 import re
 from collections.abc import Callable
 from pathlib import Path
+from xml.etree import ElementTree
 
 import jinja2
 from markupsafe import Markup
 from polars.exceptions import PolarsError
 
+from kvreplay.analysis.curve.summary import CurveSummary
+from kvreplay.analysis.plan.summary import PlanSummary
+from kvreplay.analysis.summary import Figures, Summary
+from kvreplay.analysis.sweep.summary import SweepSummary
 from kvreplay.errors import DataError, UsageError
 from kvreplay.files import write_whole
-from kvreplay.report.console import printable
+from kvreplay.formatting import printable
+from kvreplay.report.charts.theme import to_svg
+from kvreplay.report.files.folder import REPORT, Saved
 from kvreplay.report.html.curve_page import curve_page
-from kvreplay.report.html.parts import Page
+from kvreplay.report.html.parts import Figure, WebPage
 from kvreplay.report.html.plan_page import plan_page
+from kvreplay.report.html.plots import text
 from kvreplay.report.html.run_page import run_page
-from kvreplay.report.html.svg import inline_svg
 from kvreplay.report.html.sweep_page import sweep_page
-from kvreplay.report.saved import REPORT, Saved
+from kvreplay.report.tables import (
+    cache_table,
+    choices_table,
+    curve_table,
+    layout_table,
+    leading,
+    sweep_table,
+)
 
-_PAGES: dict[str, Callable[[Saved], Page]] = {
+_PAGES: dict[str, Callable[[Saved], WebPage]] = {
     "run": run_page,
     "curve": curve_page,
     "plan": plan_page,
     "sweep": sweep_page,
 }
+
+
+_MOST_NOTEBOOK_ROWS = 64
+_LONG_FRACTION = re.compile(r"(\.\d\d)\d+(?![\de])")
 
 
 def write_report(folder: str | os.PathLike[str]) -> Path:
@@ -43,7 +61,39 @@ def write_report(folder: str | os.PathLike[str]) -> Path:
     return saved.folder / REPORT
 
 
-def render(page: Page) -> str:
+def render(page: WebPage) -> str:
+    headline, *rest = re.split(r"(?<=\.) ", page.answer, maxsplit=1)
+    template = _template("page.html.jinja")
+    return template.render(page=page, headline=headline, lede="".join(rest), svg=inline_svg)
+
+
+def notebook_html(summary: Figures) -> str:
+    """A result's answer, its main tables and its warnings, with no style of their own."""
+    sentences: list[str] = []
+    match summary:
+        case Summary(verdict=verdict):
+            tables = [cache_table(summary)]
+            if verdict is not None:
+                sentences = [verdict.sentence]
+                tables.append(layout_table(leading(summary.serving, _MOST_NOTEBOOK_ROWS)))
+        case CurveSummary():
+            tables = [curve_table(summary)]
+        case PlanSummary():
+            sentences, tables = [summary.sentence], [choices_table(summary)]
+        case SweepSummary():
+            sentences, points = [summary.sentence], summary.best_rows()
+            tables = [sweep_table(summary, points[:_MOST_NOTEBOOK_ROWS])]
+            if len(points) > _MOST_NOTEBOOK_ROWS:
+                sentences.append(
+                    f"These are the first {_MOST_NOTEBOOK_ROWS}; `table` has them all."
+                )
+        case _:
+            raise TypeError(f"not the summary of a result: {summary!r}")
+    template = _template("notebook.html.jinja")
+    return template.render(sentences=sentences, tables=tables, warnings=summary.warnings)
+
+
+def _template(name: str) -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("kvreplay.report.html"),
         autoescape=True,
@@ -52,10 +102,29 @@ def render(page: Page) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    headline, *rest = re.split(r"(?<=\.) ", page.answer, maxsplit=1)
-    template = environment.get_template("page.html.jinja")
-    return template.render(page=page, headline=headline, lede="".join(rest), svg=inline_svg)
+    return environment.get_template(name)
 
 
 def _shown(value: object) -> object:
     return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+
+
+def inline_svg(figure: Figure) -> Markup:
+    """It scales with its column, and a mark that has a description shows it on hover."""
+    root = ElementTree.fromstring(to_svg(figure.chart))
+    for element in list(root.iter()):
+        element.tag = element.tag.rpartition("}")[2]
+        description = element.attrib.pop("aria-label", None)
+        is_mark = element.attrib.pop("role", None) == "graphics-symbol" and element.tag == "path"
+        element.attrib.pop("aria-roledescription", None)
+        if description and is_mark:
+            ElementTree.SubElement(element, "title").text = description
+        for name in ("d", "transform"):  # a hundredth of a pixel is fine enough
+            if name in element.attrib:
+                element.set(name, _LONG_FRACTION.sub(r"\1", element.attrib[name]))
+    root.attrib = {
+        "viewBox": root.attrib["viewBox"],
+        "role": "img",
+        "aria-label": text(figure.title),
+    }
+    return Markup(ElementTree.tostring(root, encoding="unicode"))

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from kvreplay.report.charts import Chart
+from kvreplay.report.charts.theme import Chart
+from kvreplay.report.tables import Table
 
 
 class Tile(NamedTuple):
@@ -30,29 +31,6 @@ class Figure(NamedTuple):
     caption: str = ""
 
 
-class Meter(NamedTuple):
-    """A cell with a bar beside its text."""
-
-    text: str
-    fraction: float
-
-
-class Row(NamedTuple):
-    cells: Sequence[str | Meter]
-    tag: str = ""  # a word beside the first cell
-    tone: Literal["", "good", "bad"] = ""
-
-
-class Table(NamedTuple):
-    """The first `labels` columns are words, and the others figures."""
-
-    header: Sequence[str]
-    rows: Sequence[Row]
-    caption: str = ""
-    labels: int = 1
-    best_column: int | None = None
-
-
 class Section(NamedTuple):
     """A question, its answer in words, and the evidence."""
 
@@ -67,7 +45,7 @@ class Command(NamedTuple):
     line: str
 
 
-class Page(NamedTuple):
+class WebPage(NamedTuple):
     kind: str
     answer: str  # its first sentence is the headline
     subject: str

@@ -1,37 +1,47 @@
 """The page of `kvreplay plan`."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
-from kvreplay.analysis.planning.summary import Candidate, Choice, PlanSummary, Sensitivity
-from kvreplay.analysis.planning.words import fates, price, share
-from kvreplay.report.charts import BLUE, GREY, INK, ORANGE, SKY
+from kvreplay.analysis.plan.summary import Candidate, Choice, Headroom, PlanSummary, Sensitivity
+from kvreplay.formatting import given_share, listed, price
+from kvreplay.report.captions import search_counts
+from kvreplay.report.charts.theme import BLUE, GREY, INK, ORANGE, SKY
+from kvreplay.report.files.folder import Saved
 from kvreplay.report.html import breakdowns, plots, words
-from kvreplay.report.html.parts import Command, Figure, Key, Meter, Page, Row, Section, Table, Tile
-from kvreplay.report.saved import Saved
+from kvreplay.report.html.parts import Command, Figure, Key, Section, Tile, WebPage
+from kvreplay.report.tables import (
+    FAMILY_NAMES,
+    Meter,
+    Row,
+    Table,
+    attained,
+    choices_table,
+    frontier_table,
+)
 
-_FAMILIES = {"colocated": ("Colocated", BLUE), "pd": ("Split (PD)", ORANGE)}
+_FAMILY_COLORS = {"colocated": BLUE, "pd": ORANGE}
 _CAUSE_COLORS = {"rejected": GREY, "prompt length": SKY} | breakdowns.PHASE_COLORS
 
 
-def plan_page(saved: Saved) -> Page:
+def plan_page(saved: Saved) -> WebPage:
     plan = saved.summary(PlanSummary)
     settings, winner = plan.settings, plan.winner
-    choices = {_FAMILIES[c.family][0]: c for c in (plan.colocated, plan.pd) if c is not None}
+    choices = {FAMILY_NAMES[c.family]: c for c in (plan.colocated, plan.pd) if c is not None}
     lead = winner or min(choices.values(), key=_distance, default=None)
     commands = [words.reproduce(plan.command, plan.sources)]
     if lead is not None:
         which = "the chosen deployment" if winner else "the best one found"
         commands.append(Command(f"To simulate {which} alone", lead.command))
     wanted = f" The plan needs {_target(plan)} of requests to meet it, with no growing queue."
-    return Page(
+    return WebPage(
         kind="Capacity plan",
         answer=f"{_headline(winner)} {plan.sentence}{_risk(plan)}",
         subject=f"{settings['model']} · {words.traffic(plan.sources, plan.trace, settings)}",
         tiles=[] if lead is None else list(_tiles(plan, lead)),
         warnings=plan.warnings,
         sections=[
-            *([_side_by_side(plan, choices)] if choices else []),
+            *([_side_by_side(plan)] if choices else []),
             *([_frontier(plan, list(choices.values()))] if plan.frontier else []),
             *([_limits(lead, choices)] if lead and lead.serving.completed else []),
             *([_sensitivity(plan)] if plan.robustness else []),
@@ -40,7 +50,7 @@ def plan_page(saved: Saved) -> Page:
             *words.trace_assumptions(plan.trace, settings),
             ("SLO", words.slo(settings) + wanted),
             *_prices(settings["price"]),
-            ("Search", f"{fates(plan.search)}."),
+            ("Search", f"{search_counts(plan.search)}."),
         ],
         commands=commands,
         settings=words.every_setting(settings),
@@ -75,25 +85,19 @@ def _risk(plan: PlanSummary) -> str:
 
 
 def _target(plan: PlanSummary) -> str:
-    return f"{plan.settings['attainment'] * 100:g}%"
+    return given_share(plan.settings["attainment"])
 
 
-def _attained(plan: PlanSummary, case: Candidate | Sensitivity) -> str:
-    return share(case.slo_attainment, plan.settings["attainment"])
-
-
-def _headroom(choice: Choice) -> str:
-    if choice.headroom is None:
-        return words.UNKNOWN
-    return "over " * (choice.headroom.breaks_at is None) + f"{choice.headroom.holds_at:,g}×"
+def _headroom(room: Headroom) -> str:
+    return f"over {room.holds_at:,g}×" if room.breaks_at is None else f"{room.holds_at:,g}×"
 
 
 def _tiles(plan: PlanSummary, lead: Choice) -> Iterator[Tile]:
     yield Tile("GPUs" if plan.winner else "Best found", f"{lead.gpus:,} × {lead.gpu}", lead.layout)
     target = f"the target is {_target(plan)}"
-    yield Tile("Meet the SLO", _attained(plan, lead), target, not lead.meets_slo)
+    yield Tile("Meet the SLO", attained(plan, lead), target, not lead.meets_slo)
     if lead.headroom is not None:
-        yield Tile("Headroom", _headroom(lead), "the planned speed, and still on target")
+        yield Tile("Headroom", _headroom(lead.headroom), "the planned speed, and still on target")
     if lead.price_per_million_tokens is not None:
         hourly = f"{price(lead.price_per_hour)} an hour"
         yield Tile("Price of a million tokens", price(lead.price_per_million_tokens), hourly)
@@ -101,38 +105,13 @@ def _tiles(plan: PlanSummary, lead: Choice) -> Iterator[Tile]:
         yield words.latency_tile(plan.settings, "ttft", lead.serving.ttft_ms.p99)
 
 
-def _side_by_side(plan: PlanSummary, choices: dict[str, Choice]) -> Section:
-    def pair(p50: float | None, p99: float | None) -> str:
-        return f"{words.latency(p50)} / {words.latency(p99)}"
-
-    def outcome(choice: Choice) -> str:
-        if choice == plan.winner:
-            return "chosen"
-        if choice.meets_slo:
-            return "meets the target"
-        return "overloaded" if choice.overloaded else "misses the target"
-
-    measures: dict[str, Callable[[Choice], str | Meter]] = {
-        "Deployment": lambda c: c.name,
-        "Outcome": outcome,
-        "Meet the SLO": lambda c: _attained(plan, c),
-        "Headroom": _headroom,
-        "TTFT p50 / p99": lambda c: pair(c.serving.ttft_ms.p50, c.serving.ttft_ms.p99),
-        "TPOT p50 / p99": lambda c: pair(c.serving.tpot_ms.p50, c.serving.tpot_ms.p99),
-        "Cache hit rate": lambda c: words.share(c.serving.hit_rate),
-        "Price an hour": lambda c: price(c.price_per_hour),
-        "Price of a million tokens": lambda c: price(c.price_per_million_tokens),
-        "Of a million output tokens": lambda c: price(c.price_per_million_output_tokens),
-    }
-    rows = [Row([name, *map(measure, choices.values())]) for name, measure in measures.items()]
-    known = [row for row in rows if set(row.cells[1:]) != {words.UNKNOWN}]
-    chosen = next((n for n, c in enumerate(choices.values(), 1) if c == plan.winner), None)
+def _side_by_side(plan: PlanSummary) -> Section:
     return Section(
         "Colocated or split?",
         "Colocated replicas both read prompts and generate tokens; a split gives each job "
         "replicas of its own. Here is the cheapest of each kind that meets the target, or else "
         "the best found.",
-        tables=[Table(["", *choices], known, labels=1 + len(choices), best_column=chosen)],
+        tables=[choices_table(plan)],
     )
 
 
@@ -155,8 +134,8 @@ def _frontier(plan: PlanSummary, choices: list[Choice]) -> Section:
         {
             "x": cost(each),
             "y": each.slo_attainment,
-            "color": _FAMILIES[each.family][1],
-            "tip": f"{each.name}: {_attained(plan, each)}",
+            "color": _FAMILY_COLORS[each.family],
+            "tip": f"{each.name}: {attained(plan, each)}",
         }
         for each in shown
     ]
@@ -165,30 +144,20 @@ def _frontier(plan: PlanSummary, choices: list[Choice]) -> Section:
         plots.lines([steps], x, y, interpolate="step-after"),
         plots.dots(points, x, y),
     ]
-    keys = [Key(*_FAMILIES[f], "dot") for f in _FAMILIES if any(c.family == f for c in shown)]
+    families = [family for family in FAMILY_NAMES if any(c.family == family for c in shown)]
+    keys = [Key(FAMILY_NAMES[family], _FAMILY_COLORS[family], "dot") for family in families]
     keys.append(Key(f"target, {_target(plan)}", INK, "dash"))
     if (winner := plan.winner) is not None:
         ring = {"x": cost(winner), "y": winner.slo_attainment, "color": "transparent"}
         layers.append(plots.dots([ring | {"tip": winner.name}], x, y, size=260, stroke=INK))
         keys.append(Key("chosen", INK, "ring"))
-    rows = []
-    for each in plan.frontier:
-        cells = [each.name, *[price(each.price_per_hour)] * is_priced]
-        is_chosen = winner is not None and each.name == winner.name
-        row = Row([*cells, _attained(plan, each)])
-        if is_chosen:
-            row = row._replace(tag="chosen", tone="good")
-        elif each.overloaded:
-            row = row._replace(tag="overloaded", tone="bad")
-        rows.append(row)
-    return Section(
-        "What does more or less buy?",
-        "These deployments serve the most requests within the SLO for their cost."
-        + " One that is overloaded has a growing queue, and would do worse on a longer trace."
-        * any(each.overloaded for each in plan.frontier),
-        [Figure("Cost against attainment", plots.panel(*layers), keys)],
-        [Table(["Deployment", *["Price an hour"] * is_priced, "Meet the SLO"], rows)],
-    )
+    finding = "These deployments serve the most requests within the SLO for their cost."
+    if any(each.overloaded for each in plan.frontier):
+        finding += (
+            " One that is overloaded has a growing queue, and would do worse on a longer trace."
+        )
+    figure = Figure("Cost against attainment", plots.panel(*layers), keys)
+    return Section("What does more or less buy?", finding, [figure], [frontier_table(plan)])
 
 
 def _limits(lead: Choice, choices: dict[str, Choice]) -> Section:
@@ -215,7 +184,7 @@ def _sensitivity(plan: PlanSummary) -> Section:
                 _cheapest_then(case),
                 f"{case.prefill_factor:.2f}×",
                 f"{case.decode_factor:.2f}×",
-                Meter(_attained(plan, case), case.slo_attainment),
+                Meter(attained(plan, case), case.slo_attainment),
             ],
             "holds" if case.survives else "changes",
             "good" if case.survives else "" if case.meets_slo else "bad",
@@ -236,4 +205,4 @@ def _cheapest_then(case: Sensitivity) -> str:
 def _prices(prices: list[str]) -> list[tuple[str, str]]:
     if not prices:
         return [("Prices", "None were given, so the cheapest is the one with the fewest GPUs.")]
-    return [("Prices", f"An hour of each, in your currency: {words.listed(prices)}.")]
+    return [("Prices", f"An hour of each, in your currency: {listed(prices)}.")]

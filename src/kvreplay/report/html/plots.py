@@ -4,14 +4,13 @@ Every chart has one width, which the page scales to its column. Text from a user
 data only, never as a field's name or part of an expression.
 """
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import altair as alt
 
-from kvreplay.report.charts import GREY, INK, Chart
-from kvreplay.report.console import printable
+from kvreplay.formatting import printable, share
+from kvreplay.report.charts.theme import GREY, INK, Chart, log_ticks
 from kvreplay.report.html.parts import Figure, Key
 
 PALE = "#c3c9d1"
@@ -40,13 +39,8 @@ def log_axis(title: str | None, values: Iterable[float], labels: str = NUMBER) -
     """A little room around the values, and round ticks."""
     positive = [value for value in values if value > 0] or [1.0]
     low, high = min(positive) / 1.3, max(positive) * 1.3
-    decades = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
-    for steps in ((1, 1.5, 2, 3, 5, 7), (1, 2, 5), (1, 3), (1,)):
-        ticks = [tick for d in decades for step in steps if low <= (tick := step * 10.0**d) <= high]
-        if len(ticks) <= 7:
-            break
     scale = alt.Scale(type="log", domain=[low, high], nice=False)
-    return _axis(title, scale, labelExpr=labels, values=ticks[:: math.ceil(len(ticks) / 7) or 1])
+    return _axis(title, scale, labelExpr=labels, values=log_ticks(low, high))
 
 
 def linear_axis(
@@ -161,15 +155,14 @@ def share_bars(
     for name, shares in bars.items():
         left = 0.0
         for part, color in colors.items():
-            if (share := shares.get(part, 0.0)) > 0:
-                tip = f"{name}, {part}: {share:.1%}"
-                rows.append({"y": name, "x": left, "to": left + share, "color": color, "tip": tip})
-                if share >= 0.09 * top:
+            if (width := shares.get(part, 0.0)) > 0:
+                tip = f"{name}, {part}: {share(width)}"
+                rows.append({"y": name, "x": left, "to": left + width, "color": color, "tip": tip})
+                if width >= 0.09 * top:
                     ink = "white" if _is_dark(color) else INK
-                    middle = {"x": left + share / 2, "y": name}
-                    digits = int(top < 0.3 or 0.995 <= share < 0.9995)
-                    figures.append(middle | {"label": f"{share:.{digits}%}", "color": ink})
-                left += share
+                    label = share(width, digits=1 if top < 0.3 else 0)
+                    figures.append({"x": left + width / 2, "y": name, "label": label, "color": ink})
+                left += width
     x = linear_axis(None, top, SHARE)
     y = category_axis(None, list(bars), labelLimit=150)
     marks = over(rows).mark_bar(height=alt.RelativeBandSize(0.76))

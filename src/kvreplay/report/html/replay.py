@@ -8,15 +8,17 @@ import altair as alt
 import numpy as np
 import polars as pl
 
-from kvreplay.analysis.chart_data import log_cells
-from kvreplay.analysis.summary import Bounds, Hits, Serving, Summary
-from kvreplay.analysis.verdict import merit
-from kvreplay.report.charts import BLUE, GREEN, INK, PALETTE
-from kvreplay.report.html import plots, words
+from kvreplay.analysis.result import CURVE, REQUESTS
+from kvreplay.analysis.summary import Bounds, Serving, Summary, merit
+from kvreplay.formatting import amount, counted, share, size
+from kvreplay.report.charts.theme import BLUE, GREEN, INK, PALETTE
+from kvreplay.report.files.folder import Saved
+from kvreplay.report.html import plots
 from kvreplay.report.html.breakdowns import BOUND_COLORS, hits_figure, hits_finding
 from kvreplay.report.html.capacity import CURVE_COLUMNS, Mark, capacity_figure
-from kvreplay.report.html.parts import Figure, Key, Row, Section, Table
-from kvreplay.report.saved import CURVE, REQUESTS, Saved
+from kvreplay.report.html.chart_data import log_cells
+from kvreplay.report.html.parts import Figure, Key, Section
+from kvreplay.report.tables import cache_table
 
 _PHASE_COLORS = {"prefill": BLUE, "decode": GREEN}
 _TERA = 1e12
@@ -38,26 +40,19 @@ def cache_section(summary: Summary, layouts: Sequence[Serving], saved: Saved) ->
         caption += " The line has no time to live; the dots do."
     corners = saved.table(CURVE, CURVE_COLUMNS)
     figures = [capacity_figure(corners, marks, ceiling.hit_rate, caption)]
-
-    def row(name: str, capacity_bytes: int | None, hits: Hits) -> Row:
-        bound = words.share(hits.memory_bound_prefills / summary.trace.measured_requests)
-        return Row([name, words.size(capacity_bytes), words.share(hits.hit_rate), bound])
-
-    rows = [row(cache.spec, cache.capacity_bytes, cache) for cache in summary.caches]
-    header = ["One cache", "Size", "Hit rate", "Memory-bound prefills"]
     enough = np.interp(0.9 * ceiling.hit_rate, corners["hit_rate"], corners["capacity_bytes"])
     finding = (
-        f"{words.share(ceiling.hit_rate)} of prompt tokens repeat an earlier prefix; that is the "
-        f"ceiling. One LRU cache of about {words.size(round(float(f'{enough:.2g}')))} would get "
-        f"nine tenths of them{' if nothing expired' * has_ttl}."
+        f"{share(ceiling.hit_rate)} of prompt tokens repeat an earlier prefix; that is the "
+        f"ceiling. One LRU cache of about {size(round(float(f'{enough:.2g}')))} would get "
+        f"nine tenths of them{' if nothing expired' if has_ttl else ''}."
     )
     if layouts:
         figures.append(hits_figure({layout.layout: layout for layout in layouts}))
         finding += " " + hits_finding(min(layouts, key=merit), ceiling)
-    note = "A single replica's cache with no --tier, were it to see all the traffic." * bool(
-        layouts
-    )
-    table = Table(header, [*rows, row("ceiling", None, ceiling)], note)
+    table = cache_table(summary).without("blocks", "compute-bound\nprefills")
+    if layouts:
+        note = "A single replica's cache with no --tier, were it to see all the traffic."
+        table = table._replace(caption=note)
     return [Section(title, finding, figures, [table])]
 
 
@@ -67,7 +62,7 @@ def roofline_section(summary: Summary, saved: Saved) -> Section:
     requests = saved.table(REQUESTS, ["warmup", *columns]).filter(~pl.col("warmup"))
     counts = {"prefills": roofline.prefill, "decodes": roofline.decode}
     shares = {name: _shares(bounds) for name, bounds in counts.items() if _total(bounds)}
-    parts = [f"{words.share(each['memory-bound'])} of {name}" for name, each in shares.items()]
+    parts = [f"{share(each['memory-bound'])} of {name}" for name, each in shares.items()]
     finding = (
         f"Work that does under {roofline.ridge:,.0f} FLOPs for each byte it moves waits for "
         f"memory, not for arithmetic. Run alone, that is {' and '.join(parts)}."
@@ -103,8 +98,8 @@ def _roofline(summary: Summary, requests: pl.DataFrame) -> Figure:
         intensity = requests[f"{phase}_intensity"].to_numpy()
         for cell in log_cells(intensity, rates.to_numpy()).to_dicts():
             tip = (
-                f"{words.counted(cell['count'], phase)} near {words.amount(cell['x'])} FLOPs a "
-                f"byte and {words.amount(cell['y'])} TFLOP/s"
+                f"{counted(cell['count'], phase)} near {amount(cell['x'])} FLOPs a "
+                f"byte and {amount(cell['y'])} TFLOP/s"
             )
             cells.append(cell | {"color": color, "tip": tip})
     cells.sort(key=lambda cell: -cell["count"])

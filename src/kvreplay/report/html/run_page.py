@@ -2,19 +2,22 @@
 
 import re
 
-from kvreplay.analysis.summary import Serving, Summary
-from kvreplay.analysis.verdict import merit
+from kvreplay.analysis.result import LATENCIES, REQUESTS
+from kvreplay.analysis.summary import Serving, Summary, merit
+from kvreplay.formatting import amount, counted, share, size
+from kvreplay.report.captions import describe_stores
+from kvreplay.report.files.folder import Saved
 from kvreplay.report.html import words
-from kvreplay.report.html.breakdowns import leading, time_section
+from kvreplay.report.html.breakdowns import time_section
 from kvreplay.report.html.latency import LATENCY_COLUMNS, latency_section, load_section
-from kvreplay.report.html.parts import Page, Row, Section, Table, Tile
+from kvreplay.report.html.parts import Section, Tile, WebPage
 from kvreplay.report.html.replay import cache_section, roofline_section
-from kvreplay.report.saved import LATENCIES, REQUESTS, Saved
+from kvreplay.report.tables import layout_table, leading
 
 _MOST_LISTED, _MOST_DRAWN = 64, 10
 
 
-def run_page(saved: Saved) -> Page:
+def run_page(saved: Saved) -> WebPage:
     summary = saved.summary(Summary)
     settings, verdict = summary.settings, summary.verdict
     drawn = leading([layout for layout in summary.serving if layout.completed], _MOST_DRAWN)
@@ -40,7 +43,7 @@ def run_page(saved: Saved) -> Page:
                 time_section(drawn),
             ]
         assumptions += [_cluster(summary, best), ("SLO", words.slo(settings))]
-    return Page(
+    return WebPage(
         kind="Cache replay" if verdict is None else "Serving projection",
         answer=answer,
         subject=f"{settings['model']} on {hardware} · "
@@ -60,26 +63,27 @@ def _meaning(layout: Serving) -> str:
     """What the layout's name stands for."""
     first, *others = layout.pools
     if not others:
-        replicas = words.counted(first.replicas, "replica")
+        replicas = counted(first.replicas, "replica")
         return f"Colocated is {replicas}, each both reading prompts and generating tokens."
-    return (
-        f"{layout.layout} is {words.counted(first.replicas, 'replica')} for reading prompts "
+    meaning = (
+        f"{layout.layout} is {counted(first.replicas, 'replica')} for reading prompts "
         f"(prefill) and {others[0].replicas:,} for generating tokens (decode)."
-        + " A decode replica reads a short prompt itself."
-        * layout.layout.endswith("conditional")
     )
+    if layout.layout.endswith("conditional"):
+        meaning += " A decode replica reads a short prompt itself."
+    return meaning
 
 
 def _tiles(summary: Summary, best: Serving) -> list[Tile]:
-    tiles = [Tile("Meet the SLO", words.share(best.slo_attainment), f"with {best.layout}")]
+    tiles = [Tile("Meet the SLO", share(best.slo_attainment), f"with {best.layout}")]
     tiles += [
         words.latency_tile(summary.settings, "ttft", best.ttft_ms.p99),
         words.latency_tile(summary.settings, "tpot", best.tpot_ms.p99),
     ]
     if best.hit_rate is None:
-        return [*tiles, Tile("Goodput", words.amount(best.goodput_rps), "requests a second")]
-    ceiling = f"the ceiling is {words.share(summary.ceiling.hit_rate)}"
-    return [*tiles, Tile("Cache hit rate", words.share(best.hit_rate), ceiling)]
+        return [*tiles, Tile("Goodput", amount(best.goodput_rps), "requests a second")]
+    ceiling = f"the ceiling is {share(summary.ceiling.hit_rate)}"
+    return [*tiles, Tile("Cache hit rate", share(best.hit_rate), ceiling)]
 
 
 def _replay_answer(summary: Summary) -> str:
@@ -87,12 +91,12 @@ def _replay_answer(summary: Summary) -> str:
     if cache.hit_rate is None:
         bound = cache.memory_bound_prefills / summary.trace.measured_requests
         return (
-            f"{words.share(bound)} of prefills are memory-bound. The trace has no block ids, so "
+            f"{share(bound)} of prefills are memory-bound. The trace has no block ids, so "
             "its hit rate is unknown."
         )
     return (
-        f"The {cache.spec} cache serves {words.share(cache.hit_rate)} of prompt tokens, of a "
-        f"possible {words.share(summary.ceiling.hit_rate)}."
+        f"The {cache.spec} cache serves {share(cache.hit_rate)} of prompt tokens, of a "
+        f"possible {share(summary.ceiling.hit_rate)}."
     )
 
 
@@ -100,62 +104,35 @@ def _replay_tiles(summary: Summary) -> list[Tile]:
     cache, requests = summary.caches[0], summary.trace.measured_requests
     bound = cache.memory_bound_prefills
     return [
-        Tile("Cache hit rate", words.share(cache.hit_rate), f"with {cache.spec}"),
-        Tile("Ceiling", words.share(summary.ceiling.hit_rate), "with endless room"),
-        Tile("Cache size", words.size(cache.capacity_bytes), "one copy of the KV"),
-        Tile("Memory-bound prefills", words.share(bound / requests), f"{bound:,} of {requests:,}"),
+        Tile("Cache hit rate", share(cache.hit_rate), f"with {cache.spec}"),
+        Tile("Ceiling", share(summary.ceiling.hit_rate), "with endless room"),
+        Tile("Cache size", size(cache.capacity_bytes), "one copy of the KV"),
+        Tile("Memory-bound prefills", share(bound / requests), f"{bound:,} of {requests:,}"),
     ]
 
 
 def _comparison(summary: Summary, idle_misses: float) -> Section:
-    layouts, best = leading(summary.serving, _MOST_LISTED), min(summary.serving, key=merit)
-    rows = []
-    for layout in layouts:
-        cells = [
-            layout.layout,
-            words.meter(layout.slo_attainment),
-            *(
-                words.latency(value)
-                for spread in (layout.ttft_ms, layout.tpot_ms)
-                for value in (spread.p50, spread.p99)
-            ),
-            words.latency(layout.e2e_ms.p90),
-            words.share(layout.hit_rate),
-            words.amount(layout.goodput_rps),
-        ]
-        if layout.overloaded:
-            rows.append(Row(cells, "best, overloaded" if layout is best else "overloaded", "bad"))
-        elif layout is best and best.completed and len(layouts) > 1:
-            rows.append(Row(cells, "best", "good"))
-        else:
-            rows.append(Row(cells))
-    header = ["Layout", "Meet the SLO", "TTFT p50", "TTFT p99", "TPOT p50", "TPOT p99"]
-    caption = (
-        "A name such as 3p5d is 3 prefill and 5 decode replicas. " * (len(layouts) > 1)
-        + "Goodput is requests a second that meet the SLO."
-    )
+    layouts = leading(summary.serving, _MOST_LISTED)
+    caption = "Goodput is requests a second that meet the SLO."
+    if len(layouts) > 1:
+        caption = f"A name such as 3p5d is 3 prefill and 5 decode replicas. {caption}"
     if len(layouts) < len(summary.serving):
         caption += f" These lead the {len(summary.serving):,} layouts in summary.json."
-    idle = f" Even on an idle replica, {words.share(idle_misses)} of requests would miss it."
-    return Section(
-        "How do the layouts compare?" if len(layouts) > 1 else "How does it perform?",
-        words.slo(summary.settings) + idle * (idle_misses > 0),
-        tables=[Table([*header, "End to end p90", "Hit rate", "Goodput"], rows, caption)],
-    )
+    finding = words.slo(summary.settings)
+    if idle_misses > 0:
+        finding += f" Even on an idle replica, {share(idle_misses)} of requests would miss it."
+    title = "How do the layouts compare?" if len(layouts) > 1 else "How does it perform?"
+    return Section(title, finding, tables=[layout_table(layouts)._replace(caption=caption)])
 
 
 def _cluster(summary: Summary, best: Serving) -> tuple[str, str]:
     settings, pool = summary.settings, best.pools[0]
-    stores = " and ".join(
-        f"{words.size(store.capacity_bytes)} in {store.name.replace('hbm', 'HBM')}"
-        + " (shared)" * store.shared
-        for store in pool.stores
+    replica = "prefill replica" if pool.role == "prefill" else "replica"
+    statement = (
+        f"{counted(settings['gpus'], 'GPU')} behind a {settings['router']} router, with the "
+        f"{settings['scheduler']} scheduler and a {settings['queue']} queue. A {replica}'s room "
+        f"for prefixes is {describe_stores(pool)}."
     )
-    has_split = any(len(layout.pools) > 1 for layout in summary.serving)
-    return "Cluster", (
-        f"{words.counted(settings['gpus'], 'GPU')} behind a {settings['router']} router, with the "
-        f"{settings['scheduler']} scheduler and a {settings['queue']} queue. A "
-        f"{'prefill ' * (pool.role == 'prefill')}replica's room for prefixes is {stores}."
-        + f" KV leaves a prefill GPU at {settings['link']}."
-        * has_split
-    )
+    if any(len(layout.pools) > 1 for layout in summary.serving):
+        statement += f" KV leaves a prefill GPU at {settings['link']}."
+    return "Cluster", statement

@@ -2,84 +2,60 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from statistics import fmean, median
-from typing import Any, NamedTuple
+from typing import Any
 
 import altair as alt
 
-from kvreplay.analysis.settings import Settings
-from kvreplay.analysis.sweeps.summary import Row as Result
-from kvreplay.analysis.sweeps.summary import SweepSummary
-from kvreplay.analysis.sweeps.table import as_text
-from kvreplay.options import flag
-from kvreplay.report.charts import BLUE, PALETTE, SKY
+from kvreplay.analysis.sweep.summary import SweepRow, SweepSummary, as_text
+from kvreplay.formatting import counted, listed, share
+from kvreplay.options import flag, settings_of
+from kvreplay.report.charts.theme import BLUE, PALETTE, SKY
+from kvreplay.report.files.folder import Saved
 from kvreplay.report.html import plots, words
-from kvreplay.report.html.parts import Command, Figure, Key, Page, Row, Section, Table, Tile
-from kvreplay.report.saved import Saved
+from kvreplay.report.html.parts import Command, Figure, Key, Section, Tile, WebPage
+from kvreplay.report.tables import (
+    REPLAY_MEASURES,
+    SERVING_MEASURES,
+    Row,
+    SweepMeasure,
+    Table,
+    known_measures,
+    sweep_table,
+)
+from kvreplay.scenario.options import RUN_OPTIONS
 from kvreplay.version import VERSION
 
 _MOST_LINES, _MOST_LABELS, _MOST_ROWS = 8, 20, 200
 _TRACE = "trace"
 
 
-class _Measure(NamedTuple):
-    column: str
-    title: str
-    is_share: bool
-
-    def of(self, result: Result) -> float | None:
-        value: float | None = getattr(result, self.column)
-        return value
-
-    def shown(self, value: float | None) -> str:
-        return words.share(value) if self.is_share else words.latency(value)
-
-    def axis(self, values: list[float]) -> plots.Axis:
-        if self.is_share:
-            return plots.linear_axis(None, min(1.0, max(values) * 1.05), plots.SHARE)
-        return plots.log_axis(None, values, plots.MILLISECONDS)
-
-
-_SERVING = (
-    _Measure("slo_attainment", "Meet the SLO", True),
-    _Measure("hit_rate", "Cluster hit rate", True),
-    _Measure("ttft_p99_ms", "TTFT p99", False),
-    _Measure("tpot_p99_ms", "TPOT p99", False),
-)
-_REPLAY = (
-    _Measure("cache_hit_rate", "Hit rate of one cache", True),
-    _Measure("ceiling_hit_rate", "Ceiling", True),
-)
-
-
-def sweep_page(saved: Saved) -> Page:
+def sweep_page(saved: Saved) -> WebPage:
     sweep = saved.summary(SweepSummary)
-    by_point: dict[int, Result] = {}
-    for row in sweep.rows:
-        if row.error is None and (row.best or row.point not in by_point):
-            by_point[row.point] = row
-    points = list(by_point.values())
+    points = [row for row in sweep.best_rows() if row.error is None]
     axes = _axes(sweep)
-    measures = _known(_SERVING, points) or _known(_REPLAY, points)
+    measures = known_measures(SERVING_MEASURES, points) or known_measures(REPLAY_MEASURES, points)
     if any(point.layout is None for point in points):
-        measures += [each for each in _known(_REPLAY[:1], points) if each not in measures]
+        measures += [
+            each for each in known_measures(REPLAY_MEASURES[:1], points) if each not in measures
+        ]
     failures = [row for row in sweep.rows if row.error is not None]
     settings = _fixed_settings(sweep)
+    hardware = " on ".join(str(settings[name]) for name in ("model", "gpu") if name in settings)
+    traffic = f"{words.trace_name(sweep.sources)}: {counted(sweep.points, 'point')}"
     has_slo = {"slo_ttft", "slo_tpot"} <= set(settings) and any(p.layout for p in points)
-    return Page(
+    return WebPage(
         kind="Sweep",
         answer=_headline(points, axes, measures) + sweep.sentence,
-        subject=" on ".join(str(settings[n]) for n in ("model", "gpu") if n in settings)
-        + " · " * ("model" in settings or "gpu" in settings)
-        + f"{words.trace_name(sweep.sources)}: {words.counted(sweep.points, 'point')}",
+        subject=f"{hardware} · {traffic}" if hardware else traffic,
         tiles=list(_tiles(sweep, points, measures)),
         warnings=sweep.warnings,
         sections=[
             *([_charts(points, axes, measures)] if axes and measures else []),
-            *([_listing(points, axes, measures)] if points else []),
+            *([_listing(sweep, points, measures)] if points else []),
             *([_failures(failures, axes)] if failures else []),
         ],
         assumptions=[
-            ("Traces", words.listed(sweep.sources)),
+            ("Traces", listed(sweep.sources)),
             *((flag(name), ", ".join(map(as_text, values))) for name, values in sweep.grid.items()),
             *([("SLO", words.slo(settings))] if has_slo else []),
         ],
@@ -92,22 +68,30 @@ def sweep_page(saved: Saved) -> Page:
 
 def _fixed_settings(sweep: SweepSummary) -> dict[str, Any]:
     """With the defaults too, unless another version, whose defaults may differ, ran the sweep."""
-    defaults = Settings.take({}).to_dict() if sweep.version == VERSION else {}
+    defaults = settings_of(*(group() for group in RUN_OPTIONS)) if sweep.version == VERSION else {}
     given = {name: value for name, value in sweep.settings.items() if value is not None}
     return {name: value for name, value in (defaults | given).items() if name not in sweep.grid}
 
 
-def _headline(points: list[Result], axes: dict[str, list[str]], measures: list[_Measure]) -> str:
+def _headline(
+    points: list[SweepRow], axes: dict[str, list[str]], measures: list[SweepMeasure]
+) -> str:
     values = [value for p in points for each in measures[:1] if (value := each.of(p)) is not None]
-    if not values or words.share(min(values)) == words.share(max(values)):
+    if not values or share(min(values)) == share(max(values)):
         return ""
-    what = "requests meet the SLO" if measures[0] in _SERVING else "prompt tokens hit the cache"
+    what = (
+        "requests meet the SLO"
+        if measures[0] in SERVING_MEASURES
+        else "prompt tokens hit the cache"
+    )
     swings = _swings(points, axes, measures[0])
     cause = f", and {_name(next(iter(swings)))} matters most" if len(swings) > 1 else ""
-    return f"From {words.share(min(values))} to {words.share(max(values))} of {what}{cause}. "
+    return f"From {share(min(values))} to {share(max(values))} of {what}{cause}. "
 
 
-def _swings(points: list[Result], axes: Collection[str], measure: _Measure) -> dict[str, float]:
+def _swings(
+    points: list[SweepRow], axes: Collection[str], measure: SweepMeasure
+) -> dict[str, float]:
     """How far each axis moves the measure, on average, with the others fixed. The most first."""
     swings = {}
     for axis in axes:
@@ -121,7 +105,7 @@ def _swings(points: list[Result], axes: Collection[str], measure: _Measure) -> d
     return dict(sorted(swings.items(), key=lambda pair: -pair[1]))
 
 
-def _value(result: Result, axis: str) -> str:
+def _value(result: SweepRow, axis: str) -> str:
     return result.trace if axis == _TRACE else as_text(result.options[axis])
 
 
@@ -132,44 +116,47 @@ def _axes(sweep: SweepSummary) -> dict[str, list[str]]:
     return {name: each for name, each in values.items() if len(each) > 1}
 
 
-def _known(measures: Sequence[_Measure], points: list[Result]) -> list[_Measure]:
-    return [each for each in measures if any(each.of(point) is not None for point in points)]
-
-
-def _label(result: Result, axes: Sequence[str]) -> str:
+def _label(result: SweepRow, axes: Sequence[str]) -> str:
     return ", ".join(f"{_name(axis)} {_value(result, axis)}" for axis in axes)
 
 
-def _tiles(sweep: SweepSummary, points: list[Result], measures: list[_Measure]) -> Iterator[Tile]:
+def _tiles(
+    sweep: SweepSummary, points: list[SweepRow], measures: list[SweepMeasure]
+) -> Iterator[Tile]:
     for measure in measures[:3]:
         values = [value for point in points if (value := measure.of(point)) is not None]
         best, worst = sorted((min(values), max(values)), reverse=measure.is_share)
         yield Tile(
-            f"{measure.title}, at best", measure.shown(best), f"{measure.shown(worst)} at worst"
+            f"{_title(measure)}, at best", measure.shown(best), f"{measure.shown(worst)} at worst"
         )
     yield Tile("Points", f"{sweep.points:,}", f"{sweep.failed:,} failed", sweep.failed > 0)
 
 
-def _charts(points: list[Result], axes: dict[str, list[str]], measures: list[_Measure]) -> Section:
+def _charts(
+    points: list[SweepRow], axes: dict[str, list[str]], measures: list[SweepMeasure]
+) -> Section:
     across = max(reversed(axes), key=lambda axis: len(axes[axis]))
     others = [axis for axis in axes if axis != across]
-    lines: dict[str, list[Result]] = {}
+    lines: dict[str, list[SweepRow]] = {}
     for point in points:
         lines.setdefault(_label(point, others), []).append(point)
     swings = _swings(points, axes, measures[0])
     moves = ", ".join(f"{_name(axis)} {100 * swing:.1f}" for axis, swing in swings.items())
-    moved = "attainment" if measures[0] in _SERVING else "hit rate"
-    finding = [
-        f"Changing one setting alone moves the {moved} by this many percentage points, on "
-        f"average: {moves}." * bool(swings),
-        "Each point is shown at its best layout." * any(point.layout for point in points),
-    ]
+    moved = "attainment" if measures[0] in SERVING_MEASURES else "hit rate"
+    finding = []
+    if swings:
+        finding.append(
+            f"Changing one setting alone moves the {moved} by this many percentage points, on "
+            f"average: {moves}."
+        )
+    if any(point.layout for point in points):
+        finding.append("Each point is shown at its best layout.")
     if len(lines) <= _MOST_LINES:
         figures = [_line_figure(measure, across, axes[across], lines) for measure in measures]
     else:
         figures = [_range_figure(measures[0], axis, each, points) for axis, each in axes.items()]
         finding.append("Each chart fixes one setting and shows the range over all the others.")
-    return Section("Which settings matter?", " ".join(filter(None, finding)), figures)
+    return Section("Which settings matter?", " ".join(finding), figures)
 
 
 def _name(axis: str) -> str:
@@ -188,7 +175,7 @@ def _category_axis(axis: str, values: list[str]) -> plots.Axis:
 
 
 def _line_figure(
-    measure: _Measure, axis: str, values: list[str], lines: dict[str, list[Result]]
+    measure: SweepMeasure, axis: str, values: list[str], lines: dict[str, list[SweepRow]]
 ) -> Figure:
     series, points = [], []
     for (label, results), color in zip(lines.items(), PALETTE, strict=False):
@@ -200,15 +187,17 @@ def _line_figure(
                 place = {"x": value, "y": height, "series": len(series) - 1}
                 points.append(place | {"color": color, "tip": tip})
     x = _category_axis(axis, values)
-    y = measure.axis([height for each in series for height in each.y if height is not None])
+    y = _value_axis(measure, [height for each in series for height in each.y if height is not None])
     # Series stand a little apart, or one would hide another that has the same figures.
     x["scale"].paddingInner, x["scale"].paddingOuter = 0.75, 0.25
     layers = (plots.lines(series, x, y), plots.dots(points, x, y, size=50))
     chart = plots.panel(*(layer.encode(xOffset="series:O") for layer in layers))
-    return Figure(measure.title, chart, plots.line_keys(series) if len(series) > 1 else [])
+    return Figure(_title(measure), chart, plots.line_keys(series) if len(series) > 1 else [])
 
 
-def _range_figure(measure: _Measure, axis: str, values: list[str], points: list[Result]) -> Figure:
+def _range_figure(
+    measure: SweepMeasure, axis: str, values: list[str], points: list[SweepRow]
+) -> Figure:
     found: dict[str, list[float]] = {}
     for point in points:
         if (height := measure.of(point)) is not None:
@@ -224,39 +213,42 @@ def _range_figure(measure: _Measure, axis: str, values: list[str], points: list[
         }
         for value, heights in found.items()
     ]
-    x, y = _category_axis(axis, values), measure.axis([max(each) for each in found.values()])
+    x, y = (
+        _category_axis(axis, values),
+        _value_axis(measure, [max(each) for each in found.values()]),
+    )
     bars = plots.over(rows).mark_rule(color=SKY, strokeWidth=5, strokeCap="round", aria=False)
     ranges = bars.encode(x=alt.X(field="x", **x), y=alt.Y(field="low", **y), y2="high:Q")
     keys = [Key("median", BLUE, "dot"), Key("least to most", SKY, "line")]
     chart = plots.panel(ranges, plots.dots(rows, x, y))
-    return Figure(f"{measure.title}, by {_name(axis)}", chart, keys)
+    return Figure(f"{_title(measure)}, by {_name(axis)}", chart, keys)
 
 
-def _listing(points: list[Result], axes: dict[str, list[str]], measures: list[_Measure]) -> Section:
-    has_layouts = any(point.layout for point in points)
-    names = list(axes) or [_TRACE]
+def _listing(sweep: SweepSummary, points: list[SweepRow], measures: list[SweepMeasure]) -> Section:
     finding = "table.csv and table.parquet hold every layout of every point, with more figures."
     if len(points) > _MOST_ROWS:
         finding = f"These are the best {_MOST_ROWS} of {len(points):,}. {finding}"
         points = sorted(points, key=lambda p: -(measures[0].of(p) or 0) if measures else 0)
-    rows = []
-    for point in points[:_MOST_ROWS]:
-        cells = [*(_value(point, axis) for axis in names), *[point.layout or "none"] * has_layouts]
-        first = [words.meter(measure.of(point)) for measure in measures[:1]]
-        rest = [measure.shown(measure.of(point)) for measure in measures[1:]]
-        row = Row([*cells, *first, *rest])
-        rows.append(row._replace(tag="overloaded", tone="bad") if point.overloaded else row)
-    labels = [*map(_name, names), *["Best layout"] * has_layouts]
-    table = Table([*labels, *(measure.title for measure in measures)], rows, labels=len(labels))
+    table = sweep_table(sweep, points[:_MOST_ROWS])
     return Section("How does each point do?", finding, tables=[table])
 
 
-def _failures(failures: list[Result], axes: dict[str, list[str]]) -> Section:
+def _failures(failures: list[SweepRow], axes: dict[str, list[str]]) -> Section:
     rows = [
         Row([_label(each, list(axes)) or each.trace, each.error or ""])
         for each in failures[:_MOST_ROWS]
     ]
-    finding = f"{words.counted(len(failures), 'point')} gave no figures."
+    finding = f"{counted(len(failures), 'point')} gave no figures."
     if len(rows) < len(failures):
         finding += f" These are the first {len(rows)}; table.csv has them all."
     return Section("What failed?", finding, tables=[Table(["Point", "Why"], rows, labels=2)])
+
+
+def _title(measure: SweepMeasure) -> str:
+    return measure.title[0].upper() + measure.title[1:].replace("\n", " ")
+
+
+def _value_axis(measure: SweepMeasure, values: list[float]) -> plots.Axis:
+    if measure.is_share:
+        return plots.linear_axis(None, min(1.0, max(values) * 1.05), plots.SHARE)
+    return plots.log_axis(None, values, plots.MILLISECONDS)

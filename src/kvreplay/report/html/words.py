@@ -1,71 +1,17 @@
-"""Figures, settings and assumptions in words, as every page gives them."""
+"""Settings and assumptions in words, as every page gives them."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
-from kvreplay.analysis.command import NO_SOURCE
 from kvreplay.analysis.summary import TraceFigures
+from kvreplay.formatting import counted, duration, latency, listed
 from kvreplay.options import flag
-from kvreplay.report.html.parts import Command, Meter, Tile
-from kvreplay.units import format_bytes, format_seconds, parse_seconds
+from kvreplay.report.captions import slo_of
+from kvreplay.report.html.parts import Command, Tile
+from kvreplay.scenario.command import NO_SOURCE
 
-UNKNOWN = "n/a"
 SIMULATED = "These figures are simulated, not measured on GPUs."
-
-
-def share(fraction: float | None) -> str:
-    """Only all is 100%, and only none is 0%."""
-    if fraction is None:
-        return UNKNOWN
-    if 0 < fraction < 0.0005:
-        return "<0.1%"
-    if 0.9995 <= fraction < 1:
-        return ">99.9%"
-    return f"{fraction:.0%}" if fraction in (0, 1) else f"{fraction:.1%}"
-
-
-def meter(fraction: float | None) -> Meter | str:
-    return UNKNOWN if fraction is None else Meter(share(fraction), fraction)
-
-
-def latency(milliseconds: float | None) -> str:
-    return UNKNOWN if milliseconds is None else format_seconds(milliseconds / 1000)
-
-
-def duration(seconds: float) -> str:
-    for unit, length, least in (("days", 86400, 2), ("h", 3600, 2), ("min", 60, 3)):
-        if seconds >= least * length:
-            return f"{amount(seconds / length)} {unit}"
-    return format_seconds(seconds)
-
-
-def size(capacity_bytes: int | None) -> str:
-    return "endless" if capacity_bytes is None else format_bytes(capacity_bytes)
-
-
-def amount(value: float | None) -> str:
-    """Three significant digits, and never an exponent."""
-    if value is None:
-        return UNKNOWN
-    if 0 < value < 0.001:
-        return f"{value:.7f}".rstrip("0").rstrip(".")
-    return f"{value:,.0f}" if value >= 99.95 else f"{value:.3g}"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + "s" * (count != 1)
-
-
-def listed(value: Any) -> str:
-    """An option's value."""
-    if isinstance(value, list | tuple):
-        return ", ".join(map(listed, value)) or "none"
-    if isinstance(value, bool):
-        return "on" if value else "off"
-    if isinstance(value, float):
-        return repr(value).removesuffix(".0")
-    return "not set" if value is None else str(value)
 
 
 def sentence(words: str) -> str:
@@ -86,13 +32,14 @@ def traffic(sources: Sequence[str], trace: TraceFigures, settings: Mapping[str, 
     if clients := settings.get("concurrency"):
         return f"{name}: {requests} from {counted(clients, 'client')}"
     speedup = settings.get("speedup", 1)
-    pace = f", at {listed(speedup)}× its speed" * (speedup != 1)
+    pace = "" if speedup == 1 else f", at {listed(speedup)}× its speed"
     return f"{name}{pace}: {requests} over {duration(trace.duration_s / speedup)}"
 
 
 def slo_limit_ms(settings: Mapping[str, Any], name: str) -> float:
     """Of `ttft` or `tpot`."""
-    return 1000 * parse_seconds(settings[f"slo_{name}"], f"--slo-{name}")
+    slo = slo_of(settings)
+    return 1000 * (slo.ttft_s if name == "ttft" else slo.tpot_s)
 
 
 def latency_tile(settings: Mapping[str, Any], name: str, p99_ms: float | None) -> Tile:
@@ -131,7 +78,9 @@ def trace_assumptions(trace: TraceFigures, settings: Mapping[str, Any]) -> list[
     elif settings.get("speedup", 1) != 1:
         facts.append(f"They arrive {listed(settings['speedup'])} times as fast as recorded.")
     found = [("Traffic", " ".join(facts))]
-    return found + [("Reading the trace", sentence("; ".join(trace.notes)))] * bool(trace.notes)
+    if trace.notes:
+        found.append(("Reading the trace", sentence("; ".join(trace.notes))))
+    return found
 
 
 def model_assumption(settings: Mapping[str, Any]) -> tuple[str, str]:

@@ -1,0 +1,192 @@
+"""Runs a measurement's workload through the simulator."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+
+import numpy as np
+from msgspec.structs import replace
+
+from kvreplay.analysis.calibration.llmd import LLMD_ROUTERS, ScoringRouter
+from kvreplay.analysis.calibration.measurement import METRICS, Measurement
+from kvreplay.analysis.calibration.workloads import is_ladder_stage, rebuild
+from kvreplay.cost.catalogue.gpu import Gpu
+from kvreplay.cost.catalogue.lookup import load_gpu, load_model
+from kvreplay.cost.catalogue.model import Model
+from kvreplay.cost.deployment import deploy_on
+from kvreplay.cost.profile import Profile
+from kvreplay.engines.rules import engine_rules
+from kvreplay.errors import DataError, DeploymentError, KvreplayError
+from kvreplay.interfaces import Router
+from kvreplay.plugins import Plugin
+from kvreplay.scenario.layouts import Layout
+from kvreplay.scenario.pools import PoolSettings, check_kv_pool, deploy_pools
+from kvreplay.scenario.scenario import Scenario
+from kvreplay.scenario.settings import Settings
+from kvreplay.serving.clock import TICKS_PER_S
+from kvreplay.serving.routing.routers import ROUTERS
+from kvreplay.serving.simulate import simulate
+from kvreplay.serving.spec import Outcome, ReplicaSpec, Watch
+from kvreplay.trace.model import DEFAULT_BLOCK_SIZE
+
+_MOST_REPLICAS = 4096
+_UNLIMITED = 2**31
+
+Metrics = dict[str, float]
+
+
+class Benchmark:
+    """One row, or the stages of one ladder. Raises a `KvreplayError` if it cannot be modelled."""
+
+    def __init__(
+        self, rows: Sequence[Measurement], load: Callable[[str, str], tuple[Model, Gpu]]
+    ) -> None:
+        self.rows = list(rows)
+        self.row = row = rows[0]
+        _check(row)
+        self.workload, self.spans = rebuild(rows)
+        model, self.gpu = load(row.model, row.gpu)
+        self.settings = _settings(row)
+        # The engine served these lengths, whatever the model's config says.
+        model = replace(model, max_context_tokens=_UNLIMITED)
+        self.decode = deploy_on(model, self.gpu, self.settings.hardware)
+        self.layout, prefill = Layout(row.replicas), PoolSettings()
+        if row.layout == "pd":
+            self.layout = Layout(row.prefill_workers, row.replicas)
+            prefill = PoolSettings(row.prefill_tp, row.prefill_ep, row.prefill_attn_dp)
+        self.deployments = deploy_pools(self.decode, prefill, PoolSettings())
+        self.gpus = self.deployments.replica_gpus.used_by(self.layout)
+        for deployment in self.deployments:
+            deployment.pool_blocks(DEFAULT_BLOCK_SIZE)
+        check_kv_pool(self.deployments)
+
+    @property
+    def longest_context(self) -> int:
+        return int((self.workload.input_tokens + self.workload.output_tokens).max())
+
+    @property
+    def largest_batch(self) -> int:
+        """The most sequences that the load, the pool and the limit let one attention rank run."""
+        row, deployment = self.row, self.decode
+        at_once = self.workload.clients or len(self.workload.arrival)
+        if row.load == "poisson" and row.e2e_mean_ms and row.rate_rps:
+            at_once = min(at_once, math.ceil(2 * row.rate_rps * row.e2e_mean_ms / 1e3))
+        fit = (
+            deployment.pool_blocks(DEFAULT_BLOCK_SIZE)
+            * DEFAULT_BLOCK_SIZE
+            // self.workload.input_tokens.mean()
+        )
+        batch = min(at_once / row.replicas, deployment.max_seqs, fit)
+        return math.ceil(batch / deployment.sharding.attention_ranks)
+
+    def predict(self, cost: str | Profile) -> list[Metrics]:
+        """Every metric that the workload has, for each row."""
+        settings, profile = self.settings, None if isinstance(cost, str) else cost
+        if isinstance(cost, str):
+            settings = dataclasses.replace(settings, hardware=replace(settings.hardware, cost=cost))
+        spec = Scenario(self.deployments, settings, DEFAULT_BLOCK_SIZE, profile).spec(self.layout)
+        spec = spec._replace(router=self._router(spec.prefill))
+        outcome = simulate(self.workload, spec, Watch(settings.serving.slo))
+        if not outcome.completed.all():
+            raise DeploymentError("a request does not fit in the KV pool that the weights leave")
+        return [self._figures(outcome, span) for span in self.spans]
+
+    def _router(self, replicas: ReplicaSpec) -> str | Plugin[Router]:
+        name = self.row.router or "kv-aware"
+        if name in LLMD_ROUTERS:
+            pool_tokens, shared = (
+                replicas.capacity_blocks * DEFAULT_BLOCK_SIZE,
+                self.row.shared_prefix_len,
+            )
+            return Plugin(name, ScoringRouter(name, pool_tokens, replicas.max_batch_tokens, shared))
+        return name
+
+    def _figures(self, outcome: Outcome, span: slice) -> Metrics:
+        arrival, first, last = (
+            outcome.arrival[span],
+            outcome.first_token[span],
+            outcome.finish[span],
+        )
+        outputs, tick_ms = self.workload.output_tokens[span], 1e3 / TICKS_PER_S
+        latencies_ms = {
+            "ttft": (first - arrival) * tick_ms,
+            "tpot": (last - first)[outputs > 1] * tick_ms / (outputs[outputs > 1] - 1),
+            "e2e": (last - arrival) * tick_ms,
+        }
+        duration_s = (last.max() - arrival.min()) / TICKS_PER_S
+        figures = {"out_tok_s_per_gpu": float(outputs.sum() / duration_s / self.gpus)}
+        for metric in METRICS[:-1]:
+            name, statistic, _ = metric.split("_")
+            if not (values := latencies_ms[name]).size:
+                continue
+            if statistic == "mean":
+                figures[metric] = float(values.mean())
+            elif any(getattr(row, metric) for row in self.rows):
+                figures[metric] = float(np.percentile(values, int(statistic[1:])))
+        return figures
+
+
+def _settings(row: Measurement) -> Settings:
+    """Those with which `run` would simulate the row's replicas; under PD, its decode replicas."""
+    given = {
+        "tp": row.tp,
+        "ep": row.ep,
+        "cp": row.cp,
+        "attention_dp": row.attn_dp,
+        "dtype": row.weight_dtype,
+        "kv_dtype": row.kv_dtype,
+        "kv_pool": row.kv_capacity_tokens and f"{row.kv_capacity_tokens}tok",
+        "max_batch_tokens": row.max_batch_tokens or source_batch_tokens(row),
+        "max_seqs": row.max_seqs,
+    }
+    return dataclasses.replace(Settings.take(given), engine=engine_rules(row.engine))
+
+
+def source_batch_tokens(row: Measurement) -> int | None:
+    """The step budget that aiconfigurator's benchmark rules give its published runs."""
+    if row.source != "aic_nvidia" or row.layout != "colocated" or row.engine == "sglang":
+        return None
+    prompt = round(row.isl)
+    # By default TensorRT-LLM does not chunk prefills, so it uses only room for whole prompts.
+    spare = 1500 // prompt * prompt if row.engine == "trtllm" else 1500
+    return prompt + spare + (row.concurrency or 0)
+
+
+def build_benchmarks(
+    rows: Sequence[Measurement],
+) -> tuple[list[Benchmark], list[tuple[Measurement, str]]]:
+    """The benchmarks that cover the rows, and the rows that cannot be modelled, with the reason."""
+
+    @lru_cache
+    def load(model: str, gpu: str) -> tuple[Model, Gpu]:
+        return load_model(model), load_gpu(gpu)
+
+    groups: dict[object, list[Measurement]] = {}
+    for index, row in enumerate(rows):
+        same_run = replace(row, id="", rate_rps=None, num_requests=None, **dict.fromkeys(METRICS))
+        groups.setdefault(same_run if is_ladder_stage(row) else index, []).append(row)
+    benchmarks, skipped = [], []
+    for group in groups.values():
+        try:
+            benchmarks.append(Benchmark(group, load))
+        except KvreplayError as error:
+            skipped += [(row, str(error).partition(" Choose from")[0]) for row in group]
+    return benchmarks, skipped
+
+
+def _check(row: Measurement) -> None:
+    if row.layout not in ("colocated", "pd"):
+        raise DataError(f"the mode {row.mode!r} is neither colocated nor disagg")
+    if row.layout == "pd" and not row.prefill_workers:
+        raise DataError("a disagg row needs prefill_workers")
+    if row.layout == "colocated" and row.prefill_workers:
+        raise DataError("it has prefill_workers, so its mode should be disagg")
+    if row.prefix_cache not in ("on", "off", "none_shared", "unknown"):
+        raise DataError(f"prefix_cache is {row.prefix_cache!r}; expected on or off")
+    if row.replicas + row.prefill_workers > _MOST_REPLICAS:
+        raise DataError(f"it has more than {_MOST_REPLICAS:,} replicas")
+    if not row.spec_decode.startswith("none"):
+        raise DataError("it used speculative decoding, and gives no acceptance rate")
+    if row.router and row.router not in (*ROUTERS, *LLMD_ROUTERS):
+        raise DataError(f"the router {row.router!r} is unknown")

@@ -1,0 +1,167 @@
+"""Fits a profile to a user's own measurements, starting from the calibrated cost."""
+
+from collections.abc import Sequence
+from itertools import count
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+from msgspec.structs import replace
+
+from kvreplay.analysis.calibration.benchmark import Benchmark, build_benchmarks
+from kvreplay.analysis.calibration.inputs import Inputs
+from kvreplay.analysis.calibration.kernels import fit_probes
+from kvreplay.analysis.calibration.overheads import SLOPE_STEP, EngineFit
+from kvreplay.analysis.calibration.solve import linear_step, minimise, polish, slopes
+from kvreplay.analysis.calibration.validate import Comparison, compare
+from kvreplay.arrays import Floats
+from kvreplay.cost.calibration import calibrated, shipped
+from kvreplay.cost.catalogue.gpu import Gpu
+from kvreplay.cost.catalogue.lookup import load_gpu
+from kvreplay.cost.profile import Errors, KernelName, Profile
+from kvreplay.errors import DataError, UsageError
+from kvreplay.probe.result import Probe
+from kvreplay.progress import Progress, ignore_progress
+
+# The log of the factor by which one deployment may well differ from the mean of all.
+SPREADS = {
+    "compute_scale": 0.3,
+    "weight_read_scale": 0.2,
+    "kv_read_scale": 0.4,
+    "latency_scale": 0.5,
+    "link_scale": 0.3,
+    "sequence_s": 1.0,
+    "routing_exponent": 0.15,
+    "launch_layer_s": 0.7,
+    "front_end_s": 1.5,
+    "hand_over_s": 1.0,
+}
+_POINT_WEIGHT = 10.0  # one deployment's points repeat to about 3%, well within TYPICAL_ERROR
+_ROUNDS = 6
+_LEAST_POINTS = 3
+_ENOUGH_TO_HOLD_OUT = 6
+_POOR_FIT = {"tpot": 0.15, "ttft": 0.6, "e2e_": 0.3}  # by the first letters of a metric
+
+
+class Calibrated(NamedTuple):
+    profile: Profile
+    before: list[Comparison]
+    after: list[Comparison]
+    probed: dict[KernelName, int]  # the timings behind each kernel that a probe changed
+    warnings: list[str]
+
+
+def calibrate(
+    inputs: Inputs, gpu_name: str | None = None, progress: Progress | None = None
+) -> Calibrated:
+    """Probes set the kernels; benchmarks then set what the engine adds."""
+    benchmarks, skipped = build_benchmarks(inputs.rows)
+    if skipped:
+        raise DataError(f"{skipped[0][0].id}: cannot be modelled: {skipped[0][1]}")
+    gpu = _only_gpu(benchmarks, inputs.probes, gpu_name)
+    default, warnings = calibrated(gpu), list(inputs.warnings)
+    profile, probed = fit_probes(gpu, inputs.probes, replace(default, errors=None))
+    if wide := sorted({probe.dtype for probe in inputs.probes} - {"bf16", "fp16"}):
+        warnings.append(f"the probe ran in {', '.join(wide)}; its efficiencies are used for BF16")
+    if not benchmarks:
+        return Calibrated(profile, [], [], probed, warnings)
+    before, skipped = compare(benchmarks, lambda _: default)
+    if skipped:
+        raise DataError(f"{skipped[0][0].id}: cannot be modelled: {skipped[0][1]}")
+    profile = fit_profile(benchmarks, profile, progress)
+    try:
+        msgspec.convert(msgspec.to_builtins(profile), Profile)
+    except msgspec.ValidationError as error:
+        raise DataError(f"no plausible cost fits these times; are they in ms? {error}") from None
+    after, _ = compare(benchmarks, lambda _: profile)
+    if len(set(map(_load_of, benchmarks))) < _LEAST_POINTS:
+        warnings.append("give at least three points, from light to heavy load, to pin the fit down")
+    warnings += [
+        f"{point.row.id}: {point.metric.partition('_')[0].upper()} is still {point.error:+.0%} off "
+        "after the fit; check that its deployment and load are described rightly"
+        for point in after
+        if point.metric.endswith("_mean_ms") and abs(point.error) > _POOR_FIT[point.metric[:4]]
+    ]
+    return Calibrated(profile, before, after, probed, warnings)
+
+
+def fit_profile(
+    benchmarks: Sequence[Benchmark], start: Profile, progress: Progress | None = None
+) -> Profile:
+    prior = start.engine
+    if len({benchmark.row.engine for benchmark in benchmarks}) == 1:
+        prior = benchmarks[0].settings.engine.adapt(start).engine
+    fit = EngineFit(benchmarks, lambda _: start, prior, SPREADS)
+    if not fit.weights.size:
+        raise DataError("no row has a mean or median TTFT or TPOT, or an end-to-end time, to fit")
+    weights, calls = fit.weights * _POINT_WEIGHT, count()
+
+    def errors(moved: Floats) -> Floats:
+        (progress or ignore_progress)(
+            "Fitting", min(1.0, next(calls) / ((_ROUNDS + 4) * (len(SPREADS) + 2)))
+        )
+        return fit.errors(moved)
+
+    moved = minimise(errors, weights, fit.stiffness, _ROUNDS, SLOPE_STEP)
+    moved = polish(errors, weights, fit.stiffness, moved)
+    return replace(
+        start,
+        engine=fit.engine(moved),
+        models=tuple(sorted({benchmark.decode.model.name for benchmark in benchmarks})),
+        errors=_errors(fit, moved, weights),
+    )
+
+
+def _load_of(benchmark: Benchmark) -> tuple[object, ...]:
+    """What was run, without what was measured: repeats of one point are equal."""
+    fields = msgspec.structs.asdict(benchmark.row)
+    figures = ("id", "ttft_", "tpot_", "e2e_", "out_tok_")
+    return tuple(value for name, value in fields.items() if not name.startswith(figures))
+
+
+def _errors(fit: EngineFit, moved: Floats, weights: Floats) -> Errors | None:
+    """On the user's own points, each left out in turn, if there are enough. Else the usual.
+
+    None where the fit is too thin or too poor for the usual error to hold.
+    """
+    benchmarks, usual = fit.benchmarks, shipped().errors.get("three-points")
+    metrics = np.array([metric[:4] for targets in fit.targets for _, metric, _, _ in targets])
+    loads = list(map(_load_of, benchmarks))
+    load = np.array([loads.index(each) for each in loads])[fit.owners]
+    fewest = min(len(set(load[metrics == name])) for name in ("ttft", "tpot"))
+    if usual is None or fewest < _LEAST_POINTS:
+        return None
+    errors = fit.errors(moved)
+    for name in ("ttft", "tpot"):
+        if np.median(np.abs(np.expm1(errors[metrics == name]))) > _POOR_FIT[name]:
+            return None
+    usual = replace(
+        usual,
+        max_context_tokens=max(benchmark.longest_context for benchmark in benchmarks),
+        max_batch=max(benchmark.largest_batch for benchmark in benchmarks),
+    )
+    if fewest < _ENOUGH_TO_HOLD_OUT:
+        return usual
+    jacobian, left_out = slopes(fit.errors, moved, errors, SLOPE_STEP), errors.copy()
+    for each in set(load):
+        own = load == each
+        step = linear_step(errors[~own], jacobian[~own], weights[~own], moved, fit.stiffness)
+        left_out[own] += jacobian[own] @ step
+    ttft, tpot = (np.abs(np.expm1(left_out[metrics == name])) for name in ("ttft", "tpot"))
+    return replace(
+        usual,
+        basis=f"its own {len(benchmarks)} measurements, each left out of the fit in turn",
+        pd=None,
+        ttft=float(np.median(ttft)),
+        tpot=float(np.median(tpot)),
+        tpot_p90=float(np.quantile(tpot, 0.9)),
+    )
+
+
+def _only_gpu(benchmarks: Sequence[Benchmark], probes: Sequence[Probe], name: str | None) -> Gpu:
+    gpus = {benchmark.gpu for benchmark in benchmarks} | ({load_gpu(name)} if name else set())
+    gpus = gpus or {probe.gpu for probe in probes}
+    if len(gpus) != 1:
+        names = ", ".join(sorted(gpu.name for gpu in gpus)) or "none"
+        raise UsageError(f"a profile is for one GPU, and these measurements are from: {names}")
+    return gpus.pop()

@@ -1,0 +1,62 @@
+"""The files that `validate` and `calibrate` read, told apart by their content."""
+
+import io
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from kvreplay.analysis.calibration.measurement import Measurement, from_csv
+from kvreplay.analysis.calibration.options import BenchOptions
+from kvreplay.analysis.calibration.result_files import from_result, read_results
+from kvreplay.errors import DataError, UsageError
+from kvreplay.files import convert_fields
+from kvreplay.options import flag
+from kvreplay.probe.result import PROBE_FILE_VERSION, Probe
+
+
+class Inputs(NamedTuple):
+    rows: list[Measurement]
+    probes: list[Probe]
+    warnings: list[str]
+
+
+def read_inputs(
+    paths: Sequence[str | os.PathLike[str]], options: BenchOptions | None = None
+) -> Inputs:
+    options = options or BenchOptions()
+    inputs, used = Inputs([], [], []), set()
+    for path in map(Path, paths):
+        text, read = _text(path), []
+        if not text.lstrip().startswith(("{", "[")):
+            read.append(from_csv(path, io.StringIO(text, newline="")))
+        elif not (results := read_results(path, text)):
+            raise DataError(f"{path}: it holds no results")
+        else:
+            for place, result in results:
+                if result.get("format") == "kvreplay-probe":
+                    probe = convert_fields(result, Probe, PROBE_FILE_VERSION, path, "probe")
+                    inputs.probes.append(probe)
+                    used.add("gpu")
+                else:
+                    read.append(from_result(place, result, options))
+                    used.update(options.__struct_fields__)
+        for rows, warnings in read:
+            inputs.rows.extend(rows)
+            inputs.warnings.extend(warnings)
+    if unused := [
+        flag(name) for name, value in options.to_dict().items() if value and name not in used
+    ]:
+        raise UsageError(
+            f"{', '.join(unused)}: only for a benchmark's JSON; a CSV row names its own deployment"
+        )
+    return inputs
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise DataError(f"{path}: cannot read: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise DataError(f"{path}: expected measurements in CSV or JSON; it is not text") from None

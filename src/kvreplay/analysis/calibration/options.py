@@ -1,0 +1,30 @@
+"""The deployment behind a benchmark's result file, which does not describe it."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+from kvreplay.cost.options import SeqsPerRank, TokensPerRank, check_step_limits
+from kvreplay.options import Options
+
+_Count = Annotated[int, Meta(ge=1, le=2**22)] | None
+
+
+class BenchOptions(Options, frozen=True, kw_only=True):
+    model: Annotated[
+        str | None, Meta(description="For benchmark JSON: the model. Default: the file's.")
+    ] = None
+    gpu: Annotated[str | None, Meta(description="For benchmark and probe JSON: the GPU.")] = None
+    tp: Annotated[_Count, Meta(description="For benchmark JSON: tensor parallelism.")] = None
+    ep: Annotated[_Count, Meta(description="The same: expert parallelism.")] = None
+    attention_dp: Annotated[bool, Meta(description="The same: data-parallel attention.")] = False
+    replicas: Annotated[_Count, Meta(description="The same: replicas behind the endpoint.")] = None
+    dtype: Annotated[str | None, Meta(description="The same: the weights' type.")] = None
+    kv_dtype: Annotated[str | None, Meta(description="The same: the KV cache's type.")] = None
+    max_batch_tokens: Annotated[_Count, Meta(description="The same: tokens a step.")] = None
+    max_seqs: Annotated[_Count, Meta(description="The same: sequences a step.")] = None
+    max_num_batched_tokens: TokensPerRank = None
+    max_num_seqs: SeqsPerRank = None
+
+    def __post_init__(self) -> None:
+        check_step_limits(self)

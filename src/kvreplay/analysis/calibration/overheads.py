@@ -1,0 +1,74 @@
+"""Fits an engine's overheads to measured latencies, through the simulator."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+from msgspec.structs import replace
+
+from kvreplay.analysis.calibration.benchmark import Benchmark
+from kvreplay.analysis.calibration.solve import TYPICAL_ERROR
+from kvreplay.arrays import Floats
+from kvreplay.cost.catalogue.gpu import Gpu
+from kvreplay.cost.profile import Engine, Profile
+
+# A closed loop's figures jump about as steps fall in and out of line, so slopes need a long base.
+SLOPE_STEP = -0.15
+
+# Of each kind of latency, the first that a row has is fitted. TTFT repeats far less well than TPOT.
+_FITTED = (
+    (("tpot_mean_ms", "tpot_p50_ms"), 1.0),
+    (("ttft_mean_ms", "ttft_p50_ms"), 0.3),
+    (("e2e_mean_ms",), 1.0),
+)
+
+
+class EngineFit:
+    """The errors of some benchmarks, as a function of how far each free field is from its prior.
+
+    `spreads` names the free fields, each with the log of the factor by which it may well be off.
+    """
+
+    def __init__(
+        self,
+        benchmarks: Sequence[Benchmark],
+        profile_of: Callable[[Gpu], Profile],
+        prior: Engine,
+        spreads: Mapping[str, float],
+    ) -> None:
+        self.benchmarks, self.prior, self.fields = benchmarks, prior, list(spreads)
+        self.profiles = {benchmark.gpu: profile_of(benchmark.gpu) for benchmark in benchmarks}
+        self.stiffness = (TYPICAL_ERROR / np.array(list(spreads.values()))) ** 2
+        self.targets = [_targets(benchmark) for benchmark in benchmarks]
+        self.weights = np.array([t[-1] for targets in self.targets for t in targets])
+        self.owners = np.repeat(np.arange(len(benchmarks)), [len(t) for t in self.targets])
+
+    def engine(self, moved: Floats) -> Engine:
+        values = {
+            field: float(f"{getattr(self.prior, field) * math.exp(by):.4g}")
+            for field, by in zip(self.fields, moved, strict=True)
+        }
+        if "routing_exponent" in values:
+            values["routing_exponent"] = min(1.0, values["routing_exponent"])
+        return replace(self.prior, **values)
+
+    def errors(self, moved: Floats) -> Floats:
+        engine, errors = self.engine(moved), []
+        for benchmark, targets in zip(self.benchmarks, self.targets, strict=True):
+            figures = benchmark.predict(replace(self.profiles[benchmark.gpu], engine=engine))
+            errors += [figures[row][metric] / measured for row, metric, measured, _ in targets]
+        ratios: Floats = np.array(errors)
+        return np.log(ratios)
+
+
+def _targets(benchmark: Benchmark) -> list[tuple[int, str, float, float]]:
+    found = []
+    for index, row in enumerate(benchmark.rows):
+        has_gaps = bool((benchmark.workload.output_tokens[benchmark.spans[index]] > 1).any())
+        figures = {m: v for m, v in row.figures.items() if has_gaps or not m.startswith("tpot")}
+        for metrics, weight in _FITTED:
+            metric = next((m for m in metrics if m in figures), None)
+            # End-to-end time follows from the other two, where the row has them.
+            if metric and not (metric == "e2e_mean_ms" and "tpot_mean_ms" in figures):
+                found.append((index, metric, figures[metric], weight))
+    return found

@@ -1,0 +1,168 @@
+"""The result files of `vllm bench serve` and of SGLang's `bench_serving`, as measurements."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from kvreplay.analysis.calibration.measurement import Measurement, Measurements
+from kvreplay.analysis.calibration.options import BenchOptions
+from kvreplay.cost.catalogue.lookup import model_names
+from kvreplay.cost.options import for_ranks
+from kvreplay.errors import DataError, UsageError
+
+_FIGURES = {
+    "ttft_mean_ms": ("mean_ttft_ms",),
+    "ttft_p50_ms": ("median_ttft_ms",),
+    "ttft_p90_ms": ("p90_ttft_ms",),
+    "ttft_p99_ms": ("p99_ttft_ms",),
+    "tpot_mean_ms": ("mean_tpot_ms",),
+    "tpot_p50_ms": ("median_tpot_ms",),
+    "tpot_p99_ms": ("p99_tpot_ms",),
+    "e2e_mean_ms": ("mean_e2el_ms", "mean_e2e_latency_ms"),
+}
+
+Result = dict[str, Any]
+
+
+def read_results(path: Path, text: str) -> list[tuple[str, Result]]:
+    """Each object in the file with its place: one, an array of them, or several in a row."""
+    decoder, found, end = json.JSONDecoder(), [], 0
+    while rest := text[end:].lstrip():
+        start = len(text) - len(rest)
+        place = f"{path}, line {text.count(chr(10), 0, start) + 1}"
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except (ValueError, RecursionError) as error:
+            raise DataError(f"{path}: expected a benchmark's JSON: {error}") from None
+        for result in value if isinstance(value, list) else [value]:
+            if not isinstance(result, dict):
+                raise DataError(f"{place}: expected a benchmark's result, found {result!r:.40}")
+            found.append((place, result))
+    return found
+
+
+def from_result(place: str, result: Result, options: BenchOptions) -> Measurements:
+    completed, inputs, outputs = (
+        _positive(place, result, key)
+        for key in ("completed", "total_input_tokens", "total_output_tokens")
+    )
+    ratio = _length_ratio(result)
+    nominal = 2 / (1 + ratio) / completed
+    from_sglang = "random_input_len" in result or "sglang" in str(result.get("backend"))
+    backend = str(result.get("backend", "")).lower()
+    fields = {
+        "id": place,
+        "engine": "vllm" if backend.startswith("vllm") or not from_sglang else "sglang",
+        "num_requests": round(completed),
+        "isl": inputs * nominal,
+        "osl": outputs * nominal,
+        "len_range_ratio": ratio,
+        **_deployment(place, result, options),
+        **_load(place, result, outputs / completed),
+        **{ours: result[key] for ours, keys in _FIGURES.items() for key in keys if key in result},
+    }
+    try:
+        row = msgspec.convert({k: v for k, v in fields.items() if v is not None}, Measurement)
+    except msgspec.ValidationError as error:
+        raise DataError(f"{place}: not a usable benchmark result: {error}") from None
+    warnings = []
+    if result.get("failed") or result.get("num_prompts", completed) != completed:
+        warnings.append(
+            f"{place}: some requests failed; only the {completed:.0f} others are rebuilt"
+        )
+    if result.get("burstiness", 1) != 1:
+        warnings.append(f"{place}: its burstiness is not 1, and is rebuilt as Poisson arrivals")
+    if not (dataset := str(result.get("dataset_name", "random"))).startswith("random"):
+        warnings.append(
+            f"{place}: the dataset {dataset!r} is rebuilt with spread lengths and no shared prefix"
+        )
+    return Measurements([row], warnings)
+
+
+def _positive(place: str, result: Result, key: str) -> float:
+    value = result.get(key)
+    if not isinstance(value, int | float) or not 0 < value < 1e18:
+        raise DataError(
+            f"{place}: expected a count above 0 for {key!r}, as `vllm bench serve --save-result` "
+            f"and SGLang's `bench_serving` write; found {value!r:.40}"
+        )
+    return float(value)
+
+
+def _length_ratio(result: Result) -> float:
+    """The shortest over the longest of the even spread that is most like the file's lengths."""
+    lengths = result.get("output_lens")
+    if (
+        isinstance(lengths, list)
+        and lengths
+        and all(isinstance(n, int) and n >= 0 for n in lengths)
+    ):
+        mean = sum(lengths) / len(lengths)
+        half_range = math.sqrt(3 * sum((n - mean) ** 2 for n in lengths) / len(lengths))
+        return max(0.0, (mean - half_range) / (mean + half_range)) if mean else 1.0
+    dataset, ratio = str(result.get("dataset_name", "random")), result.get("random_range_ratio", 1)
+    if not dataset.startswith("random"):
+        return 0.0
+    return float(ratio) if isinstance(ratio, int | float) and 0 <= ratio <= 1 else 1.0
+
+
+def _load(place: str, result: Result, output_tokens: float) -> Result:
+    limit, rate = result.get("max_concurrency"), result.get("request_rate")
+    try:
+        rate = math.inf if rate is None else float(rate)
+    except (TypeError, ValueError):
+        raise DataError(f"{place}: expected a number for 'request_rate', found {rate!r}") from None
+    served = result.get("request_throughput")
+    binds = math.isinf(rate)
+    # With both, the limit binds if the rate was not kept up and about so many were in flight.
+    if isinstance(limit, int) and isinstance(served, int | float) and served < 0.9 * rate:
+        ttft_ms, tpot_ms = result.get("mean_ttft_ms"), result.get("mean_tpot_ms")
+        if isinstance(ttft_ms, int | float) and isinstance(tpot_ms, int | float):
+            binds |= served * (ttft_ms + tpot_ms * (output_tokens - 1)) / 1000 > 0.7 * limit
+        else:
+            binds = True
+    if limit and binds:
+        return {"load": "closed_loop", "concurrency": limit}
+    return {"load": "burst"} if math.isinf(rate) else {"load": "poisson", "rate_rps": rate}
+
+
+def _deployment(place: str, result: Result, options: BenchOptions) -> Result:
+    server = result.get("server_info")
+    server = server if isinstance(server, dict) else {}
+    model = options.model or _listed_model(result.get("model_id") or server.get("model_path"))
+    tp = options.tp or server.get("tp_size")
+    needed = {"--model": model, "--gpu": options.gpu, "--tp": tp}
+    if missing := [flag for flag, value in needed.items() if not value]:
+        raise UsageError(f"{place} does not say what it ran on: give {' and '.join(missing)}")
+    attention_dp = options.attention_dp or bool(server.get("enable_dp_attention"))
+    options = for_ranks(options, tp if attention_dp and isinstance(tp, int) else 1)
+    if server.get("pp_size") not in (None, 1):
+        raise DataError(f"{place}: it ran with pipeline parallelism, which is not modelled")
+    quantization = server.get("quantization")
+    if str(quantization).startswith(("awq", "gptq")):
+        quantization = "int4g128"
+    chunk = server.get("chunked_prefill_size")
+    fp8_kv = str(server.get("kv_cache_dtype")).startswith("fp8")
+    return {
+        "model": model,
+        "gpu": options.gpu,
+        "tp": tp,
+        "ep": options.ep or server.get("ep_size"),
+        "attn_dp": attention_dp,
+        "replicas": options.replicas or (None if attention_dp else server.get("dp_size")),
+        "weight_dtype": options.dtype or quantization,
+        "kv_dtype": options.kv_dtype or ("fp8" if fp8_kv else None),
+        "max_batch_tokens": options.max_batch_tokens or (None if chunk == -1 else chunk),
+        "max_seqs": options.max_seqs or server.get("max_running_requests"),
+        "spec_decode": server.get("speculative_algorithm"),
+    }
+
+
+def _listed_model(served: object) -> str | None:
+    """The catalogue's name for a served model. A quantized variant's name is not in it."""
+    name = str(served).rstrip("/").rpartition("/")[2].lower().removeprefix("meta-")
+    listed = model_names()
+    return next((n for n in (name, name.removesuffix("-instruct")) if n in listed), None)

@@ -1,0 +1,1 @@
+"""`kvreplay curve`: hits against capacity."""

@@ -1,0 +1,71 @@
+"""The exact `lru` hits at every capacity, from the stack distances of one pass."""
+
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from kvreplay.arrays import Ints
+from kvreplay.cache.distances import stack_distances
+from kvreplay.progress import Progress
+from kvreplay.scenario.traffic import Traffic
+
+if TYPE_CHECKING:
+    import polars as pl
+
+
+class LruCurve:
+    def __init__(self, traffic: Traffic, progress: Progress) -> None:
+        self._traffic = traffic
+        self._request, self._first, self._count = stack_distances(traffic.prompts, progress)
+
+    def hit_blocks(self, capacity_blocks: int) -> Ints:
+        """Each request's, as a replay at that capacity would give them."""
+        hits = np.clip(capacity_blocks + 1 - self._first, 0, self._count)
+        return np.bincount(self._request, hits, len(self._traffic.trace)).astype(np.int64)
+
+    @cached_property
+    def corners(self) -> tuple[Ints, Ints]:
+        """Capacities in blocks, from 0, and their hit tokens. The curve is straight between."""
+        traffic, size = self._traffic, self._traffic.block_size
+        measured = self._request >= traffic.warmup
+        request, first = self._request[measured], self._first[measured]
+        last = first + self._count[measured] - 1
+        # A partial last block is worth less than `size` tokens. It ends its request's last run.
+        short = (traffic.ceiling * size - traffic.tokens(traffic.ceiling))[request]
+        ends_short = np.flatnonzero((np.diff(request, append=-1) != 0) & (short > 0))
+        short, short_at = short[ends_short], last[ends_short]
+        # The slope changes by so many tokens a block, just past each of these capacities.
+        at = np.concatenate(([0], first - 1, last, short_at - 1, short_at))
+        whole = np.full(len(first), size)
+        change = np.concatenate(([0], whole, -whole, -short, short))
+        order = np.argsort(at)
+        is_last = np.diff(at[order], append=-1) != 0
+        capacities, slopes = at[order][is_last], np.cumsum(change[order])[is_last]
+        return capacities, np.concatenate(([0], np.cumsum(slopes[:-1] * np.diff(capacities))))
+
+    def table(self, block_bytes: float) -> "pl.DataFrame":
+        """The corners, in every unit."""
+        import polars as pl
+
+        blocks, hit_tokens = self.corners
+        return pl.DataFrame(
+            {
+                "capacity_blocks": blocks,
+                "capacity_tokens": blocks * self._traffic.block_size,
+                "capacity_bytes": np.rint(blocks * block_bytes).astype(np.int64),
+                "hit_tokens": hit_tokens,
+                "hit_rate": hit_tokens / self._traffic.prompt_tokens,
+            }
+        )
+
+    def least_capacity(self, hit_tokens: int) -> int:
+        """The fewest blocks that hit so many tokens, which must not pass the ceiling."""
+        capacities, tokens = self.corners
+        above = int(np.searchsorted(tokens, hit_tokens))
+        if above == 0:
+            return 0
+        left, right = capacities[above - 1 : above + 1].tolist()
+        low, high = tokens[above - 1 : above + 1].tolist()
+        slope = (high - low) // (right - left)
+        return int(left - (low - hit_tokens) // slope)

@@ -1,0 +1,27 @@
+"""The options of `kvreplay curve`, beside those that it shares with `run`."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+from kvreplay.options import Options, named
+from kvreplay.units import parse_size
+
+
+class CurveOptions(Options, frozen=True, kw_only=True):
+    target: Annotated[
+        tuple[Annotated[float, Meta(gt=0, le=1)], ...],
+        named("SHARE", "Find the least capacity that reaches this share of the ceiling."),
+    ] = (0.5, 0.9, 0.99)
+    size: Annotated[
+        tuple[str, ...],
+        named("SIZE", "A capacity to list. Repeatable. [default: powers of 2 or 4 of 1GB]"),
+    ] = ()
+    cache: Annotated[
+        tuple[str, ...],
+        named("POLICY[:SIZE]", "Another policy to replay; no size: at every listed capacity."),
+    ] = ()
+
+    def __post_init__(self) -> None:
+        for size in self.size:
+            parse_size(size, "--size")

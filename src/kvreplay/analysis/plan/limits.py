@@ -1,0 +1,63 @@
+"""Why requests miss the SLO."""
+
+import numpy as np
+
+from kvreplay.analysis.plan.summary import Cause, Limit
+from kvreplay.analysis.run.figures import serving_figures
+from kvreplay.analysis.run.idle import IdleReplicas
+from kvreplay.arrays import Bools
+from kvreplay.formatting import share
+from kvreplay.scenario.layouts import Layout
+from kvreplay.scenario.scenario import Scenario
+from kvreplay.scenario.traffic import Traffic
+from kvreplay.serving.clock import TICKS_PER_S
+from kvreplay.serving.spec import Outcome
+
+_WORDS: dict[Cause, tuple[str, str]] = {
+    "rejected": ("request size", "exceed the model's context or a replica's KV pool"),
+    "prompt_length": ("prompt length", "would exceed the TTFT limit even on an idle replica"),
+    "queue": ("queueing", "exceed the TTFT limit mostly in a queue"),
+    "prefill": ("prefill speed", "exceed the TTFT limit mostly in their own prefill"),
+    "transfer": ("KV transfer", "exceed the TTFT limit mostly waiting for KV to arrive"),
+    "decode": ("decode speed", "exceed the TPOT limit"),
+}
+
+
+def limit(
+    traffic: Traffic, scenario: Scenario, layout: Layout, run: Outcome, speedup: float
+) -> Limit:
+    """`run` is at `speedup` times the planned rate."""
+    rejected = ~run.completed
+    missed = ~rejected & ~run.met_slo
+    late = missed & (
+        run.first_token - run.arrival > scenario.settings.serving.slo.ttft_s * TICKS_PER_S
+    )
+    too_long = late & IdleReplicas(traffic, scenario).misses(layout).ttft
+    longest_part = np.argmax([run.queue, run.prefill, run.transfer], axis=0)
+    by_cause: dict[Cause, Bools] = {
+        "rejected": rejected,
+        "prompt_length": too_long,
+        "queue": late & ~too_long & (longest_part == 0),
+        "prefill": late & ~too_long & (longest_part == 1),
+        "transfer": late & ~too_long & (longest_part == 2),
+        "decode": missed & ~late,
+    }
+    requests = len(rejected) - traffic.warmup
+    shares = {cause: traffic.total(each) / requests for cause, each in by_cause.items()}
+    ranked = sorted((cause for cause in shares if shares[cause]), key=lambda c: -shares[c])
+    if not ranked:
+        return Limit(cause=None, misses=shares, sentence="No request misses the SLO.")
+    figures = serving_figures(traffic, scenario, layout, run)
+    state = [f"{pool.role} GPUs are {share(pool.busy, digits=0)} busy" for pool in figures.pools]
+    if figures.preemptions:
+        state.append(f"KV memory runs out ({figures.preemptions:,} preemptions)")
+    if figures.overloaded:
+        state.append("the queue keeps growing")
+    first, *rest = ranked
+    when = "" if speedup == 1 else f"at {speedup:g} times the rate, "
+    parts = [f"{share(shares[first])} of requests {_WORDS[first][1]}"]
+    parts += [f"{share(shares[cause])} {_WORDS[cause][1]}" for cause in rest]
+    if rest:
+        parts[-1] = f"and {parts[-1]}"
+    sentence = f"It is limited by {_WORDS[first][0]}: {when}{', '.join(parts)}"
+    return Limit(cause=first, misses=shares, sentence=f"{sentence}. The {'; '.join(state)}.")

@@ -1,0 +1,101 @@
+"""The figures of a plan: `--json`, summary.json and `Plan.to_dict()`.
+
+Prices are in the user's currency, and null without `--price`.
+"""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
+
+from kvreplay.analysis.summary import SCHEMA_VERSION, Figures, Serving, TraceFigures
+
+Cause = Literal["rejected", "prompt_length", "queue", "prefill", "transfer", "decode"]
+
+
+class Candidate(Figures, frozen=True, kw_only=True):
+    """One deployment, and how it did."""
+
+    name: Annotated[str, Meta(description="As in '8 × h100, 3p1d, TP 2, kv-aware'.")]
+    family: Literal["colocated", "pd"]
+    gpu: str
+    gpus: int
+    layout: str
+    options: Annotated[dict[str, Any], Meta(description="With these, `run` simulates it.")]
+    price_per_hour: float | None
+    slo_attainment: float
+    overloaded: bool
+    meets_slo: Annotated[bool, Meta(description="Reaches --attainment and is not overloaded.")]
+
+
+class Headroom(Figures, frozen=True, kw_only=True):
+    """Multiples of the planned rate of arrivals."""
+
+    holds_at: float
+    breaks_at: Annotated[float | None, Meta(description="Null if no speed-up tried breaks it.")]
+
+
+class Limit(Figures, frozen=True, kw_only=True):
+    """Why requests miss the SLO: at the speed-up that breaks it, if there is one."""
+
+    cause: Cause | None
+    misses: Annotated[dict[Cause, float], Meta(description="Shares of all requests.")]
+    sentence: str
+
+
+class Choice(Candidate, frozen=True, kw_only=True):
+    command: Annotated[str, Meta(description="The `kvreplay run` command that reproduces it.")]
+    serving: Serving
+    price_per_million_tokens: Annotated[float | None, Meta(description="Input and output.")]
+    price_per_million_output_tokens: float | None
+    headroom: Annotated[
+        Headroom | None, Meta(description="Null if it misses the SLO, and in a closed loop.")
+    ]
+    limit: Limit
+
+
+class Sensitivity(Figures, frozen=True, kw_only=True):
+    """The search again, with every step's time moved by the cost model's measured error."""
+
+    direction: Literal["slower", "faster"]
+    prefill_factor: float
+    decode_factor: float
+    slo_attainment: Annotated[float, Meta(description="The winner's.")]
+    meets_slo: Annotated[bool, Meta(description="Whether the winner still does.")]
+    survives: Annotated[bool, Meta(description="It does, and nothing cheaper does.")]
+    cheapest: Candidate | None
+
+
+class SearchCounts(Figures, frozen=True, kw_only=True):
+    """What became of each deployment in the space. The last four add up to the first."""
+
+    deployments: int
+    simulated: Annotated[int, Meta(description="To the end.")]
+    stopped_early: int
+    pruned: Annotated[int, Meta(description="Ruled out by a bound.")]
+    dearer: Annotated[int, Meta(description="Skipped: they cost more than the best of their kind.")]
+
+
+class PlanSummary(Figures, frozen=True, kw_only=True):
+    schema_version: Annotated[int, Meta(ge=1, le=SCHEMA_VERSION)] = SCHEMA_VERSION
+    version: str
+    sources: list[str]
+    settings: Annotated[dict[str, Any], Meta(description="What was searched is a list.")]
+    command: Annotated[str, Meta(description="The `kvreplay plan` command that reproduces this.")]
+    warnings: list[str]
+    trace: Annotated[TraceFigures, Meta(description="After --growth.")]
+    sentence: Annotated[str, Meta(description="The answer, or why nothing meets the SLO.")]
+    winner: Annotated[Choice | None, Meta(description="The cheapest that meets the SLO.")]
+    colocated: Annotated[
+        Choice | None, Meta(description="The cheapest that meets the SLO, or else the best found.")
+    ]
+    pd: Annotated[Choice | None, Meta(description="The same, of PD and conditional PD.")]
+    frontier: Annotated[
+        list[Candidate],
+        Meta(description="By cost. Each attains more than all cheaper ones that keep up."),
+    ]
+    sensitivity: Annotated[
+        list[Sensitivity], Meta(description="Empty without a winner or a measured error.")
+    ]
+    robustness: Annotated[str, Meta(description="`sensitivity` in words; empty without a winner.")]
+    accuracy: Annotated[str, Meta(description="The cost model's measured error.")]
+    search: SearchCounts

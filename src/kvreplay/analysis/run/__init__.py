@@ -1,0 +1,1 @@
+"""`kvreplay run`: hits, bounds and latencies of one deployment."""

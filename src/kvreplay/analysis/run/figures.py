@@ -1,0 +1,167 @@
+"""A simulation's outcome as figures."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from kvreplay.analysis.summary import LatencyShares, LostTokens, PoolFigures, Serving, Spread, Store
+from kvreplay.arrays import Floats, Ints
+from kvreplay.cache.policies.table import ENDLESS_BLOCKS
+from kvreplay.scenario.layouts import Layout
+from kvreplay.scenario.options import ServingOptions
+from kvreplay.scenario.replica import ReplicaModel
+from kvreplay.scenario.scenario import Scenario
+from kvreplay.scenario.traffic import Traffic
+from kvreplay.serving.clock import TICKS_PER_MS, TICKS_PER_S
+from kvreplay.serving.histogram import middle
+from kvreplay.serving.spec import Outcome
+
+_PERCENTILES = (50, 90, 99)
+_MOST_BACKLOG = 0.05  # of the time that the arrivals span
+_UNKNOWN = Spread(mean=None, p50=None, p90=None, p99=None)
+
+
+def serving_figures(traffic: Traffic, scenario: Scenario, layout: Layout, run: Outcome) -> Serving:
+    rows = completed_rows(run, traffic.warmup)
+    measured = len(run.finish) - traffic.warmup
+    gaps = traffic.trace.output_tokens[rows] - 1
+    decode_ms = (run.finish[rows] - run.first_token[rows]) / TICKS_PER_MS
+    last_tick = max(int(run.finish[traffic.measured].max()), int(run.arrival.max()))
+    duration_s = (last_tick - int(run.arrival[traffic.measured].min())) / TICKS_PER_S
+    hit_tokens = traffic.total(run.cached_tokens)
+    from_tiers = dict(zip(scenario.tier_names(layout), run.tier_tokens.tolist(), strict=True))
+    pools = list(_pools(traffic, scenario, layout, run, rows))
+    return Serving(
+        layout=layout.name,
+        gpus=scenario.replica_gpus.used_by(layout),
+        router=str(scenario.settings.router),
+        completed=len(rows),
+        rejected=measured - len(rows),
+        overloaded=is_overloaded(run, scenario.settings.serving),
+        hit_rate=traffic.rate(hit_tokens),
+        hit_tokens=hit_tokens,
+        slo_attainment=traffic.total(run.met_slo) / measured,
+        goodput_rps=traffic.total(run.met_slo) / duration_s if duration_s else 0.0,
+        duration_s=duration_s,
+        memory_bound_prefills=sum(pool.memory_bound_prefills for pool in pools),
+        preemptions=run.preemptions,
+        ttft_ms=_spread((run.first_token[rows] - run.arrival[rows]) / TICKS_PER_MS),
+        tpot_ms=_spread(decode_ms[gaps > 0] / gaps[gaps > 0]),
+        e2e_ms=_spread((run.finish[rows] - run.arrival[rows]) / TICKS_PER_MS),
+        token_gap_ms=_gap_spread(run.gap_counts),
+        hit_tokens_by_tier={"hbm": hit_tokens - sum(from_tiers.values())} | from_tiers,
+        lost_tokens=_lost_tokens(traffic, run, rows),
+        latency_shares=_latency_shares(run, rows),
+        pools=pools,
+    )
+
+
+def completed_rows(run: Outcome, warmup: int) -> Ints:
+    return np.flatnonzero(run.completed[warmup:]) + warmup
+
+
+def is_overloaded(run: Outcome, serving: ServingOptions) -> bool:
+    """Whether waits are long and keep growing. A closed loop bounds its own queue."""
+    rows = completed_rows(run, 0)
+    if len(rows) < 4 or serving.concurrency:
+        return False
+    rows = rows[np.argsort(run.arrival[rows], kind="stable")]
+    arrival, wait = run.arrival[rows], run.queue[rows] + run.transfer[rows]
+    limit = serving.slo.ttft_s * TICKS_PER_S
+    _, second, _, last = (float(quarter.mean()) for quarter in np.array_split(wait, 4))
+    # Uneven load, or a queue that is not FCFS, hides the growth, but not the backlog at the end.
+    backlog = int((arrival + wait).max() - arrival[-1])
+    falls_behind = backlog > max(limit, _MOST_BACKLOG * int(arrival[-1] - arrival[0]))
+    return last > max(limit, 2 * second) or (falls_behind and max(last, wait.mean().item()) > limit)
+
+
+def _spread(values: Floats) -> Spread:
+    if len(values) == 0:
+        return _UNKNOWN
+    ordered = np.sort(values)
+    places = np.array(_PERCENTILES) / 100 * (len(values) - 1)
+    below, above = ordered[np.floor(places).astype(int)], ordered[np.ceil(places).astype(int)]
+    p50, p90, p99 = (below + (above - below) * (places % 1)).tolist()
+    return Spread(mean=float(values.mean()), p50=p50, p90=p90, p99=p99)
+
+
+def _gap_spread(counts: Ints) -> Spread:
+    buckets = np.flatnonzero(counts)
+    if len(buckets) == 0:
+        return _UNKNOWN
+    gaps_ms = np.array([middle(bucket) for bucket in buckets.tolist()]) / TICKS_PER_MS
+    so_far = np.cumsum(counts[buckets])
+    p50, p90, p99 = gaps_ms[np.searchsorted(so_far, np.array(_PERCENTILES) / 100 * so_far[-1])]
+    mean = float((gaps_ms * counts[buckets]).sum() / so_far[-1])
+    return Spread(mean=mean, p50=float(p50), p90=float(p90), p99=float(p99))
+
+
+def _lost_tokens(traffic: Traffic, run: Outcome, rows: Ints) -> LostTokens | None:
+    if traffic.trace.block_size is None:
+        return None
+    ceiling = traffic.tokens(traffic.ceiling)
+    possible = int(ceiling[rows].sum())
+    return LostTokens(
+        routing=run.elsewhere_tokens,
+        capacity=run.once_cached_tokens - run.elsewhere_tokens - traffic.total(run.cached_tokens),
+        timing=possible - run.once_cached_tokens,
+        rejected=traffic.total(ceiling) - possible,
+    )
+
+
+def _latency_shares(run: Outcome, rows: Ints) -> LatencyShares | None:
+    if len(rows) == 0:
+        return None
+    whole, queue, prefill, transfer = (
+        float(ticks[rows].sum(dtype=np.float64))
+        for ticks in (run.finish - run.arrival, run.queue, run.prefill, run.transfer)
+    )
+    front_end = run.front_end_s * TICKS_PER_S
+    return LatencyShares(
+        queue=queue / whole,
+        prefill=prefill / whole,
+        transfer=transfer / whole,
+        decode=max(0.0, 1 - (queue + prefill + transfer + front_end) / whole),
+        front_end=front_end / whole,
+    )
+
+
+def _pools(
+    traffic: Traffic, scenario: Scenario, layout: Layout, run: Outcome, rows: Ints
+) -> Iterator[PoolFigures]:
+    last_tick = max(int(run.finish.max()), 1)
+    prefilled_in = run.pool[run.replica[rows]]
+    for number, (role, replica, count) in enumerate(scenario.pools(layout)):
+        here = rows[prefilled_in == number]
+        compute, memory = (
+            sum(ticks[run.pool == number].tolist())
+            for ticks in (run.compute_bound, run.memory_bound)
+        )
+        bound = replica.cost.prefill_is_memory_bound(
+            traffic.trace.input_tokens[here], run.cached_tokens[here]
+        )
+        gpus = replica.deployment.gpus
+        yield PoolFigures(
+            role=role,
+            replicas=count,
+            tp=replica.deployment.tp,
+            gpus=gpus * count,
+            stores=list(_stores(replica)),
+            busy=(compute + memory) / (count * last_tick),
+            compute_bound_gpu_s=gpus * compute / TICKS_PER_S,
+            memory_bound_gpu_s=gpus * memory / TICKS_PER_S,
+            prefills=len(here),
+            memory_bound_prefills=int(bound.sum()),
+        )
+
+
+def _stores(replica: ReplicaModel) -> Iterator[Store]:
+    for name, tier in replica.stores().items():
+        blocks = None if tier.capacity_blocks == ENDLESS_BLOCKS else tier.capacity_blocks
+        yield Store(
+            name=name,
+            capacity_blocks=blocks,
+            capacity_bytes=None if blocks is None else round(blocks * replica.block_bytes),
+            shared=tier.shared,
+            write_through=tier.write_through,
+        )

@@ -1,0 +1,55 @@
+"""The requests that miss the SLO on an idle replica with every possible hit: no size helps them."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from kvreplay.arrays import Bools
+from kvreplay.scenario.layouts import Layout
+from kvreplay.scenario.replica import Latency, ReplicaModel
+from kvreplay.scenario.scenario import Scenario
+from kvreplay.scenario.traffic import Traffic
+from kvreplay.serving.replica.footprint import never_fits
+
+
+class IdleMisses(NamedTuple):
+    """Each request is under one cause at most."""
+
+    rejected: Bools
+    ttft: Bools
+    tpot: Bools
+
+    @property
+    def any(self) -> Bools:
+        return self.rejected | self.ttft | self.tpot
+
+
+class IdleReplicas:
+    """The replicas of a scenario, each running one request at a time."""
+
+    def __init__(self, traffic: Traffic, scenario: Scenario) -> None:
+        self._traffic = traffic
+        self._scenario = scenario
+        self._latencies: dict[ReplicaModel, Latency] = {}
+
+    def misses(self, layout: Layout) -> IdleMisses:
+        """The time to hand a request over is left out, so under PD more may miss."""
+        traffic, scenario = self._traffic, self._scenario
+        trace, slo = traffic.trace, scenario.settings.serving.slo
+        pools = [self._latency(replica) for _, replica, _ in scenario.pools(layout)]
+        ttft_s = (
+            np.minimum(pools[0].ttft_s, pools[1].ttft_s) if layout.conditional else pools[0].ttft_s
+        )
+        spec = scenario.spec(layout)
+        rejected = never_fits(spec, traffic.block_size, trace.input_tokens, trace.output_tokens)
+        late = ~rejected & (ttft_s > slo.ttft_s)
+        return IdleMisses(rejected, late, ~rejected & ~late & (pools[-1].tpot_s > slo.tpot_s))
+
+    def _latency(self, replica: ReplicaModel) -> Latency:
+        if replica not in self._latencies:
+            traffic, trace = self._traffic, self._traffic.trace
+            cached = traffic.tokens(traffic.ceiling)
+            self._latencies[replica] = replica.alone(
+                trace.input_tokens, cached, trace.output_tokens
+            )
+        return self._latencies[replica]

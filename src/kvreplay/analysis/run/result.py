@@ -1,0 +1,132 @@
+"""What `kvreplay.run` returns."""
+
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from kvreplay.analysis.curve.lru import LruCurve
+from kvreplay.analysis.result import CURVE, LATENCIES, REQUESTS, Analysis
+from kvreplay.analysis.summary import Summary
+from kvreplay.arrays import Bools, Ints
+from kvreplay.cost.work import Phase
+from kvreplay.progress import Progress, ignore_progress
+from kvreplay.scenario.command import ALWAYS_NAMED, command_line, worth_naming
+from kvreplay.scenario.options import RUN_OPTIONS
+from kvreplay.scenario.replica import ReplicaModel
+from kvreplay.scenario.traffic import Traffic
+from kvreplay.serving.clock import TICKS_PER_MS, TICKS_PER_S
+from kvreplay.serving.spec import Outcome
+
+if TYPE_CHECKING:
+    import polars as pl
+
+
+class Result(Analysis[Summary]):
+    """A run's figures, and polars frames with a row a request, which are built when first read."""
+
+    def __init__(
+        self,
+        summary: Summary,
+        traffic: Traffic,
+        replica: ReplicaModel,
+        cached_tokens: Ints,
+        outcomes: dict[str, Outcome],
+    ) -> None:
+        self.summary = summary
+        self.trace = traffic.trace  # after `growth`
+        self._traffic = traffic
+        self._replica = replica
+        self._cached_tokens = cached_tokens
+        self.outcomes = outcomes  # the simulator's own records, whose form may change
+
+    def __repr__(self) -> str:
+        layouts = ", ".join(self.outcomes) or "no layout"
+        return f"<Result: {self.summary.trace.requests:,} requests, {layouts}>"
+
+    @property
+    def command(self) -> str:
+        # As given, not as resolved: a block size that is given is no longer an assumption.
+        options = worth_naming(self._replica.settings.to_dict(), *RUN_OPTIONS, always=ALWAYS_NAMED)
+        return command_line("run", self.summary.sources, options)
+
+    def saved_tables(self, progress: Progress = ignore_progress) -> "dict[str, pl.DataFrame]":
+        import polars as pl
+
+        tables = {REQUESTS: self.requests}
+        if self.latencies:
+            tables[LATENCIES] = pl.concat(
+                frame.select(pl.lit(layout).alias("layout"), pl.all())
+                for layout, frame in self.latencies.items()
+            )
+        if self.trace.block_size is not None:
+            tables[CURVE] = LruCurve(self._traffic, progress).table(self._replica.block_bytes)
+        return tables
+
+    @cached_property
+    def requests(self) -> "pl.DataFrame":
+        """Each request run alone behind the first cache, in arrival order."""
+        import polars as pl
+
+        trace, cost = self.trace, self._replica.cost
+        index = np.arange(len(trace))
+        frame = pl.DataFrame(
+            {
+                "request": index,
+                "conversation": trace.conversation,
+                "warmup": index < self._traffic.warmup,
+                "arrival_s": trace.arrival_ns / (1e9 * self._traffic.options.speedup),
+                "input_tokens": trace.input_tokens,
+                "output_tokens": trace.output_tokens,
+                "cached_tokens": self._cached_tokens,
+            }
+        )
+        return frame.with_columns(
+            *self._phase("prefill", cost.prefill(trace.input_tokens, self._cached_tokens)),
+            *self._phase("decode", cost.decode(trace.input_tokens, trace.output_tokens)),
+        )
+
+    @cached_property
+    def latencies(self) -> "dict[str, pl.DataFrame]":
+        """By layout. Each joins `requests` on `request`; a rejected request has nulls."""
+        return {layout: self._latencies(run) for layout, run in self.outcomes.items()}
+
+    def _phase(self, name: str, phase: Phase) -> "list[pl.Expr]":
+        import polars as pl
+
+        flops, moved, seconds = (pl.lit(pl.Series(column)) for column in phase)
+        is_compute_bound = flops > self._replica.deployment.ridge * moved
+        bound = pl.when(is_compute_bound).then(pl.lit("compute")).otherwise(pl.lit("memory"))
+        return [
+            flops.alias(f"{name}_flops"),
+            moved.alias(f"{name}_bytes"),
+            pl.when(moved > 0).then(flops / moved).alias(f"{name}_intensity"),
+            pl.when(moved > 0).then(bound).alias(f"{name}_bound"),
+            seconds.alias(f"{name}_s"),
+        ]
+
+    def _latencies(self, run: Outcome) -> "pl.DataFrame":
+        import polars as pl
+
+        def where(known: Bools, values: np.ndarray) -> pl.Series:
+            return pl.Series(values).set(pl.Series(~known), None)
+
+        served, gaps = run.completed, self.trace.output_tokens - 1
+        tpot_ms = (run.finish - run.first_token) / TICKS_PER_MS / np.maximum(gaps, 1)
+        return pl.DataFrame(
+            {
+                "request": np.arange(len(served)),
+                "sent_s": run.arrival / TICKS_PER_S,
+                "rejected": ~served,
+                "met_slo": run.met_slo,
+                "replica": where(served, run.replica),
+                "decode_replica": where(served, run.decode_replica),
+                "hit_tokens": where(served, run.cached_tokens),
+                "queue_ms": where(served, run.queue / TICKS_PER_MS),
+                "prefill_ms": where(served, run.prefill / TICKS_PER_MS),
+                "transfer_ms": where(served, run.transfer / TICKS_PER_MS),
+                "ttft_ms": where(served, (run.first_token - run.arrival) / TICKS_PER_MS),
+                "tpot_ms": where(served & (gaps > 0), tpot_ms),
+                "e2e_ms": where(served, (run.finish - run.arrival) / TICKS_PER_MS),
+            }
+        )

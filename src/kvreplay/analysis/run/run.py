@@ -1,0 +1,151 @@
+"""The main job: replay the caches, cost each request, and simulate each layout."""
+
+from typing import Any, Unpack
+
+import numpy as np
+
+from kvreplay.analysis.result import resolved_settings, source_names, trace_figures
+from kvreplay.analysis.run.figures import serving_figures
+from kvreplay.analysis.run.result import Result
+from kvreplay.analysis.run.verdict import verdict
+from kvreplay.analysis.run.warnings import option_warnings, serving_warnings
+from kvreplay.analysis.summary import BlockBlur, Bounds, CacheHits, Hits, Roofline, Summary
+from kvreplay.arrays import Ints
+from kvreplay.cost.deployment import deploy
+from kvreplay.keywords import RunKeywords
+from kvreplay.progress import Progress, ignore_progress
+from kvreplay.scenario.layouts import Layout, expand
+from kvreplay.scenario.pools import check_kv_pool, deploy_pools
+from kvreplay.scenario.replica import ReplicaModel
+from kvreplay.scenario.scenario import Scenario
+from kvreplay.scenario.settings import CacheChoice, Settings
+from kvreplay.scenario.traffic import Traffic, read_traffic
+from kvreplay.serving.simulate import simulate
+from kvreplay.serving.spec import Outcome, Watch
+from kvreplay.version import VERSION
+
+
+def run(trace: Any, **options: Unpack[RunKeywords]) -> Result:
+    """Replay a trace through prefix caches, cost each request, and simulate serving it.
+
+    `trace` is a path, a list of paths, a polars or Arrow table, or what `read_trace` returned.
+    The options are those of `kvreplay run`, with `_` for `-` and a list where a flag repeats.
+    `router`, `queue`, `cost` and `cache` also take a class or an instance; a cache with a size is
+    the pair `(MyPolicy, "64GB")`.
+    """
+    return run_with(trace, Settings.take(options))
+
+
+def run_with(
+    source: Any,
+    settings: Settings,
+    progress: Progress = ignore_progress,
+    steps_window_s: tuple[float, float] = (0.0, 0.0),
+) -> Result:
+    """Steps that overlap `steps_window_s` are logged in each layout's `Outcome.steps`."""
+    # Whatever cannot be deployed fails before a long read.
+    serving = settings.serving
+    deployment = deploy(settings.hardware, serving.gpus)
+    deployments = deploy_pools(deployment, settings.prefill, settings.decode)
+    layouts: list[Layout] = []
+    layout_warnings: list[str] = []
+    if settings.layouts != ("none",):
+        deployment.pool_blocks(1)
+        layouts, layout_warnings = expand(settings.layouts, serving.gpus, deployments.replica_gpus)
+        check_kv_pool([each for layout in layouts for each in deployments.used_by(layout)])
+
+    traffic = read_traffic(source, settings, progress)
+    scenario = Scenario(deployments, settings, traffic.block_size)
+    replica = scenario.colocated
+    warnings = [*traffic.trace.warnings, *deployment.warnings, *layout_warnings]
+    warnings += option_warnings(serving, layouts)
+
+    first_hits, first = replay_cache(traffic, replica, settings.caches[0], progress)
+    others = [replay_cache(traffic, replica, cache, progress)[1] for cache in settings.caches[1:]]
+    cached_tokens = traffic.tokens(first_hits)
+    warnings += [
+        f"--cache {cache.spec} holds no whole block of {traffic.block_size} tokens"
+        for cache in (first, *others)
+        if cache.capacity_blocks == 0
+    ]
+
+    outcomes: dict[str, Outcome] = {}
+    figures = []
+    watch = Watch(serving.slo, -1, *steps_window_s)
+    if layouts:
+        workload = traffic.workload(serving)
+        for layout in layouts:
+            stage = f"Simulating {layout.name}"
+            outcome = simulate(workload, scenario.spec(layout), watch, progress, stage)
+            outcomes[layout.name] = outcome
+            figures.append(serving_figures(traffic, scenario, layout, outcome))
+        warnings += serving_warnings(traffic, scenario, figures, list(outcomes.values()))
+
+    summary = Summary(
+        version=VERSION,
+        sources=source_names(source),
+        settings=resolved_settings(traffic, replica)
+        | {"layout": [layout.name for layout in layouts] or ["none"]},
+        warnings=warnings,
+        trace=trace_figures(traffic),
+        ceiling=hit_figures(traffic, replica, traffic.ceiling),
+        caches=[first, *others],
+        roofline=_roofline(traffic, replica, cached_tokens, first.memory_bound_prefills),
+        serving=figures,
+        verdict=verdict(traffic, scenario, layouts, figures) if layouts else None,
+    )
+    return Result(summary, traffic, replica, cached_tokens, outcomes)
+
+
+def hit_figures(traffic: Traffic, replica: ReplicaModel, hit_blocks: Ints) -> Hits:
+    tokens = traffic.tokens(hit_blocks)
+    is_memory_bound = replica.cost.prefill_is_memory_bound(traffic.trace.input_tokens, tokens)
+    return Hits(
+        hit_blocks=traffic.total(hit_blocks),
+        hit_tokens=traffic.total(tokens),
+        hit_rate=traffic.rate(traffic.total(tokens)),
+        memory_bound_prefills=traffic.total(is_memory_bound),
+    )
+
+
+def replay_cache(
+    traffic: Traffic, replica: ReplicaModel, cache: CacheChoice, progress: Progress
+) -> tuple[Ints, CacheHits]:
+    capacity = cache.capacity_blocks(replica.deployment, traffic.block_size)
+    hit_blocks = traffic.replay(cache.policy, capacity, progress)
+    hits = hit_figures(traffic, replica, hit_blocks)
+    return hit_blocks, CacheHits(
+        spec=cache.spec,
+        capacity_blocks=capacity,
+        capacity_bytes=None if capacity is None else round(capacity * replica.block_bytes),
+        **{name: getattr(hits, name) for name in hits.__struct_fields__},
+    )
+
+
+def _roofline(traffic: Traffic, replica: ReplicaModel, cached: Ints, memory_bound: int) -> Roofline:
+    trace, ridge = traffic.trace, replica.deployment.ridge
+    prompt, output = trace.input_tokens, trace.output_tokens
+    compute_bound_decodes = traffic.total(replica.decode_is_compute_bound(prompt, output))
+    blur = None
+    if trace.block_size is not None:
+        middle = (len(prompt) - 1) // 2
+        median = int(np.partition(prompt, middle)[middle])
+        at_most = np.minimum(cached + (trace.block_size - 1), prompt)
+        blur = BlockBlur(
+            memory_bound_at_most=traffic.total(
+                replica.cost.prefill_is_memory_bound(prompt, at_most)
+            ),
+            median_prompt_tokens=median,
+            threshold_tokens=replica.cost.memory_bound_below(median),
+        )
+    prefills, deployment = len(trace) - traffic.warmup, replica.deployment
+    return Roofline(
+        ridge=ridge,
+        peak_flops_per_s=deployment.gpus * deployment.gpu.peak_flops_per_s(deployment.dtype),
+        prefill=Bounds(compute_bound=prefills - memory_bound, memory_bound=memory_bound),
+        decode=Bounds(
+            compute_bound=compute_bound_decodes,
+            memory_bound=traffic.total(output > 1) - compute_bound_decodes,
+        ),
+        block_blur=blur,
+    )

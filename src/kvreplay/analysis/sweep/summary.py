@@ -1,0 +1,107 @@
+"""The figures of a sweep: `--json`, summary.json and `Sweep.to_dict()`.
+
+table.parquet and table.csv hold `rows`, with `options` spread into a column for each axis of the
+grid. Such a column has the option's name, except that the axis `layout` is `layout_option`.
+"""
+
+from typing import TYPE_CHECKING, Annotated, Any, get_args, get_type_hints
+
+from msgspec import Meta
+
+from kvreplay.analysis.summary import SCHEMA_VERSION, Figures
+
+if TYPE_CHECKING:
+    import polars as pl
+
+
+class SweepRow(Figures, frozen=True, kw_only=True):
+    """One layout of one point. A point that failed, or has `layout = "none"`, has one row."""
+
+    point: Annotated[int, Meta(description="From 0, in the grid's order.")]
+    trace: str
+    options: Annotated[dict[str, Any], Meta(description="The point's value on each axis.")]
+    layout: str | None = None
+    gpus_used: int | None = None
+    best: Annotated[bool | None, Meta(description="The best layout of its point.")] = None
+    requests: int | None = None
+    ceiling_hit_rate: float | None = None
+    cache_hit_rate: Annotated[float | None, Meta(description="One cache sees everything.")] = None
+    cache_blocks: int | None = None
+    cache_bytes: int | None = None
+    cache_memory_bound_prefills: int | None = None
+    completed: int | None = None
+    rejected: int | None = None
+    overloaded: bool | None = None
+    hit_rate: Annotated[float | None, Meta(description="The cluster's.")] = None
+    slo_attainment: float | None = None
+    goodput_rps: float | None = None
+    memory_bound_prefills: int | None = None
+    preemptions: int | None = None
+    ttft_mean_ms: float | None = None
+    ttft_p50_ms: float | None = None
+    ttft_p90_ms: float | None = None
+    ttft_p99_ms: float | None = None
+    tpot_mean_ms: float | None = None
+    tpot_p50_ms: float | None = None
+    tpot_p90_ms: float | None = None
+    tpot_p99_ms: float | None = None
+    e2e_mean_ms: float | None = None
+    e2e_p50_ms: float | None = None
+    e2e_p90_ms: float | None = None
+    e2e_p99_ms: float | None = None
+    token_gap_p99_ms: float | None = None
+    warnings: Annotated[str | None, Meta(description="The point's, joined by ' | '.")] = None
+    error: Annotated[str | None, Meta(description="Why the point failed.")] = None
+
+
+class SweepSummary(Figures, frozen=True, kw_only=True):
+    schema_version: Annotated[int, Meta(ge=1, le=SCHEMA_VERSION)] = SCHEMA_VERSION
+    version: str
+    sources: Annotated[list[str], Meta(description="The traces, as the sweep file names them.")]
+    settings: Annotated[dict[str, Any], Meta(description="The options that every point has.")]
+    grid: Annotated[dict[str, list[Any]], Meta(description="Each axis and its values.")]
+    command: Annotated[str, Meta(description="The command that reproduces this.")]
+    warnings: list[str]
+    sentence: str
+    points: int
+    failed: int
+    rows: list[SweepRow]
+
+    def best_rows(self) -> list[SweepRow]:
+        """A row a point: that of its best layout, where it has several."""
+        by_point: dict[int, SweepRow] = {}
+        for row in self.rows:
+            if row.best or row.point not in by_point:
+                by_point[row.point] = row
+        return list(by_point.values())
+
+
+def as_text(value: object) -> str:
+    if isinstance(value, list):
+        return " ".join(value) or "none"
+    return "default" if value is None else str(value)
+
+
+def tidy_table(summary: SweepSummary) -> "pl.DataFrame":
+    """Column types come from the grid and from `SweepRow`, whichever points failed."""
+    import polars as pl
+
+    columns = []
+    for name, hint in get_type_hints(SweepRow).items():
+        cells = [getattr(row, name) for row in summary.rows]
+        if name == "options":
+            columns += [_axis(axis, values, cells) for axis, values in summary.grid.items()]
+        else:
+            columns.append(pl.Series(name, cells, (get_args(hint) or (hint,))[0]))
+    return pl.DataFrame(columns)
+
+
+def _axis(axis: str, values: list[Any], rows: list[dict[str, Any]]) -> "pl.Series":
+    import polars as pl
+
+    name = f"{axis}_option" if axis in SweepRow.__struct_fields__ else axis
+    kinds = {type(value) for value in values}
+    kind: Any = float if kinds == {int, float} else kinds.pop() if len(kinds) == 1 else str
+    if kind in (bool, int, float):
+        return pl.Series(name, [kind(options[axis]) for options in rows], kind)
+    return pl.Series(name, [as_text(options[axis]) for options in rows], pl.String)

@@ -1,0 +1,199 @@
+"""Every trace of a sweep file at every point of its grid."""
+
+import os
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Unpack
+
+import msgspec
+
+from kvreplay.analysis.result import TABLE, Analysis
+from kvreplay.analysis.sweep.grid import SweepGrid, label, read_grid
+from kvreplay.analysis.sweep.store import PointStore, point_key, trace_digest
+from kvreplay.analysis.sweep.summary import SweepRow, SweepSummary, tidy_table
+from kvreplay.analysis.sweep.task import Task, run_point
+from kvreplay.errors import KvreplayError, UsageError
+from kvreplay.executors.executor import Call, Executor
+from kvreplay.executors.options import ExecutorOptions, open_executor
+from kvreplay.formatting import share
+from kvreplay.keywords import SweepKeywords
+from kvreplay.options import known_options
+from kvreplay.progress import Progress, ignore_progress
+from kvreplay.scenario.command import command_line
+from kvreplay.scenario.settings import Settings
+from kvreplay.trace.options import TraceOptions
+from kvreplay.trace.read.pipeline import load
+from kvreplay.version import VERSION
+
+if TYPE_CHECKING:
+    import polars as pl
+
+_MOST_WARNINGS = 5  # of each kind; the table has them all
+
+
+class Sweep(Analysis[SweepSummary]):
+    """What `kvreplay.sweep` returns."""
+
+    def __init__(self, summary: SweepSummary, reused: int) -> None:
+        self.summary = summary
+        self.reused = reused  # points that an earlier sweep had saved
+
+    def __repr__(self) -> str:
+        return f"<Sweep: {self.summary.points:,} points, {self.summary.failed:,} failed>"
+
+    @property
+    def command(self) -> str:
+        return self.summary.command
+
+    def saved_tables(self, progress: Progress = ignore_progress) -> "dict[str, pl.DataFrame]":
+        return {TABLE: self.table}
+
+    @cached_property
+    def table(self) -> "pl.DataFrame":
+        """A row for each layout of each point."""
+
+        return tidy_table(self.summary)
+
+
+def sweep(
+    file: str | os.PathLike[str],
+    resume: str | os.PathLike[str] | None = None,
+    **options: Unpack[SweepKeywords],
+) -> Sweep:
+    """Run a sweep file. A point that fails has its reason in the table, and raises nothing.
+
+    Finished points are kept under the folder `resume`, as under `--out`, and are not run again.
+    The options are `workers` and `dask`.
+    """
+    known = known_options(options, ExecutorOptions)
+    if not all(isinstance(path, str | os.PathLike) for path in (file, resume or "")):
+        raise UsageError("sweep takes the path of a sweep file, and that of a folder to resume in")
+    folder = None if resume is None else Path(resume)
+    return sweep_with(Path(file), folder, ExecutorOptions.take(known))
+
+
+def sweep_with(
+    file: Path, out: Path | None, options: ExecutorOptions, progress: Progress = ignore_progress
+) -> Sweep:
+    grid = read_grid(file)
+    with closing(open_executor(options)) as executor:
+        runner = _Runner(grid, PointStore(out and out / "points"), progress)
+        runner.run(executor)
+    rows = [row for point in range(len(grid)) for row in runner.rows[point]]
+    summary = SweepSummary(
+        version=VERSION,
+        sources=[source.name for source in grid.sources],
+        settings=grid.fixed,
+        grid=grid.axes,
+        command=command_line("sweep", [str(file)], {"out": out}),
+        warnings=[*runner.trace_warnings, *_warnings(rows, len(grid))],
+        sentence=_sentence(rows, grid),
+        points=len(grid),
+        failed=sum(row.error is not None for row in rows),
+        rows=rows,
+    )
+    return Sweep(summary, runner.reused)
+
+
+class _Runner:
+    def __init__(self, grid: SweepGrid, store: PointStore, progress: Progress) -> None:
+        self.grid = grid
+        self.store = store
+        self.progress = progress
+        self.rows: dict[int, list[SweepRow]] = {}
+        self.trace_warnings: dict[str, None] = {}  # a set, in order
+        self.reused = 0
+
+    def run(self, executor: Executor) -> None:
+        for task, rows, error in executor.map(run_point, self._jobs()):
+            if error is None:
+                self.store.save(task.key, rows)
+                self._record(task.point, rows)
+            else:  # not saved: the cause, such as a lost worker, may be gone next time
+                is_ours = isinstance(error, KvreplayError)
+                self._fail(task.point, str(error) if is_ours else f"internal error: {error!r}")
+
+    def _jobs(self) -> Iterator[Call]:
+        """A trace is read when its turn comes, while the workers finish the one before."""
+        by_reading: dict[TraceOptions, list[tuple[int, Settings]]] = defaultdict(list)
+        count = len(self.grid.setups)
+        for number, setup in enumerate(self.grid.setups):
+            if setup.settings is not None:
+                by_reading[setup.settings.trace].append((number, setup.settings))
+            else:
+                for point in range(number, len(self.grid), count):
+                    self._fail(point, str(setup.error))
+        for source in range(len(self.grid.sources)):
+            for reading, setups in by_reading.items():
+                yield from self._trace_jobs(source, reading, setups)
+
+    def _trace_jobs(
+        self, source: int, reading: TraceOptions, setups: list[tuple[int, Settings]]
+    ) -> Iterator[Call]:
+        name, paths = self.grid.sources[source]
+        first_point = source * len(self.grid.setups)
+        try:
+            trace = load(paths, reading, lambda *_: self._show(f"Reading {name}"))
+        except KvreplayError as error:
+            for number, _ in setups:
+                self._fail(first_point + number, str(error))
+            return
+        self.trace_warnings |= dict.fromkeys(f"{name}: {each}" for each in trace.warnings)
+        trace = replace(trace, notes=(), warnings=())  # they hold paths, and change no figure
+        digest = trace_digest(trace)
+        for number, given in setups:
+            settings = replace(given, trace=TraceOptions(seed=reading.seed))
+            setup = self.grid.setups[number]
+            key = point_key(digest, settings, setup.attachments, setup.code)
+            if (rows := self.store.load(key)) is None:
+                yield Call(trace, Task(first_point + number, key, settings, setup.attachments))
+            else:
+                self.reused += 1
+                self._record(first_point + number, rows)
+
+    def _record(self, point: int, rows: list[SweepRow]) -> None:
+        source, setup = divmod(point, len(self.grid.setups))
+        place = {"trace": self.grid.sources[source].name, "options": self.grid.setups[setup].values}
+        self.rows[point] = [msgspec.structs.replace(row, point=point, **place) for row in rows]
+        self._show("Sweeping")
+
+    def _fail(self, point: int, why: str) -> None:
+        self._record(point, [SweepRow(point=point, trace="", options={}, error=why)])
+
+    def _show(self, stage: str) -> None:
+        self.progress(stage, len(self.rows) / len(self.grid))
+
+
+def _warnings(rows: list[SweepRow], points: int) -> Iterator[str]:
+    by_point = {row.point: row for row in rows}.values()
+    errors = Counter(row.error for row in by_point if row.error)
+    warnings = Counter(w for row in by_point if row.warnings for w in row.warnings.split(" | "))
+    for column, verb, counts in (("error", "failed", errors), ("warnings", "warned", warnings)):
+        for text, count in counts.most_common(_MOST_WARNINGS):
+            yield f"{count:,} of {points:,} points {verb}: {text}"
+        if (others := len(counts) - _MOST_WARNINGS) > 0:
+            yield f"and {others:,} more, in the table's {column} column"
+
+
+def _sentence(rows: list[SweepRow], grid: SweepGrid) -> str:
+    failed = sum(row.error is not None for row in rows)
+    tally = f"{failed:,} of {len(grid):,} points failed." if failed else ""
+
+    def place(row: SweepRow) -> str:
+        parts = [row.trace if len(grid.sources) > 1 else "", label(row.options), row.layout or ""]
+        return ", ".join(filter(None, parts)) or row.trace
+
+    if served := [row for row in rows if row.best]:
+        best = min(served, key=lambda r: (r.overloaded, -(r.slo_attainment or 0), r.gpus_used))
+        caveat = ", though every point is overloaded" if best.overloaded else ""
+        lead = f"The best SLO attainment is {share(best.slo_attainment)}{caveat}, at {place(best)}."
+    elif replayed := [row for row in rows if row.cache_hit_rate is not None]:
+        best = max(replayed, key=lambda row: row.cache_hit_rate or 0)
+        lead = f"The best hit rate is {share(best.cache_hit_rate)}, at {place(best)}."
+    else:
+        lead = "No point has an SLO attainment or a hit rate."
+    return f"{lead} {tally}".strip()

@@ -1,0 +1,75 @@
+"""One point, as a worker runs it: from what it is sent, and nothing else."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
+
+from msgspec import structs
+
+from kvreplay.analysis.run.run import run_with
+from kvreplay.analysis.summary import Serving, Summary
+from kvreplay.analysis.sweep.grid import Attachment
+from kvreplay.analysis.sweep.summary import SweepRow
+from kvreplay.errors import KvreplayError
+from kvreplay.scenario.settings import Settings
+from kvreplay.trace.model import Trace
+
+
+class Task(NamedTuple):
+    point: int
+    key: str
+    settings: Settings
+    attachments: tuple[Attachment, ...]
+
+
+def run_point(trace: Trace, task: Task) -> list[SweepRow]:
+    """The rows do not yet say which point they are of, so another grid can use them too."""
+    with TemporaryDirectory(prefix="kvreplay-") as folder:
+        paths = {}
+        for option, given, content in task.attachments:
+            suffix = Path(given).suffix if option == "cost" else ".json"
+            paths[option] = os.path.join(folder, option + suffix)
+            Path(paths[option]).write_bytes(content)
+
+        def as_given(message: str) -> str:
+            for option, given, _ in task.attachments:
+                message = message.replace(paths[option], given)
+            return message
+
+        hardware = structs.replace(task.settings.hardware, **paths)
+        try:
+            summary = run_with(trace, replace(task.settings, hardware=hardware)).summary
+        except KvreplayError as error:
+            raise type(error)(as_given(str(error))) from error
+        warnings = as_given(" | ".join(summary.warnings)) or None
+    common = _replay_figures(summary)
+    each = [_serving_figures(summary, layout) for layout in summary.serving] or [{}]
+    return [
+        SweepRow(point=0, trace="", options={}, warnings=warnings, **common, **own) for own in each
+    ]
+
+
+def _replay_figures(summary: Summary) -> dict[str, Any]:
+    cache = summary.caches[0]
+    return {
+        "requests": summary.trace.measured_requests,
+        "ceiling_hit_rate": summary.ceiling.hit_rate,
+        "cache_hit_rate": cache.hit_rate,
+        "cache_blocks": cache.capacity_blocks,
+        "cache_bytes": cache.capacity_bytes,
+        "cache_memory_bound_prefills": cache.memory_bound_prefills,
+    }
+
+
+def _serving_figures(summary: Summary, layout: Serving) -> dict[str, Any]:
+    figures = {k: v for k, v in structs.asdict(layout).items() if k in SweepRow.__struct_fields__}
+    for latency in ("ttft", "tpot", "e2e"):
+        spread = structs.asdict(getattr(layout, f"{latency}_ms"))
+        figures |= {f"{latency}_{statistic}_ms": ms for statistic, ms in spread.items()}
+    return figures | {
+        "gpus_used": layout.gpus,
+        "best": summary.verdict is not None and summary.verdict.layout == layout.layout,
+        "token_gap_p99_ms": layout.token_gap_ms.p99,
+    }

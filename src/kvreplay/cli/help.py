@@ -1,0 +1,44 @@
+"""`--help`, with the options grouped by topic."""
+
+from typing import Any
+
+from typer.core import TyperCommand
+
+# The most used come first. An option that is not listed is the command's own, and joins COMMON.
+COMMON = "Common options"
+TOPICS = {
+    COMMON: "cache model gpu gpus tp layout router slo_ttft slo_tpot",
+    "Output": "details as_json json csv plot out timeline",
+    "Load": "speedup growth concurrency follow_turns warmup",
+    "Caches": "tier ttl partial_blocks",
+    "Model and parallelism": "dtype kv_dtype ep cp attention_dp cost",
+    "Engine": (
+        "scheduler queue kv_pool gpu_memory_utilization max_batch_tokens max_seqs "
+        "max_num_batched_tokens max_num_seqs draft_tokens acceptance_rate"
+    ),
+    "Prefill and decode split": "prefill_tp decode_tp link overlap_transfer conditional_tokens",
+    "Reading the trace": (
+        "format block_size time_unit column prompts tokenizer shared_ids skip_bad rate "
+        "spread_ties seed"
+    ),
+    "Where the work runs": "workers dask",
+}
+_FEWEST_TO_GROUP = 13
+
+
+class GroupedHelp(TyperCommand):
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        parameters = self.get_params(ctx)
+        options = {str(p.name): p for p in parameters if p.param_type_name == "option"}
+        if len(options) < _FEWEST_TO_GROUP:
+            super().format_options(ctx, formatter)
+            return
+        sections = {"Arguments": [p for p in parameters if p.param_type_name == "argument"]}
+        for topic, names in TOPICS.items():
+            sections[topic] = [options.pop(name) for name in names.split() if name in options]
+        show_help = options.pop("help")
+        sections[COMMON] = [*options.values(), *sections[COMMON], show_help]
+        for title, members in sections.items():
+            if records := [record for each in members if (record := each.get_help_record(ctx))]:
+                with formatter.section(title):
+                    formatter.write_dl(records)

@@ -1,0 +1,88 @@
+"""Models and GPUs by name or by file."""
+
+import os
+import re
+from contextlib import suppress
+from difflib import get_close_matches
+from pathlib import Path
+
+from kvreplay.cost.catalogue.gpu import GPU_FILE_VERSION, Gpu
+from kvreplay.cost.catalogue.model import MODEL_FILE_VERSION, Model
+from kvreplay.cost.catalogue.quantization import MODELOPT_FILE
+from kvreplay.errors import DataError, UsageError, unknown_name
+from kvreplay.files import convert_fields, read_fields
+
+DATA = Path(__file__).parent / "data"
+
+
+def gpu_names() -> list[str]:
+    return sorted(path.stem for path in (DATA / "gpus").glob("*.toml"))
+
+
+def model_names() -> list[str]:
+    return sorted(path.stem for path in (DATA / "models").glob("*.toml"))
+
+
+def load_model(name_or_path: str | os.PathLike[str]) -> Model:
+    """A model of the catalogue or the hub, a model file, or a `config.json` or its folder."""
+    given = os.fspath(name_or_path)
+    path = _listed("models", given) or Path(given).expanduser()
+    name = Path(os.path.abspath(path)).parent.name if path.name == "config.json" else path.stem
+    if os.path.isdir(path):
+        name, path = Path(os.path.abspath(path)).name, path / "config.json"
+    elif not _is_file_name(given) and not os.path.exists(path):
+        if not re.fullmatch(r"[\w.-]+/[\w.-]+", given):
+            raise unknown_name("model", given, model_names())
+        name, path = given, _download_config(given)
+    fields = read_fields(path, "model")
+    if path.suffix != ".toml":
+        from kvreplay.cost.catalogue.huggingface import is_config, model_fields
+
+        fields = model_fields(fields, name or "model", path) if is_config(fields) else fields
+    return convert_fields(fields, Model, MODEL_FILE_VERSION, path, "model")
+
+
+def load_gpu(name_or_path: str | os.PathLike[str]) -> Gpu:
+    """A GPU of the catalogue, or the one in a GPU file."""
+    given = os.fspath(name_or_path)
+    path = _listed("gpus", given) or Path(given).expanduser()
+    if not _is_file_name(given) and not os.path.exists(path):
+        raise unknown_name("GPU", given, gpu_names())
+    return convert_fields(read_fields(path, "GPU"), Gpu, GPU_FILE_VERSION, path, "GPU")
+
+
+def _download_config(repository: str) -> Path:
+    nearest = get_close_matches(repository.split("/")[1].lower(), model_names(), n=1)
+    hint = f" The catalogue has {nearest[0]!r}." if nearest else ""
+    try:
+        from huggingface_hub import hf_hub_download
+    except ImportError:
+        raise UsageError(
+            f"--model {repository}: there is no such file, and a hub name needs "
+            f"`pip install huggingface_hub`.{hint}"
+        ) from None
+    try:
+        path = Path(hf_hub_download(repository, "config.json"))
+    except Exception as error:  # the hub's and its HTTP client's errors share no narrower base
+        cause = str(error).strip().partition("\n")[0]
+        raise DataError(
+            f"--model {repository}: there is no such file, and the hub gave no config.json "
+            f"({cause}).{hint}"
+        ) from error
+    with suppress(Exception):  # few repositories have it; it lands beside the config
+        hf_hub_download(repository, MODELOPT_FILE)
+    return path
+
+
+def _listed(folder: str, name: str) -> Path | None:
+    """The catalogue's file for a name, whatever its case, spaces, dashes and underscores."""
+    wanted = _squeezed(name)
+    return next((p for p in (DATA / folder).glob("*.toml") if _squeezed(p.stem) == wanted), None)
+
+
+def _squeezed(name: str) -> str:
+    return re.sub(r"[-_ ]", "", name.lower())
+
+
+def _is_file_name(given: str) -> bool:
+    return given.lower().endswith((".toml", ".json")) or given.startswith(("/", ".", "~"))

@@ -1,0 +1,1 @@
+"""How serving engines differ: one data file an engine."""

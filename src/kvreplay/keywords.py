@@ -1,0 +1,107 @@
+"""The keywords of the library's functions, so that editors complete them and mypy checks them.
+
+The option structs define and validate each one, and a test holds these equal to them. A type here
+may be wider than its struct's: a path or a class, or one value for a flag that repeats. None
+always means the default.
+"""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import TypeAlias, TypedDict, TypeVar
+
+from kvreplay.interfaces import CostModel, EvictionPolicy, QueueOrder, Router
+
+T = TypeVar("T")
+
+Many: TypeAlias = T | Sequence[T]
+PathLike: TypeAlias = str | os.PathLike[str]
+Time: TypeAlias = str | float  # such as "50ms", or seconds
+PolicyChoice: TypeAlias = str | EvictionPolicy | type[EvictionPolicy]
+Cache: TypeAlias = PolicyChoice | tuple[PolicyChoice, str]  # the second is a size
+RouterChoice: TypeAlias = str | Router | type[Router]
+
+
+class TraceKeywords(TypedDict, total=False):
+    format: str | None
+    block_size: int | None
+    time_unit: str | None
+    column: Many[str] | Mapping[str, str] | None
+    prompts: str | None
+    tokenizer: PathLike | None
+    shared_ids: bool | None
+    skip_bad: bool | None
+    rate: float | None
+    spread_ties: bool | None
+    seed: int | None
+
+
+class _ReplayKeywords(TraceKeywords, total=False):
+    cache: Many[Cache] | None
+    partial_blocks: bool | None
+    warmup: float | None
+    speedup: float | None
+    growth: float | None
+    model: PathLike | None
+    ep: int | None
+    cp: int | None
+    attention_dp: bool | None
+    gpu_memory_utilization: float | None
+    kv_pool: str | None
+    dtype: str | None
+    kv_dtype: str | None
+    cost: PathLike | CostModel | type[CostModel] | None
+    max_batch_tokens: int | None
+    max_seqs: int | None
+    max_num_batched_tokens: int | None
+    max_num_seqs: int | None
+    draft_tokens: int | None
+    acceptance_rate: float | None
+
+
+class _OneReplicaKeywords(TypedDict, total=False):
+    gpu: PathLike | None
+    tp: int | None
+    tensor_parallel_size: int | None
+
+
+class _ServingKeywords(_ReplayKeywords, total=False):
+    ttl: Time | None
+    gpus: int | None
+    layout: Many[str] | None
+    scheduler: str | None
+    queue: str | QueueOrder | type[QueueOrder] | None
+    tier: Many[str] | None
+    link: str | None
+    overlap_transfer: bool | None
+    conditional_tokens: int | None
+    slo_ttft: Time | None
+    slo_tpot: Time | None
+    concurrency: int | None
+    follow_turns: bool | None
+
+
+class RunKeywords(_ServingKeywords, _OneReplicaKeywords, total=False):
+    router: RouterChoice | None
+    prefill_tp: int | None
+    decode_tp: int | None
+
+
+class CurveKeywords(_ReplayKeywords, _OneReplicaKeywords, total=False):
+    target: Many[float] | None
+    size: Many[str] | None
+
+
+class SweepKeywords(TypedDict, total=False):
+    workers: int | None
+    dask: str | None
+
+
+class PlanKeywords(_ServingKeywords, SweepKeywords, total=False):
+    attainment: float | None
+    price: Many[str] | Mapping[str, float] | None
+    gpu: Many[PathLike] | None
+    tp: Many[int] | None
+    tensor_parallel_size: Many[int] | None
+    prefill_tp: Many[int] | None
+    decode_tp: Many[int] | None
+    router: Many[RouterChoice] | None

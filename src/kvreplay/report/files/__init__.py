@@ -1,0 +1,1 @@
+"""What `--out` saves, and how it is read back."""

@@ -1,0 +1,208 @@
+"""A folder of saved results: how its files are replaced together, and how they are read back."""
+
+import hashlib
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+import polars as pl
+
+from kvreplay.analysis.result import CURVE, LATENCIES, REQUESTS
+from kvreplay.analysis.summary import SCHEMA_VERSION
+from kvreplay.errors import DataError
+from kvreplay.files import whole_file
+
+SUMMARY, REPORT, TIMELINE = "summary.json", "report.html", "timeline.json"
+TABLE_CSV = "table.csv"
+TIMELINE_START = '{"otherData":{"kvreplay.schema_version":'
+_TABLE_START = b"point,trace,"
+
+# Keys of a Parquet file's metadata.
+_VERSION_KEY, _SUMMARY_KEY, _COMMAND_KEY = (
+    f"kvreplay.{name}" for name in ("schema_version", "summary_sha256", "command")
+)
+# The key of summary.json that tells which command saved it.
+_KINDS = {"grid": "sweep", "frontier": "plan", "targets": "curve", "serving": "run"}
+_READ_ERRORS = (OSError, pl.exceptions.PolarsError, pl.exceptions.PanicException)
+
+T = TypeVar("T")
+
+
+def write_parquet(frame: pl.DataFrame, path: Path, stamp: Mapping[str, str] | None = None) -> None:
+    with whole_file(path) as temporary:
+        try:
+            frame.write_parquet(
+                temporary, metadata={_VERSION_KEY: str(SCHEMA_VERSION), **(stamp or {})}
+            )
+        except pl.exceptions.PolarsError as error:  # how polars reports a full disk
+            raise OSError(str(error).rpartition("IO error: ")[2]) from error
+
+
+def stamp_of(figures: Mapping[str, Any], command: str) -> dict[str, str]:
+    """Metadata that ties a table to the summary beside it, and says how both were made."""
+    return {_SUMMARY_KEY: _digest(figures), _COMMAND_KEY: command}
+
+
+@contextmanager
+def whole_folder(folder: Path) -> Iterator[Path]:
+    """Give an empty folder to write to, whose files replace the results in `folder` together.
+
+    Files of an earlier run or curve go, even those with no successor. Any other file stays.
+    """
+    is_new = not os.path.lexists(folder)
+    work = None
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        work = Path(tempfile.mkdtemp(prefix=".partial.", dir=folder))
+        new, old = work / "new", work / "old"
+        new.mkdir()
+        old.mkdir()
+        try:
+            yield new
+        except DataError as error:
+            raise DataError(str(error).replace(str(new), str(folder))) from error
+        _swap(folder, new, old)
+    except OSError as error:
+        why = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
+        raise DataError(f"{folder}: cannot write: {why or error}") from error
+    finally:
+        if work is not None:
+            shutil.rmtree(work, ignore_errors=True)
+        if is_new:
+            with suppress(OSError):
+                folder.rmdir()  # only if it stayed empty
+
+
+def _swap(folder: Path, new: Path, old: Path) -> None:
+    """Every old file leaves before a new one comes, so even SIGKILL cannot mix the two.
+
+    The summary leaves first and comes last: a folder that has one is complete.
+    """
+    coming = sorted((path.name for path in new.iterdir()), key=lambda name: name == SUMMARY)
+    stale = [name for name in (REQUESTS, LATENCIES, CURVE, TIMELINE) if is_ours(folder / name)]
+    leaving = [n for n in dict.fromkeys([*reversed(coming), *stale]) if os.path.lexists(folder / n)]
+    for name in leaving:
+        if (folder / name).is_dir():
+            raise DataError(f"{folder / name}: cannot write: it is not a regular file")
+    moves = [(folder / name, old / name) for name in leaving]
+    moves += [(new / name, folder / name) for name in coming]
+    begun = []
+    try:
+        for source, target in moves:
+            begun.append((source, target))
+            source.replace(target)
+    except BaseException:
+        for source, target in reversed(begun):
+            if os.path.lexists(target):
+                target.replace(source)
+        raise
+
+
+def is_ours(path: Path) -> bool | None:
+    """None for a file that is absent or unreadable. A user's requests.parquet may be a trace."""
+    try:
+        with path.open("rb") as file:
+            if path.suffix == ".parquet":
+                return _VERSION_KEY in pl.read_parquet_metadata(file)
+            return file.read(len(TIMELINE_START)) == TIMELINE_START.encode()
+    except _READ_ERRORS:
+        return None
+
+
+def is_foreign_csv(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return file.read(len(_TABLE_START)) != _TABLE_START
+    except OSError:
+        return False
+
+
+class Saved:
+    """The results in a folder. Whatever is missing, damaged or too new is a `DataError`."""
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self.folder = Path(folder)
+        self._path = self.folder / SUMMARY
+        self._figures = self._read_summary()
+        kind = next((kind for key, kind in _KINDS.items() if key in self._figures), None)
+        if kind is None:
+            raise DataError(f"{self._path}: expected the summary of a run, curve, plan or sweep")
+        self.kind = kind
+
+    def summary(self, struct: type[T]) -> T:
+        try:
+            return msgspec.convert(self._figures, struct)
+        except msgspec.ValidationError as error:
+            raise self.damaged(SUMMARY, error) from None
+
+    def table(self, name: str, columns: Sequence[str] | None = None) -> pl.DataFrame:
+        self._metadata(name)
+        try:
+            with (self.folder / name).open("rb") as file:  # a path would be read as a glob
+                return pl.read_parquet(file, columns=None if columns is None else list(columns))
+        except _READ_ERRORS as error:
+            raise self.damaged(name, error) from None
+
+    def command(self, name: str) -> str:
+        """The command that made this table."""
+        return self._metadata(name).get(_COMMAND_KEY, "")
+
+    def damaged(self, name: str, why: object) -> DataError:
+        first_line = str(why).partition("\n")[0]
+        return DataError(f"{self.folder / name} is damaged: {first_line}. {self._remedy()}")
+
+    def _remedy(self) -> str:
+        return f"Save the results again with `kvreplay {self.kind} --out`."
+
+    def _read_summary(self) -> dict[str, Any]:
+        try:
+            figures = json.loads(self._path.read_bytes())
+        except (FileNotFoundError, NotADirectoryError):
+            found = f"it has no {SUMMARY}" if self.folder.is_dir() else "no such folder"
+            raise DataError(f"{self.folder}: {found}; expected what --out saved") from None
+        except OSError as error:
+            raise DataError(f"{self._path}: cannot read: {error.strerror}") from None
+        except (ValueError, RecursionError) as error:
+            raise DataError(f"{self._path} is damaged: it is not JSON ({error})") from None
+        if not isinstance(figures, dict):
+            raise DataError(f"{self._path} is damaged: expected a JSON object")
+        _check_version(self._path, figures.get("schema_version"))
+        return figures
+
+    def _metadata(self, name: str) -> dict[str, str]:
+        path = self.folder / name
+        try:
+            with path.open("rb") as file:
+                metadata = pl.read_parquet_metadata(file)
+        except FileNotFoundError:
+            raise DataError(f"{path} is missing. {self._remedy()}") from None
+        except _READ_ERRORS as error:
+            raise self.damaged(name, error) from None
+        version = metadata.get(_VERSION_KEY, "")
+        _check_version(path, int(version) if version.isdecimal() else None)
+        if metadata.get(_SUMMARY_KEY) != _digest(self._figures):
+            raise DataError(
+                f"{path} does not belong with {self._path}: they come from different runs, or "
+                f"the summary was edited. {self._remedy()}"
+            )
+        return metadata
+
+
+def _check_version(path: Path, version: object) -> None:
+    if type(version) is not int or version < 1:
+        raise DataError(f"{path} was not saved by kvreplay: it has no valid schema_version")
+    if version > SCHEMA_VERSION:
+        raise DataError(
+            f"{path} has schema_version {version}, and this kvreplay reads up to "
+            f"{SCHEMA_VERSION}. Upgrade kvreplay."
+        )
+
+
+def _digest(figures: Mapping[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(figures, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,72 @@
+"""What `--out` and `kvreplay.save` write."""
+
+import json
+import os
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from kvreplay.analysis.result import TABLE, Analysis
+from kvreplay.errors import DataError, UsageError
+from kvreplay.files import write_whole
+from kvreplay.progress import Progress, ignore_progress
+from kvreplay.report.files import folder as saved
+from kvreplay.report.files.csv import to_csv
+from kvreplay.report.html.page import write_report
+
+
+def save(result: Analysis[Any], folder: str | os.PathLike[str]) -> Path:
+    """Save what `run`, `curve`, `plan` or `sweep` returned, as `--out` does. Gives the page's path.
+
+    The files replace those of an earlier run together; after an error the folder is as it was.
+    """
+    if not isinstance(folder, str | os.PathLike):
+        raise UsageError(f"save: expected the path of a folder, got {type(folder).__name__}")
+    if not isinstance(result, Analysis):
+        raise UsageError(
+            f"save: expected what run, curve, plan or sweep returned, got {type(result).__name__}"
+        )
+    return save_with(result, Path(folder))
+
+
+def save_with(
+    result: Analysis[Any],
+    folder: Path,
+    progress: Progress = ignore_progress,
+    write_timeline: Callable[[Path], None] | None = None,
+) -> Path:
+    figures, tables = result.to_dict(), result.saved_tables(progress)
+    check_folder(folder, tables)
+    with saved.whole_folder(folder) as new:
+        progress("Saving", 0.0)
+        for name, table in tables.items():
+            saved.write_parquet(table, new / name, saved.stamp_of(figures, result.command))
+        if TABLE in tables:
+            write_whole(new / saved.TABLE_CSV, to_csv(tables[TABLE]))
+        if write_timeline is not None:
+            write_timeline(new / saved.TIMELINE)
+        write_whole(new / saved.SUMMARY, json.dumps(figures, indent=2) + "\n")
+        progress("Drawing the report", 0.5)
+        write_report(new)
+    return folder / saved.REPORT
+
+
+def check_folder(folder: Path, tables: Collection[str] = ()) -> None:
+    """Refuse a folder where saving would fail, or would replace what may be a trace or a sweep."""
+    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+    if not nearest.is_dir():
+        raise DataError(f"{folder}: cannot write: {nearest} is not a folder")
+    if not os.access(nearest, os.W_OK | os.X_OK):
+        raise DataError(f"{folder}: cannot write: no permission to write in {nearest}")
+    foreign = [name for name in tables if saved.is_ours(folder / name) is False]
+    if TABLE in tables and saved.is_foreign_csv(folder / saved.TABLE_CSV):
+        foreign.append(saved.TABLE_CSV)
+    if foreign:
+        raise UsageError(
+            f"saving would replace {folder / foreign[0]}, which kvreplay did not write; move it, "
+            "or choose another folder"
+        )
+    with suppress(DataError):  # what is damaged or missing can be replaced
+        if TABLE not in tables and saved.Saved(folder).kind == "sweep":
+            raise UsageError(f"{folder} holds a sweep, which saving there would spoil")

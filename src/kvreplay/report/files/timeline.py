@@ -1,0 +1,207 @@
+"""A window of a simulation in the Trace Event format, which Perfetto opens.
+
+Each replica of each layout is a process. Its first thread holds its steps; the others are lanes
+of requests, so that no two slices of a thread overlap unless one lies within the other.
+"""
+
+import heapq
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kvreplay.analysis.run.result import Result
+from kvreplay.analysis.summary import SCHEMA_VERSION, Serving
+from kvreplay.arrays import Ints
+from kvreplay.errors import UsageError
+from kvreplay.files import whole_file
+from kvreplay.formatting import format_seconds
+from kvreplay.report.files.folder import TIMELINE_START
+from kvreplay.serving.clock import LAST_TICK, TICKS_PER_MS, TICKS_PER_S
+from kvreplay.serving.spec import Outcome
+from kvreplay.trace.model import Trace
+from kvreplay.units import parse_seconds
+
+# A browser holds not many more.
+_MOST_STEPS_AND_REQUESTS = 1_000_000
+_TICKS_PER_NS = TICKS_PER_S // 10**9
+_STEPS_THREAD = 1
+
+Event = dict[str, Any]
+
+
+class TimeWindow(NamedTuple):
+    """On the simulation's clock, which starts at the first arrival."""
+
+    from_s: float
+    until_s: float
+
+    @classmethod
+    def parse(cls, text: str) -> "TimeWindow":
+        start, colon, end = text.partition(":")
+        if not colon or not start.strip() or not end.strip():
+            raise UsageError(f"--timeline: expected FROM:UNTIL, such as 60s:70s, got {text!r}")
+        window = cls(parse_seconds(start, "--timeline"), parse_seconds(end, "--timeline"))
+        if window.until_s <= window.from_s:
+            raise UsageError(f"--timeline: the window must end after it starts, got {text!r}")
+        return window
+
+
+class _Slice(NamedTuple):
+    name: str
+    start: int
+    end: int
+
+
+class _Visit(NamedTuple):
+    """A request's time on one replica."""
+
+    start: int
+    end: int
+    replica: int
+    request: int
+    phases: list[_Slice]
+
+
+def write_timeline(result: Result, window: TimeWindow, path: Path) -> None:
+    """Steps and requests that overlap the window are written whole."""
+    runs = result.outcomes
+    requests = {layout: _requests_in(run, window) for layout, run in runs.items()}
+    count = sum(len(run.steps) + len(requests[layout]) for layout, run in runs.items())
+    span = f"--timeline {window.from_s:g}s:{window.until_s:g}s"
+    if count == 0:
+        last = max(int(max(run.finish.max(), run.arrival.max())) for run in runs.values())
+        raise UsageError(
+            f"{span}: nothing happens in that window; the simulation runs from 0 s to "
+            f"{format_seconds(last / TICKS_PER_S)}"
+        )
+    if count > _MOST_STEPS_AND_REQUESTS:
+        raise UsageError(
+            f"{span} holds {count:,} steps and requests, and the limit is "
+            f"{_MOST_STEPS_AND_REQUESTS:,}: shorten the window, or name one --layout"
+        )
+    with whole_file(path) as temporary, temporary.open("w") as file:
+        file.write(f'{TIMELINE_START}{SCHEMA_VERSION}}},"displayTimeUnit":"ms","traceEvents":[')
+        first_process, separator = 1, "\n"
+        for layout in result.summary.serving:
+            run, rows = runs[layout.layout], requests[layout.layout]
+            for event in _events(layout, run, rows, result.trace):
+                event["pid"] += first_process
+                file.write(separator + json.dumps(event, separators=(",", ":")))
+                separator = ",\n"
+            first_process += len(run.compute_bound) + 1
+        file.write("\n]}\n")
+
+
+def _requests_in(run: Outcome, window: TimeWindow) -> Ints:
+    start, end = (min(round(seconds * TICKS_PER_S), LAST_TICK) for seconds in window)
+    rejected_within = ~run.completed & (run.arrival >= start)
+    return np.flatnonzero((run.arrival < end) & ((run.finish > start) | rejected_within))
+
+
+def _events(layout: Serving, run: Outcome, rows: Ints, trace: Trace) -> Iterator[Event]:
+    """With a replica's index for `pid`. Rejected requests go to one process past the replicas."""
+    names = [f"{pool.role} {n}" for pool in layout.pools for n in range(pool.replicas)]
+    for replica, name in enumerate(names):
+        label = f"{layout.layout}: {name.replace('colocated', 'replica')}"
+        yield _name("process", replica, 0, label)
+        yield _name("thread", replica, _STEPS_THREAD, "steps")
+    yield from _steps(run.steps)
+    served = run.completed[rows]
+    yield from _lanes(run, rows[served], trace)
+    if not served.all():
+        yield _name("process", len(names), 0, f"{layout.layout}: rejected")
+    for row in rows[~served].tolist():
+        instant = {"ph": "i", "s": "t", "ts": _microseconds(int(run.arrival[row]))}
+        place = {"pid": len(names), "tid": _STEPS_THREAD, "cat": "request"}
+        yield instant | place | {"name": f"request {row}", "args": _lengths(trace, row)}
+
+
+def _steps(steps: Ints) -> Iterator[Event]:
+    for replica, start, end, count, decodes, prefill_tokens, memory_bound in steps.tolist():
+        parts = [name for name, work in (("prefill", prefill_tokens), ("decode", decodes)) if work]
+        details = {
+            "steps": count,
+            "decodes": decodes,
+            "prefill_tokens": prefill_tokens,
+            "bound": "memory" if memory_bound else "compute",
+        }
+        step = _Slice(" + ".join(parts), start, end)
+        yield _complete(step, "step", replica, _STEPS_THREAD) | {"args": details}
+
+
+def _lanes(run: Outcome, rows: Ints, trace: Trace) -> Iterator[Event]:
+    visits = sorted(visit for row in rows.tolist() for visit in _visits(run, row))
+    lanes: dict[int, list[tuple[int, int]]] = {}  # a replica's heap of (free from, thread)
+    for start, end, replica, row, phases in visits:
+        busy = lanes.setdefault(replica, [])
+        if busy and busy[0][0] <= start:
+            thread = heapq.heappop(busy)[1]
+        else:
+            thread = _STEPS_THREAD + 1 + len(busy)
+            yield _name("thread", replica, thread, "requests")
+        heapq.heappush(busy, (end, thread))
+        details = _lengths(trace, row) | {
+            "hit_tokens": int(run.cached_tokens[row]),
+            "met_slo": bool(run.met_slo[row]),
+            "queue_ms": int(run.queue[row]) / TICKS_PER_MS,
+            "prefill_ms": int(run.prefill[row]) / TICKS_PER_MS,
+            "transfer_ms": int(run.transfer[row]) / TICKS_PER_MS,
+        }
+        whole = _Slice(f"request {row}", start, end)
+        yield _complete(whole, "request", replica, thread) | {"args": details}
+        yield from (_complete(p, "phase", replica, thread) for p in phases if p.end > p.start)
+
+
+def _visits(run: Outcome, row: int) -> list[_Visit]:
+    arrival, first_token, finish = (int(t[row]) for t in (run.arrival, run.first_token, run.finish))
+    replica, decoder = int(run.replica[row]), int(run.decode_replica[row])
+    decode = _Slice("decode", first_token, finish)
+    if replica != decoder:
+        # Each wait is recorded as its sum over the two replicas, so it has no one place in time.
+        before = _Slice("to first token", arrival, first_token)
+        visits = [_Visit(arrival, first_token, replica, row, [before])]
+        if finish > first_token:
+            visits.append(_Visit(first_token, finish, decoder, row, [decode]))
+        return visits
+    admitted = arrival + int(run.queue[row])
+    loaded = admitted + int(run.transfer[row])
+    prefilled = loaded + int(run.prefill[row])
+    phases = [
+        _Slice("queue", arrival, admitted),
+        _Slice("load KV", admitted, loaded),
+        _Slice("prefill", loaded, prefilled),
+        _Slice("front end", prefilled, first_token),
+        decode,
+    ]
+    return [_Visit(arrival, finish, replica, row, phases)]
+
+
+def _lengths(trace: Trace, row: int) -> dict[str, Any]:
+    return {
+        "input_tokens": int(trace.input_tokens[row]),
+        "output_tokens": int(trace.output_tokens[row]),
+    }
+
+
+def _name(kind: str, process: int, thread: int, name: str) -> Event:
+    return {
+        "ph": "M",
+        "name": f"{kind}_name",
+        "pid": process,
+        "tid": thread,
+        "args": {"name": name},
+    }
+
+
+def _complete(part: _Slice, category: str, process: int, thread: int) -> Event:
+    # Both ends are rounded to the viewer's nanoseconds first, so that slices that touch still do.
+    start_ns, end_ns = part.start // _TICKS_PER_NS, part.end // _TICKS_PER_NS
+    times = {"ts": start_ns / 1000, "dur": (end_ns - start_ns) / 1000}
+    return {"ph": "X", "name": part.name, "cat": category, "pid": process, "tid": thread} | times
+
+
+def _microseconds(ticks: int) -> float:
+    return ticks // _TICKS_PER_NS / 1000

@@ -1,0 +1,259 @@
+"""Tables of results, each defined once for the terminal, report.html and notebooks.
+
+Every cell is plain text. A line break in a header is where a terminal may wrap it.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Literal, NamedTuple
+
+from kvreplay.analysis.curve.summary import CurveSummary
+from kvreplay.analysis.plan.summary import Candidate, Choice, PlanSummary, Sensitivity
+from kvreplay.analysis.summary import Hits, Serving, Summary, merit
+from kvreplay.analysis.sweep.summary import SweepRow, SweepSummary, as_text
+from kvreplay.formatting import (
+    UNKNOWN,
+    amount,
+    count,
+    duration,
+    given_share,
+    latency,
+    price,
+    share,
+    size,
+)
+
+
+class Meter(NamedTuple):
+    """A cell with a bar beside its text."""
+
+    text: str
+    fraction: float
+
+
+class Row(NamedTuple):
+    cells: Sequence[str | Meter]
+    tag: str = ""  # a word beside the first cell
+    tone: Literal["", "good", "bad"] = ""
+
+
+class Table(NamedTuple):
+    """The first `labels` columns are words, and the others figures."""
+
+    header: Sequence[str]
+    rows: Sequence[Row]
+    caption: str = ""
+    labels: int = 1
+    best_column: int | None = None
+
+    def without(self, *titles: str) -> "Table":
+        """For a medium that has no room for these columns."""
+        kept = [place for place, title in enumerate(self.header) if title not in titles]
+        rows = [row._replace(cells=[row.cells[place] for place in kept]) for row in self.rows]
+        return self._replace(header=[self.header[place] for place in kept], rows=rows)
+
+
+class SweepMeasure(NamedTuple):
+    column: str
+    title: str
+    is_share: bool
+
+    def of(self, row: SweepRow) -> float | None:
+        value: float | None = getattr(row, self.column)
+        return value
+
+    def shown(self, value: float | None) -> str:
+        return share(value) if self.is_share else latency(value)
+
+
+SERVING_MEASURES = (
+    SweepMeasure("slo_attainment", "meet the\nSLO", True),
+    SweepMeasure("hit_rate", "cluster\nhit rate", True),
+    SweepMeasure("ttft_p99_ms", "TTFT\np99", False),
+    SweepMeasure("tpot_p99_ms", "TPOT\np99", False),
+)
+REPLAY_MEASURES = (
+    SweepMeasure("cache_hit_rate", "hit rate of\none cache", True),
+    SweepMeasure("ceiling_hit_rate", "ceiling", True),
+)
+FAMILY_NAMES = {"colocated": "Colocated", "pd": "Split (PD)"}
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]], labels: int = 1) -> Table:
+    """One whose rows are all alike."""
+    return Table(header, [Row(cells) for cells in rows], labels=labels)
+
+
+def meter(fraction: float | None) -> Meter | str:
+    return UNKNOWN if fraction is None else Meter(share(fraction), fraction)
+
+
+def latencies(*milliseconds: float | None) -> str:
+    return UNKNOWN if None in milliseconds else " / ".join(map(latency, milliseconds))
+
+
+def cache_table(summary: Summary) -> Table:
+    prefills = summary.trace.measured_requests
+
+    def cells(hits: Hits) -> list[str]:
+        bound = hits.memory_bound_prefills
+        return [
+            share(hits.hit_rate),
+            count(prefills - bound),
+            f"{bound:,} ({share(bound / prefills)})",
+        ]
+
+    rows = [
+        [cache.spec, size(cache.capacity_bytes), count(cache.capacity_blocks), *cells(cache)]
+        for cache in summary.caches
+    ]
+    header = [
+        "cache",
+        "size",
+        "blocks",
+        "hit rate",
+        "compute-bound\nprefills",
+        "memory-bound\nprefills",
+    ]
+    return table(header, [*rows, ["ceiling", size(None), "", *cells(summary.ceiling)]])
+
+
+def leading(layouts: Sequence[Serving], most: int) -> list[Serving]:
+    """The best layouts, always with the colocated one, in their own order."""
+    ranked = sorted(layouts, key=lambda layout: (len(layout.pools) > 1, merit(layout)))
+    chosen = {layout.layout for layout in ranked[:most]}
+    return [layout for layout in layouts if layout.layout in chosen]
+
+
+def layout_table(layouts: Sequence[Serving]) -> Table:
+    best, rows = min(layouts, key=merit), []
+    for layout in layouts:
+        ttft, tpot, completed = layout.ttft_ms, layout.tpot_ms, layout.completed
+        cells = [
+            layout.layout,
+            meter(layout.slo_attainment),
+            *map(latency, (ttft.p50, ttft.p99, tpot.p50, tpot.p99, layout.e2e_ms.p90)),
+            share(layout.hit_rate),
+            share(layout.memory_bound_prefills / completed if completed else None),
+            amount(layout.goodput_rps),
+        ]
+        if layout.overloaded:
+            rows.append(Row(cells, "best, overloaded" if layout is best else "overloaded", "bad"))
+        elif layout is best and completed and len(layouts) > 1:
+            rows.append(Row(cells, "best", "good"))
+        else:
+            rows.append(Row(cells))
+    times = ["TTFT\np50", "TTFT\np99", "TPOT\np50", "TPOT\np99", "end to\nend p90"]
+    return Table(
+        ["layout", "meet the\nSLO", *times, "hit\nrate", "mem-bound\nprefills", "goodput"], rows
+    )
+
+
+def curve_table(summary: CurveSummary) -> Table:
+    """The listed sizes, the least for each target, and the other policies, from small to large."""
+    tagged = [(point, "") for point in summary.points]
+    if summary.ceiling.hit_tokens:
+        tagged += [(each.point, f"{given_share(each.share)} target") for each in summary.targets]
+    tagged += [(point, "") for point in summary.caches]
+    tagged.sort(key=lambda pair: pair[0].size_key)
+    rows = []
+    for point, tag in [*tagged, (summary.ceiling, "ceiling")]:
+        cells = [
+            point.policy,
+            size(point.capacity_bytes),
+            count(point.capacity_tokens),
+            count(point.capacity_blocks),
+            meter(point.hit_rate),
+            share(point.share_of_ceiling),
+            f"{duration(point.saved_gpu_s)} ({share(point.saved_share)})",
+        ]
+        rows.append(Row(cells, tag, "good" if tag.endswith("target") else ""))
+    header = [
+        "policy",
+        "size",
+        "tokens",
+        "blocks",
+        "hit\nrate",
+        "of the\nceiling",
+        "prefill time\nsaved",
+    ]
+    return Table(header, rows)
+
+
+def attained(plan: PlanSummary, case: Candidate | Sensitivity) -> str:
+    return share(case.slo_attainment, plan.settings["attainment"])
+
+
+def frontier_table(plan: PlanSummary) -> Table:
+    rows = []
+    for each in plan.frontier:
+        cells = [each.name, price(each.price_per_hour), attained(plan, each)]
+        if plan.winner is not None and each.name == plan.winner.name:
+            rows.append(Row(cells, "chosen", "good"))
+        else:
+            rows.append(Row(cells, "overloaded", "bad") if each.overloaded else Row(cells))
+    whole = Table(["deployment", "price an hour", "meet the SLO"], rows)
+    return whole if plan.settings["price"] else whole.without("price an hour")
+
+
+def choices_table(plan: PlanSummary) -> Table:
+    """Colocated beside split. A row that is unknown for both is left out."""
+
+    def outcome(choice: Choice) -> str:
+        if choice == plan.winner:
+            return "chosen"
+        if choice.meets_slo:
+            return "meets the target"
+        return "overloaded" if choice.overloaded else "misses the target"
+
+    def headroom(choice: Choice) -> str:
+        if (room := choice.headroom) is None:
+            return UNKNOWN
+        breaks = "" if room.breaks_at is None else f", breaks at {room.breaks_at:,g}×"
+        return f"holds at {room.holds_at:,g}×{breaks}"
+
+    measures: dict[str, Callable[[Choice], str]] = {
+        "deployment": lambda c: c.name,
+        "outcome": outcome,
+        "meet the SLO": lambda c: attained(plan, c),
+        "headroom": headroom,
+        "limited by": lambda c: (c.limit.cause or "nothing").replace("_", " "),
+        "TTFT p50 / p99": lambda c: latencies(c.serving.ttft_ms.p50, c.serving.ttft_ms.p99),
+        "TPOT p50 / p99": lambda c: latencies(c.serving.tpot_ms.p50, c.serving.tpot_ms.p99),
+        "hit rate": lambda c: share(c.serving.hit_rate),
+        "GPUs busy": lambda c: " / ".join(share(pool.busy) for pool in c.serving.pools),
+        "price an hour": lambda c: price(c.price_per_hour),
+        "price of a million tokens": lambda c: price(c.price_per_million_tokens),
+        "of a million output tokens": lambda c: price(c.price_per_million_output_tokens),
+    }
+    choices = [choice for choice in (plan.colocated, plan.pd) if choice]
+    rows = [Row([name, *map(measure, choices)]) for name, measure in measures.items()]
+    return Table(
+        ["", *(FAMILY_NAMES[choice.family] for choice in choices)],
+        [row for row in rows if set(row.cells[1:]) != {UNKNOWN}],
+        labels=1 + len(choices),
+        best_column=next((n for n, c in enumerate(choices, 1) if c == plan.winner), None),
+    )
+
+
+def sweep_table(sweep: SweepSummary, points: Sequence[SweepRow]) -> Table:
+    """Of these rows from `best_rows`. A measure that no point has is left out."""
+    measures = known_measures((*SERVING_MEASURES, *REPLAY_MEASURES), points)
+    labels = ["trace", *(axis.replace("_", "-") for axis in sweep.grid), "best\nlayout"]
+    rows = []
+    for point in points:
+        cells: list[str | Meter] = [point.trace, *map(as_text, point.options.values())]
+        cells += [point.layout or "none", *(meter(each.of(point)) for each in measures[:1])]
+        cells += [each.shown(each.of(point)) for each in measures[1:]]
+        tag = "failed" if point.error else "overloaded" if point.overloaded else ""
+        rows.append(Row(cells, tag, "bad" if tag else ""))
+    needless = [] if any(point.layout for point in points) else ["best\nlayout"]
+    if len(sweep.sources) == 1 and sweep.grid:
+        needless.append("trace")
+    whole = Table([*labels, *(measure.title for measure in measures)], rows)
+    return whole.without(*needless)._replace(labels=len(labels) - len(needless))
+
+
+def known_measures(
+    measures: Sequence[SweepMeasure], points: Sequence[SweepRow]
+) -> list[SweepMeasure]:
+    return [each for each in measures if any(each.of(point) is not None for point in points)]

@@ -1,0 +1,92 @@
+"""The terminal. Text from traces and file names is shown as text, never as markup or controls."""
+
+import json
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, TypeAlias
+
+from kvreplay.formatting import printable
+from kvreplay.progress import Progress, ignore_progress
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+    from kvreplay.report.tables import Table
+
+Part: TypeAlias = "str | Table"
+
+
+def show(*parts: Part) -> None:
+    """Print each part on its own lines."""
+    from rich.console import Console
+
+    width = None if sys.stdout.isatty() else 120
+    console = Console(markup=False, highlight=False, emoji=False, width=width)
+    for part in parts:
+        if isinstance(part, str):
+            console.print(printable(part), soft_wrap=not console.is_terminal)
+        else:
+            console.print(*_drawn(part))
+
+
+def show_json(value: object) -> None:
+    print(json.dumps(value, indent=2, allow_nan=False))
+
+
+def warn(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        print(f"warning: {printable(warning)}", file=sys.stderr)
+
+
+def _drawn(table: "Table") -> Iterator["RenderableType"]:
+    """A tag that warns becomes a footnote, which keeps a wide table within the screen."""
+    import rich.box
+    import rich.table
+
+    drawn = rich.table.Table(
+        box=rich.box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True
+    )
+    for place, title in enumerate(table.header):
+        # Folded, never cut short: a truncated figure is a wrong figure.
+        is_label = place < table.labels
+        drawn.add_column(printable(title), justify="left" if is_label else "right", overflow="fold")
+    footnotes: dict[str, str] = {}
+    for row in table.rows:
+        first, *rest = (cell if isinstance(cell, str) else cell.text for cell in row.cells)
+        if row.tone == "bad":
+            first += footnotes.setdefault(row.tag, "*" * (len(footnotes) + 1))
+        elif row.tag:
+            first += f" ({row.tag})"
+        drawn.add_row(*map(printable, (first, *rest)))
+    yield drawn
+    if footnotes:
+        yield "  ".join(f"{mark} {tag}" for tag, mark in footnotes.items())
+
+
+@contextmanager
+def progress_bar() -> Iterator[Progress]:
+    """A callback of (stage, fraction done) that draws on standard error, if that is a terminal."""
+    if not sys.stderr.isatty():
+        yield ignore_progress
+        return
+    from time import monotonic
+
+    from rich.console import Console
+    from rich.markup import escape
+    from rich.progress import Progress as Bar
+
+    bar = Bar(console=Console(stderr=True), transient=True)
+    task = bar.add_task("", total=1.0)
+    quiet_until = monotonic() + 0.5
+
+    def update(stage: str, done: float) -> None:
+        bar.update(task, description=escape(printable(stage)), completed=done)
+        if monotonic() > quiet_until:
+            bar.start()
+
+    try:
+        yield update
+    finally:
+        if bar.live.is_started:
+            bar.stop()

@@ -1,0 +1,78 @@
+"""A probe on the terminal and as a table."""
+
+from collections.abc import Iterator
+
+import polars as pl
+
+from kvreplay.analysis.roofline.sheet import Roof
+from kvreplay.formatting import amount, format_seconds
+from kvreplay.probe.result import Kind, Probe, Timing
+from kvreplay.report.roofline_captions import NOT_AVAILABLE, describe_roof, rate_unit
+from kvreplay.report.tables import table
+from kvreplay.report.terminal.console import Part
+
+NAMES: dict[Kind, str] = {
+    "copy": "roof: copy",
+    "read": "roof: read",
+    "square_gemm": "roof: GEMM",
+    "weights": "weights × tokens",
+    "kv_read": "KV read",
+    "add": "add",
+    "attention": "attention",
+    "prefill": "long prefill",
+    "gated_gemm": "gated GEMM",
+}
+_SHAPE_FIELDS = ("m", "n", "k", "batch", "new", "context", "heads", "head_dim", "values")
+
+
+def measured_roof(probe: Probe) -> Roof:
+    return Roof(probe.device_name, probe.dtype, probe.flops_per_s, probe.memory_bytes_per_s)
+
+
+def probe_frame(probe: Probe) -> pl.DataFrame:
+    """A row an operation, with its shape spread over columns."""
+    rows = [
+        {"kind": row["kind"]} | dict.fromkeys(_SHAPE_FIELDS) | row.pop("shape") | row
+        for row in probe.to_dict()["operations"]
+    ]
+    return pl.DataFrame(rows, infer_schema_length=None)
+
+
+def probe_report(probe: Probe) -> Iterator[Part]:
+    roof = measured_roof(probe)
+    unit, scale = rate_unit(roof)
+    yield describe_roof(roof)
+    yield f"Measured on {probe.device} with {probe.backend} in {format_seconds(probe.elapsed_s)}."
+    yield ""
+    header = ("operation", "shape", "FLOP/B", "bound", "time", unit, "GB/s", "of roof")
+    yield table(
+        (*header, "linearity", "error"), (_cells(t, scale) for t in probe.operations), labels=2
+    )
+    yield "Shapes are M×N×K, or batch × tokens. A time is the median of repeats from cold caches."
+    yield "Linearity is the time over batch × the time of one sequence."
+    yield "Error is the largest difference from float64, over the largest true value."
+    if any(0 < timing.checked < 1 for timing in probe.operations):
+        yield "* Evenly spaced rows were checked; --json gives their share."
+
+
+def _cells(timing: Timing, scale: float) -> list[str]:
+    shape = timing.shape
+    if "batch" in shape:
+        size = f"{shape['batch']} × {shape['context']:,}"
+    else:
+        size = f"{shape['values']:,}" if "values" in shape else "×".join(map(str, shape.values()))
+    sampled = "*" if timing.checked < 1 else ""
+    difference = f"{timing.max_error:.0e}" if timing.max_error else "0"
+    error = NOT_AVAILABLE if timing.max_error is None else difference + sampled
+    cells = [NAMES[timing.kind], size, amount(timing.flops / timing.bytes), timing.bound or ""]
+    if timing.seconds is None:
+        return [*cells, timing.status, NOT_AVAILABLE, NOT_AVAILABLE, NOT_AVAILABLE, "", error]
+    return [
+        *cells,
+        format_seconds(timing.seconds),
+        amount(timing.flops / timing.seconds / scale),
+        amount(timing.bytes / timing.seconds / 1e9),
+        f"{timing.roof_share:.0%}",
+        "" if timing.linearity is None else f"{timing.linearity:.2f}",
+        error,
+    ]

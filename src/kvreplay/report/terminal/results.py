@@ -1,0 +1,270 @@
+"""What `run`, `curve`, `plan` and `sweep` print."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from kvreplay.analysis.curve.summary import CurveSummary, Target
+from kvreplay.analysis.plan.summary import PlanSummary
+from kvreplay.analysis.summary import PoolFigures, Serving, Summary, TraceFigures
+from kvreplay.analysis.sweep.summary import SweepSummary
+from kvreplay.cost.options import HardwareOptions
+from kvreplay.formatting import amount, format_seconds, given_share, share, size
+from kvreplay.options import flag
+from kvreplay.report.captions import describe_stores, search_counts, slo_of
+from kvreplay.report.tables import (
+    Table,
+    cache_table,
+    choices_table,
+    curve_table,
+    frontier_table,
+    latencies,
+    layout_table,
+    leading,
+    sweep_table,
+    table,
+)
+from kvreplay.report.terminal.console import Part
+from kvreplay.scenario.options import ReplayOptions, ServingOptions
+
+_MOST_ROWS = 10
+# Options that change the figures, and that no other line of the report shows.
+_ALSO_NAMED = {
+    *("ep", "cp", "attention_dp", "gpu_memory_utilization", "kv_pool", "draft_tokens"),
+    *("ttl", "partial_blocks", "scheduler", "queue", "follow_turns"),
+    *("prefill_tp", "decode_tp", "link", "overlap_transfer", "conditional_tokens"),
+}
+
+
+_MOST_POINTS = 60
+
+
+def run_report(summary: Summary, details: bool) -> Iterator[Part]:
+    yield from _trace_lines(summary.trace, summary.settings)
+    yield _hardware_line(summary.settings)
+    yield "\nOne cache that sees all the traffic, a request at a time:"
+    yield cache_table(summary)
+    yield _roofline_line(summary)
+    if summary.verdict is None:
+        return
+    yield "\n" + _cluster_line(summary)
+    shown = summary.serving if details else leading(summary.serving, _MOST_ROWS)
+    yield _untagged(layout_table(shown).without("goodput"))
+    if hidden := len(summary.serving) - len(shown):
+        yield f"--details and --json have the {hidden} layouts that do worse."
+    best = next((s for s in summary.serving if s.layout == summary.verdict.layout), None)
+    if details:
+        yield from _detail_tables(summary)
+    elif best is not None and (line := _loss_line(summary, best)):
+        yield line
+    misses = share(summary.verdict.idle_slo_misses)
+    slo = slo_of(summary.settings)
+    yield f"The SLO is {slo}; {misses} miss it even on an idle replica with every hit."
+    yield summary.verdict.accuracy
+    yield "\n" + summary.verdict.sentence
+
+
+def curve_report(summary: CurveSummary) -> Iterator[Part]:
+    yield from _trace_lines(summary.trace, summary.settings)
+    yield _hardware_line(summary.settings)
+    uncached = format_seconds(summary.uncached_prefill_gpu_s)
+    yield f"\nOne cache that sees all the traffic. With none, prefill takes {uncached} of GPU time."
+    yield curve_table(summary)
+    yield ""
+    if summary.ceiling.hit_tokens == 0:
+        yield "No prefix is reused, so no cache helps."
+    else:
+        yield from map(_target_sentence, summary.targets)
+
+
+def plan_report(summary: PlanSummary) -> Iterator[Part]:
+    settings = summary.settings
+    yield from _trace_lines(summary.trace, settings)
+    yield (
+        f"Model: {settings['model']} on up to {settings['gpus']} × {' or '.join(settings['gpu'])}, "
+        f"TP {', '.join(map(str, settings['tp']))}, {settings['cost']} cost"
+    )
+    yield f"Search: {search_counts(summary.search)}"
+    if summary.frontier:
+        yield "\nThe most attainment at each cost:"
+        yield frontier_table(summary)
+    yield "\nThe cheapest of each kind that meets the SLO, or else the best found:"
+    yield choices_table(summary)
+    yield summary.accuracy
+    yield "\n" + summary.sentence
+    if summary.winner is not None:
+        yield summary.winner.limit.sentence
+        yield summary.robustness
+
+
+def sweep_report(summary: SweepSummary, reused: int) -> Iterator[Part]:
+    points = summary.best_rows()
+    earlier = f" ({reused:,} saved earlier)" if reused else ""
+    which = ", each at its best layout" if any(point.layout for point in points) else ""
+    yield f"Points: {summary.points:,}{earlier}{which}"
+    yield sweep_table(summary, points[:_MOST_POINTS])
+    if len(points) > _MOST_POINTS:
+        yield f"These are the first {_MOST_POINTS}; --out and --json give them all."
+    yield "\n" + summary.sentence
+
+
+def _trace_lines(trace: TraceFigures, settings: dict[str, Any]) -> Iterator[str]:
+    blocks = f"{trace.block_size}-token blocks" if trace.block_size else "no block ids"
+    skipped = f" ({trace.skipped:,} skipped)" if trace.skipped else ""
+    yield (
+        f"Trace: {trace.requests:,} {trace.format} requests{skipped} over "
+        f"{format_seconds(trace.duration_s)}, {blocks}, {trace.input_tokens:,} tokens in and "
+        f"{trace.output_tokens:,} out"
+    )
+    notes = list(trace.notes)
+    if warmup := trace.requests - trace.measured_requests:
+        notes.append(f"the first {warmup:,} requests are warm-up, left out of the figures")
+    if settings["speedup"] != 1:
+        notes.append(f"time runs {settings['speedup']:g} times as fast")
+    if notes:
+        yield "Assumed: " + "; ".join(notes)
+
+
+def _hardware_line(settings: dict[str, Any]) -> str:
+    line = (
+        f"Model: {settings['model']} ({settings['dtype']}, KV {settings['kv_dtype']}) on "
+        f"{settings['gpu']}, TP {settings['tp']}, {settings['cost']} cost"
+    )
+    changed = [
+        flag(name) if value is True else f"{flag(name)} {value}"
+        for group in (HardwareOptions, ReplayOptions, ServingOptions)
+        for name, default in group().to_dict().items()
+        if name in _ALSO_NAMED and (value := settings.get(name, default)) != default
+    ]
+    return line + (f"; with {' '.join(changed)}" if changed else "")
+
+
+def _roofline_line(summary: Summary) -> str:
+    roofline, blur = summary.roofline, summary.roofline.block_blur
+    decodes = roofline.decode.memory_bound + roofline.decode.compute_bound
+    line = (
+        f"The ridge is {roofline.ridge:.0f} FLOPs a byte; {roofline.decode.memory_bound:,} of "
+        f"{decodes:,} decodes are memory-bound."
+    )
+    if blur is None:
+        return line
+    at_most = share(blur.memory_bound_at_most / summary.trace.measured_requests)
+    if blur.threshold_tokens > blur.median_prompt_tokens:
+        line += " So is the median prompt's prefill, even with nothing cached."
+    elif blur.threshold_tokens > 1:
+        line += f" So is the median prompt's prefill below {blur.threshold_tokens:,} new tokens."
+    return f"{line} Finer blocks could make up to {at_most} of prefills memory-bound."
+
+
+def _cluster_line(summary: Summary) -> str:
+    settings, first = summary.settings, summary.serving[0]
+    pool = first.pools[0]
+    clients = f", {settings['concurrency']:,} clients" if settings["concurrency"] else ""
+    owner = "prefill replica" if pool.role == "prefill" else "replica"
+    return (
+        f"A cluster of {settings['gpus']} GPUs, {settings['router']} router{clients}. Each {owner} "
+        f"has its own cache, {describe_stores(pool)}; "
+        f"{size(_cluster_bytes(pool))} in all for {first.layout}:"
+    )
+
+
+def _cluster_bytes(pool: PoolFigures) -> int | None:
+    """Distinct room: a write-through tier repeats what is above it."""
+    total = 0
+    for store in pool.stores:
+        if store.capacity_bytes is None:
+            return None
+        room = store.capacity_bytes * (1 if store.shared else pool.replicas)
+        total = max(total, room) if store.write_through else total + room
+    return total
+
+
+def _lost_shares(summary: Summary, layout: Serving) -> dict[str, str]:
+    ceiling, lost = summary.ceiling, layout.lost_tokens
+    if lost is None or not ceiling.hit_rate:
+        return {}
+    per_token = ceiling.hit_rate / ceiling.hit_tokens
+    return {cause: share(getattr(lost, cause) * per_token) for cause in lost.__struct_fields__}
+
+
+def _loss_line(summary: Summary, layout: Serving) -> str:
+    shares = _lost_shares(summary, layout)
+    names = {"capacity": "capacity or expiry"} if summary.settings["ttl"] else {}
+    parts = [f"{s} to {names.get(c, c)}" for c, s in shares.items() if c != "rejected"]
+    parts += [f"{shares['rejected']} in rejected requests"] if shares and layout.rejected else []
+    return f"Of the ceiling, {layout.layout} loses {', '.join(parts)} (--details)." if parts else ""
+
+
+def _detail_tables(summary: Summary) -> Iterator[Part]:
+    layouts = summary.serving
+    if causes := list(_lost_shares(summary, layouts[0])):
+        per_token = (summary.ceiling.hit_rate or 0) / summary.ceiling.hit_tokens
+        tiers = max((list(layout.hit_tokens_by_tier) for layout in layouts), key=len)
+        yield "\nWhere the ceiling's hits went, as shares of all prompt tokens:"
+        yield table(
+            ["layout", *(f"hit in\n{name}" for name in tiers), *(f"lost:\n{c}" for c in causes)],
+            [
+                [
+                    layout.layout,
+                    *(share(layout.hit_tokens_by_tier.get(name, 0) * per_token) for name in tiers),
+                    *_lost_shares(summary, layout).values(),
+                ]
+                for layout in layouts
+            ],
+        )
+    yield "\nWhere the latency went:"
+    phases = ["queue", "prefill", "transfer", "decode", "front_end"]
+    yield table(
+        [
+            "layout",
+            *(p.replace("_", " ") for p in phases),
+            "end to end\np50 / p99",
+            "token gap\np50 / p99",
+            "preemptions",
+        ],
+        [
+            [
+                layout.layout,
+                *(share(getattr(layout.latency_shares, phase, None)) for phase in phases),
+                latencies(layout.e2e_ms.p50, layout.e2e_ms.p99),
+                latencies(layout.token_gap_ms.p50, layout.token_gap_ms.p99),
+                f"{layout.preemptions:,}",
+            ]
+            for layout in layouts
+        ],
+    )
+    yield "\nWhere the GPU time went:"
+    header = ["layout", "pool", "GPUs", "busy", "compute-bound\nGPU s", "memory-bound\nGPU s"]
+    yield table(
+        [*header, "prefills", "mem-bound\nprefills"],
+        [
+            [
+                layout.layout,
+                pool.role,
+                str(pool.gpus),
+                share(pool.busy),
+                amount(pool.compute_bound_gpu_s),
+                amount(pool.memory_bound_gpu_s),
+                f"{pool.prefills:,}",
+                f"{pool.memory_bound_prefills:,}",
+            ]
+            for layout in layouts
+            for pool in layout.pools
+        ],
+        labels=2,
+    )
+    yield ""
+
+
+def _untagged(layouts: Table) -> Table:
+    """The verdict below names the best layout, and the table has no room to."""
+    rows = [row._replace(tag="overloaded" if row.tone == "bad" else "") for row in layouts.rows]
+    return layouts._replace(rows=rows)
+
+
+def _target_sentence(target: Target) -> str:
+    point = target.point
+    return (
+        f"{given_share(target.share)} of the ceiling takes {size(point.capacity_bytes)} "
+        f"({point.capacity_blocks:,} blocks): hit rate {share(point.hit_rate)}, "
+        f"{share(point.saved_share)} of prefill time saved."
+    )

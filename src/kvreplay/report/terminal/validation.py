@@ -1,0 +1,99 @@
+"""What `validate` and `calibrate` print."""
+
+from collections.abc import Iterator
+
+from kvreplay.analysis.calibration.calibrate import SPREADS, Calibrated
+from kvreplay.analysis.calibration.validate import GROUPINGS, ErrorStats, Validation
+from kvreplay.cost.profile import Engine
+from kvreplay.formatting import UNKNOWN, share, signed_share
+from kvreplay.report.tables import table
+from kvreplay.report.terminal.console import Part
+
+MAIN_METRICS = {"tpot_mean_ms": "TPOT", "ttft_mean_ms": "TTFT", "e2e_mean_ms": "end to end"}
+
+
+def validation_report(result: Validation) -> Iterator[Part]:
+    modelled = result.rows - len(result.skipped)
+    yield f"{modelled:,} of {result.rows:,} rows simulated, with --cost {result.cost}."
+    for reason, rows in result.reasons().items():
+        yield f"  {rows:,} not modelled: {reason}"
+    if not result.points:
+        return
+    yield "Error is |predicted / measured − 1|; bias is its median with the sign."
+    yield ""
+    scores = result.by_metric()
+    rows_by_metric = ([metric, f"{s.points:,}", *_cells(s)] for metric, s in scores.items())
+    yield table(("metric", "rows", "median", "p90", "bias"), rows_by_metric)
+    shown = [metric for metric in MAIN_METRICS if metric in scores] or list(scores)[:3]
+    header = [title for m in shown for title in (f"{MAIN_METRICS.get(m, m)} median", "p90", "bias")]
+    for grouping in GROUPINGS:
+        groups = result.by(grouping)
+        if len(groups) == 1 and grouping in ("engine", "source"):
+            continue
+        yield ""
+        yield table(
+            (grouping, "rows", *header),
+            (
+                [name or UNKNOWN, f"{max(s.points for s in found.values()):,}"]
+                + [cell for metric in shown for cell in _cells(found.get(metric))]
+                for name, found in groups.items()
+            ),
+        )
+    pairs, right = result.ranking()
+    if pairs:
+        yield ""
+        yield (
+            f"Of {pairs:,} pairs of deployments over 10% apart in TPOT on the same workload, "
+            f"{share(right / pairs)} are ranked rightly."
+        )
+
+
+def calibration_report(result: Calibrated, default: Engine, path: str) -> Iterator[Part]:
+    profile = result.profile
+    if result.probed:
+        yield table(
+            ("kernel", "timings", "of peak FLOP/s", "of bandwidth", "latency, µs"),
+            (
+                [
+                    name,
+                    str(count),
+                    share(kernel.compute),
+                    UNKNOWN if name == "prefill_attention" else share(kernel.bandwidth),
+                    f"{kernel.latency_s * 1e6:.1f}",
+                ]
+                for name, count in result.probed.items()
+                for kernel in [profile.kernels[name]]
+            ),
+        )
+        yield ""
+    if result.after:
+        yield table(
+            ("measurement", "metric", "measured", "error before", "after"),
+            (
+                [
+                    new.row.id,
+                    new.metric,
+                    f"{new.measured:,.2f}",
+                    *map(signed_share, (old.error, new.error)),
+                ]
+                for old, new in zip(result.before, result.after, strict=True)
+                if new.metric in MAIN_METRICS or not MAIN_METRICS.keys() & new.row.figures
+            ),
+            labels=2,
+        )
+        yield "These points were fitted; check the profile on others with `kvreplay validate`."
+        yield ""
+        values = ((f, getattr(default, f), getattr(profile.engine, f)) for f in SPREADS)
+        moved = [
+            [f, f"{old:.3g}", f"{new:.3g}"] for f, old, new in values if abs(new / old - 1) > 0.02
+        ]
+        if moved:
+            yield table(("parameter", "default", "fitted"), moved)
+            yield ""
+    yield f"Wrote a profile for {profile.gpu}. Use it with --cost {path}"
+
+
+def _cells(found: ErrorStats | None) -> list[str]:
+    if found is None:
+        return [UNKNOWN, "", ""]
+    return [share(found.median_error), share(found.p90_error), signed_share(found.bias)]

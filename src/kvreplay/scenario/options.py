@@ -1,0 +1,115 @@
+"""The options of replay and of serving."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+from kvreplay.cost.options import HardwareOptions
+from kvreplay.errors import UsageError
+from kvreplay.options import Options, named
+from kvreplay.serving.slo import Slo
+from kvreplay.trace.options import TraceOptions
+from kvreplay.units import parse_bandwidth, parse_seconds
+
+_Ranks = Annotated[int, Meta(ge=1, le=1024)]
+
+
+class ReplayOptions(Options, frozen=True, kw_only=True):
+    cache: Annotated[
+        tuple[str, ...],
+        named(
+            "POLICY[:SIZE]",
+            "One replica's prefix cache; no size: its free HBM. Repeatable; the first drives cost "
+            "and serving. lru, fifo, lfu, s3fifo, radix, radix-fifo, radix-lfu, optimal, infinite "
+            "or a plug-in.",
+        ),
+    ] = ("lru",)
+    ttl: Annotated[str | float | None, named("TIME", "Drop prefixes idle for this long.")] = None
+    partial_blocks: Annotated[
+        bool, Meta(description="Also cache and match a prompt's partial last block.")
+    ] = False
+    warmup: Annotated[
+        float, Meta(ge=0, lt=1, description="The share of requests left out of the figures.")
+    ] = 0.0
+    speedup: Annotated[
+        float, Meta(ge=1e-6, le=1e12, description="Compress arrivals and think times this much.")
+    ] = 1.0
+    growth: Annotated[
+        float, Meta(gt=0, description="This many times the conversations, by copying them.")
+    ] = 1.0
+
+    def __post_init__(self) -> None:
+        if not self.cache:
+            raise UsageError("--cache: expected at least one cache")
+        if self.ttl is not None and not 1e-9 <= self.ttl_s <= 1e9:
+            raise UsageError(f"--ttl: expected a time from 1ns to 30 years, got {self.ttl!r}")
+
+    @property
+    def ttl_s(self) -> float:
+        """0 for none."""
+        return 0.0 if self.ttl is None else parse_seconds(self.ttl, "--ttl")
+
+
+class ServingOptions(Options, frozen=True, kw_only=True):
+    gpus: Annotated[int, Meta(ge=1, le=65536, description="GPUs in all.")] = 8
+    layout: Annotated[
+        tuple[str, ...],
+        named(
+            "LAYOUT",
+            "Repeatable: colocated, pd (every split), 3p5d (replicas), conditional, "
+            "3p5d-conditional, none. [default: colocated, pd]",
+        ),
+    ] = ()
+    router: Annotated[
+        str,
+        named(
+            "NAME", "kv-aware, round-robin, least-loaded, random, sticky, cache-aware or a plug-in."
+        ),
+    ] = "kv-aware"
+    scheduler: Annotated[str, named("NAME", "vllm, or sglang (prefill first).")] = "vllm"
+    queue: Annotated[
+        str, named("NAME", "Order of admission: fcfs, longest-prefix, shortest-job or a plug-in.")
+    ] = "fcfs"
+    tier: Annotated[
+        tuple[str, ...],
+        named(
+            "NAME:SIZE:BANDWIDTH",
+            "A cache tier below HBM, as in ssd:4TB:7GB/s; add :shared or :write-through. "
+            "Repeatable, the nearest first.",
+        ),
+    ] = ()
+    prefill_tp: Annotated[_Ranks | None, Meta(description="PD: --tp of prefill replicas.")] = None
+    decode_tp: Annotated[_Ranks | None, Meta(description="PD: --tp of decode replicas.")] = None
+    link: Annotated[str, named("BANDWIDTH", "PD: KV transfer, per prefill GPU.")] = "50GB/s"
+    overlap_transfer: Annotated[
+        bool, Meta(description="PD: send KV layer by layer, during the prefill.")
+    ] = False
+    conditional_tokens: Annotated[
+        Annotated[int, Meta(ge=1, le=2**40)] | None,
+        named(
+            "TOKENS",
+            "Conditional PD: the most new tokens that a decode replica prefills itself. "
+            "[default: any memory-bound prefill]",
+        ),
+    ] = None
+    slo_ttft: Annotated[str | float, named("TIME", "Limit on time to first token.")] = "2s"
+    slo_tpot: Annotated[str | float, named("TIME", "Limit on time per output token.")] = "50ms"
+    concurrency: Annotated[
+        Annotated[int, Meta(ge=1, le=2**40)] | None,
+        named("CLIENTS", "A closed loop of this many clients, instead of the trace's clock."),
+    ] = None
+    follow_turns: Annotated[
+        bool, Meta(description="A turn waits for the last reply, plus the think time.")
+    ] = False
+
+    def __post_init__(self) -> None:
+        parse_bandwidth(self.link, "--link")
+        if min(self.slo) <= 0:
+            raise UsageError("--slo-ttft and --slo-tpot must be above 0")
+
+    @property
+    def slo(self) -> Slo:
+        return Slo.parse(self.slo_ttft, self.slo_tpot)
+
+
+RUN_OPTIONS = (ReplayOptions, HardwareOptions, ServingOptions, TraceOptions)

@@ -1,0 +1,172 @@
+"""One kind of replica: its deployment, its cost model, and its description for the simulator."""
+
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from kvreplay.arrays import Bools, Floats, Ints
+from kvreplay.cache.policies.table import ENDLESS_BLOCKS
+from kvreplay.cost.calibration import load_profile
+from kvreplay.cost.cost import Cost
+from kvreplay.cost.deployment import Deployment
+from kvreplay.cost.options import PER_RANK_LIMITS
+from kvreplay.cost.profile import Profile
+from kvreplay.cost.work import Phase
+from kvreplay.errors import UsageError
+from kvreplay.interfaces import CostModel, Step
+from kvreplay.scenario.settings import Settings, blocks_in
+from kvreplay.serving.replica.timer import plugin_seconds
+from kvreplay.serving.spec import ReplicaSpec, TierSpec
+from kvreplay.units import parse_bandwidth
+
+
+class Latency(NamedTuple):
+    ttft_s: Floats
+    tpot_s: Floats  # 0 for a request with under two tokens
+
+
+class ReplicaModel:
+    def __init__(
+        self,
+        deployment: Deployment,
+        settings: Settings,
+        block_size: int,
+        profile: Profile | None = None,
+    ) -> None:
+        """`profile` takes the place of what `--cost` names, for one that is still being fitted."""
+        self.deployment = deployment
+        self.settings = settings
+        self.block_size = block_size
+        self.block_bytes = block_size * deployment.kv_bytes_per_token
+        self.cost: Cost
+        if settings.cost:
+            self.cost = PluginCost(deployment, settings.cost.fresh())
+        else:
+            kind = settings.hardware.cost
+            profile = profile or load_profile(deployment.gpu, kind)
+            self.cost = Cost(deployment, kind, profile and settings.engine.adapt(profile))
+
+    def resolved_settings(self) -> dict[str, Any]:
+        """Every option, with the values that its defaults came to."""
+        settings = self.settings
+        given = {k: v for k, v in settings.to_dict().items() if k not in PER_RANK_LIMITS}
+        resolved = given | self.deployment.settings()
+        return resolved | {"cost": settings.cost.name} if settings.cost else resolved
+
+    def decode_is_compute_bound(self, prompt: Ints, output: Ints) -> Bools:
+        flops, moved, _ = Cost.decode(self.cost, prompt, output)
+        return flops > self.deployment.ridge * moved
+
+    def accuracy_statement(self) -> str:
+        if self.settings.cost:
+            return "The error of this cost model has not been measured."
+        return self.cost.accuracy.statement
+
+    def range_warnings(self, longest_context: int, largest_batch: int) -> list[str]:
+        if self.settings.cost:
+            return []
+        return self.cost.accuracy.warnings(longest_context, largest_batch)
+
+    def alone(self, prompt: Ints, cached: Ints, output: Ints) -> Latency:
+        """Each request's latency on an idle replica."""
+        table = self.cost.table()
+        ttft_s = self.cost.prefill(prompt, cached).seconds
+        ttft_s += table.front_end_s + table.front_end_token_s * prompt
+        return Latency(ttft_s, self.cost.decode(prompt, output).seconds / np.maximum(output - 1, 1))
+
+    def spec(self, count: int) -> ReplicaSpec:
+        deployment = self.deployment
+        link_bytes_per_s = parse_bandwidth(self.settings.serving.link, "--link") * deployment.gpus
+        return ReplicaSpec(
+            replicas=count,
+            table=self.cost.table(),
+            max_batch_tokens=deployment.max_batch_tokens,
+            max_seqs=deployment.max_seqs,
+            max_context_tokens=deployment.model.max_context_tokens,
+            capacity_blocks=self._hbm_blocks,
+            idle_limit_blocks=min(self._hbm_blocks, self._cache_blocks),
+            tiers=tuple(self._tiers.values()),
+            state_tokens=deployment.state_tokens,
+            window_tokens=deployment.window_tokens,
+            transfer_token_s=deployment.kv_bytes_per_token / link_bytes_per_s,
+            gpus=deployment.gpus,
+        )
+
+    def stores(self) -> dict[str, TierSpec]:
+        """Where one replica can keep prefixes: HBM, then its tiers."""
+        return {"hbm": TierSpec(min(self._hbm_blocks, self._cache_blocks), 0.0)} | self._tiers
+
+    @cached_property
+    def _hbm_blocks(self) -> int:
+        return min(self.deployment.pool_blocks(self.block_size), ENDLESS_BLOCKS)
+
+    @cached_property
+    def _cache_blocks(self) -> int:
+        blocks = self.settings.caches[0].capacity_blocks(self.deployment, self.block_size)
+        return ENDLESS_BLOCKS if blocks is None else blocks
+
+    @cached_property
+    def _tiers(self) -> dict[str, TierSpec]:
+        deployment, cache = self.deployment, self.settings.caches[0]
+        # Each rank loads its own share, so KV that is copied across ranks is loaded that often.
+        distinct_ranks = deployment.gpus / deployment.sharding.kv_copies
+        pcie_bytes_per_s = deployment.gpu.pcie_bytes_per_s * distinct_ranks
+        tiers = {}
+        if cache.policy == "infinite":
+            tiers["host"] = TierSpec(ENDLESS_BLOCKS, 0.0)
+        elif (beyond_hbm := self._cache_blocks - self._hbm_blocks) > 0:
+            tiers["host"] = TierSpec(beyond_hbm, self.block_bytes / pcie_bytes_per_s)
+        for tier in self.settings.tiers:
+            if tier.name in tiers:
+                raise UsageError(
+                    f"--cache {cache.spec} already spills into host memory: leave out its size, "
+                    "or give --tier host another name"
+                )
+            tiers[tier.name] = TierSpec(
+                blocks_in(tier.size, deployment, self.block_size),
+                self.block_bytes / (tier.bytes_per_s or pcie_bytes_per_s),
+                tier.shared,
+                tier.write_through,
+            )
+        return tiers
+
+
+class PluginCost(Cost):
+    """FLOPs and bytes are the roofline's."""
+
+    def __init__(self, deployment: Deployment, plugin: CostModel) -> None:
+        super().__init__(deployment, "roofline")
+        self.plugin = plugin
+
+    def prefill(self, context: ArrayLike, cached: ArrayLike) -> Phase:
+        budget = self.deployment.max_batch_tokens
+        pairs = zip(np.asarray(context).tolist(), np.asarray(cached).tolist(), strict=True)
+        seconds = [
+            sum(
+                self._ask(request, ((done, min(budget, n - done)),), 0, 0)
+                for done in range(min(hit, n - 1), n, budget)
+            )
+            for request, (n, hit) in enumerate(pairs)
+        ]
+        return super().prefill(context, cached)._replace(seconds=np.array(seconds))
+
+    def decode(self, prompt: ArrayLike, output: ArrayLike) -> Phase:
+        """Asks once for each context at which some request decodes."""
+        first = np.asarray(prompt)
+        last = first + np.maximum(np.asarray(output) - 1, 0)
+        asker = np.full(last.max() + 1, -1)
+        for request, (low, high) in enumerate(zip(first.tolist(), last.tolist(), strict=True)):
+            asker[low + 1 : high + 1] = request
+        step_s = np.zeros(len(asker))
+        for context in np.flatnonzero(asker >= 0).tolist():
+            step_s[context] = self._ask(int(asker[context]), (), 1, context)
+        elapsed_s = np.cumsum(step_s)
+        return super().decode(prompt, output)._replace(seconds=elapsed_s[last] - elapsed_s[first])
+
+    def _ask(
+        self, request: int, prefills: tuple[tuple[int, int], ...], decodes: int, context: int
+    ) -> float:
+        step = Step(prefills, decodes, context, self.deployment.gpus)
+        return plugin_seconds(self.plugin, step, request)

@@ -1,0 +1,103 @@
+"""A trace as caches and the simulator see it."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from kvreplay.arrays import Floats, Ints
+from kvreplay.cache.hit_rule import Prompts, hit_tokens
+from kvreplay.cache.policies.table import ENDLESS_BLOCKS, make_policy
+from kvreplay.cache.replay import ceiling_blocks, replay
+from kvreplay.errors import DeploymentError
+from kvreplay.interfaces import EvictionPolicy
+from kvreplay.plugins import Plugin
+from kvreplay.progress import Progress
+from kvreplay.scenario.options import ReplayOptions, ServingOptions
+from kvreplay.scenario.settings import Settings
+from kvreplay.serving.clock import DAY, LAST_TICK, TICKS_PER_S
+from kvreplay.serving.spec import Workload
+from kvreplay.trace.model import DEFAULT_BLOCK_SIZE, NONE, Trace
+from kvreplay.trace.read.pipeline import load
+from kvreplay.trace.tools.grow import grow
+
+
+class Traffic:
+    def __init__(self, trace: Trace, options: ReplayOptions, seed: int = 0) -> None:
+        self.trace = trace = grow(trace, options.growth, seed)
+        self.options = options
+        self.block_size = trace.block_size or DEFAULT_BLOCK_SIZE
+        # Rounded first, so that 0.29 of 100 is 29.
+        self.warmup = min(int(round(options.warmup * len(trace), 6)), len(trace) - 1)
+        self.measured = slice(self.warmup, None)
+
+    @cached_property
+    def prompts(self) -> Prompts:
+        return self.trace.prompts(self.options.partial_blocks)
+
+    @cached_property
+    def ceiling(self) -> Ints:
+        """Each request's hit blocks under a cache that never evicts."""
+        return ceiling_blocks(self.prompts)
+
+    @cached_property
+    def prompt_tokens(self) -> int:
+        return self.total(self.trace.input_tokens)
+
+    def total(self, each: np.ndarray) -> int:
+        """The sum over the requests after the warm-up."""
+        return int(each[self.measured].sum())
+
+    def tokens(self, hit_blocks: Ints) -> Ints:
+        return hit_tokens(hit_blocks, self.trace.input_tokens, self.block_size)
+
+    def rate(self, tokens: int) -> float | None:
+        """Unknown for a trace without ids."""
+        return None if self.trace.block_size is None else tokens / self.prompt_tokens
+
+    def replay(
+        self, policy: str | Plugin[EvictionPolicy], capacity_blocks: int | None, progress: Progress
+    ) -> Ints:
+        """Each request's hit blocks in one cache that sees them all."""
+        # The trace's own clock is kept, so the time to live is stretched instead.
+        ns_per_s = 1e9 * self.options.speedup
+        ttl_ns = min(int(np.ceil(round(self.options.ttl_s * ns_per_s, 3))), 2**62)
+        if self.trace.block_size is None or (capacity_blocks is None and not ttl_ns):
+            return self.ceiling
+        capacity = ENDLESS_BLOCKS if capacity_blocks is None else capacity_blocks
+        made = make_policy(policy, capacity, ns_per_s, self.prompts)
+        return replay(self.prompts, made, capacity, self.trace.arrival_ns, ttl_ns, progress)
+
+    def workload(self, serving: ServingOptions) -> Workload:
+        trace = self.trace
+        days = trace.duration_s / self.options.speedup * TICKS_PER_S / DAY
+        if days > LAST_TICK / DAY and serving.concurrency is None:
+            raise DeploymentError(
+                f"the arrivals span {days:,.0f} days, and the simulator's clock stops at "
+                f"{LAST_TICK // DAY}: check --time-unit, or use --speedup or --layout none"
+            )
+        workload = Workload(
+            prompts=self.prompts,
+            block_size=self.block_size,
+            arrival=self._ticks(trace.arrival_ns),
+            input_tokens=trace.input_tokens,
+            output_tokens=trace.output_tokens,
+            conversation=trace.conversation,
+            clients=serving.concurrency or 0,
+            warmup_requests=self.warmup,
+        )
+        if not serving.follow_turns:
+            return workload
+        think = np.where(trace.think_ns == NONE, NONE, self._ticks(trace.think_ns))
+        return workload._replace(previous_turn=trace.previous_turn, think=think)
+
+    def _ticks(self, ns: Ints) -> Ints:
+        ticks_per_ns = TICKS_PER_S // 10**9
+        if self.options.speedup == 1:  # exact
+            return np.minimum(ns, LAST_TICK // ticks_per_ns) * ticks_per_ns
+        scaled: Floats = np.minimum(ns * (ticks_per_ns / self.options.speedup), LAST_TICK)
+        return np.rint(scaled).astype(np.int64)
+
+
+def read_traffic(source: Any, settings: Settings, progress: Progress) -> Traffic:
+    return Traffic(load(source, settings.trace, progress), settings.replay, settings.trace.seed)

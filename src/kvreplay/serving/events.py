@@ -1,0 +1,97 @@
+"""What can happen in a cluster, the queue of what happens next, and the states of a request."""
+
+# Compiled by mypyc.
+
+from typing import Final
+
+from librt.vecs import append, vec
+from mypy_extensions import i64
+
+from kvreplay.serving.clock import checked
+
+# The kinds of event. Those of one instant happen in this order, and then by their subject's number.
+STEP_END: Final = 0  # of a replica
+KV_READY: Final = 1  # for a request, from a tier or a prefill replica
+ARRIVAL: Final = 2  # of a request
+STEP_START: Final = 3  # of a replica
+
+# The status of a request. Plain integers, as compiled code compares those fastest.
+WAITING: Final = 0  # for its first admission
+LOADING: Final = 1  # admitted, while a tier sends its prefix
+PREFILLING: Final = 2
+PREFILLED: Final = 3  # on a prefill replica, and waiting to be admitted by a decode replica
+PULLING: Final = 4  # admitted there, while the prefill replica sends its KV
+DECODING: Final = 5
+PREEMPTED: Final = 6
+FINISHED: Final = 7
+REJECTED: Final = 8  # it exceeds the model's context or a replica's whole KV cache
+
+SUBJECT_BITS: Final = 48
+
+
+class EventQueue:
+    """A STEP_START is always for the present instant, so those have a small heap of their own."""
+
+    def __init__(self) -> None:
+        self.size: i64 = 0
+        self.starts = EventHeap()
+        self.others = EventHeap()
+
+    def push(self, time: i64, kind: i64, subject: i64) -> None:
+        self.size += 1
+        heap = self.starts if kind == STEP_START else self.others
+        heap.push(checked(time), kind << SUBJECT_BITS | subject)
+
+    def pop(self) -> tuple[i64, i64, i64]:
+        """The next event's time, kind and subject."""
+        self.size -= 1
+        heap = self.others
+        if self.starts.size > 0 and (heap.size == 0 or heap.times[0] > self.starts.times[0]):
+            heap = self.starts
+        time, event = heap.pop()
+        kind = event >> SUBJECT_BITS
+        return time, kind, event - (kind << SUBJECT_BITS)
+
+
+class EventHeap:
+    """Pairs of a time and an event, whose kind and subject are packed into one integer."""
+
+    def __init__(self) -> None:
+        self.times = vec[i64]()
+        self.events = vec[i64]()
+        self.size: i64 = 0
+
+    def push(self, time: i64, event: i64) -> None:
+        if self.size == len(self.times):
+            self.times = append(self.times, 0)
+            self.events = append(self.events, 0)
+        slot = self.size
+        self.size += 1
+        while slot > 0 and not self._before((slot - 1) >> 1, time, event):
+            self._move((slot - 1) >> 1, slot)
+            slot = (slot - 1) >> 1
+        self.times[slot] = time
+        self.events[slot] = event
+
+    def pop(self) -> tuple[i64, i64]:
+        first_time, first = self.times[0], self.events[0]
+        self.size -= 1
+        time, event = self.times[self.size], self.events[self.size]
+        slot: i64 = 0
+        while 2 * slot + 1 < self.size:
+            child = 2 * slot + 1
+            if self._before(child + 1, self.times[child], self.events[child]):
+                child += 1
+            if not self._before(child, time, event):
+                break
+            self._move(child, slot)
+            slot = child
+        self._move(self.size, slot)
+        return first_time, first
+
+    def _before(self, slot: i64, time: i64, event: i64) -> bool:
+        return self.times[slot] < time or (self.times[slot] == time and self.events[slot] < event)
+
+    def _move(self, source: i64, target: i64) -> None:
+        self.times[target] = self.times[source]
+        self.events[target] = self.events[source]

@@ -1,0 +1,172 @@
+"""All that a simulation writes down. The others report what happened, and touch no field here."""
+
+# Compiled by mypyc.
+import numpy as np
+from librt.vecs import append, vec
+from mypy_extensions import i64, u8
+
+from kvreplay.arrays import Ints
+from kvreplay.cache.extent import NONE
+from kvreplay.serving.clock import LAST_TICK
+from kvreplay.serving.events import FINISHED, PREEMPTED, REJECTED, WAITING
+from kvreplay.serving.histogram import Histogram
+from kvreplay.serving.replica.batch import Batch
+from kvreplay.serving.replica.decode_run import DecodeRun
+from kvreplay.serving.replica.sequence import Sequence
+from kvreplay.serving.spec import ClusterSpec, Outcome, Watch, Workload
+from kvreplay.vectors import as_array, filled
+
+
+class Recorder:
+    """`Outcome` says what each field means."""
+
+    def __init__(self, workload: Workload, spec: ClusterSpec, watch: Watch) -> None:
+        requests: i64 = len(workload.arrival)
+        sizes = [pool.replicas for pool in (spec.prefill, spec.decode) if pool]
+        replicas: i64 = sum(sizes)
+        self.pool: Ints = np.repeat(np.arange(len(sizes)), sizes)
+        self.block_size: i64 = workload.block_size
+        self.slo_ttft = float(watch.slo.ttft_s) * 1e12
+        self.slo_tpot = float(watch.slo.tpot_s) * 1e12
+        self.most_misses: i64 = watch.most_misses if watch.most_misses >= 0 else requests
+        self.steps_from: i64 = min(round(watch.steps_from_s * 1e12), LAST_TICK)
+        self.steps_until: i64 = min(round(watch.steps_until_s * 1e12), LAST_TICK)
+        self.status = vec[u8](np.full(requests, WAITING, dtype=np.uint8))
+        self.arrival = filled(requests, NONE)
+        self.first_token = filled(requests, NONE)
+        self.finish = filled(requests, NONE)
+        self.queue = filled(requests, 0)
+        self.transfer = filled(requests, 0)
+        self.prefill = filled(requests, 0)
+        self.cached_tokens = filled(requests, 0)
+        self.replica = filled(requests, NONE)
+        self.decode_replica = filled(requests, NONE)
+        self.met_slo = vec[u8](np.zeros(requests, dtype=np.uint8))
+        self.compute_bound = filled(replicas, 0)
+        self.memory_bound = filled(replicas, 0)
+        self.tier_tokens = filled(len(spec.prefill.tiers), 0)
+        self.largest_batch: i64 = 0
+        self.front_end_s = 0.0
+        self.preemptions: i64 = 0
+        self.once_cached_tokens: i64 = 0
+        self.elsewhere_tokens: i64 = 0
+        self.gaps = Histogram()
+        self.steps = vec[i64]()
+        self.num_closed: i64 = 0
+        self.num_misses: i64 = 0
+        # Of the measured sequences in the steps being reported: all, and those whose last token
+        # came just as the steps began. Their gaps are equal, so they are counted together.
+        self.num_generating: i64 = 0
+        self.num_unstalled: i64 = 0
+
+    def has_given_up(self) -> bool:
+        return self.num_misses > self.most_misses
+
+    def rejected(self, sequence: Sequence) -> None:
+        self.status[sequence.request] = REJECTED
+        self._close(sequence, met_slo=False)
+
+    def loaded(self, sequence: Sequence, tier: i64, start: i64, end: i64) -> None:
+        """A tier supplies these blocks of the prefix of a sequence that is being admitted."""
+        if sequence.status == WAITING and sequence.measured:
+            self.tier_tokens[tier] += self._tokens(sequence, end) - start * self.block_size
+
+    def admitted(self, sequence: Sequence, now: i64) -> None:
+        """It still has the status with which it waited. A preemption's time stays in its phase."""
+        row = sequence.request
+        if sequence.status != PREEMPTED:
+            self.queue[row] += now - sequence.queued_at
+            self.transfer[row] += sequence.ready_at - now
+        if sequence.status == WAITING:
+            self.cached_tokens[row] = self._tokens(sequence, sequence.num_cached_blocks)
+
+    def explained_miss(self, sequence: Sequence, longest_hit: i64) -> None:
+        """At its first admission, the best replica for it had `longest_hit` blocks."""
+        self.once_cached_tokens += self._tokens(sequence, sequence.num_once_cached_blocks)
+        self.elsewhere_tokens += self._tokens(sequence, longest_hit)
+        self.elsewhere_tokens -= self.cached_tokens[sequence.request]
+
+    def preempted(self, sequence: Sequence) -> None:
+        self.preemptions += 1 if sequence.measured else 0
+
+    def generated(self, sequence: Sequence, run: DecodeRun, now: i64) -> None:
+        """It got a token from each step of the run. `stepped` follows the last of these calls."""
+        row = sequence.request
+        if not sequence.has_first_token():
+            self.first_token[row] = run.start + run.base
+        elif sequence.measured and self.finish[row] == run.start:
+            self.num_unstalled += 1
+        elif sequence.measured:
+            self.gaps.add(run.start + run.base - self.finish[row], 1)
+        self.num_generating += 1 if sequence.measured else 0
+        self.finish[row] = now
+
+    def stepped(self, replica: i64, batch: Batch, run: DecodeRun, now: i64) -> None:
+        """A step has ended, or a whole run of skipped ones."""
+        if self.num_unstalled > 0:
+            self.gaps.add(run.base, self.num_unstalled)
+        self.gaps.add_series(run.base + run.slope, run.slope, run.steps - 1, self.num_generating)
+        self.num_generating = self.num_unstalled = 0
+        self.largest_batch = max(self.largest_batch, batch.decodes)
+        if run.memory_bound:
+            self.memory_bound[replica] += now - run.start
+        else:
+            self.compute_bound[replica] += now - run.start
+        if run.start < self.steps_until and now > self.steps_from:
+            bound: i64 = 1 if run.memory_bound else 0
+            for value in (replica, run.start, now, run.steps, batch.decodes, batch.new, bound):
+                self.steps = append(self.steps, value)
+
+    def finished(self, sequence: Sequence, front_end: i64) -> None:
+        """`front_end` is the time outside the GPU, which delays each of its tokens."""
+        row = sequence.request
+        self.status[row] = FINISHED
+        self.first_token[row] += front_end
+        self.finish[row] += front_end
+        self.prefill[row] = sequence.prefill_ticks
+        self.replica[row] = sequence.prefill_replica
+        self.decode_replica[row] = sequence.replica
+        if sequence.measured:
+            self.front_end_s += float(front_end) / 1e12
+        ttft = float(self.first_token[row] - sequence.arrival)
+        decode = float(self.finish[row] - self.first_token[row])
+        gaps = float(max(0, sequence.num_output_tokens - 1))
+        self._close(sequence, ttft <= self.slo_ttft and decode <= self.slo_tpot * gaps)
+
+    def _close(self, sequence: Sequence, met_slo: bool) -> None:
+        self.arrival[sequence.request] = sequence.arrival
+        self.num_closed += 1
+        if met_slo:
+            self.met_slo[sequence.request] = 1
+        elif sequence.measured:
+            self.num_misses += 1
+
+    def _tokens(self, sequence: Sequence, blocks: i64) -> i64:
+        return min(blocks * self.block_size, sequence.num_prompt_tokens)
+
+    def outcome(self) -> Outcome:
+        return Outcome(
+            gave_up=self.has_given_up(),
+            status=np.frombuffer(memoryview(self.status), dtype=np.uint8),
+            arrival=as_array(self.arrival),
+            first_token=as_array(self.first_token),
+            finish=as_array(self.finish),
+            queue=as_array(self.queue),
+            transfer=as_array(self.transfer),
+            prefill=as_array(self.prefill),
+            cached_tokens=as_array(self.cached_tokens),
+            replica=as_array(self.replica),
+            decode_replica=as_array(self.decode_replica),
+            met_slo=np.frombuffer(memoryview(self.met_slo), dtype=np.bool_),
+            pool=self.pool,
+            compute_bound=as_array(self.compute_bound),
+            memory_bound=as_array(self.memory_bound),
+            largest_batch=self.largest_batch,
+            front_end_s=self.front_end_s,
+            preemptions=self.preemptions,
+            tier_tokens=as_array(self.tier_tokens),
+            once_cached_tokens=self.once_cached_tokens,
+            elsewhere_tokens=self.elsewhere_tokens,
+            gap_counts=as_array(self.gaps.counts),
+            steps=as_array(self.steps).reshape(-1, 7),
+        )

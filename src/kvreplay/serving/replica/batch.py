@@ -1,0 +1,82 @@
+"""The work of one step, as running sums. `cost.table` defines them."""
+
+# Compiled by mypyc.
+from typing import Final
+
+from mypy_extensions import i64
+
+from kvreplay.cost.table import StepTable
+
+ENDLESS: Final = 1 << 30  # steps
+
+
+class Batch:
+    def __init__(self, table: StepTable, lists_chunks: bool) -> None:
+        self.window: i64 = table.window
+        self.chunked: bool = table.chunked
+        self.causal: bool = table.causal
+        self.lists_chunks = lists_chunks
+        self.chunks: list[tuple[int, int]] = []
+        self.request: i64 = 0  # one of its requests, to name in an error
+        self.decodes: i64 = 0
+        self.context: i64 = 0
+        self.local: i64 = 0
+        self.growing: i64 = 0  # decodes whose local reads grow with each step
+        self.new: i64 = 0
+        self.prefills: i64 = 0
+        self.prefills_done: i64 = 0
+        self.largest: i64 = 0  # the tokens of its largest chunk
+        self.pairs = 0.0
+        self.reads: i64 = 0
+        self.local_pairs = 0.0
+        self.local_reads: i64 = 0
+        self.linear_steps: i64 = ENDLESS  # for which its local reads grow at this rate
+
+    def clear(self) -> None:
+        self.decodes = self.context = self.local = self.growing = 0
+        self.new = self.prefills_done = self.reads = self.local_reads = 0
+        self.prefills = self.largest = 0
+        self.pairs = self.local_pairs = 0.0
+        self.linear_steps = ENDLESS
+        if self.lists_chunks:
+            self.chunks = []
+
+    def tokens(self) -> i64:
+        return self.decodes + self.new
+
+    def add_decode(self, context: i64) -> None:
+        self.decodes += 1
+        self.context += context
+        if self.window > 0:
+            seen = self._seen(context)
+            self.local += seen
+            if self.chunked or seen < self.window:
+                self.growing += 1
+                self.linear_steps = min(self.linear_steps, self.window - seen + 1)
+
+    def add_chunk(self, cached: i64, new: i64, prompt: i64) -> None:
+        self.new += new
+        self.prefills += 1
+        self.prefills_done += 1 if cached + new == prompt else 0
+        self.largest = max(self.largest, new)
+        self.pairs += float(new * cached + _triangle(new) if self.causal else new * prompt)
+        self.reads += cached + new
+        if self.window > 0:
+            self.local_pairs += float(self._seen_up_to(cached + new) - self._seen_up_to(cached))
+            self.local_reads += self._seen(cached + 1) + new - 1
+        if self.lists_chunks:
+            self.chunks.append((cached, new))
+
+    def _seen(self, position: i64) -> i64:
+        return (position - 1) % self.window + 1 if self.chunked else min(position, self.window)
+
+    def _seen_up_to(self, position: i64) -> i64:
+        window = self.window
+        if self.chunked:
+            return position // window * _triangle(window) + _triangle(position % window)
+        inside = min(position, window)
+        return _triangle(inside) + (position - inside) * window
+
+
+def _triangle(n: i64) -> i64:
+    return (n * (n + 1)) >> 1

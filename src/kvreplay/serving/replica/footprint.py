@@ -1,0 +1,62 @@
+"""How much KV a sequence takes, and so which requests a cluster can never serve."""
+
+# Compiled by mypyc.
+
+import numpy as np
+from librt.vecs import append, vec
+from mypy_extensions import i64, u8
+
+from kvreplay.arrays import Bools, Ints
+from kvreplay.serving.spec import ClusterSpec, ReplicaSpec
+
+
+class Footprint:
+    """Of a sequence on one kind of replica."""
+
+    def __init__(self, spec: ReplicaSpec, block_size: i64, decodes: bool) -> None:
+        self.block_size = block_size
+        self.decodes = decodes  # False in a prefill pool
+        self.capacity_blocks: i64 = spec.capacity_blocks
+        self.max_context_tokens: i64 = spec.max_context_tokens
+        self.recurrent_tokens: i64 = spec.state_tokens
+        self.window_tokens: i64 = spec.window_tokens
+        self.window: i64 = spec.table.window
+
+    def blocks(self, tokens: i64) -> i64:
+        return (tokens + self.block_size - 1) // self.block_size
+
+    def state_tokens(self, length: i64) -> i64:
+        """What it holds besides its blocks, as the tokens that would take as much room."""
+        if self.window == 0:  # as under --cost simple, whatever the model has
+            return self.recurrent_tokens + self.window_tokens
+        return self.recurrent_tokens + self.window_tokens * min(length, self.window) // self.window
+
+    def fits(self, prompt: i64, output: i64) -> bool:
+        """On a replica that runs nothing else. The last token needs no KV."""
+        tokens = prompt + max(0, output - 1) if self.decodes else prompt
+        blocks = self.blocks(tokens) + self.blocks(self.state_tokens(prompt + output))
+        return prompt + output <= self.max_context_tokens and blocks <= self.capacity_blocks
+
+
+class SizeLimit:
+    """The one rule by which the simulator rejects a request, and by which a plan foresees that."""
+
+    def __init__(self, spec: ClusterSpec, block_size: i64) -> None:
+        self.is_split = spec.decode is not None
+        self.prefill = Footprint(spec.prefill, block_size, not self.is_split)
+        self.decode = Footprint(spec.decode or spec.prefill, block_size, True)
+
+    def allows(self, prompt: i64, output: i64) -> bool:
+        if self.is_split and output > 0 and not self.decode.fits(prompt, output):
+            return False
+        return self.prefill.fits(prompt, output)
+
+
+def never_fits(spec: ClusterSpec, block_size: int, prompts: Ints, outputs: Ints) -> Bools:
+    """The requests that this cluster rejects, however many replicas it has."""
+    limit = SizeLimit(spec, block_size)
+    prompt, output = vec[i64](prompts), vec[i64](outputs)
+    rejected = vec[u8](capacity=len(prompt))
+    for row in range(len(prompt)):
+        rejected = append(rejected, 0 if limit.allows(prompt[row], output[row]) else 1)
+    return np.array(memoryview(rejected), dtype=np.bool_)

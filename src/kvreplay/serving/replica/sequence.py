@@ -1,0 +1,80 @@
+"""A request while it is in the cluster."""
+
+# Compiled by mypyc.
+
+from librt.vecs import vec
+from mypy_extensions import i64
+
+from kvreplay.cache.extent import NONE, Extent
+from kvreplay.interfaces import Request
+from kvreplay.serving.clock import Link
+from kvreplay.serving.events import WAITING
+from kvreplay.serving.spec import Workload
+
+
+class Requests:
+    """The workload's columns, in a form that compiled code reads directly."""
+
+    def __init__(self, workload: Workload) -> None:
+        self.input_tokens = vec[i64](workload.input_tokens)
+        self.output_tokens = vec[i64](workload.output_tokens)
+        self.chain = vec[i64](workload.prompts.chain)
+        self.cacheable = vec[i64](workload.prompts.cacheable)
+        self.hittable = vec[i64](workload.prompts.hittable)
+        self.conversation = vec[i64](workload.conversation)
+        self.warmup: i64 = workload.warmup_requests
+
+
+class Sequence:
+    def __init__(self, requests: Requests, request: i64, arrival: i64) -> None:
+        self.request = request  # its row in the workload
+        self.arrival = arrival
+        self.num_prompt_tokens = requests.input_tokens[request]
+        self.num_output_tokens = requests.output_tokens[request]
+        self.chain = requests.chain[request]
+        self.cacheable = requests.cacheable[request]
+        self.hittable = requests.hittable[request]
+        self.conversation = requests.conversation[request]
+        self.measured = request >= requests.warmup
+        # Its progress.
+        self.status: i64 = WAITING
+        self.num_tokens = self.num_prompt_tokens  # the prompt and what has been generated
+        self.num_computed_tokens: i64 = 0  # those with KV, counting the step in flight
+        self.num_admissions: i64 = 0
+        self.is_scheduled = False  # in the step in flight
+        self.has_prefilled = False  # stays true while it is recomputed after a preemption
+        self.queued_at = arrival
+        self.prefill_started_at: i64 = 0
+        self.prefill_ticks: i64 = 0
+        # Where it is, and its part of that replica's load.
+        self.replica: i64 = NONE
+        self.prefill_replica: i64 = NONE
+        self.num_queued_tokens: i64 = 0  # of its prompt, expected still to be computed
+        # What it holds there.
+        self.tip: Extent | None = None  # the end of its pinned prefix
+        self.num_slots: i64 = 0  # the tokens that its blocks have room for
+        self.num_state_blocks: i64 = 0
+        self.num_cached_blocks: i64 = 0  # its hit at admission, with what is still on its way
+        self.num_once_cached_blocks: i64 = 0  # what some replica had held by its first admission
+        self.ready_at: i64 = 0  # when that hit is all here
+        self.remote: RemoteKV | None = None  # while it is PREFILLED or PULLING
+
+    def has_first_token(self) -> bool:
+        return self.num_tokens > self.num_prompt_tokens
+
+    def tokens_left(self) -> i64:
+        return self.num_prompt_tokens + self.num_output_tokens - self.num_tokens
+
+    def as_request(self) -> Request:
+        """What a plug-in is shown."""
+        prompt, output = self.num_prompt_tokens, self.num_output_tokens
+        return Request(self.request, float(self.arrival) / 1e12, prompt, output, self.conversation)
+
+
+class RemoteKV:
+    """The blocks that a prefill replica keeps for a sequence until they have been sent."""
+
+    def __init__(self, link: Link, tip: Extent | None, private_blocks: i64) -> None:
+        self.link = link
+        self.tip = tip
+        self.private_blocks = private_blocks

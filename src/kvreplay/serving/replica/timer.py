@@ -1,0 +1,172 @@
+"""How long a step takes, from the cost model's table and the sums of its batch."""
+
+# Compiled by mypyc.
+
+from librt.vecs import vec
+from mypy_extensions import i64
+
+from kvreplay.cost.table import DecodeTerms, StepTable, StepTerms
+from kvreplay.interfaces import CostModel, Step
+from kvreplay.plugins import failure, illegal, number
+from kvreplay.serving.clock import ticks
+from kvreplay.serving.replica.batch import Batch
+from kvreplay.serving.spec import ReplicaSpec
+
+
+def _ceil_div(n: i64, d: i64) -> i64:
+    return (n + d - 1) // d
+
+
+class DecodeSums:
+    def __init__(self, terms: DecodeTerms) -> None:
+        self.fixed = vec[float](terms.fixed)
+        self.context = vec[float](terms.context)
+        self.local = vec[float](terms.local)
+
+    def seconds(self, batch: Batch) -> float:
+        d = batch.decodes
+        fixed, context = self.fixed[d], self.context[d] * float(batch.context)
+        return fixed + context + self.local[d] * float(batch.local)
+
+    def base(self, batch: Batch) -> i64:
+        """Each term is rounded, so that a step's time is the same in any decode run."""
+        d = batch.decodes
+        fixed, context = ticks(self.fixed[d]), ticks(self.context[d]) * batch.context
+        return fixed + context + ticks(self.local[d]) * batch.local
+
+    def slope(self, batch: Batch) -> i64:
+        d = batch.decodes
+        return ticks(self.context[d]) * d + ticks(self.local[d]) * batch.growing
+
+
+class StepSums:
+    def __init__(self, terms: StepTerms, overlap: bool) -> None:
+        self.decode = DecodeSums(terms.decode)
+        self.beside_prefill = DecodeSums(terms.beside_prefill)
+        self.tokens = vec[float](terms.tokens)
+        self.sampled = vec[float](terms.sampled)
+        self.full = vec[float]([float(term) for term in terms.full])
+        self.local = vec[float]([float(term) for term in terms.local])
+        self.overlap = overlap
+
+    def with_prefill(self, batch: Batch, attention_share: float = 1.0) -> float:
+        dense = self.tokens[batch.tokens()] + self.sampled[batch.decodes + batch.prefills_done]
+        full = self._attention(self.full, batch.pairs, batch.reads, batch.new)
+        local = self._attention(self.local, batch.local_pairs, batch.local_reads, batch.new)
+        return dense + self.beside_prefill.seconds(batch) + (full + local) * attention_share
+
+    def _attention(self, terms: vec[float], pairs: float, reads: i64, new: i64) -> float:
+        compute = terms[0] * pairs + terms[3] * float(reads - new)
+        memory = terms[1] * float(reads) + terms[2] * float(new)
+        return max(compute, memory) if self.overlap else compute + memory
+
+
+class StepTimer:
+    def __init__(self, table: StepTable, max_batch_tokens: i64, lists_chunks: bool = False) -> None:
+        self.table = table
+        self.max_batch_tokens = max_batch_tokens
+        self.lists_chunks = lists_chunks
+        self.time = StepSums(table.time, overlap=True)
+        self.excess = StepSums(table.excess, overlap=False)
+        self.prefill_floor_s: float = table.prefill_floor_s
+        self.front_end_s: float = table.front_end_s
+        self.front_end_token_s: float = table.front_end_token_s
+        self.hand_over_s: float = table.hand_over_s
+        self.graph_tokens: i64 = table.graph_tokens
+        self.ranks: i64 = 1
+        self.rank_tokens = vec[float]()
+        if table.data_parallel is not None:
+            self.ranks = table.data_parallel.ranks
+            self.rank_tokens = vec[float](table.data_parallel.tokens)
+        self.lone_chunk = Batch(table, lists_chunks)
+        self.last_prompt: i64 = 0
+        self.last_token_s = 0.0
+
+    def new_batch(self) -> Batch:
+        return Batch(self.table, self.lists_chunks)
+
+    def time_of(self, batch: Batch) -> tuple[i64, i64, i64, bool]:
+        """(base, slope, steps, memory-bound): repeat i < steps takes base + slope * i ticks."""
+        if batch.new > 0:
+            floor_s = self.prefill_floor_s if batch.tokens() > self.graph_tokens else 0.0
+            duration = max(1, ticks(max(self._with_prefill(batch), floor_s)))
+            return duration, 0, 1, self.excess.with_prefill(batch) <= 0.0
+        ticks(self.time.decode.seconds(batch))  # refuses what would overflow below
+        excess, drift = self.excess.decode.base(batch), self.excess.decode.slope(batch)
+        memory_bound, steps = excess <= 0, batch.linear_steps
+        # Stop where the steps cross the ridge, so that a decode run is all of one kind.
+        if memory_bound and drift > 0:
+            steps = min(steps, -excess // drift + 1)
+        elif not memory_bound and drift < 0:
+            steps = min(steps, (excess - 1) // -drift + 1)
+        base, slope = max(1, self.time.decode.base(batch)), self.time.decode.slope(batch)
+        return base, slope, steps, memory_bound
+
+    def prefill_alone(self, request: i64, cached: i64, context: i64) -> i64:
+        """The time of a prefill on an idle replica, summed over its chunks."""
+        total: i64 = 0
+        while cached < context:
+            new, duration, _ = self._next_chunk(request, cached, context)
+            cached += new
+            total += duration
+        return total
+
+    def token_s(self, request: i64, prompt: i64) -> float:
+        """A prompt token's share of the prefill, with nothing cached."""
+        if prompt != self.last_prompt:
+            self.last_prompt = prompt
+            self.last_token_s = float(self.prefill_alone(request, 0, prompt)) / 1e12 / float(prompt)
+        return self.last_token_s
+
+    def is_memory_bound(self, request: i64, cached: i64, context: i64) -> bool:
+        """Whether a prefill is one step, and a memory-bound one."""
+        new, _, memory_bound = self._next_chunk(request, cached, context)
+        return cached + new == context and memory_bound
+
+    def front_end(self, prompt: i64, handed_over: bool = False) -> i64:
+        hand_over = ticks(self.hand_over_s) if handed_over else 0
+        return ticks(self.front_end_s + self.front_end_token_s * float(prompt)) + hand_over
+
+    def _with_prefill(self, batch: Batch) -> float:
+        ranks = self.ranks
+        if ranks == 1:
+            return self.time.with_prefill(batch)
+        dealt = _ceil_div(_ceil_div(batch.prefills, ranks) * batch.new, batch.prefills)
+        busiest = max(batch.largest, dealt)
+        own_s = self.rank_tokens[busiest + _ceil_div(batch.decodes, ranks)]
+        return self.time.with_prefill(batch, float(busiest) / float(batch.new)) + own_s
+
+    def _next_chunk(self, request: i64, cached: i64, context: i64) -> tuple[i64, i64, bool]:
+        """Its tokens, its ticks and whether it is memory-bound, on an idle replica."""
+        new, batch = min(context - cached, self.max_batch_tokens), self.lone_chunk
+        batch.clear()
+        batch.request = request
+        batch.add_chunk(cached, new, context)
+        duration, _, _, memory_bound = self.time_of(batch)
+        return new, duration, memory_bound
+
+
+class PluginStepTimer(StepTimer):
+    """Takes times from a user's `CostModel`; the table still says what bounds a step."""
+
+    def __init__(self, spec: ReplicaSpec, plugin: CostModel) -> None:
+        super().__init__(spec.table, spec.max_batch_tokens, lists_chunks=True)
+        self.gpus: int = spec.gpus
+        self.plugin = plugin
+        self.front_end_s = self.front_end_token_s = self.hand_over_s = 0.0
+
+    def time_of(self, batch: Batch) -> tuple[i64, i64, i64, bool]:
+        _, _, _, memory_bound = super().time_of(batch)
+        step = Step(tuple(batch.chunks), batch.decodes, batch.context, self.gpus)
+        return max(1, ticks(plugin_seconds(self.plugin, step, batch.request))), 0, 1, memory_bound
+
+
+def plugin_seconds(plugin: CostModel, step: Step, request: int) -> float:
+    try:
+        answer = plugin.seconds(step)
+    except Exception as error:
+        raise failure(plugin, request, error) from error
+    seconds: float = number(plugin, request, answer)
+    if not 0.0 < seconds <= 86_400.0:
+        raise illegal(plugin, request, answer, "seconds above 0, and at most a day")
+    return seconds

@@ -1,1 +1,0 @@
-"""Routers, a file each. `table` names them."""

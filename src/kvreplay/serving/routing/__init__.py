@@ -1,0 +1,1 @@
+"""Which replica gets each request: what a router sees, the built-in routers, and plug-ins."""

@@ -1,0 +1,1 @@
+"""Files to a Trace, in one direction: bytes, pages of records, fields, rows. See pipeline.py."""

@@ -1,0 +1,167 @@
+"""A file's times as nanoseconds, and several files on one clock."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from kvreplay.arrays import MISSING, Bools, Floats, Ints
+from kvreplay.trace.limits import MAX_TIME_NS
+from kvreplay.trace.options import NS_PER_UNIT, TraceOptions
+from kvreplay.trace.read.formats.format import unit_in_name
+from kvreplay.trace.read.log import Log
+from kvreplay.trace.read.rows import FileRows, select
+
+# From 2001 to 2100, in nanoseconds. In no two units do these overlap.
+_EPOCH_NS = (10**18, 4_100_000_000 * 10**9)
+_LIKE_A_TIME = r"time(?!out)|arriv|^(t|ts|date|sent|start|created|received)(\b|_)"
+_UNIT_NAMES = {
+    "ns": "nanoseconds",
+    "us": "microseconds",
+    "ms": "milliseconds",
+    "s": "seconds",
+    "min": "minutes",
+    "h": "hours",
+}
+
+
+def settle_times(source: FileRows, options: TraceOptions) -> None:
+    """Turn `time` into nanoseconds, and reject the rows that should have one and do not."""
+    rows, layout = source.rows, source.format
+    assert layout is not None
+    timed = rows["time"] != MISSING if "time" in rows else np.zeros(len(rows["place"]), np.bool_)
+    if not (layout.common_clock and timed.any()):
+        rows["unclocked"] = np.ones(len(timed), dtype=np.bool_)
+    name = source.time_column
+    if not timed.any():
+        rows["time"] = np.full(len(timed), MISSING)
+        if name is None:
+            source.suggest("timestamp", _LIKE_A_TIME)
+        return
+
+    whole, fraction = rows["time"], rows.pop("time_fraction", None)
+    is_ns = rows.pop("time_is_ns", np.zeros(len(whole), dtype=np.bool_))
+    numeric = timed & ~is_ns
+    too_large = np.zeros(len(whole), dtype=np.bool_)
+    if numeric.any():
+        has_fractions = fraction is not None and bool(fraction.any())
+        unit = _unit(source, whole if numeric.all() else whole[numeric], has_fractions, options)
+        source.time_units.add(unit)
+        scale = NS_PER_UNIT[unit]
+        too_large = numeric & (np.abs(whole) >= MAX_TIME_NS // scale)
+        ns = whole * scale + (0 if fraction is None else _fraction_ns(whole, fraction, scale))
+        rows["time"] = np.where(numeric, ns + _origins_ns(source, scale), whole)
+        _reject(source, too_large, f"{name} is past 146 years in {unit}; --time-unit sets the unit")
+    if is_ns.any():
+        source.file.log.explain("times need no unit", f"{name} holds dates or durations")
+        stray = numeric & ~too_large & (rows["time"] < _EPOCH_NS[0])
+        _reject(source, stray, f"{name} is a number; expected a date, as in other rows")
+        too_large |= stray
+    # A later turn of a session may give its delay in place of a time.
+    untimed = ~timed
+    if untimed.any() and "delay" in rows and "session" in rows and layout.common_clock:
+        untimed &= (rows["delay"] == MISSING) | (rows["session"] == MISSING)
+    _reject(source, untimed, f"{name} is missing or null, though other rows have one")
+    if (too_large | untimed).any():
+        select(rows, ~(too_large | untimed))
+
+
+def _reject(source: FileRows, which: Bools, cause: str) -> None:
+    if which.any():
+        source.file.reject(source.rows["place"][which.argmax()], cause, int(which.sum()))
+
+
+def _unit(source: FileRows, times: Ints, has_fractions: bool, options: TraceOptions) -> str:
+    assert source.format is not None
+    log, name = source.file.log, str(source.time_column)
+    is_known = "timestamp" not in options.renamed_fields() and not source.format.from_epoch
+    usual = source.format.time_unit if is_known else None
+    since_epoch = _epoch_unit(times)
+    if options.unit:
+        unit, reason = options.unit, "from --time-unit"
+    elif named := unit_in_name(name):
+        unit, reason = named, f"the name {name} says so"
+    elif since_epoch:
+        unit, reason = since_epoch, f"{name} is the size of a date since the epoch"
+        if usual and NS_PER_UNIT[unit] > NS_PER_UNIT[usual]:
+            log.warn(
+                f"{name} looks like {_UNIT_NAMES[unit]} since the epoch and is read so, though "
+                f"{source.format.name} counts {_UNIT_NAMES[usual]}; --time-unit sets the unit"
+            )
+    elif usual:
+        unit, reason = usual, f"as usual for {source.format.name}'s {name}"
+        if (
+            unit == "ms"
+            and len(times) >= max(20, int(times.max()) - int(times.min()))
+            and has_fractions
+        ):
+            log.warn(
+                f"{name} has fractions and gives over 1,000 requests a second in milliseconds; "
+                "if it counts seconds, give --time-unit s"
+            )
+    else:
+        unit, reason = (
+            source.format.time_unit or "ms",
+            f"a guess, as nothing says what {name} counts",
+        )
+        if has_fractions or times.any():  # 0 is the same in every unit
+            log.warn(f"the timestamps are taken as {_UNIT_NAMES[unit]}; --time-unit sets the unit")
+    log.note(f"times in {_UNIT_NAMES[unit]}", reason)
+    return unit
+
+
+def _epoch_unit(times: Ints) -> str | None:
+    """The unit in which these would be dates of this century, if there is one."""
+    least, most = int(times.min()), int(times.max())
+    for unit in ("s", "ms", "us", "ns"):
+        low, high = (bound // NS_PER_UNIT[unit] for bound in _EPOCH_NS)
+        if most < low or least >= high:
+            continue
+        # One stray 0 must not change the unit of the rest. A long relative trace passes through
+        # these values too, but it has many on the way up.
+        inside = np.count_nonzero((low <= times) & (times < high))
+        on_the_way = np.count_nonzero((low // 1000 < times) & (times < low))
+        if 2 * inside > len(times) and not on_the_way:
+            return unit
+    return None
+
+
+def _fraction_ns(whole: Ints, fraction: Floats, scale: int) -> Ints:
+    """Rounded to the digits that a float of that size holds: 1800000000.4 is not ...400000095."""
+    precision_ns = np.spacing(np.abs(whole.astype(np.float64)) + 1) * scale
+    step_ns = 10 ** np.clip(np.ceil(np.log10(precision_ns)), 0, 9)
+    return np.asarray(np.rint(fraction * scale / step_ns) * step_ns, dtype=np.int64)
+
+
+def _origins_ns(source: FileRows, scale: int) -> Ints | int:
+    """What to add to sub-agents' times: nothing if, all through the file, they are absolute."""
+    origin, early = source.rows.pop("origin", None), source.rows.pop("early", None)
+    if origin is None or early is None or not origin.any():
+        return 0
+    if not early.any():
+        source.file.log.note("sub-agent times absolute", "no request comes before its sub-agent")
+        return 0
+    source.file.log.note(
+        "sub-agent times relative", "otherwise some requests would come before their sub-agent"
+    )
+    if np.abs(origin).max() * scale >= MAX_TIME_NS / 2:
+        raise source.file.error("a sub-agent starts more than 70 years into its conversation")
+    return np.asarray(np.rint(origin * scale), dtype=np.int64)
+
+
+def align_clocks(files: Sequence[FileRows], log: Log) -> None:
+    """Make the earliest time 0. Files that count from the epoch keep their distances."""
+    starts: dict[bool, list[tuple[FileRows, int]]] = {True: [], False: []}
+    for source in files:
+        if "unclocked" not in source.rows:
+            time = source.rows["time"]
+            start = int(time.min(where=time != MISSING, initial=MAX_TIME_NS))
+            starts[start >= _EPOCH_NS[0]].append((source, start))
+    if all(starts.values()):
+        log.warn("some files count time from the epoch and some do not; both kinds start at 0")
+    for group in filter(None, starts.values()):
+        earliest = min(start for _, start in group)
+        for source, _ in group:
+            time = source.rows["time"]
+            source.rows["time"] = (
+                np.where(time == MISSING, MISSING, time - earliest) if earliest else time
+            )

@@ -1,0 +1,228 @@
+"""Rows that hold the prompt itself, as token ids, chat messages or text, turned into block ids."""
+
+import json
+import os
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvreplay.arrays import MISSING, Ints, Lists
+from kvreplay.errors import DataError, UsageError
+from kvreplay.trace.read.columns import Field
+from kvreplay.trace.read.formats.format import member
+from kvreplay.trace.read.log import FileLog
+from kvreplay.trace.read.pages import as_list
+from kvreplay.trace.read.rows import Rows
+from kvreplay.trace.read.values import embedded_json, hash_bytes, is_null, read_ids
+
+BYTES_PER_TOKEN = 4  # the estimate; it makes four bytes of text one 32-bit "token"
+Tokens = NDArray[np.uint32]
+
+# Clients move these from one message to another between turns, and the model never sees them.
+_NOT_PROMPT = {"cache_control"}
+_MEDIA = {"image_url", "input_audio", "image", "input_image", "file", "document", "video_url"}
+
+
+def block_ids(tokens: Tokens, block_size: int) -> list[int]:
+    """A hash of each block's own tokens. Chaining makes a block stand for its whole prefix."""
+    data, step = tokens.astype("<u4", copy=False).tobytes(), 4 * block_size
+    return [hash_bytes(data[start : start + step]) for start in range(0, len(data), step)]
+
+
+def read_tokens(value: Any) -> Tokens:
+    plain = isinstance(value, list) and set(map(type, value)) <= {int}
+    ids = value if plain else read_ids(value)
+    if ids and not (min(ids) >= 0 and max(ids) < 2**32):
+        raise ValueError("a list of token ids, each from 0 to 2^32 − 1")
+    return np.array(ids, dtype=np.uint32)
+
+
+class Encoder:
+    """Tokenizes, or estimates. Each piece of a prompt is encoded alone, so prefixes stay equal."""
+
+    def __init__(self, tokenizer: str | None) -> None:
+        self.estimates = not tokenizer
+        self._name = tokenizer
+        self._tokenizer: Any = None
+        # Every turn repeats the messages before it.
+        self._tokenize_message = lru_cache(maxsize=4096)(self._tokenize)
+
+    def text(self, value: Any) -> Tokens:
+        if isinstance(value, list) and len(value) == 1 and isinstance(value[0], str | list):
+            value = value[0]
+        if isinstance(value, list) and value and isinstance(value[0], dict):
+            return self.pieces(chat_pieces(value))
+        if isinstance(value, list) and not any(isinstance(item, str | list) for item in value):
+            return read_tokens(value)
+        if not isinstance(value, str):
+            raise ValueError("the text of one prompt")
+        return self.pieces([value]) if self.estimates else self._tokenize(value)
+
+    def pieces(self, pieces: list[str]) -> Tokens:
+        if not self.estimates:
+            return np.concatenate([np.empty(0, np.uint32), *map(self._tokenize_message, pieces)])
+        data = "".join(pieces).encode(errors="surrogatepass")
+        return np.frombuffer(data + bytes(-len(data) % BYTES_PER_TOKEN), dtype="<u4")
+
+    def reply_length(self, value: Any) -> int:
+        """The tokens of a reply: its text, a message, or the first of an API's choices."""
+        if isinstance(value, list) and value and member(value[0], "type") is None:
+            value = value[0]
+        if isinstance(value, dict):
+            value = _message_body(
+                member(value, "message") or {"content": member(value, "text")} | value
+            )
+        return len(self.text(_content(value)))
+
+    def _tokenize(self, text: str) -> Tokens:
+        if self._tokenizer is None:
+            self._tokenizer = _load_tokenizer(str(self._name))
+        text = text.encode(errors="replace").decode()
+        return np.array(self._tokenizer.encode(text, add_special_tokens=False).ids, dtype=np.uint32)
+
+
+def _load_tokenizer(name: str) -> Any:
+    try:
+        from tokenizers import Tokenizer
+    except ImportError:
+        raise UsageError("--tokenizer needs: pip install 'kvreplay[tokenizers]'") from None
+    path = os.path.join(name, "tokenizer.json") if os.path.isdir(name) else name
+    try:
+        if not (os.path.exists(name) or name.endswith(".json")):
+            from huggingface_hub import hf_hub_download
+
+            path = hf_hub_download(name, "tokenizer.json")
+        with open(path, encoding="utf-8") as file:
+            definition = json.load(file)
+        # Some tokenizers come set to cut or pad every text to their model's length.
+        whole = Tokenizer.from_str(json.dumps(definition | {"truncation": None, "padding": None}))
+        return whole.compile() if hasattr(whole, "compile") else whole  # needed from tokenizers 1.0
+    except Exception as error:  # tokenizers raises plain Exception
+        reason = (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
+        raise DataError(
+            f"--tokenizer {name}: cannot load it ({reason}); "
+            "expected a hub name or a tokenizer.json"
+        ) from None
+
+
+def chat_pieces(messages: Any, tools: Any = None, system: Any = None) -> list[str]:
+    """Tools, then the messages in order. A longer conversation only adds pieces at the end."""
+    messages = embedded_json(messages)
+    if not isinstance(messages, list) or not all(isinstance(one, dict) for one in messages):
+        raise ValueError("a list of messages")
+    try:
+        pieces = [f"<|tools|>\n{_canonical(embedded_json(tools))}\n"] if tools else []
+        opening = [{"role": "system", "content": system}] if system else []
+        for message in opening + messages:
+            pieces.append(f"<|{member(message, 'role')}|>\n{_message_body(message)}\n")
+    except RecursionError:
+        raise ValueError("messages that are nested less deeply") from None
+    return pieces
+
+
+def _message_body(message: Any) -> str:
+    calls = [member(message, name) for name in ("name", "tool_calls", "function_call")]
+    return _content(member(message, "content")) + "".join(_canonical(c) for c in calls if c)
+
+
+def _content(content: Any) -> str:
+    if isinstance(content, list):
+        return "".join(map(_content, content))
+    if isinstance(text := member(content, "text"), str):
+        return text
+    if isinstance(kind := member(content, "type"), str) and kind in _MEDIA:
+        # The bytes of a picture are not tokens, but different pictures are different prefixes.
+        return f"<|{kind} {hash_bytes(_canonical(content).encode(errors='surrogatepass')):x}|>"
+    return content if isinstance(content, str) else "" if content is None else _canonical(content)
+
+
+def _canonical(value: Any) -> str:
+    """JSON that does not depend on key order, or on the nulls that Parquet adds."""
+
+    def cleaned(part: Any) -> Any:
+        if isinstance(part, dict):
+            return {
+                k: cleaned(v) for k, v in part.items() if v is not None and k not in _NOT_PROMPT
+            }
+        return list(map(cleaned, part)) if isinstance(part, list) else part
+
+    return json.dumps(cleaned(value), sort_keys=True, ensure_ascii=False, default=str)
+
+
+class ContentReader:
+    """Turns one file's prompts into lengths and block ids."""
+
+    def __init__(self, file: FileLog, encoder: Encoder, block_size: int) -> None:
+        self.file = file
+        self.encoder = encoder
+        self.block_size = block_size
+        self._has_seen_words = False
+
+    def read(self, fields: Mapping[str, Field], rows: Rows, faults: dict[int, str]) -> Lists:
+        """Replaces the lengths that `rows` took from the file, which may be MISSING."""
+        stated = rows["input"]
+        prompts: list[Tokens | None] = [None] * len(stated)
+        if "token_ids" in fields:
+            prompts = fields["token_ids"].each(read_tokens, None)
+            for row, tokens in enumerate(prompts):
+                if tokens is not None and stated[row] not in (MISSING, len(tokens)):
+                    found = f"{fields['input_length'].name} is {stated[row]}"
+                    faults.setdefault(row, f"{found}, but there are {len(tokens):,} token ids")
+        for name, encode in (("messages", self._chats), ("text", self._texts)):
+            if name in fields:
+                pairs = zip(prompts, encode(fields), strict=True)
+                prompts = [second if first is None else first for first, second in pairs]
+                rows["logged"] = np.where(stated > 0, stated, MISSING)
+        if "logged" in rows and self.encoder.estimates:
+            self.file.log.warn(
+                f"tokens are estimated from the text, at {BYTES_PER_TOKEN} bytes each; "
+                "--tokenizer counts them"
+            )
+        lengths, ids = [], []
+        for row, tokens in enumerate(prompts):
+            if tokens is None:
+                faults.setdefault(row, "the prompt is missing or null")
+            lengths.append(0 if tokens is None else len(tokens))
+            ids += [] if tokens is None else block_ids(tokens, self.block_size)
+        rows["input"] = np.array(lengths, dtype=np.int64)
+        rows["output"] = self._output_lengths(fields, rows["output"])
+        return Lists(np.array(ids, dtype=np.int64), -(-rows["input"] // self.block_size))
+
+    def _chats(self, fields: Mapping[str, Field]) -> list[Tokens | None]:
+        messages = as_list(fields["messages"].column)
+        tools, systems = (
+            as_list(fields[name].column) if name in fields else [None] * len(messages)
+            for name in ("tools", "system")
+        )
+        chats = zip(messages, tools, systems, strict=True)
+        column = [None if is_null(chat[0]) else list(chat) for chat in chats]
+        whole = Field(fields["messages"].name, column, fields["messages"].faults)
+        return whole.each(lambda chat: self.encoder.pieces(chat_pieces(*chat)), None)
+
+    def _texts(self, fields: Mapping[str, Field]) -> list[Tokens | None]:
+        text = fields["text"]
+        self._has_seen_words = self._has_seen_words or not all(
+            str(value).replace(".", "").isdigit() for value in as_list(text.column)
+        )
+        if not self._has_seen_words:
+            hint = f"--column input_length={text.name}"
+            raise self.file.error(f"{text.name} holds numbers, not text; try {hint}")
+        return text.each(self.encoder.text, None, words_are_null=False)
+
+    def _output_lengths(self, fields: Mapping[str, Field], lengths: Ints) -> Ints:
+        for name, length_of in (
+            ("output_token_ids", lambda value: len(read_tokens(value))),
+            ("output_text", self.encoder.reply_length),
+        ):
+            if name in fields and (lengths == MISSING).any():
+                found = fields[name].each(length_of, MISSING, words_are_null=False)
+                lengths = np.where(lengths == MISSING, found, lengths)
+        if (lengths == MISSING).any():
+            self.file.log.warn(
+                "requests that give no output length are taken as prefill only; max_tokens is a "
+                "cap, and is used only with --column output_length=max_tokens"
+            )
+        return np.maximum(lengths, 0)

@@ -1,0 +1,316 @@
+"""Which format a file is in, and which of its columns holds each field."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import combinations
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kvreplay.arrays import Ints
+from kvreplay.errors import DataError
+from kvreplay.formatting import first_few
+from kvreplay.trace.options import TraceOptions
+from kvreplay.trace.read.columns import Field
+from kvreplay.trace.read.formats import native
+from kvreplay.trace.read.formats.format import (
+    CONTENT,
+    FIELDS,
+    Format,
+    Record,
+    member,
+    plain_name,
+    unit_in_name,
+)
+from kvreplay.trace.read.formats.mooncake import CUSTOM
+from kvreplay.trace.read.formats.table import FORMATS
+from kvreplay.trace.read.log import PER_ITEM
+from kvreplay.trace.read.pages import Column, Page, as_list, page_of_records
+from kvreplay.trace.read.rows import FileRows
+from kvreplay.trace.read.values import embedded_json, is_null
+
+# Where a field is found: a column, then the keys that lead into its objects.
+Path = tuple[str, ...]
+
+
+_PROMPT_FIELDS = ("input_length", *CONTENT)
+
+
+class FieldPage(NamedTuple):
+    """Some consecutive requests, with their values by field and still unchecked."""
+
+    format: Format
+    fields: dict[str, Field]
+    places: Ints
+    faults: dict[int, str]  # by row
+    broken: list[tuple[int, str]]  # places that held no request at all, and why
+
+
+class Detector:
+    """Settles one file's format at its first page, and finds the fields of each page."""
+
+    def __init__(self, source: FileRows, options: TraceOptions) -> None:
+        self.source = source
+        self.file = source.file
+        self.given_format = options.format
+        self.renamed = options.renamed_fields()
+        self._records = 0
+        self._paths: dict[tuple[str, ...], dict[str, list[Path]]] = {}
+
+    def is_header(self, names: Sequence[str]) -> bool:
+        if (name := self.given_format) is None:
+            return _detect(names, self.renamed) is not None
+        return (
+            not _locate_fields(FORMATS[name.lower()], names, self.renamed)
+            .keys()
+            .isdisjoint(_PROMPT_FIELDS)
+        )
+
+    def columns_to_read(self, sample: Page, metadata: dict[bytes, bytes]) -> Sequence[str]:
+        if native.METADATA_KEY in metadata:
+            self._read_metadata(metadata[native.METADATA_KEY])
+        layout = self._choose_format(sample)
+        if layout.unpack:
+            return sample.names
+        used = {path[0] for paths in self._field_paths(layout, sample).values() for path in paths}
+        return [name for name in sample.names if name in used]
+
+    def fields(self, pages: Iterable[Page]) -> Iterator[FieldPage]:
+        """The pages that hold requests, with their fields."""
+        for page in pages:
+            if len(page.places) or page.names:
+                page = self._unwrapped(page) if self.file.container == "JSON" else page
+                layout = self._choose_format(page)
+                page = self._unpacked(page, layout.unpack) if layout.unpack else page
+                if len(page.places):
+                    faults: dict[int, str] = {}
+                    fields = self._fetch_fields(layout, page, faults)
+                    yield FieldPage(layout, fields, page.places, faults, page.broken)
+                    continue
+            self.file.reject_all(page.broken)
+
+    def _read_metadata(self, text: bytes) -> None:
+        try:
+            facts = json.loads(text)
+            version, size = int(facts["version"]), int(facts.get("block_size") or 0)
+            caveats = list(map(str, facts.get("warnings", [])))
+        except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
+            raise self.file.error("its kvreplay metadata is damaged") from None
+        if version > native.VERSION:
+            raise self.file.error(
+                f"written in version {version} of kvreplay's Parquet format, and this kvreplay "
+                f"reads up to version {native.VERSION}; upgrade it"
+            )
+        self.source.block_size = size if size > 0 else None
+        for caveat in caveats:
+            self.file.log.warn(caveat)
+
+    def _unwrapped(self, page: Page) -> Page:
+        """The rows of a file such as {"data": [rows]}."""
+        if len(page.places) != 1 or _detect(page.names, self.renamed, page):
+            return page
+        wrapper = page.records()[0]
+        lists = [v for v in wrapper.values() if isinstance(v, list) and v]
+        lists = [rows for rows in lists if all(isinstance(row, dict) for row in rows)]
+        if len(lists) != 1 or (self.source.format and self.source.format.unpack):
+            return page
+        places = page.places[0] % PER_ITEM + PER_ITEM * np.arange(1, len(lists[0]) + 1)
+        stated = {key: value for key, value in wrapper.items() if key.lower() == "block_size"}
+        inner = page_of_records([stated | row for row in lists[0]], places, page.broken)
+        return inner if _detect(inner.names, self.renamed, inner) else page
+
+    def _choose_format(self, page: Page) -> Format:
+        if self.source.format is not None:
+            return self.source.format
+        if (given := self.given_format) is None:
+            found = _detect(page.names, self.renamed, page)
+        else:
+            layout = FORMATS[given.lower()]
+            fits = layout.unpack is not None or self.is_header(page.names)
+            found = (layout, "from --format") if fits else None
+        if found is None:
+            self.file.reject_all(page.broken)
+            raise self._unknown_format(page)
+        self.source.format, evidence = found
+        self.file.log.explain(f"format {self.source.format.name}", evidence)
+        return self.source.format
+
+    def _unknown_format(self, page: Page) -> DataError:
+        place = page.places[0] if len(page.places) else 1
+        self._require_renamed(page, place)
+        given = self.given_format
+        return self.file.error(
+            f"these fields {f'are not those of {given}' if given else 'fit no known format'}: "
+            f"{_listed(page.names)}. Name yours, as in --column input_length=NAME "
+            "--column output_length=NAME --column timestamp=NAME",
+            place,
+        )
+
+    def _require_renamed(self, page: Page, place: int) -> None:
+        for name, column in self.renamed.items():
+            if not _find(column, page.names):
+                cause = f"--column {name}={column}: no such column among {_listed(page.names)}"
+                raise self.file.error(cause, place)
+
+    def _unpacked(self, page: Page, unpack: Callable[[Record, int], Iterable[Record]]) -> Page:
+        rows: list[Record] = []
+        places: list[int] = []
+        for record, place in zip(page.records(), page.places.tolist(), strict=True):
+            self._records += 1
+            try:
+                found = list(unpack(record, self._records))
+            except ValueError as error:
+                page.broken.append((place, str(error)))
+                continue
+            rows += found
+            numbered = range(place % PER_ITEM + PER_ITEM, (len(found) + 1) * PER_ITEM, PER_ITEM)
+            places += numbered if len(found) > 1 else [place] * len(found)
+        return page_of_records(rows, np.array(places, dtype=np.int64), page.broken)
+
+    def _field_paths(self, layout: Format, page: Page) -> dict[str, list[Path]]:
+        names = tuple(page.names)
+        if names not in self._paths:
+            if not self._paths:
+                self._require_renamed(page, page.places[0])
+            elif not (layout.unpack or self.given_format):
+                self._refuse_another_clock(layout, page)
+            places = self._paths[names] = _locate_fields(layout, names, self.renamed)
+            if "hash_ids" in places and self.renamed.keys().isdisjoint(CONTENT):
+                for name in CONTENT:
+                    places.pop(name, None)
+            used = {path[0] for paths in places.values() for path in paths}
+            self.source.unused_columns.update(
+                dict.fromkeys(name for name in names if name not in used)
+            )
+        return self._paths[names]
+
+    def _refuse_another_clock(self, layout: Format, page: Page) -> None:
+        other, evidence = _detect(page.names, self.renamed, page) or (layout, "")
+        if other.time_unit and layout.time_unit not in (None, other.time_unit):
+            raise self.file.error(
+                f"the file began as {layout.name}, but near here it turns into {other.name} "
+                f"({evidence}), whose time is in another unit; split it, or give --format",
+                page.places[0],
+            )
+
+    def _fetch_fields(self, layout: Format, page: Page, faults: dict[int, str]) -> dict[str, Field]:
+        fields = {}
+        for name, paths in self._field_paths(layout, page).items():
+            if not (found := _fetch(page, paths)):
+                continue
+            label = found[0][0]
+            if name == "timestamp":
+                self._check_time_column(label)
+            if name in ("timestamp", "delay", "duration"):
+                # Columns in other units cannot fill the first one's gaps.
+                found = [one for one in found if unit_in_name(one[0]) == unit_in_name(label)]
+            for row, cause in _conflicts(found):
+                faults.setdefault(row, cause)
+            column = _first_given([column for _, column in found])
+            fields[name] = Field(label, column, faults, page.decimal_comma)
+        return fields
+
+    def _check_time_column(self, name: str) -> None:
+        """Columns that stand in for each other, from page to page, must count in the same unit."""
+        first = self.source.time_column = self.source.time_column or name
+        if unit_in_name(name) != unit_in_name(first):
+            raise self.file.error(f"the time is first in {first}, then in {name}")
+
+
+def _find(name: str, columns: Sequence[str]) -> list[Path]:
+    """The columns that `name` could mean, the exact spelling first."""
+    parts = name.split(".")
+    paths = [
+        (column, *parts[end:])
+        for end in range(len(parts), 0, -1)
+        for column in columns
+        if plain_name(column) == plain_name(".".join(parts[:end]))
+    ]
+    return sorted(paths, key=lambda path: ".".join(path) != name)
+
+
+def _detect(
+    columns: Sequence[str], renamed: Mapping[str, str], page: Page | None = None
+) -> tuple[Format, str] | None:
+    """The format and the evidence for it. Without a page, nothing is known of nested objects."""
+    taken = set(map(plain_name, renamed.values()))
+    free = [column for column in columns if plain_name(column) not in taken]
+
+    def has(name: str) -> bool:
+        return any(len(path) == 1 or (page and _leads(page, path)) for path in _find(name, free))
+
+    for candidate in FORMATS.values():
+        if any(has(name) or name in renamed for name in candidate.unless):
+            continue
+        for mark in candidate.marks:
+            if all(map(has, mark)):
+                return candidate, f"it has {' and '.join(mark)}"
+    if any(
+        _find(renamed[field], columns) for field in ("input_length", *CONTENT) if field in renamed
+    ):
+        return CUSTOM, "from --column"
+    return None
+
+
+def _leads(page: Page, path: Path) -> bool:
+    """Whether an early row has something at the end of the path, through lists too."""
+    for value in as_list(page.column(path[0]))[:100]:
+        for key in path[1:]:
+            value = embedded_json(value)
+            value = member(value[0] if isinstance(value, list) and value else value, key)
+        if value is not None:
+            return True
+    return False
+
+
+def _locate_fields(
+    layout: Format, columns: Sequence[str], renamed: Mapping[str, str]
+) -> dict[str, list[Path]]:
+    """Where to look for each field, best place first."""
+    taken = set(map(plain_name, renamed.values()))
+    free = [column for column in columns if plain_name(column) not in taken]
+    places = {}
+    for field in dict.fromkeys([*FIELDS, *layout.names]):
+        if field in renamed:
+            paths = _find(renamed[field], columns)
+        else:
+            paths = [path for name in layout.columns(field) for path in _find(name, free)]
+        if paths:
+            places[field] = list(dict.fromkeys(paths))
+    return places
+
+
+def _fetch(page: Page, paths: list[Path]) -> list[tuple[str, Column]]:
+    """The name and values of each of these places that the page has anything in."""
+    found = []
+    for name, *keys in paths:
+        column = page.column(name)
+        for key in keys:
+            column = [member(embedded_json(value), key) for value in as_list(column)]
+        if not keys or any(value is not None for value in column):
+            found.append((".".join([name, *keys]), column))
+    return found
+
+
+def _conflicts(found: list[tuple[str, Column]]) -> Iterator[tuple[int, str]]:
+    """The rows in which two spellings of one name hold different values."""
+    for (name, column), (other_name, other) in combinations(found, 2):
+        if plain_name(name) == plain_name(other_name):
+            for row, pair in enumerate(zip(as_list(column), as_list(other), strict=True)):
+                if pair[0] != pair[1] and not any(map(is_null, pair)):
+                    yield row, f"{name} and {other_name} differ"
+
+
+def _first_given(columns: list[Column]) -> Column:
+    """Row by row, the first value that is not null."""
+    if len(columns) == 1:
+        return columns[0]
+
+    def first(values: tuple[Any, ...]) -> Any:
+        return next((value for value in values if not is_null(value)), None)
+
+    return list(map(first, zip(*map(as_list, columns), strict=True)))
+
+
+def _listed(names: Sequence[str]) -> str:
+    return first_few([repr(name[:40]) for name in names], 20) or "(none)"

@@ -1,0 +1,43 @@
+"""Dynamo's request traces: a stream of events, of which `request_end` describes a request."""
+
+from collections.abc import Iterator
+
+from kvreplay.trace.read.formats.format import Format, Record, member
+
+
+def _requests(record: Record, _number: int) -> Iterator[Record]:
+    event = member(record, "event") or record
+    kind = member(event, "event_type")
+    if not isinstance(kind, str):
+        raise ValueError("event_type is missing; expected a Dynamo event")
+    if kind != "request_end":
+        return
+    request = member(event, "request")
+    replay = member(request, "replay")
+    # The hashes cover replay.input_length, so that is the length to check them against.
+    length = member(replay, "input_length")
+    yield {
+        "request_received_ms": member(request, "request_received_ms"),
+        "input_tokens": member(request, "input_tokens") if length is None else length,
+        "output_tokens": member(request, "output_tokens"),
+        "input_sequence_hashes": member(replay, "input_sequence_hashes"),
+        "trace_block_size": member(replay, "trace_block_size"),
+        "total_time_ms": member(request, "total_time_ms"),
+        "session_id": member(member(event, "agent_context"), "session_id"),
+        "model": member(request, "model"),
+    }
+
+
+DYNAMO = Format(
+    "dynamo",
+    marks=(("event.event_type",), ("event_type", "schema")),
+    names={
+        "timestamp": ("request_received_ms",),
+        "hash_ids": ("input_sequence_hashes",),
+        "block_size": ("trace_block_size",),
+        "duration": ("total_time_ms",),
+    },
+    time_unit="ms",
+    global_ids=True,
+    unpack=_requests,
+)

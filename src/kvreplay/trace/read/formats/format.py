@@ -1,0 +1,82 @@
+"""What a format says about itself, and the field names that all formats understand."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+Record: TypeAlias = dict[str, Any]
+
+# The fields that --column can name, each with the other names that are taken for it unasked.
+FIELDS: dict[str, tuple[str, ...]] = {
+    "timestamp": ("timestamp_ns", "timestamp_us", "timestamp_ms", "timestamp_s", "created_time"),
+    "input_length": ("input_tokens",),
+    "output_length": ("output_tokens",),
+    "hash_ids": (),
+    "block_size": (),
+    "session_id": (),
+    "chat_id": (),  # of one request
+    "parent_chat_id": (),  # the request that this one follows
+    "delay": ("delay_ms",),  # from the previous turn's reply to this request
+    "duration": ("duration_ms",),  # from this request to the end of its reply
+    "model": (),
+    "token_ids": (),
+    "output_token_ids": (),
+    "text": (),
+    "output_text": (),
+    "messages": (),
+    "tools": (),
+    "system": (),
+}
+# Fields that hold the prompt itself, from which we make block ids.
+CONTENT = ("token_ids", "messages", "text")
+
+
+class Format(NamedTuple):
+    name: str
+    # A file is in this format if it has every column of any one of these groups.
+    marks: tuple[tuple[str, ...], ...]
+    unless: tuple[str, ...] = ()  # and none of these
+    # Its names for the fields, best first, tried before the common ones. A dot goes into an object.
+    names: Mapping[str, tuple[str, ...]] = {}
+    time_unit: str | None = None  # None: nobody has said
+    from_epoch: bool = False  # so a small time is not this format's, and its unit is a guess
+    usual_block_size: int | None = None
+    global_ids: bool = False  # its ids mean the same in every file, as those that we hash do
+    common_clock: bool = True  # False: each conversation counts time from its own start
+    whole_prompts: bool = True  # False: a session's later rows may hold only their new tokens
+    # Turns one record, with its number in the file, into any number of flat rows.
+    unpack: Callable[[Record, int], Iterable[Record]] | None = None
+
+    def columns(self, field: str) -> tuple[str, ...]:
+        """The names that a field may have."""
+        # Names such as `text` and `duration` are too common to be trusted where a format is silent.
+        plain = () if field in _ONLY_IF_NAMED else (field,)
+        return (*self.names.get(field, ()), *plain, *FIELDS.get(field, ()))
+
+
+_ONLY_IF_NAMED = {*CONTENT, "output_text", "tools", "system", "duration", "origin", "scope"}
+
+
+def plain_name(name: object) -> str:
+    """A column's name without what people vary: case, spaces, underscores and hyphens."""
+    return re.sub(r"[\s_\-\ufeff]+", "", str(name)).lower()
+
+
+def member(record: object, name: str) -> Any:
+    """`record[name]` however the key is spelled, or None."""
+    if not isinstance(record, dict):
+        return None
+    if name in record:
+        return record[name]
+    wanted = plain_name(name)
+    return next((value for key, value in record.items() if plain_name(key) == wanted), None)
+
+
+_UNIT_SUFFIX = re.compile(r"(?:[_ (\[-](?i:(ns|us|ms|s|sec|secs|seconds))|[a-z](Ns|Us|Ms))[)\]]?$")
+
+
+def unit_in_name(name: str) -> str | None:
+    """The unit that a column's name ends in, as in `delay_ms` or `Time (s)`."""
+    match = _UNIT_SUFFIX.search(name)
+    unit = (match[1] or match[2]).lower() if match else None
+    return "s" if unit and unit.startswith("sec") else unit

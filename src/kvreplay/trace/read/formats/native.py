@@ -1,0 +1,19 @@
+"""Our own Parquet, which `kvreplay convert` writes."""
+
+from kvreplay.trace.read.formats.format import Format
+
+VERSION = 1
+METADATA_KEY = b"kvreplay"
+
+NATIVE = Format(
+    "kvreplay",
+    marks=(("arrival_ns", "input_length", "previous_turn"),),
+    names={
+        "timestamp": ("arrival_ns",),
+        "session_id": ("conversation",),
+        "chat_id": ("request",),
+        "parent_chat_id": ("previous_turn",),
+        "delay": ("think_ns",),
+    },
+    time_unit="ns",
+)

@@ -1,0 +1,100 @@
+"""What a reader has to say: notes, warnings, and the rows that it will not take."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from kvreplay.errors import DataError
+from kvreplay.formatting import counted
+
+# A place is a line or row number, plus PER_ITEM × the request's number if a line has several.
+PER_ITEM = 2**32
+SKIPPED = "skipped "  # how the warnings that name a file begin
+
+
+def shown(value: Any) -> str:
+    """A value from a file, short enough for a message."""
+    if value is None:
+        return "missing or null"
+    if isinstance(value, dict | list):
+        return "an object" if isinstance(value, dict) else "a list"
+    if isinstance(value, int) and value.bit_length() > 128:
+        return "a huge number"
+    text = repr(value[:60] if isinstance(value, str | bytes) else value)
+    return text if len(text) <= 50 else text[:47] + "..."
+
+
+@dataclass
+class Tally:
+    """Rows left out for one reason, and where the first of them were."""
+
+    count: int = 0
+    examples: list[str] = field(default_factory=list)
+
+    def add(self, count: int, example: str) -> None:
+        self.count += count
+        if len(self.examples) < 3:
+            self.examples.append(example)
+
+
+@dataclass
+class Log:
+    skip_bad: bool
+    notes: dict[str, None] = field(default_factory=dict)
+    explanations: dict[str, None] = field(default_factory=dict)
+    warnings: dict[str, None] = field(default_factory=dict)
+    bad: Tally = field(default_factory=Tally)
+    empty: Tally = field(default_factory=Tally)
+
+    def note(self, assumption: str, why: str) -> None:
+        """Every report lists the assumption, so keep it to a few words. `inspect` adds why."""
+        self.notes[assumption] = None
+        self.explain(assumption, why)
+
+    def explain(self, finding: str, why: str) -> None:
+        """For `inspect` alone."""
+        self.explanations[f"{finding}: {why}"] = None
+
+    def warn(self, text: str) -> None:
+        self.warnings[text] = None
+
+    def skip_warnings(self) -> list[str]:
+        warnings = []
+        if self.bad.count:
+            more = "; ..." if self.bad.count > len(self.bad.examples) else ""
+            examples = "; ".join(self.bad.examples)
+            warnings.append(f"{SKIPPED}{counted(self.bad.count, 'bad row')}: {examples}{more}")
+        if self.empty.count:
+            warnings.append(
+                f"{SKIPPED}{counted(self.empty.count, 'request')} with an empty prompt, "
+                f"the first at {self.empty.examples[0]}"
+            )
+        return warnings
+
+
+@dataclass
+class FileLog:
+    """Names places in one source."""
+
+    name: str
+    log: Log
+    unit: str = "line"
+    container: str = ""  # JSON, CSV, Parquet or Arrow, once the file is open
+
+    def where(self, place: int) -> str:
+        item, line = divmod(int(place), PER_ITEM)
+        return f"{self.name}, {self.unit} {line}" + (f", request {item}" if item else "")
+
+    def error(self, cause: str, place: int | None = None) -> DataError:
+        """A fault that skipping rows cannot mend."""
+        return DataError(f"{self.name if place is None else self.where(place)}: {cause}")
+
+    def reject(self, place: int, cause: str, count: int = 1) -> None:
+        """Stop at a bad row, or count it, and `count - 1` more like it, as skipped."""
+        if not self.log.skip_bad:
+            raise self.error(f"{cause} (--skip-bad skips such rows)", place)
+        self.log.bad.add(count, f"{self.where(place)}: {cause}")
+
+    def reject_all(self, faults: list[tuple[int, str]]) -> None:
+        """Pairs of place and cause, taken in the file's order."""
+        for place, cause in sorted(faults, key=lambda fault: divmod(fault[0], PER_ITEM)[::-1]):
+            self.reject(place, cause)

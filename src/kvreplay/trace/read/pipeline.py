@@ -1,0 +1,237 @@
+"""Files and tables in, a Trace out. Each stage knows only what the ones before it found.
+
+| stage | turns | into |
+|---|---|---|
+| sources | paths | files |
+| containers/ | a file's bytes | pages of records |
+| detection, formats/ | records | fields, by the format's names for them |
+| reader | fields | rows of numbers, and a tree of block ids |
+| clock, block_size | each file's rows | rows in nanoseconds and in one block size |
+| conversations, arrivals | all rows | conversations, in order of arrival |
+"""
+
+import os
+import sys
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
+from typing import Any, Unpack
+
+import numpy as np
+
+from kvreplay.arrays import MISSING, Ints, numbered_by_first_row
+from kvreplay.errors import DataError, UsageError
+from kvreplay.formatting import counted, first_few
+from kvreplay.keywords import TraceKeywords
+from kvreplay.options import flag, known_options
+from kvreplay.progress import Progress, ignore_progress
+from kvreplay.trace.model import NONE, BlockTree, Trace
+from kvreplay.trace.options import TraceOptions
+from kvreplay.trace.read import conversations
+from kvreplay.trace.read.arrivals import check_ticks, place_arrivals
+from kvreplay.trace.read.block_size import settle_block_size
+from kvreplay.trace.read.clock import align_clocks, settle_times
+from kvreplay.trace.read.containers.opening import file_pages
+from kvreplay.trace.read.detection import Detector
+from kvreplay.trace.read.formats.native import NATIVE
+from kvreplay.trace.read.log import SKIPPED, FileLog, Log
+from kvreplay.trace.read.reader import RowReader
+from kvreplay.trace.read.rows import FileRows, Rows, join, select
+from kvreplay.trace.read.sources import STDIN, list_files
+from kvreplay.trace.tree import lineage
+
+
+def read_trace(source: Any, **options: Unpack[TraceKeywords]) -> Trace:
+    """Read requests into a `Trace`, which can be run many times.
+
+    `source` is a file, a directory, a glob, `"-"` for standard input, a list of those, or a polars
+    or Arrow table. The options are the command line's, with `_` for `-`: `format`, `block_size`,
+    `time_unit`, `column`, `prompts`, `tokenizer`, `shared_ids`, `skip_bad`, `rate`, `spread_ties`
+    and `seed`. Raises `DataError` for a bad file and `UsageError` for a bad option.
+    """
+    return load(source, TraceOptions.take(known_options(options, TraceOptions)))
+
+
+def load(given: Any, options: TraceOptions, progress: Progress | None = None) -> Trace:
+    if isinstance(given, Trace):
+        _refuse_changes(given, options)
+        return given
+    log = Log(options.skip_bad)
+    reader = RowReader(options)
+    everything = _read_files(given, reader, log, progress or ignore_progress)
+    for source in _with_rows(everything, log):
+        settle_times(source, options)
+    block_size = settle_block_size(_with_rows(everything, log), options.block_size, log)
+    files = _with_rows(everything, log)
+    align_clocks(files, log)
+    if block_size:
+        _check_id_scopes(files, options.shared_ids, log)
+    _warn_of_mixtures(everything, reader, log)
+    formats = dict.fromkeys(source.format.name for source in files if source.format)
+    units = {unit for source in files for unit in source.time_units}
+
+    rows = join([source.rows for source in files])
+    del rows["place"]  # no row is refused from here on
+    conversation = conversations.label_conversations(rows, log)
+    place_arrivals(rows, conversation, options, log)
+    if (np.diff(rows["time"]) < 0).any():
+        order = np.argsort(rows["time"], kind="stable")
+        select(rows, order)
+        conversation = conversation[order]
+        log.note("rows sorted by time", "they were not in order of arrival")
+    if "session" in rows or "parent" in rows:
+        conversation = numbered_by_first_row(conversation)
+    else:
+        conversation = np.arange(len(conversation))
+    previous = conversations.previous_turns(rows, conversation, log)
+    if "delay" in rows and (previous == NONE).all() and (rows["delay"] > 0).any():
+        log.warn("delay is not used: it counts from a session's previous turn, and there is none")
+    waited_for, think_ns = conversations.think_times(rows, previous)
+    chain, parent, start = reader.chainer.cut(rows.pop("node"))
+    del reader.chainer
+    trace = Trace(
+        arrival_ns=check_ticks(rows["time"] - rows["time"][0], options.spread_ties, log),
+        input_tokens=rows["input"],
+        output_tokens=rows["output"],
+        id_count=rows["id_count"],
+        chain=chain,
+        tree=BlockTree(parent, start),
+        conversation=conversation,
+        previous_turn=waited_for,
+        think_ns=think_ns,
+        source_row=rows["source_row"],
+        block_size=block_size,
+        format="+".join(formats),
+        skipped=log.bad.count + log.empty.count,
+        time_unit=units.pop() if len(units) == 1 else None,
+    )
+    trace = _whole_prompts(trace, rows, previous, options, files[0].file)
+    return replace(
+        trace,
+        notes=tuple(log.notes),
+        warnings=(*log.skip_warnings(), *log.warnings),
+        explanations=tuple(log.explanations),
+    )
+
+
+def _refuse_changes(trace: Trace, options: TraceOptions) -> None:
+    harmless = {"block_size": trace.block_size, "format": trace.format, "seed": options.seed}
+    harmless["time_unit"] = trace.time_unit
+    defaults = TraceOptions().to_dict()
+    for name, value in options.to_dict().items():
+        if value not in (defaults[name], harmless.get(name)):
+            raise UsageError(
+                f"{flag(name)} cannot change a trace that has been read; give it to read_trace"
+            )
+
+
+def _read_files(given: Any, reader: RowReader, log: Log, progress: Progress) -> list[FileRows]:
+    polars = sys.modules.get("polars")  # whoever has a frame has imported it
+    if polars and isinstance(given, polars.DataFrame | polars.LazyFrame):
+        from kvreplay.trace.read.containers.frames import exportable
+
+        given = exportable(given)
+    if hasattr(given, "__arrow_c_stream__"):
+        from kvreplay.trace.read.containers.arrow_pages import table_pages
+
+        table = FileRows(FileLog("the table", log, unit="row"))
+        reader.read(table, Detector(table, reader.options).fields(table_pages(given, table.file)))
+        return [table]
+    is_many = isinstance(given, Iterable) and not isinstance(given, str | bytes | dict)
+    files, ignored = list_files(given if is_many else [given])
+    if ignored:
+        names = first_few(ignored, 5)
+        log.warn(f"{SKIPPED}{counted(len(ignored), 'file')} with no trace suffix: {names}")
+    real_paths = [os.path.realpath(file.path) for file in files]
+    if len(set(real_paths)) < len(files):
+        log.warn("a file is given more than once, and is read each time")
+
+    def report(index: int, done: float) -> None:
+        progress("reading", (index + done) / len(files))
+
+    sources = []
+    for index, (path, directory) in enumerate(files):
+        file = FileLog("standard input" if path == STDIN else path, log)
+        source = FileRows(file, index, directory)
+        detector = Detector(source, reader.options)
+        pages = file_pages(path, file, detector, partial(report, index))
+        reader.read(source, detector.fields(pages))
+        sources.append(source)
+        report(index, 1.0)
+    return sources
+
+
+def _with_rows(files: list[FileRows], log: Log) -> list[FileRows]:
+    with_rows = [source for source in files if len(source.rows.get("place", ()))]
+    if not with_rows:
+        others = f", nor in {counted(len(files) - 1, 'other file')}" if len(files) > 1 else ""
+        why = "; ".join(log.skip_warnings()) or (
+            "it has only a header" if files[0].format else "it is empty"
+        )
+        if files[0].format and files[0].format.unpack and not log.skip_warnings():
+            why = f"it has no {files[0].format.name} record of a request"
+        raise files[0].file.error(f"no requests{others}: {why}")
+    return with_rows
+
+
+def _check_id_scopes(files: list[FileRows], shared_ids: bool, log: Log) -> None:
+    # `convert` numbers blocks from 0. Of the parts that its output is cut into, one starts at 0.
+    parts = [source for source in files if source.format is NATIVE]
+    outputs = [source for source in parts if source.rows["time"].min() == 0]
+    renumbered = len(outputs) > 1 or (bool(outputs) and len(parts) < len(files))
+    if shared_ids and renumbered:
+        raise outputs[-1].file.error(
+            "--shared-ids cannot hold, as `kvreplay convert` gave this file block numbers of its "
+            "own; convert the originals together"
+        )
+    if not shared_ids and len({source.id_owner for source in files} - {None}) > 1:
+        remedy = (
+            "convert the originals together if they share prefixes"
+            if renumbered
+            else "--shared-ids says that they are parts of one trace"
+        )
+        log.warn(f"each file has its own block ids, so nothing is shared between files; {remedy}")
+
+
+def _warn_of_mixtures(files: list[FileRows], reader: RowReader, log: Log) -> None:
+    if empty := [source.file.name for source in files if not source.rows]:
+        log.warn(f"{SKIPPED}{counted(len(empty), 'file')} with no requests, the first {empty[0]}")
+    if len(reader.models) > 1:
+        log.warn(
+            f"the requests name {len(reader.models)} models, and are all replayed as one, "
+            "with one cache"
+        )
+    if reader.options.tokenizer and not any(source.hashes_content for source in files):
+        log.warn("--tokenizer is not used: the trace holds no text")
+
+
+def _whole_prompts(
+    trace: Trace, rows: Rows, previous: Ints, options: TraceOptions, file: FileLog
+) -> Trace:
+    if "logged" in rows:
+        logged = np.where(rows["logged"] == MISSING, trace.input_tokens, rows["logged"])
+        if (logged != trace.input_tokens).any():
+            if not 0.5 <= (ratio := logged.sum() / trace.input_tokens.sum()) <= 2:
+                file.log.warn(
+                    f"the logged prompt lengths are {ratio:.3g} times the text's, so the text "
+                    "says little about what prompts share; is it cut short or redacted?"
+                )
+            trace = lineage.rescale_to_logged(trace, logged)
+            file.log.note("prompt lengths as logged", "the text only says what prompts share")
+    if options.prompts is not None:
+        if options.prompts.lower() == "whole":
+            return trace
+        if (previous == NONE).all():
+            file.log.warn("--prompts new changes nothing: no request follows another in a session")
+        file.log.note(
+            "rows are new tokens", "from --prompts; a prompt is the one before, its reply and those"
+        )
+        return lineage.accumulate_turns(trace, previous)
+    if "maybe_new" in rows and (unsure := rows["maybe_new"] & (previous != NONE)).any():
+        if not lineage.extends_previous(trace, previous, unsure):
+            raise DataError(
+                f"{file.name}: a session's later rows may hold whole prompts or only each turn's "
+                "new tokens; say which with --prompts whole or --prompts new"
+            )
+        file.log.note("rows are whole prompts", "later turns begin with the same block as earlier")
+    return trace

@@ -1,0 +1,1 @@
+"""What makes, changes, describes or writes a whole trace."""

@@ -1,0 +1,111 @@
+"""Any trace as our Parquet or as Mooncake JSONL, whole or in part."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+
+from kvreplay.arrays import Lists
+from kvreplay.errors import DataError, UsageError
+from kvreplay.formatting import format_seconds
+from kvreplay.progress import Progress
+from kvreplay.trace.limits import MAX_TIME_NS
+from kvreplay.trace.model import Trace
+from kvreplay.trace.options import TraceOptions
+from kvreplay.trace.read.arrivals import check_ticks
+from kvreplay.trace.read.log import SKIPPED, Log
+from kvreplay.trace.read.pipeline import load
+from kvreplay.trace.read.sources import STDIN, list_files
+from kvreplay.trace.tools.options import ConvertOptions
+from kvreplay.trace.tools.subset import sample_groups, take
+from kvreplay.trace.tools.write import STDOUT, mooncake_lines, write_lines, write_parquet
+from kvreplay.trace.tree.blocks import block_numbers, counting_runs, with_prompts
+from kvreplay.trace.tree.sharing import common_depths, families, names_conversations
+
+
+def convert(
+    paths: Sequence[str],
+    out: str,
+    reading: TraceOptions,
+    options: ConvertOptions,
+    progress: Progress | None = None,
+) -> Trace:
+    """Write `out`, in the format that its name says. Returns what was written."""
+    is_parquet = out.lower().endswith((".parquet", ".pq"))
+    if not (is_parquet or out == STDOUT or re.search(r"\.(jsonl|ndjson)(\.gz|\.zst)?$", out, re.I)):
+        raise UsageError(
+            f"--out: expected a .parquet, .jsonl, .jsonl.gz or .jsonl.zst file, got {out!r}"
+        )
+    _protect_inputs(paths, out)
+    source = load(paths, reading, progress)
+    trace = _chosen(source, options, reading.seed)
+    if options.regroup is not None:
+        trace = regroup(trace, options.regroup)
+    if is_parquet:
+        write_parquet(trace, out, _lasting_warnings(source))
+        return trace
+    write_lines(mooncake_lines(trace), out)
+    if names_conversations(trace):
+        lost = "Mooncake rows do not keep conversations or think times; a .parquet output does"
+        return replace(trace, warnings=(*trace.warnings, lost))
+    return trace
+
+
+def _protect_inputs(paths: Sequence[str], out: str) -> None:
+    for path, _ in list_files(paths)[0]:
+        with suppress(OSError, ValueError):
+            if os.path.samestat(os.stat(0 if path == STDIN else path), os.stat(out)):
+                raise UsageError(f"--out {out} is also an input, and would be lost; choose another")
+
+
+def _lasting_warnings(trace: Trace) -> list[str]:
+    """What was assumed in reading, less what names a file or will be noticed again."""
+    noticed = Log(skip_bad=False)
+    check_ticks(trace.arrival_ns, False, noticed)
+    return [w for w in trace.warnings if not w.startswith(SKIPPED) and w not in noticed.warnings]
+
+
+def _chosen(trace: Trace, options: ConvertOptions, seed: int) -> Trace:
+    start_ns, end_ns = (round(min(seconds * 1e9, MAX_TIME_NS)) for seconds in options.window_s)
+    keep = (start_ns <= trace.arrival_ns) & (trace.arrival_ns < end_ns)
+    if not keep.any():
+        span = format_seconds(trace.duration_s)
+        raise DataError(f"no request arrives between --start and --end; the trace lasts {span}")
+    if options.sample is not None:
+        family = families(trace, common_depths(trace))
+        keep &= sample_groups(family, options.sample, np.random.default_rng(seed))
+        if not keep.any():
+            count = int(family.max()) + 1
+            raise DataError(
+                f"--sample {options.sample:g} of {count:,} conversations leaves nothing"
+            )
+    return trace if keep.all() else take(trace, np.flatnonzero(keep))
+
+
+def regroup(trace: Trace, block_size: int) -> Trace:
+    """Larger blocks. Each takes the id of the last small block in it, which stands for the rest."""
+    small = trace.block_size
+    if small is None:
+        raise DataError("--regroup: the trace has no block ids")
+    if block_size % small:
+        raise UsageError(
+            f"--regroup: expected a multiple of the trace's block size, {small}, got {block_size}"
+        )
+    per_block = block_size // small
+
+    def prompts() -> Iterator[Lists]:
+        for rows, ids in block_numbers(trace):
+            tokens = trace.input_tokens[rows]
+            # A partial block gets an id only if the small ids covered all of its tokens.
+            is_covered = ids.counts * small >= tokens
+            counts = np.where(is_covered, -(-tokens // block_size), tokens // block_size)
+            ends = per_block * counting_runs(np.ones_like(counts), counts)
+            last = np.minimum(ends, np.repeat(ids.counts, counts)) - 1
+            yield Lists(
+                ids.items[np.repeat(np.cumsum(ids.counts) - ids.counts, counts) + last], counts
+            )
+
+    return replace(with_prompts(trace, prompts()), block_size=block_size)

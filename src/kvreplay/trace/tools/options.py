@@ -1,0 +1,69 @@
+"""The options of `kvreplay convert` and `kvreplay synth`."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+from kvreplay.errors import UsageError, unknown_name
+from kvreplay.options import Options
+from kvreplay.trace.limits import MAX_BLOCK_SIZE
+from kvreplay.units import parse_seconds
+
+WORKLOAD_NAMES = ("agentic", "chat", "shared-prefix")
+_OWN = " [default: the workload's]"
+
+
+class ConvertOptions(Options, frozen=True, kw_only=True):
+    start: Annotated[
+        str | float | None,
+        Meta(description="Keep requests from this long after the first, as in 10min."),
+    ] = None
+    end: Annotated[
+        str | float | None, Meta(description="Keep requests before this long after the first.")
+    ] = None
+    sample: Annotated[
+        Annotated[float, Meta(gt=0, le=1)] | None,
+        Meta(description="Keep this share of the conversations, each whole."),
+    ] = None
+    regroup: Annotated[
+        Annotated[int, Meta(ge=1, le=MAX_BLOCK_SIZE)] | None,
+        Meta(description="Merge blocks into this size, a multiple of the trace's."),
+    ] = None
+
+    def __post_init__(self) -> None:
+        start_s, end_s = self.window_s
+        if end_s <= start_s:
+            raise UsageError("--end must be later than --start")
+
+    @property
+    def window_s(self) -> tuple[float, float]:
+        return (
+            0.0 if self.start is None else parse_seconds(self.start, "--start"),
+            float("inf") if self.end is None else parse_seconds(self.end, "--end"),
+        )
+
+
+class SynthOptions(Options, frozen=True, kw_only=True):
+    workload: Annotated[str, Meta(description=f"One of {', '.join(WORKLOAD_NAMES)}.")] = "agentic"
+    conversations: Annotated[int, Meta(ge=1, le=10**7, description="How many there are.")] = 270
+    duration: Annotated[str | float, Meta(description="They start within this time.")] = "600s"
+    turns: Annotated[
+        Annotated[float, Meta(ge=1, le=1000)] | None,
+        Meta(description="Mean requests in a conversation." + _OWN),
+    ] = None
+    prefixes: Annotated[
+        Annotated[int, Meta(ge=1, le=10**6)] | None,
+        Meta(description="Distinct system prompts or shared documents." + _OWN),
+    ] = None
+    prefix_tokens: Annotated[
+        Annotated[int, Meta(ge=0, le=10**6)] | None, Meta(description="Tokens in each." + _OWN)
+    ] = None
+    block_size: Annotated[
+        int, Meta(ge=1, le=MAX_BLOCK_SIZE, description="Tokens that one block id stands for.")
+    ] = 512
+    seed: Annotated[int, Meta(ge=0, description="The same seed gives the same bytes.")] = 0
+
+    def __post_init__(self) -> None:
+        if self.workload.lower() not in WORKLOAD_NAMES:
+            raise unknown_name("workload", self.workload, WORKLOAD_NAMES)
+        parse_seconds(self.duration, "--duration")

@@ -1,0 +1,32 @@
+"""Some of a trace's requests, as a trace."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from kvreplay.arrays import Bools, Ints, numbered_by_first_row
+from kvreplay.trace.model import NONE, Trace
+from kvreplay.trace.tree.blocks import recut
+
+
+def take(trace: Trace, requests: Ints) -> Trace:
+    """These requests, which must be in order of arrival. Time starts again from the first."""
+    new_number = np.full(len(trace) + 1, NONE)  # the extra one is what NONE indexes
+    new_number[requests] = np.arange(len(requests))
+    kept = trace.map_columns(lambda column: column[requests])
+    previous = new_number[kept.previous_turn]
+    kept = replace(
+        kept,
+        arrival_ns=kept.arrival_ns - kept.arrival_ns[0],
+        conversation=numbered_by_first_row(kept.conversation),
+        previous_turn=previous,
+        think_ns=np.where(previous == NONE, NONE, kept.think_ns),
+    )
+    return recut(kept)
+
+
+def sample_groups(group: Ints, share: float, generator: np.random.Generator) -> Bools:
+    """Whether each request is in a random `share` of the groups, which are numbered from 0."""
+    count = int(group.max()) + 1
+    chosen: Bools = generator.permutation(count) < round(share * count)
+    return chosen[group]

@@ -1,0 +1,127 @@
+"""Traces as files: our Parquet, and JSONL."""
+
+import gzip
+import json
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from typing import Annotated, Any
+
+import msgspec
+import numpy as np
+from msgspec import UNSET, Meta, Struct, UnsetType
+
+from kvreplay.files import whole_file
+from kvreplay.trace.limits import MAX_BLOCK_SIZE, MAX_TOKENS
+from kvreplay.trace.model import NONE, REQUEST_COLUMNS, Trace
+from kvreplay.trace.read.formats import native
+from kvreplay.trace.read.formats.mooncake import MOONCAKE
+from kvreplay.trace.tree.blocks import block_numbers
+
+STDOUT = "-"
+
+
+Tokens = Annotated[int, Meta(ge=0, le=MAX_TOKENS)]
+
+
+class TraceRow(Struct, kw_only=True, gc=False):
+    """One request: a line of a JSONL trace. Other keys are allowed, and ignored."""
+
+    chat_id: Annotated[
+        int | str | UnsetType, Meta(description="Names this request, and makes the row Bailian's.")
+    ] = UNSET
+    parent_chat_id: Annotated[
+        int | str | UnsetType, Meta(description="The request that this one follows; -1 for none.")
+    ] = UNSET
+    timestamp: Annotated[
+        float | str,
+        Meta(description="Arrival: milliseconds, or seconds in a row with a chat_id; or a date."),
+    ]
+    input_length: Annotated[Tokens, Meta(description="Tokens in the whole prompt.")]
+    output_length: Annotated[Tokens, Meta(description="Tokens generated.")]
+    type: Annotated[str | UnsetType, Meta(description="The kind of traffic. Not used.")] = UNSET
+    turn: Annotated[int | UnsetType, Meta(description="Counts from 1. Not used.")] = UNSET
+    session_id: Annotated[int | str | UnsetType, Meta(description="Names the conversation.")] = (
+        UNSET
+    )
+    block_size: Annotated[
+        Annotated[int, Meta(ge=1, le=MAX_BLOCK_SIZE)] | UnsetType,
+        Meta(description="Tokens that one id stands for; inferred if absent."),
+    ] = UNSET
+    hash_ids: Annotated[
+        list[int | str] | UnsetType,
+        Meta(description="An id for each block of the prompt; a partial last block may have one."),
+    ] = UNSET
+
+
+def write_parquet(trace: Trace, path: str, warnings: Sequence[str] = ()) -> None:
+    """`warnings` are shown again whenever the file is read."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    arrays = trace.columns()
+    columns = {"request": np.arange(len(trace))}
+    columns |= {each.stored_as: arrays[each.name] for each in REQUEST_COLUMNS if each.stored_as}
+    unknown = {"think_ns": trace.think_ns == NONE}
+    facts = {"version": native.VERSION, "block_size": trace.block_size, "warnings": warnings}
+    schema = pa.schema(
+        [
+            *((name, pa.int64()) for name in columns),
+            ("hash_ids", pa.list_(pa.int64())),
+        ],
+        metadata={native.METADATA_KEY: json.dumps(facts)},
+    )
+    # Numbers that count up take almost no room as differences.
+    counting = ("request", "arrival_ns", "conversation", "hash_ids.list.element")
+    settings = {
+        "compression": "zstd",
+        "use_dictionary": False,
+        "column_encoding": dict.fromkeys(counting, "DELTA_BINARY_PACKED"),
+        "write_page_checksum": True,
+    }
+    with whole_file(path) as temporary, pq.ParquetWriter(temporary, schema, **settings) as writer:
+        for rows, ids in block_numbers(trace):
+            offsets = np.concatenate([[0], np.cumsum(ids.counts)]).astype(np.int32)
+            cells = [
+                pa.array(column[rows], mask=unknown[name][rows] if name in unknown else None)
+                for name, column in columns.items()
+            ]
+            cells.append(pa.ListArray.from_arrays(offsets, ids.items))
+            writer.write_table(pa.table(cells, schema=schema))
+
+
+def mooncake_lines(trace: Trace) -> Iterator[bytes]:
+    """Mooncake's four fields, and the block size where it is not Mooncake's."""
+    size = trace.block_size
+    stated = msgspec.UNSET if size is None or size == MOONCAKE.usual_block_size else size
+    for rows, ids in block_numbers(trace):
+        columns = (trace.arrival_ns, trace.input_tokens, trace.output_tokens)
+        numbers = zip(*(column[rows].tolist() for column in columns), ids.split(), strict=True)
+        for arrival_ns, input_tokens, output_tokens, blocks in numbers:
+            row = TraceRow(
+                timestamp=arrival_ns / 10**6 if arrival_ns % 10**6 else arrival_ns // 10**6,
+                input_length=input_tokens,
+                output_length=output_tokens,
+                block_size=stated,
+                hash_ids=msgspec.UNSET if size is None else blocks.tolist(),
+            )
+            yield msgspec.json.encode(row) + b"\n"
+
+
+def write_lines(lines: Iterable[bytes], path: str) -> None:
+    """To standard output, or to a file, compressed if its name ends in .gz or .zst."""
+    if path == STDOUT:
+        sys.stdout.buffer.writelines(lines)
+        sys.stdout.buffer.flush()
+        return
+    with whole_file(path) as temporary, ExitStack() as stack:
+        file: Any = stack.enter_context(temporary.open("wb"))
+        if path.lower().endswith(".gz"):
+            file = stack.enter_context(gzip.GzipFile("", "wb", 6, file, mtime=0))
+        elif path.lower().endswith(".zst"):
+            import zstandard
+
+            compressor = zstandard.ZstdCompressor(write_checksum=True)
+            file = stack.enter_context(compressor.stream_writer(file))
+        for line in lines:
+            file.write(line)

@@ -1,0 +1,1 @@
+"""The tree of a trace's prefixes: how it is built, walked and rewritten."""

@@ -1,0 +1,77 @@
+"""Passes over a block tree, on plain arrays."""
+
+# Compiled by mypyc.
+
+from typing import Final
+
+import numpy as np
+from librt.vecs import append, vec
+from mypy_extensions import i64
+
+from kvreplay.arrays import Ints
+
+NONE: Final = -1
+
+
+def crossings(
+    parents: Ints, starts: Ints, chains: Ints, block_counts: Ints
+) -> tuple[Ints, Ints, Ints]:
+    """The chains under each request's first `block_counts` blocks, in order, root first.
+
+    Returns the request, the chain, and the depth at which the request leaves that chain.
+    """
+    parent, start = vec[i64](parents), vec[i64](starts)
+    last_chain, depths = vec[i64](chains), vec[i64](block_counts)
+    requests, crossed, stops = vec[i64](), vec[i64](), vec[i64]()
+    request = len(depths) - 1
+    while request >= 0:
+        chain, depth = last_chain[request], depths[request]
+        while chain != NONE:
+            if depth > start[chain]:
+                requests = append(requests, request)
+                crossed = append(crossed, chain)
+                stops = append(stops, depth)
+                depth = start[chain]
+            chain = parent[chain]
+        request -= 1
+    return (
+        np.array(memoryview(requests), dtype=np.int64)[::-1].copy(),
+        np.array(memoryview(crossed), dtype=np.int64)[::-1].copy(),
+        np.array(memoryview(stops), dtype=np.int64)[::-1].copy(),
+    )
+
+
+def last_uses(
+    starts: Ints, requests: Ints, chains: Ints, stops: Ints
+) -> tuple[Ints, Ints, Ints, Ints]:
+    """For `crossings` in arrival order, every stretch of blocks that is used again.
+
+    Returns the request, the request that used the stretch last, and the depths that bound it.
+    """
+    start, user = vec[i64](starts), vec[i64](requests)
+    crossed, stop = vec[i64](chains), vec[i64](stops)
+    # Each chain has a stack of its crossings, the newest on top, each deeper than those above it.
+    top = vec[i64]([NONE] * len(start))
+    under = vec[i64]([NONE] * len(user))
+    later, earlier, lows, highs = vec[i64](), vec[i64](), vec[i64](), vec[i64]()
+    for crossing in range(len(user)):
+        chain = crossed[crossing]
+        depth, older = start[chain], top[chain]
+        while older != NONE and depth < stop[crossing]:
+            later = append(later, user[crossing])
+            earlier = append(earlier, user[older])
+            lows = append(lows, depth)
+            if stop[older] > stop[crossing]:
+                depth = stop[crossing]
+            else:
+                depth = stop[older]
+                older = under[older]
+            highs = append(highs, depth)
+        under[crossing] = older
+        top[chain] = crossing
+    return (
+        np.array(memoryview(later), dtype=np.int64),
+        np.array(memoryview(earlier), dtype=np.int64),
+        np.array(memoryview(lows), dtype=np.int64),
+        np.array(memoryview(highs), dtype=np.int64),
+    )

@@ -1,0 +1,124 @@
+"""The slow, obvious simulator: every step is run, and every quantity is counted afresh."""
+
+from caches.twin_cache import TwinTier, prefixes
+from serving.twin.recorder import TwinRecorder
+from serving.twin.replica import TwinReplica
+from serving.twin.routing import TwinRouter, local_replica
+from serving.twin.sequence import TwinSequence
+from serving.twin.timer import front_end_ticks
+
+
+class TwinCluster:
+    def __init__(self, rows, workload, spec):
+        self.workload, self.spec, self.size = workload, spec, workload.block_size
+        columns = (workload.input_tokens, workload.output_tokens, workload.conversation)
+        self.sequences = [
+            TwinSequence(i, prefixes(ids), hittable, n, m, i >= workload.warmup_requests, talk)
+            for i, ((ids, hittable, _), n, m, talk) in enumerate(
+                zip(rows, *(column.tolist() for column in columns), strict=True)
+            )
+        ]
+        self.recorder = TwinRecorder(self.size, len(spec.prefill.tiers))
+        self.replicas, self.ever_held = [], set()
+        shared = [TwinTier(tier.capacity_blocks) for tier in spec.prefill.tiers]
+        self.prefill = self.add_replicas(spec.prefill, shared, spec.decode is None)
+        self.decode = self.add_replicas(spec.decode, shared, True) if spec.decode else []
+        self.router = TwinRouter(spec.router, self.prefill, spec.seed)
+        self.decode_router = TwinRouter(spec.decode_router, self.decode, spec.seed)
+        turns = workload.previous_turn
+        self.previous = [-1] * len(rows) if turns is None else turns.tolist()
+        self.openers = [each for each in self.sequences if self.previous[each.index] < 0]
+        for sequence in self.openers[: workload.clients or None]:
+            sequence.due = 0 if workload.clients else int(workload.arrival[sequence.index])
+        del self.openers[: workload.clients or None]
+
+    def add_replicas(self, kind, shared, decodes):
+        for _ in range(kind.replicas):
+            pairs = zip(kind.tiers, shared, strict=True)
+            tiers = [common if t.shared else TwinTier(t.capacity_blocks) for t, common in pairs]
+            self.replicas.append(TwinReplica(self, kind, tiers, decodes))
+        return self.replicas[-kind.replicas :]
+
+    def run(self):
+        while True:
+            times = [each.due for each in self.sequences] + [r.step_end for r in self.replicas]
+            times += [each.ready_at for replica in self.replicas for each in replica.receiving]
+            if all(time is None for time in times):
+                return self
+            self.instant(min(time for time in times if time is not None))
+
+    def instant(self, now):
+        self.woken = set()
+        for replica in self.replicas:
+            replica.kv_cache.pool.advance(now)
+        for replica in self.replicas:
+            if replica.step_end == now:
+                self.woken.add(replica)
+                for sequence in replica.finish_step(now):
+                    self.leave(sequence, replica, now)
+        for each in self.sequences:
+            if each.replicas and each in each.replicas[-1].receiving and each.ready_at == now:
+                self.receive(each)
+        while due := [each for each in self.sequences if each.due == now]:
+            self.arrive(due[0], now)
+        for replica in self.replicas:
+            if replica.step_end is None and replica in self.woken:
+                for sequence in replica.start_step(now):
+                    self.explain_miss(sequence, replica)
+
+    def arrive(self, sequence, now):
+        sequence.due, sequence.arrival = None, now
+        pools = [self.prefill, self.decode] if self.decode and sequence.output else [self.prefill]
+        if not all(pool[0].kv_cache.fits(sequence, pool[0].decodes) for pool in pools):
+            self.close(sequence, now)
+            return
+        local = len(pools) == 2 and local_replica(self.decode, sequence, self.spec.local_prefill)
+        self.dispatch(sequence, local or self.router.route(sequence), now)
+        sequence.queued_tokens = sequence.size_on_joining
+
+    def dispatch(self, sequence, replica, now):
+        cached = replica.kv_cache.hit(sequence) * self.size
+        sequence.queued_at, sequence.size_on_joining = now, max(0, sequence.prompt - cached)
+        sequence.replicas.append(replica)
+        replica.waiting.append(sequence)
+        replica.load.append(sequence)
+        self.woken.add(replica)
+
+    def leave(self, sequence, replica, now):
+        if not sequence.token_times:
+            sequence.source, sequence.held_at_source = replica, replica.kv_cache.held(sequence)
+            self.dispatch(sequence, self.decode_router.route(sequence), now)
+            return
+        replica.load.remove(sequence)
+        handed_over = len(sequence.replicas) > 1
+        sequence.finish = now + front_end_ticks(replica.kind.table, sequence.prompt, handed_over)
+        self.close(sequence, sequence.finish)
+
+    def receive(self, sequence):
+        sequence.replicas[-1].receive(sequence)
+        self.woken.add(sequence.replicas[-1])
+        if source := sequence.source:
+            source.kv_cache.pool.release(*sequence.held_at_source)
+            source.load.remove(sequence)
+            self.woken.add(source)
+            sequence.source = None
+
+    def close(self, sequence, now):
+        sequence.closed, workload = True, self.workload
+        for later in self.sequences:
+            if self.previous[later.index] == sequence.index:
+                think, stamp = int(workload.think[later.index]), int(workload.arrival[later.index])
+                keeps_its_time = think < 0 and not workload.clients
+                later.due = max(now, stamp) if keeps_its_time else now + max(think, 0)
+        opener = self.opener(sequence.index)
+        family = [each for each in self.sequences if self.opener(each.index) == opener]
+        if self.openers and all(member.closed for member in family):
+            self.openers.pop(0).due = now
+
+    def opener(self, index):
+        return index if self.previous[index] < 0 else self.opener(self.previous[index])
+
+    def explain_miss(self, sequence, replica):
+        others = self.replicas if self.spec.local_prefill else self.prefill
+        hits = [other.kv_cache.hit(sequence) for other in others if other is not replica]
+        self.recorder.explained_miss(sequence, max([sequence.hit, *hits]))

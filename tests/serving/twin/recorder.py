@@ -1,0 +1,30 @@
+"""The twin's totals. What concerns one request is on its `TwinSequence`."""
+
+from collections import Counter
+
+
+class TwinRecorder:
+    def __init__(self, block_size, tiers):
+        self.size = block_size
+        self.preemptions = self.once_cached_tokens = self.elsewhere_tokens = 0
+        self.tier_tokens = [0] * tiers
+        self.busy = Counter()  # by (replica, memory-bound)
+
+    def tokens(self, sequence, blocks):
+        return min(blocks * self.size, sequence.prompt)
+
+    def loaded(self, sequence, tier, start, end):
+        if sequence.admitted is None and sequence.measured:
+            self.tier_tokens[tier] += self.tokens(sequence, end) - start * self.size
+
+    def admitted(self, sequence, now, was_preempted):
+        if not was_preempted:
+            sequence.queue += now - sequence.queued_at
+            sequence.transfer += sequence.ready_at - now
+        if sequence.admitted is None:
+            sequence.admitted, sequence.cached_tokens = now, self.tokens(sequence, sequence.hit)
+
+    def explained_miss(self, sequence, longest_hit):
+        if sequence.measured:
+            self.once_cached_tokens += self.tokens(sequence, sequence.once_cached)
+            self.elsewhere_tokens += self.tokens(sequence, longest_hit) - sequence.cached_tokens

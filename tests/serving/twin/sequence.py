@@ -1,0 +1,33 @@
+"""A request in the twin, with all that is recorded of it."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(eq=False)
+class TwinSequence:
+    index: int
+    path: list  # a key for each cacheable block
+    hittable: int
+    prompt: int
+    output: int
+    measured: bool
+    conversation: int
+    due: int | None = None
+    closed: bool = False
+    replicas: list = field(default_factory=list)
+    source: object = None  # the prefill replica that still holds its KV
+    decoding: bool = False
+    computed: int = 0
+    # The record.
+    arrival: int | None = None
+    admitted: int | None = None
+    prefill: int | None = None
+    finish: int | None = None
+    cached_tokens: int = 0
+    queue: int = 0
+    transfer: int = 0
+    token_times: list = field(default_factory=list)
+
+    @property
+    def tokens(self):
+        return self.prompt + len(self.token_times)
