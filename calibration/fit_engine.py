@@ -16,10 +16,10 @@ from store import save, save_folds
 
 from kvreplay.analysis.calibration.benchmark import build_benchmarks
 from kvreplay.analysis.calibration.inputs import read_inputs
-from kvreplay.analysis.calibration.overheads import SLOPE_STEP, EngineFit
+from kvreplay.analysis.calibration.overheads import SLOPE_STEP, OverheadsFit
 from kvreplay.analysis.calibration.solve import linear_step, minimise, slopes
 from kvreplay.cost.calibration import calibrated, shipped
-from kvreplay.cost.profile import Engine
+from kvreplay.cost.profile import Overheads
 
 # Each free value: a first guess, and the log of the factor by which that may well be off.
 GUESSES = {
@@ -41,7 +41,7 @@ GUESSES = {
     "hand_over_s": (50e-3, 0.7),
 }
 VLLM_GRAPH_TOKENS = 512  # its largest captured size, by default
-PRIOR = Engine(graph_tokens=VLLM_GRAPH_TOKENS, **{k: guess for k, (guess, _) in GUESSES.items()})
+PRIOR = Overheads(graph_tokens=VLLM_GRAPH_TOKENS, **{k: guess for k, (guess, _) in GUESSES.items()})
 SPREADS = {field: spread for field, (_, spread) in GUESSES.items()}
 # Rows come in series that share their errors, so ten of them count as one independent point.
 ROW_WEIGHT = 0.1
@@ -61,7 +61,7 @@ def sample(rows):
 
 def refit(trials, kept, moved, errors, jacobian, owners):
     """The fit to the kept trials alone. The full fit lends it slopes and a start, and no errors."""
-    part = EngineFit([trials[i] for i in kept], calibrated, PRIOR, SPREADS)
+    part = OverheadsFit([trials[i] for i in kept], calibrated, PRIOR, SPREADS)
     own, weights = np.isin(owners, kept), part.weights * ROW_WEIGHT
     moved = moved + linear_step(errors[own], jacobian[own], weights, moved, part.stiffness)
     moved = moved + linear_step(part.errors(moved), jacobian[own], weights, moved, part.stiffness)
@@ -71,7 +71,7 @@ def refit(trials, kept, moved, errors, jacobian, owners):
 def main(measurements):
     rows = sample(read_inputs([measurements / "end_to_end.csv"]).rows)
     trials, _ = build_benchmarks(rows)
-    fit = EngineFit(trials, calibrated, PRIOR, SPREADS)
+    fit = OverheadsFit(trials, calibrated, PRIOR, SPREADS)
     moved = minimise(fit.errors, fit.weights * ROW_WEIGHT, fit.stiffness, 3, SLOPE_STEP)
     print(f"{len(trials)} rows: {fit.engine(moved)}", flush=True)
     save(

@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 
 from kvreplay.cost.calibration import Calibration
-from kvreplay.cost.profile import Engine
+from kvreplay.cost.profile import Overheads
 from kvreplay.files import write_whole
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -29,7 +29,7 @@ def save_folds(folds):
 
 def load_folds():
     """The engine as fitted without each model, and without each GPU."""
-    return msgspec.json.decode(FOLDS.read_bytes(), type=dict[str, dict[str, Engine]])
+    return msgspec.json.decode(FOLDS.read_bytes(), type=dict[str, dict[str, Overheads]])
 
 
 def _write(path, value, first_key):

@@ -6,19 +6,19 @@ from collections.abc import Sequence
 from typing import Any
 
 UNKNOWN = "n/a"
-_FINEST_SHARE = 1e-6
+_FINEST_SHARE = 1e-4
 _CONTROLS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-def share(fraction: float | None, target: float = 1.0, digits: int = 1) -> str:
+def share(fraction: float | None, target: float | None = None, digits: int = 1) -> str:
     """A percentage, with enough digits that it reads as none, all or `target` only if it is."""
     if fraction is None:
         return UNKNOWN
-    if 0 < abs(fraction) < _FINEST_SHARE:
-        return f"<{_FINEST_SHARE:.4%}"
-    if target == 1 and 0 < 1 - fraction < _FINEST_SHARE:
-        return f">{1 - _FINEST_SHARE:.4%}"
-    gap = min(abs(fraction - mark) for mark in (0, 1, target) if fraction != mark)
+    if target is None and 0 < fraction < _FINEST_SHARE:
+        return f"<{_FINEST_SHARE:.2%}"
+    if target is None and 0 < 1 - fraction < _FINEST_SHARE:
+        return f">{1 - _FINEST_SHARE:.2%}"
+    gap = min(abs(fraction - mark) for mark in (0, 1, target or 1) if fraction != mark)
     digits = max(digits, math.ceil(round(-math.log10(gap), 6)) - 2)
     return f"{fraction:.{digits}%}"
 

@@ -12,7 +12,7 @@ from kvreplay.analysis.calibration.benchmark import build_benchmarks
 from kvreplay.analysis.calibration.inputs import read_inputs
 from kvreplay.analysis.calibration.validate import compare, score
 from kvreplay.cost.calibration import calibrated
-from kvreplay.cost.profile import Engine
+from kvreplay.cost.profile import Overheads
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +34,7 @@ def rows(shared):
 )
 def test_the_median_error_does_not_regress(root, rows, wanted, every, metric, limit):
     text = (root / "calibration/folds.json").read_bytes()
-    engines = msgspec.json.decode(text, type=dict[str, dict[str, Engine]])["model"]
+    engines = msgspec.json.decode(text, type=dict[str, dict[str, Overheads]])["model"]
     light = [row for row in rows if wanted(row) and (row.concurrency or 99) <= 16]
     trials, skipped = build_benchmarks(light[::every])
     points, failed = compare(

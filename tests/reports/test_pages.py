@@ -67,18 +67,9 @@ def test_requests_in_flight_obey_littles_law(run_result, run_folder):
 
 def test_only_all_and_none_are_rounded_to_the_ends():
     shown = [
-        formatting.share(fraction) for fraction in (0, 1e-9, 1e-6, 0.5, 0.99999, 1 - 1e-9, 1, None)
+        formatting.share(fraction) for fraction in (0, 1e-6, 0.0002, 0.5, 0.9998, 0.99999, 1, None)
     ]
-    assert shown == [
-        "0.0%",
-        "<0.0001%",
-        "0.0001%",
-        "50.0%",
-        "99.999%",
-        ">99.9999%",
-        "100.0%",
-        "n/a",
-    ]
+    assert shown == ["0.0%", "<0.01%", "0.02%", "50.0%", "99.98%", ">99.99%", "100.0%", "n/a"]
 
 
 @needs_bash

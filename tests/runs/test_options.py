@@ -80,3 +80,10 @@ def test_every_option_of_run_has_one_topic():
     listed = " ".join(TOPICS.values()).split()
     assert len(listed) == len(set(listed))
     assert {name for group in RUN_OPTIONS for name in group.__struct_fields__} <= set(listed)
+
+
+@pytest.mark.parametrize("pools", [{}, {"decode_tp": 4}])
+def test_the_resolved_settings_repeat_a_run_with_limits_for_a_rank(pools, demo):
+    options = VLLM | {"max_num_seqs": 2, "attention_dp": True, "layout": "2p1d"}
+    first = kvreplay.run(demo, **options, **pools).summary
+    assert kvreplay.run(demo, **first.settings).summary.serving == first.serving

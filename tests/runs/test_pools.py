@@ -136,7 +136,7 @@ def test_validate_skips_a_row_with_one_kv_pool_for_two_tps():
     pd = {"mode": "disagg", "prefill_workers": 1, "prefill_tp": 2, "kv_capacity_tokens": 90_000}
     row = Measurement(**LLAMA, **pd, concurrency=1, isl=256, osl=32, ttft_mean_ms=1)
     [(_, reason)] = validate([row]).skipped
-    assert "pool at one TP" in reason
+    assert "kv_capacity_tokens is the pool at one TP" in reason
 
 
 def test_idle_misses_are_those_of_the_pools_that_were_simulated(demo):
@@ -163,7 +163,8 @@ def test_idle_misses_are_those_of_the_pools_that_were_simulated(demo):
     [
         ("1p1d", {"prefill_tp": 1, "decode_tp": 4}, 0.5),  # the long prompt
         ("1p1d", {"prefill_tp": 4, "decode_tp": 1}, 0.5),  # the reply
-        ("1p1d-conditional", {"prefill_tp": 1, "decode_tp": 4}, 0),
+        ("1p1d-conditional", {"prefill_tp": 1, "decode_tp": 4}, 0.5),  # which is not local
+        ("1p1d-conditional", {"prefill_tp": 1, "decode_tp": 4, "conditional_tokens": 20_000}, 0),
     ],
 )
 def test_an_idle_prefill_is_the_prefill_pools_and_a_decode_the_decode_pools(

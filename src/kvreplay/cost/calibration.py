@@ -12,10 +12,10 @@ from kvreplay.cost.options import COST_KINDS
 from kvreplay.cost.profile import (
     PROFILE_FILE_VERSION,
     TILE_ROWS,
-    Engine,
     Errors,
     Kernel,
     KernelName,
+    Overheads,
     Profile,
 )
 from kvreplay.errors import unknown_name
@@ -33,7 +33,7 @@ class Calibration(msgspec.Struct, frozen=True, kw_only=True):
     kernels: dict[str, Kernels]  # by GPU: those that were timed on it
     families: dict[str, str]  # of those GPUs
     bf16_flops_per_s: dict[str, float]  # the same
-    engine: Engine
+    engine: Overheads
     validated_gpus: tuple[str, ...] = ()  # those with end-to-end measurements
     fitted_sources: tuple[str, ...] = ()
     errors: dict[str, Errors] = {}  # new-model, new-gpu, three-points, roofline, simple

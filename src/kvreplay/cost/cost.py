@@ -12,7 +12,7 @@ from kvreplay.cost.calibration import load_profile
 from kvreplay.cost.deployment import Deployment
 from kvreplay.cost.operators import OperatorSteps
 from kvreplay.cost.options import COST_KINDS
-from kvreplay.cost.profile import Engine, Profile
+from kvreplay.cost.profile import Overheads, Profile
 from kvreplay.cost.simple import SimpleSteps
 from kvreplay.cost.table import AttentionTerms, DataParallel, DecodeTerms, StepTable, StepTerms
 from kvreplay.cost.work import (
@@ -50,7 +50,7 @@ class Cost:
             SimpleSteps(sharding, gpu) if simple else OperatorSteps(sharding, gpu, self.profile)
         )
         self._ranks = 1 if simple else sharding.attention_ranks
-        self._engine = self.profile.engine if self.profile else Engine()
+        self._engine = self.profile.engine if self.profile else Overheads()
         self._floor_s = deployment.model.layers * self._engine.launch_layer_s
         self._floor_s += deployment.model.moe_layers * self._engine.launch_moe_layer_s
         self._attention = self._steps.prefill_attention()

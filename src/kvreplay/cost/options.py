@@ -78,11 +78,11 @@ class HardwareOptions(Options, frozen=True, kw_only=True):
     @classmethod
     def take(cls, given: Mapping[str, Any]) -> Self:
         options = super().take(given)
-        # Under --attention-dp the replica's limits wait for its TP, which may be a default.
+        # Under --attention-dp a rank's limits are multiplied by TP later, once TP is resolved.
         return options if options.attention_dp else for_ranks(options, 1)
 
     def to_dict(self) -> dict[str, Any]:
-        """vLLM's names appear only where they were needed."""
+        """Leaves out vLLM's names for the step limits, unless they hold a value."""
         options = super().to_dict()
         return {k: v for k, v in options.items() if v is not None or k not in PER_RANK_LIMITS}
 

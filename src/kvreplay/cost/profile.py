@@ -61,7 +61,7 @@ class Kernel(_Values, frozen=True, kw_only=True):
         return calls * self.latency_s + roof_s + self.activation_passes * activation_s
 
 
-class Engine(_Values, frozen=True, kw_only=True):
+class Overheads(_Values, frozen=True, kw_only=True):
     """What a serving engine adds to its kernels, and how they do there against alone."""
 
     compute_scale: Annotated[_Scale, Meta(description="Multiplies compute time.")] = 1.0
@@ -126,7 +126,7 @@ class Profile(_Values, frozen=True, kw_only=True):
     tile_rows: Annotated[
         int, Meta(ge=1, le=4096, description="A GEMM computes so many rows, however few it has.")
     ] = TILE_ROWS
-    engine: Engine
+    engine: Overheads
     errors: Errors | None = None
 
     def kernel(self, name: KernelName) -> Kernel:

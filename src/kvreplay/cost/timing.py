@@ -5,7 +5,7 @@ import numpy as np
 from kvreplay.arrays import Floats
 from kvreplay.cost.catalogue.gpu import Gpu
 from kvreplay.cost.dtypes import Dtype, weight_bytes
-from kvreplay.cost.profile import Engine, Kernel, KernelName, Profile
+from kvreplay.cost.profile import Kernel, KernelName, Overheads, Profile
 
 ACTIVATION_BYTES = 2
 
@@ -40,7 +40,7 @@ class KernelTimes:
 
     def __init__(self, gpu: Gpu, profile: Profile | None) -> None:
         self.gpu, self.profile = gpu, profile
-        self.engine = profile.engine if profile else Engine()
+        self.engine = profile.engine if profile else Overheads()
 
     def kernel(self, name: KernelName) -> Kernel:
         return self.profile.kernel(name) if self.profile else Kernel()

@@ -10,12 +10,12 @@ from kvreplay.executors.executor import Call, Done, Work
 from kvreplay.executors.pickling import dumps
 from kvreplay.version import VERSION
 
-_JOBS_PER_THREAD = 2  # one running and one waiting
+_CALLS_PER_THREAD = 2  # one running and one waiting
 _PATIENCE_S = 20
 
 
 class Dask:
-    """Only bytes cross the cluster, and the scheduler reruns the jobs of a worker that is lost."""
+    """Only bytes cross the cluster, and the scheduler reruns the calls of a worker that is lost."""
 
     def __init__(self, address: str) -> None:
         try:
@@ -33,13 +33,13 @@ class Dask:
         except OSError as error:
             raise KvreplayError(f"--dask {address}: no scheduler answers: {error}") from None
 
-    def map(self, work: Work, jobs: Iterable[Call]) -> Iterator[Done]:
+    def map(self, work: Work, calls: Iterable[Call]) -> Iterator[Done]:
         from distributed import as_completed
 
         running = as_completed(loop=self._client.loop)
         tasks: dict[str, Any] = {}
-        most = _JOBS_PER_THREAD * self._threads()
-        for shared, task in jobs:
+        most = _CALLS_PER_THREAD * self._threads()
+        for shared, task in calls:
             while running.has_ready() or len(tasks) >= most:
                 yield self._collect(next(running), tasks)
             if shared is not self._shared[0]:
@@ -77,7 +77,7 @@ class Dask:
             answer = future.result()
         except KilledWorker:
             return Done(task, error=KvreplayError("each Dask worker that tried this died"))
-        except Exception as error:  # the cluster's fault, as `_perform` catches the job's
+        except Exception as error:  # the cluster's fault, as `_perform` catches the call's
             raise self._failure(error) from error
         return Done(task, *pickle.loads(answer))
 

@@ -8,7 +8,7 @@ Work: TypeAlias = Callable[[Any, Any], Any]
 
 
 class Call(NamedTuple):
-    shared: Any  # large, and sent to a worker once for each run of jobs that have the same object
+    shared: Any  # large, and sent to a worker once for each run of calls that have the same object
     task: Any
 
 
@@ -19,18 +19,18 @@ class Done(NamedTuple):
 
 
 class Executor(Protocol):
-    def map(self, work: Work, jobs: Iterable[Call]) -> Iterator[Done]:
-        """Each job as it ends, in any order. `jobs` is read only a little ahead of the workers."""
+    def map(self, work: Work, calls: Iterable[Call]) -> Iterator[Done]:
+        """Each call as it ends, in any order. `calls` is read only just ahead of the workers."""
 
     def close(self) -> None:
         """Abandon whatever is still running."""
 
 
 class Inline:
-    """In this process, one job after another."""
+    """In this process, one call after another."""
 
-    def map(self, work: Work, jobs: Iterable[Call]) -> Iterator[Done]:
-        for shared, task in jobs:
+    def map(self, work: Work, calls: Iterable[Call]) -> Iterator[Done]:
+        for shared, task in calls:
             try:
                 done = Done(task, work(shared, task))
             except Exception as error:

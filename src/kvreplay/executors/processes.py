@@ -70,14 +70,14 @@ def _wait_for(ended: SimpleQueue[tuple[_Worker, Done]]) -> tuple[_Worker, Done]:
 
 
 class Processes:
-    """Workers start as jobs need them, and one that dies is replaced."""
+    """Workers start as calls need them, and one that dies is replaced."""
 
     def __init__(self, most_workers: int) -> None:
         self._most_workers = most_workers
         self._workers: list[_Worker] = []
         self._shared: tuple[object, bytes] = (object(), b"")
 
-    def map(self, work: Work, jobs: Iterable[Call]) -> Iterator[Done]:
+    def map(self, work: Work, calls: Iterable[Call]) -> Iterator[Done]:
         ended: SimpleQueue[tuple[_Worker, Done]] = SimpleQueue()
         idle = list(self._workers)
 
@@ -93,7 +93,7 @@ class Processes:
                 worker.stop()
             return done
 
-        for shared, task in jobs:
+        for shared, task in calls:
             if shared is not self._shared[0]:
                 self._shared = shared, dumps(shared)
             call = dumps((work, task))

@@ -58,16 +58,16 @@ def receive(stream: IO[bytes]) -> bytes:
 
 
 def serve() -> None:
-    """A local worker: reads jobs on standard input, and answers on standard output."""
+    """A local worker: reads calls on standard input, and answers on standard output."""
     requests, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # a plug-in may print
-    jobs: SimpleQueue[tuple[bytes, bytes]] = SimpleQueue()
+    calls: SimpleQueue[tuple[bytes, bytes]] = SimpleQueue()
 
     def listen() -> None:
-        # The pipe closes however the parent ends, SIGKILL included, even while a job is running.
+        # The pipe closes however the parent ends, SIGKILL included, even while a call is running.
         with suppress(EOFError, OSError):
             while True:
-                jobs.put((receive(requests), receive(requests)))
+                calls.put((receive(requests), receive(requests)))
         os._exit(0)
 
     threading.Thread(target=listen, daemon=True).start()
@@ -75,7 +75,7 @@ def serve() -> None:
     try:
         with suppress(BrokenPipeError):
             while True:
-                fresh, call = jobs.get()
+                fresh, call = calls.get()
                 shared = fresh or shared
                 answer = perform(shared, call)
                 sys.stdout.flush()

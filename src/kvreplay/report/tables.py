@@ -75,11 +75,12 @@ REPLAY_MEASURES = (
     SweepMeasure("cache_hit_rate", "hit rate of\none cache", True),
     SweepMeasure("ceiling_hit_rate", "ceiling", True),
 )
+GOODPUT = "goodput,\nrequests/s"
 FAMILY_NAMES = {"colocated": "Colocated", "pd": "Split (PD)"}
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]], labels: int = 1) -> Table:
-    """One whose rows are all alike."""
+    """A table of plain rows, with no tags or meters."""
     return Table(header, [Row(cells) for cells in rows], labels=labels)
 
 
@@ -144,7 +145,7 @@ def layout_table(layouts: Sequence[Serving]) -> Table:
             rows.append(Row(cells))
     times = ["TTFT\np50", "TTFT\np99", "TPOT\np50", "TPOT\np99", "end to\nend p90"]
     return Table(
-        ["layout", "meet the\nSLO", *times, "hit\nrate", "mem-bound\nprefills", "goodput"], rows
+        ["layout", "meet the\nSLO", *times, "hit\nrate", "mem-bound\nprefills", GOODPUT], rows
     )
 
 
@@ -236,17 +237,17 @@ def choices_table(plan: PlanSummary) -> Table:
 
 
 def sweep_table(sweep: SweepSummary, points: Sequence[SweepRow]) -> Table:
-    """Of these rows from `best_rows`. A measure that no point has is left out."""
+    """A line for each of `points`, from `best_rows`. A measure that none has is left out."""
     measures = known_measures((*SERVING_MEASURES, *REPLAY_MEASURES), points)
     labels = ["trace", *(axis.replace("_", "-") for axis in sweep.grid), "best\nlayout"]
     rows = []
     for point in points:
         cells: list[str | Meter] = [point.trace, *map(as_text, point.options.values())]
-        cells += [point.layout or "none", *(meter(each.of(point)) for each in measures[:1])]
+        cells.append("failed" if point.error else point.layout or "none")
+        cells += [meter(each.of(point)) for each in measures[:1]]
         cells += [each.shown(each.of(point)) for each in measures[1:]]
-        tag = "failed" if point.error else "overloaded" if point.overloaded else ""
-        rows.append(Row(cells, tag, "bad" if tag else ""))
-    needless = [] if any(point.layout for point in points) else ["best\nlayout"]
+        rows.append(Row(cells, "overloaded", "bad") if point.overloaded else Row(cells))
+    needless = [] if any(point.layout or point.error for point in points) else ["best\nlayout"]
     if len(sweep.sources) == 1 and sweep.grid:
         needless.append("trace")
     whole = Table([*labels, *(measure.title for measure in measures)], rows)

@@ -51,13 +51,13 @@ def deploy_pools(base: Deployment, prefill: PoolSettings, decode: PoolSettings) 
     return Deployments(base, known[prefill.over(options)], known[decode.over(options)])
 
 
-def check_kv_pool(simulated: Collection[Deployment]) -> None:
+def check_kv_pool(simulated: Collection[Deployment], name: str = "--kv-pool") -> None:
     """The room that the weights leave depends on TP, so one figure cannot describe two."""
     tps = sorted({each.tp for each in simulated if each.options.kv_pool is not None})
     if len(tps) > 1:
         raise UsageError(
-            "--kv-pool is the pool at one TP, so give that --tp and no other: replicas of TP "
-            f"{listed(tps)} would be simulated"
+            f"{name} is the pool at one TP, and replicas of TP {listed(tps)} would be simulated. "
+            "Leave it out, or give that --tp to every replica, colocated ones included"
         )
 
 

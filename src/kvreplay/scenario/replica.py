@@ -51,8 +51,14 @@ class ReplicaModel:
     def resolved_settings(self) -> dict[str, Any]:
         """Every option, with the values that its defaults came to."""
         settings = self.settings
-        given = {k: v for k, v in settings.to_dict().items() if k not in PER_RANK_LIMITS}
+        given = settings.to_dict()
         resolved = given | self.deployment.settings()
+        for per_rank, own in PER_RANK_LIMITS.items():
+            # Pools of different TP have different limits, which only the limit of a rank describes.
+            if per_rank in given and (settings.prefill.tp or settings.decode.tp):
+                resolved[own] = None
+            else:
+                resolved.pop(per_rank, None)
         return resolved | {"cost": settings.cost.name} if settings.cost else resolved
 
     def decode_is_compute_bound(self, prompt: Ints, output: Ints) -> Bools:

@@ -59,7 +59,7 @@ class Benchmark:
         self.gpus = self.deployments.replica_gpus.used_by(self.layout)
         for deployment in self.deployments:
             deployment.pool_blocks(DEFAULT_BLOCK_SIZE)
-        check_kv_pool(self.deployments)
+        check_kv_pool(self.deployments, "kv_capacity_tokens")
 
     @property
     def longest_context(self) -> int:

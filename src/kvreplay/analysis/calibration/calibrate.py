@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from kvreplay.analysis.calibration.benchmark import Benchmark, build_benchmarks
 from kvreplay.analysis.calibration.inputs import Inputs
 from kvreplay.analysis.calibration.kernels import fit_probes
-from kvreplay.analysis.calibration.overheads import SLOPE_STEP, EngineFit
+from kvreplay.analysis.calibration.overheads import SLOPE_STEP, OverheadsFit
 from kvreplay.analysis.calibration.solve import linear_step, minimise, polish, slopes
 from kvreplay.analysis.calibration.validate import Comparison, compare
 from kvreplay.arrays import Floats
@@ -90,8 +90,9 @@ def fit_profile(
 ) -> Profile:
     prior = start.engine
     if len({benchmark.row.engine for benchmark in benchmarks}) == 1:
-        prior = benchmarks[0].settings.engine.adapt(start).engine
-    fit = EngineFit(benchmarks, lambda _: start, prior, SPREADS)
+        rules = benchmarks[0].settings.engine
+        prior = rules.adapt(start).engine
+    fit = OverheadsFit(benchmarks, lambda _: start, prior, SPREADS)
     if not fit.weights.size:
         raise DataError("no row has a mean or median TTFT or TPOT, or an end-to-end time, to fit")
     weights, calls = fit.weights * _POINT_WEIGHT, count()
@@ -119,7 +120,7 @@ def _load_of(benchmark: Benchmark) -> tuple[object, ...]:
     return tuple(value for name, value in fields.items() if not name.startswith(figures))
 
 
-def _errors(fit: EngineFit, moved: Floats, weights: Floats) -> Errors | None:
+def _errors(fit: OverheadsFit, moved: Floats, weights: Floats) -> Errors | None:
     """On the user's own points, each left out in turn, if there are enough. Else the usual.
 
     None where the fit is too thin or too poor for the usual error to hold.

@@ -9,7 +9,7 @@ from kvreplay.analysis.calibration.solve import minimise
 from kvreplay.arrays import Floats
 from kvreplay.cost.catalogue.gpu import Gpu
 from kvreplay.cost.dtypes import Dtype
-from kvreplay.cost.profile import TILE_ROWS, Engine, Kernel, KernelName, Profile
+from kvreplay.cost.profile import TILE_ROWS, Kernel, KernelName, Overheads, Profile
 from kvreplay.cost.timing import KernelTimes, experts_kernel, gemm_kernel
 from kvreplay.errors import DataError
 from kvreplay.probe.result import Probe, Timing
@@ -84,7 +84,7 @@ def decode_law(gpu: Gpu, flops: Floats, kv_bytes: Floats) -> Law:
 
 def _timing(gpu: Gpu, name: KernelName, kernel: Kernel, tile_rows: int = TILE_ROWS) -> KernelTimes:
     return KernelTimes(
-        gpu, Profile(gpu=gpu.name, kernels={name: kernel}, tile_rows=tile_rows, engine=Engine())
+        gpu, Profile(gpu=gpu.name, kernels={name: kernel}, tile_rows=tile_rows, engine=Overheads())
     )
 
 

@@ -16,13 +16,23 @@ class BenchOptions(Options, frozen=True, kw_only=True):
     ] = None
     gpu: Annotated[str | None, Meta(description="For benchmark and probe JSON: the GPU.")] = None
     tp: Annotated[_Count, Meta(description="For benchmark JSON: tensor parallelism.")] = None
-    ep: Annotated[_Count, Meta(description="The same: expert parallelism.")] = None
-    attention_dp: Annotated[bool, Meta(description="The same: data-parallel attention.")] = False
-    replicas: Annotated[_Count, Meta(description="The same: replicas behind the endpoint.")] = None
-    dtype: Annotated[str | None, Meta(description="The same: the weights' type.")] = None
-    kv_dtype: Annotated[str | None, Meta(description="The same: the KV cache's type.")] = None
-    max_batch_tokens: Annotated[_Count, Meta(description="The same: tokens a step.")] = None
-    max_seqs: Annotated[_Count, Meta(description="The same: sequences a step.")] = None
+    ep: Annotated[_Count, Meta(description="For benchmark JSON: expert parallelism.")] = None
+    attention_dp: Annotated[
+        bool, Meta(description="For benchmark JSON: data-parallel attention.")
+    ] = False
+    replicas: Annotated[
+        _Count, Meta(description="For benchmark JSON: replicas behind the endpoint.")
+    ] = None
+    dtype: Annotated[str | None, Meta(description="For benchmark JSON: the weights' type.")] = None
+    kv_dtype: Annotated[
+        str | None, Meta(description="For benchmark JSON: the KV cache's type.")
+    ] = None
+    max_batch_tokens: Annotated[
+        _Count, Meta(description="For benchmark JSON: the most tokens in a step.")
+    ] = None
+    max_seqs: Annotated[
+        _Count, Meta(description="For benchmark JSON: the most sequences in a step.")
+    ] = None
     max_num_batched_tokens: TokensPerRank = None
     max_num_seqs: SeqsPerRank = None
 

@@ -10,7 +10,7 @@ from kvreplay.analysis.calibration.benchmark import Benchmark
 from kvreplay.analysis.calibration.solve import TYPICAL_ERROR
 from kvreplay.arrays import Floats
 from kvreplay.cost.catalogue.gpu import Gpu
-from kvreplay.cost.profile import Engine, Profile
+from kvreplay.cost.profile import Overheads, Profile
 
 # A closed loop's figures jump about as steps fall in and out of line, so slopes need a long base.
 SLOPE_STEP = -0.15
@@ -23,7 +23,7 @@ _FITTED = (
 )
 
 
-class EngineFit:
+class OverheadsFit:
     """The errors of some benchmarks, as a function of how far each free field is from its prior.
 
     `spreads` names the free fields, each with the log of the factor by which it may well be off.
@@ -33,7 +33,7 @@ class EngineFit:
         self,
         benchmarks: Sequence[Benchmark],
         profile_of: Callable[[Gpu], Profile],
-        prior: Engine,
+        prior: Overheads,
         spreads: Mapping[str, float],
     ) -> None:
         self.benchmarks, self.prior, self.fields = benchmarks, prior, list(spreads)
@@ -43,7 +43,7 @@ class EngineFit:
         self.weights = np.array([t[-1] for targets in self.targets for t in targets])
         self.owners = np.repeat(np.arange(len(benchmarks)), [len(t) for t in self.targets])
 
-    def engine(self, moved: Floats) -> Engine:
+    def engine(self, moved: Floats) -> Overheads:
         values = {
             field: float(f"{getattr(self.prior, field) * math.exp(by):.4g}")
             for field, by in zip(self.fields, moved, strict=True)

@@ -87,7 +87,11 @@ def usable_replicas(asked: PlanSettings) -> tuple[list[ReplicaKinds], list[str]]
 
 
 def _base(options: HardwareOptions, prefill: Deployment) -> Deployment:
-    """The prefill replica, unless its TP has lowered the EP that the decode replica must keep."""
+    """The replica whose TP and EP become `run`'s --tp and --ep.
+
+    That is the prefill replica, unless its TP is too small for --ep. Then it is one at the default
+    TP, so that the decode pool still gets the whole --ep.
+    """
     if prefill.sharding.ep == options.ep:
         return prefill
     default = deploy_on(prefill.model, prefill.gpu, options)

@@ -37,13 +37,22 @@ class IdleReplicas:
         traffic, scenario = self._traffic, self._scenario
         trace, slo = traffic.trace, scenario.settings.serving.slo
         pools = [self._latency(replica) for _, replica, _ in scenario.pools(layout)]
-        ttft_s = (
-            np.minimum(pools[0].ttft_s, pools[1].ttft_s) if layout.conditional else pools[0].ttft_s
-        )
+        ttft_s = pools[0].ttft_s
+        if layout.conditional:
+            ttft_s = np.where(self._may_stay_local(), np.minimum(ttft_s, pools[1].ttft_s), ttft_s)
         spec = scenario.spec(layout)
         rejected = never_fits(spec, traffic.block_size, trace.input_tokens, trace.output_tokens)
         late = ~rejected & (ttft_s > slo.ttft_s)
         return IdleMisses(rejected, late, ~rejected & ~late & (pools[-1].tpot_s > slo.tpot_s))
+
+    def _may_stay_local(self) -> Bools:
+        """Under conditional PD, the requests that a decode replica with every hit would prefill."""
+        traffic, decode = self._traffic, self._scenario.decode
+        prompt, cached = traffic.trace.input_tokens, traffic.tokens(traffic.ceiling)
+        if most_tokens := self._scenario.settings.serving.conditional_tokens:
+            return prompt - cached <= most_tokens
+        is_one_step = prompt - cached <= decode.deployment.max_batch_tokens
+        return is_one_step & decode.cost.prefill_is_memory_bound(prompt, cached)
 
     def _latency(self, replica: ReplicaModel) -> Latency:
         if replica not in self._latencies:

@@ -109,7 +109,7 @@ class _Runner:
         self.reused = 0
 
     def run(self, executor: Executor) -> None:
-        for task, rows, error in executor.map(run_point, self._jobs()):
+        for task, rows, error in executor.map(run_point, self._calls()):
             if error is None:
                 self.store.save(task.key, rows)
                 self._record(task.point, rows)
@@ -117,7 +117,7 @@ class _Runner:
                 is_ours = isinstance(error, KvreplayError)
                 self._fail(task.point, str(error) if is_ours else f"internal error: {error!r}")
 
-    def _jobs(self) -> Iterator[Call]:
+    def _calls(self) -> Iterator[Call]:
         """A trace is read when its turn comes, while the workers finish the one before."""
         by_reading: dict[TraceOptions, list[tuple[int, Settings]]] = defaultdict(list)
         count = len(self.grid.setups)
@@ -129,9 +129,9 @@ class _Runner:
                     self._fail(point, str(setup.error))
         for source in range(len(self.grid.sources)):
             for reading, setups in by_reading.items():
-                yield from self._trace_jobs(source, reading, setups)
+                yield from self._trace_calls(source, reading, setups)
 
-    def _trace_jobs(
+    def _trace_calls(
         self, source: int, reading: TraceOptions, setups: list[tuple[int, Settings]]
     ) -> Iterator[Call]:
         name, paths = self.grid.sources[source]

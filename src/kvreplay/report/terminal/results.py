@@ -8,10 +8,11 @@ from kvreplay.analysis.plan.summary import PlanSummary
 from kvreplay.analysis.summary import PoolFigures, Serving, Summary, TraceFigures
 from kvreplay.analysis.sweep.summary import SweepSummary
 from kvreplay.cost.options import HardwareOptions
-from kvreplay.formatting import amount, format_seconds, given_share, share, size
+from kvreplay.formatting import amount, duration, format_seconds, given_share, share, size
 from kvreplay.options import flag
 from kvreplay.report.captions import describe_stores, search_counts, slo_of
 from kvreplay.report.tables import (
+    GOODPUT,
     Table,
     cache_table,
     choices_table,
@@ -48,7 +49,7 @@ def run_report(summary: Summary, details: bool) -> Iterator[Part]:
         return
     yield "\n" + _cluster_line(summary)
     shown = summary.serving if details else leading(summary.serving, _MOST_ROWS)
-    yield _untagged(layout_table(shown).without("goodput"))
+    yield _untagged(layout_table(shown).without(GOODPUT))
     if hidden := len(summary.serving) - len(shown):
         yield f"--details and --json have the {hidden} layouts that do worse."
     best = next((s for s in summary.serving if s.layout == summary.verdict.layout), None)
@@ -66,7 +67,7 @@ def run_report(summary: Summary, details: bool) -> Iterator[Part]:
 def curve_report(summary: CurveSummary) -> Iterator[Part]:
     yield from _trace_lines(summary.trace, summary.settings)
     yield _hardware_line(summary.settings)
-    uncached = format_seconds(summary.uncached_prefill_gpu_s)
+    uncached = duration(summary.uncached_prefill_gpu_s)
     yield f"\nOne cache that sees all the traffic. With none, prefill takes {uncached} of GPU time."
     yield curve_table(summary)
     yield ""
@@ -256,7 +257,7 @@ def _detail_tables(summary: Summary) -> Iterator[Part]:
 
 
 def _untagged(layouts: Table) -> Table:
-    """The verdict below names the best layout, and the table has no room to."""
+    """Leaves out the tag "best", which would widen the table. The verdict names that layout."""
     rows = [row._replace(tag="overloaded" if row.tone == "bad" else "") for row in layouts.rows]
     return layouts._replace(rows=rows)
 

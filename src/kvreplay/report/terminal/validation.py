@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from kvreplay.analysis.calibration.calibrate import SPREADS, Calibrated
 from kvreplay.analysis.calibration.validate import GROUPINGS, ErrorStats, Validation
-from kvreplay.cost.profile import Engine
+from kvreplay.cost.profile import Overheads
 from kvreplay.formatting import UNKNOWN, share, signed_share
 from kvreplay.report.tables import table
 from kvreplay.report.terminal.console import Part
@@ -48,7 +48,7 @@ def validation_report(result: Validation) -> Iterator[Part]:
         )
 
 
-def calibration_report(result: Calibrated, default: Engine, path: str) -> Iterator[Part]:
+def calibration_report(result: Calibrated, default: Overheads, path: str) -> Iterator[Part]:
     profile = result.profile
     if result.probed:
         yield table(

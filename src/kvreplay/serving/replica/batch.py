@@ -30,7 +30,7 @@ class Batch:
         self.reads: i64 = 0
         self.local_pairs = 0.0
         self.local_reads: i64 = 0
-        self.linear_steps: i64 = ENDLESS  # for which its local reads grow at this rate
+        self.linear_steps: i64 = ENDLESS  # until some decode fills its attention window
 
     def clear(self) -> None:
         self.decodes = self.context = self.local = self.growing = 0

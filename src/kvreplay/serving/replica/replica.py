@@ -51,11 +51,11 @@ class Replica:
         scheduler.recorder.stepped(self.index, scheduler.batch, run, now)
         return leaving, prefilled_tokens
 
-    def catch_up(self, now: i64, before: i64) -> None:
-        """Make the block pool exact for `now`, with the steps that started before `before`."""
+    def catch_up(self, now: i64, cutoff: i64) -> None:
+        """Make the block pool exact for `now`, with the steps that started before `cutoff`."""
         run = self.run
         if run.settled < run.steps:
-            run.settle(run.started_before(before), self.scheduler.running, self.block_pool)
+            run.settle(run.started_before(cutoff), self.scheduler.running, self.block_pool)
         self.block_pool.advance(now)
 
     def interrupt(self, now: i64) -> bool:
