@@ -84,4 +84,4 @@ def test_no_two_classes_share_a_name():
 def test_help_loads_nothing_heavy():
     program = "import sys, kvreplay.cli.app as app; app.build_app([]); print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", program], text=True).split())
-    assert not loaded & {"numpy", "polars", "pyarrow", "altair"}
+    assert not loaded & {"numpy", "polars", "pyarrow", "altair", "cloudpickle"}

@@ -7,7 +7,6 @@ from msgspec import Meta
 
 from kvreplay.errors import UsageError
 from kvreplay.executors.executor import Executor, Inline
-from kvreplay.executors.processes import Processes
 from kvreplay.options import Options
 
 
@@ -32,6 +31,8 @@ def open_executor(options: ExecutorOptions) -> Executor:
         from kvreplay.executors.dask import Dask
 
         return Dask(options.dask)
+
+    from kvreplay.executors.processes import Processes
 
     workers = options.workers or _cores()
     return Inline() if workers == 1 else Processes(workers)

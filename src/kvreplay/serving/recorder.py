@@ -89,17 +89,16 @@ class Recorder:
     def preempted(self, sequence: Sequence) -> None:
         self.preemptions += 1 if sequence.measured else 0
 
-    def generated(self, sequence: Sequence, run: DecodeRun, now: i64) -> None:
+    def generated(self, sequence: Sequence, run: DecodeRun) -> None:
         """It got a token from each step of the run. `stepped` follows the last of these calls."""
-        row = sequence.request
+        if sequence.measured:
+            self.num_generating += 1
         if not sequence.has_first_token():
-            self.first_token[row] = run.start + run.base
-        elif sequence.measured and self.finish[row] == run.start:
+            self.first_token[sequence.request] = run.start + run.base
+        elif sequence.measured and sequence.last_token_at == run.start:
             self.num_unstalled += 1
         elif sequence.measured:
-            self.gaps.add(run.start + run.base - self.finish[row], 1)
-        self.num_generating += 1 if sequence.measured else 0
-        self.finish[row] = now
+            self.gaps.add(run.start + run.base - sequence.last_token_at, 1)
 
     def stepped(self, replica: i64, batch: Batch, run: DecodeRun, now: i64) -> None:
         """A step has ended, or a whole run of skipped ones."""
@@ -122,7 +121,7 @@ class Recorder:
         row = sequence.request
         self.status[row] = FINISHED
         self.first_token[row] += front_end
-        self.finish[row] += front_end
+        self.finish[row] = sequence.last_token_at + front_end
         self.prefill[row] = sequence.prefill_ticks
         self.replica[row] = sequence.prefill_replica
         self.decode_replica[row] = sequence.replica

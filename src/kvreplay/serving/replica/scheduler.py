@@ -163,7 +163,8 @@ class Scheduler:
         return queued - sequence.num_queued_tokens
 
     def append_tokens(self, sequence: Sequence, run: DecodeRun, now: i64) -> None:
-        self.recorder.generated(sequence, run, now)
+        self.recorder.generated(sequence, run)
+        sequence.last_token_at = now
         sequence.num_tokens += run.steps
         if sequence.tokens_left() <= 0:
             self.kv_cache.free(sequence)

@@ -46,6 +46,7 @@ class Sequence:
         self.queued_at = arrival
         self.prefill_started_at: i64 = 0
         self.prefill_ticks: i64 = 0
+        self.last_token_at: i64 = 0
         # Where it is, and its part of that replica's load.
         self.replica: i64 = NONE
         self.prefill_replica: i64 = NONE
