@@ -144,7 +144,7 @@ def test_it_names_the_closest_when_gpus_run_out(chat):
 
 
 def test_the_frontier_shows_what_fewer_gpus_attain(chat):
-    first, *_ = plan(chat, speedup=2, gpus=12, layout="colocated").frontier
+    first, *_ = plan(chat, speedup=3, gpus=12, layout="colocated").frontier
     [run] = kvreplay.run(chat, **first.options).summary.serving
     assert (first.gpus, first.overloaded, first.meets_slo) == (2, True, False)
     assert (first.slo_attainment, first.overloaded) == (run.slo_attainment, run.overloaded)

@@ -28,7 +28,7 @@ def prepare(path, layout, **options):
 
 def bound_and_run(path, layout, **options):
     traffic, spec, serving = prepare(path, layout, **options)
-    workload = traffic.workload(serving)
+    workload = traffic.workload(serving, [serving.router])
     run = simulate(workload, spec, Watch(serving.slo))
     return (
         Bound(workload, traffic.tokens(traffic.ceiling), spec, serving.slo),
@@ -84,7 +84,9 @@ def test_scaling_multiplies_a_lone_requests_ttft_and_tpot(tmp_path):
     options = {"model": "gpt-oss-20b", "cost": "calibrated", "tp": 2, "attention_dp": True}
     traffic, spec, serving = prepare(path, Layout(1), **options)
     plain, slow = (
-        simulate(traffic.workload(serving), scaled(spec, factors), Watch(Slo(1, 1)))
+        simulate(
+            traffic.workload(serving, [serving.router]), scaled(spec, factors), Watch(Slo(1, 1))
+        )
         for factors in (Factors(1, 1), Factors(1.5, 3))
     )
     ttft = [run.first_token - run.arrival for run in (plain, slow)]

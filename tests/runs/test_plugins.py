@@ -19,10 +19,13 @@ class RadixLfu(kvreplay.EvictionPolicy):
         return prefix.uses
 
 
-class KvAware(kvreplay.Router):
+class CacheAware(kvreplay.Router):
     def route(self, request, replicas):
-        new = replicas.prefill_tokens + request.input_tokens - replicas.cached_tokens
-        return np.argmin(new + replicas.blocks * replicas.block_size)
+        load, cached = replicas.requests, replicas.cached_tokens
+        is_uneven = load.max() - load.min() > 64 and load.max() > 1.5 * load.min()
+        if is_uneven or cached.max() / request.input_tokens <= 0.3:
+            return load.argmin()
+        return min(range(len(replicas)), key=lambda place: (-cached[place], load[place]))
 
 
 class InTurn(kvreplay.Router):
@@ -58,7 +61,7 @@ def answering(base, method, answer):
     [
         ("cache", Lru, "lru"),
         ("cache", (RadixLfu(), "5GB"), "radix-lfu:5GB"),
-        ("router", KvAware, "kv-aware"),
+        ("router", CacheAware, "cache-aware"),
         ("router", InTurn(), "round-robin"),  # copied afresh for each layout
         ("queue", ShortestJob, "shortest-job"),
     ],

@@ -4,12 +4,17 @@ import numpy as np
 
 from caches.prompt_rows import as_prompts, random_prompts
 from kvreplay.cost.table import AttentionTerms, DataParallel, DecodeTerms, StepTable, StepTerms
-from kvreplay.serving.routing.routers import ROUTERS
+from kvreplay.serving.routing.options import ROUTER_OPTIONS
 from kvreplay.serving.simulate import QUEUES, SCHEDULERS
 from kvreplay.serving.spec import ClusterSpec, ReplicaSpec, TierSpec, Workload
 
 MS = 10**9  # ticks
 LARGEST_BATCH = 128
+TUNED_ROUTERS = [
+    "kv-aware:prefill_load_scale=3,overlap_credit=1.5,host_weight=0.5,disk_weight=1",
+    "cache-aware:cache_threshold=0.6,balance_abs_threshold=2,balance_rel_threshold=1.1",
+    "llm-d:prefix=1,queue=0.5,kv=4,guess_tokens=20",
+]
 
 
 def ints(values):
@@ -97,6 +102,7 @@ def random_scenario(rng):
         TierSpec(rng.randint(1, 30), rng.choice([0.0, 0.001, 0.004]), shared, rng.random() < 0.35)
         for shared in sharing
     )
+    tiers = tuple(tier._replace(is_host=rng.random() < 0.5) for tier in tiers)
     table = random_table(rng)
 
     def pool():
@@ -120,13 +126,12 @@ def random_scenario(rng):
         pool(),
         rng.choice([None, pool()]),
         rng.choice(policies),
-        rng.choice([*ROUTERS, "kv-aware", "kv-aware"]),
+        rng.choice([*ROUTER_OPTIONS, *TUNED_ROUTERS, "kv-aware", "kv-aware", "llm-d"]),
         rng.choice([*QUEUES, "fcfs"]),
         rng.choice([*SCHEDULERS, "vllm"]),
         ttl_s=rng.choice([0.0, 0.0, 0.0, 0.2]),
         local_prefill=rng.choice([0, 0, -1, 6]),
         overlap_layers=rng.choice([1, 8]),
         seed=rng.randrange(100),
-        decode_router=rng.choice([*ROUTERS, *["least-loaded"] * 6]),
     )
     return rows, workload, spec

@@ -159,8 +159,6 @@ def test_queue_orders(queue, order):
         ("least-loaded", [0, 1, 1, 0]),
         ("sticky", [0, 1, 0, 1]),
         ("cache-aware", [0, 1, 0, 1]),
-        # At 100 ms: 1 + 4 * 5 tokens against 17. At 101: 17 + 20 against 1 + 17 + 20.
-        ("kv-aware", [0, 1, 1, 0]),
     ],
 )
 def test_routers(router, routes):

@@ -63,7 +63,9 @@ class ServingOptions(Options, frozen=True, kw_only=True):
     router: Annotated[
         str,
         named(
-            "NAME", "kv-aware, round-robin, least-loaded, random, sticky, cache-aware or a plug-in."
+            "NAME[:KEY=VALUE,...]",
+            "kv-aware, cache-aware, llm-d, lmetric, sticky, least-loaded, round-robin, random "
+            "or a plug-in. The first three take weights, as in llm-d:prefix=1,queue=2.",
         ),
     ] = "kv-aware"
     scheduler: Annotated[str, named("NAME", "vllm, or sglang (prefill first).")] = "vllm"

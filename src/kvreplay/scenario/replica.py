@@ -136,7 +136,7 @@ class ReplicaModel:
                 tier.shared,
                 tier.write_through,
             )
-        return tiers
+        return {name: tier._replace(is_host=name == "host") for name, tier in tiers.items()}
 
 
 class PluginCost(Cost):

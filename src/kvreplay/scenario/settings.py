@@ -19,7 +19,7 @@ from kvreplay.plugins import Plugin, choose, name_of
 from kvreplay.scenario.layouts import check_layouts
 from kvreplay.scenario.options import RUN_OPTIONS, ReplayOptions, ServingOptions
 from kvreplay.scenario.pools import PoolSettings
-from kvreplay.serving.routing.routers import ROUTERS
+from kvreplay.serving.routing.options import ROUTER_OPTIONS, parse_router, router_name
 from kvreplay.serving.simulate import QUEUES, SCHEDULERS
 from kvreplay.trace.options import TraceOptions
 from kvreplay.units import Size, parse_bandwidth, parse_size
@@ -112,7 +112,7 @@ class Settings:
             caches=tuple(CacheChoice.parse(spec, objects) for spec in replay.cache),
             tiers=_tiers(serving.tier),
             layouts=check_layouts(serving.layout),
-            router=choose(objects.get(router, router), Router, ROUTERS, router),
+            router=_router(router, objects),
             queue=choose(objects.get(queue, queue), QueueOrder, QUEUES, queue),
             engine=engine_rules(serving.scheduler),  # an engine's scheduler implies the rest
             cost=cost,
@@ -159,6 +159,18 @@ def _name_objects(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str,
         listed = caches if isinstance(caches, list | tuple) and not is_pair(caches) else [caches]
         given["cache"] = [f"{named(c[0])}:{c[1]}" if is_pair(c) else named(c) for c in listed]
     return given, objects
+
+
+def _router(spec: str, objects: Mapping[str, object]) -> str | Plugin[Router]:
+    if router_name(spec) in ROUTER_OPTIONS:
+        parse_router(spec)
+        return "".join(spec.lower().split())
+    # A misspelt name is reported without its options.
+    name = spec.partition(":")[0] if "=" in spec else spec
+    choice = choose(objects.get(spec, name), Router, ROUTER_OPTIONS, name)
+    if name != spec:
+        raise UsageError(f"--router {spec}: only a built-in router takes options")
+    return choice
 
 
 def _cost_plugin(cost: object, objects: Mapping[str, object]) -> Plugin[CostModel] | None:

@@ -1,5 +1,6 @@
 """A trace as caches and the simulator see it."""
 
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
@@ -20,6 +21,7 @@ from kvreplay.serving.spec import Workload
 from kvreplay.trace.model import DEFAULT_BLOCK_SIZE, NONE, Trace
 from kvreplay.trace.read.pipeline import load
 from kvreplay.trace.tools.grow import grow
+from kvreplay.trace.tree.sharing import common_depths, families
 
 
 class Traffic:
@@ -68,7 +70,13 @@ class Traffic:
         made = make_policy(policy, capacity, ns_per_s, self.prompts)
         return replay(self.prompts, made, capacity, self.trace.arrival_ns, ttl_ns, progress)
 
-    def workload(self, serving: ServingOptions) -> Workload:
+    @cached_property
+    def inferred_conversations(self) -> Ints:
+        """Those that the trace names; or else requests that share more than a common prefix."""
+        return families(self.trace, common_depths(self.trace))
+
+    def workload(self, serving: ServingOptions, routers: Iterable[object]) -> Workload:
+        """Conversations are inferred only if one of the routers needs them."""
         trace = self.trace
         days = trace.duration_s / self.options.speedup * TICKS_PER_S / DAY
         if days > LAST_TICK / DAY and serving.concurrency is None:
@@ -86,6 +94,8 @@ class Traffic:
             clients=serving.concurrency or 0,
             warmup_requests=self.warmup,
         )
+        if "sticky" in routers:
+            workload = workload._replace(inferred_conversation=self.inferred_conversations)
         if not serving.follow_turns:
             return workload
         think = np.where(trace.think_ns == NONE, NONE, self._ticks(trace.think_ns))

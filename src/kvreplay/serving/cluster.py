@@ -95,7 +95,7 @@ class Cluster:
             return None
         place, _ = self.routers[DECODE_POOL].view.best_hit(sequence, now)
         replica, prompt = self.pools[DECODE_POOL].replicas[place], sequence.num_prompt_tokens
-        hit, _ = replica.kv_cache.lookup(sequence)
+        hit = replica.kv_cache.lookup(sequence)
         cached = min(hit * replica.kv_cache.block_size, prompt - 1)
         if self.local_prefill > 0:
             return replica if prompt - cached <= self.local_prefill else None
@@ -104,7 +104,7 @@ class Cluster:
     def dispatch(self, sequence: Sequence, replica: Replica, now: i64) -> None:
         """Put a sequence in a replica's queue."""
         self.wake(replica, now)
-        hit, _ = replica.kv_cache.lookup(sequence)
+        hit = replica.kv_cache.lookup(sequence)
         cached = min(hit * replica.kv_cache.block_size, sequence.num_prompt_tokens)
         if sequence.status == WAITING:
             sequence.prefill_replica = replica.index

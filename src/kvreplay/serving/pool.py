@@ -26,11 +26,11 @@ class ReplicaPool:
             self.place_of[replica.index] = replica.place
         self._bounds = filled(self.size, 0)
 
-    def hit_worth(self, place: i64, sequence: Sequence, now: i64) -> i64:
+    def hit_worth(self, place: i64, sequence: Sequence, now: i64, tier_weights: vec[float]) -> i64:
         """What one replica's caches are worth to a sequence, in blocks."""
         replica = self.replicas[place]
         replica.catch_up(now, now)
-        _, worth = replica.kv_cache.lookup(sequence)
+        _, worth = replica.kv_cache.weigh(sequence, tier_weights)
         return worth
 
     def bound_hits(self, sequence: Sequence, bounds: vec[i64]) -> None:
@@ -64,7 +64,7 @@ class ReplicaPool:
             if replica.index != sequence.replica:
                 # Steps that start at one instant do so in the order of their replicas.
                 replica.catch_up(now, now + 1 if replica.index < sequence.replica else now)
-                hit, _ = replica.kv_cache.lookup(sequence)
+                hit = replica.kv_cache.lookup(sequence)
                 longest = max(longest, hit)
                 if longest == sequence.num_once_cached_blocks:
                     break

@@ -7,7 +7,6 @@ from kvreplay.cache.extent import Directory
 from kvreplay.cache.policies.table import make_policy
 from kvreplay.cache.pool import BlockPool
 from kvreplay.cache.tier import Tier
-from kvreplay.interfaces import Router
 from kvreplay.plugins import Plugin
 from kvreplay.progress import Progress, ignore_progress
 from kvreplay.serving.clock import LAST_TICK, TICKS_PER_S, Link
@@ -21,8 +20,7 @@ from kvreplay.serving.replica.replica import Replica
 from kvreplay.serving.replica.scheduler import PrefillFirstScheduler, Scheduler
 from kvreplay.serving.replica.tiers import TierLink, TierStack
 from kvreplay.serving.replica.timer import PluginStepTimer, StepTimer
-from kvreplay.serving.routing.plugin import PluginRouter
-from kvreplay.serving.routing.routers import ROUTERS, PoolRouter
+from kvreplay.serving.routing.table import decode_router, prefill_router
 from kvreplay.serving.routing.view import RouterView
 from kvreplay.serving.spec import ClusterSpec, Outcome, ReplicaSpec, Watch, Workload
 
@@ -49,17 +47,11 @@ def simulate(
 def build_cluster(workload: Workload, spec: ClusterSpec, watch: Watch) -> Cluster:
     builder = _Builder(workload, spec, watch)
     pools = [builder.pool(PREFILL_POOL, spec.prefill, decodes=spec.decode is None)]
-    routers = [_router(spec.router, pools[0], spec.seed)]
+    routers = [prefill_router(spec, workload, RouterView(pools[0]))]
     if spec.decode is not None:
         pools.append(builder.pool(DECODE_POOL, spec.decode, decodes=True))
-        routers.append(_router(spec.decode_router, pools[1], spec.seed))
+        routers.append(decode_router(spec, RouterView(pools[1])))
     return Cluster(workload, spec, pools, routers, builder.recorder)
-
-
-def _router(choice: str | Plugin[Router], pool: ReplicaPool, seed: int) -> PoolRouter:
-    if isinstance(choice, Plugin):
-        return PluginRouter(RouterView(pool), choice.fresh())
-    return ROUTERS[choice](RouterView(pool), seed)
 
 
 class _Builder:

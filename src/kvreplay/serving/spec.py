@@ -29,6 +29,7 @@ class Workload(NamedTuple):
     think: Ints | None = None
     clients: int = 0  # above 0: a closed loop, which ignores `arrival`
     warmup_requests: int = 0
+    inferred_conversation: Ints | None = None  # for `sticky`, where the trace names none
 
 
 class TierSpec(NamedTuple):
@@ -38,6 +39,7 @@ class TierSpec(NamedTuple):
     block_s: float  # to load one block
     shared: bool = False
     write_through: bool = False
+    is_host: bool = False  # host memory, which some routers weigh apart from other tiers
 
 
 class ReplicaSpec(NamedTuple):
@@ -70,7 +72,6 @@ class ClusterSpec(NamedTuple):
     local_prefill: int = 0
     overlap_layers: int = 1  # the pieces in which KV is sent; all but the last overlap the prefill
     seed: int = 0
-    decode_router: str | Plugin[Router] = "least-loaded"
 
 
 class Watch(NamedTuple):

@@ -23,8 +23,8 @@ class TwinCluster:
         shared = [TwinTier(tier.capacity_blocks) for tier in spec.prefill.tiers]
         self.prefill = self.add_replicas(spec.prefill, shared, spec.decode is None)
         self.decode = self.add_replicas(spec.decode, shared, True) if spec.decode else []
-        self.router = TwinRouter(spec.router, self.prefill, spec.seed)
-        self.decode_router = TwinRouter(spec.decode_router, self.decode, spec.seed)
+        self.router = TwinRouter(spec, self.prefill)
+        self.decode_router = TwinRouter(spec, self.decode)
         turns = workload.previous_turn
         self.previous = [-1] * len(rows) if turns is None else turns.tolist()
         self.openers = [each for each in self.sequences if self.previous[each.index] < 0]
@@ -87,7 +87,7 @@ class TwinCluster:
     def leave(self, sequence, replica, now):
         if not sequence.token_times:
             sequence.source, sequence.held_at_source = replica, replica.kv_cache.held(sequence)
-            self.dispatch(sequence, self.decode_router.route(sequence), now)
+            self.dispatch(sequence, self.decode_router.route_decode(sequence), now)
             return
         replica.load.remove(sequence)
         handed_over = len(sequence.replicas) > 1

@@ -48,7 +48,7 @@ class TwinKVCache:
     def hbm_hit(self, sequence):
         return self.pool.match(sequence.path[: sequence.hittable])
 
-    def usable(self, sequence):
+    def usable(self, sequence, weigh=None):
         """(blocks, what each is worth) for HBM, and each run from a tier that is fast enough."""
         depth, prompt = self.hbm_hit(sequence), sequence.prompt
         yield depth, 1.0
@@ -56,14 +56,15 @@ class TwinKVCache:
         for number, end in self.tier_runs(sequence.path[: sequence.hittable], depth):
             if self.tiers[number][0].block_s >= block_s:
                 return
-            yield end - depth, 1 - self.tiers[number][0].block_s / block_s
+            tier = self.tiers[number][0]
+            yield end - depth, weigh(tier) if weigh else 1 - tier.block_s / block_s
             depth = end
 
     def hit(self, sequence):
         return sum(blocks for blocks, _ in self.usable(sequence))
 
-    def worth(self, sequence):
-        return int(sum(blocks * worth for blocks, worth in self.usable(sequence)) + 0.5)
+    def worth(self, sequence, weigh=None):
+        return int(sum(blocks * worth for blocks, worth in self.usable(sequence, weigh)) + 0.5)
 
     def admit(self, sequence, now):
         pool = self.pool

@@ -13,6 +13,7 @@ class TwinReplica:
         self.preempted, self.waiting, self.receiving, self.running = [], [], [], []
         self.batch = {}  # sequence -> new tokens
         self.step_end = None
+        self.left_waiting = 0
 
     def budget(self):
         return self.kind.max_batch_tokens - sum(self.batch.values())
@@ -28,6 +29,7 @@ class TwinReplica:
             first_admitted = self.admit(now)
             if not self.batch:
                 self.run([sequence for sequence in self.running if sequence.decoding])
+        self.left_waiting = len(self.preempted) + len(self.waiting)
         if self.batch:
             duration, memory_bound = step_ticks(self.kind.table, self.chunks, self.contexts)
             self.step_end = now + duration

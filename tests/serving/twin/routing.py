@@ -2,37 +2,100 @@
 
 import random
 
+from kvreplay.serving.routing.options import parse_router
+from kvreplay.serving.routing.routers import scramble
 from serving.twin.timer import step_ticks
 
 
 class TwinRouter:
-    def __init__(self, name, replicas, seed):
-        self.name, self.replicas = name, replicas
-        self.rng, self.homes, self.routed = random.Random(seed), {}, 0
+    def __init__(self, spec, replicas):
+        self.name, self.options = parse_router(spec.router)
+        self.replicas, self.seed = replicas, spec.seed
+        self.rng, self.homes, self.routed = random.Random(spec.seed), {}, 0
+        self.sent = {replica: set() for replica in replicas}
 
     def route(self, sequence):
-        replicas, name = self.replicas, self.name
+        replicas, name, options = self.replicas, self.name, self.options
         self.routed += 1
         if name == "round-robin":
             return replicas[(self.routed - 1) % len(replicas)]
         if name == "random":
             return replicas[int(self.rng.random() * len(replicas))]
-        if name == "kv-aware":
-            return min(replicas, key=lambda replica: kv_cost(replica, sequence))
+        if name in ("kv-aware", "lmetric"):
+            cost = self.kv_cost if name == "kv-aware" else lmetric_cost
+            return self.cheapest(sequence, [cost(replica, sequence) for replica in replicas])
+        if name == "llm-d":
+            return self.llmd(sequence)
         idlest = min(replicas, key=lambda replica: len(replica.load))
         if name == "sticky":
             return self.homes.setdefault(sequence.conversation, idlest)
+        if name == "least-loaded":
+            return idlest
         most, least = max(len(replica.load) for replica in replicas), len(idlest.load)
-        if name == "least-loaded" or (most - least > 64 and most > 1.5 * least):
+        if (
+            most - least > options.balance_abs_threshold
+            and most > options.balance_rel_threshold * least
+        ):
             return idlest
         best = best_hit(replicas, sequence)
-        return best if best.kv_cache.worth(sequence) * best.size / sequence.prompt > 0.3 else idlest
+        match = best.kv_cache.worth(sequence) * best.size / sequence.prompt
+        return best if match > options.cache_threshold else idlest
+
+    def route_decode(self, sequence):
+        if self.name != "kv-aware":
+            return min(self.replicas, key=lambda replica: len(replica.load))
+        blocks = [sum(r.kv_cache.blocks(each.prompt) for each in r.load) for r in self.replicas]
+        return self.cheapest(sequence, blocks)
+
+    def cheapest(self, sequence, costs):
+        salt = scramble(scramble(self.seed) ^ sequence.index)
+        return self.replicas[min(range(len(costs)), key=lambda n: (costs[n], scramble(salt + n)))]
+
+    def kv_cost(self, replica, sequence):
+        options, cache = self.options, replica.kv_cache
+        hit = cache.worth(
+            sequence, lambda t: options.host_weight if t.is_host else options.disk_weight
+        )
+        prefill = (
+            queued_tokens(replica) + sequence.prompt - options.overlap_credit * replica.size * hit
+        )
+        together = [*replica.load, sequence]
+        active = len({key for each in together for key in each.path})
+        active += sum(cache.blocks(each.prompt) - len(each.path) for each in together)
+        return (
+            options.prefill_load_scale * max(0, prefill) + active * replica.size * replica.decodes
+        )
+
+    def llmd(self, sequence):
+        options, replicas = self.options, self.replicas
+        head = sequence.path[: replicas[0].kv_cache.blocks(options.guess_tokens)]
+        if options.guess_tokens:
+            prefix = [len(self.sent[r].intersection(head)) / max(1, len(head)) for r in replicas]
+        else:
+            prefix = from_least_to_most([replica.kv_cache.worth(sequence) for replica in replicas])
+        waiting = from_least_to_most([replica.left_waiting for replica in replicas])
+        pools = [replica.kv_cache.pool for replica in replicas]
+        used = [(pool.capacity - pool.free - pool.idle) / pool.capacity for pool in pools]
+        costs = [
+            -(options.prefix * p + options.queue * (1 - w) + options.kv * (1 - u))
+            for p, w, u in zip(prefix, waiting, used, strict=True)
+        ]
+        best = self.cheapest(sequence, costs)
+        self.sent[best].update(head)
+        return best
 
 
-def kv_cost(replica, sequence):
-    cache, size = replica.kv_cache, replica.size
-    new = max(0, sequence.prompt - cache.worth(sequence) * size)
-    return new + sum(each.queued_tokens + cache.blocks(each.prompt) * size for each in replica.load)
+def from_least_to_most(values):
+    return [(value - min(values)) / (max(values) - min(values) or 1) for value in values]
+
+
+def queued_tokens(replica):
+    return sum(each.queued_tokens for each in replica.load)
+
+
+def lmetric_cost(replica, sequence):
+    new = max(1, sequence.prompt - replica.kv_cache.worth(sequence) * replica.size)
+    return (queued_tokens(replica) + new) * (len(replica.load) + 1)
 
 
 def best_hit(replicas, sequence):

@@ -8,7 +8,6 @@ from functools import lru_cache
 import numpy as np
 from msgspec.structs import replace
 
-from kvreplay.analysis.calibration.llmd import LLMD_ROUTERS, ScoringRouter
 from kvreplay.analysis.calibration.measurement import METRICS, Measurement
 from kvreplay.analysis.calibration.workloads import is_ladder_stage, rebuild
 from kvreplay.cost.catalogue.gpu import Gpu
@@ -18,18 +17,23 @@ from kvreplay.cost.deployment import deploy_on
 from kvreplay.cost.profile import Profile
 from kvreplay.engines.rules import engine_rules
 from kvreplay.errors import DataError, DeploymentError, KvreplayError
-from kvreplay.interfaces import Router
-from kvreplay.plugins import Plugin
 from kvreplay.scenario.layouts import Layout
 from kvreplay.scenario.pools import PoolSettings, check_kv_pool, deploy_pools
 from kvreplay.scenario.scenario import Scenario
 from kvreplay.scenario.settings import Settings
 from kvreplay.serving.clock import TICKS_PER_S
-from kvreplay.serving.routing.routers import ROUTERS
+from kvreplay.serving.routing.options import ROUTER_OPTIONS, router_name
 from kvreplay.serving.simulate import simulate
-from kvreplay.serving.spec import Outcome, ReplicaSpec, Watch
+from kvreplay.serving.spec import Outcome, Watch
 from kvreplay.trace.model import DEFAULT_BLOCK_SIZE
 
+# llm-d's benchmark names its setups. Its approximate scorer weighs as each of the other two does,
+# and matches at most 256 blocks of 16 tokens.
+_LLMD_SETUPS = {
+    "precise": "llm-d",
+    "estimated": "llm-d:prefix=2,guess_tokens=4096",
+    "load": "llm-d:prefix=0",
+}
 _MOST_REPLICAS = 4096
 _UNLIMITED = 2**31
 
@@ -86,21 +90,10 @@ class Benchmark:
         if isinstance(cost, str):
             settings = dataclasses.replace(settings, hardware=replace(settings.hardware, cost=cost))
         spec = Scenario(self.deployments, settings, DEFAULT_BLOCK_SIZE, profile).spec(self.layout)
-        spec = spec._replace(router=self._router(spec.prefill))
         outcome = simulate(self.workload, spec, Watch(settings.serving.slo))
         if not outcome.completed.all():
             raise DeploymentError("a request does not fit in the KV pool that the weights leave")
         return [self._figures(outcome, span) for span in self.spans]
-
-    def _router(self, replicas: ReplicaSpec) -> str | Plugin[Router]:
-        name = self.row.router or "kv-aware"
-        if name in LLMD_ROUTERS:
-            pool_tokens, shared = (
-                replicas.capacity_blocks * DEFAULT_BLOCK_SIZE,
-                self.row.shared_prefix_len,
-            )
-            return Plugin(name, ScoringRouter(name, pool_tokens, replicas.max_batch_tokens, shared))
-        return name
 
     def _figures(self, outcome: Outcome, span: slice) -> Metrics:
         arrival, first, last = (
@@ -139,6 +132,7 @@ def _settings(row: Measurement) -> Settings:
         "kv_pool": row.kv_capacity_tokens and f"{row.kv_capacity_tokens}tok",
         "max_batch_tokens": row.max_batch_tokens or source_batch_tokens(row),
         "max_seqs": row.max_seqs,
+        "router": row.router and _LLMD_SETUPS.get(row.router.lower(), row.router),
     }
     return dataclasses.replace(Settings.take(given), engine=engine_rules(row.engine))
 
@@ -188,5 +182,5 @@ def _check(row: Measurement) -> None:
         raise DataError(f"it has more than {_MOST_REPLICAS:,} replicas")
     if not row.spec_decode.startswith("none"):
         raise DataError("it used speculative decoding, and gives no acceptance rate")
-    if row.router and row.router not in (*ROUTERS, *LLMD_ROUTERS):
+    if row.router and router_name(row.router) not in (*ROUTER_OPTIONS, *_LLMD_SETUPS):
         raise DataError(f"the router {row.router!r} is unknown")

@@ -6,6 +6,7 @@ from msgspec import Meta
 
 from kvreplay.errors import UsageError, unknown_name
 from kvreplay.options import Options, named
+from kvreplay.serving.routing.options import CACHE_AWARE_ROUTERS
 
 LAYOUT_KINDS = ("colocated", "pd", "conditional")
 
@@ -37,7 +38,7 @@ class PlanOptions(Options, frozen=True, kw_only=True):
         tuple[str, ...], named("KIND", "A kind to try, at every size and split. Repeatable.")
     ] = LAYOUT_KINDS
     router: Annotated[tuple[str, ...], named("NAME", "A router to try. Repeatable.")] = (
-        "kv-aware",
+        *CACHE_AWARE_ROUTERS,
         "least-loaded",
         "round-robin",
     )

@@ -100,7 +100,7 @@ class TrialRunner:
 
     def _workload_at(self, speedup: float) -> Workload:
         replay = structs.replace(self.replay, growth=1.0, speedup=self.replay.speedup * speedup)
-        return Traffic(self.trace, replay).workload(self.serving)
+        return Traffic(self.trace, replay).workload(self.serving, self.routers)
 
 
 def score(runner: TrialRunner, trial: Trial) -> Score | None:

@@ -5,6 +5,7 @@ from typing import Any, Unpack
 import numpy as np
 
 from kvreplay.analysis.result import resolved_settings, source_names, trace_figures
+from kvreplay.analysis.run.advice import router_advice
 from kvreplay.analysis.run.figures import serving_figures
 from kvreplay.analysis.run.result import Result
 from kvreplay.analysis.run.verdict import verdict
@@ -73,13 +74,14 @@ def run_with(
     figures = []
     watch = Watch(serving.slo, -1, *steps_window_s)
     if layouts:
-        workload = traffic.workload(serving)
+        workload = traffic.workload(serving, [settings.router])
         for layout in layouts:
             stage = f"Simulating {layout.name}"
             outcome = simulate(workload, scenario.spec(layout), watch, progress, stage)
             outcomes[layout.name] = outcome
             figures.append(serving_figures(traffic, scenario, layout, outcome))
         warnings += serving_warnings(traffic, scenario, figures, list(outcomes.values()))
+        warnings += router_advice(traffic, scenario, layouts, figures, progress)
 
     summary = Summary(
         version=VERSION,

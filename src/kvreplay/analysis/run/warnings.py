@@ -15,6 +15,7 @@ from kvreplay.scenario.scenario import Scenario
 from kvreplay.scenario.traffic import Traffic
 from kvreplay.serving.spec import Outcome
 from kvreplay.trace.model import NONE
+from kvreplay.trace.tree.sharing import names_conversations
 
 _LEAST_BUSY = 0.10
 _PD_OPTIONS = ("prefill_tp", "decode_tp", "link", "overlap_transfer")
@@ -80,6 +81,15 @@ def serving_warnings(
         lost_to_capacity = best.lost_tokens is not None and best.lost_tokens.capacity > 0
         if lost_to_capacity and not best.hit_tokens_by_tier[tier.name]:
             yield f"--tier {tier.name} gets no hits: it is too small, or slower than recomputing"
+    if scenario.settings.router == "sticky" and not names_conversations(trace):
+        conversations = int(traffic.inferred_conversations.max()) + 1
+        if conversations < len(trace):
+            yield (
+                f"the trace names no conversations, so sticky infers {conversations:,} from the "
+                "prefixes that requests share"
+            )
+        else:
+            yield "sticky is the same as least-loaded here: no request continues another"
     if serving.follow_turns and (trace.previous_turn == NONE).all():
         yield "--follow-turns changes nothing: no request of this trace follows another"
     longest = int(np.max(lengths, where=runs[0].completed, initial=0))

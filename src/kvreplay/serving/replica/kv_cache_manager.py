@@ -2,6 +2,7 @@
 
 # Compiled by mypyc.
 
+from librt.vecs import vec
 from mypy_extensions import i64
 
 from kvreplay.cache.extent import NONE
@@ -37,11 +38,16 @@ class KVCacheManager:
     def blocks_for_skipped_steps(self) -> i64:
         return self.block_pool.free + (self.block_pool.idle if self.may_evict_late else 0)
 
-    def lookup(self, sequence: Sequence) -> tuple[i64, i64]:
+    def lookup(self, sequence: Sequence) -> i64:
+        """The blocks that it would hit here. Changes nothing."""
+        hit, _ = self.weigh(sequence, vec[float]())
+        return hit
+
+    def weigh(self, sequence: Sequence, tier_weights: vec[float]) -> tuple[i64, i64]:
         """The blocks that it would hit here, and their worth to a router. Changes nothing.
 
-        A tier counts only if it is faster than recomputing, and each of its blocks is worth the
-        share of prefill time that loading it saves.
+        A tier counts only if it is faster than recomputing. Each of its blocks is worth the tier's
+        weight or, if no weights are given, the share of prefill time that loading it saves.
         """
         chain, hittable = sequence.chain, sequence.hittable
         hit, _ = self.block_pool.lookup(chain, hittable, hittable)
@@ -57,7 +63,8 @@ class KVCacheManager:
             compute_s = token_s * float(self.block_size)
             if load_s >= compute_s:
                 break
-            worth += (1.0 - load_s / compute_s) * float(end - hit)
+            weight = tier_weights[level] if len(tier_weights) > 0 else 1.0 - load_s / compute_s
+            worth += weight * float(end - hit)
             hit = end
         return hit, i64(worth + 0.5)
 

@@ -34,6 +34,7 @@ class Scheduler:
         self.waiting = waiting
         self.running: list[Sequence] = []
         self.num_receiving: i64 = 0  # LOADING or PULLING
+        self.num_left_waiting: i64 = 0  # when the last step was scheduled
         self.batch = kv_cache.timer.new_batch()
         self.has_preempted = False  # in this step
         # Returned lists are used again, as allocating them would slow every step.
@@ -47,6 +48,7 @@ class Scheduler:
         if self._admitted:
             self._admitted.clear()
         self.fill_batch(now)
+        self.num_left_waiting = self.waiting.size
         return self._admitted
 
     def fill_batch(self, now: i64) -> None:

@@ -18,7 +18,7 @@ class PluginRouter(PoolRouter):
     """The user's arrays share the view's memory, so nothing is copied for a request."""
 
     def __init__(self, view: RouterView, plugin: Router) -> None:
-        super().__init__(view, 0)
+        super().__init__(view)
         self.plugin = plugin
         self.pending: Sequence | None = None  # being routed, and not yet looked up in the caches
         self.now: i64 = 0
@@ -37,9 +37,8 @@ class PluginRouter(PoolRouter):
         view, sequence = self.view, self.pending
         if sequence is not None:
             self.pending = None
-            hits, prompt = view.estimate_hits(sequence, self.now), sequence.num_prompt_tokens
+            hits, prompt = view.exact_hits(sequence, self.now), sequence.num_prompt_tokens
             for place in range(view.size):
-                view.confirm(hits, place, sequence, self.now)
                 self.cached_tokens[place] = min(hits[place] * view.block_size, prompt)
         return self.cached_array
 

@@ -1,25 +1,26 @@
-"""The built-in routers. Ties go to the lowest place."""
+"""The built-in routers. options.py has their weights and thresholds."""
 
 # Compiled by mypyc.
 
 from random import Random
 from typing import Final
 
+from librt.vecs import vec
 from mypy_extensions import i64
 
+from kvreplay.arrays import Ints
 from kvreplay.serving.replica.sequence import Sequence
+from kvreplay.serving.routing.options import CacheAwareOptions, KvAwareOptions, LlmdOptions
 from kvreplay.serving.routing.view import RouterView
+from kvreplay.vectors import filled
 
-# The default thresholds of SGLang's router.
-BALANCE_ABSOLUTE: Final = 64
-BALANCE_RELATIVE: Final = 1.5
-LEAST_MATCH: Final = 0.3
+LOW_HALF: Final = 0xFFFFFFFF
 
 
 class PoolRouter:
-    """What the cluster asks of a router."""
+    """What the cluster asks of a router. Unless it says otherwise, ties go to the lowest place."""
 
-    def __init__(self, view: RouterView, seed: int) -> None:
+    def __init__(self, view: RouterView) -> None:
         self.view = view
 
     def route(self, sequence: Sequence, now: i64) -> i64:
@@ -27,28 +28,146 @@ class PoolRouter:
         raise NotImplementedError
 
 
-class KvAware(PoolRouter):
-    """Dynamo's: the least prefill left to do, plus the blocks of unfinished requests."""
+class LeastCost(PoolRouter):
+    """Picks the least of `costs`, and breaks ties at random, so that idle replicas share work."""
+
+    def __init__(self, view: RouterView, seed: int) -> None:
+        super().__init__(view)
+        self.seed: i64 = scramble(seed & LOW_HALF ^ seed >> 32)
+        self.costs = vec[float]([0.0] * view.size)
+
+    def cheapest(self, request: i64) -> i64:
+        """The draw depends only on the seed, the request and the place, so it can be repeated."""
+        costs, salt = self.costs, scramble(self.seed ^ request)
+        best: i64 = 0
+        least, ticket = costs[0], scramble(salt)
+        for place in range(1, self.view.size):
+            if costs[place] <= least:
+                drawn = scramble(salt + place)
+                if costs[place] < least or drawn < ticket:
+                    best, least, ticket = place, costs[place], drawn
+        return best
+
+
+def scramble(number: i64) -> i64:
+    """32 well-mixed bits. No product passes 63 bits, so compiled and interpreted builds agree."""
+    number &= LOW_HALF
+    number = ((number ^ (number >> 16)) * 0x45D9F3B) & LOW_HALF
+    number = ((number ^ (number >> 16)) * 0x45D9F3B) & LOW_HALF
+    return number ^ (number >> 16)
+
+
+class KvAware(LeastCost):
+    """Dynamo's: the blocks left to prefill, plus the distinct blocks that would be active.
+
+    A prefill pool has only the first term, as its requests do not stay to decode.
+    """
+
+    def __init__(self, view: RouterView, seed: int, options: KvAwareOptions, decodes: bool) -> None:
+        super().__init__(view, seed)
+        self.prefill_load_scale: float = options.prefill_load_scale
+        self.credit_tokens: float = options.overlap_credit * float(view.block_size)
+        self.counts_blocks = decodes and view.size > 1
+        self.active_blocks = filled(view.size, 0)
+        view.weigh_tiers(options.host_weight, options.disk_weight)
+        if self.counts_blocks:
+            view.track_sharing()
 
     def route(self, sequence: Sequence, now: i64) -> i64:
-        view = self.view
-        hits = view.estimate_hits(sequence, now)
-        queued, blocks = view.prefill_tokens, view.blocks
-        size, prompt = view.block_size, sequence.num_prompt_tokens
+        view, costs, active = self.view, self.costs, self.active_blocks
+        if self.counts_blocks:
+            view.distinct_blocks_with(sequence, active)
+        hits, queued = view.estimate_hits(sequence, now), view.prefill_tokens
+        size, prompt = view.block_size, float(sequence.num_prompt_tokens)
+        scale, credit = self.prefill_load_scale, self.credit_tokens
         while True:
-            best: i64 = 0
-            least: i64 = -1
             for place in range(view.size):
                 # In tokens, so that ties are exact.
-                cost = queued[place] + max(0, prompt - hits[place] * size) + blocks[place] * size
-                if cost < least or least < 0:
-                    best, least = place, cost
+                prefill = float(queued[place]) + prompt - credit * float(hits[place])
+                costs[place] = scale * max(0.0, prefill) + float(active[place] * size)
+            best = self.cheapest(sequence.request)
             if view.confirm(hits, best, sequence, now):
                 return best
 
 
+class FewestBlocks(LeastCost):
+    """Dynamo's for a decode pool: the prompt blocks of unfinished requests, shared or not."""
+
+    def route(self, sequence: Sequence, now: i64) -> i64:
+        for place in range(self.view.size):
+            self.costs[place] = float(self.view.blocks[place])
+        return self.cheapest(sequence.request)
+
+
+class LMetric(LeastCost):
+    """The tokens to prefill times the batch size, each with this request counted in."""
+
+    def route(self, sequence: Sequence, now: i64) -> i64:
+        view, prompt = self.view, sequence.num_prompt_tokens
+        hits = view.estimate_hits(sequence, now)
+        while True:
+            for place in range(view.size):
+                tokens = view.prefill_tokens[place] + max(1, prompt - hits[place] * view.block_size)
+                self.costs[place] = float(tokens) * float(view.requests[place] + 1)
+            best = self.cheapest(sequence.request)
+            if view.confirm(hits, best, sequence, now):
+                return best
+
+
+class Llmd(LeastCost):
+    """llm-d's: weighted scores from 0 to 1 for the prefix, a short queue and free KV."""
+
+    def __init__(self, view: RouterView, seed: int, options: LlmdOptions) -> None:
+        super().__init__(view, seed)
+        self.prefix_weight: float = options.prefix
+        self.queue_weight: float = options.queue
+        self.kv_weight: float = options.kv
+        self.guess_blocks: i64 = -(-options.guess_tokens // int(view.block_size))
+        self.sent = view.no_prefixes() if self.guess_blocks > 0 else None
+        self.matched = filled(view.size, 0)
+        self.waiting = filled(view.size, 0)
+
+    def route(self, sequence: Sequence, now: i64) -> i64:
+        view, sent, waiting = self.view, self.sent, self.waiting
+        head = min(sequence.cacheable, self.guess_blocks)
+        if sent is None:  # its precise scorer, which scales the hits from the least to the most
+            hits = view.exact_hits(sequence, now)
+            least_hit, hit_range = _extent(hits)
+        else:  # its approximate one, which gives the share of the prompt's head that matches
+            hits = self.matched
+            sent.match(sequence.chain, head, hits)
+            least_hit, hit_range = 0, max(1, head)
+        for place in range(view.size):
+            waiting[place] = view.waiting(place)
+        least_waiting, waiting_range = _extent(waiting)
+        for place in range(view.size):
+            prefix_score = float(hits[place] - least_hit) / float(hit_range)
+            queue_score = 1.0 - float(waiting[place] - least_waiting) / float(waiting_range)
+            kv_score = 1.0 - view.kv_usage(place, now)
+            score = self.prefix_weight * prefix_score + self.queue_weight * queue_score
+            self.costs[place] = -(score + self.kv_weight * kv_score)
+        best = self.cheapest(sequence.request)
+        if sent is not None:
+            sent.change(best, sequence.chain, head, 1)
+        return best
+
+
+def _extent(values: vec[i64]) -> tuple[i64, i64]:
+    """The least, and the distance from there to the most; 1 if all are equal."""
+    least = most = values[0]
+    for value in values:
+        least, most = min(least, value), max(most, value)
+    return least, max(1, most - least)
+
+
 class CacheAware(PoolRouter):
     """SGLang's: the longest prefix, unless that is short or the load is uneven."""
+
+    def __init__(self, view: RouterView, options: CacheAwareOptions) -> None:
+        super().__init__(view)
+        self.least_match: float = options.cache_threshold
+        self.most_gap: i64 = options.balance_abs_threshold
+        self.most_ratio: float = options.balance_rel_threshold
 
     def route(self, sequence: Sequence, now: i64) -> i64:
         view = self.view
@@ -56,11 +175,11 @@ class CacheAware(PoolRouter):
         least = most = view.requests[idlest]
         for load in view.requests:
             most = max(most, load)
-        if most - least > BALANCE_ABSOLUTE and float(most) > BALANCE_RELATIVE * float(least):
+        if most - least > self.most_gap and float(most) > self.most_ratio * float(least):
             return idlest
         best, hit = view.best_hit(sequence, now)
         match = float(hit * view.block_size) / float(sequence.num_prompt_tokens)
-        return best if match > LEAST_MATCH else idlest
+        return best if match > self.least_match else idlest
 
 
 class LeastLoaded(PoolRouter):
@@ -73,19 +192,21 @@ class LeastLoaded(PoolRouter):
 class Sticky(PoolRouter):
     """A conversation stays where its first request went, which was the least loaded replica."""
 
-    def __init__(self, view: RouterView, seed: int) -> None:
-        super().__init__(view, seed)
+    def __init__(self, view: RouterView, conversations: Ints) -> None:
+        super().__init__(view)
+        self.conversation = vec[i64](conversations)  # by request
         self.homes: dict[int, int] = {}
 
     def route(self, sequence: Sequence, now: i64) -> i64:
-        if sequence.conversation not in self.homes:
-            self.homes[sequence.conversation] = self.view.least_loaded()
-        return self.homes[sequence.conversation]
+        conversation = self.conversation[sequence.request]
+        if conversation not in self.homes:
+            self.homes[conversation] = self.view.least_loaded()
+        return self.homes[conversation]
 
 
 class RoundRobin(PoolRouter):
-    def __init__(self, view: RouterView, seed: int) -> None:
-        super().__init__(view, seed)
+    def __init__(self, view: RouterView) -> None:
+        super().__init__(view)
         self.last: i64 = -1
 
     def route(self, sequence: Sequence, now: i64) -> i64:
@@ -95,18 +216,8 @@ class RoundRobin(PoolRouter):
 
 class AtRandom(PoolRouter):
     def __init__(self, view: RouterView, seed: int) -> None:
-        super().__init__(view, seed)
+        super().__init__(view)
         self.draw = Random(seed).random
 
     def route(self, sequence: Sequence, now: i64) -> i64:
         return i64(self.draw() * float(self.view.size))
-
-
-ROUTERS: dict[str, type[PoolRouter]] = {
-    "kv-aware": KvAware,
-    "round-robin": RoundRobin,
-    "least-loaded": LeastLoaded,
-    "random": AtRandom,
-    "sticky": Sticky,
-    "cache-aware": CacheAware,
-}

@@ -7,6 +7,7 @@ from mypy_extensions import i64
 
 from kvreplay.serving.pool import ReplicaPool
 from kvreplay.serving.replica.sequence import Sequence
+from kvreplay.serving.routing.prefixes import SentPrefixes
 from kvreplay.vectors import filled
 
 
@@ -25,18 +26,68 @@ class RouterView:
         self.prefill_tokens = filled(self.size, 0)  # that those have yet to compute
         self.blocks = filled(self.size, 0)  # of their prompts
         self._hits = filled(self.size, 0)
+        self._tier_weights = vec[float]()
+        self._active: SentPrefixes | None = None
+        self._unshared_blocks = filled(self.size, 0)
+
+    def weigh_tiers(self, host: float, other: float) -> None:
+        """Count a tier's blocks at a fixed weight, instead of by the time that they save."""
+        levels = self._pool.replicas[0].kv_cache.tiers.levels
+        self._tier_weights = vec[float]([host if level.is_host else other for level in levels])
+
+    def no_prefixes(self) -> SentPrefixes:
+        """An empty record of what has been sent to this pool's replicas."""
+        return SentPrefixes(self._pool.directory, self.size)
+
+    def track_sharing(self) -> None:
+        """For `distinct_blocks_with`. Only a router that needs that pays for the bookkeeping."""
+        self._active = self.no_prefixes()
 
     def assigned(self, place: i64, sequence: Sequence) -> None:
         self.requests[place] += 1
         self.prefill_tokens[place] += sequence.num_queued_tokens
-        self.blocks[place] += self._prompt_blocks(sequence)
+        self._count_blocks(place, sequence, 1)
 
     def prefilled(self, place: i64, tokens: i64) -> None:
         self.prefill_tokens[place] -= tokens
 
     def released(self, place: i64, sequence: Sequence) -> None:
         self.requests[place] -= 1
-        self.blocks[place] -= self._prompt_blocks(sequence)
+        self._count_blocks(place, sequence, -1)
+
+    def distinct_blocks_with(self, sequence: Sequence, blocks: vec[i64]) -> None:
+        """Fill `blocks` with each replica's prompt blocks, were the sequence there too.
+
+        A block that several unfinished requests share counts once.
+        """
+        active = self._active
+        assert active is not None
+        active.match(sequence.chain, sequence.cacheable, blocks)
+        own, shareable, unshared = (
+            self._prompt_blocks(sequence),
+            active.blocks,
+            self._unshared_blocks,
+        )
+        for place in range(self.size):
+            blocks[place] = shareable[place] + unshared[place] + own - blocks[place]
+
+    def waiting(self, place: i64) -> i64:
+        """As the engine's own gauge has it: those that its last step left in the queue."""
+        return self._pool.replicas[place].scheduler.num_left_waiting
+
+    def kv_usage(self, place: i64, now: i64) -> float:
+        """The share of a replica's KV blocks that requests hold."""
+        replica = self._pool.replicas[place]
+        replica.catch_up(now, now)
+        blocks = replica.block_pool
+        return float(blocks.capacity - blocks.free - blocks.idle) / float(blocks.capacity)
+
+    def exact_hits(self, sequence: Sequence, now: i64) -> vec[i64]:
+        """What each replica's caches are worth, in blocks; valid until the next look-up."""
+        hits = self.estimate_hits(sequence, now)
+        for place in range(self.size):
+            self.confirm(hits, place, sequence, now)
+        return hits
 
     def estimate_hits(self, sequence: Sequence, now: i64) -> vec[i64]:
         """Upper bounds on what each replica's caches are worth, in blocks; valid until the next.
@@ -46,7 +97,7 @@ class RouterView:
         pool, hits = self._pool, self._hits
         if pool.has_tiers:
             for place in range(self.size):
-                hits[place] = pool.hit_worth(place, sequence, now)
+                hits[place] = pool.hit_worth(place, sequence, now, self._tier_weights)
         else:
             pool.bound_hits(sequence, hits)
         return hits
@@ -55,7 +106,7 @@ class RouterView:
         """Make one of the estimates exact. True if it already was."""
         estimate = hits[place]
         if estimate > 0 and not self._pool.has_tiers:
-            hits[place] = self._pool.hit_worth(place, sequence, now)
+            hits[place] = self._pool.hit_worth(place, sequence, now, self._tier_weights)
         return hits[place] == estimate
 
     def least_loaded(self) -> i64:
@@ -76,6 +127,13 @@ class RouterView:
                     best = place
             if self.confirm(hits, best, sequence, now):
                 return best, hits[best]
+
+    def _count_blocks(self, place: i64, sequence: Sequence, requests: i64) -> None:
+        blocks, active = self._prompt_blocks(sequence), self._active
+        self.blocks[place] += requests * blocks
+        if active is not None:
+            active.change(place, sequence.chain, sequence.cacheable, requests)
+            self._unshared_blocks[place] += requests * (blocks - sequence.cacheable)
 
     def _prompt_blocks(self, sequence: Sequence) -> i64:
         return (sequence.num_prompt_tokens + self.block_size - 1) // self.block_size

@@ -1,0 +1,94 @@
+"""The built-in routers' weights and thresholds: `--router NAME:KEY=VALUE,...`."""
+
+from typing import Annotated, get_args
+
+import msgspec
+from msgspec import Meta, structs
+
+from kvreplay.errors import UsageError, unknown_name
+
+_Weight = Annotated[float, Meta(ge=0, le=1e6)]
+_Share = Annotated[float, Meta(ge=0, le=1)]
+
+
+class RouterOptions(msgspec.Struct, frozen=True, kw_only=True):
+    """Those of a router that has none."""
+
+
+class KvAwareOptions(RouterOptions, frozen=True, kw_only=True):
+    """With the defaults of Dynamo 1.6.1."""
+
+    prefill_load_scale: _Weight = 1.0  # of a block to prefill, against an active block
+    overlap_credit: _Weight = 1.0  # the blocks of prefill that a cached block takes off
+    host_weight: _Share = 0.75  # of a block in the tier `host`, against one in HBM
+    disk_weight: _Share = 0.25  # the same for any other tier
+
+
+class CacheAwareOptions(RouterOptions, frozen=True, kw_only=True):
+    """With the names and defaults of SGLang's router."""
+
+    cache_threshold: _Share = 0.3
+    balance_abs_threshold: Annotated[int, Meta(ge=0, le=2**40)] = 64
+    balance_rel_threshold: _Weight = 1.5
+
+
+class LlmdOptions(RouterOptions, frozen=True, kw_only=True):
+    """The weights of its three scorers."""
+
+    prefix: _Weight = 3.0
+    queue: _Weight = 2.0
+    kv: _Weight = 2.0
+    # Above 0: it is not told what caches hold, and matches so many tokens against what it has sent.
+    guess_tokens: Annotated[int, Meta(ge=0, le=2**40)] = 0
+
+
+ROUTER_OPTIONS: dict[str, type[RouterOptions]] = {
+    "kv-aware": KvAwareOptions,
+    "cache-aware": CacheAwareOptions,
+    "llm-d": LlmdOptions,
+    "lmetric": RouterOptions,
+    "sticky": RouterOptions,
+    "least-loaded": RouterOptions,
+    "round-robin": RouterOptions,
+    "random": RouterOptions,
+}
+# Those that look at what is cached.
+CACHE_AWARE_ROUTERS = ("kv-aware", "cache-aware", "llm-d", "lmetric")
+
+
+def router_name(spec: str) -> str:
+    return spec.partition(":")[0].strip().lower()
+
+
+def parse_router(spec: str) -> tuple[str, RouterOptions]:
+    """A built-in router's name, and its options."""
+    name, pairs = router_name(spec), spec.partition(":")[2]
+    kind = ROUTER_OPTIONS[name]
+    fields = {field.name: field for field in structs.fields(kind)}
+    values: dict[str, float] = {}
+    for pair in filter(str.strip, pairs.split(",")):
+        key, equals, text = (part.strip() for part in pair.lower().partition("="))
+        key = key.replace("-", "_")
+        if not fields:
+            raise UsageError(f"--router {name} has no options, got {spec!r}")
+        if not equals:
+            raise UsageError(f"--router: expected NAME:KEY=VALUE,KEY=VALUE, got {spec!r}")
+        if key not in fields:
+            raise unknown_name(f"option of --router {name}", key, fields)
+        if key in values:
+            raise UsageError(f"--router {name}: {key} is given twice")
+        values[key] = _value(name, fields[key], text)
+    return name, kind(**values)
+
+
+def _value(router: str, field: structs.FieldInfo, text: str) -> float:
+    number, bounds = get_args(field.type)
+    try:
+        value: float = msgspec.convert(float(text), field.type, strict=False)
+    except ValueError:  # msgspec's ValidationError is one too
+        kind = "a whole number" if number is int else "a number"
+        raise UsageError(
+            f"--router {router}: expected {field.name} to be {kind} from 0 to {bounds.le:,.0f}, "
+            f"got {text!r}"
+        ) from None
+    return value

@@ -1,0 +1,95 @@
+"""The prompts that a router has sent to each replica, with shared blocks counted once."""
+
+# Compiled by mypyc.
+
+from librt.vecs import append, vec
+from mypy_extensions import i64
+
+from kvreplay.cache.extent import NONE, Directory
+from kvreplay.vectors import filled
+
+
+class SentPrefixes:
+    """Each chain has a list of uses: a place, how deep prompts there go on the chain, and how many.
+
+    A prompt uses every chain on its path, so the deepest use of a place covers all its others.
+    """
+
+    def __init__(self, directory: Directory, places: i64) -> None:
+        self.parent = directory.parent
+        self.start = directory.start
+        self.blocks = filled(places, 0)  # distinct, at each place
+        self.first_use = filled(len(directory.start), NONE)  # by chain
+        # By use. Those that have ended are listed from `spare`, to be used again.
+        self.place = vec[i64]()
+        self.end = vec[i64]()
+        self.count = vec[i64]()
+        self.next = vec[i64]()
+        self.spare: i64 = NONE
+
+    def match(self, chain: i64, depth: i64, matched: vec[i64]) -> None:
+        """Fill `matched` with the blocks of a prefix that each place has. Changes nothing else."""
+        places, ends, following = self.place, self.end, self.next
+        for place in range(len(matched)):
+            matched[place] = 0
+        while chain != NONE:
+            use = self.first_use[chain] if self.start[chain] < depth else NONE
+            while use != NONE:
+                place = places[use]
+                matched[place] = max(matched[place], min(depth, ends[use]))
+                use = following[use]
+            chain, depth = self.parent[chain], min(depth, self.start[chain])
+
+    def change(self, place: i64, chain: i64, depth: i64, prompts: i64) -> None:
+        """Add a prompt's prefix to a place with `prompts` 1, or take it away with -1."""
+        while chain != NONE:
+            start = self.start[chain]
+            if start < depth:
+                others_end = max(start, self._count(place, chain, depth, prompts))
+                self.blocks[place] += prompts * max(0, depth - others_end)
+                depth = start
+            chain = self.parent[chain]
+
+    def _count(self, place: i64, chain: i64, end: i64, prompts: i64) -> i64:
+        """Change one use's count. Returns how deep the place's other prompts go on the chain."""
+        places, following = self.place, self.next
+        others_end: i64 = 0
+        own: i64 = NONE
+        before_own: i64 = NONE
+        before: i64 = NONE
+        use = self.first_use[chain]
+        while use != NONE:
+            if places[use] == place:
+                if self.end[use] == end:
+                    own, before_own = use, before
+                else:
+                    others_end = max(others_end, self.end[use])
+            before, use = use, following[use]
+        if own == NONE:
+            self._begin(place, chain, end)
+            return others_end
+        self.count[own] += prompts
+        if self.count[own] > 0:
+            return end
+        if before_own == NONE:
+            self.first_use[chain] = following[own]
+        else:
+            following[before_own] = following[own]
+        following[own] = self.spare
+        self.spare = own
+        return others_end
+
+    def _begin(self, place: i64, chain: i64, end: i64) -> None:
+        if self.spare == NONE:
+            self.spare = len(self.next)
+            self.place = append(self.place, 0)
+            self.end = append(self.end, 0)
+            self.count = append(self.count, 0)
+            self.next = append(self.next, NONE)
+        use = self.spare
+        self.spare = self.next[use]
+        self.place[use] = place
+        self.end[use] = end
+        self.count[use] = 1
+        self.next[use] = self.first_use[chain]
+        self.first_use[chain] = use

@@ -1,0 +1,54 @@
+"""The router of each pool, from what `--router` names."""
+
+from collections.abc import Callable
+
+from kvreplay.plugins import Plugin
+from kvreplay.serving.routing.options import (
+    CacheAwareOptions,
+    KvAwareOptions,
+    LlmdOptions,
+    parse_router,
+    router_name,
+)
+from kvreplay.serving.routing.plugin import PluginRouter
+from kvreplay.serving.routing.routers import (
+    AtRandom,
+    CacheAware,
+    FewestBlocks,
+    KvAware,
+    LeastLoaded,
+    Llmd,
+    LMetric,
+    PoolRouter,
+    RoundRobin,
+    Sticky,
+)
+from kvreplay.serving.routing.view import RouterView
+from kvreplay.serving.spec import ClusterSpec, Workload
+
+
+def prefill_router(spec: ClusterSpec, workload: Workload, view: RouterView) -> PoolRouter:
+    """That of the colocated replicas too."""
+    if isinstance(spec.router, Plugin):
+        return PluginRouter(view, spec.router.fresh())
+    name, options = parse_router(spec.router)
+    if isinstance(options, KvAwareOptions):
+        return KvAware(view, spec.seed, options, decodes=spec.decode is None)
+    if isinstance(options, CacheAwareOptions):
+        return CacheAware(view, options)
+    if isinstance(options, LlmdOptions):
+        return Llmd(view, spec.seed, options)
+    inferred = workload.inferred_conversation
+    without_options: dict[str, Callable[[], PoolRouter]] = {
+        "lmetric": lambda: LMetric(view, spec.seed),
+        "sticky": lambda: Sticky(view, workload.conversation if inferred is None else inferred),
+        "least-loaded": lambda: LeastLoaded(view),
+        "round-robin": lambda: RoundRobin(view),
+        "random": lambda: AtRandom(view, spec.seed),
+    }
+    return without_options[name]()
+
+
+def decode_router(spec: ClusterSpec, view: RouterView) -> PoolRouter:
+    is_dynamos = router_name(str(spec.router)) == "kv-aware"
+    return FewestBlocks(view, spec.seed) if is_dynamos else LeastLoaded(view)
