@@ -1,6 +1,13 @@
 """The slow, obvious cache: one entry a block, and a block is its whole prefix as a tuple."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Reply(NamedTuple):
+    """The id of a generated block, which no other request has."""
+
+    request: int
 
 
 def prefixes(ids):
@@ -130,7 +137,7 @@ class TwinPool:
         victim = self.s3fifo(leaves) if self.policy == "s3fifo" else min(leaves, key=self.order)
         for key in self.node_ending_at(victim):
             block = self.blocks.pop(key)
-            if self.below:
+            if self.below and not isinstance(key[-1], Reply):
                 self.below.put(key, block.used_at)
             if self.policy == "s3fifo" and not block.in_main:
                 self.ghosts.put(key, 0)

@@ -85,3 +85,27 @@ def test_the_curve_equals_replay_at_random_capacities(mooncake, name):
     curve = kvreplay.curve(mooncake[name], size=[f"{c}blocks" for c in capacities]).to_dict()
     expected = hit_blocks(mooncake[name], "lru", capacities)
     assert [point["hit_blocks"] for point in curve["points"]] == expected
+
+
+class PlainSteps(kvreplay.CostModel):
+    def seconds(self, step):
+        return 0.010 + 0.00002 * (step.decodes + sum(new for _, new in step.prefills))
+
+
+@pytest.mark.parametrize(("pool_blocks", "preemptions"), [(5000, 0), (330, 0), (250, 24)])
+def test_every_request_is_served_as_by_vllms_own_scheduler(shared, pool_blocks, preemptions):
+    folder = shared / "cases" / "engine"
+    vllm = pl.read_csv(folder / "chat_vllm.csv").filter(pool_blocks=pool_blocks).sort("request")
+    limits = {
+        "kv_pool": f"{pool_blocks}blocks",
+        "max_num_batched_tokens": 2048,
+        "max_num_seqs": 256,
+    }
+    result = kvreplay.run(
+        folder / "chat.jsonl", cost=PlainSteps, gpus=1, layout="colocated", **limits
+    )
+    ours = result.latencies["colocated"]
+    assert result.summary.serving[0].preemptions == preemptions
+    assert ours["hit_tokens"].to_list() == vllm["hit_tokens"].to_list()
+    for column in ("ttft_ms", "e2e_ms"):  # the file has two decimals
+        assert ours[column].to_list() == pytest.approx(vllm[column].to_list(), abs=0.0051)

@@ -218,3 +218,26 @@ def test_longest_prefix_falls_back_to_fcfs_past_128_waiting(waiting, is_first):
     )
     # Once the head has left, 128 wait, and the one with a prefix goes next.
     assert ms(outcome.queue)[-1] == (0 if is_first else 14)
+
+
+@pytest.mark.parametrize(("reply", "hit_tokens"), [(4, 16), (5, 12), (9, 8)])
+def test_a_replys_full_blocks_push_out_older_prefixes(reply, hit_tokens):
+    # Of 9 blocks, A keeps 4. The second request keeps 1, and one for each 4 tokens of its reply but
+    # the last. The third needs 4, so it evicts A's tail, which is older than that reply.
+    requests = [(0, 17, 1, A), (100, 4, reply, [50]), (300, 16, 1, B), (400, 17, 1, A)]
+    assert run(requests, replicas(capacity_blocks=9)).cached_tokens[-1] == hit_tokens
+
+
+def test_a_preempted_request_hits_its_own_reply():
+    # Both grow to 3 of the 6 blocks. At 98 ms the older one's 13th token preempts the other, and
+    # evicts its third block. It comes back at 118 with 8 of its 13 tokens still cached.
+    outcome = run([(0, 4, 11, [1]), (0, 4, 11, [5])], replicas(capacity_blocks=6))
+    assert outcome.preemptions == 1
+    assert ms(outcome.finish) == [18 + 100, 118 + 15 + 10]
+
+
+def test_a_tier_stores_no_replies():
+    # Were the 3 blocks of the reply written, they would push A out of the tier.
+    pool = replicas(idle_limit_blocks=0, tiers=(TierSpec(5, 0.0),))
+    requests = [(0, 17, 1, A), (100, 4, 13, [50]), (400, 17, 1, A)]
+    assert run(requests, pool).cached_tokens[-1] == 16

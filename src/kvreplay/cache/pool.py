@@ -14,7 +14,7 @@ from kvreplay.cache.tier import Tier
 class BlockPool:
     """Every block is free, private to a request, pinned in the cache, or idle in the cache.
 
-    Private blocks (prompt blocks not yet committed, a partial tail, generated tokens) are only a
+    Private blocks (prompt blocks not yet committed, a partial tail, a reply under way) are only a
     count. A request's hold on the cache is its `tip`, the deepest extent that it pins.
     """
 
@@ -118,13 +118,15 @@ class BlockPool:
             return
         self.policy.released(tip)
         self.operations += 1
+        is_reply = tip.chain >= self.directory.first_reply
+        prompt_blocks = self.directory.start[tip.chain] if is_reply else tip.end
         extent: Extent | None = tip
         while extent is not None:
             extent.used = self.operations
             extent.used_at = self.now
             extent.uses += 1
             extent.request = request
-            extent.prompt_blocks = tip.end
+            extent.prompt_blocks = prompt_blocks
             extent.pins -= 1
             if extent.pins == 0:
                 self.idle += extent.end - extent.start
@@ -231,7 +233,8 @@ class BlockPool:
         self._demote(victim, victim.end - victim.start)
 
     def _demote(self, leaf: Extent, blocks: i64) -> None:
-        if self.below is not None:
+        # As vLLM's offloading does by default, a tier stores prompts only.
+        if self.below is not None and leaf.chain < self.directory.first_reply:
             self.below.put(leaf.chain, leaf.end - blocks, leaf.end, leaf.used_at)
         self._drop(leaf, blocks, expired=False)
 

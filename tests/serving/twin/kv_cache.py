@@ -9,6 +9,7 @@ class TwinKVCache:
         spec = cluster.spec
         self.kind, self.size, self.overlap_layers = kind, cluster.size, spec.overlap_layers
         self.recorder, self.ever_held = cluster.recorder, cluster.ever_held
+        self.caches_prefixes = any(each.path for each in cluster.sequences)
         ttl = round(spec.ttl_s * 10**12)
         self.pool = TwinPool(spec.policy, kind.capacity_blocks, kind.idle_limit_blocks, ttl)
         self.tiers = list(zip(kind.tiers, tiers, strict=True))
@@ -69,9 +70,10 @@ class TwinKVCache:
     def admit(self, sequence, now):
         pool = self.pool
         is_fresh = not sequence.token_times and not sequence.source
-        path = sequence.path[: sequence.hittable] if is_fresh else sequence.path
+        own = sequence.path_with_reply((sequence.tokens - 1) // self.size)
+        path = own[: sequence.hittable] if is_fresh else own
         hit = pool.match(path)
-        shared = sequence.path[: hit if pool.radix else pool.match(sequence.path)]
+        shared = own[: hit if pool.radix else pool.match(own)]
         state = self.blocks(self.state(sequence.prompt + sequence.output))
         evictable = pool.idle - sum(pool.blocks[key].pins == 0 for key in shared)
         if self.blocks(sequence.tokens) + state - len(shared) > pool.free + evictable:
@@ -100,15 +102,19 @@ class TwinKVCache:
         return True
 
     def cache_blocks(self, sequence, depth):
-        self.pool.commit(sequence.path[:depth], sequence.pinned)
-        sequence.pinned = max(sequence.pinned, len(sequence.path[:depth]))
-        self.ever_held.update(sequence.path[:depth])
+        path = sequence.path_with_reply(depth)[:depth]
+        self.pool.commit(path, sequence.pinned)
+        sequence.pinned = max(sequence.pinned, len(path))
+        self.ever_held.update(path)
 
     def held(self, sequence):
         """Its pinned prefix, and the count of its other blocks."""
-        return sequence.path[: sequence.pinned], sequence.blocks + sequence.state - sequence.pinned
+        path = sequence.path_with_reply(sequence.pinned)[: sequence.pinned]
+        return path, sequence.blocks + sequence.state - sequence.pinned
 
     def free(self, sequence):
+        if self.caches_prefixes and sequence.computed // self.size > len(sequence.path):
+            self.cache_blocks(sequence, sequence.computed // self.size)
         self.pool.release(*self.held(sequence))
         sequence.computed = 0
 

@@ -53,7 +53,9 @@ class TwinReplica:
             return
         self.chunks.append((sequence.computed - new, new, sequence.tokens))
         done = sequence.computed >= sequence.prompt
-        depth = len(sequence.path) if done else sequence.computed // self.size
+        depth = (
+            len(sequence.path) if done else min(len(sequence.path), sequence.computed // self.size)
+        )
         self.kv_cache.cache_blocks(sequence, depth)
 
     def preempt(self, victim):

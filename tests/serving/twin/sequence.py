@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from caches.twin_cache import Reply
+
 
 @dataclass(eq=False)
 class TwinSequence:
@@ -31,3 +33,10 @@ class TwinSequence:
     @property
     def tokens(self):
         return self.prompt + len(self.token_times)
+
+    def path_with_reply(self, blocks):
+        """Its prompt's path, and then generated blocks up to so many in all."""
+        path = [*self.path]
+        while len(path) < blocks:
+            path.append((*(path[-1] if path else ()), Reply(self.index)))
+        return path

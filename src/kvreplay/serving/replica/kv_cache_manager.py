@@ -29,6 +29,7 @@ class KVCacheManager:
         self.block_pool: BlockPool = tiers.pool
         self.tiers = tiers
         self.has_tiers = bool(tiers.levels)
+        self.caches_prefixes = len(tiers.pool.directory.start) > 0  # not in a trace without ids
         self.overlap_layers = overlap_layers
         self.timer = timer
         self.recorder = recorder
@@ -74,7 +75,11 @@ class KVCacheManager:
         # Once a token has been sampled from the prompt, its last block can be hit too.
         was_sampled = sequence.status == PREFILLED or sequence.has_first_token()
         limit = sequence.cacheable if was_sampled else sequence.hittable
-        hit, shared = pool.lookup(chain, limit, sequence.cacheable)
+        if sequence.reply_chain == NONE:
+            hit, shared = pool.lookup(chain, limit, sequence.cacheable)
+        else:  # it was preempted, and can hit what it had generated
+            chain, own_blocks = sequence.reply_chain, (sequence.num_tokens - 1) // self.block_size
+            hit, shared = pool.lookup(chain, own_blocks, own_blocks)
         state = footprint.state_tokens(sequence.num_prompt_tokens + sequence.num_output_tokens)
         state_blocks = footprint.blocks(state) if state > 0 else 0
         lacking = footprint.blocks(sequence.num_tokens) + state_blocks - pool.free - pool.idle
@@ -127,8 +132,13 @@ class KVCacheManager:
         return sequence.num_slots // self.block_size + sequence.num_state_blocks - pinned
 
     def free(self, sequence: Sequence) -> None:
-        """Its prefix stays cached, as the most recently used."""
-        self.block_pool.release(sequence.tip, self.private_blocks(sequence), sequence.request)
+        """Its full blocks stay cached as the most recently used, those of its reply too."""
+        pool, full_blocks = self.block_pool, sequence.num_computed_tokens // self.block_size
+        if self.caches_prefixes and full_blocks > sequence.cacheable:
+            if sequence.reply_chain == NONE:
+                sequence.reply_chain = pool.directory.add_reply(sequence.chain, sequence.cacheable)
+            sequence.tip = pool.commit(sequence.tip, sequence.reply_chain, full_blocks)
+        pool.release(sequence.tip, self.private_blocks(sequence), sequence.request)
         sequence.tip = None
         sequence.num_slots = sequence.num_computed_tokens = 0
 

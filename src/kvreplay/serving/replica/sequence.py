@@ -53,6 +53,7 @@ class Sequence:
         self.num_queued_tokens: i64 = 0  # of its prompt, expected still to be computed
         # What it holds there.
         self.tip: Extent | None = None  # the end of its pinned prefix
+        self.reply_chain: i64 = NONE  # continues `chain`, once it has left generated blocks cached
         self.num_slots: i64 = 0  # the tokens that its blocks have room for
         self.num_state_blocks: i64 = 0
         self.num_cached_blocks: i64 = 0  # its hit at admission, with what is still on its way
