@@ -51,7 +51,8 @@ def test_a_run_names_a_router_that_loses_fewer_hits(hot_prefixes, most_requests,
         assert "on the first 1,500 requests" in advice
 
 
-def test_sticky_infers_conversations_from_shared_prefixes(tmp_path):
+@pytest.mark.parametrize("router", ["sticky", "sticky:", " Sticky : ,"])
+def test_sticky_infers_conversations_from_shared_prefixes(tmp_path, router):
     # 20 conversations of 3 turns behind one system prompt, with nothing that names them.
     rows = [
         {
@@ -63,9 +64,7 @@ def test_sticky_infers_conversations_from_shared_prefixes(tmp_path):
         for turn in range(3)
         for talk in range(20)
     ]
-    result = kvreplay.run(
-        write_rows(tmp_path / "t.jsonl", rows), router="sticky", layout="colocated"
-    )
+    result = kvreplay.run(write_rows(tmp_path / "t.jsonl", rows), router=router, layout="colocated")
     places = result.latencies["colocated"]["replica"].to_list()
     assert places[:20] == places[20:40] == places[40:]
     assert len(set(places)) == 8

@@ -164,7 +164,7 @@ def _name_objects(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str,
 def _router(spec: str, objects: Mapping[str, object]) -> str | Plugin[Router]:
     if router_name(spec) in ROUTER_OPTIONS:
         parse_router(spec)
-        return "".join(spec.lower().split())
+        return "".join(spec.lower().split()).rstrip(":,")
     # A misspelt name is reported without its options.
     name = spec.partition(":")[0] if "=" in spec else spec
     choice = choose(objects.get(spec, name), Router, ROUTER_OPTIONS, name)
