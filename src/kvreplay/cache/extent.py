@@ -73,9 +73,8 @@ class Directory:
         self.start = vec[i64](start)
         self.reached = vec[i64](start)  # the depth down to which a chain has ever been held
         self.holders: list[Extent | None] = [None] * len(start)
-        self.first_reply: i64 = (
-            1 << 62
-        )  # the chains from here on hold replies that no prompt repeats
+        # The chains from here on hold replies, which no prompt repeats.
+        self.first_reply: i64 = 1 << 62
 
     def add_chain(self, parent: i64, start: i64) -> i64:
         self.parent = append(self.parent, parent)
