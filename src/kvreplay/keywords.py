@@ -42,6 +42,7 @@ class _ReplayKeywords(TraceKeywords, total=False):
     speedup: float | None
     growth: float | None
     model: PathLike | None
+    engine: str | None
     ep: int | None
     cp: int | None
     attention_dp: bool | None

@@ -12,8 +12,8 @@ SOURCE = Path(__file__).resolve().parents[2] / "src" / "kvreplay"
 MAY_IMPORT = {
     "cache": set(),
     "trace": {"cache"},
-    "cost": set(),
-    "engines": {"cost"},
+    "engines": set(),
+    "cost": {"engines"},
     "serving": {"cache", "cost"},
     "scenario": {"cache", "trace", "cost", "engines", "serving"},
     "probe": {"cost"},
@@ -21,8 +21,10 @@ MAY_IMPORT = {
     "analysis": {"cache", "trace", "cost", "engines", "serving", "scenario", "probe", "executors"},
     "report": {"trace", "cost", "serving", "scenario", "probe", "analysis"},
 }
-# A notebook asks the result itself for its HTML.
-UPWARD = {("analysis.result", "report.html.page")}
+UPWARD = {
+    ("analysis.result", "report.html.page"),  # a notebook asks the result itself for its HTML
+    ("engines.rules", "cost.profile"),  # for an annotation only
+}
 # Each stage of reading imports only from those before it.
 READING = ["sources", "containers", "detection", "reader", "clock", "block_size", "pipeline"]
 

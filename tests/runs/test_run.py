@@ -183,7 +183,7 @@ def test_rejected_requests_miss_even_when_idle(demo):
 
 def test_the_report_names_what_was_changed_and_stays_short(cli, demo_path):
     out = cli("run", demo_path, "--gpus", "16", "--ttl", "10s", "--scheduler", "sglang").out
-    assert "with --ttl 10s --scheduler sglang" in out
+    assert "with --engine sglang --ttl 10s\n" in out
     assert "the 6 layouts that do worse" in out
 
 

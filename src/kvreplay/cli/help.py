@@ -13,7 +13,7 @@ TOPICS = {
     "Caches": "tier ttl partial_blocks",
     "Model and parallelism": "dtype kv_dtype ep cp attention_dp cost",
     "Engine": (
-        "scheduler queue kv_pool gpu_memory_utilization max_batch_tokens max_seqs "
+        "engine scheduler queue kv_pool gpu_memory_utilization max_batch_tokens max_seqs "
         "max_num_batched_tokens max_num_seqs draft_tokens acceptance_rate"
     ),
     "Prefill and decode split": "prefill_tp decode_tp link overlap_transfer conditional_tokens",

@@ -43,7 +43,9 @@ class Cost:
     ) -> None:
         self.deployment = deployment
         sharding, gpu = deployment.sharding, deployment.gpu
-        self.profile = profile or load_profile(gpu, kind)
+        if profile is None and (named := load_profile(gpu, kind)):
+            profile = deployment.engine.adapt(named)
+        self.profile = profile
         self._kind = kind.lower() if kind.lower() in COST_KINDS else ""
         simple = self._kind == "simple"
         self._steps: Steps = (

@@ -12,6 +12,7 @@ from kvreplay.cost.catalogue.model import Model
 from kvreplay.cost.dtypes import Dtype, parse_dtype
 from kvreplay.cost.options import COST_KINDS, HardwareOptions, for_ranks
 from kvreplay.cost.sharding import Sharding
+from kvreplay.engines.rules import EngineRules, engine_rules
 from kvreplay.errors import DeploymentError
 from kvreplay.formatting import format_bytes
 from kvreplay.units import parse_size
@@ -29,6 +30,10 @@ class Deployment:
     @property
     def model(self) -> Model:
         return self.sharding.model
+
+    @property
+    def engine(self) -> EngineRules:
+        return engine_rules(self.options.engine)
 
     @property
     def tp(self) -> int:

@@ -6,8 +6,9 @@ from typing import Annotated, Any, Self, TypeVar
 from msgspec import Meta, structs
 
 from kvreplay.cost.dtypes import parse_dtype
+from kvreplay.engines.rules import DEFAULT_ENGINE, engine_rules
 from kvreplay.errors import UsageError
-from kvreplay.options import Options, flag
+from kvreplay.options import Options, flag, named
 from kvreplay.units import parse_size
 
 COST_KINDS = ("calibrated", "roofline", "simple")
@@ -32,6 +33,14 @@ class HardwareOptions(Options, frozen=True, kw_only=True):
         Meta(description="A name from `kvreplay models`, a config.json, a hub name or model file."),
     ] = "qwen3-coder-30b-a3b"
     gpu: Annotated[str, Meta(description="A name from `kvreplay gpus`, or a GPU file.")] = "h20"
+    engine: Annotated[
+        str,
+        named(
+            "NAME",
+            "vllm, sglang or trtllm. Sets the defaults of the step limits, the memory rule, the "
+            "scheduler and the overheads.",
+        ),
+    ] = DEFAULT_ENGINE
     tp: Annotated[
         _Ranks | None,
         Meta(description="Tensor parallelism. Default: the least that holds one full context."),
@@ -78,6 +87,7 @@ class HardwareOptions(Options, frozen=True, kw_only=True):
     @classmethod
     def take(cls, given: Mapping[str, Any]) -> Self:
         options = super().take(given)
+        options = structs.replace(options, engine=options.engine.lower())
         # Under --attention-dp a rank's limits are multiplied by TP later, once TP is resolved.
         return options if options.attention_dp else for_ranks(options, 1)
 
@@ -87,6 +97,7 @@ class HardwareOptions(Options, frozen=True, kw_only=True):
         return {k: v for k, v in options.items() if v is not None or k not in PER_RANK_LIMITS}
 
     def __post_init__(self) -> None:
+        engine_rules(self.engine)
         check_step_limits(self)
         if self.dtype is not None:
             parse_dtype(self.dtype)

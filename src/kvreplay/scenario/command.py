@@ -7,6 +7,7 @@ from typing import Any
 
 from msgspec import structs
 
+from kvreplay.engines.rules import DEFAULT_ENGINE, engine_rules
 from kvreplay.options import Options, flag
 
 NO_SOURCE = "TRACE"
@@ -19,6 +20,10 @@ def worth_naming(
 ) -> dict[str, Any]:
     """Those in `always`, and then those that are not at their default in the first group."""
     defaults = {f.name: f.default for group in reversed(groups) for f in structs.fields(group)}
+    if scheduler := options.get("scheduler"):
+        defaults["scheduler"] = engine_rules(options.get("engine", DEFAULT_ENGINE)).scheduler
+        if scheduler != defaults["scheduler"]:
+            defaults["engine"] = None  # without --engine, the scheduler would imply its own
     return {name: options[name] for name in always if name in options} | {
         name: value
         for name, value in options.items()

@@ -68,7 +68,14 @@ class ServingOptions(Options, frozen=True, kw_only=True):
             "or a plug-in. The first three take weights, as in llm-d:prefix=1,queue=2.",
         ),
     ] = "kv-aware"
-    scheduler: Annotated[str, named("NAME", "vllm, or sglang (prefill first).")] = "vllm"
+    scheduler: Annotated[
+        str | None,
+        named(
+            "NAME",
+            "vllm, or sglang (prefill first), which without --engine implies --engine sglang. "
+            "[default: the engine's]",
+        ),
+    ] = None
     queue: Annotated[
         str, named("NAME", "Order of admission: fcfs, longest-prefix, shortest-job or a plug-in.")
     ] = "fcfs"

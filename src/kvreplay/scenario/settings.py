@@ -7,6 +7,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec import structs
 
 from kvreplay.cache.policies.table import ENDLESS_BLOCKS, choose_policy
 from kvreplay.cost.deployment import Deployment
@@ -91,7 +92,7 @@ class Settings:
     layouts: tuple[str, ...]  # empty for the default
     router: str | Plugin[Router]
     queue: str | Plugin[QueueOrder]
-    engine: EngineRules
+    engine: EngineRules  # those of --engine, with the scheduler of --scheduler
     cost: Plugin[CostModel] | None
 
     @classmethod
@@ -101,20 +102,23 @@ class Settings:
         replay, serving = ReplayOptions.take(given), ServingOptions.take(given)
         cost = _cost_plugin(given.get("cost"), objects)
         router, queue = serving.router, serving.queue
-        if serving.scheduler.lower() not in SCHEDULERS:
-            raise unknown_name("--scheduler", serving.scheduler, SCHEDULERS)
+        scheduler = _scheduler(serving.scheduler)
+        if given.get("engine") is None:
+            given["engine"] = scheduler  # each scheduler is named for its engine
+        # A plug-in gives times only; FLOPs, bytes and bounds are still the roofline's.
+        hardware = HardwareOptions.take(given | {"cost": "roofline"} if cost else given)
+        engine = engine_rules(hardware.engine)
         return cls(
             trace=TraceOptions.take(given),
             replay=replay,
-            # A plug-in gives times only; FLOPs, bytes and bounds are still the roofline's.
-            hardware=HardwareOptions.take(given | {"cost": "roofline"} if cost else given),
+            hardware=hardware,
             serving=serving,
             caches=tuple(CacheChoice.parse(spec, objects) for spec in replay.cache),
             tiers=_tiers(serving.tier),
             layouts=check_layouts(serving.layout),
             router=_router(router, objects),
             queue=choose(objects.get(queue, queue), QueueOrder, QUEUES, queue),
-            engine=engine_rules(serving.scheduler),  # an engine's scheduler implies the rest
+            engine=structs.replace(engine, scheduler=scheduler or engine.scheduler),
             cost=cost,
         )
 
@@ -159,6 +163,12 @@ def _name_objects(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str,
         listed = caches if isinstance(caches, list | tuple) and not is_pair(caches) else [caches]
         given["cache"] = [f"{named(c[0])}:{c[1]}" if is_pair(c) else named(c) for c in listed]
     return given, objects
+
+
+def _scheduler(name: str | None) -> str | None:
+    if name is not None and name.lower() not in SCHEDULERS:
+        raise unknown_name("--scheduler", name, SCHEDULERS)
+    return name and name.lower()
 
 
 def _router(spec: str, objects: Mapping[str, object]) -> str | Plugin[Router]:

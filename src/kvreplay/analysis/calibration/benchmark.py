@@ -15,7 +15,6 @@ from kvreplay.cost.catalogue.lookup import load_gpu, load_model
 from kvreplay.cost.catalogue.model import Model
 from kvreplay.cost.deployment import deploy_on
 from kvreplay.cost.profile import Profile
-from kvreplay.engines.rules import engine_rules
 from kvreplay.errors import DataError, DeploymentError, KvreplayError
 from kvreplay.scenario.layouts import Layout
 from kvreplay.scenario.pools import PoolSettings, check_kv_pool, deploy_pools
@@ -123,6 +122,7 @@ class Benchmark:
 def _settings(row: Measurement) -> Settings:
     """Those with which `run` would simulate the row's replicas; under PD, its decode replicas."""
     given = {
+        "engine": row.known_engine,
         "tp": row.tp,
         "ep": row.ep,
         "cp": row.cp,
@@ -134,16 +134,27 @@ def _settings(row: Measurement) -> Settings:
         "max_seqs": row.max_seqs,
         "router": row.router and _LLMD_SETUPS.get(row.router.lower(), row.router),
     }
-    return dataclasses.replace(Settings.take(given), engine=engine_rules(row.engine))
+    settings = Settings.take(given)
+    if row.known_engine:
+        return settings
+    return dataclasses.replace(settings, engine=replace(settings.engine, prefills_in_graphs=False))
+
+
+def engine_warnings(rows: Sequence[Measurement]) -> list[str]:
+    return [
+        f"the engine {name!r} is unknown: its rows take vLLM's limits, memory rule and scheduler, "
+        "with no prefills in CUDA graphs"
+        for name in sorted({row.engine for row in rows if row.known_engine is None})
+    ]
 
 
 def source_batch_tokens(row: Measurement) -> int | None:
     """The step budget that aiconfigurator's benchmark rules give its published runs."""
-    if row.source != "aic_nvidia" or row.layout != "colocated" or row.engine == "sglang":
+    if row.source != "aic_nvidia" or row.layout != "colocated" or row.known_engine == "sglang":
         return None
     prompt = round(row.isl)
     # By default TensorRT-LLM does not chunk prefills, so it uses only room for whole prompts.
-    spare = 1500 // prompt * prompt if row.engine == "trtllm" else 1500
+    spare = 1500 // prompt * prompt if row.known_engine == "trtllm" else 1500
     return prompt + spare + (row.concurrency or 0)
 
 

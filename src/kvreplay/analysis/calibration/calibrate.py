@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from kvreplay.analysis.calibration.benchmark import Benchmark, build_benchmarks
+from kvreplay.analysis.calibration.benchmark import Benchmark, build_benchmarks, engine_warnings
 from kvreplay.analysis.calibration.inputs import Inputs
 from kvreplay.analysis.calibration.kernels import fit_probes
 from kvreplay.analysis.calibration.overheads import SLOPE_STEP, OverheadsFit
@@ -59,7 +59,7 @@ def calibrate(
     if skipped:
         raise DataError(f"{skipped[0][0].id}: cannot be modelled: {skipped[0][1]}")
     gpu = _only_gpu(benchmarks, inputs.probes, gpu_name)
-    default, warnings = calibrated(gpu), list(inputs.warnings)
+    default, warnings = calibrated(gpu), [*inputs.warnings, *engine_warnings(inputs.rows)]
     profile, probed = fit_probes(gpu, inputs.probes, replace(default, errors=None))
     if wide := sorted({probe.dtype for probe in inputs.probes} - {"bf16", "fp16"}):
         warnings.append(f"the probe ran in {', '.join(wide)}; its efficiencies are used for BF16")
@@ -89,7 +89,7 @@ def fit_profile(
     benchmarks: Sequence[Benchmark], start: Profile, progress: Progress | None = None
 ) -> Profile:
     prior = start.engine
-    if len({benchmark.row.engine for benchmark in benchmarks}) == 1:
+    if len({benchmark.settings.engine for benchmark in benchmarks}) == 1:
         rules = benchmarks[0].settings.engine
         prior = rules.adapt(start).engine
     fit = OverheadsFit(benchmarks, lambda _: start, prior, SPREADS)

@@ -1,6 +1,7 @@
 """One benchmark point: a deployment, a load, and the latencies that were seen. Also a CSV row."""
 
 import csv
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -8,6 +9,7 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 from msgspec import Meta
 
+from kvreplay.engines.rules import ENGINES
 from kvreplay.errors import DataError
 
 _Count = Annotated[int, Meta(ge=1, le=2**30)]
@@ -85,6 +87,12 @@ class Measurement(msgspec.Struct, frozen=True, kw_only=True):
         fields = self.__struct_fields__
         described = fields[fields.index("source") : fields.index("load")]
         return tuple(getattr(self, field) for field in described)
+
+    @property
+    def known_engine(self) -> str | None:
+        """The `--engine` that its column names, however spelt and whatever version follows."""
+        letters = re.sub("[^a-z]", "", self.engine.lower()).replace("tensorrt", "trt")
+        return next((name for name in ENGINES if letters.startswith(name)), None)
 
     @property
     def layout(self) -> str:

@@ -8,7 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kvreplay.analysis.calibration.benchmark import Benchmark, build_benchmarks, source_batch_tokens
+from kvreplay.analysis.calibration.benchmark import (
+    Benchmark,
+    build_benchmarks,
+    engine_warnings,
+    source_batch_tokens,
+)
 from kvreplay.analysis.calibration.measurement import METRICS, Measurement
 from kvreplay.cost.calibration import load_profile, shipped
 from kvreplay.cost.catalogue.lookup import load_gpu
@@ -153,7 +158,8 @@ def _by_metric(points: Sequence[Comparison]) -> dict[str, ErrorStats]:
 
 
 def _warnings(benchmarks: Sequence[Benchmark], cost: str) -> list[str]:
-    rows, found = [row for benchmark in benchmarks for row in benchmark.rows], []
+    rows = [row for benchmark in benchmarks for row in benchmark.rows]
+    found = engine_warnings(rows)
     seen = sum(row.source in shipped().fitted_sources for row in rows)
     if seen and cost.lower() == "calibrated":
         found.append(

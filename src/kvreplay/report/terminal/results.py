@@ -25,12 +25,13 @@ from kvreplay.report.tables import (
     table,
 )
 from kvreplay.report.terminal.console import Part
+from kvreplay.scenario.command import worth_naming
 from kvreplay.scenario.options import ReplayOptions, ServingOptions
 
 _MOST_ROWS = 10
 # Options that change the figures, and that no other line of the report shows.
 _ALSO_NAMED = {
-    *("ep", "cp", "attention_dp", "gpu_memory_utilization", "kv_pool", "draft_tokens"),
+    *("engine", "ep", "cp", "attention_dp", "gpu_memory_utilization", "kv_pool", "draft_tokens"),
     *("ttl", "partial_blocks", "scheduler", "queue", "follow_turns"),
     *("prefill_tp", "decode_tp", "link", "overlap_transfer", "conditional_tokens"),
 }
@@ -130,12 +131,10 @@ def _hardware_line(settings: dict[str, Any]) -> str:
         f"Model: {settings['model']} ({settings['dtype']}, KV {settings['kv_dtype']}) on "
         f"{settings['gpu']}, TP {settings['tp']}, {settings['cost']} cost"
     )
-    changed = [
-        flag(name) if value is True else f"{flag(name)} {value}"
-        for group in (HardwareOptions, ReplayOptions, ServingOptions)
-        for name, default in group().to_dict().items()
-        if name in _ALSO_NAMED and (value := settings.get(name, default)) != default
-    ]
+    groups = (HardwareOptions, ReplayOptions, ServingOptions)
+    names = [name for group in groups for name in group.__struct_fields__ if name in _ALSO_NAMED]
+    shown = worth_naming({name: settings[name] for name in names if name in settings}, *groups)
+    changed = [flag(name) if v is True else f"{flag(name)} {v}" for name, v in shown.items()]
     return line + (f"; with {' '.join(changed)}" if changed else "")
 
 

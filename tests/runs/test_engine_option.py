@@ -1,0 +1,77 @@
+"""`--engine`, and what can be set apart from it."""
+
+import shlex
+
+import pytest
+
+import kvreplay
+from kvreplay.analysis.calibration.measurement import Measurement
+from kvreplay.analysis.calibration.validate import validate
+from kvreplay.scenario.settings import Settings
+
+LLAMA = {"model": "llama-3.1-8b", "gpu": "h100"}
+CHOICES = [
+    ({}, "vllm", "vllm"),
+    ({"engine": "SGLang"}, "sglang", "sglang"),
+    ({"engine": "trtllm"}, "trtllm", "vllm"),
+    ({"scheduler": "sglang"}, "sglang", "sglang"),
+    ({"scheduler": "vllm"}, "vllm", "vllm"),
+    ({"engine": "vllm", "scheduler": "sglang"}, "vllm", "sglang"),
+    ({"engine": "sglang", "scheduler": "vllm"}, "sglang", "vllm"),
+]
+
+
+@pytest.mark.parametrize(("given", "engine", "scheduler"), CHOICES)
+def test_an_engine_sets_the_scheduler_and_a_scheduler_alone_the_engine(given, engine, scheduler):
+    settings = Settings.take(given)
+    assert (settings.hardware.engine, settings.engine.scheduler) == (engine, scheduler)
+
+
+@pytest.mark.parametrize(("given", "engine", "scheduler"), CHOICES)
+def test_a_results_command_gives_the_same_engine_and_scheduler(given, engine, scheduler, demo):
+    result = kvreplay.run(demo, layout="none", **given)
+    words = shlex.split(result.command)
+    named = {
+        name: words[words.index(f"--{name}") + 1]
+        for name in ("engine", "scheduler")
+        if f"--{name}" in words
+    }
+    for settings in (result.summary.settings, Settings.take(named).to_dict()):
+        assert (settings["engine"], settings["scheduler"]) == (engine, scheduler)
+    assert bool(named) == ((engine, scheduler) != ("vllm", "vllm"))
+
+
+@pytest.mark.parametrize("command", ["run", "plan", "curve"])
+def test_an_unknown_engine_is_refused_with_the_nearest(command, cli, demo_path):
+    outcome = cli(command, demo_path, "--engine", "sglan")
+    assert outcome.status == 2
+    assert "unknown --engine 'sglan'. Did you mean 'sglang'?" in outcome.err
+
+
+def test_a_sweep_varies_the_engine(demo, demo_path, tmp_path):
+    (tmp_path / "s.toml").write_text(
+        f"traces = ['{demo_path}']\n[options]\ngpus = 2\nlayout = 'colocated'\n"
+        "[grid]\nengine = ['vllm', 'sglang']"
+    )
+    vllm, sglang = kvreplay.sweep(tmp_path / "s.toml", workers=1).summary.rows
+    [ran] = kvreplay.run(demo, gpus=2, layout="colocated", engine="sglang").summary.serving
+    assert vllm.e2e_mean_ms != sglang.e2e_mean_ms == ran.e2e_ms.mean
+
+
+def scored(engine):
+    row = Measurement(**LLAMA, engine=engine, concurrency=1, isl=128, osl=4, ttft_mean_ms=1)
+    found = validate([row])
+    return found.points[0].predicted, found.warnings
+
+
+@pytest.mark.parametrize(
+    ("spelt", "name"), [("vLLM 0.9", "vllm"), ("SGLang", "sglang"), ("TensorRT-LLM", "trtllm")]
+)
+def test_a_measurement_may_spell_its_engine_as_its_makers_do(spelt, name):
+    assert scored(spelt) == (scored(name)[0], [])
+
+
+def test_a_measurement_of_an_unknown_engine_is_scored_with_a_warning():
+    ttft_ms, [warning] = scored("atom")
+    assert "'atom' is unknown" in warning
+    assert ttft_ms > scored("vllm")[0]
