@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from caches.twin_cache import prefixes
+from caches.twin_cache import Reply, prefixes
 from kvreplay.cache.hit_rule import Prompts
 
 
@@ -19,6 +19,17 @@ def random_prompts(rng, count, block_size, partial=False):
         whole = (ids[: n // block_size], (n - 1) // block_size, len(ids))
         rows.append((ids, len(ids), len(ids)) if partial else whole)
     return tokens, rows
+
+
+def with_replies(rows, tokens, outputs, block_size):
+    """The rows with their replies' blocks, which the next prompt that extends each one repeats."""
+    longer = []
+    for row, ((ids, hittable, _), n, m) in enumerate(zip(rows, tokens, outputs, strict=True)):
+        later = next((other for other, _, _ in rows[row + 1 :] if other[: len(ids)] == ids), ids)
+        total = n + max(0, m - 1)
+        path = [*later, *[Reply(row)] * (m + 1)][: total // block_size]
+        longer.append((path, hittable, -(-total // block_size)))
+    return longer
 
 
 def as_prompts(rows, rng=None):

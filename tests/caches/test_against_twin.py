@@ -101,7 +101,7 @@ def test_the_block_pool_stays_whole_after_every_request(policy, seed, capacity, 
     directory = Directory(prompts.parent, prompts.start)
     pool = BlockPool(directory, 0, make_policy(policy, capacity, 1.0, prompts), capacity)
     pool.ttl = ttl
-    for request, row in enumerate(zip(*(column.tolist() for column in prompts[2:]), strict=True)):
+    for request, row in enumerate(zip(*(column.tolist() for column in prompts[2:6]), strict=True)):
         pool.advance(request)
         access(pool, request, *row)
         pool.check_integrity([], 0)

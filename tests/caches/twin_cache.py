@@ -26,6 +26,7 @@ class Block:
     credit: int = 0
     place: int = 0
     next_use: int = 0
+    in_prompt: bool = True  # of its last user, rather than in the reply
 
 
 class TwinTier:
@@ -113,7 +114,7 @@ class TwinPool:
             known = self.ghosts.blocks.pop(key, None) is not None and known
             self.blocks[key] = Block(now, self.radix and number > 0, in_main=known, place=now)
 
-    def release(self, path, private):
+    def release(self, path, private, prompt_blocks=None):
         self.private -= private
         now = self.tick()
         for key in path:
@@ -121,6 +122,7 @@ class TwinPool:
             block.credit = min(block.credit + (block.uses > 0), 3)
             block.pins -= 1
             block.uses += 1
+            block.in_prompt = prompt_blocks is None or len(key) <= prompt_blocks
             block.used, block.used_at = now, self.now
         while self.idle > self.idle_limit:
             self.evict()
@@ -137,7 +139,7 @@ class TwinPool:
         victim = self.s3fifo(leaves) if self.policy == "s3fifo" else min(leaves, key=self.order)
         for key in self.node_ending_at(victim):
             block = self.blocks.pop(key)
-            if self.below and not isinstance(key[-1], Reply):
+            if self.below and block.in_prompt:
                 self.below.put(key, block.used_at)
             if self.policy == "s3fifo" and not block.in_main:
                 self.ghosts.put(key, 0)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from caches.prompt_rows import as_prompts, random_prompts
+from caches.prompt_rows import as_prompts, random_prompts, with_replies
 from kvreplay.cost.table import AttentionTerms, DataParallel, DecodeTerms, StepTable, StepTerms
 from kvreplay.serving.routing.options import ROUTER_OPTIONS
 from kvreplay.serving.simulate import QUEUES, SCHEDULERS
@@ -80,14 +80,21 @@ def random_table(rng):
 def random_scenario(rng):
     """The twin's rows, a workload and a cluster, with each mechanism on some of the time."""
     count, size = rng.randint(1, 30), rng.choice([2, 4, 4, 16])
-    tokens, rows = random_prompts(rng, count, size, partial=rng.random() < 0.15)
+    is_partial = rng.random() < 0.15
+    tokens, rows = random_prompts(rng, count, size, is_partial)
+    outputs = [rng.choice([0, 1, 2, rng.randrange(12), rng.randrange(50)]) for _ in rows]
+    prompts = as_prompts(rows, rng)
+    if not is_partial and rng.random() < 0.3:
+        rows = with_replies(rows, tokens, outputs, size)
+        longer = as_prompts(rows, rng)
+        prompts = longer._replace(cacheable=prompts.cacheable, with_reply=longer.cacheable)
     span = rng.choice([1, 40, 400])
     workload = Workload(
-        as_prompts(rows, rng),
+        prompts,
         size,
         ints(sorted(rng.randrange(span) * 10 * MS for _ in rows)),
         ints(tokens),
-        ints([rng.choice([0, 1, 2, rng.randrange(12), rng.randrange(50)]) for _ in rows]),
+        ints(outputs),
         ints([rng.randrange(5) for _ in rows]),
         clients=rng.choice([0, 0, 0, 1, 6]),
         warmup_requests=rng.choice([0, count // 3]),

@@ -70,9 +70,9 @@ def test_our_parquet_has_a_version_and_a_newer_one_is_refused(convert, w600, tmp
     assert contents(read_trace(pl.read_parquet(tmp_path / "out.parquet"))) == contents(
         read_trace(w600)
     )
-    newer = table.replace_schema_metadata({"kvreplay": json.dumps(facts | {"version": 2})})
+    newer = table.replace_schema_metadata({"kvreplay": json.dumps(facts | {"version": 3})})
     pq.write_table(newer, tmp_path / "newer.parquet")
-    with pytest.raises(DataError, match=r"version 2 .* upgrade"):
+    with pytest.raises(DataError, match=r"version 3 .* upgrade"):
         read_trace(tmp_path / "newer.parquet")
 
 

@@ -45,7 +45,7 @@ def stack_distances(prompts: Prompts, progress: Progress) -> tuple[Ints, Ints, I
     The distances in a run are consecutive, and a request's runs come in the prompt's order.
     """
     chain = vec[i64](prompts.chain)
-    cacheable = vec[i64](prompts.cacheable)
+    cacheable = vec[i64](prompts.inserted)
     hittable = vec[i64](prompts.hittable)
     allocated = vec[i64](prompts.allocated)
     marks = Marks(prompts.parent, prompts.start)

@@ -73,8 +73,6 @@ class Directory:
         self.start = vec[i64](start)
         self.reached = vec[i64](start)  # the depth down to which a chain has ever been held
         self.holders: list[Extent | None] = [None] * len(start)
-        # The chains from here on hold replies, which no prompt repeats.
-        self.first_reply: i64 = 1 << 62
 
     def add_chain(self, parent: i64, start: i64) -> i64:
         self.parent = append(self.parent, parent)
@@ -82,12 +80,6 @@ class Directory:
         self.reached = append(self.reached, start)
         self.holders.append(None)
         return len(self.holders) - 1
-
-    def add_reply(self, parent: i64, start: i64) -> i64:
-        """A chain for one request's generated blocks. No prompt's chain is added after it."""
-        chain = self.add_chain(parent, start)
-        self.first_reply = min(self.first_reply, chain)
-        return chain
 
     def chain_at(self, chain: i64, depth: i64) -> i64:
         """The chain that holds block `depth` of the path to `chain`."""

@@ -20,9 +20,15 @@ class Prompts(NamedTuple):
     parent: Ints
     start: Ints
     chain: Ints
-    cacheable: Ints  # the blocks that it inserts
+    cacheable: Ints  # the blocks that its prompt leaves in a cache
     hittable: Ints  # the blocks that it looks up
-    allocated: Ints  # the blocks that its prompt takes while it runs, a partial one included
+    allocated: Ints  # the blocks that it takes while it runs, a partial one included
+    with_reply: Ints | None = None  # `cacheable` and its reply's, if `chain` goes on through that
+
+    @property
+    def inserted(self) -> Ints:
+        """The blocks that it leaves in a replayed cache."""
+        return self.cacheable if self.with_reply is None else self.with_reply
 
 
 def block_limits(tokens: Tokens, block_size: int) -> tuple[Tokens, Tokens, Tokens]:

@@ -6,6 +6,8 @@ from mypy_extensions import i64
 
 from kvreplay.arrays import Ints
 from kvreplay.cache.extent import NONE
+from kvreplay.cache.hit_rule import Prompts
+from kvreplay.vectors import as_array, filled
 
 
 class Marks:
@@ -27,6 +29,17 @@ class Marks:
         """Mark a prefix, and list the marks that it had. Blocks that had none come with NONE."""
         self.pieces = 0
         self._cover(chain, depth, mark)
+
+    def deepest(self, chain: i64, depth: i64) -> tuple[i64, i64]:
+        """The mark of a prefix's last marked block, and the depth below it. Changes nothing."""
+        while chain != NONE:
+            entry = self.top[chain]
+            if self.start[chain] < depth and entry != NONE:
+                while self.end[entry] < depth and self.under[entry] != NONE:
+                    entry = self.under[entry]
+                return self.mark[entry], min(depth, self.end[entry])
+            chain, depth = self.parent[chain], min(depth, self.start[chain])
+        return NONE, 0
 
     def _cover(self, chain: i64, depth: i64, mark: i64) -> None:
         if chain == NONE:
@@ -62,3 +75,15 @@ class Marks:
             self.piece_mark = append(self.piece_mark, 0)
         self.piece_end[self.pieces - 1] = end
         self.piece_mark[self.pieces - 1] = mark
+
+
+def next_to_share(prompts: Prompts, chains: Ints, depths: Ints) -> tuple[Ints, Ints]:
+    """For a prefix of each request, the first later prompt with most of it, and those blocks."""
+    marks = Marks(prompts.parent, prompts.start)
+    prompt, cacheable = vec[i64](prompts.chain), vec[i64](prompts.cacheable)
+    chain, shared = vec[i64](chains), vec[i64](depths)
+    later = filled(len(chain), NONE)
+    for request in range(len(chain) - 1, -1, -1):
+        later[request], shared[request] = marks.deepest(chain[request], shared[request])
+        marks.cover(prompt[request], cacheable[request], request)
+    return as_array(later), as_array(shared)

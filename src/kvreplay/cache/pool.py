@@ -111,15 +111,14 @@ class BlockPool:
             held = end
         return tip
 
-    def release(self, tip: Extent | None, private: i64, request: i64) -> None:
+    def release(self, tip: Extent | None, private: i64, request: i64, prompt_blocks: i64) -> None:
         """Free a request's private blocks and unpin its prefix, which becomes the newest."""
         self.free += private
         if tip is None:
             return
         self.policy.released(tip)
         self.operations += 1
-        is_reply = tip.chain >= self.directory.first_reply
-        prompt_blocks = self.directory.start[tip.chain] if is_reply else tip.end
+        prompt_blocks = min(prompt_blocks, tip.end)
         extent: Extent | None = tip
         while extent is not None:
             extent.used = self.operations
@@ -234,8 +233,9 @@ class BlockPool:
 
     def _demote(self, leaf: Extent, blocks: i64) -> None:
         # As vLLM's offloading does by default, a tier stores prompts only.
-        if self.below is not None and leaf.chain < self.directory.first_reply:
-            self.below.put(leaf.chain, leaf.end - blocks, leaf.end, leaf.used_at)
+        start, end = leaf.end - blocks, min(leaf.end, leaf.prompt_blocks)
+        if self.below is not None and start < end:
+            self.below.put(leaf.chain, start, end, leaf.used_at)
         self._drop(leaf, blocks, expired=False)
 
     def _drop(self, leaf: Extent, blocks: i64, expired: bool) -> None:

@@ -28,7 +28,7 @@ def access(
     tip = pool.pin(chain, shared)
     pool.allocate(allocated - shared)
     tip = pool.commit(tip, chain, kept)
-    pool.release(tip, allocated - kept, request)
+    pool.release(tip, allocated - kept, request, kept)
     return hit
 
 
@@ -45,7 +45,7 @@ def replay(
         rows = slice(first, first + BATCH)
         time = vec[i64](times[rows])
         chain = vec[i64](prompts.chain[rows])
-        cacheable = vec[i64](prompts.cacheable[rows])
+        cacheable = vec[i64](prompts.inserted[rows])
         hittable = vec[i64](prompts.hittable[rows])
         allocated = vec[i64](prompts.allocated[rows])
         hit = vec[i64](hits[rows])
@@ -62,7 +62,7 @@ def ceiling_blocks(prompts: Prompts) -> Ints:
     hits: Ints = np.empty(len(prompts.chain), dtype=np.int64)
     for first in range(0, len(hits), BATCH):
         rows = slice(first, first + BATCH)
-        chain, cacheable = vec[i64](prompts.chain[rows]), vec[i64](prompts.cacheable[rows])
+        chain, cacheable = vec[i64](prompts.chain[rows]), vec[i64](prompts.inserted[rows])
         hit = vec[i64](prompts.hittable[rows])
         for i in range(len(chain)):
             hit[i] = directory.ever_held(chain[i], hit[i])

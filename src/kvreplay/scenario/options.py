@@ -28,6 +28,10 @@ class ReplayOptions(Options, frozen=True, kw_only=True):
     partial_blocks: Annotated[
         bool, Meta(description="Also cache and match a prompt's partial last block.")
     ] = False
+    reuse_replies: Annotated[
+        bool,
+        Meta(description="Without replies in the trace, assume that a next turn repeats the last."),
+    ] = False
     warmup: Annotated[
         float, Meta(ge=0, lt=1, description="The share of requests left out of the figures.")
     ] = 0.0
@@ -41,6 +45,8 @@ class ReplayOptions(Options, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if not self.cache:
             raise UsageError("--cache: expected at least one cache")
+        if self.reuse_replies and self.partial_blocks:
+            raise UsageError("--partial-blocks counts prompts alone; leave out --reuse-replies")
         if self.ttl is not None and not 1e-9 <= self.ttl_s <= 1e9:
             raise UsageError(f"--ttl: expected a time from 1ns to 30 years, got {self.ttl!r}")
 

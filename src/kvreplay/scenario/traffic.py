@@ -21,11 +21,14 @@ from kvreplay.serving.spec import Workload
 from kvreplay.trace.model import DEFAULT_BLOCK_SIZE, NONE, Trace
 from kvreplay.trace.read.pipeline import load
 from kvreplay.trace.tools.grow import grow
+from kvreplay.trace.tree.replies import assume_replies, prompts_with_replies
 from kvreplay.trace.tree.sharing import common_depths, families
 
 
 class Traffic:
     def __init__(self, trace: Trace, options: ReplayOptions, seed: int = 0) -> None:
+        if options.reuse_replies:
+            trace = assume_replies(trace)
         self.trace = trace = grow(trace, options.growth, seed)
         self.options = options
         self.block_size = trace.block_size or DEFAULT_BLOCK_SIZE
@@ -35,7 +38,9 @@ class Traffic:
 
     @cached_property
     def prompts(self) -> Prompts:
-        return self.trace.prompts(self.options.partial_blocks)
+        if self.options.partial_blocks:  # the publishers' way of counting, of prompts alone
+            return self.trace.prompts(partial_blocks=True)
+        return prompts_with_replies(self.trace)
 
     @cached_property
     def ceiling(self) -> Ints:

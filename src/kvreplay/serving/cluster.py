@@ -48,6 +48,10 @@ class Cluster:
         self.arrivals = Arrivals(workload, self.events)
         self.size_limit = SizeLimit(spec, workload.block_size)
         self.local_prefill: i64 = 0 if spec.decode is None else spec.local_prefill
+        # A decode pool's hits count as lost to routing if it can prefill, or has replies to hit.
+        self.decode_pool_hits = len(pools) > 1 and (
+            spec.local_prefill != 0 or self.requests.has_replies
+        )
         self.pools = pools
         self.routers = routers
         self.recorder = recorder
@@ -127,11 +131,11 @@ class Cluster:
                 self.recorder.explained_miss(sequence, self.longest_hit(sequence, now))
 
     def longest_hit(self, sequence: Sequence, now: i64) -> i64:
-        """On any replica that can prefill, for a sequence that has just been admitted."""
+        """On any replica, for a sequence that has just been admitted."""
         longest, most = sequence.num_cached_blocks, sequence.num_once_cached_blocks
         if longest < most:
             longest = self.pools[PREFILL_POOL].longest_hit_elsewhere(sequence, now, longest)
-        if longest < most and self.local_prefill != 0:
+        if longest < most and self.decode_pool_hits:
             longest = self.pools[DECODE_POOL].longest_hit_elsewhere(sequence, now, longest)
         return longest
 
@@ -165,7 +169,9 @@ class Cluster:
         if remote is not None:
             source = self.replicas[sequence.prefill_replica]
             self.wake(source, now)
-            source.block_pool.release(remote.tip, remote.private_blocks, sequence.request)
+            source.block_pool.release(
+                remote.tip, remote.private_blocks, sequence.request, sequence.cacheable
+            )
             self.view_of(source).released(source.place, sequence)
             sequence.remote = None
 

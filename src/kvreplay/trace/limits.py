@@ -7,3 +7,6 @@ MAX_TIME_NS = 2**62  # 146 years, so that the difference of any two times fits 6
 MAX_DELAY_NS = 2 * 365 * 86400 * 10**9
 MAX_SUBAGENT_DEPTH = 32
 MAX_TITLE_LINES = 100  # above a CSV header
+# Text stands for at most this many times the tokens that we count in it. The rest of a logged
+# length is something that the log does not show, so it is not taken as shared.
+MAX_STRETCH = 4

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from kvreplay.arrays import Ints
 from kvreplay.cache.hit_rule import Prompts, block_limits
 
@@ -29,6 +31,7 @@ class RequestColumn(NamedTuple):
 
     name: str
     stored_as: str | None = None  # in our Parquet; None where the file does not hold it as it is
+    names_requests: bool = False  # its values are other requests' numbers, or NONE
 
 
 # Whatever selects, reorders, copies or stores requests goes through this table. A new column is a
@@ -40,9 +43,11 @@ REQUEST_COLUMNS = (
     RequestColumn("id_count"),
     RequestColumn("chain"),
     RequestColumn("conversation", "conversation"),
-    RequestColumn("previous_turn", "previous_turn"),
+    RequestColumn("previous_turn", "previous_turn", names_requests=True),
     RequestColumn("think_ns", "think_ns"),
     RequestColumn("source_row"),
+    RequestColumn("repeated_by", "reply_repeated_by", names_requests=True),
+    RequestColumn("repeated_tokens", "reply_repeated_tokens"),
 )
 
 
@@ -67,6 +72,10 @@ class Trace:
     warnings: tuple[str, ...] = ()
     explanations: tuple[str, ...] = ()  # what was detected or assumed in reading, and why
     source_row: Ints | None = None  # its place among the requests read, the skipped ones included
+    # Where the trace has the replies' tokens or text: a later request whose prompt goes on with
+    # this one's reply, or NONE; and with how many of its tokens.
+    repeated_by: Ints | None = None
+    repeated_tokens: Ints | None = None
 
     def __len__(self) -> int:
         return len(self.arrival_ns)
@@ -78,18 +87,33 @@ class Trace:
     def duration_s(self) -> float:
         return int(self.arrival_ns[-1]) / 1e9
 
+    @property
+    def repeats_replies(self) -> bool:
+        return self.repeated_by is not None and bool((self.repeated_by != NONE).any())
+
     def columns(self) -> dict[str, Ints]:
         """The arrays with an element a request, by name."""
         found = {column.name: getattr(self, column.name) for column in REQUEST_COLUMNS}
         return {name: array for name, array in found.items() if array is not None}
 
     def map_columns(self, change: Callable[[Ints], Ints]) -> "Trace":
-        """The caller renumbers the columns that refer to other requests."""
+        """The caller then calls `renumbered`."""
         changed: dict[str, Any] = {name: change(array) for name, array in self.columns().items()}
         return replace(self, **changed)
 
+    def renumbered(self, change: Callable[[Ints], Ints]) -> "Trace":
+        """With each reference to another request changed. NONE stays."""
+        arrays = self.columns()
+        names = (each.name for each in REQUEST_COLUMNS if each.names_requests)
+        changed: dict[str, Any] = {
+            name: np.where(arrays[name] == NONE, NONE, change(arrays[name]))
+            for name in names
+            if name in arrays
+        }
+        return replace(self, **changed)
+
     def prompts(self, partial_blocks: bool = False) -> Prompts:
-        """The requests as a cache sees them."""
+        """The prompts alone, as a cache sees them."""
         size = self.block_size or DEFAULT_BLOCK_SIZE
         cacheable, hittable, allocated = block_limits(self.input_tokens, size)
         if partial_blocks or self.block_size is None:

@@ -12,9 +12,10 @@ class TwinCluster:
     def __init__(self, rows, workload, spec):
         self.workload, self.spec, self.size = workload, spec, workload.block_size
         columns = (workload.input_tokens, workload.output_tokens, workload.conversation)
+        columns, warmup = (*columns, workload.prompts.cacheable), workload.warmup_requests
         self.sequences = [
-            TwinSequence(i, prefixes(ids), hittable, n, m, i >= workload.warmup_requests, talk)
-            for i, ((ids, hittable, _), n, m, talk) in enumerate(
+            TwinSequence(i, prefixes(ids[:own]), hittable, n, m, i >= warmup, talk, ids[own:])
+            for i, ((ids, hittable, _), n, m, talk, own) in enumerate(
                 zip(rows, *(column.tolist() for column in columns), strict=True)
             )
         ]
@@ -119,6 +120,7 @@ class TwinCluster:
         return index if self.previous[index] < 0 else self.opener(self.previous[index])
 
     def explain_miss(self, sequence, replica):
-        others = self.replicas if self.spec.local_prefill else self.prefill
+        has_replies = self.workload.prompts.with_reply is not None
+        others = self.replicas if self.spec.local_prefill or has_replies else self.prefill
         hits = [other.kv_cache.hit(sequence) for other in others if other is not replica]
         self.recorder.explained_miss(sequence, max([sequence.hit, *hits]))

@@ -108,9 +108,9 @@ class TwinKVCache:
         self.ever_held.update(path)
 
     def held(self, sequence):
-        """Its pinned prefix, and the count of its other blocks."""
+        """Its pinned prefix, the count of its other blocks, and that of its prompt's."""
         path = sequence.path_with_reply(sequence.pinned)[: sequence.pinned]
-        return path, sequence.blocks + sequence.state - sequence.pinned
+        return path, sequence.blocks + sequence.state - sequence.pinned, len(sequence.path)
 
     def free(self, sequence):
         if self.caches_prefixes and sequence.computed // self.size > len(sequence.path):

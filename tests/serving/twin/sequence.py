@@ -14,6 +14,7 @@ class TwinSequence:
     output: int
     measured: bool
     conversation: int
+    reply: list  # the ids of its generated blocks, where the workload has them
     due: int | None = None
     closed: bool = False
     replicas: list = field(default_factory=list)
@@ -38,5 +39,6 @@ class TwinSequence:
         """Its prompt's path, and then generated blocks up to so many in all."""
         path = [*self.path]
         while len(path) < blocks:
-            path.append((*(path[-1] if path else ()), Reply(self.index)))
+            block = self.reply[len(path) - len(self.path)] if self.reply else Reply(self.index)
+            path.append((*(path[-1] if path else ()), block))
         return path

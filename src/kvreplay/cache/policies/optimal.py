@@ -16,7 +16,7 @@ class Optimal(Policy):
     def __init__(self, prompts: Prompts) -> None:
         super().__init__()
         chain = vec[i64](prompts.chain)
-        cacheable = vec[i64](prompts.cacheable)
+        cacheable = vec[i64](prompts.inserted)
         hittable = vec[i64](prompts.hittable)
         marks = Marks(prompts.parent, prompts.start)
         ends, uses, firsts = vec[i64](), vec[i64](), vec[i64]()

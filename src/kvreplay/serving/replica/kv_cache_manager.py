@@ -75,7 +75,7 @@ class KVCacheManager:
         # Once a token has been sampled from the prompt, its last block can be hit too.
         was_sampled = sequence.status == PREFILLED or sequence.has_first_token()
         limit = sequence.cacheable if was_sampled else sequence.hittable
-        if sequence.reply_chain == NONE:
+        if sequence.reply_chain == NONE or not sequence.has_first_token():
             hit, shared = pool.lookup(chain, limit, sequence.cacheable)
         else:  # it was preempted, and can hit what it had generated
             chain, own_blocks = sequence.reply_chain, (sequence.num_tokens - 1) // self.block_size
@@ -136,9 +136,11 @@ class KVCacheManager:
         pool, full_blocks = self.block_pool, sequence.num_computed_tokens // self.block_size
         if self.caches_prefixes and full_blocks > sequence.cacheable:
             if sequence.reply_chain == NONE:
-                sequence.reply_chain = pool.directory.add_reply(sequence.chain, sequence.cacheable)
+                sequence.reply_chain = pool.directory.add_chain(sequence.chain, sequence.cacheable)
             sequence.tip = pool.commit(sequence.tip, sequence.reply_chain, full_blocks)
-        pool.release(sequence.tip, self.private_blocks(sequence), sequence.request)
+        pool.release(
+            sequence.tip, self.private_blocks(sequence), sequence.request, sequence.cacheable
+        )
         sequence.tip = None
         sequence.num_slots = sequence.num_computed_tokens = 0
 

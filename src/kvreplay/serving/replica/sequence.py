@@ -21,6 +21,7 @@ class Requests:
         self.chain = vec[i64](workload.prompts.chain)
         self.cacheable = vec[i64](workload.prompts.cacheable)
         self.hittable = vec[i64](workload.prompts.hittable)
+        self.has_replies = workload.prompts.with_reply is not None
         self.conversation = vec[i64](workload.conversation)
         self.warmup: i64 = workload.warmup_requests
 
@@ -53,7 +54,8 @@ class Sequence:
         self.num_queued_tokens: i64 = 0  # of its prompt, expected still to be computed
         # What it holds there.
         self.tip: Extent | None = None  # the end of its pinned prefix
-        self.reply_chain: i64 = NONE  # continues `chain`, once it has left generated blocks cached
+        # Continues `chain`. Unless the workload has replies, it is made when it is first needed.
+        self.reply_chain: i64 = self.chain if requests.has_replies else NONE
         self.num_slots: i64 = 0  # the tokens that its blocks have room for
         self.num_state_blocks: i64 = 0
         self.num_cached_blocks: i64 = 0  # its hit at admission, with what is still on its way

@@ -3,7 +3,9 @@
 import json
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import lru_cache
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ from numpy.typing import NDArray
 
 from kvreplay.arrays import MISSING, Ints, Lists
 from kvreplay.errors import DataError, UsageError
+from kvreplay.trace.limits import MAX_STRETCH
 from kvreplay.trace.read.columns import Field
 from kvreplay.trace.read.formats.format import member
 from kvreplay.trace.read.log import FileLog
@@ -23,6 +26,9 @@ Tokens = NDArray[np.uint32]
 
 # Clients move these from one message to another between turns, and the model never sees them.
 _NOT_PROMPT = {"cache_control"}
+# The engine cached these before the answer, and chat templates leave them out of the next turn.
+_REASONING = ("reasoning_content", "reasoning")
+_NO_TOKENS: Tokens = np.empty(0, np.uint32)
 _MEDIA = {"image_url", "input_audio", "image", "input_image", "file", "document", "video_url"}
 
 
@@ -53,7 +59,7 @@ class Encoder:
     def text(self, value: Any) -> Tokens:
         if isinstance(value, list) and len(value) == 1 and isinstance(value[0], str | list):
             value = value[0]
-        if isinstance(value, list) and value and isinstance(value[0], dict):
+        if _is_chat(value):
             return self.pieces(chat_pieces(value))
         if isinstance(value, list) and not any(isinstance(item, str | list) for item in value):
             return read_tokens(value)
@@ -63,25 +69,27 @@ class Encoder:
 
     def pieces(self, pieces: list[str]) -> Tokens:
         if not self.estimates:
-            return np.concatenate([np.empty(0, np.uint32), *map(self._tokenize_message, pieces)])
-        data = "".join(pieces).encode(errors="surrogatepass")
-        return np.frombuffer(data + bytes(-len(data) % BYTES_PER_TOKEN), dtype="<u4")
+            return np.concatenate([_NO_TOKENS, *map(self._tokenize_message, pieces)])
+        return _estimate("".join(pieces).encode(errors="surrogatepass"))
 
     def reply_length(self, value: Any) -> int:
-        """The tokens of a reply: its text, a message, or the first of an API's choices."""
-        if isinstance(value, list) and value and member(value[0], "type") is None:
-            value = value[0]
-        if isinstance(value, dict):
-            value = _message_body(
-                member(value, "message") or {"content": member(value, "text")} | value
-            )
-        return len(self.text(_content(value)))
+        return len(self.text(_message_body(reply_message(value))))
+
+    def extended(self, prompt: Tokens, text: str) -> Tokens:
+        """As a later prompt would have the two. An estimate's last token is padded, so it moves."""
+        if not self.estimates:
+            return np.concatenate([prompt, self._tokenize_message(text)])
+        return _estimate(prompt.tobytes().rstrip(b"\0") + text.encode(errors="surrogatepass"))
 
     def _tokenize(self, text: str) -> Tokens:
         if self._tokenizer is None:
             self._tokenizer = _load_tokenizer(str(self._name))
         text = text.encode(errors="replace").decode()
         return np.array(self._tokenizer.encode(text, add_special_tokens=False).ids, dtype=np.uint32)
+
+
+def _estimate(text: bytes) -> Tokens:
+    return np.frombuffer(text + bytes(-len(text) % BYTES_PER_TOKEN), dtype="<u4")
 
 
 def _load_tokenizer(name: str) -> Any:
@@ -117,10 +125,27 @@ def chat_pieces(messages: Any, tools: Any = None, system: Any = None) -> list[st
         pieces = [f"<|tools|>\n{_canonical(embedded_json(tools))}\n"] if tools else []
         opening = [{"role": "system", "content": system}] if system else []
         for message in opening + messages:
-            pieces.append(f"<|{member(message, 'role')}|>\n{_message_body(message)}\n")
+            pieces.append(_piece(member(message, "role"), _message_body(message)))
     except RecursionError:
         raise ValueError("messages that are nested less deeply") from None
     return pieces
+
+
+def _piece(role: Any, body: str) -> str:
+    return f"<|{role}|>\n{body}\n"
+
+
+def _is_chat(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
+
+
+def reply_message(value: Any) -> Any:
+    """From a reply's text, its message, or the first of an API's choices."""
+    if isinstance(value, list) and value and member(value[0], "type") is None:
+        value = value[0]
+    if isinstance(value, dict):
+        return member(value, "message") or {"content": member(value, "text")} | value
+    return {"content": value}
 
 
 def _message_body(message: Any) -> str:
@@ -161,8 +186,13 @@ class ContentReader:
         self.block_size = block_size
         self._has_seen_words = False
 
-    def read(self, fields: Mapping[str, Field], rows: Rows, faults: dict[int, str]) -> Lists:
-        """Replaces the lengths that `rows` took from the file, which may be MISSING."""
+    def read(
+        self, fields: Mapping[str, Field], rows: Rows, faults: dict[int, str]
+    ) -> tuple[Lists, Lists | None]:
+        """The ids of each prompt and, if there are replies, of the full blocks of both.
+
+        Replaces the lengths that `rows` took from the file, which may be MISSING.
+        """
         stated = rows["input"]
         prompts: list[Tokens | None] = [None] * len(stated)
         if "token_ids" in fields:
@@ -181,15 +211,59 @@ class ContentReader:
                 f"tokens are estimated from the text, at {BYTES_PER_TOKEN} bytes each; "
                 "--tokenizer counts them"
             )
-        lengths, ids = [], []
         for row, tokens in enumerate(prompts):
             if tokens is None:
                 faults.setdefault(row, "the prompt is missing or null")
-            lengths.append(0 if tokens is None else len(tokens))
-            ids += [] if tokens is None else block_ids(tokens, self.block_size)
-        rows["input"] = np.array(lengths, dtype=np.int64)
+        known = [_NO_TOKENS if tokens is None else tokens for tokens in prompts]
+        rows["input"] = np.array(list(map(len, known)), dtype=np.int64)
         rows["output"] = self._output_lengths(fields, rows["output"])
-        return Lists(np.array(ids, dtype=np.int64), -(-rows["input"] // self.block_size))
+        both = self._with_replies(fields, known, rows)
+        if not any(map(len, both)):
+            return self._ids(known), None
+        size = self.block_size
+        rows["reply_tokens"] = np.array(list(map(len, both)), dtype=np.int64) - rows["input"]
+        for row, (prompt, longer) in enumerate(zip(known, both, strict=True)):
+            if len(longer) and len(prompt) % size == 0:  # so that no padding ends a full block
+                known[row] = longer[: len(prompt)]
+        # The last token has no KV.
+        return self._ids(known), self._ids(
+            [each[: (len(each) - 1) // size * size] for each in both]
+        )
+
+    def _ids(self, prompts: list[Tokens]) -> Lists:
+        ids = [block_ids(tokens, self.block_size) for tokens in prompts]
+        counts = np.array(list(map(len, ids)), dtype=np.int64)
+        return Lists(np.fromiter(chain.from_iterable(ids), np.int64), counts)
+
+    def _with_replies(
+        self, fields: Mapping[str, Field], prompts: list[Tokens], rows: Rows
+    ) -> list[Tokens]:
+        """Each prompt followed by its reply; empty where the row does not have all of that."""
+
+        def values(name: str) -> list[Any]:
+            return as_list(fields[name].column) if name in fields else [None] * len(prompts)
+
+        def joined(row: int) -> Tokens:
+            if not is_null(token_ids[row]):
+                return np.concatenate([prompts[row], read_tokens(reply_ids[row] or [])])
+            message = reply_message(replies[row])
+            body = _message_body(message)
+            if not body or any(member(message, name) for name in _REASONING):
+                return _NO_TOKENS
+            if not is_null(messages[row]) or _is_chat(texts[row]):
+                body = _piece("assistant", body)
+            return self.encoder.extended(prompts[row], body)
+
+        names = ("token_ids", "output_token_ids", "messages", "text", "output_text")
+        token_ids, reply_ids, messages, texts, replies = map(values, names)
+        both = [_NO_TOKENS] * len(prompts)
+        for row, output in enumerate(rows["output"].tolist()):
+            # A reply that cannot be read is a fault only where its length depends on it.
+            with suppress(ValueError, RecursionError):
+                tokens = joined(row)
+                if 0 < output <= MAX_STRETCH * (len(tokens) - len(prompts[row])):
+                    both[row] = tokens
+        return both
 
     def _chats(self, fields: Mapping[str, Field]) -> list[Tokens | None]:
         messages = as_list(fields["messages"].column)

@@ -14,7 +14,7 @@ def label_conversations(rows: Rows, log: Log) -> Ints:
     everyone = np.arange(len(rows["input"]))
     link = everyone
     if "parent" in rows:
-        link = parent_rows(rows, log)
+        link = rows_named(rows, "parent", log)
         # Requests whose common parent is not in the trace still belong together.
         orphans = first_with(np.where(link == NONE, rows["parent"], MISSING))
         link = np.where(link == NONE, orphans, link)
@@ -40,9 +40,9 @@ def bridge_gaps(parent: Ints, skipped_parents: dict[int, int]) -> None:
     parent[orphans] = [ancestors[chat] for chat in parent[orphans].tolist()]
 
 
-def parent_rows(rows: Rows, log: Log) -> Ints:
-    """The row whose chat id is each row's parent, or NONE."""
-    parent = rows["parent"]
+def rows_named(rows: Rows, key: str, log: Log) -> Ints:
+    """The row whose chat id each row has under `key`, such as its parent's; or NONE."""
+    parent = rows[key]
     if "chat" not in rows:
         return np.full(len(parent), NONE)
     chats, first, uses = np.unique(rows["chat"], return_index=True, return_counts=True)
@@ -71,7 +71,7 @@ def previous_turns(rows: Rows, conversation: Ints, log: Log) -> Ints:
     if "session" in rows:
         previous = row_before(conversation)
     if "parent" in rows and "chat" in rows:
-        parent = parent_rows(rows, log)
+        parent = rows_named(rows, "parent", log)
         late = parent >= np.arange(len(parent))
         if late.any():
             log.warn(

@@ -39,6 +39,7 @@ from kvreplay.trace.read.reader import RowReader
 from kvreplay.trace.read.rows import FileRows, Rows, join, select
 from kvreplay.trace.read.sources import STDIN, list_files
 from kvreplay.trace.tree import lineage
+from kvreplay.trace.tree.replies import link_replies
 
 
 def read_trace(source: Any, **options: Unpack[TraceKeywords]) -> Trace:
@@ -87,8 +88,10 @@ def load(given: Any, options: TraceOptions, progress: Progress | None = None) ->
     if "delay" in rows and (previous == NONE).all() and (rows["delay"] > 0).any():
         log.warn("delay is not used: it counts from a session's previous turn, and there is none")
     waited_for, think_ns = conversations.think_times(rows, previous)
-    chain, parent, start = reader.chainer.cut(rows.pop("node"))
-    del reader.chainer
+    nodes = np.concatenate([rows.pop(key) for key in ("node", "reply_node") if key in rows])
+    chains, parent, start = reader.chainer.cut(nodes)
+    chain, reply_chain = np.split(chains, [len(conversation)])
+    del reader.chainer, nodes
     trace = Trace(
         arrival_ns=check_ticks(rows["time"] - rows["time"][0], options.spread_ties, log),
         input_tokens=rows["input"],
@@ -105,6 +108,7 @@ def load(given: Any, options: TraceOptions, progress: Progress | None = None) ->
         skipped=log.bad.count + log.empty.count,
         time_unit=units.pop() if len(units) == 1 else None,
     )
+    trace = _with_replies(trace, rows, reply_chain, log)
     trace = _whole_prompts(trace, rows, previous, options, files[0].file)
     return replace(
         trace,
@@ -203,6 +207,19 @@ def _warn_of_mixtures(files: list[FileRows], reader: RowReader, log: Log) -> Non
         )
     if reader.options.tokenizer and not any(source.hashes_content for source in files):
         log.warn("--tokenizer is not used: the trace holds no text")
+
+
+def _with_replies(trace: Trace, rows: Rows, reply_chain: Ints, log: Log) -> Trace:
+    if "repeated_by" in rows:
+        repeated_by = conversations.rows_named(rows, "repeated_by", log)
+        tokens = np.maximum(rows["repeated_tokens"], 0)
+        trace = replace(trace, repeated_by=repeated_by, repeated_tokens=tokens)
+    if "reply_blocks" in rows:
+        blocks = np.maximum(rows["reply_blocks"], 0)
+        trace = link_replies(trace, reply_chain, blocks, rows["reply_tokens"])
+    if trace.repeats_replies:
+        log.note("replies are cached", "the trace has them, and later prompts repeat them")
+    return trace
 
 
 def _whole_prompts(

@@ -36,7 +36,9 @@ class FieldReader:
 
     def read(
         self, layout: Format, fields: Mapping[str, Field], places: Ints, faults: dict[int, str]
-    ) -> tuple[Rows, Lists]:
+    ) -> tuple[Rows, Lists, Lists | None]:
+        """The rows, each prompt's ids and, if the page has replies, those of prompt + reply."""
+
         def refuse(which: Bools, cause: str) -> None:
             for row in np.flatnonzero(which).tolist():
                 faults.setdefault(row, cause)
@@ -54,9 +56,10 @@ class FieldReader:
         rows: Rows = {"place": places}
         rows |= self._times(fields)
         rows["input"], rows["output"] = counts("input_length"), counts("output_length")
+        with_replies = None
         if self.source.hashes_content or not fields.keys().isdisjoint(CONTENT):
             self.source.hashes_content, self.source.block_size = True, self.content.block_size
-            ids = self.content.read(fields, rows, faults)
+            ids, with_replies = self.content.read(fields, rows, faults)
         else:
             require("input_length", rows["input"])
             require("output_length", rows["output"])
@@ -70,7 +73,9 @@ class FieldReader:
             require("chat_id", rows.get("chat", np.full(len(places), MISSING)))
         if "model" in fields and len(self.models) < 100:
             self.models.update(m for m in as_list(fields["model"].column) if isinstance(m, str))
-        return rows, ids
+        if "repeated_by" in rows:
+            rows["repeated_tokens"] = counts("repeated_tokens")
+        return rows, ids, with_replies
 
     def _check_block_sizes(self, field: Field, faults: dict[int, str]) -> None:
         sizes = field.counts()
@@ -130,7 +135,7 @@ class FieldReader:
         names = {"session": "session_id", "chat": "chat_id", "parent": "parent_chat_id"}
         rows: Rows = {
             key: fields[name].keys()
-            for key, name in (names | {"scope": "scope"}).items()
+            for key, name in (names | {"scope": "scope", "repeated_by": "repeated_by"}).items()
             if name in fields
         }
         if "parent" in rows:
@@ -177,7 +182,7 @@ class RowReader:
         self, source: FileRows, fields: FieldReader, page: FieldPage, left_out: _LeftOut
     ) -> Rows:
         file, places, faults = source.file, page.places, page.faults
-        rows, ids = fields.read(page.format, page.fields, places, faults)
+        rows, ids, with_replies = fields.read(page.format, page.fields, places, faults)
         file.reject_all(page.broken + [(int(places[row]), why) for row, why in faults.items()])
         is_sound = np.ones(len(places), dtype=np.bool_)
         is_sound[list(faults)] = False
@@ -193,9 +198,13 @@ class RowReader:
             left_out.rows += (left_out.requests_read + np.flatnonzero(~keep)).tolist()
             select(rows, keep)
             ids, scopes = ids.where(keep), scopes[keep]
+            with_replies = with_replies and with_replies.where(keep)
         left_out.requests_read += len(places)
         rows["id_count"] = ids.counts
         rows["node"] = self.chainer.add(ids.items, ids.counts, scopes)
+        if with_replies:
+            rows["reply_blocks"] = with_replies.counts
+            rows["reply_node"] = self.chainer.add(*with_replies, scopes)
         return rows
 
     def _id_scopes(self, source: FileRows, layout: Format, rows: Rows) -> Ints:
@@ -209,7 +218,7 @@ class RowReader:
             source.id_owner = source.directory if source.directory and is_dataset else source.number
         scope = self._scope(source.id_owner)
         salt = hash_bytes(f"scope {scope}".encode() if numbers is None else b"%d" % source.number)
-        for name in rows.keys() & {"session", "chat", "parent"}:
+        for name in rows.keys() & {"session", "chat", "parent", "repeated_by"}:
             rows[name] = np.where(rows[name] == MISSING, MISSING, rows[name] ^ salt)
         if numbers is None:
             return np.full(len(rows["place"]), scope)

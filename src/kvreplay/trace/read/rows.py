@@ -12,6 +12,9 @@
 | unclocked | its conversation is not on the common clock |
 | delay, duration | nanoseconds |
 | session, chat, parent | keys that are distinct across id scopes |
+| reply_blocks, reply_node | as id_count and node, for the full blocks of prompt + reply |
+| reply_tokens | our count of the reply's tokens |
+| repeated_by, repeated_tokens | in our Parquet: as in Trace, with the request as a chat key |
 | maybe_new | the format does not say whether the row is a whole prompt |
 """
 

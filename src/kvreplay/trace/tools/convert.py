@@ -48,10 +48,11 @@ def convert(
         write_parquet(trace, out, _lasting_warnings(source))
         return trace
     write_lines(mooncake_lines(trace), out)
-    if names_conversations(trace):
-        lost = "Mooncake rows do not keep conversations or think times; a .parquet output does"
-        return replace(trace, warnings=(*trace.warnings, lost))
-    return trace
+    lost = ["conversations or think times"] if names_conversations(trace) else []
+    if trace.repeats_replies:
+        lost.append("which prompts repeat a reply")
+    warnings = (f"Mooncake rows do not keep {what}; a .parquet output does" for what in lost)
+    return replace(trace, warnings=(*trace.warnings, *warnings))
 
 
 def _protect_inputs(paths: Sequence[str], out: str) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from kvreplay.arrays import Ints
 from kvreplay.errors import UsageError
-from kvreplay.trace.model import NONE, BlockTree, Trace
+from kvreplay.trace.model import BlockTree, Trace
 from kvreplay.trace.tools.subset import sample_groups, take
 from kvreplay.trace.tree.sharing import common_depths, families
 
@@ -43,12 +43,11 @@ def grow(trace: Trace, factor: float, seed: int = 0) -> Trace:
     offset = np.repeat(np.arange(copies) * len(trace), len(trace))
     copied = trace.map_columns(lambda column: np.tile(column, copies))
     everything = replace(
-        copied,
+        copied.renumbered(lambda request: request + offset),
         arrival_ns=np.concatenate([trace.arrival_ns, *arrivals]),
         chain=chain,
         tree=tree,
         conversation=copied.conversation + offset,
-        previous_turn=np.where(copied.previous_turn == NONE, NONE, copied.previous_turn + offset),
         notes=(*trace.notes, f"{factor:g} times the conversations (seed {seed})"),
     )
     del copied

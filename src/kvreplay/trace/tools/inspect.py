@@ -11,6 +11,7 @@ from kvreplay.cache.replay import ceiling_blocks
 from kvreplay.formatting import format_seconds
 from kvreplay.trace.model import NONE, Trace
 from kvreplay.trace.tree.blocks import chain_ends
+from kvreplay.trace.tree.replies import prompts_with_replies
 from kvreplay.trace.tree.sharing import names_conversations
 from kvreplay.trace.tree.walks import crossings, last_uses
 from kvreplay.version import VERSION
@@ -26,7 +27,7 @@ Inspection = dict[str, Any]
 
 def inspect_trace(trace: Trace) -> Inspection:
     """Plain data, as `kvreplay inspect --json` prints it. Unknown is None."""
-    hit_blocks = ceiling_blocks(trace.prompts())
+    hit_blocks = ceiling_blocks(prompts_with_replies(trace))
     size = trace.block_size
     summary: Inspection = {
         "schema_version": SCHEMA_VERSION,

@@ -11,16 +11,14 @@ from kvreplay.trace.tree.blocks import recut
 
 def take(trace: Trace, requests: Ints) -> Trace:
     """These requests, which must be in order of arrival. Time starts again from the first."""
-    new_number = np.full(len(trace) + 1, NONE)  # the extra one is what NONE indexes
+    new_number = np.full(len(trace), NONE)
     new_number[requests] = np.arange(len(requests))
-    kept = trace.map_columns(lambda column: column[requests])
-    previous = new_number[kept.previous_turn]
+    kept = trace.map_columns(lambda column: column[requests]).renumbered(new_number.take)
     kept = replace(
         kept,
         arrival_ns=kept.arrival_ns - kept.arrival_ns[0],
         conversation=numbered_by_first_row(kept.conversation),
-        previous_turn=previous,
-        think_ns=np.where(previous == NONE, NONE, kept.think_ns),
+        think_ns=np.where(kept.previous_turn == NONE, NONE, kept.think_ns),
     )
     return recut(kept)
 

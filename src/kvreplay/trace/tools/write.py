@@ -61,9 +61,11 @@ def write_parquet(trace: Trace, path: str, warnings: Sequence[str] = ()) -> None
 
     arrays = trace.columns()
     columns = {"request": np.arange(len(trace))}
-    columns |= {each.stored_as: arrays[each.name] for each in REQUEST_COLUMNS if each.stored_as}
+    stored = (each for each in REQUEST_COLUMNS if each.name in arrays)
+    columns |= {each.stored_as: arrays[each.name] for each in stored if each.stored_as}
     unknown = {"think_ns": trace.think_ns == NONE}
-    facts = {"version": native.VERSION, "block_size": trace.block_size, "warnings": warnings}
+    version = native.VERSION_WITHOUT_REPLIES if trace.repeated_by is None else native.VERSION
+    facts = {"version": version, "block_size": trace.block_size, "warnings": warnings}
     schema = pa.schema(
         [
             *((name, pa.int64()) for name in columns),

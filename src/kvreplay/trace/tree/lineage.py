@@ -7,14 +7,10 @@ import numpy as np
 from kvreplay.arrays import Bools, Ints
 from kvreplay.cache.replay import ceiling_blocks
 from kvreplay.errors import DataError
-from kvreplay.trace.limits import MAX_TOKENS
+from kvreplay.trace.limits import MAX_STRETCH, MAX_TOKENS
 from kvreplay.trace.model import NONE, BlockTree, Trace
 from kvreplay.trace.tree.blocks import recut
 from kvreplay.trace.tree.walks import crossings
-
-# Text stands for at most this many times the tokens that we count in it. The rest of a logged
-# length is something that the log does not show, so it is not taken as shared.
-MAX_STRETCH = 4
 
 
 class _Grafts:
@@ -91,6 +87,8 @@ def rescale_to_logged(trace: Trace, logged_tokens: Ints) -> Trace:
     text_end, end = trace.input_tokens.tolist(), logged_tokens.tolist()
     text_shared = np.minimum(shared_blocks * size, trace.input_tokens).tolist()
     shared = [0] * len(trace)
+    links = [] if trace.repeated_by is None else trace.repeated_by.tolist()
+    continues = {later: earlier for earlier, later in enumerate(links)}
     grafts = _Grafts(trace)
     for request, source in enumerate(sources):
         id_count, common = -(-end[request] // size), 0
@@ -103,6 +101,10 @@ def rescale_to_logged(trace: Trace, logged_tokens: Ints) -> Trace:
             shared[request] = min(position, end[request])
             is_repeat = shared[request] == end[request] == end[source]
             common = id_count if is_repeat else shared[request] // size
+        earlier = continues.get(request)
+        if earlier is not None and shared[request] < end[earlier] <= end[request]:
+            # It repeats that request's reply, so it has the whole of that prompt.
+            source, shared[request], common = earlier, end[earlier], end[earlier] // size
         grafts.graft(request, source, common, id_count)
     return grafts.finish(logged_tokens)
 

@@ -41,6 +41,18 @@ def crossings(
     )
 
 
+def last_chains(parents: Ints, starts: Ints, chains: Ints, block_counts: Ints) -> Ints:
+    """The chain with the last of each request's first `block_counts` blocks; NONE for no block."""
+    parent, start = vec[i64](parents), vec[i64](starts)
+    found, depths = vec[i64](chains), vec[i64](block_counts)
+    for request in range(len(found)):
+        chain = found[request]
+        while chain != NONE and start[chain] >= depths[request]:
+            chain = parent[chain]
+        found[request] = chain
+    return np.array(memoryview(found), dtype=np.int64)
+
+
 def last_uses(
     starts: Ints, requests: Ints, chains: Ints, stops: Ints
 ) -> tuple[Ints, Ints, Ints, Ints]:

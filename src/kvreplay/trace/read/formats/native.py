@@ -2,7 +2,8 @@
 
 from kvreplay.trace.read.formats.format import Format
 
-VERSION = 1
+VERSION = 2
+VERSION_WITHOUT_REPLIES = 1  # written where it holds all, so that earlier releases open the file
 METADATA_KEY = b"kvreplay"
 
 NATIVE = Format(
@@ -14,6 +15,8 @@ NATIVE = Format(
         "chat_id": ("request",),
         "parent_chat_id": ("previous_turn",),
         "delay": ("think_ns",),
+        "repeated_by": ("reply_repeated_by",),
+        "repeated_tokens": ("reply_repeated_tokens",),
     },
     time_unit="ns",
 )
