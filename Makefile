@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+ORACLE_VENV := .venv-oracle
 SOURCES := pyproject.toml setup.py $(shell find src/kvreplay -type f -not -name '*.pyc')
 
-.PHONY: demo test lint bench schemas clean
+.PHONY: demo test lint bench schemas oracle clean
 
 demo: $(VENV)/installed
 	$(BIN)/kvreplay run traces/w600.jsonl --cache lru:64GB
@@ -22,8 +23,11 @@ bench: $(VENV)/installed
 schemas: $(VENV)/installed
 	$(BIN)/python schemas/generate.py
 
+oracle: $(ORACLE_VENV)/installed
+	$(ORACLE_VENV)/bin/python -m oracle tests/serving/vllm
+
 clean:
-	rm -rf $(VENV) benchmarks/data
+	rm -rf $(VENV) $(ORACLE_VENV) benchmarks/data
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -39,4 +43,10 @@ $(VENV)/tools: pyproject.toml | $(BIN)/python
 	touch $@
 
 $(VENV)/dev: $(VENV)/tools $(VENV)/installed
+	touch $@
+
+$(ORACLE_VENV)/installed: oracle/requirements.txt oracle/requirements-no-deps.txt
+	$(PYTHON) -m venv $(ORACLE_VENV)
+	$(ORACLE_VENV)/bin/python -m pip install --quiet -r oracle/requirements.txt
+	$(ORACLE_VENV)/bin/python -m pip install --quiet --no-deps -r oracle/requirements-no-deps.txt
 	touch $@
