@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from cost.builders import DENSE, deployment_of
-from kvreplay.cost.catalogue.lookup import model_names
+from kvreplay.cost.catalogue.lookup import load_gpu, model_names
 from kvreplay.cost.catalogue.model import Window
 from kvreplay.cost.deployment import deploy
 from kvreplay.cost.options import PER_RANK_LIMITS, HardwareOptions
@@ -20,6 +20,7 @@ from kvreplay.errors import DeploymentError, UsageError
         ("qwen3-coder-30b-a3b", "h100", 2),  # the weights fit on one, but not with a full context
         ("llama-3.1-70b", "h100", 4),
         ("deepseek-r1", "h200", 8),
+        ("llama-2-7b", "rtx4090", 1),  # 7 GiB is no small pool where a step needs only 1.4
         ("llama-4-scout", "h100", 4),  # no TP holds its ten million tokens
     ],
 )
@@ -33,20 +34,78 @@ def test_the_default_tp_stays_within_the_gpus_if_the_weights_allow():
 
 
 @pytest.mark.parametrize(
-    ("gpu", "limits"), [("h20", (8192, 1024)), ("b200", (16384, 1024)), ("a100", (2048, 256))]
+    ("engine", "gpu", "limits"),
+    [
+        ("vllm", "h20", (8192, 1024)),
+        ("vllm", "b200", (16384, 1024)),
+        ("vllm", "a100", (2048, 256)),
+        ("vllm", "l40s", (2048, 256)),
+        ("sglang", replace(load_gpu("l40s"), memory_bytes=16 * 2**30), (2048, 2048)),
+        ("sglang", "rtx4090", (4096, 2048)),
+        ("sglang", "a100", (8192, 2048)),
+        ("sglang", "b200", (16384, 2048)),
+        ("trtllm", "b200", (8192, 2048)),
+    ],
 )
-def test_step_limits_are_vllms(gpu, limits):
-    deployment = deployment_of(gpu=gpu)
+def test_step_limits_are_the_engines_for_the_gpu(engine, gpu, limits):
+    deployment = deployment_of(gpu=gpu, engine=engine)
     assert (deployment.max_batch_tokens, deployment.max_seqs) == limits
 
 
+@pytest.mark.parametrize(
+    ("options", "limits"),
+    [
+        ({"engine": "vllm"}, (4 * 8192, 4 * 1024)),
+        ({"engine": "sglang"}, (8192, 4 * 2048)),
+        ({"engine": "sglang", "tp": 3}, (3 * 2730, 3 * 2048)),
+        ({"engine": "sglang", "max_batch_tokens": 100, "max_num_seqs": 5}, (100, 4 * 5)),
+    ],
+)
+def test_only_sglang_divides_its_chunk_among_attention_ranks(options, limits):
+    deployment = deployment_of(**{"tp": 4, "attention_dp": True} | options)
+    assert (deployment.max_batch_tokens, deployment.max_seqs) == limits
+
+
+@pytest.mark.parametrize(
+    ("model", "gpu", "kv_dtype", "layer_bytes"),
+    [
+        ("deepseek-v3.2", "h20", "fp8", (512 + 4 * 4 + 64 * 2) + (128 + 4)),
+        ("deepseek-v3.2", "b200", "fp8", 576 + (128 + 4)),
+        ("deepseek-v3.2", "h20", "bf16", 576 * 2 + (128 + 4)),
+        ("deepseek-v3", "h20", "fp8", 576),
+    ],
+)
+def test_sparse_attention_caches_scales_with_its_fp8_values(model, gpu, kv_dtype, layer_bytes):
+    assert deployment_of(model, gpu, kv_dtype=kv_dtype).kv_bytes_per_token == 61 * layer_bytes
+
+
+@pytest.mark.parametrize(
+    ("declared", "options", "kv_dtype"),
+    [
+        (None, {}, "bf16"),
+        ("fp8", {}, "fp8"),
+        ("fp8", {"kv_dtype": "bf16"}, "bf16"),
+        ("nvfp4", {}, "nvfp4"),
+        ("nvfp4", {"engine": "sglang"}, "bf16"),
+    ],
+)
+def test_the_kv_type_is_the_checkpoints_unless_given(declared, options, kv_dtype):
+    deployment = deployment_of(replace(DENSE, kv_dtype=declared), **options)
+    assert deployment.settings()["kv_dtype"] == kv_dtype
+
+
 def test_the_pool_is_what_the_weights_leave_less_the_copies():
-    usable = 97871 * 2**20 * 0.92
-    assert deployment_of(tp=1).pool_blocks(1) == pytest.approx((usable - 61.06e9) / 98304, rel=1e-3)
+    # Set aside: 768 MiB of workspace, 12 MiB of graphs for each of 48 layers, and the logits.
+    usable = 97871 * 2**20 * 0.92 - (768 + 48 * 12) * 2**20 - 1024 * 151936 * 18
+
+    def blocks(size, **options):
+        return deployment_of(gpu_memory_utilization=0.92, **options).pool_blocks(size)
+
+    assert blocks(1, tp=1) == pytest.approx((usable - 61.06e9) / 98304, rel=1e-3)
     # Eight ranks hold each of the four KV heads twice.
     expected = (8 * usable - 61.06e9) / 2 / 98304
-    assert deployment_of(tp=8).pool_blocks(1) == pytest.approx(expected, rel=1e-3)
-    assert deployment_of(tp=1, cp=2).pool_blocks(512) // 2 == deployment_of(tp=1).pool_blocks(512)
+    assert blocks(1, tp=8) == pytest.approx(expected, rel=1e-3)
+    assert blocks(512, tp=1, cp=2) // 2 == blocks(512, tp=1)
     assert deployment_of(kv_pool="64GB").pool_blocks(512) == 1271
 
 
@@ -85,7 +144,6 @@ def test_windows_and_recurrent_state_count_in_memory():
     assert (scout.window, scout.window_tokens, scout.state_tokens) == (8192, 3 * 8192, 0)
     hybrid = deployment_of("qwen3-next-80b-a3b", tp=2)
     assert hybrid.state_tokens * 24576 == 4 * 18_874_368 + 36 * 2 * 3 * 8192
-    assert deployment_of("deepseek-v3.2", kv_dtype="fp8").kv_bytes_per_token == 70272 / 2 + 7808
     assert "hit rate" in scout.warnings[0]
     assert "hit rate" in hybrid.warnings[0]
     all_windows = deployment_of(replace(DENSE, window=Window(layers=3, tokens=8)))
@@ -119,9 +177,11 @@ def test_impossible_options_are_refused(options, error, message):
         deploy(HardwareOptions.take(options))
 
 
+@pytest.mark.parametrize("engine", ["vllm", "sglang", "trtllm"])
 @pytest.mark.parametrize("model", model_names())
-def test_settings_give_the_same_deployment_again(model):
-    first = deploy(HardwareOptions(model=model.upper(), gpu="H200"))
+def test_settings_give_the_same_deployment_again(model, engine):
+    first = deploy(HardwareOptions(model=model.upper(), gpu="H200", engine=engine))
     again = pickle.loads(pickle.dumps(deploy(HardwareOptions.take(first.settings()))))
     assert (again.sharding, again.settings()) == (first.sharding, first.settings())
+    assert again.free_bytes == first.free_bytes
     assert first.settings().keys() == set(HardwareOptions.__struct_fields__) - set(PER_RANK_LIMITS)

@@ -19,7 +19,7 @@ MAY_IMPORT = {
     "probe": {"cost"},
     "executors": set(),
     "analysis": {"cache", "trace", "cost", "engines", "serving", "scenario", "probe", "executors"},
-    "report": {"trace", "cost", "serving", "scenario", "probe", "analysis"},
+    "report": {"trace", "cost", "engines", "serving", "scenario", "probe", "analysis"},
 }
 UPWARD = {
     ("analysis.result", "report.html.page"),  # a notebook asks the result itself for its HTML

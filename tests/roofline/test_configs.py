@@ -186,6 +186,24 @@ def test_model_optimizers_own_file_is_read(load, tmp_path):
     assert load(LLAMA_70B).dtype == "nvfp4"
 
 
+@pytest.mark.parametrize(
+    ("declared", "kv_dtype"),
+    [
+        ({}, None),
+        ({"kv_cache_scheme": None}, None),
+        ({"kv_cache_scheme": {"type": "float", "num_bits": 8, "dynamic": False}}, "fp8"),
+        ({"kv_cache_scheme": {"type": "float", "num_bits": 4}}, "nvfp4"),
+        ({"kv_cache_scheme": {"type": "int", "num_bits": 8}}, None),
+        ({"kv_cache_quant_algo": "FP8"}, "fp8"),
+    ],
+)
+def test_a_declared_kv_type_is_read_from_either_file(declared, kv_dtype, load, tmp_path):
+    settings = {"quant_algo": "NVFP4"} | declared
+    assert load(LLAMA_70B, quantization_config=settings).kv_dtype == kv_dtype
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": settings}))
+    assert load(LLAMA_70B).kv_dtype == kv_dtype
+
+
 def test_a_null_in_the_text_config_does_not_hide_the_quantization(load):
     text_config = LLAMA_70B | {"quantization_config": None}
     assert load({"quantization_config": AWQ}, text_config=text_config).dtype == "int4g128"

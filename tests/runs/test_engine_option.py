@@ -75,3 +75,29 @@ def test_a_measurement_of_an_unknown_engine_is_scored_with_a_warning():
     ttft_ms, [warning] = scored("atom")
     assert "'atom' is unknown" in warning
     assert ttft_ms > scored("vllm")[0]
+
+
+def test_a_measurement_that_the_default_share_cannot_hold_takes_a_larger_one():
+    # 131 GiB of weights, of an H200's 140: SGLang would keep 14 for its steps.
+    row = {"model": "llama-3.1-70b", "gpu": "h200", "engine": "sglang", "concurrency": 1}
+    row |= {"isl": 64, "osl": 4, "ttft_mean_ms": 1}
+    found = validate([Measurement(**row)])
+    assert (len(found.points), found.skipped) == (1, [])
+    assert "1 rows would not start" in found.warnings[0]
+    assert validate([Measurement(**row, gpu_memory_utilization=0.97)]).warnings == []
+    assert len(validate([Measurement(**row, gpu_memory_utilization=0.9)]).skipped) == 1
+
+
+def test_a_plan_states_the_share_and_kv_type_that_it_took_and_warns_of_a_small_pool(demo):
+    options = {"model": "qwen3-32b", "gpu": "h100", "tp": 1, "layout": "colocated", "gpus": 1}
+    plan = kvreplay.plan(demo, **options, workers=1).summary
+    assert (plan.settings["gpu_memory_utilization"], plan.settings["kv_dtype"]) == (1.0, "bf16")
+    assert "--gpu-memory-utilization" not in plan.command
+    assert any("the pool that it logs as --kv-pool" in warning for warning in plan.warnings)
+
+
+def test_sglang_runs_more_sequences_than_a_step_has_tokens(demo):
+    options = {"engine": "sglang", "tp": 8, "attention_dp": True, "layout": "colocated"}
+    summary = kvreplay.run(demo, **options).summary
+    assert summary.settings["max_seqs"] > summary.settings["max_batch_tokens"]
+    assert summary.serving[0].completed == summary.trace.requests

@@ -182,8 +182,9 @@ def test_rejected_requests_miss_even_when_idle(demo):
 
 
 def test_the_report_names_what_was_changed_and_stays_short(cli, demo_path):
+    # SGLang keeps 512 + 128 + 1.5 × 8,192 + 2 × 256 + 8 × 58 = 13,904 MiB of an H20's 97,871.
     out = cli("run", demo_path, "--gpus", "16", "--ttl", "10s", "--scheduler", "sglang").out
-    assert "with --engine sglang --ttl 10s\n" in out
+    assert "with --engine sglang --gpu-memory-utilization 0.858 --ttl 10s\n" in out
     assert "the 6 layouts that do worse" in out
 
 

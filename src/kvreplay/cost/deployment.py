@@ -3,6 +3,7 @@
 import math
 import os
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from kvreplay.cost.calibration import load_profile, shipped
@@ -10,6 +11,7 @@ from kvreplay.cost.catalogue.gpu import Gpu
 from kvreplay.cost.catalogue.lookup import load_gpu, load_model
 from kvreplay.cost.catalogue.model import Model
 from kvreplay.cost.dtypes import Dtype, parse_dtype
+from kvreplay.cost.memory import GpuMemory, StepSize, gpu_memory
 from kvreplay.cost.options import COST_KINDS, HardwareOptions, for_ranks
 from kvreplay.cost.sharding import Sharding
 from kvreplay.engines.rules import EngineRules, engine_rules
@@ -17,8 +19,9 @@ from kvreplay.errors import DeploymentError
 from kvreplay.formatting import format_bytes
 from kvreplay.units import parse_size
 
-_GIB = 2**30
 _LARGEST_DEFAULT_TP = 128
+# On these, vLLM 0.35.0 and SGLang 1.0.1 default to sparse MLA kernels that read plain FP8.
+_PLAIN_LATENT_FAMILIES = ("blackwell", "cdna")
 
 
 @dataclass(frozen=True)
@@ -54,11 +57,11 @@ class Deployment:
 
     @property
     def max_batch_tokens(self) -> int:
-        return self._replica_options.max_batch_tokens or self._vllm_limits()[0]
+        return self._replica_options.max_batch_tokens or self._default_limits()[0]
 
     @property
     def max_seqs(self) -> int:
-        return self._replica_options.max_seqs or self._vllm_limits()[1]
+        return self._replica_options.max_seqs or self._default_limits()[1]
 
     @property
     def kv_bytes_per_token(self) -> float:
@@ -82,11 +85,23 @@ class Deployment:
         window_bytes = self.window * self.model.window_layers * self.sharding.layer_kv_bytes
         return math.ceil(window_bytes / self.kv_bytes_per_token)
 
+    @cached_property
+    def memory(self) -> GpuMemory:
+        """By the engine's rule, whatever `--kv-pool` says."""
+        options = self._replica_options
+        step = StepSize(self.max_batch_tokens, self.max_seqs, options.max_seqs is not None)
+        utilization = options.gpu_memory_utilization
+        return gpu_memory(self.engine.memory, self.gpu, self.sharding, step, utilization)
+
     @property
     def free_bytes(self) -> float:
-        """The HBM that the weights leave, counting one copy of the KV. Negative: they overflow."""
-        usable = self.gpu.memory_bytes * self.options.gpu_memory_utilization
-        return (usable - self.sharding.rank_weight_bytes) * self.gpus / self.sharding.kv_copies
+        """The HBM that is left for KV, counting one copy of it. Negative: the rest overflows."""
+        return self.memory.pool_bytes * self.gpus / self.sharding.kv_copies
+
+    @property
+    def pool_is_in_doubt(self) -> bool:
+        """Whether the pool is so small that the estimate of what is set aside decides it."""
+        return self.options.kv_pool is None and self.free_bytes > 0 and self.memory.is_tight
 
     def pool_blocks(self, block_size: int) -> int:
         """The replica's KV pool."""
@@ -111,7 +126,7 @@ class Deployment:
 
     @property
     def warnings(self) -> tuple[str, ...]:
-        found = [*_hit_rule_warnings(self.model), *self._type_warnings()]
+        found = [*_hit_rule_warnings(self.model), *self._type_warnings(), *self.pool_warnings]
         if self.options.kv_pool is not None:
             pool = parse_size(self.options.kv_pool, "--kv-pool")
             pool_bytes = pool.blocks(1, self.kv_bytes_per_token) * self.kv_bytes_per_token
@@ -130,6 +145,17 @@ class Deployment:
             found.append("speculative decoding counts the verify step, not the draft model's time")
         return (*found, *self._profile_warnings())
 
+    @property
+    def pool_warnings(self) -> list[str]:
+        if not self.pool_is_in_doubt:
+            return []
+        return [
+            f"at TP {self.tp} the KV pool is only {format_bytes(self.memory.pool_bytes)} a GPU, "
+            "so it depends on an estimate of what activations, CUDA graphs and buffers take. The "
+            "engine's own pool may be far from that, or it may not start: give the pool that it "
+            "logs as --kv-pool, or raise --tp"
+        ]
+
     def settings(self) -> dict[str, Any]:
         """Every option, resolved so that passing them again gives the same deployment."""
         options = self._replica_options
@@ -137,6 +163,7 @@ class Deployment:
             "model": self.model.name if _is_name(options.model) else options.model,
             "gpu": self.gpu.name if _is_name(options.gpu) else options.gpu,
             "tp": self.tp,
+            "gpu_memory_utilization": self.memory.utilization or None,
             "dtype": self.dtype,
             "kv_dtype": self.sharding.kv_dtype,
             "cost": options.cost.lower() if options.cost.lower() in COST_KINDS else options.cost,
@@ -148,15 +175,9 @@ class Deployment:
     def _replica_options(self) -> HardwareOptions:
         return for_ranks(self.options, self.sharding.attention_ranks)
 
-    def _vllm_limits(self) -> tuple[int, int]:
-        """Tokens and sequences a step. Each data-parallel rank has a scheduler of its own."""
-        if self.gpu.memory_bytes >= 160 * _GIB:
-            tokens, seqs = 16384, 1024
-        elif self.gpu.memory_bytes >= 70 * _GIB and "a100" not in self.gpu.name.lower():
-            tokens, seqs = 8192, 1024
-        else:
-            tokens, seqs = 2048, 256
-        return tokens * self.sharding.attention_ranks, seqs * self.sharding.attention_ranks
+    def _default_limits(self) -> tuple[int, int]:
+        gpu = self.gpu
+        return self.engine.step_limits(gpu.name, gpu.memory_bytes, self.sharding.attention_ranks)
 
     def _type_warnings(self) -> list[str]:
         if self.dtype in ("fp8", "nvfp4", "mxfp4") and self.gpu.compute_dtype(self.dtype) == "bf16":
@@ -186,19 +207,24 @@ class Deployment:
         return [f"no kernel was timed on {gpu.name}: the calibrated cost takes {lenders}"]
 
     def _why_weights_overflow(self) -> str:
-        usable = self.gpu.memory_bytes * self.options.gpu_memory_utilization
+        weight_bytes, room_bytes = self.sharding.rank_weight_bytes, max(0, self.memory.room_bytes)
         enough = next((d.tp for d in _each_tp(self) if d.free_bytes > 0), None)
         advice = f"--tp {enough} would hold them" if enough else "No --tp holds them"
         narrower = {"bf16": "fp8", "fp16": "fp8", "fp8": "fp4"}.get(self.dtype)
         if narrower:
             dense, expert = _weight_dtypes(self.model, narrower)
             smaller = replace(self.sharding, dense_dtype=dense, expert_dtype=expert)
-            if smaller.rank_weight_bytes < usable:
+            if replace(self, sharding=smaller).free_bytes > 0:
                 advice += f"; --dtype {narrower} would fit as it is"
+        if weight_bytes < self.gpu.memory_bytes:
+            advice += (
+                ". A higher --gpu-memory-utilization, or a lower --max-batch-tokens or --max-seqs, "
+                "may leave room; if the engine does start, give the pool that it logs as --kv-pool"
+            )
         return (
             f"the {self.dtype} weights of {self.model.name} take "
-            f"{format_bytes(self.sharding.rank_weight_bytes)} a GPU at --tp {self.tp}, and "
-            f"{self.gpu.name} has {format_bytes(usable)} to use. {advice}."
+            f"{format_bytes(weight_bytes)} a GPU at --tp {self.tp}, and {self.options.engine} has "
+            f"about {format_bytes(room_bytes)} for weights and KV on {self.gpu.name}. {advice}."
         )
 
 
@@ -212,6 +238,8 @@ def deploy_on(
 ) -> Deployment:
     """As `deploy`, with a model and a GPU already in hand."""
     dense_dtype, expert_dtype = _weight_dtypes(model, options.dtype)
+    kv_dtype = _kv_dtype(model, options)
+    is_sparse_fp8 = model.indexer is not None and kv_dtype == "fp8"
     sharding = Sharding(
         model=model,
         tp=options.tp or options.ep,
@@ -220,7 +248,8 @@ def deploy_on(
         attention_dp=options.attention_dp,
         dense_dtype=dense_dtype,
         expert_dtype=expert_dtype,
-        kv_dtype=parse_dtype(options.kv_dtype, "--kv-dtype"),
+        kv_dtype=kv_dtype,
+        scaled_latent=is_sparse_fp8 and gpu.family not in _PLAIN_LATENT_FAMILIES,
     )
     if fault := sharding.fault():
         raise DeploymentError(fault)
@@ -228,8 +257,10 @@ def deploy_on(
     if options.tp is not None:
         return least
     loadable = [d for d in _each_tp(least) if d.free_bytes > 0]
-    roomy = [d for d in loadable if _holds_full_context(d) and d.gpus <= (max_gpus or d.gpus)]
-    return (roomy or loadable or [least])[0]
+    within = [d for d in loadable if d.gpus <= (max_gpus or d.gpus)]
+    roomy = [d for d in within if _holds_full_context(d)] or within
+    sure = [d for d in roomy if not d.pool_is_in_doubt]
+    return (sure or roomy or loadable or [least])[0]
 
 
 def _each_tp(deployment: Deployment) -> list[Deployment]:
@@ -256,6 +287,14 @@ def _weight_dtypes(model: Model, asked: str | None) -> tuple[Dtype, Dtype]:
     if model.experts and dtype in ("nvfp4", "mxfp4", "int4", "int4g128"):
         return model.dtype, dtype  # 4-bit MoE checkpoints leave the other weights wider
     return (model.dtype if dtype == own else dtype), dtype
+
+
+def _kv_dtype(model: Model, options: HardwareOptions) -> Dtype:
+    if options.kv_dtype is not None:
+        return parse_dtype(options.kv_dtype, "--kv-dtype")
+    if model.kv_dtype and model.kv_dtype in engine_rules(options.engine).declared_kv_dtypes:
+        return model.kv_dtype
+    return "bf16"
 
 
 def _hit_rule_warnings(model: Model) -> list[str]:

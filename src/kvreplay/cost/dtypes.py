@@ -1,5 +1,6 @@
 """Number formats: what a value takes in memory, and which tensor cores multiply it."""
 
+import math
 from typing import Literal, TypeAlias
 
 from kvreplay.errors import unknown_name
@@ -37,6 +38,11 @@ def parse_dtype(name: str, flag: str = "--dtype") -> Dtype:
 def weight_bytes(dtype: Dtype) -> float:
     """Bytes a weight, its share of the scales included."""
     return _BYTES[dtype] + (_FP8_SCALE_BYTES if dtype == "fp8" else 0)
+
+
+def scaled_fp8_bytes(values: int) -> int:
+    """A cached vector in FP8 with a 32-bit scale for each 128 values, as sparse attention has."""
+    return values + 4 * math.ceil(values / 128)
 
 
 def kv_bytes(dtype: Dtype) -> float:

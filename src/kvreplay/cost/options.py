@@ -51,8 +51,12 @@ class HardwareOptions(Options, frozen=True, kw_only=True):
         bool, Meta(description="Data-parallel attention: each rank keeps its own sequences.")
     ] = False
     gpu_memory_utilization: Annotated[
-        float, Meta(gt=0, le=1, description="The share of HBM that holds weights and KV.")
-    ] = 0.92
+        Annotated[float, Meta(gt=0, le=1)] | None,
+        Meta(
+            description="The share of HBM that the engine may take; for sglang, its "
+            "--mem-fraction-static. Default: the engine's."
+        ),
+    ] = None
     kv_pool: Annotated[
         str | None,
         Meta(description="A replica's KV pool, as the engine reports.", extra={"metavar": "SIZE"}),
@@ -63,17 +67,20 @@ class HardwareOptions(Options, frozen=True, kw_only=True):
             description="Weights: bf16, fp16, fp8, fp4, nvfp4, mxfp4, int4. Default: the model's."
         ),
     ] = None
-    kv_dtype: Annotated[str, Meta(description="The KV cache's type, as for --dtype.")] = "bf16"
+    kv_dtype: Annotated[
+        str | None,
+        Meta(description="The KV cache's type, as for --dtype. Default: the model's, or bf16."),
+    ] = None
     cost: Annotated[
         str, Meta(description="calibrated, roofline, simple, or a file from `kvreplay calibrate`.")
     ] = "calibrated"
     max_batch_tokens: Annotated[
         Annotated[int, Meta(ge=1, le=2**22)] | None,
-        Meta(description="The most tokens in a replica's step. Default: vLLM's for the GPU."),
+        Meta(description="The most tokens in a replica's step. Default: the engine's."),
     ] = None
     max_seqs: Annotated[
         Annotated[int, Meta(ge=1, le=2**20)] | None,
-        Meta(description="The most sequences in a replica's step. Default: vLLM's for the GPU."),
+        Meta(description="The most sequences in a replica's step. Default: the engine's."),
     ] = None
     max_num_batched_tokens: TokensPerRank = None
     max_num_seqs: SeqsPerRank = None
@@ -101,7 +108,8 @@ class HardwareOptions(Options, frozen=True, kw_only=True):
         check_step_limits(self)
         if self.dtype is not None:
             parse_dtype(self.dtype)
-        parse_dtype(self.kv_dtype, "--kv-dtype")
+        if self.kv_dtype is not None:
+            parse_dtype(self.kv_dtype, "--kv-dtype")
         if self.kv_pool is not None:
             parse_size(self.kv_pool, "--kv-pool")
         if self.tp is not None and self.tp % self.ep:

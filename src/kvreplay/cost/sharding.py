@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from kvreplay.arrays import Floats
 from kvreplay.cost.catalogue.model import Model
-from kvreplay.cost.dtypes import Dtype, kv_bytes, weight_bytes
+from kvreplay.cost.dtypes import Dtype, kv_bytes, scaled_fp8_bytes, weight_bytes
 from kvreplay.cost.weights import (
     Matrix,
     embedding_parameters,
@@ -26,6 +26,7 @@ class Sharding:
     dense_dtype: Dtype
     expert_dtype: Dtype
     kv_dtype: Dtype
+    scaled_latent: bool = False  # the FP8 latent has scales, and its rotary part stays in 16 bits
 
     @property
     def gpus(self) -> int:
@@ -53,13 +54,16 @@ class Sharding:
     @property
     def layer_kv_bytes(self) -> float:
         """One copy of one token in one layer."""
+        if self.scaled_latent and (latent := self.model.latent):
+            return scaled_fp8_bytes(latent.kv_rank) + latent.rope_dim * kv_bytes("bf16")
         return self.model.kv_values * kv_bytes(self.kv_dtype)
 
     @property
     def kv_bytes_per_token(self) -> float:
         """One copy of a token in the pool. With only window layers, the pool holds those."""
-        layers = self.model.full_layers or self.model.window_layers
-        return layers * self.layer_kv_bytes + self.model.indexer_bytes_per_token
+        model = self.model
+        key_bytes = scaled_fp8_bytes(model.indexer.head_dim) if model.indexer else 0
+        return (model.full_layers or model.window_layers) * (self.layer_kv_bytes + key_bytes)
 
     def busiest(self, sequences: Floats) -> Floats:
         """The most that one data-parallel rank has of so many sequences."""

@@ -2,7 +2,7 @@
 
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 import msgspec
 from msgspec import structs
@@ -18,9 +18,90 @@ DEFAULT_ENGINE = "vllm"
 ENGINES = tuple(sorted(path.stem for path in _FOLDER.glob("*.toml")))
 
 
-class EngineRules(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+class _Rules(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    pass
+
+
+class StepLimits(_Rules, frozen=True, kw_only=True):
+    """The defaults of one attention rank, on GPUs with at least so much memory."""
+
+    from_gib: int
+    tokens: int
+    seqs: int
+    not_on: tuple[str, ...] = ()  # parts of GPUs' names
+
+
+class MeasuredMemoryRule(_Rules, frozen=True, kw_only=True, tag_field="kind", tag="measured"):
+    """The pool is what is left of a share of the HBM after the largest step has run."""
+
+    utilization: float
+    # Of the whole HBM, the larger of these two stays free.
+    least_margin_gib: float
+    margin_of_activations: float
+
+
+class FreeMemoryRule(_Rules, frozen=True, kw_only=True, tag_field="kind", tag="free"):
+    """The pool is a share of what is free after the largest step has run."""
+
+    share_of_free: float
+
+
+class DecodeGraphs(_Rules, frozen=True, kw_only=True):
+    """The largest batch that is captured, on GPUs with at least so much memory."""
+
+    from_gib: int
+    seqs: int
+    wide_tp_seqs: int
+
+
+class StaticMemoryRule(_Rules, frozen=True, kw_only=True, tag_field="kind", tag="static"):
+    """The weights and the pool take a share of the HBM. By default it leaves the sum of these."""
+
+    base_mib: float
+    token_mib: float  # for each token of a step, counting at least `least_tokens`
+    least_tokens: int
+    gpu_mib: float  # for each GPU of the replica
+    graph_seq_mib: float  # for each sequence of the largest decode graph
+    prefill_graphs_mib: float
+    prefill_graphs_token_mib: float
+    latent_prefill_graphs_mib: float  # with MLA, in place of those two
+    rank_seq_mib: float  # for each attention rank and sequence of the largest decode graph
+    large_graph_seqs: int
+    large_rank_seq_mib: float  # in its place, beyond `large_graph_seqs`
+    floor_mib: float  # the least sum, on GPUs of more than `floor_above_gib`
+    floor_above_gib: float
+    amd_scale: float  # multiplies the default share, for the workspace of AMD's attention kernels
+    wide_tp: int
+    graphs: tuple[DecodeGraphs, ...]  # the first that applies
+
+
+MemoryRule: TypeAlias = MeasuredMemoryRule | FreeMemoryRule | StaticMemoryRule
+
+
+class EngineRules(_Rules, frozen=True, kw_only=True):
+    release: str  # the one that is mirrored
     scheduler: str  # a key of `serving.simulate.SCHEDULERS`
     prefills_in_graphs: bool  # small prefills run in CUDA graphs, with no time to launch kernels
+    declared_kv_dtypes: tuple[str, ...]  # the KV types that it takes from a checkpoint
+    ranks_share_tokens: bool  # attention ranks divide a step's tokens, rather than each having them
+    limits: tuple[StepLimits, ...]  # the first that applies
+    memory: MemoryRule
+
+    @property
+    def fixed_utilization(self) -> float | None:
+        """The default share of the HBM, if it is the same for every deployment."""
+        return self.memory.utilization if isinstance(self.memory, MeasuredMemoryRule) else None
+
+    def step_limits(self, gpu_name: str, memory_bytes: int, ranks: int) -> tuple[int, int]:
+        """The default tokens and sequences of a step, for a replica of so many attention ranks."""
+        limits = next(
+            each
+            for each in self.limits
+            if memory_bytes >= each.from_gib * 2**30
+            and not any(part in gpu_name.lower() for part in each.not_on)
+        )
+        rank_tokens = limits.tokens // ranks if self.ranks_share_tokens else limits.tokens
+        return rank_tokens * ranks, limits.seqs * ranks
 
     def adapt(self, profile: "Profile") -> "Profile":
         """The cost profile as this engine would run it."""

@@ -14,10 +14,11 @@ from kvreplay.cost.catalogue.gpu import Gpu
 from kvreplay.cost.catalogue.lookup import load_gpu, load_model
 from kvreplay.cost.catalogue.model import Model
 from kvreplay.cost.deployment import deploy_on
+from kvreplay.cost.options import HardwareOptions
 from kvreplay.cost.profile import Profile
 from kvreplay.errors import DataError, DeploymentError, KvreplayError
 from kvreplay.scenario.layouts import Layout
-from kvreplay.scenario.pools import PoolSettings, check_kv_pool, deploy_pools
+from kvreplay.scenario.pools import Deployments, PoolSettings, check_kv_pool, deploy_pools
 from kvreplay.scenario.scenario import Scenario
 from kvreplay.scenario.settings import Settings
 from kvreplay.serving.clock import TICKS_PER_S
@@ -35,6 +36,8 @@ _LLMD_SETUPS = {
 }
 _MOST_REPLICAS = 4096
 _UNLIMITED = 2**31
+# For a row that was served although its engine's default share of the HBM would not hold it.
+_RAISED_UTILIZATION = 0.95
 
 Metrics = dict[str, float]
 
@@ -53,12 +56,12 @@ class Benchmark:
         self.settings = _settings(row)
         # The engine served these lengths, whatever the model's config says.
         model = replace(model, max_context_tokens=_UNLIMITED)
-        self.decode = deploy_on(model, self.gpu, self.settings.hardware)
         self.layout, prefill = Layout(row.replicas), PoolSettings()
         if row.layout == "pd":
             self.layout = Layout(row.prefill_workers, row.replicas)
             prefill = PoolSettings(row.prefill_tp, row.prefill_ep, row.prefill_attn_dp)
-        self.deployments = deploy_pools(self.decode, prefill, PoolSettings())
+        self.deployments = _deployments(model, self.gpu, self.settings.hardware, prefill)
+        self.decode = self.deployments.decode
         self.gpus = self.deployments.replica_gpus.used_by(self.layout)
         for deployment in self.deployments:
             deployment.pool_blocks(DEFAULT_BLOCK_SIZE)
@@ -119,6 +122,22 @@ class Benchmark:
         return figures
 
 
+def _deployments(
+    model: Model, gpu: Gpu, options: HardwareOptions, prefill: PoolSettings
+) -> Deployments:
+    def deployed(options: HardwareOptions) -> Deployments:
+        return deploy_pools(deploy_on(model, gpu, options), prefill, PoolSettings())
+
+    def start(deployments: Deployments) -> bool:
+        return all(each.free_bytes > 0 for each in deployments)
+
+    as_given = deployed(options)
+    if options.gpu_memory_utilization or options.kv_pool or start(as_given):
+        return as_given
+    raised = deployed(replace(options, gpu_memory_utilization=_RAISED_UTILIZATION))
+    return raised if start(raised) else as_given
+
+
 def _settings(row: Measurement) -> Settings:
     """Those with which `run` would simulate the row's replicas; under PD, its decode replicas."""
     given = {
@@ -129,6 +148,7 @@ def _settings(row: Measurement) -> Settings:
         "attention_dp": row.attn_dp,
         "dtype": row.weight_dtype,
         "kv_dtype": row.kv_dtype,
+        "gpu_memory_utilization": row.gpu_memory_utilization,
         "kv_pool": row.kv_capacity_tokens and f"{row.kv_capacity_tokens}tok",
         "max_batch_tokens": row.max_batch_tokens or source_batch_tokens(row),
         "max_seqs": row.max_seqs,
@@ -140,12 +160,23 @@ def _settings(row: Measurement) -> Settings:
     return dataclasses.replace(settings, engine=replace(settings.engine, prefills_in_graphs=False))
 
 
-def engine_warnings(rows: Sequence[Measurement]) -> list[str]:
-    return [
+def engine_warnings(benchmarks: Sequence[Benchmark]) -> list[str]:
+    rows = [benchmark.row for benchmark in benchmarks]
+    found = [
         f"the engine {name!r} is unknown: its rows take vLLM's limits, memory rule and scheduler, "
         "with no prefills in CUDA graphs"
         for name in sorted({row.engine for row in rows if row.known_engine is None})
     ]
+    if raised := sum(
+        len(each.rows)
+        for each in benchmarks
+        if each.decode.options.gpu_memory_utilization != each.row.gpu_memory_utilization
+    ):
+        found.append(
+            f"{raised:,} rows would not start at their engine's default share of the HBM, and "
+            f"take {_RAISED_UTILIZATION}: give gpu_memory_utilization or kv_capacity_tokens"
+        )
+    return found
 
 
 def source_batch_tokens(row: Measurement) -> int | None:

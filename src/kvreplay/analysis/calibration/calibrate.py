@@ -59,7 +59,7 @@ def calibrate(
     if skipped:
         raise DataError(f"{skipped[0][0].id}: cannot be modelled: {skipped[0][1]}")
     gpu = _only_gpu(benchmarks, inputs.probes, gpu_name)
-    default, warnings = calibrated(gpu), [*inputs.warnings, *engine_warnings(inputs.rows)]
+    default, warnings = calibrated(gpu), [*inputs.warnings, *engine_warnings(benchmarks)]
     profile, probed = fit_probes(gpu, inputs.probes, replace(default, errors=None))
     if wide := sorted({probe.dtype for probe in inputs.probes} - {"bf16", "fp16"}):
         warnings.append(f"the probe ran in {', '.join(wide)}; its efficiencies are used for BF16")

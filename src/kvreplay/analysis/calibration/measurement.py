@@ -39,7 +39,7 @@ class Measurement(msgspec.Struct, frozen=True, kw_only=True):
     engine: str = "vllm"
     engine_version: str = ""
     weight_dtype: str | None = None
-    kv_dtype: str = "bf16"
+    kv_dtype: str | None = None
     mode: str = "colocated"  # or disagg; then these four describe the decode pool
     replicas: _Count = 1
     tp: _Count = 1
@@ -52,6 +52,7 @@ class Measurement(msgspec.Struct, frozen=True, kw_only=True):
     cp: _Count = 1
     max_batch_tokens: _Count | None = None
     max_seqs: _Count | None = None
+    gpu_memory_utilization: Annotated[float, Meta(gt=0, le=1)] | None = None
     kv_capacity_tokens: _Count | None = None
     spec_decode: str = "none"
     prefix_cache: str = "unknown"
@@ -135,7 +136,7 @@ def _row(cells: dict[str | Any, str | Any], place: str) -> Measurement:
     if None in cells or None in cells.values():
         raise DataError(f"{place}: the row does not have as many cells as the header")
     given = {str(name): cell.strip() for name, cell in cells.items() if cell and cell.strip()}
-    defaults = {"id": place, "kv_dtype": given.get("assumed_kv_dtype", "bf16")}
+    defaults = {"id": place, "kv_dtype": given.get("assumed_kv_dtype")}
     try:
         return msgspec.convert(defaults | given, Measurement, strict=False)
     except msgspec.ValidationError as error:

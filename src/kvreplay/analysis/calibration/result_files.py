@@ -145,7 +145,8 @@ def _deployment(place: str, result: Result, options: BenchOptions) -> Result:
     if str(quantization).startswith(("awq", "gptq")):
         quantization = "int4g128"
     chunk = server.get("chunked_prefill_size")
-    fp8_kv = str(server.get("kv_cache_dtype")).startswith("fp8")
+    served_kv = str(server.get("kv_cache_dtype")).replace("bfloat", "bf")
+    kv_dtype = next((name for name in ("fp8", "bf16") if served_kv.startswith(name)), None)
     return {
         "model": model,
         "gpu": options.gpu,
@@ -154,9 +155,10 @@ def _deployment(place: str, result: Result, options: BenchOptions) -> Result:
         "attn_dp": attention_dp,
         "replicas": options.replicas or (None if attention_dp else server.get("dp_size")),
         "weight_dtype": options.dtype or quantization,
-        "kv_dtype": options.kv_dtype or ("fp8" if fp8_kv else None),
+        "kv_dtype": options.kv_dtype or kv_dtype,
         "max_batch_tokens": options.max_batch_tokens or (None if chunk == -1 else chunk),
         "max_seqs": options.max_seqs or server.get("max_running_requests"),
+        "gpu_memory_utilization": server.get("mem_fraction_static"),
         "spec_decode": server.get("speculative_algorithm"),
     }
 

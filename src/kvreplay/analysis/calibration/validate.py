@@ -159,7 +159,7 @@ def _by_metric(points: Sequence[Comparison]) -> dict[str, ErrorStats]:
 
 def _warnings(benchmarks: Sequence[Benchmark], cost: str) -> list[str]:
     rows = [row for benchmark in benchmarks for row in benchmark.rows]
-    found = engine_warnings(rows)
+    found = engine_warnings(benchmarks)
     seen = sum(row.source in shipped().fitted_sources for row in rows)
     if seen and cost.lower() == "calibrated":
         found.append(

@@ -64,7 +64,6 @@ def _choice(
 ) -> tuple[Choice, list[str]]:
     traffic, point, brief = search.traffic, found.point, candidate(search, found)
     design = search.space.designs[point.design]
-    deployment = design.scenario.colocated.deployment
     scenario = Scenario(
         design.scenario.deployments, search.space.settings(point), traffic.block_size
     )
@@ -92,7 +91,9 @@ def _choice(
         headroom=room,
         limit=limit(traffic, scenario, point.layout, strained, speedup),
     )
-    return choice, [*deployment.warnings, *serving_warnings(traffic, scenario, [serving], [run])]
+    used = scenario.deployments.used_by(point.layout)
+    warnings = list(dict.fromkeys(warning for each in used for warning in each.warnings))
+    return choice, [*warnings, *serving_warnings(traffic, scenario, [serving], [run])]
 
 
 def answer(search: Search, winner: Choice) -> str:

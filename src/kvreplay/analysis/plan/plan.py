@@ -69,10 +69,19 @@ def _summary(search: Search, sources: list[str], warnings: list[str]) -> PlanSum
     cases = sensitivity(search, winner) if winner else []
     settings = space.asked.to_dict()
     options = worth_naming(settings, PlanOptions, *RUN_OPTIONS, always=_ALWAYS_NAMED)
+    deployment = design.scenario.colocated.deployment
+    # An engine's share of the HBM that varies with the deployment stays unresolved.
+    utilization = deployment.options.gpu_memory_utilization or deployment.engine.fixed_utilization
+    resolved = {
+        "block_size": trace.block_size,
+        "tp": _tps(space),
+        "kv_dtype": deployment.sharding.kv_dtype,
+        "gpu_memory_utilization": utilization,
+    }
     return PlanSummary(
         version=VERSION,
         sources=sources,
-        settings=settings | {"block_size": trace.block_size, "tp": _tps(space)},
+        settings=settings | resolved,
         command=command_line("plan", sources, options),
         warnings=[*warnings, *run_warnings[design.family]],
         trace=trace_figures(search.traffic),

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from kvreplay.cost.catalogue.quantization import read_quantization
+from kvreplay.cost.catalogue.quantization import read_kv_dtype, read_quantization
 from kvreplay.errors import DataError
 
 _DENSE = {"llama", "mistral", "phi3", "qwen2", "qwen3", "qwen3_vl_text", "qwen3_5_text"}
@@ -101,6 +101,7 @@ def model_fields(outer: Fields, name: str, path: Path) -> Fields:
         "vocab_size": config.count("vocab_size"),
         "max_context_tokens": _max_context(config),
         "dtype": dtype,
+        "kv_dtype": read_kv_dtype(config.fields, path),
         "tied_embeddings": config.flag("tie_word_embeddings"),
         "experts": experts,
         **_attention(config),

@@ -93,6 +93,7 @@ class Model(_Part, frozen=True, kw_only=True):
     vocab_size: _Count
     max_context_tokens: _Count
     dtype: Dtype = "bf16"
+    kv_dtype: Annotated[Dtype | None, Meta(description="If the checkpoint declares one.")] = None
     tied_embeddings: bool = False
     gated_attention: Annotated[bool, Meta(description="Queries come with an output gate.")] = False
     experts: Experts | None = None
@@ -153,5 +154,5 @@ class Model(_Part, frozen=True, kw_only=True):
 
     @property
     def indexer_bytes_per_token(self) -> int:
-        """In all layers. The indexer's keys are FP8 whatever the KV's type."""
+        """In all layers. The indexer's keys, without their scales: FP8 whatever the KV's type."""
         return self.attention_layers * self.indexer.head_dim if self.indexer else 0

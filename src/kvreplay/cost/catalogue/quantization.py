@@ -1,4 +1,4 @@
-"""What a Hugging Face checkpoint's quantization settings say about its weights."""
+"""What a Hugging Face checkpoint's quantization settings say about its weights and its KV."""
 
 import re
 from collections.abc import Iterable
@@ -19,6 +19,7 @@ _NAMED: dict[str, Dtype] = {
     "nvfp4": "nvfp4",
     "mxfp4": "mxfp4",
 }
+_KV_NAMED: dict[str, Dtype] = {"fp8": "fp8", "float8": "fp8", "nvfp4": "nvfp4", "float4": "nvfp4"}
 _SKIP_LISTS = ("ignore", "modules_to_not_convert", "exclude_modules", "ignored_layers")
 _NEGLIGIBLE_SHARE = 0.05  # of the layers: checkpoints often leave the first or the last wide
 _MOST_LAYERS = 1024  # that are looked at
@@ -45,10 +46,7 @@ def read_quantization(
     config: dict[str, Any], path: Path, layers: int, has_experts: bool
 ) -> tuple[Dtype, bool] | None:
     """The narrow weights' type and whether only the experts have it; None if there are none."""
-    settings = config.get("quantization_config") or config.get("compression_config")
-    if not settings and path.name == "config.json" and path.with_name(MODELOPT_FILE).exists():
-        path = path.with_name(MODELOPT_FILE)
-        settings = read_fields(path, "quantization")
+    settings, path = _settings(config, path)
     if not settings:
         return None
     try:
@@ -70,6 +68,25 @@ def read_quantization(
             f"({type(error).__name__}: {error})"
         ) from None
     return dtype, experts_only
+
+
+def read_kv_dtype(config: dict[str, Any], path: Path) -> Dtype | None:
+    """None if it declares no type, or one for which the engines keep 16 bits."""
+    settings = _table(_settings(config, path)[0])
+    settings = settings | _table(settings.get("quantization"))
+    declared = settings.get("kv_cache_scheme") or settings.get("kv_cache_quant_algo")
+    if isinstance(declared, dict):
+        declared = f"{declared.get('type')}{declared.get('num_bits')}"
+    return _KV_NAMED.get(str(declared).lower())
+
+
+def _settings(config: Fields, path: Path) -> tuple[Any, Path]:
+    """The quantization settings, and the file that has them."""
+    settings = config.get("quantization_config") or config.get("compression_config")
+    if not settings and path.name == "config.json" and path.with_name(MODELOPT_FILE).exists():
+        path = path.with_name(MODELOPT_FILE)
+        settings = read_fields(path, "quantization")
+    return settings, path
 
 
 class _Unsupported(Exception):

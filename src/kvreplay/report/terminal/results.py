@@ -8,6 +8,7 @@ from kvreplay.analysis.plan.summary import PlanSummary
 from kvreplay.analysis.summary import PoolFigures, Serving, Summary, TraceFigures
 from kvreplay.analysis.sweep.summary import SweepSummary
 from kvreplay.cost.options import HardwareOptions
+from kvreplay.engines.rules import DEFAULT_ENGINE, engine_rules
 from kvreplay.formatting import amount, duration, format_seconds, given_share, share, size
 from kvreplay.options import flag
 from kvreplay.report.captions import describe_stores, search_counts, slo_of
@@ -134,6 +135,9 @@ def _hardware_line(settings: dict[str, Any]) -> str:
     groups = (HardwareOptions, ReplayOptions, ServingOptions)
     names = [name for group in groups for name in group.__struct_fields__ if name in _ALSO_NAMED]
     shown = worth_naming({name: settings[name] for name in names if name in settings}, *groups)
+    usual_share = engine_rules(settings.get("engine", DEFAULT_ENGINE)).fixed_utilization
+    if shown.get("gpu_memory_utilization") == usual_share:
+        shown.pop("gpu_memory_utilization", None)
     changed = [flag(name) if v is True else f"{flag(name)} {v}" for name, v in shown.items()]
     return line + (f"; with {' '.join(changed)}" if changed else "")
 
