@@ -10,6 +10,9 @@ BLOCK_SIZE = 16
 REQUESTS = 120
 LONGEST_PROMPT = 400  # tokens; a conversation ends before it would pass this
 RECENT = 14  # a request builds on one of so many before it
+# A reply can be repeated only once it has ended, so such traces come in waves with pauses between.
+WAVE = 12
+PAUSE_MS = 60_000
 
 
 class Case(NamedTuple):
@@ -47,10 +50,12 @@ def conversations(case: Case, rng: random.Random) -> list[Turn]:
     open_turns: list[Turn] = []  # those that no request has continued yet
     while len(turns) < REQUESTS:
         kind = rng.choices(["new", "next", "fork", "repeat"], [20, 56, 12, 12])[0]
-        if kind == "new" or len(open_turns) < 4:
+        this_wave = turns[len(turns) - len(turns) % WAVE :] if case.repeats_replies else []
+        answered = [turn for turn in open_turns if turn not in this_wave]
+        if kind == "new" or len(answered) < 4:
             prompt = extend(rng.choice(system_prompts))
         elif kind == "next":
-            earlier = rng.choice(open_turns[-RECENT:-2])
+            earlier = rng.choice(answered[-RECENT:-2])
             open_turns.remove(earlier)
             prompt = extend(earlier.prompt + (earlier.reply if case.repeats_replies else []))
         elif kind == "fork":
@@ -77,6 +82,8 @@ def arrivals_ms(case: Case, rng: random.Random) -> list[float]:
             whole_ms += 1000
         elif rng.random() > 0.15:
             whole_ms += round(rng.expovariate(1 / case.mean_gap_ms))
+        if case.repeats_replies and index % WAVE == 0:
+            whole_ms += PAUSE_MS
         times.append(round(whole_ms + index * 0.0001, 4))
     return times
 
@@ -104,8 +111,8 @@ CASES = {
     "full-tight": Case(FULL._replace(pages=100), 2, 160),
     "full-preempting": Case(FULL._replace(pages=48), 3, 120),
     "full-roomy-replies": Case(FULL, 4, 100, repeats_replies=True),
-    "full-tight-replies": Case(FULL._replace(pages=100), 5, 200, repeats_replies=True),
-    "full-preempting-replies": Case(FULL._replace(pages=48), 6, 150, repeats_replies=True),
+    "full-tight-ragged-replies": Case(FULL._replace(pages=160), 5, 100, True, ragged=True),
+    "full-preempting-ragged-replies": Case(FULL._replace(pages=64), 6, 50, True, ragged=True),
     "full-tight-ragged": Case(FULL._replace(pages=100), 2, 160, ragged=True),
     "full-preempting-ragged": Case(FULL._replace(pages=48), 3, 120, ragged=True),
     "window-alone": Case(WINDOW._replace(pages=90), 7),

@@ -38,6 +38,7 @@ class TraceKeywords(TypedDict, total=False):
 class _ReplayKeywords(TraceKeywords, total=False):
     cache: Many[Cache] | None
     partial_blocks: bool | None
+    hit_rule: str | None
     reuse_replies: bool | None
     warmup: float | None
     speedup: float | None

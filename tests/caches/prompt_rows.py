@@ -3,7 +3,7 @@
 import numpy as np
 
 from caches.twin_cache import Reply, prefixes
-from kvreplay.cache.hit_rule import Prompts
+from kvreplay.cache.hit_rule import Hybrid, Prompts
 
 
 def random_prompts(rng, count, block_size, partial=False):
@@ -30,6 +30,20 @@ def with_replies(rows, tokens, outputs, block_size):
         path = [*later, *[Reply(row)] * (m + 1)][: total // block_size]
         longer.append((path, hittable, -(-total // block_size)))
     return longer
+
+
+def random_hybrid(rng, block_size, step_tokens):
+    """Windows, chunks, states or both, in vLLM's one pool or SGLang's two."""
+    hybrid = Hybrid(block_size, step_tokens=step_tokens)
+    kind = rng.choice(["window", "window", "chunks", "state", "state", "both"])
+    if kind != "state":
+        window = rng.choice([2, 5, 2 * block_size, 30])
+        hybrid = hybrid._replace(window=window, window_pages=rng.choice([1, 1, 2]))
+    if kind in ("state", "both"):
+        hybrid = hybrid._replace(state_pages=rng.choice([1, 3]))
+    if kind != "chunks" and rng.random() < 0.3:
+        return hybrid._replace(own_pool=0.5, full_pool=0.6)
+    return hybrid._replace(chunked=kind == "chunks")
 
 
 def as_prompts(rows, rng=None):

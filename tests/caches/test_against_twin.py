@@ -5,10 +5,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from caches.prompt_rows import as_prompts, random_prompts
+from caches.prompt_rows import as_prompts, random_hybrid, random_prompts, with_replies
 from caches.twin_cache import TwinTier, twin_replay
+from caches.twin_checkpoints import twin_hybrid_replay
+from kvreplay.cache.build import build_cache
 from kvreplay.cache.distances import stack_distances
 from kvreplay.cache.extent import Directory
+from kvreplay.cache.hit_rule import in_blocks_of
 from kvreplay.cache.policies.table import ENDLESS_BLOCKS, ONLINE, make_policy
 from kvreplay.cache.pool import BlockPool
 from kvreplay.cache.prefix_cache import PrefixCache
@@ -19,10 +22,11 @@ from kvreplay.progress import ignore_progress
 seeds = st.integers(0, 2**32)
 
 
-def fast_replay(prompts, policy, capacity, times=None, ttl=0):
+def fast_replay(prompts, policy, capacity, times=None, ttl=0, hybrid=None):
     times = np.array(times or [0] * len(prompts.chain), dtype=np.int64)
-    made = make_policy(policy, capacity, 1.0, prompts)
-    return replay(prompts, made, capacity, times, ttl, ignore_progress).tolist()
+    directory, made = Directory(*prompts[:2]), lambda size: make_policy(policy, size, 1.0, prompts)
+    cache = build_cache(directory, 0, made, capacity, capacity, ttl, hybrid)
+    return replay(prompts, *cache, times, ignore_progress).tolist()
 
 
 @pytest.mark.parametrize("policy", [*ONLINE, "optimal"])
@@ -46,6 +50,40 @@ def test_expiry_equals_the_twin(policy, seed, capacity, ttl):
     times = sorted(rng.randrange(100) for _ in rows)
     fast = fast_replay(as_prompts(rows, rng), policy, capacity, times, ttl)
     assert fast == twin_replay(rows, policy, capacity, times, ttl)
+
+
+@pytest.mark.parametrize("policy", ONLINE)
+@settings(max_examples=50)
+@given(seed=seeds, capacity=st.integers(0, 90), ttl=st.sampled_from([0, 0, 12]))
+def test_a_hybrid_model_equals_its_per_page_twin(policy, seed, capacity, ttl):
+    rng = random.Random(seed)
+    tokens, rows = random_prompts(rng, 50, 4)
+    own = [len(ids) for ids, _, _ in rows]
+    if has_replies := rng.random() < 0.3:
+        rows = with_replies(rows, tokens, [rng.randrange(12) for _ in rows], 4)
+    # Now and then the engine has a full block for which the trace has no id.
+    rows = [(ids, hittable, room + (rng.random() < 0.2)) for ids, hittable, room in rows]
+    prompts = as_prompts(rows, rng)
+    if has_replies:
+        prompts = prompts._replace(cacheable=np.array(own), with_reply=prompts.cacheable)
+    hybrid, times = random_hybrid(rng, 4, 16), sorted(rng.randrange(100) for _ in rows)
+    slow = twin_hybrid_replay(rows, own, policy, capacity, hybrid, times, ttl)
+    assert fast_replay(prompts, policy, capacity, times, ttl, hybrid) == slow
+
+
+@settings(max_examples=60)
+@given(seed=seeds, trace_size=st.sampled_from([2, 4, 8]), size=st.sampled_from([2, 3, 8, 17]))
+def test_an_engines_block_is_named_by_the_traces_block_of_its_last_token(seed, trace_size, size):
+    rng = random.Random(seed)
+    tokens, rows = random_prompts(rng, 40, trace_size)
+    regrouped = []
+    for n, (ids, _, _) in zip(tokens, rows, strict=True):
+        ends = range(size, len(ids) * trace_size + 1, size)
+        names = [tuple(ids[: -(-end // trace_size)]) for end in ends]
+        regrouped.append((names, min(len(names), (n - 1) // size), -(-n // size)))
+    lengths = np.array(tokens), np.ones(len(tokens), np.int64)
+    prompts = in_blocks_of(size, as_prompts(rows, rng), trace_size, *lengths)
+    assert fast_replay(prompts, "lru", 30) == twin_replay(regrouped, "lru", 30)
 
 
 @settings(max_examples=60)

@@ -14,6 +14,21 @@ def prefixes(ids):
     return [tuple(ids[: depth + 1]) for depth in range(len(ids))]
 
 
+class Checkpoint(NamedTuple):
+    """A checkpoint is filed as a prefix of this one id."""
+
+    anchor: tuple
+
+
+def checkpoint_of(key):
+    return (Checkpoint(key),)
+
+
+def pages_of(key, size):
+    """A name for each page of a block or a checkpoint, in the order in which they are written."""
+    return [key if page == 0 else (key, page) for page in reversed(range(size))]
+
+
 @dataclass
 class Block:
     created: int
@@ -26,6 +41,7 @@ class Block:
     credit: int = 0
     place: int = 0
     next_use: int = 0
+    size: int = 1
     in_prompt: bool = True  # of its last user, rather than in the reply
 
 
@@ -34,6 +50,12 @@ class TwinTier:
         self.capacity = capacity
         self.blocks = {}  # block -> when it was last used, oldest write first
         self.below = None
+
+    def put_pages(self, pages, used_at):
+        for page in pages:
+            self.blocks.pop(page, None)
+        for page in pages:
+            self.put(page, used_at)
 
     def put(self, block, used_at):
         self.blocks.pop(block, None)
@@ -57,17 +79,18 @@ class TwinPool:
         self.clock = 0
         self.now = 0
         self.below = None
+        self.store = self  # of its checkpoints
         size = min(capacity, self.idle_limit)
         self.small_target = size // 10
         self.ghosts = TwinTier(size - self.small_target)
 
     @property
     def free(self):
-        return self.capacity - len(self.blocks) - self.private
+        return self.capacity - sum(block.size for block in self.blocks.values()) - self.private
 
     @property
     def idle(self):
-        return sum(block.pins == 0 for block in self.blocks.values())
+        return sum(block.size for block in self.blocks.values() if block.pins == 0)
 
     def tick(self):
         self.clock += 1
@@ -88,10 +111,14 @@ class TwinPool:
     def pin(self, path, held=0):
         for key in path[held:]:
             self.blocks[key].pins += 1
-        if path and (lower := self.heir(path[-1])):
+        if path:
+            self.end_node_at(path[-1])
+
+    def end_node_at(self, last):
+        if lower := self.heir(last):
             now = self.tick()
             self.blocks[lower].joined = False
-            for key in self.node_ending_at(path[-1]):
+            for key in self.node_ending_at(last):
                 self.blocks[key].created = now
             while lower:
                 self.blocks[lower].used = now
@@ -129,20 +156,29 @@ class TwinPool:
 
     def advance(self, now):
         self.now = now
+        if self.store is not self:
+            self.store.advance(now)
         for key, block in list(self.blocks.items()):
             if self.ttl and block.pins == 0 and block.used_at + self.ttl <= now:
-                del self.blocks[key]
+                self.blocks.pop(key, None)
+                self.store.blocks.pop(checkpoint_of(key), None)
 
     def evict(self):
         parents = {key[:-1] for key in self.blocks}
         leaves = [k for k, b in self.blocks.items() if b.pins == 0 and k not in parents]
         victim = self.s3fifo(leaves) if self.policy == "s3fifo" else min(leaves, key=self.order)
+        if checkpoint_of(victim) in self.store.blocks:
+            self.store.drop(checkpoint_of(victim))
+            return
         for key in self.node_ending_at(victim):
-            block = self.blocks.pop(key)
-            if self.below and block.in_prompt:
-                self.below.put(key, block.used_at)
-            if self.policy == "s3fifo" and not block.in_main:
-                self.ghosts.put(key, 0)
+            self.drop(key)
+
+    def drop(self, key):
+        block = self.blocks.pop(key)
+        if self.below and block.in_prompt:
+            self.below.put_pages(pages_of(key, block.size), block.used_at)
+        if self.policy == "s3fifo" and not block.in_main:
+            self.ghosts.put_pages(pages_of(key, block.size), 0)
 
     def order(self, key):
         block = self.blocks[key]
@@ -156,7 +192,9 @@ class TwinPool:
         while True:
             small = [key for key in leaves if not self.blocks[key].in_main]
             main = [key for key in leaves if self.blocks[key].in_main]
-            is_full = sum(not b.in_main for b in self.blocks.values()) >= self.small_target
+            is_full = (
+                sum(b.size for b in self.blocks.values() if not b.in_main) >= self.small_target
+            )
             queue = small if small and (is_full or not main) else main
             leaf = min(queue, key=lambda key: (self.blocks[key].place, self.blocks[key].used))
             if self.blocks[leaf].credit == 0:

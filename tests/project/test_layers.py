@@ -63,7 +63,7 @@ def test_a_trace_is_read_in_one_direction():
 
 def test_reports_run_no_analysis_and_read_nothing_private():
     runners = (
-        r"\b(run_with|curve_with|plan_with|sweep_with|simulate|Scenario|LruCurve|Settings\.take)\("
+        r"\b(run_with|curve_with|plan_with|sweep_with|simulate|Scenario|lru_curve|Settings\.take)\("
     )
     for name, text in modules("report"):
         assert not re.search(runners, text), name

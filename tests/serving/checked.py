@@ -22,7 +22,9 @@ def check(cluster, replica, handed_over):
     arriving = [each for each in cluster.receiving.values() if each.replica == replica.index]
     here = [*replica.scheduler.running, *arriving]
     remote = [each.remote for each in handed_over if each.prefill_replica == replica.index]
-    private = sum(map(replica.kv_cache.private_blocks, here))
-    private += sum(each.private_blocks for each in remote)
-    tips = [each.tip for each in (*here, *remote) if each.tip]
-    replica.block_pool.check_integrity(tips, private)
+    holders = [*here, *remote]
+    tips = [each.tip for each in holders if each.tip]
+    blocks = sum(each.num_slots for each in holders) // replica.kv_cache.block_size
+    blocks += sum(each.num_copied_blocks for each in here)
+    state_blocks = sum(each.num_state_blocks for each in holders)
+    replica.block_pool.check_integrity(tips, blocks - sum(tip.end for tip in tips), state_blocks)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from caches.prompt_rows import as_prompts, random_prompts, with_replies
+from caches.prompt_rows import as_prompts, random_hybrid, random_prompts, with_replies
 from kvreplay.cost.table import AttentionTerms, DataParallel, DecodeTerms, StepTable, StepTerms
 from kvreplay.serving.routing.options import ROUTER_OPTIONS
 from kvreplay.serving.simulate import QUEUES, SCHEDULERS
@@ -98,6 +98,7 @@ def random_scenario(rng):
         ints([rng.randrange(5) for _ in rows]),
         clients=rng.choice([0, 0, 0, 1, 6]),
         warmup_requests=rng.choice([0, count // 3]),
+        has_exact_lengths=rng.random() < 0.4,
     )
     if rng.random() < 0.25:
         workload = workload._replace(
@@ -112,26 +113,31 @@ def random_scenario(rng):
     tiers = tuple(tier._replace(is_host=rng.random() < 0.5) for tier in tiers)
     table = random_table(rng)
 
-    def pool():
-        capacity = rng.choice([12, 20, 32, 80])
+    hybrid = random_hybrid(rng, size, 0) if not is_partial and rng.random() < 0.4 else None
+
+    def pool(caches_prefixes=True):
+        capacity = rng.choice([12, 20, 32, 80, 20, 32, 600]) * (2 if hybrid else 1)
+        step_tokens = rng.choice([3, 16, LARGEST_BATCH])
         return ReplicaSpec(
             rng.randint(1, 3),
             table,
-            rng.choice([3, 16, LARGEST_BATCH]),
+            step_tokens,
             rng.choice([2, 8, 64]),
-            rng.choice([70, 10_000, 10_000]),
+            rng.choice([70, 120, 10_000]),
             capacity,
             rng.choice([capacity, capacity, 6]),
             tiers,
             rng.choice([0, 0, 5]),
             rng.choice([0, 9]) if table.window else 0,
             rng.choice([0.0, 0.0005, 0.002]),
+            caches_prefixes=caches_prefixes,
+            hybrid=hybrid and hybrid._replace(step_tokens=step_tokens),
         )
 
     policies = ["lru", "lru", "lru", "fifo", "lfu", "s3fifo", "radix", "radix-fifo", "radix-lfu"]
     spec = ClusterSpec(
         pool(),
-        rng.choice([None, pool()]),
+        rng.choice([None, pool(rng.random() < 0.8)]),
         rng.choice(policies),
         rng.choice([*ROUTER_OPTIONS, *TUNED_ROUTERS, "kv-aware", "kv-aware", "llm-d"]),
         rng.choice([*QUEUES, "fcfs"]),

@@ -46,6 +46,7 @@ def check(seed):
     ]
     assert fast.tier_tokens.tolist() == twin.recorder.tier_tokens
     assert fast.preemptions == twin.recorder.preemptions
+    assert fast.once_computed_tokens == twin.recorder.once_computed_tokens
     assert fast.once_cached_tokens == twin.recorder.once_cached_tokens
     assert fast.elsewhere_tokens == twin.recorder.elsewhere_tokens
     return fast
@@ -63,6 +64,7 @@ def test_the_scenarios_reach_every_mechanism():
     assert sum(outcome.preemptions > 0 for outcome in outcomes) >= 5
     assert sum(outcome.tier_tokens.sum() > 0 for outcome in outcomes) >= 5
     assert sum(outcome.elsewhere_tokens > 0 for outcome in outcomes) >= 5
+    assert sum(o.once_computed_tokens > o.once_cached_tokens for o in outcomes) >= 5
     assert sum((o.replica != o.decode_replica).any() for o in outcomes) >= 5
     assert sum((outcome.finish < 0).any() for outcome in outcomes) >= 5
 

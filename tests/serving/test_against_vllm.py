@@ -7,6 +7,7 @@ import msgspec
 import numpy as np
 import pytest
 
+from kvreplay.cache.hit_rule import Hybrid
 from kvreplay.cost.table import DecodeTerms
 from kvreplay.serving.slo import Slo
 from kvreplay.serving.spec import ClusterSpec, Watch
@@ -23,9 +24,14 @@ CASES = [
     "full-roomy",
     "full-tight-ragged",
     "full-preempting-ragged",
+    "full-roomy-replies",
+    "full-tight-ragged-replies",
+    "full-preempting-ragged-replies",
+    "state-roomy",
     pytest.param("full-tight", marks=SECOND_COPIES),
     pytest.param("full-preempting", marks=SECOND_COPIES),
 ]
+HYBRID_CASES = sorted(path.stem for path in FIXTURES.glob("*.json") if "full" not in path.stem)
 
 
 class Request(NamedTuple):
@@ -58,14 +64,20 @@ def load(name):
     return msgspec.json.decode((FIXTURES / f"{name}.json").read_bytes(), type=Case)
 
 
-def workload(case):
+def workload(case, name):
     size = case.block_size
-    prompts = [
-        (0, each.input_tokens, each.output_tokens, each.ids[: each.input_tokens // size])
-        for each in case.requests
-    ]
     arrival = np.array([round(each.arrival_ms * MS) for each in case.requests])
-    return workload_of(prompts, size, arrival=arrival)
+    prompts, both = (
+        workload_of(
+            [(0, n, m, ids[: tokens(n, m) // size]) for _, n, m, ids in case.requests], size
+        )
+        for tokens in (lambda n, m: n, lambda n, m: n + m - 1)
+    )
+    if "replies" in name:
+        longer = both.prompts
+        longer = longer._replace(cacheable=prompts.prompts.cacheable, with_reply=longer.cacheable)
+        prompts = prompts._replace(prompts=longer)
+    return prompts._replace(arrival=arrival)
 
 
 def cluster(case):
@@ -83,6 +95,9 @@ def cluster(case):
         capacity_blocks=case.pages,
         idle_limit_blocks=case.pages,
     )
+    if case.window_groups or case.state_groups:
+        layers = case.window, case.window_groups, False, case.state_groups
+        replica = replica._replace(hybrid=Hybrid(case.block_size, *layers, case.max_batch_tokens))
     return ClusterSpec(replica)
 
 
@@ -90,8 +105,19 @@ def cluster(case):
 def test_every_request_is_served_as_by_vllms_own_scheduler(name):
     case = load(name)
     hit_tokens, ttft_ms, e2e_ms = map(list, zip(*case.results, strict=True))
-    ours = simulate_checked(workload(case), cluster(case), Watch(Slo(1.0, 1.0)))
+    ours = simulate_checked(workload(case, name), cluster(case), Watch(Slo(1.0, 1.0)))
     assert ours.cached_tokens.tolist() == hit_tokens
     assert ((ours.first_token - ours.arrival) / MS).tolist() == pytest.approx(ttft_ms, abs=0.01)
     assert ((ours.finish - ours.arrival) / MS).tolist() == pytest.approx(e2e_ms, abs=0.01)
     assert ours.preemptions == case.preemptions
+
+
+@pytest.mark.parametrize("name", HYBRID_CASES)
+def test_a_hybrid_model_hits_as_in_vllm_given_room_and_no_more_in_a_tight_pool(name):
+    case = load(name)
+    hit_tokens, _, e2e_ms = map(sum, zip(*case.results, strict=True))
+    ours = simulate_checked(workload(case, name), cluster(case), Watch(Slo(1.0, 1.0)))
+    assert ours.cached_tokens.sum() <= hit_tokens
+    if "roomy" in name:
+        assert ours.cached_tokens.sum() == pytest.approx(hit_tokens, rel=0.01)
+        assert (ours.finish - ours.arrival).sum() / MS == pytest.approx(e2e_ms, rel=0.01)

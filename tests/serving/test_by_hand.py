@@ -137,11 +137,6 @@ def test_misses_are_told_apart():
     assert (early.once_cached_tokens, early.elsewhere_tokens) == (8, 8)
 
 
-def test_sglang_stalls_decodes_for_a_prefill():
-    outcome = run([(0, 4, 3, [1]), (14, 8, 1, [5, 6])], scheduler="sglang")
-    assert ms(outcome.finish) == [14 + 18 + 20, 14 + 18]
-
-
 @pytest.mark.parametrize(
     ("queue", "order"),
     [("fcfs", [1, 2, 3]), ("shortest-job", [2, 3, 1]), ("longest-prefix", [3, 1, 2])],

@@ -4,6 +4,7 @@ Rates are fractions, and what is unknown is null. All but `trace` leave out the 
 """
 
 import math
+from collections.abc import Iterable
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
@@ -38,6 +39,9 @@ class CacheHits(Hits, frozen=True, kw_only=True):
     spec: str
     capacity_blocks: int | None
     capacity_bytes: int | None
+    prefix_hit_rate: Annotated[
+        float | None, Meta(description="Under --hit-rule prefix, where that is another rule.")
+    ] = None
 
 
 class Bounds(Figures, frozen=True, kw_only=True):
@@ -106,6 +110,7 @@ class LostTokens(Figures, frozen=True, kw_only=True):
     capacity: Annotated[int, Meta(description="Evicted everywhere, or too slow to load.")]
     timing: Annotated[int, Meta(description="Not yet computed.")]
     rejected: Annotated[int, Meta(description="In requests that were rejected.")]
+    hit_rule: Annotated[int, Meta(description="A hybrid model never had a checkpoint there.")] = 0
 
 
 class LatencyShares(Figures, frozen=True, kw_only=True):
@@ -171,6 +176,12 @@ class Summary(TraceSummary, frozen=True, kw_only=True):
     roofline: Roofline
     serving: list[Serving]
     verdict: Verdict | None
+
+
+def loss_causes(layouts: Iterable[Serving]) -> list[str]:
+    """The fields of `LostTokens` that a report lists. Most models lose nothing to the hit rule."""
+    has_rule = any(each.lost_tokens and each.lost_tokens.hit_rule for each in layouts)
+    return [cause for cause in LostTokens.__struct_fields__ if has_rule or cause != "hit_rule"]
 
 
 def merit(layout: Serving) -> tuple[bool, bool, float, float]:

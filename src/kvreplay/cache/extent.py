@@ -30,6 +30,9 @@ class Extent:
         self.pins: i64 = 1
         self.node_child: Extent | None = None  # continues this radix node on another chain
         self.next_holder: Extent | None = None  # the directory's next entry for this chain
+        # A hybrid model's checkpoint at `end`; and, on that checkpoint, the way back here.
+        self.checkpoint: Extent | None = None
+        self.anchor: Extent | None = None
         # History. `created` and `used` are readings of the pool's operation counter.
         self.created: i64 = 0
         self.used: i64 = 0

@@ -1,6 +1,8 @@
 """The block pool, shared by replay and by the replicas of the serving simulation."""
 
 # Compiled by mypyc.
+from __future__ import annotations
+
 from collections import Counter
 from heapq import heappop, heappush
 
@@ -27,6 +29,7 @@ class BlockPool:
         self.idle: i64 = 0
         self.idle_limit = capacity
         self.below: Tier | None = None  # receives what is evicted
+        self.checkpoint_store: BlockPool | None = None  # this pool, or one for checkpoints alone
         self.ttl: i64 = 0  # in the unit of `now`; 0 for none
         self.now: i64 = 0
         self.operations: i64 = 0
@@ -46,9 +49,18 @@ class BlockPool:
             chain = directory.parent[chain]
         return 0
 
+    def locate(self, chain: i64, depth: i64) -> Extent | None:
+        """The extent that holds the last block of a prefix that is here. Changes nothing."""
+        if depth == 0:
+            return None
+        extent = self.directory.find(self.index, self.directory.chain_at(chain, depth - 1))
+        while extent is not None and extent.start >= depth:
+            extent = extent.parent
+        return extent
+
     def pinned_part(self, chain: i64, depth: i64) -> i64:
         """How many blocks of a prefix that is here are pinned already. Changes nothing."""
-        extent = self._locate(chain, depth)
+        extent = self.locate(chain, depth)
         while extent is not None and extent.pins == 0:
             extent = extent.parent
         return 0 if extent is None else min(depth, extent.end)
@@ -65,7 +77,13 @@ class BlockPool:
 
     def pin(self, chain: i64, depth: i64, held: Extent | None = None) -> Extent | None:
         """Protect a prefix that is here, of which `held` is pinned already, and return its tip."""
-        tip = self._locate(chain, depth)
+        tip = self.cut(chain, depth)
+        self._pin(tip, held)
+        return tip
+
+    def cut(self, chain: i64, depth: i64) -> Extent | None:
+        """Make an extent, and a radix node, end with a prefix that is here; return that extent."""
+        tip = self.locate(chain, depth)
         if tip is None:
             return None
         if depth < tip.end:
@@ -75,15 +93,26 @@ class BlockPool:
                 self._split_node(tip, lower)
         elif tip.node_child is not None:
             self._split_node(tip, tip.node_child)
-        extent: Extent | None = tip
-        while extent is not None and extent is not held:
-            if extent.pins == 0:
-                self.idle -= extent.end - extent.start
-                if extent.children == 0:
-                    self.policy.remove(extent)
-            extent.pins += 1
-            extent = extent.parent
         return tip
+
+    def adopt(self, checkpoint: Extent) -> None:
+        """Turn private blocks into a pinned extent that is no part of a prefix."""
+        self.operations += 1
+        checkpoint.created = self.operations
+        self.policy.inserted(checkpoint)
+
+    def leave_copies(self, blocks: i64, request: i64) -> None:
+        """Cache blocks that were here and were computed again. They take room, and never hit."""
+        blocks = min(blocks, self.free + self.idle)
+        if blocks > 0:
+            self.allocate(blocks)
+            self.release(
+                self.commit(None, self.directory.add_chain(NONE, 0), blocks), 0, request, 0
+            )
+
+    def touch(self, checkpoint: Extent, request: i64, prompt_blocks: i64) -> None:
+        self._pin(checkpoint, None)
+        self.release(checkpoint, 0, request, prompt_blocks)
 
     def allocate(self, blocks: i64) -> None:
         """Take private blocks, evicting as needed. There must be `free + idle` of them."""
@@ -118,7 +147,8 @@ class BlockPool:
             return
         self.policy.released(tip)
         self.operations += 1
-        prompt_blocks = min(prompt_blocks, tip.end)
+        if tip.anchor is None:
+            prompt_blocks = min(prompt_blocks, tip.end)
         extent: Extent | None = tip
         while extent is not None:
             extent.used = self.operations
@@ -138,13 +168,16 @@ class BlockPool:
     def advance(self, now: i64) -> None:
         """Move the clock, and drop what has been idle for the time to live."""
         self.now = now
+        store = self.checkpoint_store
+        if store is not None and store is not self:
+            store.advance(now)
         while self.ttl > 0 and self.expiring and self.expiring[0][0] <= now - self.ttl:
             extent = heappop(self.expiring)[2]
             if extent.slot != NONE and extent.used_at <= now - self.ttl:
                 self._drop(extent, extent.end - extent.start, expired=True)
 
-    def check_integrity(self, tips: list[Extent], private: i64) -> None:
-        """Recount everything, given the tips and private blocks that requests hold. For tests."""
+    def check_integrity(self, tips: list[Extent], private: i64, state_blocks: i64 = 0) -> None:
+        """Recount everything, given the tips and other blocks that requests hold. For tests."""
         extents = self.directory.extents_of(self.index)
         children = Counter([extent.parent for extent in extents])
         pins: Counter[Extent] = Counter()
@@ -166,17 +199,27 @@ class BlockPool:
             assert (extent.slot != NONE) == is_evictable, "the policy lists the wrong leaves"
         cached = sum([int(extent.end - extent.start) for extent in extents])
         idle = sum([int(extent.end - extent.start) for extent in extents if extent.pins == 0])
-        assert self.idle == idle <= self.idle_limit, "the count of idle blocks is wrong"
-        assert 0 <= self.free == self.capacity - cached - private, "blocks are lost or invented"
+        checkpoints = [extent.checkpoint for extent in extents if extent.checkpoint is not None]
+        assert all(each.slot != NONE for each in checkpoints), "a checkpoint cannot be evicted"
+        saved, store = sum([int(each.end) for each in checkpoints]), self.checkpoint_store or self
+        if store is self:
+            self._check_counts(idle + saved, cached + saved + private + state_blocks)
+        else:
+            self._check_counts(idle, cached + private)
+            store._check_counts(saved, saved + state_blocks)
 
-    def _locate(self, chain: i64, depth: i64) -> Extent | None:
-        """The extent that holds the last block of a prefix that is here."""
-        if depth == 0:
-            return None
-        extent = self.directory.find(self.index, self.directory.chain_at(chain, depth - 1))
-        while extent is not None and extent.start >= depth:
+    def _check_counts(self, idle: i64, in_use: i64) -> None:
+        assert self.idle == idle <= self.idle_limit, "the count of idle blocks is wrong"
+        assert 0 <= self.free == self.capacity - in_use, "blocks are lost or invented"
+
+    def _pin(self, extent: Extent | None, held: Extent | None) -> None:
+        while extent is not None and extent is not held:
+            if extent.pins == 0:
+                self.idle -= extent.end - extent.start
+                if extent.children == 0:
+                    self.policy.remove(extent)
+            extent.pins += 1
             extent = extent.parent
-        return extent
 
     def _split_node(self, upper: Extent, lower: Extent) -> None:
         """As in SGLang, the upper half is a new node and the lower half counts as touched."""
@@ -200,7 +243,8 @@ class BlockPool:
         directory = self.directory
         directory.reached[chain] = max(directory.reached[chain], end)
         if tip is not None and tip.chain == chain:
-            if self.policy.forgets_history and tip.pins == 1 and tip.children == 0:
+            is_open = tip.pins == 1 and tip.children == 0 and tip.checkpoint is None
+            if self.policy.forgets_history and is_open:
                 tip.end = end
                 return tip
             directory.leave(tip)
@@ -222,6 +266,10 @@ class BlockPool:
 
     def _evict(self, needed: i64) -> None:
         victim = self.policy.victim()
+        checkpoint = victim if victim.anchor is not None else victim.checkpoint
+        if checkpoint is not None:  # it goes whole, and before the block that it ends on
+            self.evict_checkpoint(checkpoint)
+            return
         if not self.policy.whole_nodes:
             self._demote(victim, self.policy.share(victim, needed))
             return
@@ -231,6 +279,13 @@ class BlockPool:
             victim = parent
         self._demote(victim, victim.end - victim.start)
 
+    def evict_checkpoint(self, checkpoint: Extent) -> None:
+        anchor, store = checkpoint.anchor, self.checkpoint_store or self
+        assert anchor is not None
+        if store.below is not None and anchor.end <= checkpoint.prompt_blocks:
+            store.below.put(checkpoint.chain, 0, checkpoint.end, checkpoint.used_at)
+        store._drop(checkpoint, checkpoint.end, expired=False)
+
     def _demote(self, leaf: Extent, blocks: i64) -> None:
         # As vLLM's offloading does by default, a tier stores prompts only.
         start, end = leaf.end - blocks, min(leaf.end, leaf.prompt_blocks)
@@ -239,6 +294,9 @@ class BlockPool:
         self._drop(leaf, blocks, expired=False)
 
     def _drop(self, leaf: Extent, blocks: i64, expired: bool) -> None:
+        checkpoint = leaf.checkpoint
+        if checkpoint is not None:
+            (self.checkpoint_store or self)._drop(checkpoint, checkpoint.end, expired)
         self.policy.dropping(leaf, blocks, expired)
         self.free += blocks
         self.idle -= blocks
@@ -246,6 +304,9 @@ class BlockPool:
         if leaf.end > leaf.start:
             return
         self.policy.remove(leaf)
+        if leaf.anchor is not None:
+            leaf.anchor.checkpoint = None
+            return
         self.directory.leave(leaf)
         parent = leaf.parent
         if parent is None:

@@ -8,9 +8,9 @@ from librt.vecs import vec
 from mypy_extensions import i64
 
 from kvreplay.arrays import Ints
+from kvreplay.cache.checkpoints import Checkpoints, next_checkpoint
 from kvreplay.cache.extent import Directory
 from kvreplay.cache.hit_rule import Prompts
-from kvreplay.cache.policy import Policy
 from kvreplay.cache.pool import BlockPool
 from kvreplay.progress import Progress
 from kvreplay.vectors import as_array
@@ -32,12 +32,56 @@ def access(
     return hit
 
 
+def access_hybrid(
+    checkpoints: Checkpoints,
+    request: i64,
+    chain: i64,
+    cacheable: i64,
+    hittable: i64,
+    allocated: i64,
+    inserted: i64,
+) -> i64:
+    """As `access`. While it runs, it also holds the other layers' pages for its first chunk."""
+    pool, store, pages = checkpoints.pool, checkpoints.store, checkpoints.pages
+    fork, shared = pool.lookup(chain, hittable, inserted)
+    hit = checkpoints.deepest(chain, fork)
+    allocated = min(allocated, pool.capacity)
+    kept = min(inserted, pool.capacity)
+    tip = pool.pin(chain, shared)
+    checkpoints.resume(chain, hit, request, cacheable)
+    pool.allocate(allocated - shared)
+    start = hit * pages.block_size
+    held = pages.in_chunk(start, min(allocated * pages.block_size, start + pages.step_tokens))
+    held = min(held, store.free + store.idle)
+    store.allocate(held)
+    store.free += held
+    tip = pool.commit(tip, chain, kept)
+    last, depth = hit, next_checkpoint(hit, fork, hittable, cacheable)
+    while 0 < depth <= kept:
+        if checkpoints.save(chain, depth, last, request, cacheable):
+            last = depth
+        depth = next_checkpoint(depth, fork, hittable, cacheable)
+    if kept > cacheable and pages.saves_after_reply(True):
+        checkpoints.save(chain, kept, last, request, cacheable)
+    if allocated - 1 > kept:  # a full block that ends in the trace's partial one, and has no id
+        chain, kept = pool.directory.add_chain(chain, kept), allocated - 1
+        tip = pool.commit(tip, chain, kept)
+        if cacheable <= fork:
+            checkpoints.save(chain, kept, last, request, cacheable)
+    if not pages.has_own_pool:
+        pool.leave_copies(fork - hit, request)
+    pool.release(tip, allocated - kept, request, cacheable)
+    return hit
+
+
 def replay(
-    prompts: Prompts, policy: Policy, capacity: i64, times: Ints, ttl: i64, progress: Progress
+    prompts: Prompts,
+    pool: BlockPool,
+    checkpoints: Checkpoints | None,
+    times: Ints,
+    progress: Progress,
 ) -> Ints:
-    """Each request's hit blocks. `times` and `ttl` share a unit; a `ttl` of 0 is none."""
-    pool = BlockPool(Directory(prompts.parent, prompts.start), 0, policy, capacity)
-    pool.ttl = ttl
+    """Each request's hit blocks. `times` are in the unit of the pool's time to live."""
     hits: Ints = np.empty(len(times), dtype=np.int64)
     first: i64
     for first in range(0, len(times), BATCH):
@@ -45,13 +89,25 @@ def replay(
         rows = slice(first, first + BATCH)
         time = vec[i64](times[rows])
         chain = vec[i64](prompts.chain[rows])
-        cacheable = vec[i64](prompts.inserted[rows])
+        cacheable = vec[i64](prompts.cacheable[rows])
+        inserted = vec[i64](prompts.inserted[rows])
         hittable = vec[i64](prompts.hittable[rows])
         allocated = vec[i64](prompts.allocated[rows])
         hit = vec[i64](hits[rows])
         for i in range(len(time)):
             pool.advance(time[i])
-            hit[i] = access(pool, first + i, chain[i], cacheable[i], hittable[i], allocated[i])
+            if checkpoints is None:
+                hit[i] = access(pool, first + i, chain[i], inserted[i], hittable[i], allocated[i])
+            else:
+                hit[i] = access_hybrid(
+                    checkpoints,
+                    first + i,
+                    chain[i],
+                    cacheable[i],
+                    hittable[i],
+                    allocated[i],
+                    inserted[i],
+                )
         hits[rows] = as_array(hit)
     return hits
 

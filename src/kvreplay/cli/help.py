@@ -10,7 +10,7 @@ TOPICS = {
     COMMON: "cache model gpu gpus tp layout router slo_ttft slo_tpot",
     "Output": "details as_json json csv plot out timeline",
     "Load": "speedup growth concurrency follow_turns warmup",
-    "Caches": "tier ttl reuse_replies partial_blocks",
+    "Caches": "tier ttl hit_rule reuse_replies partial_blocks",
     "Model and parallelism": "dtype kv_dtype ep cp attention_dp cost",
     "Engine": (
         "engine scheduler queue kv_pool gpu_memory_utilization max_batch_tokens max_seqs "

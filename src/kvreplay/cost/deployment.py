@@ -126,7 +126,7 @@ class Deployment:
 
     @property
     def warnings(self) -> tuple[str, ...]:
-        found = [*_hit_rule_warnings(self.model), *self._type_warnings(), *self.pool_warnings]
+        found = [*_window_warnings(self.model), *self._type_warnings(), *self.pool_warnings]
         if self.options.kv_pool is not None:
             pool = parse_size(self.options.kv_pool, "--kv-pool")
             pool_bytes = pool.blocks(1, self.kv_bytes_per_token) * self.kv_bytes_per_token
@@ -297,27 +297,14 @@ def _kv_dtype(model: Model, options: HardwareOptions) -> Dtype:
     return "bf16"
 
 
-def _hit_rule_warnings(model: Model) -> list[str]:
-    found = []
-    if model.window and model.full_layers:
-        found.append(
-            f"{model.name} has window layers: cached prefixes are charged for its full-attention "
-            "layers only. An engine also needs the window's KV at the end of a prefix to hit it, "
-            "so its hit rate can be lower"
-        )
-    elif model.window:
-        found.append(
-            f"every layer of {model.name} has a window: KV is charged for the whole context, "
-            "whereas an engine can free what the window has passed, and so runs more sequences"
-        )
-    if model.recurrent:
-        found.append(
-            f"{model.name} has linear-attention layers: any cached block counts as a hit, whereas "
-            "an engine resumes only where it saved the recurrent state, so its hit rate is lower"
-        )
-    return found
+def _window_warnings(model: Model) -> list[str]:
+    if not model.window or model.full_layers:
+        return []
+    return [
+        f"no layer of {model.name} has full attention: KV is charged for the whole context, and "
+        "any cached prefix hits, whereas an engine frees what the window has passed"
+    ]
 
 
 def _is_name(given: str) -> bool:
-
     return "/" not in given and not os.path.exists(given)

@@ -78,6 +78,15 @@ class StaticMemoryRule(_Rules, frozen=True, kw_only=True, tag_field="kind", tag=
 MemoryRule: TypeAlias = MeasuredMemoryRule | FreeMemoryRule | StaticMemoryRule
 
 
+class CacheRules(_Rules, frozen=True, kw_only=True):
+    policy: str  # the default --cache
+    host_writes_through: bool  # by default, rather than taking what HBM evicts
+    on_decode_servers: bool  # whether a PD decode server has a prefix cache
+    # A hybrid model's other layers have a pool of their own where these are above 0.
+    window_pool_ratio: float = 0.0  # its tokens for each of full attention
+    state_pool_ratio: float = 0.0  # its bytes for each of full attention
+
+
 class EngineRules(_Rules, frozen=True, kw_only=True):
     release: str  # the one that is mirrored
     scheduler: str  # a key of `serving.simulate.SCHEDULERS`
@@ -86,6 +95,7 @@ class EngineRules(_Rules, frozen=True, kw_only=True):
     ranks_share_tokens: bool  # attention ranks divide a step's tokens, rather than each having them
     limits: tuple[StepLimits, ...]  # the first that applies
     memory: MemoryRule
+    cache: CacheRules
 
     @property
     def fixed_utilization(self) -> float | None:

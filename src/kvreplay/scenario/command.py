@@ -20,8 +20,11 @@ def worth_naming(
 ) -> dict[str, Any]:
     """Those in `always`, and then those that are not at their default in the first group."""
     defaults = {f.name: f.default for group in reversed(groups) for f in structs.fields(group)}
+    engine = engine_rules(options.get("engine", DEFAULT_ENGINE))
+    if defaults.get("cache"):
+        defaults["cache"] = (engine.cache.policy,)
     if scheduler := options.get("scheduler"):
-        defaults["scheduler"] = engine_rules(options.get("engine", DEFAULT_ENGINE)).scheduler
+        defaults["scheduler"] = engine.scheduler
         if scheduler != defaults["scheduler"]:
             defaults["engine"] = None  # without --engine, the scheduler would imply its own
     return {name: options[name] for name in always if name in options} | {

@@ -5,12 +5,13 @@ from typing import Annotated
 from msgspec import Meta
 
 from kvreplay.cost.options import HardwareOptions
-from kvreplay.errors import UsageError
+from kvreplay.errors import UsageError, unknown_name
 from kvreplay.options import Options, named
 from kvreplay.serving.slo import Slo
 from kvreplay.trace.options import TraceOptions
 from kvreplay.units import parse_bandwidth, parse_seconds
 
+HIT_RULES = ("engine", "prefix")
 _Ranks = Annotated[int, Meta(ge=1, le=1024)]
 
 
@@ -21,13 +22,21 @@ class ReplayOptions(Options, frozen=True, kw_only=True):
             "POLICY[:SIZE]",
             "One replica's prefix cache; no size: its free HBM. Repeatable; the first drives cost "
             "and serving. lru, fifo, lfu, s3fifo, radix, radix-fifo, radix-lfu, optimal, infinite "
-            "or a plug-in.",
+            "or a plug-in. With --engine sglang, the default is radix.",
         ),
     ] = ("lru",)
     ttl: Annotated[str | float | None, named("TIME", "Drop prefixes idle for this long.")] = None
     partial_blocks: Annotated[
         bool, Meta(description="Also cache and match a prompt's partial last block.")
     ] = False
+    hit_rule: Annotated[
+        str,
+        named(
+            "engine|prefix",
+            "A model with window or recurrent layers hits only at the engine's checkpoints, or "
+            "on any cached prefix.",
+        ),
+    ] = "engine"
     reuse_replies: Annotated[
         bool,
         Meta(description="Without replies in the trace, assume that a next turn repeats the last."),
@@ -45,6 +54,8 @@ class ReplayOptions(Options, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if not self.cache:
             raise UsageError("--cache: expected at least one cache")
+        if self.hit_rule.lower() not in HIT_RULES:
+            raise unknown_name("--hit-rule", self.hit_rule, HIT_RULES)
         if self.reuse_replies and self.partial_blocks:
             raise UsageError("--partial-blocks counts prompts alone; leave out --reuse-replies")
         if self.ttl is not None and not 1e-9 <= self.ttl_s <= 1e9:

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from kvreplay.arrays import Bools, Floats, Ints
+from kvreplay.cache.hit_rule import Hybrid
 from kvreplay.cache.policies.table import ENDLESS_BLOCKS
 from kvreplay.cost.calibration import load_profile
 from kvreplay.cost.cost import Cost
@@ -16,6 +17,7 @@ from kvreplay.cost.profile import Profile
 from kvreplay.cost.work import Phase
 from kvreplay.errors import UsageError
 from kvreplay.interfaces import CostModel, Step
+from kvreplay.scenario.hybrid import hybrid_of, is_hybrid
 from kvreplay.scenario.settings import Settings, blocks_in
 from kvreplay.serving.replica.timer import plugin_seconds
 from kvreplay.serving.spec import ReplicaSpec, TierSpec
@@ -48,11 +50,43 @@ class ReplicaModel:
             profile = profile or load_profile(deployment.gpu, kind)
             self.cost = Cost(deployment, kind, profile and settings.engine.adapt(profile))
 
+    @cached_property
+    def hybrid(self) -> Hybrid | None:
+        """None where any cached prefix is a hit."""
+        if is_hybrid(self.deployment.model) and self.settings.replay.hit_rule.lower() == "engine":
+            return hybrid_of(self.deployment, self.block_size)
+        return None
+
+    def hit_rule_statement(self) -> str:
+        assert self.hybrid is not None
+        model, engine = self.deployment.model, self.deployment.options.engine
+        if self.hybrid.chunked:
+            return f"{engine} also caches the KV of {model.name}'s chunked-attention layers"
+        return (
+            f"{engine} resumes {model.name} only at checkpoints, which take room and end on "
+            f"blocks of {self.hybrid.block_size:,} tokens"
+        )
+
+    @property
+    def warnings(self) -> list[str]:
+        found, model = list(self.deployment.warnings), self.deployment.model
+        if is_hybrid(model) and self.hybrid is None:
+            found.append(
+                f"--hit-rule prefix counts any cached prefix as a hit. An engine resumes "
+                f"{model.name} only where it saved the window or the state, so it hits less"
+            )
+        elif self.hybrid and any(cache.policy == "optimal" for cache in self.settings.caches):
+            found.append("--cache optimal is a bound, and counts any cached prefix as a hit")
+        return found
+
     def resolved_settings(self) -> dict[str, Any]:
         """Every option, with the values that its defaults came to."""
         settings = self.settings
         given = settings.to_dict()
         resolved = given | self.deployment.settings()
+        if settings.prefill.tp or settings.decode.tp:  # an engine's default share may vary with TP
+            fixed = settings.engine.fixed_utilization
+            resolved["gpu_memory_utilization"] = settings.hardware.gpu_memory_utilization or fixed
         for per_rank, own in PER_RANK_LIMITS.items():
             # Pools of different TP have different limits, which only the limit of a rank describes.
             if per_rank in given and (settings.prefill.tp or settings.decode.tp):
@@ -98,6 +132,7 @@ class ReplicaModel:
             window_tokens=deployment.window_tokens,
             transfer_token_s=deployment.kv_bytes_per_token / link_bytes_per_s,
             gpus=deployment.gpus,
+            hybrid=self.hybrid,
         )
 
     def stores(self) -> dict[str, TierSpec]:
@@ -123,7 +158,11 @@ class ReplicaModel:
         if cache.policy == "infinite":
             tiers["host"] = TierSpec(ENDLESS_BLOCKS, 0.0)
         elif (beyond_hbm := self._cache_blocks - self._hbm_blocks) > 0:
-            tiers["host"] = TierSpec(beyond_hbm, self.block_bytes / pcie_bytes_per_s)
+            # Host memory that is written through also holds what HBM does.
+            is_inclusive = self.settings.engine.cache.host_writes_through
+            blocks = self._cache_blocks if is_inclusive else beyond_hbm
+            block_s = self.block_bytes / pcie_bytes_per_s
+            tiers["host"] = TierSpec(blocks, block_s, write_through=is_inclusive)
         for tier in self.settings.tiers:
             if tier.name in tiers:
                 raise UsageError(

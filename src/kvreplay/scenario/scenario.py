@@ -45,6 +45,9 @@ class Scenario:
         prefill, *decode = (
             _padded(kind.spec(count), tiers) for _, kind, count in self.pools(layout)
         )
+        # Conditional PD is for hits on decode replicas, so there they have a cache in any engine.
+        if decode and not (settings.engine.cache.on_decode_servers or layout.conditional):
+            decode = [decode[0]._replace(caches_prefixes=False)]
         layers = self.colocated.deployment.model.layers
         return ClusterSpec(
             prefill=prefill,

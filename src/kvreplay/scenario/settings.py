@@ -62,7 +62,7 @@ class TierChoice(NamedTuple):
     write_through: bool
 
     @classmethod
-    def parse(cls, spec: str) -> "TierChoice":
+    def parse(cls, spec: str, host_writes_through: bool) -> "TierChoice":
         name, *parts = (part.strip() for part in spec.split(":"))
         flags = {part.lower() for part in parts} & _TIER_FLAGS
         figures = [part for part in parts if part.lower() not in flags]
@@ -72,6 +72,8 @@ class TierChoice(NamedTuple):
                 "--tier: expected NAME:SIZE:BANDWIDTH, as in ssd:4TB:7GB/s, then :shared or "
                 f":write-through if wanted (only host may leave out the bandwidth); got {spec!r}"
             )
+        if name.lower() == "host" and host_writes_through and "write-back" not in flags:
+            flags.add("write-through")
         return cls(
             name.lower(),
             parse_size(figures[0], "--tier"),
@@ -99,7 +101,7 @@ class Settings:
     def take(cls, options: Mapping[str, Any]) -> "Settings":
         options = known_options(options, *RUN_OPTIONS)
         given, objects = _name_objects(options)
-        replay, serving = ReplayOptions.take(given), ServingOptions.take(given)
+        serving = ServingOptions.take(given)
         cost = _cost_plugin(given.get("cost"), objects)
         router, queue = serving.router, serving.queue
         scheduler = _scheduler(serving.scheduler)
@@ -108,13 +110,14 @@ class Settings:
         # A plug-in gives times only; FLOPs, bytes and bounds are still the roofline's.
         hardware = HardwareOptions.take(given | {"cost": "roofline"} if cost else given)
         engine = engine_rules(hardware.engine)
+        replay = ReplayOptions.take(given | {"cache": given.get("cache", [engine.cache.policy])})
         return cls(
             trace=TraceOptions.take(given),
             replay=replay,
             hardware=hardware,
             serving=serving,
             caches=tuple(CacheChoice.parse(spec, objects) for spec in replay.cache),
-            tiers=_tiers(serving.tier),
+            tiers=_tiers(serving.tier, engine.cache.host_writes_through),
             layouts=check_layouts(serving.layout),
             router=_router(router, objects),
             queue=choose(objects.get(queue, queue), QueueOrder, QUEUES, queue),
@@ -162,6 +165,8 @@ def _name_objects(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str,
         caches = caches.tolist() if isinstance(caches, np.ndarray) else caches
         listed = caches if isinstance(caches, list | tuple) and not is_pair(caches) else [caches]
         given["cache"] = [f"{named(c[0])}:{c[1]}" if is_pair(c) else named(c) for c in listed]
+    else:
+        given.pop("cache", None)
     return given, objects
 
 
@@ -193,8 +198,8 @@ def _cost_plugin(cost: object, objects: Mapping[str, object]) -> Plugin[CostMode
     return choice if isinstance(choice, Plugin) else None
 
 
-def _tiers(specs: tuple[str, ...]) -> tuple[TierChoice, ...]:
-    tiers = tuple(TierChoice.parse(spec) for spec in specs)
+def _tiers(specs: tuple[str, ...], host_writes_through: bool) -> tuple[TierChoice, ...]:
+    tiers = tuple(TierChoice.parse(spec, host_writes_through) for spec in specs)
     names = ["hbm", *(tier.name for tier in tiers)]
     if len(set(names)) < len(names):
         raise UsageError("--tier: each tier needs a name of its own, other than hbm")

@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 
 from kvreplay.arrays import Floats, Ints
-from kvreplay.cache.hit_rule import Prompts, hit_tokens
+from kvreplay.cache.build import build_cache
+from kvreplay.cache.extent import Directory
+from kvreplay.cache.hit_rule import Hybrid, Prompts, hit_tokens, in_blocks_of
 from kvreplay.cache.policies.table import ENDLESS_BLOCKS, make_policy
 from kvreplay.cache.replay import ceiling_blocks, replay
 from kvreplay.errors import DeploymentError
@@ -58,22 +60,46 @@ class Traffic:
     def tokens(self, hit_blocks: Ints) -> Ints:
         return hit_tokens(hit_blocks, self.trace.input_tokens, self.block_size)
 
+    def blocks(self, tokens: Ints) -> Ints:
+        return -(-tokens // self.block_size)
+
     def rate(self, tokens: int) -> float | None:
         """Unknown for a trace without ids."""
         return None if self.trace.block_size is None else tokens / self.prompt_tokens
 
     def replay(
-        self, policy: str | Plugin[EvictionPolicy], capacity_blocks: int | None, progress: Progress
+        self,
+        policy: str | Plugin[EvictionPolicy],
+        capacity_blocks: int | None,
+        hybrid: Hybrid | None,
+        progress: Progress,
     ) -> Ints:
-        """Each request's hit blocks in one cache that sees them all."""
+        """Each request's hit tokens in one cache that sees them all."""
+        trace, prompts, size = self.trace, self.prompts, self.block_size
         # The trace's own clock is kept, so the time to live is stretched instead.
         ns_per_s = 1e9 * self.options.speedup
         ttl_ns = min(int(np.ceil(round(self.options.ttl_s * ns_per_s, 3))), 2**62)
-        if self.trace.block_size is None or (capacity_blocks is None and not ttl_ns):
-            return self.ceiling
-        capacity = ENDLESS_BLOCKS if capacity_blocks is None else capacity_blocks
-        made = make_policy(policy, capacity, ns_per_s, self.prompts)
-        return replay(self.prompts, made, capacity, self.trace.arrival_ns, ttl_ns, progress)
+        if policy == "optimal":  # it knows the future of prefixes, not that of checkpoints
+            hybrid = None
+        if trace.block_size is None or (capacity_blocks is None and not ttl_ns and not hybrid):
+            return self.tokens(self.ceiling)
+        if hybrid:
+            size, lengths = hybrid.block_size, (trace.input_tokens, trace.output_tokens)
+            prompts = in_blocks_of(size, prompts, self.block_size, *lengths)
+        capacity = ENDLESS_BLOCKS
+        if capacity_blocks is not None:
+            capacity = min(capacity_blocks * self.block_size // size, capacity)
+        cache = build_cache(
+            Directory(prompts.parent, prompts.start),
+            0,
+            lambda blocks: make_policy(policy, blocks, ns_per_s, prompts),
+            capacity,
+            capacity,
+            ttl_ns,
+            hybrid,
+        )
+        hit_blocks = replay(prompts, *cache, trace.arrival_ns, progress)
+        return hit_tokens(hit_blocks, trace.input_tokens, size)
 
     @cached_property
     def inferred_conversations(self) -> Ints:

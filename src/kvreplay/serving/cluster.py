@@ -99,8 +99,7 @@ class Cluster:
             return None
         place, _ = self.routers[DECODE_POOL].view.best_hit(sequence, now)
         replica, prompt = self.pools[DECODE_POOL].replicas[place], sequence.num_prompt_tokens
-        hit = replica.kv_cache.lookup(sequence)
-        cached = min(hit * replica.kv_cache.block_size, prompt - 1)
+        cached = min(replica.kv_cache.hit_tokens(sequence), prompt - 1)
         if self.local_prefill > 0:
             return replica if prompt - cached <= self.local_prefill else None
         return replica if replica.timer.is_memory_bound(sequence.request, cached, prompt) else None
@@ -108,8 +107,7 @@ class Cluster:
     def dispatch(self, sequence: Sequence, replica: Replica, now: i64) -> None:
         """Put a sequence in a replica's queue."""
         self.wake(replica, now)
-        hit = replica.kv_cache.lookup(sequence)
-        cached = min(hit * replica.kv_cache.block_size, sequence.num_prompt_tokens)
+        cached = replica.kv_cache.hit_tokens(sequence)
         if sequence.status == WAITING:
             sequence.prefill_replica = replica.index
             sequence.num_queued_tokens = sequence.num_prompt_tokens - cached
@@ -151,15 +149,16 @@ class Cluster:
                 self.hand_over(sequence, replica, now)
                 continue
             view.released(replica.place, sequence)
-            was_handed_over = sequence.replica != sequence.prefill_replica
-            front_end = replica.timer.front_end(sequence.num_prompt_tokens, was_handed_over)
+            front_end = replica.timer.front_end(
+                sequence.num_prompt_tokens, sequence.was_handed_over()
+            )
             self.recorder.finished(sequence, front_end)
             self.arrivals.finished(sequence.request, now + front_end)
 
     def hand_over(self, sequence: Sequence, source: Replica, now: i64) -> None:
         """It queues at a decode replica, and its KV stays pinned at the source."""
-        private_blocks = source.kv_cache.private_blocks(sequence)
-        sequence.remote = RemoteKV(source.link, sequence.tip, private_blocks)
+        source.kv_cache.hand_over(sequence)
+        sequence.remote = RemoteKV(source.link, sequence)
         self.dispatch(sequence, self.route(DECODE_POOL, sequence, now), now)
 
     def receive(self, sequence: Sequence, now: i64) -> None:
@@ -169,9 +168,7 @@ class Cluster:
         if remote is not None:
             source = self.replicas[sequence.prefill_replica]
             self.wake(source, now)
-            source.block_pool.release(
-                remote.tip, remote.private_blocks, sequence.request, sequence.cacheable
-            )
+            source.kv_cache.release(sequence, remote.tip, remote.num_slots, remote.num_state_blocks)
             self.view_of(source).released(source.place, sequence)
             sequence.remote = None
 

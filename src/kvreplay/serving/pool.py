@@ -65,7 +65,7 @@ class ReplicaPool:
                 # Steps that start at one instant do so in the order of their replicas.
                 replica.catch_up(now, now + 1 if replica.index < sequence.replica else now)
                 hit = replica.kv_cache.lookup(sequence)
-                longest = max(longest, hit)
+                longest = min(max(longest, hit), sequence.num_once_cached_blocks)
                 if longest == sequence.num_once_cached_blocks:
                     break
         return longest

@@ -48,6 +48,7 @@ class Recorder:
         self.largest_batch: i64 = 0
         self.front_end_s = 0.0
         self.preemptions: i64 = 0
+        self.once_computed_tokens: i64 = 0
         self.once_cached_tokens: i64 = 0
         self.elsewhere_tokens: i64 = 0
         self.gaps = Histogram()
@@ -82,6 +83,7 @@ class Recorder:
 
     def explained_miss(self, sequence: Sequence, longest_hit: i64) -> None:
         """At its first admission, the best replica for it had `longest_hit` blocks."""
+        self.once_computed_tokens += self._tokens(sequence, sequence.num_once_computed_blocks)
         self.once_cached_tokens += self._tokens(sequence, sequence.num_once_cached_blocks)
         self.elsewhere_tokens += self._tokens(sequence, longest_hit)
         self.elsewhere_tokens -= self.cached_tokens[sequence.request]
@@ -164,6 +166,7 @@ class Recorder:
             front_end_s=self.front_end_s,
             preemptions=self.preemptions,
             tier_tokens=as_array(self.tier_tokens),
+            once_computed_tokens=self.once_computed_tokens,
             once_cached_tokens=self.once_cached_tokens,
             elsewhere_tokens=self.elsewhere_tokens,
             gap_counts=as_array(self.gaps.counts),

@@ -3,29 +3,33 @@
 from collections.abc import Callable
 from itertools import count
 
+from kvreplay.cache.build import build_cache
+from kvreplay.cache.checkpoints import SavedDepths
 from kvreplay.cache.extent import Directory
 from kvreplay.cache.policies.table import make_policy
-from kvreplay.cache.pool import BlockPool
 from kvreplay.cache.tier import Tier
 from kvreplay.plugins import Plugin
 from kvreplay.progress import Progress, ignore_progress
+from kvreplay.serving.blocks import spec_in_engine_blocks, workload_in_engine_blocks
 from kvreplay.serving.clock import LAST_TICK, TICKS_PER_S, Link
 from kvreplay.serving.cluster import DECODE_POOL, PREFILL_POOL, Cluster
 from kvreplay.serving.pool import ReplicaPool
 from kvreplay.serving.recorder import Recorder
 from kvreplay.serving.replica.footprint import Footprint
+from kvreplay.serving.replica.hybrid_manager import HybridKVCacheManager
 from kvreplay.serving.replica.kv_cache_manager import KVCacheManager
 from kvreplay.serving.replica.queues import LongestPrefix, PluginQueue, Queue, ShortestJob
 from kvreplay.serving.replica.replica import Replica
-from kvreplay.serving.replica.scheduler import PrefillFirstScheduler, Scheduler
+from kvreplay.serving.replica.scheduler import Scheduler
+from kvreplay.serving.replica.sglang_scheduler import SglangScheduler
 from kvreplay.serving.replica.tiers import TierLink, TierStack
 from kvreplay.serving.replica.timer import PluginStepTimer, StepTimer
 from kvreplay.serving.routing.table import decode_router, prefill_router
 from kvreplay.serving.routing.view import RouterView
 from kvreplay.serving.spec import ClusterSpec, Outcome, ReplicaSpec, Watch, Workload
 
-SCHEDULERS: dict[str, type[Scheduler]] = {"vllm": Scheduler, "sglang": PrefillFirstScheduler}
-QUEUES: dict[str, Callable[[BlockPool], Queue]] = {
+SCHEDULERS: dict[str, type[Scheduler]] = {"vllm": Scheduler, "sglang": SglangScheduler}
+QUEUES: dict[str, Callable[[KVCacheManager], Queue]] = {
     "fcfs": lambda _: Queue(),
     "longest-prefix": LongestPrefix,
     "shortest-job": lambda _: ShortestJob(),
@@ -45,6 +49,10 @@ def simulate(
 
 
 def build_cluster(workload: Workload, spec: ClusterSpec, watch: Watch) -> Cluster:
+    spec, workload = (
+        spec_in_engine_blocks(spec, workload.block_size),
+        workload_in_engine_blocks(workload, spec),
+    )
     builder = _Builder(workload, spec, watch)
     pools = [builder.pool(PREFILL_POOL, spec.prefill, decodes=spec.decode is None)]
     routers = [prefill_router(spec, workload, RouterView(pools[0]))]
@@ -62,6 +70,7 @@ class _Builder:
         self.size = spec.prefill.replicas + (spec.decode.replicas if spec.decode else 0)
         self.block_size = workload.block_size
         self.directory = Directory(workload.prompts.parent, workload.prompts.start)
+        self.ever_saved = SavedDepths(self.directory)
         self.recorder = Recorder(workload, spec, watch)
         self.shared_tiers = [Tier(tier.capacity_blocks) for tier in spec.prefill.tiers]
         self.indices = count()
@@ -82,17 +91,26 @@ class _Builder:
 
     def _scheduler(self, kind: ReplicaSpec, footprint: Footprint, timer: StepTimer) -> Scheduler:
         spec = self.spec
-        cached_blocks = min(kind.capacity_blocks, kind.idle_limit_blocks)
-        policy = make_policy(spec.policy, cached_blocks, TICKS_PER_S)
-        blocks = BlockPool(self.directory, next(self.indices), policy, kind.capacity_blocks)
-        blocks.idle_limit = kind.idle_limit_blocks
-        blocks.ttl = min(round(spec.ttl_s * TICKS_PER_S), LAST_TICK)
+        blocks, checkpoints = build_cache(
+            self.directory,
+            next(self.indices),
+            lambda cached_blocks: make_policy(spec.policy, cached_blocks, TICKS_PER_S),
+            kind.capacity_blocks,
+            kind.idle_limit_blocks,
+            min(round(spec.ttl_s * TICKS_PER_S), LAST_TICK),
+            kind.hybrid,
+        )
         levels = [
             TierLink(n, self.shared_tiers[n] if tier.shared else Tier(tier.capacity_blocks), tier)
             for n, tier in enumerate(kind.tiers)
         ]
-        tiers = TierStack(blocks, levels)
-        kv_cache = KVCacheManager(footprint, tiers, spec.overlap_layers, timer, self.recorder)
+        parts = footprint, TierStack(blocks, levels), spec.overlap_layers, timer, self.recorder
+        if checkpoints is None:
+            kv_cache = KVCacheManager(*parts)
+        else:
+            kv_cache = HybridKVCacheManager(*parts, checkpoints, self.ever_saved)
         queue = spec.queue
-        waiting = PluginQueue(queue.fresh()) if isinstance(queue, Plugin) else QUEUES[queue](blocks)
+        waiting = (
+            PluginQueue(queue.fresh()) if isinstance(queue, Plugin) else QUEUES[queue](kv_cache)
+        )
         return SCHEDULERS[spec.scheduler](kind, kv_cache, waiting)

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvreplay.arrays import Bools, Ints
-from kvreplay.cache.hit_rule import Prompts
+from kvreplay.cache.hit_rule import Hybrid, Prompts
 from kvreplay.cost.table import StepTable
 from kvreplay.interfaces import CostModel, EvictionPolicy, QueueOrder, Router
 from kvreplay.plugins import Plugin
@@ -30,6 +30,7 @@ class Workload(NamedTuple):
     clients: int = 0  # above 0: a closed loop, which ignores `arrival`
     warmup_requests: int = 0
     inferred_conversation: Ints | None = None  # for `sticky`, where the trace names none
+    has_exact_lengths: bool = False  # the engine is told each output's length, as by `ignore_eos`
 
 
 class TierSpec(NamedTuple):
@@ -57,6 +58,8 @@ class ReplicaSpec(NamedTuple):
     window_tokens: int = 0  # the same, reached once its length fills the table's window
     transfer_token_s: float = 0.0  # on this replica's outgoing link
     gpus: int = 1
+    caches_prefixes: bool = True
+    hybrid: Hybrid | None = None  # given: its pages take the place of the state's and window's
 
 
 class ClusterSpec(NamedTuple):
@@ -108,7 +111,8 @@ class Outcome(NamedTuple):
     front_end_s: float
     preemptions: int
     tier_tokens: Ints
-    once_cached_tokens: int  # what had been computed somewhere when the request was admitted
+    once_computed_tokens: int  # what had been computed somewhere when the request was admitted
+    once_cached_tokens: int  # the part of that which could ever have been hit
     elsewhere_tokens: int  # what another replica then held beyond this one
     gap_counts: Ints  # gaps between tokens; see `histogram`
     steps: Ints  # rows of (replica, start, end, steps, decodes, prefill tokens, memory-bound)

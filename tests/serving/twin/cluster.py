@@ -5,6 +5,7 @@ from serving.twin.recorder import TwinRecorder
 from serving.twin.replica import TwinReplica
 from serving.twin.routing import TwinRouter, local_replica
 from serving.twin.sequence import TwinSequence
+from serving.twin.sglang import TwinSglangReplica
 from serving.twin.timer import front_end_ticks
 
 
@@ -20,7 +21,7 @@ class TwinCluster:
             )
         ]
         self.recorder = TwinRecorder(self.size, len(spec.prefill.tiers))
-        self.replicas, self.ever_held = [], set()
+        self.replicas, self.ever_held, self.ever_saved = [], set(), set()
         shared = [TwinTier(tier.capacity_blocks) for tier in spec.prefill.tiers]
         self.prefill = self.add_replicas(spec.prefill, shared, spec.decode is None)
         self.decode = self.add_replicas(spec.decode, shared, True) if spec.decode else []
@@ -37,7 +38,8 @@ class TwinCluster:
         for _ in range(kind.replicas):
             pairs = zip(kind.tiers, shared, strict=True)
             tiers = [common if t.shared else TwinTier(t.capacity_blocks) for t, common in pairs]
-            self.replicas.append(TwinReplica(self, kind, tiers, decodes))
+            scheduler = TwinSglangReplica if self.spec.scheduler == "sglang" else TwinReplica
+            self.replicas.append(scheduler(self, kind, tiers, decodes))
         return self.replicas[-kind.replicas :]
 
     def run(self):
@@ -87,6 +89,7 @@ class TwinCluster:
 
     def leave(self, sequence, replica, now):
         if not sequence.token_times:
+            replica.kv_cache.hand_over(sequence)
             sequence.source, sequence.held_at_source = replica, replica.kv_cache.held(sequence)
             self.dispatch(sequence, self.decode_router.route_decode(sequence), now)
             return
@@ -99,7 +102,7 @@ class TwinCluster:
         sequence.replicas[-1].receive(sequence)
         self.woken.add(sequence.replicas[-1])
         if source := sequence.source:
-            source.kv_cache.pool.release(*sequence.held_at_source)
+            source.kv_cache.release(*sequence.held_at_source)
             source.load.remove(sequence)
             self.woken.add(source)
             sequence.source = None
@@ -123,4 +126,5 @@ class TwinCluster:
         has_replies = self.workload.prompts.with_reply is not None
         others = self.replicas if self.spec.local_prefill or has_replies else self.prefill
         hits = [other.kv_cache.hit(sequence) for other in others if other is not replica]
-        self.recorder.explained_miss(sequence, max([sequence.hit, *hits]))
+        longest = min(max(hits, default=0), sequence.once_cached)
+        self.recorder.explained_miss(sequence, max(sequence.hit, longest))

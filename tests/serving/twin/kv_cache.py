@@ -1,18 +1,22 @@
 """One replica's KV, block by block, with its tiers and links."""
 
-from caches.twin_cache import TwinPool
+from caches.twin_checkpoints import twin_cache
 from serving.twin.timer import step_ticks, ticks
 
 
 class TwinKVCache:
+    keeps_copies = False
+
     def __init__(self, cluster, kind, tiers):
         spec = cluster.spec
         self.kind, self.size, self.overlap_layers = kind, cluster.size, spec.overlap_layers
         self.recorder, self.ever_held = cluster.recorder, cluster.ever_held
-        self.caches_prefixes = any(each.path for each in cluster.sequences)
+        self.caches_prefixes = kind.caches_prefixes and len(cluster.workload.prompts.start) > 0
+        self.has_replies = cluster.workload.prompts.with_reply is not None
         ttl = round(spec.ttl_s * 10**12)
-        self.pool = TwinPool(spec.policy, kind.capacity_blocks, kind.idle_limit_blocks, ttl)
-        self.tiers = list(zip(kind.tiers, tiers, strict=True))
+        sizes = kind.capacity_blocks, kind.idle_limit_blocks
+        self.pool, self.checkpoints = twin_cache(spec.policy, *sizes, ttl, kind.hybrid)
+        self.tiers = list(zip(kind.tiers, tiers, strict=True)) if kind.caches_prefixes else []
         for above, (tier_spec, tier) in zip([self.pool, *tiers], self.tiers, strict=False):
             if not tier_spec.write_through:
                 above.below = tier
@@ -29,17 +33,53 @@ class TwinKVCache:
     def fits(self, sequence, decodes):
         length = sequence.prompt + sequence.output
         tokens = sequence.prompt + (max(0, sequence.output - 1) if decodes else 0)
-        blocks = self.blocks(tokens) + self.blocks(self.state(length))
-        return length <= self.kind.max_context_tokens and blocks <= self.pool.capacity
+        blocks, state, pool = self.blocks(tokens), self.state_to_fit(sequence, tokens), self.pool
+        if pool.store is pool:
+            blocks += state
+        fits = blocks <= pool.capacity and state <= pool.store.capacity
+        return fits and length <= self.kind.max_context_tokens
+
+    def state_to_fit(self, sequence, tokens):
+        return self.blocks(self.state(sequence.prompt + sequence.output))
+
+    def state_to_admit(self, sequence, hit):
+        return self.state_to_fit(sequence, None)
+
+    def has_room(self, blocks, state):
+        pool, store = self.pool, self.pool.store
+        if store is pool:
+            return blocks + state <= pool.free + pool.idle
+        return blocks <= pool.free + pool.idle and state <= store.free + store.idle
+
+    def resumable(self, path):
+        return len(path)
+
+    def once_resumable(self, path):
+        return len(path)
+
+    def can_start(self, sequence, path, budget):
+        return True
+
+    def start(self, sequence, path, fork):
+        pass
+
+    def hand_over(self, sequence):
+        pass
+
+    def before_release(self, sequence):
+        pass
+
+    def chunk(self, sequence, budget):
+        return min(sequence.tokens - sequence.computed, budget)
 
     def tier_runs(self, path, depth):
-        """(tier number, end depth) for each run of blocks that continues the prefix."""
+        """(tier number, end depth, blocks sent) for each run that continues the prefix."""
         for number, (_, tier) in enumerate(self.tiers):
             end = depth
             while end < len(path) and self.is_fresh(tier.blocks.get(path[end])):
                 end += 1
             if end > depth:
-                return [(number, end), *self.tier_runs(path, end)]
+                return [(number, end, end - depth), *self.tier_runs(path, end)]
         return []
 
     def is_fresh(self, used_at):
@@ -47,18 +87,19 @@ class TwinKVCache:
         return used_at is not None and (not ttl or self.pool.now - used_at < ttl)
 
     def hbm_hit(self, sequence):
-        return self.pool.match(sequence.path[: sequence.hittable])
+        return self.resumable(sequence.path[: self.pool.match(sequence.path[: sequence.hittable])])
 
     def usable(self, sequence, weigh=None):
         """(blocks, what each is worth) for HBM, and each run from a tier that is fast enough."""
         depth, prompt = self.hbm_hit(sequence), sequence.prompt
         yield depth, 1.0
         block_s = self.prefill_ticks(0, prompt) / 1e12 / prompt * self.size
-        for number, end in self.tier_runs(sequence.path[: sequence.hittable], depth):
-            if self.tiers[number][0].block_s >= block_s:
-                return
+        for number, end, sent in self.tier_runs(sequence.path[: sequence.hittable], depth):
             tier = self.tiers[number][0]
-            yield end - depth, weigh(tier) if weigh else 1 - tier.block_s / block_s
+            load_s = tier.block_s * (sent / (end - depth))
+            if load_s >= block_s:
+                return
+            yield end - depth, weigh(tier) if weigh else 1 - load_s / block_s
             depth = end
 
     def hit(self, sequence):
@@ -67,33 +108,53 @@ class TwinKVCache:
     def worth(self, sequence, weigh=None):
         return int(sum(blocks * worth for blocks, worth in self.usable(sequence, weigh)) + 0.5)
 
-    def admit(self, sequence, now):
+    def match(self, sequence):
+        """The path that it looks up, the blocks of it that are here, its hit, and what it pins."""
         pool = self.pool
         is_fresh = not sequence.token_times and not sequence.source
         own = sequence.path_with_reply((sequence.tokens - 1) // self.size)
         path = own[: sequence.hittable] if is_fresh else own
-        hit = pool.match(path)
-        shared = own[: hit if pool.radix else pool.match(own)]
-        state = self.blocks(self.state(sequence.prompt + sequence.output))
-        evictable = pool.idle - sum(pool.blocks[key].pins == 0 for key in shared)
-        if self.blocks(sequence.tokens) + state - len(shared) > pool.free + evictable:
+        cached = pool.match(path)
+        hit = self.resumable(path[:cached])
+        return path, cached, hit, own[: cached if pool.radix else pool.match(own)]
+
+    def in_use(self, keys):
+        return sum(self.pool.blocks[key].pins > 0 for key in keys)
+
+    def has_room_for(self, sequence, spare_tokens=0):
+        _, _, hit, shared = self.match(sequence)
+        blocks = self.blocks(sequence.tokens) + self.blocks(spare_tokens)
+        blocks -= self.in_use(shared[:hit] if self.keeps_copies else shared)
+        return self.has_room(blocks, self.state_to_admit(sequence, hit))
+
+    def admit(self, sequence, now, budget):
+        pool = self.pool
+        path, cached, hit, shared = self.match(sequence)
+        state = self.state_to_admit(sequence, hit)
+        copies = self.in_use(shared[hit:cached]) if self.keeps_copies else 0
+        if not self.has_room_for(sequence):
+            return False
+        if not self.can_start(sequence, path[:hit], budget):
             return False
         pool.pin(shared)
         sequence.pinned = sequence.blocks = len(shared)
-        sequence.state = state
+        sequence.state, sequence.copies = state, copies
+        self.start(sequence, path[:hit], cached)
         if sequence.admitted is None:
-            sequence.once_cached = sum(key in self.ever_held for key in path)
+            sequence.once_computed = sum(key in self.ever_held for key in path)
+            sequence.once_cached = self.once_resumable(path[: sequence.once_computed])
         fetch = self.pull if sequence.source else self.load_from_tiers
         sequence.hit, sequence.ready_at = fetch(sequence, path, hit, now)
         for spec, tier in self.tiers:
             if not spec.shared and not spec.write_through:
                 forget(tier, sequence.path)
-        pool.allocate(state)
+        pool.store.allocate(sequence.state)
+        pool.allocate(copies)
         if sequence.ready_at > now or sequence.hit > hit:
-            self.allocate_slots(sequence, sequence.tokens)
+            self.allocate_slots(sequence, sequence.tokens, arriving=True)
         return True
 
-    def allocate_slots(self, sequence, tokens):
+    def allocate_slots(self, sequence, tokens, arriving=False):
         more = max(0, self.blocks(tokens) - sequence.blocks)
         if more > self.pool.free + self.pool.idle:
             return False
@@ -101,21 +162,38 @@ class TwinKVCache:
         sequence.blocks += more
         return True
 
+    def receive(self, sequence):
+        self.cache_blocks(sequence, sequence.hit)
+
+    def scheduled(self, sequence):
+        """A chunk of its prefill is in the step."""
+        depth = len(sequence.path)
+        if sequence.computed < sequence.prompt:
+            depth = min(depth, sequence.computed // self.size)
+        self.cache_blocks(sequence, depth)
+
     def cache_blocks(self, sequence, depth):
+        if not self.caches_prefixes:
+            return
         path = sequence.path_with_reply(depth)[:depth]
         self.pool.commit(path, sequence.pinned)
         sequence.pinned = max(sequence.pinned, len(path))
         self.ever_held.update(path)
 
     def held(self, sequence):
-        """Its pinned prefix, the count of its other blocks, and that of its prompt's."""
+        """Its pinned prefix, and the counts of its other blocks, its prompt's and its state's."""
         path = sequence.path_with_reply(sequence.pinned)[: sequence.pinned]
-        return path, sequence.blocks + sequence.state - sequence.pinned, len(sequence.path)
+        return path, sequence.blocks - sequence.pinned, len(sequence.path), sequence.state
 
-    def free(self, sequence):
-        if self.caches_prefixes and sequence.computed // self.size > len(sequence.path):
+    def release(self, path, private, prompt_blocks, state):
+        self.pool.store.private -= state
+        self.pool.release(path, private, prompt_blocks)
+
+    def free(self, sequence, keeps_reply=True):
+        if keeps_reply and sequence.computed // self.size > len(sequence.path):
             self.cache_blocks(sequence, sequence.computed // self.size)
-        self.pool.release(*self.held(sequence))
+        self.before_release(sequence)
+        self.release(*self.held(sequence))
         sequence.computed = 0
 
     def pull(self, sequence, path, hit, now):
@@ -127,8 +205,8 @@ class TwinKVCache:
         return len(path), max(source.link_free_at, now + 1)
 
     def load_from_tiers(self, sequence, path, depth, now):
-        for number, end in self.tier_runs(path, depth):
-            duration = ticks(self.tiers[number][0].block_s * (end - depth))
+        for number, end, sent in self.tier_runs(path[: len(sequence.path)], depth):
+            duration = ticks(self.tiers[number][0].block_s * sent)
             ready = max(now, self.tier_free_at[number]) + duration
             if ready > now:
                 without, with_run = (self.prefill_ticks(d, sequence.tokens) for d in (depth, end))

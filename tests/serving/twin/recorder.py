@@ -7,6 +7,7 @@ class TwinRecorder:
     def __init__(self, block_size, tiers):
         self.size = block_size
         self.preemptions = self.once_cached_tokens = self.elsewhere_tokens = 0
+        self.once_computed_tokens = 0
         self.tier_tokens = [0] * tiers
         self.busy = Counter()  # by (replica, memory-bound)
 
@@ -26,5 +27,6 @@ class TwinRecorder:
 
     def explained_miss(self, sequence, longest_hit):
         if sequence.measured:
+            self.once_computed_tokens += self.tokens(sequence, sequence.once_computed)
             self.once_cached_tokens += self.tokens(sequence, sequence.once_cached)
             self.elsewhere_tokens += self.tokens(sequence, longest_hit) - sequence.cached_tokens

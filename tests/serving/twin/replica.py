@@ -1,5 +1,6 @@
 """One replica's scheduler, which runs every step."""
 
+from serving.twin.hybrid import TwinHybridKVCache
 from serving.twin.kv_cache import TwinKVCache
 from serving.twin.timer import step_ticks
 
@@ -8,7 +9,7 @@ class TwinReplica:
     def __init__(self, cluster, kind, tiers, decodes):
         self.spec, self.recorder, self.size = cluster.spec, cluster.recorder, cluster.size
         self.index, self.kind, self.decodes = len(cluster.replicas), kind, decodes
-        self.kv_cache = TwinKVCache(cluster, kind, tiers)
+        self.kv_cache = (TwinHybridKVCache if kind.hybrid else TwinKVCache)(cluster, kind, tiers)
         self.load = []  # routed here and not finished
         self.preempted, self.waiting, self.receiving, self.running = [], [], [], []
         self.batch = {}  # sequence -> new tokens
@@ -21,14 +22,7 @@ class TwinReplica:
     def start_step(self, now):
         """The sequences admitted for the first time."""
         self.batch, self.chunks, self.contexts, self.may_admit = {}, [], [], True
-        if self.spec.scheduler == "vllm":
-            self.run([*self.running])
-            first_admitted = self.admit(now)
-        else:
-            self.run([sequence for sequence in self.running if not sequence.decoding])
-            first_admitted = self.admit(now)
-            if not self.batch:
-                self.run([sequence for sequence in self.running if sequence.decoding])
+        first_admitted = self.fill_batch(now)
         self.left_waiting = len(self.preempted) + len(self.waiting)
         if self.batch:
             duration, memory_bound = step_ticks(self.kind.table, self.chunks, self.contexts)
@@ -36,9 +30,13 @@ class TwinReplica:
             self.recorder.busy[self.index, bool(memory_bound)] += duration
         return first_admitted
 
+    def fill_batch(self, now):
+        self.run([*self.running])
+        return self.admit(now)
+
     def run(self, sequences):
         for sequence in sequences:
-            new = min(sequence.tokens - sequence.computed, self.budget())
+            new = self.kv_cache.chunk(sequence, self.budget())
             while new and sequence in self.running:
                 if self.kv_cache.allocate_slots(sequence, sequence.computed + new):
                     self.add_to_batch(sequence, new)
@@ -52,17 +50,19 @@ class TwinReplica:
             self.contexts.append(sequence.computed)
             return
         self.chunks.append((sequence.computed - new, new, sequence.tokens))
-        done = sequence.computed >= sequence.prompt
-        depth = (
-            len(sequence.path) if done else min(len(sequence.path), sequence.computed // self.size)
-        )
-        self.kv_cache.cache_blocks(sequence, depth)
+        self.kv_cache.scheduled(sequence)
 
     def preempt(self, victim):
-        self.kv_cache.free(victim)
+        self.requeue(victim)
         victim.decoding = self.may_admit = False
-        self.preempted.insert(0, victim)
         self.recorder.preemptions += victim.measured
+
+    def requeue(self, victim):
+        self.kv_cache.free(victim)
+        self.preempted.insert(0, victim)
+
+    def leaves_enough_room(self, sequence):
+        return True
 
     def head(self):
         if self.preempted:
@@ -78,23 +78,27 @@ class TwinReplica:
         while (self.preempted or self.waiting) and self.may_admit and self.budget():
             sequence = self.head()
             is_full = len(self.running) + len(self.receiving) >= self.kind.max_seqs
-            if is_full or not self.kv_cache.admit(sequence, now):
+            if is_full or not self.leaves_enough_room(sequence):
                 break
-            was_preempted = sequence in self.preempted
-            (self.preempted if was_preempted else self.waiting).remove(sequence)
+            if not self.kv_cache.admit(sequence, now, self.budget()):
+                break
+            was_preempted = sequence.admitted is not None and not sequence.source
+            (self.preempted if sequence in self.preempted else self.waiting).remove(sequence)
             if sequence.admitted is None:
                 first_admitted.append(sequence)
             self.recorder.admitted(sequence, now, was_preempted)
             self.receiving.append(sequence)
             if sequence.ready_at == now:
                 self.receive(sequence)
-                self.run([sequence])
+                new = self.kv_cache.chunk(sequence, self.budget())
+                if new and self.kv_cache.allocate_slots(sequence, sequence.computed + new):
+                    self.add_to_batch(sequence, new)
         return first_admitted
 
     def receive(self, sequence):
         self.receiving.remove(sequence)
         self.running.append(sequence)
-        self.kv_cache.cache_blocks(sequence, sequence.hit)
+        self.kv_cache.receive(sequence)
         sequence.computed = min(sequence.hit * self.size, sequence.tokens - 1)
         if sequence.source:
             sequence.computed, sequence.decoding = sequence.prompt - 1, True

@@ -54,6 +54,7 @@ def rebuild(stages: Sequence[Measurement]) -> tuple[Workload, list[slice]]:
         output_tokens=_lengths(row.osl, row.len_range_ratio, len(prompt), random),
         conversation=prompt % row.prefix_groups if row.shared_prefix_len else prompt,
         clients=0 if row.load == "poisson" else row.concurrency or 0,
+        has_exact_lengths=True,
     )
     spans = [slice(end - count, end) for end, count in zip(ends, counts, strict=True)]
     return workload, spans[-len(stages) :]

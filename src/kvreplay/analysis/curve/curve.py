@@ -10,6 +10,7 @@ import numpy as np
 
 from kvreplay.analysis.curve.lru import LruCurve
 from kvreplay.analysis.curve.options import CurveOptions
+from kvreplay.analysis.curve.replayed import lru_curve
 from kvreplay.analysis.curve.summary import CurvePoint, CurveSummary, Target
 from kvreplay.analysis.result import CURVE, Analysis, resolved_settings, source_names, trace_figures
 from kvreplay.arrays import Ints
@@ -64,7 +65,10 @@ class Curve(Analysis[CurveSummary]):
 
     @cached_property
     def corners(self) -> "pl.DataFrame":
-        """The whole `lru` curve: it is straight between these rows, and flat after the last."""
+        """The whole `lru` curve: it is straight between these rows, and flat after the last.
+
+        Under a hybrid model's hit rule, only the rows themselves are exact.
+        """
         return self._lru.table(self._scale.replica.block_bytes)
 
 
@@ -89,10 +93,12 @@ def curve_with(
     if traffic.trace.block_size is None:
         raise DataError("the trace has no block ids, so its hit rate is unknown at any capacity")
     replica = ReplicaModel(deployment, settings, traffic.block_size)
-    lru, scale = LruCurve(traffic, progress), _Scale(traffic, replica)
+    lru = lru_curve(traffic, replica.hybrid, progress)
+    endless = lru.hit_tokens(None)
+    scale = _Scale(traffic, replica, traffic.total(endless))
 
     def lru_at(blocks: int) -> CurvePoint:
-        return scale.point("lru", blocks, lru.hit_blocks(blocks))
+        return scale.point("lru", blocks, lru.hit_tokens(blocks))
 
     def least_for(target: float) -> CurvePoint:
         return lru_at(lru.least_capacity(math.ceil(Fraction(str(target)) * scale.ceiling_tokens)))
@@ -100,7 +106,11 @@ def curve_with(
     sizes = [blocks_in(parse_size(s, "--size"), deployment, traffic.block_size) for s in own.size]
     sizes = sorted(set(sizes or _default_sizes(int(lru.corners[0][-1]), replica.block_bytes)))
     caches = [
-        scale.point(str(cache.policy), blocks, traffic.replay(cache.policy, blocks, progress))
+        scale.point(
+            str(cache.policy),
+            blocks,
+            traffic.replay(cache.policy, blocks, replica.hybrid, progress),
+        )
         for cache in (settings.caches if others is not None else ())
         for blocks in (
             [cache.capacity_blocks(deployment, traffic.block_size)]
@@ -114,15 +124,28 @@ def curve_with(
         version=VERSION,
         sources=source_names(source),
         settings=resolved | ({"cache": []} if others is None else {}),
-        warnings=[*traffic.trace.warnings, *deployment.warnings],
+        replayed=replica.hybrid is not None,
+        warnings=[*traffic.trace.warnings, *replica.warnings, *_rule_warnings(scale)],
         trace=trace_figures(traffic),
         uncached_prefill_gpu_s=scale.uncached_gpu_s,
-        ceiling=scale.point("infinite", None, traffic.ceiling),
+        ceiling=scale.point("infinite", None, endless),
         targets=[Target(share=target, point=least_for(target)) for target in own.target],
         points=[lru_at(blocks) for blocks in sizes],
         caches=caches,
     )
     return Curve(summary, lru, scale)
+
+
+def _rule_warnings(scale: "_Scale") -> list[str]:
+    traffic, replica = scale.traffic, scale.replica
+    if replica.hybrid is None:
+        return []
+    any_prefix = traffic.total(traffic.tokens(traffic.ceiling))
+    return [
+        f"{replica.hit_rule_statement()}, so the curve is replayed at chosen sizes, not exact at "
+        f"every one. Endless room hits {share(traffic.rate(scale.ceiling_tokens))}, and with "
+        f"--hit-rule prefix {share(traffic.rate(any_prefix))}"
+    ]
 
 
 def _default_sizes(enough_blocks: int, block_bytes: float) -> list[int]:
@@ -136,15 +159,14 @@ def _default_sizes(enough_blocks: int, block_bytes: float) -> list[int]:
 class _Scale:
     """Puts hits in terms of the ceiling and of GPU time."""
 
-    def __init__(self, traffic: Traffic, replica: ReplicaModel) -> None:
+    def __init__(self, traffic: Traffic, replica: ReplicaModel, ceiling_tokens: int) -> None:
         self.traffic = traffic
         self.replica = replica
-        self.ceiling_tokens = traffic.total(traffic.tokens(traffic.ceiling))
+        self.ceiling_tokens = ceiling_tokens
         self.uncached_gpu_s = self._prefill_gpu_s(np.zeros_like(traffic.ceiling))
 
-    def point(self, policy: str, blocks: int | None, hit_blocks: Ints) -> CurvePoint:
+    def point(self, policy: str, blocks: int | None, cached: Ints) -> CurvePoint:
         traffic = self.traffic
-        cached = traffic.tokens(hit_blocks)
         hit_tokens = traffic.total(cached)
         saved_gpu_s = self.uncached_gpu_s - self._prefill_gpu_s(cached)
         return CurvePoint(
@@ -152,7 +174,7 @@ class _Scale:
             capacity_blocks=blocks,
             capacity_tokens=None if blocks is None else blocks * traffic.block_size,
             capacity_bytes=None if blocks is None else round(blocks * self.replica.block_bytes),
-            hit_blocks=traffic.total(hit_blocks),
+            hit_blocks=traffic.total(traffic.blocks(cached)),
             hit_tokens=hit_tokens,
             hit_rate=hit_tokens / traffic.prompt_tokens,
             share_of_ceiling=hit_tokens / self.ceiling_tokens if self.ceiling_tokens else None,

@@ -1,5 +1,6 @@
-"""The exact `lru` hits at every capacity, from the stack distances of one pass."""
+"""The hits of `lru` against its capacity."""
 
+from abc import ABC, abstractmethod
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -14,19 +15,56 @@ if TYPE_CHECKING:
     import polars as pl
 
 
-class LruCurve:
-    def __init__(self, traffic: Traffic, progress: Progress) -> None:
+class LruCurve(ABC):
+    def __init__(self, traffic: Traffic) -> None:
         self._traffic = traffic
+
+    @abstractmethod
+    def hit_tokens(self, capacity_blocks: int | None) -> Ints:
+        """Each request's, as a replay at that capacity would give them. None is endless."""
+
+    @cached_property
+    @abstractmethod
+    def corners(self) -> tuple[Ints, Ints]:
+        """Capacities in blocks, from 0, and their hit tokens."""
+
+    @abstractmethod
+    def least_capacity(self, hit_tokens: int) -> int:
+        """The fewest blocks that hit so many tokens, which endless room must reach."""
+
+    def table(self, block_bytes: float) -> "pl.DataFrame":
+        """The corners, in every unit."""
+        import polars as pl
+
+        blocks, hit_tokens = self.corners
+        return pl.DataFrame(
+            {
+                "capacity_blocks": blocks,
+                "capacity_tokens": blocks * self._traffic.block_size,
+                "capacity_bytes": np.rint(blocks * block_bytes).astype(np.int64),
+                "hit_tokens": hit_tokens,
+                "hit_rate": hit_tokens / self._traffic.prompt_tokens,
+            }
+        )
+
+
+class OnePassCurve(LruCurve):
+    """Exact at every capacity, from the stack distances."""
+
+    def __init__(self, traffic: Traffic, progress: Progress) -> None:
+        super().__init__(traffic)
         self._request, self._first, self._count = stack_distances(traffic.prompts, progress)
 
-    def hit_blocks(self, capacity_blocks: int) -> Ints:
-        """Each request's, as a replay at that capacity would give them."""
+    def hit_tokens(self, capacity_blocks: int | None) -> Ints:
+        traffic = self._traffic
+        if capacity_blocks is None:
+            return traffic.tokens(traffic.ceiling)
         hits = np.clip(capacity_blocks + 1 - self._first, 0, self._count)
-        return np.bincount(self._request, hits, len(self._traffic.trace)).astype(np.int64)
+        return traffic.tokens(np.bincount(self._request, hits, len(traffic.trace)).astype(np.int64))
 
     @cached_property
     def corners(self) -> tuple[Ints, Ints]:
-        """Capacities in blocks, from 0, and their hit tokens. The curve is straight between."""
+        """The curve is straight between them."""
         traffic, size = self._traffic, self._traffic.block_size
         measured = self._request >= traffic.warmup
         request, first = self._request[measured], self._first[measured]
@@ -44,23 +82,7 @@ class LruCurve:
         capacities, slopes = at[order][is_last], np.cumsum(change[order])[is_last]
         return capacities, np.concatenate(([0], np.cumsum(slopes[:-1] * np.diff(capacities))))
 
-    def table(self, block_bytes: float) -> "pl.DataFrame":
-        """The corners, in every unit."""
-        import polars as pl
-
-        blocks, hit_tokens = self.corners
-        return pl.DataFrame(
-            {
-                "capacity_blocks": blocks,
-                "capacity_tokens": blocks * self._traffic.block_size,
-                "capacity_bytes": np.rint(blocks * block_bytes).astype(np.int64),
-                "hit_tokens": hit_tokens,
-                "hit_rate": hit_tokens / self._traffic.prompt_tokens,
-            }
-        )
-
     def least_capacity(self, hit_tokens: int) -> int:
-        """The fewest blocks that hit so many tokens, which must not pass the ceiling."""
         capacities, tokens = self.corners
         above = int(np.searchsorted(tokens, hit_tokens))
         if above == 0:

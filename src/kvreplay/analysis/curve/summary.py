@@ -38,3 +38,4 @@ class CurveSummary(TraceSummary, frozen=True, kw_only=True):
     targets: list[Target]
     points: Annotated[list[CurvePoint], Meta(description="lru, at the listed capacities.")]
     caches: Annotated[list[CurvePoint], Meta(description="The other policies.")]
+    replayed: Annotated[bool, Meta(description="At chosen sizes, for a hybrid model.")] = False

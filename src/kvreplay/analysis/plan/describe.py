@@ -91,9 +91,9 @@ def _choice(
         headroom=room,
         limit=limit(traffic, scenario, point.layout, strained, speedup),
     )
-    used = scenario.deployments.used_by(point.layout)
-    warnings = list(dict.fromkeys(warning for each in used for warning in each.warnings))
-    return choice, [*warnings, *serving_warnings(traffic, scenario, [serving], [run])]
+    warnings = [each for _, replica, _ in scenario.pools(point.layout) for each in replica.warnings]
+    warnings += serving_warnings(traffic, scenario, [serving], [run])
+    return choice, list(dict.fromkeys(warnings))
 
 
 def answer(search: Search, winner: Choice) -> str:

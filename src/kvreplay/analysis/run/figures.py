@@ -12,9 +12,10 @@ from kvreplay.scenario.options import ServingOptions
 from kvreplay.scenario.replica import ReplicaModel
 from kvreplay.scenario.scenario import Scenario
 from kvreplay.scenario.traffic import Traffic
+from kvreplay.serving.blocks import engine_block_size
 from kvreplay.serving.clock import TICKS_PER_MS, TICKS_PER_S
 from kvreplay.serving.histogram import middle
-from kvreplay.serving.spec import Outcome
+from kvreplay.serving.spec import ClusterSpec, Outcome
 
 _PERCENTILES = (50, 90, 99)
 _MOST_BACKLOG = 0.05  # of the time that the arrivals span
@@ -50,7 +51,7 @@ def serving_figures(traffic: Traffic, scenario: Scenario, layout: Layout, run: O
         e2e_ms=_spread((run.finish[rows] - run.arrival[rows]) / TICKS_PER_MS),
         token_gap_ms=_gap_spread(run.gap_counts),
         hit_tokens_by_tier={"hbm": hit_tokens - sum(from_tiers.values())} | from_tiers,
-        lost_tokens=_lost_tokens(traffic, run, rows),
+        lost_tokens=_lost_tokens(traffic, scenario.spec(layout), run, rows),
         latency_shares=_latency_shares(run, rows),
         pools=pools,
     )
@@ -96,16 +97,24 @@ def _gap_spread(counts: Ints) -> Spread:
     return Spread(mean=mean, p50=float(p50), p90=float(p90), p99=float(p99))
 
 
-def _lost_tokens(traffic: Traffic, run: Outcome, rows: Ints) -> LostTokens | None:
+def _lost_tokens(
+    traffic: Traffic, spec: ClusterSpec, run: Outcome, rows: Ints
+) -> LostTokens | None:
     if traffic.trace.block_size is None:
         return None
     ceiling = traffic.tokens(traffic.ceiling)
-    possible = int(ceiling[rows].sum())
+    possible = in_whole_blocks = int(ceiling[rows].sum())
+    if spec.prefill.hybrid:
+        size = engine_block_size(spec, traffic.block_size)
+        in_whole_blocks = (
+            int((np.minimum(ceiling, traffic.trace.input_tokens - 1)[rows] // size).sum()) * size
+        )
     return LostTokens(
         routing=run.elsewhere_tokens,
         capacity=run.once_cached_tokens - run.elsewhere_tokens - traffic.total(run.cached_tokens),
-        timing=possible - run.once_cached_tokens,
+        timing=in_whole_blocks - run.once_computed_tokens,
         rejected=traffic.total(ceiling) - possible,
+        hit_rule=possible - in_whole_blocks + run.once_computed_tokens - run.once_cached_tokens,
     )
 
 

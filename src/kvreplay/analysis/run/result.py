@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from kvreplay.analysis.curve.lru import LruCurve
+from kvreplay.analysis.curve.replayed import lru_curve
 from kvreplay.analysis.result import CURVE, LATENCIES, REQUESTS, Analysis
 from kvreplay.analysis.summary import Summary
 from kvreplay.arrays import Bools, Ints
@@ -60,7 +60,8 @@ class Result(Analysis[Summary]):
                 for layout, frame in self.latencies.items()
             )
         if self.trace.block_size is not None:
-            tables[CURVE] = LruCurve(self._traffic, progress).table(self._replica.block_bytes)
+            lru = lru_curve(self._traffic, self._replica.hybrid, progress)
+            tables[CURVE] = lru.table(self._replica.block_bytes)
         return tables
 
     @cached_property

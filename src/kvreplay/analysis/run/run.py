@@ -9,7 +9,7 @@ from kvreplay.analysis.run.advice import router_advice
 from kvreplay.analysis.run.figures import serving_figures
 from kvreplay.analysis.run.result import Result
 from kvreplay.analysis.run.verdict import verdict
-from kvreplay.analysis.run.warnings import option_warnings, serving_warnings
+from kvreplay.analysis.run.warnings import hit_rule_warnings, option_warnings, serving_warnings
 from kvreplay.analysis.summary import BlockBlur, Bounds, CacheHits, Hits, Roofline, Summary
 from kvreplay.arrays import Ints
 from kvreplay.cost.deployment import deploy
@@ -58,12 +58,12 @@ def run_with(
     traffic = read_traffic(source, settings, progress)
     scenario = Scenario(deployments, settings, traffic.block_size)
     replica = scenario.colocated
-    warnings = [*traffic.trace.warnings, *deployment.warnings, *layout_warnings]
+    warnings = [*traffic.trace.warnings, *replica.warnings, *layout_warnings]
     warnings += option_warnings(serving, layouts)
 
-    first_hits, first = replay_cache(traffic, replica, settings.caches[0], progress)
+    cached_tokens, first = replay_cache(traffic, replica, settings.caches[0], progress)
     others = [replay_cache(traffic, replica, cache, progress)[1] for cache in settings.caches[1:]]
-    cached_tokens = traffic.tokens(first_hits)
+    warnings += hit_rule_warnings(replica, [first, *others])
     warnings += [
         f"--cache {cache.spec} holds no whole block of {traffic.block_size} tokens"
         for cache in (first, *others)
@@ -90,7 +90,7 @@ def run_with(
         | {"layout": [layout.name for layout in layouts] or ["none"]},
         warnings=warnings,
         trace=trace_figures(traffic),
-        ceiling=hit_figures(traffic, replica, traffic.ceiling),
+        ceiling=hit_figures(traffic, replica, traffic.tokens(traffic.ceiling)),
         caches=[first, *others],
         roofline=_roofline(traffic, replica, cached_tokens, first.memory_bound_prefills),
         serving=figures,
@@ -99,11 +99,10 @@ def run_with(
     return Result(summary, traffic, replica, cached_tokens, outcomes)
 
 
-def hit_figures(traffic: Traffic, replica: ReplicaModel, hit_blocks: Ints) -> Hits:
-    tokens = traffic.tokens(hit_blocks)
+def hit_figures(traffic: Traffic, replica: ReplicaModel, tokens: Ints) -> Hits:
     is_memory_bound = replica.cost.prefill_is_memory_bound(traffic.trace.input_tokens, tokens)
     return Hits(
-        hit_blocks=traffic.total(hit_blocks),
+        hit_blocks=traffic.total(traffic.blocks(tokens)),
         hit_tokens=traffic.total(tokens),
         hit_rate=traffic.rate(traffic.total(tokens)),
         memory_bound_prefills=traffic.total(is_memory_bound),
@@ -114,9 +113,13 @@ def replay_cache(
     traffic: Traffic, replica: ReplicaModel, cache: CacheChoice, progress: Progress
 ) -> tuple[Ints, CacheHits]:
     capacity = cache.capacity_blocks(replica.deployment, traffic.block_size)
-    hit_blocks = traffic.replay(cache.policy, capacity, progress)
-    hits = hit_figures(traffic, replica, hit_blocks)
-    return hit_blocks, CacheHits(
+    tokens = traffic.replay(cache.policy, capacity, replica.hybrid, progress)
+    hits, prefix_hit_rate = hit_figures(traffic, replica, tokens), None
+    if replica.hybrid:
+        any_prefix = traffic.replay(cache.policy, capacity, None, progress)
+        prefix_hit_rate = traffic.rate(traffic.total(any_prefix))
+    return tokens, CacheHits(
+        prefix_hit_rate=prefix_hit_rate,
         spec=cache.spec,
         capacity_blocks=capacity,
         capacity_bytes=None if capacity is None else round(capacity * replica.block_bytes),

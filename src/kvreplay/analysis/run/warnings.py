@@ -5,12 +5,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from kvreplay.analysis.summary import Serving, merit
+from kvreplay.analysis.summary import CacheHits, Serving, merit
 from kvreplay.formatting import first_few, share
 from kvreplay.options import flag
 from kvreplay.scenario.layouts import Layout
 from kvreplay.scenario.options import ServingOptions
 from kvreplay.scenario.pools import ep_warnings
+from kvreplay.scenario.replica import ReplicaModel
 from kvreplay.scenario.scenario import Scenario
 from kvreplay.scenario.traffic import Traffic
 from kvreplay.serving.spec import Outcome
@@ -43,12 +44,27 @@ def bandwidth_warnings(serving: ServingOptions) -> Iterator[str]:
         yield f"{text} is read as bytes a second; for bits, write {text[:-2]}it/s"
 
 
+def hit_rule_warnings(replica: ReplicaModel, caches: list[CacheHits]) -> Iterator[str]:
+    """What a hybrid model's checkpoints cost."""
+    first = caches[0]
+    if first.prefix_hit_rate is None:
+        return
+    yield (
+        f"{replica.hit_rule_statement()}: {first.spec} hits {share(first.hit_rate)}, and with "
+        f"--hit-rule prefix {share(first.prefix_hit_rate)}"
+    )
+
+
 def serving_warnings(
     traffic: Traffic, scenario: Scenario, layouts: list[Serving], runs: list[Outcome]
 ) -> Iterator[str]:
     trace, serving = traffic.trace, scenario.settings.serving
     if any(len(layout.pools) > 1 for layout in layouts):
         yield from ep_warnings(scenario.deployments)
+        colocated, *pools = scenario.deployments
+        yield from dict.fromkeys(
+            w for each in pools if each is not colocated for w in each.pool_warnings
+        )
     lengths = trace.input_tokens + trace.output_tokens
     if rejected := max(int((~run.completed).sum()) for run in runs):
         context = scenario.colocated.deployment.model.max_context_tokens

@@ -57,6 +57,8 @@ class S3Fifo(Policy):
         known = start
         if parent is None or parent.queue == MAIN or parent.created != extent.created:
             known = self.ghosts.reach(extent.chain, start, extent.end)
+        if extent.anchor is not None and known < extent.end:  # a checkpoint stays in one piece
+            known = start
         self.ghosts.discard(extent.chain, start, extent.end)
         self.small_blocks += extent.end - known
         if known > start:

@@ -256,6 +256,7 @@ def _recurrent(config: _Config) -> Fields | None:
         "value_heads": config.count("linear_num_value_heads"),
         "value_dim": config.count("linear_value_head_dim"),
         "conv_width": config.count("linear_conv_kernel_dim"),
+        "declares_fp32": config.fields.get("mamba_ssm_dtype") == "float32",
     }
 
 

@@ -62,6 +62,7 @@ class Recurrent(_Part, frozen=True, kw_only=True):
     value_heads: _Count
     value_dim: _Count
     conv_width: _Count = 4
+    declares_fp32: Annotated[bool, Meta(description="If not, vLLM caches it in 16 bits.")] = True
 
     @property
     def state_values(self) -> int:
@@ -77,6 +78,11 @@ class Recurrent(_Part, frozen=True, kw_only=True):
         """In all layers, for one sequence: an FP32 state and the convolution's BF16 history."""
         history = (self.conv_width - 1) * self.conv_channels
         return self.layers * (4 * self.state_values + 2 * history)
+
+    @property
+    def declared_state_bytes(self) -> int:
+        """The same, with the state in the type that the checkpoint asks for."""
+        return self.state_bytes - (0 if self.declares_fp32 else 2 * self.layers * self.state_values)
 
 
 class Model(_Part, frozen=True, kw_only=True):

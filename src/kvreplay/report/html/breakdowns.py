@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from itertools import cycle
 
-from kvreplay.analysis.summary import Hits, Serving, merit
+from kvreplay.analysis.summary import Hits, Serving, loss_causes, merit
 from kvreplay.formatting import share
 from kvreplay.report.charts.theme import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, SKY
 from kvreplay.report.html import plots
@@ -16,6 +16,7 @@ _TIER_COLORS = (BLUE, SKY, GREEN, "#8fd3bd")
 _LOSSES = {
     "routing": ("on another replica", ORANGE),
     "capacity": ("evicted", RED),
+    "hit_rule": ("without a checkpoint", "#8c6d31"),
     "timing": ("not yet computed", PURPLE),
     "rejected": ("in rejected requests", GREY),
 }
@@ -47,17 +48,18 @@ def hits_finding(layout: Serving, ceiling: Hits) -> str:
 
 def hits_figure(layouts: Mapping[str, Serving]) -> Figure:
     """Every layout needs `lost_tokens`."""
+    losses = {cause: _LOSSES[cause] for cause in loss_causes(layouts.values())}
     bars = {}
     for name, layout in layouts.items():
         tokens = {_hit_in(tier): count for tier, count in layout.hit_tokens_by_tier.items()}
         tokens |= {
-            label: getattr(layout.lost_tokens, cause) for cause, (label, _) in _LOSSES.items()
+            label: getattr(layout.lost_tokens, cause) for cause, (label, _) in losses.items()
         }
         bars[name] = {part: count / (sum(tokens.values()) or 1) for part, count in tokens.items()}
     tiers = dict.fromkeys(
         _hit_in(tier) for each in layouts.values() for tier in each.hit_tokens_by_tier
     )
-    colors = dict(zip(tiers, cycle(_TIER_COLORS))) | dict(_LOSSES.values())
+    colors = dict(zip(tiers, cycle(_TIER_COLORS))) | dict(losses.values())
     caption = "Shares of the tokens that an endless cache would hit."
     return plots.share_bars("Where the hits went", bars, colors, caption)
 

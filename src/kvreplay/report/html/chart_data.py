@@ -69,7 +69,7 @@ def log_cells(x: Floats, y: Floats, cells: int = 36) -> pl.DataFrame:
 def sample_curve(
     corners: pl.DataFrame, from_bytes: float, to_bytes: float, points: int = 300
 ) -> pl.DataFrame:
-    """The exact hit rate at capacities that are evenly spread on a log axis."""
+    """The hit rate at capacities that are evenly spread on a log axis."""
     capacities = np.geomspace(from_bytes, to_bytes, points)
     rates = np.interp(
         capacities, corners["capacity_bytes"].to_numpy(), corners["hit_rate"].to_numpy()

@@ -76,6 +76,8 @@ def _sizes(summary: CurveSummary, saved: Saved) -> Section:
     marks = [Mark(name, color, p.capacity_bytes or 0, p.hit_rate) for name, color, p in named]
     corners = saved.table(CURVE, CURVE_COLUMNS)
     caption = "Exact at every size, from one pass over the trace."
+    if summary.replayed:
+        caption = "Replayed at each doubling of the size, with straight lines between."
     lru = [*summary.points, *(target.point for target in summary.targets)]
     lru.sort(key=lambda point: point.size_key)
     return Section(

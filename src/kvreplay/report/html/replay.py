@@ -38,13 +38,19 @@ def cache_section(summary: Summary, layouts: Sequence[Serving], saved: Saved) ->
     caption = "One cache that sees all the traffic, a request at a time."
     if has_ttl := summary.settings["ttl"] is not None:
         caption += " The line has no time to live; the dots do."
+    if summary.caches[0].prefix_hit_rate is not None:
+        caption += " The line was replayed at each doubling of the size."
     corners = saved.table(CURVE, CURVE_COLUMNS)
     figures = [capacity_figure(corners, marks, ceiling.hit_rate, caption)]
-    enough = np.interp(0.9 * ceiling.hit_rate, corners["hit_rate"], corners["capacity_bytes"])
+    most, of_what = ceiling.hit_rate, "them"
+    if summary.caches[0].prefix_hit_rate is not None:
+        most = float(corners["hit_rate"][-1])
+        of_what = f"the {share(most)} that the engine's checkpoints allow"
+    enough = np.interp(0.9 * most, corners["hit_rate"].cum_max(), corners["capacity_bytes"])
     finding = (
         f"{share(ceiling.hit_rate)} of prompt tokens repeat an earlier prefix; that is the "
         f"ceiling. One LRU cache of about {size(round(float(f'{enough:.2g}')))} would get "
-        f"nine tenths of them{' if nothing expired' if has_ttl else ''}."
+        f"nine tenths of {of_what}{' if nothing expired' if has_ttl else ''}."
     )
     if layouts:
         figures.append(hits_figure({layout.layout: layout for layout in layouts}))

@@ -5,7 +5,7 @@ from typing import Any
 
 from kvreplay.analysis.curve.summary import CurveSummary, Target
 from kvreplay.analysis.plan.summary import PlanSummary
-from kvreplay.analysis.summary import PoolFigures, Serving, Summary, TraceFigures
+from kvreplay.analysis.summary import PoolFigures, Serving, Summary, TraceFigures, loss_causes
 from kvreplay.analysis.sweep.summary import SweepSummary
 from kvreplay.cost.options import HardwareOptions
 from kvreplay.engines.rules import DEFAULT_ENGINE, engine_rules
@@ -187,12 +187,15 @@ def _lost_shares(summary: Summary, layout: Serving) -> dict[str, str]:
     if lost is None or not ceiling.hit_rate:
         return {}
     per_token = ceiling.hit_rate / ceiling.hit_tokens
-    return {cause: share(getattr(lost, cause) * per_token) for cause in lost.__struct_fields__}
+    return {
+        cause: share(getattr(lost, cause) * per_token) for cause in loss_causes(summary.serving)
+    }
 
 
 def _loss_line(summary: Summary, layout: Serving) -> str:
     shares = _lost_shares(summary, layout)
     names = {"capacity": "capacity or expiry"} if summary.settings["ttl"] else {}
+    names["hit_rule"] = "the hit rule"
     parts = [f"{s} to {names.get(c, c)}" for c, s in shares.items() if c != "rejected"]
     parts += [f"{shares['rejected']} in rejected requests"] if shares and layout.rejected else []
     return f"Of the ceiling, {layout.layout} loses {', '.join(parts)} (--details)." if parts else ""
@@ -205,7 +208,11 @@ def _detail_tables(summary: Summary) -> Iterator[Part]:
         tiers = max((list(layout.hit_tokens_by_tier) for layout in layouts), key=len)
         yield "\nWhere the ceiling's hits went, as shares of all prompt tokens:"
         yield table(
-            ["layout", *(f"hit in\n{name}" for name in tiers), *(f"lost:\n{c}" for c in causes)],
+            [
+                "layout",
+                *(f"hit in\n{name}" for name in tiers),
+                *("lost:\n" + c.replace("_", " ") for c in causes),
+            ],
             [
                 [
                     layout.layout,

@@ -67,8 +67,6 @@ class DecodeRun:
     def settle(self, steps: i64, running: list[Sequence], pool: BlockPool) -> None:
         """Account for the first `steps` steps, evicting for all their growth at once."""
         more = steps - self.settled
-        if more == 0:
-            return
         self.settled = steps
         blocks: i64 = 0
         for sequence in running:

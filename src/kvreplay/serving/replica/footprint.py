@@ -7,6 +7,10 @@ from librt.vecs import append, vec
 from mypy_extensions import i64, u8
 
 from kvreplay.arrays import Bools, Ints
+from kvreplay.cache.build import share_of
+from kvreplay.cache.checkpoints import Pages
+from kvreplay.cache.extent import NONE
+from kvreplay.serving.blocks import engine_block_size, spec_in_engine_blocks
 from kvreplay.serving.spec import ClusterSpec, ReplicaSpec
 
 
@@ -15,12 +19,20 @@ class Footprint:
 
     def __init__(self, spec: ReplicaSpec, block_size: i64, decodes: bool) -> None:
         self.block_size = block_size
+        self.caches_prefixes: bool = spec.caches_prefixes
         self.decodes = decodes  # False in a prefill pool
         self.capacity_blocks: i64 = spec.capacity_blocks
         self.max_context_tokens: i64 = spec.max_context_tokens
         self.recurrent_tokens: i64 = spec.state_tokens
         self.window_tokens: i64 = spec.window_tokens
         self.window: i64 = spec.table.window
+        self.pages: Pages | None = None
+        self.own_pool_pages: i64 = NONE
+        if hybrid := spec.hybrid:
+            self.pages = Pages(hybrid)
+            self.capacity_blocks = share_of(spec.capacity_blocks, hybrid.full_pool)
+            if hybrid.own_pool:
+                self.own_pool_pages = share_of(spec.capacity_blocks, hybrid.own_pool)
 
     def blocks(self, tokens: i64) -> i64:
         return (tokens + self.block_size - 1) // self.block_size
@@ -34,7 +46,13 @@ class Footprint:
     def fits(self, prompt: i64, output: i64) -> bool:
         """On a replica that runs nothing else. The last token needs no KV."""
         tokens = prompt + max(0, output - 1) if self.decodes else prompt
-        blocks = self.blocks(tokens) + self.blocks(self.state_tokens(prompt + output))
+        blocks, pages = self.blocks(tokens), self.pages
+        if pages is None:
+            blocks += self.blocks(self.state_tokens(prompt + output))
+        elif self.own_pool_pages == NONE:
+            blocks += pages.to_admit(0, tokens)
+        elif pages.to_admit(0, tokens) > self.own_pool_pages:
+            return False
         return prompt + output <= self.max_context_tokens and blocks <= self.capacity_blocks
 
 
@@ -54,7 +72,7 @@ class SizeLimit:
 
 def never_fits(spec: ClusterSpec, block_size: int, prompts: Ints, outputs: Ints) -> Bools:
     """The requests that this cluster rejects, however many replicas it has."""
-    limit = SizeLimit(spec, block_size)
+    limit = SizeLimit(spec_in_engine_blocks(spec, block_size), engine_block_size(spec, block_size))
     prompt, output = vec[i64](prompts), vec[i64](outputs)
     rejected = vec[u8](capacity=len(prompt))
     for row in range(len(prompt)):

@@ -5,7 +5,7 @@
 from librt.vecs import vec
 from mypy_extensions import i64
 
-from kvreplay.cache.extent import NONE
+from kvreplay.cache.extent import NONE, Extent
 from kvreplay.cache.pool import BlockPool
 from kvreplay.serving.events import PREFILLED, WAITING
 from kvreplay.serving.recorder import Recorder
@@ -16,6 +16,8 @@ from kvreplay.serving.replica.timer import StepTimer
 
 
 class KVCacheManager:
+    """For full attention, where any cached prefix is a hit. Its empty methods are for hybrids."""
+
     def __init__(
         self,
         footprint: Footprint,
@@ -27,22 +29,49 @@ class KVCacheManager:
         self.footprint = footprint
         self.block_size = footprint.block_size
         self.block_pool: BlockPool = tiers.pool
+        self.state_pool: BlockPool = tiers.pool  # from which `num_state_blocks` are taken
+        self.keeps_copies = False  # of cached blocks that could not be hit, and are computed again
         self.tiers = tiers
-        self.has_tiers = bool(tiers.levels)
-        self.caches_prefixes = len(tiers.pool.directory.start) > 0  # not in a trace without ids
+        self.has_tiers = bool(tiers.levels) and footprint.caches_prefixes
+        has_ids = len(tiers.pool.directory.start) > 0
+        self.caches_prefixes = has_ids and footprint.caches_prefixes
         self.overlap_layers = overlap_layers
         self.timer = timer
         self.recorder = recorder
         # Skipped steps evict late. That is exact unless time or other replicas can interfere.
         self.may_evict_late = self.block_pool.ttl == 0 and not tiers.shares_evictions()
 
-    def blocks_for_skipped_steps(self) -> i64:
+    def blocks_for_skipped_steps(self, running: list[Sequence]) -> i64:
         return self.block_pool.free + (self.block_pool.idle if self.may_evict_late else 0)
+
+    def settle_state(self, running: list[Sequence]) -> None:
+        """Skipped steps have lengthened these sequences."""
+
+    def resumable(self, chain: i64, depth: i64) -> i64:
+        """The part of a prefix in HBM that is a hit. Changes nothing."""
+        return depth
+
+    def once_resumable(self, chain: i64, depth: i64) -> i64:
+        """The part of a prefix, once held, that has ever been a hit. Changes nothing."""
+        return depth
+
+    def next_load(self, chain: i64, hit: i64, limit: i64) -> tuple[i64, i64, i64]:
+        """The tier that lengthens a hit, or NONE; to where; and the blocks that it would send."""
+        level, end = self.tiers.lookup(chain, hit, limit)
+        return level, end, end - hit
+
+    def hbm_hit(self, sequence: Sequence) -> i64:
+        """Changes nothing."""
+        cached = self.block_pool.match(sequence.chain, sequence.hittable)
+        return self.resumable(sequence.chain, cached)
 
     def lookup(self, sequence: Sequence) -> i64:
         """The blocks that it would hit here. Changes nothing."""
         hit, _ = self.weigh(sequence, vec[float]())
         return hit
+
+    def hit_tokens(self, sequence: Sequence) -> i64:
+        return min(self.lookup(sequence) * self.block_size, sequence.num_prompt_tokens)
 
     def weigh(self, sequence: Sequence, tier_weights: vec[float]) -> tuple[i64, i64]:
         """The blocks that it would hit here, and their worth to a router. Changes nothing.
@@ -50,16 +79,15 @@ class KVCacheManager:
         A tier counts only if it is faster than recomputing. Each of its blocks is worth the tier's
         weight or, if no weights are given, the share of prefill time that loading it saves.
         """
-        chain, hittable = sequence.chain, sequence.hittable
-        hit, _ = self.block_pool.lookup(chain, hittable, hittable)
+        hit = self.hbm_hit(sequence)
         if not self.has_tiers:
             return hit, hit
         worth = float(hit)
         while True:
-            level, end = self.tiers.lookup(chain, hit, hittable)
+            level, end, sent = self.next_load(sequence.chain, hit, sequence.hittable)
             if level == NONE:
                 break
-            load_s = self.tiers.levels[level].link.unit_s
+            load_s = self.tiers.levels[level].link.unit_s * (float(sent) / float(end - hit))
             token_s = self.timer.token_s(sequence.request, sequence.num_prompt_tokens)
             compute_s = token_s * float(self.block_size)
             if load_s >= compute_s:
@@ -69,44 +97,70 @@ class KVCacheManager:
             hit = end
         return hit, i64(worth + 0.5)
 
-    def admit(self, sequence: Sequence, now: i64) -> bool:
+    def spare_tokens(self, sequence: Sequence) -> i64:
+        """The room that admitting it would leave; negative if it does not fit. Changes nothing."""
+        chain, _, shared, hit = self._match(sequence)
+        return self._spare_blocks(sequence, chain, shared, hit) * self.block_size
+
+    def admit(self, sequence: Sequence, now: i64, budget: i64) -> bool:
         """If all its tokens fit: pin its prefix, start to fetch the rest, and set `ready_at`."""
-        pool, footprint, chain = self.block_pool, self.footprint, sequence.chain
-        # Once a token has been sampled from the prompt, its last block can be hit too.
-        was_sampled = sequence.status == PREFILLED or sequence.has_first_token()
-        limit = sequence.cacheable if was_sampled else sequence.hittable
-        if sequence.reply_chain == NONE or not sequence.has_first_token():
-            hit, shared = pool.lookup(chain, limit, sequence.cacheable)
-        else:  # it was preempted, and can hit what it had generated
-            chain, own_blocks = sequence.reply_chain, (sequence.num_tokens - 1) // self.block_size
-            hit, shared = pool.lookup(chain, own_blocks, own_blocks)
-        state = footprint.state_tokens(sequence.num_prompt_tokens + sequence.num_output_tokens)
-        state_blocks = footprint.blocks(state) if state > 0 else 0
-        lacking = footprint.blocks(sequence.num_tokens) + state_blocks - pool.free - pool.idle
-        if lacking > 0 and lacking > pool.pinned_part(chain, shared):
+        pool, limit = self.block_pool, sequence.prompt_hit_limit()
+        chain, cached, shared, hit = self._match(sequence)
+        if self._spare_blocks(sequence, chain, shared, hit) < 0:
             return False
+        if not self.can_start(sequence, chain, hit, budget):
+            return False
+        in_use: i64 = pool.pinned_part(chain, cached) if self.keeps_copies else 0
         sequence.tip = pool.pin(chain, shared)
+        sequence.num_copied_blocks = max(0, in_use - hit)
         sequence.num_slots = shared * self.block_size
-        sequence.num_state_blocks = state_blocks
+        sequence.num_state_blocks = self.state_blocks_to_admit(sequence, hit)
         sequence.num_cached_blocks = hit
         sequence.ready_at = now
+        self.start(sequence, chain, hit, cached)
         if sequence.status == WAITING:
-            sequence.num_once_cached_blocks = pool.directory.ever_held(chain, limit)
+            sequence.num_once_computed_blocks = held = pool.directory.ever_held(chain, limit)
+            sequence.num_once_cached_blocks = self.once_resumable(chain, held)
         if sequence.status == PREFILLED:
             self._pull(sequence, now)
         elif self.has_tiers:
             self._load(sequence, limit)
         if self.has_tiers:
             self.tiers.claim(sequence)
-        pool.allocate(state_blocks)
+        self.state_pool.allocate(sequence.num_state_blocks)
+        pool.allocate(sequence.num_copied_blocks)
         if sequence.ready_at > now or sequence.num_cached_blocks > hit:
             self.allocate_slots(sequence, sequence.num_tokens)
         return True
 
+    def state_blocks_to_admit(self, sequence: Sequence, hit: i64) -> i64:
+        length = sequence.num_prompt_tokens + sequence.num_output_tokens
+        state = self.footprint.state_tokens(length)
+        return self.footprint.blocks(state) if state > 0 else 0
+
+    def lacking(self, blocks: i64, state_blocks: i64) -> i64:
+        """How many of these `blocks` there is no room for, were all idle ones evicted."""
+        pool, state_pool = self.block_pool, self.state_pool
+        if state_pool is pool:
+            return blocks + state_blocks - pool.free - pool.idle
+        if state_blocks > state_pool.free + state_pool.idle:
+            return blocks + 1
+        return blocks - pool.free - pool.idle
+
+    def can_start(self, sequence: Sequence, chain: i64, hit: i64, budget: i64) -> bool:
+        """Whether its first chunk can run in this step, which has `budget` tokens left."""
+        return True
+
+    def start(self, sequence: Sequence, chain: i64, hit: i64, fork: i64) -> None:
+        """It is being admitted with this hit, out of `fork` cached blocks."""
+
+    def chunk_tokens(self, sequence: Sequence, budget: i64) -> i64:
+        return min(sequence.num_tokens - sequence.num_computed_tokens, budget)
+
     def receive(self, sequence: Sequence) -> None:
         """All that it hit is here now, and counts as computed."""
         blocks = sequence.num_cached_blocks
-        sequence.tip = self.block_pool.commit(sequence.tip, sequence.chain, blocks)
+        self._commit(sequence, blocks)
         sequence.num_computed_tokens = min(blocks * self.block_size, sequence.num_tokens - 1)
 
     def allocate_slots(self, sequence: Sequence, tokens: i64) -> bool:
@@ -125,24 +179,55 @@ class KVCacheManager:
         depth = sequence.cacheable
         if sequence.num_computed_tokens < sequence.num_prompt_tokens:
             depth = min(depth, sequence.num_computed_tokens // self.block_size)
-        sequence.tip = self.block_pool.commit(sequence.tip, sequence.chain, depth)
+        self._commit(sequence, depth)
 
-    def private_blocks(self, sequence: Sequence) -> i64:
-        pinned = 0 if sequence.tip is None else sequence.tip.end
-        return sequence.num_slots // self.block_size + sequence.num_state_blocks - pinned
+    def hand_over(self, sequence: Sequence) -> None:
+        """Its prefill is done, and what it holds waits to be sent."""
 
-    def free(self, sequence: Sequence) -> None:
-        """Its full blocks stay cached as the most recently used, those of its reply too."""
-        pool, full_blocks = self.block_pool, sequence.num_computed_tokens // self.block_size
-        if self.caches_prefixes and full_blocks > sequence.cacheable:
+    def before_release(self, sequence: Sequence) -> None:
+        """It has ended or been preempted, and all its full blocks are cached."""
+
+    def release(
+        self, sequence: Sequence, tip: Extent | None, slots: i64, state_blocks: i64
+    ) -> None:
+        private_blocks = slots // self.block_size - (0 if tip is None else tip.end)
+        self.state_pool.free += state_blocks
+        self.block_pool.release(tip, private_blocks, sequence.request, sequence.cacheable)
+
+    def free(self, sequence: Sequence, keeps_reply: bool) -> None:
+        """Its full blocks stay cached as the most recently used."""
+        pool, full_blocks = self.block_pool, self._named(sequence, sequence.num_computed_tokens)
+        if keeps_reply and self.caches_prefixes and full_blocks > sequence.cacheable:
             if sequence.reply_chain == NONE:
                 sequence.reply_chain = pool.directory.add_chain(sequence.chain, sequence.cacheable)
             sequence.tip = pool.commit(sequence.tip, sequence.reply_chain, full_blocks)
-        pool.release(
-            sequence.tip, self.private_blocks(sequence), sequence.request, sequence.cacheable
-        )
+        self.before_release(sequence)
+        self.release(sequence, sequence.tip, sequence.num_slots, sequence.num_state_blocks)
         sequence.tip = None
         sequence.num_slots = sequence.num_computed_tokens = 0
+
+    def _match(self, sequence: Sequence) -> tuple[i64, i64, i64, i64]:
+        """Its chain, and the blocks of that in HBM: to look up, to pin, and to resume from."""
+        chain, limit, named = sequence.chain, sequence.prompt_hit_limit(), sequence.cacheable
+        if sequence.reply_chain != NONE and sequence.has_first_token():
+            chain = sequence.reply_chain  # it was preempted, and can hit what it had generated
+            limit = named = self._named(sequence, sequence.num_tokens - 1)
+        cached, shared = self.block_pool.lookup(chain, limit, named)
+        return chain, cached, shared, self.resumable(chain, cached)
+
+    def _spare_blocks(self, sequence: Sequence, chain: i64, shared: i64, hit: i64) -> i64:
+        in_use = self.block_pool.pinned_part(chain, hit if self.keeps_copies else shared)
+        blocks = self.footprint.blocks(sequence.num_tokens)
+        return in_use - self.lacking(blocks, self.state_blocks_to_admit(sequence, hit))
+
+    def _commit(self, sequence: Sequence, depth: i64) -> None:
+        if self.caches_prefixes:
+            sequence.tip = self.block_pool.commit(sequence.tip, sequence.chain, depth)
+
+    def _named(self, sequence: Sequence, tokens: i64) -> i64:
+        """The full blocks in its first `tokens`, as far as its reply's chain goes."""
+        blocks = tokens // self.block_size
+        return min(blocks, sequence.with_reply) if sequence.has_reply_ids() else blocks
 
     def _pull(self, sequence: Sequence, now: i64) -> None:
         """Fetch what is lacking from the prefill replica."""
@@ -160,15 +245,15 @@ class KVCacheManager:
         """Fetch from tier after tier, for as long as that beats recomputing."""
         while True:
             depth = sequence.num_cached_blocks
-            level, end = self.tiers.lookup(sequence.chain, depth, limit)
+            level, end, sent = self.next_load(sequence.chain, depth, limit)
             if level == NONE:
                 return
             link = self.tiers.levels[level].link
-            wait = max(0, link.free_at - sequence.ready_at) + link.duration(end - depth)
+            wait = max(0, link.free_at - sequence.ready_at) + link.duration(sent)
             if wait > 0:
                 if wait > self._prefill_from(sequence, depth) - self._prefill_from(sequence, end):
                     return
-                sequence.ready_at = link.send(end - depth, sequence.ready_at)
+                sequence.ready_at = link.send(sent, sequence.ready_at)
             sequence.num_cached_blocks = end
             self.recorder.loaded(sequence, level, depth, end)
 

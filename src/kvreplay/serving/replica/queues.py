@@ -1,4 +1,4 @@
-"""A replica's waiting requests. In every order, a preempted request goes first."""
+"""A replica's waiting requests. In every order, one that is put back goes first."""
 
 # Compiled by mypyc.
 from collections import deque
@@ -7,9 +7,9 @@ from typing import Final
 
 from mypy_extensions import i64
 
-from kvreplay.cache.pool import BlockPool
 from kvreplay.interfaces import QueueOrder
 from kvreplay.plugins import failure, number
+from kvreplay.serving.replica.kv_cache_manager import KVCacheManager
 from kvreplay.serving.replica.sequence import Sequence
 
 LONGEST_SORTED: Final = 128  # SGLang falls back to FCFS for a longer queue
@@ -90,9 +90,9 @@ class PluginQueue(ShortestJob):
 class LongestPrefix(Queue):
     """SGLang's `lpm`: the longest prefix in HBM now. `front` is the preempted."""
 
-    def __init__(self, pool: BlockPool) -> None:
+    def __init__(self, kv_cache: KVCacheManager) -> None:
         super().__init__()
-        self.pool = pool
+        self.kv_cache = kv_cache
         self.arrived: deque[Sequence] = deque()
         self.chosen = 0
 
@@ -107,7 +107,7 @@ class LongestPrefix(Queue):
         if self.follows_cache():
             longest: i64 = 0
             for place, sequence in enumerate(self.arrived):
-                cached, _ = self.pool.lookup(sequence.chain, sequence.hittable, sequence.hittable)
+                cached = self.kv_cache.hbm_hit(sequence)
                 if cached > longest:
                     longest, self.chosen = cached, place
         return self.arrived[self.chosen]

@@ -36,15 +36,20 @@ class Replica:
         if scheduler.batch.tokens() > 0:
             base, slope, steps, memory_bound = self.timer.time_of(scheduler.batch)
             run.begin(now, base, slope, memory_bound)
-            if steps > 1 and scheduler.would_repeat_batch():
-                run.extend(scheduler.running, steps, self.kv_cache.blocks_for_skipped_steps())
+            steps = min(steps, scheduler.repeats()) if steps > 1 else steps
+            if steps > 1:
+                run.extend(
+                    scheduler.running,
+                    steps,
+                    self.kv_cache.blocks_for_skipped_steps(scheduler.running),
+                )
             self.is_busy, self.busy_until = True, run.end_of(run.steps)
         return admitted
 
     def finish_step(self, now: i64) -> tuple[list[Sequence], i64]:
         """Returns what `Scheduler.update_from_output` does."""
         scheduler, run = self.scheduler, self.run
-        run.settle(run.steps, scheduler.running, self.block_pool)
+        self._settle(run.steps)
         self.block_pool.advance(now)
         self.is_busy = False
         leaving, prefilled_tokens = scheduler.update_from_output(run, now)
@@ -55,7 +60,7 @@ class Replica:
         """Make the block pool exact for `now`, with the steps that started before `cutoff`."""
         run = self.run
         if run.settled < run.steps:
-            run.settle(run.started_before(cutoff), self.scheduler.running, self.block_pool)
+            self._settle(run.started_before(cutoff))
         self.block_pool.advance(now)
 
     def interrupt(self, now: i64) -> bool:
@@ -67,3 +72,8 @@ class Replica:
         run.steps = run.settled
         self.busy_until = run.end_of(run.steps)
         return True
+
+    def _settle(self, steps: i64) -> None:
+        if steps > self.run.settled:
+            self.run.settle(steps, self.scheduler.running, self.block_pool)
+            self.kv_cache.settle_state(self.scheduler.running)

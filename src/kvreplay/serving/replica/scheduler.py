@@ -15,6 +15,7 @@ from kvreplay.serving.events import (
     WAITING,
 )
 from kvreplay.serving.recorder import Recorder
+from kvreplay.serving.replica.batch import ENDLESS
 from kvreplay.serving.replica.decode_run import DecodeRun
 from kvreplay.serving.replica.kv_cache_manager import KVCacheManager
 from kvreplay.serving.replica.queues import Queue
@@ -33,7 +34,7 @@ class Scheduler:
         self.decodes: bool = kv_cache.footprint.decodes
         self.waiting = waiting
         self.running: list[Sequence] = []
-        self.num_receiving: i64 = 0  # LOADING or PULLING
+        self.receiving: list[Sequence] = []  # LOADING or PULLING
         self.num_left_waiting: i64 = 0  # when the last step was scheduled
         self.batch = kv_cache.timer.new_batch()
         self.has_preempted = False  # in this step
@@ -52,15 +53,15 @@ class Scheduler:
         return self._admitted
 
     def fill_batch(self, now: i64) -> None:
-        self.schedule_running(prefills=True, decodes=True)
+        self.schedule_running(decodes=True)
         self.schedule_waiting(now)
 
-    def schedule_running(self, prefills: bool, decodes: bool) -> None:
+    def schedule_running(self, decodes: bool) -> None:
         running = self.running
         place: i64 = 0
         while place < len(running) and self.batch.tokens() < self.max_batch_tokens:
             sequence = running[place]
-            if decodes if sequence.status == DECODING else prefills:
+            if decodes or sequence.status != DECODING:
                 while place < len(running) and not self.add_to_batch(sequence):
                     self.preempt(running.pop())
             place += 1
@@ -70,10 +71,11 @@ class Scheduler:
             self.waiting.size > 0
             and not self.has_preempted
             and self.batch.tokens() < self.max_batch_tokens
-            and len(self.running) + self.num_receiving < self.max_seqs
+            and not self.is_full()
         ):
             sequence = self.waiting.head()
-            if not self.kv_cache.admit(sequence, now):
+            budget = self.max_batch_tokens - self.batch.tokens()
+            if not self.may_admit(sequence) or not self.kv_cache.admit(sequence, now, budget):
                 return
             self.waiting.pop()
             self.recorder.admitted(sequence, now)
@@ -81,15 +83,25 @@ class Scheduler:
                 sequence.prefill_started_at = sequence.ready_at
             sequence.status = PULLING if sequence.status == PREFILLED else LOADING
             sequence.num_admissions += 1
-            self.num_receiving += 1
+            self.receiving.append(sequence)
             self._admitted.append(sequence)
             if sequence.ready_at == now:
                 self.receive(sequence)
                 self.add_to_batch(sequence)
 
+    def is_empty(self) -> bool:
+        return not self.running and not self.receiving
+
+    def is_full(self) -> bool:
+        return len(self.running) + len(self.receiving) >= self.max_seqs
+
+    def may_admit(self, sequence: Sequence) -> bool:
+        """vLLM asks only that its tokens so far fit, which the KV cache manager checks."""
+        return True
+
     def receive(self, sequence: Sequence) -> None:
         """Its KV is here, so it can run. After a pull, only the last prompt token is left."""
-        self.num_receiving -= 1
+        self.receiving.remove(sequence)
         self.kv_cache.receive(sequence)
         if sequence.status == PULLING:
             sequence.num_computed_tokens = sequence.num_prompt_tokens - 1
@@ -101,7 +113,11 @@ class Scheduler:
     def add_to_batch(self, sequence: Sequence) -> bool:
         """Add its next token or chunk. False if there is no room for their KV."""
         batch, computed = self.batch, sequence.num_computed_tokens
-        new = min(sequence.num_tokens - computed, self.max_batch_tokens - batch.tokens())
+        new: i64 = 1
+        if sequence.status != DECODING:
+            new = self.kv_cache.chunk_tokens(sequence, self.max_batch_tokens - batch.tokens())
+            if new <= 0:
+                return True
         if not self.kv_cache.allocate_slots(sequence, computed + new):
             return False
         sequence.num_computed_tokens += new
@@ -115,16 +131,20 @@ class Scheduler:
         return True
 
     def preempt(self, sequence: Sequence) -> None:
-        self.kv_cache.free(sequence)
+        self.requeue(sequence)
         sequence.status = PREEMPTED
-        self.waiting.put_back(sequence)
         self.has_preempted = True
         self.recorder.preempted(sequence)
 
-    def would_repeat_batch(self) -> bool:
-        """Whether the next steps are this one again, until a sequence ends or the blocks do."""
-        all_decode = self.batch.decodes == len(self.running)
-        return all_decode and not self.has_preempted and not self.waiting.follows_cache()
+    def requeue(self, sequence: Sequence) -> None:
+        self.kv_cache.free(sequence, keeps_reply=True)
+        self.waiting.put_back(sequence)
+
+    def repeats(self) -> i64:
+        """How many steps in a row are surely this one, unless a sequence ends or the blocks do."""
+        if self.batch.decodes < len(self.running) or self.has_preempted:
+            return 1
+        return 1 if self.waiting.follows_cache() else ENDLESS
 
     def update_from_output(self, run: DecodeRun, now: i64) -> tuple[list[Sequence], i64]:
         """The steps are over. Returns who leaves, and the queued prefill tokens that were done."""
@@ -169,15 +189,5 @@ class Scheduler:
         sequence.last_token_at = now
         sequence.num_tokens += run.steps
         if sequence.tokens_left() <= 0:
-            self.kv_cache.free(sequence)
+            self.kv_cache.free(sequence, keeps_reply=True)
             sequence.status = FINISHED
-
-
-class PrefillFirstScheduler(Scheduler):
-    """SGLang's: a step prefills whenever it can, and otherwise decodes."""
-
-    def fill_batch(self, now: i64) -> None:
-        self.schedule_running(prefills=True, decodes=False)
-        self.schedule_waiting(now)
-        if self.batch.tokens() == 0:
-            self.schedule_running(prefills=False, decodes=True)

@@ -8,7 +8,7 @@ from mypy_extensions import i64
 from kvreplay.cache.extent import NONE, Extent
 from kvreplay.interfaces import Request
 from kvreplay.serving.clock import Link
-from kvreplay.serving.events import WAITING
+from kvreplay.serving.events import PREFILLED, PREFILLING, WAITING
 from kvreplay.serving.spec import Workload
 
 
@@ -22,7 +22,9 @@ class Requests:
         self.cacheable = vec[i64](workload.prompts.cacheable)
         self.hittable = vec[i64](workload.prompts.hittable)
         self.has_replies = workload.prompts.with_reply is not None
+        self.with_reply = vec[i64](workload.prompts.inserted if self.has_replies else [])
         self.conversation = vec[i64](workload.conversation)
+        self.have_exact_lengths: bool = workload.has_exact_lengths
         self.warmup: i64 = workload.warmup_requests
 
 
@@ -35,7 +37,9 @@ class Sequence:
         self.chain = requests.chain[request]
         self.cacheable = requests.cacheable[request]
         self.hittable = requests.hittable[request]
+        self.with_reply: i64 = requests.with_reply[request] if requests.has_replies else NONE
         self.conversation = requests.conversation[request]
+        self.has_exact_length = requests.have_exact_lengths
         self.measured = request >= requests.warmup
         # Its progress.
         self.status: i64 = WAITING
@@ -58,13 +62,34 @@ class Sequence:
         self.reply_chain: i64 = self.chain if requests.has_replies else NONE
         self.num_slots: i64 = 0  # the tokens that its blocks have room for
         self.num_state_blocks: i64 = 0
+        self.num_copied_blocks: i64 = 0  # of blocks that others pin, and that it could not hit
         self.num_cached_blocks: i64 = 0  # its hit at admission, with what is still on its way
-        self.num_once_cached_blocks: i64 = 0  # what some replica had held by its first admission
+        self.num_once_computed_blocks: i64 = 0  # what some replica had held by its first admission
+        self.num_once_cached_blocks: i64 = 0  # the part of that which could have been hit
+        self.fork_blocks: i64 = 0  # what the replica held at admission, checkpoint or not
+        self.last_checkpoint: i64 = 0  # the depth of the last that it resumed from or saved
         self.ready_at: i64 = 0  # when that hit is all here
         self.remote: RemoteKV | None = None  # while it is PREFILLED or PULLING
 
     def has_first_token(self) -> bool:
         return self.num_tokens > self.num_prompt_tokens
+
+    def num_generated_tokens(self) -> i64:
+        return self.num_tokens - self.num_prompt_tokens
+
+    def is_scheduled_to_prefill(self) -> bool:
+        return self.is_scheduled and self.status == PREFILLING
+
+    def was_handed_over(self) -> bool:
+        return self.replica != self.prefill_replica
+
+    def prompt_hit_limit(self) -> i64:
+        """Once a token has been sampled from the prompt, its last block can be hit too."""
+        was_sampled = self.status == PREFILLED or self.has_first_token()
+        return self.cacheable if was_sampled else self.hittable
+
+    def has_reply_ids(self) -> bool:
+        return self.with_reply != NONE
 
     def tokens_left(self) -> i64:
         return self.num_prompt_tokens + self.num_output_tokens - self.num_tokens
@@ -78,7 +103,8 @@ class Sequence:
 class RemoteKV:
     """The blocks that a prefill replica keeps for a sequence until they have been sent."""
 
-    def __init__(self, link: Link, tip: Extent | None, private_blocks: i64) -> None:
+    def __init__(self, link: Link, sequence: Sequence) -> None:
         self.link = link
-        self.tip = tip
-        self.private_blocks = private_blocks
+        self.tip = sequence.tip
+        self.num_slots = sequence.num_slots
+        self.num_state_blocks = sequence.num_state_blocks

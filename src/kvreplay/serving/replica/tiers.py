@@ -1,6 +1,8 @@
 """The tiers below one replica's HBM."""
 
 # Compiled by mypyc.
+from typing import Final
+
 from mypy_extensions import i64
 
 from kvreplay.cache.extent import NONE
@@ -9,6 +11,8 @@ from kvreplay.cache.tier import Tier
 from kvreplay.serving.clock import Link
 from kvreplay.serving.replica.sequence import Sequence
 from kvreplay.serving.spec import TierSpec
+
+ALL_PAGES: Final = 1 << 60
 
 
 class TierLink:
@@ -45,8 +49,7 @@ class TierStack:
 
         The level is NONE if none does. Changes nothing.
         """
-        directory, pool = self.pool.directory, self.pool
-        fresh_after = max(-1, pool.now - pool.ttl) if pool.ttl > 0 else -1
+        directory, fresh_after = self.pool.directory, self._fresh_after()
         for level in self.levels:
             found = end = depth
             while found == end and end < limit:
@@ -56,6 +59,21 @@ class TierStack:
             if found > depth:
                 return level.number, found
         return NONE, depth
+
+    def has_checkpoint(self, key: i64, furthest: i64) -> bool:
+        """In any level up to the one with this number. Changes nothing."""
+        for level in self.levels:
+            if level.number <= furthest and level.tier.reach(key, 0, 1, self._fresh_after()) > 0:
+                return True
+        return False
+
+    def saved_checkpoint(self, key: i64, pages: i64, is_in_hbm: bool) -> None:
+        """For a checkpoint, what `claim` and `write_through` do for a prompt."""
+        for level in self.levels:
+            if level.write_through or (is_in_hbm and not level.shared):
+                level.tier.discard(key, 0, ALL_PAGES)
+            if level.write_through:
+                level.tier.put(key, 0, pages, self.pool.now)
 
     def claim(self, sequence: Sequence) -> None:
         """Its prompt is coming into HBM, so the replica's own write-back tiers let it go."""
@@ -69,6 +87,9 @@ class TierStack:
                 # Discarded first, or writing the tail could evict the head to the next tier.
                 self._each_run(sequence, level.tier, write=False)
                 self._each_run(sequence, level.tier, write=True)
+
+    def _fresh_after(self) -> i64:
+        return max(-1, self.pool.now - self.pool.ttl) if self.pool.ttl > 0 else -1
 
     def _each_run(self, sequence: Sequence, tier: Tier, write: bool) -> None:
         directory = self.pool.directory
