@@ -174,6 +174,9 @@ def test_sglangs_server_settings_are_used_or_refused(tmp_path):
 
     got = served_by(max_running_requests=4, chunked_prefill_size=4096, quantization="awq_marlin")
     assert (got.max_seqs, got.max_batch_tokens, got.weight_dtype) == (4, 4096, "int4g128")
+    for ranks in ({"enable_dp_attention": True, "dp_size": 2}, {"attn_dp_size": 2}):
+        got = served_by(chunked_prefill_size=1024, **ranks)
+        assert (got.attn_dp, got.replicas, got.max_batch_tokens) == (True, 1, 2048)
     with pytest.raises(DataError, match="pipeline parallelism"):
         served_by(pp_size=4)
     shared = read(tmp_path, SGLANG | {"dataset_name": "generated-shared-prefix"})

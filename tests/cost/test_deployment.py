@@ -144,11 +144,10 @@ def test_windows_and_recurrent_state_count_in_memory():
     assert (scout.window, scout.window_tokens, scout.state_tokens) == (8192, 3 * 8192, 0)
     hybrid = deployment_of("qwen3-next-80b-a3b", tp=2)
     assert hybrid.state_tokens * 24576 == 4 * 18_874_368 + 36 * 2 * 3 * 8192
-    assert "hit rate" in scout.warnings[0]
-    assert "hit rate" in hybrid.warnings[0]
     all_windows = deployment_of(replace(DENSE, window=Window(layers=3, tokens=8)))
     assert all_windows.kv_bytes_per_token == deployment_of(DENSE).kv_bytes_per_token
     assert all_windows.window_tokens == 0
+    assert "any cached prefix hits" in all_windows.warnings[0]
 
 
 def test_weights_that_overflow_say_what_would_fit():

@@ -117,6 +117,7 @@ def test_a_lone_request_is_simulated_in_the_time_of_its_phases(tmp_path, kind, o
         cost=kind,
         gpus=cost.deployment.gpus,
         layout="colocated",
+        hit_rule="prefix",  # or a chunk with states would end on one of the engine's blocks
         **options,
     )
     served, table = result.to_dict()["serving"][0], cost.table()

@@ -7,6 +7,9 @@ import pytest
 import kvreplay
 from kvreplay.analysis.calibration.measurement import Measurement
 from kvreplay.analysis.calibration.validate import validate
+from kvreplay.cost.cost import Cost
+from kvreplay.cost.deployment import deploy
+from kvreplay.cost.options import HardwareOptions
 from planning.small_traces import write_rows
 
 LLAMA = {"model": "llama-3.1-8b", "gpu": "h100"}
@@ -198,3 +201,23 @@ def test_an_attainment_reads_the_same_everywhere(lone, cli, tmp_path):
         assert "99.98% of requests meet the SLO" in text
         assert text.count("99.98%") >= 2
         assert "99.9%" not in text
+
+
+WIDE = {"model": "deepseek-v3", "gpu": "gb200", "tp": 8, "ep": 8, "attention_dp": True, "gpus": 8}
+
+
+def test_a_long_prompt_runs_in_chunks_of_one_ranks_budget(tmp_path):
+    (tmp_path / "t.csv").write_text("timestamp,input_length,output_length\n0,120000,2\n")
+    result = kvreplay.run(tmp_path / "t.csv", **WIDE, max_num_batched_tokens=16384)
+    chunks = Cost(deploy(HardwareOptions.take(WIDE))).operators
+    sizes = [(min(16384, 120_000 - cached), cached) for cached in range(0, 120_000, 16384)]
+    chunks_ms = 1000 * sum(each.seconds for size in sizes for each in chunks(*size))
+    assert result.latencies["colocated"]["prefill_ms"][0] == pytest.approx(chunks_ms, rel=0.001)
+
+
+def test_ranks_that_are_evenly_loaded_decode_as_the_roofline_says(tmp_path):
+    (tmp_path / "t.csv").write_text("timestamp,input_length,output_length\n" + "0,1000,2\n" * 24)
+    result = kvreplay.run(tmp_path / "t.csv", **WIDE)
+    step = Cost(deploy(HardwareOptions.take(WIDE))).operators(1, 1000, 24)
+    step_ms = 1000 * sum(each.seconds for each in step)
+    assert result.latencies["colocated"]["tpot_ms"].to_list() == pytest.approx([step_ms] * 24)

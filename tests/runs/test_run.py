@@ -70,7 +70,9 @@ def test_the_frames_agree_with_the_summary(demo):
 @pytest.mark.parametrize("model", ["qwen3-coder-30b-a3b", "gpt-oss-20b", "qwen3.5-35b-a3b"])
 @pytest.mark.parametrize("cost", ["calibrated", "roofline"])
 def test_a_lone_request_takes_what_the_cost_model_says(model, cost):
-    result = kvreplay.run(table((0, 20_000, 300)), layout="colocated", model=model, cost=cost)
+    # Under the engine's rule, a chunk with states would end on one of its blocks.
+    options = {"layout": "colocated", "model": model, "cost": cost, "hit_rule": "prefix"}
+    result = kvreplay.run(table((0, 20_000, 300)), **options)
     alone, served = (
         result.requests.row(0, named=True),
         result.latencies["colocated"].row(0, named=True),

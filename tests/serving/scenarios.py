@@ -10,6 +10,7 @@ from kvreplay.serving.spec import ClusterSpec, ReplicaSpec, TierSpec, Workload
 
 MS = 10**9  # ticks
 LARGEST_BATCH = 128
+MOST_RANKS = 3
 TUNED_ROUTERS = [
     "kv-aware:prefill_load_scale=3,overlap_credit=1.5,host_weight=0.5,disk_weight=1",
     "cache-aware:cache_threshold=0.6,balance_abs_threshold=2,balance_rel_threshold=1.1",
@@ -23,7 +24,7 @@ def ints(values):
 
 def terms(step=0.0, token=0.0, context=0.0, local=0.0):
     """A step takes `step`, `token` for each prefill token, and so much for each key read."""
-    count = np.arange(LARGEST_BATCH + 1.0)
+    count = np.arange(MOST_RANKS * LARGEST_BATCH + 1.0)
     flat = np.ones_like(count)
     return StepTerms(
         decode=DecodeTerms(step * flat, context * flat, local * flat),
@@ -73,7 +74,9 @@ def random_table(rng):
         hand_over_s=rng.choice([0.0, 0.002]),
         graph_tokens=rng.choice([0, 6]),
         causal=rng.random() < 0.8,
-        data_parallel=rng.choice([None, None, DataParallel(2, terms(token=1e-3).tokens)]),
+        data_parallel=rng.choice(
+            [None, DataParallel(2, terms(token=1e-3).tokens, terms(2e-3, 1e-4).tokens)]
+        ),
     )
 
 
@@ -132,6 +135,7 @@ def random_scenario(rng):
             rng.choice([0.0, 0.0005, 0.002]),
             caches_prefixes=caches_prefixes,
             hybrid=hybrid and hybrid._replace(step_tokens=step_tokens),
+            ranks=rng.choice([1, 1, 2, MOST_RANKS]),
         )
 
     policies = ["lru", "lru", "lru", "fifo", "lfu", "s3fifo", "radix", "radix-fifo", "radix-lfu"]

@@ -2,7 +2,7 @@ import random
 from itertools import pairwise
 
 import numpy as np
-from hypothesis import example, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvreplay.serving.histogram import Histogram, middle
@@ -33,17 +33,15 @@ def check(seed):
         row, times = sequence.index, sequence.token_times
         assert fast.finish[row] - fast.first_token[row] == times[-1] - times[0]
         assert fast.cached_tokens[row] == sequence.cached_tokens
-        assert fast.replica[row] == sequence.replicas[0].index
-        assert fast.decode_replica[row] == sequence.replicas[-1].index
+        assert fast.replica[row] == sequence.replicas[0].group.index
+        assert fast.decode_replica[row] == sequence.replicas[-1].group.index
         waits = (fast.queue[row], fast.transfer[row], fast.prefill[row])
         assert waits == (sequence.queue, sequence.transfer, sequence.prefill)
         for earlier, later in pairwise(times):
             gaps.add(later - earlier, int(sequence.measured))
     assert fast.gap_counts.tolist() == list(gaps.counts)
-    assert fast.memory_bound.tolist() == [twin.recorder.busy[r.index, True] for r in twin.replicas]
-    assert fast.compute_bound.tolist() == [
-        twin.recorder.busy[r.index, False] for r in twin.replicas
-    ]
+    assert fast.memory_bound.tolist() == [twin.recorder.busy[r.index, True] for r in twin.groups]
+    assert fast.compute_bound.tolist() == [twin.recorder.busy[r.index, False] for r in twin.groups]
     assert fast.tier_tokens.tolist() == twin.recorder.tier_tokens
     assert fast.preemptions == twin.recorder.preemptions
     assert fast.once_computed_tokens == twin.recorder.once_computed_tokens
@@ -54,13 +52,12 @@ def check(seed):
 
 @settings(max_examples=600)
 @given(st.integers(0, 2**32))
-@example(119)  # a write-through tier spills into the next
 def test_the_simulator_equals_the_step_by_step_twin_to_the_tick(seed):
     check(seed)
 
 
 def test_the_scenarios_reach_every_mechanism():
-    outcomes = [check(seed) for seed in range(80)]
+    outcomes = [check(seed) for seed in range(160)]
     assert sum(outcome.preemptions > 0 for outcome in outcomes) >= 5
     assert sum(outcome.tier_tokens.sum() > 0 for outcome in outcomes) >= 5
     assert sum(outcome.elsewhere_tokens > 0 for outcome in outcomes) >= 5

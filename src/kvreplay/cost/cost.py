@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import cached_property
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -30,6 +31,32 @@ from kvreplay.errors import UsageError
 __all__ = ["Cost", "Operator", "Phase"]
 
 _PIECE = 16384  # requests at a time, so that temporaries stay in the CPU's cache
+
+# Of a step of decodes: its fixed part, and that of each full and each local read.
+_DecodePhases: TypeAlias = tuple[Phase, Phase, Phase]
+
+
+class _Columns(NamedTuple):
+    """What `StepTerms` holds, for every quantity at once and from a count of 1."""
+
+    decode: _DecodePhases
+    tokens: Phase
+    sampled: Phase
+    beside_prefill: _DecodePhases
+
+    def terms(
+        self, quantity: Callable[[Phase], Floats], attention: list[AttentionTerms]
+    ) -> StepTerms:
+        def column(phase: Phase) -> Floats:
+            return _from_zero(quantity(phase))
+
+        return StepTerms(
+            DecodeTerms(*map(column, self.decode)),
+            column(self.tokens),
+            column(self.sampled),
+            DecodeTerms(*map(column, self.beside_prefill)),
+            *attention,
+        )
 
 
 class Cost:
@@ -121,47 +148,36 @@ class Cost:
         deployment, steps, engine = self.deployment, self._steps, self._engine
         flops_per_s = deployment.gpus * deployment.gpu.peak_flops_per_s(deployment.dtype)
         bytes_per_s = deployment.gpus * deployment.gpu.memory_bytes_per_s
-        tokens = np.arange(1.0, deployment.max_batch_tokens + 1)
-        decodes = np.arange(1.0, deployment.max_seqs + 1)
-        alone = self._decode_terms(decodes)
-        beside = (
-            total(steps.decode_extras(decodes, 1).values(), decodes),
-            *steps.decode_attention(decodes, 1),
-        )
-        own = total(steps.own_tokens(tokens, tokens, decoding=False).values(), tokens)
-        data_parallel = None
+        ranks = deployment.sharding.attention_ranks
+        # While one rank prefills, another may decode more sequences than a chunk has tokens.
+        rank_tokens = max(deployment.rank_batch_tokens, deployment.rank_seqs if ranks > 1 else 0)
+        tokens = np.arange(1.0, ranks * rank_tokens + 1)
+        decodes = np.arange(1.0, ranks * deployment.rank_seqs + 1)
+        whole = self._columns(tokens, decodes, self._decode_terms(decodes))
+        pooled = total(steps.pooled_tokens(tokens, decoding=False).values(), tokens)
+        whole = whole._replace(tokens=total([whole.tokens, pooled], tokens))
+        timed, data_parallel = whole, None
         if self._ranks > 1:
-            data_parallel = DataParallel(self._ranks, np.concatenate(([0.0], own.seconds)))
-            own = own._replace(seconds=np.zeros_like(tokens))
-        per_token = total([own, *steps.pooled_tokens(tokens, decoding=False).values()], tokens)
-        sampled = total(steps.sampled(decodes, 1).values(), decodes)
-
-        def terms(
-            quantity: Callable[[Phase], Floats],
-            attention: Callable[[PrefillAttention], AttentionTerms],
-        ) -> StepTerms:
-            def column(phase: Phase) -> Floats:
-                return np.concatenate(([0.0], quantity(phase)))
-
-            return StepTerms(
-                DecodeTerms(*map(column, alone)),
-                column(per_token),
-                column(sampled),
-                DecodeTerms(*map(column, beside)),
-                *map(attention, self._attention),
-            )
+            timed = self._rank_columns(tokens[:rank_tokens], decodes[ranks - 1 :: ranks])
+            experts = total((part for _, part in self._decode_pooled(decodes)), decodes)
+            decode_s = experts.seconds / self.tokens_per_step
+            data_parallel = DataParallel(ranks, _from_zero(pooled.seconds), _from_zero(decode_s))
 
         def attention_excess(kind: PrefillAttention) -> AttentionTerms:
             pairs = zip(kind.flops, kind.bytes, strict=True)
             return AttentionTerms(*(f / flops_per_s - b / bytes_per_s for f, b in pairs))
 
+        lone_step_s = float(whole.decode[0].seconds[0])
         return StepTable(
-            time=terms(lambda phase: phase.seconds, lambda kind: kind.seconds),
-            excess=terms(lambda p: p.flops / flops_per_s - p.bytes / bytes_per_s, attention_excess),
+            time=timed.terms(lambda p: p.seconds, [kind.seconds for kind in self._attention]),
+            excess=whole.terms(
+                lambda p: p.flops / flops_per_s - p.bytes / bytes_per_s,
+                [attention_excess(kind) for kind in self._attention],
+            ),
             window=steps.window,
             chunked=steps.chunked,
             prefill_floor_s=self._floor_s,
-            front_end_s=engine.front_end_s + engine.pipeline_steps * float(alone[0].seconds[0]),
+            front_end_s=engine.front_end_s + engine.pipeline_steps * lone_step_s,
             front_end_token_s=engine.front_end_token_s,
             hand_over_s=engine.hand_over_s,
             graph_tokens=engine.graph_tokens,
@@ -169,18 +185,46 @@ class Cost:
             data_parallel=data_parallel,
         )
 
-    def _decode_terms(self, decodes: Floats) -> tuple[Phase, Phase, Phase]:
-        """A step of decodes: its fixed part, and that of each full and each local read."""
-        fixed = total((part for _, part in self._decode_fixed(decodes)), decodes)
+    def _columns(self, tokens: Floats, decodes: Floats, decode: _DecodePhases) -> _Columns:
+        """`tokens` is left without the pooled part."""
+        steps = self._steps
+        extras = total(steps.decode_extras(decodes, 1).values(), decodes)
+        return _Columns(
+            decode=decode,
+            tokens=total(steps.own_tokens(tokens, tokens, decoding=False).values(), tokens),
+            sampled=total(steps.sampled(decodes, 1).values(), decodes),
+            beside_prefill=(extras, *steps.decode_attention(decodes, 1)),
+        )
+
+    def _rank_columns(self, tokens: Floats, even_decodes: Floats) -> _Columns:
+        """One rank's seconds: those of a step in which all ranks have as much, less the pooled."""
+
+        def of_one_rank(phases: _DecodePhases) -> _DecodePhases:
+            fixed, full, local = phases
+            return fixed, _scaled(full, self._ranks), _scaled(local, self._ranks)
+
+        decode = of_one_rank(self._decode_terms(even_decodes, with_pooled=False))
+        columns = self._columns(tokens, even_decodes, decode)
+        return columns._replace(beside_prefill=of_one_rank(columns.beside_prefill))
+
+    def _decode_terms(self, decodes: Floats, with_pooled: bool = True) -> _DecodePhases:
+        fixed = total((part for _, part in self._decode_fixed(decodes, with_pooled)), decodes)
         full, local = self._steps.decode_attention(decodes, self._verified)
         share = 1 / self.tokens_per_step
         return _scaled(fixed, share), _scaled(full, share), _scaled(local, share)
 
-    def _decode_fixed(self, decodes: Floats) -> Iterator[tuple[str, Phase]]:
-        busiest = np.ceil(decodes / self._ranks)
-        yield from self._tokens(decodes * self._verified, busiest * self._verified, decoding=True)
+    def _decode_fixed(
+        self, decodes: Floats, with_pooled: bool = True
+    ) -> Iterator[tuple[str, Phase]]:
+        tokens, busiest = decodes * self._verified, np.ceil(decodes / self._ranks) * self._verified
+        yield from self._steps.own_tokens(tokens, busiest, decoding=True).items()
+        if with_pooled:
+            yield from self._decode_pooled(decodes)
         yield from self._steps.decode_extras(decodes, self._verified).items()
         yield from self._steps.sampled(decodes, self._verified).items()
+
+    def _decode_pooled(self, decodes: Floats) -> Iterator[tuple[str, Phase]]:
+        yield from self._steps.pooled_tokens(decodes * self._verified, decoding=True).items()
 
     def _decode_step(self, new: Floats, cached: Floats, batch: Floats) -> list[tuple[str, Phase]]:
         steps = self._steps
@@ -200,17 +244,17 @@ class Cost:
             flops, moved = (_added(terms, pairs, reads, new) for terms in (kind.flops, kind.bytes))
             seconds = _greater(kind.seconds, pairs, reads, new)
             parts.append((name, Phase(flops * batch, moved * batch, seconds * busiest)))
-        parts += self._tokens(new * batch, new * busiest, decoding=False)
+        parts += self._prefill_tokens(new * batch, new * busiest)
         parts += self._steps.sampled(batch, 1).items()
         busy_s = total((part for _, part in parts), new).seconds
         return [
             *parts,
-            ("kernel launches", seconds_only(self._launched(busy_s, new * batch) - busy_s)),
+            ("kernel launches", seconds_only(self._launched(busy_s, new * busiest) - busy_s)),
         ]
 
-    def _tokens(self, tokens: Floats, busiest: Floats, decoding: bool) -> list[tuple[str, Phase]]:
-        own = self._steps.own_tokens(tokens, busiest, decoding)
-        return [*own.items(), *self._steps.pooled_tokens(tokens, decoding).items()]
+    def _prefill_tokens(self, tokens: Floats, busiest: Floats) -> list[tuple[str, Phase]]:
+        own = self._steps.own_tokens(tokens, busiest, decoding=False)
+        return [*own.items(), *self._steps.pooled_tokens(tokens, decoding=False).items()]
 
     def _counts(
         self, new: Floats, cached: Floats, prompt: Floats
@@ -228,7 +272,7 @@ class Cost:
         """But for attention: FLOPs a new token, bytes by new tokens, and bytes a token beyond."""
         one = np.ones(1)
         tokens = np.arange(0.0, self._steps.steady_tokens + 2)
-        each = total((part for _, part in self._tokens(tokens, tokens, decoding=False)), tokens)
+        each = total((part for _, part in self._prefill_tokens(tokens, tokens)), tokens)
         moved = each.bytes + total(self._steps.sampled(one, 1).values(), one).bytes
         return each.flops[1], moved, moved[-1] - moved[-2]
 
@@ -250,7 +294,7 @@ class Cost:
         return flops, moved
 
     def _prefill(self, context: Floats, cached: Floats) -> Phase:
-        budget = self.deployment.max_batch_tokens
+        budget = self.deployment.rank_batch_tokens
         new = np.maximum(context - cached, 1)
         start = np.maximum(context - new, 0)
         whole = np.floor((new - 1) / budget)
@@ -281,7 +325,7 @@ class Cost:
         return np.maximum(seconds, least_s)
 
     @cached_property
-    def _lone_decode(self) -> tuple[Phase, Phase, Phase]:
+    def _lone_decode(self) -> _DecodePhases:
         return self._decode_terms(np.ones(1))
 
     def _decode(self, prompt: Floats, output: Floats) -> Phase:
@@ -307,6 +351,10 @@ def _greater(terms: AttentionTerms, pairs: Floats, reads: Floats, new: Floats) -
 def _compute(terms: AttentionTerms, pairs: Floats, reads: Floats, new: Floats) -> Floats:
     attending = terms.pair * pairs
     return attending + terms.expand * (reads - new) if terms.expand else attending
+
+
+def _from_zero(values: Floats) -> Floats:
+    return np.concatenate(([0.0], values))
 
 
 def _scaled(phase: Phase, factor: Floats | float) -> Phase:

@@ -64,6 +64,15 @@ class Deployment:
         return self._replica_options.max_seqs or self._default_limits()[1]
 
     @property
+    def rank_batch_tokens(self) -> int:
+        """Each attention rank has an equal part of the replica's limits."""
+        return max(1, self.max_batch_tokens // self.sharding.attention_ranks)
+
+    @property
+    def rank_seqs(self) -> int:
+        return max(1, self.max_seqs // self.sharding.attention_ranks)
+
+    @property
     def kv_bytes_per_token(self) -> float:
         """One copy of what a cached token takes in the pool."""
         return self.sharding.kv_bytes_per_token
@@ -136,11 +145,6 @@ class Deployment:
                     f"--kv-pool {self.options.kv_pool} is more than the replica's HBM can hold "
                     f"({format_bytes(hbm)}); it is used as given"
                 )
-        if self.sharding.attention_ranks > 1:
-            found.append(
-                f"with --attention-dp the {self.tp} ranks are simulated as sharing one KV pool; "
-                "an engine keeps one a rank, and hits only on the rank that holds the prefix"
-            )
         if self.options.draft_tokens:
             found.append("speculative decoding counts the verify step, not the draft model's time")
         return (*found, *self._profile_warnings())

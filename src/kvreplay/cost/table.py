@@ -47,15 +47,15 @@ class StepTerms(NamedTuple):
 
 
 class DataParallel(NamedTuple):
-    """Ranks that each run their own sequences, so that a step waits for the busiest.
+    """Ranks that each run their own sequences, and share the routed experts.
 
-    That rank has ceil(n / ranks) of a step's n chunks at their mean size, rounded up, or the
-    largest chunk if that is more. It has that share of the prefill attention, and
-    ceil(decodes / ranks) decodes. `tokens`, at the count of that rank's tokens, adds to the step.
+    The table's `time` is then one rank's, and a step is the slowest rank's time plus one of these.
+    In a step with a prefill chunk on any rank, every rank is timed as beside a prefill.
     """
 
     ranks: int
-    tokens: Floats
+    tokens: Floats  # a step with a prefill chunk, by the tokens of all ranks
+    decodes: Floats  # a step of decodes alone, by those of all ranks
 
 
 class StepTable(NamedTuple):
@@ -63,7 +63,7 @@ class StepTable(NamedTuple):
 
     time: StepTerms  # each attention takes the greater of its compute and memory parts
     # FLOPs / datasheet peak - bytes / datasheet bandwidth, all parts added (memory is negative).
-    # A step is compute-bound when this is above 0.
+    # A step is compute-bound when this is above 0. It is of all ranks together.
     excess: StepTerms
     window: int  # 0 for a model without local layers
     chunked: bool

@@ -16,7 +16,7 @@ def is_hybrid(model: Model) -> bool:
 def hybrid_of(deployment: Deployment, trace_block_size: int) -> Hybrid:
     """A page has as many layers as there are of full attention, so the others are padded."""
     model, rules = deployment.model, deployment.engine.cache
-    hybrid = Hybrid(trace_block_size, step_tokens=deployment.max_batch_tokens)
+    hybrid = Hybrid(trace_block_size, step_tokens=deployment.rank_batch_tokens)
     if model.window:
         pages = math.ceil(model.window_layers / model.full_layers)
         hybrid = hybrid._replace(

@@ -117,22 +117,23 @@ class ReplicaModel:
         return Latency(ttft_s, self.cost.decode(prompt, output).seconds / np.maximum(output - 1, 1))
 
     def spec(self, count: int) -> ReplicaSpec:
-        deployment = self.deployment
+        deployment, ranks = self.deployment, self.deployment.sharding.attention_ranks
         link_bytes_per_s = parse_bandwidth(self.settings.serving.link, "--link") * deployment.gpus
         return ReplicaSpec(
             replicas=count,
             table=self.cost.table(),
-            max_batch_tokens=deployment.max_batch_tokens,
-            max_seqs=deployment.max_seqs,
+            max_batch_tokens=deployment.rank_batch_tokens,
+            max_seqs=deployment.rank_seqs,
             max_context_tokens=deployment.model.max_context_tokens,
-            capacity_blocks=self._hbm_blocks,
-            idle_limit_blocks=min(self._hbm_blocks, self._cache_blocks),
-            tiers=tuple(self._tiers.values()),
+            capacity_blocks=self._hbm_blocks // ranks,
+            idle_limit_blocks=min(self._hbm_blocks, self._cache_blocks) // ranks,
+            tiers=tuple(_of_one_rank(tier, ranks) for tier in self._tiers.values()),
             state_tokens=deployment.state_tokens,
             window_tokens=deployment.window_tokens,
-            transfer_token_s=deployment.kv_bytes_per_token / link_bytes_per_s,
+            transfer_token_s=deployment.kv_bytes_per_token / link_bytes_per_s * ranks,
             gpus=deployment.gpus,
             hybrid=self.hybrid,
+            ranks=ranks,
         )
 
     def stores(self) -> dict[str, TierSpec]:
@@ -178,6 +179,11 @@ class ReplicaModel:
         return {name: tier._replace(is_host=name == "host") for name, tier in tiers.items()}
 
 
+def _of_one_rank(tier: TierSpec, ranks: int) -> TierSpec:
+    blocks = tier.capacity_blocks if tier.shared else tier.capacity_blocks // ranks
+    return tier._replace(capacity_blocks=blocks, block_s=tier.block_s * ranks)
+
+
 class PluginCost(Cost):
     """FLOPs and bytes are the roofline's."""
 
@@ -186,7 +192,7 @@ class PluginCost(Cost):
         self.plugin = plugin
 
     def prefill(self, context: ArrayLike, cached: ArrayLike) -> Phase:
-        budget = self.deployment.max_batch_tokens
+        budget = self.deployment.rank_batch_tokens
         pairs = zip(np.asarray(context).tolist(), np.asarray(cached).tolist(), strict=True)
         seconds = [
             sum(

@@ -6,37 +6,37 @@ from librt.vecs import vec
 from mypy_extensions import i64
 
 from kvreplay.cache.extent import NONE
-from kvreplay.serving.replica.replica import Replica
+from kvreplay.serving.replica.replica import Rank
 from kvreplay.serving.replica.sequence import Sequence
 from kvreplay.vectors import filled
 
 
 class ReplicaPool:
-    """The colocated, the prefill or the decode replicas. A replica's place here counts from 0."""
+    """The colocated, the prefill or the decode replicas. A rank's place here counts from 0."""
 
-    def __init__(self, replicas: list[Replica], cluster_size: i64) -> None:
-        kv_cache = replicas[0].kv_cache
-        self.replicas = replicas
-        self.size: i64 = len(replicas)
+    def __init__(self, ranks: list[Rank], cluster_ranks: i64) -> None:
+        kv_cache = ranks[0].kv_cache
+        self.ranks = ranks
+        self.size: i64 = len(ranks)
         self.directory = kv_cache.block_pool.directory
         self.block_size = kv_cache.block_size
         self.has_tiers = kv_cache.has_tiers
-        self.place_of = filled(cluster_size, NONE)  # by a replica's index in the cluster
-        for replica in replicas:
-            self.place_of[replica.index] = replica.place
+        self.place_of = filled(cluster_ranks, NONE)  # by a rank's index in the cluster
+        for rank in ranks:
+            self.place_of[rank.index] = rank.place
         self._bounds = filled(self.size, 0)
 
     def hit_worth(self, place: i64, sequence: Sequence, now: i64, tier_weights: vec[float]) -> i64:
-        """What one replica's caches are worth to a sequence, in blocks."""
-        replica = self.replicas[place]
-        replica.catch_up(now, now)
-        _, worth = replica.kv_cache.weigh(sequence, tier_weights)
+        """What one rank's caches are worth to a sequence, in blocks."""
+        rank = self.ranks[place]
+        rank.catch_up(now, now)
+        _, worth = rank.kv_cache.weigh(sequence, tier_weights)
         return worth
 
     def bound_hits(self, sequence: Sequence, bounds: vec[i64]) -> None:
-        """Fill `bounds` with the most blocks that each replica's HBM could hit.
+        """Fill `bounds` with the most blocks that each rank's HBM could hit.
 
-        This reads the directory instead of asking each replica. A replica in a decode run has not
+        This reads the directory instead of asking each rank. A rank in a decode run has not
         yet evicted for its skipped steps, so it may hold less.
         """
         directory, place_of = self.directory, self.place_of
@@ -53,18 +53,18 @@ class ReplicaPool:
             chain, depth = directory.parent[chain], min(depth, directory.start[chain])
 
     def longest_hit_elsewhere(self, sequence: Sequence, now: i64, longest: i64) -> i64:
-        """On any replica but its own, which is starting a step; `longest` if none has more."""
+        """On any rank but its own, which is starting a step; `longest` if none has more."""
         bounds = self._bounds
         if not self.has_tiers:
             self.bound_hits(sequence, bounds)
         for place in range(self.size):
             if not self.has_tiers and bounds[place] <= longest:
                 continue
-            replica = self.replicas[place]
-            if replica.index != sequence.replica:
+            rank = self.ranks[place]
+            if rank.index != sequence.rank:
                 # Steps that start at one instant do so in the order of their replicas.
-                replica.catch_up(now, now + 1 if replica.index < sequence.replica else now)
-                hit = replica.kv_cache.lookup(sequence)
+                rank.catch_up(now, now + 1 if rank.index < sequence.rank else now)
+                hit = rank.kv_cache.lookup(sequence)
                 longest = min(max(longest, hit), sequence.num_once_cached_blocks)
                 if longest == sequence.num_once_cached_blocks:
                     break

@@ -22,9 +22,12 @@ class Recorder:
 
     def __init__(self, workload: Workload, spec: ClusterSpec, watch: Watch) -> None:
         requests: i64 = len(workload.arrival)
-        sizes = [pool.replicas for pool in (spec.prefill, spec.decode) if pool]
+        pools = [pool for pool in (spec.prefill, spec.decode) if pool]
+        sizes = [pool.replicas for pool in pools]
         replicas: i64 = sum(sizes)
         self.pool: Ints = np.repeat(np.arange(len(sizes)), sizes)
+        ranks: Ints = np.repeat([pool.ranks for pool in pools], sizes)
+        self.replica_of = vec[i64](np.repeat(np.arange(len(ranks)), ranks))  # by a rank's index
         self.block_size: i64 = workload.block_size
         self.slo_ttft = float(watch.slo.ttft_s) * 1e12
         self.slo_tpot = float(watch.slo.tpot_s) * 1e12
@@ -125,8 +128,8 @@ class Recorder:
         self.first_token[row] += front_end
         self.finish[row] = sequence.last_token_at + front_end
         self.prefill[row] = sequence.prefill_ticks
-        self.replica[row] = sequence.prefill_replica
-        self.decode_replica[row] = sequence.replica
+        self.replica[row] = self.replica_of[sequence.prefill_rank]
+        self.decode_replica[row] = self.replica_of[sequence.rank]
         if sequence.measured:
             self.front_end_s += float(front_end) / 1e12
         ttft = float(self.first_token[row] - sequence.arrival)

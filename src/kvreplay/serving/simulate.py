@@ -19,7 +19,7 @@ from kvreplay.serving.replica.footprint import Footprint
 from kvreplay.serving.replica.hybrid_manager import HybridKVCacheManager
 from kvreplay.serving.replica.kv_cache_manager import KVCacheManager
 from kvreplay.serving.replica.queues import LongestPrefix, PluginQueue, Queue, ShortestJob
-from kvreplay.serving.replica.replica import Replica
+from kvreplay.serving.replica.replica import Rank, Replica
 from kvreplay.serving.replica.scheduler import Scheduler
 from kvreplay.serving.replica.sglang_scheduler import SglangScheduler
 from kvreplay.serving.replica.tiers import TierLink, TierStack
@@ -67,13 +67,13 @@ class _Builder:
 
     def __init__(self, workload: Workload, spec: ClusterSpec, watch: Watch) -> None:
         self.spec = spec
-        self.size = spec.prefill.replicas + (spec.decode.replicas if spec.decode else 0)
+        self.ranks = sum(pool.replicas * pool.ranks for pool in (spec.prefill, spec.decode) if pool)
         self.block_size = workload.block_size
         self.directory = Directory(workload.prompts.parent, workload.prompts.start)
         self.ever_saved = SavedDepths(self.directory)
         self.recorder = Recorder(workload, spec, watch)
         self.shared_tiers = [Tier(tier.capacity_blocks) for tier in spec.prefill.tiers]
-        self.indices = count()
+        self.replica_indices, self.rank_indices = count(), count()
 
     def pool(self, number: int, kind: ReplicaSpec, decodes: bool) -> ReplicaPool:
         if self.spec.cost is None:
@@ -81,19 +81,20 @@ class _Builder:
         else:
             timer = PluginStepTimer(kind, self.spec.cost.fresh())
         footprint = Footprint(kind, self.block_size, decodes)
-        replicas = [
-            Replica(
-                number, place, self._scheduler(kind, footprint, timer), Link(kind.transfer_token_s)
-            )
-            for place in range(kind.replicas)
-        ]
-        return ReplicaPool(replicas, self.size)
+        ranks: list[Rank] = []
+        for _ in range(kind.replicas):
+            schedulers = [self._scheduler(kind, footprint, timer) for _ in range(kind.ranks)]
+            replica = Replica(next(self.replica_indices), schedulers)
+            for scheduler in schedulers:
+                link = Link(kind.transfer_token_s)
+                ranks.append(Rank(number, len(ranks), replica, scheduler, link))
+        return ReplicaPool(ranks, self.ranks)
 
     def _scheduler(self, kind: ReplicaSpec, footprint: Footprint, timer: StepTimer) -> Scheduler:
         spec = self.spec
         blocks, checkpoints = build_cache(
             self.directory,
-            next(self.indices),
+            next(self.rank_indices),
             lambda cached_blocks: make_policy(spec.policy, cached_blocks, TICKS_PER_S),
             kind.capacity_blocks,
             kind.idle_limit_blocks,

@@ -44,7 +44,7 @@ class TierSpec(NamedTuple):
 
 
 class ReplicaSpec(NamedTuple):
-    """Replicas that are alike."""
+    """Replicas that are alike. The limits, blocks, tiers and link are those of each rank."""
 
     replicas: int
     table: StepTable
@@ -56,10 +56,11 @@ class ReplicaSpec(NamedTuple):
     tiers: tuple[TierSpec, ...] = ()
     state_tokens: int = 0  # what a running sequence holds besides its blocks, in tokens' worth
     window_tokens: int = 0  # the same, reached once its length fills the table's window
-    transfer_token_s: float = 0.0  # on this replica's outgoing link
+    transfer_token_s: float = 0.0  # on its outgoing link
     gpus: int = 1
     caches_prefixes: bool = True
     hybrid: Hybrid | None = None  # given: its pages take the place of the state's and window's
+    ranks: int = 1  # of data-parallel attention, in a replica
 
 
 class ClusterSpec(NamedTuple):

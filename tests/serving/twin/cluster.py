@@ -6,7 +6,16 @@ from serving.twin.replica import TwinReplica
 from serving.twin.routing import TwinRouter, local_replica
 from serving.twin.sequence import TwinSequence
 from serving.twin.sglang import TwinSglangReplica
-from serving.twin.timer import front_end_ticks
+from serving.twin.timer import front_end_ticks, ranks_step_ticks
+
+
+class TwinGroup:
+    """The ranks that step together. Here, as to a router, each of them is a replica."""
+
+    def __init__(self, index, ranks):
+        self.index, self.ranks, self.step_end = index, ranks, None
+        for rank in ranks:
+            rank.group = self
 
 
 class TwinCluster:
@@ -21,7 +30,7 @@ class TwinCluster:
             )
         ]
         self.recorder = TwinRecorder(self.size, len(spec.prefill.tiers))
-        self.replicas, self.ever_held, self.ever_saved = [], set(), set()
+        self.replicas, self.groups, self.ever_held, self.ever_saved = [], [], set(), set()
         shared = [TwinTier(tier.capacity_blocks) for tier in spec.prefill.tiers]
         self.prefill = self.add_replicas(spec.prefill, shared, spec.decode is None)
         self.decode = self.add_replicas(spec.decode, shared, True) if spec.decode else []
@@ -35,16 +44,18 @@ class TwinCluster:
         del self.openers[: workload.clients or None]
 
     def add_replicas(self, kind, shared, decodes):
-        for _ in range(kind.replicas):
+        for _ in range(kind.replicas * kind.ranks):
             pairs = zip(kind.tiers, shared, strict=True)
             tiers = [common if t.shared else TwinTier(t.capacity_blocks) for t, common in pairs]
             scheduler = TwinSglangReplica if self.spec.scheduler == "sglang" else TwinReplica
             self.replicas.append(scheduler(self, kind, tiers, decodes))
-        return self.replicas[-kind.replicas :]
+            if len(self.replicas) == sum(len(each.ranks) for each in self.groups) + kind.ranks:
+                self.groups.append(TwinGroup(len(self.groups), self.replicas[-kind.ranks :]))
+        return self.replicas[-kind.replicas * kind.ranks :]
 
     def run(self):
         while True:
-            times = [each.due for each in self.sequences] + [r.step_end for r in self.replicas]
+            times = [each.due for each in self.sequences] + [g.step_end for g in self.groups]
             times += [each.ready_at for replica in self.replicas for each in replica.receiving]
             if all(time is None for time in times):
                 return self
@@ -54,8 +65,9 @@ class TwinCluster:
         self.woken = set()
         for replica in self.replicas:
             replica.kv_cache.pool.advance(now)
-        for replica in self.replicas:
-            if replica.step_end == now:
+        for group in [group for group in self.groups if group.step_end == now]:
+            group.step_end = None
+            for replica in group.ranks:
                 self.woken.add(replica)
                 for sequence in replica.finish_step(now):
                     self.leave(sequence, replica, now)
@@ -64,10 +76,19 @@ class TwinCluster:
                 self.receive(each)
         while due := [each for each in self.sequences if each.due == now]:
             self.arrive(due[0], now)
-        for replica in self.replicas:
-            if replica.step_end is None and replica in self.woken:
-                for sequence in replica.start_step(now):
-                    self.explain_miss(sequence, replica)
+        for group in self.groups:
+            if group.step_end is None and self.woken.intersection(group.ranks):
+                self.start_step(group, now)
+
+    def start_step(self, group, now):
+        admitted = [(each, rank) for rank in group.ranks for each in rank.schedule(now)]
+        if any(rank.batch for rank in group.ranks):
+            work = [(rank.chunks, rank.contexts) for rank in group.ranks]
+            duration, memory_bound = ranks_step_ticks(group.ranks[0].kind.table, work)
+            group.step_end = now + duration
+            self.recorder.busy[group.index, bool(memory_bound)] += duration
+        for sequence, rank in admitted:
+            self.explain_miss(sequence, rank)
 
     def arrive(self, sequence, now):
         sequence.due, sequence.arrival = None, now

@@ -1,8 +1,7 @@
-"""One replica's scheduler, which runs every step."""
+"""One rank's scheduler, which runs every step."""
 
 from serving.twin.hybrid import TwinHybridKVCache
 from serving.twin.kv_cache import TwinKVCache
-from serving.twin.timer import step_ticks
 
 
 class TwinReplica:
@@ -13,21 +12,16 @@ class TwinReplica:
         self.load = []  # routed here and not finished
         self.preempted, self.waiting, self.receiving, self.running = [], [], [], []
         self.batch = {}  # sequence -> new tokens
-        self.step_end = None
         self.left_waiting = 0
 
     def budget(self):
         return self.kind.max_batch_tokens - sum(self.batch.values())
 
-    def start_step(self, now):
+    def schedule(self, now):
         """The sequences admitted for the first time."""
         self.batch, self.chunks, self.contexts, self.may_admit = {}, [], [], True
         first_admitted = self.fill_batch(now)
         self.left_waiting = len(self.preempted) + len(self.waiting)
-        if self.batch:
-            duration, memory_bound = step_ticks(self.kind.table, self.chunks, self.contexts)
-            self.step_end = now + duration
-            self.recorder.busy[self.index, bool(memory_bound)] += duration
         return first_admitted
 
     def fill_batch(self, now):
@@ -105,7 +99,7 @@ class TwinReplica:
 
     def finish_step(self, now):
         """The sequences that leave."""
-        self.step_end, leaving = None, []
+        leaving = []
         for sequence in [each for each in self.running if each in self.batch]:
             if sequence.prefill is None:
                 sequence.queued_tokens = sequence.prompt - sequence.computed

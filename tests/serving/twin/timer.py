@@ -1,7 +1,5 @@
 """A step's time, from the sequences in it rather than from running sums."""
 
-import math
-
 
 def ticks(seconds):
     return int(seconds * 1e12 + (0.5 if seconds >= 0 else -0.5))
@@ -15,18 +13,22 @@ def seen(table, position):
 
 def step_ticks(table, chunks, contexts):
     """(ticks, is memory-bound) for chunks of (cached, new, prompt) and decodes at `contexts`."""
+    return ranks_step_ticks(table, [(chunks, contexts)])
+
+
+def ranks_step_ticks(table, ranks):
+    """The same, from each rank's chunks and contexts."""
+    chunks, contexts = ([each for rank in ranks for each in rank[kind]] for kind in (0, 1))
+    pooled = table.data_parallel
+    timed = [rank for rank in ranks if any(rank)] if pooled else [(chunks, contexts)]
     if not chunks:
-        time, excess = (_decodes(table, terms, contexts) for terms in (table.time, table.excess))
-        return max(1, time), excess <= 0
-    sizes = [size for _, size, _ in chunks]
-    if table.data_parallel is None:
-        seconds = _mixed(table, table.time, chunks, contexts, max)
-    else:
-        ranks, own_tokens = table.data_parallel
-        busiest = max(*sizes, math.ceil(len(sizes[::ranks]) * sum(sizes) / len(sizes)))
-        seconds = _mixed(table, table.time, chunks, contexts, max, busiest / sum(sizes))
-        seconds += own_tokens[busiest + len(contexts[::ranks])]
-    if sum(sizes) + len(contexts) > table.graph_tokens:
+        time = max(_decodes(table, table.time, own) for _, own in timed)
+        time += ticks(pooled.decodes[len(contexts)]) if pooled else 0
+        return max(1, time), _decodes(table, table.excess, contexts) <= 0
+    tokens = [sum(size for _, size, _ in own) + len(decodes) for own, decodes in timed]
+    seconds = max(_mixed(table, table.time, *rank, max) for rank in timed)
+    seconds += pooled.tokens[sum(tokens)] if pooled else 0
+    if max(tokens) > table.graph_tokens:
         seconds = max(seconds, table.prefill_floor_s)
     return max(1, ticks(seconds)), _mixed(table, table.excess, chunks, contexts, sum) <= 0
 
@@ -41,7 +43,7 @@ def _decodes(table, terms, contexts):
     return fixed + sum(full * context + local * seen(table, context) for context in contexts)
 
 
-def _mixed(table, terms, chunks, contexts, combine, share=1.0):
+def _mixed(table, terms, chunks, contexts, combine):
     new = sum(size for _, size, _ in chunks)
     positions = [p for cached, size, _ in chunks for p in range(cached + 1, cached + size + 1)]
 
@@ -60,5 +62,5 @@ def _mixed(table, terms, chunks, contexts, combine, share=1.0):
         terms.tokens[new + len(contexts)]
         + terms.sampled[sampled]
         + (fixed + full * sum(contexts) + local * sum(seen(table, c) for c in contexts))
-        + both * share
+        + both
     )

@@ -25,6 +25,7 @@ _FIGURES = {
 }
 
 Result = dict[str, Any]
+_ONE = (None, 1)  # a degree of parallelism that is not in use
 
 
 def read_results(path: Path, text: str) -> list[tuple[str, Result]]:
@@ -137,14 +138,18 @@ def _deployment(place: str, result: Result, options: BenchOptions) -> Result:
     needed = {"--model": model, "--gpu": options.gpu, "--tp": tp}
     if missing := [flag for flag, value in needed.items() if not value]:
         raise UsageError(f"{place} does not say what it ran on: give {' and '.join(missing)}")
-    attention_dp = options.attention_dp or bool(server.get("enable_dp_attention"))
-    options = for_ranks(options, tp if attention_dp and isinstance(tp, int) else 1)
-    if server.get("pp_size") not in (None, 1):
+    server_is_dp = bool(server.get("enable_dp_attention")) or server.get("attn_dp_size") not in _ONE
+    attention_dp = options.attention_dp or server_is_dp
+    ranks = tp if attention_dp and isinstance(tp, int) else 1
+    options = for_ranks(options, ranks)
+    if server.get("pp_size") not in _ONE:
         raise DataError(f"{place}: it ran with pipeline parallelism, which is not modelled")
     quantization = server.get("quantization")
     if str(quantization).startswith(("awq", "gptq")):
         quantization = "int4g128"
     chunk = server.get("chunked_prefill_size")
+    if server_is_dp and isinstance(chunk, int) and chunk > 0:
+        chunk *= ranks  # SGLang reports it once it has been divided among the ranks
     served_kv = str(server.get("kv_cache_dtype")).replace("bfloat", "bf")
     kv_dtype = next((name for name in ("fp8", "bf16") if served_kv.startswith(name)), None)
     return {

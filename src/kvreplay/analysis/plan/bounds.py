@@ -55,13 +55,16 @@ class Bound:
 
 
 def _prefill_s(table: StepTable, prompt: Ints, cached: Ints) -> Floats:
-    step_s = table.time.tokens
-    token_s = np.min(step_s[1:] / np.arange(1, len(step_s)))
     new = (prompt - cached).astype(np.float64)
     pairs = new * cached + new * (new + 1) / 2
-    ranks = table.data_parallel.ranks if table.data_parallel else 1  # at best, they share evenly
-    seconds: Floats = new * token_s + pairs * table.time.full.pair / ranks
+    seconds: Floats = new * _best_token_s(table.time.tokens) + pairs * table.time.full.pair
+    if pooled := table.data_parallel:  # at best, the ranks share the work evenly
+        return seconds / pooled.ranks + new * _best_token_s(pooled.tokens)
     return seconds
+
+
+def _best_token_s(step_s: Floats) -> float:
+    return float(np.min(step_s[1:] / np.arange(1, len(step_s))))
 
 
 def _gap_s(table: StepTable, prompt: Ints, output: Ints) -> Floats:
@@ -69,5 +72,7 @@ def _gap_s(table: StepTable, prompt: Ints, output: Ints) -> Floats:
     time = table.time
     mixed_s = time.tokens[1:].min() + time.sampled[1:].min() + time.beside_prefill.fixed[1:].min()
     fixed_s = min(time.decode.fixed[1:].min(), mixed_s)
+    if pooled := table.data_parallel:
+        fixed_s += min(pooled.tokens[1:].min(), pooled.decodes[1:].min())
     read_s = min(time.decode.context[1:].min(), time.beside_prefill.context[1:].min()) - _TICK_S
     return np.where(output > 1, fixed_s + read_s * (prompt + output / 2), 0.0)

@@ -40,7 +40,7 @@ def scaled(spec: ClusterSpec, factors: Factors) -> ClusterSpec:
 
 def _scaled_replicas(replicas: ReplicaSpec, factors: Factors) -> ReplicaSpec:
     table, time, prefill = replicas.table, replicas.table.time, factors.prefill
-    ranks = table.data_parallel
+    pooled = table.data_parallel
     table = table._replace(
         time=StepTerms(
             decode=DecodeTerms(*(term * factors.decode for term in time.decode)),
@@ -54,7 +54,10 @@ def _scaled_replicas(replicas: ReplicaSpec, factors: Factors) -> ReplicaSpec:
         front_end_s=table.front_end_s * prefill,
         front_end_token_s=table.front_end_token_s * prefill,
         hand_over_s=table.hand_over_s * prefill,
-        data_parallel=ranks and ranks._replace(tokens=ranks.tokens * prefill),
+        data_parallel=pooled
+        and pooled._replace(
+            tokens=pooled.tokens * prefill, decodes=pooled.decodes * factors.decode
+        ),
     )
     return replicas._replace(table=table)
 

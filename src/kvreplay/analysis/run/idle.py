@@ -51,7 +51,7 @@ class IdleReplicas:
         prompt, cached = traffic.trace.input_tokens, traffic.tokens(traffic.ceiling)
         if most_tokens := self._scenario.settings.serving.conditional_tokens:
             return prompt - cached <= most_tokens
-        is_one_step = prompt - cached <= decode.deployment.max_batch_tokens
+        is_one_step = prompt - cached <= decode.deployment.rank_batch_tokens
         return is_one_step & decode.cost.prefill_is_memory_bound(prompt, cached)
 
     def _latency(self, replica: ReplicaModel) -> Latency:

@@ -70,9 +70,10 @@ def serving_warnings(
         context = scenario.colocated.deployment.model.max_context_tokens
         too_long = int((lengths > context).sum())
         remedy = "--kv-pool" if scenario.settings.hardware.kv_pool else "--tp"
+        owner = "one rank's" if scenario.settings.hardware.attention_dp else "a replica's"
         causes = [
             (too_long, f"exceed the model's context of {context:,} tokens"),
-            (rejected - too_long, f"can never fit a replica's KV pool (raise {remedy})"),
+            (rejected - too_long, f"can never fit {owner} KV pool (raise {remedy})"),
         ]
         why = " and ".join(f"{count:,} {cause}" for count, cause in causes if count)
         yield f"{rejected:,} of {len(trace):,} requests are rejected and miss the SLO: {why}"

@@ -1,6 +1,8 @@
 """The work of one step, as running sums. `cost.table` defines them."""
 
 # Compiled by mypyc.
+from __future__ import annotations
+
 from typing import Final
 
 from mypy_extensions import i64
@@ -23,19 +25,17 @@ class Batch:
         self.local: i64 = 0
         self.growing: i64 = 0  # decodes whose local reads grow with each step
         self.new: i64 = 0
-        self.prefills: i64 = 0
         self.prefills_done: i64 = 0
-        self.largest: i64 = 0  # the tokens of its largest chunk
         self.pairs = 0.0
         self.reads: i64 = 0
         self.local_pairs = 0.0
         self.local_reads: i64 = 0
         self.linear_steps: i64 = ENDLESS  # until some decode fills its attention window
+        self.parts: list[Batch] = [self]  # each rank's
 
     def clear(self) -> None:
         self.decodes = self.context = self.local = self.growing = 0
         self.new = self.prefills_done = self.reads = self.local_reads = 0
-        self.prefills = self.largest = 0
         self.pairs = self.local_pairs = 0.0
         self.linear_steps = ENDLESS
         if self.lists_chunks:
@@ -56,9 +56,7 @@ class Batch:
 
     def add_chunk(self, cached: i64, new: i64, prompt: i64) -> None:
         self.new += new
-        self.prefills += 1
         self.prefills_done += 1 if cached + new == prompt else 0
-        self.largest = max(self.largest, new)
         self.pairs += float(new * cached + _triangle(new) if self.causal else new * prompt)
         self.reads += cached + new
         if self.window > 0:
@@ -66,6 +64,27 @@ class Batch:
             self.local_reads += self._seen(cached + 1) + new - 1
         if self.lists_chunks:
             self.chunks.append((cached, new))
+
+    def add_up_parts(self) -> None:
+        """For a replica's batch, where it has several ranks."""
+        self.clear()
+        for part in self.parts:
+            if part.tokens() == 0:
+                continue
+            self.request = part.request
+            self.decodes += part.decodes
+            self.context += part.context
+            self.local += part.local
+            self.growing += part.growing
+            self.new += part.new
+            self.prefills_done += part.prefills_done
+            self.pairs += part.pairs
+            self.reads += part.reads
+            self.local_pairs += part.local_pairs
+            self.local_reads += part.local_reads
+            self.linear_steps = min(self.linear_steps, part.linear_steps)
+            if self.lists_chunks:
+                self.chunks += part.chunks
 
     def _seen(self, position: i64) -> i64:
         return (position - 1) % self.window + 1 if self.chunked else min(position, self.window)

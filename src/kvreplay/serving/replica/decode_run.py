@@ -33,14 +33,18 @@ class DecodeRun:
         self.memory_bound = memory_bound
         self.steps = self.settled = 1
 
-    def extend(self, running: list[Sequence], steps: i64, spare_blocks: i64) -> None:
-        """Go on for up to `steps` in all: to the first finish, or while the blocks surely last."""
+    def most_steps(self, running: list[Sequence], steps: i64, spare_blocks: i64) -> i64:
+        """Up to `steps`: to one rank's first finish, or while its blocks surely last."""
         slack = self.block_size
         for sequence in running:
             steps = min(steps, sequence.tokens_left())
             slack = min(slack, sequence.num_slots - sequence.num_computed_tokens)
         if spare_blocks * self.block_size < (steps + self.block_size) * len(running):
             steps = min(steps, 1 + slack + spare_blocks // len(running) * self.block_size)
+        return steps
+
+    def extend(self, steps: i64) -> None:
+        """Go on for so many steps in all."""
         count = float(steps)
         longest = float(self.base) + float(self.slope) * count
         if longest * count > float(DAY):  # keeps `end_of` within 63 bits
@@ -64,10 +68,8 @@ class DecodeRun:
             steps += 1
         return steps
 
-    def settle(self, steps: i64, running: list[Sequence], pool: BlockPool) -> None:
-        """Account for the first `steps` steps, evicting for all their growth at once."""
-        more = steps - self.settled
-        self.settled = steps
+    def grow(self, more: i64, running: list[Sequence], pool: BlockPool) -> None:
+        """Account for `more` steps on one rank, evicting for all their growth at once."""
         blocks: i64 = 0
         for sequence in running:
             sequence.num_computed_tokens += more

@@ -1,4 +1,4 @@
-"""One engine instance on the clock: it times what its scheduler plans, and skips ahead."""
+"""One engine instance on the clock: it times what its ranks plan, and skips ahead."""
 
 # Compiled by mypyc.
 
@@ -6,66 +6,67 @@ from mypy_extensions import i64
 
 from kvreplay.cache.pool import BlockPool
 from kvreplay.serving.clock import Link
+from kvreplay.serving.replica.batch import Batch
 from kvreplay.serving.replica.decode_run import DecodeRun
 from kvreplay.serving.replica.kv_cache_manager import KVCacheManager
 from kvreplay.serving.replica.scheduler import Scheduler
-from kvreplay.serving.replica.sequence import Sequence
 from kvreplay.serving.replica.timer import StepTimer
 
 
 class Replica:
-    def __init__(self, pool: i64, place: i64, scheduler: Scheduler, link: Link) -> None:
-        self.scheduler = scheduler
-        self.kv_cache: KVCacheManager = scheduler.kv_cache
-        self.block_pool: BlockPool = scheduler.kv_cache.block_pool
-        self.timer: StepTimer = scheduler.kv_cache.timer
-        self.index = self.block_pool.index  # among all the cluster's replicas
-        self.pool = pool  # the number of its ReplicaPool
-        self.place = place  # its number there
-        self.link = link  # on which it sends KV to decode replicas
-        self.run = DecodeRun(self.kv_cache.block_size)
+    """It has a scheduler for each rank of data-parallel attention. The ranks step together."""
+
+    def __init__(self, index: i64, schedulers: list[Scheduler]) -> None:
+        self.index = index  # among all the cluster's replicas
+        self.schedulers = schedulers
+        self.first_rank: i64 = schedulers[0].kv_cache.block_pool.index
+        self.timer: StepTimer = schedulers[0].kv_cache.timer
+        self.batch: Batch = schedulers[0].batch
+        if len(schedulers) > 1:
+            self.batch = self.timer.new_batch()
+            self.batch.parts = [scheduler.batch for scheduler in schedulers]
+        self.run = DecodeRun(schedulers[0].kv_cache.block_size)
         self.is_busy = False
         self.busy_until: i64 = 0
         self.is_starting = False  # a STEP_START is in the event queue
 
-    def start_step(self, now: i64) -> list[Sequence]:
-        """Start a step if there is work, with the like steps after it. Returns those admitted."""
-        scheduler, run = self.scheduler, self.run
-        self.block_pool.advance(now)
-        admitted = scheduler.schedule(now)
-        if scheduler.batch.tokens() > 0:
-            base, slope, steps, memory_bound = self.timer.time_of(scheduler.batch)
-            run.begin(now, base, slope, memory_bound)
-            steps = min(steps, scheduler.repeats()) if steps > 1 else steps
+    def start_step(self, now: i64) -> None:
+        """Start a step if there is work, with the like steps after it."""
+        for scheduler in self.schedulers:
+            scheduler.kv_cache.block_pool.advance(now)
+            scheduler.schedule(now)
+        if len(self.schedulers) > 1:
+            self.batch.add_up_parts()
+        if self.batch.tokens() == 0:
+            return
+        run = self.run
+        base, slope, steps, memory_bound = self.timer.time_of(self.batch)
+        run.begin(now, base, slope, memory_bound)
+        for scheduler in self.schedulers:
             if steps > 1:
-                run.extend(
-                    scheduler.running,
-                    steps,
-                    self.kv_cache.blocks_for_skipped_steps(scheduler.running),
-                )
-            self.is_busy, self.busy_until = True, run.end_of(run.steps)
-        return admitted
+                steps = min(steps, scheduler.repeats())
+            if steps > 1 and scheduler.running:
+                spare_blocks = scheduler.kv_cache.blocks_for_skipped_steps(scheduler.running)
+                steps = run.most_steps(scheduler.running, steps, spare_blocks)
+        if steps > 1:
+            run.extend(steps)
+        self.is_busy, self.busy_until = True, run.end_of(run.steps)
 
-    def finish_step(self, now: i64) -> tuple[list[Sequence], i64]:
-        """Returns what `Scheduler.update_from_output` does."""
-        scheduler, run = self.scheduler, self.run
-        self._settle(run.steps)
-        self.block_pool.advance(now)
+    def finish_step(self, now: i64) -> None:
+        """Each scheduler has yet to take the steps' output."""
+        self._settle(self.run.steps)
+        for scheduler in self.schedulers:
+            scheduler.kv_cache.block_pool.advance(now)
         self.is_busy = False
-        leaving, prefilled_tokens = scheduler.update_from_output(run, now)
-        scheduler.recorder.stepped(self.index, scheduler.batch, run, now)
-        return leaving, prefilled_tokens
 
-    def catch_up(self, now: i64, cutoff: i64) -> None:
-        """Make the block pool exact for `now`, with the steps that started before `cutoff`."""
+    def settle_before(self, cutoff: i64) -> None:
+        """Account for the skipped steps that started before `cutoff`."""
         run = self.run
         if run.settled < run.steps:
             self._settle(run.started_before(cutoff))
-        self.block_pool.advance(now)
 
-    def interrupt(self, now: i64) -> bool:
-        """Cut a decode run back to the step in flight. True if `busy_until` moved."""
-        self.catch_up(now, now)
+    def interrupt(self) -> bool:
+        """Cut a decode run back to the steps that are settled. True if `busy_until` moved."""
         run = self.run
         if run.steps == run.settled:
             return False
@@ -74,6 +75,30 @@ class Replica:
         return True
 
     def _settle(self, steps: i64) -> None:
-        if steps > self.run.settled:
-            self.run.settle(steps, self.scheduler.running, self.block_pool)
-            self.kv_cache.settle_state(self.scheduler.running)
+        run = self.run
+        if steps > run.settled:
+            for scheduler in self.schedulers:
+                run.grow(steps - run.settled, scheduler.running, scheduler.kv_cache.block_pool)
+                scheduler.kv_cache.settle_state(scheduler.running)
+            run.settled = steps
+
+
+class Rank:
+    """What a router picks: a queue and a KV pool. Without data-parallel attention, a replica's."""
+
+    def __init__(
+        self, pool: i64, place: i64, replica: Replica, scheduler: Scheduler, link: Link
+    ) -> None:
+        self.replica = replica
+        self.scheduler = scheduler
+        self.kv_cache: KVCacheManager = scheduler.kv_cache
+        self.block_pool: BlockPool = scheduler.kv_cache.block_pool
+        self.index = self.block_pool.index  # among all the cluster's ranks
+        self.pool = pool  # the number of its ReplicaPool
+        self.place = place  # its number there
+        self.link = link  # on which it sends KV to decode replicas
+
+    def catch_up(self, now: i64, cutoff: i64) -> None:
+        """Make the block pool exact for `now`, with the steps that started before `cutoff`."""
+        self.replica.settle_before(cutoff)
+        self.block_pool.advance(now)

@@ -38,19 +38,18 @@ class Scheduler:
         self.num_left_waiting: i64 = 0  # when the last step was scheduled
         self.batch = kv_cache.timer.new_batch()
         self.has_preempted = False  # in this step
-        # Returned lists are used again, as allocating them would slow every step.
-        self._admitted: list[Sequence] = []
+        # These lists are used again, as allocating them would slow every step.
+        self.admitted: list[Sequence] = []
         self._leaving: list[Sequence] = []
 
-    def schedule(self, now: i64) -> list[Sequence]:
-        """Fill `batch` with the next step's work. Returns the sequences admitted for it."""
+    def schedule(self, now: i64) -> None:
+        """Fill `batch` with the next step's work, and `admitted` with those admitted for it."""
         self.batch.clear()
         self.has_preempted = False
-        if self._admitted:
-            self._admitted.clear()
+        if self.admitted:
+            self.admitted.clear()
         self.fill_batch(now)
         self.num_left_waiting = self.waiting.size
-        return self._admitted
 
     def fill_batch(self, now: i64) -> None:
         self.schedule_running(decodes=True)
@@ -84,7 +83,7 @@ class Scheduler:
             sequence.status = PULLING if sequence.status == PREFILLED else LOADING
             sequence.num_admissions += 1
             self.receiving.append(sequence)
-            self._admitted.append(sequence)
+            self.admitted.append(sequence)
             if sequence.ready_at == now:
                 self.receive(sequence)
                 self.add_to_batch(sequence)

@@ -52,9 +52,9 @@ class Sequence:
         self.prefill_started_at: i64 = 0
         self.prefill_ticks: i64 = 0
         self.last_token_at: i64 = 0
-        # Where it is, and its part of that replica's load.
-        self.replica: i64 = NONE
-        self.prefill_replica: i64 = NONE
+        # Where it is, and its part of that rank's load.
+        self.rank: i64 = NONE
+        self.prefill_rank: i64 = NONE
         self.num_queued_tokens: i64 = 0  # of its prompt, expected still to be computed
         # What it holds there.
         self.tip: Extent | None = None  # the end of its pinned prefix
@@ -81,7 +81,7 @@ class Sequence:
         return self.is_scheduled and self.status == PREFILLING
 
     def was_handed_over(self) -> bool:
-        return self.replica != self.prefill_replica
+        return self.rank != self.prefill_rank
 
     def prompt_hit_limit(self) -> i64:
         """Once a token has been sampled from the prompt, its last block can be hit too."""

@@ -102,7 +102,7 @@ class SglangScheduler(Scheduler):
     def repeats(self) -> i64:
         """The reservation falls with each step, which may let the head of the queue in."""
         steps = super().repeats()
-        if steps == 1 or self.waiting.size == 0 or self.is_full():
+        if steps == 1 or self.waiting.size == 0 or self.is_full() or self.is_empty():
             return steps
         head = self.waiting.head()
         spare = self.kv_cache.spare_tokens(head)

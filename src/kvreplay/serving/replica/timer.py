@@ -13,10 +13,6 @@ from kvreplay.serving.replica.batch import Batch
 from kvreplay.serving.spec import ReplicaSpec
 
 
-def _ceil_div(n: i64, d: i64) -> i64:
-    return (n + d - 1) // d
-
-
 class DecodeSums:
     def __init__(self, terms: DecodeTerms) -> None:
         self.fixed = vec[float](terms.fixed)
@@ -34,6 +30,10 @@ class DecodeSums:
         fixed, context = ticks(self.fixed[d]), ticks(self.context[d]) * batch.context
         return fixed + context + ticks(self.local[d]) * batch.local
 
+    def checked_base(self, batch: Batch) -> i64:
+        ticks(self.seconds(batch))  # refuses what would overflow
+        return self.base(batch)
+
     def slope(self, batch: Batch) -> i64:
         d = batch.decodes
         return ticks(self.context[d]) * d + ticks(self.local[d]) * batch.growing
@@ -49,11 +49,11 @@ class StepSums:
         self.local = vec[float]([float(term) for term in terms.local])
         self.overlap = overlap
 
-    def with_prefill(self, batch: Batch, attention_share: float = 1.0) -> float:
+    def with_prefill(self, batch: Batch) -> float:
         dense = self.tokens[batch.tokens()] + self.sampled[batch.decodes + batch.prefills_done]
         full = self._attention(self.full, batch.pairs, batch.reads, batch.new)
         local = self._attention(self.local, batch.local_pairs, batch.local_reads, batch.new)
-        return dense + self.beside_prefill.seconds(batch) + (full + local) * attention_share
+        return dense + self.beside_prefill.seconds(batch) + (full + local)
 
     def _attention(self, terms: vec[float], pairs: float, reads: i64, new: i64) -> float:
         compute = terms[0] * pairs + terms[3] * float(reads - new)
@@ -73,11 +73,10 @@ class StepTimer:
         self.front_end_token_s: float = table.front_end_token_s
         self.hand_over_s: float = table.hand_over_s
         self.graph_tokens: i64 = table.graph_tokens
-        self.ranks: i64 = 1
-        self.rank_tokens = vec[float]()
-        if table.data_parallel is not None:
-            self.ranks = table.data_parallel.ranks
-            self.rank_tokens = vec[float](table.data_parallel.tokens)
+        pooled = table.data_parallel
+        self.is_data_parallel = pooled is not None
+        self.pooled_tokens = vec[float]([] if pooled is None else pooled.tokens)
+        self.pooled_decodes = vec[float]([] if pooled is None else pooled.decodes)
         self.lone_chunk = Batch(table, lists_chunks)
         self.last_prompt: i64 = 0
         self.last_token_s = 0.0
@@ -88,19 +87,17 @@ class StepTimer:
     def time_of(self, batch: Batch) -> tuple[i64, i64, i64, bool]:
         """(base, slope, steps, memory-bound): repeat i < steps takes base + slope * i ticks."""
         if batch.new > 0:
-            floor_s = self.prefill_floor_s if batch.tokens() > self.graph_tokens else 0.0
-            duration = max(1, ticks(max(self._with_prefill(batch), floor_s)))
+            duration = max(1, ticks(self._with_prefill(batch)))
             return duration, 0, 1, self.excess.with_prefill(batch) <= 0.0
-        ticks(self.time.decode.seconds(batch))  # refuses what would overflow below
+        base, slope, steps = self._decode_line(batch)
         excess, drift = self.excess.decode.base(batch), self.excess.decode.slope(batch)
-        memory_bound, steps = excess <= 0, batch.linear_steps
+        memory_bound = excess <= 0
         # Stop where the steps cross the ridge, so that a decode run is all of one kind.
         if memory_bound and drift > 0:
             steps = min(steps, -excess // drift + 1)
         elif not memory_bound and drift < 0:
             steps = min(steps, (excess - 1) // -drift + 1)
-        base, slope = max(1, self.time.decode.base(batch)), self.time.decode.slope(batch)
-        return base, slope, steps, memory_bound
+        return max(1, base), slope, steps, memory_bound
 
     def prefill_alone(self, request: i64, cached: i64, context: i64) -> i64:
         """The time of a prefill on an idle replica, summed over its chunks."""
@@ -128,13 +125,38 @@ class StepTimer:
         return ticks(self.front_end_s + self.front_end_token_s * float(prompt)) + hand_over
 
     def _with_prefill(self, batch: Batch) -> float:
-        ranks = self.ranks
-        if ranks == 1:
-            return self.time.with_prefill(batch)
-        dealt = _ceil_div(_ceil_div(batch.prefills, ranks) * batch.new, batch.prefills)
-        busiest = max(batch.largest, dealt)
-        own_s = self.rank_tokens[busiest + _ceil_div(batch.decodes, ranks)]
-        return self.time.with_prefill(batch, float(busiest) / float(batch.new)) + own_s
+        if self.is_data_parallel:
+            seconds = 0.0
+            most_tokens: i64 = 0
+            for part in batch.parts:
+                if part.tokens() > 0:
+                    seconds = max(seconds, self.time.with_prefill(part))
+                    most_tokens = max(most_tokens, part.tokens())
+            seconds += self.pooled_tokens[batch.tokens()]
+        else:
+            seconds, most_tokens = self.time.with_prefill(batch), batch.tokens()
+        return max(seconds, self.prefill_floor_s) if most_tokens > self.graph_tokens else seconds
+
+    def _decode_line(self, batch: Batch) -> tuple[i64, i64, i64]:
+        """(base, slope, steps) of the slowest rank, for as long as it stays the slowest."""
+        decode, steps = self.time.decode, batch.linear_steps
+        if not self.is_data_parallel:
+            return decode.checked_base(batch), decode.slope(batch), steps
+        base: i64 = 0
+        slope: i64 = 0
+        steepest: i64 = 0
+        for part in batch.parts:
+            if part.decodes > 0:
+                own_base, own_slope = decode.checked_base(part), decode.slope(part)
+                steepest = max(steepest, own_slope)
+                if own_base > base:
+                    base, slope = own_base, own_slope
+        if steepest > slope:
+            for part in batch.parts:
+                gain = decode.slope(part) - slope
+                if gain > 0:
+                    steps = min(steps, (base - decode.base(part)) // gain + 1)
+        return base + ticks(self.pooled_decodes[batch.decodes]), slope, steps
 
     def _next_chunk(self, request: i64, cached: i64, context: i64) -> tuple[i64, i64, bool]:
         """Its tokens, its ticks and whether it is memory-bound, on an idle replica."""

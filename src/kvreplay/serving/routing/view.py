@@ -12,7 +12,7 @@ from kvreplay.vectors import filled
 
 
 class RouterView:
-    """Its arrays have an element for each place in the pool.
+    """Its arrays have an element for each rank in the pool, which to a router is a replica.
 
     The cluster reports each change of load as it happens, and the caches are read when asked, so
     the view is exact. A request counts as load from the instant that it is routed.
@@ -32,7 +32,7 @@ class RouterView:
 
     def weigh_tiers(self, host: float, other: float) -> None:
         """Count a tier's blocks at a fixed weight, instead of by the time that they save."""
-        levels = self._pool.replicas[0].kv_cache.tiers.levels
+        levels = self._pool.ranks[0].kv_cache.tiers.levels
         self._tier_weights = vec[float]([host if level.is_host else other for level in levels])
 
     def no_prefixes(self) -> SentPrefixes:
@@ -73,13 +73,13 @@ class RouterView:
 
     def waiting(self, place: i64) -> i64:
         """As the engine's own gauge has it: those that its last step left in the queue."""
-        return self._pool.replicas[place].scheduler.num_left_waiting
+        return self._pool.ranks[place].scheduler.num_left_waiting
 
     def kv_usage(self, place: i64, now: i64) -> float:
         """The share of a replica's KV blocks that requests hold."""
-        replica = self._pool.replicas[place]
-        replica.catch_up(now, now)
-        blocks = replica.block_pool
+        rank = self._pool.ranks[place]
+        rank.catch_up(now, now)
+        blocks = rank.block_pool
         return float(blocks.capacity - blocks.free - blocks.idle) / float(blocks.capacity)
 
     def exact_hits(self, sequence: Sequence, now: i64) -> vec[i64]:
