@@ -43,6 +43,9 @@ def all_cases() -> list[Case]:
     quarter = partial(big.big_jsonl, 21)
     on_64, on_256 = f"{COLOCATED} --gpus 64 --speedup 4", f"{COLOCATED} --gpus 256 --speedup 32"
     flood = f"{COLOCATED} --gpus 1 --speedup 1e9"
+    hybrid = f"{REPLAY} --model qwen3.5-35b-a3b"
+    wide = "--model deepseek-v3 --gpu h200 --gpus 512 --tp 8 --ep 8 --attention-dp --speedup 4"
+    wide += " --layout colocated"
     plugin = f"{COLOCATED} --router examples.least_prefill.LeastPrefill"
 
     def pair(base: Case, name: str, most: float, **changes) -> list[Case]:
@@ -58,6 +61,7 @@ def all_cases() -> list[Case]:
             trace=partial(big.big_jsonl, 840),
             once=True,
         ),
+        Case("BIG, replay of Qwen3.5", run, whole, hybrid, 2, against="BIG JSONL, replay"),
         Case("BIG Parquet, replay", run, big.big_parquet, REPLAY, 0.4),
         *pair(
             Case("conversation, colocated", run, talk, COLOCATED, 0.15),
@@ -90,6 +94,7 @@ def all_cases() -> list[Case]:
             3,
             flags=on_256,
         ),
+        Case("512 GPUs in ranks of 8", run, quarter, wide),
         # Twice the size: a quadratic step would take four times as long.
         *pair(
             Case(

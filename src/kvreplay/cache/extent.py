@@ -15,6 +15,7 @@ from mypy_extensions import i64
 from kvreplay.arrays import Ints
 
 NONE: Final = -1
+LONGEST_WALK: Final = 4  # along a chain's holders, before they are indexed by pool
 
 
 class Extent:
@@ -30,6 +31,7 @@ class Extent:
         self.pins: i64 = 1
         self.node_child: Extent | None = None  # continues this radix node on another chain
         self.next_holder: Extent | None = None  # the directory's next entry for this chain
+        self.crowd: list[Extent | None] | None = None  # all those entries by pool, if they are many
         # A hybrid model's checkpoint at `end`; and, on that checkpoint, the way back here.
         self.checkpoint: Extent | None = None
         self.anchor: Extent | None = None
@@ -71,7 +73,8 @@ class Extent:
 class Directory:
     """The chains of a trace and, for each, the deepest extent of every pool that holds any."""
 
-    def __init__(self, parent: Ints, start: Ints) -> None:
+    def __init__(self, parent: Ints, start: Ints, pools: i64 = 1) -> None:
+        self.pools = pools
         self.parent = vec[i64](parent)
         self.start = vec[i64](start)
         self.reached = vec[i64](start)  # the depth down to which a chain has ever been held
@@ -122,8 +125,14 @@ class Directory:
 
     def find(self, pool: i64, chain: i64) -> Extent | None:
         extent = self.holders[chain]
+        if extent is not None and extent.crowd is not None:
+            return extent.crowd[pool]
+        passed: i64 = 0
         while extent is not None and extent.pool != pool:
             extent = extent.next_holder
+            passed += 1
+        if passed > LONGEST_WALK:
+            self._index_holders(chain)
         return extent
 
     def extents_of(self, pool: i64) -> list[Extent]:
@@ -137,8 +146,11 @@ class Directory:
         return extents
 
     def enter(self, extent: Extent) -> None:
-        extent.next_holder = self.holders[extent.chain]
+        extent.next_holder = first = self.holders[extent.chain]
         self.holders[extent.chain] = extent
+        if first is not None and first.crowd is not None:
+            extent.crowd = first.crowd
+            first.crowd[extent.pool] = extent
 
     def leave(self, extent: Extent) -> None:
         before = self.holders[extent.chain]
@@ -150,3 +162,13 @@ class Directory:
             assert before is not None
             before.next_holder = extent.next_holder
         extent.next_holder = None
+        if extent.crowd is not None:
+            extent.crowd[extent.pool] = None
+            extent.crowd = None
+
+    def _index_holders(self, chain: i64) -> None:
+        crowd: list[Extent | None] = [None] * self.pools
+        extent = self.holders[chain]
+        while extent is not None:
+            crowd[extent.pool], extent.crowd = extent, crowd
+            extent = extent.next_holder

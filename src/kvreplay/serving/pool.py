@@ -33,8 +33,8 @@ class ReplicaPool:
         _, worth = rank.kv_cache.weigh(sequence, tier_weights)
         return worth
 
-    def bound_hits(self, sequence: Sequence, bounds: vec[i64]) -> None:
-        """Fill `bounds` with the most blocks that each rank's HBM could hit.
+    def bound_hits(self, sequence: Sequence, bounds: vec[i64], floor: i64 = 0) -> None:
+        """Fill `bounds` with the most blocks that each rank's HBM could hit, if above `floor`.
 
         This reads the directory instead of asking each rank. A rank in a decode run has not
         yet evicted for its skipped steps, so it may hold less.
@@ -43,7 +43,7 @@ class ReplicaPool:
         for place in range(self.size):
             bounds[place] = 0
         chain, depth = sequence.chain, sequence.hittable
-        while chain != NONE:
+        while chain != NONE and depth > floor:
             extent = directory.holders[chain] if directory.start[chain] < depth else None
             while extent is not None:
                 place = place_of[extent.pool]
@@ -56,7 +56,7 @@ class ReplicaPool:
         """On any rank but its own, which is starting a step; `longest` if none has more."""
         bounds = self._bounds
         if not self.has_tiers:
-            self.bound_hits(sequence, bounds)
+            self.bound_hits(sequence, bounds, longest)
         for place in range(self.size):
             if not self.has_tiers and bounds[place] <= longest:
                 continue

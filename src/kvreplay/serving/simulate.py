@@ -69,7 +69,7 @@ class _Builder:
         self.spec = spec
         self.ranks = sum(pool.replicas * pool.ranks for pool in (spec.prefill, spec.decode) if pool)
         self.block_size = workload.block_size
-        self.directory = Directory(workload.prompts.parent, workload.prompts.start)
+        self.directory = Directory(workload.prompts.parent, workload.prompts.start, self.ranks)
         self.ever_saved = SavedDepths(self.directory)
         self.recorder = Recorder(workload, spec, watch)
         self.shared_tiers = [Tier(tier.capacity_blocks) for tier in spec.prefill.tiers]

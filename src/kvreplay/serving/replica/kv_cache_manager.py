@@ -100,13 +100,17 @@ class KVCacheManager:
     def spare_tokens(self, sequence: Sequence) -> i64:
         """The room that admitting it would leave; negative if it does not fit. Changes nothing."""
         chain, _, shared, hit = self._match(sequence)
-        return self._spare_blocks(sequence, chain, shared, hit) * self.block_size
+        state_blocks = self.state_blocks_to_admit(sequence, hit)
+        lacking = self.lacking(self.footprint.blocks(sequence.num_tokens), state_blocks)
+        return (self._in_use(chain, shared, hit) - lacking) * self.block_size
 
     def admit(self, sequence: Sequence, now: i64, budget: i64) -> bool:
         """If all its tokens fit: pin its prefix, start to fetch the rest, and set `ready_at`."""
         pool, limit = self.block_pool, sequence.prompt_hit_limit()
         chain, cached, shared, hit = self._match(sequence)
-        if self._spare_blocks(sequence, chain, shared, hit) < 0:
+        state_blocks = self.state_blocks_to_admit(sequence, hit)
+        lacking = self.lacking(self.footprint.blocks(sequence.num_tokens), state_blocks)
+        if lacking > 0 and lacking > self._in_use(chain, shared, hit):
             return False
         if not self.can_start(sequence, chain, hit, budget):
             return False
@@ -114,7 +118,7 @@ class KVCacheManager:
         sequence.tip = pool.pin(chain, shared)
         sequence.num_copied_blocks = max(0, in_use - hit)
         sequence.num_slots = shared * self.block_size
-        sequence.num_state_blocks = self.state_blocks_to_admit(sequence, hit)
+        sequence.num_state_blocks = state_blocks
         sequence.num_cached_blocks = hit
         sequence.ready_at = now
         self.start(sequence, chain, hit, cached)
@@ -215,10 +219,9 @@ class KVCacheManager:
         cached, shared = self.block_pool.lookup(chain, limit, named)
         return chain, cached, shared, self.resumable(chain, cached)
 
-    def _spare_blocks(self, sequence: Sequence, chain: i64, shared: i64, hit: i64) -> i64:
-        in_use = self.block_pool.pinned_part(chain, hit if self.keeps_copies else shared)
-        blocks = self.footprint.blocks(sequence.num_tokens)
-        return in_use - self.lacking(blocks, self.state_blocks_to_admit(sequence, hit))
+    def _in_use(self, chain: i64, shared: i64, hit: i64) -> i64:
+        """The blocks of a match that take no more room, as others pin them."""
+        return self.block_pool.pinned_part(chain, hit if self.keeps_copies else shared)
 
     def _commit(self, sequence: Sequence, depth: i64) -> None:
         if self.caches_prefixes:
