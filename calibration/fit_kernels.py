@@ -15,12 +15,20 @@ from msgspec.structs import asdict, replace
 from store import save
 
 from kvreplay.analysis.calibration import kernels as laws
-from kvreplay.cost import collectives
+from kvreplay.cost.attention import FP8_ATTENTION_FAMILIES
 from kvreplay.cost.calibration import shipped
 from kvreplay.cost.catalogue.lookup import load_gpu
+from kvreplay.cost.collectives import Links, kernel_name
 from kvreplay.cost.dtypes import kv_bytes, weight_bytes
 from kvreplay.cost.profile import Kernel
-from kvreplay.cost.timing import ACTIVATION_BYTES, decode_kernel, experts_kernel, gemm_kernel
+from kvreplay.cost.timing import (
+    ACTIVATION_BYTES,
+    attention_peak,
+    decode_kernel,
+    experts_kernel,
+    gemm_kernel,
+    prefill_kernel,
+)
 
 # H800 is H100 with slower links. AMD's timings do not say which of two like GPUs they are from.
 GPUS = {"H800": "h100", "MI300X_or_MI325X": "mi300x", "MI355X_or_MI350X": "mi355x"}
@@ -68,7 +76,8 @@ def prefill_law(gpu, rows):
     batch, length, heads, kv_heads, head_dim = (column(rows, name) for name in names)
     flops = batch * length * (length + 1) / 2 * 4 * heads * head_dim
     values = batch * length * 2 * (heads + kv_heads) * head_dim
-    return laws.prefill_law(gpu, flops, values * ACTIVATION_BYTES)
+    peak = attention_peak(prefill_attention_kernel(gpu, rows[0]))
+    return laws.prefill_law(gpu, flops, values * ACTIVATION_BYTES, peak)
 
 
 def decode_law(gpu, rows):
@@ -78,18 +87,20 @@ def decode_law(gpu, rows):
         flops, values = 4 * heads * head_dim, 2 * column(rows, "kv_heads") * head_dim
     else:
         flops, values = 2 * heads * (2 * 512 + 64), 512 + 64  # DeepSeek's latent and rotary sizes
-    return laws.decode_law(gpu, reads * flops, reads * values * kv_bytes(rows[0]["kv_dtype"]))
+    kv_dtype = rows[0]["kv_dtype"]
+    peak = attention_peak(decode_kernel("kv_heads" not in rows[0], kv_dtype))
+    return laws.decode_law(gpu, reads * flops, reads * values * kv_bytes(kv_dtype), peak)
 
 
 def collective_law(gpu, rows):
     reduces, ranks = rows[0]["op"] == "all_reduce", int(rows[0]["num_gpus"])
-    seconds = collectives.all_reduce_seconds if reduces else collectives.exchange_seconds
+    seconds = Links.all_reduce_s if reduces else Links.exchange_s
     sizes = column(rows, "bytes")
-    return lambda kernel: seconds(gpu, kernel, ranks, sizes)
+    return lambda kernel: seconds(Links.of(gpu, kernel), ranks, sizes)
 
 
 def collective_kernel(gpu, row):
-    return collectives.kernel_name(row["op"] == "all_reduce", int(row["num_gpus"]))
+    return kernel_name(row["op"] == "all_reduce", int(row["num_gpus"]))
 
 
 def unskewed_experts_kernel(gpu, row):
@@ -100,15 +111,20 @@ def unskewed_experts_kernel(gpu, row):
 
 
 def latent_kernel(gpu, row):
-    """The FP8 rows on Hopper time a fallback ten times slower than what engines run."""
-    return "latent_attention" if row["kv_dtype"] == "bf16" else None
+    """The FP8 rows before Blackwell time a fallback ten times slower than what engines run."""
+    is_fallback = row["kv_dtype"] != "bf16" and gpu.family != "blackwell"
+    return None if is_fallback else decode_kernel(True, row["kv_dtype"])
+
+
+def prefill_attention_kernel(gpu, row):
+    return prefill_kernel(row["kv_dtype"] if gpu.family in FP8_ATTENTION_FAMILIES else "bf16")
 
 
 # File: the kernel that a row times, its law, its prior, and what tells implementations apart.
 FILES = {
     "gemm": (lambda gpu, row: gemm_kernel(gpu, dtype_of(row)), gemm_law, MATRIX_PRIOR, "dtype"),
     "moe": (unskewed_experts_kernel, experts_law, MATRIX_PRIOR, "dtype"),
-    "attn_prefill": (lambda gpu, row: "prefill_attention", prefill_law, MATRIX_PRIOR, "dtype"),
+    "attn_prefill": (prefill_attention_kernel, prefill_law, MATRIX_PRIOR, "dtype"),
     "attn_decode": (
         lambda gpu, row: decode_kernel(False, row["kv_dtype"]),
         decode_law,

@@ -11,7 +11,7 @@ from kvreplay.analysis.summary import Summary
 from kvreplay.analysis.sweep.file import SweepFile
 from kvreplay.analysis.sweep.summary import SweepSummary
 from kvreplay.cost.catalogue.gpu import Gpu
-from kvreplay.cost.catalogue.model import Model
+from kvreplay.cost.catalogue.model_file import ModelFile
 from kvreplay.cost.profile import Profile
 from kvreplay.files import write_whole
 from kvreplay.probe.result import Probe
@@ -19,7 +19,7 @@ from kvreplay.trace.tools.write import TraceRow
 
 STRUCTS = {
     "trace-row": TraceRow,
-    "model": Model,
+    "model": ModelFile,
     "gpu": Gpu,
     "profile": Profile,
     "sweep": SweepFile,

@@ -48,6 +48,9 @@ class _ReplayKeywords(TraceKeywords, total=False):
     ep: int | None
     cp: int | None
     attention_dp: bool | None
+    redundant_experts: int | None
+    no_ep_overlap: bool | None
+    gpu_link: str | None
     gpu_memory_utilization: float | None
     kv_pool: str | None
     dtype: str | None

@@ -63,6 +63,7 @@ def random_table(rng):
     window = rng.choice([0, 0, 7, 30])
     local = 1e-5 * rng.random() if window else 0.0
     drift = rng.choice([-1, 1])
+    pooled = terms(token=1e-3), terms(2e-3, 1e-4), terms(token=2e-3), terms(6e-3, 1e-3)
     return plain_table(
         time=terms(0.01 * rng.random(), 0.001 * rng.random(), 3e-5 * rng.random(), local),
         excess=terms(-0.01 * drift, 0.001 * drift, 1e-4 * drift, local),
@@ -74,9 +75,7 @@ def random_table(rng):
         hand_over_s=rng.choice([0.0, 0.002]),
         graph_tokens=rng.choice([0, 6]),
         causal=rng.random() < 0.8,
-        data_parallel=rng.choice(
-            [None, DataParallel(2, terms(token=1e-3).tokens, terms(2e-3, 1e-4).tokens)]
-        ),
+        data_parallel=rng.choice([None, DataParallel(2, *(each.tokens for each in pooled))]),
     )
 
 

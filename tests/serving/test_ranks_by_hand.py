@@ -7,9 +7,10 @@ from serving.scenarios import plain_table, replicas, terms
 from serving.test_by_hand import A, B, ms, run
 
 
-def two_ranks(time=None, **changes):
+def two_ranks(time=None, sent_s=0.0, **changes):
     """The experts add 0.5 ms a token to a step with a prefill, and 2 ms a decode to another."""
-    pooled = DataParallel(2, 0.0005 * np.arange(257), 0.002 * np.arange(257))
+    count = np.arange(257.0)
+    pooled = DataParallel(2, 0.0005 * count, 0.002 * count, sent_s * count, sent_s * count)
     table = plain_table(data_parallel=pooled, time=time or terms(0.010, 0.001))
     return replicas(table=table, ranks=2, **changes)
 
@@ -28,6 +29,14 @@ def test_a_decode_step_waits_for_the_rank_with_most_to_read():
     outcome = run(requests, two_ranks(time), router="round-robin")
     # One rank reads 10, 12, 14 and 16 tokens, and the other 11, 12, 13 and 14.
     assert ms(outcome.finish - outcome.first_token) == [4 * (10 + 6) + 11 + 12 + 14 + 16] * 3
+
+
+def test_a_step_waits_for_an_exchange_that_outlasts_its_compute():
+    time = terms(0.010, 0.001, context=0.001)
+    outcome = run([(0, 4, 5, [1])], two_ranks(time, sent_s=0.0185))
+    # A decode computes for 12 ms and reads 5, 6, 7 and 8 tokens, while it is sent for 18.5.
+    assert ms(outcome.first_token) == [4 * 18.5]
+    assert ms(outcome.finish - outcome.first_token) == [18.5 + 18.5 + 19 + 20]
 
 
 def test_a_prefix_is_hit_only_on_the_rank_that_holds_it():

@@ -11,7 +11,9 @@ TOPICS = {
     "Output": "details as_json json csv plot out timeline",
     "Load": "speedup growth concurrency follow_turns warmup",
     "Caches": "tier ttl hit_rule reuse_replies partial_blocks",
-    "Model and parallelism": "dtype kv_dtype ep cp attention_dp cost",
+    "Model and parallelism": (
+        "dtype kv_dtype ep cp attention_dp redundant_experts no_ep_overlap gpu_link cost"
+    ),
     "Engine": (
         "engine scheduler queue kv_pool gpu_memory_utilization max_batch_tokens max_seqs "
         "max_num_batched_tokens max_num_seqs draft_tokens acceptance_rate"

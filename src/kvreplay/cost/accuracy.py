@@ -3,8 +3,17 @@
 from dataclasses import dataclass
 
 from kvreplay.cost.calibration import shipped
+from kvreplay.cost.catalogue.layers import CompressedAttention, DeltaNet, Kda, Mamba, Mamba2
 from kvreplay.cost.deployment import Deployment
 from kvreplay.cost.profile import Errors, Profile
+from kvreplay.cost.weights import layer_matrices
+
+_UNTIMED: dict[type | tuple[type, ...], str] = {
+    CompressedAttention: "compressed attention",
+    DeltaNet: "Gated DeltaNet layers",
+    Kda: "KDA layers",
+    (Mamba, Mamba2): "Mamba layers",
+}
 
 
 @dataclass(frozen=True)
@@ -68,12 +77,16 @@ def _untested(deployment: Deployment, profile: Profile | None) -> list[str]:
         "context parallelism": sharding.cp > 1,
         "speculative decoding": deployment.options.draft_tokens > 0,
     }
+    mixers, gpu = model.mixers, deployment.gpu
+    dense_dtypes = {matrix.dtype for matrix in layer_matrices(model)} - {"bf16", "fp16"}
     of_the_model = {
-        "sparse attention": model.indexer is not None,
-        "chunked attention": bool(model.window and model.window.chunked),
+        "sparse attention": any(kind.indexer for kind in model.attention),
+        "chunked attention": model.window[1],
+        **{name: any(isinstance(m, kind) for m in mixers) for kind, name in _UNTIMED.items()},
         "4-bit KV": sharding.kv_dtype not in ("bf16", "fp16", "fp8"),
-        "dense weights that are unpacked to multiply": sharding.dense_dtype not in ("bf16", "fp16")
-        and deployment.gpu.compute_dtype(sharding.dense_dtype) == "bf16",
+        "dense weights that are unpacked to multiply": any(
+            gpu.compute_dtype(dtype) == "bf16" for dtype in dense_dtypes
+        ),
     }
     if measured:
         origin = f"{model.name} (the profile was made from {', '.join(measured)})"

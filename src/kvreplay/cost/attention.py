@@ -1,31 +1,22 @@
-"""What attention costs for each query-key pair and each token of KV."""
+"""What attention costs for each query-key pair and each entry of KV."""
 
 import math
-from typing import NamedTuple
 
 import numpy as np
 
 from kvreplay.arrays import Floats
-from kvreplay.cost import collectives
-from kvreplay.cost.profile import Kernel
+from kvreplay.cost.catalogue.layers import AnyAttention, Attention, LatentAttention
+from kvreplay.cost.dtypes import Dtype
+from kvreplay.cost.kv import KvStream, kv_streams
+from kvreplay.cost.profile import KernelName
 from kvreplay.cost.sharding import Sharding
 from kvreplay.cost.table import AttentionTerms
-from kvreplay.cost.timing import ACTIVATION_BYTES, KernelTimes, decode_kernel
-from kvreplay.cost.work import Phase, PrefillAttention, seconds_only
+from kvreplay.cost.timing import ACTIVATION_BYTES, KernelTimes, decode_kernel, prefill_kernel
+from kvreplay.cost.work import Parts, Phase, PrefillAttention, bytes_only, seconds_only
 
 PARTIAL_BYTES = 4  # a rank's share of an attention output is merged in FP32
-
-
-class AttentionShape(NamedTuple):
-    """The layers of one kind together. FLOPs and bytes count one copy."""
-
-    name: str
-    layers: int
-    prefill_pair_flops: float
-    decode_pair_flops: float
-    expand_flops: float  # for each cached token that a prefill chunk reads
-    token_bytes: float
-    compute_ranks: int  # the tensor-parallel ranks that split the FLOPs
+# On these, vLLM 0.35.0 and SGLang 1.0.1 quantize the queries too, and multiply in FP8.
+FP8_ATTENTION_FAMILIES = ("hopper", "blackwell")
 
 
 class AttentionCosts:
@@ -35,134 +26,132 @@ class AttentionCosts:
 
     def __init__(self, sharding: Sharding, timing: KernelTimes) -> None:
         self.sharding, self.timing = sharding, timing
-        self.model = model = sharding.model
-        self.full, self.local = attention_shapes(sharding)
-        self.names = self.full.name, self.local.name
-        self.window = model.window.tokens if model.window else 0
-        self.window = model.indexer.top_k if model.indexer else self.window
-        self.chunked = bool(model.window and model.window.chunked)
-        self._prefill_kernel = timing.kernel("prefill_attention")
-        self._decode_kernel = timing.kernel(decode_kernel(bool(model.latent), sharding.kv_dtype))
+        self.model = sharding.model
+        self.streams = kv_streams(sharding.model, sharding.kv)
+        self.attention = [self._prefill(stream) for stream in self.streams]
 
-    def prefill_attention(self) -> tuple[PrefillAttention, PrefillAttention]:
-        return self._prefill(self.full), self._prefill(self.local)
-
-    def prefill_overhead_s(self, rows: Floats) -> Floats:
+    def prefill_overhead(self, rows: Floats) -> Parts:
         """What does not grow with the pairs: the calls, and passes over each token's heads."""
-        model, sharding, kernel = self.model, self.sharding, self._prefill_kernel
-        head_values = model.head_dim + model.value_dim
-        kv_heads = model.heads if model.latent else model.kv_heads
-        rank_heads = (model.heads + max(kv_heads, sharding.attention_tp)) / sharding.attention_tp
-        token_bytes = model.attention_layers * rank_heads * head_values * ACTIVATION_BYTES
-        token_s = kernel.activation_passes * self.timing.memory_s(token_bytes)
-        return rows * token_s + (self.full.layers + self.local.layers) * kernel.latency_s
+        stream, ranks = self.streams[0], self.sharding.attention_tp
+        kernel = self.timing.kernel(self._kernel(stream, decoding=False))
+        values = sum(n * _head_values(kind, ranks) for kind, n in self.model.attention.items())
+        token_s = kernel.activation_passes * self.timing.memory_s(values * ACTIVATION_BYTES)
+        calls = sum(each.layers for each in self.streams)
+        return [(stream.name, seconds_only(rows * token_s + calls * kernel.latency_s))]
 
-    def decode_attention(self, decodes: Floats, each: int) -> tuple[Phase, Phase]:
-        return self._decode(self.full, decodes, each), self._decode(self.local, decodes, each)
+    def decode_attention(self, decodes: Floats, each: int) -> list[Phase]:
+        return [self._decode(stream, decodes, each) for stream in self.streams]
 
-    def decode_extras(self, decodes: Floats, each: int) -> dict[str, Phase]:
-        sharding, tokens = self.sharding, decodes * each
-        token_bytes = self.full.token_bytes + self.local.token_bytes
-        write_s = self.kv_seconds(each * token_bytes / sharding.kv_ranks / sharding.cp)
-        parts = {
-            shape.name: seconds_only(
-                np.full_like(tokens, shape.layers * self._decode_kernel.latency_s)
-            )
-            for shape in (self.full, self.local)
-        }
-        parts["KV write"] = Phase(
-            np.zeros_like(tokens),
-            tokens * (token_bytes * sharding.kv_copies),
-            sharding.busiest(decodes) * write_s,
-        )
+    def decode_extras(self, decodes: Floats, each: int) -> Parts:
+        sharding, tokens, parts = self.sharding, decodes * each, []
+        for stream in self.streams:
+            latency_s = self.timing.kernel(self._kernel(stream, decoding=True)).latency_s
+            written = self._rank_written_bytes(stream)
+            write_s = self._read_s(stream, each * written / sharding.cp)
+            moved = tokens * (written * sharding.attention_tp)
+            parts += [
+                (stream.name, seconds_only(np.full_like(tokens, stream.layers * latency_s))),
+                ("KV write", bytes_only(moved, sharding.busiest(decodes) * write_s)),
+            ]
         if sharding.cp > 1:
-            parts["context merge"] = seconds_only(self._merge_s(tokens))
+            parts.append(("context merge", seconds_only(self._merge_s(tokens))))
         return parts
 
-    def kv_seconds(self, rank_bytes: float) -> float:
-        return self.timing.memory_s(rank_bytes) / self._decode_kernel.bandwidth
+    def state_seconds(self, rank_bytes: float) -> float:
+        """No recurrent kernel was timed, so a state is taken to move as fast as KV does."""
+        return self._read_s(self.streams[0], rank_bytes)
+
+    def _dtype(self, stream: KvStream, decoding: bool) -> Dtype:
+        """What it multiplies in. Expanded latents have 16 bits."""
+        is_supported = stream.kind == "indexer" or self.timing.gpu.family in FP8_ATTENTION_FAMILIES
+        is_expanded = stream.expand_flops > 0 and not decoding
+        is_fp8 = stream.is_fp8 and is_supported and not is_expanded
+        return self.timing.gpu.compute_dtype("fp8") if is_fp8 else "bf16"
+
+    def _kernel(self, stream: KvStream, decoding: bool) -> KernelName:
+        dtype = self._dtype(stream, decoding)
+        if not decoding:
+            return prefill_kernel(dtype)
+        is_latent = stream.kind != "heads"
+        return decode_kernel(is_latent, dtype if is_latent else self.sharding.kv_dtype)
+
+    def _flop_s(self, stream: KvStream, decoding: bool) -> float:
+        """On the busiest rank. An indexer runs whole on each."""
+        ranks = 1 if stream.kind == "indexer" else self.sharding.attention_tp
+        name, dtype = self._kernel(stream, decoding), self._dtype(stream, decoding)
+        return self.timing.attention_s(name, 1 / ranks, dtype)
+
+    def _read_s(self, stream: KvStream, rank_bytes: float) -> float:
+        kernel = self.timing.kernel(self._kernel(stream, decoding=True))
+        return self.timing.memory_s(rank_bytes) / kernel.bandwidth
+
+    def _rank_entry_bytes(self, stream: KvStream) -> float:
+        return stream.layers * stream.entry_bytes / self.sharding.kv_ranks(stream.kv_heads)
+
+    def _rank_written_bytes(self, stream: KvStream) -> float:
+        """For each token."""
+        is_written = stream.kept != "elsewhere"
+        return self._rank_entry_bytes(stream) / stream.reach.ratio if is_written else 0.0
 
     def _merge_s(self, tokens: Floats) -> Floats:
         """A rank merges its own splits of the KV, then the ranks merge what each has found."""
-        model, sharding = self.model, self.sharding
-        width = model.latent.kv_rank if model.latent else model.value_dim
-        partial_bytes = model.heads / sharding.tp * (width + 1) * PARTIAL_BYTES
-        send_s = tokens * self._ring_s((sharding.cp - 1) * partial_bytes)
-        return model.attention_layers * (send_s + self._ring_kernel().latency_s)
+        sharding, seconds = self.sharding, np.zeros_like(tokens)
+        links = self.timing.links(reduces=False, ranks=sharding.cp)
+        for kind, layers in self.model.attention.items():
+            partial_bytes = kind.heads / sharding.tp * (_merged_values(kind) + 1) * PARTIAL_BYTES
+            send_s = tokens * links.ring_s((sharding.cp - 1) * partial_bytes, sharding.gpus)
+            seconds += layers * (send_s + links.latency_s)
+        return seconds
 
-    def _ring_kernel(self) -> Kernel:
-        return self.timing.kernel(collectives.kernel_name(False, self.sharding.cp))
-
-    def _ring_s(self, sent_bytes: float) -> float:
-        link = collectives.slowest_link_bytes_per_s(self.timing.gpu, self.sharding.gpus)
-        return sent_bytes / (link * self._ring_kernel().bandwidth)
-
-    def _prefill(self, shape: AttentionShape) -> PrefillAttention:
+    def _prefill(self, stream: KvStream) -> PrefillAttention:
         sharding, cp = self.sharding, self.sharding.cp
-        flop_s = self.timing.compute_s(1 / shape.compute_ranks / cp) / self._prefill_kernel.compute
-        rank_bytes = shape.token_bytes / sharding.kv_ranks
-        memory_s = self.kv_seconds(rank_bytes)
+        flop_s, ranks = self._flop_s(stream, decoding=False) / cp, sharding.attention_tp
+        read, written = self._rank_entry_bytes(stream), self._rank_written_bytes(stream)
         # Around a ring every rank sees all the KV; sending overlaps with attending.
-        ring_s = self._ring_s(rank_bytes * (cp - 1) / cp)
-        copied = shape.token_bytes * sharding.kv_copies
+        links = self.timing.links(reduces=False, ranks=cp)
+        ring_s = links.ring_s(read * (cp - 1) / cp, sharding.gpus)
+        pair, expand = (stream.layers * n for n in (stream.prefill_pair_flops, stream.expand_flops))
+        weight = self.timing.bf16_share(self._dtype(stream, decoding=False))
         return PrefillAttention(
-            flops=AttentionTerms(shape.prefill_pair_flops, 0.0, 0.0, shape.expand_flops),
-            bytes=AttentionTerms(0.0, copied * cp, copied),
+            name=stream.name,
+            reach=stream.reach,
+            flops=AttentionTerms(pair, 0.0, 0.0, expand),
+            bytes=AttentionTerms(0.0, read * ranks * cp, written * ranks),
             seconds=AttentionTerms(
-                pair=shape.prefill_pair_flops * flop_s,
-                read=max(memory_s, ring_s),
-                new=memory_s / cp,
-                expand=shape.expand_flops * flop_s * cp,  # each rank expands what passes it
+                pair=pair * flop_s,
+                read=max(self._read_s(stream, read), ring_s),
+                new=self._read_s(stream, written) / cp,
+                expand=expand * flop_s * cp,  # each rank expands what passes it
             ),
+            bf16_flops=AttentionTerms(pair * weight, 0.0, 0.0, expand * weight),
         )
 
-    def _decode(self, shape: AttentionShape, decodes: Floats, each: int) -> Phase:
-        sharding, flops = self.sharding, each * shape.decode_pair_flops
-        compute_s = self.timing.compute_s(flops / shape.compute_ranks) / self._decode_kernel.compute
-        memory_s = self.kv_seconds(shape.token_bytes / sharding.kv_ranks)
+    def _decode(self, stream: KvStream, decodes: Floats, each: int) -> Phase:
+        sharding, read = self.sharding, self._rank_entry_bytes(stream)
+        flops = each * stream.layers * stream.decode_pair_flops
+        compute_s, memory_s = flops * self._flop_s(stream, True), self._read_s(stream, read)
         roof_s = (
             math.hypot(compute_s, memory_s) if self.timing.profile else max(compute_s, memory_s)
         )
         return Phase(
             np.full_like(decodes, flops),
-            np.full_like(decodes, shape.token_bytes * sharding.kv_copies),
+            np.full_like(decodes, read * sharding.attention_tp),
             sharding.busiest(decodes) / decodes * (roof_s / sharding.cp),
+            np.full_like(decodes, flops * self.timing.bf16_share(self._dtype(stream, True))),
         )
 
 
-def attention_shapes(sharding: Sharding) -> tuple[AttentionShape, AttentionShape]:
-    """The layers that see the whole context, and those that see a part of it."""
-    model = sharding.model
-    if indexer := model.indexer:
-        layers = model.attention_layers
-        score_flops = layers * 2 * indexer.heads * indexer.head_dim
-        key_bytes = model.indexer_bytes_per_token
-        scorer = AttentionShape("indexer", layers, score_flops, score_flops, 0, key_bytes, 1)
-        sparse = _shape(sharding, "sparse attention", layers)
-        # Each query picks its own keys, so they are never expanded, even in prefill.
-        return scorer, sparse._replace(prefill_pair_flops=sparse.decode_pair_flops, expand_flops=0)
-    local = "chunked attention" if model.window and model.window.chunked else "window attention"
-    return (
-        _shape(sharding, "attention", model.full_layers),
-        _shape(sharding, local, model.window_layers),
-    )
+def _head_values(attention: AnyAttention, ranks: int) -> float:
+    """One rank's part of a token's queries, keys, values and outputs, in a prefill."""
+    if isinstance(attention, LatentAttention):
+        return 2 * attention.heads / ranks * (attention.head_dim + attention.value_dim)
+    kv_heads = attention.kv_heads if isinstance(attention, Attention) else 1
+    heads = (attention.heads + max(kv_heads, ranks)) / ranks
+    return heads * (attention.head_dim + _merged_values(attention))
 
 
-def _shape(sharding: Sharding, name: str, layers: int) -> AttentionShape:
-    model = sharding.model
-    pair_flops = 2 * model.heads * (model.head_dim + model.value_dim)
-    decode_pair_flops, expand_flops = pair_flops, 0
-    if latent := model.latent:
-        # Prefill expands the latents to keys and values. Decode attends to the latents themselves.
-        expanded = model.heads * (model.head_dim - latent.rope_dim + latent.value_dim)
-        expand_flops = 2 * latent.kv_rank * expanded
-        decode_pair_flops = 2 * model.heads * (2 * latent.kv_rank + latent.rope_dim)
-    return AttentionShape(
-        name=name,
-        layers=layers,
-        prefill_pair_flops=layers * pair_flops,
-        decode_pair_flops=layers * decode_pair_flops,
-        expand_flops=layers * expand_flops,
-        token_bytes=layers * sharding.layer_kv_bytes,
-        compute_ranks=sharding.attention_tp,
-    )
+def _merged_values(attention: AnyAttention) -> int:
+    """Of one head's output, in a decode."""
+    if isinstance(attention, LatentAttention):
+        return attention.kv_rank
+    return attention.value_dim if isinstance(attention, Attention) else attention.head_dim

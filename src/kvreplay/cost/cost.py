@@ -1,8 +1,8 @@
 """FLOPs, bytes and seconds: of whole requests, of one step, and as the simulator's table."""
 
+import dataclasses
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,53 +10,37 @@ from numpy.typing import ArrayLike
 from kvreplay.arrays import Bools, Floats, Ints
 from kvreplay.cost.accuracy import Accuracy, accuracy_of
 from kvreplay.cost.calibration import load_profile
+from kvreplay.cost.decoding import Decoding
 from kvreplay.cost.deployment import Deployment
+from kvreplay.cost.kv import Reach
 from kvreplay.cost.operators import OperatorSteps
 from kvreplay.cost.options import COST_KINDS
 from kvreplay.cost.profile import Overheads, Profile
 from kvreplay.cost.simple import SimpleSteps
-from kvreplay.cost.table import AttentionTerms, DataParallel, DecodeTerms, StepTable, StepTerms
+from kvreplay.cost.step_table import step_table
+from kvreplay.cost.table import StepTable
+from kvreplay.cost.timing import KernelTimes
 from kvreplay.cost.work import (
     Operator,
+    Parts,
     Phase,
     PrefillAttention,
     Steps,
+    attention_compute,
+    attention_memory,
+    attention_seconds,
     keys_seen,
     pairs_and_reads,
+    scaled,
     seconds_only,
     total,
+    total_of,
 )
 from kvreplay.errors import UsageError
 
 __all__ = ["Cost", "Operator", "Phase"]
 
 _PIECE = 16384  # requests at a time, so that temporaries stay in the CPU's cache
-
-# Of a step of decodes: its fixed part, and that of each full and each local read.
-_DecodePhases: TypeAlias = tuple[Phase, Phase, Phase]
-
-
-class _Columns(NamedTuple):
-    """What `StepTerms` holds, for every quantity at once and from a count of 1."""
-
-    decode: _DecodePhases
-    tokens: Phase
-    sampled: Phase
-    beside_prefill: _DecodePhases
-
-    def terms(
-        self, quantity: Callable[[Phase], Floats], attention: list[AttentionTerms]
-    ) -> StepTerms:
-        def column(phase: Phase) -> Floats:
-            return _from_zero(quantity(phase))
-
-        return StepTerms(
-            DecodeTerms(*map(column, self.decode)),
-            column(self.tokens),
-            column(self.sampled),
-            DecodeTerms(*map(column, self.beside_prefill)),
-            *attention,
-        )
 
 
 class Cost:
@@ -69,27 +53,32 @@ class Cost:
         self, deployment: Deployment, kind: str = "calibrated", profile: Profile | None = None
     ) -> None:
         self.deployment = deployment
-        sharding, gpu = deployment.sharding, deployment.gpu
+        sharding, gpu, options = deployment.sharding, deployment.gpu, deployment.options
         if profile is None and (named := load_profile(gpu, kind)):
             profile = deployment.engine.adapt(named)
         self.profile = profile
         self._kind = kind.lower() if kind.lower() in COST_KINDS else ""
-        simple = self._kind == "simple"
-        self._steps: Steps = (
-            SimpleSteps(sharding, gpu) if simple else OperatorSteps(sharding, gpu, self.profile)
-        )
-        self._ranks = 1 if simple else sharding.attention_ranks
-        self._engine = self.profile.engine if self.profile else Overheads()
-        self._floor_s = deployment.model.layers * self._engine.launch_layer_s
-        self._floor_s += deployment.model.moe_layers * self._engine.launch_moe_layer_s
-        self._attention = self._steps.prefill_attention()
-        drafted, accepted = deployment.options.draft_tokens, deployment.options.acceptance_rate
-        self._verified = drafted + 1
-        self.tokens_per_step = sum(accepted**position for position in range(drafted + 1))
+        self._engine = profile.engine if profile else Overheads()
+        self._steps: Steps = SimpleSteps(sharding, gpu)
+        self._ranks, draft = 1, None
+        if self._kind != "simple":
+            timing = KernelTimes(gpu, profile, options.gpu_link_bytes_per_s)
+            self._steps = OperatorSteps(sharding, timing, overlaps=not options.no_ep_overlap)
+            self._ranks = sharding.attention_ranks
+            if sharding.drafts:
+                of_draft = dataclasses.replace(sharding, model=sharding.draft_model, drafts=False)
+                draft = OperatorSteps(of_draft, timing, overlaps=False)
+        speculation = options.draft_tokens, options.acceptance_rate
+        self._decoding = Decoding(self._steps, self._ranks, draft, *speculation)
+        self.tokens_per_step = self._decoding.tokens_per_step
 
     @cached_property
     def accuracy(self) -> Accuracy:
         return accuracy_of(self.deployment, self._kind, self.profile)
+
+    def is_compute_bound(self, bf16_flops: Floats, moved: Floats) -> Bools:
+        """Whether the operators, each at its own peak, take longer than moving the bytes."""
+        return bf16_flops > self.deployment.gpu.ridge("bf16") * moved
 
     def prefill(self, context: ArrayLike, cached: ArrayLike) -> Phase:
         """Each prompt run alone: FLOPs and bytes as one pass, seconds summed over its chunks."""
@@ -100,10 +89,8 @@ class Cost:
         is_bound = np.empty(len(context), dtype=np.bool_)
         for start in range(0, len(context), _PIECE):
             piece = slice(start, start + _PIECE)
-            flops, moved = self._one_pass(
-                *(each[piece].astype(np.float64) for each in (context, cached))
-            )
-            is_bound[piece] = flops <= self.deployment.ridge * moved
+            lengths, hits = (each[piece].astype(np.float64) for each in (context, cached))
+            is_bound[piece] = ~self.is_compute_bound(*self._one_pass(lengths, hits, "bf16_flops"))
         return is_bound
 
     def decode(self, prompt: ArrayLike, output: ArrayLike) -> Phase:
@@ -113,7 +100,7 @@ class Cost:
     def operators(self, new: int, cached: int, batch: int = 1) -> list[Operator]:
         """One step of `batch` like sequences. With one new token each, it is a decode step.
 
-        Under speculative decoding, a decode step is the verify step's share for one token.
+        Under speculative decoding, a decode step is its share for one token.
         """
         if new < 1 or cached < 0 or batch < 1:
             raise UsageError(
@@ -134,8 +121,8 @@ class Cost:
         low, high = 0, max(1, context) + 1  # memory-bound at low, and not from high on
         while high - low > 1:
             new = np.geomspace(low + 1, high - 1, 256).round()
-            flops, moved = self._one_pass(np.full_like(new, context), context - new)
-            bound = new[flops <= self.deployment.ridge * moved]
+            work = self._one_pass(np.full_like(new, context), context - new, "bf16_flops")
+            bound = new[~self.is_compute_bound(*work)]
             low = int(bound[-1]) if bound.size else low
             high = int(new[new > low].min(initial=high))
         return high
@@ -145,152 +132,66 @@ class Cost:
 
     @cached_property
     def _table(self) -> StepTable:
-        deployment, steps, engine = self.deployment, self._steps, self._engine
-        flops_per_s = deployment.gpus * deployment.gpu.peak_flops_per_s(deployment.dtype)
-        bytes_per_s = deployment.gpus * deployment.gpu.memory_bytes_per_s
-        ranks = deployment.sharding.attention_ranks
-        # While one rank prefills, another may decode more sequences than a chunk has tokens.
-        rank_tokens = max(deployment.rank_batch_tokens, deployment.rank_seqs if ranks > 1 else 0)
-        tokens = np.arange(1.0, ranks * rank_tokens + 1)
-        decodes = np.arange(1.0, ranks * deployment.rank_seqs + 1)
-        whole = self._columns(tokens, decodes, self._decode_terms(decodes))
-        pooled = total(steps.pooled_tokens(tokens, decoding=False).values(), tokens)
-        whole = whole._replace(tokens=total([whole.tokens, pooled], tokens))
-        timed, data_parallel = whole, None
-        if self._ranks > 1:
-            timed = self._rank_columns(tokens[:rank_tokens], decodes[ranks - 1 :: ranks])
-            experts = total((part for _, part in self._decode_pooled(decodes)), decodes)
-            decode_s = experts.seconds / self.tokens_per_step
-            data_parallel = DataParallel(ranks, _from_zero(pooled.seconds), _from_zero(decode_s))
+        return step_table(self.deployment, self._steps, self._decoding, self._engine)
 
-        def attention_excess(kind: PrefillAttention) -> AttentionTerms:
-            pairs = zip(kind.flops, kind.bytes, strict=True)
-            return AttentionTerms(*(f / flops_per_s - b / bytes_per_s for f, b in pairs))
-
-        lone_step_s = float(whole.decode[0].seconds[0])
-        return StepTable(
-            time=timed.terms(lambda p: p.seconds, [kind.seconds for kind in self._attention]),
-            excess=whole.terms(
-                lambda p: p.flops / flops_per_s - p.bytes / bytes_per_s,
-                [attention_excess(kind) for kind in self._attention],
-            ),
-            window=steps.window,
-            chunked=steps.chunked,
-            prefill_floor_s=self._floor_s,
-            front_end_s=engine.front_end_s + engine.pipeline_steps * lone_step_s,
-            front_end_token_s=engine.front_end_token_s,
-            hand_over_s=engine.hand_over_s,
-            graph_tokens=engine.graph_tokens,
-            causal=steps.causal,
-            data_parallel=data_parallel,
-        )
-
-    def _columns(self, tokens: Floats, decodes: Floats, decode: _DecodePhases) -> _Columns:
-        """`tokens` is left without the pooled part."""
-        steps = self._steps
-        extras = total(steps.decode_extras(decodes, 1).values(), decodes)
-        return _Columns(
-            decode=decode,
-            tokens=total(steps.own_tokens(tokens, tokens, decoding=False).values(), tokens),
-            sampled=total(steps.sampled(decodes, 1).values(), decodes),
-            beside_prefill=(extras, *steps.decode_attention(decodes, 1)),
-        )
-
-    def _rank_columns(self, tokens: Floats, even_decodes: Floats) -> _Columns:
-        """One rank's seconds: those of a step in which all ranks have as much, less the pooled."""
-
-        def of_one_rank(phases: _DecodePhases) -> _DecodePhases:
-            fixed, full, local = phases
-            return fixed, _scaled(full, self._ranks), _scaled(local, self._ranks)
-
-        decode = of_one_rank(self._decode_terms(even_decodes, with_pooled=False))
-        columns = self._columns(tokens, even_decodes, decode)
-        return columns._replace(beside_prefill=of_one_rank(columns.beside_prefill))
-
-    def _decode_terms(self, decodes: Floats, with_pooled: bool = True) -> _DecodePhases:
-        fixed = total((part for _, part in self._decode_fixed(decodes, with_pooled)), decodes)
-        full, local = self._steps.decode_attention(decodes, self._verified)
-        share = 1 / self.tokens_per_step
-        return _scaled(fixed, share), _scaled(full, share), _scaled(local, share)
-
-    def _decode_fixed(
-        self, decodes: Floats, with_pooled: bool = True
-    ) -> Iterator[tuple[str, Phase]]:
-        tokens, busiest = decodes * self._verified, np.ceil(decodes / self._ranks) * self._verified
-        yield from self._steps.own_tokens(tokens, busiest, decoding=True).items()
-        if with_pooled:
-            yield from self._decode_pooled(decodes)
-        yield from self._steps.decode_extras(decodes, self._verified).items()
-        yield from self._steps.sampled(decodes, self._verified).items()
-
-    def _decode_pooled(self, decodes: Floats) -> Iterator[tuple[str, Phase]]:
-        yield from self._steps.pooled_tokens(decodes * self._verified, decoding=True).items()
-
-    def _decode_step(self, new: Floats, cached: Floats, batch: Floats) -> list[tuple[str, Phase]]:
-        steps = self._steps
-        local_reads = pairs_and_reads(new, cached, steps.window, steps.chunked)[1]
-        full, local = steps.decode_attention(batch, self._verified)
+    def _decode_step(self, new: Floats, cached: Floats, batch: Floats) -> Parts:
+        decoding = self._decoding
         parts = [
-            (steps.names[0], _scaled(full, batch * (cached + 1))),
-            (steps.names[1], _scaled(local, batch * local_reads)),
-            *self._decode_fixed(batch),
+            (name, scaled(read, batch * pairs_and_reads(new, cached, reach)[1]))
+            for name, reach, read in decoding.reads(batch)
         ]
-        return [(name, _scaled(part, 1 / self.tokens_per_step)) for name, part in parts]
+        parts += decoding.own(batch) + decoding.pooled(batch)
+        return _at_least(parts, decoding.overlapped_s(batch), "all-to-all")
 
-    def _prefill_step(self, new: Floats, cached: Floats, batch: Floats) -> list[tuple[str, Phase]]:
-        parts, busiest = [], np.ceil(batch / self._ranks)
-        counts = self._counts(new, cached, cached + new)
-        for name, (kind, pairs, reads) in zip(self._steps.names, counts, strict=False):
-            flops, moved = (_added(terms, pairs, reads, new) for terms in (kind.flops, kind.bytes))
-            seconds = _greater(kind.seconds, pairs, reads, new)
-            parts.append((name, Phase(flops * batch, moved * batch, seconds * busiest)))
-        parts += self._prefill_tokens(new * batch, new * busiest)
-        parts += self._steps.sampled(batch, 1).items()
-        busy_s = total((part for _, part in parts), new).seconds
-        return [
-            *parts,
-            ("kernel launches", seconds_only(self._launched(busy_s, new * busiest) - busy_s)),
-        ]
+    def _prefill_step(self, new: Floats, cached: Floats, batch: Floats) -> Parts:
+        steps, parts, busiest = self._steps, [], np.ceil(batch / self._ranks)
+        for kind, pairs, reads in self._counts(new, cached, cached + new):
+            attention = Phase(
+                attention_compute(kind.flops, pairs, reads, new) * batch,
+                attention_memory(kind.bytes, reads, new) * batch,
+                attention_seconds(kind.seconds, pairs, reads, new) * busiest,
+                attention_compute(kind.bf16_flops, pairs, reads, new) * batch,
+            )
+            parts.append((kind.name, attention))
+        parts += self._prefill_tokens(new * batch, new * busiest) + steps.sampled(batch, 1)
+        parts = _at_least(parts, steps.overlapped_s(new * busiest), "all-to-all")
+        return _at_least(parts, self._launch_s(new * busiest), "kernel launches")
 
-    def _prefill_tokens(self, tokens: Floats, busiest: Floats) -> list[tuple[str, Phase]]:
+    def _prefill_tokens(self, tokens: Floats, busiest: Floats) -> Parts:
         own = self._steps.own_tokens(tokens, busiest, decoding=False)
-        return [*own.items(), *self._steps.pooled_tokens(tokens, decoding=False).items()]
+        return own + self._steps.pooled_tokens(tokens, decoding=False)
 
     def _counts(
         self, new: Floats, cached: Floats, prompt: Floats
-    ) -> list[tuple[PrefillAttention, Floats, Floats]]:
+    ) -> Iterator[tuple[PrefillAttention, Floats, Floats]]:
         """Each kind of attention that the model has, with a chunk's pairs and reads."""
-        steps, (full, local) = self._steps, self._attention
-        pairs, reads = pairs_and_reads(new, cached)
-        counts = [(full, pairs if steps.causal else new * prompt, reads)]
-        if steps.window:
-            counts.append((local, *pairs_and_reads(new, cached, steps.window, steps.chunked)))
-        return counts
+        for kind in self._steps.attention:
+            pairs, reads = pairs_and_reads(new, cached, kind.reach)
+            yield kind, pairs if self._steps.causal else new * prompt, reads
 
     @cached_property
-    def _pass_terms(self) -> tuple[float, Floats, float]:
-        """But for attention: FLOPs a new token, bytes by new tokens, and bytes a token beyond."""
-        one = np.ones(1)
-        tokens = np.arange(0.0, self._steps.steady_tokens + 2)
-        each = total((part for _, part in self._prefill_tokens(tokens, tokens)), tokens)
-        moved = each.bytes + total(self._steps.sampled(one, 1).values(), one).bytes
-        return each.flops[1], moved, moved[-1] - moved[-2]
+    def _pass_terms(self) -> tuple[Phase, Phase]:
+        """But for attention: a pass by its new tokens, from 0, and the sampling at its end."""
+        one, tokens = np.ones(1), np.arange(0.0, self._steps.steady_tokens + 2)
+        head = total_of(self._steps.sampled(one, 1), one)
+        return total_of(self._prefill_tokens(tokens, tokens), tokens), head
 
-    @cached_property
-    def _head_flops(self) -> float:
-        return float(total(self._steps.sampled(np.ones(1), 1).values(), np.ones(1)).flops[0])
-
-    def _one_pass(self, context: Floats, cached: Floats) -> tuple[Floats, Floats]:
+    def _one_pass(
+        self, context: Floats, cached: Floats, kind_of_flops: str
+    ) -> tuple[Floats, Floats]:
+        """Its `flops` or `bf16_flops`, and its bytes."""
         new = np.maximum(context - cached, 1)
         # The simple form reads a fully cached prompt and then one token more.
         cached = np.maximum(context - new, 0) if self._steps.causal else np.minimum(cached, context)
-        token_flops, listed_bytes, token_bytes = self._pass_terms
+        by_tokens, head = self._pass_terms
+        flops = new * getattr(by_tokens, kind_of_flops)[1] + getattr(head, kind_of_flops)
+        listed_bytes = by_tokens.bytes + head.bytes
         listed = np.minimum(new, len(listed_bytes) - 1)
-        flops = new * token_flops + self._head_flops
+        token_bytes = listed_bytes[-1] - listed_bytes[-2]
         moved = listed_bytes[listed.astype(np.intp)] + (new - listed) * token_bytes
         for kind, pairs, reads in self._counts(new, cached, context):
-            flops += _added(kind.flops, pairs, reads, new)
-            moved += _added(kind.bytes, pairs, reads, new)
+            flops += attention_compute(getattr(kind, kind_of_flops), pairs, reads, new)
+            moved += attention_memory(kind.bytes, reads, new)
         return flops, moved
 
     def _prefill(self, context: Floats, cached: Floats) -> Phase:
@@ -308,63 +209,56 @@ class Cost:
             behind = (start + (whole - ends) * budget)[owner] + chunk * budget
             chunk_s = self._chunk_seconds(np.full_like(chunk, budget), behind, context[owner], 0.0)
             seconds += np.bincount(owner, chunk_s, len(seconds))
-        return Phase(*self._one_pass(context, cached), seconds)
+        bf16_flops, _ = self._one_pass(context, cached, "bf16_flops")
+        return Phase(*self._one_pass(context, cached, "flops"), seconds, bf16_flops)
 
     def _chunk_seconds(self, new: Floats, cached: Floats, prompt: Floats, head_s: float) -> Floats:
+        """As the simulator has them, from the table."""
         table, index = self._table, new.astype(np.intp)
+        pairs, reads = pairs_and_reads(new, cached, Reach())
+        pairs = pairs if table.causal else new * prompt
         seconds: Floats = table.time.tokens[index] + head_s
-        if table.data_parallel:
-            seconds += table.data_parallel.tokens[index]
-        for kind, pairs, reads in self._counts(new, cached, prompt):
-            seconds += _greater(kind.seconds, pairs, reads, new)
-        return self._launched(seconds, new)
+        seconds += attention_seconds(table.time.full, pairs, reads, new)
+        if table.window:
+            counts = pairs_and_reads(new, cached, Reach(table.window, table.chunked))
+            seconds += attention_seconds(table.time.local, *counts, new)
+        if pooled := table.data_parallel:
+            seconds = np.maximum(seconds + pooled.tokens[index], pooled.least_prefill[index])
+        return np.maximum(seconds, self._launch_s(new))
 
-    def _launched(self, seconds: Floats, tokens: Floats) -> Floats:
+    def _launch_s(self, tokens: Floats) -> Floats:
         """Outside a CUDA graph, a step takes at least as long as launching its kernels."""
-        least_s: Floats = np.where(tokens > self._engine.graph_tokens, self._floor_s, 0.0)
-        return np.maximum(seconds, least_s)
+        engine, model = self._engine, self.deployment.model
+        launch_s = engine.launch_s(model.depth, model.moe_layers)
+        return np.where(tokens > engine.graph_tokens, launch_s, 0.0)
 
     @cached_property
-    def _lone_decode(self) -> _DecodePhases:
-        return self._decode_terms(np.ones(1))
+    def _lone_decode(self) -> tuple[Phase, list[tuple[str, Reach, Phase]]]:
+        one, decoding = np.ones(1), self._decoding
+        return total_of(decoding.own(one) + decoding.pooled(one), one), decoding.reads(one)
 
     def _decode(self, prompt: Floats, output: Floats) -> Phase:
-        steps = np.maximum(output - 1, 0)
-        contexts = steps * (prompt + (steps + 1) / 2)
-        fixed, full, local = self._lone_decode
-        phase = Phase(*(steps * a + contexts * b for a, b in zip(fixed, full, strict=True)))
-        if window := self._steps.window:
-            chunked = self._steps.chunked
-            reads = keys_seen(prompt + steps, window, chunked) - keys_seen(prompt, window, chunked)
-            phase = Phase(*(a + reads * b for a, b in zip(phase, local, strict=True)))
-        return phase
+        steps, (fixed, reads) = np.maximum(output - 1, 0), self._lone_decode
+        parts = [scaled(fixed, steps)]
+        for _, reach, read in reads:
+            if reach == Reach():
+                entries = steps * (prompt + (steps + 1) / 2)
+            else:
+                entries = keys_seen(prompt + steps, reach) - keys_seen(prompt, reach)
+            parts.append(scaled(read, entries))
+        return total(parts, steps)
 
 
-def _added(terms: AttentionTerms, pairs: Floats, reads: Floats, new: Floats) -> Floats:
-    return _compute(terms, pairs, reads, new) + terms.read * reads + terms.new * new
-
-
-def _greater(terms: AttentionTerms, pairs: Floats, reads: Floats, new: Floats) -> Floats:
-    return np.maximum(_compute(terms, pairs, reads, new), terms.read * reads + terms.new * new)
-
-
-def _compute(terms: AttentionTerms, pairs: Floats, reads: Floats, new: Floats) -> Floats:
-    attending = terms.pair * pairs
-    return attending + terms.expand * (reads - new) if terms.expand else attending
-
-
-def _from_zero(values: Floats) -> Floats:
-    return np.concatenate(([0.0], values))
-
-
-def _scaled(phase: Phase, factor: Floats | float) -> Phase:
-    return Phase(phase.flops * factor, phase.bytes * factor, phase.seconds * factor)
+def _at_least(parts: Parts, least_s: Floats, name: str) -> Parts:
+    """With any wait until `least_s` under that name."""
+    wait_s = np.maximum(0, least_s - total_of(parts, least_s).seconds)
+    return [*parts, (name, seconds_only(wait_s))]
 
 
 def _in_pieces(cost: Callable[[Floats, Floats], Phase], a: ArrayLike, b: ArrayLike) -> Phase:
     first, second = np.broadcast_arrays(a, b)
     shape, first, second = first.shape, first.reshape(-1), second.reshape(-1)
-    result = np.empty((3, first.size))
+    result = np.empty((len(Phase._fields), first.size))
     for start in range(0, first.size, _PIECE):
         piece = slice(start, start + _PIECE)
         found = cost(first[piece].astype(np.float64), second[piece].astype(np.float64))

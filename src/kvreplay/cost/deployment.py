@@ -11,9 +11,11 @@ from kvreplay.cost.catalogue.gpu import Gpu
 from kvreplay.cost.catalogue.lookup import load_gpu, load_model
 from kvreplay.cost.catalogue.model import Model
 from kvreplay.cost.dtypes import Dtype, parse_dtype
+from kvreplay.cost.kv import KvLayout
 from kvreplay.cost.memory import GpuMemory, StepSize, gpu_memory
 from kvreplay.cost.options import COST_KINDS, HardwareOptions, for_ranks
 from kvreplay.cost.sharding import Sharding
+from kvreplay.cost.timing import PCIE_COLLECTIVE_BYTES_PER_S
 from kvreplay.engines.rules import EngineRules, engine_rules
 from kvreplay.errors import DeploymentError
 from kvreplay.formatting import format_bytes
@@ -49,7 +51,7 @@ class Deployment:
     @property
     def dtype(self) -> Dtype:
         """Of most of the weights."""
-        return self.sharding.expert_dtype
+        return self.model.dtype
 
     @property
     def ridge(self) -> float:
@@ -80,19 +82,36 @@ class Deployment:
     @property
     def state_tokens(self) -> int:
         """The recurrent state of a running sequence, in pool tokens. `window_tokens` is apart."""
-        state_bytes = self.model.recurrent.state_bytes if self.model.recurrent else 0
-        return math.ceil(state_bytes / self.sharding.kv_copies / self.kv_bytes_per_token)
+        rank_state_bytes = self.model.state_bytes / self.sharding.attention_tp
+        return math.ceil(rank_state_bytes / self.sharding.rank_token_bytes)
 
     @property
     def window(self) -> int:
         """The length at which a sequence holds all of `window_tokens`; 0 if there are none."""
-        return self.model.window.tokens if self.model.window and self.model.full_layers else 0
+        return self.model.window[0] if self.window_share else 0
+
+    @property
+    def window_share(self) -> float:
+        """A token of the window layers' KV, in pool tokens."""
+        return self.sharding.rank_window_token_bytes / self.sharding.rank_token_bytes
 
     @property
     def window_tokens(self) -> int:
         """The window layers' KV of a sequence that fills the window, in pool tokens."""
-        window_bytes = self.window * self.model.window_layers * self.sharding.layer_kv_bytes
-        return math.ceil(window_bytes / self.kv_bytes_per_token)
+        return math.ceil(round(self.window * self.window_share, 6))
+
+    @property
+    def is_hybrid(self) -> bool:
+        """Whether it has window or recurrent layers beside ones that keep the whole context."""
+        return self.sharding.context_layers > 0 and bool(self.window or self.model.recurrent)
+
+    @property
+    def full_attention_share(self) -> float:
+        """Of the pool's bytes, in an engine that gives the other layers a pool of their own."""
+        rules = self.engine.cache
+        if self.is_hybrid and self.model.recurrent:
+            return 1 / (1 + rules.state_pool_ratio)
+        return 1 / (1 + rules.window_pool_ratio * self.window_share)
 
     @cached_property
     def memory(self) -> GpuMemory:
@@ -123,7 +142,10 @@ class Deployment:
         if pool is None:
             blocks = int(self.free_bytes // (block_size * self.kv_bytes_per_token))
         else:
-            blocks = parse_size(pool, "--kv-pool").blocks(block_size, self.kv_bytes_per_token)
+            size = parse_size(pool, "--kv-pool")
+            blocks = size.blocks(block_size, self.kv_bytes_per_token)
+            if size.unit == "tokens" and self.full_attention_share < 1:
+                blocks = math.ceil(blocks / self.full_attention_share)  # it logs that pool alone
         if blocks < 1:
             room = f"--kv-pool {pool}" if pool else f"the {format_bytes(self.free_bytes)} free"
             raise DeploymentError(
@@ -135,7 +157,7 @@ class Deployment:
 
     @property
     def warnings(self) -> tuple[str, ...]:
-        found = [*_window_warnings(self.model), *self._type_warnings(), *self.pool_warnings]
+        found = [*self._window_warnings(), *self._type_warnings(), *self.pool_warnings]
         if self.options.kv_pool is not None:
             pool = parse_size(self.options.kv_pool, "--kv-pool")
             pool_bytes = pool.blocks(1, self.kv_bytes_per_token) * self.kv_bytes_per_token
@@ -145,8 +167,13 @@ class Deployment:
                     f"--kv-pool {self.options.kv_pool} is more than the replica's HBM can hold "
                     f"({format_bytes(hbm)}); it is used as given"
                 )
-        if self.options.draft_tokens:
-            found.append("speculative decoding counts the verify step, not the draft model's time")
+        if self.gpus > 1 and self.gpu.links_are_pcie and self.options.gpu_link is None:
+            found.append(
+                f"the {self.gpus} GPUs of a replica talk over PCIe, whose speed depends on the "
+                f"machine. The calibrated cost takes at most "
+                f"{format_bytes(PCIE_COLLECTIVE_BYTES_PER_S)}/s: give the bus bandwidth that "
+                "nccl-tests reports as --gpu-link"
+            )
         return (*found, *self._profile_warnings())
 
     @property
@@ -156,8 +183,8 @@ class Deployment:
         return [
             f"at TP {self.tp} the KV pool is only {format_bytes(self.memory.pool_bytes)} a GPU, "
             "so it depends on an estimate of what activations, CUDA graphs and buffers take. The "
-            "engine's own pool may be far from that, or it may not start: give the pool that it "
-            "logs as --kv-pool, or raise --tp"
+            "engine's own pool may be far from that, or it may not start: raise --tp, or "
+            f"{self._logged_pool_advice}"
         ]
 
     def settings(self) -> dict[str, Any]:
@@ -178,6 +205,20 @@ class Deployment:
     @property
     def _replica_options(self) -> HardwareOptions:
         return for_ranks(self.options, self.sharding.attention_ranks)
+
+    @property
+    def _logged_pool_advice(self) -> str:
+        ranks = self.sharding.attention_ranks
+        times = f"{ranks} times " if ranks > 1 else ""
+        return f"give {times}the pool that it logs as --kv-pool"
+
+    def _window_warnings(self) -> list[str]:
+        if self.sharding.context_layers:
+            return []
+        return [
+            f"no layer of {self.model.name} has full attention: KV is charged for the whole "
+            "context, and any cached prefix hits, whereas an engine frees what a window has passed"
+        ]
 
     def _default_limits(self) -> tuple[int, int]:
         gpu = self.gpu
@@ -216,14 +257,13 @@ class Deployment:
         advice = f"--tp {enough} would hold them" if enough else "No --tp holds them"
         narrower = {"bf16": "fp8", "fp16": "fp8", "fp8": "fp4"}.get(self.dtype)
         if narrower:
-            dense, expert = _weight_dtypes(self.model, narrower)
-            smaller = replace(self.sharding, dense_dtype=dense, expert_dtype=expert)
+            smaller = replace(self.sharding, model=_in_dtype(self.model, narrower))
             if replace(self, sharding=smaller).free_bytes > 0:
                 advice += f"; --dtype {narrower} would fit as it is"
         if weight_bytes < self.gpu.memory_bytes:
             advice += (
                 ". A higher --gpu-memory-utilization, or a lower --max-batch-tokens or --max-seqs, "
-                "may leave room; if the engine does start, give the pool that it logs as --kv-pool"
+                f"may leave room; if the engine does start, {self._logged_pool_advice}"
             )
         return (
             f"the {self.dtype} weights of {self.model.name} take "
@@ -241,19 +281,16 @@ def deploy_on(
     model: Model, gpu: Gpu, options: HardwareOptions, max_gpus: int | None = None
 ) -> Deployment:
     """As `deploy`, with a model and a GPU already in hand."""
-    dense_dtype, expert_dtype = _weight_dtypes(model, options.dtype)
-    kv_dtype = _kv_dtype(model, options)
-    is_sparse_fp8 = model.indexer is not None and kv_dtype == "fp8"
+    scales_latents = gpu.family not in _PLAIN_LATENT_FAMILIES
     sharding = Sharding(
-        model=model,
+        model=_in_dtype(model, options.dtype),
         tp=options.tp or options.ep,
         ep=options.ep,
         cp=options.cp,
         attention_dp=options.attention_dp,
-        dense_dtype=dense_dtype,
-        expert_dtype=expert_dtype,
-        kv_dtype=kv_dtype,
-        scaled_latent=is_sparse_fp8 and gpu.family not in _PLAIN_LATENT_FAMILIES,
+        kv=KvLayout(_kv_dtype(model, options), scales_latents=scales_latents),
+        redundant_experts=options.redundant_experts,
+        drafts=options.draft_tokens > 0,
     )
     if fault := sharding.fault():
         raise DeploymentError(fault)
@@ -276,21 +313,24 @@ def _each_tp(deployment: Deployment) -> list[Deployment]:
 
 
 def _holds_full_context(deployment: Deployment) -> bool:
-    tokens = deployment.model.max_context_tokens
-    tokens += deployment.state_tokens + deployment.window_tokens
+    tokens: float = deployment.model.max_context_tokens
+    if deployment.full_attention_share < 1:
+        tokens /= deployment.full_attention_share
+    else:  # a chunk in flight has its window layers' KV too
+        tokens += deployment.state_tokens + deployment.window_tokens
+        tokens += deployment.rank_batch_tokens * deployment.window_share
     reach = deployment.free_bytes / deployment.sharding.attention_ranks
     return tokens * deployment.kv_bytes_per_token <= reach
 
 
-def _weight_dtypes(model: Model, asked: str | None) -> tuple[Dtype, Dtype]:
-    """The types of the dense matrices and of the routed experts."""
-    own = (model.experts.dtype if model.experts else None) or model.dtype
-    if asked is None or (asked.lower(), own) in (("fp4", "mxfp4"), ("int4", "int4g128")):
-        return model.dtype, own
-    dtype = parse_dtype(asked)
-    if model.experts and dtype in ("nvfp4", "mxfp4", "int4", "int4g128"):
-        return model.dtype, dtype  # 4-bit MoE checkpoints leave the other weights wider
-    return (model.dtype if dtype == own else dtype), dtype
+def _in_dtype(model: Model, asked: str | None) -> Model:
+    """Asking for the type that most of its weights have changes nothing."""
+    if asked is None or (asked.lower(), model.dtype) in (("fp4", "mxfp4"), ("int4", "int4g128")):
+        return model
+    if (dtype := parse_dtype(asked)) == model.dtype:
+        return model
+    # 4-bit MoE checkpoints leave the other weights wider.
+    return model.with_dtype(dtype, routed_experts_only=bool(model.experts) and "4" in dtype)
 
 
 def _kv_dtype(model: Model, options: HardwareOptions) -> Dtype:
@@ -299,15 +339,6 @@ def _kv_dtype(model: Model, options: HardwareOptions) -> Dtype:
     if model.kv_dtype and model.kv_dtype in engine_rules(options.engine).declared_kv_dtypes:
         return model.kv_dtype
     return "bf16"
-
-
-def _window_warnings(model: Model) -> list[str]:
-    if not model.window or model.full_layers:
-        return []
-    return [
-        f"no layer of {model.name} has full attention: KV is charged for the whole context, and "
-        "any cached prefix hits, whereas an engine frees what the window has passed"
-    ]
 
 
 def _is_name(given: str) -> bool:

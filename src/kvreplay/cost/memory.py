@@ -6,7 +6,9 @@ The engines measure what they set aside, on the GPU. Here it is estimated from t
 from typing import NamedTuple
 
 from kvreplay.cost.catalogue.gpu import Gpu
+from kvreplay.cost.catalogue.layers import Dense, LatentAttention
 from kvreplay.cost.sharding import Sharding
+from kvreplay.cost.weights import expert_inputs
 from kvreplay.engines.rules import FreeMemoryRule, MemoryRule, StaticMemoryRule
 
 _MIB = 2**20
@@ -64,7 +66,7 @@ def gpu_memory(
         return GpuMemory(share, at_start, room, room - weights)
 
     activations = activation_bytes(sharding, step)
-    running = _WORKSPACE_BYTES + sharding.model.layers * _GRAPH_LAYER_BYTES + activations
+    running = _WORKSPACE_BYTES + sharding.model.depth * _GRAPH_LAYER_BYTES + activations
     if isinstance(rule, FreeMemoryRule):
         # A share of the HBM that was asked for takes the place of the share of what is free.
         of_hbm, of_free = (utilization, 1.0) if utilization else (1.0, rule.share_of_free)
@@ -84,20 +86,22 @@ def activation_bytes(sharding: Sharding, step: StepSize) -> float:
     tokens = step.tokens / ranks
     sampled = min(step.seqs / ranks, tokens)
 
-    ffn_values = expert_values = latent_values = 0.0
-    if model.dense_layers:
-        ffn_values = tokens * 3 * model.ffn_width / sharding.attention_tp  # gate, up, their product
-    if experts := model.experts:
-        # Data-parallel ranks are sent only their own experts' tokens.
-        rows = step.tokens * experts.active / (sharding.ep if sharding.attention_dp else 1)
-        width = experts.width * sharding.ep / sharding.tp
-        expert_values = rows * (max(2 * width, model.hidden_size) + max(width, model.hidden_size))
-    if latent := model.latent:
-        head_values = model.head_dim - latent.rope_dim + latent.value_dim
-        latent_values = _LATENT_CHUNK_TOKENS * head_values * model.heads / sharding.attention_tp
+    block_values = [0.0]
+    for part in model.feed_forwards:
+        if isinstance(part, Dense):  # gate, up, and their product
+            block_values.append(tokens * 3 * part.width / sharding.attention_tp)
+        else:
+            # Data-parallel ranks are sent only their own experts' tokens.
+            rows = step.tokens * part.active / (sharding.ep if sharding.attention_dp else 1)
+            width, inputs = part.width * sharding.ep / sharding.tp, expert_inputs(model, part)
+            block_values.append(rows * (max(2 * width, inputs) + max(width, inputs)))
+    for kind in model.attention:
+        if isinstance(kind, LatentAttention):
+            values = (kind.head_dim - kind.rope_dim + kind.value_dim) * kind.heads
+            block_values.append(_LATENT_CHUNK_TOKENS * values / sharding.attention_tp)
 
     hidden_values = tokens * _HIDDEN_VECTORS * model.hidden_size
-    layer_bytes = _VALUE_BYTES * (hidden_values + max(ffn_values, expert_values, latent_values))
+    layer_bytes = _VALUE_BYTES * (hidden_values + max(block_values))
     return max(layer_bytes, sampled * model.vocab_size * _LOGIT_BYTES)
 
 
@@ -112,7 +116,7 @@ def _static_share(rule: StaticMemoryRule, gpu: Gpu, sharding: Sharding, step: St
     reserved_mib = rule.base_mib + rule.gpu_mib * sharding.gpus
     reserved_mib += rule.token_mib * max(step.tokens, rule.least_tokens)
     reserved_mib += rule.graph_seq_mib * graph_seqs
-    if sharding.model.latent:
+    if sharding.model.has_latent_attention:
         reserved_mib += rule.latent_prefill_graphs_mib
     else:
         reserved_mib += rule.prefill_graphs_mib + rule.prefill_graphs_token_mib * step.tokens

@@ -1,90 +1,64 @@
 """A step's operators, counted from the model's real shapes and timed on the busiest rank."""
 
-import math
-
 import numpy as np
 
 from kvreplay.arrays import Floats
-from kvreplay.cost import collectives
 from kvreplay.cost.attention import AttentionCosts
-from kvreplay.cost.catalogue.gpu import Gpu
-from kvreplay.cost.catalogue.model import Experts, Recurrent
-from kvreplay.cost.dtypes import weight_bytes
-from kvreplay.cost.profile import Profile
+from kvreplay.cost.catalogue.layers import DeltaNet, Kda, Recurrent
+from kvreplay.cost.experts import ExpertCosts, all_touched
 from kvreplay.cost.sharding import Sharding
 from kvreplay.cost.timing import ACTIVATION_BYTES, KernelTimes
-from kvreplay.cost.weights import Matrix, expert_parameters, layer_matrices, lm_head
-from kvreplay.cost.work import Phase, seconds_only
-
-
-def experts_touched(experts: Experts, tokens: Floats) -> Floats:
-    """The distinct experts of a layer that so many tokens are expected to pick."""
-    missed_by_one = 1 - experts.active / experts.count
-    missed: Floats = np.power(missed_by_one, np.minimum(tokens, all_touched(experts)))
-    return experts.count * (1 - missed)
-
-
-def all_touched(experts: Experts) -> int:
-    """The tokens that leave an expert idle with a chance below a float's precision."""
-    return math.ceil(40 * experts.count / experts.active)
-
-
-def busiest_ranks_experts(experts: Experts, touched: Floats, ep: int) -> Floats:
-    """The expected greatest of `ep` counts of touched experts, each about normal."""
-    mean = touched / ep
-    variance = mean * (1 - touched / experts.count) * (1 - 1 / ep)
-    # The greatest of n normal values tends to sqrt(2 ln n) deviations above the mean, but slowly:
-    # it is 0.70 of that at n = 8 and 0.85 at n = 256. The larger share errs towards a slower step.
-    spread: Floats = 0.85 * np.sqrt(2 * math.log(ep) * variance)
-    return np.minimum(mean + spread, math.ceil(experts.count / ep))
+from kvreplay.cost.weights import Matrix, layer_matrices, lm_head
+from kvreplay.cost.work import Parts, Phase, bytes_only, seconds_only, total_of
 
 
 class OperatorSteps(AttentionCosts):
     """The `Steps` of every cost but the simple one. Without a profile, it is the roofline."""
 
-    def __init__(self, sharding: Sharding, gpu: Gpu, profile: Profile | None) -> None:
-        super().__init__(sharding, KernelTimes(gpu, profile))
-        experts = self.model.experts
-        self.steady_tokens = sharding.cp * (all_touched(experts) if experts else 1)
+    def __init__(self, sharding: Sharding, timing: KernelTimes, overlaps: bool) -> None:
+        """`overlaps` says whether wide EP may hide its exchange behind compute."""
+        super().__init__(sharding, timing)
+        kinds = self.model.experts
+        self.experts = [ExpertCosts(e, layers, sharding, timing) for e, layers in kinds.items()]
+        self.overlaps = overlaps and sharding.is_wide
+        self.steady_tokens = sharding.cp * max(map(all_touched, kinds), default=1)
 
-    def own_tokens(self, tokens: Floats, busiest: Floats, decoding: bool) -> dict[str, Phase]:
-        sharding, model, engine = self.sharding, self.model, self.timing.engine
+    def own_tokens(self, tokens: Floats, busiest: Floats, decoding: bool) -> Parts:
+        model, engine = self.model, self.timing.engine
         group, rows = self._of_group(tokens, decoding), self._of_group(busiest, decoding)
-        parts = {m.name: self._gemm(m, tokens, group, rows) for m in layer_matrices(model)}
-        if model.recurrent:
-            parts["linear attention"] = self._recurrence(model.recurrent, tokens, rows)
-        if sharding.tp > 1:
-            parts |= self._collectives(rows)
+        parts = self._gemms(tokens, group, rows)
+        parts += [self._recurrence(kind, n, tokens, rows) for kind, n in model.recurrent.items()]
+        if self.sharding.tp > 1:
+            parts.append(self._collective(rows))
         if self.timing.profile:
-            norm_bytes = model.layers * engine.norm_passes * model.hidden_size * ACTIVATION_BYTES
-            small_s = rows * self.timing.memory_s(norm_bytes) + model.layers * engine.layer_s
-            parts["norms and small kernels"] = seconds_only(small_s)
+            norm_bytes = model.depth * engine.norm_passes * model.hidden_size * ACTIVATION_BYTES
+            small_s = rows * self.timing.memory_s(norm_bytes) + model.depth * engine.layer_s
+            parts.append(("norms and small kernels", seconds_only(small_s)))
             if not decoding:
-                parts[self.names[0]] = seconds_only(self.prefill_overhead_s(rows))
+                parts += self.prefill_overhead(rows)
         return parts
 
-    def pooled_tokens(self, tokens: Floats, decoding: bool) -> dict[str, Phase]:
-        parts, engine = {}, self.timing.engine
-        if experts := self.model.experts:
-            parts["routed experts"] = self._experts(
-                experts, tokens, self._of_group(tokens, decoding)
-            )
+    def pooled_tokens(self, tokens: Floats, decoding: bool) -> Parts:
+        parts = self._routed(tokens, self._of_group(tokens, decoding))
         if self.timing.profile:
-            parts["scheduling"] = seconds_only(np.full_like(tokens, engine.step_s))
+            step_s = np.full_like(tokens, self.timing.engine.step_s)
+            parts.append(("scheduling", seconds_only(step_s)))
         return parts
 
-    def sampled(self, sequences: Floats, each: int) -> dict[str, Phase]:
-        tokens, busiest = sequences * each, self.sharding.busiest(sequences)
-        parts = {"LM head": self._gemm(lm_head(self.model), tokens, tokens, busiest * each)}
-        if recurrent := self.model.recurrent:
-            moved = 2 * recurrent.state_bytes  # read and written back
-            parts["recurrent state"] = Phase(
-                np.zeros_like(sequences),
-                sequences * (moved * self.sharding.cp),
-                busiest * self.kv_seconds(moved / self.sharding.attention_tp),
+    def overlapped_s(self, busiest: Floats) -> Floats:
+        return self._exchange_s(busiest) if self.overlaps else np.zeros_like(busiest)
+
+    def sampled(self, sequences: Floats, each: int) -> Parts:
+        sharding, tokens = self.sharding, sequences * each
+        busiest = sharding.busiest(sequences)
+        parts = [("LM head", self._gemm(lm_head(self.model), tokens, tokens, busiest * each))]
+        if moved := 2 * self.model.state_bytes:  # read and written back
+            seconds = busiest * self.state_seconds(moved / sharding.attention_tp)
+            parts.append(
+                ("recurrent state", bytes_only(sequences * (moved * sharding.cp), seconds))
             )
         if self.timing.profile:
-            parts["sampling"] = seconds_only(busiest * self.timing.engine.sequence_s)
+            parts.append(("sampling", seconds_only(busiest * self.timing.engine.sequence_s)))
         return parts
 
     def _of_group(self, tokens: Floats, decoding: bool) -> Floats:
@@ -92,72 +66,68 @@ class OperatorSteps(AttentionCosts):
         cp = self.sharding.cp
         return tokens if decoding or cp == 1 else np.maximum(tokens / cp, 1)
 
+    def _gemms(self, tokens: Floats, group: Floats, rows: Floats) -> Parts:
+        return [(m.name, self._gemm(m, tokens, group, rows)) for m in layer_matrices(self.model)]
+
+    def _routed(self, tokens: Floats, group: Floats) -> Parts:
+        return [("routed experts", each.compute(tokens, group)) for each in self.experts]
+
     def _gemm(self, matrix: Matrix, tokens: Floats, group: Floats, rows: Floats) -> Phase:
-        sharding = self.sharding
+        sharding, flops = self.sharding, tokens * (2 * matrix.parameters)
         residual = matrix.layers * matrix.residual_passes * self.model.hidden_size
         token_bytes, weights = residual * ACTIVATION_BYTES, sharding.rank_bytes(matrix)
         return Phase(
-            tokens * (2 * matrix.parameters),
+            flops,
             sharding.gpus * weights + group * (token_bytes * sharding.attention_tp * sharding.cp),
             self.timing.gemm_s(
-                sharding.dtype_of(matrix),
+                matrix.dtype,
                 matrix.layers,
                 rows,
                 *sharding.rank_shape(matrix),
                 least_bytes=weights + rows * token_bytes,
             ),
+            flops * self.timing.bf16_share(matrix.dtype),
         )
 
-    def _experts(self, experts: Experts, tokens: Floats, group: Floats) -> Phase:
-        sharding, engine, hidden = self.sharding, self.timing.engine, self.model.hidden_size
-        parameters, dtype = expert_parameters(self.model), sharding.expert_dtype
-        token_flops = 2 * experts.active * parameters
-        token_bytes = experts.layers * 2 * hidden * ACTIVATION_BYTES
-        group_bytes = experts_touched(experts, group) * (parameters * weight_bytes(dtype))
-        group_bytes += group * (token_bytes * sharding.attention_tp)
-        seconds = np.maximum(
-            group * self.timing.compute_s(token_flops / sharding.tp, dtype),
-            group_bytes * self.timing.memory_s(1 / sharding.tp),
+    def _recurrence(
+        self, kind: Recurrent, layers: int, tokens: Floats, rows: Floats
+    ) -> tuple[str, Phase]:
+        # Each updates its state and reads it by the query. The delta rule also reads it by the key.
+        name, products = (
+            ("linear attention", 3) if isinstance(kind, DeltaNet | Kda) else ("Mamba", 2)
         )
-        if self.timing.profile:
-            # Real tokens favour some experts: fewer are read, and the ranks' loads differ.
-            touched = experts_touched(experts, group**engine.routing_exponent)
-            skew = min(sharding.ep, 1 + engine.expert_skew * math.log2(sharding.ep))
-            likely_s = self.timing.experts_s(
-                dtype,
-                experts.layers,
-                rows=group * (experts.active * skew / sharding.ep),
-                touched=busiest_ranks_experts(experts, touched, sharding.ep),
-                hidden=hidden,
-                width=experts.width * sharding.ep / sharding.tp,
-            )
-            seconds = np.maximum(seconds, likely_s)
-        return Phase(tokens * token_flops, group_bytes * sharding.cp, seconds)
-
-    def _recurrence(self, recurrent: Recurrent, tokens: Floats, rows: Floats) -> Phase:
-        # The delta rule reads the state by the key, updates it, and reads it by the query.
-        delta_rule = 3 * 2 * recurrent.state_values
-        convolution = 2 * recurrent.conv_width * recurrent.conv_channels
-        token_flops = recurrent.layers * (delta_rule + convolution)
+        convolution = 2 * kind.conv_width * kind.conv_channels
+        token_flops = layers * (products * 2 * kind.state_values + convolution)
         # No such kernel was timed, so it is taken to do as well as attention does.
         kernel, ranks = self.timing.kernel("prefill_attention"), self.sharding.attention_tp
-        channels = recurrent.layers * 2 * recurrent.conv_channels
+        token_bytes = layers * 2 * kind.conv_channels * ACTIVATION_BYTES
         token_s = self.timing.compute_s(token_flops / ranks) / kernel.compute
-        token_s += kernel.activation_passes * self.timing.memory_s(
-            channels * ACTIVATION_BYTES / ranks
-        )
-        seconds = rows * token_s + recurrent.layers * 2 * kernel.latency_s
-        return Phase(tokens * token_flops, np.zeros_like(tokens), seconds)
+        token_s += kernel.activation_passes * self.timing.memory_s(token_bytes / ranks)
+        flops, seconds = tokens * token_flops, rows * token_s + layers * 2 * kernel.latency_s
+        return name, Phase(flops, np.zeros_like(tokens), seconds, flops)
 
-    def _collectives(self, rows: Floats) -> dict[str, Phase]:
-        sharding, model, gpu, tp = self.sharding, self.model, self.timing.gpu, self.sharding.tp
-        kernel = self.timing.kernel(collectives.kernel_name(not sharding.attention_dp, tp))
-        token_bytes = model.hidden_size * ACTIVATION_BYTES
-        if not (sharding.attention_dp and model.experts):
-            one_s = collectives.all_reduce_seconds(gpu, kernel, tp, rows * token_bytes)
-            return {"all-reduce": seconds_only(2 * model.layers * one_s)}
-        # A token goes once to each rank that holds a part of any of its experts, and comes back.
-        expert_groups = sharding.ep * (1 - (1 - 1 / sharding.ep) ** model.experts.active)
-        destinations = expert_groups * tp / sharding.ep
-        one_s = collectives.exchange_seconds(gpu, kernel, tp, rows * (destinations * token_bytes))
-        return {"all-to-all": seconds_only(2 * model.moe_layers * one_s)}
+    def _collective(self, rows: Floats) -> tuple[str, Phase]:
+        sharding, model = self.sharding, self.model
+        if not sharding.attention_dp:
+            links = self.timing.links(reduces=True, ranks=sharding.tp)
+            one_s = links.all_reduce_s(sharding.tp, rows * (model.hidden_size * ACTIVATION_BYTES))
+            return "all-reduce", seconds_only(2 * model.depth * one_s)
+        seconds = self._exchange_s(rows)
+        if self.overlaps:
+            seconds = np.minimum(seconds, self._halving_s(rows))
+        return "all-to-all", seconds_only(seconds)
+
+    def _exchange_s(self, rows: Floats) -> Floats:
+        return sum((each.exchange_s(rows) for each in self.experts), np.zeros_like(rows))
+
+    def _halving_s(self, rows: Floats) -> Floats:
+        """What it adds to run a batch in halves, so that one computes while the other is sent."""
+
+        def seconds(rows: Floats) -> Floats:
+            tokens = rows * self.sharding.tp
+            parts = self._gemms(tokens, tokens, rows) + self._routed(tokens, tokens)
+            return total_of(parts, rows).seconds
+
+        if self.timing.profile is None:
+            return np.zeros_like(rows)
+        return np.maximum(0, 2 * seconds(np.maximum(rows / 2, 1)) - seconds(rows))

@@ -9,7 +9,7 @@ from kvreplay.cost.dtypes import parse_dtype
 from kvreplay.engines.rules import DEFAULT_ENGINE, engine_rules
 from kvreplay.errors import UsageError
 from kvreplay.options import Options, flag, named
-from kvreplay.units import parse_size
+from kvreplay.units import parse_bandwidth, parse_size
 
 COST_KINDS = ("calibrated", "roofline", "simple")
 
@@ -50,6 +50,19 @@ class HardwareOptions(Options, frozen=True, kw_only=True):
     attention_dp: Annotated[
         bool, Meta(description="Data-parallel attention: each rank keeps its own sequences.")
     ] = False
+    redundant_experts: Annotated[
+        int, Meta(ge=0, le=2**16, description="Copies of a layer's busiest experts, for balance.")
+    ] = 0
+    no_ep_overlap: Annotated[
+        bool, Meta(description="Wide EP waits for its exchange, instead of computing meanwhile.")
+    ] = False
+    gpu_link: Annotated[
+        str | None,
+        named(
+            "BANDWIDTH",
+            "What collectives achieve between a node's GPUs. Default: the cost model's.",
+        ),
+    ] = None
     gpu_memory_utilization: Annotated[
         Annotated[float, Meta(gt=0, le=1)] | None,
         Meta(
@@ -59,7 +72,10 @@ class HardwareOptions(Options, frozen=True, kw_only=True):
     ] = None
     kv_pool: Annotated[
         str | None,
-        Meta(description="A replica's KV pool, as the engine reports.", extra={"metavar": "SIZE"}),
+        named(
+            "SIZE",
+            "A replica's KV pool, as the engine reports it; under --attention-dp, times the ranks.",
+        ),
     ] = None
     dtype: Annotated[
         str | None,
@@ -103,8 +119,14 @@ class HardwareOptions(Options, frozen=True, kw_only=True):
         options = super().to_dict()
         return {k: v for k, v in options.items() if v is not None or k not in PER_RANK_LIMITS}
 
+    @property
+    def gpu_link_bytes_per_s(self) -> float | None:
+        return None if self.gpu_link is None else parse_bandwidth(self.gpu_link, "--gpu-link")
+
     def __post_init__(self) -> None:
         engine_rules(self.engine)
+        if self.gpu_link is not None:
+            parse_bandwidth(self.gpu_link, "--gpu-link")
         check_step_limits(self)
         if self.dtype is not None:
             parse_dtype(self.dtype)

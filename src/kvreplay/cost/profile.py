@@ -22,9 +22,11 @@ KernelName: TypeAlias = Literal[
     "experts_mxfp4",
     "experts_unpacked",
     "prefill_attention",
+    "prefill_attention_fp8",
     "decode_attention_bf16",
     "decode_attention_fp8",
     "latent_attention",
+    "latent_attention_fp8",
     "all_reduce_2",
     "all_reduce_4",
     "all_reduce_8",
@@ -99,6 +101,10 @@ class Overheads(_Values, frozen=True, kw_only=True):
     front_end_s: Annotated[_Amount, Meta(description="HTTP and queues, a request.")] = 0.0
     front_end_token_s: Annotated[_Amount, Meta(description="Tokenizing, a prompt token.")] = 0.0
     hand_over_s: Annotated[_Amount, Meta(description="A PD hand-over, beyond its bytes.")] = 0.0
+
+    def launch_s(self, layers: float, moe_layers: int) -> float:
+        """The least time of a prefill step outside a CUDA graph."""
+        return layers * self.launch_layer_s + moe_layers * self.launch_moe_layer_s
 
 
 class Errors(_Values, frozen=True, kw_only=True):

@@ -1,10 +1,15 @@
-"""How a replica's GPUs share a model: what each rank holds, and what is held more than once."""
+"""How a replica's weights and KV lie across its GPUs."""
 
 from dataclasses import dataclass
+from functools import cached_property
+
+from msgspec.structs import replace
 
 from kvreplay.arrays import Floats
+from kvreplay.cost.catalogue.layers import Attention, Experts, Layer, Projection
 from kvreplay.cost.catalogue.model import Model
-from kvreplay.cost.dtypes import Dtype, kv_bytes, scaled_fp8_bytes, weight_bytes
+from kvreplay.cost.dtypes import Dtype, weight_bytes
+from kvreplay.cost.kv import KvLayout, KvStream, kv_streams
 from kvreplay.cost.weights import (
     Matrix,
     embedding_parameters,
@@ -13,20 +18,21 @@ from kvreplay.cost.weights import (
     lm_head,
 )
 
+WIDEST_PLAIN_EP = 8
+
 
 @dataclass(frozen=True)
 class Sharding:
-    """`cp` groups of `tp` GPUs. Each group has all the weights and a share of every context."""
+    """`cp` groups of `tp` ranks. Each group holds all the weights and a part of every context."""
 
     model: Model
     tp: int
     ep: int
     cp: int
     attention_dp: bool
-    dense_dtype: Dtype
-    expert_dtype: Dtype
-    kv_dtype: Dtype
-    scaled_latent: bool = False  # the FP8 latent has scales, and its rotary part stays in 16 bits
+    kv: KvLayout
+    redundant_experts: int = 0
+    drafts: bool = False  # it also holds a draft layer, for speculative decoding
 
     @property
     def gpus(self) -> int:
@@ -43,34 +49,64 @@ class Sharding:
         return self.tp if self.attention_dp else 1
 
     @property
-    def kv_ranks(self) -> int:
-        """The ranks that split a token's KV. A head, or MLA's latent, is never split."""
-        return 1 if self.model.latent else min(self.attention_tp, self.model.kv_heads)
+    def is_wide(self) -> bool:
+        """Whether the experts are served as by the stacks made for many ranks."""
+        return self.attention_dp and self.ep > WIDEST_PLAIN_EP
 
     @property
-    def kv_copies(self) -> int:
-        return self.attention_tp // self.kv_ranks
+    def kv_dtype(self) -> Dtype:
+        return self.kv.dtype
 
-    @property
-    def layer_kv_bytes(self) -> float:
-        """One copy of one token in one layer."""
-        if self.scaled_latent and (latent := self.model.latent):
-            return scaled_fp8_bytes(latent.kv_rank) + latent.rope_dim * kv_bytes("bf16")
-        return self.model.kv_values * kv_bytes(self.kv_dtype)
+    @cached_property
+    def draft_model(self) -> Model:
+        """One layer like the model's own, as MTP and EAGLE have. It shares the LM head."""
+        model, hidden = self.model, self.model.hidden_size
+        attention = model.main_attention
+        if isinstance(attention, Attention):
+            attention = replace(attention, reuses_kv=False)
+        layer = Layer(
+            mixers=(attention,),
+            feed_forward=model.main_feed_forward,
+            projections=(Projection(inputs=2 * hidden, outputs=hidden),),
+        )
+        return replace(model, stack=(layer,))
 
-    @property
+    def kv_ranks(self, kv_heads: int) -> int:
+        """The ranks that split a token's KV. A head, or a latent, is never split."""
+        return min(self.attention_tp, kv_heads)
+
+    @cached_property
     def kv_bytes_per_token(self) -> float:
         """One copy of a token in the pool. With only window layers, the pool holds those."""
-        model = self.model
-        key_bytes = scaled_fp8_bytes(model.indexer.head_dim) if model.indexer else 0
-        return (model.full_layers or model.window_layers) * (self.layer_kv_bytes + key_bytes)
+        return sum(stream.token_bytes for stream in self._kept("context") or self._kept("window"))
+
+    @cached_property
+    def rank_token_bytes(self) -> float:
+        """One rank's part of that."""
+        return self._rank_bytes(self._kept("context") or self._kept("window"))
+
+    @property
+    def rank_window_token_bytes(self) -> float:
+        """One rank's part of a token in the window layers, if the pool holds other layers."""
+        return self._rank_bytes(self._kept("window")) if self._kept("context") else 0.0
+
+    @property
+    def kv_copies(self) -> float:
+        return self.attention_tp * self.rank_token_bytes / self.kv_bytes_per_token
+
+    @property
+    def context_layers(self) -> int:
+        """Those that keep the KV of the whole context."""
+        return sum(each.layers for each in self._kept("context") if each.kind != "indexer")
 
     def busiest(self, sequences: Floats) -> Floats:
         """The most that one data-parallel rank has of so many sequences."""
         return sequences if self.attention_ranks == 1 else -(-sequences // self.attention_ranks)
 
-    def dtype_of(self, matrix: Matrix) -> Dtype:
-        return self.dense_dtype if matrix.quantized else "bf16"
+    def expert_slots(self, experts: Experts) -> int:
+        """Wide EP fills every rank's slots, with copies of the busiest experts."""
+        slots = experts.count + self.redundant_experts
+        return slots + (-slots % self.ep if self.is_wide else 0)
 
     def rank_shape(self, matrix: Matrix) -> tuple[float, float]:
         """The inputs and outputs of one rank's part."""
@@ -78,39 +114,62 @@ class Sharding:
             return matrix.inputs / self.attention_tp, matrix.outputs
         if matrix.split == "outputs":
             by_head = (matrix.outputs - matrix.kv_outputs) / self.attention_tp
-            return matrix.inputs, by_head + matrix.kv_outputs / self.kv_ranks
+            return matrix.inputs, by_head + matrix.kv_outputs / self.kv_ranks(matrix.kv_heads)
         return matrix.inputs, matrix.outputs
 
     def rank_bytes(self, matrix: Matrix) -> float:
         inputs, outputs = self.rank_shape(matrix)
-        return matrix.layers * inputs * outputs * weight_bytes(self.dtype_of(matrix))
+        return matrix.layers * inputs * outputs * weight_bytes(matrix.dtype)
 
-    @property
+    @cached_property
     def rank_weight_bytes(self) -> float:
-        model = self.model
+        model = self._held_model
         matrices = sum(map(self.rank_bytes, [*layer_matrices(model), lm_head(model)]))
-        embedding = embedding_parameters(model) * weight_bytes("bf16") / self.attention_tp
-        experts = model.experts.count * expert_parameters(model) if model.experts else 0
-        return matrices + embedding + experts * weight_bytes(self.expert_dtype) / self.tp
+        tables = (embedding_parameters(model) + model.lookup_parameters) * weight_bytes("bf16")
+        experts = sum(
+            layers * self.expert_slots(e) * expert_parameters(model, e) * weight_bytes(e.dtype)
+            for e, layers in model.experts.items()
+        )
+        return matrices + tables / self.attention_tp + experts / self.tp
 
     def fault(self) -> str | None:
         """Why an engine would refuse to split the model this way, if it would."""
         model, ranks = self.model, self.attention_tp
-        if model.experts is None and (self.ep > 1 or self.attention_dp):
-            flag = "--attention-dp" if self.attention_dp else "--ep"
-            return f"{flag} is for models with experts, and {model.name} has none"
-        if model.experts and self.ep > model.experts.count:
-            return f"--ep {self.ep} exceeds the {model.experts.count} experts of {model.name}"
-        if model.heads % ranks:
-            return f"--tp {ranks} does not divide the {model.heads} heads of {model.name}"
-        if not model.latent and model.kv_heads % ranks and ranks % model.kv_heads:
-            return (
-                f"--tp {ranks} is neither a divisor nor a multiple of the {model.kv_heads} "
-                f"KV heads of {model.name}"
-            )
-        if model.recurrent and model.recurrent.key_heads % ranks:
-            return (
-                f"--tp {ranks} does not divide the {model.recurrent.key_heads} linear-attention "
-                f"heads of {model.name}"
-            )
+        for flag, is_given in (
+            ("--attention-dp", self.attention_dp),
+            ("--ep", self.ep > 1),
+            ("--redundant-experts", self.redundant_experts > 0),
+        ):
+            if is_given and not model.experts:
+                return f"{flag} is for models with experts, and {model.name} has none"
+        for experts in model.experts:
+            if self.ep > self.expert_slots(experts):
+                return f"--ep {self.ep} exceeds the {experts.count} experts of {model.name}"
+        for attention in model.attention:
+            if attention.heads % ranks:
+                return f"--tp {ranks} does not divide the {attention.heads} heads of {model.name}"
+            kv_heads = attention.kv_heads if isinstance(attention, Attention) else 1
+            if kv_heads % ranks and ranks % kv_heads:
+                return (
+                    f"--tp {ranks} is neither a divisor nor a multiple of the {kv_heads} "
+                    f"KV heads of {model.name}"
+                )
+        for recurrent in model.recurrent:
+            if recurrent.split_heads % ranks:
+                return (
+                    f"--tp {ranks} does not divide the {recurrent.split_heads} linear-attention "
+                    f"heads of {model.name}"
+                )
         return None
+
+    @cached_property
+    def _held_model(self) -> Model:
+        if not self.drafts:
+            return self.model
+        return replace(self.model, stack=self.model.stack + self.draft_model.stack)
+
+    def _kept(self, where: str) -> list[KvStream]:
+        return [each for each in kv_streams(self._held_model, self.kv) if each.kept == where]
+
+    def _rank_bytes(self, streams: list[KvStream]) -> float:
+        return sum(stream.token_bytes / self.kv_ranks(stream.kv_heads) for stream in streams)

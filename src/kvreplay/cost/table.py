@@ -56,6 +56,10 @@ class DataParallel(NamedTuple):
     ranks: int
     tokens: Floats  # a step with a prefill chunk, by the tokens of all ranks
     decodes: Floats  # a step of decodes alone, by those of all ranks
+    # The least time of each of those, for an exchange that overlaps the compute. By the tokens or
+    # the decodes of the rank that has most.
+    least_prefill: Floats
+    least_decode: Floats
 
 
 class StepTable(NamedTuple):

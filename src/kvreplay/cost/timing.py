@@ -4,10 +4,13 @@ import numpy as np
 
 from kvreplay.arrays import Floats
 from kvreplay.cost.catalogue.gpu import Gpu
+from kvreplay.cost.collectives import Links, kernel_name
 from kvreplay.cost.dtypes import Dtype, weight_bytes
 from kvreplay.cost.profile import Kernel, KernelName, Overheads, Profile
 
 ACTIVATION_BYTES = 2
+# What an all-reduce achieved in a serving log on PCIe 5, where the kernel alone reaches 38 GB/s.
+PCIE_COLLECTIVE_BYTES_PER_S = 17e9
 
 Size = Floats | float
 
@@ -29,18 +32,46 @@ def experts_kernel(gpu: Gpu, dtype: Dtype) -> KernelName:
     return _EXPERTS.get(gpu.compute_dtype(dtype), "experts_unpacked")
 
 
+def prefill_kernel(multiplied_in: Dtype) -> KernelName:
+    return "prefill_attention_fp8" if multiplied_in == "fp8" else "prefill_attention"
+
+
 def decode_kernel(latent: bool, kv_dtype: Dtype) -> KernelName:
     if latent:
-        return "latent_attention"
+        return "latent_attention_fp8" if kv_dtype == "fp8" else "latent_attention"
     return "decode_attention_bf16" if kv_dtype in ("bf16", "fp16") else "decode_attention_fp8"
+
+
+def attention_peak(name: KernelName) -> Dtype:
+    """The peak of which that kernel's `compute` is a share."""
+    return "fp8" if name in ("prefill_attention_fp8", "latent_attention_fp8") else "bf16"
 
 
 class KernelTimes:
     """Without a profile, every kernel runs at the datasheet's rates and overlaps them perfectly."""
 
-    def __init__(self, gpu: Gpu, profile: Profile | None) -> None:
-        self.gpu, self.profile = gpu, profile
+    def __init__(
+        self, gpu: Gpu, profile: Profile | None, link_bytes_per_s: float | None = None
+    ) -> None:
+        """`link_bytes_per_s` is what collectives are known to achieve within a node."""
+        self.gpu, self.profile, self.link_bytes_per_s = gpu, profile, link_bytes_per_s
         self.engine = profile.engine if profile else Overheads()
+
+    def links(self, reduces: bool, ranks: int) -> Links:
+        links = Links.of(self.gpu, self.kernel(kernel_name(reduces, ranks)))
+        near = links.near_bytes_per_s
+        if self.profile and self.gpu.links_are_pcie:
+            near = min(near, PCIE_COLLECTIVE_BYTES_PER_S / self.engine.link_scale)
+        return links._replace(near_bytes_per_s=self.link_bytes_per_s or near)
+
+    def bf16_share(self, dtype: Dtype) -> float:
+        """The time of a FLOP in this type, against one in BF16."""
+        return self.gpu.bf16_flops_per_s / self.gpu.peak_flops_per_s(dtype)
+
+    def attention_s(self, name: KernelName, flops: float, multiplied_in: Dtype) -> float:
+        if self.profile is None:
+            return self.compute_s(flops, multiplied_in)
+        return self.compute_s(flops, attention_peak(name)) / self.kernel(name).compute
 
     def kernel(self, name: KernelName) -> Kernel:
         return self.profile.kernel(name) if self.profile else Kernel()

@@ -17,7 +17,7 @@ from kvreplay.cost.profile import Profile
 from kvreplay.cost.work import Phase
 from kvreplay.errors import UsageError
 from kvreplay.interfaces import CostModel, Step
-from kvreplay.scenario.hybrid import hybrid_of, is_hybrid
+from kvreplay.scenario.hybrid import hybrid_of
 from kvreplay.scenario.settings import Settings, blocks_in
 from kvreplay.serving.replica.timer import plugin_seconds
 from kvreplay.serving.spec import ReplicaSpec, TierSpec
@@ -53,7 +53,7 @@ class ReplicaModel:
     @cached_property
     def hybrid(self) -> Hybrid | None:
         """None where any cached prefix is a hit."""
-        if is_hybrid(self.deployment.model) and self.settings.replay.hit_rule.lower() == "engine":
+        if self.deployment.is_hybrid and self.settings.replay.hit_rule.lower() == "engine":
             return hybrid_of(self.deployment, self.block_size)
         return None
 
@@ -70,7 +70,7 @@ class ReplicaModel:
     @property
     def warnings(self) -> list[str]:
         found, model = list(self.deployment.warnings), self.deployment.model
-        if is_hybrid(model) and self.hybrid is None:
+        if self.deployment.is_hybrid and self.hybrid is None:
             found.append(
                 f"--hit-rule prefix counts any cached prefix as a hit. An engine resumes "
                 f"{model.name} only where it saved the window or the state, so it hits less"
@@ -96,8 +96,8 @@ class ReplicaModel:
         return resolved | {"cost": settings.cost.name} if settings.cost else resolved
 
     def decode_is_compute_bound(self, prompt: Ints, output: Ints) -> Bools:
-        flops, moved, _ = Cost.decode(self.cost, prompt, output)
-        return flops > self.deployment.ridge * moved
+        work = Cost.decode(self.cost, prompt, output)
+        return self.cost.is_compute_bound(work.bf16_flops, work.bytes)
 
     def accuracy_statement(self) -> str:
         if self.settings.cost:

@@ -23,11 +23,14 @@ def ranks_step_ticks(table, ranks):
     timed = [rank for rank in ranks if any(rank)] if pooled else [(chunks, contexts)]
     if not chunks:
         time = max(_decodes(table, table.time, own) for _, own in timed)
-        time += ticks(pooled.decodes[len(contexts)]) if pooled else 0
+        if pooled:
+            least = ticks(pooled.least_decode[max(len(own) for _, own in timed)])
+            time = max(least, time + ticks(pooled.decodes[len(contexts)]))
         return max(1, time), _decodes(table, table.excess, contexts) <= 0
     tokens = [sum(size for _, size, _ in own) + len(decodes) for own, decodes in timed]
     seconds = max(_mixed(table, table.time, *rank, max) for rank in timed)
-    seconds += pooled.tokens[sum(tokens)] if pooled else 0
+    if pooled:
+        seconds = max(seconds + pooled.tokens[sum(tokens)], pooled.least_prefill[max(tokens)])
     if max(tokens) > table.graph_tokens:
         seconds = max(seconds, table.prefill_floor_s)
     return max(1, ticks(seconds)), _mixed(table, table.excess, chunks, contexts, sum) <= 0

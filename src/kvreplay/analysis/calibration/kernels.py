@@ -70,15 +70,15 @@ def experts_law(
     )
 
 
-def prefill_law(gpu: Gpu, flops: Floats, moved_bytes: Floats) -> Law:
+def prefill_law(gpu: Gpu, flops: Floats, moved_bytes: Floats, peak: Dtype = "bf16") -> Law:
     """`moved_bytes` are those of the queries, keys, values and outputs."""
-    compute_s = flops / gpu.bf16_flops_per_s
+    compute_s = flops / gpu.peak_flops_per_s(peak)
     activation_s = moved_bytes / gpu.memory_bytes_per_s
     return lambda kernel: kernel.seconds(1, compute_s, 0 * compute_s, activation_s)
 
 
-def decode_law(gpu: Gpu, flops: Floats, kv_bytes: Floats) -> Law:
-    compute_s, memory_s = flops / gpu.bf16_flops_per_s, kv_bytes / gpu.memory_bytes_per_s
+def decode_law(gpu: Gpu, flops: Floats, kv_bytes: Floats, peak: Dtype = "bf16") -> Law:
+    compute_s, memory_s = flops / gpu.peak_flops_per_s(peak), kv_bytes / gpu.memory_bytes_per_s
     return lambda kernel: kernel.seconds(1, compute_s, memory_s, 0 * memory_s)
 
 

@@ -56,7 +56,10 @@ def _scaled_replicas(replicas: ReplicaSpec, factors: Factors) -> ReplicaSpec:
         hand_over_s=table.hand_over_s * prefill,
         data_parallel=pooled
         and pooled._replace(
-            tokens=pooled.tokens * prefill, decodes=pooled.decodes * factors.decode
+            tokens=pooled.tokens * prefill,
+            decodes=pooled.decodes * factors.decode,
+            least_prefill=pooled.least_prefill * prefill,
+            least_decode=pooled.least_decode * factors.decode,
         ),
     )
     return replicas._replace(table=table)

@@ -7,6 +7,7 @@ from math import ceil, floor
 from typing import Any, TypeVar
 
 import msgspec
+import numpy as np
 import polars as pl
 
 from kvreplay.analysis.roofline.options import (
@@ -171,8 +172,7 @@ class _Tabulator:
     def _operator_bounds(self, new: int, cached: int, batch: int) -> dict[str, str]:
         """What limits each operator at datasheet speeds: the rate whose rise shortens it most.
 
-        The ridge will not do here. In an FP8 model attention runs at the BF16 peak, and one rank
-        may have more than its share of the work.
+        FLOPs and bytes will not do here, as one rank may have more than its share of the work.
         """
         gpu = self.deployment.gpu
         kind = "simple" if self.deployment.options.cost.lower() == "simple" else "roofline"
@@ -191,9 +191,12 @@ class _Tabulator:
             "flops": work.flops,
             "bytes": work.bytes,
             "intensity": work.flops / work.bytes if work.bytes else None,
-            "bound": self.roof.bound(work.flops, work.bytes),
+            "bound": "compute" if self._is_compute_bound(work) else "memory",
             "seconds": work.seconds,
         }
+
+    def _is_compute_bound(self, work: Operator) -> bool:
+        return bool(self.cost.is_compute_bound(np.array(work.bf16_flops), np.array(work.bytes)))
 
     def _fits(self, context: int, batch: int) -> bool:
         deployment = self.deployment
@@ -210,9 +213,5 @@ class _Tabulator:
 
 
 def _total(operators: list[Operator]) -> Operator:
-    return Operator(
-        "total",
-        sum(operator.flops for operator in operators),
-        sum(operator.bytes for operator in operators),
-        sum(operator.seconds for operator in operators),
-    )
+    _, *quantities = zip(*operators, strict=True)
+    return Operator("total", *map(sum, quantities))

@@ -95,8 +95,10 @@ class Result(Analysis[Summary]):
     def _phase(self, name: str, phase: Phase) -> "list[pl.Expr]":
         import polars as pl
 
-        flops, moved, seconds = (pl.lit(pl.Series(column)) for column in phase)
-        is_compute_bound = flops > self._replica.deployment.ridge * moved
+        flops, moved, seconds, _ = (pl.lit(pl.Series(column)) for column in phase)
+        is_compute_bound = pl.lit(
+            pl.Series(self._replica.cost.is_compute_bound(phase.bf16_flops, phase.bytes))
+        )
         bound = pl.when(is_compute_bound).then(pl.lit("compute")).otherwise(pl.lit("memory"))
         return [
             flops.alias(f"{name}_flops"),

@@ -34,6 +34,10 @@ class Gpu(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
     ] = False
     source: str = ""
 
+    @property
+    def links_are_pcie(self) -> bool:
+        return self.link_bytes_per_s <= self.pcie_bytes_per_s
+
     def compute_dtype(self, dtype: Dtype) -> Dtype:
         """The type that multiplies such weights: BF16 where they have to be unpacked first."""
         if dtype == "fp8" and self.fp8_flops_per_s:

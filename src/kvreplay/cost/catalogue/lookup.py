@@ -7,7 +7,8 @@ from difflib import get_close_matches
 from pathlib import Path
 
 from kvreplay.cost.catalogue.gpu import GPU_FILE_VERSION, Gpu
-from kvreplay.cost.catalogue.model import MODEL_FILE_VERSION, Model
+from kvreplay.cost.catalogue.model import Model
+from kvreplay.cost.catalogue.model_file import MODEL_FILE_VERSION, ModelFile, model_of
 from kvreplay.cost.catalogue.quantization import MODELOPT_FILE
 from kvreplay.errors import DataError, UsageError, unknown_name
 from kvreplay.files import convert_fields, read_fields
@@ -39,7 +40,11 @@ def load_model(name_or_path: str | os.PathLike[str]) -> Model:
         from kvreplay.cost.catalogue.huggingface import is_config, model_fields
 
         fields = model_fields(fields, name or "model", path) if is_config(fields) else fields
-    return convert_fields(fields, Model, MODEL_FILE_VERSION, path, "model")
+    file = convert_fields(fields, ModelFile, MODEL_FILE_VERSION, path, "model")
+    try:
+        return model_of(file, fields)
+    except ValueError as error:
+        raise DataError(f"{path}: not a valid model file: {error}") from None
 
 
 def load_gpu(name_or_path: str | os.PathLike[str]) -> Gpu:

@@ -1,164 +1,152 @@
-"""A model's dimensions. This struct is also the format of a model file."""
+"""A model, as a stack of layers."""
 
-from typing import Annotated
+from collections import Counter
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from typing import TypeVar
 
-import msgspec
-from msgspec import Meta
+from msgspec.structs import replace
 
+from kvreplay.cost.catalogue.layers import (
+    AnyAttention,
+    Attention,
+    CompressedAttention,
+    Experts,
+    FeedForward,
+    LatentAttention,
+    Layer,
+    Mixer,
+    Part,
+    Projection,
+    Recurrent,
+)
 from kvreplay.cost.dtypes import Dtype
 
-MODEL_FILE_VERSION = 1
-
-_Count = Annotated[int, Meta(ge=1, le=2**31)]
-_CountOrZero = Annotated[int, Meta(ge=0, le=2**31)]
+Kind = TypeVar("Kind")
 
 
-class _Part(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    pass
+class Model(Part, frozen=True, kw_only=True, dict=True):
+    """A decoder-only language model. No cost depends on the order of its layers."""
 
-
-class Experts(_Part, frozen=True, kw_only=True):
-    """The mixture-of-experts layers. The model's other layers have a dense feed-forward block."""
-
-    layers: _Count
-    count: _Count
-    active: _Count
-    width: _Count
-    shared_width: Annotated[_CountOrZero, Meta(description="Of all shared experts together.")] = 0
-    dtype: Annotated[Dtype | None, Meta(description="If it is not the model's.")] = None
-
-
-class Latent(_Part, frozen=True, kw_only=True):
-    """Multi-head latent attention (MLA). The model's `head_dim` includes `rope_dim`."""
-
-    kv_rank: _Count
-    rope_dim: _Count
-    value_dim: _Count
-    query_rank: Annotated[_CountOrZero, Meta(description="0: queries are not compressed.")] = 0
-
-
-class Indexer(_Part, frozen=True, kw_only=True):
-    """Sparse attention: a small scorer sees every token, and attention sees the best `top_k`."""
-
-    heads: _Count
-    head_dim: _Count
-    top_k: _Count
-
-
-class Window(_Part, frozen=True, kw_only=True):
-    """Layers that see only the last `tokens`, or only their own chunk of that size."""
-
-    layers: _Count
-    tokens: _Count
-    chunked: bool = False
-
-
-class Recurrent(_Part, frozen=True, kw_only=True):
-    """Linear-attention (Gated DeltaNet) layers, which keep a state of fixed size and no KV."""
-
-    layers: _Count
-    key_heads: _Count
-    key_dim: _Count
-    value_heads: _Count
-    value_dim: _Count
-    conv_width: _Count = 4
-    declares_fp32: Annotated[bool, Meta(description="If not, vLLM caches it in 16 bits.")] = True
-
-    @property
-    def state_values(self) -> int:
-        """In one layer, for one sequence."""
-        return self.value_heads * self.key_dim * self.value_dim
-
-    @property
-    def conv_channels(self) -> int:
-        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
-
-    @property
-    def state_bytes(self) -> int:
-        """In all layers, for one sequence: an FP32 state and the convolution's BF16 history."""
-        history = (self.conv_width - 1) * self.conv_channels
-        return self.layers * (4 * self.state_values + 2 * history)
-
-    @property
-    def declared_state_bytes(self) -> int:
-        """The same, with the state in the type that the checkpoint asks for."""
-        return self.state_bytes - (0 if self.declares_fp32 else 2 * self.layers * self.state_values)
-
-
-class Model(_Part, frozen=True, kw_only=True):
-    """A decoder-only transformer with gated feed-forward blocks."""
-
-    version: Annotated[int, Meta(ge=1, le=MODEL_FILE_VERSION)] = MODEL_FILE_VERSION
-    name: Annotated[str, Meta(min_length=1)]
-    layers: _Count
-    hidden_size: _Count
-    heads: _Count
-    kv_heads: _Count
-    head_dim: _Count
-    ffn_width: Annotated[_CountOrZero, Meta(description="Of the layers without experts.")] = 0
-    vocab_size: _Count
-    max_context_tokens: _Count
-    dtype: Dtype = "bf16"
-    kv_dtype: Annotated[Dtype | None, Meta(description="If the checkpoint declares one.")] = None
+    name: str
+    hidden_size: int
+    vocab_size: int
+    max_context_tokens: int
+    stack: tuple[Layer, ...]
+    kv_dtype: Dtype | None = None  # if the checkpoint declares one
     tied_embeddings: bool = False
-    gated_attention: Annotated[bool, Meta(description="Queries come with an output gate.")] = False
-    experts: Experts | None = None
-    latent: Latent | None = None
-    indexer: Indexer | None = None
-    window: Window | None = None
-    recurrent: Recurrent | None = None
+    head_dtype: Dtype = "bf16"
+    lookup_parameters: int = 0  # in 16-bit tables other than the embedding
 
     def __post_init__(self) -> None:
-        # msgspec reports a ValueError here as a validation error of the file.
-        if self.heads % self.kv_heads:
-            raise ValueError(f"kv_heads ({self.kv_heads}) must divide heads ({self.heads})")
-        if self.experts and self.experts.active > self.experts.count:
-            raise ValueError("experts.active exceeds experts.count")
-        if self.dense_layers < 0:
-            raise ValueError("experts.layers exceeds layers")
-        if self.dense_layers and not self.ffn_width:
-            raise ValueError(f"{self.dense_layers} layers have no experts, so ffn_width is needed")
-        if self.full_layers < 0 or self.attention_layers < 1:
-            raise ValueError("window.layers and recurrent.layers do not fit in layers")
-        if self.latent and self.latent.rope_dim > self.head_dim:
-            raise ValueError("latent.rope_dim exceeds head_dim, which includes it")
-        if self.indexer and (self.window or not self.latent):
-            raise ValueError("an indexer needs latent attention and no window")
+        attention = [
+            m for layer in self.stack for m in layer.mixers if not isinstance(m, Recurrent)
+        ]
+        if all(isinstance(mixer, Attention) and mixer.reuses_kv for mixer in attention):
+            raise ValueError("a model needs a layer that keeps KV")
+        if not any(layer.feed_forward for layer in self.stack):
+            raise ValueError("a model needs a layer with a feed_forward part")
+        if len({window_of(mixer) for mixer in attention} - {(0, False)}) > 1:
+            raise ValueError("windows of several sizes or kinds in one model are not supported")
+
+    @property
+    def layers(self) -> int:
+        return sum(layer.count for layer in self.stack)
+
+    @cached_property
+    def depth(self) -> float:
+        """In layers of two blocks, a mixer and a feed-forward part, each with its own norm."""
+        blocks = (e.count * (bool(e.mixers) + bool(e.feed_forward)) for e in self.stack)
+        return sum(blocks) / 2
+
+    @cached_property
+    def mixers(self) -> Counter[Mixer]:
+        """Each kind, with the count of its layers."""
+        return self._counted(lambda layer: layer.mixers)
+
+    @cached_property
+    def feed_forwards(self) -> Counter[FeedForward]:
+        return self._counted(lambda layer: [layer.feed_forward] if layer.feed_forward else [])
+
+    @cached_property
+    def projections(self) -> Counter[Projection]:
+        return self._counted(lambda layer: layer.projections)
+
+    @cached_property
+    def attention(self) -> dict[AnyAttention, int]:
+        return {kind: n for kind, n in self.mixers.items() if not isinstance(kind, Recurrent)}
+
+    @cached_property
+    def recurrent(self) -> dict[Recurrent, int]:
+        return {kind: n for kind, n in self.mixers.items() if isinstance(kind, Recurrent)}
+
+    @cached_property
+    def experts(self) -> dict[Experts, int]:
+        return {kind: n for kind, n in self.feed_forwards.items() if isinstance(kind, Experts)}
 
     @property
     def moe_layers(self) -> int:
-        return self.experts.layers if self.experts else 0
+        return sum(self.experts.values())
 
     @property
-    def dense_layers(self) -> int:
-        return self.layers - self.moe_layers
+    def has_latent_attention(self) -> bool:
+        return any(isinstance(kind, LatentAttention) for kind in self.mixers)
 
     @property
-    def attention_layers(self) -> int:
-        """The layers that keep KV."""
-        return self.layers - (self.recurrent.layers if self.recurrent else 0)
+    def window(self) -> tuple[int, bool]:
+        """The tokens that its window layers see, or 0; and whether those are chunks."""
+        return max(map(window_of, self.attention))
 
     @property
-    def window_layers(self) -> int:
-        return self.window.layers if self.window else 0
+    def state_bytes(self) -> int:
+        """Of all recurrent layers, for one sequence."""
+        return sum(layers * kind.state_bytes for kind, layers in self.recurrent.items())
+
+    @cached_property
+    def main_attention(self) -> AnyAttention:
+        """The most common kind without a window, or else with one."""
+        counts = self.attention
+        return max(counts, key=lambda kind: (not kind.window, counts[kind]))
+
+    @cached_property
+    def main_feed_forward(self) -> FeedForward:
+        """The most common experts, or else the most common dense block."""
+        counts = self.feed_forwards
+        return max(counts, key=lambda kind: (isinstance(kind, Experts), counts[kind]))
 
     @property
-    def full_layers(self) -> int:
-        """The layers that keep the KV of the whole context."""
-        return self.attention_layers - self.window_layers
+    def dtype(self) -> Dtype:
+        """Of most of the weights."""
+        return self.main_feed_forward.dtype
 
-    @property
-    def value_dim(self) -> int:
-        return self.latent.value_dim if self.latent else self.head_dim
+    def with_dtype(self, dtype: Dtype, routed_experts_only: bool) -> "Model":
+        def changed(layer: Layer) -> Layer:
+            part = layer.feed_forward
+            if isinstance(part, Experts):
+                shared = part.shared_dtype if routed_experts_only else dtype
+                part = replace(part, dtype=dtype, shared_dtype=shared)
+            if routed_experts_only:
+                return replace(layer, feed_forward=part)
+            mixers = tuple(replace(mixer, dtype=dtype) for mixer in layer.mixers)
+            return replace(layer, mixers=mixers, feed_forward=part and replace(part, dtype=dtype))
 
-    @property
-    def kv_values(self) -> int:
-        """What one layer caches for one token."""
-        if self.latent:
-            return self.latent.kv_rank + self.latent.rope_dim
-        return 2 * self.kv_heads * self.head_dim
+        return replace(self, stack=tuple(map(changed, self.stack)))
 
-    @property
-    def indexer_bytes_per_token(self) -> int:
-        """In all layers. The indexer's keys, without their scales: FP8 whatever the KV's type."""
-        return self.attention_layers * self.indexer.head_dim if self.indexer else 0
+    def _counted(self, parts_of: Callable[[Layer], Iterable[Kind]]) -> Counter[Kind]:
+        counts: Counter[Kind] = Counter()
+        for layer in self.stack:
+            for part in parts_of(layer):
+                counts[part] += layer.count
+        return counts
+
+
+def window_of(attention: AnyAttention) -> tuple[int, bool]:
+    return attention.window, not isinstance(attention, CompressedAttention) and attention.chunked
+
+
+def stacked(layers: Iterable[Layer]) -> tuple[Layer, ...]:
+    """With those that are alike counted together, in the order in which each kind first comes."""
+    counts: Counter[Layer] = Counter()
+    for layer in layers:
+        counts[replace(layer, count=1)] += layer.count
+    return tuple(replace(layer, count=count) for layer, count in counts.items())

@@ -1,30 +1,53 @@
 """Models and GPUs as tables and as JSON."""
 
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
 import msgspec
 
 from kvreplay.cost.catalogue.gpu import Gpu
+from kvreplay.cost.catalogue.layers import (
+    Attention,
+    CompressedAttention,
+    DeltaNet,
+    Kda,
+    LatentAttention,
+    Mamba,
+    Mamba2,
+)
 from kvreplay.cost.catalogue.model import Model
-from kvreplay.cost.dtypes import kv_bytes
+from kvreplay.cost.catalogue.model_file import file_of
+from kvreplay.cost.kv import KvLayout, kv_streams
 from kvreplay.cost.weights import active_parameters, total_parameters
 from kvreplay.formatting import UNKNOWN
 from kvreplay.report.tables import Table, table
 
+_MIXER_NAMES = {
+    LatentAttention: "MLA",
+    CompressedAttention: "compressed",
+    DeltaNet: "linear",
+    Kda: "linear",
+    Mamba: "Mamba",
+    Mamba2: "Mamba",
+}
+
 
 def model_summary(model: Model) -> dict[str, Any]:
-    """KV bytes are for BF16."""
-    layer_bytes = int(model.kv_values * kv_bytes("bf16"))
+    """KV bytes are for BF16, and an indexer's are without their scales."""
+    token_bytes = Counter[str]()
+    for stream in kv_streams(model, KvLayout(scales_keys=False)):
+        purpose = "indexer" if stream.kind == "indexer" else stream.kept
+        token_bytes[purpose] += round(stream.token_bytes)
     return {
         "name": model.name,
         "parameters": total_parameters(model),
         "active_parameters": active_parameters(model),
-        "kv_bytes_per_token": model.full_layers * layer_bytes,
-        "window_kv_bytes_per_token": model.window_layers * layer_bytes,
-        "indexer_bytes_per_token": model.indexer_bytes_per_token,
-        "state_bytes_per_sequence": model.recurrent.state_bytes if model.recurrent else 0,
-        "model": msgspec.to_builtins(model),
+        "kv_bytes_per_token": token_bytes["context"],
+        "window_kv_bytes_per_token": token_bytes["window"],
+        "indexer_bytes_per_token": token_bytes["indexer"],
+        "state_bytes_per_sequence": model.state_bytes,
+        "model": msgspec.to_builtins(file_of(model)),
     }
 
 
@@ -35,11 +58,10 @@ def models_table(models: Iterable[Model]) -> Table:
 
 def _model_row(model: Model) -> list[str]:
     summary = model_summary(model)
-    expert_dtype = model.experts.dtype if model.experts else None
     return [
         model.name,
         _attention_kind(model),
-        f"{model.dtype}+{expert_dtype}" if expert_dtype else model.dtype,
+        "+".join(dict.fromkeys([summary["model"]["dtype"], model.dtype])),
         f"{summary['parameters'] / 1e9:,.2f}",
         f"{summary['active_parameters'] / 1e9:,.2f}",
         str(model.layers),
@@ -49,12 +71,19 @@ def _model_row(model: Model) -> list[str]:
 
 
 def _attention_kind(model: Model) -> str:
-    kind = "MLA" if model.latent else "MHA" if model.kv_heads == model.heads else "GQA"
-    if model.indexer:
-        kind += "+sparse"
-    if model.window:
-        kind += "+chunked" if model.window.chunked else "+window"
-    return kind + "+linear" if model.recurrent else kind
+    words = [
+        ("MHA" if kind.kv_heads == kind.heads else "GQA")
+        if isinstance(kind, Attention)
+        else _MIXER_NAMES[type(kind)]
+        for kind in model.attention
+    ]
+    if any(kind.indexer for kind in model.attention):
+        words.append("sparse")
+    window_tokens, chunked = model.window
+    if window_tokens:
+        words.append("chunked" if chunked else "window")
+    words += [_MIXER_NAMES[type(kind)] for kind in model.recurrent]
+    return "+".join(dict.fromkeys(words))
 
 
 def gpu_summary(gpu: Gpu) -> dict[str, Any]:

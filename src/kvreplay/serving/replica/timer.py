@@ -77,6 +77,8 @@ class StepTimer:
         self.is_data_parallel = pooled is not None
         self.pooled_tokens = vec[float]([] if pooled is None else pooled.tokens)
         self.pooled_decodes = vec[float]([] if pooled is None else pooled.decodes)
+        self.least_prefill = vec[float]([] if pooled is None else pooled.least_prefill)
+        self.least_decode = vec[float]([] if pooled is None else pooled.least_decode)
         self.lone_chunk = Batch(table, lists_chunks)
         self.last_prompt: i64 = 0
         self.last_token_s = 0.0
@@ -133,30 +135,36 @@ class StepTimer:
                     seconds = max(seconds, self.time.with_prefill(part))
                     most_tokens = max(most_tokens, part.tokens())
             seconds += self.pooled_tokens[batch.tokens()]
+            seconds = max(seconds, self.least_prefill[most_tokens])
         else:
             seconds, most_tokens = self.time.with_prefill(batch), batch.tokens()
         return max(seconds, self.prefill_floor_s) if most_tokens > self.graph_tokens else seconds
 
     def _decode_line(self, batch: Batch) -> tuple[i64, i64, i64]:
-        """(base, slope, steps) of the slowest rank, for as long as it stays the slowest."""
+        """(base, slope, steps) of the slowest rank or the exchange, while that is slowest."""
         decode, steps = self.time.decode, batch.linear_steps
         if not self.is_data_parallel:
             return decode.checked_base(batch), decode.slope(batch), steps
         base: i64 = 0
         slope: i64 = 0
         steepest: i64 = 0
+        most_decodes: i64 = 0
         for part in batch.parts:
             if part.decodes > 0:
                 own_base, own_slope = decode.checked_base(part), decode.slope(part)
                 steepest = max(steepest, own_slope)
+                most_decodes = max(most_decodes, part.decodes)
                 if own_base > base:
                     base, slope = own_base, own_slope
+        pooled = ticks(self.pooled_decodes[batch.decodes])
+        if (least := ticks(self.least_decode[most_decodes]) - pooled) > base:
+            base, slope = least, 0
         if steepest > slope:
             for part in batch.parts:
                 gain = decode.slope(part) - slope
                 if gain > 0:
                     steps = min(steps, (base - decode.base(part)) // gain + 1)
-        return base + ticks(self.pooled_decodes[batch.decodes]), slope, steps
+        return base + pooled, slope, steps
 
     def _next_chunk(self, request: i64, cached: i64, context: i64) -> tuple[i64, i64, bool]:
         """Its tokens, its ticks and whether it is memory-bound, on an idle replica."""
