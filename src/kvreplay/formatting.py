@@ -40,6 +40,18 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
+def replica_words(
+    gpu: str, tp: int, ep: int | None = None, attention_dp: bool | None = None
+) -> str:
+    """As in "h100 at TP 8, EP 8, DP attention"."""
+    parts = [f"{gpu} at TP {tp}"]
+    if ep is not None and ep > 1:
+        parts.append(f"EP {ep}")
+    if attention_dp:
+        parts.append("DP attention")
+    return ", ".join(parts)
+
+
 def first_few(names: Sequence[str], most: int) -> str:
     return ", ".join([*names[:most], "..."] if len(names) > most else names)
 

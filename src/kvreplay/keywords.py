@@ -88,8 +88,24 @@ class _ServingKeywords(_ReplayKeywords, total=False):
 
 class RunKeywords(_ServingKeywords, _OneReplicaKeywords, total=False):
     router: RouterChoice | None
+    prefill_gpu: PathLike | None
     prefill_tp: int | None
+    prefill_ep: int | None
+    prefill_attention_dp: bool | None
+    prefill_kv_pool: str | None
+    prefill_max_batch_tokens: int | None
+    prefill_max_seqs: int | None
+    prefill_max_num_batched_tokens: int | None
+    prefill_max_num_seqs: int | None
+    decode_gpu: PathLike | None
     decode_tp: int | None
+    decode_ep: int | None
+    decode_attention_dp: bool | None
+    decode_kv_pool: str | None
+    decode_max_batch_tokens: int | None
+    decode_max_seqs: int | None
+    decode_max_num_batched_tokens: int | None
+    decode_max_num_seqs: int | None
 
 
 class CurveKeywords(_ReplayKeywords, _OneReplicaKeywords, total=False):

@@ -10,7 +10,7 @@ from msgspec import structs
 
 import kvreplay
 from kvreplay.analysis.curve.options import CurveOptions
-from kvreplay.analysis.plan.options import PlanOptions
+from kvreplay.analysis.plan.options import NOT_SEARCHED, PlanOptions
 from kvreplay.cost.options import HardwareOptions
 from kvreplay.executors.options import ExecutorOptions
 from kvreplay.options import ALIASES
@@ -58,6 +58,8 @@ def test_the_keywords_are_the_options_with_their_types(keywords, groups):
     options |= {alias: options[name] for alias, name in ALIASES.items() if name in options}
     if keywords is kvreplay.CurveKeywords:
         del options["ttl"]
+    if keywords is kvreplay.PlanKeywords:
+        options = {name: kinds for name, kinds in options.items() if name not in NOT_SEARCHED}
     hints = typing.get_type_hints(keywords)
     assert {name: plain_types(hint) for name, hint in hints.items()} == options
 

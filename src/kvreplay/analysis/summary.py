@@ -4,10 +4,13 @@ Rates are fractions, and what is unknown is null. All but `trace` leave out the 
 """
 
 import math
+from collections import Counter
 from collections.abc import Iterable
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
+
+from kvreplay.formatting import replica_words
 
 SCHEMA_VERSION = 1
 
@@ -61,6 +64,13 @@ class BlockBlur(Figures, frozen=True, kw_only=True):
     ]
 
 
+class PoolRoof(Figures, frozen=True, kw_only=True):
+    role: str
+    gpu: str
+    ridge: float
+    peak_flops_per_s: float
+
+
 class Roofline(Figures, frozen=True, kw_only=True):
     """Each request run alone behind the first cache. Decode needs two output tokens."""
 
@@ -69,6 +79,10 @@ class Roofline(Figures, frozen=True, kw_only=True):
     prefill: Bounds
     decode: Bounds
     block_blur: BlockBlur | None
+    pools: Annotated[
+        list[PoolRoof],
+        Meta(description="Where each phase ran on its own pool's replica; `ridge` is prefill's."),
+    ] = []
 
 
 class Spread(Figures, frozen=True, kw_only=True):
@@ -93,7 +107,12 @@ class PoolFigures(Figures, frozen=True, kw_only=True):
 
     role: Annotated[str, Meta(description="colocated, prefill or decode.")]
     replicas: int
+    gpu: Annotated[str | None, Meta(description="Null in the results of older releases.")] = None
     tp: int
+    ep: int | None = None
+    attention_dp: bool | None = None
+    max_batch_tokens: int | None = None
+    max_seqs: int | None = None
     gpus: int
     stores: list[Store]
     busy: float
@@ -101,6 +120,10 @@ class PoolFigures(Figures, frozen=True, kw_only=True):
     memory_bound_gpu_s: float
     prefills: int
     memory_bound_prefills: int
+
+    def describe(self, cluster_gpu: str = "") -> str:
+        """One replica. `cluster_gpu` serves for a stored result whose pools name none."""
+        return replica_words(self.gpu or cluster_gpu, self.tp, self.ep, self.attention_dp)
 
 
 class LostTokens(Figures, frozen=True, kw_only=True):
@@ -151,6 +174,13 @@ class Serving(Figures, frozen=True, kw_only=True):
         """The share of all its GPUs' time that goes into steps."""
         return sum(pool.busy * pool.gpus for pool in self.pools) / self.gpus
 
+    def describe_gpus(self) -> str:
+        """As in "2 × h100 and 6 × h20"."""
+        counts: Counter[str | None] = Counter()
+        for pool in self.pools:
+            counts[pool.gpu] += pool.gpus
+        return " and ".join(f"{count:,} × {gpu}" for gpu, count in counts.items())
+
 
 class Verdict(Figures, frozen=True, kw_only=True):
     layout: Annotated[str | None, Meta(description="Null if no layout completed a request.")]
@@ -182,6 +212,11 @@ def loss_causes(layouts: Iterable[Serving]) -> list[str]:
     """The fields of `LostTokens` that a report lists. Most models lose nothing to the hit rule."""
     has_rule = any(each.lost_tokens and each.lost_tokens.hit_rule for each in layouts)
     return [cause for cause in LostTokens.__struct_fields__ if has_rule or cause != "hit_rule"]
+
+
+def gpu_names(layouts: Iterable[Serving]) -> list[str]:
+    """Each kind of GPU that they use. Empty for a stored result whose pools name none."""
+    return list(dict.fromkeys(pool.gpu for each in layouts for pool in each.pools if pool.gpu))
 
 
 def merit(layout: Serving) -> tuple[bool, bool, float, float]:

@@ -25,11 +25,12 @@ PlotFlag = Annotated[
 
 
 def with_options(
-    *groups: type[Options], without: Collection[str] = ()
+    *groups: type[Options], without: Collection[str] = (), hidden: Collection[str] = ()
 ) -> Callable[[Command], Command]:
     """Give a command a flag for each field. Its `**options` gets them, `None` where not given.
 
-    Where two groups have a field of the same name, the first describes it.
+    Where two groups have a field of the same name, the first describes it. `--help` leaves out the
+    `hidden` flags, which the command takes only to say why it refuses them.
     """
 
     def decorate(command: Command) -> Command:
@@ -39,7 +40,11 @@ def with_options(
         for group in groups:
             for field in msgspec.structs.fields(group):
                 fields.setdefault(field.name, field)
-        added = [_parameter(field) for name, field in fields.items() if name not in without]
+        added = [
+            _parameter(field, name in hidden)
+            for name, field in fields.items()
+            if name not in without
+        ]
         command.__dict__["__signature__"] = signature.replace(parameters=[*own, *added])
         command.__annotations__ = {p.name: p.annotation for p in [*own, *added]}
         return command
@@ -47,15 +52,18 @@ def with_options(
     return decorate
 
 
-def _parameter(field: msgspec.structs.FieldInfo) -> inspect.Parameter:
+def _parameter(field: msgspec.structs.FieldInfo, is_hidden: bool) -> inspect.Parameter:
     declared, *_, meta = get_args(field.type)
     repeats = isinstance(field.default, tuple)
     default = ", ".join(map(str, field.default)) if repeats else field.default
     shown = "" if default is None or default is False or default == "" else f" [default: {default}]"
     metavar = (meta.extra or {}).get("metavar")
     names = [field.name, *(alias for alias, name in ALIASES.items() if name == field.name)]
-    option = typer.Option(*map(flag, names), help=meta.description + shown, metavar=metavar)
     kind: Any = list[str] if repeats else _scalar(declared)
+    flags = list(map(flag, names))
+    if kind is bool and default is None:  # it follows another option, so it can also be turned off
+        flags = [f"{flag(field.name)}/{flag('no_' + field.name)}"]
+    option = typer.Option(*flags, help=meta.description + shown, metavar=metavar, hidden=is_hidden)
     return inspect.Parameter(
         field.name,
         inspect.Parameter.KEYWORD_ONLY,

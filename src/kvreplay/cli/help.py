@@ -4,6 +4,8 @@ from typing import Any
 
 from typer.core import TyperCommand
 
+from kvreplay.scenario.options import PD_ROLES, PoolOptions
+
 # The most used come first. An option that is not listed is the command's own, and joins COMMON.
 COMMON = "Common options"
 TOPICS = {
@@ -18,7 +20,11 @@ TOPICS = {
         "engine scheduler queue kv_pool gpu_memory_utilization max_batch_tokens max_seqs "
         "max_num_batched_tokens max_num_seqs draft_tokens acceptance_rate"
     ),
-    "Prefill and decode split": "prefill_tp decode_tp link overlap_transfer conditional_tokens",
+    "Prefill and decode split": "link overlap_transfer conditional_tokens prefill_replicas",
+    **{
+        f"The {role} pool": " ".join(n for n in PoolOptions.__struct_fields__ if n.startswith(role))
+        for role in PD_ROLES
+    },
     "Reading the trace": (
         "format block_size time_unit column prompts tokenizer shared_ids skip_bad rate "
         "spread_ties seed"

@@ -5,17 +5,24 @@ from typing import Annotated, Any
 
 import typer
 
-from kvreplay.analysis.plan.options import PlanOptions
+from kvreplay.analysis.plan.options import NOT_SEARCHED, PlanOptions
 from kvreplay.cli.flags import JsonFlag, TracePaths, with_options
 from kvreplay.cost.options import HardwareOptions
 from kvreplay.executors.options import ExecutorOptions
 from kvreplay.report.terminal.console import progress_bar, show, show_json, warn
-from kvreplay.scenario.options import ReplayOptions, ServingOptions
+from kvreplay.scenario.options import PoolOptions, ReplayOptions, ServingOptions
 from kvreplay.trace.options import TraceOptions
 
 
 @with_options(
-    PlanOptions, ServingOptions, ReplayOptions, HardwareOptions, ExecutorOptions, TraceOptions
+    PlanOptions,
+    ServingOptions,
+    PoolOptions,
+    ReplayOptions,
+    HardwareOptions,
+    ExecutorOptions,
+    TraceOptions,
+    hidden=NOT_SEARCHED,
 )
 def command(
     traces: TracePaths,

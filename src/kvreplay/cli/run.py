@@ -7,14 +7,12 @@ from typing import Annotated, Any
 import typer
 
 from kvreplay.cli.flags import JsonFlag, TracePaths, with_options
-from kvreplay.cost.options import HardwareOptions
 from kvreplay.errors import UsageError
 from kvreplay.report.terminal.console import progress_bar, show, show_json, warn
-from kvreplay.scenario.options import ReplayOptions, ServingOptions
-from kvreplay.trace.options import TraceOptions
+from kvreplay.scenario.options import RUN_OPTIONS
 
 
-@with_options(ReplayOptions, HardwareOptions, ServingOptions, TraceOptions)
+@with_options(*RUN_OPTIONS)
 def command(
     traces: TracePaths,
     as_json: JsonFlag = False,

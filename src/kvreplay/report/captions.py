@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from kvreplay.analysis.plan.summary import SearchCounts
-from kvreplay.analysis.summary import PoolFigures
-from kvreplay.formatting import counted, size
+from kvreplay.analysis.summary import PoolFigures, Roofline, Summary
+from kvreplay.formatting import counted, replica_words, size
+from kvreplay.scenario.options import PoolOptions
 from kvreplay.serving.slo import Slo
 
 
@@ -19,6 +20,43 @@ def search_counts(search: SearchCounts) -> str:
 
 def slo_of(settings: Mapping[str, Any]) -> Slo:
     return Slo.parse(settings["slo_ttft"], settings["slo_tpot"])
+
+
+def has_own_pools(options: Mapping[str, Any]) -> bool:
+    """Whether these options give a PD pool anything of its own."""
+    return any(options.get(name) is not None for name in PoolOptions.__struct_fields__)
+
+
+def describe_replicas(summary: Summary) -> dict[str, str]:
+    """By a title for each role. Empty where the cluster's options describe every replica."""
+    pools = {pool.role: pool for layout in summary.serving for pool in layout.pools}
+    if "decode" not in pools or not has_own_pools(summary.settings):
+        return {}
+    lines = {}
+    for role, pool in sorted(pools.items(), key=lambda item: item[0] != "colocated"):
+        line = pool.describe(summary.settings["gpu"])
+        if pool.max_batch_tokens and pool.max_seqs:
+            line += f"; steps of {pool.max_batch_tokens:,} tokens and {pool.max_seqs:,} sequences"
+        lines[f"{role.capitalize()} replica"] = f"{line}; {describe_stores(pool)}"
+    return lines
+
+
+def roofline_subject(summary: Summary) -> str:
+    """Which replicas the figures for one cache and for requests run alone are of, if in doubt."""
+    if summary.roofline.pools:
+        return "The cache and the prefills are a prefill replica's, and the decodes a decode one's."
+    if describe_replicas(summary):
+        replica = replica_words(summary.settings["gpu"], summary.settings["tp"])
+        return f"The cache and both phases are those of one replica on {replica}."
+    return ""
+
+
+def describe_ridge(roofline: Roofline) -> str:
+    prefill = f"{roofline.ridge:,.0f}"
+    decode = f"{roofline.pools[-1].ridge:,.0f}" if roofline.pools else prefill
+    if prefill == decode:
+        return f"{prefill} FLOPs a byte"
+    return f"{prefill} FLOPs a byte for prefill and {decode} for decode"
 
 
 def describe_stores(pool: PoolFigures) -> str:

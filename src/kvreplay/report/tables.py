@@ -21,6 +21,7 @@ from kvreplay.formatting import (
     share,
     size,
 )
+from kvreplay.report.captions import has_own_pools
 
 
 class Meter(NamedTuple):
@@ -240,14 +241,18 @@ def sweep_table(sweep: SweepSummary, points: Sequence[SweepRow]) -> Table:
     """A line for each of `points`, from `best_rows`. A measure that none has is left out."""
     measures = known_measures((*SERVING_MEASURES, *REPLAY_MEASURES), points)
     labels = ["trace", *(axis.replace("_", "-") for axis in sweep.grid), "best\nlayout"]
+    labels.append("its pools")
     rows = []
     for point in points:
         cells: list[str | Meter] = [point.trace, *map(as_text, point.options.values())]
         cells.append("failed" if point.error else point.layout or "none")
+        cells.append(point.pools or "")
         cells += [meter(each.of(point)) for each in measures[:1]]
         cells += [each.shown(each.of(point)) for each in measures[1:]]
         rows.append(Row(cells, "overloaded", "bad") if point.overloaded else Row(cells))
     needless = [] if any(point.layout or point.error for point in points) else ["best\nlayout"]
+    if not (has_own_pools(sweep.settings | sweep.grid) and any(point.pools for point in points)):
+        needless.append("its pools")
     if len(sweep.sources) == 1 and sweep.grid:
         needless.append("trace")
     whole = Table([*labels, *(measure.title for measure in measures)], rows)

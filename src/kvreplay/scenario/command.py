@@ -38,8 +38,10 @@ def command_line(command: str, sources: Sequence[str], options: Mapping[str, Any
     words = []
     for name, value in options.items():
         for item in value if isinstance(value, list | tuple) else [value]:
-            if item is not None and item is not False:
-                words += [flag(name)] if item is True else [flag(name), _text(item)]
+            if isinstance(item, bool):  # off is worth naming only where it is not the default
+                words.append(flag(name if item else f"no_{name}"))
+            elif item is not None:
+                words += [flag(name), _text(item)]
     paths = list(sources) or [NO_SOURCE]
     looks_like_a_flag = any(path.startswith("-") and path != "-" for path in paths)
     words = [*words, "--", *paths] if looks_like_a_flag else [*paths, *words]

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from kvreplay.errors import DeploymentError, UsageError, unknown_name
 from kvreplay.formatting import first_few
+from kvreplay.scenario.options import PD_ROLES
 
 _SPLIT = re.compile(r"([1-9]\d{0,4})p([1-9]\d{0,4})d(-conditional)?")
 _FAMILIES = ("colocated", "pd", "conditional", "none")
@@ -21,6 +22,10 @@ class Layout(NamedTuple):
             return "colocated"
         split = f"{self.prefill}p{self.decode}d"
         return f"{split}-conditional" if self.conditional else split
+
+    @property
+    def roles(self) -> tuple[str, ...]:
+        return PD_ROLES if self.decode else ("colocated",)
 
 
 class ReplicaGpus(NamedTuple):

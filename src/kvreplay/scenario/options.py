@@ -1,6 +1,6 @@
 """The options of replay and of serving."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from msgspec import Meta
 
@@ -12,7 +12,10 @@ from kvreplay.trace.options import TraceOptions
 from kvreplay.units import parse_bandwidth, parse_seconds
 
 HIT_RULES = ("engine", "prefix")
+PD_ROLES = ("prefill", "decode")
 _Ranks = Annotated[int, Meta(ge=1, le=1024)]
+_Tokens = Annotated[int, Meta(ge=1, le=2**22)]
+_Seqs = Annotated[int, Meta(ge=1, le=2**20)]
 
 
 class ReplayOptions(Options, frozen=True, kw_only=True):
@@ -68,7 +71,7 @@ class ReplayOptions(Options, frozen=True, kw_only=True):
 
 
 class ServingOptions(Options, frozen=True, kw_only=True):
-    gpus: Annotated[int, Meta(ge=1, le=65536, description="GPUs in all.")] = 8
+    gpus: Annotated[int, Meta(ge=1, le=65536, description="GPUs in all, of every kind.")] = 8
     layout: Annotated[
         tuple[str, ...],
         named(
@@ -104,8 +107,6 @@ class ServingOptions(Options, frozen=True, kw_only=True):
             "Repeatable, the nearest first.",
         ),
     ] = ()
-    prefill_tp: Annotated[_Ranks | None, Meta(description="PD: --tp of prefill replicas.")] = None
-    decode_tp: Annotated[_Ranks | None, Meta(description="PD: --tp of decode replicas.")] = None
     link: Annotated[str, named("BANDWIDTH", "PD: KV transfer, per prefill GPU.")] = "50GB/s"
     overlap_transfer: Annotated[
         bool, Meta(description="PD: send KV layer by layer, during the prefill.")
@@ -138,4 +139,59 @@ class ServingOptions(Options, frozen=True, kw_only=True):
         return Slo.parse(self.slo_ttft, self.slo_tpot)
 
 
-RUN_OPTIONS = (ReplayOptions, HardwareOptions, ServingOptions, TraceOptions)
+class PoolOptions(Options, frozen=True, kw_only=True):
+    """What the prefill and the decode pool have of their own. None takes the cluster's value."""
+
+    prefill_gpu: Annotated[str | None, named("NAME", "PD: --gpu of prefill replicas.")] = None
+    prefill_tp: Annotated[_Ranks | None, Meta(description="PD: --tp of prefill replicas.")] = None
+    prefill_ep: Annotated[_Ranks | None, Meta(description="PD: --ep of prefill replicas.")] = None
+    prefill_attention_dp: Annotated[
+        bool | None, Meta(description="PD: --attention-dp of prefill replicas, on or off.")
+    ] = None
+    prefill_kv_pool: Annotated[str | None, named("SIZE", "PD: --kv-pool of prefill replicas.")] = (
+        None
+    )
+    prefill_max_batch_tokens: Annotated[
+        _Tokens | None, Meta(description="PD: --max-batch-tokens of prefill replicas.")
+    ] = None
+    prefill_max_seqs: Annotated[
+        _Seqs | None, Meta(description="PD: --max-seqs of prefill replicas.")
+    ] = None
+    prefill_max_num_batched_tokens: Annotated[
+        _Tokens | None, Meta(description="PD: --max-num-batched-tokens of prefill replicas.")
+    ] = None
+    prefill_max_num_seqs: Annotated[
+        _Seqs | None, Meta(description="PD: --max-num-seqs of prefill replicas.")
+    ] = None
+    decode_gpu: Annotated[str | None, named("NAME", "PD: --gpu of decode replicas.")] = None
+    decode_tp: Annotated[_Ranks | None, Meta(description="PD: --tp of decode replicas.")] = None
+    decode_ep: Annotated[_Ranks | None, Meta(description="PD: --ep of decode replicas.")] = None
+    decode_attention_dp: Annotated[
+        bool | None, Meta(description="PD: --attention-dp of decode replicas, on or off.")
+    ] = None
+    decode_kv_pool: Annotated[str | None, named("SIZE", "PD: --kv-pool of decode replicas.")] = None
+    decode_max_batch_tokens: Annotated[
+        _Tokens | None, Meta(description="PD: --max-batch-tokens of decode replicas.")
+    ] = None
+    decode_max_seqs: Annotated[
+        _Seqs | None, Meta(description="PD: --max-seqs of decode replicas.")
+    ] = None
+    decode_max_num_batched_tokens: Annotated[
+        _Tokens | None, Meta(description="PD: --max-num-batched-tokens of decode replicas.")
+    ] = None
+    decode_max_num_seqs: Annotated[
+        _Seqs | None, Meta(description="PD: --max-num-seqs of decode replicas.")
+    ] = None
+
+    def given(self) -> dict[str, Any]:
+        values = {name: getattr(self, name) for name in PoolOptions.__struct_fields__}
+        return {name: value for name, value in values.items() if value is not None}
+
+    @property
+    def sets_more_than_tp(self) -> bool:
+        return bool(self.given().keys() - POOL_TPS)
+
+
+POOL_TPS = tuple(f"{role}_tp" for role in PD_ROLES)
+POOL_GPUS = tuple(f"{role}_gpu" for role in PD_ROLES)
+RUN_OPTIONS = (ReplayOptions, HardwareOptions, ServingOptions, PoolOptions, TraceOptions)

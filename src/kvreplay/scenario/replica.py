@@ -82,17 +82,8 @@ class ReplicaModel:
     def resolved_settings(self) -> dict[str, Any]:
         """Every option, with the values that its defaults came to."""
         settings = self.settings
-        given = settings.to_dict()
+        given = {k: v for k, v in settings.to_dict().items() if k not in PER_RANK_LIMITS}
         resolved = given | self.deployment.settings()
-        if settings.prefill.tp or settings.decode.tp:  # an engine's default share may vary with TP
-            fixed = settings.engine.fixed_utilization
-            resolved["gpu_memory_utilization"] = settings.hardware.gpu_memory_utilization or fixed
-        for per_rank, own in PER_RANK_LIMITS.items():
-            # Pools of different TP have different limits, which only the limit of a rank describes.
-            if per_rank in given and (settings.prefill.tp or settings.decode.tp):
-                resolved[own] = None
-            else:
-                resolved.pop(per_rank, None)
         return resolved | {"cost": settings.cost.name} if settings.cost else resolved
 
     def decode_is_compute_bound(self, prompt: Ints, output: Ints) -> Bools:

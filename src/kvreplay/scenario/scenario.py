@@ -1,5 +1,9 @@
 """The GPUs of a run, and each layout of them as the simulator takes it."""
 
+from collections.abc import Sequence
+from typing import Any
+
+from kvreplay.cost.options import PER_RANK_LIMITS
 from kvreplay.cost.profile import Profile
 from kvreplay.scenario.layouts import Layout
 from kvreplay.scenario.pools import Deployments, check_kv_pool
@@ -18,12 +22,15 @@ class Scenario:
         block_size: int,
         profile: Profile | None = None,
     ) -> None:
+        """`profile` takes the place of `--cost` on the replicas that have the cluster's GPU."""
         self.deployments = deployments
         self.settings = settings
         self.replica_gpus = deployments.replica_gpus
+        gpu = deployments.colocated.gpu
         distinct = {id(deployment): deployment for deployment in deployments}
         models = {
-            key: ReplicaModel(d, settings, block_size, profile) for key, d in distinct.items()
+            key: ReplicaModel(d, settings, block_size, profile if d.gpu == gpu else None)
+            for key, d in distinct.items()
         }
         self.colocated, self.prefill, self.decode = (models[id(each)] for each in deployments)
 
@@ -33,14 +40,57 @@ class Scenario:
             return [("colocated", self.colocated, layout.prefill)]
         return [("prefill", self.prefill, layout.prefill), ("decode", self.decode, layout.decode)]
 
+    def replicas(self, layouts: Sequence[Layout]) -> dict[str, ReplicaModel]:
+        """The kinds that these layouts have, by role."""
+        return {role: getattr(self, role) for role in self.deployments.used_by(*layouts)}
+
+    def replayed_on(self, layouts: Sequence[Layout]) -> tuple[ReplicaModel, ReplicaModel]:
+        """The replicas that prefill and decode each request alone, outside any simulation.
+
+        The cluster's options describe both, unless no layout has such a replica and the pools have
+        more of their own than a TP: --gpu, say, may then be a GPU that nothing runs on.
+        """
+        is_only_pd = bool(layouts) and all(layout.decode for layout in layouts)
+        if is_only_pd and self.settings.pools.sets_more_than_tp:
+            return self.prefill, self.decode
+        return self.colocated, self.colocated
+
+    def accuracy_statement(self, layouts: Sequence[Layout]) -> str:
+        gpus: dict[str, dict[str, None]] = {}
+        for replica in self.replicas(layouts).values():
+            gpus.setdefault(replica.accuracy_statement(), {})[replica.deployment.gpu.name] = None
+        if len(gpus) == 1:
+            return next(iter(gpus))
+        return " ".join(f"On {' and '.join(names)}: {text}" for text, names in gpus.items())
+
+    def repeatable(self, resolved: dict[str, Any]) -> dict[str, Any]:
+        """The colocated replica's `resolved` settings, changed so that they give the same pools."""
+        base, resolved = self.deployments.colocated, dict(resolved)
+        # The engine's defaults for these vary with the replica, and the first follows the others.
+        defaults = ("gpu_memory_utilization", *PER_RANK_LIMITS.values())
+        defaults_differ = False
+        for role, own in self.settings.by_role.items():
+            pool = getattr(self.deployments, role)
+            if pool.tp != base.tp:
+                resolved[f"{role}_tp"] = pool.tp
+            values = pool.settings()
+            inherited = [name for name in defaults if not getattr(own, name, None)]
+            defaults_differ |= any(values[name] != base.settings()[name] for name in inherited)
+        if defaults_differ:
+            given = self.settings.hardware.to_dict()
+            resolved |= {
+                name: given[name] for name in (*defaults, *PER_RANK_LIMITS) if name in given
+            }
+        return resolved
+
     def tier_names(self, layout: Layout) -> list[str]:
-        """Below HBM. With two TPs, a cache may spill into host memory in one pool only."""
+        """Below HBM. With unlike pools, a cache may spill into host memory in one pool only."""
         each = [list(replica.stores()) for _, replica, _ in self.pools(layout)]
         return max(each, key=len)[1:]
 
     def spec(self, layout: Layout) -> ClusterSpec:
         settings, serving = self.settings, self.settings.serving
-        check_kv_pool(self.deployments.used_by(layout))
+        check_kv_pool(self.deployments.used_by(layout).items(), settings.by_role)
         tiers = len(self.tier_names(layout))
         prefill, *decode = (
             _padded(kind.spec(count), tiers) for _, kind, count in self.pools(layout)

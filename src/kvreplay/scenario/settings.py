@@ -11,15 +11,21 @@ from msgspec import structs
 
 from kvreplay.cache.policies.table import ENDLESS_BLOCKS, choose_policy
 from kvreplay.cost.deployment import Deployment
-from kvreplay.cost.options import COST_KINDS, HardwareOptions
+from kvreplay.cost.options import COST_KINDS, PER_RANK_LIMITS, HardwareOptions
 from kvreplay.engines.rules import EngineRules, engine_rules
 from kvreplay.errors import UsageError, unknown_name
 from kvreplay.interfaces import CostModel, EvictionPolicy, QueueOrder, Router
 from kvreplay.options import known_options, settings_of
 from kvreplay.plugins import Plugin, choose, name_of
 from kvreplay.scenario.layouts import check_layouts
-from kvreplay.scenario.options import RUN_OPTIONS, ReplayOptions, ServingOptions
-from kvreplay.scenario.pools import PoolSettings
+from kvreplay.scenario.options import (
+    PD_ROLES,
+    RUN_OPTIONS,
+    PoolOptions,
+    ReplayOptions,
+    ServingOptions,
+)
+from kvreplay.scenario.pools import PoolSettings, errors_of_pool
 from kvreplay.serving.routing.options import ROUTER_OPTIONS, parse_router, router_name
 from kvreplay.serving.simulate import QUEUES, SCHEDULERS
 from kvreplay.trace.options import TraceOptions
@@ -89,6 +95,7 @@ class Settings:
     replay: ReplayOptions
     hardware: HardwareOptions
     serving: ServingOptions
+    pools: PoolOptions
     caches: tuple[CacheChoice, ...]
     tiers: tuple[TierChoice, ...]
     layouts: tuple[str, ...]  # empty for the default
@@ -101,14 +108,14 @@ class Settings:
     def take(cls, options: Mapping[str, Any]) -> "Settings":
         options = known_options(options, *RUN_OPTIONS)
         given, objects = _name_objects(options)
-        serving = ServingOptions.take(given)
+        serving, pools = ServingOptions.take(given), PoolOptions.take(given)
         cost = _cost_plugin(given.get("cost"), objects)
         router, queue = serving.router, serving.queue
         scheduler = _scheduler(serving.scheduler)
         if given.get("engine") is None:
             given["engine"] = scheduler  # each scheduler is named for its engine
         # A plug-in gives times only; FLOPs, bytes and bounds are still the roofline's.
-        hardware = HardwareOptions.take(given | {"cost": "roofline"} if cost else given)
+        hardware = _hardware(given | {"cost": "roofline"} if cost else given, pools)
         engine = engine_rules(hardware.engine)
         replay = ReplayOptions.take(given | {"cache": given.get("cache", [engine.cache.policy])})
         return cls(
@@ -116,6 +123,7 @@ class Settings:
             replay=replay,
             hardware=hardware,
             serving=serving,
+            pools=pools,
             caches=tuple(CacheChoice.parse(spec, objects) for spec in replay.cache),
             tiers=_tiers(serving.tier, engine.cache.host_writes_through),
             layouts=check_layouts(serving.layout),
@@ -127,18 +135,36 @@ class Settings:
 
     @property
     def prefill(self) -> PoolSettings:
-        return PoolSettings(tp=self.serving.prefill_tp)
+        return PoolSettings.of(self.pools, "prefill")
 
     @property
     def decode(self) -> PoolSettings:
-        return PoolSettings(tp=self.serving.decode_tp)
+        return PoolSettings.of(self.pools, "decode")
+
+    @property
+    def by_role(self) -> dict[str, PoolSettings]:
+        return {role: PoolSettings.of(self.pools, role) for role in PD_ROLES}
 
     def to_dict(self) -> dict[str, Any]:
         """The options as given, with defaults. Plug-ins appear by name."""
-        options = settings_of(self.replay, self.hardware, self.serving, self.trace)
+        options = settings_of(self.replay, self.hardware, self.serving, self.pools, self.trace)
         options |= {"router": str(self.router), "queue": str(self.queue)}
         options |= {"scheduler": self.engine.scheduler, "layout": list(self.layouts)}
         return options | {"cost": self.cost.name} if self.cost else options
+
+
+def _hardware(given: Mapping[str, Any], pools: PoolOptions) -> HardwareOptions:
+    """The cluster's, once they are known to go with what each pool has of its own."""
+    hardware = HardwareOptions.take(given)
+    if pools.prefill_attention_dp or pools.decode_attention_dp:
+        # A limit that was given for a rank stays one, for that pool's ranks to multiply.
+        for per_rank, own in PER_RANK_LIMITS.items():
+            if given.get(per_rank) is not None and (limit := getattr(hardware, own)):
+                hardware = structs.replace(hardware, **{per_rank: limit, own: None})
+    for role in PD_ROLES:
+        with errors_of_pool(role):
+            PoolSettings.of(pools, role).over(hardware)
+    return hardware
 
 
 def _name_objects(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, object]]:

@@ -8,7 +8,7 @@ from functools import lru_cache
 import numpy as np
 from msgspec.structs import replace
 
-from kvreplay.analysis.calibration.measurement import METRICS, Measurement
+from kvreplay.analysis.calibration.measurement import METRICS, POOL_LIMITS, Measurement
 from kvreplay.analysis.calibration.workloads import is_ladder_stage, rebuild
 from kvreplay.cost.catalogue.gpu import Gpu
 from kvreplay.cost.catalogue.lookup import load_gpu, load_model
@@ -18,7 +18,8 @@ from kvreplay.cost.options import HardwareOptions
 from kvreplay.cost.profile import Profile
 from kvreplay.errors import DataError, DeploymentError, KvreplayError
 from kvreplay.scenario.layouts import Layout
-from kvreplay.scenario.pools import Deployments, PoolSettings, check_kv_pool, deploy_pools
+from kvreplay.scenario.options import PD_ROLES
+from kvreplay.scenario.pools import Deployments, check_kv_pool, check_room, deploy_pools
 from kvreplay.scenario.scenario import Scenario
 from kvreplay.scenario.settings import Settings
 from kvreplay.serving.clock import TICKS_PER_S
@@ -56,16 +57,19 @@ class Benchmark:
         self.settings = _settings(row)
         # The engine served these lengths, whatever the model's config says.
         model = replace(model, max_context_tokens=_UNLIMITED)
-        self.layout, prefill = Layout(row.replicas), PoolSettings()
+        self.layout = Layout(row.replicas)
         if row.layout == "pd":
             self.layout = Layout(row.prefill_workers, row.replicas)
-            prefill = PoolSettings(row.prefill_tp, row.prefill_ep, row.prefill_attn_dp)
-        self.deployments = _deployments(model, self.gpu, self.settings.hardware, prefill)
+        self.deployments = _deployments(model, self.gpu, self.settings, self.layout)
         self.decode = self.deployments.decode
         self.gpus = self.deployments.replica_gpus.used_by(self.layout)
-        for deployment in self.deployments:
-            deployment.pool_blocks(DEFAULT_BLOCK_SIZE)
-        check_kv_pool(self.deployments, "kv_capacity_tokens")
+        check_room(self.deployments, [self.layout], DEFAULT_BLOCK_SIZE)
+        check_kv_pool(
+            self.deployments.used_by(self.layout).items(),
+            self.settings.by_role,
+            "kv_capacity_tokens",
+            "give prefill_kv_capacity_tokens or decode_kv_capacity_tokens",
+        )
 
     @property
     def longest_context(self) -> int:
@@ -122,24 +126,24 @@ class Benchmark:
         return figures
 
 
-def _deployments(
-    model: Model, gpu: Gpu, options: HardwareOptions, prefill: PoolSettings
-) -> Deployments:
+def _deployments(model: Model, gpu: Gpu, settings: Settings, layout: Layout) -> Deployments:
     def deployed(options: HardwareOptions) -> Deployments:
-        return deploy_pools(deploy_on(model, gpu, options), prefill, PoolSettings())
+        return deploy_pools(deploy_on(model, gpu, options), settings.prefill, settings.decode)
 
     def start(deployments: Deployments) -> bool:
-        return all(each.free_bytes > 0 for each in deployments)
+        simulated = deployments.used_by(layout).values()
+        return all(each.free_bytes > 0 or each.options.kv_pool for each in simulated)
 
+    options = settings.hardware
     as_given = deployed(options)
-    if options.gpu_memory_utilization or options.kv_pool or start(as_given):
+    if options.gpu_memory_utilization or start(as_given):
         return as_given
     raised = deployed(replace(options, gpu_memory_utilization=_RAISED_UTILIZATION))
     return raised if start(raised) else as_given
 
 
 def _settings(row: Measurement) -> Settings:
-    """Those with which `run` would simulate the row's replicas; under PD, its decode replicas."""
+    """Those with which `run` would simulate the row's replicas."""
     given = {
         "engine": row.known_engine,
         "tp": row.tp,
@@ -149,15 +153,31 @@ def _settings(row: Measurement) -> Settings:
         "dtype": row.weight_dtype,
         "kv_dtype": row.kv_dtype,
         "gpu_memory_utilization": row.gpu_memory_utilization,
-        "kv_pool": row.kv_capacity_tokens and f"{row.kv_capacity_tokens}tok",
+        "kv_pool": _as_size(row.kv_capacity_tokens),
         "max_batch_tokens": row.max_batch_tokens or source_batch_tokens(row),
         "max_seqs": row.max_seqs,
         "router": row.router and _LLMD_SETUPS.get(row.router.lower(), row.router),
     }
+    if row.layout == "pd":
+        given |= {
+            "prefill_gpu": row.prefill_gpu,
+            "prefill_tp": row.prefill_tp,
+            "prefill_ep": row.prefill_ep,
+            "prefill_attention_dp": row.prefill_attn_dp,
+        }
+        for role in PD_ROLES:
+            tokens, seqs, capacity = (getattr(row, f"{role}_{name}") for name in POOL_LIMITS)
+            given[f"{role}_max_batch_tokens"] = tokens
+            given[f"{role}_max_seqs"] = seqs
+            given[f"{role}_kv_pool"] = _as_size(capacity)
     settings = Settings.take(given)
     if row.known_engine:
         return settings
     return dataclasses.replace(settings, engine=replace(settings.engine, prefills_in_graphs=False))
+
+
+def _as_size(tokens: int | None) -> str | None:
+    return None if tokens is None else f"{tokens}tok"
 
 
 def engine_warnings(benchmarks: Sequence[Benchmark]) -> list[str]:
@@ -216,8 +236,10 @@ def _check(row: Measurement) -> None:
         raise DataError(f"the mode {row.mode!r} is neither colocated nor disagg")
     if row.layout == "pd" and not row.prefill_workers:
         raise DataError("a disagg row needs prefill_workers")
-    if row.layout == "colocated" and row.prefill_workers:
-        raise DataError("it has prefill_workers, so its mode should be disagg")
+    limits = (f"{role}_{name}" for role in PD_ROLES for name in POOL_LIMITS)
+    for column in ("prefill_workers", "prefill_gpu", *limits) if row.layout == "colocated" else ():
+        if getattr(row, column):
+            raise DataError(f"it has {column}, so its mode should be disagg")
     if row.prefix_cache not in ("on", "off", "none_shared", "unknown"):
         raise DataError(f"prefix_cache is {row.prefix_cache!r}; expected on or off")
     if row.replicas + row.prefill_workers > _MOST_REPLICAS:

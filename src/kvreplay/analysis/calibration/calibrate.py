@@ -160,7 +160,8 @@ def _errors(fit: OverheadsFit, moved: Floats, weights: Floats) -> Errors | None:
 
 
 def _only_gpu(benchmarks: Sequence[Benchmark], probes: Sequence[Probe], name: str | None) -> Gpu:
-    gpus = {benchmark.gpu for benchmark in benchmarks} | ({load_gpu(name)} if name else set())
+    gpus = {each.gpu for benchmark in benchmarks for each in benchmark.deployments}
+    gpus |= {load_gpu(name)} if name else set()
     gpus = gpus or {probe.gpu for probe in probes}
     if len(gpus) != 1:
         names = ", ".join(sorted(gpu.name for gpu in gpus)) or "none"

@@ -44,9 +44,9 @@ def read_inputs(
         for rows, warnings in read:
             inputs.rows.extend(rows)
             inputs.warnings.extend(warnings)
-    if unused := [
-        flag(name) for name, value in options.to_dict().items() if value and name not in used
-    ]:
+    defaults = BenchOptions().to_dict()
+    given = [name for name, value in options.to_dict().items() if value != defaults[name]]
+    if unused := [flag(name) for name in given if name not in used]:
         raise UsageError(
             f"{', '.join(unused)}: only for a benchmark's JSON; a CSV row names its own deployment"
         )

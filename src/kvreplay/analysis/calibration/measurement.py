@@ -28,6 +28,7 @@ METRICS = (
     "e2e_mean_ms",
     "out_tok_s_per_gpu",
 )
+POOL_LIMITS = ("max_batch_tokens", "max_seqs", "kv_capacity_tokens")  # each pool may have its own
 _REMARKS = {"tier", "date", "notes", "prefill_gpus", "gpus_total"}
 
 
@@ -40,12 +41,13 @@ class Measurement(msgspec.Struct, frozen=True, kw_only=True):
     engine_version: str = ""
     weight_dtype: str | None = None
     kv_dtype: str | None = None
-    mode: str = "colocated"  # or disagg; then these four describe the decode pool
+    mode: str = "colocated"  # or disagg; then these four and `gpu` describe the decode pool
     replicas: _Count = 1
     tp: _Count = 1
     ep: _Count = 1
     attn_dp: bool = False
     prefill_workers: _CountOrZero = 0
+    prefill_gpu: str | None = None
     prefill_tp: _Count | None = None
     prefill_ep: _Count = 1
     prefill_attn_dp: bool = False
@@ -54,6 +56,13 @@ class Measurement(msgspec.Struct, frozen=True, kw_only=True):
     max_seqs: _Count | None = None
     gpu_memory_utilization: Annotated[float, Meta(gt=0, le=1)] | None = None
     kv_capacity_tokens: _Count | None = None
+    # Under PD, the step limits and the KV pool above are those of a pool with none of its own.
+    prefill_max_batch_tokens: _Count | None = None
+    prefill_max_seqs: _Count | None = None
+    prefill_kv_capacity_tokens: _Count | None = None
+    decode_max_batch_tokens: _Count | None = None
+    decode_max_seqs: _Count | None = None
+    decode_kv_capacity_tokens: _Count | None = None
     spec_decode: str = "none"
     prefix_cache: str = "unknown"
     router: str | None = None
@@ -98,6 +107,12 @@ class Measurement(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def layout(self) -> str:
         return "pd" if self.mode in ("disagg", "pd") else self.mode
+
+    def group(self, column: str) -> str:
+        """Its value in that column. With two kinds of GPU, `gpu` names both, prefill's first."""
+        if column == "gpu" and self.prefill_gpu and self.prefill_gpu.lower() != self.gpu.lower():
+            return f"{self.prefill_gpu} + {self.gpu}"
+        return str(getattr(self, column))
 
 
 class Measurements(NamedTuple):

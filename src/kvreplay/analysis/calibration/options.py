@@ -5,12 +5,14 @@ from typing import Annotated
 from msgspec import Meta
 
 from kvreplay.cost.options import SeqsPerRank, TokensPerRank, check_step_limits
-from kvreplay.options import Options
+from kvreplay.scenario.options import PoolOptions
 
 _Count = Annotated[int, Meta(ge=1, le=2**22)] | None
 
 
-class BenchOptions(Options, frozen=True, kw_only=True):
+class BenchOptions(PoolOptions, frozen=True, kw_only=True):
+    """Any option of a pool says that the benchmark ran under PD."""
+
     model: Annotated[
         str | None, Meta(description="For benchmark JSON: the model. Default: the file's.")
     ] = None
@@ -21,7 +23,10 @@ class BenchOptions(Options, frozen=True, kw_only=True):
         bool, Meta(description="For benchmark JSON: data-parallel attention.")
     ] = False
     replicas: Annotated[
-        _Count, Meta(description="For benchmark JSON: replicas behind the endpoint.")
+        _Count, Meta(description="For benchmark JSON: replicas; under PD, decode replicas.")
+    ] = None
+    prefill_replicas: Annotated[
+        _Count, Meta(description="For benchmark JSON: prefill replicas. Default: 1 under PD.")
     ] = None
     dtype: Annotated[str | None, Meta(description="For benchmark JSON: the weights' type.")] = None
     kv_dtype: Annotated[
@@ -38,3 +43,7 @@ class BenchOptions(Options, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         check_step_limits(self)
+
+    @property
+    def is_pd(self) -> bool:
+        return bool(self.prefill_replicas or self.given())

@@ -10,8 +10,11 @@ import msgspec
 from kvreplay.analysis.calibration.measurement import Measurement, Measurements
 from kvreplay.analysis.calibration.options import BenchOptions
 from kvreplay.cost.catalogue.lookup import model_names
-from kvreplay.cost.options import for_ranks
+from kvreplay.cost.options import PER_RANK_LIMITS, HardwareOptions, for_ranks
 from kvreplay.errors import DataError, UsageError
+from kvreplay.scenario.options import PD_ROLES
+from kvreplay.scenario.pools import PoolSettings, errors_of_pool
+from kvreplay.units import parse_size
 
 _FIGURES = {
     "ttft_mean_ms": ("mean_ttft_ms",),
@@ -134,37 +137,82 @@ def _deployment(place: str, result: Result, options: BenchOptions) -> Result:
     server = result.get("server_info")
     server = server if isinstance(server, dict) else {}
     model = options.model or _listed_model(result.get("model_id") or server.get("model_path"))
-    tp = options.tp or server.get("tp_size")
-    needed = {"--model": model, "--gpu": options.gpu, "--tp": tp}
-    if missing := [flag for flag, value in needed.items() if not value]:
-        raise UsageError(f"{place} does not say what it ran on: give {' and '.join(missing)}")
-    server_is_dp = bool(server.get("enable_dp_attention")) or server.get("attn_dp_size") not in _ONE
-    attention_dp = options.attention_dp or server_is_dp
-    ranks = tp if attention_dp and isinstance(tp, int) else 1
-    options = for_ranks(options, ranks)
     if server.get("pp_size") not in _ONE:
         raise DataError(f"{place}: it ran with pipeline parallelism, which is not modelled")
     quantization = server.get("quantization")
     if str(quantization).startswith(("awq", "gptq")):
         quantization = "int4g128"
+    served_kv = str(server.get("kv_cache_dtype")).replace("bfloat", "bf")
+    kv_dtype = next((name for name in ("fp8", "bf16") if served_kv.startswith(name)), None)
+    pools = [PoolSettings.of(options, role) for role in PD_ROLES]
+    # The file describes one server, which under PD may be of either pool.
+    tp = options.tp or (None if options.is_pd else server.get("tp_size"))
+    needed = {
+        "--model": model,
+        "--gpu": options.gpu or all(pool.gpu for pool in pools),
+        "--tp": tp or all(pool.tp for pool in pools),
+    }
+    if missing := [flag for flag, value in needed.items() if not value]:
+        raise UsageError(f"{place} does not say what it ran on: give {' and '.join(missing)}")
+    return {
+        "model": model,
+        "weight_dtype": options.dtype or quantization,
+        "kv_dtype": options.kv_dtype or kv_dtype,
+        "spec_decode": server.get("speculative_algorithm"),
+        **(_pd_replicas(options) if options.is_pd else _colocated_replicas(server, options, tp)),
+    }
+
+
+def _pd_replicas(options: BenchOptions) -> Result:
+    limits = {name: getattr(options, name) for names in PER_RANK_LIMITS.items() for name in names}
+    cluster = HardwareOptions(
+        gpu=options.gpu or "",
+        tp=options.tp,
+        ep=options.ep or 1,
+        attention_dp=options.attention_dp,
+        **limits,
+    )
+    columns: Result = {
+        "mode": "disagg",
+        "replicas": options.replicas,
+        "prefill_workers": options.prefill_replicas or 1,
+    }
+    for role, prefix in (("prefill", "prefill_"), ("decode", "")):
+        with errors_of_pool(role):
+            pool = PoolSettings.of(options, role).over(cluster)
+            capacity = None if pool.kv_pool is None else parse_size(pool.kv_pool, "--kv-pool")
+            if capacity and capacity.unit != "tokens":
+                raise UsageError(f"--kv-pool: expected tokens, as in 400ktok, got {pool.kv_pool!r}")
+        pool = for_ranks(pool, (pool.tp or 1) if pool.attention_dp else 1)
+        columns |= {
+            f"{prefix}gpu": pool.gpu,
+            f"{prefix}tp": pool.tp,
+            f"{prefix}ep": pool.ep,
+            f"{prefix}attn_dp": pool.attention_dp,
+            f"{role}_max_batch_tokens": pool.max_batch_tokens,
+            f"{role}_max_seqs": pool.max_seqs,
+            f"{role}_kv_capacity_tokens": capacity and capacity.amount,
+        }
+    return columns
+
+
+def _colocated_replicas(server: Result, options: BenchOptions, tp: object) -> Result:
+    server_is_dp = bool(server.get("enable_dp_attention")) or server.get("attn_dp_size") not in _ONE
+    attention_dp = options.attention_dp or server_is_dp
+    ranks = tp if attention_dp and isinstance(tp, int) else 1
+    options = for_ranks(options, ranks)
     chunk = server.get("chunked_prefill_size")
     if server_is_dp and isinstance(chunk, int) and chunk > 0:
         chunk *= ranks  # SGLang reports it once it has been divided among the ranks
-    served_kv = str(server.get("kv_cache_dtype")).replace("bfloat", "bf")
-    kv_dtype = next((name for name in ("fp8", "bf16") if served_kv.startswith(name)), None)
     return {
-        "model": model,
         "gpu": options.gpu,
         "tp": tp,
         "ep": options.ep or server.get("ep_size"),
         "attn_dp": attention_dp,
         "replicas": options.replicas or (None if attention_dp else server.get("dp_size")),
-        "weight_dtype": options.dtype or quantization,
-        "kv_dtype": options.kv_dtype or kv_dtype,
         "max_batch_tokens": options.max_batch_tokens or (None if chunk == -1 else chunk),
         "max_seqs": options.max_seqs or server.get("max_running_requests"),
         "gpu_memory_utilization": server.get("mem_fraction_static"),
-        "spec_decode": server.get("speculative_algorithm"),
     }
 
 

@@ -67,7 +67,7 @@ class Validation:
     def by(self, grouping: str) -> dict[str, dict[str, ErrorStats]]:
         groups: dict[str, list[Comparison]] = {}
         for point in self.points:
-            groups.setdefault(getattr(point.row, grouping), []).append(point)
+            groups.setdefault(point.row.group(grouping), []).append(point)
         return {name: _by_metric(groups[name]) for name in sorted(groups)}
 
     def reasons(self) -> dict[str, int]:
@@ -93,7 +93,7 @@ class Validation:
 
     def point_rows(self) -> list[dict[str, Any]]:
         return [
-            {name: getattr(point.row, name) for name in ("id", *GROUPINGS)}
+            {name: point.row.group(name) for name in ("id", *GROUPINGS)}
             | {name: getattr(point, name) for name in ("metric", "measured", "predicted", "error")}
             for point in self.points
         ]
@@ -171,7 +171,7 @@ def _warnings(benchmarks: Sequence[Benchmark], cost: str) -> list[str]:
             f"{ruled:,} aic_nvidia rows give no max_batch_tokens, and take that of "
             "aiconfigurator's benchmark rules (see docs/accuracy.md)"
         )
-    for gpu in {benchmark.gpu: None for benchmark in benchmarks}:
+    for gpu in {each.gpu: None for benchmark in benchmarks for each in benchmark.deployments}:
         if (profile := load_profile(gpu, cost)) and profile.gpu != gpu.name:
             found.append(f"the profile was made for {profile.gpu}, and is used on {gpu.name}")
     return found

@@ -8,7 +8,7 @@ from kvreplay.analysis.plan.summary import Candidate, Choice, Headroom
 from kvreplay.analysis.plan.trials import Trial, headroom
 from kvreplay.analysis.run.figures import completed_rows, serving_figures
 from kvreplay.analysis.run.idle import IdleReplicas
-from kvreplay.analysis.run.warnings import serving_warnings
+from kvreplay.analysis.run.warnings import replica_warnings, serving_warnings
 from kvreplay.executors.executor import values
 from kvreplay.formatting import given_share, price, share
 from kvreplay.scenario.command import command_line, worth_naming
@@ -91,8 +91,8 @@ def _choice(
         headroom=room,
         limit=limit(traffic, scenario, point.layout, strained, speedup),
     )
-    warnings = [each for _, replica, _ in scenario.pools(point.layout) for each in replica.warnings]
-    warnings += serving_warnings(traffic, scenario, [serving], [run])
+    warnings = replica_warnings(scenario, [point.layout])
+    warnings += serving_warnings(traffic, scenario, [point.layout], [serving], [run])
     return choice, list(dict.fromkeys(warnings))
 
 

@@ -6,9 +6,11 @@ from msgspec import Meta
 
 from kvreplay.errors import UsageError, unknown_name
 from kvreplay.options import Options, named
+from kvreplay.scenario.options import POOL_TPS, PoolOptions
 from kvreplay.serving.routing.options import CACHE_AWARE_ROUTERS
 
 LAYOUT_KINDS = ("colocated", "pd", "conditional")
+NOT_SEARCHED = tuple(name for name in PoolOptions.__struct_fields__ if name not in POOL_TPS)
 
 _Ranks = tuple[Annotated[int, Meta(ge=1, le=1024)], ...]
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any
 
-from kvreplay.analysis.plan.options import LAYOUT_KINDS, PlanOptions
+from kvreplay.analysis.plan.options import LAYOUT_KINDS, NOT_SEARCHED, PlanOptions
 from kvreplay.cost.catalogue.lookup import load_gpu
 from kvreplay.errors import UsageError, unknown_name
 from kvreplay.executors.options import ExecutorOptions
 from kvreplay.interfaces import Router
-from kvreplay.options import known_options, settings_of
+from kvreplay.options import flag, known_options, settings_of
 from kvreplay.plugins import Plugin
 from kvreplay.scenario.options import RUN_OPTIONS
 from kvreplay.scenario.settings import Settings
@@ -30,6 +30,11 @@ class PlanSettings:
     @classmethod
     def take(cls, options: Mapping[str, Any]) -> "PlanSettings":
         options = known_options(options, PlanOptions, ExecutorOptions, *RUN_OPTIONS)
+        if refused := [flag(name) for name in NOT_SEARCHED if options.get(name) is not None]:
+            raise UsageError(
+                f"{', '.join(refused)}: the pools of a plan can differ only in TP. To compare "
+                "other pools, use `kvreplay run` or `kvreplay sweep`"
+            )
         if isinstance(prices := options.get("price"), Mapping):
             options["price"] = [f"{name}={price}" for name, price in prices.items()]
         apart = {*PlanOptions.__struct_fields__, *ExecutorOptions.__struct_fields__}
@@ -53,7 +58,8 @@ class PlanSettings:
 
     def to_dict(self) -> dict[str, Any]:
         """Where the work ran is left out, as it changes nothing."""
-        return self.base.to_dict() | settings_of(self.own)
+        shared = {k: v for k, v in self.base.to_dict().items() if k not in NOT_SEARCHED}
+        return shared | settings_of(self.own)
 
 
 def _routers(given: Any) -> tuple[str | Plugin[Router], ...]:

@@ -15,6 +15,7 @@ from kvreplay.cost.deployment import Deployment, deploy_on
 from kvreplay.cost.options import HardwareOptions
 from kvreplay.errors import DeploymentError
 from kvreplay.scenario.layouts import Layout
+from kvreplay.scenario.options import PoolOptions
 from kvreplay.scenario.pools import PoolSettings, check_kv_pool, deploy_pools
 from kvreplay.scenario.scenario import Scenario
 from kvreplay.scenario.settings import Settings
@@ -76,7 +77,8 @@ def usable_replicas(asked: PlanSettings) -> tuple[list[ReplicaKinds], list[str]]
             else:
                 fitting = [(p, d) for p, d in pairs if p.gpus + d.gpus <= own.gpus]
                 found += [ReplicaKinds(kind, _base(options, p), p, d) for p, d in fitting]
-    check_kv_pool([each for kinds in found for each in (kinds.prefill, kinds.decode)])
+    replicas = [(kinds.kind, each) for kinds in found for each in (kinds.prefill, kinds.decode)]
+    check_kv_pool(replicas, {}, remedy="give that --tp and that --gpu to every replica")
     warnings = list(dict.fromkeys(warnings))
     lacks_pd = asked.kinds != ("colocated",) and all(each.kind == "colocated" for each in found)
     if lacks_pd and (found or not warnings):
@@ -239,9 +241,8 @@ def _variants(base: Settings, kinds: ReplicaKinds) -> Iterator[Settings]:
             base,
             hardware=kinds.base.options,
             replay=structs.replace(base.replay, cache=(cache.spec,)),
-            serving=structs.replace(
-                base.serving, tier=specs, prefill_tp=prefill_tp, decode_tp=decode_tp
-            ),
+            serving=structs.replace(base.serving, tier=specs),
+            pools=PoolOptions(prefill_tp=prefill_tp, decode_tp=decode_tp),
             caches=(cache,),
             tiers=tuple(tier for _, tier in subset),
         )

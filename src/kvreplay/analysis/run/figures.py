@@ -149,11 +149,16 @@ def _pools(
         bound = replica.cost.prefill_is_memory_bound(
             traffic.trace.input_tokens[here], run.cached_tokens[here]
         )
-        gpus = replica.deployment.gpus
+        deployment, gpus = replica.deployment, replica.deployment.gpus
         yield PoolFigures(
             role=role,
             replicas=count,
-            tp=replica.deployment.tp,
+            gpu=deployment.gpu.name,
+            tp=deployment.tp,
+            ep=deployment.sharding.ep,
+            attention_dp=deployment.sharding.attention_dp,
+            max_batch_tokens=deployment.max_batch_tokens,
+            max_seqs=deployment.max_seqs,
             gpus=gpus * count,
             stores=list(_stores(replica)),
             busy=(compute + memory) / (count * last_tick),

@@ -30,6 +30,7 @@ class Result(Analysis[Summary]):
         summary: Summary,
         traffic: Traffic,
         replica: ReplicaModel,
+        decode_replica: ReplicaModel,
         cached_tokens: Ints,
         outcomes: dict[str, Outcome],
     ) -> None:
@@ -37,6 +38,7 @@ class Result(Analysis[Summary]):
         self.trace = traffic.trace  # after `growth`
         self._traffic = traffic
         self._replica = replica
+        self._decode_replica = decode_replica
         self._cached_tokens = cached_tokens
         self.outcomes = outcomes  # the simulator's own records, whose form may change
 
@@ -69,7 +71,7 @@ class Result(Analysis[Summary]):
         """Each request run alone behind the first cache, in arrival order."""
         import polars as pl
 
-        trace, cost = self.trace, self._replica.cost
+        trace, prefill, decode = self.trace, self._replica, self._decode_replica
         index = np.arange(len(trace))
         frame = pl.DataFrame(
             {
@@ -83,8 +85,12 @@ class Result(Analysis[Summary]):
             }
         )
         return frame.with_columns(
-            *self._phase("prefill", cost.prefill(trace.input_tokens, self._cached_tokens)),
-            *self._phase("decode", cost.decode(trace.input_tokens, trace.output_tokens)),
+            *self._phase(
+                "prefill", prefill, prefill.cost.prefill(trace.input_tokens, self._cached_tokens)
+            ),
+            *self._phase(
+                "decode", decode, decode.cost.decode(trace.input_tokens, trace.output_tokens)
+            ),
         )
 
     @cached_property
@@ -92,13 +98,11 @@ class Result(Analysis[Summary]):
         """By layout. Each joins `requests` on `request`; a rejected request has nulls."""
         return {layout: self._latencies(run) for layout, run in self.outcomes.items()}
 
-    def _phase(self, name: str, phase: Phase) -> "list[pl.Expr]":
+    def _phase(self, name: str, replica: ReplicaModel, phase: Phase) -> "list[pl.Expr]":
         import polars as pl
 
         flops, moved, seconds, _ = (pl.lit(pl.Series(column)) for column in phase)
-        is_compute_bound = pl.lit(
-            pl.Series(self._replica.cost.is_compute_bound(phase.bf16_flops, phase.bytes))
-        )
+        is_compute_bound = pl.Series(replica.cost.is_compute_bound(phase.bf16_flops, phase.bytes))
         bound = pl.when(is_compute_bound).then(pl.lit("compute")).otherwise(pl.lit("memory"))
         return [
             flops.alias(f"{name}_flops"),

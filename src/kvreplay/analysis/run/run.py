@@ -9,14 +9,27 @@ from kvreplay.analysis.run.advice import router_advice
 from kvreplay.analysis.run.figures import serving_figures
 from kvreplay.analysis.run.result import Result
 from kvreplay.analysis.run.verdict import verdict
-from kvreplay.analysis.run.warnings import hit_rule_warnings, option_warnings, serving_warnings
-from kvreplay.analysis.summary import BlockBlur, Bounds, CacheHits, Hits, Roofline, Summary
+from kvreplay.analysis.run.warnings import (
+    hit_rule_warnings,
+    option_warnings,
+    replica_warnings,
+    serving_warnings,
+)
+from kvreplay.analysis.summary import (
+    BlockBlur,
+    Bounds,
+    CacheHits,
+    Hits,
+    PoolRoof,
+    Roofline,
+    Summary,
+)
 from kvreplay.arrays import Ints
-from kvreplay.cost.deployment import deploy
+from kvreplay.cost.deployment import Deployment, deploy
 from kvreplay.keywords import RunKeywords
 from kvreplay.progress import Progress, ignore_progress
 from kvreplay.scenario.layouts import Layout, expand
-from kvreplay.scenario.pools import check_kv_pool, deploy_pools
+from kvreplay.scenario.pools import check_kv_pool, check_room, deploy_pools
 from kvreplay.scenario.replica import ReplicaModel
 from kvreplay.scenario.scenario import Scenario
 from kvreplay.scenario.settings import CacheChoice, Settings
@@ -47,19 +60,21 @@ def run_with(
     # Whatever cannot be deployed fails before a long read.
     serving = settings.serving
     deployment = deploy(settings.hardware, serving.gpus)
-    deployments = deploy_pools(deployment, settings.prefill, settings.decode)
+    deployments = deploy_pools(deployment, settings.prefill, settings.decode, serving.gpus)
     layouts: list[Layout] = []
     layout_warnings: list[str] = []
     if settings.layouts != ("none",):
-        deployment.pool_blocks(1)
+        if not settings.pools.sets_more_than_tp:  # it is replayed on, whatever the layouts
+            deployment.pool_blocks(1)
         layouts, layout_warnings = expand(settings.layouts, serving.gpus, deployments.replica_gpus)
-        check_kv_pool([each for layout in layouts for each in deployments.used_by(layout)])
+        check_room(deployments, layouts)
+        check_kv_pool(deployments.used_by(*layouts).items(), settings.by_role)
 
     traffic = read_traffic(source, settings, progress)
     scenario = Scenario(deployments, settings, traffic.block_size)
-    replica = scenario.colocated
-    warnings = [*traffic.trace.warnings, *replica.warnings, *layout_warnings]
-    warnings += option_warnings(serving, layouts)
+    replica, decode_replica = scenario.replayed_on(layouts)
+    warnings = [*traffic.trace.warnings, *replica_warnings(scenario, layouts), *layout_warnings]
+    warnings += option_warnings(settings, layouts)
 
     cached_tokens, first = replay_cache(traffic, replica, settings.caches[0], progress)
     others = [replay_cache(traffic, replica, cache, progress)[1] for cache in settings.caches[1:]]
@@ -80,23 +95,23 @@ def run_with(
             outcome = simulate(workload, scenario.spec(layout), watch, progress, stage)
             outcomes[layout.name] = outcome
             figures.append(serving_figures(traffic, scenario, layout, outcome))
-        warnings += serving_warnings(traffic, scenario, figures, list(outcomes.values()))
+        warnings += serving_warnings(traffic, scenario, layouts, figures, list(outcomes.values()))
         warnings += router_advice(traffic, scenario, layouts, figures, progress)
 
     summary = Summary(
         version=VERSION,
         sources=source_names(source),
-        settings=resolved_settings(traffic, replica)
+        settings=scenario.repeatable(resolved_settings(traffic, scenario.colocated))
         | {"layout": [layout.name for layout in layouts] or ["none"]},
         warnings=warnings,
         trace=trace_figures(traffic),
         ceiling=hit_figures(traffic, replica, traffic.tokens(traffic.ceiling)),
         caches=[first, *others],
-        roofline=_roofline(traffic, replica, cached_tokens, first.memory_bound_prefills),
+        roofline=_roofline(traffic, scenario, layouts, cached_tokens, first.memory_bound_prefills),
         serving=figures,
         verdict=verdict(traffic, scenario, layouts, figures) if layouts else None,
     )
-    return Result(summary, traffic, replica, cached_tokens, outcomes)
+    return Result(summary, traffic, replica, decode_replica, cached_tokens, outcomes)
 
 
 def hit_figures(traffic: Traffic, replica: ReplicaModel, tokens: Ints) -> Hits:
@@ -127,10 +142,12 @@ def replay_cache(
     )
 
 
-def _roofline(traffic: Traffic, replica: ReplicaModel, cached: Ints, memory_bound: int) -> Roofline:
-    trace, ridge = traffic.trace, replica.deployment.ridge
+def _roofline(
+    traffic: Traffic, scenario: Scenario, layouts: list[Layout], cached: Ints, memory_bound: int
+) -> Roofline:
+    trace, (replica, decode_replica) = traffic.trace, scenario.replayed_on(layouts)
     prompt, output = trace.input_tokens, trace.output_tokens
-    compute_bound_decodes = traffic.total(replica.decode_is_compute_bound(prompt, output))
+    compute_bound_decodes = traffic.total(decode_replica.decode_is_compute_bound(prompt, output))
     blur = None
     if trace.block_size is not None:
         middle = (len(prompt) - 1) // 2
@@ -143,14 +160,25 @@ def _roofline(traffic: Traffic, replica: ReplicaModel, cached: Ints, memory_boun
             median_prompt_tokens=median,
             threshold_tokens=replica.cost.memory_bound_below(median),
         )
-    prefills, deployment = len(trace) - traffic.warmup, replica.deployment
+    prefills = len(trace) - traffic.warmup
+    roofs = [_roof("prefill", replica.deployment), _roof("decode", decode_replica.deployment)]
     return Roofline(
-        ridge=ridge,
-        peak_flops_per_s=deployment.gpus * deployment.gpu.peak_flops_per_s(deployment.dtype),
+        ridge=roofs[0].ridge,
+        peak_flops_per_s=roofs[0].peak_flops_per_s,
         prefill=Bounds(compute_bound=prefills - memory_bound, memory_bound=memory_bound),
         decode=Bounds(
             compute_bound=compute_bound_decodes,
             memory_bound=traffic.total(output > 1) - compute_bound_decodes,
         ),
         block_blur=blur,
+        pools=[] if replica is decode_replica is scenario.colocated else roofs,
+    )
+
+
+def _roof(role: str, deployment: Deployment) -> PoolRoof:
+    return PoolRoof(
+        role=role,
+        gpu=deployment.gpu.name,
+        ridge=deployment.ridge,
+        peak_flops_per_s=deployment.gpus * deployment.gpu.peak_flops_per_s(deployment.dtype),
     )

@@ -3,7 +3,7 @@
 import numpy as np
 
 from kvreplay.analysis.run.idle import IdleReplicas
-from kvreplay.analysis.summary import Serving, Verdict, merit
+from kvreplay.analysis.summary import Serving, Verdict, gpu_names, merit
 from kvreplay.formatting import format_seconds, share
 from kvreplay.scenario.layouts import Layout
 from kvreplay.scenario.scenario import Scenario
@@ -24,7 +24,7 @@ def verdict(
         layout=best.layout if best.completed else None,
         sentence=_sentence(best, figures, scenario.settings.serving.slo),
         idle_slo_misses=float(misses[traffic.measured].mean()),
-        accuracy=scenario.colocated.accuracy_statement(),
+        accuracy=scenario.accuracy_statement(layouts),
     )
 
 
@@ -41,7 +41,7 @@ def _sentence(best: Serving, layouts: list[Serving], slo: Slo) -> str:
     other_kind = [layout for layout in others if len(layout.pools) != len(best.pools)]
     rival = min(other_kind or others, key=merit)
     if merit(rival) == merit(best):
-        return f"{best.layout} and {rival.layout} tie: {meets}."
+        return f"{best.layout} and {rival.layout} tie: {meets}.{_other_gpus(best, rival)}"
     requests = best.completed + best.rejected
     margin = round((best.slo_attainment - rival.slo_attainment) * requests)
     if rival.completed == 0:
@@ -56,10 +56,19 @@ def _sentence(best: Serving, layouts: list[Serving], slo: Slo) -> str:
     else:
         ours, theirs = (format_seconds(merit(layout)[-1] / 1000) for layout in (best, rival))
         why = f"{meets}, as with {rival.layout}, and p90 end to end is {ours} against {theirs}"
-    if best.gpus != rival.gpus:
+    other_gpus = _other_gpus(best, rival)
+    if best.gpus != rival.gpus and not other_gpus:
         why += f", on {best.gpus} GPUs against {rival.gpus}"
     caveat = ", though every layout is overloaded" if best.overloaded else ""
-    return f"{best.layout} is better{', if' if why.startswith('only') else ':'} {why}{caveat}."
+    joint = ", if" if why.startswith("only") else ":"
+    return f"{best.layout} is better{joint} {why}{caveat}.{other_gpus}"
+
+
+def _other_gpus(best: Serving, rival: Serving) -> str:
+    ours, theirs = best.describe_gpus(), rival.describe_gpus()
+    if len(gpu_names([best, rival])) == 1 or ours == theirs:
+        return ""
+    return f" The GPUs differ: {best.layout} has {ours}, and {rival.layout} has {theirs}."
 
 
 def _gap(best: Serving, rival: Serving, slo: Slo) -> str:

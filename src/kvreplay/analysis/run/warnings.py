@@ -1,42 +1,45 @@
 """What a reader must know before trusting a run's figures."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from kvreplay.analysis.summary import CacheHits, Serving, merit
-from kvreplay.formatting import first_few, share
-from kvreplay.options import flag
+from kvreplay.analysis.summary import CacheHits, Serving, gpu_names, merit
+from kvreplay.formatting import counted, first_few, share
+from kvreplay.options import flag, settings_of
 from kvreplay.scenario.layouts import Layout
-from kvreplay.scenario.options import ServingOptions
-from kvreplay.scenario.pools import ep_warnings
+from kvreplay.scenario.options import PoolOptions, ServingOptions
+from kvreplay.scenario.pools import ep_warnings, of_pool
 from kvreplay.scenario.replica import ReplicaModel
 from kvreplay.scenario.scenario import Scenario
+from kvreplay.scenario.settings import Settings
 from kvreplay.scenario.traffic import Traffic
+from kvreplay.serving.replica.footprint import never_fits
 from kvreplay.serving.spec import Outcome
 from kvreplay.trace.model import NONE
 from kvreplay.trace.tree.sharing import names_conversations
 
 _LEAST_BUSY = 0.10
-_PD_OPTIONS = ("prefill_tp", "decode_tp", "link", "overlap_transfer")
+_PD_OPTIONS = (*PoolOptions.__struct_fields__, "link", "overlap_transfer")
 _CLUSTER_OPTIONS = ("tier", "router", "queue", "concurrency", "follow_turns")
 _LIKE_BITS = re.compile(r"[^:]*[KMGT]b/s")
 
 
-def option_warnings(serving: ServingOptions, layouts: list[Layout]) -> Iterator[str]:
+def option_warnings(settings: Settings, layouts: list[Layout]) -> Iterator[str]:
     """Options that these layouts have no use for, or that may not mean what was meant."""
     needs = {
         "a simulated layout": (_CLUSTER_OPTIONS, bool(layouts)),
         "a PD layout": (_PD_OPTIONS, any(layout.decode for layout in layouts)),
         "a conditional layout": (["conditional_tokens"], any(la.conditional for la in layouts)),
     }
-    given, defaults = serving.to_dict(), ServingOptions().to_dict()
+    given = settings_of(settings.serving, settings.pools)
+    defaults = settings_of(ServingOptions(), PoolOptions())
     for need, (names, is_there) in needs.items():
         unused = [flag(name) for name in names if given[name] != defaults[name]]
         if unused and not is_there:
             yield f"without {need} there is no effect from {', '.join(unused)}"
-    yield from bandwidth_warnings(serving)
+    yield from bandwidth_warnings(settings.serving)
 
 
 def bandwidth_warnings(serving: ServingOptions) -> Iterator[str]:
@@ -55,33 +58,56 @@ def hit_rule_warnings(replica: ReplicaModel, caches: list[CacheHits]) -> Iterato
     )
 
 
+def replica_warnings(scenario: Scenario, layouts: list[Layout]) -> list[str]:
+    """Of every kind of replica that a figure comes from."""
+    replicas = scenario.replicas(layouts)
+    if scenario.colocated in scenario.replayed_on(layouts):
+        replicas = {"colocated": scenario.colocated} | replicas
+    return _by_pool(replicas, lambda replica: replica.warnings)
+
+
+def _by_pool(
+    replicas: dict[str, ReplicaModel], warnings_of: Callable[[ReplicaModel], list[str]]
+) -> list[str]:
+    """Each warning once. It names a PD pool unless it also holds for colocated replicas or all."""
+    roles: dict[str, list[str]] = {}
+    for role, replica in replicas.items():
+        for warning in warnings_of(replica):
+            roles.setdefault(warning, []).append(role)
+    found = []
+    for warning, holders in roles.items():
+        if "colocated" in holders or len(holders) == len(replicas):
+            found.append(warning)
+        else:
+            found += [of_pool(role, warning) for role in holders]
+    return found
+
+
 def serving_warnings(
-    traffic: Traffic, scenario: Scenario, layouts: list[Serving], runs: list[Outcome]
+    traffic: Traffic,
+    scenario: Scenario,
+    simulated: list[Layout],
+    layouts: list[Serving],
+    runs: list[Outcome],
 ) -> Iterator[str]:
     trace, serving = traffic.trace, scenario.settings.serving
-    if any(len(layout.pools) > 1 for layout in layouts):
-        yield from ep_warnings(scenario.deployments)
-        colocated, *pools = scenario.deployments
-        yield from dict.fromkeys(
-            w for each in pools if each is not colocated for w in each.pool_warnings
+    if any(layout.decode for layout in simulated):
+        yield from ep_warnings(scenario.deployments, scenario.settings.by_role)
+        yield from _transfer_warnings(scenario)
+    if len(layouts) > 1 and len(names := gpu_names(layouts)) > 1:
+        where = ", ".join(
+            f"{role} replicas on {replica.deployment.gpu.name}"
+            for role, replica in scenario.replicas(simulated).items()
         )
-    lengths = trace.input_tokens + trace.output_tokens
-    if rejected := max(int((~run.completed).sum()) for run in runs):
-        context = scenario.colocated.deployment.model.max_context_tokens
-        too_long = int((lengths > context).sum())
-        remedy = "--kv-pool" if scenario.settings.hardware.kv_pool else "--tp"
-        owner = "one rank's" if scenario.settings.hardware.attention_dp else "a replica's"
-        causes = [
-            (too_long, f"exceed the model's context of {context:,} tokens"),
-            (rejected - too_long, f"can never fit {owner} KV pool (raise {remedy})"),
-        ]
-        why = " and ".join(f"{count:,} {cause}" for count, cause in causes if count)
-        yield f"{rejected:,} of {len(trace):,} requests are rejected and miss the SLO: {why}"
-    if overloaded := [layout.layout for layout in layouts if layout.overloaded]:
-        names = first_few(overloaded, 8)
         yield (
-            f"overloaded: {names}. The queue keeps growing, so those percentiles depend on the "
-            "trace's length"
+            f"the GPUs differ: {where}. --gpus counts {' and '.join(names)} alike, and layouts "
+            "are ranked by how they serve, not by what they cost"
+        )
+    yield from _rejection_warnings(traffic, scenario, simulated, runs)
+    if overloaded := [layout.layout for layout in layouts if layout.overloaded]:
+        yield (
+            f"overloaded: {first_few(overloaded, 8)}. The queue keeps growing, so those "
+            "percentiles depend on the trace's length"
         )
     best = min(layouts, key=merit)
     busy = best.busy
@@ -109,5 +135,71 @@ def serving_warnings(
             yield "sticky is the same as least-loaded here: no request continues another"
     if serving.follow_turns and (trace.previous_turn == NONE).all():
         yield "--follow-turns changes nothing: no request of this trace follows another"
-    longest = int(np.max(lengths, where=runs[0].completed, initial=0))
-    yield from scenario.colocated.range_warnings(longest, max(run.largest_batch for run in runs))
+    yield from _range_warnings(traffic, scenario, simulated, runs)
+
+
+def _transfer_warnings(scenario: Scenario) -> Iterator[str]:
+    """What the link's model leaves out between unlike pools."""
+    prefill, decode = scenario.deployments.prefill, scenario.deployments.decode
+    senders, receivers = (each.gpus // each.sharding.attention_ranks for each in (prefill, decode))
+    if senders > receivers:
+        yield (
+            f"a request's KV leaves over the links of {senders} prefill GPUs, and "
+            f"{counted(receivers, 'decode GPU')} must take it as fast. With the same --link at "
+            f"that end, a transfer takes {senders / receivers:.3g} times as long as simulated"
+        )
+    if prefill.kv_bytes_per_token != decode.kv_bytes_per_token:
+        yield (
+            f"the engine lays out this KV differently on {prefill.gpu.name} and "
+            f"{decode.gpu.name}, so it may be unable to send it; converting it is taken as free"
+        )
+
+
+def _rejection_warnings(
+    traffic: Traffic, scenario: Scenario, layouts: list[Layout], runs: list[Outcome]
+) -> Iterator[str]:
+    """For the layout that rejects the most."""
+    trace = traffic.trace
+    counts = [int((~run.completed).sum()) for run in runs]
+    if not (rejected := max(counts)):
+        return
+    context = scenario.colocated.deployment.model.max_context_tokens
+    too_long = int((trace.input_tokens + trace.output_tokens > context).sum())
+    causes = [f"{too_long:,} exceed the model's context of {context:,} tokens"] if too_long else []
+    if too_large := rejected - too_long:
+        role = _tightest_pool(traffic, scenario, layouts[counts.index(rejected)], rejected)
+        deployment = getattr(scenario.deployments, role)
+        owner = "one rank's" if deployment.sharding.attention_dp else "a replica's"
+        remedy = "kv_pool" if deployment.options.kv_pool else "tp"
+        if deployment is not scenario.deployments.colocated:
+            remedy = f"{role}_{remedy}"
+        causes.append(f"{too_large:,} can never fit {owner} KV pool (raise {flag(remedy)})")
+    why = " and ".join(causes)
+    yield f"{rejected:,} of {len(trace):,} requests are rejected and miss the SLO: {why}"
+
+
+def _tightest_pool(traffic: Traffic, scenario: Scenario, layout: Layout, rejected: int) -> str:
+    """The decode pool if it alone would reject as many requests as the layout does."""
+    spec, trace = scenario.spec(layout), traffic.trace
+    if spec.decode is None:
+        return "colocated"
+    alone = spec._replace(prefill=spec.decode)
+    unfit = never_fits(alone, traffic.block_size, trace.input_tokens, trace.output_tokens)
+    return "decode" if unfit.sum() >= rejected else "prefill"
+
+
+def _range_warnings(
+    traffic: Traffic, scenario: Scenario, layouts: list[Layout], runs: list[Outcome]
+) -> list[str]:
+    """Each kind of replica is judged by its own range, and by the largest batch that it ran."""
+    lengths = traffic.trace.input_tokens + traffic.trace.output_tokens
+    longest = max(int(np.max(lengths, where=run.completed, initial=0)) for run in runs)
+    batches: dict[ReplicaModel, int] = {}
+    for layout, run in zip(layouts, runs, strict=True):
+        for role, replica, _ in scenario.pools(layout):
+            decodes = 0 if role == "prefill" else run.largest_batch
+            batches[replica] = max(batches.get(replica, 0), decodes)
+    return _by_pool(
+        scenario.replicas(layouts),
+        lambda replica: replica.range_warnings(longest, batches[replica]),
+    )

@@ -18,11 +18,12 @@ from kvreplay.cost.calibration import load_profile
 from kvreplay.cost.catalogue.lookup import load_gpu, load_model
 from kvreplay.cost.options import COST_KINDS
 from kvreplay.errors import DataError, KvreplayError, UsageError
+from kvreplay.scenario.options import POOL_GPUS
 from kvreplay.scenario.settings import Settings
 from kvreplay.trace.read.sources import list_files
 
 MOST_POINTS = 100_000
-_NAMES_A_FILE = ("model", "gpu", "cost", "tokenizer")
+_NAMES_A_FILE = ("model", "gpu", *POOL_GPUS, "cost", "tokenizer")
 
 
 class Attachment(NamedTuple):
@@ -85,7 +86,9 @@ def _setups(fixed: dict[str, Any], axes: dict[str, list[Any]], folder: Path) -> 
     for combination in product(*axes.values()):
         values = dict(zip(axes, combination, strict=True))
         given = fixed | values
-        located = {name: _file_path(given[name], folder) for name in _NAMES_A_FILE if name in given}
+        located = {
+            n: _file_path(given[n], folder) for n in _NAMES_A_FILE if given.get(n) is not None
+        }
         try:
             settings = Settings.take(given | located)
         except UsageError as error:
@@ -104,9 +107,10 @@ def _attachments(
     settings: Settings, given: dict[str, Any], content: Callable[[str, str, str], bytes]
 ) -> Iterator[Attachment]:
     hardware = settings.hardware
-    for option in ("model", "gpu", "cost"):
-        name = getattr(hardware, option)
-        if option != "cost" or name.lower() not in COST_KINDS:
+    names = hardware.to_dict() | settings.pools.to_dict()
+    for option in ("model", "gpu", *POOL_GPUS, "cost"):
+        name = names[option]
+        if name is not None and (option != "cost" or name.lower() not in COST_KINDS):
             yield Attachment(option, given.get(option, name), content(option, name, hardware.gpu))
 
 

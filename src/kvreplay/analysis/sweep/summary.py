@@ -50,6 +50,13 @@ class SweepRow(Figures, frozen=True, kw_only=True):
     e2e_p90_ms: float | None = None
     e2e_p99_ms: float | None = None
     token_gap_p99_ms: float | None = None
+    pools: Annotated[
+        str | None, Meta(description="A replica of each pool in words, prefill first.")
+    ] = None
+    prefill_pool_gpu: Annotated[str | None, Meta(description="Under PD, its GPU's name.")] = None
+    prefill_pool_gpus: Annotated[int | None, Meta(description="Under PD, how many it has.")] = None
+    decode_pool_gpu: str | None = None
+    decode_pool_gpus: int | None = None
     warnings: Annotated[str | None, Meta(description="The point's, joined by ' | '.")] = None
     error: Annotated[str | None, Meta(description="Why the point failed.")] = None
 

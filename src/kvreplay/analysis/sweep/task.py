@@ -13,6 +13,7 @@ from kvreplay.analysis.summary import Serving, Summary
 from kvreplay.analysis.sweep.grid import Attachment
 from kvreplay.analysis.sweep.summary import SweepRow
 from kvreplay.errors import KvreplayError
+from kvreplay.scenario.options import POOL_GPUS
 from kvreplay.scenario.settings import Settings
 from kvreplay.trace.model import Trace
 
@@ -38,9 +39,15 @@ def run_point(trace: Trace, task: Task) -> list[SweepRow]:
                 message = message.replace(paths[option], given)
             return message
 
-        hardware = structs.replace(task.settings.hardware, **paths)
+        of_pools = {option: path for option, path in paths.items() if option in POOL_GPUS}
+        of_cluster = {option: path for option, path in paths.items() if option not in POOL_GPUS}
+        settings = replace(
+            task.settings,
+            hardware=structs.replace(task.settings.hardware, **of_cluster),
+            pools=structs.replace(task.settings.pools, **of_pools),
+        )
         try:
-            summary = run_with(trace, replace(task.settings, hardware=hardware)).summary
+            summary = run_with(trace, settings).summary
         except KvreplayError as error:
             raise type(error)(as_given(str(error))) from error
         warnings = as_given(" | ".join(summary.warnings)) or None
@@ -68,7 +75,10 @@ def _serving_figures(summary: Summary, layout: Serving) -> dict[str, Any]:
     for latency in ("ttft", "tpot", "e2e"):
         spread = structs.asdict(getattr(layout, f"{latency}_ms"))
         figures |= {f"{latency}_{statistic}_ms": ms for statistic, ms in spread.items()}
+    for pool in layout.pools if len(layout.pools) > 1 else ():
+        figures |= {f"{pool.role}_pool_gpu": pool.gpu, f"{pool.role}_pool_gpus": pool.gpus}
     return figures | {
+        "pools": " + ".join(pool.describe() for pool in layout.pools),
         "gpus_used": layout.gpus,
         "best": summary.verdict is not None and summary.verdict.layout == layout.layout,
         "token_gap_p99_ms": layout.token_gap_ms.p99,

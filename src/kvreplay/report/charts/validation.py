@@ -38,7 +38,10 @@ def _panel(points: list[Comparison], metric: str) -> alt.LayerChart:
         {"measured": v, "below": v * (1 - _BAND), "above": v * (1 + _BAND)} for v in (low, high)
     ]
     guide = alt.Chart({"values": ends})
-    rows = [{"measured": p.measured, "predicted": p.predicted, "GPU": p.row.gpu} for p in points]
+    rows = [
+        {"measured": p.measured, "predicted": p.predicted, "GPU": p.row.group("gpu")}
+        for p in points
+    ]
     many = len(points) > 200
     dots = alt.Chart({"values": rows}).mark_point(
         size=14 if many else 50, opacity=0.6 if many else 1

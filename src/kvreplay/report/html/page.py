@@ -17,6 +17,7 @@ from kvreplay.analysis.sweep.summary import SweepSummary
 from kvreplay.errors import DataError, UsageError
 from kvreplay.files import write_whole
 from kvreplay.formatting import printable
+from kvreplay.report.captions import describe_replicas
 from kvreplay.report.charts.theme import to_svg
 from kvreplay.report.files.folder import REPORT, Saved
 from kvreplay.report.html.curve_page import curve_page
@@ -74,7 +75,8 @@ def notebook_html(summary: Figures) -> str:
         case Summary(verdict=verdict):
             tables = [cache_table(summary)]
             if verdict is not None:
-                sentences = [verdict.sentence]
+                replicas = describe_replicas(summary).items()
+                sentences = [verdict.sentence, *(f"{title}: {text}." for title, text in replicas)]
                 tables.append(layout_table(leading(summary.serving, _MOST_NOTEBOOK_ROWS)))
         case CurveSummary():
             tables = [curve_table(summary)]

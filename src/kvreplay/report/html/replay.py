@@ -11,6 +11,7 @@ import polars as pl
 from kvreplay.analysis.result import CURVE, REQUESTS
 from kvreplay.analysis.summary import Bounds, Serving, Summary, merit
 from kvreplay.formatting import amount, counted, share, size
+from kvreplay.report.captions import describe_ridge, roofline_subject
 from kvreplay.report.charts.theme import BLUE, GREEN, INK, PALETTE
 from kvreplay.report.files.folder import Saved
 from kvreplay.report.html import plots
@@ -70,9 +71,9 @@ def roofline_section(summary: Summary, saved: Saved) -> Section:
     shares = {name: _shares(bounds) for name, bounds in counts.items() if _total(bounds)}
     parts = [f"{share(each['memory-bound'])} of {name}" for name, each in shares.items()]
     finding = (
-        f"Work that does under {roofline.ridge:,.0f} FLOPs for each byte it moves waits for "
-        f"memory, not for arithmetic. Run alone, that is {' and '.join(parts)}."
-    )
+        f"Work that does under {describe_ridge(roofline)} waits for memory, not for arithmetic. "
+        f"Run alone, that is {' and '.join(parts)}. {roofline_subject(summary)}"
+    ).rstrip()
     caption = ""
     if (blur := roofline.block_blur) is not None:
         at_most = blur.memory_bound_at_most / summary.trace.measured_requests
@@ -97,7 +98,18 @@ def _shares(bounds: Bounds) -> dict[str, float]:
 
 
 def _roofline(summary: Summary, requests: pl.DataFrame) -> Figure:
-    ridge, peak = summary.roofline.ridge, summary.roofline.peak_flops_per_s / _TERA
+    roofline = summary.roofline
+    # By label and colour: a ridge and a peak.
+    shapes = {("datasheet roof", INK): (roofline.ridge, roofline.peak_flops_per_s / _TERA)}
+    if len({(pool.ridge, pool.peak_flops_per_s) for pool in roofline.pools}) > 1:
+        shapes = {
+            (f"{pool.role} roof, {pool.gpu}", _PHASE_COLORS[pool.role]): (
+                pool.ridge,
+                pool.peak_flops_per_s / _TERA,
+            )
+            for pool in roofline.pools
+        }
+    ridges = sorted({ridge for ridge, _ in shapes.values()})
     cells: list[dict[str, Any]] = []
     for phase, color in _PHASE_COLORS.items():
         rates = requests[f"{phase}_flops"] / requests[f"{phase}_s"] / _TERA
@@ -109,22 +121,25 @@ def _roofline(summary: Summary, requests: pl.DataFrame) -> Figure:
             )
             cells.append(cell | {"color": color, "tip": tip})
     cells.sort(key=lambda cell: -cell["count"])
-    intensities = [ridge / 10, ridge * 10, *(cell["x"] for cell in cells)]
-    corners = [min(intensities) / 1.3, ridge, max(intensities) * 1.3]
-    roof = plots.Series("datasheet roof", INK, corners, [peak * min(1, c / ridge) for c in corners])
+    intensities = [ridges[0] / 10, ridges[-1] * 10, *(cell["x"] for cell in cells)]
+    roofs, rates_shown = [], [cell["y"] for cell in cells]
+    for (label, color), (ridge, peak) in shapes.items():
+        corners = [min(intensities) / 1.3, ridge, max(intensities) * 1.3]
+        heights = [peak * min(1, corner / ridge) for corner in corners]
+        roofs.append(plots.Series(label, color, corners, heights))
+        rates_shown += [peak * min(intensities) / ridge, peak]
     x = plots.log_axis("FLOPs a byte", intensities)
-    rates_shown = [peak * min(intensities) / ridge, peak, *(cell["y"] for cell in cells)]
     y = plots.log_axis("TFLOP/s of a replica", rates_shown)
     most = max((cell["count"] for cell in cells), default=1)
     area = alt.Size(field="count", type="quantitative", legend=None).scale(
         domain=[0, most], range=[14, 260]
     )
     chart = plots.panel(
-        plots.limit(ridge, x),
-        plots.lines([roof], x, y, strokeWidth=1.5),
+        *(plots.limit(ridge, x) for ridge in ridges),
+        plots.lines(roofs, x, y, strokeWidth=1.5),
         plots.dots(cells, x, y, fillOpacity=0.5, strokeWidth=0).encode(size=area),
     )
     keys = [Key(phase, color, "dot") for phase, color in _PHASE_COLORS.items()]
-    keys += [*plots.line_keys([roof]), Key(f"ridge, {ridge:,.0f}", INK, "dash")]
+    keys += [*plots.line_keys(roofs), *(Key(f"ridge, {r:,.0f}", INK, "dash") for r in ridges)]
     caption = "Each request run alone. A larger dot holds more requests."
     return Figure("Requests on the roofline", chart, keys, caption)

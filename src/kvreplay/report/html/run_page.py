@@ -3,9 +3,9 @@
 import re
 
 from kvreplay.analysis.result import LATENCIES, REQUESTS
-from kvreplay.analysis.summary import Serving, Summary, merit
+from kvreplay.analysis.summary import Serving, Summary, gpu_names, merit
 from kvreplay.formatting import amount, counted, share, size
-from kvreplay.report.captions import describe_stores
+from kvreplay.report.captions import describe_replicas, describe_stores
 from kvreplay.report.files.folder import Saved
 from kvreplay.report.html import words
 from kvreplay.report.html.breakdowns import time_section
@@ -22,9 +22,11 @@ def run_page(saved: Saved) -> WebPage:
     settings, verdict = summary.settings, summary.verdict
     drawn = leading([layout for layout in summary.serving if layout.completed], _MOST_DRAWN)
     sections = [*cache_section(summary, drawn, saved), roofline_section(summary, saved)]
+    replicas = describe_replicas(summary)
     assumptions = [
         *words.trace_assumptions(summary.trace, settings),
-        words.model_assumption(settings),
+        words.model_assumption(settings, names_replica=not replicas),
+        *replicas.items(),
         words.hit_assumption(settings),
     ]
     if verdict is None:
@@ -33,7 +35,7 @@ def run_page(saved: Saved) -> WebPage:
         best = min(summary.serving, key=merit)
         answer, tiles = f"{verdict.sentence} {_meaning(best)}", _tiles(summary, best)
         answer = re.sub("^colocated", "Colocated", answer)
-        hardware = f"{settings['gpus']} × {settings['gpu']}"
+        hardware = _hardware(summary)
         sections = [_comparison(summary, verdict.idle_slo_misses), *sections]
         if drawn:
             latencies = saved.table(LATENCIES, LATENCY_COLUMNS)
@@ -57,6 +59,13 @@ def run_page(saved: Saved) -> WebPage:
         version=summary.version,
         caveat="" if verdict is None else f"{words.SIMULATED} {verdict.accuracy}",
     )
+
+
+def _hardware(summary: Summary) -> str:
+    settings, names = summary.settings, gpu_names(summary.serving)
+    if len(names) > 1:
+        return f"{settings['gpus']} GPUs ({' and '.join(names)})"
+    return f"{settings['gpus']} × {names[0] if names else settings['gpu']}"
 
 
 def _meaning(layout: Serving) -> str:

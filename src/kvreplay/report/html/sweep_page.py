@@ -22,7 +22,7 @@ from kvreplay.report.tables import (
     known_measures,
     sweep_table,
 )
-from kvreplay.scenario.options import RUN_OPTIONS
+from kvreplay.scenario.options import POOL_GPUS, RUN_OPTIONS
 from kvreplay.version import VERSION
 
 _MOST_LINES, _MOST_LABELS, _MOST_ROWS = 8, 20, 200
@@ -40,7 +40,9 @@ def sweep_page(saved: Saved) -> WebPage:
         ]
     failures = [row for row in sweep.rows if row.error is not None]
     settings = _fixed_settings(sweep)
-    hardware = " on ".join(str(settings[name]) for name in ("model", "gpu") if name in settings)
+    pools_have_gpus = any((sweep.settings | sweep.grid).get(name) for name in POOL_GPUS)
+    named = ["model"] if pools_have_gpus else ["model", "gpu"]
+    hardware = " on ".join(str(settings[name]) for name in named if name in settings)
     traffic = f"{words.trace_name(sweep.sources)}: {counted(sweep.points, 'point')}"
     has_slo = {"slo_ttft", "slo_tpot"} <= set(settings) and any(p.layout for p in points)
     return WebPage(

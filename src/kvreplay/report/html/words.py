@@ -83,12 +83,11 @@ def trace_assumptions(trace: TraceFigures, settings: Mapping[str, Any]) -> list[
     return found
 
 
-def model_assumption(settings: Mapping[str, Any]) -> tuple[str, str]:
-    return "Model", (
-        f"{settings['model']} with {settings['dtype']} weights and {settings['kv_dtype']} KV, on "
-        f"{settings['gpu']} with tensor parallelism {settings['tp']}. Times come from the "
-        f"{settings['cost']} cost model."
-    )
+def model_assumption(settings: Mapping[str, Any], names_replica: bool = True) -> tuple[str, str]:
+    model = f"{settings['model']} with {settings['dtype']} weights and {settings['kv_dtype']} KV"
+    if names_replica:
+        model += f", on {settings['gpu']} with tensor parallelism {settings['tp']}"
+    return "Model", f"{model}. Times come from the {settings['cost']} cost model."
 
 
 def hit_assumption(settings: Mapping[str, Any]) -> tuple[str, str]:

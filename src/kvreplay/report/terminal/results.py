@@ -5,13 +5,27 @@ from typing import Any
 
 from kvreplay.analysis.curve.summary import CurveSummary, Target
 from kvreplay.analysis.plan.summary import PlanSummary
-from kvreplay.analysis.summary import PoolFigures, Serving, Summary, TraceFigures, loss_causes
+from kvreplay.analysis.summary import (
+    PoolFigures,
+    Serving,
+    Summary,
+    TraceFigures,
+    gpu_names,
+    loss_causes,
+)
 from kvreplay.analysis.sweep.summary import SweepSummary
 from kvreplay.cost.options import HardwareOptions
 from kvreplay.engines.rules import DEFAULT_ENGINE, engine_rules
 from kvreplay.formatting import amount, duration, format_seconds, given_share, share, size
 from kvreplay.options import flag
-from kvreplay.report.captions import describe_stores, search_counts, slo_of
+from kvreplay.report.captions import (
+    describe_replicas,
+    describe_ridge,
+    describe_stores,
+    roofline_subject,
+    search_counts,
+    slo_of,
+)
 from kvreplay.report.tables import (
     GOODPUT,
     Table,
@@ -34,7 +48,7 @@ _MOST_ROWS = 10
 _ALSO_NAMED = {
     *("engine", "ep", "cp", "attention_dp", "gpu_memory_utilization", "kv_pool", "draft_tokens"),
     *("ttl", "partial_blocks", "scheduler", "queue", "follow_turns"),
-    *("prefill_tp", "decode_tp", "link", "overlap_transfer", "conditional_tokens"),
+    *("link", "overlap_transfer", "conditional_tokens"),
 }
 
 
@@ -43,10 +57,13 @@ _MOST_POINTS = 60
 
 def run_report(summary: Summary, details: bool) -> Iterator[Part]:
     yield from _trace_lines(summary.trace, summary.settings)
-    yield _hardware_line(summary.settings)
+    yield _hardware_line(summary.settings, names_replica=not summary.roofline.pools)
+    yield from (f"{title}: {text}" for title, text in describe_replicas(summary).items())
     yield "\nOne cache that sees all the traffic, a request at a time:"
     yield cache_table(summary)
     yield _roofline_line(summary)
+    if subject := roofline_subject(summary):
+        yield subject
     if summary.verdict is None:
         return
     yield "\n" + _cluster_line(summary)
@@ -127,11 +144,11 @@ def _trace_lines(trace: TraceFigures, settings: dict[str, Any]) -> Iterator[str]
         yield "Assumed: " + "; ".join(notes)
 
 
-def _hardware_line(settings: dict[str, Any]) -> str:
-    line = (
-        f"Model: {settings['model']} ({settings['dtype']}, KV {settings['kv_dtype']}) on "
-        f"{settings['gpu']}, TP {settings['tp']}, {settings['cost']} cost"
-    )
+def _hardware_line(settings: dict[str, Any], names_replica: bool = True) -> str:
+    line = f"Model: {settings['model']} ({settings['dtype']}, KV {settings['kv_dtype']})"
+    if names_replica:
+        line += f" on {settings['gpu']}, TP {settings['tp']}"
+    line += f", {settings['cost']} cost"
     groups = (HardwareOptions, ReplayOptions, ServingOptions)
     names = [name for group in groups for name in group.__struct_fields__ if name in _ALSO_NAMED]
     shown = worth_naming({name: settings[name] for name in names if name in settings}, *groups)
@@ -146,7 +163,7 @@ def _roofline_line(summary: Summary) -> str:
     roofline, blur = summary.roofline, summary.roofline.block_blur
     decodes = roofline.decode.memory_bound + roofline.decode.compute_bound
     line = (
-        f"The ridge is {roofline.ridge:.0f} FLOPs a byte; {roofline.decode.memory_bound:,} of "
+        f"The ridge is {describe_ridge(roofline)}; {roofline.decode.memory_bound:,} of "
         f"{decodes:,} decodes are memory-bound."
     )
     if blur is None:
@@ -244,6 +261,7 @@ def _detail_tables(summary: Summary) -> Iterator[Part]:
         ],
     )
     yield "\nWhere the GPU time went:"
+    gpus_differ = len(gpu_names(layouts)) > 1
     header = ["layout", "pool", "GPUs", "busy", "compute-bound\nGPU s", "memory-bound\nGPU s"]
     yield table(
         [*header, "prefills", "mem-bound\nprefills"],
@@ -251,7 +269,7 @@ def _detail_tables(summary: Summary) -> Iterator[Part]:
             [
                 layout.layout,
                 pool.role,
-                str(pool.gpus),
+                f"{pool.gpus} × {pool.gpu}" if gpus_differ else str(pool.gpus),
                 share(pool.busy),
                 amount(pool.compute_bound_gpu_s),
                 amount(pool.memory_bound_gpu_s),
