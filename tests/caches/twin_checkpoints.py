@@ -19,6 +19,7 @@ class TwinCheckpoints:
     def __init__(self, pool, hybrid):
         self.pool, self.store, self.hybrid = pool, pool.store, hybrid
         self.size, self.is_sglang = hybrid.block_size, hybrid.own_pool > 0
+        self.forgets_in = set()
 
     def blocks(self, tokens):
         return -(-tokens // self.size)
@@ -102,6 +103,7 @@ class TwinCheckpoints:
             for above in reversed(prefixes(key[:-1])):
                 if self.has(above) and sum(k[:-1] == above for k in self.pool.blocks) == 1:
                     store.drop(checkpoint_of(above))
+                    self.forgets_in.discard(above)
         return True
 
     def leave_copies(self, count):

@@ -6,14 +6,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from cost.builders import DENSE, EXPERTS, TINY, by_name, cost_of
+from cost.builders import EXPERTS, GQA, TINY, by_name, cost_of
 from cost.tiny_transformer import TinyTransformer, ring_attention, softmax
 from kvreplay.cost.catalogue.lookup import load_gpu
-from kvreplay.cost.operators import experts_touched
+from kvreplay.cost.experts import experts_touched
 from kvreplay.cost.weights import embedding_parameters, total_parameters
 
-# Which weights or keys a step reads here depends on the data; the cost model gives an expectation.
-BY_CHANCE = {"routed experts", "sparse attention", "indexer", "KV write"}
+# Which weights or keys a prefill reads here depends on the data; the cost model gives an estimate.
+BY_CHANCE = {"routed experts", "sparse attention"}
 
 
 @pytest.mark.parametrize("kind", TINY)
@@ -26,8 +26,8 @@ def test_each_operator_matches_a_transformer_that_counts(kind, cached, new):
     counted = cost_of(TINY[kind], tp=1).operators(new, cached)
 
     assert {op.name: op.flops for op in counted if op.flops} == +transformer.flops
-    skipped = BY_CHANCE if kind == "sparse" else {"routed experts"} if new > 1 else set()
-    expected = {name: n for name, n in transformer.bytes.items() if name not in skipped}
+    skipped = BY_CHANCE if new > 1 else set()
+    expected = {name: n for name, n in transformer.bytes.items() if n and name not in skipped}
     moved = {op.name: op.bytes for op in counted if op.bytes and op.name not in skipped}
     assert moved == pytest.approx(expected, rel=1e-12)
 
@@ -50,8 +50,8 @@ def test_experts_touched_is_the_mean_of_random_routing(tokens):
 @pytest.mark.parametrize("ranks", [1, 2, 4])
 @pytest.mark.parametrize(("cached", "new"), [(0, 8), (12, 8)])
 def test_context_parallel_prefill_matches_a_ring_that_counts(ranks, cached, new):
-    model = replace(DENSE, layers=1, kv_heads=DENSE.heads)
-    shape = (cached + new, model.heads, model.head_dim)
+    model = TINY["mha"]
+    shape = (cached + new, GQA.heads, GQA.head_dim)
     queries, keys, values = np.random.default_rng(0).normal(size=(3, *shape))
     output, flops, read, sent = ring_attention(queries[cached:], keys, values, ranks)
     last = softmax(np.einsum("hd,khd->hk", queries[-1], keys))

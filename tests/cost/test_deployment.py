@@ -5,9 +5,8 @@ import pickle
 import pytest
 from msgspec.structs import replace
 
-from cost.builders import DENSE, deployment_of
+from cost.builders import DENSE, GQA, deployment_of, tiny
 from kvreplay.cost.catalogue.lookup import load_gpu, model_names
-from kvreplay.cost.catalogue.model import Window
 from kvreplay.cost.deployment import deploy
 from kvreplay.cost.options import PER_RANK_LIMITS, HardwareOptions
 from kvreplay.errors import DeploymentError, UsageError
@@ -126,8 +125,11 @@ def test_weights_take_their_scales_and_the_vocabulary_stays_wide(dtype, each):
 
 
 def test_four_bits_narrow_only_the_experts_of_a_mixture():
-    sharding = deployment_of("deepseek-r1", "b200", dtype="fp4").sharding
-    assert (sharding.dense_dtype, sharding.expert_dtype) == ("fp8", "nvfp4")
+    model = deployment_of("deepseek-r1", "b200", dtype="fp4").model
+    others = {
+        part.dtype for part in [*model.mixers, *model.feed_forwards] if part not in model.experts
+    }
+    assert (model.dtype, model.main_feed_forward.shared_dtype, others) == ("nvfp4", "fp8", {"fp8"})
     assert deployment_of("gpt-oss-120b", dtype="fp4").dtype == "mxfp4"
 
 
@@ -144,7 +146,7 @@ def test_windows_and_recurrent_state_count_in_memory():
     assert (scout.window, scout.window_tokens, scout.state_tokens) == (8192, 3 * 8192, 0)
     hybrid = deployment_of("qwen3-next-80b-a3b", tp=2)
     assert hybrid.state_tokens * 24576 == 4 * 18_874_368 + 36 * 2 * 3 * 8192
-    all_windows = deployment_of(replace(DENSE, window=Window(layers=3, tokens=8)))
+    all_windows = deployment_of(tiny(*[replace(GQA, window=8)] * 3))
     assert all_windows.kv_bytes_per_token == deployment_of(DENSE).kv_bytes_per_token
     assert all_windows.window_tokens == 0
     assert "any cached prefix hits" in all_windows.warnings[0]

@@ -34,8 +34,8 @@ def test_the_memory_bound_threshold():
 def test_the_solved_threshold_is_what_a_scan_finds(model, gpu, context):
     cost = cost_of(model, gpu)
     new = np.arange(1, context + 1)
-    flops, moved, _ = cost.prefill(context, context - new)
-    bound = new[flops <= cost.deployment.ridge * moved]
+    work = cost.prefill(context, context - new)
+    bound = new[work.bf16_flops <= cost.deployment.gpu.ridge() * work.bytes]
     assert cost.memory_bound_below(context) == bound.max(initial=0) + 1
 
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from cost.builders import deployment_of
 from kvreplay.cost.catalogue.lookup import load_gpu
-from kvreplay.cost.catalogue.model import Experts, Latent, Model
+from kvreplay.cost.catalogue.model_file import FlatExperts, FlatLatent, ModelFile, model_of
 from kvreplay.cost.deployment import deploy
 from kvreplay.cost.memory import StepSize, activation_bytes
 from kvreplay.cost.options import HardwareOptions
@@ -17,7 +17,7 @@ from kvreplay.errors import DeploymentError
 MIB = 2**20
 # Each of 16 layers has 4 × 1,024² attention and 3 × 1,024 × 4,096 FFN weights, or 32 MiB. The
 # embedding and the head take 128 MiB each. A token's KV is 1/16 MiB.
-MODEL = Model(
+FILE = ModelFile(
     name="round",
     layers=16,
     hidden_size=1024,
@@ -28,8 +28,11 @@ MODEL = Model(
     vocab_size=65536,
     max_context_tokens=4096,
 )
-MOE = replace(MODEL, experts=Experts(layers=16, count=8, active=2, width=2048))
-MLA = replace(MODEL, kv_heads=1, latent=Latent(kv_rank=512, rope_dim=64, value_dim=64))
+MODEL = model_of(FILE, {})
+MOE = model_of(replace(FILE, experts=FlatExperts(layers=16, count=8, active=2, width=2048)), {})
+LATENT = FlatLatent(kv_rank=512, rope_dim=64, value_dim=64)
+NARROW_MLA = model_of(replace(FILE, ffn_width=64, latent=LATENT), {})
+MLA = model_of(replace(FILE, latent=LATENT), {})
 WEIGHTS = 16 * 32 + 2 * 128
 LOGITS = 1024 * 65536 * 18 / MIB  # 1,152: with 1,024 sequences, more than any layer takes
 RUNNING = 768 + 16 * 12 + LOGITS
@@ -97,7 +100,7 @@ def test_trtllm_takes_nine_tenths_of_what_is_free_unless_given_a_share_of_the_hb
         (MOE, {"tp": 1}, 8192 * (4 * 1024 + 2 * (4096 + 2048))),
         (MOE, {"tp": 8}, 8192 * (4 * 1024 + 2 * (1024 + 1024))),
         (MOE, {"tp": 4, "ep": 4, "attention_dp": True}, 2048 * (4 * 1024 + 2 * (4096 + 2048))),
-        (replace(MLA, ffn_width=64), {"tp": 2}, 8192 * 4 * 1024 + 65536 * 4 * (64 + 64)),
+        (NARROW_MLA, {"tp": 2}, 8192 * 4 * 1024 + 65536 * 4 * (64 + 64)),
     ],
 )
 def test_with_few_sequences_the_peak_is_in_the_widest_block(model, options, values):

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import polars as pl
 import pytest
 
 import kvreplay
@@ -12,6 +13,7 @@ from kvreplay.scenario.layouts import Layout
 from kvreplay.scenario.pools import deploy_pools
 from kvreplay.scenario.scenario import Scenario
 from kvreplay.scenario.settings import Settings
+from kvreplay.serving.replica.footprint import Footprint
 from planning.small_traces import write_rows
 
 QWEN = {"model": "qwen3.5-35b-a3b", "gpu": "h200", "tp": 1, "gpus": 2}
@@ -108,3 +110,31 @@ def test_agent_traffic_hits_as_in_vllm(shared, tmp_path):
     found = hit_tokens(trace, "gpt-oss-120b", (40, 128))
     found += hit_tokens(trace, "qwen3.5-35b-a3b", (24, 64))
     assert found == pytest.approx([74_277_376, 82_309_120, 75_093_760, 82_135_296], rel=0.01)
+
+
+def test_the_saved_curve_has_no_time_to_live(sharing, tmp_path):
+    result = kvreplay.run(sharing, **GPT_OSS, layout="none", ttl="1s")
+    kvreplay.save(result, tmp_path / "out")
+    assert result.summary.caches[0].hit_tokens == 0
+    assert pl.read_parquet(tmp_path / "out" / "curve.parquet")["hit_tokens"].max() == 2 * 2304
+
+
+@pytest.mark.parametrize("options", [GPT_OSS, QWEN])
+def test_sglangs_logged_pool_is_that_of_full_attention(options):
+    spec = scenario(**options, engine="sglang", kv_pool="64000tok").spec(Layout(1))
+    assert Footprint(spec.prefill, 64, decodes=True).capacity_blocks == 1000
+
+
+def test_the_default_tp_holds_a_full_context_in_sglangs_pool_for_full_attention():
+    made = scenario(model="gpt-oss-120b", gpu="h100", engine="sglang")
+    assert Footprint(made.spec(Layout(1)).prefill, 64, decodes=True).fits(131_071, 1)
+
+
+def test_a_plan_says_what_the_rule_costs_and_judges_an_idle_replica_by_it(sharing):
+    options = GPT_OSS | {"layout": "colocated", "workers": 1, "attainment": 0.7}
+    ttft_ms = kvreplay.run(sharing, **GPT_OSS).latencies["colocated"]["ttft_ms"]
+    slo = f"{(ttft_ms.min() + ttft_ms.max()) / 2}ms"
+    result = kvreplay.run(sharing, **GPT_OSS, layout="colocated", slo_ttft=slo)
+    assert result.summary.verdict.idle_slo_misses == 0.5
+    warnings = kvreplay.plan(sharing, **options, slo_ttft=slo).summary.warnings
+    assert any("Endless room hits 45.0%, and with --hit-rule prefix 67.5%" in w for w in warnings)

@@ -62,3 +62,11 @@ def test_sglangs_pool_of_states_limits_the_running_requests():
     # It has 10 pages, and a running request holds 3 states of 3.
     pool = replicas(hybrid=STATE._replace(own_pool=0.1, full_pool=0.9), capacity_blocks=100)
     assert ms(run([(0, 4, 3, [1]), (0, 4, 3, [5])], pool).queue) == [0, 14 + 20]
+
+
+def test_a_state_that_sglang_has_dropped_is_not_lost_to_capacity():
+    # The second turn's state supersedes the first's, from which the third would resume.
+    requests = [(0, 9, 1, A[:2]), (100, 17, 1, A), (200, 13, 1, [1, 2, 9])]
+    outcome = run(requests, replicas(hybrid=STATE._replace(own_pool=0.5, full_pool=0.5)))
+    assert outcome.cached_tokens.tolist() == [0, 8, 0]
+    assert (outcome.once_computed_tokens, outcome.once_cached_tokens) == (16, 8)

@@ -83,6 +83,9 @@ class Roofline(Figures, frozen=True, kw_only=True):
         list[PoolRoof],
         Meta(description="Where each phase ran on its own pool's replica; `ridge` is prefill's."),
     ] = []
+    attention_ridge: Annotated[
+        float | None, Meta(description="In prefill. `ridge` is that of most of the weights.")
+    ] = None
 
 
 class Spread(Figures, frozen=True, kw_only=True):

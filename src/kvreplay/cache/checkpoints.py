@@ -6,6 +6,8 @@ sequence holds pages of its own, and a checkpoint counts as a copy of those.
 """
 
 # Compiled by mypyc.
+from __future__ import annotations
+
 from bisect import bisect_right
 from typing import Final
 
@@ -99,6 +101,7 @@ class Checkpoints:
         self.pool = pool
         self.store = store
         self.pages = pages
+        self.forgets_in: SavedDepths | None = None  # is told of states that the engine drops
         pool.checkpoint_store = store
 
     def deepest(self, chain: i64, depth: i64) -> i64:
@@ -151,11 +154,13 @@ class Checkpoints:
             checkpoint = extent.checkpoint
             if checkpoint is not None and extent.children == 1:
                 self.pool.evict_checkpoint(checkpoint)
+                if self.forgets_in is not None:
+                    self.forgets_in.discard(extent.chain, extent.end)
             extent = extent.parent
 
 
 class SavedDepths:
-    """Where there have ever been checkpoints."""
+    """Where there would be checkpoints, given endless room."""
 
     def __init__(self, directory: Directory) -> None:
         self.directory = directory
@@ -166,11 +171,16 @@ class SavedDepths:
         if depth not in depths:
             depths.insert(bisect_right(depths, depth), depth)
 
+    def discard(self, chain: i64, depth: i64) -> None:
+        depths = self.by_chain.get(chain)
+        if depths is not None and depth in depths:
+            depths.remove(depth)
+
     def deepest(self, chain: i64, depth: i64) -> i64:
         """In a prefix; 0 if there was none."""
         while chain != NONE:
             depths = self.by_chain.get(chain)
-            if depths is not None and depths[0] <= depth:
+            if depths and depths[0] <= depth:
                 return depths[bisect_right(depths, depth) - 1]
             chain, depth = self.directory.parent[chain], min(depth, self.directory.start[chain])
         return 0

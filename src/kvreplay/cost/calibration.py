@@ -47,6 +47,12 @@ class Calibration(msgspec.Struct, frozen=True, kw_only=True):
             if self.families[name] == gpu.family
         ]
         borrowed = _mean(list(self.kernels.values())) | _mean(kin)
+        if not own:  # it may be a timed GPU with other memory or links, as H800 is an H100
+            peak, families = gpu.bf16_flops_per_s, self.families
+            twins = [n for n, other in self.bf16_flops_per_s.items() if other == peak]
+            borrowed |= _mean(
+                [self.kernels[n] for n in twins if n in self.kernels and families[n] == gpu.family]
+            )
         if gpu.measured:
             borrowed = {
                 n: _at_measured_roofs(n, kernel, borrowed) for n, kernel in borrowed.items()

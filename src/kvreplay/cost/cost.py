@@ -80,6 +80,12 @@ class Cost:
         """Whether the operators, each at its own peak, take longer than moving the bytes."""
         return bf16_flops > self.deployment.gpu.ridge("bf16") * moved
 
+    @property
+    def attention_ridge(self) -> float:
+        """At the peak of the kind of attention that does the most FLOPs a pair in a prefill."""
+        kind = max(self._steps.attention, key=lambda each: each.flops.pair)
+        return self.deployment.gpu.ridge("bf16") * (kind.flops.pair / kind.bf16_flops.pair)
+
     def prefill(self, context: ArrayLike, cached: ArrayLike) -> Phase:
         """Each prompt run alone: FLOPs and bytes as one pass, seconds summed over its chunks."""
         return _in_pieces(self._prefill, context, cached)

@@ -68,22 +68,25 @@ class ExpertCosts:
         return Phase(flops, group_bytes * sharding.cp, seconds, flops * timing.bf16_share(dtype))
 
     def exchange_s(self, rows: Floats) -> Floats:
-        """A rank sends its `rows` tokens to their experts, and gets the results back."""
+        """A rank sends its `rows` tokens in the type that the experts multiply, and gets the
+        results back in 16 bits.
+        """
         sharding, tp = self.sharding, self.sharding.tp
         links = self.timing.links(reduces=False, ranks=tp)
         # A token goes once to each rank that holds a part of any of its experts.
         ranks_reached = self._reached(sharding.ep) * tp / sharding.ep
+        gpu = self.timing.gpu
+        sent = rows * (self.inputs * activation_bytes(gpu.compute_dtype(self.experts.dtype)))
         returned = rows * (self.inputs * ACTIVATION_BYTES)
-        if not sharding.is_wide:
-            return 2 * self.layers * links.exchange_s(tp, returned * ranks_reached)
-        # It crosses the network once for each other node, which passes it on to its ranks.
-        gpu, near = self.timing.gpu, min(tp, links.gpus_per_node)
-        nodes = math.ceil(tp / near)
-        copies = ranks_reached * (near - 1) / near, self._reached(nodes) * (nodes - 1) / nodes
-        if self.timing.profile:
+        near = min(tp, links.gpus_per_node)
+        copies = ranks_reached * (near - 1) / tp, ranks_reached * (tp - near) / tp
+        if sharding.is_wide:
+            # It crosses the network once for each other node, which passes it on to its ranks.
+            nodes = math.ceil(tp / near)
+            copies = ranks_reached * (near - 1) / near, self._reached(nodes) * (nodes - 1) / nodes
+        if sharding.is_wide and self.timing.profile:
             share = min(1.0, _WIDE_NETWORK_SHARE / self.timing.engine.link_scale)
             links = links._replace(far_bytes_per_s=gpu.network_bytes_per_s * share)
-        sent = rows * (self.inputs * activation_bytes(gpu.compute_dtype(self.experts.dtype)))
         return self.layers * (links.send_s(tp, sent, *copies) + links.send_s(tp, returned, *copies))
 
     def _reached(self, places: int) -> float:

@@ -8,7 +8,7 @@ from kvreplay.cost.catalogue.layers import DeltaNet, Kda, Recurrent
 from kvreplay.cost.experts import ExpertCosts, all_touched
 from kvreplay.cost.sharding import Sharding
 from kvreplay.cost.timing import ACTIVATION_BYTES, KernelTimes
-from kvreplay.cost.weights import Matrix, layer_matrices, lm_head
+from kvreplay.cost.weights import SHARED_EXPERTS, Matrix, layer_matrices, lm_head
 from kvreplay.cost.work import Parts, Phase, bytes_only, seconds_only, total_of
 
 
@@ -16,11 +16,12 @@ class OperatorSteps(AttentionCosts):
     """The `Steps` of every cost but the simple one. Without a profile, it is the roofline."""
 
     def __init__(self, sharding: Sharding, timing: KernelTimes, overlaps: bool) -> None:
-        """`overlaps` says whether wide EP may hide its exchange behind compute."""
+        """`overlaps` says whether data-parallel ranks may compute while they exchange tokens."""
         super().__init__(sharding, timing)
         kinds = self.model.experts
         self.experts = [ExpertCosts(e, layers, sharding, timing) for e, layers in kinds.items()]
-        self.overlaps = overlaps and sharding.is_wide
+        self.overlaps = overlaps
+        self.runs_in_halves = overlaps and sharding.is_wide
         self.steady_tokens = sharding.cp * max(map(all_touched, kinds), default=1)
 
     def own_tokens(self, tokens: Floats, busiest: Floats, decoding: bool) -> Parts:
@@ -29,7 +30,7 @@ class OperatorSteps(AttentionCosts):
         parts = self._gemms(tokens, group, rows)
         parts += [self._recurrence(kind, n, tokens, rows) for kind, n in model.recurrent.items()]
         if self.sharding.tp > 1:
-            parts.append(self._collective(rows))
+            parts.append(self._collective(rows, parts))
         if self.timing.profile:
             norm_bytes = model.depth * engine.norm_passes * model.hidden_size * ACTIVATION_BYTES
             small_s = rows * self.timing.memory_s(norm_bytes) + model.depth * engine.layer_s
@@ -46,7 +47,7 @@ class OperatorSteps(AttentionCosts):
         return parts
 
     def overlapped_s(self, busiest: Floats) -> Floats:
-        return self._exchange_s(busiest) if self.overlaps else np.zeros_like(busiest)
+        return self._exchange_s(busiest) if self.runs_in_halves else np.zeros_like(busiest)
 
     def sampled(self, sequences: Floats, each: int) -> Parts:
         sharding, tokens = self.sharding, sequences * each
@@ -106,14 +107,17 @@ class OperatorSteps(AttentionCosts):
         flops, seconds = tokens * token_flops, rows * token_s + layers * 2 * kernel.latency_s
         return name, Phase(flops, np.zeros_like(tokens), seconds, flops)
 
-    def _collective(self, rows: Floats) -> tuple[str, Phase]:
+    def _collective(self, rows: Floats, beside: Parts) -> tuple[str, Phase]:
         sharding, model = self.sharding, self.model
         if not sharding.attention_dp:
             links = self.timing.links(reduces=True, ranks=sharding.tp)
             one_s = links.all_reduce_s(sharding.tp, rows * (model.hidden_size * ACTIVATION_BYTES))
             return "all-reduce", seconds_only(2 * model.depth * one_s)
         seconds = self._exchange_s(rows)
-        if self.overlaps:
+        if self.overlaps:  # in vLLM 0.35.0 and SGLang 1.0.1, at any EP
+            shared = [part for part in beside if part[0].startswith(SHARED_EXPERTS)]
+            seconds = np.maximum(0, seconds - total_of(shared, rows).seconds)
+        if self.runs_in_halves:
             seconds = np.minimum(seconds, self._halving_s(rows))
         return "all-to-all", seconds_only(seconds)
 

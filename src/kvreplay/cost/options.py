@@ -54,7 +54,8 @@ class HardwareOptions(Options, frozen=True, kw_only=True):
         int, Meta(ge=0, le=2**16, description="Copies of a layer's busiest experts, for balance.")
     ] = 0
     no_ep_overlap: Annotated[
-        bool, Meta(description="Wide EP waits for its exchange, instead of computing meanwhile.")
+        bool,
+        Meta(description="Ranks wait for their exchange of tokens, and compute nothing meanwhile."),
     ] = False
     gpu_link: Annotated[
         str | None,

@@ -36,18 +36,18 @@ class _Columns(NamedTuple):
 def step_table(
     deployment: Deployment, steps: Steps, decoding: Decoding, engine: Overheads
 ) -> StepTable:
-    tabulator, ranks = _Tabulator(steps, decoding), deployment.sharding.attention_ranks
+    maker, ranks = _TableMaker(steps, decoding), deployment.sharding.attention_ranks
     # While one rank prefills, another may decode more sequences than a chunk has tokens.
     rank_tokens = max(deployment.rank_batch_tokens, deployment.rank_seqs if ranks > 1 else 0)
     tokens = np.arange(1.0, ranks * rank_tokens + 1)
     decodes = np.arange(1.0, ranks * deployment.rank_seqs + 1)
     pooled = total_of(steps.pooled_tokens(tokens, decoding=False), tokens)
-    whole = tabulator.columns(tokens, decodes, with_pooled=True)
+    whole = maker.columns(tokens, decodes, with_pooled=True)
     timed = whole = whole._replace(tokens=total([whole.tokens, pooled], tokens))
     data_parallel = None
     if decoding.ranks > 1:
         even = decodes[ranks - 1 :: ranks]
-        timed = tabulator.columns(tokens[:rank_tokens], even, with_pooled=False)
+        timed = maker.columns(tokens[:rank_tokens], even, with_pooled=False)
         data_parallel = DataParallel(
             ranks,
             tokens=_from_zero(pooled.seconds),
@@ -61,10 +61,10 @@ def step_table(
     bytes_per_s = deployment.gpus * gpu.memory_bytes_per_s
     lone_step_s = float(whole.decode.fixed.seconds[0])
     return StepTable(
-        time=tabulator.terms(timed, lambda phase: phase.seconds),
-        excess=tabulator.terms(whole, lambda p: p.bf16_flops / flops_per_s - p.bytes / bytes_per_s),
-        window=tabulator.local.window_tokens,
-        chunked=tabulator.local.chunked,
+        time=maker.terms(timed, lambda phase: phase.seconds),
+        excess=maker.terms(whole, lambda p: p.bf16_flops / flops_per_s - p.bytes / bytes_per_s),
+        window=maker.local.window_tokens,
+        chunked=maker.local.chunked,
         prefill_floor_s=engine.launch_s(model.depth, model.moe_layers),
         front_end_s=engine.front_end_s + engine.pipeline_steps * lone_step_s,
         front_end_token_s=engine.front_end_token_s,
@@ -75,7 +75,7 @@ def step_table(
     )
 
 
-class _Tabulator:
+class _TableMaker:
     """The table knows full attention and one window, both by the token.
 
     So a compressed entry counts as a share of each of its tokens, and any window but the widest is

@@ -21,6 +21,8 @@ from kvreplay.cost.catalogue.layers import (
 from kvreplay.cost.catalogue.model import Model
 from kvreplay.cost.dtypes import Dtype
 
+SHARED_EXPERTS = "shared experts"
+
 
 class Matrix(NamedTuple):
     """One GEMM's weights in each of `layers` layers. Routed experts are counted apart."""
@@ -107,7 +109,7 @@ def _feed_forward(part: FeedForward, hidden: int) -> list[Matrix]:
     shared = part.shared_dtype or part.dtype
     return [
         Matrix("router", hidden, part.count, "nothing"),
-        *block("shared experts", part.shared_width, shared, 0),
+        *block(SHARED_EXPERTS, part.shared_width, shared, 0),
         Matrix("experts' latent down", hidden, part.latent, "nothing", shared),
         Matrix("experts' latent up", part.latent, hidden, "nothing", shared),
     ]

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from kvreplay.analysis.curve.summary import CurveSummary
 from kvreplay.analysis.plan.summary import SearchCounts
 from kvreplay.analysis.summary import PoolFigures, Roofline, Summary
 from kvreplay.formatting import counted, replica_words, size
@@ -48,15 +49,25 @@ def roofline_subject(summary: Summary) -> str:
     if describe_replicas(summary):
         replica = replica_words(summary.settings["gpu"], summary.settings["tp"])
         return f"The cache and both phases are those of one replica on {replica}."
+    if summary.settings["attention_dp"] and summary.settings["tp"] > 1:
+        return "That cache is all the ranks' room together. In an engine each rank has its own."
     return ""
 
 
 def describe_ridge(roofline: Roofline) -> str:
     prefill = f"{roofline.ridge:,.0f}"
     decode = f"{roofline.pools[-1].ridge:,.0f}" if roofline.pools else prefill
-    if prefill == decode:
-        return f"{prefill} FLOPs a byte"
-    return f"{prefill} FLOPs a byte for prefill and {decode} for decode"
+    attention = f"{roofline.attention_ridge or roofline.ridge:,.0f}"
+    words = f"{prefill} FLOPs a byte"
+    if attention != prefill:
+        words += f" ({attention} in attention)"
+    return words if prefill == decode else f"{words} for prefill and {decode} for decode"
+
+
+def no_hits_sentence(summary: CurveSummary) -> str:
+    if summary.replayed:
+        return "No request reaches one of the engine's checkpoints, so no cache helps."
+    return "No prefix is reused, so no cache helps."
 
 
 def describe_stores(pool: PoolFigures) -> str:
@@ -65,4 +76,5 @@ def describe_stores(pool: PoolFigures) -> str:
     for store in pool.stores:
         name = "HBM" if store.name == "hbm" else store.name
         parts.append(f"{size(store.capacity_bytes)} in {name}{' (shared)' if store.shared else ''}")
-    return " and ".join(parts)
+    ranks = f", split among its {pool.tp} ranks" if pool.attention_dp and pool.tp > 1 else ""
+    return " and ".join(parts) + ranks

@@ -16,9 +16,11 @@ from kvreplay.cost.options import PER_RANK_LIMITS
 from kvreplay.cost.profile import Profile
 from kvreplay.cost.work import Phase
 from kvreplay.errors import UsageError
+from kvreplay.formatting import share
 from kvreplay.interfaces import CostModel, Step
 from kvreplay.scenario.hybrid import hybrid_of
 from kvreplay.scenario.settings import Settings, blocks_in
+from kvreplay.scenario.traffic import Traffic
 from kvreplay.serving.replica.timer import plugin_seconds
 from kvreplay.serving.spec import ReplicaSpec, TierSpec
 from kvreplay.units import parse_bandwidth
@@ -62,10 +64,23 @@ class ReplicaModel:
         model, engine = self.deployment.model, self.deployment.options.engine
         if self.hybrid.chunked:
             return f"{engine} also caches the KV of {model.name}'s chunked-attention layers"
-        return (
-            f"{engine} resumes {model.name} only at checkpoints, which take room and end on "
-            f"blocks of {self.hybrid.block_size:,} tokens"
+        statement = f"{engine} resumes {model.name} only at checkpoints, which take room"
+        if self.hybrid.block_size == self.block_size:
+            return statement
+        return f"{statement} and end on blocks of {self.hybrid.block_size:,} tokens"
+
+    def hit_rule_cost(self, traffic: Traffic) -> list[str]:
+        """A sentence, if the model has a hit rule of its own and the trace has block ids."""
+        if self.hybrid is None or traffic.trace.block_size is None:
+            return []
+        own, any_prefix = (
+            share(traffic.rate(traffic.total(traffic.most_hits(rule))))
+            for rule in (self.hybrid, None)
         )
+        return [
+            f"{self.hit_rule_statement()}. Endless room hits {own}, and with --hit-rule prefix "
+            f"{any_prefix}"
+        ]
 
     @property
     def warnings(self) -> list[str]:
@@ -77,6 +92,11 @@ class ReplicaModel:
             )
         elif self.hybrid and any(cache.policy == "optimal" for cache in self.settings.caches):
             found.append("--cache optimal is a bound, and counts any cached prefix as a hit")
+        if self.hybrid and self.settings.replay.partial_blocks:
+            found.append(
+                "--partial-blocks moves only the ceiling, as a checkpoint needs a full block; add "
+                "--hit-rule prefix to count as trace publishers do"
+            )
         return found
 
     def resolved_settings(self) -> dict[str, Any]:

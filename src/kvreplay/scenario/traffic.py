@@ -15,7 +15,7 @@ from kvreplay.cache.replay import ceiling_blocks, replay
 from kvreplay.errors import DeploymentError
 from kvreplay.interfaces import EvictionPolicy
 from kvreplay.plugins import Plugin
-from kvreplay.progress import Progress
+from kvreplay.progress import Progress, ignore_progress
 from kvreplay.scenario.options import ReplayOptions, ServingOptions
 from kvreplay.scenario.settings import Settings
 from kvreplay.serving.clock import DAY, LAST_TICK, TICKS_PER_S
@@ -73,12 +73,13 @@ class Traffic:
         capacity_blocks: int | None,
         hybrid: Hybrid | None,
         progress: Progress,
+        expires: bool = True,
     ) -> Ints:
         """Each request's hit tokens in one cache that sees them all."""
         trace, prompts, size = self.trace, self.prompts, self.block_size
         # The trace's own clock is kept, so the time to live is stretched instead.
         ns_per_s = 1e9 * self.options.speedup
-        ttl_ns = min(int(np.ceil(round(self.options.ttl_s * ns_per_s, 3))), 2**62)
+        ttl_ns = min(int(np.ceil(round(self.options.ttl_s * ns_per_s, 3))), 2**62) if expires else 0
         if policy == "optimal":  # it knows the future of prefixes, not that of checkpoints
             hybrid = None
         if trace.block_size is None or (capacity_blocks is None and not ttl_ns and not hybrid):
@@ -100,6 +101,18 @@ class Traffic:
         )
         hit_blocks = replay(prompts, *cache, trace.arrival_ns, progress)
         return hit_tokens(hit_blocks, trace.input_tokens, size)
+
+    def most_hits(self, hybrid: Hybrid | None) -> Ints:
+        """Each request's hit tokens with endless room and no expiry, under a model's hit rule."""
+        if hybrid is None:
+            return self.tokens(self.ceiling)
+        if hybrid not in self._most_hits:
+            self._most_hits[hybrid] = self.replay("lru", None, hybrid, ignore_progress, False)
+        return self._most_hits[hybrid]
+
+    @cached_property
+    def _most_hits(self) -> dict[Hybrid, Ints]:
+        return {}
 
     @cached_property
     def inferred_conversations(self) -> Ints:

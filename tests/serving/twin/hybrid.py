@@ -8,6 +8,8 @@ class TwinHybridKVCache(TwinKVCache):
     def __init__(self, cluster, kind, tiers):
         super().__init__(cluster, kind, tiers)
         self.hybrid, self.ever_saved = kind.hybrid, cluster.ever_saved
+        if not self.tiers:
+            self.checkpoints.forgets_in = self.ever_saved
         self.pool.store.below = self.pool.below
         self.keeps_copies = not self.checkpoints.is_sglang
         is_vllms_state = self.hybrid.state_pages and not self.checkpoints.is_sglang

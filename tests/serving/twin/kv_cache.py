@@ -142,7 +142,7 @@ class TwinKVCache:
         self.start(sequence, path[:hit], cached)
         if sequence.admitted is None:
             sequence.once_computed = sum(key in self.ever_held for key in path)
-            sequence.once_cached = self.once_resumable(path[: sequence.once_computed])
+            sequence.once_cached = max(hit, self.once_resumable(path[: sequence.once_computed]))
         fetch = self.pull if sequence.source else self.load_from_tiers
         sequence.hit, sequence.ready_at = fetch(sequence, path, hit, now)
         for spec, tier in self.tiers:

@@ -120,12 +120,16 @@ def curve_with(
     ]
     resolved = {k: v for k, v in resolved_settings(traffic, replica).items() if k in _OPTION_NAMES}
     resolved |= {"target": list(own.target), "size": list(own.size)}
+    rule_warnings = [
+        f"{cost}. The curve is replayed at chosen sizes, and is not exact at every one"
+        for cost in replica.hit_rule_cost(traffic)
+    ]
     summary = CurveSummary(
         version=VERSION,
         sources=source_names(source),
         settings=resolved | ({"cache": []} if others is None else {}),
         replayed=replica.hybrid is not None,
-        warnings=[*traffic.trace.warnings, *replica.warnings, *_rule_warnings(scale)],
+        warnings=[*traffic.trace.warnings, *replica.warnings, *rule_warnings],
         trace=trace_figures(traffic),
         uncached_prefill_gpu_s=scale.uncached_gpu_s,
         ceiling=scale.point("infinite", None, endless),
@@ -134,18 +138,6 @@ def curve_with(
         caches=caches,
     )
     return Curve(summary, lru, scale)
-
-
-def _rule_warnings(scale: "_Scale") -> list[str]:
-    traffic, replica = scale.traffic, scale.replica
-    if replica.hybrid is None:
-        return []
-    any_prefix = traffic.total(traffic.tokens(traffic.ceiling))
-    return [
-        f"{replica.hit_rule_statement()}, so the curve is replayed at chosen sizes, not exact at "
-        f"every one. Endless room hits {share(traffic.rate(scale.ceiling_tokens))}, and with "
-        f"--hit-rule prefix {share(traffic.rate(any_prefix))}"
-    ]
 
 
 def _default_sizes(enough_blocks: int, block_bytes: float) -> list[int]:
@@ -168,6 +160,9 @@ class _Scale:
     def point(self, policy: str, blocks: int | None, cached: Ints) -> CurvePoint:
         traffic = self.traffic
         hit_tokens = traffic.total(cached)
+        ceiling_tokens = self.ceiling_tokens
+        if policy == "optimal":  # it follows the prefix rule
+            ceiling_tokens = traffic.total(traffic.most_hits(None))
         saved_gpu_s = self.uncached_gpu_s - self._prefill_gpu_s(cached)
         return CurvePoint(
             policy=policy,
@@ -177,7 +172,7 @@ class _Scale:
             hit_blocks=traffic.total(traffic.blocks(cached)),
             hit_tokens=hit_tokens,
             hit_rate=hit_tokens / traffic.prompt_tokens,
-            share_of_ceiling=hit_tokens / self.ceiling_tokens if self.ceiling_tokens else None,
+            share_of_ceiling=hit_tokens / ceiling_tokens if ceiling_tokens else None,
             saved_gpu_s=saved_gpu_s,
             saved_share=saved_gpu_s / self.uncached_gpu_s,
         )

@@ -27,7 +27,10 @@ class ReplayedCurve(LruCurve):
         self._progress = progress
 
     def hit_tokens(self, capacity_blocks: int | None) -> Ints:
-        return self._traffic.replay("lru", capacity_blocks, self._hybrid, self._progress)
+        traffic, hybrid = self._traffic, self._hybrid
+        if capacity_blocks is None:
+            return traffic.most_hits(hybrid)
+        return traffic.replay("lru", capacity_blocks, hybrid, self._progress, expires=False)
 
     @cached_property
     def corners(self) -> tuple[Ints, Ints]:

@@ -92,6 +92,7 @@ def _choice(
         limit=limit(traffic, scenario, point.layout, strained, speedup),
     )
     warnings = replica_warnings(scenario, [point.layout])
+    warnings += scenario.prefill.hit_rule_cost(traffic)
     warnings += serving_warnings(traffic, scenario, [point.layout], [serving], [run])
     return choice, list(dict.fromkeys(warnings))
 

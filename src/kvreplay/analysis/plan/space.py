@@ -78,7 +78,12 @@ def usable_replicas(asked: PlanSettings) -> tuple[list[ReplicaKinds], list[str]]
                 fitting = [(p, d) for p, d in pairs if p.gpus + d.gpus <= own.gpus]
                 found += [ReplicaKinds(kind, _base(options, p), p, d) for p, d in fitting]
     replicas = [(kinds.kind, each) for kinds in found for each in (kinds.prefill, kinds.decode)]
-    check_kv_pool(replicas, {}, remedy="give that --tp and that --gpu to every replica")
+    gpus = dict.fromkeys(each.gpu for _, each in replicas)
+    for one in gpus:
+        of_gpu = [(kind, each) for kind, each in replicas if each.gpu == one]
+        check_kv_pool(of_gpu, {}, remedy="give that --tp to every replica")
+    if len(gpus) > 1 and asked.base.hardware.kv_pool:
+        warnings.append("--kv-pool is used for every --gpu, whatever memory each has")
     warnings = list(dict.fromkeys(warnings))
     lacks_pd = asked.kinds != ("colocated",) and all(each.kind == "colocated" for each in found)
     if lacks_pd and (found or not warnings):

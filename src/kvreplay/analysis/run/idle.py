@@ -48,7 +48,7 @@ class IdleReplicas:
     def _may_stay_local(self) -> Bools:
         """Under conditional PD, the requests that a decode replica with every hit would prefill."""
         traffic, decode = self._traffic, self._scenario.decode
-        prompt, cached = traffic.trace.input_tokens, traffic.tokens(traffic.ceiling)
+        prompt, cached = traffic.trace.input_tokens, traffic.most_hits(decode.hybrid)
         if most_tokens := self._scenario.settings.serving.conditional_tokens:
             return prompt - cached <= most_tokens
         is_one_step = prompt - cached <= decode.deployment.rank_batch_tokens
@@ -57,7 +57,7 @@ class IdleReplicas:
     def _latency(self, replica: ReplicaModel) -> Latency:
         if replica not in self._latencies:
             traffic, trace = self._traffic, self._traffic.trace
-            cached = traffic.tokens(traffic.ceiling)
+            cached = traffic.most_hits(replica.hybrid)
             self._latencies[replica] = replica.alone(
                 trace.input_tokens, cached, trace.output_tokens
             )

@@ -171,6 +171,7 @@ def _roofline(
             memory_bound=traffic.total(output > 1) - compute_bound_decodes,
         ),
         block_blur=blur,
+        attention_ridge=replica.cost.attention_ridge,
         pools=[] if replica is decode_replica is scenario.colocated else roofs,
     )
 

@@ -94,6 +94,12 @@ def serving_warnings(
     if any(layout.decode for layout in simulated):
         yield from ep_warnings(scenario.deployments, scenario.settings.by_role)
         yield from _transfer_warnings(scenario)
+        if traffic.prompts.with_reply is not None:
+            yield (
+                "under PD a reply's KV is made on a decode replica, so a next turn's prefill "
+                "computes it again. That counts as lost to routing or, where decode replicas keep "
+                "no cache, to timing; --layout conditional can hit it"
+            )
     if len(layouts) > 1 and len(names := gpu_names(layouts)) > 1:
         where = ", ".join(
             f"{role} replicas on {replica.deployment.gpu.name}"

@@ -37,7 +37,7 @@ class Indexer(Part, frozen=True, kw_only=True):
     ] = False
 
 
-class _Heads(_Weighted, frozen=True, kw_only=True):
+class _CachesTokens(_Weighted, frozen=True, kw_only=True):
     heads: Count
     head_dim: Count
     window: Annotated[CountOrZero, Meta(description="The tokens that it sees; 0 for all.")] = 0
@@ -52,7 +52,7 @@ class _Heads(_Weighted, frozen=True, kw_only=True):
             raise ValueError("chunked attention needs a window")
 
 
-class Attention(_Heads, frozen=True, kw_only=True, tag="attention"):
+class Attention(_CachesTokens, frozen=True, kw_only=True, tag="attention"):
     """Multi-head or grouped-query attention."""
 
     kv_heads: Count
@@ -67,7 +67,7 @@ class Attention(_Heads, frozen=True, kw_only=True, tag="attention"):
             raise ValueError(f"kv_heads ({self.kv_heads}) must divide heads ({self.heads})")
 
 
-class LatentAttention(_Heads, frozen=True, kw_only=True, tag="latent"):
+class LatentAttention(_CachesTokens, frozen=True, kw_only=True, tag="latent"):
     """Multi-head latent attention (MLA). `head_dim` includes `rope_dim`."""
 
     kv_rank: Count

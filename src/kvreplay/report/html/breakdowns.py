@@ -14,7 +14,7 @@ PHASE_COLORS = {"queue": RED, "prefill": BLUE, "transfer": ORANGE, "decode": GRE
 BOUND_COLORS = {"compute-bound": "#5b3f9e", "memory-bound": PURPLE}
 _TIER_COLORS = (BLUE, SKY, GREEN, "#8fd3bd")
 _LOSSES = {
-    "routing": ("on another replica", ORANGE),
+    "routing": ("in another cache", ORANGE),
     "capacity": ("evicted", RED),
     "hit_rule": ("without a checkpoint", "#8c6d31"),
     "timing": ("not yet computed", PURPLE),

@@ -5,6 +5,7 @@ from itertools import cycle
 from kvreplay.analysis.curve.summary import CurvePoint, CurveSummary
 from kvreplay.analysis.result import CURVE
 from kvreplay.formatting import duration, given_share, share, size
+from kvreplay.report.captions import no_hits_sentence
 from kvreplay.report.charts.theme import BLUE, INK, PALETTE
 from kvreplay.report.files.folder import Saved
 from kvreplay.report.html import plots, words
@@ -55,7 +56,7 @@ def curve_page(saved: Saved) -> WebPage:
 
 def _answer(summary: CurveSummary) -> str:
     if summary.ceiling.hit_tokens == 0:
-        return "No prefix is reused, so no cache helps."
+        return no_hits_sentence(summary)
     if not summary.targets:
         return f"A cache can serve up to {share(summary.ceiling.hit_rate)} of prompt tokens."
     target = min(summary.targets, key=lambda target: abs(target.share - _USUAL_TARGET))

@@ -22,6 +22,7 @@ from kvreplay.report.captions import (
     describe_replicas,
     describe_ridge,
     describe_stores,
+    no_hits_sentence,
     roofline_subject,
     search_counts,
     slo_of,
@@ -47,6 +48,7 @@ _MOST_ROWS = 10
 # Options that change the figures, and that no other line of the report shows.
 _ALSO_NAMED = {
     *("engine", "ep", "cp", "attention_dp", "gpu_memory_utilization", "kv_pool", "draft_tokens"),
+    *("redundant_experts", "no_ep_overlap", "gpu_link"),
     *("ttl", "partial_blocks", "scheduler", "queue", "follow_turns"),
     *("link", "overlap_transfer", "conditional_tokens"),
 }
@@ -91,7 +93,7 @@ def curve_report(summary: CurveSummary) -> Iterator[Part]:
     yield curve_table(summary)
     yield ""
     if summary.ceiling.hit_tokens == 0:
-        yield "No prefix is reused, so no cache helps."
+        yield no_hits_sentence(summary)
     else:
         yield from map(_target_sentence, summary.targets)
 

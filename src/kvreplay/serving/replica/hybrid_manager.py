@@ -35,6 +35,8 @@ class HybridKVCacheManager(KVCacheManager):
         self.state_pool.below = self.block_pool.below
         self.keeps_copies = not self.pages.has_own_pool
         self.ever_saved = ever_saved  # by any replica
+        if not self.has_tiers:  # which would take them
+            checkpoints.forgets_in = ever_saved
         self.unwritten: list[Extent | None] = []  # states that the step at `scheduled_at` saves
         self.scheduled_at: i64 = NONE
 

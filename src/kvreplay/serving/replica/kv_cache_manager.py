@@ -124,7 +124,7 @@ class KVCacheManager:
         self.start(sequence, chain, hit, cached)
         if sequence.status == WAITING:
             sequence.num_once_computed_blocks = held = pool.directory.ever_held(chain, limit)
-            sequence.num_once_cached_blocks = self.once_resumable(chain, held)
+            sequence.num_once_cached_blocks = max(hit, self.once_resumable(chain, held))
         if sequence.status == PREFILLED:
             self._pull(sequence, now)
         elif self.has_tiers:

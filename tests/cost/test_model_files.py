@@ -1,0 +1,63 @@
+"""Model files: a stack of layers, or the flat fields of version 1."""
+
+import json
+
+import msgspec
+import pytest
+
+from cost.builders import TINY, cost_of
+from kvreplay.cost.catalogue.lookup import load_model
+from kvreplay.cost.catalogue.model_file import file_of
+from kvreplay.errors import DataError
+
+FLAT = {"version": 1, "name": "m", "layers": 4, "hidden_size": 64, "heads": 4, "kv_heads": 1}
+FLAT |= {"head_dim": 16, "ffn_width": 8, "vocab_size": 100, "max_context_tokens": 4096}
+
+
+@pytest.fixture
+def load(tmp_path):
+    def written(fields):
+        (tmp_path / "m.json").write_text(json.dumps(fields))
+        return load_model(tmp_path / "m.json")
+
+    return written
+
+
+def printed(kind):
+    return json.loads(msgspec.json.encode(file_of(TINY[kind])))
+
+
+@pytest.mark.parametrize("kind", TINY)
+def test_a_printed_model_loads_with_the_same_costs(kind, load):
+    before, after = (sorted(cost_of(m).operators(9, 7)) for m in (TINY[kind], load(printed(kind))))
+    assert before == after
+
+
+def test_only_a_model_that_the_flat_fields_cannot_describe_has_a_stack(load):
+    assert [bool(printed(kind)["stack"]) for kind in ("moe", "deltanet", "mamba")] == [0, 0, 1]
+    assert load(printed("moe") | {"layers": 10}).layers == 10
+
+
+def test_a_flat_field_that_disagrees_with_the_stack_is_refused(load):
+    with pytest.raises(DataError, match=r"m\.json.*`layers` differs from `stack`, which has 2"):
+        load(printed("mamba") | {"layers": 10})
+
+
+def test_version_1_may_give_latent_attention_a_window(load):
+    latent = {"kv_rank": 8, "rope_dim": 4, "value_dim": 16}
+    model = load(FLAT | {"latent": latent, "window": {"layers": 3, "tokens": 32}})
+    deployment = cost_of(model, tp=1).deployment
+    assert (deployment.kv_bytes_per_token, deployment.window_tokens) == (24, 3 * 32)
+
+
+@pytest.mark.parametrize(
+    ("stack", "message"),
+    [
+        ([{"count": 2}], "needs mixers or a feed_forward"),
+        ([{"mixers": [{"kind": "lstm"}]}], "lstm"),
+        ([{"feed_forward": {"kind": "dense", "width": 8}}], "keeps KV"),
+    ],
+)
+def test_a_bad_stack_is_named_with_its_fault(load, stack, message):
+    with pytest.raises(DataError, match=rf"m\.json.*{message}"):
+        load(printed("mamba") | {"stack": stack})
