@@ -164,6 +164,7 @@ def models(measurements):
     name, basis = "each model left out of the fit", ", each with its model left out of the fit"
     result = headline(measurements, name, without_model, "new-model", basis)
     breakdown(result, "layout", "model", "engine", "source")
+    (ROOT / "docs/accuracy.png").unlink(missing_ok=True)
     save_chart(validation_plot(result), ROOT / "docs/accuracy.png")
 
 

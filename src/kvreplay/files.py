@@ -1,5 +1,6 @@
 """Files: outputs that appear whole or not at all, and versioned TOML or JSON read into structs."""
 
+import glob
 import json
 import os
 import secrets
@@ -9,8 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-import msgspec
-
+from kvreplay.checking import converted
 from kvreplay.errors import DataError
 
 Stored = TypeVar("Stored")
@@ -25,6 +25,8 @@ def whole_file(path: str | os.PathLike[str]) -> Iterator[Path]:
     temporary = target.with_name(f".{secrets.token_hex(4)}.partial.{target.name}")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
+        for leftover in target.parent.glob(f".{'[0-9a-f]' * 8}.partial.{glob.escape(target.name)}"):
+            leftover.unlink(missing_ok=True)  # of a process that was killed
         yield temporary
         temporary.replace(target)
     except OSError as error:
@@ -64,6 +66,7 @@ def convert_fields(
             f"version {newest}. Upgrade kvreplay."
         )
     try:
-        return msgspec.convert(fields, struct)
-    except msgspec.ValidationError as error:
+        stored: Stored = converted(fields, struct)
+    except ValueError as error:
         raise DataError(f"{path}: not a valid {kind} file: {error}") from None
+    return stored

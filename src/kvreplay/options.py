@@ -4,13 +4,13 @@ A field is `name: Annotated[type, Meta(description=..., constraints)] = default`
 a flag that repeats. Modules that declare options import nothing heavy: `--help` loads them all.
 """
 
-import math
 import os
 from collections.abc import Mapping
 from typing import Any, Self
 
 import msgspec
 
+from kvreplay.checking import converted
 from kvreplay.errors import UsageError, unknown_name
 
 # vLLM's names for options that mean just the same here.
@@ -69,12 +69,9 @@ def _convert(field: msgspec.structs.FieldInfo, value: Any) -> Any:
     if isinstance(field.default, tuple) and not isinstance(value, tuple):
         value = (value,)
     try:
-        converted = msgspec.convert(value, field.type, strict=False)
-    except msgspec.ValidationError as error:
-        raise UsageError(f"{flag(field.name)}: {value!r} is not valid. {error}") from None
-    if isinstance(converted, float) and not math.isfinite(converted):
-        raise UsageError(f"{flag(field.name)}: expected a finite number, got {value!r}")
-    return converted
+        return converted(value, field.type)
+    except ValueError as error:
+        raise UsageError(f"{flag(field.name)}: {error}") from None
 
 
 def _plain(value: Any) -> Any:

@@ -63,6 +63,18 @@ def parse_bandwidth(text: str, flag: str) -> float:
     )
 
 
+def bare_seconds_warnings(value: str | float, flag: str, least_s: float, unit: str) -> list[str]:
+    """For a number with no unit that is so large that it was probably meant in `unit`."""
+    seconds = _read(str(value), {"": 1})
+    if seconds is None or seconds < least_s:
+        return []
+    number = f"{float(seconds):g}"
+    return [
+        f"{flag} {number} means {number} seconds; if that was not meant, write {number}{unit}, and "
+        f"if it was, {number}s"
+    ]
+
+
 def parse_seconds(value: str | float, flag: str) -> float:
     """A duration with its unit, or a bare number of seconds."""
     if (amount := _read(str(value), _SECONDS | {"": 1})) is not None:

@@ -73,3 +73,22 @@ def test_a_cache_driven_from_outside_checks_what_it_is_given():
         cache.access([1], 5)
     with pytest.raises(kvreplay.UsageError, match="replay only"):
         kvreplay.PrefixCache("optimal", capacity_blocks=2, block_size=4)
+
+
+def test_a_match_at_a_later_time_leaves_out_what_has_expired_by_then():
+    cache = kvreplay.PrefixCache("infinite", block_size=2, ttl_s=10)
+    cache.access("abc", 6, time_s=0)
+    cache.access("ax", 3, time_s=5)
+    assert [cache.match("abc", 6, time_s) for time_s in (None, 9.9, 10, 15)] == [4, 4, 2, 0]
+    assert len(cache) == 3
+
+
+def test_a_policy_that_ranks_by_time_works_without_times():
+    class MostRecent(kvreplay.EvictionPolicy):
+        def rank(self, prefix):
+            return -prefix.last_used_s
+
+    cache = kvreplay.PrefixCache(MostRecent, capacity_blocks=3, block_size=2)
+    for prompt in ("a", "b", "c"):
+        cache.access(prompt, 3)
+    assert [cache.match(prompt, 3) for prompt in "abc"] == [2, 0, 2]

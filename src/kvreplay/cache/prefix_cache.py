@@ -54,6 +54,7 @@ class PrefixCache:
         self._chains: dict[tuple[int, int, Hashable], int] = {}  # by (parent's chain, depth, id)
         self._chain_ends: list[int] = []
         self._requests = 0
+        self._last_time_ns: int = NONE
 
     def __len__(self) -> int:
         """The blocks held."""
@@ -65,31 +66,46 @@ class PrefixCache:
     def __reduce__(self) -> NoReturn:
         raise UsageError("a PrefixCache cannot be copied or pickled; make one for each replica")
 
-    def match(self, hash_ids: Sequence[Hashable], input_tokens: int) -> int:
-        """The tokens that would hit. Changes nothing."""
-        chain, depth = self._walk(self._full_blocks(hash_ids, input_tokens))
+    def match(
+        self, hash_ids: Sequence[Hashable], input_tokens: int, time_s: float | None = None
+    ) -> int:
+        """The tokens that would hit at `time_s`, or just after the last access. Changes nothing."""
+        pool, (chain, depth) = self._pool, self._walk(self._full_blocks(hash_ids, input_tokens))
         _, hittable, _ = block_limits(int(input_tokens), self._block_size)
-        hit, _ = self._pool.lookup(chain, hittable, depth)
+        hit, _ = pool.lookup(chain, hittable, depth)
+        if time_s is not None and pool.ttl:
+            expired_by, extent = self._nanoseconds(time_s) - pool.ttl, pool.locate(chain, hit)
+            while extent is not None and extent.used_at <= expired_by:
+                hit, extent = extent.start, extent.parent
         return hit * self._block_size
 
     def access(
         self, hash_ids: Sequence[Hashable], input_tokens: int, time_s: float | None = None
     ) -> int:
-        """Run a request, and return the tokens that hit. `time_s` matters only to `ttl_s`."""
+        """Run a request, and return the tokens that hit.
+
+        `time_s` is for `ttl_s` and for a policy's `last_used_s`. Until one is given, requests come
+        a second apart.
+        """
         ids = self._full_blocks(hash_ids, input_tokens)
         if time_s is not None:
-            if not 0 <= time_s < 9e9 or round(time_s * 1e9) < self._pool.now:
-                raise DataError(
-                    f"request {self._requests}: time_s {time_s} is before the last "
-                    "request's, or is not from 0 to 9e9"
-                )
-            self._pool.advance(round(time_s * 1e9))
+            self._last_time_ns = self._nanoseconds(time_s)
         elif self._pool.ttl:
             raise UsageError("a cache with ttl_s needs the time_s of each access")
+        is_timed = self._last_time_ns != NONE
+        self._pool.advance(self._last_time_ns if is_timed else self._requests * 10**9)
         limits = block_limits(int(input_tokens), self._block_size)
         hit = access(self._pool, self._requests, self._learn(ids), *limits)
         self._requests += 1
         return hit * self._block_size
+
+    def _nanoseconds(self, time_s: float) -> int:
+        if not 0 <= time_s < 9e9 or round(time_s * 1e9) < self._last_time_ns:
+            raise DataError(
+                f"request {self._requests}: time_s {time_s} is before the last request's, or is "
+                "not from 0 to 9e9"
+            )
+        return round(time_s * 1e9)
 
     def _full_blocks(self, hash_ids: Sequence[Hashable], tokens: int) -> Sequence[Hashable]:
         try:

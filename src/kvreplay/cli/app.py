@@ -3,6 +3,7 @@
 import gc
 import io
 import os
+import signal
 import sys
 from importlib import import_module
 from typing import Annotated
@@ -77,6 +78,8 @@ def program() -> None:
     gc.set_threshold(50_000)
     if "probe" not in sys.argv[1:2]:  # idle BLAS threads spin, and only the probe has work for them
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Unwinding removes unfinished outputs and stops the workers, as after Ctrl-C.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     main()
 
 
@@ -95,6 +98,11 @@ def main(arguments: list[str] | None = None) -> None:
         # Or Python would try to flush again, and fail again, as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1 if isinstance(error, BrokenPipeError) else f"error: {error}")
+    except MemoryError:
+        sys.exit(
+            "error: out of memory. Use a lower --growth, fewer layouts or workers, or a part of "
+            "the trace (`kvreplay convert --end` or `--sample`)"
+        )
     except KvreplayError as error:
         from kvreplay.formatting import printable
 

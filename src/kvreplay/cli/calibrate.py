@@ -9,6 +9,8 @@ from kvreplay.analysis.calibration.options import BenchOptions
 from kvreplay.cli.flags import JsonFlag, with_options
 from kvreplay.errors import UsageError
 
+_MARK = rb'"format": "kvreplay-profile"'
+
 
 @with_options(BenchOptions)
 def command(
@@ -36,17 +38,18 @@ def command(
     from kvreplay.analysis.calibration.calibrate import calibrate
     from kvreplay.analysis.calibration.inputs import read_inputs
     from kvreplay.cost.calibration import shipped
-    from kvreplay.files import write_whole
+    from kvreplay.outputs import check_output, write_output
     from kvreplay.report.terminal.console import progress_bar, show, show_json, warn
     from kvreplay.report.terminal.validation import calibration_report
 
     if os.path.realpath(out) in map(os.path.realpath, paths):
         raise UsageError(f"--out {out} is one of the measurements, and would be overwritten")
+    check_output(out, _MARK)
     bench = BenchOptions.take(options)
     with progress_bar() as progress:
         result = calibrate(read_inputs(paths, bench), bench.gpu, progress)
     warn(result.warnings)
-    write_whole(out, msgspec.json.format(msgspec.json.encode(result.profile)) + b"\n")
+    write_output(out, msgspec.json.format(msgspec.json.encode(result.profile)) + b"\n", _MARK)
     if json:
         show_json(msgspec.to_builtins(result.profile))
     else:

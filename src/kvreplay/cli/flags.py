@@ -60,6 +60,8 @@ def _parameter(field: msgspec.structs.FieldInfo, is_hidden: bool) -> inspect.Par
     metavar = (meta.extra or {}).get("metavar")
     names = [field.name, *(alias for alias, name in ALIASES.items() if name == field.name)]
     kind: Any = list[str] if repeats else _scalar(declared)
+    if kind in (int, float):  # `Options.take` reads it, as it does a number from any other source
+        kind, metavar = str, metavar or ("INTEGER" if kind is int else "NUMBER")
     flags = list(map(flag, names))
     if kind is bool and default is None:  # it follows another option, so it can also be turned off
         flags = [f"{flag(field.name)}/{flag('no_' + field.name)}"]

@@ -1,9 +1,11 @@
 """`--help`, with the options grouped by topic."""
 
+from collections import Counter
 from typing import Any
 
 from typer.core import TyperCommand
 
+from kvreplay.report.terminal.console import warn
 from kvreplay.scenario.options import PD_ROLES, PoolOptions
 
 # The most used come first. An option that is not listed is the command's own, and joins COMMON.
@@ -35,6 +37,15 @@ _FEWEST_TO_GROUP = 13
 
 
 class GroupedHelp(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        values, _, given = self.make_parser(ctx).parse_args(list(args))
+        for option, times in Counter(given).items():
+            if times > 1 and not option.multiple:
+                last = "" if option.is_flag else f", {values[option.name]}"
+                warn([f"{option.opts[0]} is given {times} times, and only the last counts{last}"])
+        rest: list[str] = super().parse_args(ctx, args)
+        return rest
+
     def format_options(self, ctx: Any, formatter: Any) -> None:
         parameters = self.get_params(ctx)
         options = {str(p.name): p for p in parameters if p.param_type_name == "option"}

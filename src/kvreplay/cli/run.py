@@ -45,11 +45,12 @@ def command(
     window = None
     if out is not None:
         from kvreplay.analysis.result import REQUESTS
+        from kvreplay.report.files.folder import TIMELINE
         from kvreplay.report.files.save import check_folder, save_with
         from kvreplay.report.files.timeline import TimeWindow, write_timeline
 
         window = None if timeline is None else TimeWindow.parse(timeline)
-        check_folder(out, [REQUESTS])
+        check_folder(out, [REQUESTS, *([TIMELINE] if window else [])])
     with progress_bar() as progress:
         result = run_with(traces, settings, progress, window or (0.0, 0.0))
         if out is not None:

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from kvreplay.cost.calibration import load_profile, shipped
-from kvreplay.cost.catalogue.gpu import Gpu
+from kvreplay.cost.catalogue.gpu import FAMILIES, Gpu
 from kvreplay.cost.catalogue.lookup import load_gpu, load_model
 from kvreplay.cost.catalogue.model import Model
 from kvreplay.cost.dtypes import Dtype, parse_dtype
@@ -249,6 +249,8 @@ class Deployment:
             ]
         kin = [name for name, family in known.families.items() if family == gpu.family]
         lenders = f"its family's values (from {', '.join(kin)})" if kin else "the mean of all GPUs"
+        if gpu.family and gpu.family not in FAMILIES:
+            lenders += f", as its family {gpu.family!r} is none of {', '.join(FAMILIES)}"
         return [f"no kernel was timed on {gpu.name}: the calibrated cost takes {lenders}"]
 
     def _why_weights_overflow(self) -> str:

@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Meta
 
 from kvreplay.cost.catalogue.gpu import Gpu
-from kvreplay.files import write_whole
+from kvreplay.outputs import write_output
 
 PROBE_FILE_VERSION = 1
 
@@ -67,7 +67,7 @@ class Probe(msgspec.Struct, frozen=True, kw_only=True):
         """Write a file that `--gpu` accepts: JSON if it is so named, else TOML."""
         fields = {key: value for key, value in self.to_dict()["gpu"].items() if value is not None}
         if Path(path).suffix.lower() == ".json":
-            write_whole(path, json.dumps(fields, indent=2) + "\n")
+            write_output(path, json.dumps(fields, indent=2) + "\n")
         else:
             lines = [f"{key} = {json.dumps(v, ensure_ascii=False)}\n" for key, v in fields.items()]
-            write_whole(path, "".join(lines))
+            write_output(path, "".join(lines))

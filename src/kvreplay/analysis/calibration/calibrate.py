@@ -15,6 +15,7 @@ from kvreplay.analysis.calibration.overheads import SLOPE_STEP, OverheadsFit
 from kvreplay.analysis.calibration.solve import linear_step, minimise, polish, slopes
 from kvreplay.analysis.calibration.validate import Comparison, compare
 from kvreplay.arrays import Floats
+from kvreplay.checking import converted
 from kvreplay.cost.calibration import calibrated, shipped
 from kvreplay.cost.catalogue.gpu import Gpu
 from kvreplay.cost.catalogue.lookup import load_gpu
@@ -70,8 +71,8 @@ def calibrate(
         raise DataError(f"{skipped[0][0].id}: cannot be modelled: {skipped[0][1]}")
     profile = fit_profile(benchmarks, profile, progress)
     try:
-        msgspec.convert(msgspec.to_builtins(profile), Profile)
-    except msgspec.ValidationError as error:
+        converted(msgspec.to_builtins(profile), Profile)
+    except ValueError as error:
         raise DataError(f"no plausible cost fits these times; are they in ms? {error}") from None
     after, _ = compare(benchmarks, lambda _: profile)
     if len(set(map(_load_of, benchmarks))) < _LEAST_POINTS:

@@ -5,10 +5,9 @@ import math
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
 from kvreplay.analysis.calibration.measurement import Measurement, Measurements
 from kvreplay.analysis.calibration.options import BenchOptions
+from kvreplay.checking import converted
 from kvreplay.cost.catalogue.lookup import model_names
 from kvreplay.cost.options import PER_RANK_LIMITS, HardwareOptions, for_ranks
 from kvreplay.errors import DataError, UsageError
@@ -69,8 +68,8 @@ def from_result(place: str, result: Result, options: BenchOptions) -> Measuremen
         **{ours: result[key] for ours, keys in _FIGURES.items() for key in keys if key in result},
     }
     try:
-        row = msgspec.convert({k: v for k, v in fields.items() if v is not None}, Measurement)
-    except msgspec.ValidationError as error:
+        row = converted({k: v for k, v in fields.items() if v is not None}, Measurement)
+    except ValueError as error:
         raise DataError(f"{place}: not a usable benchmark result: {error}") from None
     warnings = []
     if result.get("failed") or result.get("num_prompts", completed) != completed:

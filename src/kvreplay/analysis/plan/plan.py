@@ -12,7 +12,7 @@ from kvreplay.analysis.plan.settings import PlanSettings
 from kvreplay.analysis.plan.space import Space, usable_replicas
 from kvreplay.analysis.plan.summary import PlanSummary
 from kvreplay.analysis.result import Analysis, source_names, trace_figures
-from kvreplay.analysis.run.warnings import bandwidth_warnings
+from kvreplay.analysis.run.warnings import unit_warnings
 from kvreplay.executors.options import open_executor
 from kvreplay.keywords import PlanKeywords
 from kvreplay.progress import Progress, ignore_progress
@@ -55,7 +55,7 @@ def plan_with(source: Any, asked: PlanSettings, progress: Progress = ignore_prog
         traffic = read_traffic(source, base, progress)
         search = Search(Space(asked, replicas, traffic.block_size), traffic, executor, progress)
         warnings = [*traffic.trace.warnings, *warnings, *_price_warnings(asked)]
-        warnings += bandwidth_warnings(base.serving)
+        warnings += unit_warnings(base.serving)
         return Plan(_summary(search, source_names(source), warnings))
 
 

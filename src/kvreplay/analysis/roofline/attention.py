@@ -16,7 +16,7 @@ from kvreplay.cost.dtypes import kv_bytes, parse_dtype
 from kvreplay.cost.timing import ACTIVATION_BYTES
 from kvreplay.errors import UsageError
 from kvreplay.options import known_options
-from kvreplay.units import parse_seconds
+from kvreplay.units import bare_seconds_warnings, parse_seconds
 
 PARTIAL_BYTES = 4  # unfinished outputs and their log-sum-exp are FP32
 
@@ -142,7 +142,8 @@ def attention(**given: Any) -> Sheet:
         "context": context,
     }
     sweep = _sweep(multi_head, tokens, batches, roof, launch_s)
-    return Sheet(settings, roof, {"sweep": sweep, "gqa": pl.DataFrame(panels)})
+    warnings = bare_seconds_warnings(options.launch, "--launch", 0.1, "us")
+    return Sheet(settings, roof, {"sweep": sweep, "gqa": pl.DataFrame(panels)}, tuple(warnings))
 
 
 def _kv_heads(options: AttentionOptions) -> list[int]:

@@ -19,6 +19,7 @@ from kvreplay.serving.replica.footprint import never_fits
 from kvreplay.serving.spec import Outcome
 from kvreplay.trace.model import NONE
 from kvreplay.trace.tree.sharing import names_conversations
+from kvreplay.units import bare_seconds_warnings
 
 _LEAST_BUSY = 0.10
 _PD_OPTIONS = (*PoolOptions.__struct_fields__, "link", "overlap_transfer")
@@ -39,10 +40,12 @@ def option_warnings(settings: Settings, layouts: list[Layout]) -> Iterator[str]:
         unused = [flag(name) for name in names if given[name] != defaults[name]]
         if unused and not is_there:
             yield f"without {need} there is no effect from {', '.join(unused)}"
-    yield from bandwidth_warnings(settings.serving)
+    yield from unit_warnings(settings.serving)
 
 
-def bandwidth_warnings(serving: ServingOptions) -> Iterator[str]:
+def unit_warnings(serving: ServingOptions) -> Iterator[str]:
+    yield from bare_seconds_warnings(serving.slo_ttft, "--slo-ttft", 100, "ms")
+    yield from bare_seconds_warnings(serving.slo_tpot, "--slo-tpot", 1, "ms")
     for text in _LIKE_BITS.findall(":".join([serving.link, *serving.tier])):
         yield f"{text} is read as bytes a second; for bits, write {text[:-2]}it/s"
 

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeAlias, get_args
 import msgspec
 from msgspec import Meta
 
-from kvreplay.errors import DataError, unknown_name
+from kvreplay.checking import tidied
+from kvreplay.errors import DataError
 from kvreplay.files import convert_fields, read_fields
 from kvreplay.options import ALIASES
 from kvreplay.scenario.options import RUN_OPTIONS
@@ -53,14 +54,8 @@ class SweepFile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields
 def read_sweep_file(path: Path) -> tuple[list[list[str]], dict[str, Any], dict[str, list[Any]]]:
     """The paths of each trace, the fixed options, and the axes in the file's order."""
     fields = read_fields(path, "sweep")
-    options, grid = fields.get("options", {}), fields.get("grid", {})
-    names = list(_FIELDS)
-    if fields.get("version", SWEEP_FILE_VERSION) == SWEEP_FILE_VERSION:
-        for table, given in (("options", options), ("grid", grid)):
-            for name in given if isinstance(given, dict) else ():
-                if name not in names:
-                    raise DataError(f"{path}: [{table}]: {unknown_name('option', name, names)}")
     file = convert_fields(fields, SweepFile, SWEEP_FILE_VERSION, path, "sweep")
+    options, grid = (tidied(fields, SweepFile).get(table, {}) for table in ("options", "grid"))
     if both := [name for name in grid if name in options]:
         raise DataError(f"{path}: {both[0]} is in both [options] and [grid]; keep one")
     for name, values in ({"traces": file.traces} | grid).items():

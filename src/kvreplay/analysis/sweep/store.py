@@ -2,11 +2,15 @@
 
 import dataclasses
 import json
+import marshal
+import secrets
+import sys
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -88,12 +92,25 @@ def point_key(
 def code_digests(settings: Settings) -> tuple[str, ...]:
     """Take these as the plug-ins load: an edit made later is not in the code that runs."""
     parts = (settings.router, settings.queue, settings.cost, settings.caches[0].policy)
-    modules = [m for part in parts if isinstance(part, Plugin) for m in plugin_modules(part)]
-    return _own_digest(), *map(_module_digest, modules)
+    plugins = [part for part in parts if isinstance(part, Plugin)]
+    modules = [module for plugin in plugins for module in plugin_modules(plugin)]
+    return _own_digest(), *map(_module_digest, modules), *map(_class_digest, plugins)
+
+
+def _class_digest(plugin: Plugin[Any]) -> str:
+    """Of its methods and plain attributes, which may have been set after its module was read."""
+    kind = plugin.source if isinstance(plugin.source, type) else type(plugin.source)
+    members = [member for each in kind.__mro__ for member in sorted(vars(each).items())]
+    parts = [(name, getattr(value, "__code__", value)) for name, value in members]
+    plain = [part for part in parts if type(part[1]) in (CodeType, str, int, float, bool)]
+    return xxhash.xxh3_128_hexdigest(marshal.dumps(plain, 2))  # later formats vary with refcounts
 
 
 def _module_digest(module: ModuleType) -> str:
+    """Code typed into a notebook or a prompt has no file, so its points are never reused."""
     digest = _file_digest(Path(getattr(module, "__file__", None) or ""))
+    if not digest or (module.__name__ == "__main__" and sys.flags.inspect):
+        return secrets.token_hex()
     spec, earlier = _imported.get(module.__name__, (None, digest))
     if spec is module.__spec__ and earlier != digest:
         raise PluginError(

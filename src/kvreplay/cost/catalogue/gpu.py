@@ -1,13 +1,17 @@
 """A GPU, as its datasheet describes it. This struct is also the format of a GPU file."""
 
+from difflib import get_close_matches
 from typing import Annotated
 
 import msgspec
 from msgspec import Meta
+from msgspec.structs import force_setattr
 
 from kvreplay.cost.dtypes import Dtype
+from kvreplay.errors import unknown_name
 
 GPU_FILE_VERSION = 1
+FAMILIES = ("ampere", "ada", "hopper", "blackwell", "blackwell-rtx", "cdna")
 
 _Rate = Annotated[float, Meta(ge=1, le=1e24)]
 
@@ -33,6 +37,13 @@ class Gpu(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
         bool, Meta(description="The roofs are measured, so calibration does not derate them.")
     ] = False
     source: str = ""
+
+    def __post_init__(self) -> None:
+        """A family that is nothing like a known one may be newer than this release."""
+        family = self.family and self.family.strip().lower()
+        force_setattr(self, "family", family)
+        if family and family not in FAMILIES and get_close_matches(family, FAMILIES, cutoff=0.75):
+            raise ValueError(str(unknown_name("family", family, FAMILIES)))
 
     @property
     def links_are_pcie(self) -> bool:

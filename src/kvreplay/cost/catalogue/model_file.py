@@ -123,7 +123,7 @@ def model_of(file: ModelFile, given: dict[str, Any]) -> Model:
         return model
     summary = _flat_fields(model)
     for name in _FLAT_FIELDS:
-        if name in given and getattr(file, name) != summary[name]:
+        if name in map(str.lower, given) and getattr(file, name) != summary[name]:
             raise ValueError(
                 f"`{name}` differs from `stack`, which has {msgspec.to_builtins(summary[name])}. "
                 "Set it in the stack's layers, and leave it out here"

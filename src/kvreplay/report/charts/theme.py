@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import altair as alt
 
 from kvreplay.errors import UsageError
-from kvreplay.files import write_whole
+from kvreplay.outputs import write_output
 
 Chart: TypeAlias = (
     alt.Chart
@@ -93,9 +93,9 @@ def save_chart(chart: Chart, path: str | os.PathLike[str]) -> None:
     import vl_convert
 
     if image_format(path) == "svg":
-        write_whole(path, to_svg(chart))
+        write_output(path, to_svg(chart))
     else:
-        write_whole(path, vl_convert.vegalite_to_png(themed(chart), scale=2, allowed_base_urls=[]))
+        write_output(path, vl_convert.vegalite_to_png(themed(chart), scale=2, allowed_base_urls=[]))
 
 
 def log_ticks(low: float, high: float, most: int = 7) -> list[float]:

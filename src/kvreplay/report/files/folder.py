@@ -3,9 +3,10 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,20 +14,28 @@ from typing import Any, TypeVar
 import msgspec
 import polars as pl
 
-from kvreplay.analysis.result import CURVE, LATENCIES, REQUESTS
+from kvreplay.analysis.result import CURVE, LATENCIES, REQUESTS, TABLE
 from kvreplay.analysis.summary import SCHEMA_VERSION
 from kvreplay.errors import DataError
 from kvreplay.files import whole_file
+from kvreplay.outputs import has_mark, is_foreign, not_ours
 
 SUMMARY, REPORT, TIMELINE = "summary.json", "report.html", "timeline.json"
 TABLE_CSV = "table.csv"
 TIMELINE_START = '{"otherData":{"kvreplay.schema_version":'
-_TABLE_START = b"point,trace,"
 
 # Keys of a Parquet file's metadata.
 _VERSION_KEY, _SUMMARY_KEY, _COMMAND_KEY = (
     f"kvreplay.{name}" for name in ("schema_version", "summary_sha256", "command")
 )
+# What tells each file from a user's of that name, which may well be a trace.
+_MARKS = {
+    SUMMARY: rb'\A\{\s*"schema_version": \d+,\s*"version": "[^"]*",\s*"sources"',
+    REPORT: rb"<footer>Computed by kvreplay ",
+    TIMELINE: rb"\A" + re.escape(TIMELINE_START.encode()),
+    TABLE_CSV: rb"\Apoint,trace,",
+    **dict.fromkeys((REQUESTS, LATENCIES, CURVE, TABLE), re.escape(_VERSION_KEY.encode())),
+}
 # The key of summary.json that tells which command saved it.
 _KINDS = {"grid": "sweep", "frontier": "plan", "targets": "curve", "serving": "run"}
 _READ_ERRORS = (OSError, pl.exceptions.PolarsError, pl.exceptions.PanicException)
@@ -59,6 +68,7 @@ def whole_folder(folder: Path) -> Iterator[Path]:
     work = None
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        _clear_leftovers(folder)
         work = Path(tempfile.mkdtemp(prefix=".partial.", dir=folder))
         new, old = work / "new", work / "old"
         new.mkdir()
@@ -79,13 +89,25 @@ def whole_folder(folder: Path) -> Iterator[Path]:
                 folder.rmdir()  # only if it stayed empty
 
 
+def _clear_leftovers(folder: Path) -> None:
+    """Those of a process that was killed."""
+    for work in folder.glob(".partial.*"):
+        if work.is_dir() and {each.name for each in work.iterdir()} <= {"new", "old"}:
+            shutil.rmtree(work, ignore_errors=True)
+
+
 def _swap(folder: Path, new: Path, old: Path) -> None:
     """Every old file leaves before a new one comes, so even SIGKILL cannot mix the two.
 
     The summary leaves first and comes last: a folder that has one is complete.
     """
     coming = sorted((path.name for path in new.iterdir()), key=lambda name: name == SUMMARY)
-    stale = [name for name in (REQUESTS, LATENCIES, CURVE, TIMELINE) if is_ours(folder / name)]
+    check_replaceable(folder, coming)
+    stale = [
+        name
+        for name in (REQUESTS, LATENCIES, CURVE, TIMELINE)
+        if has_mark(folder / name, _MARKS[name])
+    ]
     leaving = [n for n in dict.fromkeys([*reversed(coming), *stale]) if os.path.lexists(folder / n)]
     for name in leaving:
         if (folder / name).is_dir():
@@ -104,23 +126,10 @@ def _swap(folder: Path, new: Path, old: Path) -> None:
         raise
 
 
-def is_ours(path: Path) -> bool | None:
-    """None for a file that is absent or unreadable. A user's requests.parquet may be a trace."""
-    try:
-        with path.open("rb") as file:
-            if path.suffix == ".parquet":
-                return _VERSION_KEY in pl.read_parquet_metadata(file)
-            return file.read(len(TIMELINE_START)) == TIMELINE_START.encode()
-    except _READ_ERRORS:
-        return None
-
-
-def is_foreign_csv(path: Path) -> bool:
-    try:
-        with path.open("rb") as file:
-            return file.read(len(_TABLE_START)) != _TABLE_START
-    except OSError:
-        return False
+def check_replaceable(folder: Path, names: Iterable[str]) -> None:
+    for name in names:
+        if is_foreign(folder / name, _MARKS[name]):
+            raise not_ours(folder / name)
 
 
 class Saved:

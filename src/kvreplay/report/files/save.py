@@ -53,20 +53,14 @@ def save_with(
 
 
 def check_folder(folder: Path, tables: Collection[str] = ()) -> None:
-    """Refuse a folder where saving would fail, or would replace what may be a trace or a sweep."""
+    """Refuse a folder where saving would fail, or would replace a user's file or a sweep."""
     nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
     if not nearest.is_dir():
         raise DataError(f"{folder}: cannot write: {nearest} is not a folder")
     if not os.access(nearest, os.W_OK | os.X_OK):
         raise DataError(f"{folder}: cannot write: no permission to write in {nearest}")
-    foreign = [name for name in tables if saved.is_ours(folder / name) is False]
-    if TABLE in tables and saved.is_foreign_csv(folder / saved.TABLE_CSV):
-        foreign.append(saved.TABLE_CSV)
-    if foreign:
-        raise UsageError(
-            f"saving would replace {folder / foreign[0]}, which kvreplay did not write; move it, "
-            "or choose another folder"
-        )
+    beside = [saved.TABLE_CSV] if TABLE in tables else []
+    saved.check_replaceable(folder, [saved.SUMMARY, saved.REPORT, *tables, *beside])
     with suppress(DataError):  # what is damaged or missing can be replaced
         if TABLE not in tables and saved.Saved(folder).kind == "sweep":
             raise UsageError(f"{folder} holds a sweep, which saving there would spoil")

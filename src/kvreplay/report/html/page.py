@@ -19,7 +19,7 @@ from kvreplay.files import write_whole
 from kvreplay.formatting import printable
 from kvreplay.report.captions import describe_replicas
 from kvreplay.report.charts.theme import to_svg
-from kvreplay.report.files.folder import REPORT, Saved
+from kvreplay.report.files.folder import REPORT, Saved, check_replaceable
 from kvreplay.report.html.curve_page import curve_page
 from kvreplay.report.html.parts import Figure, WebPage
 from kvreplay.report.html.plan_page import plan_page
@@ -50,6 +50,7 @@ _LONG_FRACTION = re.compile(r"(\.\d\d)\d+(?![\de])")
 def write_report(folder: str | os.PathLike[str]) -> Path:
     """Write the page of the run, curve, plan or sweep that is saved in `folder`; give its path."""
     saved = Saved(folder)
+    check_replaceable(saved.folder, [REPORT])
     try:
         html = render(_PAGES[saved.kind](saved))
     # Types say nothing of the free-form settings, nor of which figures must agree with each other.

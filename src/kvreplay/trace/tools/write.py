@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 from msgspec import UNSET, Meta, Struct, UnsetType
 
-from kvreplay.files import whole_file
+from kvreplay.outputs import output_file
 from kvreplay.trace.limits import MAX_BLOCK_SIZE, MAX_TOKENS
 from kvreplay.trace.model import NONE, REQUEST_COLUMNS, Trace
 from kvreplay.trace.read.formats import native
@@ -19,6 +19,7 @@ from kvreplay.trace.read.formats.mooncake import MOONCAKE
 from kvreplay.trace.tree.blocks import block_numbers
 
 STDOUT = "-"
+_PARQUET_MARK = rb'\{"version": \d+, "block_size": '  # of the facts in its metadata
 
 
 Tokens = Annotated[int, Meta(ge=0, le=MAX_TOKENS)]
@@ -81,7 +82,10 @@ def write_parquet(trace: Trace, path: str, warnings: Sequence[str] = ()) -> None
         "column_encoding": dict.fromkeys(counting, "DELTA_BINARY_PACKED"),
         "write_page_checksum": True,
     }
-    with whole_file(path) as temporary, pq.ParquetWriter(temporary, schema, **settings) as writer:
+    with (
+        output_file(path, _PARQUET_MARK) as temporary,
+        pq.ParquetWriter(temporary, schema, **settings) as writer,
+    ):
         for rows, ids in block_numbers(trace):
             offsets = np.concatenate([[0], np.cumsum(ids.counts)]).astype(np.int32)
             cells = [
@@ -116,7 +120,7 @@ def write_lines(lines: Iterable[bytes], path: str) -> None:
         sys.stdout.buffer.writelines(lines)
         sys.stdout.buffer.flush()
         return
-    with whole_file(path) as temporary, ExitStack() as stack:
+    with output_file(path) as temporary, ExitStack() as stack:
         file: Any = stack.enter_context(temporary.open("wb"))
         if path.lower().endswith(".gz"):
             file = stack.enter_context(gzip.GzipFile("", "wb", 6, file, mtime=0))

@@ -1,0 +1,101 @@
+"""No command replaces a user's file, and none leaves a part of its own behind."""
+
+import os
+import resource
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+from kvreplay.files import write_whole
+
+ROW = '{"timestamp":0,"input_length":600,"output_length":5}\n'
+MEASURED = "model,gpu,isl,osl,concurrency,tpot_mean_ms\nllama-3.1-8b,h100,64,8,1,7\n"
+PROGRAM = [sys.executable, "-m", "kvreplay"]
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "t.jsonl").write_text(ROW)
+    (tmp_path / "m.csv").write_text(MEASURED)
+    (tmp_path / "s.toml").write_text("traces = ['t.jsonl']\n[options]\nlayout = 'none'")
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("name", "command", "change"),
+    [
+        ("summary.json", "run t.jsonl --layout none --out .", "--gpu h100"),
+        ("report.html", "run t.jsonl --layout none --out .", "--gpu h100"),
+        ("timeline.json", "run t.jsonl --gpus 1 --timeline 0s:1s --out .", "--gpu h100"),
+        ("summary.json", "plan t.jsonl --gpus 1 --workers 1 --out .", "--gpu h100"),
+        ("report.html", "sweep s.toml --workers 1 --out .", ""),
+        ("x.jsonl", "convert t.jsonl --out x.jsonl", "--rate 3"),
+        ("x.parquet", "convert t.jsonl --out x.parquet", "--rate 3"),
+        ("x.jsonl.gz", "synth --conversations 2 --out x.jsonl.gz", "--seed 1"),
+        ("profile.json", "calibrate m.csv", ""),
+        ("x.svg", "roofline threshold --plot x.svg", "--gpu h100"),
+    ],
+)
+def test_a_users_file_stays_and_our_own_is_replaced(cli, folder, name, command, change):
+    (folder / name).write_text(ROW)
+    before = sorted(path for path in folder.iterdir() if path.is_file())
+    refused = cli(*command.split())
+    assert (refused.status, (folder / name).read_text()) == (2, ROW)
+    assert f"{name}, which kvreplay did not write" in refused.err
+    assert sorted(path for path in folder.iterdir() if path.is_file()) == before
+    (folder / name).unlink()
+    assert cli(*command.split()).status == cli(*command.split(), *change.split()).status == 0
+
+
+def test_an_output_that_the_user_has_edited_is_theirs(cli, folder):
+    cli("convert", "t.jsonl", "--out", "x.jsonl")
+    with (folder / "x.jsonl").open("a") as file:
+        file.write(ROW)
+    assert cli("convert", "t.jsonl", "--out", "x.jsonl").status == 2
+
+
+def test_an_empty_file_or_one_with_the_same_bytes_is_no_loss(cli, folder):
+    for content in ("", ROW):
+        (folder / "x.jsonl").write_text(content)
+        assert cli("convert", "t.jsonl", "--out", "x.jsonl").status == 0
+
+
+def test_drawing_again_keeps_a_users_page(cli, folder):
+    cli("run", "t.jsonl", "--layout", "none", "--out", "out")
+    (folder / "out/report.html").write_text("<p>mine</p>")
+    assert cli("report", "out").status == 2
+    assert (folder / "out/report.html").read_text() == "<p>mine</p>"
+
+
+def test_sigterm_removes_an_unfinished_output(folder):
+    words = ["synth", "--conversations", "300000", "--out", "big/x.jsonl.gz"]
+    with subprocess.Popen([*PROGRAM, *words]) as process:
+        while not list(folder.glob("big/.*partial*")):
+            assert process.poll() is None
+            time.sleep(0.01)
+        process.terminate()
+    assert (process.returncode, os.listdir("big")) == (128 + signal.SIGTERM, [])
+
+
+def test_a_later_run_clears_what_a_kill_left(cli, folder):
+    (folder / "out/.partial.abc/new").mkdir(parents=True)
+    (folder / "out/.partial.mine/notes").mkdir(parents=True)
+    (folder / "out/.0123abcd.partial.x[1].txt").write_text("half")
+    cli("run", "t.jsonl", "--layout", "none", "--out", "out")
+    write_whole(folder / "out/x[1].txt", "whole")
+    assert [path.name for path in folder.glob("out/.*")] == [".partial.mine"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the limit")
+def test_running_out_of_memory_is_one_line(root):
+    def limit():
+        resource.setrlimit(resource.RLIMIT_AS, (1 << 30, 1 << 30))
+
+    words = ["run", root / "traces/w600.jsonl", "--growth", "50000"]
+    done = subprocess.run([*PROGRAM, *words], preexec_fn=limit, capture_output=True, text=True)
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1)
+    assert done.stderr.startswith("error: out of memory. Use a lower --growth")
