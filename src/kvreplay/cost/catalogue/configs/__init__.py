@@ -1,0 +1,1 @@
+"""A checkpoint's `config.json` or `params.json`, read as a model."""
