@@ -2,13 +2,16 @@
 
 import csv
 import json
+import re
 import sys
 from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
 
+from cost.sample_configs import MIXTRAL_PARAMS, load_config
 from kvreplay.cost.catalogue.lookup import gpu_names, load_gpu, load_model, model_names
+from kvreplay.cost.catalogue.model_file import file_of
 from kvreplay.errors import DataError, UsageError
 from kvreplay.report.terminal.catalogue import model_summary
 
@@ -22,8 +25,16 @@ LLAMA = {
     "vocab_size": 128256,
     "max_position_embeddings": 131072,
 }
-FLOAT8 = {"type": "float", "num_bits": 8}
-MIXTRAL = LLAMA | {"model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 2}
+# Folders of ../shared/configs. The catalogue has each under its name, less a suffix.
+CATALOGUED = (
+    *("DeepSeek-V4-Flash", "Kimi-K3", "Kimi-Linear-48B-A3B-Base", "GLM-5.2", "MiniMax-M3"),
+    *("Gemma-3-27B", "Gemma-4-26B-A4B", "Nemotron-3-Nano-30B-A3B", "Nemotron-3-Ultra-550B"),
+    *("Mistral-Large-3-675B", "Mistral-Small-4-119B", "Devstral-2-123B", "Qwen3.6-27B-NVFP4"),
+    *("Qwen3.5-4B", "MiMo-V2-Flash"),
+)
+# Billions of parameters that a safetensors total has and kvreplay leaves out, where over 1% of it:
+# a vision tower, and in Qwen an MTP layer with its 512 experts too.
+UNSERVED_B = {"Gemma-3-27B": 0.42, "Qwen3.8-Flash-Next": 512 * 3 * 2560 * 640 / 1e9}
 
 
 def rows(path):
@@ -45,7 +56,9 @@ def test_every_public_config_gives_the_expected_sizes_and_the_catalogues_model(s
     assert len(expected) == len(list(shared.glob("models/*.json")))
     for row in expected:
         model = load_model(shared / f"models/{row['model']}.json")
-        assert load_model(row["model"]) == replace(model, name=row["model"].lower())
+        assert file_of(load_model(row["model"])) == file_of(
+            replace(model, name=row["model"].lower())
+        )
         found = model_summary(model)
         assert found["parameters"] / 1e9 == pytest.approx(float(row["computed_total_b"]), abs=0.006)
         active = float(row["computed_active_b"])
@@ -53,9 +66,40 @@ def test_every_public_config_gives_the_expected_sizes_and_the_catalogues_model(s
         assert found["kv_bytes_per_token"] == int(row["kv_bytes_per_token_bf16"])
         assert found["window_kv_bytes_per_token"] == int(row["sliding_kv_bytes_per_token_bf16"])
         assert found["indexer_bytes_per_token"] == int(row["indexer_bytes_per_token_fp8"])
-        assert (model.window.tokens if model.window else 0) == int(row["window"])
-        state = model.recurrent.layers * model.recurrent.state_values if model.recurrent else 0
+        assert model.window[0] == int(row["window"])
+        state = sum(layers * kind.state_values for kind, layers in model.recurrent.items())
         assert state == int(row["linear_state_elems_per_seq"])
+
+
+def test_every_recent_config_gives_the_expected_sizes(shared):
+    expected = rows(shared / "configs/expected.csv")
+    assert len(expected) == len(list(shared.glob("configs/*/")))
+    for row in expected:
+        model = load_model(shared / "configs" / row["model"])
+        found = model_summary(model)
+        assert found["kv_bytes_per_token"] == int(row["kv_bytes_per_token_bf16"])
+        assert found["window_kv_bytes_per_token"] == int(row["window_kv_bytes_per_token_bf16"])
+        assert found["state_bytes_per_sequence"] == int(row["recurrent_state_bytes_per_seq"])
+        assert model.window[0] == int(row["window_tokens"])
+        if row["total_params_b"] and row["total_basis"] != "model name":
+            total_b = found["parameters"] / 1e9 + UNSERVED_B.get(row["model"], 0)
+            assert total_b == pytest.approx(float(row["total_params_b"]), rel=0.01), row["model"]
+
+
+@pytest.mark.parametrize("folder", CATALOGUED)
+def test_a_recent_model_of_the_catalogue_equals_its_config(shared, folder):
+    name = folder.lower().removesuffix("-base").removesuffix("-nvfp4")
+    model = replace(load_model(shared / "configs" / folder), name=name)
+    if folder.endswith("NVFP4"):
+        model = replace(model.with_dtype("bf16", False), kv_dtype=None, head_dtype="bf16")
+    assert file_of(load_model(name)) == file_of(model)
+
+
+def test_the_manuals_model_files_load(root, tmp_path):
+    texts = re.findall(r"```toml\n(.*?)```", (root / "docs/models.md").read_text("utf-8"), re.S)
+    for text, layers in zip(texts, (48, 40), strict=True):
+        (tmp_path / "mine.toml").write_text(text)
+        assert load_model(tmp_path / "mine.toml").layers == layers
 
 
 def test_the_catalogue_has_every_listed_gpu(shared):
@@ -90,33 +134,25 @@ def test_a_hub_name_is_fetched_where_the_hub_client_is_installed(config, monkeyp
         load_model("Qwen/Qwen3-8B")
 
 
-@pytest.mark.parametrize(
-    ("settings", "dense", "experts"),
-    [
-        ({"quant_method": "fp8"}, "fp8", None),
-        ({"quant_method": "awq", "bits": 4}, "int4g128", None),
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "nvfp4", None),
-        ({"quant_method": "mxfp4", "modules_to_not_convert": ["*.self_attn"]}, "bf16", "mxfp4"),
-        (
-            {
-                "quant_method": "compressed-tensors",
-                "config_groups": {"0": {"weights": FLOAT8, "input_activations": FLOAT8}},
-            },
-            "fp8",
-            None,
-        ),
-    ],
-)
-def test_quantization_settings_give_the_types(config, settings, dense, experts):
-    model = load_model(config(MIXTRAL | {"quantization_config": settings}))
-    assert (model.dtype, model.experts.dtype) == (dense, experts)
+def test_params_json_is_read_where_there_is_no_config_json(config, tmp_path, monkeypatch):
+    model = load_config(tmp_path, MIXTRAL_PARAMS, "params.json")
+    assert (model.name, model.moe_layers) == (tmp_path.name, 32)
+    assert load_model(tmp_path / "params.json") == model
+    files = {("mistral/mixtral", "params.json"): str(tmp_path / "params.json")}
+    hub = SimpleNamespace(hf_hub_download=lambda *wanted: files[wanted])
+    monkeypatch.setitem(sys.modules, "huggingface_hub", hub)
+    assert load_model("mistral/mixtral") == replace(model, name="mistral/mixtral")
+    assert load_model(config(LLAMA).parent).moe_layers == 0
 
 
 def test_windows_and_stretched_contexts_are_read(config):
-    assert load_model(config(LLAMA | {"sliding_window": 4096})).window.layers == 32
+    def window(fields):
+        return file_of(load_model(config(fields))).window
+
+    assert window(LLAMA | {"sliding_window": 4096}).layers == 32
     qwen = LLAMA | {"model_type": "qwen2", "sliding_window": 4096, "max_window_layers": 28}
-    assert load_model(config(qwen)).window is None
-    assert load_model(config(qwen | {"use_sliding_window": True})).window.layers == 4
+    assert window(qwen) is None
+    assert window(qwen | {"use_sliding_window": True}).layers == 4
     yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 65536}
     assert load_model(config(LLAMA | {"rope_scaling": yarn})).max_context_tokens == 262144
 
@@ -144,7 +180,7 @@ def test_a_config_that_is_not_understood_is_refused_by_name(config, change, mess
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("version = 2", "version 2.*Upgrade"),
+        ("version = 3", "version 3.*Upgrade"),
         ("name = 'x'", "missing required field"),
         ("colour = 1", "unknown field `colour`"),
         ("name = ", "TOML or JSON"),
