@@ -48,12 +48,12 @@ def _tidy(value: Any, kind: types.Type, place: str) -> Any:
                 _tidy(key, each.key_type, place): _tidy(item, each.value_type, f"{place}.{key}")
                 for key, item in value.items()
             }
-        if isinstance(each, types.CollectionType) and isinstance(value, list | tuple):
-            if len(value) >= (each.min_length or 0):
-                return [_tidy(v, each.item_type, f"{place}[{n}]") for n, v in enumerate(value)]
-        elif isinstance(each, types.TupleType) and isinstance(value, list | tuple):
-            if len(value) == len(each.item_types):
-                return [_tidy(v, t, place) for v, t in zip(value, each.item_types, strict=True)]
+        if not isinstance(value, list | tuple):
+            continue
+        if isinstance(each, types.CollectionType) and len(value) >= (each.min_length or 0):
+            return [_tidy(v, each.item_type, f"{place}[{n}]") for n, v in enumerate(value)]
+        if isinstance(each, types.TupleType) and len(value) == len(each.item_types):
+            return [_tidy(v, t, place) for v, t in zip(value, each.item_types, strict=True)]
     # Text stays text where that is allowed, and a number a number.
     for each in sorted(choices, key=lambda each: not isinstance(each, types.StrType)):
         with suppress(ArithmeticError, LookupError, ValueError):

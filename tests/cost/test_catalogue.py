@@ -182,7 +182,7 @@ def test_a_config_that_is_not_understood_is_refused_by_name(config, change, mess
     [
         ("version = 3", "version 3.*Upgrade"),
         ("name = 'x'", "missing required field"),
-        ("colour = 1", "unknown field `colour`"),
+        ("colour = 1", "unknown field 'colour'"),
         ("name = ", "TOML or JSON"),
     ],
 )

@@ -43,6 +43,14 @@ def test_a_flat_field_that_disagrees_with_the_stack_is_refused(load):
         load(printed("mamba") | {"layers": 10})
 
 
+def test_tables_that_stay_on_the_host_take_no_hbm(load):
+    def weight_bytes(**fields):
+        return cost_of(load(FLAT | fields), tp=1).deployment.sharding.rank_weight_bytes
+
+    assert weight_bytes(lookup_parameters=1000) == weight_bytes() + 2000
+    assert weight_bytes(lookup_parameters=1000, lookups_on_host=True) == weight_bytes()
+
+
 def test_version_1_may_give_latent_attention_a_window(load):
     latent = {"kv_rank": 8, "rope_dim": 4, "value_dim": 16}
     model = load(FLAT | {"latent": latent, "window": {"layers": 3, "tokens": 32}})

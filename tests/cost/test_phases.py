@@ -44,7 +44,7 @@ def test_a_prefill_of_one_chunk_is_one_step(model, kind, tp, cp, new, cached):
 @pytest.mark.parametrize("kind", ["calibrated", "roofline"])
 @pytest.mark.parametrize("prompt", [100, 3000, 100_000])
 def test_the_table_of_a_model_with_many_kinds_of_attention_is_within_a_percent(model, kind, prompt):
-    options = {"model": model, "gpu": "b200", "tp": 8, "max_batch_tokens": 100_000}
+    options = {"model": model, "gpu": "b300", "tp": 8, "max_batch_tokens": 100_000}
     cost, request = cost_of(kind=kind, **options), {"input_length": [prompt], "output_length": [2]}
     trace = pl.DataFrame(request | {"timestamp": [0]})
     served = kvreplay.run(trace, cost=kind, layout="colocated", hit_rule="prefix", **options)

@@ -1,4 +1,4 @@
-"""`--help`, with the options grouped by topic."""
+"""Every command: `--help` with the options grouped by topic, and a warning for a repeated one."""
 
 from collections import Counter
 from typing import Any
@@ -41,7 +41,8 @@ class GroupedHelp(TyperCommand):
         values, _, given = self.make_parser(ctx).parse_args(list(args))
         for option, times in Counter(given).items():
             if times > 1 and not option.multiple:
-                last = "" if option.is_flag else f", {values[option.name]}"
+                value = values[str(option.name)]
+                last = f", {value}" if isinstance(value, str) else ""
                 warn([f"{option.opts[0]} is given {times} times, and only the last counts{last}"])
         rest: list[str] = super().parse_args(ctx, args)
         return rest

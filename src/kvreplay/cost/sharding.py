@@ -125,7 +125,8 @@ class Sharding:
     def rank_weight_bytes(self) -> float:
         model = self._held_model
         matrices = sum(map(self.rank_bytes, [*layer_matrices(model), lm_head(model)]))
-        tables = (embedding_parameters(model) + model.lookup_parameters) * weight_bytes("bf16")
+        lookups = 0 if model.lookups_on_host else model.lookup_parameters
+        tables = (embedding_parameters(model) + lookups) * weight_bytes("bf16")
         experts = sum(
             layers * self.expert_slots(e) * expert_parameters(model, e) * weight_bytes(e.dtype)
             for e, layers in model.experts.items()

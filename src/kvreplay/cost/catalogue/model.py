@@ -37,6 +37,7 @@ class Model(Part, frozen=True, kw_only=True, dict=True):
     tied_embeddings: bool = False
     head_dtype: Dtype = "bf16"
     lookup_parameters: int = 0  # in 16-bit tables other than the embedding
+    lookups_on_host: bool = False
 
     def __post_init__(self) -> None:
         attention = [

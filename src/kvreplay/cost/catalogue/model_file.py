@@ -100,6 +100,7 @@ class ModelFile(Part, frozen=True, kw_only=True):
     lookup_parameters: Annotated[
         int, Meta(ge=0, le=2**50, description="In 16-bit tables other than the embedding.")
     ] = 0
+    lookups_on_host: Annotated[bool, Meta(description="Those tables take no HBM.")] = False
     stack: tuple[Layer, ...] = ()
     layers: Count | None = None
     heads: Count | None = None

@@ -36,6 +36,7 @@ _MARKS = {
     TABLE_CSV: rb"\Apoint,trace,",
     **dict.fromkeys((REQUESTS, LATENCIES, CURVE, TABLE), re.escape(_VERSION_KEY.encode())),
 }
+_CUT_PARQUET = rb"(?s)\APAR1.*(?<!PAR1)\Z"  # its mark was at its end
 # The key of summary.json that tells which command saved it.
 _KINDS = {"grid": "sweep", "frontier": "plan", "targets": "curve", "serving": "run"}
 _READ_ERRORS = (OSError, pl.exceptions.PolarsError, pl.exceptions.PanicException)
@@ -127,8 +128,10 @@ def _swap(folder: Path, new: Path, old: Path) -> None:
 
 
 def check_replaceable(folder: Path, names: Iterable[str]) -> None:
+    has_results = has_mark(folder / SUMMARY, _MARKS[SUMMARY])
     for name in names:
-        if is_foreign(folder / name, _MARKS[name]):
+        is_damaged = has_results and has_mark(folder / name, _CUT_PARQUET)
+        if is_foreign(folder / name, _MARKS[name]) and not is_damaged:
             raise not_ours(folder / name)
 
 

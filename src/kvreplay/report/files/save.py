@@ -59,8 +59,8 @@ def check_folder(folder: Path, tables: Collection[str] = ()) -> None:
         raise DataError(f"{folder}: cannot write: {nearest} is not a folder")
     if not os.access(nearest, os.W_OK | os.X_OK):
         raise DataError(f"{folder}: cannot write: no permission to write in {nearest}")
-    beside = [saved.TABLE_CSV] if TABLE in tables else []
-    saved.check_replaceable(folder, [saved.SUMMARY, saved.REPORT, *tables, *beside])
     with suppress(DataError):  # what is damaged or missing can be replaced
         if TABLE not in tables and saved.Saved(folder).kind == "sweep":
             raise UsageError(f"{folder} holds a sweep, which saving there would spoil")
+    beside = [saved.TABLE_CSV] if TABLE in tables else []
+    saved.check_replaceable(folder, [saved.SUMMARY, saved.REPORT, *tables, *beside])

@@ -15,4 +15,5 @@ class Family:
     keys: ConfigKeys = field(default_factory=ConfigKeys)
     modules: ModuleNames = field(default_factory=ModuleNames)
     lookup_parameters: Callable[[Config], int] | None = None
+    lookups_on_host: bool = False  # as vLLM 0.35.0 keeps them unasked
     kv_dtype: Dtype | None = None  # if the engines keep its KV in that type unasked

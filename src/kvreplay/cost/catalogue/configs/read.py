@@ -4,6 +4,7 @@ from pathlib import Path
 
 import msgspec
 
+from kvreplay.checking import converted
 from kvreplay.cost.catalogue.configs.config import Config, Fields
 from kvreplay.cost.catalogue.configs.families import FAMILIES
 from kvreplay.cost.catalogue.configs.families.mistral import PARAMS_KIND, is_params
@@ -51,8 +52,8 @@ def read_config(outer: Fields, name: str, path: Path) -> Model:
     config = Config(fields, path, kind, FAMILIES[kind].keys)
     try:
         model = _model(config, FAMILIES[kind], name)
-        msgspec.convert(msgspec.to_builtins(file_of(model)), ModelFile)  # checks each size's range
-    except (ValueError, msgspec.ValidationError) as error:
+        converted(msgspec.to_builtins(file_of(model)), ModelFile)  # checks each size's range
+    except ValueError as error:
         raise config.error(f"not a valid {kind} model: {error}") from None
     return model
 
@@ -72,6 +73,7 @@ def _model(config: Config, family: Family, name: str) -> Model:
         kv_dtype=read_kv_dtype(config) or family.kv_dtype,
         tied_embeddings=config.flag("tie_word_embeddings"),
         lookup_parameters=lookup_parameters,
+        lookups_on_host=family.lookups_on_host,
     )
     return with_checkpoint_dtypes(model, layers, config, family.modules)
 

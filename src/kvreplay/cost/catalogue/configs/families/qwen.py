@@ -122,5 +122,6 @@ QWEN_FAMILIES = {
             required=(*HEAD_SIZES, _SHARED),
         ),
         lookup_parameters=_ngram_parameters,
+        lookups_on_host=True,
     ),
 }
