@@ -120,10 +120,10 @@ def test_the_report_is_also_json_csv_and_a_plot(cli, tmp_path):
         ("", "header lacks model, gpu, isl, osl"),
         ("model,gpu,isl,osl\nx,y,1,1\n", "header lacks a figure"),
         (HEADER, "no measurements"),
-        (HEADER + "qwen3-8b,h100,many,8,1,5\n", "line 2.*isl.*found 'many'"),
+        (HEADER + "qwen3-8b,h100,many,8,1,5\n", "line 2.*isl: expected a finite number .* got 'many'"),
         (HEADER + "qwen3-8b,h100,8,8,1,nan\n", "line 2.*tpot_mean_ms"),
-        (HEADER + "qwen3-8b,h100,8,8,1\n", "line 2.*as many cells"),
-        (HEADER + "qwen3-8b,,8,8,1,5\n", "line 2.*`gpu`"),
+        (HEADER + "qwen3-8b,h100,8,8,1\n", "line 2: found 5 fields; the header has 6"),
+        (HEADER + "qwen3-8b,,8,8,1,5\n", "line 2: gpu: expected some text, got nothing"),
         ('{"completed": ', "expected a benchmark's JSON"),
         ('{"hello": 1}', "line 1.*'completed'"),
     ],
@@ -136,7 +136,7 @@ def test_a_bad_file_is_named_with_its_line_and_fault(cli, tmp_path, text, messag
 
 
 def test_a_mistyped_column_or_a_flag_without_effect_is_not_passed_over(cli, tmp_path):
-    (tmp_path / "m.csv").write_text(f"t_p,{HEADER}2,qwen3-8b,h100,8,8,1,5\n")
-    assert "unknown columns: t_p" in cli("validate", tmp_path / "m.csv").err
+    (tmp_path / "m.csv").write_text(f"tpp,{HEADER}2,qwen3-8b,h100,8,8,1,5\n")
+    assert "unknown columns: tpp" in cli("validate", tmp_path / "m.csv").err
     assert cli("validate", tmp_path / "m.csv", "--tp", "2").status == 2
     assert cli("validate", tmp_path / "m.csv", "--cost", "rofline").status == 2

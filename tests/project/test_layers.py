@@ -11,14 +11,25 @@ import pytest
 SOURCE = Path(__file__).resolve().parents[2] / "src" / "kvreplay"
 MAY_IMPORT = {
     "cache": set(),
-    "trace": {"cache"},
+    "tables": set(),
+    "trace": {"cache", "tables"},
     "engines": set(),
     "cost": {"engines"},
     "serving": {"cache", "cost"},
     "scenario": {"cache", "trace", "cost", "engines", "serving"},
     "probe": {"cost"},
     "executors": set(),
-    "analysis": {"cache", "trace", "cost", "engines", "serving", "scenario", "probe", "executors"},
+    "analysis": {
+        "cache",
+        "tables",
+        "trace",
+        "cost",
+        "engines",
+        "serving",
+        "scenario",
+        "probe",
+        "executors",
+    },
     "report": {"trace", "cost", "engines", "serving", "scenario", "probe", "analysis"},
 }
 UPWARD = {

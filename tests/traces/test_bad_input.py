@@ -1,11 +1,14 @@
+import bz2
 import gzip
+import lzma
 import pickle
 
 import pytest
 import zstandard
 
 from kvreplay.errors import DataError, UsageError
-from kvreplay.trace.read.containers import json_pages, streams
+from kvreplay.tables import streams
+from kvreplay.trace.read.containers import json_pages
 from kvreplay.trace.read.pipeline import read_trace
 from traces.helpers import contents, lines, row
 from traces.samples import MOONCAKE, PRETTY, SAMPLES, parquet
@@ -73,8 +76,8 @@ def test_a_late_bad_line_is_named(read, bad):
         ('{"input_length": 1}\n', "line 1: there is no output_length; name it with --column"),
         (SAMPLES["vidur"] + b"1.5,20\n", "line 5: found 2 fields; the header has 3"),
         (SAMPLES["vidur"] + b'"1.5,20,1\n2,3,4\n', "line 5: a quote is not closed"),
-        (SAMPLES["vidur"].replace(b",", b";") + b"2;4.000;1", "line 5: .*decimals or thousands"),
-        (SAMPLES["vidur"] + b'"1,500",4,1', "line 5: .*decimals or thousands"),
+        ("timestamp;input_length;output_length\n2;4.000;1", "line 2: .*decimals or thousands"),
+        ('timestamp,input_length,output_length\n"1,500",4,1', "line 2: .*decimals or thousands"),
         ("input_length,output_length,Input_Length\n1,2,3\n", "'input_length' more than once"),
         (lines([GOOD | {"Input_Length": 700}]), "line 1: input_length and Input_Length differ"),
         (PRETTY[:-40], r"line \d+: the JSON is cut off"),
@@ -147,3 +150,57 @@ def test_sources_that_are_not_there(tmp_path):
 def test_bad_options_are_usage_errors(read, options):
     with pytest.raises(UsageError):
         read(CLEAN, **options)
+
+
+PACKERS = {"gzip": gzip, "zstd": zstandard, "bzip2": bz2, "xz": lzma}
+
+
+@pytest.mark.parametrize("kind", PACKERS)
+def test_no_compressed_frame_is_lost_silently(read, kind):
+    frame = PACKERS[kind].compress(CLEAN.encode())
+    assert len(read(frame + bytes(8) + frame + bytes(512))) == 8
+    for second, cause in ((frame[:20], "cut off"), (b"x" + frame[1:], "damaged")):
+        with pytest.raises(DataError, match=f"line 5: the {kind} data is {cause}"):
+            read(frame + second)
+        trace = read(frame + second, skip_bad=True)
+        assert (len(trace), trace.skipped) == (4, 1)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_row_that_a_cut_has_shortened_is_not_read(read, encoding):
+    text = "arrived_at,num_prefill_tokens,num_decode_tokens\n" + "0,5,100\n" * 40_000 + "0,5,1"
+    trace = read(gzip.compress(text.encode(encoding))[:-8], skip_bad=True)
+    assert trace.output_tokens.tolist() == [100] * 40_000
+
+
+def test_too_many_lines_above_the_header_names_the_limit(read):
+    assert len(read(b"a title\n" * 100 + SAMPLES["vidur"])) == 3
+    with pytest.raises(DataError, match="at most 100 lines may be above the header"):
+        read(b"a title\n" * 101 + SAMPLES["vidur"])
+
+
+NESTED = [{"n": {"in": 9, "out": 1}, "meta": {"started": 60 * minute}} for minute in range(3)]
+PATHS = {"input_length": "n.in", "output_length": "n.out", "timestamp": "meta.started"}
+
+
+@pytest.mark.parametrize("skip_bad", [False, True])
+@pytest.mark.parametrize("content", [NESTED, parquet(NESTED)], ids=["jsonl", "parquet"])
+@pytest.mark.parametrize(
+    ("field", "path", "nearest"),
+    [
+        ("timestamp", "meta.start", "meta.started"),
+        ("timestamp", "mata.started", "meta.started"),
+        ("input_length", "n.inn", "n.in"),
+        ("session_id", "meta.started.id", "meta.started"),
+    ],
+)
+def test_an_unknown_column_is_named_with_the_nearest(read, content, skip_bad, field, path, nearest):
+    assert read(content, column=PATHS, time_unit="s").duration_s == 120
+    with pytest.raises(DataError, match=f"{field}={path}: no such column.*mean '{nearest}'"):
+        read(content, column=PATHS | {field: path}, skip_bad=skip_bad)
+
+
+def test_a_column_path_may_first_appear_in_a_late_row(read):
+    late = NESTED[0] | {"meta": {"started": 0, "user": "ann"}}
+    trace = read(NESTED * 3000 + [late] * 2, column=PATHS | {"session_id": "meta.user"})
+    assert trace.conversation.max() == 9000

@@ -12,8 +12,8 @@ import pytest
 import zstandard
 
 from kvreplay.errors import DataError, UsageError
+from kvreplay.tables import streams
 from kvreplay.trace.options import TraceOptions
-from kvreplay.trace.read.containers import streams
 from kvreplay.trace.read.pipeline import load, read_trace
 from traces.helpers import contents, hit_blocks, lines, row
 from traces.samples import AZURE, MOONCAKE, PRETTY, SAMPLES, parquet

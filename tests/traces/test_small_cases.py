@@ -6,7 +6,7 @@ import pytest
 
 import kvreplay
 from kvreplay.errors import DataError
-from kvreplay.trace.read.containers import streams
+from kvreplay.tables import streams
 from kvreplay.trace.read.pipeline import read_trace
 from traces.helpers import arrivals_s, hit_blocks, lines, row
 from traces.samples import AZURE, subagent, turn, weka

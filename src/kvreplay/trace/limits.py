@@ -1,12 +1,10 @@
 """What the readers refuse. Each limit is far above real use."""
 
-MAX_RECORD_BYTES = 256 * 2**20  # a line, a JSON object, or a stretch of blank lines
 MAX_TOKENS = 100_000_000  # a prompt, or an output
 MAX_BLOCK_SIZE = 2**20
 MAX_TIME_NS = 2**62  # 146 years, so that the difference of any two times fits 64 bits
 MAX_DELAY_NS = 2 * 365 * 86400 * 10**9
 MAX_SUBAGENT_DEPTH = 32
-MAX_TITLE_LINES = 100  # above a CSV header
 # Text stands for at most this many times the tokens that we count in it. The rest of a logged
 # length is something that the log does not show, so it is not taken as shared.
 MAX_STRETCH = 4

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
+from difflib import get_close_matches
 from functools import lru_cache
 
 import numpy as np
@@ -16,6 +17,7 @@ from kvreplay.cost.catalogue.model import Model
 from kvreplay.cost.deployment import deploy_on
 from kvreplay.cost.options import HardwareOptions
 from kvreplay.cost.profile import Profile
+from kvreplay.engines.rules import ENGINES
 from kvreplay.errors import DataError, DeploymentError, KvreplayError
 from kvreplay.scenario.layouts import Layout
 from kvreplay.scenario.options import PD_ROLES
@@ -180,11 +182,16 @@ def _as_size(tokens: int | None) -> str | None:
     return None if tokens is None else f"{tokens}tok"
 
 
+def _nearest_engine(name: str) -> str:
+    nearest = get_close_matches("".join(filter(str.isalpha, name.lower())), ENGINES, n=1)
+    return f". Did you mean {nearest[0]!r}?" if nearest else ""
+
+
 def engine_warnings(benchmarks: Sequence[Benchmark]) -> list[str]:
     rows = [benchmark.row for benchmark in benchmarks]
     found = [
         f"the engine {name!r} is unknown: its rows take vLLM's limits, memory rule and scheduler, "
-        "with no prefills in CUDA graphs"
+        f"with no prefills in CUDA graphs{_nearest_engine(name)}"
         for name in sorted({row.engine for row in rows if row.known_engine is None})
     ]
     if raised := sum(

@@ -1,18 +1,20 @@
 """The files that `validate` and `calibrate` read, told apart by their content."""
 
-import io
 import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from kvreplay.analysis.calibration.measurement import Measurement, from_csv
+from kvreplay.analysis.calibration.measurement import Measurement
+from kvreplay.analysis.calibration.measurement_rows import from_csv
 from kvreplay.analysis.calibration.options import BenchOptions
 from kvreplay.analysis.calibration.result_files import from_result, read_results
 from kvreplay.errors import DataError, UsageError
 from kvreplay.files import convert_fields
 from kvreplay.options import flag
 from kvreplay.probe.result import PROBE_FILE_VERSION, Probe
+from kvreplay.tables.streams import is_json
+from kvreplay.tables.table import open_text
 
 
 class Inputs(NamedTuple):
@@ -27,20 +29,22 @@ def read_inputs(
     options = options or BenchOptions()
     inputs, used = Inputs([], [], []), set()
     for path in map(Path, paths):
-        text, read = _text(path), []
-        if not text.lstrip().startswith(("{", "[")):
-            read.append(from_csv(path, io.StringIO(text, newline="")))
-        elif not (results := read_results(path, text)):
+        with open_text(path) as text:
+            if text.head.strip() and is_json(text):
+                content = b"".join(text.pieces()).decode(errors="replace")
+                read, results = [], read_results(path, content)
+            else:
+                read, results = [from_csv(text)], []
+        if not (read or results):
             raise DataError(f"{path}: it holds no results")
-        else:
-            for place, result in results:
-                if result.get("format") == "kvreplay-probe":
-                    probe = convert_fields(result, Probe, PROBE_FILE_VERSION, path, "probe")
-                    inputs.probes.append(probe)
-                    used.add("gpu")
-                else:
-                    read.append(from_result(place, result, options))
-                    used.update(options.__struct_fields__)
+        for place, result in results:
+            if result.get("format") == "kvreplay-probe":
+                probe = convert_fields(result, Probe, PROBE_FILE_VERSION, path, "probe")
+                inputs.probes.append(probe)
+                used.add("gpu")
+            else:
+                read.append(from_result(place, result, options))
+                used.update(options.__struct_fields__)
         for rows, warnings in read:
             inputs.rows.extend(rows)
             inputs.warnings.extend(warnings)
@@ -51,12 +55,3 @@ def read_inputs(
             f"{', '.join(unused)}: only for a benchmark's JSON; a CSV row names its own deployment"
         )
     return inputs
-
-
-def _text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise DataError(f"{path}: cannot read: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise DataError(f"{path}: expected measurements in CSV or JSON; it is not text") from None

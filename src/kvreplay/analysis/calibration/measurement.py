@@ -1,16 +1,12 @@
-"""One benchmark point: a deployment, a load, and the latencies that were seen. Also a CSV row."""
+"""One benchmark point: a deployment, a load, and the latencies that were seen."""
 
-import csv
 import re
-from collections.abc import Iterable
-from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 import msgspec
 from msgspec import Meta
 
 from kvreplay.engines.rules import ENGINES
-from kvreplay.errors import DataError
 
 _Count = Annotated[int, Meta(ge=1, le=2**30)]
 _CountOrZero = Annotated[int, Meta(ge=0, le=2**30)]
@@ -29,7 +25,6 @@ METRICS = (
     "out_tok_s_per_gpu",
 )
 POOL_LIMITS = ("max_batch_tokens", "max_seqs", "kv_capacity_tokens")  # each pool may have its own
-_REMARKS = {"tier", "date", "notes", "prefill_gpus", "gpus_total"}
 
 
 class Measurement(msgspec.Struct, frozen=True, kw_only=True):
@@ -118,43 +113,3 @@ class Measurement(msgspec.Struct, frozen=True, kw_only=True):
 class Measurements(NamedTuple):
     rows: list[Measurement]
     warnings: list[str]
-
-
-def from_csv(file: Path, lines: Iterable[str]) -> Measurements:
-    reader = csv.DictReader(lines, skipinitialspace=True)
-    try:
-        reader.fieldnames = columns = [name.strip() for name in reader.fieldnames or ()]
-        _check_columns(file, columns)
-        rows = [_row(cells, f"{file}, line {reader.line_num}") for cells in reader]
-    except csv.Error as error:
-        raise DataError(f"{file}, line {reader.line_num}: not valid CSV: {error}") from None
-    if not rows:
-        raise DataError(f"{file}: it has a header and no measurements")
-    known = {*Measurement.__struct_fields__, *_REMARKS, "assumed_kv_dtype"}
-    unused = [name for name in columns if name not in known]
-    return Measurements(rows, [f"{file}: unknown columns: {', '.join(unused)}"] if unused else [])
-
-
-def _check_columns(file: Path, columns: list[str]) -> None:
-    missing = [name for name in ("model", "gpu", "isl", "osl") if name not in columns]
-    if not any(metric in columns for metric in METRICS):
-        missing.append("a figure such as tpot_mean_ms")
-    if missing:
-        raise DataError(
-            f"{file}, line 1: the header lacks {', '.join(missing)}; see docs/accuracy.md"
-        )
-    if twice := sorted({name for name in columns if columns.count(name) > 1}):
-        raise DataError(f"{file}, line 1: the header repeats {', '.join(twice)}")
-
-
-def _row(cells: dict[str | Any, str | Any], place: str) -> Measurement:
-    if None in cells or None in cells.values():
-        raise DataError(f"{place}: the row does not have as many cells as the header")
-    given = {str(name): cell.strip() for name, cell in cells.items() if cell and cell.strip()}
-    defaults = {"id": place, "kv_dtype": given.get("assumed_kv_dtype")}
-    try:
-        return msgspec.convert(defaults | given, Measurement, strict=False)
-    except msgspec.ValidationError as error:
-        column = str(error).rpartition("`$.")[2].rstrip("`")
-        found = f", found {given[column]!r}" if column in given else ""
-        raise DataError(f"{place}: {error}{found}") from None

@@ -5,9 +5,9 @@ import math
 from pathlib import Path
 from typing import Any
 
-from kvreplay.analysis.calibration.measurement import Measurement, Measurements
+from kvreplay.analysis.calibration.measurement import Measurements
+from kvreplay.analysis.calibration.measurement_rows import checked
 from kvreplay.analysis.calibration.options import BenchOptions
-from kvreplay.checking import converted
 from kvreplay.cost.catalogue.lookup import model_names
 from kvreplay.cost.options import PER_RANK_LIMITS, HardwareOptions, for_ranks
 from kvreplay.errors import DataError, UsageError
@@ -67,10 +67,7 @@ def from_result(place: str, result: Result, options: BenchOptions) -> Measuremen
         **_load(place, result, outputs / completed),
         **{ours: result[key] for ours, keys in _FIGURES.items() for key in keys if key in result},
     }
-    try:
-        row = converted({k: v for k, v in fields.items() if v is not None}, Measurement)
-    except ValueError as error:
-        raise DataError(f"{place}: not a usable benchmark result: {error}") from None
+    row = checked(place, {name: value for name, value in fields.items() if value is not None})
     warnings = []
     if result.get("failed") or result.get("num_prompts", completed) != completed:
         warnings.append(

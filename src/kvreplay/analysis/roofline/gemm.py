@@ -65,7 +65,8 @@ def gemm(**given: Any) -> Sheet:
 
     measurements = []
     if options.measured is not None:
-        everything = read_measurements(options.measured)
+        everything, doubts = read_measurements(options.measured)
+        warnings += doubts
         measurements = _for_hardware(everything, options.measured, gpu.name, dtype)
         if others := len(everything) - len(measurements):
             warnings.append(

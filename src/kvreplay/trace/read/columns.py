@@ -7,20 +7,20 @@ right; otherwise values.py reads them one by one, and the faults are listed by r
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from kvreplay.arrays import MISSING, Bools, Floats, Ints, Lists
+from kvreplay.tables.cells import is_null, shown
+from kvreplay.tables.notation import Notation
 from kvreplay.trace.limits import MAX_TIME_NS, MAX_TOKENS
-from kvreplay.trace.read.log import shown
 from kvreplay.trace.read.packing import pack_ids, pack_ints
 from kvreplay.trace.read.pages import Column, as_list
 from kvreplay.trace.read.values import (
     EXACT_FLOATS,
     Time,
-    is_null,
     read_count,
     read_id,
     read_ids,
@@ -50,12 +50,12 @@ class Field:
     name: str  # as the file spells it
     column: Column
     faults: dict[int, str]  # by row; shared by the fields of a page, and the first one stays
-    decimal_comma: bool = False
+    notation: Notation = field(default_factory=Notation)
 
     def counts(self) -> Ints:
         if (whole := self._integers(0, MAX_TOKENS)) is not None:
             return whole
-        counts = self.each(lambda value: read_count(value, self.decimal_comma), MISSING)
+        counts = self.each(lambda value: read_count(value, self.notation), MISSING)
         return np.array(counts, dtype=np.int64)
 
     def times(self) -> Times:
@@ -63,7 +63,7 @@ class Field:
             return Times(whole)
         column = self.column
         if isinstance(column, list):
-            column = _plain_times(column)
+            column = _plain_times(column, self.notation)
         if isinstance(column, np.ndarray):
             if column.dtype.kind == "f" and (np.abs(column) < EXACT_FLOATS).all():
                 return Times(np.floor(column).astype(np.int64), column - np.floor(column))
@@ -72,7 +72,7 @@ class Field:
                 tick_ns = int(np.ones(1, column.dtype).astype("datetime64[ns]").view(np.int64)[0])
                 if ticks.min() >= 0 and ticks.max() < MAX_TIME_NS // tick_ns:
                     return Times(ticks * tick_ns, is_ns=np.ones(len(ticks), dtype=np.bool_))
-        times = self.each(lambda value: read_time(value, self.decimal_comma), Time(MISSING))
+        times = self.each(lambda value: read_time(value, self.notation), Time(MISSING))
         wholes, fractions, is_ns = zip(*times, strict=True)
         return Times(np.array(wholes, dtype=np.int64), np.array(fractions), np.array(is_ns))
 
@@ -116,14 +116,14 @@ class Field:
         return pack_ints(column, least, most, MISSING)
 
 
-def _plain_times(values: list[Any]) -> Column:
+def _plain_times(values: list[Any], notation: Notation) -> Column:
     """An array if all are floats, or all are decimals, or all are ISO dates in UTC."""
     kinds = set(map(type, values))
     if kinds == {float}:
         return np.array(values)
     if kinds != {str} or (text := "\n".join(values) + "\n").count("\n") != len(values):
         return values
-    if _DECIMALS.fullmatch(text):
+    if notation.decimal_mark != "," and _DECIMALS.fullmatch(text):
         return np.array(list(map(float, values)))
     if _UTC_DATES.fullmatch(text):
         with suppress(ValueError):

@@ -13,13 +13,14 @@ from numpy.typing import NDArray
 
 from kvreplay.arrays import MISSING, Ints, Lists
 from kvreplay.errors import DataError, UsageError
+from kvreplay.tables.cells import is_null
 from kvreplay.trace.limits import MAX_STRETCH
 from kvreplay.trace.read.columns import Field
 from kvreplay.trace.read.formats.format import member
 from kvreplay.trace.read.log import FileLog
 from kvreplay.trace.read.pages import as_list
 from kvreplay.trace.read.rows import Rows
-from kvreplay.trace.read.values import embedded_json, hash_bytes, is_null, read_ids
+from kvreplay.trace.read.values import embedded_json, hash_bytes, read_ids
 
 BYTES_PER_TOKEN = 4  # the estimate; it makes four bytes of text one 32-bit "token"
 Tokens = NDArray[np.uint32]

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from difflib import get_close_matches
 from itertools import combinations
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ import numpy as np
 from kvreplay.arrays import Ints
 from kvreplay.errors import DataError
 from kvreplay.formatting import first_few
+from kvreplay.tables.cells import is_null, plain_name
 from kvreplay.trace.options import TraceOptions
 from kvreplay.trace.read.columns import Field
 from kvreplay.trace.read.formats import native
@@ -19,7 +21,6 @@ from kvreplay.trace.read.formats.format import (
     Format,
     Record,
     member,
-    plain_name,
     unit_in_name,
 )
 from kvreplay.trace.read.formats.mooncake import CUSTOM
@@ -27,13 +28,15 @@ from kvreplay.trace.read.formats.table import FORMATS
 from kvreplay.trace.read.log import PER_ITEM
 from kvreplay.trace.read.pages import Column, Page, as_list, page_of_records
 from kvreplay.trace.read.rows import FileRows
-from kvreplay.trace.read.values import embedded_json, is_null
+from kvreplay.trace.read.values import embedded_json
 
 # Where a field is found: a column, then the keys that lead into its objects.
 Path = tuple[str, ...]
 
 
 _PROMPT_FIELDS = ("input_length", *CONTENT)
+_COUNT_FIELDS = ("input_length", "output_length", "block_size")
+_TIME_FIELDS = ("timestamp", "delay", "duration")
 
 
 class FieldPage(NamedTuple):
@@ -55,6 +58,7 @@ class Detector:
         self.given_format = options.format
         self.renamed = options.renamed_fields()
         self._records = 0
+        self._unseen: dict[str, DataError] = {}  # fields whose --column no row has had so far
         self._paths: dict[tuple[str, ...], dict[str, list[Path]]] = {}
 
     def is_header(self, names: Sequence[str]) -> bool:
@@ -76,7 +80,32 @@ class Detector:
         return [name for name in sample.names if name in used]
 
     def fields(self, pages: Iterable[Page]) -> Iterator[FieldPage]:
-        """The pages that hold requests, with their fields."""
+        """The pages that hold requests. They wait while a later row may say how to read them."""
+        waiting = []
+        for page in self._field_pages(pages):
+            self._observe(page)
+            waiting.append(page)
+            if not self.file.notation.in_doubt:
+                yield from waiting
+                waiting.clear()
+        self._refuse_unseen()
+        yield from waiting
+        for warning in self.file.notation.warnings():
+            self.file.log.warn(warning)
+
+    def _observe(self, page: FieldPage) -> None:
+        def place(row: int) -> str:
+            return self.file.within(page.places[row])
+
+        for name in (*_TIME_FIELDS, *_COUNT_FIELDS):
+            column = page.fields[name].column if name in page.fields else None
+            if isinstance(column, list) and str in map(type, column):
+                try:
+                    self.file.notation.observe(column, place, are_whole=name in _COUNT_FIELDS)
+                except ValueError as error:
+                    raise self.file.error(str(error)) from None
+
+    def _field_pages(self, pages: Iterable[Page]) -> Iterator[FieldPage]:
         for page in pages:
             if len(page.places) or page.names:
                 page = self._unwrapped(page) if self.file.container == "JSON" else page
@@ -130,12 +159,12 @@ class Detector:
             found = (layout, "from --format") if fits else None
         if found is None:
             self.file.reject_all(page.broken)
-            raise self._unknown_format(page)
+            raise self.unknown_format(page)
         self.source.format, evidence = found
         self.file.log.explain(f"format {self.source.format.name}", evidence)
         return self.source.format
 
-    def _unknown_format(self, page: Page) -> DataError:
+    def unknown_format(self, page: Page) -> DataError:
         place = page.places[0] if len(page.places) else 1
         self._require_renamed(page, place)
         given = self.given_format
@@ -147,10 +176,24 @@ class Detector:
         )
 
     def _require_renamed(self, page: Page, place: int) -> None:
+        """A column must be on the first page. A path into one may wait for a later row."""
         for name, column in self.renamed.items():
-            if not _find(column, page.names):
-                cause = f"--column {name}={column}: no such column among {_listed(page.names)}"
-                raise self.file.error(cause, place)
+            paths = _find(column, page.names)
+            if paths and len(paths[0]) == 1:
+                continue
+            known = list(dict.fromkeys(_paths_in(page.records()[:100])))
+            if plain_name(column) in map(plain_name, known):
+                continue
+            nearest = get_close_matches(column.lower(), map(str.lower, known), n=1)
+            hint = "".join([f". Did you mean {one!r}?" for one in known if one.lower() in nearest])
+            cause = f"--column {name}={column}: no such column among {_listed(known)}{hint}"
+            self._unseen[name] = self.file.error(cause, place)
+            if not paths:
+                raise self._unseen[name]
+
+    def _refuse_unseen(self) -> None:
+        for error in self._unseen.values():
+            raise error
 
     def _unpacked(self, page: Page, unpack: Callable[[Record, int], Iterable[Record]]) -> Page:
         rows: list[Record] = []
@@ -198,16 +241,20 @@ class Detector:
         for name, paths in self._field_paths(layout, page).items():
             if not (found := _fetch(page, paths)):
                 continue
+            self._unseen.pop(name, None)
             label = found[0][0]
             if name == "timestamp":
                 self._check_time_column(label)
-            if name in ("timestamp", "delay", "duration"):
+            if name in _TIME_FIELDS:
                 # Columns in other units cannot fill the first one's gaps.
                 found = [one for one in found if unit_in_name(one[0]) == unit_in_name(label)]
             for row, cause in _conflicts(found):
                 faults.setdefault(row, cause)
             column = _first_given([column for _, column in found])
-            fields[name] = Field(label, column, faults, page.decimal_comma)
+            fields[name] = Field(label, column, faults, self.file.notation)
+        has_lengths = "input_length" in fields and "output_length" in fields
+        if not (has_lengths or fields.keys() & CONTENT or self.file.log.skip_bad):
+            self._refuse_unseen()  # rather than each row, for what it lacks
         return fields
 
     def _check_time_column(self, name: str) -> None:
@@ -227,6 +274,15 @@ def _find(name: str, columns: Sequence[str]) -> list[Path]:
         if plain_name(column) == plain_name(".".join(parts[:end]))
     ]
     return sorted(paths, key=lambda path: ".".join(path) != name)
+
+
+def _paths_in(records: Iterable[Any], prefix: str = "") -> Iterator[str]:
+    """Every name that --column could give, down to a few levels."""
+    for record in map(embedded_json, records):
+        for key, value in record.items() if isinstance(record, dict) else ():
+            yield f"{prefix}{key}"
+            if prefix.count(".") < 8:
+                yield from _paths_in([value], f"{prefix}{key}.")
 
 
 def _detect(

@@ -1,26 +1,14 @@
 """What a reader has to say: notes, warnings, and the rows that it will not take."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 from kvreplay.errors import DataError
 from kvreplay.formatting import counted
+from kvreplay.tables.notation import Notation
 
 # A place is a line or row number, plus PER_ITEM × the request's number if a line has several.
 PER_ITEM = 2**32
 SKIPPED = "skipped "  # how the warnings that name a file begin
-
-
-def shown(value: Any) -> str:
-    """A value from a file, short enough for a message."""
-    if value is None:
-        return "missing or null"
-    if isinstance(value, dict | list):
-        return "an object" if isinstance(value, dict) else "a list"
-    if isinstance(value, int) and value.bit_length() > 128:
-        return "a huge number"
-    text = repr(value[:60] if isinstance(value, str | bytes) else value)
-    return text if len(text) <= 50 else text[:47] + "..."
 
 
 @dataclass
@@ -79,10 +67,14 @@ class FileLog:
     log: Log
     unit: str = "line"
     container: str = ""  # JSON, CSV, Parquet or Arrow, once the file is open
+    notation: Notation = field(default_factory=Notation)
 
     def where(self, place: int) -> str:
+        return f"{self.name}, {self.within(place)}"
+
+    def within(self, place: int) -> str:
         item, line = divmod(int(place), PER_ITEM)
-        return f"{self.name}, {self.unit} {line}" + (f", request {item}" if item else "")
+        return f"{self.unit} {line}" + (f", request {item}" if item else "")
 
     def error(self, cause: str, place: int | None = None) -> DataError:
         """A fault that skipping rows cannot mend."""

@@ -21,7 +21,6 @@ class Page:
     records: Callable[[], list[Record]]
     # Places that held no row at all, and why.
     broken: list[tuple[int, str]] = field(default_factory=list)
-    decimal_comma: bool = False
 
 
 def page_of_records(records: list[Record], places: Ints, broken: list[tuple[int, str]]) -> Page:

@@ -10,16 +10,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
+from kvreplay.tables import dates
+from kvreplay.tables.cells import shown
+from kvreplay.tables.notation import Notation
 from kvreplay.trace.limits import MAX_TIME_NS, MAX_TOKENS
-from kvreplay.trace.read import dates
-from kvreplay.trace.read.log import shown
 from kvreplay.trace.read.packing import LARGE_ID_MASK
 
 EXACT_FLOATS = 2**53
 
-_NULL_WORDS = {"", "null", "none", "na", "n/a", "\\n"}
-_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d{1,3})?", re.IGNORECASE | re.ASCII)
-_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}(([.,' \u00a0\u202f\u2019])\d{3})(?:\2\d{3})*([.,]\d+)?")
+_UNSETTLED = Notation()  # for a value with no rows around it
 _INTEGER_ID = re.compile(r"(0|-?[1-9][0-9]{0,19})(\.0+)?")
 _ROUNDED_ID = re.compile(r"-?\d[.,]\d+e\+?\d+", re.IGNORECASE)
 
@@ -32,19 +31,15 @@ class Time(NamedTuple):
     is_ns: bool = False
 
 
-def is_null(value: Any) -> bool:
-    return value is None or (isinstance(value, str) and value.strip().lower() in _NULL_WORDS)
-
-
-def read_count(value: Any, decimal_comma: bool = False) -> int:
-    number = _number(value, decimal_comma, is_whole=True)
+def read_count(value: Any, notation: Notation = _UNSETTLED) -> int:
+    number = notation.number(value, is_whole=True)
     if number is None or not 0 <= number <= MAX_TOKENS or number != int(number):
         raise ValueError(f"a whole number from 0 to {MAX_TOKENS:,}")
     return int(number)
 
 
-def read_time(value: Any, decimal_comma: bool = False) -> Time:
-    number = _number(value, decimal_comma, is_whole=False)
+def read_time(value: Any, notation: Notation = _UNSETTLED) -> Time:
+    number = notation.number(value)
     if number is not None:
         if not abs(number) < MAX_TIME_NS:
             raise ValueError("a finite time of a plausible size")
@@ -54,32 +49,10 @@ def read_time(value: Any, decimal_comma: bool = False) -> Time:
         return Time(int(value.astype("timedelta64[ns]").astype(np.int64)), is_ns=True)
     if not isinstance(value, str | date):
         raise ValueError(dates.EXPECTED)
-    ns = dates.date_ns(str(value).strip())
+    ns = dates.date_ns(str(value).strip(), notation.day_first)
     if not 0 <= ns < MAX_TIME_NS:
         raise ValueError("a date from 1970 to 2115")
     return Time(ns, is_ns=True)
-
-
-def _number(value: Any, decimal_comma: bool, is_whole: bool) -> int | float | None:
-    if isinstance(value, int | float):
-        return None if isinstance(value, bool) else value
-    if not isinstance(value, str | Decimal) or len(text := str(value).strip()) > 64:
-        return None
-    if grouped := _GROUPED.fullmatch(text):
-        mark, decimals = grouped[2], grouped[3]
-        if mark not in ".," or decimals or text.count(mark) > 1:
-            text = text.replace(mark, "")
-        elif mark != ("," if decimal_comma else "."):
-            # Not the file's decimal mark. 4,808 tokens can only be thousands; a time can be either.
-            if is_whole and (mark == "," or not text.endswith("000")):
-                text = text.replace(mark, "")
-            elif is_whole or mark == ",":
-                raise ValueError(f"plain digits: {mark!r} could mark decimals or thousands")
-        elif is_whole and decimal_comma:
-            raise ValueError("plain digits: ',' could mark decimals or thousands")
-    if not _NUMBER.fullmatch(text := text.replace(",", ".")):
-        return None
-    return int(text) if text.lstrip("+-").isdigit() else float(text)
 
 
 def read_id(value: Any) -> int:

@@ -13,7 +13,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from kvreplay.arrays import Lists
-from kvreplay.trace.limits import MAX_RECORD_BYTES
+from kvreplay.tables.streams import MAX_RECORD_BYTES
 from kvreplay.trace.read.log import FileLog
 from kvreplay.trace.read.packing import LARGE_ID_MASK
 from kvreplay.trace.read.pages import Column, Page

@@ -11,11 +11,18 @@ import msgspec
 import numpy as np
 
 from kvreplay.arrays import Lists
-from kvreplay.trace.limits import MAX_RECORD_BYTES
+from kvreplay.tables.cells import shown
+from kvreplay.tables.streams import (
+    MAX_RECORD_BYTES,
+    PIECE_BYTES,
+    TOO_LONG,
+    BrokenStream,
+    Lines,
+    Stream,
+)
 from kvreplay.trace.read.containers.scanning import scan
-from kvreplay.trace.read.containers.streams import PIECE_BYTES, TOO_LONG, BrokenStream, Lines, peek
 from kvreplay.trace.read.formats.format import Record
-from kvreplay.trace.read.log import PER_ITEM, FileLog, shown
+from kvreplay.trace.read.log import PER_ITEM, FileLog
 from kvreplay.trace.read.pages import Column, Page, as_list, page_of_records
 
 _decode_line = msgspec.json.Decoder(dict).decode
@@ -30,11 +37,10 @@ _BETWEEN_OBJECTS = re.compile(r"[\s,\ufeff\x1a\x1e]*")
 _TOO_DEEP = "the JSON is nested too deeply (the limit is about 1,000 levels)"
 
 
-def json_pages(pieces: Iterator[bytes], file: FileLog) -> Iterator[Page]:
-    head, pieces = peek(pieces, 2**16)
-    if _is_an_object_a_line(head):
-        return _line_pages(pieces, file)
-    return _Document(pieces, file).pages()
+def json_pages(text: Stream, file: FileLog) -> Iterator[Page]:
+    if _is_an_object_a_line(text.head):
+        return _line_pages(Lines(text, file.reject))
+    return _Document(text.pieces(), file).pages()
 
 
 def _is_an_object_a_line(head: bytes) -> bool:
@@ -47,8 +53,7 @@ def _is_an_object_a_line(head: bytes) -> bool:
     return first[-1:] not in b"[{" and next(filter(None, others)).startswith(b'{"')
 
 
-def _line_pages(pieces: Iterator[bytes], file: FileLog) -> Iterator[Page]:
-    lines = Lines(pieces, file)
+def _line_pages(lines: Lines) -> Iterator[Page]:
     # Interpreted, the scanner is far slower than the parser that it stands in for.
     can_scan = not isinstance(scan, FunctionType)
     for block in lines.blocks():

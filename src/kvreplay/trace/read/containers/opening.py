@@ -1,48 +1,35 @@
 """Opens a file, tells from its first bytes what holds the rows, and gives its pages."""
 
 import os
-import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from tempfile import TemporaryDirectory
 from typing import Protocol
 
+import numpy as np
+
+from kvreplay.errors import DataError
+from kvreplay.tables.delimited import Delimited
+from kvreplay.tables.notation import Notation
+from kvreplay.tables.streams import BrokenStream, Lines, Stream, as_text, is_json, unpacked
 from kvreplay.trace.read.containers.csv_pages import csv_pages
 from kvreplay.trace.read.containers.json_pages import json_pages
-from kvreplay.trace.read.containers.streams import (
-    BrokenStream,
-    as_utf8,
-    decompressed,
-    peek,
-    read_pieces,
-)
 from kvreplay.trace.read.log import FileLog
-from kvreplay.trace.read.pages import Page
+from kvreplay.trace.read.pages import Page, page_of_records
 from kvreplay.trace.read.sources import STDIN
 
 PARQUET = b"PAR1"
 _ARROW_FILE = b"ARROW1"
 _ARROW_STREAM = b"\xff\xff\xff\xff"
-# Not a CSV title in brackets, such as "[2024-05-31] export".
-_JSON_START = re.compile(rb'$|[{\x1e]|\[\s*($|[][{"]|(null|[-.\d]+)\s*,)')
 _MAX_SPOOLED_BYTES = 2**32
-_REFUSED = {
-    (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"): (
-        "this is a pickle, which can run code and is never loaded; save it as JSONL or Parquet"
-    ),
-    (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"): (
-        "this is a zip archive or a workbook; unpack it, or save the sheet as CSV"
-    ),
-    (b"version https://git-lfs",): "this is a Git LFS pointer; fetch the data with `git lfs pull`",
-    (b"<!DOCTYPE", b"<!doctype", b"<html"): "this is a web page; download the raw file",
-}
 
 
 class Chooser(Protocol):
     """What a container must know before it gives a page: a CSV's header, and Parquet's columns."""
 
     def is_header(self, names: Sequence[str]) -> bool: ...
+    def unknown_format(self, page: Page) -> DataError: ...
     def columns_to_read(self, sample: Page, metadata: dict[bytes, bytes]) -> Sequence[str]: ...
 
 
@@ -53,16 +40,15 @@ def file_pages(
         with ExitStack() as stack:
             source = sys.stdin.buffer if path == STDIN else stack.enter_context(open(path, "rb"))
             size = os.path.getsize(path) if path != STDIN and os.path.isfile(path) else 0
-            layers, pieces = decompressed(read_pieces(source))
-            head, pieces = peek(pieces, 512)
-            if head.startswith((PARQUET, _ARROW_FILE, _ARROW_STREAM)):
-                if layers or not size:
+            content = unpacked(file.name, source)
+            if content.head.startswith((PARQUET, _ARROW_FILE, _ARROW_STREAM)):
+                if content.under or not size:
                     path = os.path.join(stack.enter_context(TemporaryDirectory()), "trace")
-                    _spool(pieces, path, bool(layers), file)
-                file.container, pages = _binary_pages(head, path, file, chooser, report)
+                    _spool(content, path)
+                file.container, pages = _binary_pages(content.head, path, file, chooser, report)
                 size = 0
             else:
-                file.container, pages = _text_pages(head, pieces, file, chooser)
+                file.container, pages = _text_pages(as_text(content), file, chooser)
             for page in pages:
                 yield page
                 if size:
@@ -73,13 +59,13 @@ def file_pages(
         raise file.error(f"cannot read: {error.strerror or error}") from None
 
 
-def _spool(pieces: Iterator[bytes], path: str, is_compressed: bool, file: FileLog) -> None:
+def _spool(content: Stream, path: str) -> None:
     """Parquet is read from its end, which a pipe or a compressed stream does not allow."""
     with open(path, "wb") as target:
-        for piece in pieces:
+        for piece in content.pieces():
             target.write(piece)
-            if is_compressed and target.tell() > _MAX_SPOOLED_BYTES:
-                raise file.error("unpack it first: Parquet is unpacked only up to 4 GiB")
+            if content.under and target.tell() > _MAX_SPOOLED_BYTES:
+                raise content.error("unpack it first: Parquet is unpacked only up to 4 GiB")
 
 
 def _binary_pages(
@@ -93,19 +79,12 @@ def _binary_pages(
     return "Arrow", ipc_pages(path, file, is_stream=head.startswith(_ARROW_STREAM))
 
 
-def _text_pages(
-    head: bytes, pieces: Iterator[bytes], file: FileLog, chooser: Chooser
-) -> tuple[str, Iterator[Page]]:
-    for magics, cause in _REFUSED.items():
-        if head.startswith(magics):
-            raise file.error(cause)
-    if head[257:262] == b"ustar":
-        raise file.error("this is a tar archive; unpack it and name the folder")
-    head, pieces = peek(as_utf8(pieces), 2**16)
-    if b"\0" in head[:256]:
-        raise file.error("this is binary data; expected JSON, CSV, Parquet or Arrow")
-    # A first line that was cut, as by `tail -c`, or a comment, is a bad row and not a CSV title.
-    first, *others = head.lstrip().split(b"\n", 3)[:3]
-    if _JSON_START.match(first) or any(line.startswith(b'{"') for line in others):
-        return "JSON", json_pages(pieces, file)
-    return "CSV", csv_pages(pieces, file, chooser.is_header)
+def _text_pages(text: Stream, file: FileLog, chooser: Chooser) -> tuple[str, Iterator[Page]]:
+    if is_json(text):
+        return "JSON", json_pages(text, file)
+    table = Delimited(Lines(text, file.reject), chooser.is_header)
+    if not table.has_header:
+        header = page_of_records([dict.fromkeys(table.names)], np.array([table.header_line]), [])
+        raise DataError(f"{chooser.unknown_format(header)}{table.limit_note}")
+    file.notation = Notation(table.delimiter)
+    return "CSV", csv_pages(table, file)

@@ -4,6 +4,8 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
+from kvreplay.tables.cells import plain_name
+
 Record: TypeAlias = dict[str, Any]
 
 # The fields that --column can name, each with the other names that are taken for it unasked.
@@ -55,11 +57,6 @@ class Format(NamedTuple):
 
 
 _ONLY_IF_NAMED = {*CONTENT, "output_text", "tools", "system", "duration", "origin", "scope"}
-
-
-def plain_name(name: object) -> str:
-    """A column's name without what people vary: case, spaces, underscores and hyphens."""
-    return re.sub(r"[\s_\-\ufeff]+", "", str(name)).lower()
 
 
 def member(record: object, name: str) -> Any:

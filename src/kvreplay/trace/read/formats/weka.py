@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
+from kvreplay.tables.cells import shown
 from kvreplay.trace.limits import MAX_SUBAGENT_DEPTH
 from kvreplay.trace.read.formats.format import Format, Record, member
-from kvreplay.trace.read.log import shown
 
 _COPIED = ("t", "in", "out", "hash_ids", "model")
 
