@@ -48,6 +48,10 @@ REQUEST_COLUMNS = (
     RequestColumn("source_row"),
     RequestColumn("repeated_by", "reply_repeated_by", names_requests=True),
     RequestColumn("repeated_tokens", "reply_repeated_tokens"),
+    RequestColumn("observed_ttft_ns"),
+    RequestColumn("observed_e2e_ns"),
+    RequestColumn("observed_cached_tokens"),
+    RequestColumn("observed_replica"),
 )
 
 
@@ -76,6 +80,12 @@ class Trace:
     # this one's reply, or NONE; and with how many of its tokens.
     repeated_by: Ints | None = None
     repeated_tokens: Ints | None = None
+    # What the log saw happen, where it says; NONE for a request of which it does not.
+    observed_ttft_ns: Ints | None = None
+    observed_e2e_ns: Ints | None = None
+    observed_cached_tokens: Ints | None = None
+    observed_replica: Ints | None = None  # that prefilled it, as an index into replica_names
+    replica_names: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return len(self.arrival_ns)
