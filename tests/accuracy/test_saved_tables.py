@@ -77,6 +77,11 @@ def test_timings(save, way):
     assert read_measurements(save(WAYS[way](TIMINGS))) == clean
 
 
+def test_a_row_of_totals_is_warned_of(save):
+    (warning,) = read_measurements(save(TIMINGS + "Total,5,8200,48,23.625,\n"))[1]
+    assert "line 5: this looks like a row of totals" in warning
+
+
 def test_a_number_style_that_no_row_shows_is_warned_of(cli, save):
     path = save("m;n;k;latency_us\n1;8;8;1,074\n")
     assert "no row shows whether '1,074'" in cli("roofline", "gemm", "--measured", path).err

@@ -137,3 +137,22 @@ def test_an_input_is_never_replaced(cli, save, tmp_path):
             outcome = cli("convert", given_as, "--out", out)
             assert (outcome.status, "is also an input" in outcome.err) == (2, True)
     assert source.read_bytes() == SAMPLES["mooncake"]
+
+
+@pytest.mark.parametrize(
+    ("rows", "answer"),
+    [
+        ([{"input_length": 9, "output_length": 1}] * 3, {"rate": 5}),
+        (
+            [{"timestamp": 0, "input_length": 9, "output_length": 1, "hash_ids": [1]}],
+            {"block_size": 512},
+        ),
+    ],
+)
+def test_a_stored_warning_goes_once_an_option_answers_it(cli, save, tmp_path, rows, answer):
+    out = tmp_path / "out.parquet"
+    assert "changes nothing" in cli("convert", save(rows), "--prompts", "new", "--out", out).err
+    (warning,) = read_trace(out).warnings
+    assert "sets it" in warning
+    assert read_trace(out, **answer).warnings == ()
+    assert "convert it again" in read_trace(out, time_unit="us").warnings[-1]

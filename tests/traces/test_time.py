@@ -1,3 +1,4 @@
+import re
 from datetime import UTC, datetime, timedelta
 
 import numpy as np
@@ -100,3 +101,27 @@ def test_tied_arrivals_are_warned_of_and_can_be_spread(read):
     spread = read(rows, spread_ties=True)
     assert arrivals_s(spread) == [t * 3 + k * 0.75 for t in (0, 1, 2, 9) for k in range(4)]
     assert spread.warnings == ()
+
+
+@pytest.mark.parametrize(
+    ("gap", "count", "more", "warning"),
+    [
+        (2.5, 41, {}, "41 requests arrive in 100 ms, 410 a second; .* --time-unit s"),
+        (60, 12, {}, "--time-unit s"),
+        (5, 700, {}, "--time-unit s"),
+        (0.25, 500_000, {}, "--time-unit s"),
+        (200_000, 500, {}, "one every .*; if it counts microseconds, give --time-unit us"),
+        (500, 500, {"chat_id": 1}, "in seconds, .* --time-unit ms"),
+        (100, 41, {}, None),
+        (2, 20_000, {}, None),
+        (2.5, 41, {"chat_id": 1}, None),
+        (30, 5000, {"chat_id": 1}, None),
+    ],
+)
+def test_an_implausible_pace_in_an_assumed_unit_is_warned_of(gap, count, more, warning):
+    rows = pl.DataFrame({"timestamp": 500 + gap * np.arange(count)})
+    rows = rows.with_columns(input_length=9, output_length=1, **more)
+    warnings = read_trace(rows).warnings
+    assert re.search(warning, warnings[0]) if warning else warnings == ()
+    assert read_trace(rows, time_unit="ms").warnings == ()
+    assert read_trace(rows.rename({"timestamp": "timestamp_ms"})).warnings == ()

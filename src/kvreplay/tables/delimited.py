@@ -19,7 +19,7 @@ class Delimited:
         csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))
         self._lines = lines
         self._texts = self._decoded()
-        self.characters = 0  # read so far
+        self.bytes_read = 0
         self.names: list[str] = []
         self.delimiter = ","
         self.header_line = 1
@@ -34,30 +34,30 @@ class Delimited:
         reader = csv.reader(
             self._texts, delimiter=self.delimiter, skipinitialspace=True, strict=True
         )
+        header_again = names[1:] or None  # where files were joined; the first may follow a BOM
         while True:
             start = lines.number
             try:
-                row = next(reader, None)
+                for row in reader:
+                    if not "".join(row).strip(" \t\x1a") or row[1:width] == header_again:
+                        pass
+                    elif len(row) == width or (row[width:] and not "".join(row[width:]).strip()):
+                        yield start, row
+                    else:
+                        reject(start, f"found {counted(len(row), 'field')}; the header has {width}")
+                    start = lines.number
+                return
             except csv.Error as error:
                 # A quote that was left open has swallowed an unknown number of rows.
                 if lines.number > start + 1:
                     raise lines.text.error("a quote is not closed", start) from None
                 reject(start, f"not valid CSV: {str(error).partition(' - ')[0]}")
-                continue
-            if row is None:
-                return
-            if not "".join(row).strip(" \t\x1a") or row[1:width] == names[1:] != []:
-                continue  # blank, or the header again where files were joined
-            if len(row) < width or "".join(row[width:]).strip():
-                reject(start, f"found {counted(len(row), 'field')}; the header has {width}")
-            else:
-                yield start, row
 
     def _decoded(self) -> Iterator[str]:
         for block in self._lines.blocks():
+            self.bytes_read += len(block)
             for line in io.StringIO(block.decode(errors="surrogateescape"), newline=""):
                 self._lines.number += 1
-                self.characters += len(line)
                 yield line
 
     def _find_header(self, is_header: Callable[[Sequence[str]], bool]) -> bool:

@@ -70,8 +70,14 @@ class Notation:
 
     def observe(self, column: Sequence[Any], place: Callable[[int], str], are_whole: bool) -> None:
         """`place` names a row. A ValueError says that the rows disagree where it matters."""
-        cells = [cell.strip().replace("\n", " ") if type(cell) is str else "" for cell in column]
-        text = "\n" + "\n".join(cells)
+        cells = [cell if type(cell) is str else "" for cell in column]
+        if not any(map("".join(cells).__contains__, ".,/-")):
+            return
+        text = "\n".join(["", *map(str.strip, cells)])
+        if text.count("\n") > len(cells):  # a value of several lines is no number or date
+            text = "\n".join(
+                ["", *("" if "\n" in cell else cell for cell in map(str.strip, cells))]
+            )
 
         def search(pattern: str) -> str | None:
             if match := re.search(f"\n{pattern}", text, re.MULTILINE | re.ASCII):
@@ -79,9 +85,9 @@ class Notation:
                 return f"{shown(cells[row])} ({place(row)})"
             return None
 
-        if "." in text or "," in text:
+        if search(r"-?[^-/:.,\n]*+[.,]"):
             self._marks.observe(search, self._in_counts if are_whole else None)
-        if "/" in text or "-" in text:
+        if search(r"\d\d?[-/]"):
             self._order.observe(search)
 
     @property

@@ -11,6 +11,8 @@ from kvreplay.tables.delimited import Delimited
 from kvreplay.tables.notation import Notation
 from kvreplay.tables.streams import BrokenStream, Lines, Stream, as_text, unpacked
 
+_SUMS = {"total", "totals", "grand total", "sum", "average"}
+
 
 class TableKind(NamedTuple):
     """What a kind of table has."""
@@ -88,6 +90,8 @@ def read_table(text: Stream, kind: TableKind) -> SmallTable:
     placed = [TableRow(f"{text.name}, {line}", row, notation) for line, row in rows.items()]
     unknown = [_tidied(name) for name in file.names if name and not known([name])]
     warnings = [f"{text.name}: {warning}" for warning in notation.warnings()]
+    if placed and _SUMS.intersection(cell.lower() for cell in placed[-1].cells.values()):
+        warnings.append(f"{placed[-1].place}: this looks like a row of totals, and is read as data")
     return SmallTable(placed, columns, unknown, warnings)
 
 

@@ -5,15 +5,20 @@ from collections.abc import Sequence
 import numpy as np
 
 from kvreplay.arrays import MISSING, Bools, Floats, Ints
+from kvreplay.formatting import amount, duration
 from kvreplay.trace.limits import MAX_TIME_NS
 from kvreplay.trace.options import NS_PER_UNIT, TraceOptions
 from kvreplay.trace.read.formats.format import unit_in_name
+from kvreplay.trace.read.formats.native import NATIVE
 from kvreplay.trace.read.log import Log
 from kvreplay.trace.read.rows import FileRows, select
 
 # From 2001 to 2100, in nanoseconds. In no two units do these overlap.
 _EPOCH_NS = (10**18, 4_100_000_000 * 10**9)
 _LIKE_A_TIME = r"time(?!out)|arriv|^(t|ts|date|sent|start|created|received)(\b|_)"
+# Seconds read as milliseconds give a short, fast trace: over this rate, within this duration.
+_TOO_FAST = ((0, 1), (100, 10), (1000, 100))  # requests a second, seconds
+_FEWEST_TO_JUDGE = 10  # requests
 _UNIT_NAMES = {
     "ns": "nanoseconds",
     "us": "microseconds",
@@ -78,6 +83,11 @@ def _unit(source: FileRows, times: Ints, has_fractions: bool, options: TraceOpti
     since_epoch = _epoch_unit(times)
     if options.unit:
         unit, reason = options.unit, "from --time-unit"
+        if source.format is NATIVE and unit != "ns":
+            log.warn(
+                f"--time-unit {unit} is applied to a converted trace, which counts nanoseconds; "
+                "to correct the original's unit, convert it again"
+            )
     elif named := unit_in_name(name):
         unit, reason = named, f"the name {name} says so"
     elif since_epoch:
@@ -89,15 +99,7 @@ def _unit(source: FileRows, times: Ints, has_fractions: bool, options: TraceOpti
             )
     elif usual:
         unit, reason = usual, f"as usual for {source.format.name}'s {name}"
-        if (
-            unit == "ms"
-            and len(times) >= max(20, int(times.max()) - int(times.min()))
-            and has_fractions
-        ):
-            log.warn(
-                f"{name} has fractions and gives over 1,000 requests a second in milliseconds; "
-                "if it counts seconds, give --time-unit s"
-            )
+        source.time_unit_is_usual = True
     else:
         unit, reason = (
             source.format.time_unit or "ms",
@@ -146,6 +148,32 @@ def _origins_ns(source: FileRows, scale: int) -> Ints | int:
     if np.abs(origin).max() * scale >= MAX_TIME_NS / 2:
         raise source.file.error("a sub-agent starts more than 70 years into its conversation")
     return np.asarray(np.rint(origin * scale), dtype=np.int64)
+
+
+def check_pace(files: Sequence[FileRows], log: Log) -> None:
+    """Warn where a format's usual unit gives a rate or a duration that real traffic has not."""
+    usual = [one for one in files if one.time_unit_is_usual and "unclocked" not in one.rows]
+    times = [one.rows["time"] for one in usual]
+    time = times[0] if len(times) == 1 else np.concatenate([np.empty(0, np.int64), *times])
+    if len(time) and time.min() == MISSING:
+        time = time[time != MISSING]
+    if len(time) < _FEWEST_TO_JUDGE or not (span_s := float(np.ptp(time)) / 1e9):
+        return
+    rate = len(time) / span_s
+    in_fractions_of_ms = rate > 1000 and (time % NS_PER_UNIT["ms"]).any()
+    if in_fractions_of_ms or any(rate > least and span_s < most for least, most in _TOO_FAST):
+        pace, step = f"{amount(rate)} a second", 1
+    elif span_s > 365 * 86400 or (span_s > 86400 and rate < 1 / 120):
+        pace, step = f"one every {duration(1 / rate)}", -1
+    else:
+        return
+    unit = str(usual[0].format and usual[0].format.time_unit)
+    units = list(_UNIT_NAMES)
+    other = units[max(units.index(unit) + step, 0)]
+    log.warn(
+        f"with {usual[0].time_column} in {_UNIT_NAMES[unit]}, {len(time):,} requests arrive in "
+        f"{duration(span_s)}, {pace}; if it counts {_UNIT_NAMES[other]}, give --time-unit {other}"
+    )
 
 
 def align_clocks(files: Sequence[FileRows], log: Log) -> None:

@@ -55,6 +55,7 @@ class Detector:
     def __init__(self, source: FileRows, options: TraceOptions) -> None:
         self.source = source
         self.file = source.file
+        self.options = options
         self.given_format = options.format
         self.renamed = options.renamed_fields()
         self._records = 0
@@ -132,7 +133,8 @@ class Detector:
             )
         self.source.block_size = size if size > 0 else None
         for caveat in caveats:
-            self.file.log.warn(caveat)
+            if not _is_answered(caveat, self.options):
+                self.file.log.warn(caveat)
 
     def _unwrapped(self, page: Page) -> Page:
         """The rows of a file such as {"data": [rows]}."""
@@ -262,6 +264,18 @@ class Detector:
         first = self.source.time_column = self.source.time_column or name
         if unit_in_name(name) != unit_in_name(first):
             raise self.file.error(f"the time is first in {first}, then in {name}")
+
+
+def _is_answered(caveat: str, options: TraceOptions) -> bool:
+    """Whether a warning that `convert` stored no longer holds.
+
+    Options such as --time-unit and --tokenizer answer none: they cannot change what was converted.
+    """
+    return (
+        caveat.startswith("--")  # about an option that `convert` was given
+        or (options.rate is not None and "--rate sets it" in caveat)
+        or (options.block_size is not None and "--block-size sets it" in caveat)
+    )
 
 
 def _find(name: str, columns: Sequence[str]) -> list[Path]:

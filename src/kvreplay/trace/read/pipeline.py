@@ -30,7 +30,7 @@ from kvreplay.trace.options import TraceOptions
 from kvreplay.trace.read import conversations
 from kvreplay.trace.read.arrivals import check_ticks, place_arrivals
 from kvreplay.trace.read.block_size import settle_block_size
-from kvreplay.trace.read.clock import align_clocks, settle_times
+from kvreplay.trace.read.clock import align_clocks, check_pace, settle_times
 from kvreplay.trace.read.containers.opening import file_pages
 from kvreplay.trace.read.detection import Detector
 from kvreplay.trace.read.formats.native import NATIVE
@@ -65,6 +65,7 @@ def load(given: Any, options: TraceOptions, progress: Progress | None = None) ->
     block_size = settle_block_size(_with_rows(everything, log), options.block_size, log)
     files = _with_rows(everything, log)
     align_clocks(files, log)
+    check_pace(files, log)
     if block_size:
         _check_id_scopes(files, options.shared_ids, log)
     _warn_of_mixtures(everything, reader, log)

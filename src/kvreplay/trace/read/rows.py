@@ -45,6 +45,7 @@ class FileRows:
     hashes_content: bool = False  # it holds text or tokens, and we made the ids
     time_column: str | None = None
     time_units: set[str] = field(default_factory=set)  # of the columns that --time-unit applies to
+    time_unit_is_usual: bool = False  # only its format's custom speaks for it
     id_owner: int | str | None = None  # the file or directory whose own ids it has; None: global
     rows: Rows = field(default_factory=dict)
 

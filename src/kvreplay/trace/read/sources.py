@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kvreplay.errors import DataError, UsageError
+from kvreplay.trace.read.own_results import is_own_result
 
 STDIN = "-"
 _TRACE_NAME = re.compile(
@@ -22,22 +23,28 @@ class File(NamedTuple):
 
 
 def list_files(paths: Iterable[object]) -> tuple[list[File], list[str]]:
-    """The files to read, in order, and those in a directory that do not look like traces."""
+    """The files to read, in order, and those in a directory that do not look like traces.
+
+    Results that kvreplay saved are passed over, unless the file itself is named.
+    """
     files: list[File] = []
     ignored: list[str] = []
+    name = None
     for given in paths:
         if not isinstance(given, str | os.PathLike):
             raise UsageError(
                 "a trace is a path, a list of paths, or a polars or Arrow table; "
                 f"got {type(given).__name__}"
             )
-        for path in _matches(os.fsdecode(given)):
+        for path in _matches(name := os.fsdecode(given)):
             if path != STDIN and os.path.isdir(path):
                 files += _in_directory(path, ignored)
-            else:
+            elif path == name or not is_own_result(Path(path)):
                 files.append(File(path))
-    if not files:
+    if name is None:
         raise UsageError("no trace was given")
+    if not files:
+        raise DataError(f"{name}: holds results that kvreplay saved, and no trace")
     if sum(file.path == STDIN for file in files) > 1:
         raise UsageError("standard input (-) can be read only once")
     return files, ignored
@@ -59,17 +66,20 @@ def _in_directory(directory: str, ignored: list[str]) -> list[File]:
         raise DataError(f"{error.filename}: cannot read: {error.strerror}")
 
     paths: list[str] = []
+    has_results = False
     for folder, subfolders, names in os.walk(directory, onerror=refuse):
         # Spark, Hive and editors keep their own files under names like these.
         subfolders[:] = [name for name in subfolders if name[0] not in "._"]
         for name in sorted(names):
             if name[0] in "._":
                 continue
-            if _TRACE_NAME.fullmatch(name):
+            if is_own_result(Path(folder, name)):
+                has_results = True
+            elif _TRACE_NAME.fullmatch(name):
                 paths.append(str(Path(folder, name)))
             elif not name.upper().startswith(("README", "LICENSE", "LICENCE", "NOTICE")):
                 ignored.append(name)
-    if not paths:
+    if not (paths or has_results):
         raise DataError(f"{directory}: holds no .jsonl, .json, .csv or .parquet file")
     return [File(path, directory) for path in sorted(paths, key=_natural_order)]
 

@@ -6,7 +6,6 @@ import numpy as np
 
 from kvreplay.tables.cells import plain_name
 from kvreplay.tables.delimited import Delimited
-from kvreplay.tables.streams import PIECE_BYTES
 from kvreplay.trace.read.formats.format import Record
 from kvreplay.trace.read.log import FileLog
 from kvreplay.trace.read.pages import Column, Page
@@ -16,13 +15,13 @@ def csv_pages(table: Delimited, file: FileLog) -> Iterator[Page]:
     rows: list[list[str]] = []
     places: list[int] = []
     broken: list[tuple[int, str]] = []
-    page_end = PIECE_BYTES
+    page_start = table.bytes_read  # which grows by a block of lines at a time
     for line, row in table.rows(lambda line, cause: broken.append((line, cause))):
         rows.append(row)
         places.append(line)
-        if table.characters >= page_end:
+        if table.bytes_read != page_start:
             yield _page(table.names, rows, places, broken.copy(), file)
-            rows, places, page_end = [], [], table.characters + PIECE_BYTES
+            rows, places, page_start = [], [], table.bytes_read
             broken.clear()
     yield _page(table.names, rows, places, broken, file)
 
