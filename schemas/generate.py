@@ -5,6 +5,7 @@ from pathlib import Path
 
 import msgspec
 
+from kvreplay.analysis.compare.summary import CompareSummary
 from kvreplay.analysis.curve.summary import CurveSummary
 from kvreplay.analysis.plan.summary import PlanSummary
 from kvreplay.analysis.summary import Summary
@@ -25,6 +26,7 @@ STRUCTS = {
     "sweep": SweepFile,
     "probe": Probe,
     "summary": Summary,
+    "compare-summary": CompareSummary,
     "curve-summary": CurveSummary,
     "plan-summary": PlanSummary,
     "sweep-summary": SweepSummary,

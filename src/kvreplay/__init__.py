@@ -20,6 +20,8 @@ from kvreplay.interfaces import (
 from kvreplay.version import VERSION as __version__
 
 if TYPE_CHECKING:
+    from kvreplay.analysis.compare.compare import LogComparison, compare
+    from kvreplay.analysis.compare.summary import Agreement, CompareSummary
     from kvreplay.analysis.curve.curve import Curve, curve
     from kvreplay.analysis.curve.summary import CurvePoint, CurveSummary
     from kvreplay.analysis.plan.plan import Plan, plan
@@ -50,10 +52,12 @@ if TYPE_CHECKING:
     from kvreplay.trace.read.pipeline import read_trace
 
 __all__ = [
+    "Agreement",
     "CacheHits",
     "CachedPrefix",
     "Candidate",
     "Choice",
+    "CompareSummary",
     "CostModel",
     "Curve",
     "CurveKeywords",
@@ -64,6 +68,7 @@ __all__ = [
     "EvictionPolicy",
     "Hits",
     "KvreplayError",
+    "LogComparison",
     "Plan",
     "PlanKeywords",
     "PlanSummary",
@@ -89,6 +94,7 @@ __all__ = [
     "UsageError",
     "Verdict",
     "__version__",
+    "compare",
     "curve",
     "plan",
     "read_trace",
@@ -98,6 +104,8 @@ __all__ = [
 ]
 
 _MODULES = {
+    "analysis.compare.compare": ("LogComparison", "compare"),
+    "analysis.compare.summary": ("Agreement", "CompareSummary"),
     "analysis.curve.curve": ("Curve", "curve"),
     "analysis.curve.summary": ("CurvePoint", "CurveSummary"),
     "analysis.plan.plan": ("Plan", "plan"),

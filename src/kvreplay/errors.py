@@ -16,6 +16,10 @@ class DataError(KvreplayError):
     """A file cannot be read or written, or holds something that it should not."""
 
 
+class UnknownFormatError(DataError):
+    """A file is in no format of trace, so it may be something else."""
+
+
 class DeploymentError(KvreplayError):
     """The model cannot run on these GPUs in this way."""
 

@@ -9,7 +9,6 @@ import pytest
 from accuracy.made_up import DEFAULT, measured, row, write_csv
 from kvreplay.analysis.calibration import kernels
 from kvreplay.analysis.calibration.inputs import read_inputs
-from kvreplay.analysis.calibration.options import BenchOptions
 from kvreplay.analysis.calibration.solve import minimise
 from kvreplay.analysis.calibration.validate import validate
 from kvreplay.cost.calibration import load_profile
@@ -79,7 +78,7 @@ def test_enough_points_give_a_profile_its_own_error(cli, tmp_path):
 
 def read(tmp_path, *results, **options):
     (tmp_path / "bench.json").write_text("\n".join(map(json.dumps, results)))
-    return read_inputs([tmp_path / "bench.json"], BenchOptions(gpu="h100", **options))
+    return read_inputs([tmp_path / "bench.json"], {"gpu": "h100", **options})
 
 
 def test_vllms_result_is_read(tmp_path):

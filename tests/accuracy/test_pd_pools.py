@@ -7,7 +7,6 @@ import pytest
 import kvreplay
 from kvreplay.analysis.calibration.benchmark import build_benchmarks
 from kvreplay.analysis.calibration.inputs import read_inputs
-from kvreplay.analysis.calibration.options import BenchOptions
 from kvreplay.analysis.calibration.validate import validate
 
 ROW = {"model": "llama-3.1-8b", "gpu": "h100", "mode": "disagg", "prefill_workers": 1}
@@ -40,7 +39,7 @@ def result(tmp_path):
 
 
 def described(path, **options):
-    inputs = read_inputs([path], BenchOptions(**options))
+    inputs = read_inputs([path], options)
     [benchmark], _ = build_benchmarks(inputs.rows)
     assert inputs.warnings == []
     return benchmark.layout.name, [

@@ -8,7 +8,6 @@ import pytest
 from msgspec.structs import replace
 
 from kvreplay.analysis.calibration.inputs import read_inputs
-from kvreplay.analysis.calibration.options import BenchOptions
 from kvreplay.analysis.roofline.measured import read_measurements
 from kvreplay.errors import DataError
 
@@ -108,7 +107,7 @@ def test_a_bad_value_is_told_in_plain_words(save, old, new, message):
 
 def test_a_benchmarks_json_is_opened_and_checked_in_the_same_way(save):
     result = {"completed": 1, "total_input_tokens": 8, "total_output_tokens": 8, "mean_tpot_ms": 5}
-    options = BenchOptions(model="qwen3-8b", gpu="h100", tp=1)
+    options = {"model": "qwen3-8b", "gpu": "h100", "tp": 1}
     assert read_inputs([save(json.dumps(result).encode("utf-16"))], options).rows[0].isl == 8
     with pytest.raises(DataError, match="line 1: tpot_mean_ms: expected a finite number"):
         read_inputs([save(json.dumps(result | {"mean_tpot_ms": "x"}))], options)

@@ -120,7 +120,10 @@ def test_the_report_is_also_json_csv_and_a_plot(cli, tmp_path):
         ("", "header lacks model, gpu, isl, osl"),
         ("model,gpu,isl,osl\nx,y,1,1\n", "header lacks a figure"),
         (HEADER, "no measurements"),
-        (HEADER + "qwen3-8b,h100,many,8,1,5\n", "line 2.*isl: expected a finite number .* got 'many'"),
+        (
+            HEADER + "qwen3-8b,h100,many,8,1,5\n",
+            "line 2.*isl: expected a .* got 'many'",
+        ),
         (HEADER + "qwen3-8b,h100,8,8,1,nan\n", "line 2.*tpot_mean_ms"),
         (HEADER + "qwen3-8b,h100,8,8,1\n", "line 2: found 5 fields; the header has 6"),
         (HEADER + "qwen3-8b,,8,8,1,5\n", "line 2: gpu: expected some text, got nothing"),

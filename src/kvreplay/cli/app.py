@@ -28,6 +28,7 @@ COMMANDS = (
     "probe",
     "models",
     "gpus",
+    "compare",
     "validate",
     "calibrate",
 )

@@ -5,20 +5,22 @@ from typing import Annotated, Any
 
 import typer
 
-from kvreplay.analysis.calibration.options import BenchOptions
+from kvreplay.analysis.calibration.options import NOT_FOR_LOGS, BenchOptions
 from kvreplay.cli.flags import JsonFlag, with_options
 from kvreplay.errors import UsageError
+from kvreplay.scenario.options import RUN_OPTIONS
 
 _MARK = rb'"format": "kvreplay-profile"'
 
 
-@with_options(BenchOptions)
+@with_options(BenchOptions, *RUN_OPTIONS, without=NOT_FOR_LOGS)
 def command(
     paths: Annotated[
         list[str],
         typer.Argument(
             metavar="MEASUREMENTS...",
-            help="Our CSV, vLLM's or SGLang's benchmark JSON, or `kvreplay probe --json` output.",
+            help="Logs of real traffic, our CSV, vLLM's or SGLang's benchmark JSON, or the output "
+            "of `kvreplay probe --json`.",
         ),
     ],
     out: Annotated[
@@ -27,9 +29,10 @@ def command(
     json: JsonFlag = False,
     **options: Any,
 ) -> None:
-    """Fit the cost model to a few of your own measurements.
+    """Fit the cost model to a log of your traffic, or to a few measurements.
 
-    Three points of one deployment, from light to heavy load, are enough.
+    Three points of one deployment, from light to heavy load, are enough. A log takes the options of
+    `compare`.
 
     Example: kvreplay calibrate c1.json c16.json c64.json --gpu h100 --tp 2 --out mine.json
     """
@@ -45,9 +48,8 @@ def command(
     if os.path.realpath(out) in map(os.path.realpath, paths):
         raise UsageError(f"--out {out} is one of the measurements, and would be overwritten")
     check_output(out, _MARK)
-    bench = BenchOptions.take(options)
     with progress_bar() as progress:
-        result = calibrate(read_inputs(paths, bench), bench.gpu, progress)
+        result = calibrate(read_inputs(paths, options, None, progress), options["gpu"], progress)
     warn(result.warnings)
     write_output(out, msgspec.json.format(msgspec.json.encode(result.profile)) + b"\n", _MARK)
     if json:

@@ -4,17 +4,19 @@ from typing import Annotated, Any
 
 import typer
 
-from kvreplay.analysis.calibration.options import BenchOptions
+from kvreplay.analysis.calibration.options import NOT_FOR_LOGS, BenchOptions
 from kvreplay.cli.flags import CsvFlag, JsonFlag, PlotFlag, check_outputs, with_options
 from kvreplay.errors import DataError, UsageError
+from kvreplay.scenario.options import RUN_OPTIONS
 
 
-@with_options(BenchOptions)
+@with_options(BenchOptions, *RUN_OPTIONS, without=NOT_FOR_LOGS)
 def command(
     paths: Annotated[
         list[str],
         typer.Argument(
-            metavar="MEASUREMENTS...", help="Our CSV, or vLLM's or SGLang's benchmark JSON."
+            metavar="MEASUREMENTS...",
+            help="Our CSV, vLLM's or SGLang's benchmark JSON, or logs of real traffic.",
         ),
     ],
     cost: Annotated[
@@ -25,7 +27,7 @@ def command(
     plot: PlotFlag = None,
     **options: Any,
 ) -> None:
-    """Simulate measured benchmarks, and report how far off the latencies are.
+    """Simulate measured benchmarks or logs, and report how far off the latencies are.
 
     Example: kvreplay validate measurements.csv --plot errors.png
     """
@@ -35,11 +37,11 @@ def command(
     from kvreplay.report.terminal.validation import validation_report
 
     check_outputs(json, csv, plot)
-    inputs = read_inputs(paths, BenchOptions.take(options))
+    inputs = read_inputs(paths, options, cost)
     if inputs.probes:
         raise UsageError("a probe's output has no latencies to validate; `calibrate` reads it")
     with progress_bar() as progress:
-        result = validate(inputs.rows, cost, progress)
+        result = validate(inputs.rows, cost, progress, inputs.logs)
     result.warnings[:0] = inputs.warnings
     warn(result.warnings)
     if json:

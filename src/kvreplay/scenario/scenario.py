@@ -3,13 +3,29 @@
 from collections.abc import Sequence
 from typing import Any
 
+from kvreplay.cost.deployment import deploy
 from kvreplay.cost.options import PER_RANK_LIMITS
 from kvreplay.cost.profile import Profile
-from kvreplay.scenario.layouts import Layout
-from kvreplay.scenario.pools import Deployments, check_kv_pool
+from kvreplay.scenario.layouts import Layout, expand
+from kvreplay.scenario.pools import Deployments, check_kv_pool, check_room, deploy_pools
 from kvreplay.scenario.replica import ReplicaModel
 from kvreplay.scenario.settings import Settings
 from kvreplay.serving.spec import MEMORY_BOUND, ClusterSpec, ReplicaSpec, TierSpec
+
+
+def deploy_layouts(settings: Settings) -> tuple[Deployments, list[Layout], list[str]]:
+    """With warnings. It needs no trace, so what cannot be deployed fails before a long read."""
+    gpus = settings.serving.gpus
+    deployment = deploy(settings.hardware, gpus)
+    deployments = deploy_pools(deployment, settings.prefill, settings.decode, gpus)
+    if settings.layouts == ("none",):
+        return deployments, [], []
+    if not settings.pools.sets_more_than_tp:  # it is replayed on, whatever the layouts
+        deployment.pool_blocks(1)
+    layouts, warnings = expand(settings.layouts, gpus, deployments.replica_gpus)
+    check_room(deployments, layouts)
+    check_kv_pool(deployments.used_by(*layouts).items(), settings.by_role)
+    return deployments, layouts, warnings
 
 
 class Scenario:

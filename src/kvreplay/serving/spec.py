@@ -31,6 +31,7 @@ class Workload(NamedTuple):
     warmup_requests: int = 0
     inferred_conversation: Ints | None = None  # for `sticky`, where the trace names none
     has_exact_lengths: bool = False  # the engine is told each output's length, as by `ignore_eos`
+    recorded_replica: Ints | None = None  # where each prefills; NONE leaves it to the router
 
 
 class TierSpec(NamedTuple):

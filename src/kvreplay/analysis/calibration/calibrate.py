@@ -1,6 +1,6 @@
 """Fits a profile to a user's own measurements, starting from the calibrated cost."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import count
 from typing import NamedTuple
 
@@ -11,9 +11,11 @@ from msgspec.structs import replace
 from kvreplay.analysis.calibration.benchmark import Benchmark, build_benchmarks, engine_warnings
 from kvreplay.analysis.calibration.inputs import Inputs
 from kvreplay.analysis.calibration.kernels import fit_probes
+from kvreplay.analysis.calibration.logs import LogFit, LogScore
 from kvreplay.analysis.calibration.overheads import SLOPE_STEP, OverheadsFit
 from kvreplay.analysis.calibration.solve import linear_step, minimise, polish, slopes
 from kvreplay.analysis.calibration.validate import Comparison, compare
+from kvreplay.analysis.compare.service import LATENCY_METRICS
 from kvreplay.arrays import Floats
 from kvreplay.checking import converted
 from kvreplay.cost.calibration import calibrated, shipped
@@ -21,7 +23,6 @@ from kvreplay.cost.catalogue.gpu import Gpu
 from kvreplay.cost.catalogue.lookup import load_gpu
 from kvreplay.cost.profile import Errors, KernelName, Profile
 from kvreplay.errors import DataError, UsageError
-from kvreplay.probe.result import Probe
 from kvreplay.progress import Progress, ignore_progress
 
 # The log of the factor by which one deployment may well differ from the mean of all.
@@ -37,6 +38,8 @@ SPREADS = {
     "front_end_s": 1.5,
     "hand_over_s": 1.0,
 }
+# A log's prompts differ in length and in hits, which tells tokenizing from prefill.
+LOG_SPREADS = SPREADS | {"front_end_token_s": 1.0}
 _POINT_WEIGHT = 10.0  # one deployment's points repeat to about 3%, well within TYPICAL_ERROR
 _ROUNDS = 6
 _LEAST_POINTS = 3
@@ -50,32 +53,38 @@ class Calibrated(NamedTuple):
     after: list[Comparison]
     probed: dict[KernelName, int]  # the timings behind each kernel that a probe changed
     warnings: list[str]
+    logs: Sequence[LogScore] = ()
 
 
 def calibrate(
     inputs: Inputs, gpu_name: str | None = None, progress: Progress | None = None
 ) -> Calibrated:
-    """Probes set the kernels; benchmarks then set what the engine adds."""
+    """Probes set the kernels; benchmarks and logs then set what the engine adds."""
     benchmarks, skipped = build_benchmarks(inputs.rows)
     if skipped:
         raise DataError(f"{skipped[0][0].id}: cannot be modelled: {skipped[0][1]}")
-    gpu = _only_gpu(benchmarks, inputs.probes, gpu_name)
+    gpu = _only_gpu(benchmarks, inputs, gpu_name)
     default, warnings = calibrated(gpu), [*inputs.warnings, *engine_warnings(benchmarks)]
     profile, probed = fit_probes(gpu, inputs.probes, replace(default, errors=None))
     if wide := sorted({probe.dtype for probe in inputs.probes} - {"bf16", "fp16"}):
         warnings.append(f"the probe ran in {', '.join(wide)}; its efficiencies are used for BF16")
-    if not benchmarks:
+    if not (benchmarks or inputs.logs):
         return Calibrated(profile, [], [], probed, warnings)
     before, skipped = compare(benchmarks, lambda _: default)
     if skipped:
         raise DataError(f"{skipped[0][0].id}: cannot be modelled: {skipped[0][1]}")
-    profile = fit_profile(benchmarks, profile, progress)
+    logs = [LogFit(log, default) for log in inputs.logs]
+    profile = fit_profile(benchmarks, profile, progress, logs)
     try:
         converted(msgspec.to_builtins(profile), Profile)
     except ValueError as error:
         raise DataError(f"no plausible cost fits these times; are they in ms? {error}") from None
     after, _ = compare(benchmarks, lambda _: profile)
-    if len(set(map(_load_of, benchmarks))) < _LEAST_POINTS:
+    scores = [log.score(profile) for log in logs]
+    if scores:
+        profile = replace(profile, errors=_held_out_errors(scores))
+        warnings += [warning for score in scores for warning in _log_warnings(score)]
+    elif len(set(map(_load_of, benchmarks))) < _LEAST_POINTS:
         warnings.append("give at least three points, from light to heavy load, to pin the fit down")
     warnings += [
         f"{point.row.id}: {point.metric.partition('_')[0].upper()} is still {point.error:+.0%} off "
@@ -83,34 +92,37 @@ def calibrate(
         for point in after
         if point.metric.endswith("_mean_ms") and abs(point.error) > _POOR_FIT[point.metric[:4]]
     ]
-    return Calibrated(profile, before, after, probed, warnings)
+    return Calibrated(profile, before, after, probed, warnings, scores)
 
 
 def fit_profile(
-    benchmarks: Sequence[Benchmark], start: Profile, progress: Progress | None = None
+    benchmarks: Sequence[Benchmark],
+    start: Profile,
+    progress: Progress | None = None,
+    logs: Sequence[LogFit] = (),
 ) -> Profile:
-    prior = start.engine
-    if len({benchmark.settings.engine for benchmark in benchmarks}) == 1:
-        rules = benchmarks[0].settings.engine
-        prior = rules.adapt(start).engine
-    fit = OverheadsFit(benchmarks, lambda _: start, prior, SPREADS)
+    engines = {each.settings.engine for each in benchmarks} | {f.log.settings.engine for f in logs}
+    prior = engines.pop().adapt(start).engine if len(engines) == 1 else start.engine
+    fit = OverheadsFit(benchmarks, lambda _: start, prior, LOG_SPREADS if logs else SPREADS, logs)
     if not fit.weights.size:
         raise DataError("no row has a mean or median TTFT or TPOT, or an end-to-end time, to fit")
     weights, calls = fit.weights * _POINT_WEIGHT, count()
 
     def errors(moved: Floats) -> Floats:
         (progress or ignore_progress)(
-            "Fitting", min(1.0, next(calls) / ((_ROUNDS + 4) * (len(SPREADS) + 2)))
+            "Fitting", min(1.0, next(calls) / ((_ROUNDS + 4) * (len(fit.fields) + 2)))
         )
         return fit.errors(moved)
 
     moved = minimise(errors, weights, fit.stiffness, _ROUNDS, SLOPE_STEP)
     moved = polish(errors, weights, fit.stiffness, moved)
+    models = {benchmark.decode.model.name for benchmark in benchmarks}
+    models |= {each.log.deployments[0].model.name for each in logs}
     return replace(
         start,
         engine=fit.engine(moved),
-        models=tuple(sorted({benchmark.decode.model.name for benchmark in benchmarks})),
-        errors=_errors(fit, moved, weights),
+        models=tuple(sorted(models)),
+        errors=None if logs else _errors(fit, moved, weights),
     )
 
 
@@ -160,10 +172,44 @@ def _errors(fit: OverheadsFit, moved: Floats, weights: Floats) -> Errors | None:
     )
 
 
-def _only_gpu(benchmarks: Sequence[Benchmark], probes: Sequence[Probe], name: str | None) -> Gpu:
+def _held_out_errors(scores: Sequence[LogScore]) -> Errors | None:
+    """By request, on the log where each is worst."""
+    ttfts = [found for score in scores if (found := score.after.ttft_ms)]
+    tpots = [found for score in scores if (found := score.after.tpot_ms)]
+    if not (ttfts and tpots):
+        return None
+    return Errors(
+        basis=f"each of {sum(s.held_out for s in scores):,} logged requests after those fitted",
+        ttft=max(each.median_error for each in ttfts),
+        tpot=max(each.median_error for each in tpots),
+        tpot_p90=max(each.p90_error for each in tpots),
+        max_context_tokens=max(score.longest_context for score in scores),
+        max_batch=max(score.largest_batch for score in scores),
+    )
+
+
+def _log_warnings(score: LogScore) -> Iterator[str]:
+    if score.hits_are_off:
+        yield (
+            f"{score.name}: the simulated hits differ from the observed ones, and the fit takes "
+            "that for speed; mend the hits first, with `kvreplay compare`"
+        )
+    if score.after.ttft_ms is None:
+        yield f"{score.name} has no ttft_ms, so the fit can hardly tell prefill from decode"
+    for metric, found in score.after.known().items():
+        error = found.predicted_mean / found.observed_mean - 1 if metric in LATENCY_METRICS else 0
+        if error and abs(error) > _POOR_FIT[metric[:4]]:
+            yield (
+                f"{score.name}: on the requests that were not fitted, the mean {metric} is "
+                f"{error:+.0%} off; check the deployment's options with `kvreplay compare`"
+            )
+
+
+def _only_gpu(benchmarks: Sequence[Benchmark], inputs: Inputs, name: str | None) -> Gpu:
     gpus = {each.gpu for benchmark in benchmarks for each in benchmark.deployments}
+    gpus |= {each.gpu for log in inputs.logs for each in log.deployments}
     gpus |= {load_gpu(name)} if name else set()
-    gpus = gpus or {probe.gpu for probe in probes}
+    gpus = gpus or {probe.gpu for probe in inputs.probes}
     if len(gpus) != 1:
         names = ", ".join(sorted(gpu.name for gpu in gpus)) or "none"
         raise UsageError(f"a profile is for one GPU, and these measurements are from: {names}")

@@ -76,6 +76,7 @@ def _value(row: TableRow, name: str) -> Any:
 
 def checked(place: str, values: Mapping[str, Any]) -> Measurement:
     try:
-        return converted({**dict.fromkeys(_REQUIRED), **values}, Measurement)
+        row: Measurement = converted({**dict.fromkeys(_REQUIRED), **values}, Measurement)
     except ValueError as error:
         raise DataError(f"{place}: {error}") from None
+    return row

@@ -5,39 +5,40 @@ from typing import Annotated
 from msgspec import Meta
 
 from kvreplay.cost.options import SeqsPerRank, TokensPerRank, check_step_limits
+from kvreplay.options import named
 from kvreplay.scenario.options import PoolOptions
 
 _Count = Annotated[int, Meta(ge=1, le=2**22)] | None
+NOT_FOR_LOGS = ("cost", "speedup", "growth", "slo_ttft", "slo_tpot")  # of `run`'s options
 
 
 class BenchOptions(PoolOptions, frozen=True, kw_only=True):
     """Any option of a pool says that the benchmark ran under PD."""
 
     model: Annotated[
-        str | None, Meta(description="For benchmark JSON: the model. Default: the file's.")
+        str | None, Meta(description="The model. Default: the one that a benchmark's JSON names.")
     ] = None
-    gpu: Annotated[str | None, Meta(description="For benchmark and probe JSON: the GPU.")] = None
-    tp: Annotated[_Count, Meta(description="For benchmark JSON: tensor parallelism.")] = None
-    ep: Annotated[_Count, Meta(description="For benchmark JSON: expert parallelism.")] = None
-    attention_dp: Annotated[
-        bool, Meta(description="For benchmark JSON: data-parallel attention.")
-    ] = False
+    gpu: Annotated[str | None, Meta(description="The GPU, unless a CSV row names it.")] = None
+    tp: Annotated[_Count, Meta(description="Tensor parallelism.")] = None
+    ep: Annotated[_Count, Meta(description="Expert parallelism.")] = None
+    attention_dp: Annotated[bool, Meta(description="Data-parallel attention.")] = False
     replicas: Annotated[
         _Count, Meta(description="For benchmark JSON: replicas; under PD, decode replicas.")
     ] = None
     prefill_replicas: Annotated[
         _Count, Meta(description="For benchmark JSON: prefill replicas. Default: 1 under PD.")
     ] = None
-    dtype: Annotated[str | None, Meta(description="For benchmark JSON: the weights' type.")] = None
-    kv_dtype: Annotated[
-        str | None, Meta(description="For benchmark JSON: the KV cache's type.")
+    shared_prefix: Annotated[
+        Annotated[int, Meta(ge=0, le=2**30)] | None,
+        named("TOKENS", "For benchmark JSON: the prefix that its prompts shared."),
     ] = None
-    max_batch_tokens: Annotated[
-        _Count, Meta(description="For benchmark JSON: the most tokens in a step.")
+    prefix_groups: Annotated[
+        _Count, Meta(description="For benchmark JSON: how many such prefixes. Default: 1.")
     ] = None
-    max_seqs: Annotated[
-        _Count, Meta(description="For benchmark JSON: the most sequences in a step.")
-    ] = None
+    dtype: Annotated[str | None, Meta(description="The weights' type.")] = None
+    kv_dtype: Annotated[str | None, Meta(description="The KV cache's type.")] = None
+    max_batch_tokens: Annotated[_Count, Meta(description="The most tokens in a step.")] = None
+    max_seqs: Annotated[_Count, Meta(description="The most sequences in a step.")] = None
     max_num_batched_tokens: TokensPerRank = None
     max_num_seqs: SeqsPerRank = None
 

@@ -7,6 +7,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from kvreplay.analysis.calibration.benchmark import Benchmark
+from kvreplay.analysis.calibration.logs import LogFit
 from kvreplay.analysis.calibration.solve import TYPICAL_ERROR
 from kvreplay.arrays import Floats
 from kvreplay.cost.catalogue.gpu import Gpu
@@ -24,7 +25,7 @@ _FITTED = (
 
 
 class OverheadsFit:
-    """The errors of some benchmarks, as a function of how far each free field is from its prior.
+    """The errors of benchmarks, then logs, by how far each field is from its prior.
 
     `spreads` names the free fields, each with the log of the factor by which it may well be off.
     """
@@ -35,12 +36,16 @@ class OverheadsFit:
         profile_of: Callable[[Gpu], Profile],
         prior: Overheads,
         spreads: Mapping[str, float],
+        logs: Sequence[LogFit] = (),
     ) -> None:
         self.benchmarks, self.prior, self.fields = benchmarks, prior, list(spreads)
-        self.profiles = {benchmark.gpu: profile_of(benchmark.gpu) for benchmark in benchmarks}
+        self.logs = logs
+        gpus = [*(benchmark.gpu for benchmark in benchmarks), *(each.log.gpu for each in logs)]
+        self.profiles = {gpu: profile_of(gpu) for gpu in gpus}
         self.stiffness = (TYPICAL_ERROR / np.array(list(spreads.values()))) ** 2
         self.targets = [_targets(benchmark) for benchmark in benchmarks]
-        self.weights = np.array([t[-1] for targets in self.targets for t in targets])
+        weights = np.array([t[-1] for targets in self.targets for t in targets])
+        self.weights = np.concatenate([weights, *(each.weights for each in logs)])
         self.owners = np.repeat(np.arange(len(benchmarks)), [len(t) for t in self.targets])
 
     def engine(self, moved: Floats) -> Overheads:
@@ -57,8 +62,10 @@ class OverheadsFit:
         for benchmark, targets in zip(self.benchmarks, self.targets, strict=True):
             figures = benchmark.predict(replace(self.profiles[benchmark.gpu], engine=engine))
             errors += [figures[row][metric] / measured for row, metric, measured, _ in targets]
-        ratios: Floats = np.array(errors)
-        return np.log(ratios)
+        of_logs = (
+            each.errors(replace(self.profiles[each.log.gpu], engine=engine)) for each in self.logs
+        )
+        return np.concatenate([np.log(errors), *of_logs])
 
 
 def _targets(benchmark: Benchmark) -> list[tuple[int, str, float, float]]:

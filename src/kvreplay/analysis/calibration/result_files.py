@@ -2,8 +2,11 @@
 
 import json
 import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+from msgspec.structs import replace
 
 from kvreplay.analysis.calibration.measurement import Measurements
 from kvreplay.analysis.calibration.measurement_rows import checked
@@ -30,9 +33,9 @@ Result = dict[str, Any]
 _ONE = (None, 1)  # a degree of parallelism that is not in use
 
 
-def read_results(path: Path, text: str) -> list[tuple[str, Result]]:
+def read_results(path: Path, text: str) -> Iterator[tuple[str, Result]]:
     """Each object in the file with its place: one, an array of them, or several in a row."""
-    decoder, found, end = json.JSONDecoder(), [], 0
+    decoder, end = json.JSONDecoder(), 0
     while rest := text[end:].lstrip():
         start = len(text) - len(rest)
         place = f"{path}, line {text.count(chr(10), 0, start) + 1}"
@@ -43,8 +46,7 @@ def read_results(path: Path, text: str) -> list[tuple[str, Result]]:
         for result in value if isinstance(value, list) else [value]:
             if not isinstance(result, dict):
                 raise DataError(f"{place}: expected a benchmark's result, found {result!r:.40}")
-            found.append((place, result))
-    return found
+            yield place, result
 
 
 def from_result(place: str, result: Result, options: BenchOptions) -> Measurements:
@@ -63,6 +65,8 @@ def from_result(place: str, result: Result, options: BenchOptions) -> Measuremen
         "isl": inputs * nominal,
         "osl": outputs * nominal,
         "len_range_ratio": ratio,
+        "shared_prefix_len": options.shared_prefix,
+        "prefix_groups": options.prefix_groups,
         **_deployment(place, result, options),
         **_load(place, result, outputs / completed),
         **{ours: result[key] for ours, keys in _FIGURES.items() for key in keys if key in result},
@@ -75,10 +79,22 @@ def from_result(place: str, result: Result, options: BenchOptions) -> Measuremen
         )
     if result.get("burstiness", 1) != 1:
         warnings.append(f"{place}: its burstiness is not 1, and is rebuilt as Poisson arrivals")
-    if not (dataset := str(result.get("dataset_name", "random"))).startswith("random"):
+    if result.get("ramp_up_strategy"):
         warnings.append(
-            f"{place}: the dataset {dataset!r} is rebuilt with spread lengths and no shared prefix"
+            f"{place}: its rate ramped up, and is rebuilt as steady at its mean; queueing at the "
+            "peak is lost, so fit to runs at a steady rate"
         )
+    if options.shared_prefix is None:
+        if not (dataset := str(result.get("dataset_name", "random"))).startswith("random"):
+            warnings.append(
+                f"{place}: the dataset {dataset!r} is rebuilt with spread lengths and no shared "
+                "prefix; give --shared-prefix if it had one"
+            )
+        elif "dataset_name" not in result and "endpoint_type" in result:
+            warnings.append(
+                "vLLM's results do not name their dataset, so their prompts are taken to share "
+                "no prefix; give --shared-prefix, or 0 to confirm that"
+            )
     return Measurements([row], warnings)
 
 
@@ -111,6 +127,8 @@ def _length_ratio(result: Result) -> float:
 
 def _load(place: str, result: Result, output_tokens: float) -> Result:
     limit, rate = result.get("max_concurrency"), result.get("request_rate")
+    if result.get("ramp_up_strategy"):
+        rate = _positive(place, result, "completed") / _positive(place, result, "duration")
     try:
         rate = math.inf if rate is None else float(rate)
     except (TypeError, ValueError):
@@ -132,6 +150,10 @@ def _load(place: str, result: Result, output_tokens: float) -> Result:
 def _deployment(place: str, result: Result, options: BenchOptions) -> Result:
     server = result.get("server_info")
     server = server if isinstance(server, dict) else {}
+    try:
+        server, options = _with_pd_servers(server, options)
+    except UsageError as error:
+        raise DataError(f"{place}: its server_info cannot be used as {error}") from None
     model = options.model or _listed_model(result.get("model_id") or server.get("model_path"))
     if server.get("pp_size") not in _ONE:
         raise DataError(f"{place}: it ran with pipeline parallelism, which is not modelled")
@@ -157,6 +179,30 @@ def _deployment(place: str, result: Result, options: BenchOptions) -> Result:
         "spec_decode": server.get("speculative_algorithm"),
         **(_pd_replicas(options) if options.is_pd else _colocated_replicas(server, options, tp)),
     }
+
+
+def _with_pd_servers(info: Result, options: BenchOptions) -> tuple[Result, BenchOptions]:
+    """One server's arguments, and the options with what the file says of PD pools added.
+
+    SGLang's router lists each pool's servers. A server asked directly names its own role.
+    """
+    found: Result = {}
+    server = info
+    for role, replicas in (("prefill", "prefill_replicas"), ("decode", "replicas")):
+        servers = [info] if info.get("disaggregation_mode") == role else info.get(role)
+        if isinstance(servers, list) and servers and isinstance(server := servers[0], dict):
+            columns = _colocated_replicas(server, BenchOptions(), server.get("tp_size"))
+            count = columns["replicas"]
+            found[replicas] = len(servers) * (count if isinstance(count, int) else 1)
+            found[f"{role}_attention_dp"] = columns["attn_dp"]
+            for name in ("tp", "ep", "max_batch_tokens", "max_seqs"):
+                if not getattr(options, name):
+                    found[f"{role}_{name}"] = columns[name]
+    if not found:
+        return info, options
+    read = BenchOptions.take(found).to_dict()
+    added = {name: read[name] for name in found if getattr(options, name) is None}
+    return server, replace(options, **added)
 
 
 def _pd_replicas(options: BenchOptions) -> Result:

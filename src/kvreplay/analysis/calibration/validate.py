@@ -14,7 +14,9 @@ from kvreplay.analysis.calibration.benchmark import (
     engine_warnings,
     source_batch_tokens,
 )
+from kvreplay.analysis.calibration.logs import as_measurement
 from kvreplay.analysis.calibration.measurement import METRICS, Measurement
+from kvreplay.analysis.compare.log import ServedLog
 from kvreplay.cost.calibration import load_profile, shipped
 from kvreplay.cost.catalogue.lookup import load_gpu
 from kvreplay.cost.options import HardwareOptions
@@ -118,12 +120,21 @@ class Validation:
 
 
 def validate(
-    rows: Sequence[Measurement], cost: str = "calibrated", progress: Progress | None = None
+    rows: Sequence[Measurement],
+    cost: str = "calibrated",
+    progress: Progress | None = None,
+    logs: Sequence[ServedLog] = (),
 ) -> Validation:
+    """A log counts as one row, and brings its own --cost."""
     load_profile(load_gpu(HardwareOptions().gpu), cost)  # a bad --cost is no reason to skip rows
     benchmarks, skipped = build_benchmarks(rows)
     points, failed = compare(benchmarks, lambda _: cost, progress)
-    return Validation(cost, len(rows), points, skipped + failed, _warnings(benchmarks, cost))
+    for row, predicted in map(as_measurement, logs):
+        points += [Comparison(row, m, value, predicted[m]) for m, value in row.figures.items()]
+        if not row.figures:
+            failed.append((row, "no request of the log that fits has an observed latency"))
+    total = len(rows) + len(logs)
+    return Validation(cost, total, points, skipped + failed, _warnings(benchmarks, cost))
 
 
 def compare(

@@ -25,13 +25,12 @@ from kvreplay.analysis.summary import (
     Summary,
 )
 from kvreplay.arrays import Ints
-from kvreplay.cost.deployment import Deployment, deploy
+from kvreplay.cost.deployment import Deployment
 from kvreplay.keywords import RunKeywords
 from kvreplay.progress import Progress, ignore_progress
-from kvreplay.scenario.layouts import Layout, expand
-from kvreplay.scenario.pools import check_kv_pool, check_room, deploy_pools
+from kvreplay.scenario.layouts import Layout
 from kvreplay.scenario.replica import ReplicaModel
-from kvreplay.scenario.scenario import Scenario
+from kvreplay.scenario.scenario import Scenario, deploy_layouts
 from kvreplay.scenario.settings import CacheChoice, Settings
 from kvreplay.scenario.traffic import Traffic, read_traffic
 from kvreplay.serving.simulate import simulate
@@ -57,19 +56,8 @@ def run_with(
     steps_window_s: tuple[float, float] = (0.0, 0.0),
 ) -> Result:
     """Steps that overlap `steps_window_s` are logged in each layout's `Outcome.steps`."""
-    # Whatever cannot be deployed fails before a long read.
     serving = settings.serving
-    deployment = deploy(settings.hardware, serving.gpus)
-    deployments = deploy_pools(deployment, settings.prefill, settings.decode, serving.gpus)
-    layouts: list[Layout] = []
-    layout_warnings: list[str] = []
-    if settings.layouts != ("none",):
-        if not settings.pools.sets_more_than_tp:  # it is replayed on, whatever the layouts
-            deployment.pool_blocks(1)
-        layouts, layout_warnings = expand(settings.layouts, serving.gpus, deployments.replica_gpus)
-        check_room(deployments, layouts)
-        check_kv_pool(deployments.used_by(*layouts).items(), settings.by_role)
-
+    deployments, layouts, layout_warnings = deploy_layouts(settings)
     traffic = read_traffic(source, settings, progress)
     scenario = Scenario(deployments, settings, traffic.block_size)
     replica, decode_replica = scenario.replayed_on(layouts)

@@ -112,7 +112,7 @@ def serving_warnings(
             f"the GPUs differ: {where}. --gpus counts {' and '.join(names)} alike, and layouts "
             "are ranked by how they serve, not by what they cost"
         )
-    yield from _rejection_warnings(traffic, scenario, simulated, runs)
+    yield from rejection_warnings(traffic, scenario, simulated, runs)
     if overloaded := [layout.layout for layout in layouts if layout.overloaded]:
         yield (
             f"overloaded: {first_few(overloaded, 8)}. The queue keeps growing, so those "
@@ -144,7 +144,7 @@ def serving_warnings(
             yield "sticky is the same as least-loaded here: no request continues another"
     if serving.follow_turns and (trace.previous_turn == NONE).all():
         yield "--follow-turns changes nothing: no request of this trace follows another"
-    yield from _range_warnings(traffic, scenario, simulated, runs)
+    yield from range_warnings(traffic, scenario, simulated, runs)
 
 
 def _transfer_warnings(scenario: Scenario) -> Iterator[str]:
@@ -164,7 +164,7 @@ def _transfer_warnings(scenario: Scenario) -> Iterator[str]:
         )
 
 
-def _rejection_warnings(
+def rejection_warnings(
     traffic: Traffic, scenario: Scenario, layouts: list[Layout], runs: list[Outcome]
 ) -> Iterator[str]:
     """For the layout that rejects the most."""
@@ -197,7 +197,7 @@ def _tightest_pool(traffic: Traffic, scenario: Scenario, layout: Layout, rejecte
     return "decode" if unfit.sum() >= rejected else "prefill"
 
 
-def _range_warnings(
+def range_warnings(
     traffic: Traffic, scenario: Scenario, layouts: list[Layout], runs: list[Outcome]
 ) -> list[str]:
     """Each kind of replica is judged by its own range, and by the largest batch that it ran."""

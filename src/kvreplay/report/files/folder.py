@@ -38,7 +38,13 @@ _MARKS = {
 }
 _CUT_PARQUET = rb"(?s)\APAR1.*(?<!PAR1)\Z"  # its mark was at its end
 # The key of summary.json that tells which command saved it.
-_KINDS = {"grid": "sweep", "frontier": "plan", "targets": "curve", "serving": "run"}
+_KINDS = {
+    "grid": "sweep",
+    "frontier": "plan",
+    "targets": "curve",
+    "serving": "run",
+    "parts": "compare",
+}
 _READ_ERRORS = (OSError, pl.exceptions.PolarsError, pl.exceptions.PanicException)
 
 T = TypeVar("T")
@@ -144,7 +150,7 @@ class Saved:
         self._figures = self._read_summary()
         kind = next((kind for key, kind in _KINDS.items() if key in self._figures), None)
         if kind is None:
-            raise DataError(f"{self._path}: expected the summary of a run, curve, plan or sweep")
+            raise DataError(f"{self._path}: expected the summary that --out saved")
         self.kind = kind
 
     def summary(self, struct: type[T]) -> T:

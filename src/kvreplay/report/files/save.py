@@ -17,7 +17,7 @@ from kvreplay.report.html.page import write_report
 
 
 def save(result: Analysis[Any], folder: str | os.PathLike[str]) -> Path:
-    """Save what `run`, `curve`, `plan` or `sweep` returned, as `--out` does. Gives the page's path.
+    """Save a result, such as `run` or `plan` returns, as `--out` does. Gives the page's path.
 
     The files replace those of an earlier run together; after an error the folder is as it was.
     """
@@ -25,7 +25,8 @@ def save(result: Analysis[Any], folder: str | os.PathLike[str]) -> Path:
         raise UsageError(f"save: expected the path of a folder, got {type(folder).__name__}")
     if not isinstance(result, Analysis):
         raise UsageError(
-            f"save: expected what run, curve, plan or sweep returned, got {type(result).__name__}"
+            "save: expected what run, curve, plan or sweep returned, or compare; got "
+            + type(result).__name__
         )
     return save_with(result, Path(folder))
 

@@ -5,6 +5,7 @@ import math
 import numpy as np
 import polars as pl
 
+from kvreplay.analysis.intervals import open_time
 from kvreplay.arrays import Floats
 
 # Finer in the tail, where limits are missed.
@@ -38,14 +39,7 @@ def time_edges(end_s: float, most_bins: int = 80) -> Floats:
 def mean_open(starts: Floats, ends: Floats, edges: Floats) -> Floats:
     """How many of the intervals are open, on average over the time of each bin."""
 
-    def elapsed_since(times: Floats) -> Floats:
-        ordered = np.sort(times)
-        before = np.searchsorted(ordered, edges)
-        sums: Floats = before * edges - np.concatenate(([0.0], np.cumsum(ordered)))[before]
-        return sums
-
-    open_time = np.diff(elapsed_since(starts) - elapsed_since(ends))
-    return np.maximum(open_time / np.diff(edges), 0.0)
+    return np.maximum(np.diff(open_time(starts, ends, edges)) / np.diff(edges), 0.0)
 
 
 def log_cells(x: Floats, y: Floats, cells: int = 36) -> pl.DataFrame:

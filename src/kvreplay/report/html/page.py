@@ -10,6 +10,7 @@ import jinja2
 from markupsafe import Markup
 from polars.exceptions import PolarsError
 
+from kvreplay.analysis.compare.summary import CompareSummary
 from kvreplay.analysis.curve.summary import CurveSummary
 from kvreplay.analysis.plan.summary import PlanSummary
 from kvreplay.analysis.summary import Figures, Summary
@@ -19,7 +20,9 @@ from kvreplay.files import write_whole
 from kvreplay.formatting import printable
 from kvreplay.report.captions import describe_replicas
 from kvreplay.report.charts.theme import to_svg
+from kvreplay.report.compare_tables import error_table, parts_table, spread_table
 from kvreplay.report.files.folder import REPORT, Saved, check_replaceable
+from kvreplay.report.html.compare_page import compare_page
 from kvreplay.report.html.curve_page import curve_page
 from kvreplay.report.html.parts import Figure, WebPage
 from kvreplay.report.html.plan_page import plan_page
@@ -37,6 +40,7 @@ from kvreplay.report.tables import (
 
 _PAGES: dict[str, Callable[[Saved], WebPage]] = {
     "run": run_page,
+    "compare": compare_page,
     "curve": curve_page,
     "plan": plan_page,
     "sweep": sweep_page,
@@ -48,7 +52,7 @@ _LONG_FRACTION = re.compile(r"(\.\d\d)\d+(?![\de])")
 
 
 def write_report(folder: str | os.PathLike[str]) -> Path:
-    """Write the page of the run, curve, plan or sweep that is saved in `folder`; give its path."""
+    """Write the page of the result that is saved in `folder`; give its path."""
     saved = Saved(folder)
     check_replaceable(saved.folder, [REPORT])
     try:
@@ -79,6 +83,9 @@ def notebook_html(summary: Figures) -> str:
                 replicas = describe_replicas(summary).items()
                 sentences = [verdict.sentence, *(f"{title}: {text}." for title, text in replicas)]
                 tables.append(layout_table(leading(summary.serving, _MOST_NOTEBOOK_ROWS)))
+        case CompareSummary():
+            sentences = [summary.sentence]
+            tables = [table(summary) for table in (spread_table, error_table, parts_table)]
         case CurveSummary():
             tables = [curve_table(summary)]
         case PlanSummary():

@@ -114,6 +114,16 @@ def dots(rows: Sequence[Mapping[str, Any]], x: Axis, y: Axis, **look: Any) -> al
     return drawn
 
 
+def counted_dots(rows: Sequence[Mapping[str, Any]], x: Axis, y: Axis) -> alt.Chart:
+    """As `dots`, each with an area that grows with its `count`. The small lie on top."""
+    rows = sorted(rows, key=lambda row: -row["count"])
+    area = alt.Size(field="count", type="quantitative", legend=None).scale(
+        domain=[0, rows[0]["count"] if rows else 1], range=[14, 260]
+    )
+    drawn: alt.Chart = dots(rows, x, y, fillOpacity=0.5, strokeWidth=0).encode(size=area)
+    return drawn
+
+
 def labels(rows: Sequence[Mapping[str, Any]], x: Axis, y: Axis, **look: Any) -> alt.Chart:
     """Each row has `x`, `y` and a `label`."""
     marks = over(rows).mark_text(aria=False, **look)

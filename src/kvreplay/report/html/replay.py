@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from itertools import cycle
 from typing import Any
 
-import altair as alt
 import numpy as np
 import polars as pl
 
@@ -120,7 +119,6 @@ def _roofline(summary: Summary, requests: pl.DataFrame) -> Figure:
                 f"byte and {amount(cell['y'])} TFLOP/s"
             )
             cells.append(cell | {"color": color, "tip": tip})
-    cells.sort(key=lambda cell: -cell["count"])
     intensities = [ridges[0] / 10, ridges[-1] * 10, *(cell["x"] for cell in cells)]
     roofs, rates_shown = [], [cell["y"] for cell in cells]
     for (label, color), (ridge, peak) in shapes.items():
@@ -130,14 +128,10 @@ def _roofline(summary: Summary, requests: pl.DataFrame) -> Figure:
         rates_shown += [peak * min(intensities) / ridge, peak]
     x = plots.log_axis("FLOPs a byte", intensities)
     y = plots.log_axis("TFLOP/s of a replica", rates_shown)
-    most = max((cell["count"] for cell in cells), default=1)
-    area = alt.Size(field="count", type="quantitative", legend=None).scale(
-        domain=[0, most], range=[14, 260]
-    )
     chart = plots.panel(
         *(plots.limit(ridge, x) for ridge in ridges),
         plots.lines(roofs, x, y, strokeWidth=1.5),
-        plots.dots(cells, x, y, fillOpacity=0.5, strokeWidth=0).encode(size=area),
+        plots.counted_dots(cells, x, y),
     )
     keys = [Key(phase, color, "dot") for phase, color in _PHASE_COLORS.items()]
     keys += [*plots.line_keys(roofs), *(Key(f"ridge, {r:,.0f}", INK, "dash") for r in ridges)]

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 
-from kvreplay.analysis.calibration.calibrate import SPREADS, Calibrated
+from kvreplay.analysis.calibration.calibrate import LOG_SPREADS, Calibrated
+from kvreplay.analysis.calibration.logs import LogScore
 from kvreplay.analysis.calibration.validate import GROUPINGS, ErrorStats, Validation
 from kvreplay.cost.profile import Overheads
 from kvreplay.formatting import UNKNOWN, share, signed_share
+from kvreplay.report.compare_tables import METRIC_NAMES, error_of_mean, figure
 from kvreplay.report.tables import table
 from kvreplay.report.terminal.console import Part
 
@@ -83,7 +85,10 @@ def calibration_report(result: Calibrated, default: Overheads, path: str) -> Ite
         )
         yield "These points were fitted; check the profile on others with `kvreplay validate`."
         yield ""
-        values = ((f, getattr(default, f), getattr(profile.engine, f)) for f in SPREADS)
+    for score in result.logs:
+        yield from _held_out(score)
+    if result.after or result.logs:
+        values = ((f, getattr(default, f), getattr(profile.engine, f)) for f in LOG_SPREADS)
         moved = [
             [f, f"{old:.3g}", f"{new:.3g}"] for f, old, new in values if abs(new / old - 1) > 0.02
         ]
@@ -91,6 +96,34 @@ def calibration_report(result: Calibrated, default: Overheads, path: str) -> Ite
             yield table(("parameter", "default", "fitted"), moved)
             yield ""
     yield f"Wrote a profile for {profile.gpu}. Use it with --cost {path}"
+
+
+def _held_out(score: LogScore) -> Iterator[Part]:
+    yield (
+        f"{score.name}: fitted to the first {score.fitted:,} requests. These errors are on the "
+        f"{score.held_out:,} after them."
+    )
+    before = score.before.known()
+    yield table(
+        (
+            "metric",
+            "observed\nmean",
+            "error of the\nmean before",
+            "after",
+            "median error by\nrequest before",
+            "after",
+        ),
+        (
+            [
+                METRIC_NAMES[metric],
+                figure(metric, after.observed_mean),
+                *map(error_of_mean, (before[metric], after)),
+                *map(share, (before[metric].median_error, after.median_error)),
+            ]
+            for metric, after in score.after.known().items()
+        ),
+    )
+    yield ""
 
 
 def _cells(found: ErrorStats | None) -> list[str]:

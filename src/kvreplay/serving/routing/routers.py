@@ -221,3 +221,23 @@ class AtRandom(PoolRouter):
 
     def route(self, sequence: Sequence, now: i64) -> i64:
         return i64(self.draw() * float(self.view.size))
+
+
+class AsRecorded(PoolRouter):
+    """To the replica that a log names, and there to the rank with the fewest requests."""
+
+    def __init__(self, otherwise: PoolRouter, replicas: Ints, ranks: int) -> None:
+        super().__init__(otherwise.view)
+        self.otherwise = otherwise
+        self.replicas = vec[i64](replicas)
+        self.ranks: i64 = ranks
+
+    def route(self, sequence: Sequence, now: i64) -> i64:
+        first = self.replicas[sequence.request] * self.ranks
+        if first < 0:
+            return self.otherwise.route(sequence, now)
+        best, requests = first, self.view.requests
+        for place in range(first + 1, first + self.ranks):
+            if requests[place] < requests[best]:
+                best = place
+        return best

@@ -12,6 +12,7 @@ from kvreplay.serving.routing.options import (
 )
 from kvreplay.serving.routing.plugin import PluginRouter
 from kvreplay.serving.routing.routers import (
+    AsRecorded,
     AtRandom,
     CacheAware,
     FewestBlocks,
@@ -29,6 +30,13 @@ from kvreplay.serving.spec import ClusterSpec, Workload
 
 def prefill_router(spec: ClusterSpec, workload: Workload, view: RouterView) -> PoolRouter:
     """That of the colocated replicas too."""
+    router = _chosen(spec, workload, view)
+    if workload.recorded_replica is None:
+        return router
+    return AsRecorded(router, workload.recorded_replica, spec.prefill.ranks)
+
+
+def _chosen(spec: ClusterSpec, workload: Workload, view: RouterView) -> PoolRouter:
     if isinstance(spec.router, Plugin):
         return PluginRouter(view, spec.router.fresh())
     name, options = parse_router(spec.router)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kvreplay.arrays import Ints
-from kvreplay.errors import DataError
+from kvreplay.errors import DataError, UnknownFormatError
 from kvreplay.formatting import first_few
 from kvreplay.tables.cells import is_null, plain_name
 from kvreplay.trace.options import TraceOptions
@@ -170,12 +170,13 @@ class Detector:
         place = page.places[0] if len(page.places) else 1
         self._require_renamed(page, place)
         given = self.given_format
-        return self.file.error(
+        error = self.file.error(
             f"these fields {f'are not those of {given}' if given else 'fit no known format'}: "
             f"{_listed(page.names)}. Name yours, as in --column input_length=NAME "
             "--column output_length=NAME --column timestamp=NAME",
             place,
         )
+        return UnknownFormatError(*error.args)
 
     def _require_renamed(self, page: Page, place: int) -> None:
         """A column must be on the first page. A path into one may wait for a later row."""

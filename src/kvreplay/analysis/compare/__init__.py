@@ -1,0 +1,1 @@
+"""`compare`: a log's simulation beside what the log observed."""

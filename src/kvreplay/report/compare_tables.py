@@ -1,0 +1,122 @@
+"""The tables of `compare`, for the terminal, report.html and notebooks."""
+
+from collections.abc import Callable
+
+from kvreplay.analysis.compare.parts import shown
+from kvreplay.analysis.compare.summary import Agreement, Band, CompareSummary
+from kvreplay.formatting import (
+    UNKNOWN,
+    amount,
+    count,
+    counted,
+    latency,
+    replica_words,
+    share,
+    signed_share,
+)
+from kvreplay.report.tables import Row, Table
+
+METRIC_NAMES = {
+    "ttft_ms": "TTFT",
+    "tpot_ms": "TPOT",
+    "e2e_ms": "end to end",
+    "cached_tokens": "cached tokens",
+}
+_STATISTICS = ("mean", "p50", "p90", "p99")
+_JUDGEMENTS = {True: "off", False: "close", None: "unknown"}
+
+
+def served_on(summary: CompareSummary) -> str:
+    settings, replicas = summary.settings, len(summary.recorded_replicas)
+    replica = replica_words(*(settings[name] for name in ("gpu", "tp", "ep", "attention_dp")))
+    placed = f"on its {counted(replicas, 'recorded replica')}" if replicas else None
+    return (
+        f"{settings['model']} under {settings['engine']}, {summary.layout} on "
+        f"{counted(settings['gpus'], 'GPU')} ({replica}), "
+        + (placed or f"routed by {settings['router']}")
+    )
+
+
+def figure(metric: str, value: float) -> str:
+    return amount(value) if metric == "cached_tokens" else latency(value)
+
+
+def error_of_mean(found: Agreement | None) -> str:
+    if found is None or not found.observed_mean:
+        return UNKNOWN
+    return signed_share(found.predicted_mean / found.observed_mean - 1)
+
+
+def spread_table(summary: CompareSummary) -> Table:
+    rows = [
+        Row(
+            [
+                METRIC_NAMES[metric] if side == "observed" else "",
+                side,
+                *(figure(metric, getattr(found, f"{side}_{each}")) for each in _STATISTICS),
+            ]
+        )
+        for metric, found in summary.metrics.known().items()
+        for side in ("observed", "predicted")
+    ]
+    return Table(("metric", "", *_STATISTICS), rows, labels=2)
+
+
+def error_table(summary: CompareSummary) -> Table:
+    header = ("metric", "requests", "error of\nthe mean", "median\nerror", "p90\nerror", "bias")
+    rows = [
+        Row(
+            [
+                METRIC_NAMES[metric],
+                count(found.requests),
+                error_of_mean(found),
+                share(found.median_error),
+                share(found.p90_error),
+                signed_share(found.bias),
+            ]
+        )
+        for metric, found in summary.metrics.known().items()
+    ]
+    caption = "A request's error is |predicted / observed − 1|; bias is its median with the sign."
+    return Table(header, rows, caption)
+
+
+def band_tables(summary: CompareSummary) -> list[Table]:
+    metrics = list(summary.metrics.known())
+
+    def of(title: str, bands: list[Band], edge: Callable[[float], str]) -> Table:
+        rows = [
+            Row(
+                [
+                    " to ".join(dict.fromkeys(map(edge, (band.least, band.most)))),
+                    count(band.requests),
+                    *(error_of_mean(getattr(band.metrics, metric)) for metric in metrics),
+                ]
+            )
+            for band in bands
+        ]
+        header = (title, "requests", *(METRIC_NAMES[metric] for metric in metrics))
+        return Table(header, rows, f"The error of each mean, by {title}.")
+
+    return [
+        of("prompt tokens", summary.by.prompt_tokens, "{:,.0f}".format),
+        of("hit share", summary.by.hit_share, share),
+        of("requests in flight", summary.by.in_flight, "{:,.0f}".format),
+    ]
+
+
+def parts_table(summary: CompareSummary) -> Table:
+    rows = [
+        Row(
+            [
+                check.part,
+                _JUDGEMENTS[check.is_off],
+                check.measure,
+                count(check.requests or None),
+                shown(check, check.observed),
+                shown(check, check.predicted),
+            ]
+        )
+        for check in summary.parts
+    ]
+    return Table(("part", "is", "the mean of", "requests", "observed", "predicted"), rows, labels=3)

@@ -1,0 +1,130 @@
+"""The page of `kvreplay compare`."""
+
+import numpy as np
+import polars as pl
+
+from kvreplay.analysis.compare.summary import CompareSummary
+from kvreplay.analysis.result import REQUESTS
+from kvreplay.formatting import counted
+from kvreplay.report.charts.theme import BLUE, INK
+from kvreplay.report.compare_tables import (
+    METRIC_NAMES,
+    band_tables,
+    error_of_mean,
+    error_table,
+    figure,
+    parts_table,
+    served_on,
+    spread_table,
+)
+from kvreplay.report.files.folder import Saved
+from kvreplay.report.html import plots, words
+from kvreplay.report.html.chart_data import log_cells
+from kvreplay.report.html.parts import Figure, Key, Section, Tile, WebPage
+
+_SHARES = np.linspace(0, 1, 101)
+
+
+def compare_page(saved: Saved) -> WebPage:
+    summary = saved.summary(CompareSummary)
+    settings, metrics = summary.settings, summary.metrics.known()
+    requests = saved.table(REQUESTS).filter(~pl.col("warmup"))
+    pairs = {
+        metric: requests.select(observed=f"observed_{metric}", predicted=f"predicted_{metric}")
+        .drop_nulls()
+        .cast(pl.Float64)
+        .select(pl.all().clip(lower_bound=1 if metric == "cached_tokens" else 1e-3))
+        for metric in metrics
+    }
+    tiles = [
+        Tile(
+            f"Mean {METRIC_NAMES[metric]}",
+            error_of_mean(found),
+            f"{figure(metric, found.predicted_mean)} predicted, "
+            f"{figure(metric, found.observed_mean)} observed",
+        )
+        for metric, found in metrics.items()
+    ]
+    sections = [
+        Section(
+            "Which part is off?",
+            "Each part is judged on the requests where the others matter least.",
+            tables=[parts_table(summary)],
+        ),
+        Section(
+            "Do the spreads agree?",
+            "A plan rests on these: the share of requests within each value.",
+            [_spread_figure(metric, pair) for metric, pair in pairs.items()],
+            [spread_table(summary)],
+        ),
+        Section(
+            "Does each request agree?",
+            "A request on the dashed line was predicted exactly; one above it, too high.",
+            [_request_figure(metric, pair) for metric, pair in pairs.items()],
+            [error_table(summary)],
+        ),
+        Section(
+            "Where is the error?",
+            "An error that grows with the prompt lies in attention or tokenizing, and one that "
+            "grows with the load in batching or queueing.",
+            tables=band_tables(summary),
+        ),
+    ]
+    return WebPage(
+        kind="Simulation against a log",
+        answer=summary.sentence,
+        subject=f"{settings['model']} · " + words.traffic(summary.sources, summary.trace, settings),
+        tiles=tiles,
+        warnings=summary.warnings,
+        sections=sections,
+        assumptions=[
+            *words.trace_assumptions(summary.trace, settings),
+            words.model_assumption(settings, names_replica=False),
+            ("Deployment", f"{served_on(summary)}."),
+        ],
+        commands=[words.reproduce(saved.command(REQUESTS), summary.sources)],
+        settings=words.every_setting(settings),
+        version=summary.version,
+    )
+
+
+def _axis(title: str | None, metric: str, pair: pl.DataFrame) -> plots.Axis:
+    values = pair.to_numpy()
+    labels = plots.NUMBER if metric == "cached_tokens" else plots.MILLISECONDS
+    return plots.log_axis(title, [values.min(), values.max()], labels)
+
+
+def _title(metric: str) -> str:
+    return words.sentence(METRIC_NAMES[metric]).removesuffix(".")
+
+
+def _caption(metric: str) -> str:
+    return "No hit is drawn as 1 token." if metric == "cached_tokens" else ""
+
+
+def _spread_figure(metric: str, pair: pl.DataFrame) -> Figure:
+    series = [
+        plots.Series(side, color, np.quantile(pair[side], _SHARES).tolist(), _SHARES.tolist())
+        for side, color in (("predicted", BLUE), ("observed", INK))
+    ]
+    lines = plots.lines(series, _axis(None, metric, pair), plots.share_axis("Requests"))
+    return Figure(_title(metric), plots.panel(lines), plots.line_keys(series), _caption(metric))
+
+
+def _request_figure(metric: str, pair: pl.DataFrame) -> Figure:
+    x, y = (_axis(title, metric, pair) for title in ("Observed", "Predicted"))
+    cells = log_cells(pair["observed"].to_numpy(), pair["predicted"].to_numpy())
+    points = [
+        cell
+        | {
+            "color": BLUE,
+            "tip": f"{counted(cell['count'], 'request')}: {figure(metric, cell['x'])} observed, "
+            f"{figure(metric, cell['y'])} predicted",
+        }
+        for cell in cells.to_dicts()
+    ]
+    ends = x["scale"].domain
+    exact = plots.lines([plots.Series("exact", INK, ends, ends)], x, y, strokeDash=[4, 3])
+    chart = plots.panel(exact, plots.counted_dots(points, x, y))
+    keys = [Key("requests; a larger dot is more", BLUE, "dot"), Key("exact", INK, "dash")]
+    return Figure(_title(metric), chart, keys, _caption(metric))
