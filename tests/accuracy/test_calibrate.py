@@ -17,7 +17,7 @@ from kvreplay.cost.cost import Cost
 from kvreplay.cost.deployment import deploy
 from kvreplay.cost.options import HardwareOptions
 from kvreplay.cost.profile import Kernel
-from kvreplay.errors import DataError
+from kvreplay.errors import DataError, UsageError
 from kvreplay.probe.result import Probe, Timing
 
 H100 = load_gpu("h100")
@@ -97,6 +97,30 @@ def test_sglangs_result_is_read(tmp_path):
     assert (found.engine, found.model, found.tp, found.kv_dtype) == ("sglang", "qwen3-8b", 2, "fp8")
     assert (found.load, found.isl, found.osl) == pytest.approx(("burst", 1000, 100))
     assert found.figures == {"e2e_mean_ms": 900.0}
+
+
+def test_sglangs_result_says_that_it_ran_under_pd(tmp_path):
+    server = {"model_path": "Qwen/Qwen3-8B", "tp_size": 2}
+    pools = {"prefill": [server | {"tp_size": 1}] * 3, "decode": [server | {"dp_size": 2}]}
+    (found,) = read(tmp_path, SGLANG | {"server_info": pools}).rows
+    assert (found.mode, found.prefill_workers, found.prefill_tp) == ("disagg", 3, 1)
+    assert (found.model, found.replicas, found.tp) == ("qwen3-8b", 2, 2)
+
+    decoder = SGLANG | {"server_info": server | {"disaggregation_mode": "decode"}}
+    (found,) = read(tmp_path, decoder, prefill_tp=4).rows
+    assert (found.mode, found.prefill_tp, found.tp) == ("disagg", 4, 2)
+    with pytest.raises(UsageError, match="give --tp"):
+        read(tmp_path, decoder)
+
+
+def test_a_ramp_or_a_shared_prefix_is_not_taken_for_a_burst_of_random_prompts(tmp_path):
+    ramp = {"ramp_up_strategy": "linear", "max_concurrency": None, "duration": 10.0}
+    inputs = read(tmp_path, VLLM | ramp | {"endpoint_type": "openai"}, tp=1)
+    assert (inputs.rows[0].load, inputs.rows[0].rate_rps) == ("poisson", 2.0)
+    assert "its rate ramped up" in inputs.warnings[0]
+    assert "give --shared-prefix" in inputs.warnings[1]
+    inputs = read(tmp_path, VLLM | {"endpoint_type": "openai"}, tp=1, shared_prefix=512)
+    assert (inputs.rows[0].shared_prefix_len, inputs.warnings) == (512, [])
 
 
 def test_a_deployment_is_asked_for_and_never_guessed(cli, tmp_path):

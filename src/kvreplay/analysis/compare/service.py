@@ -91,4 +91,5 @@ def _tpot_ms(ttft_ms: Floats, e2e_ms: Floats, output_tokens: Ints) -> Floats:
     """Unknown for a reply that came all at once."""
     gaps = output_tokens - 1
     each_ms: Floats = (e2e_ms - ttft_ms) / np.maximum(gaps, 1)
-    return np.where((gaps > 0) & (each_ms > 0), each_ms, np.nan)
+    each_ms[(gaps < 1) | (each_ms <= 0)] = np.nan
+    return each_ms
