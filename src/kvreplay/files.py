@@ -1,6 +1,7 @@
 """Files: outputs that appear whole or not at all, and versioned TOML or JSON read into structs."""
 
 import glob
+import io
 import json
 import os
 import secrets
@@ -44,7 +45,8 @@ def write_whole(path: str | os.PathLike[str], content: str | bytes) -> None:
 def read_fields(path: Path, kind: str) -> dict[str, Any]:
     """The file's top-level table. It is JSON if it opens with a brace, else TOML."""
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        content = path.read_bytes()
+        text = io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content)).read()
         is_json = path.suffix.lower() == ".json" or text.lstrip().startswith("{")
         fields = json.loads(text) if is_json else tomllib.loads(text)
     except OSError as error:

@@ -15,8 +15,6 @@ if TYPE_CHECKING:
     import polars as pl
 
 # The tables that are saved.
-REQUESTS, LATENCIES, CURVE = "requests.parquet", "latencies.parquet", "curve.parquet"
-TABLE = "table.parquet"
 
 SummaryType = TypeVar("SummaryType", bound=Figures)
 

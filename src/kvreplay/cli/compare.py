@@ -31,8 +31,8 @@ def command(
     from kvreplay.report.terminal.compare import compare_report
 
     if out is not None:
-        from kvreplay.analysis.result import REQUESTS
         from kvreplay.report.files.save import check_folder, save_with
+        from kvreplay.saved_files import REQUESTS
 
         check_folder(out, [REQUESTS])
     with progress_bar() as progress:

@@ -31,8 +31,8 @@ def command(
     from kvreplay.report.terminal.results import curve_report
 
     if out is not None:
-        from kvreplay.analysis.result import CURVE
         from kvreplay.report.files.save import check_folder, save_with
+        from kvreplay.saved_files import CURVE
 
         check_folder(out, [CURVE])
     with progress_bar() as progress:

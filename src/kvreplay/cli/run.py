@@ -44,10 +44,9 @@ def command(
         raise UsageError("--timeline needs --out DIR to save it in, and a --layout to simulate")
     window = None
     if out is not None:
-        from kvreplay.analysis.result import REQUESTS
-        from kvreplay.report.files.folder import TIMELINE
         from kvreplay.report.files.save import check_folder, save_with
         from kvreplay.report.files.timeline import TimeWindow, write_timeline
+        from kvreplay.saved_files import REQUESTS, TIMELINE
 
         window = None if timeline is None else TimeWindow.parse(timeline)
         check_folder(out, [REQUESTS, *([TIMELINE] if window else [])])

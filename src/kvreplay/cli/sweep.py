@@ -31,8 +31,8 @@ def command(
     from kvreplay.report.terminal.results import sweep_report
 
     if out is not None:
-        from kvreplay.analysis.result import TABLE
         from kvreplay.report.files.save import check_folder, save
+        from kvreplay.saved_files import TABLE
 
         check_folder(out, [TABLE])
     with progress_bar() as progress:

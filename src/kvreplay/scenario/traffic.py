@@ -1,6 +1,7 @@
 """A trace as caches and the simulator see it."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -154,4 +155,8 @@ class Traffic:
 
 
 def read_traffic(source: Any, settings: Settings, progress: Progress) -> Traffic:
-    return Traffic(load(source, settings.trace, progress), settings.replay, settings.trace.seed)
+    trace = load(source, settings.trace, progress)
+    if settings.serving.follow_turns:  # which answers those that advise it
+        left = tuple(warning for warning in trace.warnings if "--follow-turns" not in warning)
+        trace = replace(trace, warnings=left)
+    return Traffic(trace, settings.replay, settings.trace.seed)

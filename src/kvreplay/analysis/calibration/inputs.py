@@ -24,7 +24,7 @@ from kvreplay.tables.table import open_text
 _RUN_NAMES = {name for group in RUN_OPTIONS for name in group.__struct_fields__}
 # Near the start of measurements, and of no log.
 _JSON_MARK = re.compile(rb'"(?:completed|total_input_tokens|server_info)"\s*:|"kvreplay-probe"')
-_CSV_MARK = re.compile(rb"(?i)(?:ttft|tpot|e2e).?(?:mean|p\d\d).?ms|out.?tok.?s.?per.?gpu")
+_CSV_MARK = re.compile(rb"(?i)(?:ttft|tpot|e2e)[ _-]?(?:mean|p\d\d)|out.?tok.?s.?per.?gpu")
 
 
 class Inputs(NamedTuple):
@@ -62,8 +62,8 @@ def read_inputs(
         else:
             used |= _read_measurements(Path(path), BenchOptions.take(given), inputs)
     if unused := [name for name in given if name not in used]:
-        takers = ["a log"] * (unused[0] in _RUN_NAMES)
-        takers += ["a benchmark's JSON"] * (unused[0] in BenchOptions.__struct_fields__)
+        takers = ["a benchmark's JSON"] * (unused[0] in BenchOptions.__struct_fields__)
+        takers += ["a log"] * (unused[0] in _RUN_NAMES)
         why = "; a CSV row names its own deployment" if inputs.rows and not used else ""
         raise UsageError(f"{flag(unused[0])}: only for {' or '.join(takers)}{why}")
     inputs.warnings[:] = dict.fromkeys(inputs.warnings)

@@ -10,11 +10,12 @@ from kvreplay.analysis.compare.log import ServedLog
 from kvreplay.analysis.compare.parts import check_parts, verdict
 from kvreplay.analysis.compare.service import COMPARED_METRICS, Service
 from kvreplay.analysis.compare.summary import CompareSummary
-from kvreplay.analysis.result import REQUESTS, Analysis, resolved_settings, trace_figures
+from kvreplay.analysis.result import Analysis, resolved_settings, trace_figures
 from kvreplay.analysis.run.warnings import range_warnings, rejection_warnings
 from kvreplay.errors import DataError
 from kvreplay.keywords import RunKeywords
 from kvreplay.progress import Progress, ignore_progress
+from kvreplay.saved_files import REQUESTS
 from kvreplay.scenario.command import ALWAYS_NAMED, command_line, worth_naming
 from kvreplay.scenario.options import RUN_OPTIONS
 from kvreplay.version import VERSION

@@ -84,7 +84,8 @@ class Service(NamedTuple):
             waits, asked = (self.sent_ms[here], first_ms[here]), here & (end > begin)
             waited = open_time(*waits, end[asked]) - open_time(*waits, begin[asked])
             found[asked] = waited / (end - begin)[asked] - (phase == "prefill")
-        return np.round(np.maximum(found, 0.0), 3)  # sums over a long log lose their last digits
+        others: Floats = np.maximum(found, 0.0).round(3)  # a long log's sums lose their last digits
+        return others
 
 
 def _tpot_ms(ttft_ms: Floats, e2e_ms: Floats, output_tokens: Ints) -> Floats:

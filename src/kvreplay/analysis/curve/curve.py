@@ -12,7 +12,7 @@ from kvreplay.analysis.curve.lru import LruCurve
 from kvreplay.analysis.curve.options import CurveOptions
 from kvreplay.analysis.curve.replayed import lru_curve
 from kvreplay.analysis.curve.summary import CurvePoint, CurveSummary, Target
-from kvreplay.analysis.result import CURVE, Analysis, resolved_settings, source_names, trace_figures
+from kvreplay.analysis.result import Analysis, resolved_settings, source_names, trace_figures
 from kvreplay.arrays import Ints
 from kvreplay.cost.deployment import deploy
 from kvreplay.cost.options import HardwareOptions
@@ -21,6 +21,7 @@ from kvreplay.formatting import share
 from kvreplay.keywords import CurveKeywords
 from kvreplay.options import known_options
 from kvreplay.progress import Progress, ignore_progress
+from kvreplay.saved_files import CURVE
 from kvreplay.scenario.command import ALWAYS_NAMED, command_line, worth_naming
 from kvreplay.scenario.options import RUN_OPTIONS, ReplayOptions
 from kvreplay.scenario.replica import ReplicaModel

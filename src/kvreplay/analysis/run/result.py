@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from kvreplay.analysis.curve.replayed import lru_curve
-from kvreplay.analysis.result import CURVE, LATENCIES, REQUESTS, Analysis
+from kvreplay.analysis.result import Analysis
 from kvreplay.analysis.summary import Summary
 from kvreplay.arrays import Bools, Ints
 from kvreplay.cost.work import Phase
 from kvreplay.progress import Progress, ignore_progress
+from kvreplay.saved_files import CURVE, LATENCIES, REQUESTS
 from kvreplay.scenario.command import ALWAYS_NAMED, command_line, worth_naming
 from kvreplay.scenario.options import RUN_OPTIONS
 from kvreplay.scenario.replica import ReplicaModel

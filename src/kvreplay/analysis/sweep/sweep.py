@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Unpack
 
 import msgspec
 
-from kvreplay.analysis.result import TABLE, Analysis
+from kvreplay.analysis.result import Analysis
 from kvreplay.analysis.sweep.grid import SweepGrid, label, read_grid
 from kvreplay.analysis.sweep.store import PointStore, point_key, trace_digest
 from kvreplay.analysis.sweep.summary import SweepRow, SweepSummary, tidy_table
@@ -23,6 +23,7 @@ from kvreplay.formatting import share
 from kvreplay.keywords import SweepKeywords
 from kvreplay.options import known_options
 from kvreplay.progress import Progress, ignore_progress
+from kvreplay.saved_files import TABLE
 from kvreplay.scenario.command import command_line
 from kvreplay.scenario.settings import Settings
 from kvreplay.trace.options import TraceOptions

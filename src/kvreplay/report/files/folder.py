@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import re
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -14,28 +13,14 @@ from typing import Any, TypeVar
 import msgspec
 import polars as pl
 
-from kvreplay.analysis.result import CURVE, LATENCIES, REQUESTS, TABLE
 from kvreplay.analysis.summary import SCHEMA_VERSION
 from kvreplay.errors import DataError
 from kvreplay.files import whole_file
 from kvreplay.outputs import has_mark, is_foreign, not_ours
-
-SUMMARY, REPORT, TIMELINE = "summary.json", "report.html", "timeline.json"
-TABLE_CSV = "table.csv"
-TIMELINE_START = '{"otherData":{"kvreplay.schema_version":'
+from kvreplay.saved_files import CURVE, LATENCIES, MARKS, REQUESTS, SUMMARY, TIMELINE, VERSION_KEY
 
 # Keys of a Parquet file's metadata.
-_VERSION_KEY, _SUMMARY_KEY, _COMMAND_KEY = (
-    f"kvreplay.{name}" for name in ("schema_version", "summary_sha256", "command")
-)
-# What tells each file from a user's of that name, which may well be a trace.
-_MARKS = {
-    SUMMARY: rb'\A\{\s*"schema_version": \d+,\s*"version": "[^"]*",\s*"sources"',
-    REPORT: rb"<footer>Computed by kvreplay ",
-    TIMELINE: rb"\A" + re.escape(TIMELINE_START.encode()),
-    TABLE_CSV: rb"\Apoint,trace,",
-    **dict.fromkeys((REQUESTS, LATENCIES, CURVE, TABLE), re.escape(_VERSION_KEY.encode())),
-}
+_SUMMARY_KEY, _COMMAND_KEY = "kvreplay.summary_sha256", "kvreplay.command"
 _CUT_PARQUET = rb"(?s)\APAR1.*(?<!PAR1)\Z"  # its mark was at its end
 # The key of summary.json that tells which command saved it.
 _KINDS = {
@@ -54,7 +39,7 @@ def write_parquet(frame: pl.DataFrame, path: Path, stamp: Mapping[str, str] | No
     with whole_file(path) as temporary:
         try:
             frame.write_parquet(
-                temporary, metadata={_VERSION_KEY: str(SCHEMA_VERSION), **(stamp or {})}
+                temporary, metadata={VERSION_KEY: str(SCHEMA_VERSION), **(stamp or {})}
             )
         except pl.exceptions.PolarsError as error:  # how polars reports a full disk
             raise OSError(str(error).rpartition("IO error: ")[2]) from error
@@ -113,7 +98,7 @@ def _swap(folder: Path, new: Path, old: Path) -> None:
     stale = [
         name
         for name in (REQUESTS, LATENCIES, CURVE, TIMELINE)
-        if has_mark(folder / name, _MARKS[name])
+        if has_mark(folder / name, MARKS[name])
     ]
     leaving = [n for n in dict.fromkeys([*reversed(coming), *stale]) if os.path.lexists(folder / n)]
     for name in leaving:
@@ -134,10 +119,10 @@ def _swap(folder: Path, new: Path, old: Path) -> None:
 
 
 def check_replaceable(folder: Path, names: Iterable[str]) -> None:
-    has_results = has_mark(folder / SUMMARY, _MARKS[SUMMARY])
+    has_results = has_mark(folder / SUMMARY, MARKS[SUMMARY])
     for name in names:
         is_damaged = has_results and has_mark(folder / name, _CUT_PARQUET)
-        if is_foreign(folder / name, _MARKS[name]) and not is_damaged:
+        if is_foreign(folder / name, MARKS[name]) and not is_damaged:
             raise not_ours(folder / name)
 
 
@@ -202,7 +187,7 @@ class Saved:
             raise DataError(f"{path} is missing. {self._remedy()}") from None
         except _READ_ERRORS as error:
             raise self.damaged(name, error) from None
-        version = metadata.get(_VERSION_KEY, "")
+        version = metadata.get(VERSION_KEY, "")
         _check_version(path, int(version) if version.isdecimal() else None)
         if metadata.get(_SUMMARY_KEY) != _digest(self._figures):
             raise DataError(

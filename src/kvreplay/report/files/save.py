@@ -7,13 +7,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from kvreplay.analysis.result import TABLE, Analysis
+from kvreplay.analysis.result import Analysis
 from kvreplay.errors import DataError, UsageError
 from kvreplay.files import write_whole
 from kvreplay.progress import Progress, ignore_progress
 from kvreplay.report.files import folder as saved
 from kvreplay.report.files.csv import to_csv
 from kvreplay.report.html.page import write_report
+from kvreplay.saved_files import REPORT, SUMMARY, TABLE, TABLE_CSV, TIMELINE
 
 
 def save(result: Analysis[Any], folder: str | os.PathLike[str]) -> Path:
@@ -44,13 +45,13 @@ def save_with(
         for name, table in tables.items():
             saved.write_parquet(table, new / name, saved.stamp_of(figures, result.command))
         if TABLE in tables:
-            write_whole(new / saved.TABLE_CSV, to_csv(tables[TABLE]))
+            write_whole(new / TABLE_CSV, to_csv(tables[TABLE]))
         if write_timeline is not None:
-            write_timeline(new / saved.TIMELINE)
-        write_whole(new / saved.SUMMARY, json.dumps(figures, indent=2) + "\n")
+            write_timeline(new / TIMELINE)
+        write_whole(new / SUMMARY, json.dumps(figures, indent=2) + "\n")
         progress("Drawing the report", 0.5)
         write_report(new)
-    return folder / saved.REPORT
+    return folder / REPORT
 
 
 def check_folder(folder: Path, tables: Collection[str] = ()) -> None:
@@ -63,5 +64,5 @@ def check_folder(folder: Path, tables: Collection[str] = ()) -> None:
     with suppress(DataError):  # what is damaged or missing can be replaced
         if TABLE not in tables and saved.Saved(folder).kind == "sweep":
             raise UsageError(f"{folder} holds a sweep, which saving there would spoil")
-    beside = [saved.TABLE_CSV] if TABLE in tables else []
-    saved.check_replaceable(folder, [saved.SUMMARY, saved.REPORT, *tables, *beside])
+    beside = [TABLE_CSV] if TABLE in tables else []
+    saved.check_replaceable(folder, [SUMMARY, REPORT, *tables, *beside])

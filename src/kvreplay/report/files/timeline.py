@@ -18,7 +18,7 @@ from kvreplay.arrays import Ints
 from kvreplay.errors import UsageError
 from kvreplay.files import whole_file
 from kvreplay.formatting import format_seconds
-from kvreplay.report.files.folder import TIMELINE_START
+from kvreplay.saved_files import TIMELINE_START
 from kvreplay.serving.clock import LAST_TICK, TICKS_PER_MS, TICKS_PER_S
 from kvreplay.serving.spec import Outcome
 from kvreplay.trace.model import Trace

@@ -4,7 +4,6 @@ import numpy as np
 import polars as pl
 
 from kvreplay.analysis.compare.summary import CompareSummary
-from kvreplay.analysis.result import REQUESTS
 from kvreplay.formatting import counted
 from kvreplay.report.charts.theme import BLUE, INK
 from kvreplay.report.compare_tables import (
@@ -21,6 +20,7 @@ from kvreplay.report.files.folder import Saved
 from kvreplay.report.html import plots, words
 from kvreplay.report.html.chart_data import log_cells
 from kvreplay.report.html.parts import Figure, Key, Section, Tile, WebPage
+from kvreplay.saved_files import REQUESTS
 
 _SHARES = np.linspace(0, 1, 101)
 

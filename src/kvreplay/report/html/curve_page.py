@@ -3,7 +3,6 @@
 from itertools import cycle
 
 from kvreplay.analysis.curve.summary import CurvePoint, CurveSummary
-from kvreplay.analysis.result import CURVE
 from kvreplay.formatting import duration, given_share, share, size
 from kvreplay.report.captions import no_hits_sentence
 from kvreplay.report.charts.theme import BLUE, INK, PALETTE
@@ -12,6 +11,7 @@ from kvreplay.report.html import plots, words
 from kvreplay.report.html.capacity import CURVE_COLUMNS, Mark, capacity_figure
 from kvreplay.report.html.parts import Figure, Key, Section, Tile, WebPage
 from kvreplay.report.tables import curve_table
+from kvreplay.saved_files import CURVE
 
 _USUAL_TARGET = 0.9
 _TARGET = "least size for a target"

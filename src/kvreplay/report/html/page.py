@@ -21,7 +21,7 @@ from kvreplay.formatting import printable
 from kvreplay.report.captions import describe_replicas
 from kvreplay.report.charts.theme import to_svg
 from kvreplay.report.compare_tables import error_table, parts_table, spread_table
-from kvreplay.report.files.folder import REPORT, Saved, check_replaceable
+from kvreplay.report.files.folder import Saved, check_replaceable
 from kvreplay.report.html.compare_page import compare_page
 from kvreplay.report.html.curve_page import curve_page
 from kvreplay.report.html.parts import Figure, WebPage
@@ -37,6 +37,7 @@ from kvreplay.report.tables import (
     leading,
     sweep_table,
 )
+from kvreplay.saved_files import REPORT
 
 _PAGES: dict[str, Callable[[Saved], WebPage]] = {
     "run": run_page,

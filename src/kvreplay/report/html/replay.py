@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from kvreplay.analysis.result import CURVE, REQUESTS
 from kvreplay.analysis.summary import Bounds, Serving, Summary, merit
 from kvreplay.formatting import amount, counted, share, size
 from kvreplay.report.captions import describe_ridge, roofline_subject
@@ -19,6 +18,7 @@ from kvreplay.report.html.capacity import CURVE_COLUMNS, Mark, capacity_figure
 from kvreplay.report.html.chart_data import log_cells
 from kvreplay.report.html.parts import Figure, Key, Section
 from kvreplay.report.tables import cache_table
+from kvreplay.saved_files import CURVE, REQUESTS
 
 _PHASE_COLORS = {"prefill": BLUE, "decode": GREEN}
 _TERA = 1e12

@@ -2,7 +2,6 @@
 
 import re
 
-from kvreplay.analysis.result import LATENCIES, REQUESTS
 from kvreplay.analysis.summary import Serving, Summary, gpu_names, merit
 from kvreplay.formatting import amount, counted, share, size
 from kvreplay.report.captions import describe_replicas, describe_stores
@@ -13,6 +12,7 @@ from kvreplay.report.html.latency import LATENCY_COLUMNS, latency_section, load_
 from kvreplay.report.html.parts import Section, Tile, WebPage
 from kvreplay.report.html.replay import cache_section, roofline_section
 from kvreplay.report.tables import layout_table, leading
+from kvreplay.saved_files import LATENCIES, REQUESTS
 
 _MOST_LISTED, _MOST_DRAWN = 64, 10
 

@@ -9,7 +9,7 @@ from typing import Protocol
 
 import numpy as np
 
-from kvreplay.errors import DataError
+from kvreplay.errors import DataError, UnknownFormatError
 from kvreplay.tables.delimited import Delimited
 from kvreplay.tables.notation import Notation
 from kvreplay.tables.streams import BrokenStream, Lines, Stream, as_text, is_json, unpacked
@@ -85,6 +85,6 @@ def _text_pages(text: Stream, file: FileLog, chooser: Chooser) -> tuple[str, Ite
     table = Delimited(Lines(text, file.reject), chooser.is_header)
     if not table.has_header:
         header = page_of_records([dict.fromkeys(table.names)], np.array([table.header_line]), [])
-        raise DataError(f"{chooser.unknown_format(header)}{table.limit_note}")
+        raise UnknownFormatError(f"{chooser.unknown_format(header)}{table.limit_note}")
     file.notation = Notation(table.delimiter)
     return "CSV", csv_pages(table, file)
