@@ -13,6 +13,7 @@ MAY_IMPORT = {
     "cache": set(),
     "tables": set(),
     "trace": {"cache", "tables"},
+    "record": {"trace"},
     "engines": set(),
     "cost": {"engines"},
     "serving": {"cache", "cost"},

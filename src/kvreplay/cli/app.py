@@ -24,6 +24,7 @@ COMMANDS = (
     "inspect",
     "convert",
     "synth",
+    "record",
     "roofline",
     "probe",
     "models",

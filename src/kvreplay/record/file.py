@@ -1,0 +1,54 @@
+"""The recording's file, which only ever grows by whole lines."""
+
+import mmap
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from kvreplay.errors import DataError, UsageError
+from kvreplay.outputs import has_mark, is_foreign, not_ours
+from kvreplay.record.lines import LINE_START
+
+_MARK = rb"\A" + re.escape(LINE_START)
+
+
+class RecordingFile:
+    def __init__(self, path: str, block_size: int) -> None:
+        if is_foreign(Path(path), _MARK):
+            raise not_ours(path)
+        self.had_lines = os.path.isfile(path) and os.path.getsize(path) > 0
+        if self.had_lines and not has_mark(Path(path), _MARK + b"%d," % block_size):
+            raise UsageError(
+                f"{path} was recorded with another block size than {block_size}; "
+                "give the same --block-size, or another --out"
+            )
+        try:
+            if self.had_lines:
+                _drop_cut_line(path)
+            self._file = open(path, "ab", buffering=0)  # noqa: SIM115
+        except OSError as error:
+            raise DataError(f"{path}: cannot write it ({error.strerror})") from None
+
+    def append(self, lines: bytes) -> None:
+        """One system call, so that neither a kill nor another recorder comes between the bytes."""
+        written = self._file.write(lines)
+        if written < len(lines):
+            with suppress(OSError):
+                self._file.truncate(self._file.tell() - written)
+            raise OSError(0, "no room for a whole line")
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def _drop_cut_line(path: str) -> None:
+    """A power cut can leave half a line, which would spoil the next one too."""
+    with open(path, "r+b") as file:
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            end = content.rfind(b"\n") + 1
+            rest = content[end:]
+        if not LINE_START.startswith(rest[: len(LINE_START)]):
+            raise not_ours(path)
+        if rest:
+            file.truncate(end)

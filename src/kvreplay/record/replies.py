@@ -1,0 +1,121 @@
+"""What the response of each API says: token counts, the first token's time, and how it ended."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+from kvreplay.record.exchange import Exchange
+
+# The members of a message, a delta or a content block that hold no generated text.
+_NOT_GENERATED = {"role", "type", "id", "index", "signature", "status", "call_id"}
+
+
+@dataclass
+class SeenChoice:
+    text_bytes: int = 0
+    token_id_count: int = 0
+    prompt_token_ids: list[int] | None = None
+    is_finished: bool = False
+
+
+@dataclass
+class SeenReply:
+    choices: defaultdict[int, SeenChoice] = field(default_factory=lambda: defaultdict(SeenChoice))
+    id: str | None = None
+    input_tokens: int | None = None
+    output_tokens: int | None = None  # of all choices together
+    cached_tokens: int | None = None
+    reasoning_tokens: int | None = None
+    shows_reasoning: bool = False
+    first_token_ms: float | None = None
+    end_ms: float = 0.0
+    has_error: bool = False
+
+    @property
+    def is_finished(self) -> bool:
+        return bool(self.choices) and all(each.is_finished for each in self.choices.values())
+
+
+def reply_of(exchange: Exchange) -> SeenReply:
+    reply = SeenReply()
+    read = {"responses": _read_responses, "messages": _read_messages}.get(exchange.api, _read_chat)
+    for at_ms, event in exchange.events():
+        reply.end_ms = at_ms
+        if event.get("error") or "error" in (event.get("type"), event.get("object")):
+            reply.has_error = True
+            break
+        read(reply, event)
+        if reply.first_token_ms is None and any(
+            choice.text_bytes or choice.token_id_count for choice in reply.choices.values()
+        ):
+            reply.first_token_ms = at_ms
+    # After hidden reasoning, the first text that is sent is far from the first token.
+    if not exchange.is_stream or (reply.reasoning_tokens and not reply.shows_reasoning):
+        reply.first_token_ms = None
+    return reply
+
+
+def _read_chat(reply: SeenReply, event: dict[str, Any]) -> None:
+    """OpenAI's chat and completions."""
+    for part in event.get("choices") or []:
+        choice = reply.choices[part.get("index") or 0]
+        said = part.get("delta") or part.get("message") or {"text": part.get("text")}
+        choice.text_bytes += _text_bytes(said)
+        choice.token_id_count += len(part.get("token_ids") or [])
+        choice.prompt_token_ids = choice.prompt_token_ids or part.get("prompt_token_ids")
+        choice.is_finished |= bool(part.get("finish_reason"))
+        reply.has_error |= part.get("finish_reason") in ("abort", "error")
+        reply.shows_reasoning |= bool(said.get("reasoning") or said.get("reasoning_content"))
+    if event.get("prompt_token_ids"):
+        reply.choices[0].prompt_token_ids = event["prompt_token_ids"]
+    if usage := event.get("usage"):
+        _read_usage(reply, usage, "prompt_tokens", "completion_tokens")
+
+
+def _read_responses(reply: SeenReply, event: dict[str, Any]) -> None:
+    choice, kind = reply.choices[0], event.get("type") or ""
+    if kind.endswith(".delta"):
+        choice.text_bytes += _text_bytes(event.get("delta"))
+        reply.shows_reasoning |= kind == "response.reasoning_text.delta"
+    response = event.get("response") or (event if "output" in event else {})
+    reply.has_error |= response.get("status") in ("failed", "cancelled")
+    if response.get("status") in ("completed", "incomplete"):  # the second: it met its token limit
+        reply.id, choice.is_finished = response.get("id"), True
+        if response is event:
+            choice.text_bytes = _text_bytes(response["output"])
+        _read_usage(reply, response.get("usage") or {}, "input_tokens", "output_tokens")
+
+
+def _read_usage(reply: SeenReply, usage: dict[str, Any], inputs: str, outputs: str) -> None:
+    reply.input_tokens, reply.output_tokens = usage.get(inputs), usage.get(outputs)
+    reply.cached_tokens = (usage.get(f"{inputs}_details") or {}).get("cached_tokens")
+    reply.reasoning_tokens = (usage.get(f"{outputs}_details") or {}).get("reasoning_tokens")
+
+
+def _read_messages(reply: SeenReply, event: dict[str, Any]) -> None:
+    """Anthropic's Messages. Its `input_tokens` leaves out what was read from or put in a cache."""
+    choice, kind = reply.choices[0], event.get("type")
+    if kind == "content_block_delta":
+        choice.text_bytes += _text_bytes(event["delta"])
+    elif kind == "message":
+        choice.text_bytes = _text_bytes(event.get("content"))
+    choice.is_finished |= kind in ("message", "message_stop")
+    usage = (event.get("message") or event).get("usage") or {}
+    if kind != "message_start":  # whose count is a placeholder
+        reply.output_tokens = usage.get("output_tokens", reply.output_tokens)
+    uncached, read, written = (
+        usage.get(f"{name}input_tokens") for name in ("", "cache_read_", "cache_creation_")
+    )
+    # A stream's last event may repeat all three counts, or only the first.
+    is_complete = read is not None or written is not None or reply.cached_tokens is None
+    if uncached is not None and is_complete:
+        reply.input_tokens = uncached + (read or 0) + (written or 0) or reply.input_tokens
+        reply.cached_tokens = read
+
+
+def _text_bytes(value: Any) -> int:
+    if isinstance(value, dict):
+        return sum(_text_bytes(part) for key, part in value.items() if key not in _NOT_GENERATED)
+    if isinstance(value, list):
+        return sum(map(_text_bytes, value))
+    return len(value.encode(errors="surrogatepass")) if isinstance(value, str) else 0

@@ -1,0 +1,99 @@
+import json
+import sys
+
+import pytest
+from starlette.applications import Starlette
+from starlette.responses import JSONResponse
+from starlette.routing import Route
+from starlette.testclient import TestClient
+
+from kvreplay.errors import UsageError
+from kvreplay.record import recording
+from kvreplay.record.middleware import RecordMiddleware
+from kvreplay.record.options import RecordOptions
+from record.wire import CHAT, answer, chat, exchange
+
+ONE = (chat("a"), answer(40))
+UPSTREAM = ("--upstream", "http://127.0.0.1:1", "--port", 0)  # never reached
+
+
+def test_nothing_of_a_request_is_written_or_printed(record, out, capsys):
+    request = chat("SECRET", model="SECRET", cache_salt="SECRET", user="SECRET")
+    reply = answer(40, id="SECRET", prompt_token_ids=[1234567] * 40)
+    (line,) = record((request, reply), (b'{"SECRET', reply), ({"messages": "SECRET"}, reply))
+    names = "kvreplay_record block_size timestamp input_length output_length model ids_from e2e_ms"
+    assert list(line) == [*names.split(), "hash_ids"]
+    printed = capsys.readouterr().err
+    assert printed.count("warning: 1 request lost: a body could not be read") == 2
+    assert "SECRET" not in out.read_text() + printed
+
+
+def test_a_users_file_is_left_alone(cli, out):
+    out.write_text('{"timestamp": 0}\n')
+    outcome = cli("record", *UPSTREAM, "--out", out)
+    assert (outcome.status, out.read_text()) == (2, '{"timestamp": 0}\n')
+    assert "which kvreplay did not write" in outcome.err
+
+
+def test_an_earlier_recording_is_added_to_after_its_last_whole_line(record, out):
+    record(ONE, ONE)
+    out.write_bytes(out.read_bytes()[:-20])
+    assert [line["input_length"] for line in record((chat("b"), answer(50)))] == [40, 50]
+
+
+def test_a_recording_keeps_its_block_size(record):
+    record(ONE)
+    with pytest.raises(UsageError, match="another block size than 1;"):
+        record(ONE, options={"block_size": 1})
+
+
+def test_requests_are_served_and_counted_after_the_hashing_process_dies(out, capsys):
+    running = recording.Recording(RecordOptions(out=str(out)))
+    running._process._process.kill()
+    assert [json.loads(exchange(running, *ONE)[1]) for _ in range(2)] == [answer(40)] * 2
+    running.close()
+    assert "warning: 2 requests lost: the hashing process has ended" in capsys.readouterr().err
+
+
+def test_requests_beyond_the_backlog_are_counted(record, monkeypatch, capsys):
+    monkeypatch.setattr(recording, "_MAX_BACKLOG_BYTES", 0)
+    assert record(ONE, ONE) == []
+    assert "warning: 2 requests lost: the recorder fell" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("url", ["localhost:8000", "http://localhost/v1", "http://a:b@localhost"])
+def test_the_upstream_is_only_a_scheme_host_and_port(cli, out, url):
+    outcome = cli("record", "--upstream", url, "--out", out)
+    assert (outcome.status, out.exists()) == (2, False)
+    assert outcome.err.startswith("error: --upstream: expected http://HOST[:PORT]")
+
+
+def test_a_missing_extra_is_one_line(cli, out, monkeypatch):
+    monkeypatch.setitem(sys.modules, "uvicorn", None)
+    outcome = cli("record", *UPSTREAM, "--out", out)
+    assert outcome.err == "error: record needs: pip install 'kvreplay[record]'\n"
+
+
+def served_as_by_vllm():
+    app = Starlette(routes=[Route(CHAT, reply, methods=["POST"])])
+    app.add_middleware(RecordMiddleware)
+    with TestClient(app) as client:
+        return client.post(CHAT, json=chat("a")).json()
+
+
+async def reply(request):
+    await request.body()
+    return JSONResponse(answer(40))
+
+
+def test_the_middleware_takes_its_options_from_the_environment(out, monkeypatch):
+    for name, value in {"OUT": str(out), "BLOCK_SIZE": "8", "ASK_USAGE": "true"}.items():
+        monkeypatch.setenv(f"KVREPLAY_RECORD_{name}", value)
+    assert served_as_by_vllm() == answer(40)
+    assert len(json.loads(out.read_text())["hash_ids"]) == 5
+
+
+def test_a_middleware_that_cannot_record_says_so_and_serves(monkeypatch, capsys):
+    monkeypatch.delenv("KVREPLAY_RECORD_OUT", raising=False)
+    assert served_as_by_vllm() == answer(40)
+    assert "error: kvreplay is not recording: --out" in capsys.readouterr().err
