@@ -109,7 +109,7 @@ def _scalar(value: Any, kind: types.Type, place: str) -> Any:
         exact = Decimal(str(value))
         is_whole = isinstance(kind, types.IntType)
         if math.isfinite(float(exact)) and not (is_whole and exact != int(exact)):
-            number = int(exact) if is_whole else float(exact)
+            number = int(exact) if is_whole or isinstance(value, int) else float(exact)
             if _is_within(number, kind):
                 return number
     raise ValueError(place)
