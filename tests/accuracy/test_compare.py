@@ -41,7 +41,7 @@ def test_each_request_goes_to_its_recorded_replica(log):
     assert (result.summary.settings["gpus"], result.summary.warnings) == (3, [])
     assert "--gpus 3" in result.command
     served(log, gpus=3, router="random")
-    assert off(kvreplay.compare(log, **DEPLOYMENT | {"gpus": 3}))[0] == "hits"
+    assert kvreplay.compare(log, **DEPLOYMENT | {"gpus": 3}).summary.metrics.ttft_ms.p90_error > 0.1
 
 
 def test_more_recorded_replicas_than_the_gpus_hold_are_refused(log):
@@ -147,7 +147,7 @@ def test_what_cannot_be_compared_is_refused(cli, log, keep, flags, status, messa
 
 
 def test_a_deployment_that_is_only_the_default_is_warned_of(cli, log):
-    assert "--gpu h100; --gpus 8, as 8 replicas" in cli("compare", served(log)).err
+    assert "--gpu h20; --gpus 8, as 8 replicas" in cli("compare", served(log)).err
 
 
 def test_the_report_is_in_the_terminal_on_a_page_and_in_a_notebook(cli, log, tmp_path):

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kvreplay.analysis.compare.agreement import best_known_hits
+from kvreplay.analysis.compare.agreement import best_known_hits, best_known_load
 from kvreplay.analysis.compare.log import ServedLog
 from kvreplay.analysis.compare.service import Service
 from kvreplay.analysis.compare.summary import PartCheck
@@ -58,6 +58,8 @@ def _first_token(log: ServedLog, predicted: Service, which: Bools) -> tuple[Part
         for hits in (best_known_hits(observed, predicted), np.nan_to_num(predicted.cached_tokens))
     )
     quiet, words = _least_disturbed(observed, predicted, "prefill", known)
+    load = best_known_load(observed, predicted)  # a request may also wait for others to finish
+    quiet &= load <= np.quantile(load[quiet], _QUIETEST, method="lower")
     with_observed_hits = predicted.ttft_ms + seen_alone - alone
     prefill = PartCheck(part="prefill", measure=f"TTFT with the observed hits, {words}")
     # Each side's own speed of prefill is taken out of its TTFT, which leaves the wait.
