@@ -48,11 +48,12 @@ REQUEST_COLUMNS = (
     RequestColumn("source_row"),
     RequestColumn("repeated_by", "reply_repeated_by", names_requests=True),
     RequestColumn("repeated_tokens", "reply_repeated_tokens"),
-    RequestColumn("observed_ttft_ns"),
-    RequestColumn("observed_e2e_ns"),
-    RequestColumn("observed_cached_tokens"),
-    RequestColumn("observed_replica"),
+    RequestColumn("observed_ttft_ns", "ttft_ns"),
+    RequestColumn("observed_e2e_ns", "e2e_ns"),
+    RequestColumn("observed_cached_tokens", "cached_tokens"),
+    RequestColumn("observed_replica", "replica"),  # stored by name
 )
+OBSERVED_COLUMNS = tuple(each.name for each in REQUEST_COLUMNS if each.name.startswith("observed_"))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -121,6 +122,40 @@ class Trace:
             if name in arrays
         }
         return replace(self, **changed)
+
+    def observations(self) -> dict[str, list[float | str | None]]:
+        """What the log observed, by `--column` field: milliseconds, tokens and names, or None."""
+
+        def listed(column: Ints | None, value: Callable[[int], float | str]) -> list[Any]:
+            values = [] if column is None else column.tolist()
+            return [None if each == NONE else value(each) for each in values]
+
+        found = {
+            "ttft_ms": listed(self.observed_ttft_ns, lambda ns: ns / 1e6),
+            "e2e_ms": listed(self.observed_e2e_ns, lambda ns: ns / 1e6),
+            "cached_tokens": listed(self.observed_cached_tokens, int),
+            "replica": listed(self.observed_replica, self.replica_names.__getitem__),
+        }
+        return {field: values for field, values in found.items() if values}
+
+    def without_observations(self) -> "Trace":
+        nothing: dict[str, Any] = dict.fromkeys(OBSERVED_COLUMNS)
+        return replace(self, **nothing, replica_names=())
+
+    def with_tidy_observations(self) -> "Trace":
+        """Without columns that hold no value, and with replicas numbered by first arrival."""
+        arrays = self.columns()
+        changed: dict[str, Any] = {
+            name: None for name in OBSERVED_COLUMNS if name in arrays and arrays[name].max() == NONE
+        }
+        replica, names = self.observed_replica, []
+        if replica is not None and "observed_replica" not in changed:
+            used = list(dict.fromkeys(replica[replica != NONE].tolist()))
+            names = [self.replica_names[each] for each in used]
+            number = np.full(len(self.replica_names) + 1, NONE)  # the extra one is for NONE
+            number[used] = np.arange(len(used))
+            changed["observed_replica"] = number[replica]
+        return replace(self, **changed, replica_names=tuple(names))
 
     def prompts(self, partial_blocks: bool = False) -> Prompts:
         """The prompts alone, as a cache sees them."""

@@ -8,7 +8,7 @@ from msgspec import Meta
 from kvreplay.errors import UsageError, unknown_name
 from kvreplay.options import Options, named
 from kvreplay.trace.limits import MAX_BLOCK_SIZE
-from kvreplay.trace.read.formats.format import FIELDS
+from kvreplay.trace.read.formats.format import FIELD_SYNONYMS, FIELDS
 from kvreplay.trace.read.formats.table import FORMATS
 
 NS_PER_UNIT = {
@@ -92,8 +92,9 @@ class TraceOptions(Options, frozen=True, kw_only=True):
                 raise UsageError(
                     f"--column: expected FIELD=NAME, such as input_length=n_prompt, got {pair!r}"
                 )
-            if field.lower() not in FIELDS:
-                raise unknown_name("--column field", field, FIELDS)
-            if columns.setdefault(field.lower(), name) != name:
+            known = FIELD_SYNONYMS.get(field.lower(), field.lower())
+            if known not in FIELDS:
+                raise unknown_name("--column field", field, [*FIELDS, *FIELD_SYNONYMS])
+            if columns.setdefault(known, name) != name:
                 raise UsageError(f"--column: {field} is given twice")
         return columns

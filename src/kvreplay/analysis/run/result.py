@@ -92,6 +92,10 @@ class Result(Analysis[Summary]):
             *self._phase(
                 "decode", decode, decode.cost.decode(trace.input_tokens, trace.output_tokens)
             ),
+            *(
+                pl.Series(f"observed_{field}", values)
+                for field, values in trace.observations().items()
+            ),
         )
 
     @cached_property

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from kvreplay.formatting import UNKNOWN, amount, format_seconds, share
+from kvreplay.formatting import UNKNOWN, amount, counted, format_seconds, share
 from kvreplay.report.tables import table
 from kvreplay.report.terminal.console import Part, show
 from kvreplay.trace.tools.inspect import PEAK_WINDOW_S, Inspection
@@ -46,6 +46,8 @@ def _headlines(summary: Inspection) -> Iterator[str]:
         )
     count = f"{conversations['count']:,}" if conversations else "none named with several turns"
     yield f"Conversations: {count}"
+    if summary["observed"]:
+        yield f"Observed: {'; '.join(_observations(summary['observed']))}"
     if reuse is None:
         yield "Reuse ceiling: unknown, as the trace has no block ids"
         return
@@ -60,6 +62,17 @@ def _headlines(summary: Inspection) -> Iterator[str]:
         yield f"Hits by time since the block's last use: {', '.join(shares)}"
 
 
+def _observations(observed: Inspection) -> Iterator[str]:
+    for label, key in (("TTFT", "ttft_s"), ("end-to-end time", "e2e_s")):
+        if observed[key]:
+            yield f"{label} of {counted(observed[key]['requests'], 'request')}"
+    if cached := observed["cached_tokens"]:
+        requests = counted(cached["requests"], "request")
+        yield f"cached tokens of {requests}, {share(observed['hit_rate'])} of their prompts"
+    if observed["replicas"]:
+        yield counted(len(observed["replicas"]), "replica")
+
+
 def _distributions(summary: Inspection) -> Iterator[list[str]]:
     lines: list[tuple[str, str, str, Callable[[Any], str]]] = [
         ("prompt tokens", "lengths", "input_tokens", amount),
@@ -71,6 +84,9 @@ def _distributions(summary: Inspection) -> Iterator[list[str]]:
         ("time between turns", "conversations", "between_turns_s", format_seconds),
         ("think time", "conversations", "think_s", format_seconds),
         ("time between reuses", "reuse", "wait_s", format_seconds),
+        ("observed TTFT", "observed", "ttft_s", format_seconds),
+        ("observed end to end", "observed", "e2e_s", format_seconds),
+        ("observed cached tokens", "observed", "cached_tokens", amount),
     ]
     for label, section, key, formatted in lines:
         if spread := (summary[section] or {}).get(key):

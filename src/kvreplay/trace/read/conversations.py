@@ -8,6 +8,9 @@ from kvreplay.trace.model import NONE
 from kvreplay.trace.read.log import Log
 from kvreplay.trace.read.rows import Rows
 
+# Logs round arrivals to the millisecond, so a turn sent at once can seem to overlap the one before.
+_ROUNDING_NS = 10**6
+
 
 def label_conversations(rows: Rows, log: Log) -> Ints:
     """For each row, one row that stands for its conversation: its session, or its tree of chats."""
@@ -85,12 +88,12 @@ def previous_turns(rows: Rows, conversation: Ints, log: Log) -> Ints:
 def think_times(rows: Rows, previous: Ints) -> tuple[Ints, Ints]:
     """`previous` without the turns that did not wait for it, and each turn's think time."""
     think = np.full(len(previous), NONE)
-    if "duration" in rows:
-        duration = np.where(previous == NONE, MISSING, rows["duration"][previous])
-        known = duration != MISSING
+    delay = rows["delay"] if "delay" in rows else np.full(len(previous), MISSING)
+    if "e2e" in rows:
+        duration = np.where(previous == NONE, MISSING, rows["e2e"][previous])
+        known = (duration != MISSING) & (delay == MISSING) & ~rows.get("states_waits", np.False_)
         gap = rows["time"] - rows["time"][previous] - np.where(known, duration, 0)
-        think = np.where(known & (gap >= 0), gap, NONE)
-        previous = np.where(known & (gap < 0), NONE, previous)
-    if "delay" in rows:
-        think = np.where((rows["delay"] != MISSING) & (previous != NONE), rows["delay"], think)
-    return previous, think
+        waited = gap > -_ROUNDING_NS
+        think = np.where(known & waited, np.maximum(gap, 0), NONE)
+        previous = np.where(known & ~waited, NONE, previous)
+    return previous, np.where((delay != MISSING) & (previous != NONE), delay, think)

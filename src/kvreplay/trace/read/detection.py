@@ -18,6 +18,7 @@ from kvreplay.trace.read.formats import native
 from kvreplay.trace.read.formats.format import (
     CONTENT,
     FIELDS,
+    OBSERVED,
     Format,
     Record,
     member,
@@ -25,7 +26,7 @@ from kvreplay.trace.read.formats.format import (
 )
 from kvreplay.trace.read.formats.mooncake import CUSTOM
 from kvreplay.trace.read.formats.table import FORMATS
-from kvreplay.trace.read.log import PER_ITEM
+from kvreplay.trace.read.log import PER_ITEM, SKIPPED
 from kvreplay.trace.read.pages import Column, Page, as_list, page_of_records
 from kvreplay.trace.read.rows import FileRows
 from kvreplay.trace.read.values import embedded_json
@@ -36,7 +37,8 @@ Path = tuple[str, ...]
 
 _PROMPT_FIELDS = ("input_length", *CONTENT)
 _COUNT_FIELDS = ("input_length", "output_length", "block_size")
-_TIME_FIELDS = ("timestamp", "delay", "duration")
+_TIME_FIELDS = ("timestamp", "delay")
+_UNIT_FIELDS = (*_TIME_FIELDS, "ttft_ms", "e2e_ms")
 
 
 class FieldPage(NamedTuple):
@@ -201,6 +203,9 @@ class Detector:
     def _unpacked(self, page: Page, unpack: Callable[[Record, int], Iterable[Record]]) -> Page:
         rows: list[Record] = []
         places: list[int] = []
+        # A record's own observations, and whatever --column names in it, go with its requests.
+        wanted = (*OBSERVED, *self.renamed.values())
+        carried = [path[0] for name in wanted for path in _find(name, page.names)]
         for record, place in zip(page.records(), page.places.tolist(), strict=True):
             self._records += 1
             try:
@@ -208,6 +213,10 @@ class Detector:
             except ValueError as error:
                 page.broken.append((place, str(error)))
                 continue
+            for name in carried:
+                for row in found:
+                    if row.get(name) is None:
+                        row[name] = record.get(name)
             rows += found
             numbered = range(place % PER_ITEM + PER_ITEM, (len(found) + 1) * PER_ITEM, PER_ITEM)
             places += numbered if len(found) > 1 else [place] * len(found)
@@ -242,19 +251,27 @@ class Detector:
     def _fetch_fields(self, layout: Format, page: Page, faults: dict[int, str]) -> dict[str, Field]:
         fields = {}
         for name, paths in self._field_paths(layout, page).items():
-            if not (found := _fetch(page, paths)):
+            try:
+                found = _fetch(page, paths)
+            except DataError as error:  # such as two columns of one name
+                if name not in OBSERVED or name in self.renamed:
+                    raise
+                self.file.log.warn(f"{SKIPPED}the observed {name} of {error}")
+                continue
+            if not found:
                 continue
             self._unseen.pop(name, None)
             label = found[0][0]
             if name == "timestamp":
                 self._check_time_column(label)
-            if name in _TIME_FIELDS:
+            if name in _UNIT_FIELDS:
                 # Columns in other units cannot fill the first one's gaps.
                 found = [one for one in found if unit_in_name(one[0]) == unit_in_name(label)]
+            own_faults = {} if name in OBSERVED else faults
             for row, cause in _conflicts(found):
-                faults.setdefault(row, cause)
+                own_faults.setdefault(row, cause)
             column = _first_given([column for _, column in found])
-            fields[name] = Field(label, column, faults, self.file.notation)
+            fields[name] = Field(label, column, own_faults, self.file.notation)
         has_lengths = "input_length" in fields and "output_length" in fields
         if not (has_lengths or fields.keys() & CONTENT or self.file.log.skip_bad):
             self._refuse_unseen()  # rather than each row, for what it lacks

@@ -32,6 +32,7 @@ class Log:
     warnings: dict[str, None] = field(default_factory=dict)
     bad: Tally = field(default_factory=Tally)
     empty: Tally = field(default_factory=Tally)
+    unreadable: Tally = field(default_factory=Tally)  # observed values, in rows that are kept
 
     def note(self, assumption: str, why: str) -> None:
         """Every report lists the assumption, so keep it to a few words. `inspect` adds why."""
@@ -55,6 +56,11 @@ class Log:
             warnings.append(
                 f"{SKIPPED}{counted(self.empty.count, 'request')} with an empty prompt, "
                 f"the first at {self.empty.examples[0]}"
+            )
+        if self.unreadable.count:
+            warnings.append(
+                f"{SKIPPED}{counted(self.unreadable.count, 'observed value')}, now unknown; "
+                f"the first at {self.unreadable.examples[0]}"
             )
         return warnings
 

@@ -5,7 +5,7 @@
 | sources | paths | files |
 | containers/ | a file's bytes | pages of records |
 | detection, formats/ | records | fields, by the format's names for them |
-| reader | fields | rows of numbers, and a tree of block ids |
+| reader, observed | fields | rows of numbers, and a tree of block ids |
 | clock, block_size | each file's rows | rows in nanoseconds and in one block size |
 | conversations, arrivals | all rows | conversations, in order of arrival |
 """
@@ -111,6 +111,7 @@ def load(given: Any, options: TraceOptions, progress: Progress | None = None) ->
     )
     trace = _with_replies(trace, rows, reply_chain, log)
     trace = _whole_prompts(trace, rows, previous, options, files[0].file)
+    trace = reader.observed.attach(trace, rows, log)
     return replace(
         trace,
         notes=tuple(log.notes),

@@ -5,17 +5,19 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from kvreplay.arrays import MISSING, Bools, Ints, Lists
-from kvreplay.trace.limits import MAX_BLOCK_SIZE, MAX_DELAY_NS
+from kvreplay.trace.limits import MAX_BLOCK_SIZE
 from kvreplay.trace.model import DEFAULT_BLOCK_SIZE
-from kvreplay.trace.options import NS_PER_UNIT, TraceOptions
+from kvreplay.trace.options import TraceOptions
 from kvreplay.trace.read.columns import Field
 from kvreplay.trace.read.content import ContentReader, Encoder
 from kvreplay.trace.read.conversations import bridge_gaps
 from kvreplay.trace.read.detection import FieldPage
-from kvreplay.trace.read.formats.format import CONTENT, Format, unit_in_name
+from kvreplay.trace.read.formats.format import CONTENT, Format
 from kvreplay.trace.read.formats.native import NATIVE
+from kvreplay.trace.read.observed import ObservedReader
 from kvreplay.trace.read.pages import as_list
 from kvreplay.trace.read.rows import FileRows, Rows, join, select
+from kvreplay.trace.read.spans import spans_ns
 from kvreplay.trace.read.values import hash_bytes
 from kvreplay.trace.tree.chaining import Chainer
 
@@ -100,9 +102,8 @@ class FieldReader:
             keys = ("time", "time_fraction", "time_is_ns")
             times = fields["timestamp"].times()
             rows = {key: part for key, part in zip(keys, times, strict=True) if part is not None}
-        for name in ("delay", "duration"):
-            if name in fields:
-                rows[name] = self._span_ns(fields[name])
+        if "delay" in fields:
+            rows["delay"] = spans_ns(fields["delay"], self.source, self.options.unit)
         if "origin" in fields and "time" in rows:
             starts = as_list(fields["origin"].column)
             time = rows["time"] + rows.get("time_fraction", 0.0)
@@ -111,25 +112,6 @@ class FieldReader:
             rows["early"] = (latest > 0) & ((time == 0) | (time < latest - _SUBAGENT_ROUNDING))
             rows["early"] &= rows["time"] != MISSING
         return rows
-
-    def _span_ns(self, field: Field) -> Ints:
-        whole, fraction, is_ns = field.times()
-        if (unit := unit_in_name(field.name)) is None:
-            unit = self.options.unit or "ms"
-            self.source.time_units.add(unit)
-            if not self.options.unit and (is_ns is None or not is_ns.all()):
-                self.source.file.log.note(
-                    f"{field.name} in ms", "as in AIPerf; --time-unit sets the unit"
-                )
-        scale = np.where(False if is_ns is None else is_ns, 1, NS_PER_UNIT[unit])
-        bad = (whole != MISSING) & ((whole < 0) | (whole >= MAX_DELAY_NS // scale))
-        for row in np.flatnonzero(bad).tolist():
-            field.faults.setdefault(
-                row,
-                f"{field.name} is {as_list(field.column)[row]}; expected 0 to 2 years, in {unit}",
-            )
-        rest = 0 if fraction is None else np.rint(fraction * scale).astype(np.int64)
-        return np.where((whole == MISSING) | bad, MISSING, whole * scale + rest)
 
     def _conversations(self, layout: Format, fields: Mapping[str, Field]) -> Rows:
         names = {"session": "session_id", "chat": "chat_id", "parent": "parent_chat_id"}
@@ -161,6 +143,7 @@ class RowReader:
         self.options = options
         self.encoder = Encoder(options.tokenizer)
         self.chainer = Chainer()
+        self.observed = ObservedReader(options.unit)
         self.models: set[str] = set()
         self._scopes: dict[object, int] = {}
         self._requests = 0
@@ -183,6 +166,9 @@ class RowReader:
     ) -> Rows:
         file, places, faults = source.file, page.places, page.faults
         rows, ids, with_replies = fields.read(page.format, page.fields, places, faults)
+        rows |= self.observed.read(source, page.fields, places)
+        if "e2e" in rows and page.format.states_waits:
+            rows["states_waits"] = np.ones(len(places), dtype=np.bool_)
         file.reject_all(page.broken + [(int(places[row]), why) for row, why in faults.items()])
         is_sound = np.ones(len(places), dtype=np.bool_)
         is_sound[list(faults)] = False

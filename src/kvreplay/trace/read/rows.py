@@ -10,7 +10,9 @@
 | time | in the file's unit, with time_fraction and time_is_ns; in nanoseconds after clock.py |
 | origin, early | for a sub-agent's request: when the sub-agent began; whether `time` is before |
 | unclocked | its conversation is not on the common clock |
-| delay, duration | nanoseconds |
+| delay | nanoseconds |
+| ttft, e2e, cached, replica | what was observed: nanoseconds, tokens, and a number for each name |
+| states_waits | its format says which turns waited, so `e2e` does not |
 | session, chat, parent | keys that are distinct across id scopes |
 | reply_blocks, reply_node | as id_count and node, for the full blocks of prompt + reply |
 | reply_tokens | our count of the reply's tokens |

@@ -30,6 +30,7 @@ def grow(trace: Trace, factor: float, seed: int = 0) -> Trace:
         )
     if factor == 1:
         return trace
+    trace = trace.without_observations()  # they were made under another load
     copies, generator = math.ceil(factor), np.random.default_rng(seed)
     common_depth = common_depths(trace)
     family = families(trace, common_depth)

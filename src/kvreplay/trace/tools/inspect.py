@@ -50,6 +50,7 @@ def inspect_trace(trace: Trace) -> Inspection:
         },
         "arrivals": _arrivals(trace),
         "conversations": _conversations(trace) if names_conversations(trace) else None,
+        "observed": _observed(trace),
         "ceiling": dict.fromkeys(("hit_blocks", "hit_tokens", "hit_rate")),
         "reuse": None,
         "hottest_prefixes": [],
@@ -104,6 +105,27 @@ def _conversations(trace: Trace) -> Inspection:
         "between_turns_s": _spread(between_ns / 1e9),
         "think_s": _spread(trace.think_ns[trace.think_ns != NONE] / 1e9),
     }
+
+
+def _observed(trace: Trace) -> Inspection | None:
+    """Each figure is over the requests that have it."""
+    found: Inspection = {}
+    for key, column, per_unit in (
+        ("ttft_s", trace.observed_ttft_ns, 1e9),
+        ("e2e_s", trace.observed_e2e_ns, 1e9),
+        ("cached_tokens", trace.observed_cached_tokens, 1),
+    ):
+        known = np.empty(0) if column is None else column[column != NONE] / per_unit
+        spread = _spread(known)
+        found[key] = spread and {"requests": len(known), **spread}
+    found["hit_rate"] = found["replicas"] = None
+    if (cached := trace.observed_cached_tokens) is not None:
+        has_it = cached != NONE
+        found["hit_rate"] = float(cached[has_it].sum() / trace.input_tokens[has_it].sum())
+    if (replica := trace.observed_replica) is not None:
+        requests = np.bincount(replica[replica != NONE]).tolist()
+        found["replicas"] = dict(zip(trace.replica_names, requests, strict=True))
+    return found if any(found.values()) else None
 
 
 def _reuse(trace: Trace, hit_blocks: Ints, crossed: tuple[Ints, Ints, Ints]) -> Inspection:

@@ -20,7 +20,7 @@ def take(trace: Trace, requests: Ints) -> Trace:
         conversation=numbered_by_first_row(kept.conversation),
         think_ns=np.where(kept.previous_turn == NONE, NONE, kept.think_ns),
     )
-    return recut(kept)
+    return recut(kept.with_tidy_observations())
 
 
 def sample_groups(group: Ints, share: float, generator: np.random.Generator) -> Bools:

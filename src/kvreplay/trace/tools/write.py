@@ -13,7 +13,7 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 
 from kvreplay.outputs import output_file
 from kvreplay.trace.limits import MAX_BLOCK_SIZE, MAX_TOKENS
-from kvreplay.trace.model import NONE, REQUEST_COLUMNS, Trace
+from kvreplay.trace.model import NONE, OBSERVED_COLUMNS, REQUEST_COLUMNS, Trace
 from kvreplay.trace.read.formats import native
 from kvreplay.trace.read.formats.mooncake import MOONCAKE
 from kvreplay.trace.tree.blocks import block_numbers
@@ -23,6 +23,7 @@ _PARQUET_MARK = rb'\{"version": \d+, "block_size": '  # of the facts in its meta
 
 
 Tokens = Annotated[int, Meta(ge=0, le=MAX_TOKENS)]
+Milliseconds = Annotated[float, Meta(ge=0)]
 
 
 class TraceRow(Struct, kw_only=True, gc=False):
@@ -53,6 +54,18 @@ class TraceRow(Struct, kw_only=True, gc=False):
         list[int | str] | UnsetType,
         Meta(description="An id for each block of the prompt; a partial last block may have one."),
     ] = UNSET
+    ttft_ms: Annotated[
+        Milliseconds | UnsetType | None, Meta(description="Observed: arrival to the first token.")
+    ] = UNSET
+    e2e_ms: Annotated[
+        Milliseconds | UnsetType | None, Meta(description="Observed: arrival to the reply's end.")
+    ] = UNSET
+    cached_tokens: Annotated[
+        Tokens | UnsetType | None, Meta(description="Observed: prompt tokens that were cached.")
+    ] = UNSET
+    replica: Annotated[
+        str | float | UnsetType | None, Meta(description="Observed: names the one that prefilled.")
+    ] = UNSET
 
 
 def write_parquet(trace: Trace, path: str, warnings: Sequence[str] = ()) -> None:
@@ -64,12 +77,16 @@ def write_parquet(trace: Trace, path: str, warnings: Sequence[str] = ()) -> None
     columns = {"request": np.arange(len(trace))}
     stored = (each for each in REQUEST_COLUMNS if each.name in arrays)
     columns |= {each.stored_as: arrays[each.name] for each in stored if each.stored_as}
-    unknown = {"think_ns": trace.think_ns == NONE}
-    version = native.VERSION_WITHOUT_REPLIES if trace.repeated_by is None else native.VERSION
+    observed = [each for each in REQUEST_COLUMNS if each.name in arrays.keys() & OBSERVED_COLUMNS]
+    unknown = {each.stored_as: arrays[each.name] == NONE for each in observed}
+    unknown["think_ns"] = trace.think_ns == NONE
+    if trace.observed_replica is not None:
+        columns["replica"] = np.array(trace.replica_names, dtype=object)[trace.observed_replica]
+    version = native.VERSION if observed or trace.repeated_by is not None else native.FIRST_VERSION
     facts = {"version": version, "block_size": trace.block_size, "warnings": warnings}
     schema = pa.schema(
         [
-            *((name, pa.int64()) for name in columns),
+            *((name, pa.string() if name == "replica" else pa.int64()) for name in columns),
             ("hash_ids", pa.list_(pa.int64())),
         ],
         metadata={native.METADATA_KEY: json.dumps(facts)},
@@ -97,19 +114,22 @@ def write_parquet(trace: Trace, path: str, warnings: Sequence[str] = ()) -> None
 
 
 def mooncake_lines(trace: Trace) -> Iterator[bytes]:
-    """Mooncake's four fields, and the block size where it is not Mooncake's."""
+    """Mooncake's four fields, the block size where it is not Mooncake's, and what was observed."""
+    observed: dict[str, list[Any]] = trace.observations()
     size = trace.block_size
     stated = msgspec.UNSET if size is None or size == MOONCAKE.usual_block_size else size
     for rows, ids in block_numbers(trace):
         columns = (trace.arrival_ns, trace.input_tokens, trace.output_tokens)
         numbers = zip(*(column[rows].tolist() for column in columns), ids.split(), strict=True)
-        for arrival_ns, input_tokens, output_tokens, blocks in numbers:
+        for request, fields in enumerate(numbers, rows.start):
+            arrival_ns, input_tokens, output_tokens, blocks = fields
             row = TraceRow(
                 timestamp=arrival_ns / 10**6 if arrival_ns % 10**6 else arrival_ns // 10**6,
                 input_length=input_tokens,
                 output_length=output_tokens,
                 block_size=stated,
                 hash_ids=msgspec.UNSET if size is None else blocks.tolist(),
+                **{field: values[request] for field, values in observed.items()},
             )
             yield msgspec.json.encode(row) + b"\n"
 

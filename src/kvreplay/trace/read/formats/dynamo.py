@@ -14,6 +14,7 @@ def _requests(record: Record, _number: int) -> Iterator[Record]:
         return
     request = member(event, "request")
     replay = member(request, "replay")
+    worker = member(request, "worker")
     # The hashes cover replay.input_length, so that is the length to check them against.
     length = member(replay, "input_length")
     yield {
@@ -23,6 +24,10 @@ def _requests(record: Record, _number: int) -> Iterator[Record]:
         "input_sequence_hashes": member(replay, "input_sequence_hashes"),
         "trace_block_size": member(replay, "trace_block_size"),
         "total_time_ms": member(request, "total_time_ms"),
+        "ttft_ms": member(request, "ttft_ms"),
+        "cached_tokens": member(request, "cached_tokens"),
+        "prefill_worker_id": member(worker, "prefill_worker_id"),
+        "decode_worker_id": member(worker, "decode_worker_id"),
         "session_id": member(member(event, "agent_context"), "session_id"),
         "model": member(request, "model"),
     }
@@ -35,7 +40,8 @@ DYNAMO = Format(
         "timestamp": ("request_received_ms",),
         "hash_ids": ("input_sequence_hashes",),
         "block_size": ("trace_block_size",),
-        "duration": ("total_time_ms",),
+        "e2e_ms": ("total_time_ms",),
+        "replica": ("prefill_worker_id", "decode_worker_id"),  # the second, if it did both
     },
     time_unit="ms",
     global_ids=True,

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
 from kvreplay.tables.cells import plain_name
@@ -19,7 +20,10 @@ FIELDS: dict[str, tuple[str, ...]] = {
     "chat_id": (),  # of one request
     "parent_chat_id": (),  # the request that this one follows
     "delay": ("delay_ms",),  # from the previous turn's reply to this request
-    "duration": ("duration_ms",),  # from this request to the end of its reply
+    "ttft_ms": ("ttft_ns", "ttft_us", "ttft_s"),
+    "e2e_ms": ("duration_ms", "e2e_ns", "e2e_us", "e2e_s"),  # from the request to its reply's end
+    "cached_tokens": (),
+    "replica": (),  # that prefilled the request
     "model": (),
     "token_ids": (),
     "output_token_ids": (),
@@ -29,6 +33,9 @@ FIELDS: dict[str, tuple[str, ...]] = {
     "tools": (),
     "system": (),
 }
+FIELD_SYNONYMS = {"duration": "e2e_ms"}
+# What happened to a request. A replay does not need it, so a bad value here does not stop a read.
+OBSERVED = ("ttft_ms", "e2e_ms", "cached_tokens", "replica")
 # Fields that hold the prompt itself, from which we make block ids.
 CONTENT = ("token_ids", "messages", "text")
 
@@ -41,22 +48,24 @@ class Format(NamedTuple):
     # Its names for the fields, best first, tried before the common ones. A dot goes into an object.
     names: Mapping[str, tuple[str, ...]] = {}
     time_unit: str | None = None  # None: nobody has said
+    span_units: Mapping[str, str] = {}  # of its columns of durations whose names give no unit
     from_epoch: bool = False  # so a small time is not this format's, and its unit is a guess
     usual_block_size: int | None = None
     global_ids: bool = False  # its ids mean the same in every file, as those that we hash do
     common_clock: bool = True  # False: each conversation counts time from its own start
     whole_prompts: bool = True  # False: a session's later rows may hold only their new tokens
+    states_waits: bool = False  # it says which turn waited for which, whatever the durations imply
     # Turns one record, with its number in the file, into any number of flat rows.
     unpack: Callable[[Record, int], Iterable[Record]] | None = None
 
     def columns(self, field: str) -> tuple[str, ...]:
         """The names that a field may have."""
-        # Names such as `text` and `duration` are too common to be trusted where a format is silent.
+        # Names such as `text` and `system` are too common to be trusted where a format is silent.
         plain = () if field in _ONLY_IF_NAMED else (field,)
         return (*self.names.get(field, ()), *plain, *FIELDS.get(field, ()))
 
 
-_ONLY_IF_NAMED = {*CONTENT, "output_text", "tools", "system", "duration", "origin", "scope"}
+_ONLY_IF_NAMED = {*CONTENT, "output_text", "tools", "system", "origin", "scope"}
 
 
 def member(record: object, name: str) -> Any:
@@ -65,8 +74,11 @@ def member(record: object, name: str) -> Any:
         return None
     if name in record:
         return record[name]
-    wanted = plain_name(name)
-    return next((value for key, value in record.items() if plain_name(key) == wanted), None)
+    wanted = _plain_key(name)
+    return next((value for key, value in record.items() if _plain_key(key) == wanted), None)
+
+
+_plain_key = lru_cache(maxsize=4096)(plain_name)  # every record has much the same keys
 
 
 _UNIT_SUFFIX = re.compile(r"(?:[_ (\[-](?i:(ns|us|ms|s|sec|secs|seconds))|[a-z](Ns|Us|Ms))[)\]]?$")

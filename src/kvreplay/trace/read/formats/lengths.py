@@ -25,6 +25,11 @@ VIDUR = Format(
 BURSTGPT = Format(
     "burstgpt",
     marks=(("Request tokens",),),
-    names={"input_length": ("Request tokens",), "output_length": ("Response tokens",)},
+    names={
+        "input_length": ("Request tokens",),
+        "output_length": ("Response tokens",),
+        "e2e_ms": ("Elapsed time",),
+    },
+    span_units={"Elapsed time": "s"},
     time_unit="s",
 )

@@ -43,7 +43,9 @@ BASETEN = Format(
         "timestamp": ("timestamp_start_unix_ms",),
         "hash_ids": ("total_hashes",),
         "session_id": ("provided_session_id",),
-        "duration": ("duration_e2e_ms",),
+        "ttft_ms": ("duration_ttft_ms",),
+        "e2e_ms": ("duration_e2e_ms",),
+        "cached_tokens": ("cached_tokens_reference",),
     },
     time_unit="ms",
 )

@@ -3,7 +3,8 @@
 from kvreplay.trace.read.formats.format import Format
 
 VERSION = 2
-VERSION_WITHOUT_REPLIES = 1  # written where it holds all, so that earlier releases open the file
+# Has no replies and nothing observed. Written where it holds all, so that earlier releases open it.
+FIRST_VERSION = 1
 METADATA_KEY = b"kvreplay"
 
 NATIVE = Format(
@@ -19,4 +20,5 @@ NATIVE = Format(
         "repeated_tokens": ("reply_repeated_tokens",),
     },
     time_unit="ns",
+    states_waits=True,
 )

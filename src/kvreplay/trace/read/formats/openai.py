@@ -26,6 +26,7 @@ OPENAI = Format(
         "timestamp": ("timestamp", "created_at", *_in_response("created")),
         "input_length": _in_response("usage.prompt_tokens"),
         "output_length": _in_response("usage.completion_tokens", "usage.output_tokens"),
+        "cached_tokens": _in_response("usage.prompt_tokens_details.cached_tokens"),
         "output_text": _in_response("choices"),
     },
 )

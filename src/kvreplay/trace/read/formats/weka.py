@@ -5,9 +5,9 @@ from typing import Any
 
 from kvreplay.tables.cells import shown
 from kvreplay.trace.limits import MAX_SUBAGENT_DEPTH
-from kvreplay.trace.read.formats.format import Format, Record, member
+from kvreplay.trace.read.formats.format import OBSERVED, Format, Record, member
 
-_COPIED = ("t", "in", "out", "hash_ids", "model")
+_COPIED = ("t", "in", "out", "hash_ids", "model", "api_time", "ttft", *OBSERVED)
 
 
 def _requests(conversation: Record, number: int) -> list[Record]:
@@ -85,10 +85,14 @@ WEKA = Format(
         "input_length": ("in",),
         "output_length": ("out",),
         "delay": ("think_time_s",),
+        "ttft_ms": ("ttft",),
+        "e2e_ms": ("api_time",),
         "origin": ("origin",),
         "scope": ("scope",),
     },
     time_unit="s",
+    span_units={"ttft": "s", "api_time": "s"},
+    states_waits=True,
     usual_block_size=64,
     common_clock=False,
     unpack=_requests,
