@@ -58,6 +58,54 @@ def baseten(ms, tokens, hashes):
     return fields | {"total_hashes": hashes, "block_size": 32, "prompt": "a secret"}
 
 
+def at(seconds):
+    return f"2026-06-01T08:{seconds // 60:02}:{seconds % 60:02}Z"
+
+
+def claude(seconds, reply=None, usage=(0, 0, 0, 0), session="s", **more):
+    names = ("input", "cache_creation_input", "cache_read_input", "output")
+    message = {"role": "assistant" if reply else "user", "id": reply, "model": "m"}
+    message["usage"] = {f"{name}_tokens": n for name, n in zip(names, usage, strict=True)}
+    line = {"type": message["role"], "sessionId": session, "uuid": "u", "timestamp": at(seconds)}
+    return line | {"message": message} | more
+
+
+def codex(seconds, kind, **payload):
+    return {"timestamp": at(seconds), "type": kind, "payload": payload}
+
+
+def codex_count(seconds, tokens, total):
+    last = {"input_tokens": tokens, "cached_input_tokens": tokens // 2, "output_tokens": 9}
+    info = {"last_token_usage": last, "total_token_usage": last | {"input_tokens": total}}
+    return codex(seconds, "event_msg", type="token_count", info=info)
+
+
+def sglang_facts(second, tokens, **more):
+    facts = {"prompt_tokens": tokens, "completion_tokens": 2, "e2e_latency": 0.5}
+    return facts | {"request_received_ts": 1.8e9 + second} | more
+
+
+def aiperf_record(second, session, tokens, **more):
+    metrics = {"input_sequence_length": tokens, "output_sequence_length": 5}
+    metrics = {name: {"value": value, "unit": "tokens"} for name, value in metrics.items()}
+    metrics["time_to_first_token"] = {"value": 38.5, "unit": "ms"}
+    start_ns = (1_800_000_000 + second) * 10**9
+    times = {"request_start_ns": start_ns, "request_end_ns": start_ns + 10**9}
+    return {"metadata": times | {"x_correlation_id": session}, "metrics": metrics} | more
+
+
+def span(second, attributes):
+    attributes = {f"gen_ai.{name}": value for name, value in attributes.items()}
+    times = {"start_time": at(second), "end_time": at(second + 2)}
+    return {"span_id": "a", "attributes": attributes} | times
+
+
+def litellm(second, tokens, **more):
+    times = {"startTime": 1.8e9 + second, "endTime": 1.8e9 + second + 2}
+    counts = {"prompt_tokens": tokens, "completion_tokens": 7}
+    return {"call_type": "acompletion", "messages": "{}"} | times | counts | more
+
+
 EPOCH_MS = 1_800_000_000_000
 SECRET = "a secret that is long enough to fill several blocks of sixteen tokens. " * 4
 SAMPLES = {
@@ -111,6 +159,38 @@ SAMPLES = {
     "openai": lines(
         {"custom_id": str(len(messages)), "body": {"messages": messages, "max_tokens": 900}}
         for messages in (chat(SECRET), chat(SECRET, "yes", "and?"))
+    ),
+    "sglang": lines(
+        {"request_parameters": json.dumps({"input_ids": list(range(n))})} | sglang_facts(n, n)
+        for n in (40, 50)
+    ),
+    "claude-code": lines(
+        [claude(0), claude(5, "a", (2, 98, 0, 7)), claude(9), claude(12, "b", (2, 50, 98, 7))]
+    ),
+    "codex": lines([codex_count(5, 100, 100), codex_count(9, 150, 250)]),
+    "aiperf-export": lines([aiperf_record(0, "a", 100), aiperf_record(3, "b", 90)]),
+    "otel": lines(
+        span(n, {"usage.input_tokens": 40 + n, "usage.output_tokens": 3}) for n in (0, 4)
+    ),
+    "litellm": lines([litellm(0, 100), litellm(0.25, 90)]),
+    "lmcache-hashes": lines(
+        {"timestamp": 1.8e9 + n, "chunk_size": 256, "seq_len": 600, "chunk_hashes": ["0x1", hex(n)]}
+        for n in (2, 3)
+    ),
+    "llmservingsim": lines(
+        {
+            "arrival_time_ns": start,
+            "sub_requests": [
+                {"input_toks": n, "output_toks": 4, "tool_duration_ns": n * 10**6} for n in (50, 70)
+            ],
+        }
+        for start in (0, 10**9)
+    ),
+    "ragpulse": lines(
+        row(3000 + n, {"passages_ids": [n]}, str(n), session_id="a") for n in (5, 45)
+    ),
+    "sharegpt": lines(
+        [{"conversations": [{"from": who, "value": SECRET} for who in ("human", "gpt") * 2]}]
     ),
 }
 SAMPLES = {name: text.encode() if isinstance(text, str) else text for name, text in SAMPLES.items()}

@@ -6,6 +6,7 @@ import pytest
 
 from kvreplay.errors import DataError, UsageError
 from kvreplay.trace.read.formats.table import FORMATS
+from kvreplay.trace.read.formats.unpacking import Unpacking
 from kvreplay.trace.read.pipeline import read_trace
 from traces.helpers import arrivals_s, contents, hit_blocks, row
 from traces.samples import (
@@ -199,5 +200,6 @@ def test_a_weka_conversation_may_be_pretty_printed(read):
 def test_a_weka_conversation_is_freed_without_the_collector():
     while gc.collect():  # freeing what earlier tests left can leave more
         pass
-    FORMATS["weka"].unpack({"block_size": 64, "requests": [{"t": 0, "in": 64, "hash_ids": [1]}]}, 0)
+    conversation = {"block_size": 64, "requests": [{"t": 0, "in": 64, "hash_ids": [1]}]}
+    FORMATS["weka"].unpack(conversation, Unpacking(0, print, frozenset()))
     assert gc.collect() == 0

@@ -21,11 +21,8 @@ def settle_block_size(files: Sequence[FileRows], given: int | None, log: Log) ->
     """Rows that do not fit are rejected. None if no file has ids."""
     with_ids = [source for source in files if source.rows["id_count"].any()]
     if not with_ids:
-        log.explain("hit rates unknown", "the trace has no block ids")
         files[0].suggest("hash_ids", r"hash(es|.?ids?)|block.?ids|^(blocks|ids)$")
         files[0].suggest("token_ids", r"(tok(en)?|input).?ids")
-        if given is not None:
-            log.warn("--block-size is not used: the trace has no block ids")
         return None
     size, origin = _stated(with_ids, given)
     if size is None:

@@ -33,6 +33,9 @@ def settle_times(source: FileRows, options: TraceOptions) -> None:
     """Turn `time` into nanoseconds, and reject the rows that should have one and do not."""
     rows, layout = source.rows, source.format
     assert layout is not None
+    follows = rows.pop("follows") != MISSING if "follows" in rows else np.False_
+    if "time" in rows and follows.any():
+        rows["time"] = np.where(follows, MISSING, rows["time"])
     timed = rows["time"] != MISSING if "time" in rows else np.zeros(len(rows["place"]), np.bool_)
     if not (layout.common_clock and timed.any()):
         rows["unclocked"] = np.ones(len(timed), dtype=np.bool_)
@@ -62,7 +65,7 @@ def settle_times(source: FileRows, options: TraceOptions) -> None:
         _reject(source, stray, f"{name} is a number; expected a date, as in other rows")
         too_large |= stray
     # A later turn of a session may give its delay in place of a time.
-    untimed = ~timed
+    untimed = ~timed & ~follows
     if untimed.any() and "delay" in rows and "session" in rows and layout.common_clock:
         untimed &= (rows["delay"] == MISSING) | (rows["session"] == MISSING)
     _reject(source, untimed, f"{name} is missing or null, though other rows have one")

@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import chain
 from typing import Any
 
@@ -16,11 +16,12 @@ from kvreplay.errors import DataError, UsageError
 from kvreplay.tables.cells import is_null
 from kvreplay.trace.limits import MAX_STRETCH
 from kvreplay.trace.read.columns import Field
-from kvreplay.trace.read.formats.format import member
+from kvreplay.trace.read.formats.format import CACHE_KEYS, embedded_json, member
 from kvreplay.trace.read.log import FileLog
 from kvreplay.trace.read.pages import as_list
+from kvreplay.trace.read.pictures import MEDIA, Pictures, has_pictures, mark
 from kvreplay.trace.read.rows import Rows
-from kvreplay.trace.read.values import embedded_json, hash_bytes, read_ids
+from kvreplay.trace.read.values import hash_bytes, read_ids
 
 BYTES_PER_TOKEN = 4  # the estimate; it makes four bytes of text one 32-bit "token"
 Tokens = NDArray[np.uint32]
@@ -30,7 +31,6 @@ _NOT_PROMPT = {"cache_control"}
 # The engine cached these before the answer, and chat templates leave them out of the next turn.
 _REASONING = ("reasoning_content", "reasoning")
 _NO_TOKENS: Tokens = np.empty(0, np.uint32)
-_MEDIA = {"image_url", "input_audio", "image", "input_image", "file", "document", "video_url"}
 
 
 def block_ids(tokens: Tokens, block_size: int) -> list[int]:
@@ -159,9 +159,10 @@ def _content(content: Any) -> str:
         return "".join(map(_content, content))
     if isinstance(text := member(content, "text"), str):
         return text
-    if isinstance(kind := member(content, "type"), str) and kind in _MEDIA:
-        # The bytes of a picture are not tokens, but different pictures are different prefixes.
-        return f"<|{kind} {hash_bytes(_canonical(content).encode(errors='surrogatepass')):x}|>"
+    if isinstance(kind := member(content, "type"), str) and kind in MEDIA:
+        return mark(kind, _canonical(content))
+    if kind == "tool_result" and has_pictures([inner := _content(member(content, "content"))]):
+        return inner
     return content if isinstance(content, str) else "" if content is None else _canonical(content)
 
 
@@ -178,6 +179,17 @@ def _canonical(value: Any) -> str:
     return json.dumps(cleaned(value), sort_keys=True, ensure_ascii=False, default=str)
 
 
+def _salts(fields: Mapping[str, Field], rows: int) -> Ints:
+    """What each row's ids are mixed with, so that models, adapters and salts share no prefix."""
+    salts = np.zeros(rows, dtype=np.int64)
+    for name in fields.keys() & CACHE_KEYS:
+        texts = (
+            "" if is_null(value) else f"{name} {value!r}" for value in as_list(fields[name].column)
+        )
+        salts ^= np.array([hash_bytes(text.encode()) if text else 0 for text in texts], np.int64)
+    return salts
+
+
 class ContentReader:
     """Turns one file's prompts into lengths and block ids."""
 
@@ -186,6 +198,7 @@ class ContentReader:
         self.encoder = encoder
         self.block_size = block_size
         self._has_seen_words = False
+        self._pictures = Pictures(encoder.pieces)
 
     def read(
         self, fields: Mapping[str, Field], rows: Rows, faults: dict[int, str]
@@ -202,7 +215,7 @@ class ContentReader:
                 if tokens is not None and stated[row] not in (MISSING, len(tokens)):
                     found = f"{fields['input_length'].name} is {stated[row]}"
                     faults.setdefault(row, f"{found}, but there are {len(tokens):,} token ids")
-        for name, encode in (("messages", self._chats), ("text", self._texts)):
+        for name, encode in (("messages", partial(self._chats, stated)), ("text", self._texts)):
             if name in fields:
                 pairs = zip(prompts, encode(fields), strict=True)
                 prompts = [second if first is None else first for first, second in pairs]
@@ -219,22 +232,25 @@ class ContentReader:
         rows["input"] = np.array(list(map(len, known)), dtype=np.int64)
         rows["output"] = self._output_lengths(fields, rows["output"])
         both = self._with_replies(fields, known, rows)
+        salts = _salts(fields, len(known))
         if not any(map(len, both)):
-            return self._ids(known), None
+            return self._ids(known, salts), None
         size = self.block_size
         rows["reply_tokens"] = np.array(list(map(len, both)), dtype=np.int64) - rows["input"]
         for row, (prompt, longer) in enumerate(zip(known, both, strict=True)):
             if len(longer) and len(prompt) % size == 0:  # so that no padding ends a full block
                 known[row] = longer[: len(prompt)]
         # The last token has no KV.
-        return self._ids(known), self._ids(
-            [each[: (len(each) - 1) // size * size] for each in both]
+        return self._ids(known, salts), self._ids(
+            [each[: (len(each) - 1) // size * size] for each in both], salts
         )
 
-    def _ids(self, prompts: list[Tokens]) -> Lists:
+    def _ids(self, prompts: list[Tokens], salts: Ints) -> Lists:
         ids = [block_ids(tokens, self.block_size) for tokens in prompts]
         counts = np.array(list(map(len, ids)), dtype=np.int64)
-        return Lists(np.fromiter(chain.from_iterable(ids), np.int64), counts)
+        return Lists(
+            np.fromiter(chain.from_iterable(ids), np.int64) ^ np.repeat(salts, counts), counts
+        )
 
     def _with_replies(
         self, fields: Mapping[str, Field], prompts: list[Tokens], rows: Rows
@@ -266,16 +282,26 @@ class ContentReader:
                     both[row] = tokens
         return both
 
-    def _chats(self, fields: Mapping[str, Field]) -> list[Tokens | None]:
+    def _chats(self, logged_tokens: Ints, fields: Mapping[str, Field]) -> list[Tokens | None]:
         messages = as_list(fields["messages"].column)
         tools, systems = (
             as_list(fields[name].column) if name in fields else [None] * len(messages)
             for name in ("tools", "system")
         )
-        chats = zip(messages, tools, systems, strict=True)
+        chats = zip(messages, tools, systems, logged_tokens.tolist(), strict=True)
         column = [None if is_null(chat[0]) else list(chat) for chat in chats]
         whole = Field(fields["messages"].name, column, fields["messages"].faults)
-        return whole.each(lambda chat: self.encoder.pieces(chat_pieces(*chat)), None)
+        return whole.each(lambda chat: self._chat(*chat), None)
+
+    def _chat(self, messages: Any, tools: Any, system: Any, logged_tokens: int) -> Tokens:
+        pieces = chat_pieces(messages, tools, system)
+        if not has_pictures(pieces):
+            return self.encoder.pieces(pieces)
+        if logged_tokens > 0:
+            self.file.log.note("pictures sized from usage", "they have what the text leaves of it")
+        else:
+            self.file.log.warn("a picture counts as a few tokens where no prompt length is logged")
+        return self._pictures.prompt(pieces, logged_tokens)
 
     def _texts(self, fields: Mapping[str, Field]) -> list[Tokens | None]:
         text = fields["text"]

@@ -21,15 +21,16 @@ from kvreplay.trace.read.formats.format import (
     OBSERVED,
     Format,
     Record,
+    embedded_json,
     member,
     unit_in_name,
 )
 from kvreplay.trace.read.formats.mooncake import CUSTOM
 from kvreplay.trace.read.formats.table import FORMATS
+from kvreplay.trace.read.formats.unpacking import Unpacking
 from kvreplay.trace.read.log import PER_ITEM, SKIPPED
 from kvreplay.trace.read.pages import Column, Page, as_list, page_of_records
 from kvreplay.trace.read.rows import FileRows
-from kvreplay.trace.read.values import embedded_json
 
 # Where a field is found: a column, then the keys that lead into its objects.
 Path = tuple[str, ...]
@@ -60,7 +61,7 @@ class Detector:
         self.options = options
         self.given_format = options.format
         self.renamed = options.renamed_fields()
-        self._records = 0
+        self._unpacking = Unpacking(source.number, self.file.log.warn, frozenset(self.renamed))
         self._unseen: dict[str, DataError] = {}  # fields whose --column no row has had so far
         self._paths: dict[tuple[str, ...], dict[str, list[Path]]] = {}
 
@@ -93,6 +94,7 @@ class Detector:
                 waiting.clear()
         self._refuse_unseen()
         yield from waiting
+        self.file.log.left_out += self._unpacking.left_out
         for warning in self.file.notation.warnings():
             self.file.log.warn(warning)
 
@@ -200,16 +202,18 @@ class Detector:
         for error in self._unseen.values():
             raise error
 
-    def _unpacked(self, page: Page, unpack: Callable[[Record, int], Iterable[Record]]) -> Page:
+    def _unpacked(
+        self, page: Page, unpack: Callable[[Record, Unpacking], Iterable[Record]]
+    ) -> Page:
         rows: list[Record] = []
         places: list[int] = []
         # A record's own observations, and whatever --column names in it, go with its requests.
         wanted = (*OBSERVED, *self.renamed.values())
         carried = [path[0] for name in wanted for path in _find(name, page.names)]
         for record, place in zip(page.records(), page.places.tolist(), strict=True):
-            self._records += 1
+            self._unpacking.number += 1
             try:
-                found = list(unpack(record, self._records))
+                found = list(unpack(record, self._unpacking))
             except ValueError as error:
                 page.broken.append((place, str(error)))
                 continue

@@ -1,5 +1,6 @@
 """What a reader has to say: notes, warnings, and the rows that it will not take."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 
 from kvreplay.errors import DataError
@@ -32,6 +33,7 @@ class Log:
     warnings: dict[str, None] = field(default_factory=dict)
     bad: Tally = field(default_factory=Tally)
     empty: Tally = field(default_factory=Tally)
+    left_out: Counter[str] = field(default_factory=Counter)  # requests not to replay, by why
     unreadable: Tally = field(default_factory=Tally)  # observed values, in rows that are kept
 
     def note(self, assumption: str, why: str) -> None:
@@ -57,6 +59,8 @@ class Log:
                 f"{SKIPPED}{counted(self.empty.count, 'request')} with an empty prompt, "
                 f"the first at {self.empty.examples[0]}"
             )
+        for why, count in self.left_out.items():
+            warnings.append(f"{SKIPPED}{counted(count, 'request')} {why}")
         if self.unreadable.count:
             warnings.append(
                 f"{SKIPPED}{counted(self.unreadable.count, 'observed value')}, now unknown; "

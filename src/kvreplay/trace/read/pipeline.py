@@ -25,7 +25,7 @@ from kvreplay.formatting import counted, first_few
 from kvreplay.keywords import TraceKeywords
 from kvreplay.options import flag, known_options
 from kvreplay.progress import Progress, ignore_progress
-from kvreplay.trace.model import NONE, BlockTree, Trace
+from kvreplay.trace.model import DEFAULT_BLOCK_SIZE, NONE, BlockTree, Trace
 from kvreplay.trace.options import TraceOptions
 from kvreplay.trace.read import conversations
 from kvreplay.trace.read.arrivals import check_ticks, place_arrivals
@@ -36,6 +36,7 @@ from kvreplay.trace.read.detection import Detector
 from kvreplay.trace.read.formats.native import NATIVE
 from kvreplay.trace.read.log import SKIPPED, FileLog, Log
 from kvreplay.trace.read.reader import RowReader
+from kvreplay.trace.read.repeats import merge_repeats
 from kvreplay.trace.read.rows import FileRows, Rows, join, select
 from kvreplay.trace.read.sources import STDIN, list_files
 from kvreplay.trace.tree import lineage
@@ -74,6 +75,7 @@ def load(given: Any, options: TraceOptions, progress: Progress | None = None) ->
 
     rows = join([source.rows for source in files])
     del rows["place"]  # no row is refused from here on
+    merge_repeats(rows, log)
     conversation = conversations.label_conversations(rows, log)
     place_arrivals(rows, conversation, options, log)
     if (np.diff(rows["time"]) < 0).any():
@@ -106,11 +108,14 @@ def load(given: Any, options: TraceOptions, progress: Progress | None = None) ->
         source_row=rows["source_row"],
         block_size=block_size,
         format="+".join(formats),
-        skipped=log.bad.count + log.empty.count,
+        skipped=log.bad.count + log.empty.count + log.left_out.total(),
         time_unit=units.pop() if len(units) == 1 else None,
     )
     trace = _with_replies(trace, rows, reply_chain, log)
     trace = _whole_prompts(trace, rows, previous, options, files[0].file)
+    if block_size is None:
+        may_extend = all(source.format and source.format.turns_extend for source in files)
+        trace = _without_ids(trace, previous if may_extend else None, options.block_size, log)
     trace = reader.observed.attach(trace, rows, log)
     return replace(
         trace,
@@ -224,6 +229,29 @@ def _with_replies(trace: Trace, rows: Rows, reply_chain: Ints, log: Log) -> Trac
     return trace
 
 
+def _without_ids(trace: Trace, previous: Ints | None, block_size: int | None, log: Log) -> Trace:
+    """Where there are only lengths, a turn that is longer than the one before extends it."""
+    if previous is not None and (later := previous != NONE).any():
+        grows = later & (trace.input_tokens > trace.input_tokens[previous])
+        if grows.any():
+            log.note(
+                "turns extend the one before",
+                f"the trace has conversations but no prompts; {grows.sum():,} of {later.sum():,} "
+                "later turns are longer than the one before, and the others, as after a "
+                "compaction, share nothing",
+            )
+            log.warn(
+                "the trace has no prompts, so its hits are assumed: a longer turn begins with the "
+                "prompt before it, and conversations share nothing, not even a system prompt"
+            )
+            extended = np.where(grows, previous, NONE)
+            return lineage.extend_turns(trace, extended, block_size or DEFAULT_BLOCK_SIZE)
+    log.explain("hit rates unknown", "the trace has no block ids")
+    if block_size is not None:
+        log.warn("--block-size is not used: the trace has no block ids")
+    return trace
+
+
 def _whole_prompts(
     trace: Trace, rows: Rows, previous: Ints, options: TraceOptions, file: FileLog
 ) -> Trace:
@@ -247,6 +275,9 @@ def _whole_prompts(
         )
         return lineage.accumulate_turns(trace, previous)
     if "maybe_new" in rows and (unsure := rows["maybe_new"] & (previous != NONE)).any():
+        if trace.block_size is None and lineage.mostly_grow(trace, previous, unsure):
+            file.log.note("rows are whole prompts", "nearly every turn is longer than the last")
+            return trace
         if not lineage.extends_previous(trace, previous, unsure):
             raise DataError(
                 f"{file.name}: a session's later rows may hold whole prompts or only each turn's "

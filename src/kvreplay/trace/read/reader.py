@@ -120,6 +120,7 @@ class FieldReader:
             for key, name in (names | {"scope": "scope", "repeated_by": "repeated_by"}).items()
             if name in fields
         }
+        rows |= {name: fields[name].keys() for name in ("request_key", "follows") if name in fields}
         if "parent" in rows:
             rows["parent"] = np.where(rows["parent"] == _NO_PARENT, MISSING, rows["parent"])
         if "session" in rows and not layout.whole_prompts:

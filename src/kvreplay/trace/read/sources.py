@@ -12,7 +12,8 @@ from kvreplay.saved_files import is_own_result
 
 STDIN = "-"
 _TRACE_NAME = re.compile(
-    r".*\.(jsonl?|ndjson|csv|tsv|parquet|pq|arrow|feather)(\.(gz|zstd?|bz2|xz))?|.*\.(gz|zstd?)",
+    r".*\.(jsonl?|ndjson|csv|tsv|parquet|pq|arrow|feather)(\.(gz|zstd?|bz2|xz))?|.*\.(gz|zstd?)"
+    r"|sglang-request-metrics-.*\.log",
     re.IGNORECASE,
 )
 

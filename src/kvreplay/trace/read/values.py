@@ -1,6 +1,5 @@
 """One value from a file, read with care. A ValueError says what was expected."""
 
-import json
 import math
 import re
 from datetime import date
@@ -102,13 +101,3 @@ def read_ids(value: Any) -> list[int]:
             found = "null" if item is None else shown(item)
             raise ValueError(f"each id to be {error}, but one is {found}") from None
     return ids
-
-
-def embedded_json(value: Any) -> Any:
-    """A list or object that a CSV cell or a log line holds as a string."""
-    if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
-        try:
-            return json.loads(value)
-        except (ValueError, RecursionError):
-            pass
-    return value

@@ -54,6 +54,22 @@ def extends_previous(trace: Trace, previous: Ints, later_turns: Bools) -> bool:
     return bool((first_block == first_block[previous])[later_turns].mean() > 0.5)
 
 
+def mostly_grow(trace: Trace, previous: Ints, later_turns: Bools) -> bool:
+    """Whether more of these turns outgrow the one before than chance would let new tokens."""
+    grows = (trace.input_tokens > trace.input_tokens[previous])[later_turns]
+    return len(grows) >= 20 and bool(grows.mean() > 0.8)
+
+
+def extend_turns(trace: Trace, extended: Ints, block_size: int) -> Trace:
+    """Blocks for a trace without any: a prompt begins with the one that it has `extended`."""
+    tokens = trace.input_tokens.tolist()
+    grafts = _Grafts(replace(trace, block_size=block_size))
+    for request, before in enumerate(extended.tolist()):
+        shared = 0 if before == NONE else tokens[before] // block_size
+        grafts.graft(request, before, shared, -(-tokens[request] // block_size))
+    return grafts.finish(trace.input_tokens)
+
+
 def accumulate_turns(trace: Trace, previous: Ints) -> Trace:
     """Rows held only new tokens: a prompt is the one before, its reply, and then those."""
     tokens, outputs = trace.input_tokens.tolist(), trace.output_tokens.tolist()

@@ -14,7 +14,7 @@ from kvreplay.tables.delimited import Delimited
 from kvreplay.tables.notation import Notation
 from kvreplay.tables.streams import BrokenStream, Lines, Stream, as_text, is_json, unpacked
 from kvreplay.trace.read.containers.csv_pages import csv_pages
-from kvreplay.trace.read.containers.json_pages import json_pages
+from kvreplay.trace.read.containers.json_pages import has_dated_lines, json_pages
 from kvreplay.trace.read.log import FileLog
 from kvreplay.trace.read.pages import Page, page_of_records
 from kvreplay.trace.read.sources import STDIN
@@ -80,7 +80,7 @@ def _binary_pages(
 
 
 def _text_pages(text: Stream, file: FileLog, chooser: Chooser) -> tuple[str, Iterator[Page]]:
-    if is_json(text):
+    if is_json(text) or has_dated_lines(text):
         return "JSON", json_pages(text, file)
     table = Delimited(Lines(text, file.reject), chooser.is_header)
     if not table.has_header:

@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 
 from kvreplay.trace.read.formats.format import Format, Record, member
+from kvreplay.trace.read.formats.unpacking import Unpacking
 
 
-def _requests(record: Record, _number: int) -> Iterator[Record]:
+def _requests(record: Record, _file: Unpacking) -> Iterator[Record]:
     event = member(record, "event") or record
     kind = member(event, "event_type")
     if not isinstance(kind, str):

@@ -1,11 +1,13 @@
 """What a format says about itself, and the field names that all formats understand."""
 
+import json
 import re
 from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
 from kvreplay.tables.cells import plain_name
+from kvreplay.trace.read.formats.unpacking import Unpacking
 
 Record: TypeAlias = dict[str, Any]
 
@@ -25,6 +27,8 @@ FIELDS: dict[str, tuple[str, ...]] = {
     "cached_tokens": (),
     "replica": (),  # that prefilled the request
     "model": (),
+    "cache_salt": (),
+    "lora": ("lora_name", "lora_path"),
     "token_ids": (),
     "output_token_ids": (),
     "text": (),
@@ -36,6 +40,8 @@ FIELDS: dict[str, tuple[str, ...]] = {
 FIELD_SYNONYMS = {"duration": "e2e_ms"}
 # What happened to a request. A replay does not need it, so a bad value here does not stop a read.
 OBSERVED = ("ttft_ms", "e2e_ms", "cached_tokens", "replica")
+# Where we hash the prompts, requests that differ in one of these share no prefix.
+CACHE_KEYS = ("model", "lora", "cache_salt")
 # Fields that hold the prompt itself, from which we make block ids.
 CONTENT = ("token_ids", "messages", "text")
 
@@ -54,9 +60,10 @@ class Format(NamedTuple):
     global_ids: bool = False  # its ids mean the same in every file, as those that we hash do
     common_clock: bool = True  # False: each conversation counts time from its own start
     whole_prompts: bool = True  # False: a session's later rows may hold only their new tokens
+    turns_extend: bool = True  # without prompts or ids, a turn is taken to extend the one before
     states_waits: bool = False  # it says which turn waited for which, whatever the durations imply
-    # Turns one record, with its number in the file, into any number of flat rows.
-    unpack: Callable[[Record, int], Iterable[Record]] | None = None
+    # Turns one record into any number of flat rows.
+    unpack: Callable[[Record, Unpacking], Iterable[Record]] | None = None
 
     def columns(self, field: str) -> tuple[str, ...]:
         """The names that a field may have."""
@@ -79,6 +86,27 @@ def member(record: object, name: str) -> Any:
 
 
 _plain_key = lru_cache(maxsize=4096)(plain_name)  # every record has much the same keys
+
+
+def embedded_json(value: Any) -> Any:
+    """A list or object that a CSV cell or a log line holds as a string."""
+    if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
+        try:
+            return json.loads(value)
+        except (ValueError, RecursionError):
+            pass
+    return value
+
+
+def nested(record: object, *paths: str) -> Any:
+    """The value at the first of these dotted paths that has one, or None."""
+    for path in paths:
+        value = record
+        for key in path.split("."):
+            value = member(embedded_json(value), key)
+        if value is not None and value != "":
+            return value
+    return None
 
 
 _UNIT_SUFFIX = re.compile(r"(?:[_ (\[-](?i:(ns|us|ms|s|sec|secs|seconds))|[a-z](Ns|Us|Ms))[)\]]?$")

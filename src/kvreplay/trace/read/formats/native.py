@@ -20,5 +20,6 @@ NATIVE = Format(
         "repeated_tokens": ("reply_repeated_tokens",),
     },
     time_unit="ns",
+    turns_extend=False,  # `convert` has already assumed what could be
     states_waits=True,
 )

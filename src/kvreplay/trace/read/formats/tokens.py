@@ -1,4 +1,4 @@
-"""Prompts as token ids, which we hash into blocks."""
+"""Prompts as token ids, which we hash into blocks. LLMServingSim's rows may have only lengths."""
 
 from kvreplay.trace.read.formats.format import Format
 
@@ -6,7 +6,7 @@ _PROMPT = ("input_tok_ids", "prompt_token_ids", "input_ids", "token_ids")
 
 TOKENS = Format(
     "tokens",
-    marks=tuple((name,) for name in _PROMPT),
+    marks=tuple((name,) for name in (*_PROMPT, "input_toks")),
     unless=("hash_ids",),
     names={
         "token_ids": _PROMPT,

@@ -6,11 +6,13 @@ from typing import Any
 from kvreplay.tables.cells import shown
 from kvreplay.trace.limits import MAX_SUBAGENT_DEPTH
 from kvreplay.trace.read.formats.format import OBSERVED, Format, Record, member
+from kvreplay.trace.read.formats.unpacking import Unpacking
 
 _COPIED = ("t", "in", "out", "hash_ids", "model", "api_time", "ttft", *OBSERVED)
 
 
-def _requests(conversation: Record, number: int) -> list[Record]:
+def _requests(conversation: Record, file: Unpacking) -> list[Record]:
+    number = file.number
     scope = str(member(conversation, "hash_id_scope") or "local").strip().lower()
     if scope not in ("local", "global"):
         raise ValueError(f"hash_id_scope is {scope[:40]!r}; expected local or global")

@@ -1,0 +1,58 @@
+"""For formats whose records must be taken apart to give a flat row a request."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from datetime import date
+from typing import Any
+
+from kvreplay.tables.cells import is_null
+from kvreplay.tables.dates import date_ns
+
+# For the formats that unpack to rows with the fields' own names.
+OWN_NAMES = {
+    name: (name,)
+    for name in ("token_ids", "messages", "text", "output_text", "tools", "system", "request_key")
+}
+
+
+@dataclass
+class Unpacking:
+    """One file, while its records are unpacked in order."""
+
+    file_number: int
+    warn: Callable[[str], None]
+    renamed: frozenset[str]  # the fields that --column names
+    number: int = 0  # of the record, from 1
+    memory: dict[Any, Any] = field(default_factory=dict)  # what a format keeps for later records
+    left_out: Counter[str] = field(default_factory=Counter)  # requests, by why
+
+    @property
+    def record_name(self) -> str:
+        """Distinct among all of a trace's records."""
+        return f"record {self.number} of file {self.file_number}"
+
+
+def given(**values: Any) -> dict[str, Any]:
+    """A row without its nulls, so that a field which no row has is absent from the file."""
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def first_given(*values: Any) -> Any:
+    return next((value for value in values if not is_null(value)), None)
+
+
+def elapsed_ns(start: Any, end: Any, unit_ns: int = 10**9) -> int | None:
+    """Between two dates, or two numbers of that unit. None if either cannot be read."""
+    try:
+        return _ns(end, unit_ns) - _ns(start, unit_ns)
+    except (ValueError, TypeError, OverflowError):
+        return None
+
+
+def _ns(time: Any, unit_ns: int) -> int:
+    if isinstance(time, int) or (isinstance(time, str) and time.isdecimal()):
+        return int(time) * unit_ns
+    if isinstance(time, str | date) and not str(time).replace(".", "", 1).isdecimal():
+        return date_ns(str(time).strip())
+    return round(float(time) * unit_ns / 1000) * 1000  # a float's seconds are good to 1 µs
