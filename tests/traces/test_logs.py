@@ -167,6 +167,24 @@ def test_litellm_has_a_ttft_only_when_streamed_and_skips_what_no_model_served(re
     }
 
 
+def test_spans_of_other_operations_are_counted(read):
+    operations = ("chat", "embeddings", "rerank")
+    trace = read([span(0, {"operation.name": one, "usage.input_tokens": 9}) for one in operations])
+    assert (len(trace), trace.skipped, warns(trace, "prefill only")) == (1, 2, True)
+
+
+def test_a_duration_is_in_the_unit_that_its_dates_show(read):
+    trace = read([litellm(0, 100, startTime=1_800_000_000_000, endTime=1_800_000_002_500)])
+    assert trace.observations() == {"e2e_ms": [2500]}
+
+
+def test_a_codex_count_without_its_input_is_a_bad_row(read):
+    broken = codex_count(9, 150, 250)
+    broken["payload"]["info"]["last_token_usage"]["input_tokens"] = None
+    with pytest.raises(DataError, match="line 2"):
+        read([codex_count(5, 100, 100), broken])
+
+
 def test_the_smaller_formats(read):
     hashes = read(SAMPLES["lmcache-hashes"])
     assert (hashes.block_size, hit_blocks(hashes), lengths(hashes)) == (256, 1, [(600, 0)] * 2)

@@ -6,15 +6,13 @@ import numpy as np
 
 from kvreplay.arrays import MISSING, Bools, Floats, Ints
 from kvreplay.formatting import amount, duration
-from kvreplay.trace.limits import MAX_TIME_NS
+from kvreplay.trace.limits import EPOCH_NS, MAX_TIME_NS
 from kvreplay.trace.options import NS_PER_UNIT, TraceOptions
 from kvreplay.trace.read.formats.format import unit_in_name
 from kvreplay.trace.read.formats.native import NATIVE
 from kvreplay.trace.read.log import Log
 from kvreplay.trace.read.rows import FileRows, select
 
-# From 2001 to 2100, in nanoseconds. In no two units do these overlap.
-_EPOCH_NS = (10**18, 4_100_000_000 * 10**9)
 _LIKE_A_TIME = r"time(?!out)|arriv|^(t|ts|date|sent|start|created|received)(\b|_)"
 # Seconds read as milliseconds give a short, fast trace: over this rate, within this duration.
 _TOO_FAST = ((0, 1), (100, 10), (1000, 100))  # requests a second, seconds
@@ -61,7 +59,7 @@ def settle_times(source: FileRows, options: TraceOptions) -> None:
         _reject(source, too_large, f"{name} is past 146 years in {unit}; --time-unit sets the unit")
     if is_ns.any():
         source.file.log.explain("times need no unit", f"{name} holds dates or durations")
-        stray = numeric & ~too_large & (rows["time"] < _EPOCH_NS[0])
+        stray = numeric & ~too_large & (rows["time"] < EPOCH_NS[0])
         _reject(source, stray, f"{name} is a number; expected a date, as in other rows")
         too_large |= stray
     # A later turn of a session may give its delay in place of a time.
@@ -118,7 +116,7 @@ def _epoch_unit(times: Ints) -> str | None:
     """The unit in which these would be dates of this century, if there is one."""
     least, most = int(times.min()), int(times.max())
     for unit in ("s", "ms", "us", "ns"):
-        low, high = (bound // NS_PER_UNIT[unit] for bound in _EPOCH_NS)
+        low, high = (bound // NS_PER_UNIT[unit] for bound in EPOCH_NS)
         if most < low or least >= high:
             continue
         # One stray 0 must not change the unit of the rest. A long relative trace passes through
@@ -186,7 +184,7 @@ def align_clocks(files: Sequence[FileRows], log: Log) -> None:
         if "unclocked" not in source.rows:
             time = source.rows["time"]
             start = int(time.min(where=time != MISSING, initial=MAX_TIME_NS))
-            starts[start >= _EPOCH_NS[0]].append((source, start))
+            starts[start >= EPOCH_NS[0]].append((source, start))
     if all(starts.values()):
         log.warn("some files count time from the epoch and some do not; both kinds start at 0")
     for group in filter(None, starts.values()):

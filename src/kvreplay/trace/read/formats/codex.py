@@ -26,7 +26,11 @@ def _requests(record: Record, file: Unpacking) -> Iterator[Record]:
         usage = nested(payload, "info.last_token_usage")
         total = nested(payload, "info.total_token_usage")
         # The event is also sent, with the counts unchanged, when only the rate limits change.
-        if not member(usage, "input_tokens") or (total and total == memory.get("total")):
+        if (
+            usage is None
+            or member(usage, "input_tokens") == 0
+            or (total and total == memory.get("total"))
+        ):
             return
         memory["total"] = total
         sent = memory.pop("sent", None) or memory.pop("input", None)

@@ -42,11 +42,11 @@ def _requests(record: Record, file: Unpacking) -> Iterator[Record]:
 
 
 def _why_left_out(record: Record) -> str | None:
-    if member(record, "status") == "failure":
+    if str(member(record, "status")).lower() == "failure":
         return "that failed"
     if str(member(record, "cache_hit")).lower() == "true":
         return "that LiteLLM answered from its own cache"
-    call = str(nested(record, "call_type") or "completion")
+    call = str(nested(record, "call_type") or "completion").lower()
     if not any(
         word in call for word in ("completion", "responses", "messages", "generate", "pass")
     ):

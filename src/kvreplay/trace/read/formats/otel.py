@@ -13,7 +13,8 @@ from kvreplay.trace.read.formats.unpacking import (
 )
 
 _NESTING = ("resourceSpans", "scopeSpans", "spans")
-# Other operations, such as invoke_agent, report the sum of the requests within them.
+# These report the sum of the requests within them.
+_ENCLOSING = ("invoke_agent", "create_agent", "invoke_workflow", "execute_tool")
 _GENERATION = (None, "chat", "text_completion", "generate_content")
 
 
@@ -37,9 +38,9 @@ def _request(span: Any, file: Unpacking) -> Iterator[Record]:
         return first_given(*(attributes.get(f"gen_ai.{name}") for name in names))
 
     operation, length = value("operation.name"), value("usage.input_tokens", "usage.prompt_tokens")
-    if operation == "embeddings":
-        file.left_out["for embeddings"] += 1
     if operation not in _GENERATION:
+        if length is not None and operation not in _ENCLOSING:
+            file.left_out["of other operations than generation"] += 1
         return
     if length is None:
         if operation is not None:
@@ -47,13 +48,15 @@ def _request(span: Any, file: Unpacking) -> Iterator[Record]:
         return
     if str(value("request.n", "request.choice.count") or 1) != "1":
         file.warn("spans of requests with several choices are each read as one sequence")
+    if (output := value("usage.output_tokens", "usage.completion_tokens")) is None:
+        file.warn("spans that give no output tokens are taken as prefill only")
     start = nested(span, "startTimeUnixNano", "start_time")
     end = nested(span, "endTimeUnixNano", "end_time")
     e2e_s, elapsed = value("latency.e2e"), elapsed_ns(start, end, 1)
     row = given(
         timestamp=start,
         input_length=length,
-        output_length=first_given(value("usage.output_tokens", "usage.completion_tokens"), 0),
+        output_length=first_given(output, 0),
         session_id=value("conversation.id"),
         model=value("request.model", "response.model"),
         ttft_s=value("latency.time_to_first_token", "response.time_to_first_chunk"),

@@ -8,6 +8,7 @@ from typing import Any
 
 from kvreplay.tables.cells import is_null
 from kvreplay.tables.dates import date_ns
+from kvreplay.trace.limits import EPOCH_NS
 
 # For the formats that unpack to rows with the fields' own names.
 OWN_NAMES = {
@@ -43,7 +44,10 @@ def first_given(*values: Any) -> Any:
 
 
 def elapsed_ns(start: Any, end: Any, unit_ns: int = 10**9) -> int | None:
-    """Between two dates, or two numbers of that unit. None if either cannot be read."""
+    """Between two dates, or two numbers. None if either cannot be read.
+
+    A number counts `unit_ns`, unless it has the size of a date since the epoch in another unit.
+    """
     try:
         return _ns(end, unit_ns) - _ns(start, unit_ns)
     except (ValueError, TypeError, OverflowError):
@@ -51,8 +55,11 @@ def elapsed_ns(start: Any, end: Any, unit_ns: int = 10**9) -> int | None:
 
 
 def _ns(time: Any, unit_ns: int) -> int:
-    if isinstance(time, int) or (isinstance(time, str) and time.isdecimal()):
-        return int(time) * unit_ns
     if isinstance(time, str | date) and not str(time).replace(".", "", 1).isdecimal():
         return date_ns(str(time).strip())
-    return round(float(time) * unit_ns / 1000) * 1000  # a float's seconds are good to 1 µs
+    number = int(time) if str(time).isdecimal() else float(time)
+    units = (1, 10**3, 10**6, 10**9)
+    unit_ns = next((unit for unit in units if EPOCH_NS[0] <= number * unit < EPOCH_NS[1]), unit_ns)
+    if isinstance(number, int):
+        return number * unit_ns
+    return round(number * unit_ns / 1000) * 1000  # a float's date is good to 1 µs
