@@ -68,3 +68,14 @@ def test_a_log_that_cannot_be_fitted_writes_nothing(cli, tmp_path, count, keep, 
     log = served(tmp_path / "log.jsonl", requests(count), keep=keep)
     assert message in cli("calibrate", log, *FLAGS, *flags, "--out", tmp_path / "p.json").err
     assert not (tmp_path / "p.json").exists()
+
+
+def test_requests_that_the_simulation_rejects_are_warned_of(cli, tmp_path):
+    log, flags = served(tmp_path / "log.jsonl", requests(30)), [*FLAGS, "--kv-pool", "6ktok"]
+    assert "left out of every figure" in cli("validate", log, *flags).err
+    assert "left out of every figure" in cli("calibrate", log, *flags, "--out", tmp_path / "p").err
+
+
+def test_a_log_may_have_a_column_named_as_in_a_benchmark(cli, tmp_path):
+    log = served(tmp_path / "log.jsonl", [row | {"completed": True} for row in requests(5)])
+    assert "1 of 1 rows simulated" in cli("validate", log, *FLAGS).out

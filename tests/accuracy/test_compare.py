@@ -167,3 +167,49 @@ def test_dynamos_cached_tokens_are_predicted(shared):
     found = kvreplay.compare(trace, reuse_replies=True).summary.metrics.cached_tokens
     assert found.observed_mean * found.requests == pytest.approx(50_256)
     assert found.predicted_mean == pytest.approx(found.observed_mean, rel=0.05)
+
+
+def rewritten(log, change):
+    return write(log, [change(json.loads(line)) for line in log.read_text().splitlines()])
+
+
+def without(*names):
+    return lambda row: {name: value for name, value in row.items() if name not in names}
+
+
+def test_a_miss_that_the_engine_left_out_is_a_miss(log):
+    whole = kvreplay.compare(served(log, ttl="1s"), **DEPLOYMENT).summary
+    rewritten(log, lambda row: row | {"cached_tokens": row["cached_tokens"] or None})
+    summary = kvreplay.compare(log, **DEPLOYMENT).summary
+    assert summary.parts == whole.parts
+    assert summary.parts[0].is_off
+    assert "engines leave a 0 out" in summary.warnings[0]
+
+
+def test_observed_hits_without_block_ids_are_off(log):
+    rewritten(served(log), without("hash_ids", "block_size"))
+    assert off(kvreplay.compare(log, **DEPLOYMENT))[0] == "hits"
+
+
+def test_made_up_arrivals_are_not_taken_as_observed(log):
+    rewritten(served(log, concurrency=8), without("timestamp"))
+    summary = kvreplay.compare(log, concurrency=8, **DEPLOYMENT).summary
+    assert summary.by.in_flight[-1].most == 8
+    assert summary.metrics.ttft_ms.p90_error < 1e-6
+    assert "made up" in " ".join(kvreplay.compare(log, **DEPLOYMENT).summary.warnings)
+
+
+def test_a_saturated_log_does_not_blame_the_prefill(log):
+    result = kvreplay.compare(served(log, requests(rate=8), max_seqs=1), **DEPLOYMENT)
+    assert (result.summary.parts[1].is_off, off(result)[-1]) == (None, "queueing")
+
+
+def test_an_error_that_no_part_explains_leads_the_verdict(log):
+    rewritten(served(log, keep=["e2e_ms"]), lambda row: row | {"e2e_ms": 2 * row["e2e_ms"]})
+    sentence = kvreplay.compare(log, **DEPLOYMENT).summary.sentence
+    assert sentence.startswith("The mean end-to-end time is -50.0% off.")
+
+
+def test_lengths_that_the_recorder_estimated_are_warned_of(log):
+    rewritten(served(log), lambda row: row | {"lengths_estimated": True})
+    assert "--ask-usage" in kvreplay.compare(log, **DEPLOYMENT).summary.warnings[0]

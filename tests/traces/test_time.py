@@ -130,5 +130,6 @@ def test_an_implausible_pace_in_an_assumed_unit_is_warned_of(gap, count, more, w
 def test_follow_turns_answers_the_warning_that_advises_it(cli, tmp_path):
     row = '{"session_id": 1, "input_length": 9, "output_length": 2, %s}\n'
     (tmp_path / "t.jsonl").write_text(row % '"timestamp": 0' + row % '"delay": 5')
-    assert "--follow-turns waits" in cli("run", tmp_path / "t.jsonl").err
-    assert "--follow-turns" not in cli("run", tmp_path / "t.jsonl", "--follow-turns").err
+    run = "run", tmp_path / "t.jsonl", "--prompts", "whole"
+    assert "--follow-turns waits" in cli(*run).err
+    assert "--follow-turns" not in cli(*run, "--follow-turns").err

@@ -7,7 +7,6 @@ in which it ends. Later prompts with the same start get the same ends, and so th
 """
 
 import hashlib
-import re
 from collections import OrderedDict
 from collections.abc import Iterable
 from itertools import accumulate, takewhile
@@ -17,11 +16,11 @@ import numpy as np
 
 from kvreplay.record.prompts import SentPrompt
 from kvreplay.trace.read.content import Encoder, Tokens, block_ids
+from kvreplay.trace.read.pictures import MEDIA_MARK
 
 _CHUNK_TOKENS = 32
 _REMEMBERED_CHUNKS = 2**21
 _ID_LIMIT = 10**18  # the trace scanner's fast path reads 18 digits
-_MEDIA_MARK = re.compile(r"(<\|\w+ -?[0-9a-f]+\|>)")  # how `chat_pieces` writes a picture
 
 
 class TextChunk(NamedTuple):
@@ -86,7 +85,7 @@ class BlockHasher:
         def add_text(pieces: list[str]) -> None:
             # Each message ends a chunk, so a next turn has all the chunks of the one before.
             for piece in pieces:
-                for place, text in enumerate(_MEDIA_MARK.split(piece)):
+                for place, text in enumerate(MEDIA_MARK.split(piece)):
                     add(self._encoder.pieces([text]), is_opaque=place % 2 == 1)
 
         if prompt.history:

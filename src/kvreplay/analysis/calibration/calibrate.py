@@ -74,6 +74,7 @@ def calibrate(
     if skipped:
         raise DataError(f"{skipped[0][0].id}: cannot be modelled: {skipped[0][1]}")
     logs = [LogFit(log, default) for log in inputs.logs]
+    warnings += [warning for log in logs for warning in log.warnings]
     profile = fit_profile(benchmarks, profile, progress, logs)
     try:
         converted(msgspec.to_builtins(profile), Profile)

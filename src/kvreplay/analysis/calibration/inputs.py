@@ -12,7 +12,7 @@ from kvreplay.analysis.calibration.measurement_rows import from_csv
 from kvreplay.analysis.calibration.options import BenchOptions
 from kvreplay.analysis.calibration.result_files import from_result, read_results
 from kvreplay.analysis.compare.log import ServedLog
-from kvreplay.errors import DataError, UnknownFormatError, UsageError
+from kvreplay.errors import DataError, KvreplayError, UnknownFormatError, UsageError
 from kvreplay.files import convert_fields
 from kvreplay.options import flag, known_options
 from kvreplay.probe.result import PROBE_FILE_VERSION, Probe
@@ -22,7 +22,7 @@ from kvreplay.tables.streams import is_json
 from kvreplay.tables.table import open_text
 
 _RUN_NAMES = {name for group in RUN_OPTIONS for name in group.__struct_fields__}
-# Near the start of measurements, and of no log.
+# Near the start of measurements, and of few logs.
 _JSON_MARK = re.compile(rb'"(?:completed|total_input_tokens|server_info)"\s*:|"kvreplay-probe"')
 _CSV_MARK = re.compile(rb"(?i)(?:ttft|tpot|e2e)[ _-]?(?:mean|p\d\d)|out.?tok.?s.?per.?gpu")
 
@@ -44,23 +44,30 @@ def read_inputs(
     options = known_options(options or {}, BenchOptions, *RUN_OPTIONS)
     given = {name: value for name, value in options.items() if value is not None}
     inputs, used = Inputs([], [], [], []), set()
+    of_run = {name: value for name, value in given.items() if name in _RUN_NAMES} | {"cost": cost}
     for path in paths:
-        if not _has_measurements(path):
-            of_run = {name: value for name, value in given.items() if name in _RUN_NAMES}
+        fault = None
+        if _has_measurements(path):
             try:
-                inputs.logs.append(ServedLog(path, of_run | {"cost": cost}, progress))
-            except UnknownFormatError as as_log:
-                if not os.path.isfile(path):
-                    raise
-                try:
-                    used |= _read_measurements(Path(path), BenchOptions.take(given), inputs)
-                except DataError as error:
-                    raise DataError(f"{error}. Nor is it a log: {as_log}") from None
-            else:
-                inputs.warnings.extend(inputs.logs[-1].warnings)
-                used |= _RUN_NAMES
+                used |= _read_measurements(Path(path), BenchOptions.take(given), inputs)
+                continue
+            except DataError as error:
+                fault = error  # unless it is a log with a column of the same name
+        try:
+            inputs.logs.append(ServedLog(path, of_run, progress))
+        except KvreplayError as as_log:
+            if fault or not (isinstance(as_log, UnknownFormatError) and os.path.isfile(path)):
+                raise fault or as_log from None
+            try:
+                used |= _read_measurements(Path(path), BenchOptions.take(given), inputs)
+            except DataError as error:
+                raise DataError(f"{error}. Nor is it a log: {as_log}") from None
         else:
-            used |= _read_measurements(Path(path), BenchOptions.take(given), inputs)
+            inputs.warnings.extend(inputs.logs[-1].warnings)
+    if inputs.logs:
+        if inputs.rows and (own := [flag(name) for name in given if name not in used]):
+            inputs.warnings.append(f"only the logs take {', '.join(own)}, not the measurements")
+        used |= _RUN_NAMES
     if unused := [name for name in given if name not in used]:
         takers = ["a benchmark's JSON"] * (unused[0] in BenchOptions.__struct_fields__)
         takers += ["a log"] * (unused[0] in _RUN_NAMES)

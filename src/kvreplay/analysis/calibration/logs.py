@@ -42,7 +42,9 @@ class _Groups(NamedTuple):
 class LogFit:
     def __init__(self, log: ServedLog, start: Profile) -> None:
         self.log, observed, trace = log, log.observed, log.trace
-        self.before = before = log.predict(start)
+        outcome = log.simulate(start)
+        self.warnings = log.rejections(outcome)
+        self.before = before = Service.simulated(outcome, trace)
         timed = log.measured & ~np.isnan(before.e2e_ms + np.fmax(observed.ttft_ms, observed.e2e_ms))
         if timed.sum() < _LEAST_REQUESTS:
             raise DataError(
@@ -104,9 +106,10 @@ class LogScore(NamedTuple):
     largest_batch: int
 
 
-def as_measurement(log: ServedLog) -> tuple[Measurement, dict[str, float]]:
-    """The row that sums the log up, and the prediction of each of its figures."""
-    found = agreements(log.observed, log.predict(), log.measured).known()
+def as_measurement(log: ServedLog) -> tuple[Measurement, dict[str, float], list[str]]:
+    """The row that sums the log up, the prediction of each of its figures, and warnings."""
+    outcome = log.simulate()
+    found = agreements(log.observed, Service.simulated(outcome, log.trace), log.measured).known()
     observed, predicted = (
         {
             name: getattr(found[metric], f"{side}_{statistic}")
@@ -129,4 +132,4 @@ def as_measurement(log: ServedLog) -> tuple[Measurement, dict[str, float]]:
         osl=float(trace.output_tokens.mean()),
         **observed,
     )
-    return row, predicted
+    return row, predicted, log.rejections(outcome)

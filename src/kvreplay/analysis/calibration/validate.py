@@ -129,12 +129,13 @@ def validate(
     load_profile(load_gpu(HardwareOptions().gpu), cost)  # a bad --cost is no reason to skip rows
     benchmarks, skipped = build_benchmarks(rows)
     points, failed = compare(benchmarks, lambda _: cost, progress)
-    for row, predicted in map(as_measurement, logs):
+    warnings = _warnings(benchmarks, logs, cost)
+    for row, predicted, rejections in map(as_measurement, logs):
+        warnings += rejections
         points += [Comparison(row, m, value, predicted[m]) for m, value in row.figures.items()]
         if not row.figures:
             failed.append((row, "no request of the log that fits has an observed latency"))
-    total = len(rows) + len(logs)
-    return Validation(cost, total, points, skipped + failed, _warnings(benchmarks, cost))
+    return Validation(cost, len(rows) + len(logs), points, skipped + failed, warnings)
 
 
 def compare(
@@ -168,7 +169,7 @@ def _by_metric(points: Sequence[Comparison]) -> dict[str, ErrorStats]:
     return {metric: score(found) for metric, found in groups.items() if found}
 
 
-def _warnings(benchmarks: Sequence[Benchmark], cost: str) -> list[str]:
+def _warnings(benchmarks: Sequence[Benchmark], logs: Sequence[ServedLog], cost: str) -> list[str]:
     rows = [row for benchmark in benchmarks for row in benchmark.rows]
     found = engine_warnings(benchmarks)
     seen = sum(row.source in shipped().fitted_sources for row in rows)
@@ -182,7 +183,8 @@ def _warnings(benchmarks: Sequence[Benchmark], cost: str) -> list[str]:
             f"{ruled:,} aic_nvidia rows give no max_batch_tokens, and take that of "
             "aiconfigurator's benchmark rules (see docs/accuracy.md)"
         )
-    for gpu in {each.gpu: None for benchmark in benchmarks for each in benchmark.deployments}:
+    deployed = [benchmark.deployments for benchmark in benchmarks] + [g.deployments for g in logs]
+    for gpu in {each.gpu: None for deployments in deployed for each in deployments}:
         if (profile := load_profile(gpu, cost)) and profile.gpu != gpu.name:
             found.append(f"the profile was made for {profile.gpu}, and is used on {gpu.name}")
     return found

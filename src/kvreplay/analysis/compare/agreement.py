@@ -52,7 +52,8 @@ def best_known_hits(observed: Service, predicted: Service) -> Floats:
 
 
 def best_known_load(observed: Service, predicted: Service) -> Ints:
-    return (predicted if np.isnan(observed.e2e_ms).all() else observed).in_flight()
+    is_observed = not np.isnan(observed.sent_ms + observed.e2e_ms).all()
+    return (observed if is_observed else predicted).in_flight()
 
 
 def bands(observed: Service, predicted: Service, prompt: Ints, which: Bools) -> Bands:

@@ -11,7 +11,7 @@ from kvreplay.analysis.compare.parts import check_parts, verdict
 from kvreplay.analysis.compare.service import COMPARED_METRICS, Service
 from kvreplay.analysis.compare.summary import CompareSummary
 from kvreplay.analysis.result import Analysis, resolved_settings, trace_figures
-from kvreplay.analysis.run.warnings import range_warnings, rejection_warnings
+from kvreplay.analysis.run.warnings import range_warnings
 from kvreplay.errors import DataError
 from kvreplay.keywords import RunKeywords
 from kvreplay.progress import Progress, ignore_progress
@@ -55,7 +55,7 @@ class LogComparison(Analysis[CompareSummary]):
             "request": np.arange(len(trace)),
             "conversation": trace.conversation,
             "warmup": ~log.measured,
-            "arrival_s": trace.arrival_ns / 1e9,
+            "arrival_s": log.observed.sent_ms / 1e3,
             "input_tokens": trace.input_tokens,
             "output_tokens": trace.output_tokens,
             "in_flight": best_known_load(*sides.values()),
@@ -76,8 +76,8 @@ def compare(log: Any, **options: Unpack[RunKeywords]) -> LogComparison:
 def compare_log(log: ServedLog, progress: Progress = ignore_progress) -> LogComparison:
     outcome = log.simulate(progress=progress)
     predicted, scenario = Service.simulated(outcome, log.trace), log.scenario
-    simulated = log.traffic, scenario, [log.layout], [outcome]
-    rejections = list(rejection_warnings(*simulated))
+    rejections = log.rejections(outcome)
+    beyond_range = range_warnings(log.traffic, scenario, [log.layout], [outcome])
     metrics = agreements(log.observed, predicted, log.measured)
     if not metrics.known():
         causes = [*rejections, "no request after the warm-up has an observed latency"]
@@ -88,13 +88,13 @@ def compare_log(log: ServedLog, progress: Progress = ignore_progress) -> LogComp
         sources=log.sources,
         settings=scenario.repeatable(resolved_settings(log.traffic, scenario.colocated))
         | {"layout": [log.layout.name], "gpus": log.gpus},
-        warnings=[*log.warnings, *rejections, *range_warnings(*simulated)],
+        warnings=[*log.warnings, *rejections, *beyond_range],
         trace=trace_figures(log.traffic),
         layout=log.layout.name,
         recorded_replicas=list(log.trace.replica_names),
         metrics=metrics,
         by=bands(log.observed, predicted, log.trace.input_tokens, log.measured),
         parts=parts,
-        sentence=verdict(parts),
+        sentence=verdict(parts, metrics),
     )
     return LogComparison(summary, log, predicted)

@@ -7,7 +7,7 @@ import numpy as np
 
 from kvreplay.analysis.compare.service import COMPARED_METRICS, Service
 from kvreplay.analysis.result import source_names
-from kvreplay.analysis.run.warnings import option_warnings, replica_warnings
+from kvreplay.analysis.run.warnings import option_warnings, rejection_warnings, replica_warnings
 from kvreplay.cost.profile import Profile
 from kvreplay.errors import DataError, UsageError
 from kvreplay.formatting import counted, first_few
@@ -19,7 +19,8 @@ from kvreplay.scenario.settings import Settings
 from kvreplay.scenario.traffic import read_traffic
 from kvreplay.serving.simulate import simulate
 from kvreplay.serving.spec import Outcome, Watch
-from kvreplay.trace.model import NONE
+from kvreplay.trace.model import NONE, Trace
+from kvreplay.trace.read.arrivals import RANDOM_STARTS
 
 
 class ServedLog:
@@ -37,7 +38,7 @@ class ServedLog:
             raise UsageError("--layout: give the one that served the log, as in colocated or 3p5d")
         self.traffic = read_traffic(source, settings, progress)
         self.trace = trace = self.traffic.trace
-        self.observed = Service.observed(trace)
+        self.observed, doubts = _as_observed(trace, settings)
         self.measured = np.arange(len(trace)) >= self.traffic.warmup
         if all(np.isnan(self.observed.of(metric)).all() for metric in COMPARED_METRICS):
             raise DataError(
@@ -53,6 +54,7 @@ class ServedLog:
         self.workload = workload._replace(recorded_replica=trace.observed_replica)
         self.warnings = [
             *trace.warnings,
+            *doubts,
             *self._assumptions(given),
             *replica_warnings(self.scenario, [self.layout]),
             *option_warnings(settings, [self.layout]),
@@ -67,6 +69,11 @@ class ServedLog:
             scenario = Scenario(scenario.deployments, settings, self.traffic.block_size, profile)
         watch, spec = Watch(settings.serving.slo), scenario.spec(self.layout)
         return simulate(self.workload, spec, watch, progress, "Simulating")
+
+    def rejections(self, outcome: Outcome) -> list[str]:
+        """A warning, if there are any: the real deployment served them all."""
+        found = rejection_warnings(self.traffic, self.scenario, [self.layout], [outcome])
+        return [f"{self.name}: {warning}. They are left out of every figure" for warning in found]
 
     def predict(self, profile: Profile | None = None) -> Service:
         return Service.simulated(self.simulate(profile), self.trace)
@@ -90,12 +97,36 @@ class ServedLog:
         if words := [f"{flag(n)} {value}" for n, value in assumed.items() if n not in given]:
             yield f"say what served the log; these are only defaults: {'; '.join(words)}"
         if trace.replica_names:
+            if (idle := self.layout.prefill - len(trace.replica_names)) > 0:
+                yield (
+                    f"the log names no request for {idle:,} of {self.layout.prefill:,} replicas. "
+                    "If its replica column names a router, remove that column"
+                )
             if unplaced := int((self.observed.replica == NONE).sum()):
                 yield f"--router places the {counted(unplaced, 'request')} with no recorded replica"
             elif "router" in given and not self.layout.decode:
                 yield "--router has no effect: each request goes to its recorded replica"
         if trace.block_size is None:
             yield "the log has no prompts or block ids, so every prompt is simulated as a miss"
+
+
+def _as_observed(trace: Trace, settings: Settings) -> tuple[Service, list[str]]:
+    observed, warnings = Service.observed(trace), []
+    unknown = np.isnan(cached := observed.cached_tokens)
+    if unknown.any() and not unknown.all() and not (cached == 0).any():
+        observed = observed._replace(cached_tokens=np.nan_to_num(cached))
+        warnings.append(
+            f"no cached_tokens is 0, and engines leave a 0 out, so that is taken for the "
+            f"{counted(int(unknown.sum()), 'request')} without one"
+        )
+    if any(note.startswith(RANDOM_STARTS) for note in trace.notes):
+        observed = observed._replace(sent_ms=np.full(len(trace), np.nan))
+        if not settings.serving.concurrency:
+            warnings.append(
+                "the arrivals are made up, so the latencies are those of another load than was "
+                "observed; give the log's timestamps, or --concurrency for a closed loop"
+            )
+    return observed, warnings
 
 
 def _refuse_other_traffic(settings: Settings) -> None:

@@ -10,9 +10,9 @@ import numpy as np
 from kvreplay.analysis.compare.agreement import best_known_hits, best_known_load
 from kvreplay.analysis.compare.log import ServedLog
 from kvreplay.analysis.compare.service import Service
-from kvreplay.analysis.compare.summary import PartCheck
+from kvreplay.analysis.compare.summary import Agreements, PartCheck
 from kvreplay.arrays import Bools, Floats
-from kvreplay.formatting import amount, given_share, latency
+from kvreplay.formatting import amount, given_share, latency, signed_share
 
 TOLERANCE = 0.1
 PART_NAMES = {
@@ -22,10 +22,12 @@ PART_NAMES = {
     "queueing": "queueing",
 }
 _QUIETEST = 0.25  # of the requests
+_CROWDED = 0.1  # other prefills, on average
 _REMEDIES = {
-    "hits": "Check --reuse-replies, --kv-pool, --tier and --router, and use --warmup if the caches "
-    "were warm as the log began",
-    "prefill": "Check --model, --gpu, --tp and --dtype; `kvreplay calibrate` fits the rest",
+    "hits": "Check that the log has prompts or block ids; then --reuse-replies, --kv-pool, --tier "
+    "and --router; and use --warmup if the caches were warm as the log began",
+    "prefill": "Check --model, --gpu, --tp, --dtype, --layout and, under PD, --link; "
+    "`kvreplay calibrate` fits the rest",
     "decode": "Check --tp, --dtype, --kv-dtype and --draft-tokens; `kvreplay calibrate` fits the "
     "rest",
     "queueing": "Check --engine, --gpus, --max-batch-tokens, --max-seqs and --kv-pool, and that "
@@ -40,10 +42,10 @@ def check_parts(log: ServedLog, predicted: Service, which: Bools) -> list[PartCh
 
 def check_hits(log: ServedLog, predicted: Service, which: Bools) -> PartCheck:
     """By what is left to compute: a fall from 95% hits to 90% doubles that."""
-    left = [log.trace.input_tokens - each.cached_tokens for each in (log.observed, predicted)]
-    if not (known := which & ~np.isnan(left[0] + left[1])).any():
-        lacks = "cached_tokens" if log.trace.block_size else "prompts or block ids"
-        return PartCheck(part="hits", measure=f"the log has no {lacks}")
+    hits = log.observed.cached_tokens, np.nan_to_num(predicted.cached_tokens)
+    left = [log.trace.input_tokens - each for each in hits]
+    if not (known := which & ~np.isnan(left[0] + predicted.e2e_ms)).any():
+        return PartCheck(part="hits", measure="the log has no cached_tokens")
     return _judged(PartCheck(part="hits", measure="prompt tokens left to compute"), left, known)
 
 
@@ -57,9 +59,16 @@ def _first_token(log: ServedLog, predicted: Service, which: Bools) -> tuple[Part
         1e3 * replica.alone(trace.input_tokens, hits.astype(np.int64), trace.output_tokens).ttft_s
         for hits in (best_known_hits(observed, predicted), np.nan_to_num(predicted.cached_tokens))
     )
-    quiet, words = _least_disturbed(observed, predicted, "prefill", known)
+    others = _others(observed, predicted, "prefill")
+    quiet, words = _least_disturbed(others, known)
     load = best_known_load(observed, predicted)  # a request may also wait for others to finish
     quiet &= load <= np.quantile(load[quiet], _QUIETEST, method="lower")
+    queueing = PartCheck(part="queueing", measure="TTFT beyond that of an unloaded prefill")
+    scale = float(observed.ttft_ms[known].mean())
+    if others[quiet].mean() > _CROWDED:
+        waits = [observed.ttft_ms - seen_alone, predicted.ttft_ms - alone]
+        crowded = PartCheck(part="prefill", measure="too few prefills ran alone")
+        return crowded, _judged(queueing, waits, known, scale)
     with_observed_hits = predicted.ttft_ms + seen_alone - alone
     prefill = PartCheck(part="prefill", measure=f"TTFT with the observed hits, {words}")
     # Each side's own speed of prefill is taken out of its TTFT, which leaves the wait.
@@ -67,10 +76,9 @@ def _first_token(log: ServedLog, predicted: Service, which: Bools) -> tuple[Part
         ttft - idle * (ttft[quiet].sum() / idle[quiet].sum())
         for ttft, idle in ((observed.ttft_ms, seen_alone), (predicted.ttft_ms, alone))
     ]
-    queueing = PartCheck(part="queueing", measure="TTFT beyond that of an unloaded prefill")
     return (
         _judged(prefill, (observed.ttft_ms, with_observed_hits), quiet),
-        _judged(queueing, waits, known, scale=float(observed.ttft_ms[known].mean())),
+        _judged(queueing, waits, known, scale),
     )
 
 
@@ -78,14 +86,16 @@ def _decode(log: ServedLog, predicted: Service, which: Bools) -> PartCheck:
     tpots = log.observed.tpot_ms, predicted.tpot_ms
     if not (known := which & ~np.isnan(tpots[0] + tpots[1])).any():
         return PartCheck(part="decode", measure="no streamed reply has both ttft_ms and e2e_ms")
-    quiet, words = _least_disturbed(log.observed, predicted, "decode", known)
+    quiet, words = _least_disturbed(_others(log.observed, predicted, "decode"), known)
     return _judged(PartCheck(part="decode", measure=f"TPOT, {words}"), tpots, quiet)
 
 
-def _least_disturbed(
-    observed: Service, predicted: Service, phase: str, known: Bools
-) -> tuple[Bools, str]:
-    others = observed.others_before_first_token(phase) + predicted.others_before_first_token(phase)
+def _others(observed: Service, predicted: Service, phase: str) -> Floats:
+    """The prefills in a request's way, on the side that has more."""
+    return np.fmax(*(each.others_before_first_token(phase) for each in (observed, predicted)))
+
+
+def _least_disturbed(others: Floats, known: Bools) -> tuple[Bools, str]:
     most = np.quantile(others[known], _QUIETEST, method="lower")
     words = "where other prefills got in the way least" if most else "beside no other prefill"
     return known & (others <= most), words
@@ -110,7 +120,7 @@ def shown(check: PartCheck, value: float | None) -> str:
     return amount(value) if check.part == "hits" else latency(value)
 
 
-def verdict(checks: Sequence[PartCheck]) -> str:
+def verdict(checks: Sequence[PartCheck], metrics: Agreements) -> str:
     """Each part feeds those after it, so the first that is off is the one to mend."""
 
     def names(is_off: bool | None) -> str:
@@ -131,6 +141,10 @@ def verdict(checks: Sequence[PartCheck]) -> str:
         sentences = [f"The simulation is within {given_share(TOLERANCE)} in {names(False)}"]
     else:
         sentences = ["No part can be judged apart from the others"]
+    e2e = metrics.e2e_ms
+    error = e2e.predicted_mean / e2e.observed_mean - 1 if e2e else 0.0
+    if first is None and abs(error) > TOLERANCE:
+        sentences.insert(0, f"The mean end-to-end time is {signed_share(error)} off")
     if names(None):
         sentences.append(f"The log has too little to judge {names(None)}")
     return ". ".join(sentences) + "."

@@ -67,7 +67,8 @@ class Service(NamedTuple):
         """The requests on all replicas as each is sent, itself included."""
         timed = ~np.isnan(self.e2e_ms)
         starts = self.sent_ms[timed]
-        return open_at(starts, starts + self.e2e_ms[timed], self.sent_ms) + ~timed
+        ends = starts + self.e2e_ms[timed] * (1 - 1e-6)  # a next turn may be sent at that instant
+        return open_at(starts, ends, self.sent_ms) + ~timed
 
     def others_before_first_token(self, phase: str) -> Floats:
         """How many others on its replica await a first token, on average over a request's phase.

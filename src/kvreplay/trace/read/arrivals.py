@@ -13,6 +13,7 @@ from kvreplay.trace.read.log import Log
 from kvreplay.trace.read.rows import Rows
 
 DEFAULT_RATE = 1.0
+RANDOM_STARTS = "Poisson starts"  # how the note of them begins
 _TOO_LONG = "the arrivals span more than 146 years; check --time-unit and --rate"
 _YEAR_NS = 365 * 86400 * 10**9
 
@@ -29,7 +30,7 @@ def place_arrivals(rows: Rows, conversation: Ints, options: TraceOptions, log: L
         count = _start_at_random(rows["time"], conversation, floating, rate, options.seed)
         model = f"conversations start at random (Poisson), {rate:g} a second, seed {options.seed}"
         why = "--rate is given" if options.rate else "the trace has no common clock"
-        log.note(f"Poisson starts at {rate:g}/s", f"{why}, so {model}")
+        log.note(f"{RANDOM_STARTS} at {rate:g}/s", f"{why}, so {model}")
         if options.rate is None and count > 1:
             log.warn(f"the trace has no common clock, so {model}; --rate sets it")
     if int(rows["time"].max()) - int(rows["time"].min()) >= MAX_TIME_NS:

@@ -13,7 +13,7 @@ _Tokens: TypeAlias = NDArray[np.uint32]
 
 MEDIA = {"image_url", "input_audio", "image", "input_image", "file", "document", "video_url"}
 MEDIA |= {"input_file", "audio_url", "blob", "uri"}
-_MARK = re.compile(rf"(<\|(?:{'|'.join(sorted(MEDIA))}) -?[0-9a-f]+\|>)")
+MEDIA_MARK = re.compile(rf"(<\|(?:{'|'.join(sorted(MEDIA))}) -?[0-9a-f]+\|>)")
 _FILLER = 2**32 - 1
 
 
@@ -23,7 +23,7 @@ def mark(kind: str, content: str) -> str:
 
 
 def has_pictures(pieces: list[str]) -> bool:
-    return any(map(_MARK.search, pieces))
+    return any(map(MEDIA_MARK.search, pieces))
 
 
 class Pictures:
@@ -37,7 +37,7 @@ class Pictures:
         """The new pictures share evenly what the rest leaves of `logged_tokens`."""
         runs: list[list[str]] = [[]]  # each but the last ends with a picture's mark
         for piece in pieces:
-            for index, part in enumerate(_MARK.split(piece)):
+            for index, part in enumerate(MEDIA_MARK.split(piece)):
                 runs[-1].append(part)
                 if index % 2:
                     runs.append([])

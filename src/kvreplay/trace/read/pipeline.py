@@ -70,6 +70,11 @@ def load(given: Any, options: TraceOptions, progress: Progress | None = None) ->
     if block_size:
         _check_id_scopes(files, options.shared_ids, log)
     _warn_of_mixtures(everything, reader, log)
+    if any("lengths_estimated" in source.unused_columns for source in files):
+        log.warn(
+            "the recorder estimated some lengths from their text, so those, and a TPOT observed "
+            "from them, can be 30% off or more; record with --ask-usage"
+        )
     formats = dict.fromkeys(source.format.name for source in files if source.format)
     units = {unit for source in files for unit in source.time_units}
 
