@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kvreplay.record.exchange import Exchange
+from kvreplay.trace.read.formats.responses import read_usage
 
 # The members of a message, a delta or a content block that hold no generated text.
 _NOT_GENERATED = {"role", "type", "id", "index", "signature", "status", "call_id"}
@@ -69,7 +70,7 @@ def _read_chat(reply: SeenReply, event: dict[str, Any]) -> None:
     if event.get("prompt_token_ids"):
         reply.choices[0].prompt_token_ids = event["prompt_token_ids"]
     if usage := event.get("usage"):
-        _read_usage(reply, usage, "prompt_tokens", "completion_tokens")
+        _take_usage(reply, usage, "completion_tokens")
 
 
 def _read_responses(reply: SeenReply, event: dict[str, Any]) -> None:
@@ -83,34 +84,28 @@ def _read_responses(reply: SeenReply, event: dict[str, Any]) -> None:
         reply.id, choice.is_finished = response.get("id"), True
         if response is event:
             choice.text_bytes = _text_bytes(response["output"])
-        _read_usage(reply, response.get("usage") or {}, "input_tokens", "output_tokens")
+        _take_usage(reply, response.get("usage") or {}, "output_tokens")
 
 
-def _read_usage(reply: SeenReply, usage: dict[str, Any], inputs: str, outputs: str) -> None:
-    reply.input_tokens, reply.output_tokens = usage.get(inputs), usage.get(outputs)
-    reply.cached_tokens = (usage.get(f"{inputs}_details") or {}).get("cached_tokens")
+def _take_usage(reply: SeenReply, usage: dict[str, Any], outputs: str) -> None:
+    reply.input_tokens, reply.output_tokens, reply.cached_tokens = read_usage(usage)
     reply.reasoning_tokens = (usage.get(f"{outputs}_details") or {}).get("reasoning_tokens")
 
 
 def _read_messages(reply: SeenReply, event: dict[str, Any]) -> None:
-    """Anthropic's Messages. Its `input_tokens` leaves out what was read from or put in a cache."""
+    """Anthropic's Messages."""
     choice, kind = reply.choices[0], event.get("type")
     if kind == "content_block_delta":
         choice.text_bytes += _text_bytes(event["delta"])
     elif kind == "message":
         choice.text_bytes = _text_bytes(event.get("content"))
     choice.is_finished |= kind in ("message", "message_stop")
-    usage = (event.get("message") or event).get("usage") or {}
-    if kind != "message_start":  # whose count is a placeholder
-        reply.output_tokens = usage.get("output_tokens", reply.output_tokens)
-    uncached, read, written = (
-        usage.get(f"{name}input_tokens") for name in ("", "cache_read_", "cache_creation_")
-    )
-    # A stream's last event may repeat all three counts, or only the first.
-    is_complete = read is not None or written is not None or reply.cached_tokens is None
-    if uncached is not None and is_complete:
-        reply.input_tokens = uncached + (read or 0) + (written or 0) or reply.input_tokens
-        reply.cached_tokens = read
+    prompt, output, cached = read_usage((event.get("message") or event).get("usage"))
+    if kind != "message_start" and output is not None:  # the first count is a placeholder
+        reply.output_tokens = output
+    # A stream's last event may repeat the cache's counts, or give only the tokens beyond them.
+    if prompt and (cached is not None or reply.cached_tokens is None):
+        reply.input_tokens, reply.cached_tokens = prompt, cached
 
 
 def _text_bytes(value: Any) -> int:
