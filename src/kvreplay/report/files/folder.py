@@ -135,7 +135,9 @@ class Saved:
         self._figures = self._read_summary()
         kind = next((kind for key, kind in _KINDS.items() if key in self._figures), None)
         if kind is None:
-            raise DataError(f"{self._path}: expected the summary that --out saved")
+            raise DataError(
+                f"{self._path}: expected the summary of a run, compare, curve, plan or sweep"
+            )
         self.kind = kind
 
     def summary(self, struct: type[T]) -> T:
