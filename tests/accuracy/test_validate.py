@@ -1,6 +1,7 @@
 """`validate` rebuilds each row's workload, and scores what the simulator says."""
 
 import json
+import os
 import re
 
 import numpy as np
@@ -143,3 +144,12 @@ def test_a_mistyped_column_or_a_flag_without_effect_is_not_passed_over(cli, tmp_
     assert "unknown columns: tpp" in cli("validate", tmp_path / "m.csv").err
     assert cli("validate", tmp_path / "m.csv", "--tp", "2").status == 2
     assert cli("validate", tmp_path / "m.csv", "--cost", "rofline").status == 2
+
+
+def test_measurements_may_come_through_a_pipe(cli):
+    source, sink = os.pipe()
+    os.write(sink, f"{HEADER}qwen3-8b,h100,8,8,1,5\n".encode())
+    os.close(sink)
+    outcome = cli("validate", f"/dev/fd/{source}")
+    os.close(source)
+    assert "1 of 1 rows simulated" in outcome.out

@@ -79,6 +79,8 @@ def read_inputs(
 
 def _has_measurements(path: str | os.PathLike[str]) -> bool:
     """Or nothing at all. A log may also be a directory, a pattern or Parquet."""
+    if os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path)):
+        return True  # a pipe can be read only once
     with suppress(DataError), open_text(Path(path)) as text:
         if not text.head.strip():
             return True
