@@ -39,7 +39,7 @@ def served_log(folder):
 
 def errors_of_means(log, profile):
     found = agreements(log.observed, log.predict(profile), log.measured)
-    return [each.predicted_mean / each.observed_mean - 1 for each in (found.ttft_ms, found.tpot_ms)]
+    return [found.ttft_ms.error_of_mean, found.tpot_ms.error_of_mean]
 
 
 def main(measurements):

@@ -44,7 +44,7 @@ def figure(metric: str, value: float) -> str:
 def error_of_mean(found: Agreement | None) -> str:
     if found is None or not found.observed_mean:
         return UNKNOWN
-    return signed_share(found.predicted_mean / found.observed_mean - 1)
+    return signed_share(found.error_of_mean)
 
 
 def spread_table(summary: CompareSummary) -> Table:

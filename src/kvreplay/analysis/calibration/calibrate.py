@@ -198,8 +198,7 @@ def _log_warnings(score: LogScore) -> Iterator[str]:
     if score.after.ttft_ms is None:
         yield f"{score.name} has no ttft_ms, so the fit can hardly tell prefill from decode"
     for metric, found in score.after.known().items():
-        error = found.predicted_mean / found.observed_mean - 1 if metric in LATENCY_METRICS else 0
-        if error and abs(error) > _POOR_FIT[metric[:4]]:
+        if metric in LATENCY_METRICS and abs(error := found.error_of_mean) > _POOR_FIT[metric[:4]]:
             yield (
                 f"{score.name}: on the requests that were not fitted, the mean {metric} is "
                 f"{error:+.0%} off; check the deployment's options with `kvreplay compare`"

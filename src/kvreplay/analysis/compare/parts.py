@@ -141,8 +141,7 @@ def verdict(checks: Sequence[PartCheck], metrics: Agreements) -> str:
         sentences = [f"The simulation is within {given_share(TOLERANCE)} in {names(False)}"]
     else:
         sentences = ["No part can be judged apart from the others"]
-    e2e = metrics.e2e_ms
-    error = e2e.predicted_mean / e2e.observed_mean - 1 if e2e else 0.0
+    error = metrics.e2e_ms.error_of_mean if metrics.e2e_ms else 0.0
     if first is None and abs(error) > TOLERANCE:
         sentences.insert(0, f"The mean end-to-end time is {signed_share(error)} off")
     if names(None):

@@ -23,6 +23,10 @@ class Agreement(Figures, frozen=True, kw_only=True):
     p90_error: float
     bias: Annotated[float, Meta(description="The median with its sign; above 0 is too high.")]
 
+    @property
+    def error_of_mean(self) -> float:
+        return self.predicted_mean / self.observed_mean - 1
+
 
 class Agreements(Figures, frozen=True, kw_only=True):
     ttft_ms: Agreement | None

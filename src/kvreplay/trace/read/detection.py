@@ -3,15 +3,14 @@
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
-from itertools import combinations
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from kvreplay.arrays import Ints
 from kvreplay.errors import DataError, UnknownFormatError
 from kvreplay.formatting import first_few
-from kvreplay.tables.cells import is_null, plain_name
+from kvreplay.tables.cells import plain_name
 from kvreplay.trace.options import TraceOptions
 from kvreplay.trace.read.columns import Field
 from kvreplay.trace.read.formats import native
@@ -21,20 +20,23 @@ from kvreplay.trace.read.formats.format import (
     OBSERVED,
     Format,
     Record,
-    embedded_json,
-    member,
     unit_in_name,
 )
 from kvreplay.trace.read.formats.mooncake import CUSTOM
 from kvreplay.trace.read.formats.table import FORMATS
 from kvreplay.trace.read.formats.unpacking import Unpacking
 from kvreplay.trace.read.log import PER_ITEM, SKIPPED
-from kvreplay.trace.read.pages import Column, Page, as_list, page_of_records
+from kvreplay.trace.read.pages import Page, page_of_records
+from kvreplay.trace.read.paths import (
+    Path,
+    conflicts,
+    fetch,
+    find_paths,
+    leads_somewhere,
+    merged,
+    paths_in,
+)
 from kvreplay.trace.read.rows import FileRows
-
-# Where a field is found: a column, then the keys that lead into its objects.
-Path = tuple[str, ...]
-
 
 _PROMPT_FIELDS = ("input_length", *CONTENT)
 _COUNT_FIELDS = ("input_length", "output_length", "block_size")
@@ -185,10 +187,10 @@ class Detector:
     def _require_renamed(self, page: Page, place: int) -> None:
         """A column must be on the first page. A path into one may wait for a later row."""
         for name, column in self.renamed.items():
-            paths = _find(column, page.names)
+            paths = find_paths(column, page.names)
             if paths and len(paths[0]) == 1:
                 continue
-            known = list(dict.fromkeys(_paths_in(page.records()[:100])))
+            known = list(dict.fromkeys(paths_in(page.records()[:100])))
             if plain_name(column) in map(plain_name, known):
                 continue
             nearest = get_close_matches(column.lower(), map(str.lower, known), n=1)
@@ -209,7 +211,7 @@ class Detector:
         places: list[int] = []
         # A record's own observations, and whatever --column names in it, go with its requests.
         wanted = (*OBSERVED, *self.renamed.values())
-        carried = [path[0] for name in wanted for path in _find(name, page.names)]
+        carried = [path[0] for name in wanted for path in find_paths(name, page.names)]
         for record, place in zip(page.records(), page.places.tolist(), strict=True):
             self._unpacking.number += 1
             try:
@@ -256,7 +258,7 @@ class Detector:
         fields = {}
         for name, paths in self._field_paths(layout, page).items():
             try:
-                found = _fetch(page, paths)
+                found = fetch(page, paths)
             except DataError as error:  # such as two columns of one name
                 if name not in OBSERVED or name in self.renamed:
                     raise
@@ -272,9 +274,9 @@ class Detector:
                 # Columns in other units cannot fill the first one's gaps.
                 found = [one for one in found if unit_in_name(one[0]) == unit_in_name(label)]
             own_faults = {} if name in OBSERVED else faults
-            for row, cause in _conflicts(found):
+            for row, cause in conflicts(found):
                 own_faults.setdefault(row, cause)
-            column = _first_given([column for _, column in found])
+            column = merged([column for _, column in found])
             fields[name] = Field(label, column, own_faults, self.file.notation)
         has_lengths = "input_length" in fields and "output_length" in fields
         if not (has_lengths or fields.keys() & CONTENT or self.file.log.skip_bad):
@@ -300,27 +302,6 @@ def _is_answered(caveat: str, options: TraceOptions) -> bool:
     )
 
 
-def _find(name: str, columns: Sequence[str]) -> list[Path]:
-    """The columns that `name` could mean, the exact spelling first."""
-    parts = name.split(".")
-    paths = [
-        (column, *parts[end:])
-        for end in range(len(parts), 0, -1)
-        for column in columns
-        if plain_name(column) == plain_name(".".join(parts[:end]))
-    ]
-    return sorted(paths, key=lambda path: ".".join(path) != name)
-
-
-def _paths_in(records: Iterable[Any], prefix: str = "") -> Iterator[str]:
-    """Every name that --column could give, down to a few levels."""
-    for record in map(embedded_json, records):
-        for key, value in record.items() if isinstance(record, dict) else ():
-            yield f"{prefix}{key}"
-            if prefix.count(".") < 8:
-                yield from _paths_in([value], f"{prefix}{key}.")
-
-
 def _detect(
     columns: Sequence[str], renamed: Mapping[str, str], page: Page | None = None
 ) -> tuple[Format, str] | None:
@@ -329,7 +310,10 @@ def _detect(
     free = [column for column in columns if plain_name(column) not in taken]
 
     def has(name: str) -> bool:
-        return any(len(path) == 1 or (page and _leads(page, path)) for path in _find(name, free))
+        return any(
+            len(path) == 1 or (page and leads_somewhere(page, path))
+            for path in find_paths(name, free)
+        )
 
     for candidate in FORMATS.values():
         if any(has(name) or name in renamed for name in candidate.unless):
@@ -338,21 +322,12 @@ def _detect(
             if all(map(has, mark)):
                 return candidate, f"it has {' and '.join(mark)}"
     if any(
-        _find(renamed[field], columns) for field in ("input_length", *CONTENT) if field in renamed
+        find_paths(renamed[field], columns)
+        for field in ("input_length", *CONTENT)
+        if field in renamed
     ):
         return CUSTOM, "from --column"
     return None
-
-
-def _leads(page: Page, path: Path) -> bool:
-    """Whether an early row has something at the end of the path, through lists too."""
-    for value in as_list(page.column(path[0]))[:100]:
-        for key in path[1:]:
-            value = embedded_json(value)
-            value = member(value[0] if isinstance(value, list) and value else value, key)
-        if value is not None:
-            return True
-    return False
 
 
 def _locate_fields(
@@ -364,44 +339,12 @@ def _locate_fields(
     places = {}
     for field in dict.fromkeys([*FIELDS, *layout.names]):
         if field in renamed:
-            paths = _find(renamed[field], columns)
+            paths = find_paths(renamed[field], columns)
         else:
-            paths = [path for name in layout.columns(field) for path in _find(name, free)]
+            paths = [path for name in layout.columns(field) for path in find_paths(name, free)]
         if paths:
             places[field] = list(dict.fromkeys(paths))
     return places
-
-
-def _fetch(page: Page, paths: list[Path]) -> list[tuple[str, Column]]:
-    """The name and values of each of these places that the page has anything in."""
-    found = []
-    for name, *keys in paths:
-        column = page.column(name)
-        for key in keys:
-            column = [member(embedded_json(value), key) for value in as_list(column)]
-        if not keys or any(value is not None for value in column):
-            found.append((".".join([name, *keys]), column))
-    return found
-
-
-def _conflicts(found: list[tuple[str, Column]]) -> Iterator[tuple[int, str]]:
-    """The rows in which two spellings of one name hold different values."""
-    for (name, column), (other_name, other) in combinations(found, 2):
-        if plain_name(name) == plain_name(other_name):
-            for row, pair in enumerate(zip(as_list(column), as_list(other), strict=True)):
-                if pair[0] != pair[1] and not any(map(is_null, pair)):
-                    yield row, f"{name} and {other_name} differ"
-
-
-def _first_given(columns: list[Column]) -> Column:
-    """Row by row, the first value that is not null."""
-    if len(columns) == 1:
-        return columns[0]
-
-    def first(values: tuple[Any, ...]) -> Any:
-        return next((value for value in values if not is_null(value)), None)
-
-    return list(map(first, zip(*map(as_list, columns), strict=True)))
 
 
 def _listed(names: Sequence[str]) -> str:
