@@ -15,6 +15,7 @@ TUNED_ROUTERS = [
     "kv-aware:prefill_load_scale=3,overlap_credit=1.5,host_weight=0.5,disk_weight=1",
     "cache-aware:cache_threshold=0.6,balance_abs_threshold=2,balance_rel_threshold=1.1",
     "llm-d:prefix=1,queue=0.5,kv=4,guess_tokens=20",
+    "llm-d:cold=0.5,guess_tokens=0",
 ]
 
 
@@ -73,6 +74,9 @@ def random_table(rng):
         front_end_s=rng.choice([0.0, 0.003]),
         front_end_token_s=rng.choice([0.0, 1e-5]),
         hand_over_s=rng.choice([0.0, 0.002]),
+        hand_over_token_s=rng.choice([0.0, 2e-5]),
+        arrival_steps=rng.choice([0.0, 1.5]),
+        hand_over_steps=rng.choice([0.0, 2.5]),
         graph_tokens=rng.choice([0, 6]),
         causal=rng.random() < 0.8,
         data_parallel=rng.choice([None, DataParallel(2, *(each.tokens for each in pooled))]),
@@ -135,6 +139,7 @@ def random_scenario(rng):
             caches_prefixes=caches_prefixes,
             hybrid=hybrid and hybrid._replace(step_tokens=step_tokens),
             ranks=rng.choice([1, 1, 2, MOST_RANKS]),
+            recv_interval=rng.choice([1, 1, 2, 7]),
         )
 
     policies = ["lru", "lru", "lru", "fifo", "lfu", "s3fifo", "radix", "radix-fifo", "radix-lfu"]

@@ -39,6 +39,20 @@ def test_an_arrival_on_a_step_boundary_joins_the_next_step():
     assert ms(run([(0, 4, 6, [1]), (34, 8, 1, [5, 6])]).queue) == [0, 0]
 
 
+def test_only_a_busy_replica_leaves_a_request_unseen_for_a_share_of_its_step():
+    pool = replicas(table=plain_table(arrival_steps=0.5))
+    outcome = run([(0, 4, 6, [1]), (30, 8, 1, [5, 6])], pool)
+    assert ms(outcome.first_token) == [14, 34 + 18 + 5]
+
+
+def test_a_hand_over_grows_with_the_prompt_and_with_a_busy_decode_replicas_step():
+    table = plain_table(hand_over_s=0.003, hand_over_token_s=0.0005, hand_over_steps=2.0)
+    requests = [(0, 4, 20, [1]), (50, 8, 1, [5, 6])]
+    plain = run(requests, replicas(), replicas())
+    slow = run(requests, replicas(table=table), replicas(table=table))
+    assert ms(slow.first_token - plain.first_token) == [3 + 2, 3 + 4 + 20]
+
+
 def test_a_block_can_be_hit_once_its_chunk_is_scheduled():
     assert run([(0, 17, 1, A), (0, 17, 1, A)]).cached_tokens.tolist() == [0, 16]
 

@@ -61,3 +61,10 @@ def test_a_decode_server_without_a_prefix_cache_pulls_the_whole_prompt():
     requests = [(0, 16, 3, A), (100, 20, 1, [*A, 5])]
     outcome = sglang(requests, replicas(transfer_token_s=5e-4), replicas(caches_prefixes=False))
     assert ms(outcome.transfer) == [8, 10]
+
+
+def test_a_decoding_replica_looks_for_requests_only_every_few_steps():
+    # Decode steps end at 24, 34, 44 and so on, and the second request comes during the first.
+    requests = [(0, 4, 20, [1]), (15, 8, 1, [5, 6])]
+    waits = [ms(sglang(requests, replicas(recv_interval=n), workload=EXACT).queue) for n in (1, 3)]
+    assert waits == [[0, 24 - 15], [0, 44 - 15]]

@@ -116,6 +116,10 @@ class Cluster:
             sequence.num_queued_tokens = sequence.num_prompt_tokens - cached
         sequence.rank = rank.index
         sequence.queued_at = now
+        replica = rank.replica
+        sequence.unseen_ticks += replica.timer.unseen(
+            replica.decode_step_ticks(), sequence.was_handed_over()
+        )
         self.view_of(rank).assigned(rank.place, sequence)
         rank.scheduler.waiting.add(sequence, cached)
 
@@ -160,6 +164,7 @@ class Cluster:
                 continue
             view.released(rank.place, sequence)
             front_end = timer.front_end(sequence.num_prompt_tokens, sequence.was_handed_over())
+            front_end += sequence.unseen_ticks
             self.recorder.finished(sequence, front_end)
             self.arrivals.finished(sequence.request, now + front_end)
 

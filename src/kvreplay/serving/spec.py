@@ -62,6 +62,7 @@ class ReplicaSpec(NamedTuple):
     caches_prefixes: bool = True
     hybrid: Hybrid | None = None  # given: its pages take the place of the state's and window's
     ranks: int = 1  # of data-parallel attention, in a replica
+    recv_interval: int = 1  # SGLang's scheduler looks for new requests every so many decode steps
 
 
 class ClusterSpec(NamedTuple):

@@ -6,7 +6,7 @@ from serving.twin.replica import TwinReplica
 from serving.twin.routing import TwinRouter, local_replica
 from serving.twin.sequence import TwinSequence
 from serving.twin.sglang import TwinSglangReplica
-from serving.twin.timer import front_end_ticks, ranks_step_ticks
+from serving.twin.timer import front_end_ticks, ranks_step_ticks, ticks
 
 
 class TwinGroup:
@@ -14,6 +14,7 @@ class TwinGroup:
 
     def __init__(self, index, ranks):
         self.index, self.ranks, self.step_end = index, ranks, None
+        self.decode_ticks = 0  # of the last step of decodes alone that started
         for rank in ranks:
             rank.group = self
 
@@ -86,6 +87,8 @@ class TwinCluster:
             work = [(rank.chunks, rank.contexts) for rank in group.ranks]
             duration, memory_bound = ranks_step_ticks(group.ranks[0].kind.table, work)
             group.step_end = now + duration
+            if not any(rank.chunks for rank in group.ranks):
+                group.decode_ticks = duration
             self.recorder.busy[group.index, bool(memory_bound)] += duration
         for sequence, rank in admitted:
             self.explain_miss(sequence, rank)
@@ -103,6 +106,10 @@ class TwinCluster:
     def dispatch(self, sequence, replica, now):
         cached = replica.kv_cache.hit(sequence) * self.size
         sequence.queued_at, sequence.size_on_joining = now, max(0, sequence.prompt - cached)
+        if any(rank.running for rank in replica.group.ranks):
+            table = replica.kind.table
+            steps = table.hand_over_steps if sequence.replicas else table.arrival_steps
+            sequence.unseen += ticks(steps * replica.group.decode_ticks / 1e12)
         sequence.replicas.append(replica)
         replica.waiting.append(sequence)
         replica.load.append(sequence)
@@ -117,6 +124,7 @@ class TwinCluster:
         replica.load.remove(sequence)
         handed_over = len(sequence.replicas) > 1
         sequence.finish = now + front_end_ticks(replica.kind.table, sequence.prompt, handed_over)
+        sequence.finish += sequence.unseen
         self.close(sequence, sequence.finish)
 
     def receive(self, sequence):

@@ -12,7 +12,8 @@ class TwinRouter:
         self.name, self.options = parse_router(spec.router)
         self.replicas, self.seed = replicas, spec.seed
         self.rng, self.homes, self.routed = random.Random(spec.seed), {}, 0
-        self.sent = {replica: set() for replica in replicas}
+        self.sent = {replica: [] for replica in replicas}
+        self.cold_order = [*replicas]
 
     def route(self, sequence):
         replicas, name, options = self.replicas, self.name, self.options
@@ -70,18 +71,29 @@ class TwinRouter:
         options, replicas = self.options, self.replicas
         head = sequence.path[: replicas[0].kv_cache.blocks(options.guess_tokens)]
         if options.guess_tokens:
-            prefix = [len(self.sent[r].intersection(head)) / max(1, len(head)) for r in replicas]
+            hits = [len(set().union(*self.sent[r]).intersection(head)) for r in replicas]
+            prefix = [hit / max(1, len(head)) for hit in hits]
         else:
-            prefix = from_least_to_most([replica.kv_cache.worth(sequence) for replica in replicas])
+            hits = [replica.kv_cache.worth(sequence) for replica in replicas]
+            prefix = from_least_to_most(hits)
+        cold = 0.0 if any(hits) else options.cold / max(1, len(replicas) - 1)
         waiting = from_least_to_most([replica.left_waiting for replica in replicas])
         pools = [replica.kv_cache.pool for replica in replicas]
         used = [(pool.capacity - pool.free - pool.idle) / pool.capacity for pool in pools]
         costs = [
-            -(options.prefix * p + options.queue * (1 - w) + options.kv * (1 - u))
-            for p, w, u in zip(prefix, waiting, used, strict=True)
+            cold * self.cold_order.index(replica)
+            - (options.prefix * p + options.queue * (1 - w) + options.kv * (1 - u))
+            for replica, p, w, u in zip(replicas, prefix, waiting, used, strict=True)
         ]
         best = self.cheapest(sequence, costs)
-        self.sent[best].update(head)
+        sent = self.sent[best]
+        sent.append(head)
+        room = max([pools[0].capacity, *(tier.capacity_blocks for tier in best.kind.tiers)])
+        while len(set().union(*sent)) > room and len(sent) > 1:
+            del sent[0]
+        if not any(hits):
+            self.cold_order.remove(best)
+            self.cold_order.append(best)
         return best
 
 

@@ -29,6 +29,7 @@ class TwinSequence:
     cached_tokens: int = 0
     queue: int = 0
     transfer: int = 0
+    unseen: int = 0
     token_times: list = field(default_factory=list)
 
     @property

@@ -11,15 +11,22 @@ class TwinSglangReplica(TwinReplica):
     def __init__(self, cluster, kind, tiers, decodes):
         super().__init__(cluster, kind, tiers, decodes)
         self.is_exact, self.ratio = cluster.workload.has_exact_lengths, FIRST
+        self.unpolled_steps = 0
 
     def fill_batch(self, now):
         if not (self.preempted or self.waiting or self.receiving or self.running):
             self.ratio = FIRST
         self.run([sequence for sequence in self.running if not sequence.decoding])
-        first_admitted = self.admit(now)
+        if not self.running or self.unpolled_steps == self.kind.recv_interval:
+            self.unpolled_steps = 0
+        first_admitted = [] if self.unpolled_steps else self.admit(now)
         if not self.batch:
             self.decode()
         return first_admitted
+
+    def finish_step(self, now):
+        self.unpolled_steps = self.unpolled_steps + 1 if self.contexts else 0
+        return super().finish_step(now)
 
     def decode(self):
         for each in [*self.running]:

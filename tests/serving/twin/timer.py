@@ -37,7 +37,7 @@ def ranks_step_ticks(table, ranks):
 
 
 def front_end_ticks(table, prompt, handed_over=False):
-    hand_over = ticks(table.hand_over_s) if handed_over else 0
+    hand_over = ticks(table.hand_over_s + table.hand_over_token_s * prompt) if handed_over else 0
     return ticks(table.front_end_s + table.front_end_token_s * prompt) + hand_over
 
 

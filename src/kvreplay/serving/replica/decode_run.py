@@ -54,6 +54,9 @@ class DecodeRun:
     def end_of(self, steps: i64) -> i64:
         return self.start + self.base * steps + self.slope * ((steps * (steps - 1)) >> 1)
 
+    def last_settled_ticks(self) -> i64:
+        return self.base + self.slope * (self.settled - 1)
+
     def started_before(self, time: i64) -> i64:
         if self.settled == self.steps or time <= self.end_of(self.settled):
             return self.settled

@@ -29,6 +29,7 @@ class Replica:
         self.is_busy = False
         self.busy_until: i64 = 0
         self.is_starting = False  # a STEP_START is in the event queue
+        self._decode_ticks: i64 = 0  # of the last step of decodes alone that has ended
 
     def start_step(self, now: i64) -> None:
         """Start a step if there is work, with the like steps after it."""
@@ -57,7 +58,18 @@ class Replica:
         self._settle(self.run.steps)
         for scheduler in self.schedulers:
             scheduler.kv_cache.block_pool.advance(now)
+        if self.batch.new == 0:
+            self._decode_ticks = self.run.last_settled_ticks()
         self.is_busy = False
+
+    def decode_step_ticks(self) -> i64:
+        """Of its latest step of decodes alone, once it has caught up; 0 if nothing is running."""
+        if self.is_busy and self.batch.new == 0:
+            return self.run.last_settled_ticks()
+        for scheduler in self.schedulers:
+            if scheduler.running:
+                return self._decode_ticks
+        return 0
 
     def settle_before(self, cutoff: i64) -> None:
         """Account for the skipped steps that started before `cutoff`."""

@@ -52,6 +52,7 @@ class Sequence:
         self.prefill_started_at: i64 = 0
         self.prefill_ticks: i64 = 0
         self.last_token_at: i64 = 0
+        self.unseen_ticks: i64 = 0  # for which busy schedulers are taken not to have seen it
         # Where it is, and its part of that rank's load.
         self.rank: i64 = NONE
         self.prefill_rank: i64 = NONE

@@ -31,12 +31,17 @@ class SglangScheduler(Scheduler):
     def __init__(self, spec: ReplicaSpec, kv_cache: KVCacheManager, waiting: Queue) -> None:
         super().__init__(spec, kv_cache, waiting)
         self.new_token_ratio: i64 = FIRST_RATIO
+        self.recv_interval: i64 = spec.recv_interval
+        self.steps_since_recv: i64 = 0
 
     def fill_batch(self, now: i64) -> None:
         if self.waiting.size == 0 and self.is_empty():
             self.new_token_ratio = FIRST_RATIO
         self.schedule_running(decodes=False)
-        self.schedule_waiting(now)
+        if not self.running:
+            self.steps_since_recv = 0
+        if self.steps_since_recv == 0:
+            self.schedule_waiting(now)
         if self.batch.tokens() == 0:
             self.schedule_decodes()
 
@@ -104,6 +109,8 @@ class SglangScheduler(Scheduler):
         steps = super().repeats()
         if steps == 1 or self.waiting.size == 0 or self.is_full() or self.is_empty():
             return steps
+        if self.recv_interval > 1:
+            return self.recv_interval - self.steps_since_recv
         head = self.waiting.head()
         spare = self.kv_cache.spare_tokens(head)
         if spare < 0:
@@ -115,6 +122,9 @@ class SglangScheduler(Scheduler):
     def update_from_output(self, run: DecodeRun, now: i64) -> tuple[list[Sequence], i64]:
         if self.batch.decodes > 0 and not self.has_preempted:
             self.new_token_ratio = max(LEAST_RATIO, self.new_token_ratio - RATIO_DECAY * run.steps)
+        is_decoding = self.batch.decodes > 0
+        steps = self.steps_since_recv + run.steps
+        self.steps_since_recv = steps % self.recv_interval if is_decoding else 0
         return super().update_from_output(run, now)
 
 

@@ -72,6 +72,9 @@ class StepTimer:
         self.front_end_s: float = table.front_end_s
         self.front_end_token_s: float = table.front_end_token_s
         self.hand_over_s: float = table.hand_over_s
+        self.hand_over_token_s: float = table.hand_over_token_s
+        self.arrival_steps: float = table.arrival_steps
+        self.hand_over_steps: float = table.hand_over_steps
         self.graph_tokens: i64 = table.graph_tokens
         pooled = table.data_parallel
         self.is_data_parallel = pooled is not None
@@ -123,8 +126,15 @@ class StepTimer:
         return cached + new == context and memory_bound
 
     def front_end(self, prompt: i64, handed_over: bool = False) -> i64:
-        hand_over = ticks(self.hand_over_s) if handed_over else 0
-        return ticks(self.front_end_s + self.front_end_token_s * float(prompt)) + hand_over
+        duration = ticks(self.front_end_s + self.front_end_token_s * float(prompt))
+        if handed_over:
+            duration += ticks(self.hand_over_s + self.hand_over_token_s * float(prompt))
+        return duration
+
+    def unseen(self, step_ticks: i64, handed_over: bool) -> i64:
+        """How long a replica whose steps take so long leaves a request that comes to it unseen."""
+        steps = self.hand_over_steps if handed_over else self.arrival_steps
+        return ticks(steps * float(step_ticks) / 1e12)
 
     def _with_prefill(self, batch: Batch) -> float:
         if self.is_data_parallel:
@@ -184,6 +194,7 @@ class PluginStepTimer(StepTimer):
         self.gpus: int = spec.gpus
         self.plugin = plugin
         self.front_end_s = self.front_end_token_s = self.hand_over_s = 0.0
+        self.hand_over_token_s = self.arrival_steps = self.hand_over_steps = 0.0
 
     def time_of(self, batch: Batch) -> tuple[i64, i64, i64, bool]:
         _, _, _, memory_bound = super().time_of(batch)

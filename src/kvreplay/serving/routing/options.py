@@ -33,13 +33,14 @@ class CacheAwareOptions(RouterOptions, frozen=True, kw_only=True):
 
 
 class LlmdOptions(RouterOptions, frozen=True, kw_only=True):
-    """The weights of its three scorers."""
+    """The weights of its four scorers, by default as llm-d deploys them."""
 
     prefix: _Weight = 3.0
     queue: _Weight = 2.0
     kv: _Weight = 2.0
-    # Above 0: it is not told what caches hold, and matches so many tokens against what it has sent.
-    guess_tokens: Annotated[int, Meta(ge=0, le=2**40)] = 0
+    cold: _Weight = 2.0
+    # It matches so many tokens against what it has sent. With 0 it is told what the caches hold.
+    guess_tokens: Annotated[int, Meta(ge=0, le=2**40)] = 2**40
 
 
 ROUTER_OPTIONS: dict[str, type[RouterOptions]] = {

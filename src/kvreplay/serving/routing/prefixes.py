@@ -2,6 +2,8 @@
 
 # Compiled by mypyc.
 
+from collections import deque
+
 from librt.vecs import append, vec
 from mypy_extensions import i64
 
@@ -94,3 +96,23 @@ class SentPrefixes:
         self.count[use] = 1
         self.next[use] = self.first_use[chain]
         self.first_use[chain] = use
+
+
+class RecentPrefixes:
+    """A router's guess at what each replica caches: the latest prompts that would fit there."""
+
+    def __init__(self, directory: Directory, places: i64, capacity_blocks: i64) -> None:
+        self.capacity_blocks = capacity_blocks
+        self.sent = SentPrefixes(directory, places)
+        self.prompts: list[deque[tuple[int, int]]] = [deque() for _ in range(places)]
+
+    def match(self, chain: i64, depth: i64, matched: vec[i64]) -> None:
+        self.sent.match(chain, depth, matched)
+
+    def add(self, place: i64, chain: i64, depth: i64) -> None:
+        prompts = self.prompts[place]
+        prompts.append((chain, depth))
+        self.sent.change(place, chain, depth, 1)
+        while self.sent.blocks[place] > self.capacity_blocks and len(prompts) > 1:
+            oldest_chain, oldest_depth = prompts.popleft()
+            self.sent.change(place, oldest_chain, oldest_depth, -1)

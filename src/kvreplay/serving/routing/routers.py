@@ -115,17 +115,22 @@ class LMetric(LeastCost):
 
 
 class Llmd(LeastCost):
-    """llm-d's: weighted scores from 0 to 1 for the prefix, a short queue and free KV."""
+    """llm-d's: weighted scores from 0 to 1 for the prefix, a short queue and free KV.
+
+    A cold request, whose prefix no replica has, also favours the replica that had none for longest.
+    """
 
     def __init__(self, view: RouterView, seed: int, options: LlmdOptions) -> None:
         super().__init__(view, seed)
         self.prefix_weight: float = options.prefix
         self.queue_weight: float = options.queue
         self.kv_weight: float = options.kv
+        self.cold_weight: float = options.cold / max(1, int(view.size) - 1)  # of each turn
         self.guess_blocks: i64 = -(-options.guess_tokens // int(view.block_size))
-        self.sent = view.no_prefixes() if self.guess_blocks > 0 else None
+        self.sent = view.recent_prefixes() if self.guess_blocks > 0 else None
         self.matched = filled(view.size, 0)
         self.waiting = filled(view.size, 0)
+        self.cold_turn = vec[i64](list(range(view.size)))  # 0 for the replica that is next
 
     def route(self, sequence: Sequence, now: i64) -> i64:
         view, sent, waiting = self.view, self.sent, self.waiting
@@ -137,19 +142,32 @@ class Llmd(LeastCost):
             hits = self.matched
             sent.match(sequence.chain, head, hits)
             least_hit, hit_range = 0, max(1, head)
+        is_cold = True
         for place in range(view.size):
             waiting[place] = view.waiting(place)
+            is_cold = is_cold and hits[place] == 0
         least_waiting, waiting_range = _extent(waiting)
+        cold_weight = self.cold_weight if is_cold else 0.0
         for place in range(view.size):
             prefix_score = float(hits[place] - least_hit) / float(hit_range)
             queue_score = 1.0 - float(waiting[place] - least_waiting) / float(waiting_range)
             kv_score = 1.0 - view.kv_usage(place, now)
             score = self.prefix_weight * prefix_score + self.queue_weight * queue_score
-            self.costs[place] = -(score + self.kv_weight * kv_score)
+            score += self.kv_weight * kv_score
+            self.costs[place] = cold_weight * float(self.cold_turn[place]) - score
         best = self.cheapest(sequence.request)
         if sent is not None:
-            sent.change(best, sequence.chain, head, 1)
+            sent.add(best, sequence.chain, head)
+        if is_cold:
+            self._move_to_back(best)
         return best
+
+    def _move_to_back(self, moved: i64) -> None:
+        turns, turn = self.cold_turn, self.cold_turn[moved]
+        for place in range(self.view.size):
+            if turns[place] > turn:
+                turns[place] -= 1
+        turns[moved] = self.view.size - 1
 
 
 def _extent(values: vec[i64]) -> tuple[i64, i64]:

@@ -7,7 +7,7 @@ from mypy_extensions import i64
 
 from kvreplay.serving.pool import ReplicaPool
 from kvreplay.serving.replica.sequence import Sequence
-from kvreplay.serving.routing.prefixes import SentPrefixes
+from kvreplay.serving.routing.prefixes import RecentPrefixes, SentPrefixes
 from kvreplay.vectors import filled
 
 
@@ -35,13 +35,17 @@ class RouterView:
         levels = self._pool.ranks[0].kv_cache.tiers.levels
         self._tier_weights = vec[float]([host if level.is_host else other for level in levels])
 
-    def no_prefixes(self) -> SentPrefixes:
-        """An empty record of what has been sent to this pool's replicas."""
-        return SentPrefixes(self._pool.directory, self.size)
+    def recent_prefixes(self) -> RecentPrefixes:
+        """An empty record, with the room of a replica's HBM or its largest tier."""
+        kv_cache = self._pool.ranks[0].kv_cache
+        blocks = kv_cache.block_pool.capacity
+        for level in kv_cache.tiers.levels:
+            blocks = max(blocks, level.tier.capacity)
+        return RecentPrefixes(self._pool.directory, self.size, blocks)
 
     def track_sharing(self) -> None:
         """For `distinct_blocks_with`. Only a router that needs that pays for the bookkeeping."""
-        self._active = self.no_prefixes()
+        self._active = SentPrefixes(self._pool.directory, self.size)
 
     def assigned(self, place: i64, sequence: Sequence) -> None:
         self.requests[place] += 1
