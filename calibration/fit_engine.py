@@ -11,87 +11,111 @@ from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
+import public
 from msgspec.structs import replace
-from store import save, save_folds
+from parallel import mapped
+from store import save, save_folds, with_values
 
-from kvreplay.analysis.calibration.benchmark import build_benchmarks
-from kvreplay.analysis.calibration.inputs import read_inputs
 from kvreplay.analysis.calibration.overheads import SLOPE_STEP, OverheadsFit
-from kvreplay.analysis.calibration.solve import linear_step, minimise, slopes
-from kvreplay.cost.calibration import calibrated, shipped
-from kvreplay.cost.profile import Overheads
+from kvreplay.analysis.calibration.solve import linear_step
+from kvreplay.cost.calibration import shipped
 
 # Each free value: a first guess, and the log of the factor by which that may well be off.
 GUESSES = {
-    "compute_scale": (1.0, 0.2),
-    "latency_scale": (0.7, 0.7),
+    "compute_scale": (1.2, 0.2),
+    "bf16_tile_scale": (1.2, 0.3),
+    "link_scale": (1.0, 0.2),
+    "latency_scale": (1.0, 0.7),
     "link_latency_scale": (1.0, 0.7),
     "quantized_scale": (1.0, 0.7),
-    "norm_passes": (8.0, 0.7),
+    "norm_passes": (10.0, 0.7),
     "routing_exponent": (0.9, 0.2),
     "expert_skew": (0.15, 0.7),
     "step_s": (300e-6, 0.7),
     "layer_s": (10e-6, 0.7),
-    "sequence_s": (8e-6, 0.7),
-    "launch_layer_s": (400e-6, 0.7),
-    "launch_moe_layer_s": (400e-6, 0.7),
-    "pipeline_steps": (1.5, 0.7),
+    "sequence_s": (10e-6, 0.7),
+    "launch_layer_s": (600e-6, 0.7),
+    "launch_moe_layer_s": (300e-6, 0.7),
+    "launch_mixer_s": (800e-6, 0.7),
+    "arrival_steps": (1.0, 0.7),
     "front_end_s": (10e-3, 0.7),
     "front_end_token_s": (2e-6, 0.7),
-    "hand_over_s": (50e-3, 0.7),
+    "hand_over_s": (30e-3, 0.7),
+    "hand_over_token_s": (2e-6, 0.7),
+    "hand_over_steps": (2.0, 0.7),
+    "sglang_latency": (1.0, 0.3),
+    "trtllm_latency": (1.0, 0.3),
+    "blackwell_latency": (1.0, 0.3),
+    "grace_launch": (1.3, 0.3),
 }
-VLLM_GRAPH_TOKENS = 512  # its largest captured size, by default
-PRIOR = Overheads(graph_tokens=VLLM_GRAPH_TOKENS, **{k: guess for k, (guess, _) in GUESSES.items()})
-SPREADS = {field: spread for field, (_, spread) in GUESSES.items()}
 # Rows come in series that share their errors, so ten of them count as one independent point.
 ROW_WEIGHT = 0.1
-LARGEST_CONCURRENCY = 256  # to keep the fit to minutes; scoring leaves nothing out
+LARGEST_CONCURRENCY = 128  # to keep the fit to minutes; scoring leaves nothing out
+ROUNDS = 2
+DOUBTFUL_ERROR = 0.2
 
 
-def sample(rows):
-    """A quarter of each series, and at least 12 rows. The ladders are never fitted."""
+def trust(errors):
+    """Cauchy's weights. A row that is far off likely ran with settings that it does not give."""
+    return 1 / (1 + (errors / DOUBTFUL_ERROR) ** 2)
+
+
+def sample(benchmarks):
+    """A quarter of each series, and at least 12 rows."""
     series = defaultdict(list)
-    for row in rows:
-        if row.load != "poisson" and (row.concurrency or 0) <= LARGEST_CONCURRENCY:
-            key = (row.source, row.model, row.gpu, row.engine, row.weight_dtype, row.mode)
-            series[key].append(row)
+    for each in benchmarks:
+        row = each.row
+        if (row.concurrency or 0) <= LARGEST_CONCURRENCY and not public.was_not_split(row):
+            series[row.source, row.model, row.gpu, row.engine, row.weight_dtype, row.mode] += [each]
     pick = random.Random(0).sample
-    return [row for s in series.values() for row in pick(s, min(len(s), max(12, len(s) // 4)))]
+    return [each for s in series.values() for each in pick(s, min(len(s), max(12, len(s) // 4)))]
 
 
-def refit(trials, kept, moved, errors, jacobian, owners):
-    """The fit to the kept trials alone. The full fit lends it slopes and a start, and no errors."""
-    part = OverheadsFit([trials[i] for i in kept], calibrated, PRIOR, SPREADS)
-    own, weights = np.isin(owners, kept), part.weights * ROW_WEIGHT
-    moved = moved + linear_step(errors[own], jacobian[own], weights, moved, part.stiffness)
-    moved = moved + linear_step(part.errors(moved), jacobian[own], weights, moved, part.stiffness)
-    return part.engine(moved)
+def fit_to(benchmarks):
+    def profile_of(values, gpu):
+        return with_values(shipped(), values).profile(gpu)
+
+    guesses, spreads = ({name: pair[n] for name, pair in GUESSES.items()} for n in (0, 1))
+    return OverheadsFit(benchmarks, profile_of, guesses, spreads)
+
+
+def improved(fit, moved, errors, jacobian):
+    """Two steps on the same slopes."""
+    weights = fit.weights * ROW_WEIGHT
+    moved = moved + linear_step(errors, jacobian, weights, moved, fit.stiffness, trust)
+    return moved + linear_step(fit.errors(moved), jacobian, weights, moved, fit.stiffness, trust)
 
 
 def main(measurements):
-    rows = sample(read_inputs([measurements / "end_to_end.csv"]).rows)
-    trials, _ = build_benchmarks(rows)
-    fit = OverheadsFit(trials, calibrated, PRIOR, SPREADS)
-    moved = minimise(fit.errors, fit.weights * ROW_WEIGHT, fit.stiffness, 3, SLOPE_STEP)
-    print(f"{len(trials)} rows: {fit.engine(moved)}", flush=True)
+    benchmarks = sample(public.rows(measurements)) + public.reuse_runs(measurements)
+    fit, moved = fit_to(benchmarks), np.zeros(len(GUESSES))
+    for _ in range(ROUNDS):
+        errors, *nudged = mapped(fit.errors, [moved, *(moved + SLOPE_STEP * np.eye(len(moved)))])
+        jacobian = (np.stack(nudged, axis=1) - errors[:, None]) / SLOPE_STEP
+        moved = improved(fit, moved, errors, jacobian)
+        print(f"{len(benchmarks)} benchmarks: {fit.values(moved)}", flush=True)
     save(
         replace(
-            shipped(),
-            engine=fit.engine(moved),
-            validated_gpus=tuple(sorted({trial.gpu.name for trial in trials})),
-            fitted_sources=tuple(sorted({row.source for row in rows})),
+            with_values(shipped(), fit.values(moved)),
+            validated_gpus=tuple(sorted({each.gpu.name for each in benchmarks})),
+            fitted_sources=tuple(sorted({each.row.source for each in benchmarks})),
         )
     )
     errors = fit.errors(moved)
-    jacobian = slopes(fit.errors, moved, errors, SLOPE_STEP)
+
+    def without(left_out):
+        """The full fit lends this one its slopes and a start, and none of its errors."""
+        field, value = left_out
+        kept = [n for n, each in enumerate(benchmarks) if getattr(each.row, field) != value]
+        own, part = np.isin(fit.owners, kept), fit_to([benchmarks[n] for n in kept])
+        return part.values(improved(part, moved, errors[own], jacobian[own]))
+
+    keys = sorted({(f, getattr(each.row, f)) for f in ("model", "gpu") for each in benchmarks})
     folds = defaultdict(dict)
-    for field in ("model", "gpu"):
-        values = np.array([getattr(trial.row, field) for trial in trials])
-        for value in sorted(set(values.tolist())):
-            kept = np.flatnonzero(values != value)
-            folds[field][value] = refit(trials, kept, moved, errors, jacobian, fit.owners)
+    for (field, value), values in zip(keys, mapped(without, keys), strict=True):
+        folds[field][value] = values
     save_folds(folds)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]).resolve())

@@ -157,7 +157,7 @@ def fit_file(path, kernel_of, law, prior, variant):
             gpus[row["gpu"]] = load_gpu(GPUS.get(row["gpu"], row["gpu"]))
         gpu = gpus[row["gpu"]]
         if row["latency_us"] and (name := kernel_of(gpu, row)):
-            timed[gpu, name][row[variant]].append(row)
+            timed[gpu, name][row[variant], "marlin" in row.get("kernel", "")].append(row)
     for (gpu, name), variants in timed.items():
         fits = [(fit(gpu, rows, law, prior), rows) for rows in variants.values()]
         shapes = [law(gpu, rows) for rows in variants.values()]

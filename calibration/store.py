@@ -7,11 +7,13 @@ import msgspec
 
 from kvreplay.cost.calibration import Calibration
 from kvreplay.cost.profile import Overheads
+from kvreplay.engines.rules import ENGINES
 from kvreplay.files import write_whole
 
 ROOT = Path(__file__).resolve().parents[1]
 CALIBRATION = ROOT / "src/kvreplay/cost/calibration.json"
 FOLDS = ROOT / "calibration/folds.json"
+VLLM_GRAPH_TOKENS = 512  # its largest captured size, by default
 
 
 def save_errors(key, errors):
@@ -23,13 +25,22 @@ def save(calibration):
     _write(CALIBRATION, calibration, "compute")
 
 
+def with_values(calibration, values):
+    """`values` are the engine's fields, the calibration's own, and `ENGINE_latency`."""
+    engine = {k: v for k, v in values.items() if k in Overheads.__struct_fields__}
+    own = {k: v for k, v in values.items() if k in Calibration.__struct_fields__}
+    by_engine = {e: values[f"{e}_latency"] for e in ENGINES if f"{e}_latency" in values}
+    overheads = Overheads(graph_tokens=VLLM_GRAPH_TOKENS, **engine)
+    return msgspec.structs.replace(calibration, engine=overheads, engine_latency=by_engine, **own)
+
+
 def save_folds(folds):
     _write(FOLDS, folds, "compute_scale")
 
 
 def load_folds():
-    """The engine as fitted without each model, and without each GPU."""
-    return msgspec.json.decode(FOLDS.read_bytes(), type=dict[str, dict[str, Overheads]])
+    """The values as fitted without each model, and without each GPU."""
+    return msgspec.json.decode(FOLDS.read_bytes(), type=dict[str, dict[str, dict[str, float]]])
 
 
 def _write(path, value, first_key):

@@ -75,6 +75,7 @@ class _ServingKeywords(_ReplayKeywords, total=False):
     gpus: int | None
     layout: Many[str] | None
     scheduler: str | None
+    scheduler_recv_interval: int | None
     queue: str | QueueOrder | type[QueueOrder] | None
     tier: Many[str] | None
     link: str | None

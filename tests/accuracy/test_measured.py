@@ -4,15 +4,25 @@ The limits are a little above what these light loads score. They are not the err
 which docs/accuracy.md has: light PD loads do worse than those, and the others better.
 """
 
-import msgspec
+from importlib import import_module
+
 import pytest
-from msgspec.structs import replace
 
 from kvreplay.analysis.calibration.benchmark import build_benchmarks
 from kvreplay.analysis.calibration.inputs import read_inputs
-from kvreplay.analysis.calibration.validate import compare, score
-from kvreplay.cost.calibration import calibrated
-from kvreplay.cost.profile import Overheads
+from kvreplay.analysis.calibration.validate import score
+
+
+@pytest.fixture
+def median_error(root, monkeypatch):
+    monkeypatch.syspath_prepend(root / "calibration")
+    held_out = import_module("held_out")
+
+    def of(benchmarks, metric):
+        points = held_out.predicted(benchmarks, held_out.without_model)
+        return score(held_out.pick(points, metric)).median_error
+
+    return of
 
 
 @pytest.fixture(scope="module")
@@ -32,14 +42,14 @@ def rows(shared):
     ],
     ids=["colocated TPOT", "PD TPOT", "TTFT", "H20"],
 )
-def test_the_median_error_does_not_regress(root, rows, wanted, every, metric, limit):
-    text = (root / "calibration/folds.json").read_bytes()
-    engines = msgspec.json.decode(text, type=dict[str, dict[str, Overheads]])["model"]
+def test_the_median_error_does_not_regress(median_error, rows, wanted, every, metric, limit):
     light = [row for row in rows if wanted(row) and (row.concurrency or 99) <= 16]
-    trials, skipped = build_benchmarks(light[::every])
-    points, failed = compare(
-        trials, lambda trial: replace(calibrated(trial.gpu), engine=engines[trial.row.model])
-    )
-    assert not skipped + failed
-    error = score([point for point in points if point.metric == metric]).median_error
-    assert error < limit
+    benchmarks, skipped = build_benchmarks(light[::every])
+    assert not skipped
+    assert median_error(benchmarks, metric) < limit
+
+
+@pytest.mark.parametrize(("metric", "limit"), [("tpot_mean_ms", 0.08), ("ttft_mean_ms", 0.25)])
+def test_cached_agent_turns_are_within_their_targets(median_error, shared, metric, limit):
+    runs = import_module("public").agent_runs(shared / "measurements")
+    assert median_error(runs, metric) < limit

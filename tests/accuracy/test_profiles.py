@@ -5,11 +5,14 @@ import json
 import pytest
 from msgspec.structs import replace
 
-from kvreplay.cost.calibration import calibrated, shipped
+from kvreplay.cost.accuracy import Accuracy
+from kvreplay.cost.calibration import calibrated, load_profile, shipped
 from kvreplay.cost.catalogue.lookup import gpu_names, load_gpu, model_names
 from kvreplay.cost.cost import Cost
 from kvreplay.cost.deployment import deploy, deploy_on
 from kvreplay.cost.options import HardwareOptions
+from kvreplay.cost.profile import Errors, Overheads, ReuseErrors
+from kvreplay.engines.rules import engine_rules
 from kvreplay.errors import DataError
 
 
@@ -49,8 +52,54 @@ def test_each_cost_states_its_own_measured_error():
     assert f"{likely.tpot_error:.0%} in TPOT" in likely.statement
     assert f"{likely.ttft_error:.0%} in TTFT" in likely.statement
     assert "its model left out" in likely.statement
-    assert "its GPU left out" in accuracy(gpu="mi300x").statement
+    assert "its GPU left out" in accuracy(gpu="l40s").statement
     assert accuracy("simple").statement.startswith("The simple cost")
+
+
+def test_amds_gpus_are_validated():
+    assert "its model left out" in accuracy(gpu="mi300x").statement
+
+
+def test_a_gpu_far_below_its_familys_peak_is_not_slowed_by_its_power_limit():
+    scales = {n: calibrated(load_gpu(n)).engine.compute_scale for n in ("h20", "h100", "h200")}
+    assert scales["h20"] == 1 < scales["h100"] == scales["h200"]
+
+
+def test_the_error_is_that_of_like_traffic():
+    errors = Errors(
+        basis="rows",
+        ttft=0.2,
+        tpot=0.1,
+        tpot_p90=0.3,
+        pd=(0.15, 0.4),
+        reuse=ReuseErrors(basis="agent runs", ttft=0.5, tpot=0.05),
+        max_context_tokens=1,
+        max_batch=1,
+    )
+    found = Accuracy("It is", errors, 1, ())
+    cases = [(reuse, pd) for reuse in (False, True) for pd in (False, True)]
+    margins = [tuple(found.margin(*case)) for case in cases]
+    assert margins == [(0.2, 0.1), (0.4, 0.15), (0.5, 0.05), (0.5, 0.15)]
+    start = "It is off by a median of "
+    assert [found.statement_for(reuse, not pd, pd).removeprefix(start) for reuse, pd in cases] == [
+        "10% in TPOT and 20% in TTFT, on rows.",
+        "15% in TPOT and 40% in TTFT under PD, on rows.",
+        "5% in TPOT and 50% in TTFT, on agent runs.",
+        "5% in TPOT and 50% in TTFT, on agent runs; under PD, measured only without reuse, by "
+        "15% in TPOT and 40% in TTFT.",
+    ]
+
+
+def test_a_version_1_profile_gets_none_of_the_later_overheads(tmp_path):
+    engine = {"hand_over_s": 0.12, "pipeline_steps": 1.2}
+    kernels = {"experts_unpacked": {"compute": 0.3}}
+    fields = {"version": 1, "gpu": "h100", "engine": engine, "kernels": kernels}
+    (tmp_path / "p.json").write_text(json.dumps(fields))
+    profile = load_profile(load_gpu("h100"), str(tmp_path / "p.json"))
+    assert profile.run_by(engine_rules("sglang")).engine == Overheads(
+        **engine, graph_tokens=engine_rules("sglang").graph_tokens or 0
+    )
+    assert profile.kernels["experts_unpacked_mxfp4"].compute == 0.3  # it covered MXFP4 too
 
 
 def test_a_run_outside_the_validated_range_is_warned_of():
@@ -64,7 +113,7 @@ def test_a_run_outside_the_validated_range_is_warned_of():
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"version": 2}, "version 2"),
+        ({"version": 3}, "version 3"),
         ({"gpu": "h20", "engine": {"step_s": -1}}, "step_s"),
         ({"gpu": "h20", "engine": {}, "kernels": {"gemm": {}}}, "'gemm'"),
         ({"format": "kvreplay-probe"}, "not a valid profile"),

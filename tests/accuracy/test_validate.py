@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 import kvreplay
 from accuracy.made_up import measured, predict, row, write_csv
+from kvreplay.analysis.calibration.recipes import as_run
 from kvreplay.analysis.calibration.validate import validate
 from kvreplay.analysis.calibration.workloads import rebuild
 
@@ -153,3 +154,10 @@ def test_measurements_may_come_through_a_pipe(cli):
     outcome = cli("validate", f"/dev/fd/{source}")
     os.close(source)
     assert "1 of 1 rows simulated" in outcome.out
+
+
+def test_a_sources_recipe_fills_only_that_sources_blanks():
+    known = row(source="aic_inferencex", engine="sglang", gpu="B200")
+    assert [as_run(replace(known, concurrency=n)).recv_interval for n in (8, 16)] == [10, 30]
+    assert as_run(replace(known, recv_interval=2)).recv_interval == 2
+    assert as_run(replace(known, source="mine")).recv_interval is None

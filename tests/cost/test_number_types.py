@@ -83,3 +83,13 @@ def test_nvlink_and_a_single_gpu_get_no_warning_about_pcie():
         assert not any("PCIe" in each for each in deployment_of(LLAMA, gpu, tp=tp).warnings)
     with pytest.raises(kvreplay.UsageError, match="--gpu-link"):
         deployment_of(gpu_link="fast")
+
+
+def test_only_on_a_low_peak_does_the_query_tile_limit_decode_attention():
+    def bytes_per_s(gpu):
+        cost = cost_of(LLAMA, gpu, "calibrated", tp=1)
+        short, long = (by_name(cost.operators(1, n))["attention"] for n in (10_000, 20_000))
+        return (long.bytes - short.bytes) / (long.seconds - short.seconds)
+
+    assert bytes_per_s("h20") == pytest.approx(148e12 / 64)
+    assert bytes_per_s("h200") > 3e12

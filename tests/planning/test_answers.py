@@ -7,9 +7,10 @@ from msgspec import structs
 
 import kvreplay
 from kvreplay import formatting
-from kvreplay.analysis.plan import sensitivity
+from kvreplay.cost.accuracy import Margin
 from kvreplay.cost.calibration import calibrated, shipped
 from kvreplay.cost.catalogue.lookup import load_gpu
+from kvreplay.scenario.scenario import Scenario
 from planning.small_traces import LLAMA, chat_file, chat_rows, write_rows
 
 SMALL = LLAMA | {"gpus": 6, "tp": 1, "router": "kv-aware", "slo_ttft": "250ms", "workers": 1}
@@ -166,12 +167,12 @@ def test_a_near_miss_does_not_read_as_the_target():
 
 
 def test_a_choice_survives_a_tiny_error_and_not_a_large_one(chat, monkeypatch):
-    monkeypatch.setattr(sensitivity, "measured_errors", lambda *_: (1e-6, 1e-6))
+    monkeypatch.setattr(Scenario, "margin", lambda *_: Margin(1e-6, 1e-6))
     summary = plan(chat)
     assert [case.survives for case in summary.sensitivity] == [True, True]
     assert "survives" in summary.robustness
 
-    monkeypatch.setattr(sensitivity, "measured_errors", lambda *_: (0.5, 0.5))
+    monkeypatch.setattr(Scenario, "margin", lambda *_: Margin(0.5, 0.5))
     summary = plan(chat, gpus=16, layout="colocated", slo_ttft="800ms", speedup=3)
     slower, faster = summary.sensitivity
     assert (slower.meets_slo, slower.survives) == (False, False)
@@ -179,12 +180,15 @@ def test_a_choice_survives_a_tiny_error_and_not_a_large_one(chat, monkeypatch):
     assert faster.cheapest.gpus < summary.winner.gpus < slower.cheapest.gpus
     assert (slower.prefill_factor, faster.prefill_factor) == (2, 1 / 1.5)
     assert slower.cheapest.name in summary.robustness
+    assert "too close to call" in summary.robustness
 
 
 @pytest.mark.parametrize(("layout", "factors"), [("colocated", (1.25, 2)), ("pd", (4, 2.5))])
 def test_a_split_winner_is_tested_against_the_error_under_pd(chat, tmp_path, layout, factors):
     profile = calibrated(load_gpu("h100"))
-    errors = structs.replace(shipped().errors["roofline"], ttft=0.2, tpot=0.5, pd=(0.6, 0.75))
+    errors = structs.replace(
+        shipped().errors["roofline"], ttft=0.2, tpot=0.5, pd=(0.6, 0.75), reuse=None
+    )
     file = tmp_path / "profile.json"
     file.write_bytes(msgspec.json.encode(structs.replace(profile, errors=errors)))
     slower, _ = plan(

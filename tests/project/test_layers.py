@@ -35,7 +35,6 @@ MAY_IMPORT = {
 }
 UPWARD = {
     ("analysis.result", "report.html.page"),  # a notebook asks the result itself for its HTML
-    ("engines.rules", "cost.profile"),  # for an annotation only
 }
 # Each stage of reading imports only from those before it.
 READING = ["sources", "containers", "detection", "reader", "clock", "block_size", "pipeline"]

@@ -27,7 +27,8 @@ def drawn(folder, title):
 
 def test_a_runs_answer_comes_first(run_result, run_folder):
     page, verdict = Page(run_folder), run_result.summary.verdict
-    assert page.texts("h1")[0].lower() == verdict.sentence.lower()
+    assert verdict.sentence.lower().startswith(page.texts("h1")[0].lower())
+    assert "too close to call" in page.text
     assert verdict.accuracy in page.text
     assert all(warning in page.texts("aside")[0] for warning in run_result.summary.warnings)
     assert "The first 6 warm the caches" in page.text

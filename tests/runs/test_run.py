@@ -198,6 +198,40 @@ def test_a_full_standard_output_is_an_error_not_a_traceback(demo_path):
     assert (done.returncode, done.stderr) == (1, "error: [Errno 28] No space left on device\n")
 
 
+def test_the_verdict_quotes_the_error_on_like_traffic(demo):
+    def quoted(trace, layout):
+        return kvreplay.run(trace, layout=layout).summary.verdict.accuracy
+
+    unshared = table((0, 600, 5, [1, 2]), (900, 600, 5, [3, 4]))
+    assert "with prefix reuse" in quoted(demo, "colocated")
+    assert "without prefix reuse" in quoted(unshared, "colocated")
+    assert "PD" not in quoted(demo, "colocated") + quoted(unshared, "colocated")
+    assert "under PD" in quoted(unshared, "4p4d")
+
+
+def test_a_lead_within_the_error_is_too_close_to_call(demo):
+    # On idle replicas, PD adds only a hand-over to a long decode.
+    idle = table(*((60_000 * n, 600, 500) for n in range(8)))
+    close = kvreplay.run(idle, layout=["colocated", "4p4d"]).summary.verdict
+    assert (close.layout, close.too_close) == ("colocated", True)
+    assert "too close to call" in close.sentence
+    # With one token a request, the hand-over more than doubles the whole time.
+    short = table(*((60_000 * n, 16, 1) for n in range(8)))
+    for trace, rival in ((short, "4p4d"), (demo, "1p7d")):
+        clear = kvreplay.run(trace, layout=["colocated", rival], speedup=4).summary.verdict
+        assert not clear.too_close
+        assert "too close" not in clear.sentence
+
+
+def test_a_receive_interval_without_sglang_is_warned_of(demo):
+    def run(engine, steps):
+        return kvreplay.run(demo, layout="colocated", engine=engine, scheduler_recv_interval=steps)
+
+    assert "no effect from --scheduler-recv-interval" in " ".join(run("vllm", 30).summary.warnings)
+    often, seldom = (run("sglang", steps).summary.serving[0].ttft_ms.p50 for steps in (1, 30))
+    assert seldom > often
+
+
 def test_the_verdict_blames_only_a_limit_that_the_rival_passes(demo):
     def sentence(**slo):
         return kvreplay.run(demo, layout=["colocated", "7p1d"], **slo).summary.verdict.sentence

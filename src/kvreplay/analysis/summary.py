@@ -191,7 +191,10 @@ class Verdict(Figures, frozen=True, kw_only=True):
     idle_slo_misses: Annotated[
         float, Meta(description="Rejected, or too slow when idle with every hit, in each layout.")
     ]
-    accuracy: Annotated[str, Meta(description="The cost model's measured error.")]
+    accuracy: Annotated[str, Meta(description="The cost model's error on like traffic.")]
+    too_close: Annotated[
+        bool, Meta(description="That error could put the best of the other kind ahead.")
+    ] = False
 
 
 class TraceSummary(Figures, frozen=True, kw_only=True):

@@ -40,7 +40,6 @@ def command(
 
     from kvreplay.analysis.calibration.calibrate import calibrate
     from kvreplay.analysis.calibration.inputs import read_inputs
-    from kvreplay.cost.calibration import shipped
     from kvreplay.outputs import check_output, write_output
     from kvreplay.report.terminal.console import progress_bar, show, show_json, warn
     from kvreplay.report.terminal.validation import calibration_report
@@ -55,4 +54,4 @@ def command(
     if json:
         show_json(msgspec.to_builtins(result.profile))
     else:
-        show(*calibration_report(result, shipped().engine, out))
+        show(*calibration_report(result, out))

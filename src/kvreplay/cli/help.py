@@ -19,8 +19,9 @@ TOPICS = {
         "dtype kv_dtype ep cp attention_dp redundant_experts no_ep_overlap gpu_link cost"
     ),
     "Engine": (
-        "engine scheduler queue kv_pool gpu_memory_utilization max_batch_tokens max_seqs "
-        "max_num_batched_tokens max_num_seqs draft_tokens acceptance_rate"
+        "engine scheduler scheduler_recv_interval queue kv_pool gpu_memory_utilization "
+        "max_batch_tokens max_seqs max_num_batched_tokens max_num_seqs "
+        "draft_tokens acceptance_rate"
     ),
     "Prefill and decode split": "link overlap_transfer conditional_tokens prefill_replicas",
     **{

@@ -1,6 +1,7 @@
 """What a report says about how far its latencies can be trusted."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from kvreplay.cost.calibration import shipped
 from kvreplay.cost.catalogue.layers import CompressedAttention, DeltaNet, Kda, Mamba, Mamba2
@@ -16,17 +17,69 @@ _UNTIMED: dict[type | tuple[type, ...], str] = {
 }
 
 
+class Margin(NamedTuple):
+    """Median errors, as fractions of measured latencies."""
+
+    ttft: float
+    tpot: float
+
+    def __or__(self, other: "Margin") -> "Margin":
+        return Margin(max(self.ttft, other.ttft), max(self.tpot, other.tpot))
+
+    def __str__(self) -> str:
+        return f"{self.tpot:.0%} in TPOT and {self.ttft:.0%} in TTFT"
+
+
 @dataclass(frozen=True)
 class Accuracy:
-    """Errors are medians, as fractions of measured latencies."""
-
-    statement: str
-    ttft_error: float
-    tpot_error: float
-    pd_errors: tuple[float, float] | None  # of TPOT and TTFT under PD, where measured apart
-    max_context_tokens: int
-    max_batch: int
+    subject: str  # of the statement, up to "off by"
+    errors: Errors
+    max_batch: int  # on a replica
     untested: tuple[str, ...]  # what this deployment has that no measurement had
+
+    @property
+    def statement(self) -> str:
+        return self.statement_for(reuse=False, colocated=True, pd=True)
+
+    @property
+    def ttft_error(self) -> float:
+        return self.errors.ttft
+
+    @property
+    def tpot_error(self) -> float:
+        return self.errors.tpot
+
+    @property
+    def pd_errors(self) -> tuple[float, float] | None:
+        """Of TPOT and TTFT under PD, where measured apart."""
+        return self.errors.pd
+
+    @property
+    def max_context_tokens(self) -> int:
+        return self.errors.max_context_tokens
+
+    def margin(self, reuse: bool, pd: bool) -> Margin:
+        """The error on like traffic. PD was never measured with reuse, so it takes the larger."""
+        errors = self.errors
+        like = errors.reuse if reuse and errors.reuse else errors
+        colocated = Margin(like.ttft, like.tpot)
+        if not (pd and errors.pd):
+            return colocated
+        split = Margin(ttft=errors.pd[1], tpot=errors.pd[0])
+        return split if like is errors else split | colocated
+
+    def statement_for(self, reuse: bool, colocated: bool, pd: bool) -> str:
+        """One sentence, for traffic with or without reuse on these kinds of layout."""
+        errors, start = self.errors, f"{self.subject} off by a median of"
+        own, split = self.margin(reuse, False), self.margin(False, True)
+        pd = pd and errors.pd is not None
+        if reuse and errors.reuse:
+            under_pd = f"; under PD, measured only without reuse, by {split}" if pd else ""
+            return f"{start} {own}, on {errors.reuse.basis}{under_pd}."
+        if pd and not colocated:
+            return f"{start} {split} under PD, on {errors.basis}."
+        under_pd = f" (under PD, {split.tpot:.0%} and {split.ttft:.0%})" if pd else ""
+        return f"{start} {own}{under_pd}, on {errors.basis}."
 
     def warnings(self, max_context_tokens: int, max_batch: int) -> list[str]:
         """For a run that reached this context, and so many sequences on a replica at once."""
@@ -51,20 +104,12 @@ def accuracy_of(deployment: Deployment, kind: str, profile: Profile | None) -> A
     errors: Errors | None = shipped().errors[kind] if profile is None else profile.errors
     if errors is None or (profile is not None and profile.gpu != deployment.gpu.name):
         errors = shipped().errors["new-gpu"]
-        statement = "This profile's error has not been measured. The default cost is"
+        subject = "This profile's error has not been measured. The default cost is"
     else:
-        statement = f"The {kind} cost is" if kind.isalpha() else "This profile is"
-    under_pd = f" (under PD, {errors.pd[0]:.0%} and {errors.pd[1]:.0%})" if errors.pd else ""
-    statement += (
-        f" off by a median of {errors.tpot:.0%} in TPOT and {errors.ttft:.0%} in TTFT{under_pd}, "
-        f"on {errors.basis}."
-    )
+        subject = f"The {kind} cost is" if kind.isalpha() else "This profile is"
     return Accuracy(
-        statement=statement,
-        ttft_error=errors.ttft,
-        tpot_error=errors.tpot,
-        pd_errors=errors.pd,
-        max_context_tokens=errors.max_context_tokens,
+        subject=subject,
+        errors=errors,
         max_batch=errors.max_batch * deployment.sharding.attention_ranks,
         untested=tuple(_untested(deployment, profile)),
     )

@@ -130,9 +130,12 @@ class AttentionCosts:
         sharding, read = self.sharding, self._rank_entry_bytes(stream)
         flops = each * stream.layers * stream.decode_pair_flops
         compute_s, memory_s = flops * self._flop_s(stream, True), self._read_s(stream, read)
-        roof_s = (
-            math.hypot(compute_s, memory_s) if self.timing.profile else max(compute_s, memory_s)
-        )
+        roof_s = max(compute_s, memory_s)
+        if profile := self.timing.profile:
+            roof_s = math.hypot(compute_s, memory_s)
+            if stream.kind == "heads":
+                # A row takes two FLOPs for each two bytes; FP8 has twice the values and the peak.
+                roof_s = max(roof_s, self.timing.compute_s(profile.attention_tile_rows * read))
         return Phase(
             np.full_like(decodes, flops),
             np.full_like(decodes, read * sharding.attention_tp),

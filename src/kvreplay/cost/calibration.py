@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from kvreplay.cost.catalogue.gpu import Gpu
 from kvreplay.cost.options import COST_KINDS
 from kvreplay.cost.profile import (
+    LAUNCH_FIELDS,
     PROFILE_FILE_VERSION,
     TILE_ROWS,
     Errors,
@@ -23,6 +24,8 @@ from kvreplay.files import convert_fields, read_fields
 
 CALIBRATION_FILE = Path(__file__).with_name("calibration.json")
 _BEST_COMPUTE = 0.95  # the best share of its peak that any timed GEMM sustains
+# Of its family's best peak: a GPU with less has too little compute to reach the power limit.
+_BELOW_POWER_LIMIT = 0.5
 
 Kernels = dict[KernelName, Kernel]
 
@@ -33,12 +36,43 @@ class Calibration(msgspec.Struct, frozen=True, kw_only=True):
     kernels: dict[str, Kernels]  # by GPU: those that were timed on it
     families: dict[str, str]  # of those GPUs
     bf16_flops_per_s: dict[str, float]  # the same
-    engine: Overheads
+    engine: Overheads  # of vLLM, with an x86 host, on a GPU that reaches its power limit
+    engine_latency: dict[str, float] = {}  # as in a profile
+    blackwell_latency: float = 1.0  # there a kernel can start before the last one has ended
+    grace_launch: float = 1.0
     validated_gpus: tuple[str, ...] = ()  # those with end-to-end measurements
     fitted_sources: tuple[str, ...] = ()
     errors: dict[str, Errors] = {}  # new-model, new-gpu, three-points, roofline, simple
 
     def profile(self, gpu: Gpu) -> Profile:
+        engine = self._engine(gpu)
+        # The rows that only pad a tile draw little power, so they are not slowed down.
+        tile_rows = round(TILE_ROWS / engine.compute_scale)
+        return Profile(
+            gpu=gpu.name,
+            kernels=self._kernels(gpu),
+            tile_rows=1 if gpu.measured and gpu.family is None else tile_rows,  # perhaps a CPU
+            # FlashAttention 3, the engines' default there, has no smaller tile.
+            attention_tile_rows=TILE_ROWS if gpu.family == "hopper" else 0,
+            engine=engine,
+            engine_latency=self.engine_latency,
+            errors=self.errors.get("new-model" if gpu.name in self.validated_gpus else "new-gpu"),
+        )
+
+    def _engine(self, gpu: Gpu) -> Overheads:
+        engine = self.engine
+        peaks = (
+            peak for n, peak in self.bf16_flops_per_s.items() if self.families[n] == gpu.family
+        )
+        if gpu.bf16_flops_per_s < _BELOW_POWER_LIMIT * max(peaks, default=0.0):
+            engine = replace(engine, compute_scale=1.0)
+        if gpu.links_are_pcie:  # their rate was measured under an engine's load
+            engine = replace(engine, link_scale=1.0)
+        if gpu.family == "blackwell":
+            engine = engine.scaled(("latency_scale", "layer_s"), self.blackwell_latency)
+        return engine.scaled(LAUNCH_FIELDS, self.grace_launch) if gpu.grace_host else engine
+
+    def _kernels(self, gpu: Gpu) -> Kernels:
         """A kernel that was not timed on this GPU takes its family's mean, else that of all."""
         own = {} if gpu.measured else self.kernels.get(gpu.name, {})  # shares of a datasheet
         kin = [
@@ -46,7 +80,8 @@ class Calibration(msgspec.Struct, frozen=True, kw_only=True):
             for name, kernels in self.kernels.items()
             if self.families[name] == gpu.family
         ]
-        borrowed = _mean(list(self.kernels.values())) | _mean(kin)
+        # Only some families have a kernel of their own for MXFP4.
+        borrowed = _mxfp4_as_other_types(_mean(list(self.kernels.values()))) | _mean(kin)
         if not own:  # it may be a timed GPU with other memory or links, as H800 is an H100
             peak, families = gpu.bf16_flops_per_s, self.families
             twins = [n for n, other in self.bf16_flops_per_s.items() if other == peak]
@@ -57,12 +92,7 @@ class Calibration(msgspec.Struct, frozen=True, kw_only=True):
             borrowed = {
                 n: _at_measured_roofs(n, kernel, borrowed) for n, kernel in borrowed.items()
             }
-        kernels = {name: _adapted(name, borrowed, own) for name in borrowed} | own
-        errors = self.errors.get("new-model" if gpu.name in self.validated_gpus else "new-gpu")
-        tile_rows = 1 if gpu.measured and gpu.family is None else TILE_ROWS  # perhaps a CPU
-        return Profile(
-            gpu=gpu.name, kernels=kernels, tile_rows=tile_rows, engine=self.engine, errors=errors
-        )
+        return {name: _adapted(name, borrowed, own) for name in borrowed} | own
 
 
 @cache
@@ -85,7 +115,13 @@ def load_profile(gpu: Gpu, kind: str) -> Profile | None:
     profile = convert_fields(
         read_fields(path, "profile"), Profile, PROFILE_FILE_VERSION, path, "profile"
     )
-    return replace(profile, kernels=calibrated(gpu).kernels | profile.kernels)
+    kernels = _mxfp4_as_other_types(profile.kernels) | profile.kernels  # as version 1 has them
+    return replace(profile, kernels=calibrated(gpu).kernels | kernels)
+
+
+def _mxfp4_as_other_types(kernels: Kernels) -> Kernels:
+    unpacked = kernels.get("experts_unpacked")
+    return kernels | {"experts_unpacked_mxfp4": unpacked} if unpacked else kernels
 
 
 def _mean(gpus: list[Kernels]) -> Kernels:
@@ -111,9 +147,14 @@ def _cut_down(kernels: Kernels, peak_ratio: float) -> Kernels:
 
 
 def _adapted(name: KernelName, borrowed: Kernels, own: Kernels) -> Kernel:
-    """A borrowed kernel, as much better or worse as the GPU's own are for other number types."""
-    kernel, operator = borrowed[name], name.rpartition("_")[0]
-    twins = [other for other in own if other.rpartition("_")[0] == operator]
+    """A borrowed kernel, as much better or worse as the GPU's own are for other number types.
+
+    Experts are grouped GEMMs, so those stand in where no experts were timed.
+    """
+    kernel, operator = borrowed[name], _operator(name)
+    twins = [other for other in own if _operator(other) == operator]
+    if not twins and operator == "experts":
+        twins = [other for other in own if _operator(other) == "gemm"]
     if not twins:
         return kernel
     compute = sum(own[t].compute / borrowed[t].compute for t in twins) / len(twins)
@@ -124,6 +165,10 @@ def _adapted(name: KernelName, borrowed: Kernels, own: Kernels) -> Kernel:
         compute=min(best, kernel.compute * compute),
         bandwidth=min(1.0, kernel.bandwidth * bandwidth),
     )
+
+
+def _operator(name: KernelName) -> str:
+    return "experts" if name.startswith("experts") else name.rpartition("_")[0]
 
 
 def _at_measured_roofs(name: KernelName, kernel: Kernel, kernels: Kernels) -> Kernel:

@@ -19,7 +19,7 @@ from kvreplay.cost.profile import Overheads, Profile
 from kvreplay.cost.simple import SimpleSteps
 from kvreplay.cost.step_table import step_table
 from kvreplay.cost.table import StepTable
-from kvreplay.cost.timing import KernelTimes
+from kvreplay.cost.timing import KernelTimes, launch_s
 from kvreplay.cost.work import (
     Operator,
     Parts,
@@ -55,7 +55,7 @@ class Cost:
         self.deployment = deployment
         sharding, gpu, options = deployment.sharding, deployment.gpu, deployment.options
         if profile is None and (named := load_profile(gpu, kind)):
-            profile = deployment.engine.adapt(named)
+            profile = named.run_by(deployment.engine)
         self.profile = profile
         self._kind = kind.lower() if kind.lower() in COST_KINDS else ""
         self._engine = profile.engine if profile else Overheads()
@@ -234,9 +234,8 @@ class Cost:
 
     def _launch_s(self, tokens: Floats) -> Floats:
         """Outside a CUDA graph, a step takes at least as long as launching its kernels."""
-        engine, model = self._engine, self.deployment.model
-        launch_s = engine.launch_s(model.depth, model.moe_layers)
-        return np.where(tokens > engine.graph_tokens, launch_s, 0.0)
+        least_s = launch_s(self.deployment.model, self._engine)
+        return np.where(tokens > self._engine.graph_tokens, least_s, 0.0)
 
     @cached_property
     def _lone_decode(self) -> tuple[Phase, list[tuple[str, Reach, Phase]]]:

@@ -1,14 +1,17 @@
 """How far real kernels and engines fall short of the datasheet. Also the profile file's format."""
 
+from collections.abc import Iterable
 from typing import Annotated, Literal, TypeAlias
 
 import msgspec
 import numpy as np
 from msgspec import Meta
+from msgspec.structs import replace
 
 from kvreplay.arrays import Floats
+from kvreplay.engines.rules import EngineRules
 
-PROFILE_FILE_VERSION = 1
+PROFILE_FILE_VERSION = 2
 TILE_ROWS = 64  # of a tensor core
 
 # "unpacked" weights are narrower than the GPU can multiply. Collectives are named by their ranks.
@@ -21,6 +24,7 @@ KernelName: TypeAlias = Literal[
     "experts_nvfp4",
     "experts_mxfp4",
     "experts_unpacked",
+    "experts_unpacked_mxfp4",
     "prefill_attention",
     "prefill_attention_fp8",
     "decode_attention_bf16",
@@ -101,10 +105,36 @@ class Overheads(_Values, frozen=True, kw_only=True):
     front_end_s: Annotated[_Amount, Meta(description="HTTP and queues, a request.")] = 0.0
     front_end_token_s: Annotated[_Amount, Meta(description="Tokenizing, a prompt token.")] = 0.0
     hand_over_s: Annotated[_Amount, Meta(description="A PD hand-over, beyond its bytes.")] = 0.0
+    # Since version 2.
+    bf16_tile_scale: Annotated[_Scale, Meta(description="Multiplies `tile_rows` in BF16.")] = 1.0
+    launch_mixer_s: Annotated[
+        _Amount, Meta(description="What MLA or a recurrent layer adds to `launch_layer_s`.")
+    ] = 0.0
+    arrival_steps: Annotated[
+        _Amount, Meta(description="Decode steps for which a busy replica leaves a request unseen.")
+    ] = 0.0
+    hand_over_steps: Annotated[
+        _Amount, Meta(description="The same, for a decode replica and a prefilled request.")
+    ] = 0.0
+    hand_over_token_s: Annotated[
+        _Amount, Meta(description="What each prompt token adds to `hand_over_s`.")
+    ] = 0.0
 
-    def launch_s(self, layers: float, moe_layers: int) -> float:
-        """The least time of a prefill step outside a CUDA graph."""
-        return layers * self.launch_layer_s + moe_layers * self.launch_moe_layer_s
+    def scaled(self, fields: Iterable[str], factor: float) -> "Overheads":
+        return replace(self, **{field: getattr(self, field) * factor for field in fields})
+
+
+# What one cause moves together: the host's speed, and how closely small kernels follow each other.
+LAUNCH_FIELDS = ("launch_layer_s", "launch_moe_layer_s", "launch_mixer_s")
+LATENCY_FIELDS = ("latency_scale", "link_latency_scale", "layer_s", "step_s")
+
+
+class ReuseErrors(_Values, frozen=True, kw_only=True):
+    """Medians on colocated replicas, under traffic that reuses prefixes."""
+
+    basis: Annotated[str, Meta(description="What was measured, to follow 'on'.")]
+    ttft: Annotated[float, Meta(ge=0)]
+    tpot: Annotated[float, Meta(ge=0)]
 
 
 class Errors(_Values, frozen=True, kw_only=True):
@@ -117,6 +147,7 @@ class Errors(_Values, frozen=True, kw_only=True):
     pd: Annotated[
         tuple[float, float] | None, Meta(description="TPOT's and TTFT's medians under PD alone.")
     ] = None
+    reuse: ReuseErrors | None = None
     max_context_tokens: int
     max_batch: Annotated[int, Meta(description="Sequences at once on one attention rank.")]
 
@@ -132,14 +163,31 @@ class Profile(_Values, frozen=True, kw_only=True):
     tile_rows: Annotated[
         int, Meta(ge=1, le=4096, description="A GEMM computes so many rows, however few it has.")
     ] = TILE_ROWS
+    attention_tile_rows: Annotated[
+        int, Meta(ge=0, le=4096, description="The same, of queries for each KV head in a decode.")
+    ] = 0
     engine: Overheads
+    engine_latency: Annotated[
+        dict[str, _Scale],
+        Meta(description="By --engine: multiplies both latency scales, `layer_s` and `step_s`."),
+    ] = {}
     errors: Errors | None = None
+
+    def run_by(self, rules: EngineRules) -> "Profile":
+        """With what that engine does its own way. Doing it again changes nothing."""
+        engine = self.engine.scaled(LATENCY_FIELDS, self.engine_latency.get(rules.name, 1.0))
+        if rules.graph_tokens is not None:
+            engine = replace(engine, graph_tokens=rules.graph_tokens)
+        kernels = self.kernels
+        if rules.mxfp4_by_marlin and (marlin := kernels.get("experts_unpacked")):
+            kernels = kernels | {"experts_unpacked_mxfp4": marlin}
+        return replace(self, kernels=kernels, engine=engine, engine_latency={})
 
     def kernel(self, name: KernelName) -> Kernel:
         """As it runs inside the engine. Nothing beats the datasheet."""
         alone, engine = self.kernels.get(name, Kernel()), self.engine
         bandwidth_scale = engine.kv_read_scale if "attention" in name else engine.weight_read_scale
-        casts = name.startswith(("gemm", "experts")) and "fp" in name
+        casts = name.startswith(("gemm", "experts")) and "fp" in name and "unpacked" not in name
         fusion = engine.quantized_scale if casts else 1.0
         latency_scale = engine.latency_scale * fusion
         if name.startswith("all_"):

@@ -11,6 +11,7 @@ from kvreplay.cost.deployment import Deployment
 from kvreplay.cost.kv import Reach
 from kvreplay.cost.profile import Overheads
 from kvreplay.cost.table import AttentionTerms, DataParallel, DecodeTerms, StepTable, StepTerms
+from kvreplay.cost.timing import launch_s
 from kvreplay.cost.work import Phase, Steps, scaled, total, total_of
 
 Quantity = Callable[[Phase], Floats]
@@ -65,13 +66,16 @@ def step_table(
         excess=maker.terms(whole, lambda p: p.bf16_flops / flops_per_s - p.bytes / bytes_per_s),
         window=maker.local.window_tokens,
         chunked=maker.local.chunked,
-        prefill_floor_s=engine.launch_s(model.depth, model.moe_layers),
+        prefill_floor_s=launch_s(model, engine),
         front_end_s=engine.front_end_s + engine.pipeline_steps * lone_step_s,
         front_end_token_s=engine.front_end_token_s,
         hand_over_s=engine.hand_over_s,
         graph_tokens=engine.graph_tokens,
         causal=steps.causal,
         data_parallel=data_parallel,
+        hand_over_token_s=engine.hand_over_token_s,
+        arrival_steps=engine.arrival_steps,
+        hand_over_steps=engine.hand_over_steps,
     )
 
 

@@ -78,3 +78,7 @@ class StepTable(NamedTuple):
     graph_tokens: int = 0  # steps of at most so many tokens run in a CUDA graph, without the floor
     causal: bool = True  # if not, a chunk's pairs are its new tokens times its whole prompt
     data_parallel: DataParallel | None = None
+    hand_over_token_s: float = 0.0  # as `hand_over_s`, for each prompt token
+    # A request is also delayed by so many decode steps of a busy replica that it comes to.
+    arrival_steps: float = 0.0
+    hand_over_steps: float = 0.0

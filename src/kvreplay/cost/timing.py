@@ -4,6 +4,8 @@ import numpy as np
 
 from kvreplay.arrays import Floats
 from kvreplay.cost.catalogue.gpu import Gpu
+from kvreplay.cost.catalogue.layers import Attention
+from kvreplay.cost.catalogue.model import Model
 from kvreplay.cost.collectives import Links, kernel_name
 from kvreplay.cost.dtypes import Dtype, weight_bytes
 from kvreplay.cost.profile import Kernel, KernelName, Overheads, Profile
@@ -29,7 +31,8 @@ def gemm_kernel(gpu: Gpu, dtype: Dtype) -> KernelName:
 def experts_kernel(gpu: Gpu, dtype: Dtype) -> KernelName:
     if dtype in ("bf16", "fp16"):
         return "experts_bf16"
-    return _EXPERTS.get(gpu.compute_dtype(dtype), "experts_unpacked")
+    unpacked: KernelName = "experts_unpacked_mxfp4" if dtype == "mxfp4" else "experts_unpacked"
+    return _EXPERTS.get(gpu.compute_dtype(dtype), unpacked)
 
 
 def prefill_kernel(multiplied_in: Dtype) -> KernelName:
@@ -45,6 +48,13 @@ def decode_kernel(latent: bool, kv_dtype: Dtype) -> KernelName:
 def attention_peak(name: KernelName) -> Dtype:
     """The peak of which that kernel's `compute` is a share."""
     return "fp8" if name in ("prefill_attention_fp8", "latent_attention_fp8") else "bf16"
+
+
+def launch_s(model: Model, engine: Overheads) -> float:
+    """The host's time to launch a prefill's kernels one by one, outside a CUDA graph."""
+    other_mixers = sum(n for mixer, n in model.mixers.items() if not isinstance(mixer, Attention))
+    layers_s = model.depth * engine.launch_layer_s + model.moe_layers * engine.launch_moe_layer_s
+    return layers_s + other_mixers * engine.launch_mixer_s
 
 
 class KernelTimes:
@@ -97,9 +107,10 @@ class KernelTimes:
         if self.profile is None:
             return np.maximum(rows * row_s, memory_s)
         activation_s = rows * ((inputs + outputs) * self.memory_s(calls * ACTIVATION_BYTES))
-        kernel = self.kernel(gemm_kernel(self.gpu, dtype))
-        tiled = np.maximum(rows, self.profile.tile_rows)
-        return kernel.seconds(calls, tiled * row_s, memory_s, activation_s)
+        name = gemm_kernel(self.gpu, dtype)
+        tile_scale = self.engine.bf16_tile_scale if name == "gemm_bf16" else 1.0
+        tiled = np.maximum(rows, self.profile.tile_rows * tile_scale)
+        return self.kernel(name).seconds(calls, tiled * row_s, memory_s, activation_s)
 
     def experts_s(
         self, dtype: Dtype, calls: int, rows: Floats, touched: Floats, hidden: Size, width: Size

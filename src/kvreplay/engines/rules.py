@@ -2,15 +2,11 @@
 
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 import msgspec
-from msgspec import structs
 
 from kvreplay.errors import unknown_name
-
-if TYPE_CHECKING:
-    from kvreplay.cost.profile import Profile
 
 _FOLDER = Path(__file__).parent
 
@@ -88,9 +84,11 @@ class CacheRules(_Rules, frozen=True, kw_only=True):
 
 
 class EngineRules(_Rules, frozen=True, kw_only=True):
+    name: str
     release: str  # the one that is mirrored
     scheduler: str  # a key of `serving.simulate.SCHEDULERS`
-    prefills_in_graphs: bool  # small prefills run in CUDA graphs, with no time to launch kernels
+    graph_tokens: int | None = None  # the largest prefill in a CUDA graph; None for the profile's
+    mxfp4_by_marlin: bool = False  # it unpacks MXFP4 experts as it does other narrow types
     declared_kv_dtypes: tuple[str, ...]  # the KV types that it takes from a checkpoint
     ranks_share_tokens: bool  # attention ranks divide a step's tokens, rather than each having them
     limits: tuple[StepLimits, ...]  # the first that applies
@@ -112,12 +110,6 @@ class EngineRules(_Rules, frozen=True, kw_only=True):
         )
         rank_tokens = limits.tokens // ranks if self.ranks_share_tokens else limits.tokens
         return rank_tokens * ranks, limits.seqs * ranks
-
-    def adapt(self, profile: "Profile") -> "Profile":
-        """The cost profile as this engine would run it."""
-        if self.prefills_in_graphs:
-            return profile
-        return structs.replace(profile, engine=structs.replace(profile.engine, graph_tokens=0))
 
 
 @cache

@@ -96,6 +96,12 @@ class ServingOptions(Options, frozen=True, kw_only=True):
             "[default: the engine's]",
         ),
     ] = None
+    scheduler_recv_interval: Annotated[
+        Annotated[int, Meta(ge=1, le=2**20)],
+        named(
+            "STEPS", "SGLang's: its scheduler looks for new requests every so many decode steps."
+        ),
+    ] = 1
     queue: Annotated[
         str, named("NAME", "Order of admission: fcfs, longest-prefix, shortest-job or a plug-in.")
     ] = "fcfs"

@@ -50,7 +50,7 @@ class ReplicaModel:
         else:
             kind = settings.hardware.cost
             profile = profile or load_profile(deployment.gpu, kind)
-            self.cost = Cost(deployment, kind, profile and settings.engine.adapt(profile))
+            self.cost = Cost(deployment, kind, profile and profile.run_by(settings.engine))
 
     @cached_property
     def hybrid(self) -> Hybrid | None:
@@ -110,11 +110,6 @@ class ReplicaModel:
         work = Cost.decode(self.cost, prompt, output)
         return self.cost.is_compute_bound(work.bf16_flops, work.bytes)
 
-    def accuracy_statement(self) -> str:
-        if self.settings.cost:
-            return "The error of this cost model has not been measured."
-        return self.cost.accuracy.statement
-
     def range_warnings(self, longest_context: int, largest_batch: int) -> list[str]:
         if self.settings.cost:
             return []
@@ -145,6 +140,7 @@ class ReplicaModel:
             gpus=deployment.gpus,
             hybrid=self.hybrid,
             ranks=ranks,
+            recv_interval=self.settings.serving.scheduler_recv_interval,
         )
 
     def stores(self) -> dict[str, TierSpec]:

@@ -1,12 +1,16 @@
 """The GPUs of a run, and each layout of them as the simulator takes it."""
 
 from collections.abc import Sequence
+from functools import reduce
+from operator import or_
 from typing import Any
 
+from kvreplay.cost.accuracy import Margin
 from kvreplay.cost.deployment import deploy
 from kvreplay.cost.options import PER_RANK_LIMITS
 from kvreplay.cost.profile import Profile
 from kvreplay.scenario.layouts import Layout, expand
+from kvreplay.scenario.options import PD_ROLES
 from kvreplay.scenario.pools import Deployments, check_kv_pool, check_room, deploy_pools
 from kvreplay.scenario.replica import ReplicaModel
 from kvreplay.scenario.settings import Settings
@@ -71,10 +75,21 @@ class Scenario:
             return self.prefill, self.decode
         return self.colocated, self.colocated
 
-    def accuracy_statement(self, layouts: Sequence[Layout]) -> str:
+    def margin(self, layouts: Sequence[Layout], reuse: bool) -> Margin:
+        """The cost model's error on like traffic, in the pool where it is largest."""
+        replicas = self.replicas(layouts).items()
+        return reduce(
+            or_, (r.cost.accuracy.margin(reuse, role in PD_ROLES) for role, r in replicas)
+        )
+
+    def accuracy_statement(self, layouts: Sequence[Layout], reuse: bool) -> str:
+        if self.settings.cost:
+            return "The error of this cost model has not been measured."
+        is_split = [layout.decode > 0 for layout in layouts]
         gpus: dict[str, dict[str, None]] = {}
         for replica in self.replicas(layouts).values():
-            gpus.setdefault(replica.accuracy_statement(), {})[replica.deployment.gpu.name] = None
+            text = replica.cost.accuracy.statement_for(reuse, not all(is_split), any(is_split))
+            gpus.setdefault(text, {})[replica.deployment.gpu.name] = None
         if len(gpus) == 1:
             return next(iter(gpus))
         return " ".join(f"On {' and '.join(names)}: {text}" for text, names in gpus.items())

@@ -27,6 +27,8 @@ from kvreplay.trace.tools.grow import grow
 from kvreplay.trace.tree.replies import assume_replies, prompts_with_replies
 from kvreplay.trace.tree.sharing import common_depths, families
 
+_NOTABLE_REUSE = 0.25  # of the prompt tokens
+
 
 class Traffic:
     def __init__(self, trace: Trace, options: ReplayOptions, seed: int = 0) -> None:
@@ -53,6 +55,11 @@ class Traffic:
     @cached_property
     def prompt_tokens(self) -> int:
         return self.total(self.trace.input_tokens)
+
+    @property
+    def reuses_prefixes(self) -> bool:
+        """Whether it is more like the measured traffic with reuse than like random prompts."""
+        return self.total(self.tokens(self.ceiling)) >= _NOTABLE_REUSE * self.prompt_tokens
 
     def total(self, each: np.ndarray) -> int:
         """The sum over the requests after the warm-up."""

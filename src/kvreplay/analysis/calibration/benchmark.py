@@ -10,6 +10,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from kvreplay.analysis.calibration.measurement import METRICS, POOL_LIMITS, Measurement
+from kvreplay.analysis.calibration.recipes import as_run
 from kvreplay.analysis.calibration.workloads import is_ladder_stage, rebuild
 from kvreplay.cost.catalogue.gpu import Gpu
 from kvreplay.cost.catalogue.lookup import load_gpu, load_model
@@ -33,9 +34,9 @@ from kvreplay.trace.model import DEFAULT_BLOCK_SIZE
 # llm-d's benchmark names its setups. Its approximate scorer weighs as each of the other two does,
 # and matches at most 256 blocks of 16 tokens.
 _LLMD_SETUPS = {
-    "precise": "llm-d",
-    "estimated": "llm-d:prefix=2,guess_tokens=4096",
-    "load": "llm-d:prefix=0",
+    "precise": "llm-d:cold=0,guess_tokens=0",
+    "estimated": "llm-d:prefix=2,cold=0,guess_tokens=4096",
+    "load": "llm-d:prefix=0,cold=0",
 }
 _MOST_REPLICAS = 4096
 _UNLIMITED = 2**31
@@ -56,7 +57,7 @@ class Benchmark:
         _check(row)
         self.workload, self.spans = rebuild(rows)
         model, self.gpu = load(row.model, row.gpu)
-        self.settings = _settings(row)
+        self.settings = _settings(as_run(row))
         # The engine served these lengths, whatever the model's config says.
         model = replace(model, max_context_tokens=_UNLIMITED)
         self.layout = Layout(row.replicas)
@@ -97,8 +98,8 @@ class Benchmark:
         settings, profile = self.settings, None if isinstance(cost, str) else cost
         if isinstance(cost, str):
             settings = dataclasses.replace(settings, hardware=replace(settings.hardware, cost=cost))
-        spec = Scenario(self.deployments, settings, DEFAULT_BLOCK_SIZE, profile).spec(self.layout)
-        outcome = simulate(self.workload, spec, Watch(settings.serving.slo))
+        scenario = Scenario(self.deployments, settings, self.workload.block_size, profile)
+        outcome = simulate(self.workload, scenario.spec(self.layout), Watch(settings.serving.slo))
         if not outcome.completed.all():
             raise DeploymentError("a request does not fit in the KV pool that the weights leave")
         return [self._figures(outcome, span) for span in self.spans]
@@ -156,8 +157,9 @@ def _settings(row: Measurement) -> Settings:
         "kv_dtype": row.kv_dtype,
         "gpu_memory_utilization": row.gpu_memory_utilization,
         "kv_pool": _as_size(row.kv_capacity_tokens),
-        "max_batch_tokens": row.max_batch_tokens or source_batch_tokens(row),
+        "max_batch_tokens": row.max_batch_tokens,
         "max_seqs": row.max_seqs,
+        "scheduler_recv_interval": row.recv_interval,
         "router": row.router and _LLMD_SETUPS.get(row.router.lower(), row.router),
     }
     if row.layout == "pd":
@@ -173,9 +175,10 @@ def _settings(row: Measurement) -> Settings:
             given[f"{role}_max_seqs"] = seqs
             given[f"{role}_kv_pool"] = _as_size(capacity)
     settings = Settings.take(given)
-    if row.known_engine:
-        return settings
-    return dataclasses.replace(settings, engine=replace(settings.engine, prefills_in_graphs=False))
+    engine = replace(settings.engine, mxfp4_by_marlin=row.moe_kernel == "marlin")
+    if row.graph_tokens is not None or not row.known_engine:
+        engine = replace(engine, graph_tokens=row.graph_tokens or 0)
+    return dataclasses.replace(settings, engine=engine)
 
 
 def _as_size(tokens: int | None) -> str | None:
@@ -204,16 +207,6 @@ def engine_warnings(benchmarks: Sequence[Benchmark]) -> list[str]:
             f"take {_RAISED_UTILIZATION}: give gpu_memory_utilization or kv_capacity_tokens"
         )
     return found
-
-
-def source_batch_tokens(row: Measurement) -> int | None:
-    """The step budget that aiconfigurator's benchmark rules give its published runs."""
-    if row.source != "aic_nvidia" or row.layout != "colocated" or row.known_engine == "sglang":
-        return None
-    prompt = round(row.isl)
-    # By default TensorRT-LLM does not chunk prefills, so it uses only room for whole prompts.
-    spare = 1500 // prompt * prompt if row.known_engine == "trtllm" else 1500
-    return prompt + spare + (row.concurrency or 0)
 
 
 def build_benchmarks(
@@ -251,6 +244,8 @@ def _check(row: Measurement) -> None:
         raise DataError(f"prefix_cache is {row.prefix_cache!r}; expected on or off")
     if row.replicas + row.prefill_workers > _MOST_REPLICAS:
         raise DataError(f"it has more than {_MOST_REPLICAS:,} replicas")
+    if (row.recv_interval or 1) > 1 and row.known_engine != "sglang":
+        raise DataError("recv_interval is SGLang's, and its engine is not")
     if not row.spec_decode.startswith("none"):
         raise DataError("it used speculative decoding, and gives no acceptance rate")
     if row.router and router_name(row.router) not in (*ROUTER_OPTIONS, *_LLMD_SETUPS):

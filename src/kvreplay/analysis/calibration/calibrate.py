@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import msgspec
 import numpy as np
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from kvreplay.analysis.calibration.benchmark import Benchmark, build_benchmarks, engine_warnings
 from kvreplay.analysis.calibration.inputs import Inputs
 from kvreplay.analysis.calibration.kernels import fit_probes
 from kvreplay.analysis.calibration.logs import LogFit, LogScore
-from kvreplay.analysis.calibration.overheads import SLOPE_STEP, OverheadsFit
+from kvreplay.analysis.calibration.overheads import SLOPE_STEP, OverheadsFit, Values
 from kvreplay.analysis.calibration.solve import linear_step, minimise, polish, slopes
 from kvreplay.analysis.calibration.validate import Comparison, compare
 from kvreplay.analysis.compare.service import LATENCY_METRICS
@@ -21,7 +21,7 @@ from kvreplay.checking import converted
 from kvreplay.cost.calibration import calibrated, shipped
 from kvreplay.cost.catalogue.gpu import Gpu
 from kvreplay.cost.catalogue.lookup import load_gpu
-from kvreplay.cost.profile import Errors, KernelName, Profile
+from kvreplay.cost.profile import LAUNCH_FIELDS, Errors, KernelName, Overheads, Profile
 from kvreplay.errors import DataError, UsageError
 from kvreplay.progress import Progress, ignore_progress
 
@@ -36,12 +36,13 @@ SPREADS = {
     "routing_exponent": 0.15,
     "launch_layer_s": 0.7,
     "front_end_s": 1.5,
+    "arrival_steps": 1.0,
     "hand_over_s": 1.0,
 }
 # A log's prompts differ in length and in hits, which tells tokenizing from prefill.
 LOG_SPREADS = SPREADS | {"front_end_token_s": 1.0}
 _POINT_WEIGHT = 10.0  # one deployment's points repeat to about 3%, well within TYPICAL_ERROR
-_ROUNDS = 6
+_ROUNDS, _LAST_ROUNDS = 6, 2
 _LEAST_POINTS = 3
 _ENOUGH_TO_HOLD_OUT = 6
 _POOR_FIT = {"tpot": 0.15, "ttft": 0.6, "e2e_": 0.3}  # by the first letters of a metric
@@ -53,6 +54,7 @@ class Calibrated(NamedTuple):
     after: list[Comparison]
     probed: dict[KernelName, int]  # the timings behind each kernel that a probe changed
     warnings: list[str]
+    start: Overheads  # where the fit began
     logs: Sequence[LogScore] = ()
 
 
@@ -69,13 +71,14 @@ def calibrate(
     if wide := sorted({probe.dtype for probe in inputs.probes} - {"bf16", "fp16"}):
         warnings.append(f"the probe ran in {', '.join(wide)}; its efficiencies are used for BF16")
     if not (benchmarks or inputs.logs):
-        return Calibrated(profile, [], [], probed, warnings)
+        return Calibrated(profile, [], [], probed, warnings, default.engine)
     before, skipped = compare(benchmarks, lambda _: default)
     if skipped:
         raise DataError(f"{skipped[0][0].id}: cannot be modelled: {skipped[0][1]}")
     logs = [LogFit(log, default) for log in inputs.logs]
     warnings += [warning for log in logs for warning in log.warnings]
-    profile = fit_profile(benchmarks, profile, progress, logs)
+    start = _as_its_engine_runs(profile, benchmarks, logs)
+    profile = fit_profile(benchmarks, start, progress, logs)
     try:
         converted(msgspec.to_builtins(profile), Profile)
     except ValueError as error:
@@ -93,7 +96,7 @@ def calibrate(
         for point in after
         if point.metric.endswith("_mean_ms") and abs(point.error) > _POOR_FIT[point.metric[:4]]
     ]
-    return Calibrated(profile, before, after, probed, warnings, scores)
+    return Calibrated(profile, before, after, probed, warnings, start.engine, scores)
 
 
 def fit_profile(
@@ -102,34 +105,50 @@ def fit_profile(
     progress: Progress | None = None,
     logs: Sequence[LogFit] = (),
 ) -> Profile:
-    engines = {each.settings.engine for each in benchmarks} | {f.log.settings.engine for f in logs}
-    prior = engines.pop().adapt(start).engine if len(engines) == 1 else start.engine
-    fit = OverheadsFit(benchmarks, lambda _: start, prior, LOG_SPREADS if logs else SPREADS, logs)
+    start = _as_its_engine_runs(start, benchmarks, logs)
+    guesses, spreads = asdict(start.engine), LOG_SPREADS if logs else SPREADS
+    fit = OverheadsFit(benchmarks, lambda v, _: _with_values(start, v), guesses, spreads, logs)
     if not fit.weights.size:
         raise DataError("no row has a mean or median TTFT or TPOT, or an end-to-end time, to fit")
     weights, calls = fit.weights * _POINT_WEIGHT, count()
 
     def errors(moved: Floats) -> Floats:
         (progress or ignore_progress)(
-            "Fitting", min(1.0, next(calls) / ((_ROUNDS + 4) * (len(fit.fields) + 2)))
+            "Fitting", min(1.0, next(calls) / ((_ROUNDS + _LAST_ROUNDS + 4) * (len(spreads) + 2)))
         )
         return fit.errors(moved)
 
     moved = minimise(errors, weights, fit.stiffness, _ROUNDS, SLOPE_STEP)
     moved = polish(errors, weights, fit.stiffness, moved)
+    # That may have crossed a jump at which the slopes had stalled.
+    moved = minimise(errors, weights, fit.stiffness, _LAST_ROUNDS, SLOPE_STEP, moved)
     models = {benchmark.decode.model.name for benchmark in benchmarks}
     models |= {each.log.deployments[0].model.name for each in logs}
     return replace(
-        start,
-        engine=fit.engine(moved),
+        _with_values(start, fit.values(moved)),
         models=tuple(sorted(models)),
         errors=None if logs else _errors(fit, moved, weights),
     )
 
 
+def _as_its_engine_runs(
+    profile: Profile, benchmarks: Sequence[Benchmark], logs: Sequence[LogFit]
+) -> Profile:
+    """A fit to one engine starts from that engine's values, and the result then serves any."""
+    engines = {each.settings.engine for each in benchmarks} | {f.log.settings.engine for f in logs}
+    return profile.run_by(engines.pop()) if len(engines) == 1 else profile
+
+
+def _with_values(start: Profile, values: Values) -> Profile:
+    """One model cannot tell the parts of its launch time apart, so they move together."""
+    launch_factor = values["launch_layer_s"] / start.engine.launch_layer_s
+    engine = start.engine.scaled(LAUNCH_FIELDS, launch_factor)
+    return replace(start, engine=replace(engine, **values))
+
+
 def _load_of(benchmark: Benchmark) -> tuple[object, ...]:
     """What was run, without what was measured: repeats of one point are equal."""
-    fields = msgspec.structs.asdict(benchmark.row)
+    fields = asdict(benchmark.row)
     figures = ("id", "ttft_", "tpot_", "e2e_", "out_tok_")
     return tuple(value for name, value in fields.items() if not name.startswith(figures))
 

@@ -1,7 +1,7 @@
 """One benchmark point: a deployment, a load, and the latencies that were seen."""
 
 import re
-from typing import Annotated, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 import msgspec
 from msgspec import Meta
@@ -58,6 +58,9 @@ class Measurement(msgspec.Struct, frozen=True, kw_only=True):
     decode_max_batch_tokens: _Count | None = None
     decode_max_seqs: _Count | None = None
     decode_kv_capacity_tokens: _Count | None = None
+    recv_interval: _Count | None = None
+    graph_tokens: _CountOrZero | None = None
+    moe_kernel: Literal["default", "marlin"] | None = None
     spec_decode: str = "none"
     prefix_cache: str = "unknown"
     router: str | None = None

@@ -4,7 +4,16 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
-from msgspec.inspect import BoolType, FloatType, IntType, StrType, Type, UnionType, type_info
+from msgspec.inspect import (
+    BoolType,
+    FloatType,
+    IntType,
+    LiteralType,
+    StrType,
+    Type,
+    UnionType,
+    type_info,
+)
 
 from kvreplay.analysis.calibration.measurement import METRICS, Measurement, Measurements
 from kvreplay.checking import converted
@@ -15,7 +24,7 @@ from kvreplay.tables.table import TableKind, TableRow, read_table
 
 _REQUIRED = ("model", "gpu", "isl", "osl")
 _REMARKS = ("tier", "date", "notes", "prefill_gpus", "gpus_total", "assumed_kv_dtype")
-_KEYWORDS = ("mode", "load", "prefix_cache", "spec_decode")
+_KEYWORDS = ("mode", "load", "prefix_cache", "spec_decode", "moe_kernel")
 _TRUTH = dict.fromkeys(("true", "yes", "on", "1", "1.0"), True) | dict.fromkeys(
     ("false", "no", "off", "0", "0.0"), False
 )
@@ -34,7 +43,7 @@ def from_csv(text: Stream) -> Measurements:
     def named(*kinds: type) -> list[str]:
         return [name for name, kind in _KINDS.items() if isinstance(kind, kinds)]
 
-    texts = (*named(StrType, BoolType), *_REMARKS)
+    texts = (*named(StrType, BoolType, LiteralType), *_REMARKS)
     table = read_table(text, TableKind(texts, named(IntType), named(FloatType), _complaint))
     if not table.rows:
         raise text.error("it has a header and no measurements")

@@ -176,6 +176,7 @@ def _deployment(place: str, result: Result, options: BenchOptions) -> Result:
         "model": model,
         "weight_dtype": options.dtype or quantization,
         "kv_dtype": options.kv_dtype or kv_dtype,
+        "recv_interval": server.get("scheduler_recv_interval"),
         "spec_decode": server.get("speculative_algorithm"),
         **(_pd_replicas(options) if options.is_pd else _colocated_replicas(server, options, tp)),
     }

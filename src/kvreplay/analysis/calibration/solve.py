@@ -25,13 +25,23 @@ def slopes(residuals: Residuals, at: Floats, errors: Floats, step: float) -> Flo
     return np.stack([(residuals(at + nudge) - errors) / step for nudge in nudges], axis=1)
 
 
+def _soft_trust(errors: Floats) -> Floats:
+    """The weights under which squared errors have the slope of `loss`."""
+    return TYPICAL_ERROR / np.hypot(TYPICAL_ERROR, errors)
+
+
 def linear_step(
-    errors: Floats, jacobian: Floats, weights: Floats, moved: Floats, stiffness: Floats
+    errors: Floats,
+    jacobian: Floats,
+    weights: Floats,
+    moved: Floats,
+    stiffness: Floats,
+    trust_of: Callable[[Floats], Floats] = _soft_trust,
 ) -> Floats:
-    """The step that would minimise `loss` if the errors were linear in the parameters."""
+    """The step that would minimise the loss if the errors were linear in the parameters."""
     step = np.zeros_like(moved)
     for _ in range(30):
-        trust = weights * TYPICAL_ERROR / np.hypot(TYPICAL_ERROR, errors + jacobian @ step)
+        trust = weights * trust_of(errors + jacobian @ step)
         curvature = jacobian.T @ (trust[:, None] * jacobian) + np.diag(stiffness)
         step[:] = np.linalg.solve(curvature, -jacobian.T @ (trust * errors) - stiffness * moved)
     return step * min(1.0, _LONGEST_STEP / max(np.abs(step).max(), 1e-12))
@@ -43,9 +53,10 @@ def minimise(
     stiffness: Floats,
     rounds: int,
     step: float,
+    start: Floats | None = None,
 ) -> Floats:
     """Gauss-Newton. A parameter is the log of its ratio to its prior; errors are log ratios too."""
-    at = np.zeros_like(stiffness)
+    at = np.zeros_like(stiffness) if start is None else start
     errors, stalled = residuals(at), False
     for _ in range(rounds):
         move = linear_step(errors, slopes(residuals, at, errors, step), weights, at, stiffness)

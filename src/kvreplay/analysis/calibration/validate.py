@@ -8,14 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kvreplay.analysis.calibration.benchmark import (
-    Benchmark,
-    build_benchmarks,
-    engine_warnings,
-    source_batch_tokens,
-)
+from kvreplay.analysis.calibration.benchmark import Benchmark, build_benchmarks, engine_warnings
 from kvreplay.analysis.calibration.logs import as_measurement
 from kvreplay.analysis.calibration.measurement import METRICS, Measurement
+from kvreplay.analysis.calibration.recipes import as_run
 from kvreplay.analysis.compare.log import ServedLog
 from kvreplay.cost.calibration import load_profile, shipped
 from kvreplay.cost.catalogue.lookup import load_gpu
@@ -178,10 +174,10 @@ def _warnings(benchmarks: Sequence[Benchmark], logs: Sequence[ServedLog], cost: 
             f"{seen:,} rows are from the sources that the calibrated cost was fitted to, so their "
             "errors flatter it; docs/accuracy.md has the errors on rows left out of the fit"
         )
-    if ruled := sum(not row.max_batch_tokens and bool(source_batch_tokens(row)) for row in rows):
+    if filled := [row.source for row in rows if as_run(row) != row]:
         found.append(
-            f"{ruled:,} aic_nvidia rows give no max_batch_tokens, and take that of "
-            "aiconfigurator's benchmark rules (see docs/accuracy.md)"
+            f"{len(filled):,} rows of {' and '.join(sorted(set(filled)))} take settings that they "
+            "leave blank from their source's launch scripts (see docs/accuracy.md)"
         )
     deployed = [benchmark.deployments for benchmark in benchmarks] + [g.deployments for g in logs]
     for gpu in {each.gpu: None for deployments in deployed for each in deployments}:

@@ -92,7 +92,9 @@ def _summary(search: Search, sources: list[str], warnings: list[str]) -> PlanSum
         frontier=[candidate(search, found) for found in frontier],
         sensitivity=cases,
         robustness=robustness(search, cases) if winner else "",
-        accuracy=design.scenario.colocated.accuracy_statement(),
+        accuracy=design.scenario.accuracy_statement(
+            [leader.point.layout], search.traffic.reuses_prefixes
+        ),
         search=counts,
     )
 

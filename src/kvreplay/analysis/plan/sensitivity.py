@@ -10,22 +10,11 @@ from kvreplay.analysis.plan.trials import Factors
 _MOST_SHORTFALL = 0.9  # a prediction can be 100% too long, but not 100% too short
 
 
-def measured_errors(search: Search, winner: Found) -> tuple[float, float] | None:
-    """Of TTFT and of TPOT, as fractions of the true times. A plug-in's are unknown."""
-    design = search.space.designs[winner.point.design]
-    if design.scenario.settings.cost is not None:
-        return None
-    accuracy = design.scenario.colocated.cost.accuracy
-    if design.family == "pd" and accuracy.pd_errors is not None:
-        tpot_error, ttft_error = accuracy.pd_errors
-        return ttft_error, tpot_error
-    return accuracy.ttft_error, accuracy.tpot_error
-
-
 def sensitivity(search: Search, winner: Found) -> list[Sensitivity]:
-    errors = measured_errors(search, winner)
-    if errors is None:
+    scenario = search.space.designs[winner.point.design].scenario
+    if scenario.settings.cost is not None:  # a plug-in's error is unknown
         return []
+    errors = scenario.margin([winner.point.layout], search.traffic.reuses_prefixes)
     slower = Factors(*(1 / (1 - min(error, _MOST_SHORTFALL)) for error in errors))
     faster = Factors(*(1 / (1 + error) for error in errors))
     return [_again(search, winner, "slower", slower), _again(search, winner, "faster", faster)]
@@ -50,7 +39,9 @@ def _again(
 def robustness(search: Search, cases: list[Sensitivity]) -> str:
     if not cases:
         return "The choice was not tested against the plug-in cost model's error, which is unknown."
-    verdict = "survives" if all(case.survives for case in cases) else "depends on"
+    verdict = (
+        "survives" if all(c.survives for c in cases) else "is too close to call: it depends on"
+    )
     sentences = [f"The choice {verdict} the cost model's measured error."]
     for case in cases:
         sentence = (

@@ -54,6 +54,7 @@ def _scaled_replicas(replicas: ReplicaSpec, factors: Factors) -> ReplicaSpec:
         front_end_s=table.front_end_s * prefill,
         front_end_token_s=table.front_end_token_s * prefill,
         hand_over_s=table.hand_over_s * prefill,
+        hand_over_token_s=table.hand_over_token_s * prefill,
         data_parallel=pooled
         and pooled._replace(
             tokens=pooled.tokens * prefill,

@@ -97,7 +97,7 @@ def run_with(
         caches=[first, *others],
         roofline=_roofline(traffic, scenario, layouts, cached_tokens, first.memory_bound_prefills),
         serving=figures,
-        verdict=verdict(traffic, scenario, layouts, figures) if layouts else None,
+        verdict=verdict(traffic, scenario, layouts, figures, outcomes) if layouts else None,
     )
     return Result(summary, traffic, replica, decode_replica, cached_tokens, outcomes)
 

@@ -3,43 +3,61 @@
 import numpy as np
 
 from kvreplay.analysis.run.idle import IdleReplicas
+from kvreplay.analysis.run.margin import is_too_close
 from kvreplay.analysis.summary import Serving, Verdict, gpu_names, merit
 from kvreplay.formatting import format_seconds, share
 from kvreplay.scenario.layouts import Layout
 from kvreplay.scenario.scenario import Scenario
 from kvreplay.scenario.traffic import Traffic
 from kvreplay.serving.slo import Slo
+from kvreplay.serving.spec import Outcome
 
 _NARROW = 0.005  # of the requests
 
 
 def verdict(
-    traffic: Traffic, scenario: Scenario, layouts: list[Layout], figures: list[Serving]
+    traffic: Traffic,
+    scenario: Scenario,
+    layouts: list[Layout],
+    figures: list[Serving],
+    outcomes: dict[str, Outcome],
 ) -> Verdict:
-    idle = IdleReplicas(traffic, scenario)
+    idle, slo = IdleReplicas(traffic, scenario), scenario.settings.serving.slo
     one_of_each_kind = {(layout.decode > 0, layout.conditional): layout for layout in layouts}
     misses = np.logical_and.reduce([idle.misses(each).any for each in one_of_each_kind.values()])
-    best = min(figures, key=merit)
+    best, reuse = min(figures, key=merit), traffic.reuses_prefixes
+    rival, too_close = _rival(best, figures), False
+    sentence = _sentence(best, rival, slo)
+    if rival and best.completed and scenario.settings.cost is None:
+        pair = [layout for layout in layouts if layout.name in (best.layout, rival.layout)]
+        margin = scenario.margin(pair, reuse)
+        runs = ((each, outcomes[each.layout]) for each in (best, rival))
+        if too_close := is_too_close(traffic, slo, margin, *runs):
+            sentence += " The lead is within the cost model's error, so it is too close to call."
     return Verdict(
         layout=best.layout if best.completed else None,
-        sentence=_sentence(best, figures, scenario.settings.serving.slo),
+        sentence=sentence,
         idle_slo_misses=float(misses[traffic.measured].mean()),
-        accuracy=scenario.accuracy_statement(layouts),
+        accuracy=scenario.accuracy_statement(layouts, reuse),
+        too_close=too_close,
     )
 
 
-def _sentence(best: Serving, layouts: list[Serving], slo: Slo) -> str:
+def _rival(best: Serving, layouts: list[Serving]) -> Serving | None:
+    """The question is colocated or split, so it is the best of the other kind."""
+    others = [layout for layout in layouts if layout is not best]
+    other_kind = [layout for layout in others if len(layout.pools) != len(best.pools)]
+    return min(other_kind or others, key=merit, default=None)
+
+
+def _sentence(best: Serving, rival: Serving | None, slo: Slo) -> str:
     if best.completed == 0:
         return "No layout completes a request."
     meets = f"{share(best.slo_attainment)} of requests meet the SLO"
-    others = [layout for layout in layouts if layout is not best]
-    if not others:
+    if rival is None:
         return f"With {best.layout}, {meets}" + (
             ", and it is overloaded." if best.overloaded else "."
         )
-    # The question is colocated or split, so the rival is the best of the other kind.
-    other_kind = [layout for layout in others if len(layout.pools) != len(best.pools)]
-    rival = min(other_kind or others, key=merit)
     if merit(rival) == merit(best):
         return f"{best.layout} and {rival.layout} tie: {meets}.{_other_gpus(best, rival)}"
     requests = best.completed + best.rejected

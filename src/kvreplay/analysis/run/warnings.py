@@ -32,6 +32,10 @@ def option_warnings(settings: Settings, layouts: list[Layout]) -> Iterator[str]:
     needs = {
         "a simulated layout": (_CLUSTER_OPTIONS, bool(layouts)),
         "a PD layout": (_PD_OPTIONS, any(layout.decode for layout in layouts)),
+        "--scheduler sglang": (
+            ["scheduler_recv_interval"],
+            bool(layouts) and settings.engine.scheduler == "sglang",
+        ),
         "a conditional layout": (["conditional_tokens"], any(la.conditional for la in layouts)),
     }
     given = settings_of(settings.serving, settings.pools)

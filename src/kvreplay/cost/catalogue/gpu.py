@@ -33,6 +33,9 @@ class Gpu(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
     pcie_bytes_per_s: Annotated[_Rate, Meta(description="To host memory.")] = 32e9
     gpus_per_node: Annotated[int, Meta(ge=1, description="GPUs that the link joins.")] = 8
     network_bytes_per_s: Annotated[_Rate, Meta(description="To other nodes, a GPU.")] = 50e9
+    grace_host: Annotated[
+        bool, Meta(description="Its host is a Grace CPU, which launches kernels more slowly.")
+    ] = False
     measured: Annotated[
         bool, Meta(description="The roofs are measured, so calibration does not derate them.")
     ] = False

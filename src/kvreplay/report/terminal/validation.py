@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from kvreplay.analysis.calibration.calibrate import LOG_SPREADS, Calibrated
 from kvreplay.analysis.calibration.logs import LogScore
 from kvreplay.analysis.calibration.validate import GROUPINGS, ErrorStats, Validation
-from kvreplay.cost.profile import Overheads
 from kvreplay.formatting import UNKNOWN, share, signed_share
 from kvreplay.report.compare_tables import METRIC_NAMES, error_of_mean, figure
 from kvreplay.report.tables import table
@@ -50,7 +49,7 @@ def validation_report(result: Validation) -> Iterator[Part]:
         )
 
 
-def calibration_report(result: Calibrated, default: Overheads, path: str) -> Iterator[Part]:
+def calibration_report(result: Calibrated, path: str) -> Iterator[Part]:
     profile = result.profile
     if result.probed:
         yield table(
@@ -88,7 +87,7 @@ def calibration_report(result: Calibrated, default: Overheads, path: str) -> Ite
     for score in result.logs:
         yield from _held_out(score)
     if result.after or result.logs:
-        values = ((f, getattr(default, f), getattr(profile.engine, f)) for f in LOG_SPREADS)
+        values = ((f, getattr(result.start, f), getattr(profile.engine, f)) for f in LOG_SPREADS)
         moved = [
             [f, f"{old:.3g}", f"{new:.3g}"] for f, old, new in values if abs(new / old - 1) > 0.02
         ]

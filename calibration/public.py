@@ -1,0 +1,184 @@
+"""The public measurements, as benchmarks: rows of a table, and runs of a whole trace."""
+
+import json
+from contextlib import chdir
+from functools import cache
+
+import numpy as np
+from msgspec.structs import replace
+
+from kvreplay.analysis.calibration.benchmark import Benchmark, build_benchmarks
+from kvreplay.analysis.calibration.inputs import read_inputs
+from kvreplay.analysis.calibration.measurement import Measurement
+from kvreplay.progress import ignore_progress
+from kvreplay.scenario.scenario import deploy_layouts
+from kvreplay.scenario.settings import Settings
+from kvreplay.scenario.traffic import read_traffic
+
+AGENT_LOADS = (4, 8, 16, 32, 64, 128)
+TABLES = (
+    "dynamo_prefill",
+    "inferencex_amd",
+    "inferencex_pd",
+    "llmd_pd_70b",
+    "mooncake_pd",
+    "ucm",
+)
+# Each folder's model as the tables spell it, so that one fold leaves out all of a model.
+OFFLOADS = {"qwen3-32b_h100": "Qwen3-32B", "gpt-oss-120b_h100": "gpt-oss-120b"}
+LOGS = {
+    "RTX4090_Llama-3.1-8B": ("rtx4090", "Llama-3.1-8B"),
+    "RTXPRO6000_Llama-3.1-8B": ("rtxpro6000", "Llama-3.1-8B"),
+    "RTXPRO6000_Qwen3-30B-A3B-Instruct-2507": ("rtxpro6000", "Qwen3-30B-A3B-Instruct-2507"),
+}
+
+
+class TraceBenchmark(Benchmark):
+    """A trace under the options of `run`. Its `stages` are measured apart, by arrival time."""
+
+    def __init__(self, trace, options, source, stages, stage_s=None):
+        self.settings = Settings.take({"layout": "colocated"} | options)
+        self.deployments, (self.layout,), _ = deploy_layouts(self.settings)
+        traffic = read_traffic(trace, self.settings, ignore_progress)
+        self.workload = traffic.workload(self.settings.serving, [self.settings.router])
+        self.decode, self.gpus = self.deployments.decode, options["gpus"]
+        self.gpu = self.decode.gpu
+        starts = [0]
+        if stage_s:
+            starts = np.searchsorted(
+                traffic.trace.arrival_ns / 1e9, np.arange(len(stages)) * stage_s
+            )
+        self.spans = [slice(a, b) for a, b in zip(starts, [*starts[1:], None], strict=True)]
+        self.row = Measurement(
+            source=source,
+            model=options["model"],
+            gpu=self.gpu.name.upper(),
+            engine=self.decode.options.engine,
+            replicas=self.layout.prefill,
+            load="trace",
+            isl=float(traffic.trace.input_tokens.mean()),
+            osl=float(traffic.trace.output_tokens.mean()),
+        )
+        self.rows = [replace(self.row, **stage) for stage in stages]
+
+
+def checked_benchmarks(rows):
+    benchmarks, skipped = build_benchmarks(rows)
+    assert not skipped, skipped
+    return benchmarks
+
+
+@cache
+def old_rows(measurements):
+    return checked_benchmarks(read_inputs([measurements / "end_to_end.csv"]).rows)
+
+
+@cache
+def new_rows(measurements):
+    with chdir(measurements / "more"):  # one table names a model file beside it
+        return checked_benchmarks(read_inputs([f"{name}.csv" for name in TABLES]).rows)
+
+
+def rows(measurements):
+    """All but the routing ladder."""
+    found = old_rows(measurements) + new_rows(measurements)
+    return [each for each in found if each.row.load != "poisson"]
+
+
+def agent_options(folder, engine):
+    meta = json.loads((folder / "meta.json").read_text())
+    own = meta["engines"][engine]
+    options = {name: meta[name] for name in ("gpu", "tp", "dtype", "kv_dtype", "max_seqs")}
+    options |= {name: meta[name] for name in ("block_size", "time_unit")}
+    options |= {"model": "Kimi-K2.5", "gpus": meta["tp"], "engine": engine}
+    options |= {
+        "kv_pool": f"{own['kv_pool_tokens']}tok",
+        "max_batch_tokens": own["max_batch_tokens"],
+    }
+    return options | {"follow_turns": True, "shared_ids": True}, own["observed"]
+
+
+@cache
+def agent_runs(measurements):
+    found = []
+    for engine in ("sglang", "vllm"):
+        for load in AGENT_LOADS:
+            folder = measurements / "agentic_kimi" / f"c{load}"
+            options, observed = agent_options(folder, engine)
+            stage = {name: observed[name] for name in ("ttft_mean_ms", "tpot_mean_ms")}
+            stages = [stage | {"id": f"{engine}, {load} clients"}]
+            found.append(TraceBenchmark(folder / "trace.jsonl.gz", options, "agentic_kimi", stages))
+    return found
+
+
+@cache
+def offload_runs(measurements):
+    found = []
+    for name, model in OFFLOADS.items():
+        folder = measurements / "llmd_offload" / name
+        meta = json.loads((folder / "meta.json").read_text())
+        for arm, seen in meta["arms"].items():
+            options = meta["run"] | {"model": model, "router": "llm-d", "tier": seen["tier"]}
+            options |= {name: meta[name] for name in ("block_size", "time_unit")}
+            times = zip(meta["rates"], seen["ttft_mean_s"], seen["e2e_mean_s"], strict=True)
+            stages = [
+                {
+                    "id": f"{arm}, {rate} a second",
+                    "ttft_mean_ms": 1e3 * ttft,
+                    "e2e_mean_ms": 1e3 * e2e,
+                }
+                for rate, ttft, e2e in times
+            ]
+            trace, stage_s = folder / "trace.jsonl.gz", meta["stage_starts_every_s"]
+            run = TraceBenchmark(trace, options, "llmd_offload", stages, stage_s)
+            run.rows = [_with_tpot(row) for row in run.rows]
+            found.append(run)
+    return found
+
+
+def _with_tpot(row):
+    """Every reply there has the same length."""
+    return replace(row, tpot_mean_ms=(row.e2e_mean_ms - row.ttft_mean_ms) / (row.osl - 1))
+
+
+def reuse_runs(measurements):
+    return agent_runs(measurements) + offload_runs(measurements)
+
+
+def logged_runs(measurements):
+    """These are never fitted."""
+    found = []
+    for name, (gpu, model) in LOGS.items():
+        folder = measurements / "replays" / name
+        meta = json.loads((folder / "meta.json").read_text())
+        engine, pool = meta["engine_kwargs"], meta.get("kv_cache", {}).get("num_kv_tokens")
+        ranks = engine["data_parallel_size"]
+        options = {
+            "time_unit": "ms",
+            "model": model,
+            "gpu": gpu,
+            "gpus": ranks,
+            "tp": ranks,
+            "ep": ranks,
+            "attention_dp": ranks > 1,
+            "max_seqs": ranks * engine["max_num_seqs"],
+            "max_batch_tokens": ranks * engine["max_num_batched_tokens"],
+            "gpu_memory_utilization": 0.9,
+            "kv_pool": pool and f"{pool}tok",
+        }
+        seen = [json.loads(line) for line in (folder / "requests.jsonl").read_text().splitlines()]
+        stage = {
+            metric: 1e3 * np.mean([request[end] - request["queued_ts"] for request in seen])
+            for metric, end in (
+                ("ttft_mean_ms", "first_token_ts"),
+                ("e2e_mean_ms", "last_token_ts"),
+            )
+        }
+        trace = folder / "trace_block16.jsonl"
+        found.append(TraceBenchmark(trace, options, "replays", [stage | {"id": name}]))
+    return found
+
+
+def was_not_split(row):
+    """llmd_pd_70b's PD rows, in which every replica served whole requests (docs/accuracy.md)."""
+    return row.source == "llmd_pd_70b" and row.layout == "pd"
