@@ -1,13 +1,15 @@
 """The compact, time-ordered form that every format is read into."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from kvreplay.arrays import Ints
 from kvreplay.cache.hit_rule import Prompts, block_limits
+from kvreplay.facts import Tag
+from kvreplay.tables.cells import plain_name
 
 NONE = -1
 DEFAULT_BLOCK_SIZE = 16  # tokens: for prompts that we hash, and for KV where a trace has no ids
@@ -87,6 +89,7 @@ class Trace:
     observed_cached_tokens: Ints | None = None
     observed_replica: Ints | None = None  # that prefilled it, as an index into replica_names
     replica_names: tuple[str, ...] = ()
+    tags: Mapping[str, Tag] = field(default_factory=dict)  # the user's own columns, by name
 
     def __len__(self) -> int:
         return len(self.arrival_ns)
@@ -110,7 +113,18 @@ class Trace:
     def map_columns(self, change: Callable[[Ints], Ints]) -> "Trace":
         """The caller then calls `renumbered`."""
         changed: dict[str, Any] = {name: change(array) for name, array in self.columns().items()}
-        return replace(self, **changed)
+        tags = {name: Tag(change(tag.codes), tag.values) for name, tag in self.tags.items()}
+        return replace(self, **changed, tags=tags)
+
+    def tag_columns(self, taken: Collection[str]) -> dict[str, str]:
+        """The column for each tag in a table that has these others: its name, or tag_ and that."""
+        names: dict[str, str] = {}
+        for name in self.tags:
+            column = name
+            while plain_name(column) in map(plain_name, [*taken, *names.values()]):
+                column = f"tag_{column}"
+            names[name] = column
+        return names
 
     def renumbered(self, change: Callable[[Ints], Ints]) -> "Trace":
         """With each reference to another request changed. NONE stays."""
@@ -136,7 +150,7 @@ class Trace:
             "cached_tokens": listed(self.observed_cached_tokens, int),
             "replica": listed(self.observed_replica, self.replica_names.__getitem__),
         }
-        return {field: values for field, values in found.items() if values}
+        return {name: values for name, values in found.items() if values}
 
     def without_observations(self) -> "Trace":
         nothing: dict[str, Any] = dict.fromkeys(OBSERVED_COLUMNS)

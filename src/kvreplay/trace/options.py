@@ -61,6 +61,10 @@ class TraceOptions(Options, frozen=True, kw_only=True):
         bool, Meta(description="Spread requests that share a timestamp over the clock's tick.")
     ] = False
     seed: Annotated[int, Meta(ge=0, le=2**63 - 1, description="Seed of every random choice.")] = 0
+    keep: Annotated[
+        tuple[str, ...],
+        named("COLUMN", "Carry one of your own columns to plug-ins and results. Repeatable."),
+    ] = ()
 
     @classmethod
     def take(cls, given: Mapping[str, Any]) -> Self:
@@ -78,6 +82,8 @@ class TraceOptions(Options, frozen=True, kw_only=True):
             if value is not None and value.lower() not in known:
                 raise unknown_name(kind, value, known)
         self.renamed_fields()
+        if not all(map(str.strip, self.keep)):
+            raise UsageError("--keep: expected the name of a column")
 
     @property
     def unit(self) -> str | None:

@@ -37,6 +37,7 @@ from kvreplay.trace.read.paths import (
     paths_in,
 )
 from kvreplay.trace.read.rows import FileRows
+from kvreplay.trace.read.tags import TAG
 
 _PROMPT_FIELDS = ("input_length", *CONTENT)
 _COUNT_FIELDS = ("input_length", "output_length", "block_size")
@@ -65,6 +66,8 @@ class Detector:
         self.renamed = options.renamed_fields()
         self._unpacking = Unpacking(source.number, self.file.log.warn, frozenset(self.renamed))
         self._unseen: dict[str, DataError] = {}  # fields whose --column no row has had so far
+        self._kept = {name: name for name in options.keep}  # the column of each tag
+        self._stored_tags: set[str] = set()  # in our own Parquet, those columns hold no field
         self._paths: dict[tuple[str, ...], dict[str, list[Path]]] = {}
 
     def is_header(self, names: Sequence[str]) -> bool:
@@ -130,6 +133,7 @@ class Detector:
             facts = json.loads(text)
             version, size = int(facts["version"]), int(facts.get("block_size") or 0)
             caveats = list(map(str, facts.get("warnings", [])))
+            tags = {str(name): str(column) for name, column in dict(facts.get("tags", {})).items()}
         except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
             raise self.file.error("its kvreplay metadata is damaged") from None
         if version > native.VERSION:
@@ -137,6 +141,8 @@ class Detector:
                 f"written in version {version} of kvreplay's Parquet format, and this kvreplay "
                 f"reads up to version {native.VERSION}; upgrade it"
             )
+        self._kept |= tags
+        self._stored_tags = set(tags.values())
         self.source.block_size = size if size > 0 else None
         for caveat in caveats:
             if not _is_answered(caveat, self.options):
@@ -185,8 +191,9 @@ class Detector:
         return UnknownFormatError(*error.args)
 
     def _require_renamed(self, page: Page, place: int) -> None:
-        """A column must be on the first page. A path into one may wait for a later row."""
-        for name, column in self.renamed.items():
+        """A column must be on the first page. A path into one, or a tag, may come later."""
+        kept = {TAG + name: column for name, column in self._kept.items()}
+        for name, column in (self.renamed | kept).items():
             paths = find_paths(column, page.names)
             if paths and len(paths[0]) == 1:
                 continue
@@ -195,9 +202,12 @@ class Detector:
                 continue
             nearest = get_close_matches(column.lower(), map(str.lower, known), n=1)
             hint = "".join([f". Did you mean {one!r}?" for one in known if one.lower() in nearest])
-            cause = f"--column {name}={column}: no such column among {_listed(known)}{hint}"
+            option = (
+                f"--keep or --class-by {column}" if name in kept else f"--column {name}={column}"
+            )
+            cause = f"{option}: no such column among {_listed(known)}{hint}"
             self._unseen[name] = self.file.error(cause, place)
-            if not paths:
+            if not (paths or name in kept):
                 raise self._unseen[name]
 
     def _refuse_unseen(self) -> None:
@@ -210,7 +220,7 @@ class Detector:
         rows: list[Record] = []
         places: list[int] = []
         # A record's own observations, and whatever --column names in it, go with its requests.
-        wanted = (*OBSERVED, *self.renamed.values())
+        wanted = (*OBSERVED, *self.renamed.values(), *self._kept.values())
         carried = [path[0] for name in wanted for path in find_paths(name, page.names)]
         for record, place in zip(page.records(), page.places.tolist(), strict=True):
             self._unpacking.number += 1
@@ -235,7 +245,11 @@ class Detector:
                 self._require_renamed(page, page.places[0])
             elif not (layout.unpack or self.given_format):
                 self._refuse_another_clock(layout, page)
-            places = self._paths[names] = _locate_fields(layout, names, self.renamed)
+            free = [name for name in names if name not in self._stored_tags]
+            places = self._paths[names] = _locate_fields(layout, free, self.renamed)
+            for name, column in self._kept.items():
+                if paths := find_paths(column, names)[:1]:
+                    places[TAG + name] = paths
             if "hash_ids" in places and self.renamed.keys().isdisjoint(CONTENT):
                 for name in CONTENT:
                     places.pop(name, None)

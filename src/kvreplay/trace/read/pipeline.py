@@ -12,7 +12,7 @@
 
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, Unpack
@@ -32,6 +32,7 @@ from kvreplay.trace.read.arrivals import check_ticks, place_arrivals
 from kvreplay.trace.read.block_size import settle_block_size
 from kvreplay.trace.read.clock import align_clocks, check_pace, settle_times
 from kvreplay.trace.read.containers.opening import file_pages
+from kvreplay.trace.read.containers.records import record_pages
 from kvreplay.trace.read.detection import Detector
 from kvreplay.trace.read.formats.native import NATIVE
 from kvreplay.trace.read.log import SKIPPED, FileLog, Log
@@ -46,10 +47,11 @@ from kvreplay.trace.tree.replies import link_replies
 def read_trace(source: Any, **options: Unpack[TraceKeywords]) -> Trace:
     """Read requests into a `Trace`, which can be run many times.
 
-    `source` is a file, a directory, a glob, `"-"` for standard input, a list of those, or a polars
-    or Arrow table. The options are the command line's, with `_` for `-`: `format`, `block_size`,
-    `time_unit`, `column`, `prompts`, `tokenizer`, `shared_ids`, `skip_bad`, `rate`, `spread_ties`
-    and `seed`. Raises `DataError` for a bad file and `UsageError` for a bad option.
+    `source` is a file, a directory, a glob, `"-"` for standard input, a list of those, a polars or
+    Arrow table, or a list of dicts. The options are the command line's, with `_` for `-`: `format`,
+    `block_size`, `time_unit`, `column`, `keep`, `prompts`, `tokenizer`, `shared_ids`, `skip_bad`,
+    `rate`, `spread_ties` and `seed`. Raises `DataError` for a bad file and `UsageError` for a bad
+    option.
     """
     return load(source, TraceOptions.take(known_options(options, TraceOptions)))
 
@@ -111,6 +113,7 @@ def load(given: Any, options: TraceOptions, progress: Progress | None = None) ->
         previous_turn=waited_for,
         think_ns=think_ns,
         source_row=rows["source_row"],
+        tags=reader.tags.tags(rows),
         block_size=block_size,
         format="+".join(formats),
         skipped=log.bad.count + log.empty.count + log.left_out.total(),
@@ -131,8 +134,15 @@ def load(given: Any, options: TraceOptions, progress: Progress | None = None) ->
 
 
 def _refuse_changes(trace: Trace, options: TraceOptions) -> None:
-    harmless = {"block_size": trace.block_size, "format": trace.format, "seed": options.seed}
+    harmless: dict[str, object] = {
+        "seed": options.seed,
+        "block_size": trace.block_size,
+        "format": trace.format,
+    }
     harmless["time_unit"] = trace.time_unit
+    if lacking := [name for name in options.keep if name not in trace.tags]:
+        raise UsageError(f"the trace was read without {lacking[0]!r}; give read_trace it as `keep`")
+    harmless["keep"] = options.keep
     defaults = TraceOptions().to_dict()
     for name, value in options.to_dict().items():
         if value not in (defaults[name], harmless.get(name)):
@@ -153,8 +163,13 @@ def _read_files(given: Any, reader: RowReader, log: Log, progress: Progress) -> 
         table = FileRows(FileLog("the table", log, unit="row"))
         reader.read(table, Detector(table, reader.options).fields(table_pages(given, table.file)))
         return [table]
-    is_many = isinstance(given, Iterable) and not isinstance(given, str | bytes | dict)
-    files, ignored = list_files(given if is_many else [given])
+    is_many = isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping)
+    items = list(given) if is_many else [given]
+    if is_many and items and isinstance(items[0], Mapping):
+        table = FileRows(FileLog("the list", log, unit="row"))
+        reader.read(table, Detector(table, reader.options).fields(record_pages(items)))
+        return [table]
+    files, ignored = list_files(items)
     if ignored:
         names = first_few(ignored, 5)
         log.warn(f"{SKIPPED}{counted(len(ignored), 'file')} with no trace suffix: {names}")

@@ -18,6 +18,7 @@ from kvreplay.trace.read.observed import ObservedReader
 from kvreplay.trace.read.pages import as_list
 from kvreplay.trace.read.rows import FileRows, Rows, join, select
 from kvreplay.trace.read.spans import spans_ns
+from kvreplay.trace.read.tags import TagReader
 from kvreplay.trace.read.values import hash_bytes
 from kvreplay.trace.tree.chaining import Chainer
 
@@ -145,6 +146,7 @@ class RowReader:
         self.encoder = Encoder(options.tokenizer)
         self.chainer = Chainer()
         self.observed = ObservedReader(options.unit)
+        self.tags = TagReader()
         self.models: set[str] = set()
         self._scopes: dict[object, int] = {}
         self._requests = 0
@@ -168,6 +170,7 @@ class RowReader:
         file, places, faults = source.file, page.places, page.faults
         rows, ids, with_replies = fields.read(page.format, page.fields, places, faults)
         rows |= self.observed.read(source, page.fields, places)
+        rows |= self.tags.read(source, page.fields)
         if "e2e" in rows and page.format.states_waits:
             rows["states_waits"] = np.ones(len(places), dtype=np.bool_)
         file.reject_all(page.broken + [(int(places[row]), why) for row, why in faults.items()])

@@ -19,6 +19,7 @@
 | repeated_by, repeated_tokens | in our Parquet: as in Trace, with the request as a chat key |
 | request_key | rows with the same one are parts or copies of one request |
 | follows | a later turn of a whole conversation, which has no time of its own |
+| tag NAME | a code for its value in the user's column of that name |
 | maybe_new | the format does not say whether the row is a whole prompt |
 """
 

@@ -34,7 +34,7 @@ def list_files(paths: Iterable[object]) -> tuple[list[File], list[str]]:
     for given in paths:
         if not isinstance(given, str | os.PathLike):
             raise UsageError(
-                "a trace is a path, a list of paths, or a polars or Arrow table; "
+                "a trace is a path, a list of paths or of dicts, or a polars or Arrow table; "
                 f"got {type(given).__name__}"
             )
         for path in _matches(name := os.fsdecode(given)):

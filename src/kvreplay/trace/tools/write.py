@@ -15,11 +15,14 @@ from kvreplay.outputs import output_file
 from kvreplay.trace.limits import MAX_BLOCK_SIZE, MAX_TOKENS
 from kvreplay.trace.model import NONE, OBSERVED_COLUMNS, REQUEST_COLUMNS, Trace
 from kvreplay.trace.read.formats import native
+from kvreplay.trace.read.formats.format import FIELDS
 from kvreplay.trace.read.formats.mooncake import MOONCAKE
 from kvreplay.trace.tree.blocks import block_numbers
 
 STDOUT = "-"
 _PARQUET_MARK = rb'\{"version": \d+, "block_size": '  # of the facts in its metadata
+# Fields that do not change how a Mooncake row is read.
+_MAY_BE_TAGS = ("model", "lora", "cache_salt", "system", "tools", "text", "messages")
 
 
 Tokens = Annotated[int, Meta(ge=0, le=MAX_TOKENS)]
@@ -82,12 +85,22 @@ def write_parquet(trace: Trace, path: str, warnings: Sequence[str] = ()) -> None
     unknown["think_ns"] = trace.think_ns == NONE
     if trace.observed_replica is not None:
         columns["replica"] = np.array(trace.replica_names, dtype=object)[trace.observed_replica]
-    version = native.VERSION if observed or trace.repeated_by is not None else native.FIRST_VERSION
-    facts = {"version": version, "block_size": trace.block_size, "warnings": warnings}
+    tags = trace.tag_columns([*columns, "hash_ids"])
+    is_later = observed or tags or trace.repeated_by is not None
+    version = native.VERSION if is_later else native.FIRST_VERSION
+    facts: dict[str, Any] = {
+        "version": version,
+        "block_size": trace.block_size,
+        "warnings": warnings,
+    }
+    if tags:
+        facts["tags"] = tags
+    kinds = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string()}
     schema = pa.schema(
         [
             *((name, pa.string() if name == "replica" else pa.int64()) for name in columns),
             ("hash_ids", pa.list_(pa.int64())),
+            *((tags[name], kinds[tag.kind]) for name, tag in trace.tags.items()),
         ],
         metadata={native.METADATA_KEY: json.dumps(facts)},
     )
@@ -110,13 +123,15 @@ def write_parquet(trace: Trace, path: str, warnings: Sequence[str] = ()) -> None
                 for name, column in columns.items()
             ]
             cells.append(pa.ListArray.from_arrays(offsets, ids.items))
+            cells += [pa.array(tag.listed(rows), kinds[tag.kind]) for tag in trace.tags.values()]
             writer.write_table(pa.table(cells, schema=schema))
 
 
 def mooncake_lines(trace: Trace) -> Iterator[bytes]:
-    """Mooncake's four fields, the block size where it is not Mooncake's, and what was observed."""
+    """Mooncake's four fields, a block size that is not Mooncake's, observations and tags."""
     observed: dict[str, list[Any]] = trace.observations()
     size = trace.block_size
+    tags = trace.tag_columns([name for name in FIELDS if name not in _MAY_BE_TAGS])
     stated = msgspec.UNSET if size is None or size == MOONCAKE.usual_block_size else size
     for rows, ids in block_numbers(trace):
         columns = (trace.arrival_ns, trace.input_tokens, trace.output_tokens)
@@ -131,7 +146,8 @@ def mooncake_lines(trace: Trace) -> Iterator[bytes]:
                 hash_ids=msgspec.UNSET if size is None else blocks.tolist(),
                 **{field: values[request] for field, values in observed.items()},
             )
-            yield msgspec.json.encode(row) + b"\n"
+            own = {tags[name]: tag.values[tag.codes[request]] for name, tag in trace.tags.items()}
+            yield msgspec.json.encode(msgspec.to_builtins(row) | own if own else row) + b"\n"
 
 
 def write_lines(lines: Iterable[bytes], path: str) -> None:

@@ -3,7 +3,7 @@
 from kvreplay.trace.read.formats.format import Format
 
 VERSION = 2
-# Has no replies and nothing observed. Written where it holds all, so that earlier releases open it.
+# No replies, tags or observations. Written where it holds all, so that earlier releases open it.
 FIRST_VERSION = 1
 METADATA_KEY = b"kvreplay"
 
