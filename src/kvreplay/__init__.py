@@ -8,12 +8,19 @@ from typing import TYPE_CHECKING
 
 from kvreplay.errors import DataError, DeploymentError, KvreplayError, PluginError, UsageError
 from kvreplay.interfaces import (
+    HOLD,
+    REJECT,
     CachedPrefix,
+    Cluster,
     CostModel,
+    Event,
     EvictionPolicy,
+    Place,
+    Plugins,
     QueueOrder,
     Replicas,
     Request,
+    Route,
     Router,
     Step,
 )
@@ -30,6 +37,7 @@ if TYPE_CHECKING:
     from kvreplay.analysis.run.run import run
     from kvreplay.analysis.summary import (
         CacheHits,
+        ClassFigures,
         Hits,
         PoolFigures,
         Serving,
@@ -52,11 +60,15 @@ if TYPE_CHECKING:
     from kvreplay.trace.read.pipeline import read_trace
 
 __all__ = [
+    "HOLD",
+    "REJECT",
     "Agreement",
     "CacheHits",
     "CachedPrefix",
     "Candidate",
     "Choice",
+    "ClassFigures",
+    "Cluster",
     "CompareSummary",
     "CostModel",
     "Curve",
@@ -65,20 +77,24 @@ __all__ = [
     "CurveSummary",
     "DataError",
     "DeploymentError",
+    "Event",
     "EvictionPolicy",
     "Hits",
     "KvreplayError",
     "LogComparison",
+    "Place",
     "Plan",
     "PlanKeywords",
     "PlanSummary",
     "PluginError",
+    "Plugins",
     "PoolFigures",
     "PrefixCache",
     "QueueOrder",
     "Replicas",
     "Request",
     "Result",
+    "Route",
     "Router",
     "RunKeywords",
     "Serving",
@@ -114,6 +130,7 @@ _MODULES = {
     "analysis.run.run": ("run",),
     "analysis.summary": (
         "CacheHits",
+        "ClassFigures",
         "Hits",
         "PoolFigures",
         "Serving",

@@ -5,7 +5,7 @@ a flag that repeats. Modules that declare options import nothing heavy: `--help`
 """
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, Self
 
 import msgspec
@@ -13,12 +13,12 @@ import msgspec
 from kvreplay.checking import converted
 from kvreplay.errors import UsageError, unknown_name
 
-# vLLM's names for options that mean just the same here.
-ALIASES = {"tensor_parallel_size": "tp"}
+# vLLM's name for an option that means just the same here, and a name that Python reserves.
+ALIASES = {"tensor_parallel_size": "tp", "class": "class_"}
 
 
 def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+    return "--" + name.removesuffix("_").replace("_", "-")
 
 
 def named(metavar: str, description: str) -> msgspec.Meta:
@@ -58,6 +58,22 @@ def known_options(given: Mapping[str, Any], *groups: type[Options]) -> dict[str,
     return options
 
 
+def key_values(text: str, owner: str, known: Collection[str]) -> dict[str, str]:
+    """The pairs of `KEY=VALUE,KEY=VALUE`. `owner` names the flag in an error."""
+    values: dict[str, str] = {}
+    for pair in filter(str.strip, text.split(",")):
+        key, equals, value = (part.strip() for part in pair.lower().partition("="))
+        key = key.replace("-", "_")
+        if not equals:
+            raise UsageError(f"{owner}: expected KEY=VALUE,KEY=VALUE, got {text!r}")
+        if key not in known:
+            raise unknown_name(f"option of {owner}", key, known)
+        if key in values:
+            raise UsageError(f"{owner}: {key} is given twice")
+        values[key] = value
+    return values
+
+
 def settings_of(*groups: Options) -> dict[str, Any]:
     """Their options together, as JSON holds them."""
     options = {name: value for group in groups for name, value in group.to_dict().items()}
@@ -65,7 +81,7 @@ def settings_of(*groups: Options) -> dict[str, Any]:
 
 
 def _convert(field: msgspec.structs.FieldInfo, value: Any) -> Any:
-    value = _plain(value)
+    value = as_builtins(value)
     if isinstance(field.default, tuple) and not isinstance(value, tuple):
         value = (value,)
     try:
@@ -74,12 +90,12 @@ def _convert(field: msgspec.structs.FieldInfo, value: Any) -> Any:
         raise UsageError(f"{flag(field.name)}: {error}") from None
 
 
-def _plain(value: Any) -> Any:
+def as_builtins(value: Any) -> Any:
     """Paths, sequences and NumPy values as the built-in types that msgspec knows."""
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if type(value).__module__ == "numpy":
         value = value.tolist()
     if isinstance(value, list | tuple | range):
-        return tuple(_plain(item) for item in value)
+        return tuple(as_builtins(item) for item in value)
     return value

@@ -8,7 +8,9 @@ import traceback
 from collections.abc import Collection
 from dataclasses import dataclass
 from importlib import import_module
+from inspect import isabstract, isfunction
 from numbers import Real
+from operator import index
 from typing import Any, Generic, TypeVar
 
 from kvreplay.errors import PluginError, UsageError, unknown_name
@@ -42,7 +44,16 @@ def choose(given: object, base: type, built_in: Collection[str], name: str) -> s
     source = _load(given, base, built_in) if isinstance(given, str) else given
     if not (isinstance(source, base) or (isinstance(source, type) and issubclass(source, base))):
         raise UsageError(f"{name} is not a kvreplay.{base.__name__}: write a subclass of that")
+    methods = [each for each, value in vars(base).items() if isfunction(value)]
+    if not (isabstract(base) or any(overrides(source, base, each) for each in methods)):
+        raise PluginError(f"{name}: cannot make an instance: it has none of {', '.join(methods)}")
     return Plugin(name, source)
+
+
+def overrides(plugin: object, base: type, method: str) -> bool:
+    """Whether a class or an instance has its own version of one of its base's methods."""
+    own = getattr(plugin, method)
+    return callable(own) and getattr(own, "__func__", own) is not getattr(base, method)
 
 
 def _load(name: str, base: type, built_in: Collection[str]) -> object:
@@ -73,18 +84,28 @@ def name_of(source: object) -> str:
     return f"{kind.__module__}.{kind.__qualname__}"
 
 
-def failure(plugin: object, request: int, error: Exception) -> PluginError:
+def failure(plugin: object, request: int | str, error: Exception) -> PluginError:
+    """`request` is its row, or else says when it happened."""
     frames = traceback.extract_tb(error.__traceback__)
     # The first frame is our call; the second is the plug-in's method.
     own = [frame for frame in frames[1:] if frame.filename == frames[1].filename]
     place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
-    return PluginError(f"{name_of(plugin)} raised {error!r} at request {request}{place}")
+    when = request if isinstance(request, str) else f"request {request}"
+    return PluginError(f"{name_of(plugin)} raised {error!r} at {when}{place}")
 
 
 def illegal(plugin: object, request: int, answer: object, expected: str) -> PluginError:
     return PluginError(
         f"{name_of(plugin)} answered {answer!r} at request {request}; expected {expected}"
     )
+
+
+def whole(answer: object) -> int:
+    """The answer as an index, or -1."""
+    try:
+        return -1 if isinstance(answer, bool) else index(answer)  # type: ignore[arg-type]
+    except TypeError:
+        return -1
 
 
 def number(plugin: object, request: int, answer: object) -> float:

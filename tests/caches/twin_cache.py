@@ -184,6 +184,8 @@ class TwinPool:
         block = self.blocks[key]
         if self.policy == "optimal":
             return -block.next_use, -len(key)
+        if self.policy == "keeps-the-reused":
+            return self.now < block.used_at + block.uses % 3 * 50 * 10**9, block.used
         if self.policy.endswith("fifo"):
             return block.created, block.used
         return block.uses if self.policy.endswith("lfu") else 0, block.used

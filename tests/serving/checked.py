@@ -1,21 +1,22 @@
 """Runs the simulator an event at a time, and recounts every block pool after each."""
 
-from kvreplay.serving.simulate import build_cluster
+from kvreplay.serving.simulate import Simulation
 
 
 def simulate_checked(workload, spec, watch):
-    cluster = build_cluster(workload, spec, watch)
-    handed_over = set()
+    simulation = Simulation(workload, spec, watch)
+    cluster = simulation.cluster
     while cluster.events.size:
-        before = [each for rank in cluster.ranks for each in rank.scheduler.running]
         cluster.next_event()
-        handed_over = {each for each in (*handed_over, *before) if each.remote}
+        everyone = [each for rank in cluster.ranks for each in rank.scheduler.sequences()]
+        handed_over = [each for each in (*everyone, *cluster.stranded.values()) if each.remote]
         for rank in cluster.ranks:
             check(cluster, rank, handed_over)
-    assert not handed_over
-    assert not cluster.receiving
-    assert not any(rank.scheduler.running for rank in cluster.ranks)
-    return cluster.recorder.outcome()
+    assert not any([everyone, cluster.receiving, cluster.held, cluster.stranded])
+    assert not any(
+        any(pool.load.requests) or any(pool.load.prefill_tokens) for pool in cluster.pools
+    )
+    return simulation.outcome()
 
 
 def check(cluster, rank, handed_over):

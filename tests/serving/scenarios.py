@@ -4,9 +4,13 @@ import numpy as np
 
 from caches.prompt_rows import as_prompts, random_hybrid, random_prompts, with_replies
 from kvreplay.cost.table import AttentionTerms, DataParallel, DecodeTerms, StepTable, StepTerms
+from kvreplay.plugins import Plugin
+from kvreplay.serving.build import QUEUES, SCHEDULERS
+from kvreplay.serving.fleet.options import Failure
 from kvreplay.serving.routing.options import ROUTER_OPTIONS
-from kvreplay.serving.simulate import QUEUES, SCHEDULERS
-from kvreplay.serving.spec import ClusterSpec, ReplicaSpec, TierSpec, Workload
+from kvreplay.serving.slo import Slo
+from kvreplay.serving.spec import Classes, ClusterSpec, ReplicaSpec, TierSpec, Workload
+from serving.twin.script import ByTheClock, KeepsTheReused, ScriptedRouter, TwinScript
 
 MS = 10**9  # ticks
 LARGEST_BATCH = 128
@@ -156,3 +160,29 @@ def random_scenario(rng):
         seed=rng.randrange(100),
     )
     return rows, workload, spec
+
+
+def changing_scenario(rng):
+    """A random scenario with some of: priorities, failures, and plug-ins of every kind."""
+    rows, workload, spec = random_scenario(rng)
+    if rng.random() < 0.5:
+        priorities = tuple(rng.choice([-1, 0, 5]) for _ in range(3))
+        of_request = ints([*range(3), *(rng.randrange(3) for _ in rows)][: len(rows)])
+        slos = (Slo(1, 1),) * 3
+        classes = Classes(of_request, ("a", "b", "c"), slos, priorities[: len(rows)])
+        workload = workload._replace(classes=classes)
+    seed, pools = rng.randrange(10**6), [pool for pool in (spec.prefill, spec.decode) if pool]
+    script = TwinScript(seed, len(pools)) if rng.random() < 0.5 else None
+    if script:
+        spec = spec._replace(router=Plugin("scripted", ScriptedRouter(seed, len(pools))))
+    downtimes = [0.0, 0.03, 0.2] if script else [None, 0.0, 0.03, 0.2]
+    machines, span = sum(pool.replicas for pool in pools), rng.choice([10, 40, 200])
+    failures = tuple(
+        Failure(rng.randrange(span) / 100, rng.randrange(machines), rng.choice(downtimes))
+        for _ in range(rng.choice([0, 1, 2, 5]))
+    )
+    if rng.random() < 0.25:
+        spec = spec._replace(queue=Plugin("by the clock", ByTheClock))
+    if rng.random() < 0.25:
+        spec = spec._replace(policy=Plugin("keeps the reused", KeepsTheReused))
+    return rows, workload, spec._replace(failures=failures), script

@@ -208,7 +208,7 @@ def test_the_slo_needs_both_limits():
 
 def test_a_hopeless_run_gives_up():
     workload = workload_of([(100 * n, 40, 1, [n] * 10) for n in range(50)])
-    outcome = simulate(workload, ClusterSpec(replicas()), Watch(Slo(0.03, 0.01), most_misses=2))
+    outcome = simulate(workload, ClusterSpec(replicas()), Watch(Slo(0.03, 0.01), most_misses=[2]))
     assert outcome.gave_up
     assert (outcome.finish >= 0).sum() == 3
 

@@ -56,6 +56,8 @@ class Policy:
         self.whole_nodes = False
         # True where the last use is all that counts, so that an extent can simply grow.
         self.forgets_history = False
+        self.reads_clock = False  # its choice of victim depends on `now`
+        self.now: i64 = 0
 
     def rank(self, extent: Extent) -> float:
         """The lowest goes first. Asked when the extent becomes an idle leaf."""
@@ -85,3 +87,6 @@ class Policy:
 
     def dropping(self, extent: Extent, blocks: i64, expired: bool) -> None:
         """The pool is about to drop the extent's last `blocks` blocks."""
+
+    def cleared(self) -> None:
+        """The pool has lost everything, as at a restart."""

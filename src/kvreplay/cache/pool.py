@@ -167,7 +167,7 @@ class BlockPool:
 
     def advance(self, now: i64) -> None:
         """Move the clock, and drop what has been idle for the time to live."""
-        self.now = now
+        self.now = self.policy.now = now
         store = self.checkpoint_store
         if store is not None and store is not self:
             store.advance(now)
@@ -175,6 +175,20 @@ class BlockPool:
             extent = heappop(self.expiring)[2]
             if extent.slot != NONE and extent.used_at <= now - self.ttl:
                 self._drop(extent, extent.end - extent.start, expired=True)
+
+    def clear(self, tips: list[Extent]) -> None:
+        """Lose everything, with what requests hold down to these tips. No tier gets any of it."""
+        idle_limit, self.idle_limit = self.idle_limit, self.capacity
+        for tip in tips:
+            self.release(tip, 0, max(0, tip.request), 0)
+        while self.idle > 0:
+            victim = self.policy.victim()
+            self._drop(victim, victim.end - victim.start, expired=True)
+        self.free, self.idle_limit = self.capacity, idle_limit
+        self.policy.cleared()
+        store = self.checkpoint_store
+        if store is not None:
+            store.free = store.capacity
 
     def check_integrity(self, tips: list[Extent], private: i64, state_blocks: i64 = 0) -> None:
         """Recount everything, given the tips and other blocks that requests hold. For tests."""

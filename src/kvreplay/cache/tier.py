@@ -56,6 +56,10 @@ class Tier:
                 self.below.put(span.chain, cut, span.end, span.used_at)
             self.discard(span.chain, cut, span.end)
 
+    def clear(self) -> None:
+        self.spans, self.held = {}, 0
+        self.oldest = self.newest = None
+
     def discard(self, chain: i64, start: i64, end: i64) -> None:
         span = self.spans.get(chain)
         shallower: Span | None = None

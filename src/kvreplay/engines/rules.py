@@ -86,7 +86,7 @@ class CacheRules(_Rules, frozen=True, kw_only=True):
 class EngineRules(_Rules, frozen=True, kw_only=True):
     name: str
     release: str  # the one that is mirrored
-    scheduler: str  # a key of `serving.simulate.SCHEDULERS`
+    scheduler: str  # a key of `serving.build.SCHEDULERS`
     graph_tokens: int | None = None  # the largest prefill in a CUDA graph; None for the profile's
     mxfp4_by_marlin: bool = False  # it unpacks MXFP4 experts as it does other narrow types
     declared_kv_dtypes: tuple[str, ...]  # the KV types that it takes from a checkpoint

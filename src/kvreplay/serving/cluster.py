@@ -6,66 +6,94 @@ from typing import Final
 
 from mypy_extensions import i64
 
+from kvreplay.cache.extent import NONE
+from kvreplay.errors import PluginError
 from kvreplay.progress import Progress
 from kvreplay.serving.arrivals import Arrivals
+from kvreplay.serving.clock import LAST_TICK, TICKS_PER_S
 from kvreplay.serving.events import (
     ARRIVAL,
+    DECODE_POOL,
+    FAILURE,
+    FLEET_CHANGE,
     KV_READY,
+    NEWS,
+    PREFILL_POOL,
     PREFILLED,
+    RECOVERY,
     REJECTED,
+    SHED,
     STEP_END,
     STEP_START,
+    STOPPED,
+    TICK,
     WAITING,
     EventQueue,
 )
+from kvreplay.serving.fleet.fleet import Fleet, Machine
 from kvreplay.serving.pool import ReplicaPool
 from kvreplay.serving.recorder import Recorder
 from kvreplay.serving.replica.footprint import SizeLimit
+from kvreplay.serving.replica.listener import ON_RESTARTED
 from kvreplay.serving.replica.replica import Rank, Replica
 from kvreplay.serving.replica.sequence import RemoteKV, Requests, Sequence
-from kvreplay.serving.routing.routers import PoolRouter
-from kvreplay.serving.routing.view import RouterView
+from kvreplay.serving.routing.dispatcher import Dispatcher
+from kvreplay.serving.routing.news import News
+from kvreplay.serving.routing.routers import HELD, TURNED_AWAY
 from kvreplay.serving.spec import ClusterSpec, Workload
 
-PREFILL_POOL: Final = 0  # which also decodes, in a colocated cluster
-DECODE_POOL: Final = 1
 REPORT_EVERY: Final = 1 << 20  # events times ranks; this is also when Ctrl-C is seen
+# With only ticks left to happen, requests that have no replica wait for the less of these.
+LONGEST_QUIET: Final = 3600 * TICKS_PER_S
+MOST_QUIET_TICKS: Final = 200_000
 
 
-class Cluster:
-    """Each pool has a router, whose view the cluster keeps up to date."""
+class SimulatedCluster:
+    """Its builder gives it machines, a dispatcher and an audience for its news."""
 
     def __init__(
         self,
         workload: Workload,
         spec: ClusterSpec,
+        requests: Requests,
         pools: list[ReplicaPool],
-        routers: list[PoolRouter],
         recorder: Recorder,
     ) -> None:
-        self.requests = Requests(workload)
+        self.spec = spec
+        self.requests = requests
         self.events = EventQueue()
         self.arrivals = Arrivals(workload, self.events)
         self.size_limit = SizeLimit(spec, workload.block_size)
-        self.local_prefill: i64 = 0 if spec.decode is None else spec.local_prefill
         # A decode pool's hits count as lost to routing if it can prefill, or has replies to hit.
-        self.decode_pool_hits = len(pools) > 1 and (
-            spec.local_prefill != 0 or self.requests.has_replies
-        )
+        self.decode_pool_hits = len(pools) > 1 and (spec.local_prefill != 0 or requests.has_replies)
         self.pools = pools
-        self.routers = routers
         self.recorder = recorder
-        self.ranks = [rank for pool in pools for rank in pool.ranks]
+        self.ranks = sorted([rank for pool in pools for rank in pool.ranks], key=_index)
         self.replicas = list(dict.fromkeys([rank.replica for rank in self.ranks]))
-        self.receiving: dict[int, Sequence] = {}  # by request
+        self.fleet = Fleet(pools, self.events, recorder)
+        self.dispatcher = Dispatcher([], 0)
+        self.news = News(self.events, self.fleet.machine_of_rank, _on_clock(spec.router_delay_s))
+        # By request.
+        self.receiving: dict[int, Sequence] = {}
+        self.held: dict[int, Sequence] = {}  # by the router
+        self.stranded: dict[int, Sequence] = {}  # for want of an active replica
+        self.expects_replicas = True
+        self.quiet_ticks: i64 = 0
+        self.quiet_since: i64 = 0
+        for number, failure in enumerate(spec.failures):
+            self.events.push(_on_clock(failure.time_s), FAILURE, number)
 
     def run(self, progress: Progress, stage: str) -> None:
         work: i64 = REPORT_EVERY
-        while self.events.size > 0 and not self.recorder.has_given_up():
+        while self.events.size > 0 and not self.recorder.has_given_up:
             work += len(self.ranks)
             if work > REPORT_EVERY:
                 progress(stage, float(self.recorder.num_closed) / float(self.arrivals.total))
                 work = 0
+            self.next_event()
+
+    def run_until(self, time: i64) -> None:
+        while self.events.has_any_by(time):
             self.next_event()
 
     def next_event(self) -> None:
@@ -76,36 +104,51 @@ class Cluster:
             self.start_step(self.replicas[subject], now)
         elif kind == ARRIVAL:
             self.arrive(Sequence(self.requests, subject, now), now)
-        else:
-            self.receive(self.receiving.pop(subject), now)
+        elif kind == KV_READY:
+            self.receive(subject, now)
+        elif kind == NEWS:
+            self.news.deliver(now)
+        elif self.recorder.num_closed < self.arrivals.total:
+            self.change_fleet(kind, subject, now)
+        if self.events.size == 0:
+            self.stop_waiting(now)
 
     def arrive(self, sequence: Sequence, now: i64) -> None:
         self.arrivals.arrived(sequence.request)
-        if not self.size_limit.allows(sequence.num_prompt_tokens, sequence.num_output_tokens):
-            sequence.status = REJECTED
-            self.recorder.rejected(sequence)
-            self.arrivals.finished(sequence.request, now)
-            return
-        rank = self.local_rank(sequence, now) if self.local_prefill != 0 else None
-        if rank is None:
-            rank = self.route(PREFILL_POOL, sequence, now)
-        self.dispatch(sequence, rank, now)
+        if self.size_limit.allows(sequence.num_prompt_tokens, sequence.num_output_tokens):
+            self.route(sequence, now)
+        else:
+            self.turn_away(sequence, REJECTED, now)
 
-    def route(self, pool: i64, sequence: Sequence, now: i64) -> Rank:
-        return self.pools[pool].ranks[self.routers[pool].route(sequence, now)]
+    def route(self, sequence: Sequence, now: i64) -> None:
+        self.send(sequence, self.dispatcher.choose(sequence, now), now)
 
-    def local_rank(self, sequence: Sequence, now: i64) -> Rank | None:
-        """Conditional PD: the decode rank with most of the prefix, if little is left to do."""
-        if sequence.num_output_tokens == 0:
-            return None
-        place, _ = self.routers[DECODE_POOL].view.best_hit(sequence, now)
-        rank, prompt = self.pools[DECODE_POOL].ranks[place], sequence.num_prompt_tokens
-        cached = min(rank.kv_cache.hit_tokens(sequence), prompt - 1)
-        if self.local_prefill > 0:
-            return rank if prompt - cached <= self.local_prefill else None
-        return (
-            rank if rank.replica.timer.is_memory_bound(sequence.request, cached, prompt) else None
-        )
+    def send(self, sequence: Sequence, choice: i64, now: i64) -> None:
+        """Act on a choice of the dispatcher's, or of a plug-in's for a request that it held."""
+        if choice >= 0:
+            self.dispatch(sequence, self.ranks[choice], now)
+        elif choice == HELD:
+            self.held[sequence.request] = sequence
+        elif choice == TURNED_AWAY or not self.may_get_replica(sequence):
+            self.turn_away(sequence, SHED, now)
+        else:
+            self.stranded[sequence.request] = sequence
+
+    def may_get_replica(self, sequence: Sequence) -> bool:
+        if self.news.audience and self.expects_replicas:  # a listener may start one
+            return True
+        return self.fleet.will_have(DECODE_POOL if sequence.status == PREFILLED else PREFILL_POOL)
+
+    def send_held(self, request: i64, choice: i64, source: i64) -> None:
+        sequence = self.held.pop(request)
+        sequence.source = None if source == NONE else self.ranks[source]
+        self.send(sequence, choice, self.events.now)
+
+    def turn_away(self, sequence: Sequence, status: i64, now: i64) -> None:
+        self.release_remote(sequence, now)
+        sequence.status = status
+        self.recorder.unserved(sequence)
+        self.arrivals.finished(sequence.request, now)
 
     def dispatch(self, sequence: Sequence, rank: Rank, now: i64) -> None:
         """Put a sequence in a rank's queue."""
@@ -115,12 +158,11 @@ class Cluster:
             sequence.prefill_rank = rank.index
             sequence.num_queued_tokens = sequence.num_prompt_tokens - cached
         sequence.rank = rank.index
-        sequence.queued_at = now
         replica = rank.replica
         sequence.unseen_ticks += replica.timer.unseen(
             replica.decode_step_ticks(), sequence.was_handed_over()
         )
-        self.view_of(rank).assigned(rank.place, sequence)
+        self.pools[rank.pool].load.assigned(rank.place, sequence)
         rank.scheduler.waiting.add(sequence, cached)
 
     def start_step(self, replica: Replica, now: i64) -> None:
@@ -134,7 +176,7 @@ class Cluster:
                     self.receiving[sequence.request] = sequence
                     self.events.push(sequence.ready_at, KV_READY, sequence.request)
                 if sequence.num_admissions == 1 and sequence.measured:
-                    self.recorder.explained_miss(sequence, self.longest_hit(sequence, now))
+                    sequence.num_longest_hit_blocks = self.longest_hit(sequence, now)
 
     def longest_hit(self, sequence: Sequence, now: i64) -> i64:
         """On any rank, for a sequence that has just been admitted."""
@@ -156,13 +198,13 @@ class Cluster:
 
     def take_output(self, rank: Rank, now: i64) -> None:
         leaving, prefilled_tokens = rank.scheduler.update_from_output(rank.replica.run, now)
-        view, timer = self.view_of(rank), rank.replica.timer
-        view.prefilled(rank.place, prefilled_tokens)
+        timer = rank.replica.timer
+        self.pools[rank.pool].load.prefilled(rank.place, prefilled_tokens)
         for sequence in leaving:
             if sequence.status == PREFILLED:
                 self.hand_over(sequence, rank, now)
                 continue
-            view.released(rank.place, sequence)
+            self.unload(sequence, rank)
             front_end = timer.front_end(sequence.num_prompt_tokens, sequence.was_handed_over())
             front_end += sequence.unseen_ticks
             self.recorder.finished(sequence, front_end)
@@ -172,18 +214,31 @@ class Cluster:
         """It queues at a decode replica, and its KV stays pinned at the source."""
         source.kv_cache.hand_over(sequence)
         sequence.remote = RemoteKV(source.link, sequence)
-        self.dispatch(sequence, self.route(DECODE_POOL, sequence, now), now)
+        sequence.queued_at = now
+        self.route(sequence, now)
 
-    def receive(self, sequence: Sequence, now: i64) -> None:
-        rank, remote = self.ranks[sequence.rank], sequence.remote
+    def receive(self, request: i64, now: i64) -> None:
+        sequence = self.receiving.get(request)
+        if sequence is None or sequence.ready_at != now:
+            return  # it has been restarted since
+        del self.receiving[request]
+        rank = self.ranks[sequence.rank]
         self.wake(rank, now)
         rank.scheduler.receive(sequence)
+        self.release_remote(sequence, now)
+
+    def release_remote(self, sequence: Sequence, now: i64) -> None:
+        """Free what its prefill replica still keeps for it."""
+        remote, sequence.remote = sequence.remote, None
         if remote is not None:
             source = self.ranks[sequence.prefill_rank]
             self.wake(source, now)
             source.kv_cache.release(sequence, remote.tip, remote.num_slots, remote.num_state_blocks)
-            self.view_of(source).released(source.place, sequence)
-            sequence.remote = None
+            self.unload(sequence, source)
+
+    def unload(self, sequence: Sequence, rank: Rank) -> None:
+        self.pools[rank.pool].load.released(rank.place, sequence)
+        self.fleet.released(rank)
 
     def wake(self, rank: Rank, now: i64) -> None:
         """Something is about to change at the rank, so its replica must schedule again."""
@@ -195,5 +250,97 @@ class Cluster:
             replica.is_starting = True
             self.events.push(now, STEP_START, replica.index)
 
-    def view_of(self, rank: Rank) -> RouterView:
-        return self.routers[rank.pool].view
+    def change_fleet(self, kind: i64, subject: i64, now: i64) -> None:
+        if kind == TICK:
+            self.tick(subject, now)
+            return
+        if kind == FLEET_CHANGE:
+            self.fleet.settle(self.fleet.machines[subject], now)
+            self.expects_replicas = True
+            for sequence in self.take_stranded():
+                self.route(sequence, now)
+            return
+        failure = self.spec.failures[subject]
+        machine = self.fleet.machines[failure.replica]
+        if kind == RECOVERY:
+            machine.failures -= 1
+            machine.startup = 0  # the downtime includes it
+            self.events.push(now, FLEET_CHANGE, machine.number)
+            return
+        machine.failures += 1
+        if failure.downtime_s is None:
+            machine.is_lost = True
+            self.events.push(now, FLEET_CHANGE, machine.number)  # some may have waited for it
+        else:
+            self.events.push(
+                now + min(_on_clock(failure.downtime_s), LAST_TICK - now), RECOVERY, subject
+            )
+        if machine.state != STOPPED:
+            self.fail(machine, now)
+
+    def fail(self, machine: Machine, now: i64) -> None:
+        """Every request that has KV there, or waits there, starts again from its prompt."""
+        here = [each for rank in machine.ranks for each in rank.scheduler.sequences()]
+        others = [each for rank in self.ranks for each in rank.scheduler.sequences()]
+        sent = [
+            each
+            for each in others + list(self.stranded.values())
+            if each.remote is not None and self.ranks[each.prefill_rank] in machine.ranks
+        ]
+        self.fleet.stop(machine, [each.remote for each in sent if each.remote is not None], now)
+        lost = sorted(here + sent, key=_request)
+        for sequence in lost:
+            self.receiving.pop(sequence.request, None)
+            rank = self.ranks[sequence.rank]
+            if self.stranded.pop(sequence.request, None) is None:
+                self.unload(sequence, rank)
+                if rank not in machine.ranks:
+                    self.wake(rank, now)
+                    rank.scheduler.withdraw(sequence)
+            if sequence.remote is not None and self.ranks[sequence.prefill_rank] in machine.ranks:
+                sequence.remote = None
+                self.unload(sequence, self.ranks[sequence.prefill_rank])
+            self.release_remote(sequence, now)
+        for sequence in lost:
+            self.recorder.restarted(sequence)
+            sequence.rank = machine.ranks[0].index
+            self.news.hear(ON_RESTARTED, sequence, now)
+            self.route(Sequence(self.requests, sequence.request, sequence.arrival), now)
+
+    def tick(self, listener: i64, now: i64) -> None:
+        self.news.tick(listener, now)
+        if self.events.size > self.news.num_ticking:
+            self.quiet_ticks, self.quiet_since = 0, now
+            return
+        self.quiet_ticks += 1
+        if self.quiet_ticks > MOST_QUIET_TICKS or now - self.quiet_since > LONGEST_QUIET:
+            self.stop_waiting(now)
+
+    def stop_waiting(self, now: i64) -> None:
+        """Nothing is left that could give a replica to the requests that have none."""
+        if self.held:
+            raise PluginError(
+                f"{self.spec.router} still holds request {next(iter(self.held))} and "
+                f"{len(self.held) - 1:,} more at {now / TICKS_PER_S:,.6g} s, and nothing else is "
+                "left to happen. Its on_event must dispatch what it holds; `tick_s` gives it ticks"
+            )
+        for sequence in self.take_stranded():
+            self.expects_replicas = False
+            self.turn_away(sequence, SHED, now)
+
+    def take_stranded(self) -> list[Sequence]:
+        stranded = list(self.stranded.values())
+        self.stranded.clear()
+        return stranded
+
+
+def _on_clock(seconds: float) -> i64:
+    return min(round(seconds * 1e12), LAST_TICK)
+
+
+def _index(rank: Rank) -> int:
+    return rank.index
+
+
+def _request(sequence: Sequence) -> int:
+    return sequence.request

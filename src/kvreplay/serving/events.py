@@ -11,9 +11,14 @@ from kvreplay.serving.clock import checked
 
 # The kinds of event. Those of one instant happen in this order, and then by their subject's number.
 STEP_END: Final = 0  # of a replica
-KV_READY: Final = 1  # for a request, from a tier or a prefill replica
-ARRIVAL: Final = 2  # of a request
-STEP_START: Final = 3  # of a replica
+KV_READY: Final = 1  # for a request, from a tier or another replica
+RECOVERY: Final = 2  # from one of the spec's failures
+FAILURE: Final = 3
+FLEET_CHANGE: Final = 4  # a machine may have started, or drained
+NEWS: Final = 5  # is due to reach the router
+TICK: Final = 6  # of a listener
+ARRIVAL: Final = 7  # of a request
+STEP_START: Final = 8  # of a replica
 
 # The status of a request. Plain integers, as compiled code compares those fastest.
 WAITING: Final = 0  # for its first admission
@@ -25,6 +30,16 @@ DECODING: Final = 5
 PREEMPTED: Final = 6
 FINISHED: Final = 7
 REJECTED: Final = 8  # it exceeds the model's context or a replica's whole KV cache
+SHED: Final = 9  # by the router, or as no replica was left
+
+PREFILL_POOL: Final = 0  # which also decodes, in a colocated cluster
+DECODE_POOL: Final = 1
+
+# The state of a replica.
+STOPPED: Final = 0
+STARTING: Final = 1
+SERVING: Final = 2
+DRAINING: Final = 3
 
 SUBJECT_BITS: Final = 48
 
@@ -34,6 +49,7 @@ class EventQueue:
 
     def __init__(self) -> None:
         self.size: i64 = 0
+        self.now: i64 = 0  # the time of the last event taken
         self.starts = EventHeap()
         self.others = EventHeap()
 
@@ -42,6 +58,12 @@ class EventQueue:
         heap = self.starts if kind == STEP_START else self.others
         heap.push(checked(time), kind << SUBJECT_BITS | subject)
 
+    def has_any_by(self, time: i64) -> bool:
+        starts, others = self.starts, self.others
+        return (starts.size > 0 and starts.times[0] <= time) or (
+            others.size > 0 and others.times[0] <= time
+        )
+
     def pop(self) -> tuple[i64, i64, i64]:
         """The next event's time, kind and subject."""
         self.size -= 1
@@ -49,7 +71,7 @@ class EventQueue:
         if self.starts.size > 0 and (heap.size == 0 or heap.times[0] > self.starts.times[0]):
             heap = self.starts
         time, event = heap.pop()
-        kind = event >> SUBJECT_BITS
+        self.now, kind = time, event >> SUBJECT_BITS
         return time, kind, event - (kind << SUBJECT_BITS)
 
 

@@ -3,9 +3,10 @@
 # Compiled by mypyc.
 
 from librt.vecs import vec
-from mypy_extensions import i64
+from mypy_extensions import i64, u8
 
 from kvreplay.cache.extent import NONE
+from kvreplay.serving.load import Load
 from kvreplay.serving.replica.replica import Rank
 from kvreplay.serving.replica.sequence import Sequence
 from kvreplay.vectors import filled
@@ -24,14 +25,13 @@ class ReplicaPool:
         self.place_of = filled(cluster_ranks, NONE)  # by a rank's index in the cluster
         for rank in ranks:
             self.place_of[rank.index] = rank.place
+        self.load = Load(self.directory, self.size, self.block_size)
+        # The fleet keeps these. Places from `num_shown` on are for machines of the other pool.
+        self.active = vec[u8]([0] * len(ranks))
+        self.machine = filled(self.size, NONE)
+        self.num_active: i64 = 0
+        self.num_shown: i64 = 0
         self._bounds = filled(self.size, 0)
-
-    def hit_worth(self, place: i64, sequence: Sequence, now: i64, tier_weights: vec[float]) -> i64:
-        """What one rank's caches are worth to a sequence, in blocks."""
-        rank = self.ranks[place]
-        rank.catch_up(now, now)
-        _, worth = rank.kv_cache.weigh(sequence, tier_weights)
-        return worth
 
     def bound_hits(self, sequence: Sequence, bounds: vec[i64], floor: i64 = 0) -> None:
         """Fill `bounds` with the most blocks that each rank's HBM could hit, if above `floor`.
@@ -62,8 +62,7 @@ class ReplicaPool:
                 continue
             rank = self.ranks[place]
             if rank.index != sequence.rank:
-                # Steps that start at one instant do so in the order of their replicas.
-                rank.catch_up(now, now + 1 if rank.index < sequence.rank else now)
+                rank.catch_up_for(sequence, now)
                 hit = rank.kv_cache.lookup(sequence)
                 longest = min(max(longest, hit), sequence.num_once_cached_blocks)
                 if longest == sequence.num_once_cached_blocks:

@@ -8,7 +8,7 @@ from mypy_extensions import i64, u8
 from kvreplay.arrays import Ints
 from kvreplay.cache.extent import NONE
 from kvreplay.serving.clock import LAST_TICK
-from kvreplay.serving.events import FINISHED, PREEMPTED, REJECTED, WAITING
+from kvreplay.serving.events import FINISHED, PREEMPTED, WAITING
 from kvreplay.serving.histogram import Histogram
 from kvreplay.serving.replica.batch import Batch
 from kvreplay.serving.replica.decode_run import DecodeRun
@@ -20,18 +20,23 @@ from kvreplay.vectors import as_array, filled
 class Recorder:
     """`Outcome` says what each field means."""
 
-    def __init__(self, workload: Workload, spec: ClusterSpec, watch: Watch) -> None:
+    def __init__(self, workload: Workload, spec: ClusterSpec, watch: Watch, pool: Ints) -> None:
+        """`pool` is each replica's."""
         requests: i64 = len(workload.arrival)
-        pools = [pool for pool in (spec.prefill, spec.decode) if pool]
-        sizes = [pool.replicas for pool in pools]
-        replicas: i64 = sum(sizes)
-        self.pool: Ints = np.repeat(np.arange(len(sizes)), sizes)
-        ranks: Ints = np.repeat([pool.ranks for pool in pools], sizes)
+        replicas: i64 = len(pool)
+        self.pool = pool
+        ranks: Ints = np.array([spec.prefill.ranks, (spec.decode or spec.prefill).ranks])[pool]
         self.replica_of = vec[i64](np.repeat(np.arange(len(ranks)), ranks))  # by a rank's index
+        self.number = filled(replicas, NONE)
         self.block_size: i64 = workload.block_size
-        self.slo_ttft = float(watch.slo.ttft_s) * 1e12
-        self.slo_tpot = float(watch.slo.tpot_s) * 1e12
-        self.most_misses: i64 = watch.most_misses if watch.most_misses >= 0 else requests
+        classes = workload.classes
+        slos = classes.slos if classes else (watch.slo,)
+        self.class_of = vec[i64](classes.of_request if classes else [])
+        self.slo_ttft = vec[float]([float(slo.ttft_s) * 1e12 for slo in slos])
+        self.slo_tpot = vec[float]([float(slo.tpot_s) * 1e12 for slo in slos])
+        self.group_of = vec[i64]([] if watch.group_of is None else watch.group_of)
+        self.misses_left = vec[i64](list(watch.most_misses) or [requests])
+        self.has_given_up = min(watch.most_misses, default=0) < 0
         self.steps_from: i64 = min(round(watch.steps_from_s * 1e12), LAST_TICK)
         self.steps_until: i64 = min(round(watch.steps_until_s * 1e12), LAST_TICK)
         self.status = vec[u8](np.full(requests, WAITING, dtype=np.uint8))
@@ -50,30 +55,46 @@ class Recorder:
         self.tier_tokens = filled(len(spec.prefill.tiers), 0)
         self.largest_batch: i64 = 0
         self.front_end_s = 0.0
-        self.preemptions: i64 = 0
+        self.preempted_rows = vec[i64]()
+        self.restarted_rows = vec[i64]()
+        self.changes = vec[i64]()
+        self.fetched_tokens: i64 = 0
         self.once_computed_tokens: i64 = 0
         self.once_cached_tokens: i64 = 0
         self.elsewhere_tokens: i64 = 0
         self.gaps = Histogram()
         self.steps = vec[i64]()
         self.num_closed: i64 = 0
-        self.num_misses: i64 = 0
         # Of the measured sequences in the steps being reported: all, and those whose last token
         # came just as the steps began. Their gaps are equal, so they are counted together.
         self.num_generating: i64 = 0
         self.num_unstalled: i64 = 0
 
-    def has_given_up(self) -> bool:
-        return self.num_misses > self.most_misses
-
-    def rejected(self, sequence: Sequence) -> None:
-        self.status[sequence.request] = REJECTED
+    def unserved(self, sequence: Sequence) -> None:
+        """It has been rejected or shed."""
+        self._forget_attempt(sequence.request)
+        self.status[sequence.request] = u8(sequence.status)
         self._close(sequence, met_slo=False)
 
+    def restarted(self, sequence: Sequence) -> None:
+        self._forget_attempt(sequence.request)
+        if sequence.measured:
+            self.restarted_rows = append(self.restarted_rows, sequence.request)
+
+    def _forget_attempt(self, row: i64) -> None:
+        self.first_token[row] = NONE
+        self.queue[row] = self.transfer[row] = self.cached_tokens[row] = 0
+
+    def changed(self, replica: i64, number: i64, state: i64, now: i64) -> None:
+        self.number[replica] = number
+        for value in (replica, now, state):
+            self.changes = append(self.changes, value)
+
     def loaded(self, sequence: Sequence, tier: i64, start: i64, end: i64) -> None:
-        """A tier supplies these blocks of the prefix of a sequence that is being admitted."""
-        if sequence.status == WAITING and sequence.measured:
-            self.tier_tokens[tier] += self._tokens(sequence, end) - start * self.block_size
+        """A tier, or another replica for NONE, sends these blocks as a sequence is admitted."""
+        if sequence.status == WAITING:
+            tokens = self._tokens(sequence, end) - start * self.block_size
+            sequence.loads = [*(sequence.loads or []), (tier, tokens)]
 
     def admitted(self, sequence: Sequence, now: i64) -> None:
         """It still has the status with which it waited. A preemption's time stays in its phase."""
@@ -84,15 +105,9 @@ class Recorder:
         if sequence.status == WAITING:
             self.cached_tokens[row] = self._tokens(sequence, sequence.num_cached_blocks)
 
-    def explained_miss(self, sequence: Sequence, longest_hit: i64) -> None:
-        """At its first admission, the best replica for it had `longest_hit` blocks."""
-        self.once_computed_tokens += self._tokens(sequence, sequence.num_once_computed_blocks)
-        self.once_cached_tokens += self._tokens(sequence, sequence.num_once_cached_blocks)
-        self.elsewhere_tokens += self._tokens(sequence, longest_hit)
-        self.elsewhere_tokens -= self.cached_tokens[sequence.request]
-
     def preempted(self, sequence: Sequence) -> None:
-        self.preemptions += 1 if sequence.measured else 0
+        if sequence.measured:
+            self.preempted_rows = append(self.preempted_rows, sequence.request)
 
     def generated(self, sequence: Sequence, run: DecodeRun) -> None:
         """It got a token from each step of the run. `stepped` follows the last of these calls."""
@@ -132,10 +147,25 @@ class Recorder:
         self.decode_replica[row] = self.replica_of[sequence.rank]
         if sequence.measured:
             self.front_end_s += float(front_end) / 1e12
+            self._count_hits(sequence)
         ttft = float(self.first_token[row] - sequence.arrival)
         decode = float(self.finish[row] - self.first_token[row])
         gaps = float(max(0, sequence.num_output_tokens - 1))
-        self._close(sequence, ttft <= self.slo_ttft and decode <= self.slo_tpot * gaps)
+        kind: i64 = self.class_of[row] if len(self.class_of) > 0 else 0
+        self._close(sequence, ttft <= self.slo_ttft[kind] and decode <= self.slo_tpot[kind] * gaps)
+
+    def _count_hits(self, sequence: Sequence) -> None:
+        """Where they came from and where they were lost, at its first admission."""
+        self.once_computed_tokens += self._tokens(sequence, sequence.num_once_computed_blocks)
+        self.once_cached_tokens += self._tokens(sequence, sequence.num_once_cached_blocks)
+        self.elsewhere_tokens += self._tokens(sequence, sequence.num_longest_hit_blocks)
+        self.elsewhere_tokens -= self.cached_tokens[sequence.request]
+        if sequence.loads is not None:
+            for tier, tokens in sequence.loads:
+                if tier == NONE:
+                    self.fetched_tokens += tokens
+                else:
+                    self.tier_tokens[tier] += tokens
 
     def _close(self, sequence: Sequence, met_slo: bool) -> None:
         self.arrival[sequence.request] = sequence.arrival
@@ -143,14 +173,16 @@ class Recorder:
         if met_slo:
             self.met_slo[sequence.request] = 1
         elif sequence.measured:
-            self.num_misses += 1
+            group: i64 = self.group_of[sequence.request] if len(self.group_of) > 0 else 0
+            self.misses_left[group] -= 1
+            self.has_given_up = self.has_given_up or self.misses_left[group] < 0
 
     def _tokens(self, sequence: Sequence, blocks: i64) -> i64:
         return min(blocks * self.block_size, sequence.num_prompt_tokens)
 
     def outcome(self) -> Outcome:
         return Outcome(
-            gave_up=self.has_given_up(),
+            gave_up=self.has_given_up,
             status=np.frombuffer(memoryview(self.status), dtype=np.uint8),
             arrival=as_array(self.arrival),
             first_token=as_array(self.first_token),
@@ -162,16 +194,20 @@ class Recorder:
             replica=as_array(self.replica),
             decode_replica=as_array(self.decode_replica),
             met_slo=np.frombuffer(memoryview(self.met_slo), dtype=np.bool_),
+            number=as_array(self.number),
             pool=self.pool,
             compute_bound=as_array(self.compute_bound),
             memory_bound=as_array(self.memory_bound),
             largest_batch=self.largest_batch,
             front_end_s=self.front_end_s,
-            preemptions=self.preemptions,
+            preempted=as_array(self.preempted_rows),
+            restarted=as_array(self.restarted_rows),
+            fetched_tokens=self.fetched_tokens,
             tier_tokens=as_array(self.tier_tokens),
             once_computed_tokens=self.once_computed_tokens,
             once_cached_tokens=self.once_cached_tokens,
             elsewhere_tokens=self.elsewhere_tokens,
             gap_counts=as_array(self.gaps.counts),
             steps=as_array(self.steps).reshape(-1, 7),
+            changes=as_array(self.changes).reshape(-1, 3),
         )

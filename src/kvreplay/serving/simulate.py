@@ -1,39 +1,21 @@
-"""Builds a cluster from its description and runs a workload through it."""
+"""Gives a cluster its routers and plug-ins, and runs a workload through it."""
 
-from collections.abc import Callable
-from itertools import count
-
-from kvreplay.cache.build import build_cache
-from kvreplay.cache.checkpoints import SavedDepths
-from kvreplay.cache.extent import Directory
-from kvreplay.cache.policies.table import make_policy
-from kvreplay.cache.tier import Tier
-from kvreplay.plugins import Plugin
+from kvreplay.interfaces import QueueOrder, Router
+from kvreplay.plugins import Plugin, overrides
 from kvreplay.progress import Progress, ignore_progress
 from kvreplay.serving.blocks import spec_in_engine_blocks, workload_in_engine_blocks
-from kvreplay.serving.clock import LAST_TICK, TICKS_PER_S, Link
-from kvreplay.serving.cluster import DECODE_POOL, PREFILL_POOL, Cluster
-from kvreplay.serving.pool import ReplicaPool
-from kvreplay.serving.recorder import Recorder
-from kvreplay.serving.replica.footprint import Footprint
-from kvreplay.serving.replica.hybrid_manager import HybridKVCacheManager
-from kvreplay.serving.replica.kv_cache_manager import KVCacheManager
-from kvreplay.serving.replica.queues import LongestPrefix, PluginQueue, Queue, ShortestJob
-from kvreplay.serving.replica.replica import Rank, Replica
-from kvreplay.serving.replica.scheduler import Scheduler
-from kvreplay.serving.replica.sglang_scheduler import SglangScheduler
-from kvreplay.serving.replica.tiers import TierLink, TierStack
-from kvreplay.serving.replica.timer import PluginStepTimer, StepTimer
-from kvreplay.serving.routing.table import decode_router, prefill_router
+from kvreplay.serving.build import Builder
+from kvreplay.serving.cluster import SimulatedCluster
+from kvreplay.serving.fleet.autoscaler import Autoscaler
+from kvreplay.serving.routing.control import listener, tick_interval
+from kvreplay.serving.routing.dispatcher import Dispatcher
+from kvreplay.serving.routing.news import AtOnce
+from kvreplay.serving.routing.plugin import PluginRouter, ShownPool
+from kvreplay.serving.routing.routers import PoolRouter
+from kvreplay.serving.routing.stale import Past, Recorded
+from kvreplay.serving.routing.table import as_recorded, built_in_router, decode_router
 from kvreplay.serving.routing.view import RouterView
-from kvreplay.serving.spec import ClusterSpec, Outcome, ReplicaSpec, Watch, Workload
-
-SCHEDULERS: dict[str, type[Scheduler]] = {"vllm": Scheduler, "sglang": SglangScheduler}
-QUEUES: dict[str, Callable[[KVCacheManager], Queue]] = {
-    "fcfs": lambda _: Queue(),
-    "longest-prefix": LongestPrefix,
-    "shortest-job": lambda _: ShortestJob(),
-}
+from kvreplay.serving.spec import ClusterSpec, Outcome, Watch, Workload
 
 
 def simulate(
@@ -43,75 +25,74 @@ def simulate(
     progress: Progress = ignore_progress,
     stage: str = "Simulating",
 ) -> Outcome:
-    cluster = build_cluster(workload, spec, watch)
-    cluster.run(progress, stage)
-    return cluster.recorder.outcome()
+    simulation = Simulation(workload, spec, watch)
+    simulation.cluster.run(progress, stage)
+    return simulation.outcome()
 
 
-def build_cluster(workload: Workload, spec: ClusterSpec, watch: Watch) -> Cluster:
-    spec, workload = (
-        spec_in_engine_blocks(spec, workload.block_size),
-        workload_in_engine_blocks(workload, spec),
-    )
-    builder = _Builder(workload, spec, watch)
-    pools = [builder.pool(PREFILL_POOL, spec.prefill, decodes=spec.decode is None)]
-    routers = [prefill_router(spec, workload, RouterView(pools[0]))]
-    if spec.decode is not None:
-        pools.append(builder.pool(DECODE_POOL, spec.decode, decodes=True))
-        routers.append(decode_router(spec, RouterView(pools[1])))
-    return Cluster(workload, spec, pools, routers, builder.recorder)
-
-
-class _Builder:
-    """Holds what the replicas of a cluster share."""
-
+class Simulation:
     def __init__(self, workload: Workload, spec: ClusterSpec, watch: Watch) -> None:
-        self.spec = spec
-        self.ranks = sum(pool.replicas * pool.ranks for pool in (spec.prefill, spec.decode) if pool)
-        self.block_size = workload.block_size
-        self.directory = Directory(workload.prompts.parent, workload.prompts.start, self.ranks)
-        self.ever_saved = SavedDepths(self.directory)
-        self.recorder = Recorder(workload, spec, watch)
-        self.shared_tiers = [Tier(tier.capacity_blocks) for tier in spec.prefill.tiers]
-        self.replica_indices, self.rank_indices = count(), count()
+        self.workload = workload_in_engine_blocks(workload, spec)
+        self.spec = spec = spec_in_engine_blocks(spec, workload.block_size)
+        self.router = spec.router.fresh() if isinstance(spec.router, Plugin) else None
+        listening = [self.router] if self.router and self._has("on_event") else []
+        builder = Builder(self.workload, spec, watch, roles_may_change=bool(listening))
+        self.plugins = builder.plugins
+        if self.router:
+            self.plugins["router"] = self.router
+        if spec.autoscale:
+            listening.append(Autoscaler(spec.autoscale))
+        self.cluster = seen = cluster = _built(builder, bool(listening))
+        past = None
+        if cluster.news.lag > 0:
+            copy = Builder(self.workload, spec, Watch(watch.slo), builder.roles_may_change)
+            past = Past(cluster, seen := _built(copy, bool(listening)))
+        pools = zip(seen.pools, cluster.pools, strict=True)
+        self.views = [RouterView(pool, members, cluster.news.lag) for pool, members in pools]
+        self.shown = _shown(cluster, self.views) if self.router or listening else []
+        dispatcher = Dispatcher(self._routers(), spec.local_prefill)
+        cluster.dispatcher = Recorded(dispatcher, past) if past else dispatcher
+        for plugin in listening:
+            obey = past.obey if past else lambda command: command(cluster)
+            tell = listener(cluster, self.shown, plugin, obey)
+            (past or cluster.news).subscribe(tell, tick_interval(plugin))
 
-    def pool(self, number: int, kind: ReplicaSpec, decodes: bool) -> ReplicaPool:
-        if self.spec.cost is None:
-            timer = StepTimer(kind.table, kind.max_batch_tokens)
-        else:
-            timer = PluginStepTimer(kind, self.spec.cost.fresh())
-        footprint = Footprint(kind, self.block_size, decodes)
-        ranks: list[Rank] = []
-        for _ in range(kind.replicas):
-            schedulers = [self._scheduler(kind, footprint, timer) for _ in range(kind.ranks)]
-            replica = Replica(next(self.replica_indices), schedulers)
-            for scheduler in schedulers:
-                link = Link(kind.transfer_token_s)
-                ranks.append(Rank(number, len(ranks), replica, scheduler, link))
-        return ReplicaPool(ranks, self.ranks)
+    def outcome(self) -> Outcome:
+        redirected = sum(pool.redirected for pool in self.shown)
+        return self.cluster.recorder.outcome()._replace(redirected=redirected, plugins=self.plugins)
 
-    def _scheduler(self, kind: ReplicaSpec, footprint: Footprint, timer: StepTimer) -> Scheduler:
-        spec = self.spec
-        blocks, checkpoints = build_cache(
-            self.directory,
-            next(self.rank_indices),
-            lambda cached_blocks: make_policy(spec.policy, cached_blocks, TICKS_PER_S),
-            kind.capacity_blocks,
-            kind.idle_limit_blocks,
-            min(round(spec.ttl_s * TICKS_PER_S), LAST_TICK),
-            kind.hybrid,
-        )
-        levels = [
-            TierLink(n, self.shared_tiers[n] if tier.shared else Tier(tier.capacity_blocks), tier)
-            for n, tier in enumerate(kind.tiers)
-        ]
-        parts = footprint, TierStack(blocks, levels), spec.overlap_layers, timer, self.recorder
-        if checkpoints is None:
-            kv_cache = KVCacheManager(*parts)
+    def _has(self, method: str) -> bool:
+        return self.router is not None and overrides(self.router, Router, method)
+
+    def _routers(self) -> list[PoolRouter]:
+        spec, workload, (prefill, *decode) = self.spec, self.workload, self.views
+        routers: list[PoolRouter] = []
+        if self.router and self.router.tier_weights:
+            prefill.weigh_tiers(*map(float, self.router.tier_weights))
+        if self._has("route"):
+            routers.append(PluginRouter(self.shown[0], self.router, is_decode=False))
         else:
-            kv_cache = HybridKVCacheManager(*parts, checkpoints, self.ever_saved)
-        queue = spec.queue
-        waiting = (
-            PluginQueue(queue.fresh()) if isinstance(queue, Plugin) else QUEUES[queue](kv_cache)
-        )
-        return SCHEDULERS[spec.scheduler](kind, kv_cache, waiting)
+            routers.append(built_in_router(spec, workload, prefill))
+        if decode and self._has("route_decode"):
+            routers.append(PluginRouter(self.shown[1], self.router, is_decode=True))
+        elif decode:
+            routers.append(decode_router(spec, decode[0]))
+        return [as_recorded(routers[0], spec, workload), *routers[1:]]
+
+
+def _built(builder: Builder, has_audience: bool) -> SimulatedCluster:
+    """With each rank's listeners."""
+    cluster = builder.cluster()
+    queues = [q for q in builder.plugins.get("queue", []) if overrides(q, QueueOrder, "on_event")]
+    if queues:
+        shown = _shown(cluster, [RouterView(pool, pool) for pool in cluster.pools])
+        for rank, queue in zip(cluster.ranks, queues, strict=True):
+            tell = listener(cluster, shown, queue, None)
+            rank.scheduler.listeners.append(AtOnce(tell, cluster.fleet.machine_of_rank))
+    for rank in cluster.ranks if has_audience else ():
+        rank.scheduler.listeners.append(cluster.news)
+    return cluster
+
+
+def _shown(cluster: SimulatedCluster, views: list[RouterView]) -> list[ShownPool]:
+    return [ShownPool(view, cluster.spec.seed, cluster.events, cluster.held) for view in views]

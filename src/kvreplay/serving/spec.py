@@ -1,19 +1,37 @@
 """What goes into a simulation and what comes out: plain data, so that it can cross processes."""
 
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kvreplay.arrays import Bools, Ints
+from kvreplay.arrays import Bools, Floats, Ints
 from kvreplay.cache.hit_rule import Hybrid, Prompts
 from kvreplay.cost.table import StepTable
-from kvreplay.interfaces import CostModel, EvictionPolicy, QueueOrder, Router
+from kvreplay.facts import Tag
+from kvreplay.interfaces import CostModel, EvictionPolicy, Plugins, QueueOrder, Router
 from kvreplay.plugins import Plugin
-from kvreplay.serving.events import FINISHED
+from kvreplay.serving.events import FINISHED, REJECTED, SHED
+from kvreplay.serving.fleet.options import AutoscaleOptions, Failure
 from kvreplay.serving.slo import Slo
 
 MEMORY_BOUND = -1
+
+
+class Classes(NamedTuple):
+    """Kinds of request, each with its own SLO and priority."""
+
+    of_request: Ints
+    names: tuple[str, ...]
+    slos: tuple[Slo, ...]
+    priorities: tuple[int, ...]  # the lowest goes first
+
+
+def limits_s(slo: Slo, classes: Classes | None) -> tuple[Floats, Floats]:
+    """Each request's limits on TTFT and TPOT. Without classes they have no dimension."""
+    ttft_s, tpot_s = np.array(classes.slos).T[:, classes.of_request] if classes else np.array(slo)
+    return ttft_s, tpot_s
 
 
 class Workload(NamedTuple):
@@ -32,6 +50,8 @@ class Workload(NamedTuple):
     inferred_conversation: Ints | None = None  # for `sticky`, where the trace names none
     has_exact_lengths: bool = False  # the engine is told each output's length, as by `ignore_eos`
     recorded_replica: Ints | None = None  # where each prefills; NONE leaves it to the router
+    tags: Mapping[str, Tag] = {}
+    classes: Classes | None = None  # given: their SLOs take the place of the `Watch`'s
 
 
 class TierSpec(NamedTuple):
@@ -78,15 +98,20 @@ class ClusterSpec(NamedTuple):
     local_prefill: int = 0
     overlap_layers: int = 1  # the pieces in which KV is sent; all but the last overlap the prefill
     seed: int = 0
+    router_delay_s: float = 0.0
+    failures: tuple[Failure, ...] = ()
+    autoscale: AutoscaleOptions | None = None
+    pools_share_gpus: bool = True  # so a replica can change from one role to the other
 
 
 class Watch(NamedTuple):
     """What to judge and record, beyond the usual."""
 
     slo: Slo
-    most_misses: int = -1  # from 0: give up once more requests than this have missed the SLO
+    most_misses: Sequence[int] = ()  # give up once a group has more requests that miss the SLO
     steps_from_s: float = 0.0  # log the steps in this window
     steps_until_s: float = 0.0
+    group_of: Ints | None = None  # by request; None for one group
 
 
 class Outcome(NamedTuple):
@@ -94,31 +119,51 @@ class Outcome(NamedTuple):
 
     gave_up: bool
     # One element a request.
-    status: NDArray[np.uint8]  # FINISHED or REJECTED, unless the simulation gave up
+    status: NDArray[np.uint8]  # FINISHED, REJECTED or SHED, unless the simulation gave up
     arrival: Ints
     first_token: Ints
     finish: Ints
-    queue: Ints  # waiting to be admitted, at both replicas under PD
-    transfer: Ints  # waiting for KV from a tier or a prefill replica
+    queue: Ints  # held, lost to a failure, or waiting to be admitted in either pool
+    transfer: Ints  # waiting for KV from a tier or another replica
     prefill: Ints  # from admission to the end of the prefill, less `transfer`
     cached_tokens: Ints
     replica: Ints
     decode_replica: Ints
     met_slo: Bools
-    # One element a replica, over the whole run.
+    # One element a replica, over the whole run. GPUs that change roles are one in each pool.
+    number: Ints  # by which users know those GPUs; NONE if they never took that role
     pool: Ints  # 0 for the pool that prefills, 1 for a decode pool
     compute_bound: Ints
     memory_bound: Ints
     largest_batch: int  # decodes in a step
     # Over the requests after the warm-up.
     front_end_s: float
-    preemptions: int
+    preempted: Ints  # a request's row, each time
+    restarted: Ints  # the same
     tier_tokens: Ints
+    fetched_tokens: int  # from other replicas
     once_computed_tokens: int  # what had been computed somewhere when the request was admitted
     once_cached_tokens: int  # the part of that which could ever have been hit
     elsewhere_tokens: int  # what another replica then held beyond this one
     gap_counts: Ints  # gaps between tokens; see `histogram`
     steps: Ints  # rows of (replica, start, end, steps, decodes, prefill tokens, memory-bound)
+    changes: Ints  # rows of (replica, time, its new state); each is STOPPED before its first
+    redirected: int = 0  # requests that a plug-in sent to a replica that was not active
+    plugins: Plugins = {}  # noqa: RUF012
+
+    @property
+    def preemptions(self) -> int:
+        return len(self.preempted)
+
+    @property
+    def rejected(self) -> Bools:
+        is_rejected: Bools = self.status == REJECTED
+        return is_rejected
+
+    @property
+    def shed(self) -> Bools:
+        is_shed: Bools = self.status == SHED
+        return is_shed
 
     @property
     def completed(self) -> Bools:

@@ -1,6 +1,7 @@
 """The slow, obvious simulator: every step is run, and every quantity is counted afresh."""
 
 from caches.twin_cache import TwinTier, prefixes
+from serving.twin.fleet import TwinFleet
 from serving.twin.recorder import TwinRecorder
 from serving.twin.replica import TwinReplica
 from serving.twin.routing import TwinRouter, local_replica
@@ -15,12 +16,15 @@ class TwinGroup:
     def __init__(self, index, ranks):
         self.index, self.ranks, self.step_end = index, ranks, None
         self.decode_ticks = 0  # of the last step of decodes alone that started
+        self.machine = None
         for rank in ranks:
             rank.group = self
 
 
 class TwinCluster:
-    def __init__(self, rows, workload, spec):
+    """`script` is a `TwinScript`, which acts as a router's plug-in does."""
+
+    def __init__(self, rows, workload, spec, script=None):
         self.workload, self.spec, self.size = workload, spec, workload.block_size
         columns = (workload.input_tokens, workload.output_tokens, workload.conversation)
         columns, warmup = (*columns, workload.prompts.cacheable), workload.warmup_requests
@@ -30,13 +34,17 @@ class TwinCluster:
                 zip(rows, *(column.tolist() for column in columns), strict=True)
             )
         ]
+        for each in self.sequences if (classes := workload.classes) else ():
+            each.priority = classes.priorities[classes.of_request[each.index]]
         self.recorder = TwinRecorder(self.size, len(spec.prefill.tiers))
         self.replicas, self.groups, self.ever_held, self.ever_saved = [], [], set(), set()
-        shared = [TwinTier(tier.capacity_blocks) for tier in spec.prefill.tiers]
-        self.prefill = self.add_replicas(spec.prefill, shared, spec.decode is None)
-        self.decode = self.add_replicas(spec.decode, shared, True) if spec.decode else []
+        self.shared = [TwinTier(tier.capacity_blocks) for tier in spec.prefill.tiers]
+        self.prefill, self.decode, self.script = [], [], script
+        self.fleet = TwinFleet(self)
         self.router = TwinRouter(spec, self.prefill)
         self.decode_router = TwinRouter(spec, self.decode)
+        self.held, self.stranded, self.news, self.abandoned = [], [], [], []
+        self.next_tick = 0 if script and script.tick else None
         turns = workload.previous_turn
         self.previous = [-1] * len(rows) if turns is None else turns.tolist()
         self.openers = [each for each in self.sequences if self.previous[each.index] < 0]
@@ -44,26 +52,36 @@ class TwinCluster:
             sequence.due = 0 if workload.clients else int(workload.arrival[sequence.index])
         del self.openers[: workload.clients or None]
 
-    def add_replicas(self, kind, shared, decodes):
-        for _ in range(kind.replicas * kind.ranks):
-            pairs = zip(kind.tiers, shared, strict=True)
+    def add_group(self, pool, index):
+        kind, ranks = (self.spec.prefill, self.spec.decode)[pool], []
+        for _ in range(kind.ranks):
+            pairs = zip(kind.tiers, self.shared, strict=True)
             tiers = [common if t.shared else TwinTier(t.capacity_blocks) for t, common in pairs]
             scheduler = TwinSglangReplica if self.spec.scheduler == "sglang" else TwinReplica
-            self.replicas.append(scheduler(self, kind, tiers, decodes))
-            if len(self.replicas) == sum(len(each.ranks) for each in self.groups) + kind.ranks:
-                self.groups.append(TwinGroup(len(self.groups), self.replicas[-kind.ranks :]))
-        return self.replicas[-kind.replicas * kind.ranks :]
+            ranks.append(scheduler(self, kind, tiers, pool == 1 or self.spec.decode is None))
+        self.replicas += ranks
+        (self.prefill, self.decode)[pool].extend(ranks)
+        self.groups.append(group := TwinGroup(index, ranks))
+        self.groups.sort(key=lambda each: each.index)
+        return group
 
-    def run(self):
+    def run(self, until=None):
         while True:
             times = [each.due for each in self.sequences] + [g.step_end for g in self.groups]
             times += [each.ready_at for replica in self.replicas for each in replica.receiving]
-            if all(time is None for time in times):
+            times += [due for due, *_ in self.news]
+            if self.is_open():
+                times += [self.next_tick, *self.fleet.times()]
+            times = [time for time in times if time is not None]
+            if not times or (until is not None and min(times) > until):
                 return self
-            self.instant(min(time for time in times if time is not None))
+            self.instant(min(times))
+
+    def is_open(self):
+        return not all(each.closed for each in self.sequences)
 
     def instant(self, now):
-        self.woken = set()
+        self.woken, self.now = set(), now
         for replica in self.replicas:
             replica.kv_cache.pool.advance(now)
         for group in [group for group in self.groups if group.step_end == now]:
@@ -75,18 +93,39 @@ class TwinCluster:
         for each in self.sequences:
             if each.replicas and each in each.replicas[-1].receiving and each.ready_at == now:
                 self.receive(each)
-        while due := [each for each in self.sequences if each.due == now]:
-            self.arrive(due[0], now)
+        while self.between_steps(now):
+            pass
         for group in self.groups:
             if group.step_end is None and self.woken.intersection(group.ranks):
                 self.start_step(group, now)
+
+    def between_steps(self, now):
+        """Does the first thing that is due, if there is one."""
+        if self.is_open() and self.fleet.change(now):
+            pass
+        elif self.news and self.news[0][0] == now:
+            while self.news and self.news[0][0] == now:
+                self.script.hear(self, *self.news.pop(0)[1:])
+        elif self.next_tick == now and self.is_open():
+            self.script.hear(self, "tick", now, None, None)
+            self.next_tick += self.script.tick
+        elif due := [each for each in self.sequences if each.due == now]:
+            self.arrive(due[0], now)
+        else:
+            return False
+        return True
+
+    def tell(self, kind, sequence, group):
+        if self.script and self.script.hear:
+            due = self.now + (kind == "preempted")
+            self.news.append((due, kind, self.now, sequence.index, group.machine.number))
 
     def start_step(self, group, now):
         admitted = [(each, rank) for rank in group.ranks for each in rank.schedule(now)]
         if any(rank.batch for rank in group.ranks):
             work = [(rank.chunks, rank.contexts) for rank in group.ranks]
             duration, memory_bound = ranks_step_ticks(group.ranks[0].kind.table, work)
-            group.step_end = now + duration
+            group.step_end, group.is_memory_bound = now + duration, bool(memory_bound)
             if not any(rank.chunks for rank in group.ranks):
                 group.decode_ticks = duration
             self.recorder.busy[group.index, bool(memory_bound)] += duration
@@ -94,18 +133,73 @@ class TwinCluster:
             self.explain_miss(sequence, rank)
 
     def arrive(self, sequence, now):
-        sequence.due, sequence.arrival = None, now
+        sequence.due, sequence.arrival, sequence.queued_at = None, now, now
         pools = [self.prefill, self.decode] if self.decode and sequence.output else [self.prefill]
         if not all(pool[0].kv_cache.fits(sequence, pool[0].decodes) for pool in pools):
             self.close(sequence, now)
             return
-        local = len(pools) == 2 and local_replica(self.decode, sequence, self.spec.local_prefill)
-        self.dispatch(sequence, local or self.router.route(sequence), now)
-        sequence.queued_tokens = sequence.size_on_joining
+        self.route(sequence, now)
+
+    def route(self, sequence, now):
+        if sequence.source:
+            choice = any(each.active for each in self.decode) and self.route_decode(sequence)
+        elif local := sequence.output and local_replica(self.decode, sequence, self.spec):
+            choice = local
+        elif self.script:
+            choice = self.script.route(self, sequence)
+        else:
+            choice = any(each.active for each in self.prefill) and self.router.route(sequence)
+        self.send(sequence, choice, now)
+
+    def route_decode(self, sequence):
+        if self.script:
+            return self.script.route_decode(self, sequence)
+        return self.decode_router.route_decode(sequence)
+
+    def send(self, sequence, choice, now):
+        if choice == "hold":
+            self.held.append(sequence)
+        elif choice == "reject" or not (choice or self.script or self.fleet.will_have(sequence)):
+            self.shed(sequence, now)
+        elif choice:
+            self.dispatch(sequence, choice, now)
+        else:
+            self.stranded.append(sequence)
+
+    def take_stranded(self):
+        stranded, self.stranded = self.stranded, []
+        return stranded
+
+    def shed(self, sequence, now):
+        self.release_source(sequence)
+        sequence.is_shed = True
+        self.close(sequence, now)
+
+    def restart(self, lost, group, now):
+        """The group has failed. Its caches are already empty."""
+        for sequence in lost:
+            if sequence in self.stranded:
+                self.stranded.remove(sequence)
+            else:
+                (replica := sequence.replicas[-1]).load.remove(sequence)
+                if replica.group is not group:
+                    self.woken.add(replica)
+                    replica.withdraw(sequence)
+            if sequence.source and sequence.source.group is group:
+                sequence.source.load.remove(sequence)
+                sequence.source = None
+            self.release_source(sequence)
+        for sequence in lost:
+            self.abandoned.append(sequence)
+            self.sequences[sequence.index] = again = sequence.again()
+            self.tell("restarted", sequence, group)
+            self.route(again, now)
 
     def dispatch(self, sequence, replica, now):
         cached = replica.kv_cache.hit(sequence) * self.size
-        sequence.queued_at, sequence.size_on_joining = now, max(0, sequence.prompt - cached)
+        sequence.size_on_joining = max(0, sequence.prompt - cached)
+        if not sequence.replicas:
+            sequence.queued_tokens = sequence.size_on_joining
         if any(rank.running for rank in replica.group.ranks):
             table = replica.kind.table
             steps = table.hand_over_steps if sequence.replicas else table.arrival_steps
@@ -119,17 +213,22 @@ class TwinCluster:
         if not sequence.token_times:
             replica.kv_cache.hand_over(sequence)
             sequence.source, sequence.held_at_source = replica, replica.kv_cache.held(sequence)
-            self.dispatch(sequence, self.decode_router.route_decode(sequence), now)
+            sequence.queued_at = now
+            self.route(sequence, now)
             return
         replica.load.remove(sequence)
         handed_over = len(sequence.replicas) > 1
         sequence.finish = now + front_end_ticks(replica.kind.table, sequence.prompt, handed_over)
         sequence.finish += sequence.unseen
+        self.recorder.finished(sequence)
         self.close(sequence, sequence.finish)
 
     def receive(self, sequence):
         sequence.replicas[-1].receive(sequence)
         self.woken.add(sequence.replicas[-1])
+        self.release_source(sequence)
+
+    def release_source(self, sequence):
         if source := sequence.source:
             source.kv_cache.release(*sequence.held_at_source)
             source.load.remove(sequence)
@@ -156,4 +255,4 @@ class TwinCluster:
         others = self.replicas if self.spec.local_prefill or has_replies else self.prefill
         hits = [other.kv_cache.hit(sequence) for other in others if other is not replica]
         longest = min(max(hits, default=0), sequence.once_cached)
-        self.recorder.explained_miss(sequence, max(sequence.hit, longest))
+        sequence.longest_hit = max(sequence.hit, longest)

@@ -45,6 +45,10 @@ class TwinHybridKVCache(TwinKVCache):
                 return [(number, end, sent), *self.tier_runs(path, end)]
         return []
 
+    def to_send(self, path, hit):
+        lacking = len(path) - max(hit, self.pool.match(path))
+        return lacking + self.checkpoints.to_resume(len(path))
+
     def can_start(self, sequence, path, budget):
         if not self.aligns or sequence.source:
             return True

@@ -14,8 +14,9 @@ class TwinKVCache:
         self.caches_prefixes = kind.caches_prefixes and len(cluster.workload.prompts.start) > 0
         self.has_replies = cluster.workload.prompts.with_reply is not None
         ttl = round(spec.ttl_s * 10**12)
+        policy = spec.policy if isinstance(spec.policy, str) else "keeps-the-reused"
         sizes = kind.capacity_blocks, kind.idle_limit_blocks
-        self.pool, self.checkpoints = twin_cache(spec.policy, *sizes, ttl, kind.hybrid)
+        self.pool, self.checkpoints = twin_cache(policy, *sizes, ttl, kind.hybrid)
         self.tiers = list(zip(kind.tiers, tiers, strict=True)) if kind.caches_prefixes else []
         for above, (tier_spec, tier) in zip([self.pool, *tiers], self.tiers, strict=False):
             if not tier_spec.write_through:
@@ -145,6 +146,8 @@ class TwinKVCache:
             sequence.once_cached = max(hit, self.once_resumable(path[: sequence.once_computed]))
         fetch = self.pull if sequence.source else self.load_from_tiers
         sequence.hit, sequence.ready_at = fetch(sequence, path, hit, now)
+        if sequence.fetch_from:
+            self.fetch_from_peer(sequence, path)
         for spec, tier in self.tiers:
             if not spec.shared and not spec.write_through:
                 forget(tier, sequence.path)
@@ -203,6 +206,18 @@ class TwinKVCache:
         early = min(duration - duration // self.overlap_layers, sequence.prefill)
         source.link_free_at = max(source.link_free_at, now - early) + duration
         return len(path), max(source.link_free_at, now + 1)
+
+    def fetch_from_peer(self, sequence, path):
+        peer, sequence.fetch_from = sequence.fetch_from.kv_cache, None
+        if (depth := peer.hbm_hit(sequence)) > sequence.hit:
+            tokens = self.to_send(path[:depth], sequence.hit) * self.size
+            duration = ticks(peer.kind.transfer_token_s * tokens)
+            peer.link_free_at = max(peer.link_free_at, sequence.ready_at) + duration
+            self.recorder.loaded(sequence, None, sequence.hit, depth)
+            sequence.hit, sequence.ready_at = depth, peer.link_free_at
+
+    def to_send(self, path, hit):
+        return len(path) - hit
 
     def load_from_tiers(self, sequence, path, depth, now):
         for number, end, sent in self.tier_runs(path[: len(sequence.path)], depth):

@@ -8,15 +8,17 @@ class TwinRecorder:
         self.size = block_size
         self.preemptions = self.once_cached_tokens = self.elsewhere_tokens = 0
         self.once_computed_tokens = 0
-        self.tier_tokens = [0] * tiers
+        self.tier_tokens = Counter(
+            dict.fromkeys([*range(tiers), None], 0)
+        )  # None is other replicas
         self.busy = Counter()  # by (replica, memory-bound)
 
     def tokens(self, sequence, blocks):
         return min(blocks * self.size, sequence.prompt)
 
     def loaded(self, sequence, tier, start, end):
-        if sequence.admitted is None and sequence.measured:
-            self.tier_tokens[tier] += self.tokens(sequence, end) - start * self.size
+        if sequence.admitted is None:
+            sequence.loads.append((tier, self.tokens(sequence, end) - start * self.size))
 
     def admitted(self, sequence, now, was_preempted):
         if not was_preempted:
@@ -25,8 +27,11 @@ class TwinRecorder:
         if sequence.admitted is None:
             sequence.admitted, sequence.cached_tokens = now, self.tokens(sequence, sequence.hit)
 
-    def explained_miss(self, sequence, longest_hit):
+    def finished(self, sequence):
         if sequence.measured:
             self.once_computed_tokens += self.tokens(sequence, sequence.once_computed)
             self.once_cached_tokens += self.tokens(sequence, sequence.once_cached)
-            self.elsewhere_tokens += self.tokens(sequence, longest_hit) - sequence.cached_tokens
+            self.elsewhere_tokens += self.tokens(sequence, sequence.longest_hit)
+            self.elsewhere_tokens -= sequence.cached_tokens
+            for tier, tokens in sequence.loads:
+                self.tier_tokens[tier] += tokens

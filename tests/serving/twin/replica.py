@@ -7,19 +7,53 @@ from serving.twin.kv_cache import TwinKVCache
 class TwinReplica:
     def __init__(self, cluster, kind, tiers, decodes):
         self.spec, self.recorder, self.size = cluster.spec, cluster.recorder, cluster.size
-        self.index, self.kind, self.decodes = len(cluster.replicas), kind, decodes
-        self.kv_cache = (TwinHybridKVCache if kind.hybrid else TwinKVCache)(cluster, kind, tiers)
+        self.cluster, self.kind, self.decodes, self.tiers = cluster, kind, decodes, tiers
         self.load = []  # routed here and not finished
+        self.kv_cache = None
+        self.reset()
+
+    def reset(self):
+        """As a new process. Transfers that are under way still occupy its links."""
+        old, self.active = self.kv_cache, False
+        for spec, tier in zip(self.kind.tiers, self.tiers, strict=True):
+            if not spec.shared:
+                tier.blocks = {}
+        manager = TwinHybridKVCache if self.kind.hybrid else TwinKVCache
+        self.kv_cache = new = manager(self.cluster, self.kind, self.tiers)
+        new.pool.advance(getattr(self.cluster, "now", 0))
+        if old:
+            new.tier_free_at, new.link_free_at = old.tier_free_at, old.link_free_at
         self.preempted, self.waiting, self.receiving, self.running = [], [], [], []
         self.batch = {}  # sequence -> new tokens
         self.left_waiting = 0
+
+    def withdraw(self, sequence):
+        if sequence in self.receiving:
+            self.receiving.remove(sequence)
+            self.kv_cache.free(sequence, keeps_reply=False)
+        else:
+            self.waiting.remove(sequence)
+
+    def distinct_blocks(self, sequence):
+        together = [*self.load, sequence]
+        shareable = len({key for each in together for key in each.path})
+        return shareable + sum(self.kv_cache.blocks(e.prompt) - len(e.path) for e in together)
+
+    @property
+    def chunks(self):
+        work = self.batch.items()
+        return [(each.computed - new, new, each.tokens) for each, new in work if not each.decoding]
+
+    @property
+    def contexts(self):
+        return [each.computed for each in self.batch if each.decoding]
 
     def budget(self):
         return self.kind.max_batch_tokens - sum(self.batch.values())
 
     def schedule(self, now):
         """The sequences admitted for the first time."""
-        self.batch, self.chunks, self.contexts, self.may_admit = {}, [], [], True
+        self.batch, self.may_admit = {}, True
         first_admitted = self.fill_batch(now)
         self.left_waiting = len(self.preempted) + len(self.waiting)
         return first_admitted
@@ -35,18 +69,21 @@ class TwinReplica:
                 if self.kv_cache.allocate_slots(sequence, sequence.computed + new):
                     self.add_to_batch(sequence, new)
                     break
-                self.preempt(self.running.pop())
+                victim = self.running[-1]
+                if len({each.priority for each in self.cluster.sequences}) > 1:
+                    victim = max(reversed(self.running), key=lambda e: (e.priority, e.queued_at))
+                self.running.remove(victim)
+                self.preempt(victim)
 
     def add_to_batch(self, sequence, new):
         self.batch[sequence] = new
         sequence.computed += new
-        if sequence.decoding:
-            self.contexts.append(sequence.computed)
-            return
-        self.chunks.append((sequence.computed - new, new, sequence.tokens))
-        self.kv_cache.scheduled(sequence)
+        if not sequence.decoding:
+            self.kv_cache.scheduled(sequence)
 
     def preempt(self, victim):
+        victim.computed -= self.batch.pop(victim, 0)
+        self.cluster.tell("preempted", victim, self.group)
         self.requeue(victim)
         victim.decoding = self.may_admit = False
         self.recorder.preemptions += victim.measured
@@ -59,13 +96,18 @@ class TwinReplica:
         return True
 
     def head(self):
-        if self.preempted:
-            return self.preempted[0]
-        if self.spec.queue == "shortest-job":
-            return min(self.waiting, key=lambda sequence: sequence.size_on_joining)
-        if self.spec.queue == "longest-prefix" and len(self.waiting) <= 128:
-            return max(self.waiting, key=self.kv_cache.hbm_hit)
-        return self.waiting[0]
+        first = min(each.priority for each in self.preempted + self.waiting)
+        if preempted := [each for each in self.preempted if each.priority == first]:
+            return preempted[0]
+        waiting, order = [each for each in self.waiting if each.priority == first], self.spec.queue
+        if order == "shortest-job":
+            return min(waiting, key=lambda sequence: sequence.size_on_joining)
+        if order == "longest-prefix" and len(waiting) <= 128:
+            return max(waiting, key=self.kv_cache.hbm_hit)
+        if not isinstance(order, str):  # `ByTheClock`
+            waiting.sort(key=lambda sequence: sequence.prompt % 3)
+            return waiting[round(self.cluster.now / 1e12 * 1e3) % len(waiting)]
+        return waiting[0]
 
     def admit(self, now):
         first_admitted = []
@@ -112,8 +154,11 @@ class TwinReplica:
             sequence.decoding = self.decodes or sequence.output == 0
             if sequence.decoding:
                 sequence.token_times.append(now)
+                if len(sequence.token_times) == 1:
+                    self.cluster.tell("first_token", sequence, self.group)
                 if len(sequence.token_times) < sequence.output:
                     continue
+                self.cluster.tell("finished", sequence, self.group)
                 self.kv_cache.free(sequence)
             self.running.remove(sequence)
             leaving.append(sequence)

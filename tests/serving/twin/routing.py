@@ -1,6 +1,7 @@
 """The routers, which here ask every replica about every request."""
 
 import random
+from collections import defaultdict
 
 from kvreplay.serving.routing.options import parse_router
 from kvreplay.serving.routing.routers import scramble
@@ -9,19 +10,27 @@ from serving.twin.timer import step_ticks
 
 class TwinRouter:
     def __init__(self, spec, replicas):
-        self.name, self.options = parse_router(spec.router)
-        self.replicas, self.seed = replicas, spec.seed
-        self.rng, self.homes, self.routed = random.Random(spec.seed), {}, 0
-        self.sent = {replica: [] for replica in replicas}
+        self.name, self.options = parse_router(
+            spec.router if isinstance(spec.router, str) else "random"
+        )
+        self.pool, self.seed = replicas, spec.seed
+        self.rng, self.homes, self.last = random.Random(spec.seed), {}, -1
+        self.sent = defaultdict(list)
         self.cold_order = [*replicas]
+
+    @property
+    def replicas(self):
+        return [replica for replica in self.pool if replica.active]
 
     def route(self, sequence):
         replicas, name, options = self.replicas, self.name, self.options
-        self.routed += 1
         if name == "round-robin":
-            return replicas[(self.routed - 1) % len(replicas)]
+            later = [replica for replica in self.pool[self.last + 1 :] if replica.active]
+            self.last = self.pool.index((later or replicas)[0])
+            return self.pool[self.last]
         if name == "random":
-            return replicas[int(self.rng.random() * len(replicas))]
+            draws = iter(lambda: self.pool[int(self.rng.random() * len(self.pool))], None)
+            return next(replica for replica in draws if replica.active)
         if name in ("kv-aware", "lmetric"):
             cost = self.kv_cost if name == "kv-aware" else lmetric_cost
             return self.cheapest(sequence, [cost(replica, sequence) for replica in replicas])
@@ -29,7 +38,9 @@ class TwinRouter:
             return self.llmd(sequence)
         idlest = min(replicas, key=lambda replica: len(replica.load))
         if name == "sticky":
-            return self.homes.setdefault(sequence.conversation, idlest)
+            if self.homes.get(sequence.conversation) not in replicas:
+                self.homes[sequence.conversation] = idlest
+            return self.homes[sequence.conversation]
         if name == "least-loaded":
             return idlest
         most, least = max(len(replica.load) for replica in replicas), len(idlest.load)
@@ -50,7 +61,8 @@ class TwinRouter:
 
     def cheapest(self, sequence, costs):
         salt = scramble(scramble(self.seed) ^ sequence.index)
-        return self.replicas[min(range(len(costs)), key=lambda n: (costs[n], scramble(salt + n)))]
+        tickets = [scramble(salt + self.pool.index(replica)) for replica in self.replicas]
+        return self.replicas[min(range(len(costs)), key=lambda n: (costs[n], tickets[n]))]
 
     def kv_cost(self, replica, sequence):
         options, cache = self.options, replica.kv_cache
@@ -60,9 +72,7 @@ class TwinRouter:
         prefill = (
             queued_tokens(replica) + sequence.prompt - options.overlap_credit * replica.size * hit
         )
-        together = [*replica.load, sequence]
-        active = len({key for each in together for key in each.path})
-        active += sum(cache.blocks(each.prompt) - len(each.path) for each in together)
+        active = replica.distinct_blocks(sequence)
         return (
             options.prefill_load_scale * max(0, prefill) + active * replica.size * replica.decodes
         )
@@ -76,7 +86,7 @@ class TwinRouter:
         else:
             hits = [replica.kv_cache.worth(sequence) for replica in replicas]
             prefix = from_least_to_most(hits)
-        cold = 0.0 if any(hits) else options.cold / max(1, len(replicas) - 1)
+        cold = 0.0 if any(hits) else options.cold / max(1, len(self.pool) - 1)
         waiting = from_least_to_most([replica.left_waiting for replica in replicas])
         pools = [replica.kv_cache.pool for replica in replicas]
         used = [(pool.capacity - pool.free - pool.idle) / pool.capacity for pool in pools]
@@ -114,8 +124,11 @@ def best_hit(replicas, sequence):
     return min(replicas, key=lambda replica: (-replica.kv_cache.worth(sequence), len(replica.load)))
 
 
-def local_replica(decode, sequence, most_new_tokens):
+def local_replica(decode, sequence, spec):
     """Under conditional PD, the decode replica that prefills this itself, if one does."""
+    decode, most_new_tokens = [each for each in decode if each.active], spec.local_prefill
+    if not (decode and most_new_tokens):
+        return None
     replica = best_hit(decode, sequence)
     cached = min(replica.kv_cache.hit(sequence) * replica.size, sequence.prompt - 1)
     new = sequence.prompt - cached

@@ -15,7 +15,10 @@ class TwinSequence:
     measured: bool
     conversation: int
     reply: list  # the ids of its generated blocks, where the workload has them
+    priority: int = 0
     due: int | None = None
+    is_shed: bool = False
+    fetch_from: object = None
     closed: bool = False
     replicas: list = field(default_factory=list)
     source: object = None  # the prefill replica that still holds its KV
@@ -30,11 +33,19 @@ class TwinSequence:
     queue: int = 0
     transfer: int = 0
     unseen: int = 0
+    loads: list = field(default_factory=list)  # (tier or None, tokens)
     token_times: list = field(default_factory=list)
 
     @property
     def tokens(self):
         return self.prompt + len(self.token_times)
+
+    def again(self):
+        """After a failure."""
+        known = self.index, self.path, self.hittable, self.prompt, self.output, self.measured
+        fresh = TwinSequence(*known, self.conversation, self.reply, self.priority)
+        fresh.arrival = fresh.queued_at = self.arrival
+        return fresh
 
     def path_with_reply(self, blocks):
         """Its prompt's path, and then generated blocks up to so many in all."""

@@ -8,9 +8,9 @@ FIRST, LEAST = Fraction("0.7"), Fraction("0.098")
 
 
 class TwinSglangReplica(TwinReplica):
-    def __init__(self, cluster, kind, tiers, decodes):
-        super().__init__(cluster, kind, tiers, decodes)
-        self.is_exact, self.ratio = cluster.workload.has_exact_lengths, FIRST
+    def reset(self):
+        super().reset()
+        self.is_exact, self.ratio = self.cluster.workload.has_exact_lengths, FIRST
         self.unpolled_steps = 0
 
     def fill_batch(self, now):
@@ -39,7 +39,7 @@ class TwinSglangReplica(TwinReplica):
             self.ratio = max(LEAST, self.ratio - (FIRST - LEAST) / 600)
 
     def retract(self):
-        order = sorted(self.running, key=lambda each: (-len(each.token_times), each.prompt))
+        order = sorted(self.running, key=lambda e: (e.priority, -len(e.token_times), e.prompt))
         self.running.remove(order[-1])
         self.preempt(order[-1])
         generated = sum(len(each.token_times) + 20 for each in self.running)

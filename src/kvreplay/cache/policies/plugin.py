@@ -1,20 +1,35 @@
 """Runs a user's `EvictionPolicy` in the pool."""
 
 # Compiled by mypyc.
-from kvreplay.cache.extent import Extent
-from kvreplay.cache.policy import Policy
+from collections.abc import Callable
+from heapq import heappop, heappush
+
+from mypy_extensions import i64
+
+from kvreplay.cache.extent import NONE, Extent
+from kvreplay.cache.policy import Leaves, Policy
+from kvreplay.facts import RequestFacts
 from kvreplay.interfaces import CachedPrefix, EvictionPolicy
-from kvreplay.plugins import failure, number
+from kvreplay.plugins import failure, illegal, number, overrides
 
 
 class PluginPolicy(Policy):
-    def __init__(self, plugin: EvictionPolicy, ticks_per_s: float) -> None:
+    """A protected leaf waits in `kept`, and its `queue` is then a ticket above 0."""
+
+    def __init__(
+        self, plugin: EvictionPolicy, ticks_per_s: float, facts: RequestFacts | None
+    ) -> None:
         super().__init__()
         self.plugin = plugin
         self.ticks_per_s = ticks_per_s
+        self.facts = facts
         self.whole_nodes = bool(plugin.whole_nodes)
+        self.reads_clock = overrides(plugin, EvictionPolicy, "keep_s")
+        self.kept = Leaves()
+        self.kept_until: list[tuple[int, int, Extent]] = []  # a heap, with each one's ticket
+        self.tickets: i64 = 0
 
-    def rank(self, extent: Extent) -> float:
+    def add(self, extent: Extent) -> None:
         prefix = CachedPrefix(
             extent.created,
             extent.used,
@@ -23,8 +38,35 @@ class PluginPolicy(Policy):
             extent.request,
             extent.prompt_blocks,
         )
+        prefix._facts = self.facts
+        extent.rank, extent.queue = self._ask(self.plugin.rank, prefix), 0
+        if self.reads_clock:
+            keep_s = self._ask(self.plugin.keep_s, prefix)
+            if keep_s < 0.0:
+                raise illegal(self.plugin, extent.request, keep_s, "seconds, from 0")
+            until = int(extent.used_at) + round(min(keep_s, 1e18) * self.ticks_per_s)
+            if until > int(self.now):
+                self.tickets += 1
+                extent.queue = self.tickets
+                heappush(self.kept_until, (until, self.tickets, extent))
+        (self.kept if extent.queue > 0 else self.leaves).add(extent)
+
+    def remove(self, extent: Extent) -> None:
+        (self.kept if extent.queue > 0 else self.leaves).remove(extent)
+
+    def victim(self) -> Extent:
+        while self.kept_until and self.kept_until[0][0] <= int(self.now):
+            _, ticket, extent = heappop(self.kept_until)
+            if extent.slot != NONE and extent.queue == ticket:
+                self.kept.remove(extent)
+                extent.queue = 0
+                self.leaves.add(extent)
+        return (self.leaves.heap or self.kept.heap)[0]
+
+    def _ask(self, method: Callable[[CachedPrefix], float], prefix: CachedPrefix) -> float:
+        ask: Callable[[CachedPrefix], object] = method  # so that a wrong type is ours to name
         try:
-            answer = self.plugin.rank(prefix)
+            answer = ask(prefix)
         except Exception as error:
-            raise failure(self.plugin, extent.request, error) from error
-        return number(self.plugin, extent.request, answer)
+            raise failure(self.plugin, prefix.request, error) from error
+        return number(self.plugin, prefix.request, answer)

@@ -78,6 +78,9 @@ class S3Fifo(Policy):
         if not expired:
             self.ghosts.put(extent.chain, extent.end - blocks, extent.end, 0)
 
+    def cleared(self) -> None:
+        self.ghosts.clear()
+
     def _requeue(self, leaf: Extent) -> None:
         self.remove(leaf)
         self.places += 1

@@ -11,6 +11,7 @@ from kvreplay.cache.policies.plugin import PluginPolicy
 from kvreplay.cache.policies.s3fifo import S3Fifo
 from kvreplay.cache.policy import Policy
 from kvreplay.errors import UsageError
+from kvreplay.facts import RequestFacts
 from kvreplay.interfaces import EvictionPolicy
 from kvreplay.plugins import Plugin, choose
 
@@ -46,9 +47,10 @@ def make_policy(
     capacity_blocks: int,
     ticks_per_s: float,
     future: Prompts | None = None,
+    facts: RequestFacts | None = None,
 ) -> Policy:
     if isinstance(choice, Plugin):
-        return PluginPolicy(choice.fresh(), ticks_per_s)
+        return PluginPolicy(choice.fresh(), ticks_per_s, facts)
     if choice in ONLINE:
         return ONLINE[choice](capacity_blocks)
     if future is None:

@@ -49,7 +49,7 @@ class HybridKVCacheManager(KVCacheManager):
     def next_load(self, chain: i64, hit: i64, limit: i64) -> tuple[i64, i64, i64]:
         """Up to the deepest checkpoint in the nearest tiers, all at the furthest one's speed."""
         tiers = self.tiers
-        here = reach = max(hit, self.block_pool.match(chain, limit))
+        reach = max(hit, self.block_pool.match(chain, limit))
         for level in tiers.levels:
             while True:
                 source, end = tiers.lookup(chain, reach, limit)
@@ -60,8 +60,12 @@ class HybridKVCacheManager(KVCacheManager):
             while depth > hit and not self._is_in_tiers(chain, depth, level.number):
                 depth = self.once_resumable(chain, depth - 1)
             if depth > hit:
-                return level.number, depth, max(0, depth - here) + self.pages.to_resume(depth)
+                return level.number, depth, self.blocks_to_send(chain, hit, depth)
         return NONE, hit, 0
+
+    def blocks_to_send(self, chain: i64, hit: i64, depth: i64) -> i64:
+        """The full-attention blocks that are not here, and the checkpoint."""
+        return depth - max(hit, self.block_pool.match(chain, depth)) + self.pages.to_resume(depth)
 
     def state_blocks_to_admit(self, sequence: Sequence, hit: i64) -> i64:
         return self.pages.to_admit(hit * self.block_size, sequence.num_tokens)

@@ -10,7 +10,7 @@ from kvreplay.cache.pool import BlockPool
 from kvreplay.serving.events import PREFILLED, WAITING
 from kvreplay.serving.recorder import Recorder
 from kvreplay.serving.replica.footprint import Footprint
-from kvreplay.serving.replica.sequence import Sequence
+from kvreplay.serving.replica.sequence import PrefixSource, Sequence
 from kvreplay.serving.replica.tiers import TierStack
 from kvreplay.serving.replica.timer import StepTimer
 
@@ -39,7 +39,11 @@ class KVCacheManager:
         self.timer = timer
         self.recorder = recorder
         # Skipped steps evict late. That is exact unless time or other replicas can interfere.
-        self.may_evict_late = self.block_pool.ttl == 0 and not tiers.shares_evictions()
+        self.may_evict_late = not (
+            self.block_pool.ttl > 0
+            or self.block_pool.policy.reads_clock
+            or tiers.shares_evictions()
+        )
 
     def blocks_for_skipped_steps(self, running: list[Sequence]) -> i64:
         return self.block_pool.free + (self.block_pool.idle if self.may_evict_late else 0)
@@ -59,6 +63,10 @@ class KVCacheManager:
         """The tier that lengthens a hit, or NONE; to where; and the blocks that it would send."""
         level, end = self.tiers.lookup(chain, hit, limit)
         return level, end, end - hit
+
+    def blocks_to_send(self, chain: i64, hit: i64, depth: i64) -> i64:
+        """For a hit to grow to `depth`."""
+        return depth - hit
 
     def hbm_hit(self, sequence: Sequence) -> i64:
         """Changes nothing."""
@@ -129,6 +137,8 @@ class KVCacheManager:
             self._pull(sequence, now)
         elif self.has_tiers:
             self._load(sequence, limit)
+        if sequence.source is not None:
+            self._fetch(sequence, sequence.source, now)
         if self.has_tiers:
             self.tiers.claim(sequence)
         self.state_pool.allocate(sequence.num_state_blocks)
@@ -210,6 +220,13 @@ class KVCacheManager:
         sequence.tip = None
         sequence.num_slots = sequence.num_computed_tokens = 0
 
+    def clear(self, tips: list[Extent]) -> None:
+        """Lose the HBM, with what requests hold down to these tips, and the unshared tiers."""
+        self.block_pool.clear(tips)
+        for level in self.tiers.levels:
+            if not level.shared:
+                level.tier.clear()
+
     def _match(self, sequence: Sequence) -> tuple[i64, i64, i64, i64]:
         """Its chain, and the blocks of that in HBM: to look up, to pin, and to resume from."""
         chain, limit, named = sequence.chain, sequence.prompt_hit_limit(), sequence.cacheable
@@ -259,6 +276,16 @@ class KVCacheManager:
                 sequence.ready_at = link.send(sent, sequence.ready_at)
             sequence.num_cached_blocks = end
             self.recorder.loaded(sequence, level, depth, end)
+
+    def _fetch(self, sequence: Sequence, source: PrefixSource, now: i64) -> None:
+        """Once, and whatever it costs: the router asked for it."""
+        sequence.source = None
+        hit, depth = sequence.num_cached_blocks, source.held_blocks(sequence, now)
+        if depth > hit:
+            tokens = self.blocks_to_send(sequence.chain, hit, depth) * self.block_size
+            sequence.ready_at = source.link.send(tokens, sequence.ready_at)
+            sequence.num_cached_blocks = depth
+            self.recorder.loaded(sequence, NONE, hit, depth)
 
     def _prefill_from(self, sequence: Sequence, depth: i64) -> i64:
         cached = min(depth * self.block_size, sequence.num_tokens - 1)

@@ -1,14 +1,15 @@
 """A replica's waiting requests. In every order, one that is put back goes first."""
 
 # Compiled by mypyc.
-from collections import deque
-from heapq import heappop, heappush
-from typing import Final
+from bisect import insort
+from heapq import heapify, heappop, heappush
+from operator import attrgetter
+from typing import Any, Final
 
 from mypy_extensions import i64
 
 from kvreplay.interfaces import QueueOrder
-from kvreplay.plugins import failure, number
+from kvreplay.plugins import failure, illegal, number, whole
 from kvreplay.serving.replica.kv_cache_manager import KVCacheManager
 from kvreplay.serving.replica.sequence import Sequence
 
@@ -42,9 +43,20 @@ class Queue:
         self.front.pop()
         self.size -= 1
 
-    def follows_cache(self) -> bool:
-        """Whether an eviction could change the head."""
+    def head_may_change(self) -> bool:
+        """With time, or with an eviction."""
         return False
+
+    def sequences(self) -> list[Sequence]:
+        return self.front + self.back
+
+    def remove(self, sequence: Sequence) -> None:
+        """One that has never been admitted here."""
+        (self.front if sequence in self.front else self.back).remove(sequence)
+        self.size -= 1
+
+    def clear(self) -> None:
+        self.front, self.back, self.size = [], [], 0
 
 
 class ShortestJob(Queue):
@@ -73,51 +85,142 @@ class ShortestJob(Queue):
             heappop(self.heap)
         self.size -= 1
 
+    def sequences(self) -> list[Sequence]:
+        return self.front + [entry[2] for entry in self.heap]
 
-class PluginQueue(ShortestJob):
+    def remove(self, sequence: Sequence) -> None:
+        self.heap = [entry for entry in self.heap if entry[2] is not sequence]
+        heapify(self.heap)
+        self.size -= 1
+
+    def clear(self) -> None:
+        super().clear()
+        self.heap = []
+
+
+class PluginPriority(ShortestJob):
     def __init__(self, plugin: QueueOrder) -> None:
         super().__init__()
         self.plugin = plugin
 
     def priority(self, sequence: Sequence, cached_tokens: i64) -> float:
-        try:
-            answer = self.plugin.priority(sequence.as_request(), cached_tokens)
-        except Exception as error:
-            raise failure(self.plugin, sequence.request, error) from error
-        return number(self.plugin, sequence.request, answer)
+        return _asked_priority(self.plugin, sequence, cached_tokens)
 
 
-class LongestPrefix(Queue):
-    """SGLang's `lpm`: the longest prefix in HBM now. `front` is the preempted."""
+def _asked_priority(plugin: Any, sequence: Sequence, cached_tokens: i64) -> float:
+    try:
+        answer = plugin.priority(sequence.as_request(), cached_tokens)
+    except Exception as error:
+        raise failure(plugin, sequence.request, error) from error
+    return number(plugin, sequence.request, answer)
+
+
+class ChosenEachTime(Queue):
+    """Its head is chosen from `back` whenever it is asked for. `front` is the preempted."""
 
     def __init__(self, kv_cache: KVCacheManager) -> None:
         super().__init__()
         self.kv_cache = kv_cache
-        self.arrived: deque[Sequence] = deque()
         self.chosen = 0
 
-    def add(self, sequence: Sequence, cached_tokens: i64) -> None:
-        self.arrived.append(sequence)
-        self.size += 1
+    def choose(self) -> int:
+        raise NotImplementedError
 
     def head(self) -> Sequence:
         if self.front:
             return self.front[-1]
-        self.chosen = 0
-        if self.follows_cache():
-            longest: i64 = 0
-            for place, sequence in enumerate(self.arrived):
-                cached = self.kv_cache.hbm_hit(sequence)
-                if cached > longest:
-                    longest, self.chosen = cached, place
-        return self.arrived[self.chosen]
+        self.chosen = self.choose() if self.head_may_change() else 0
+        return self.back[self.chosen]
 
     def pop(self) -> None:
         if self.front:
             self.front.pop()
         else:
-            del self.arrived[self.chosen]
+            del self.back[self.chosen]
         self.size -= 1
 
-    def follows_cache(self) -> bool:
-        return not self.front and 1 < self.size <= LONGEST_SORTED
+    def head_may_change(self) -> bool:
+        return not self.front and self.size > 1
+
+
+class LongestPrefix(ChosenEachTime):
+    """SGLang's `lpm`: the longest prefix in HBM now."""
+
+    def choose(self) -> int:
+        longest: i64 = 0
+        chosen = 0
+        for place, sequence in enumerate(self.back):
+            cached = self.kv_cache.hbm_hit(sequence)
+            if cached > longest:
+                longest, chosen = cached, place
+        return chosen
+
+    def head_may_change(self) -> bool:
+        return super().head_may_change() and self.size <= LONGEST_SORTED
+
+
+class PluginPick(ChosenEachTime):
+    def __init__(self, kv_cache: KVCacheManager, plugin: QueueOrder) -> None:
+        super().__init__(kv_cache)
+        self.plugin: Any = plugin
+
+    def add(self, sequence: Sequence, cached_tokens: i64) -> None:
+        sequence.queue_key = _asked_priority(self.plugin, sequence, cached_tokens)
+        insort(self.back, sequence, key=attrgetter("queue_key"))
+        self.size += 1
+
+    def choose(self) -> int:
+        waiting = tuple([sequence.as_request() for sequence in self.back])
+        first = self.back[0].request
+        try:
+            answer = self.plugin.pick(waiting, float(self.kv_cache.block_pool.now) / 1e12)
+        except Exception as error:
+            raise failure(self.plugin, first, error) from error
+        place = whole(answer)
+        if not 0 <= place < len(waiting):
+            raise illegal(self.plugin, first, answer, f"0 to {len(waiting) - 1}")
+        return place
+
+
+class ByPriority(Queue):
+    """A queue for each priority. One is served only when those before it are empty."""
+
+    def __init__(self, levels: list[Queue]) -> None:
+        super().__init__()
+        self.levels = levels
+
+    def add(self, sequence: Sequence, cached_tokens: i64) -> None:
+        self.levels[sequence.priority].add(sequence, cached_tokens)
+        self.size += 1
+
+    def put_back(self, sequence: Sequence) -> None:
+        self.levels[sequence.priority].put_back(sequence)
+        self.size += 1
+
+    def head(self) -> Sequence:
+        return self._first().head()
+
+    def pop(self) -> None:
+        self._first().pop()
+        self.size -= 1
+
+    def head_may_change(self) -> bool:
+        return self._first().head_may_change()
+
+    def sequences(self) -> list[Sequence]:
+        return [sequence for level in self.levels for sequence in level.sequences()]
+
+    def remove(self, sequence: Sequence) -> None:
+        self.levels[sequence.priority].remove(sequence)
+        self.size -= 1
+
+    def clear(self) -> None:
+        self.size = 0
+        for level in self.levels:
+            level.clear()
+
+    def _first(self) -> Queue:
+        for level in self.levels:
+            if level.size > 0:
+                return level
+        return self.levels[0]

@@ -10,6 +10,7 @@ from kvreplay.serving.replica.batch import Batch
 from kvreplay.serving.replica.decode_run import DecodeRun
 from kvreplay.serving.replica.kv_cache_manager import KVCacheManager
 from kvreplay.serving.replica.scheduler import Scheduler
+from kvreplay.serving.replica.sequence import PrefixSource, Sequence
 from kvreplay.serving.replica.timer import StepTimer
 
 
@@ -86,6 +87,21 @@ class Replica:
         self.busy_until = run.end_of(run.steps)
         return True
 
+    def abort_step(self, now: i64) -> None:
+        """It fails in the middle of a step. Of a decode run, the steps that have ended count."""
+        self.settle_before(now)
+        run, recorder = self.run, self.schedulers[0].recorder
+        run.steps = run.settled = run.settled - (1 if run.end_of(run.settled) > now else 0)
+        for scheduler in self.schedulers:
+            for sequence in scheduler.running:
+                if run.steps > 0:
+                    recorder.generated(sequence, run)
+        recorder.stepped(self.index, self.batch, run, now)
+        self.is_busy = False
+
+    def clear(self) -> None:
+        self._decode_ticks = 0
+
     def _settle(self, steps: i64) -> None:
         run = self.run
         if steps > run.settled:
@@ -95,22 +111,29 @@ class Replica:
             run.settled = steps
 
 
-class Rank:
+class Rank(PrefixSource):
     """What a router picks: a queue and a KV pool. Without data-parallel attention, a replica's."""
 
     def __init__(
         self, pool: i64, place: i64, replica: Replica, scheduler: Scheduler, link: Link
     ) -> None:
+        super().__init__(scheduler.kv_cache.block_pool.index, link)
         self.replica = replica
         self.scheduler = scheduler
         self.kv_cache: KVCacheManager = scheduler.kv_cache
         self.block_pool: BlockPool = scheduler.kv_cache.block_pool
-        self.index = self.block_pool.index  # among all the cluster's ranks
         self.pool = pool  # the number of its ReplicaPool
         self.place = place  # its number there
-        self.link = link  # on which it sends KV to decode replicas
 
     def catch_up(self, now: i64, cutoff: i64) -> None:
         """Make the block pool exact for `now`, with the steps that started before `cutoff`."""
         self.replica.settle_before(cutoff)
         self.block_pool.advance(now)
+
+    def catch_up_for(self, sequence: Sequence, now: i64) -> None:
+        """While its rank starts a step. Those of one instant start in the order of their ranks."""
+        self.catch_up(now, now + 1 if self.index < sequence.rank else now)
+
+    def held_blocks(self, sequence: Sequence, now: i64) -> i64:
+        self.catch_up_for(sequence, now)
+        return self.kv_cache.hbm_hit(sequence)

@@ -18,7 +18,14 @@ from kvreplay.serving.recorder import Recorder
 from kvreplay.serving.replica.batch import ENDLESS
 from kvreplay.serving.replica.decode_run import DecodeRun
 from kvreplay.serving.replica.kv_cache_manager import KVCacheManager
-from kvreplay.serving.replica.queues import Queue
+from kvreplay.serving.replica.listener import (
+    ON_ADMITTED,
+    ON_FINISHED,
+    ON_FIRST_TOKEN,
+    ON_PREEMPTED,
+    Listener,
+)
+from kvreplay.serving.replica.queues import ByPriority, Queue
 from kvreplay.serving.replica.sequence import Sequence
 from kvreplay.serving.spec import ReplicaSpec
 
@@ -33,6 +40,8 @@ class Scheduler:
         self.max_seqs: i64 = spec.max_seqs
         self.decodes: bool = kv_cache.footprint.decodes
         self.waiting = waiting
+        self.has_priorities = isinstance(waiting, ByPriority)
+        self.listeners: list[Listener] = []
         self.running: list[Sequence] = []
         self.receiving: list[Sequence] = []  # LOADING or PULLING
         self.num_left_waiting: i64 = 0  # when the last step was scheduled
@@ -61,9 +70,32 @@ class Scheduler:
         while place < len(running) and self.batch.tokens() < self.max_batch_tokens:
             sequence = running[place]
             if decodes or sequence.status != DECODING:
-                while place < len(running) and not self.add_to_batch(sequence):
-                    self.preempt(running.pop())
+                budget = self.budget()
+                while not self.add_to_batch(sequence, budget):
+                    victim_place = self.next_victim()
+                    victim = running.pop(victim_place)
+                    self.preempt(victim)
+                    if victim_place <= place:
+                        place -= 1
+                    if victim is sequence:
+                        break
             place += 1
+
+    def budget(self) -> i64:
+        return self.max_batch_tokens - self.batch.tokens()
+
+    def next_victim(self) -> i64:
+        """The last to be admitted; with priorities, the last to arrive of the lowest."""
+        running = self.running
+        worst: i64 = len(running) - 1
+        if self.has_priorities:
+            for place in range(len(running) - 2, -1, -1):
+                one, other = running[place], running[worst]
+                if one.priority > other.priority or (
+                    one.priority == other.priority and one.queued_at > other.queued_at
+                ):
+                    worst = place
+        return worst
 
     def schedule_waiting(self, now: i64) -> None:
         while (
@@ -73,7 +105,7 @@ class Scheduler:
             and not self.is_full()
         ):
             sequence = self.waiting.head()
-            budget = self.max_batch_tokens - self.batch.tokens()
+            budget = self.budget()
             if not self.may_admit(sequence) or not self.kv_cache.admit(sequence, now, budget):
                 return
             self.waiting.pop()
@@ -86,7 +118,12 @@ class Scheduler:
             self.admitted.append(sequence)
             if sequence.ready_at == now:
                 self.receive(sequence)
-                self.add_to_batch(sequence)
+                self.add_to_batch(sequence, budget)
+            self.tell(ON_ADMITTED, sequence, now)
+
+    def tell(self, kind: str, sequence: Sequence, now: i64) -> None:
+        for listener in self.listeners:
+            listener.hear(kind, sequence, now)
 
     def is_empty(self) -> bool:
         return not self.running and not self.receiving
@@ -109,31 +146,46 @@ class Scheduler:
             sequence.status = PREFILLING
         self.running.append(sequence)
 
-    def add_to_batch(self, sequence: Sequence) -> bool:
+    def add_to_batch(self, sequence: Sequence, budget: i64) -> bool:
         """Add its next token or chunk. False if there is no room for their KV."""
-        batch, computed = self.batch, sequence.num_computed_tokens
         new: i64 = 1
         if sequence.status != DECODING:
-            new = self.kv_cache.chunk_tokens(sequence, self.max_batch_tokens - batch.tokens())
+            new = self.kv_cache.chunk_tokens(sequence, budget)
             if new <= 0:
                 return True
-        if not self.kv_cache.allocate_slots(sequence, computed + new):
+        if not self.kv_cache.allocate_slots(sequence, sequence.num_computed_tokens + new):
             return False
         sequence.num_computed_tokens += new
+        sequence.num_scheduled_tokens = new
         sequence.is_scheduled = True
-        batch.request = sequence.request
-        if sequence.status == DECODING:
-            batch.add_decode(sequence.num_computed_tokens)
-        else:
-            batch.add_chunk(computed, new, sequence.num_tokens)
+        self.count_in_batch(sequence)
+        if sequence.status != DECODING:
             self.kv_cache.cache_blocks(sequence)
         return True
 
+    def count_in_batch(self, sequence: Sequence) -> None:
+        batch, computed = self.batch, sequence.num_computed_tokens
+        batch.request = sequence.request
+        if sequence.status == DECODING:
+            batch.add_decode(computed)
+        else:
+            new = sequence.num_scheduled_tokens
+            batch.add_chunk(computed - new, new, sequence.num_tokens)
+
     def preempt(self, sequence: Sequence) -> None:
+        """It has been taken out of `running`."""
+        if sequence.is_scheduled:  # it has a lower priority than one that came after it
+            sequence.is_scheduled = False
+            sequence.num_computed_tokens -= sequence.num_scheduled_tokens
+            self.batch.clear()
+            for other in self.running:
+                if other.is_scheduled:
+                    self.count_in_batch(other)
         self.requeue(sequence)
         sequence.status = PREEMPTED
         self.has_preempted = True
         self.recorder.preempted(sequence)
+        self.tell(ON_PREEMPTED, sequence, self.kv_cache.block_pool.now)
 
     def requeue(self, sequence: Sequence) -> None:
         self.kv_cache.free(sequence, keeps_reply=True)
@@ -143,7 +195,11 @@ class Scheduler:
         """How many steps in a row are surely this one, unless a sequence ends or the blocks do."""
         if self.batch.decodes < len(self.running) or self.has_preempted:
             return 1
-        return 1 if self.waiting.follows_cache() else ENDLESS
+        if self.listeners:  # who must hear of a first token when it comes
+            for sequence in self.running:
+                if not sequence.has_first_token():
+                    return 1
+        return 1 if self.waiting.head_may_change() and not self.is_full() else ENDLESS
 
     def update_from_output(self, run: DecodeRun, now: i64) -> tuple[list[Sequence], i64]:
         """The steps are over. Returns who leaves, and the queued prefill tokens that were done."""
@@ -185,8 +241,30 @@ class Scheduler:
 
     def append_tokens(self, sequence: Sequence, run: DecodeRun, now: i64) -> None:
         self.recorder.generated(sequence, run)
+        is_first = not sequence.has_first_token()
         sequence.last_token_at = now
         sequence.num_tokens += run.steps
         if sequence.tokens_left() <= 0:
             self.kv_cache.free(sequence, keeps_reply=True)
             sequence.status = FINISHED
+        if self.listeners and is_first:
+            self.tell(ON_FIRST_TOKEN, sequence, now)
+        if self.listeners and sequence.status == FINISHED:
+            self.tell(ON_FINISHED, sequence, now)
+
+    def sequences(self) -> list[Sequence]:
+        return self.running + self.receiving + self.waiting.sequences()
+
+    def withdraw(self, sequence: Sequence) -> None:
+        """Of one that was handed over, and has lost the KV that it was to pull."""
+        if sequence.status == PULLING:
+            self.receiving.remove(sequence)
+            self.kv_cache.free(sequence, keeps_reply=False)
+        else:
+            self.waiting.remove(sequence)
+
+    def clear(self) -> None:
+        """The engine has stopped. Its KV cache manager is cleared apart."""
+        self.running, self.receiving = [], []
+        self.waiting.clear()
+        self.num_left_waiting = 0

@@ -1,11 +1,15 @@
 """A request while it is in the cluster."""
 
 # Compiled by mypyc.
+from __future__ import annotations
 
+import numpy as np
 from librt.vecs import vec
 from mypy_extensions import i64
 
+from kvreplay.arrays import Ints
 from kvreplay.cache.extent import NONE, Extent
+from kvreplay.facts import RequestFacts
 from kvreplay.interfaces import Request
 from kvreplay.serving.clock import Link
 from kvreplay.serving.events import PREFILLED, PREFILLING, WAITING
@@ -15,7 +19,8 @@ from kvreplay.serving.spec import Workload
 class Requests:
     """The workload's columns, in a form that compiled code reads directly."""
 
-    def __init__(self, workload: Workload) -> None:
+    def __init__(self, workload: Workload, facts: RequestFacts) -> None:
+        self.facts = facts
         self.input_tokens = vec[i64](workload.input_tokens)
         self.output_tokens = vec[i64](workload.output_tokens)
         self.chain = vec[i64](workload.prompts.chain)
@@ -26,6 +31,14 @@ class Requests:
         self.conversation = vec[i64](workload.conversation)
         self.have_exact_lengths: bool = workload.has_exact_lengths
         self.warmup: i64 = workload.warmup_requests
+        # Numbered from 0, the first to go.
+        classes = workload.classes
+        ranked = sorted(set(classes.priorities)) if classes else [0]
+        self.priority_levels: i64 = len(ranked)
+        self.priority = vec[i64]()
+        if classes and len(ranked) > 1:
+            levels: Ints = np.searchsorted(ranked, classes.priorities)
+            self.priority = vec[i64](levels[classes.of_request])
 
 
 class Sequence:
@@ -41,14 +54,19 @@ class Sequence:
         self.conversation = requests.conversation[request]
         self.has_exact_length = requests.have_exact_lengths
         self.measured = request >= requests.warmup
+        self.priority: i64 = requests.priority[request] if requests.priority_levels > 1 else 0
+        self.facts = requests.facts
+        self.shown: Request | None = None
         # Its progress.
         self.status: i64 = WAITING
         self.num_tokens = self.num_prompt_tokens  # the prompt and what has been generated
         self.num_computed_tokens: i64 = 0  # those with KV, counting the step in flight
         self.num_admissions: i64 = 0
         self.is_scheduled = False  # in the step in flight
+        self.num_scheduled_tokens: i64 = 0  # there
         self.has_prefilled = False  # stays true while it is recomputed after a preemption
         self.queued_at = arrival
+        self.queue_key = 0.0  # in a queue that a plug-in picks from
         self.prefill_started_at: i64 = 0
         self.prefill_ticks: i64 = 0
         self.last_token_at: i64 = 0
@@ -67,6 +85,11 @@ class Sequence:
         self.num_cached_blocks: i64 = 0  # its hit at admission, with what is still on its way
         self.num_once_computed_blocks: i64 = 0  # what some replica had held by its first admission
         self.num_once_cached_blocks: i64 = 0  # the part of that which could have been hit
+        self.num_longest_hit_blocks: i64 = 0  # the most of that which any replica then had
+        self.loads: list[tuple[int, int]] | None = (
+            None  # its hit tokens from outside HBM, by source
+        )
+        self.source: PrefixSource | None = None  # from which its router has it fetch its prefix
         self.fork_blocks: i64 = 0  # what the replica held at admission, checkpoint or not
         self.last_checkpoint: i64 = 0  # the depth of the last that it resumed from or saved
         self.ready_at: i64 = 0  # when that hit is all here
@@ -97,8 +120,25 @@ class Sequence:
 
     def as_request(self) -> Request:
         """What a plug-in is shown."""
-        prompt, output = self.num_prompt_tokens, self.num_output_tokens
-        return Request(self.request, float(self.arrival) / 1e12, prompt, output, self.conversation)
+        shown = self.shown
+        if shown is None:
+            lengths = self.num_prompt_tokens, self.num_output_tokens
+            fields = (self.request, float(self.arrival) / 1e12, *lengths, self.conversation)
+            shown = self.shown = tuple.__new__(Request, fields)
+            shown._facts = self.facts
+        return shown
+
+
+class PrefixSource:
+    """A rank, as one that others take KV from."""
+
+    def __init__(self, index: i64, link: Link) -> None:
+        self.index = index  # among all the cluster's ranks
+        self.link = link  # on which it sends
+
+    def held_blocks(self, sequence: Sequence, now: i64) -> i64:
+        """The hit that its HBM would give a sequence which another rank is admitting."""
+        raise NotImplementedError
 
 
 class RemoteKV:

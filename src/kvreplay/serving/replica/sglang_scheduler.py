@@ -55,10 +55,10 @@ class SglangScheduler(Scheduler):
                 self.retract()
         for sequence in self.running:
             if sequence.status == DECODING:
-                self.add_to_batch(sequence)
+                self.add_to_batch(sequence, 1)
 
     def retract(self) -> None:
-        """The victim has the fewest output tokens, then the longest prompt, then came last."""
+        """Of the lowest priority: the fewest output tokens, the longest prompt, the last."""
         running = self.running
         victim = min(reversed(running), key=_retraction_order)
         running.remove(victim)
@@ -119,6 +119,10 @@ class SglangScheduler(Scheduler):
         shortfall = max(0, self.reserved_tokens(head) - spare - 1)
         return 1 + WHOLE * shortfall // (fastest_fall * (len(self.running) + len(self.receiving)))
 
+    def clear(self) -> None:
+        super().clear()
+        self.new_token_ratio = FIRST_RATIO
+
     def update_from_output(self, run: DecodeRun, now: i64) -> tuple[list[Sequence], i64]:
         if self.batch.decodes > 0 and not self.has_preempted:
             self.new_token_ratio = max(LEAST_RATIO, self.new_token_ratio - RATIO_DECAY * run.steps)
@@ -128,5 +132,5 @@ class SglangScheduler(Scheduler):
         return super().update_from_output(run, now)
 
 
-def _retraction_order(sequence: Sequence) -> tuple[int, int]:
-    return sequence.num_generated_tokens(), -sequence.num_prompt_tokens
+def _retraction_order(sequence: Sequence) -> tuple[int, int, int]:
+    return -sequence.priority, sequence.num_generated_tokens(), -sequence.num_prompt_tokens

@@ -5,7 +5,8 @@ from typing import Annotated, get_args
 import msgspec
 from msgspec import Meta, structs
 
-from kvreplay.errors import UsageError, unknown_name
+from kvreplay.errors import UsageError
+from kvreplay.options import key_values
 
 _Weight = Annotated[float, Meta(ge=0, le=1e6)]
 _Share = Annotated[float, Meta(ge=0, le=1)]
@@ -53,6 +54,7 @@ ROUTER_OPTIONS: dict[str, type[RouterOptions]] = {
     "round-robin": RouterOptions,
     "random": RouterOptions,
 }
+DEFAULT_ROUTER = "kv-aware"
 # Those that look at what is cached.
 CACHE_AWARE_ROUTERS = ("kv-aware", "cache-aware", "llm-d", "lmetric")
 
@@ -66,20 +68,10 @@ def parse_router(spec: str) -> tuple[str, RouterOptions]:
     name, pairs = router_name(spec), spec.partition(":")[2]
     kind = ROUTER_OPTIONS[name]
     fields = {field.name: field for field in structs.fields(kind)}
-    values: dict[str, float] = {}
-    for pair in filter(str.strip, pairs.split(",")):
-        key, equals, text = (part.strip() for part in pair.lower().partition("="))
-        key = key.replace("-", "_")
-        if not fields:
-            raise UsageError(f"--router {name} has no options, got {spec!r}")
-        if not equals:
-            raise UsageError(f"--router: expected NAME:KEY=VALUE,KEY=VALUE, got {spec!r}")
-        if key not in fields:
-            raise unknown_name(f"option of --router {name}", key, fields)
-        if key in values:
-            raise UsageError(f"--router {name}: {key} is given twice")
-        values[key] = _value(name, fields[key], text)
-    return name, kind(**values)
+    if pairs.strip(", ") and not fields:
+        raise UsageError(f"--router {name} has no options, got {spec!r}")
+    given = key_values(pairs, f"--router {name}", fields)
+    return name, kind(**{key: _value(name, fields[key], text) for key, text in given.items()})
 
 
 def _value(router: str, field: structs.FieldInfo, text: str) -> float:

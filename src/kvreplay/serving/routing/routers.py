@@ -2,19 +2,23 @@
 
 # Compiled by mypyc.
 
+import math
 from random import Random
 from typing import Final
 
 from librt.vecs import vec
-from mypy_extensions import i64
+from mypy_extensions import i64, u8
 
 from kvreplay.arrays import Ints
+from kvreplay.cache.extent import NONE
 from kvreplay.serving.replica.sequence import Sequence
 from kvreplay.serving.routing.options import CacheAwareOptions, KvAwareOptions, LlmdOptions
 from kvreplay.serving.routing.view import RouterView
 from kvreplay.vectors import filled
 
 LOW_HALF: Final = 0xFFFFFFFF
+HELD: Final = -2
+TURNED_AWAY: Final = -3
 
 
 class PoolRouter:
@@ -22,9 +26,10 @@ class PoolRouter:
 
     def __init__(self, view: RouterView) -> None:
         self.view = view
+        self.can_wait = False  # it is asked even when no replica is active
 
     def route(self, sequence: Sequence, now: i64) -> i64:
-        """A place in the pool."""
+        """An active place in the pool. A plug-in's may also be HELD, TURNED_AWAY or NONE."""
         raise NotImplementedError
 
 
@@ -38,11 +43,12 @@ class LeastCost(PoolRouter):
 
     def cheapest(self, request: i64) -> i64:
         """The draw depends only on the seed, the request and the place, so it can be repeated."""
-        costs, salt = self.costs, scramble(self.seed ^ request)
-        best: i64 = 0
-        least, ticket = costs[0], scramble(salt)
-        for place in range(1, self.view.size):
-            if costs[place] <= least:
+        costs, active, salt = self.costs, self.view.active, scramble(self.seed ^ request)
+        best: i64 = NONE
+        ticket: i64 = LOW_HALF + 1
+        least = math.inf
+        for place in range(len(costs)):
+            if costs[place] <= least and active[place]:
                 drawn = scramble(salt + place)
                 if costs[place] < least or drawn < ticket:
                     best, least, ticket = place, costs[place], drawn
@@ -71,12 +77,12 @@ class KvAware(LeastCost):
         self.active_blocks = filled(view.size, 0)
         view.weigh_tiers(options.host_weight, options.disk_weight)
         if self.counts_blocks:
-            view.track_sharing()
+            view.load.track_sharing()
 
     def route(self, sequence: Sequence, now: i64) -> i64:
         view, costs, active = self.view, self.costs, self.active_blocks
         if self.counts_blocks:
-            view.distinct_blocks_with(sequence, active)
+            view.load.distinct_blocks(sequence, active)
         hits, queued = view.estimate_hits(sequence, now), view.prefill_tokens
         size, prompt = view.block_size, float(sequence.num_prompt_tokens)
         scale, credit = self.prefill_load_scale, self.credit_tokens
@@ -137,21 +143,21 @@ class Llmd(LeastCost):
         head = min(sequence.cacheable, self.guess_blocks)
         if sent is None:  # its precise scorer, which scales the hits from the least to the most
             hits = view.exact_hits(sequence, now)
-            least_hit, hit_range = _extent(hits)
+            least_hit, hit_range = _extent(hits, view.active)
         else:  # its approximate one, which gives the share of the prompt's head that matches
             hits = self.matched
             sent.match(sequence.chain, head, hits)
             least_hit, hit_range = 0, max(1, head)
         is_cold = True
         for place in range(view.size):
-            waiting[place] = view.waiting(place)
-            is_cold = is_cold and hits[place] == 0
-        least_waiting, waiting_range = _extent(waiting)
+            waiting[place] = view.left_waiting(place)
+            is_cold = is_cold and (hits[place] == 0 or not view.active[place])
+        least_waiting, waiting_range = _extent(waiting, view.active)
         cold_weight = self.cold_weight if is_cold else 0.0
         for place in range(view.size):
             prefix_score = float(hits[place] - least_hit) / float(hit_range)
             queue_score = 1.0 - float(waiting[place] - least_waiting) / float(waiting_range)
-            kv_score = 1.0 - view.kv_usage(place, now)
+            kv_score = 1.0 - float(view.kv_used(place, now)) / float(view.capacity_blocks)
             score = self.prefix_weight * prefix_score + self.queue_weight * queue_score
             score += self.kv_weight * kv_score
             self.costs[place] = cold_weight * float(self.cold_turn[place]) - score
@@ -170,11 +176,13 @@ class Llmd(LeastCost):
         turns[moved] = self.view.size - 1
 
 
-def _extent(values: vec[i64]) -> tuple[i64, i64]:
-    """The least, and the distance from there to the most; 1 if all are equal."""
-    least = most = values[0]
-    for value in values:
-        least, most = min(least, value), max(most, value)
+def _extent(values: vec[i64], active: vec[u8]) -> tuple[i64, i64]:
+    """The least of the active, and the distance from there to the most; 1 if all are equal."""
+    least: i64 = 1 << 62
+    most: i64 = 0
+    for place in range(len(values)):
+        if active[place]:
+            least, most = min(least, values[place]), max(most, values[place])
     return least, max(1, most - least)
 
 
@@ -191,8 +199,9 @@ class CacheAware(PoolRouter):
         view = self.view
         idlest = view.least_loaded()
         least = most = view.requests[idlest]
-        for load in view.requests:
-            most = max(most, load)
+        for place in range(view.size):
+            if view.active[place]:
+                most = max(most, view.requests[place])
         if most - least > self.most_gap and float(most) > self.most_ratio * float(least):
             return idlest
         best, hit = view.best_hit(sequence, now)
@@ -208,7 +217,7 @@ class LeastLoaded(PoolRouter):
 
 
 class Sticky(PoolRouter):
-    """A conversation stays where its first request went, which was the least loaded replica."""
+    """A conversation stays where its first request went, the least loaded, while that is active."""
 
     def __init__(self, view: RouterView, conversations: Ints) -> None:
         super().__init__(view)
@@ -217,7 +226,7 @@ class Sticky(PoolRouter):
 
     def route(self, sequence: Sequence, now: i64) -> i64:
         conversation = self.conversation[sequence.request]
-        if conversation not in self.homes:
+        if conversation not in self.homes or not self.view.active[self.homes[conversation]]:
             self.homes[conversation] = self.view.least_loaded()
         return self.homes[conversation]
 
@@ -228,8 +237,10 @@ class RoundRobin(PoolRouter):
         self.last: i64 = -1
 
     def route(self, sequence: Sequence, now: i64) -> i64:
-        self.last = (self.last + 1) % self.view.size
-        return self.last
+        while True:
+            self.last = (self.last + 1) % self.view.size
+            if self.view.active[self.last]:
+                return self.last
 
 
 class AtRandom(PoolRouter):
@@ -238,7 +249,10 @@ class AtRandom(PoolRouter):
         self.draw = Random(seed).random
 
     def route(self, sequence: Sequence, now: i64) -> i64:
-        return i64(self.draw() * float(self.view.size))
+        while True:
+            place = i64(self.draw() * float(self.view.size))
+            if self.view.active[place]:
+                return place
 
 
 class AsRecorded(PoolRouter):
@@ -252,7 +266,7 @@ class AsRecorded(PoolRouter):
 
     def route(self, sequence: Sequence, now: i64) -> i64:
         first = self.replicas[sequence.request] * self.ranks
-        if first < 0:
+        if first < 0 or not self.view.active[first]:
             return self.otherwise.route(sequence, now)
         best, requests = first, self.view.requests
         for place in range(first + 1, first + self.ranks):

@@ -4,13 +4,13 @@ from collections.abc import Callable
 
 from kvreplay.plugins import Plugin
 from kvreplay.serving.routing.options import (
+    DEFAULT_ROUTER,
     CacheAwareOptions,
     KvAwareOptions,
     LlmdOptions,
     parse_router,
     router_name,
 )
-from kvreplay.serving.routing.plugin import PluginRouter
 from kvreplay.serving.routing.routers import (
     AsRecorded,
     AtRandom,
@@ -28,18 +28,15 @@ from kvreplay.serving.routing.view import RouterView
 from kvreplay.serving.spec import ClusterSpec, Workload
 
 
-def prefill_router(spec: ClusterSpec, workload: Workload, view: RouterView) -> PoolRouter:
-    """That of the colocated replicas too."""
-    router = _chosen(spec, workload, view)
+def as_recorded(router: PoolRouter, spec: ClusterSpec, workload: Workload) -> PoolRouter:
     if workload.recorded_replica is None:
         return router
     return AsRecorded(router, workload.recorded_replica, spec.prefill.ranks)
 
 
-def _chosen(spec: ClusterSpec, workload: Workload, view: RouterView) -> PoolRouter:
-    if isinstance(spec.router, Plugin):
-        return PluginRouter(view, spec.router.fresh())
-    name, options = parse_router(spec.router)
+def built_in_router(spec: ClusterSpec, workload: Workload, view: RouterView) -> PoolRouter:
+    """Of the prefill or the colocated pool. A plug-in with no `route` gets the default."""
+    name, options = parse_router(DEFAULT_ROUTER if isinstance(spec.router, Plugin) else spec.router)
     if isinstance(options, KvAwareOptions):
         return KvAware(view, spec.seed, options, decodes=spec.decode is None)
     if isinstance(options, CacheAwareOptions):

@@ -5,30 +5,35 @@
 from librt.vecs import vec
 from mypy_extensions import i64
 
+from kvreplay.cache.extent import NONE
 from kvreplay.serving.pool import ReplicaPool
+from kvreplay.serving.replica.replica import Rank
 from kvreplay.serving.replica.sequence import Sequence
-from kvreplay.serving.routing.prefixes import RecentPrefixes, SentPrefixes
+from kvreplay.serving.routing.prefixes import RecentPrefixes
 from kvreplay.vectors import filled
 
 
 class RouterView:
     """Its arrays have an element for each rank in the pool, which to a router is a replica.
 
-    The cluster reports each change of load as it happens, and the caches are read when asked, so
-    the view is exact. A request counts as load from the instant that it is routed.
+    With a `lag`, `pool` is a copy of `members` that runs so far behind. Which replicas are active
+    is known at once.
     """
 
-    def __init__(self, pool: ReplicaPool) -> None:
+    def __init__(self, pool: ReplicaPool, members: ReplicaPool, lag: i64 = 0) -> None:
         self._pool = pool
+        self._lag = lag
+        self.members = members
+        self.active = members.active
         self.size = pool.size
         self.block_size = pool.block_size
-        self.requests = filled(self.size, 0)  # routed there and not finished
-        self.prefill_tokens = filled(self.size, 0)  # that those have yet to compute
-        self.blocks = filled(self.size, 0)  # of their prompts
+        self.load = pool.load
+        self.requests = pool.load.requests
+        self.prefill_tokens = pool.load.prefill_tokens
+        self.blocks = pool.load.blocks
+        self.capacity_blocks: i64 = pool.ranks[0].block_pool.capacity
         self._hits = filled(self.size, 0)
         self._tier_weights = vec[float]()
-        self._active: SentPrefixes | None = None
-        self._unshared_blocks = filled(self.size, 0)
 
     def weigh_tiers(self, host: float, other: float) -> None:
         """Count a tier's blocks at a fixed weight, instead of by the time that they save."""
@@ -43,48 +48,21 @@ class RouterView:
             blocks = max(blocks, level.tier.capacity)
         return RecentPrefixes(self._pool.directory, self.size, blocks)
 
-    def track_sharing(self) -> None:
-        """For `distinct_blocks_with`. Only a router that needs that pays for the bookkeeping."""
-        self._active = SentPrefixes(self._pool.directory, self.size)
-
-    def assigned(self, place: i64, sequence: Sequence) -> None:
-        self.requests[place] += 1
-        self.prefill_tokens[place] += sequence.num_queued_tokens
-        self._count_blocks(place, sequence, 1)
-
-    def prefilled(self, place: i64, tokens: i64) -> None:
-        self.prefill_tokens[place] -= tokens
-
-    def released(self, place: i64, sequence: Sequence) -> None:
-        self.requests[place] -= 1
-        self._count_blocks(place, sequence, -1)
-
-    def distinct_blocks_with(self, sequence: Sequence, blocks: vec[i64]) -> None:
-        """Fill `blocks` with each replica's prompt blocks, were the sequence there too.
-
-        A block that several unfinished requests share counts once.
-        """
-        active = self._active
-        assert active is not None
-        active.match(sequence.chain, sequence.cacheable, blocks)
-        own, shareable, unshared = (
-            self._prompt_blocks(sequence),
-            active.blocks,
-            self._unshared_blocks,
-        )
-        for place in range(self.size):
-            blocks[place] = shareable[place] + unshared[place] + own - blocks[place]
-
     def waiting(self, place: i64) -> i64:
+        return self._pool.ranks[place].scheduler.waiting.size
+
+    def left_waiting(self, place: i64) -> i64:
         """As the engine's own gauge has it: those that its last step left in the queue."""
         return self._pool.ranks[place].scheduler.num_left_waiting
 
-    def kv_usage(self, place: i64, now: i64) -> float:
-        """The share of a replica's KV blocks that requests hold."""
-        rank = self._pool.ranks[place]
-        rank.catch_up(now, now)
-        blocks = rank.block_pool
-        return float(blocks.capacity - blocks.free - blocks.idle) / float(blocks.capacity)
+    def running(self, place: i64) -> i64:
+        scheduler = self._pool.ranks[place].scheduler
+        return len(scheduler.running) + len(scheduler.receiving)
+
+    def kv_used(self, place: i64, now: i64) -> i64:
+        """The blocks that requests hold."""
+        blocks = self._seen(place, now).block_pool
+        return blocks.capacity - blocks.free - blocks.idle
 
     def exact_hits(self, sequence: Sequence, now: i64) -> vec[i64]:
         """What each replica's caches are worth, in blocks; valid until the next look-up."""
@@ -101,7 +79,7 @@ class RouterView:
         pool, hits = self._pool, self._hits
         if pool.has_tiers:
             for place in range(self.size):
-                hits[place] = pool.hit_worth(place, sequence, now, self._tier_weights)
+                hits[place] = self._worth(place, sequence, now)
         else:
             pool.bound_hits(sequence, hits)
         return hits
@@ -110,13 +88,14 @@ class RouterView:
         """Make one of the estimates exact. True if it already was."""
         estimate = hits[place]
         if estimate > 0 and not self._pool.has_tiers:
-            hits[place] = self._pool.hit_worth(place, sequence, now, self._tier_weights)
+            hits[place] = self._worth(place, sequence, now)
         return hits[place] == estimate
 
     def least_loaded(self) -> i64:
-        best: i64 = 0
-        for place in range(1, self.size):
-            if self.requests[place] < self.requests[best]:
+        """Here and below, of the active replicas; NONE if there is none."""
+        best: i64 = NONE
+        for place in range(self.size):
+            if self.active[place] and (best == NONE or self.requests[place] < self.requests[best]):
                 best = place
         return best
 
@@ -124,20 +103,21 @@ class RouterView:
         """The place with the longest prefix, the least loaded on ties, and that prefix's worth."""
         hits, requests = self.estimate_hits(sequence, now), self.requests
         while True:
-            best: i64 = 0
-            for place in range(1, self.size):
+            best = self.least_loaded()
+            for place in range(self.size):
                 gain = hits[place] - hits[best]
-                if gain > 0 or (gain == 0 and requests[place] < requests[best]):
+                is_better = gain > 0 or (gain == 0 and requests[place] < requests[best])
+                if is_better and self.active[place]:
                     best = place
             if self.confirm(hits, best, sequence, now):
                 return best, hits[best]
 
-    def _count_blocks(self, place: i64, sequence: Sequence, requests: i64) -> None:
-        blocks, active = self._prompt_blocks(sequence), self._active
-        self.blocks[place] += requests * blocks
-        if active is not None:
-            active.change(place, sequence.chain, sequence.cacheable, requests)
-            self._unshared_blocks[place] += requests * (blocks - sequence.cacheable)
+    def _worth(self, place: i64, sequence: Sequence, now: i64) -> i64:
+        _, worth = self._seen(place, now).kv_cache.weigh(sequence, self._tier_weights)
+        return worth
 
-    def _prompt_blocks(self, sequence: Sequence) -> i64:
-        return (sequence.num_prompt_tokens + self.block_size - 1) // self.block_size
+    def _seen(self, place: i64, now: i64) -> Rank:
+        """An instant that is past is seen with the steps that started in it."""
+        rank, then = self._pool.ranks[place], now - self._lag
+        rank.catch_up(then, then + 1 if self._lag > 0 else then)
+        return rank

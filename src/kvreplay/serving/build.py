@@ -1,0 +1,137 @@
+"""Builds a cluster's replicas from its description. It has no routers yet."""
+
+from collections.abc import Callable
+from itertools import count
+from typing import Any
+
+import numpy as np
+
+from kvreplay.cache.build import build_cache
+from kvreplay.cache.checkpoints import SavedDepths
+from kvreplay.cache.extent import Directory
+from kvreplay.cache.policies.plugin import PluginPolicy
+from kvreplay.cache.policies.table import make_policy
+from kvreplay.cache.tier import Tier
+from kvreplay.facts import RequestFacts
+from kvreplay.interfaces import Plugins, QueueOrder
+from kvreplay.plugins import Plugin, overrides
+from kvreplay.serving.clock import LAST_TICK, TICKS_PER_S, Link
+from kvreplay.serving.cluster import SimulatedCluster
+from kvreplay.serving.events import PREFILL_POOL
+from kvreplay.serving.pool import ReplicaPool
+from kvreplay.serving.recorder import Recorder
+from kvreplay.serving.replica.footprint import Footprint
+from kvreplay.serving.replica.hybrid_manager import HybridKVCacheManager
+from kvreplay.serving.replica.kv_cache_manager import KVCacheManager
+from kvreplay.serving.replica.queues import (
+    ByPriority,
+    LongestPrefix,
+    PluginPick,
+    PluginPriority,
+    Queue,
+    ShortestJob,
+)
+from kvreplay.serving.replica.replica import Rank, Replica
+from kvreplay.serving.replica.scheduler import Scheduler
+from kvreplay.serving.replica.sequence import Requests
+from kvreplay.serving.replica.sglang_scheduler import SglangScheduler
+from kvreplay.serving.replica.tiers import TierLink, TierStack
+from kvreplay.serving.replica.timer import PluginStepTimer, StepTimer
+from kvreplay.serving.spec import ClusterSpec, ReplicaSpec, Watch, Workload
+
+SCHEDULERS: dict[str, type[Scheduler]] = {"vllm": Scheduler, "sglang": SglangScheduler}
+QUEUES: dict[str, Callable[[KVCacheManager], Queue]] = {
+    "fcfs": lambda _: Queue(),
+    "longest-prefix": LongestPrefix,
+    "shortest-job": lambda _: ShortestJob(),
+}
+
+
+class Builder:
+    """Holds what the replicas of a cluster share. All is in the engine's blocks."""
+
+    def __init__(
+        self, workload: Workload, spec: ClusterSpec, watch: Watch, roles_may_change: bool
+    ) -> None:
+        self.workload, self.spec, self.roles_may_change = workload, spec, roles_may_change
+        self.kinds = [kind for kind in (spec.prefill, spec.decode) if kind]
+        # Each replica's pool: the layout's, then those that an autoscaler can add, and then a
+        # place in the other pool for each of these.
+        counts = [kind.replicas for kind in self.kinds]
+        spare = [max(0, spec.autoscale.most(n) - n) if spec.autoscale else 0 for n in counts]
+        self.on, self.off = (np.repeat(range(len(counts)), n).tolist() for n in (counts, spare))
+        self.pool_of = [*self.on, *self.off]
+        if roles_may_change and spec.decode and spec.pools_share_gpus:
+            self.pool_of += sorted(1 - pool for pool in self.pool_of)
+        self.ranks = sum(self.kinds[pool].ranks for pool in self.pool_of)
+        self.directory = Directory(workload.prompts.parent, workload.prompts.start, self.ranks)
+        self.ever_saved = SavedDepths(self.directory)
+        self.recorder = Recorder(workload, spec, watch, np.array(self.pool_of))
+        classes = workload.classes
+        slos = (classes.slos, classes.of_request) if classes else ((watch.slo,), None)
+        self.facts = RequestFacts(workload.prompts, workload.conversation, workload.tags, *slos)
+        self.requests = Requests(workload, self.facts)
+        self.shared_tiers = [Tier(tier.capacity_blocks) for tier in spec.prefill.tiers]
+        self.rank_indices = count()
+        self.plugins: Plugins = {}
+
+    def cluster(self) -> SimulatedCluster:
+        timers = [self._timer(kind) for kind in self.kinds]
+        ranks: list[list[Rank]] = [[] for _ in self.kinds]
+        for index, pool in enumerate(self.pool_of):
+            kind, decodes = self.kinds[pool], pool != PREFILL_POOL or self.spec.decode is None
+            footprint = Footprint(kind, self.workload.block_size, decodes)
+            schedulers = [self._scheduler(kind, footprint, timers[pool]) for _ in range(kind.ranks)]
+            replica = Replica(index, schedulers)
+            for scheduler in schedulers:
+                link = Link(kind.transfer_token_s)
+                ranks[pool].append(Rank(pool, len(ranks[pool]), replica, scheduler, link))
+        pools = [ReplicaPool(each, self.ranks) for each in ranks]
+        cluster = SimulatedCluster(self.workload, self.spec, self.requests, pools, self.recorder)
+        for number, pool in enumerate([*self.on, *self.off]):
+            cluster.fleet.add_machine(pool, is_on=number < len(self.on))
+        return cluster
+
+    def _timer(self, kind: ReplicaSpec) -> StepTimer:
+        if self.spec.cost is None:
+            return StepTimer(kind.table, kind.max_batch_tokens)
+        self.plugins.setdefault("cost", []).append(plugin := self.spec.cost.fresh())
+        return PluginStepTimer(kind, plugin)
+
+    def _scheduler(self, kind: ReplicaSpec, footprint: Footprint, timer: StepTimer) -> Scheduler:
+        spec = self.spec
+        blocks, checkpoints = build_cache(
+            self.directory,
+            next(self.rank_indices),
+            lambda blocks: make_policy(spec.policy, blocks, TICKS_PER_S, facts=self.facts),
+            kind.capacity_blocks,
+            kind.idle_limit_blocks,
+            min(round(spec.ttl_s * TICKS_PER_S), LAST_TICK),
+            kind.hybrid,
+        )
+        if isinstance(blocks.policy, PluginPolicy):
+            self.plugins.setdefault("cache", []).append(blocks.policy.plugin)
+        levels = [
+            TierLink(n, self.shared_tiers[n] if tier.shared else Tier(tier.capacity_blocks), tier)
+            for n, tier in enumerate(kind.tiers)
+        ]
+        parts = footprint, TierStack(blocks, levels), spec.overlap_layers, timer, self.recorder
+        if checkpoints is None:
+            kv_cache = KVCacheManager(*parts)
+        else:
+            kv_cache = HybridKVCacheManager(*parts, checkpoints, self.ever_saved)
+        return SCHEDULERS[spec.scheduler](kind, kv_cache, self._queue(kv_cache))
+
+    def _queue(self, kv_cache: KVCacheManager) -> Queue:
+        order: Any = self.spec.queue
+        if isinstance(order, Plugin):
+            self.plugins.setdefault("queue", []).append(order := order.fresh())
+
+        def level() -> Queue:
+            if isinstance(order, str):
+                return QUEUES[order](kv_cache)
+            picks = overrides(order, QueueOrder, "pick")
+            return PluginPick(kv_cache, order) if picks else PluginPriority(order)
+
+        levels = [level() for _ in range(self.requests.priority_levels)]
+        return ByPriority(levels) if len(levels) > 1 else levels[0]

@@ -1,0 +1,1 @@
+"""Replicas that start, drain, change roles and fail."""

@@ -1,0 +1,21 @@
+"""How a scheduler tells plug-ins what happens to its requests."""
+
+# Compiled by mypyc.
+from typing import Final
+
+from mypy_extensions import i64
+
+from kvreplay.serving.replica.sequence import Sequence
+
+# The kinds of `interfaces.Event`.
+ON_ADMITTED: Final = "admitted"
+ON_FIRST_TOKEN: Final = "first_token"
+ON_FINISHED: Final = "finished"
+ON_PREEMPTED: Final = "preempted"
+ON_RESTARTED: Final = "restarted"
+ON_TICK: Final = "tick"
+
+
+class Listener:
+    def hear(self, kind: str, sequence: Sequence, now: i64) -> None:
+        raise NotImplementedError

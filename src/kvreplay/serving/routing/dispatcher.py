@@ -1,0 +1,49 @@
+"""Where each request goes: the pools' routers, and the rule of conditional PD."""
+
+# Compiled by mypyc.
+
+from mypy_extensions import i64
+
+from kvreplay.cache.extent import NONE
+from kvreplay.serving.events import DECODE_POOL, PREFILL_POOL, PREFILLED
+from kvreplay.serving.replica.sequence import Sequence
+from kvreplay.serving.routing.routers import PoolRouter
+
+
+class Dispatcher:
+    def __init__(self, routers: list[PoolRouter], local_prefill: i64) -> None:
+        self.routers = routers
+        self.local_prefill: i64 = local_prefill if len(routers) > 1 else 0
+
+    def choose(self, sequence: Sequence, now: i64) -> i64:
+        """A rank's index, HELD or TURNED_AWAY; NONE if the pool has no active replica."""
+        if sequence.status == PREFILLED:
+            return self._routed(DECODE_POOL, sequence, now)
+        if self.local_prefill != 0:
+            local = self._local_rank(sequence, now)
+            if local != NONE:
+                return local
+        return self._routed(PREFILL_POOL, sequence, now)
+
+    def _routed(self, pool: i64, sequence: Sequence, now: i64) -> i64:
+        router = self.routers[pool]
+        members = router.view.members
+        if members.num_active == 0 and not router.can_wait:
+            return NONE
+        place = router.route(sequence, now)
+        return place if place < 0 else members.ranks[place].index
+
+    def _local_rank(self, sequence: Sequence, now: i64) -> i64:
+        """The decode rank with most of the prefix, if it finds that little is left to do."""
+        view, prompt = self.routers[DECODE_POOL].view, sequence.num_prompt_tokens
+        if sequence.num_output_tokens == 0 or view.members.num_active == 0:
+            return NONE
+        place, _ = view.best_hit(sequence, now)
+        rank = view.members.ranks[place]
+        rank.catch_up(now, now)
+        cached = min(rank.kv_cache.hit_tokens(sequence), prompt - 1)
+        if self.local_prefill > 0:
+            is_little = prompt - cached <= self.local_prefill
+        else:
+            is_little = rank.replica.timer.is_memory_bound(sequence.request, cached, prompt)
+        return rank.index if is_little else NONE
