@@ -33,6 +33,7 @@ class TraceKeywords(TypedDict, total=False):
     rate: float | None
     spread_ties: bool | None
     seed: int | None
+    keep: Many[str] | None
 
 
 class _ReplayKeywords(TraceKeywords, total=False):
@@ -43,6 +44,7 @@ class _ReplayKeywords(TraceKeywords, total=False):
     warmup: float | None
     speedup: float | None
     growth: float | None
+    resample: bool | None
     model: PathLike | None
     engine: str | None
     ep: int | None
@@ -85,10 +87,15 @@ class _ServingKeywords(_ReplayKeywords, total=False):
     slo_tpot: Time | None
     concurrency: int | None
     follow_turns: bool | None
+    class_by: str | None
+    class_: Many[str] | None
+    router_delay: Time | None
 
 
 class RunKeywords(_ServingKeywords, _OneReplicaKeywords, total=False):
     router: RouterChoice | None
+    fail: Many[str] | None
+    autoscale: str | None
     prefill_gpu: PathLike | None
     prefill_tp: int | None
     prefill_ep: int | None

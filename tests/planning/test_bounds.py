@@ -1,4 +1,5 @@
 import random
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -63,20 +64,22 @@ def test_no_run_beats_the_bound(tmp_path, seed):
         slo_tpot=pick([0.002, 0.005, 0.05]),
     )
     assert not run.met_slo[bound.hopeless].any()
-    assert bound.least_misses(layout) <= (run.met_slo[measured] == 0).sum()
+    assert bound.least_missed(layout) <= Fraction(
+        int((~run.met_slo[measured]).sum()), len(run.met_slo[measured])
+    )
 
 
 def test_on_an_idle_replica_the_ttft_bound_is_close(tmp_path):
     path = chat_file(tmp_path, per_s=0.01, turn_tokens=(1000, 20_000))
     bound, run, _ = bound_and_run(path, Layout(1), slo_ttft="200ms")
-    assert 10 < 0.8 * (run.met_slo == 0).sum() <= bound.least_misses(Layout(1))
+    assert 10 < 0.8 * (run.met_slo == 0).sum() <= bound.least_missed(Layout(1)) * len(run.met_slo)
 
 
 def test_a_burst_needs_more_replicas_than_any_one_prompt(tmp_path):
     bound, _, _ = bound_and_run(chat_file(tmp_path, per_s=1000), Layout(1), slo_ttft="500ms")
-    assert bound.least_misses(Layout(1)) > bound.least_misses(Layout(2)) > 0
-    assert bound.least_misses(Layout(1, 30)) == bound.least_misses(Layout(1))
-    assert bound.least_misses(Layout(1, 30, conditional=True)) == 0
+    assert bound.least_missed(Layout(1)) > bound.least_missed(Layout(2)) > 0
+    assert bound.least_missed(Layout(1, 30)) == bound.least_missed(Layout(1))
+    assert bound.least_missed(Layout(1, 30, conditional=True)) == 0
 
 
 def test_scaling_multiplies_a_lone_requests_ttft_and_tpot(tmp_path):

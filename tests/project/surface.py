@@ -65,7 +65,10 @@ def library():
 
 
 def members(name, kind):
-    yield f"abstract {name}: {' '.join(sorted(getattr(kind, '__abstractmethods__', ())))}"
+    # Each line names methods that are enough for a subclass.
+    required = set(getattr(kind, "__abstractmethods__", ()))
+    for enough in (required, *(required | {each} for each in vars(kind) if each[0] != "_")):
+        yield f"abstract {name}: {' '.join(sorted(enough))}"
     for member, value in inspect.getmembers(kind):
         if not member.startswith("_") or member == "__len__":
             yield f"attribute {name}.{member}"

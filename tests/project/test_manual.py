@@ -22,9 +22,10 @@ def in_a_clone(tmp_path, monkeypatch):
     for folder in ("traces", "examples", "reports"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
     monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/library.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/library.md", "docs/plugins.md"])
 @pytest.mark.usefixtures("in_a_clone")
 def test_the_python_examples_run(page, capsys):
     exec("\n".join(blocks(ROOT / page, "python")), {"__name__": "example"})
@@ -32,7 +33,7 @@ def test_the_python_examples_run(page, capsys):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/library.md", "docs/caches.md", "docs/simulator.md"]
+    "page", ["README.md", "docs/plugins.md", "docs/caches.md", "docs/simulator.md"]
 )
 @pytest.mark.usefixtures("in_a_clone")
 def test_the_command_examples_run(page, cli):

@@ -15,4 +15,4 @@ def test_fields_are_read_in_any_unicode_encoding(tmp_path, encoding, text):
 
 def test_a_whole_number_in_a_grid_stays_as_it_was_written(tmp_path):
     (tmp_path / "s.toml").write_text('traces = ["t"]\n[grid]\nspeedup = [1, 2.0]\ngpus = [8.0]')
-    assert repr(read_sweep_file(tmp_path / "s.toml")[2]) == "{'speedup': [1, 2.0], 'gpus': [8]}"
+    assert repr(read_sweep_file(tmp_path / "s.toml").axes) == "{'speedup': [1, 2.0], 'gpus': [8]}"

@@ -10,14 +10,14 @@ from msgspec import structs
 
 import kvreplay
 from kvreplay.analysis.curve.options import CurveOptions
-from kvreplay.analysis.plan.options import NOT_SEARCHED, PlanOptions
+from kvreplay.analysis.plan.options import CHANGE_THE_FLEET, NOT_SEARCHED, PlanOptions
 from kvreplay.cost.options import HardwareOptions
 from kvreplay.executors.options import ExecutorOptions
 from kvreplay.options import ALIASES
 from kvreplay.scenario.options import RUN_OPTIONS, ReplayOptions
 from kvreplay.trace.options import TraceOptions
 
-PAGES = ["README.md", "docs/library.md", "docs/planning.md"]
+PAGES = ["README.md", "docs/library.md", "docs/plugins.md", "docs/planning.md"]
 MISTAKES = [
     'kvreplay.run("t", ruoter="random")',
     'kvreplay.run("t", gpus="eight")',
@@ -59,7 +59,9 @@ def test_the_keywords_are_the_options_with_their_types(keywords, groups):
     if keywords is kvreplay.CurveKeywords:
         del options["ttl"]
     if keywords is kvreplay.PlanKeywords:
-        options = {name: kinds for name, kinds in options.items() if name not in NOT_SEARCHED}
+        refused = (*NOT_SEARCHED, *CHANGE_THE_FLEET)
+        options = {name: kinds for name, kinds in options.items() if name not in refused}
+    options.pop("class", None)  # Python reserves it, so the keyword is `class_`
     hints = typing.get_type_hints(keywords)
     assert {name: plain_types(hint) for name, hint in hints.items()} == options
 

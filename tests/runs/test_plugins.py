@@ -1,5 +1,7 @@
 import json
+import re
 import runpy
+from operator import gt, lt
 
 import numpy as np
 import pytest
@@ -17,24 +19,6 @@ class RadixLfu(kvreplay.EvictionPolicy):
 
     def rank(self, prefix):
         return prefix.uses
-
-
-class CacheAware(kvreplay.Router):
-    def route(self, request, replicas):
-        load, cached = replicas.requests, replicas.cached_tokens
-        is_uneven = load.max() - load.min() > 64 and load.max() > 1.5 * load.min()
-        if is_uneven or cached.max() / request.input_tokens <= 0.3:
-            return load.argmin()
-        return min(range(len(replicas)), key=lambda place: (-cached[place], load[place]))
-
-
-class InTurn(kvreplay.Router):
-    def __init__(self):
-        self.routed = -1
-
-    def route(self, request, replicas):
-        self.routed += 1
-        return self.routed % len(replicas)
 
 
 class ShortestJob(kvreplay.QueueOrder):
@@ -61,8 +45,6 @@ def answering(base, method, answer):
     [
         ("cache", Lru, "lru"),
         ("cache", (RadixLfu(), "5GB"), "radix-lfu:5GB"),
-        ("router", CacheAware, "cache-aware"),
-        ("router", InTurn(), "round-robin"),  # copied afresh for each layout
         ("queue", ShortestJob, "shortest-job"),
     ],
 )
@@ -138,7 +120,6 @@ def test_the_command_line_takes_dotted_names_and_entry_points(cli, root, tmp_pat
     ("name", "printed"),
     [
         ("keep_long_prompts", "KeepLongPrompts:8GB: hit rate"),
-        ("least_prefill", "LeastPrefill: TTFT"),
         ("earliest_deadline", "EarliestDeadline: TTFT"),
         ("linear_cost", "TPOT p50"),
         ("own_simulator", "hit rate"),
@@ -150,3 +131,28 @@ def test_each_example_is_short_and_runs(root, monkeypatch, capsys, name, printed
     monkeypatch.chdir(root)
     runpy.run_path(str(path), run_name="__main__")
     assert printed in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("name", "is_better"),
+    [
+        ("least_prefill", lt),
+        ("two_choices", gt),
+        ("router_queue", gt),
+        ("early_rejection", gt),
+        ("fair_queue", lt),
+        ("keep_through_tool_call", gt),
+        ("switch_roles", gt),
+    ],
+)
+def test_each_scheduler_beats_its_baseline_by_the_documented_figures(
+    root, monkeypatch, capsys, name, is_better
+):
+    path = root / "examples" / f"{name}.py"
+    assert len(path.read_text().splitlines()) < 50
+    monkeypatch.chdir(root)
+    runpy.run_path(str(path), run_name="__main__")
+    own, baseline = re.findall(r"([\d.,]+)(?:%| ms)", capsys.readouterr().out)
+    assert is_better(float(own.replace(",", "")), float(baseline.replace(",", "")))
+    [row] = [line for line in (root / "docs/library.md").open() if f"| `{name}.py`" in line]
+    assert re.findall(r"([\d.,]+)(?:%| ms) ", row)[-2:] == [own, baseline]

@@ -92,7 +92,7 @@ def test_options_are_read_as_people_type_them(tmp_path):
     ("router", "message"),
     [
         ("llm-d:prefx=2", "unknown option of --router llm-d 'prefx'. Did you mean 'prefix'"),
-        ("llm-d:prefix", "expected NAME:KEY=VALUE"),
+        ("llm-d:prefix", "expected KEY=VALUE"),
         ("llm-d:prefix=much", "expected prefix to be a number from 0 to 1,000,000, got 'much'"),
         ("llm-d:prefix=nan", "expected prefix to be a number"),
         ("llm-d:kv=1,kv=2", "kv is given twice"),

@@ -10,7 +10,8 @@ from polars.testing import assert_frame_equal
 import kvreplay
 from kvreplay.analysis.sweep import store
 from kvreplay.analysis.sweep import sweep as sweep_module
-from kvreplay.analysis.sweep.grid import read_grid
+from kvreplay.analysis.sweep.file import read_sweep_file
+from kvreplay.analysis.sweep.grid import grid_of
 from kvreplay.cost.calibration import calibrated
 from kvreplay.cost.catalogue.lookup import DATA, gpu_names, load_gpu, load_model, model_names
 from planning.small_traces import LLAMA, chat_file, chat_rows, write_rows
@@ -208,7 +209,7 @@ def test_a_damaged_point_runs_again(tmp_path):
 
 
 def test_the_example_table_has_the_example_files_points(root):
-    grid = read_grid(root / "reports" / "example.toml")
+    grid = grid_of(read_sweep_file(root / "reports" / "example.toml"))
     table = pl.read_csv(root / "reports" / "example" / "table.csv")
     points = table.unique("point", maintain_order=True).select(*grid.axes)
     assert points.to_dicts() == [setup.values for setup in grid.setups]

@@ -138,7 +138,7 @@ def test_sources_that_are_not_there(tmp_path):
     for source, message in (("x.jsonl", "no such file"), ("*.jsonl", "no match"), ("", "holds no")):
         with pytest.raises(DataError, match=message):
             read_trace(tmp_path / source)
-    for source in ([], None, 5, [MOONCAKE[0]]):
+    for source in ([], None, 5, MOONCAKE[0], [5]):
         with pytest.raises(UsageError):
             read_trace(source)
 

@@ -123,6 +123,10 @@ class PoolFigures(Figures, frozen=True, kw_only=True):
     memory_bound_gpu_s: float
     prefills: int
     memory_bound_prefills: int
+    replicas_over_time: Annotated[
+        list[tuple[float, int, int]],
+        Meta(description="Each change: its time in seconds, replicas serving, and replicas on."),
+    ] = []
 
     def describe(self, cluster_gpu: str = "") -> str:
         """One replica. `cluster_gpu` serves for a stored result whose pools name none."""
@@ -135,7 +139,7 @@ class LostTokens(Figures, frozen=True, kw_only=True):
     routing: Annotated[int, Meta(description="Another replica held them.")]
     capacity: Annotated[int, Meta(description="Evicted everywhere, or too slow to load.")]
     timing: Annotated[int, Meta(description="Not yet computed.")]
-    rejected: Annotated[int, Meta(description="In requests that were rejected.")]
+    rejected: Annotated[int, Meta(description="In requests that were rejected or shed.")]
     hit_rule: Annotated[int, Meta(description="A hybrid model never had a checkpoint there.")] = 0
 
 
@@ -149,28 +153,56 @@ class LatencyShares(Figures, frozen=True, kw_only=True):
     front_end: float
 
 
-class Serving(Figures, frozen=True, kw_only=True):
-    layout: str
-    gpus: int
-    router: str
+class Served(Figures, frozen=True, kw_only=True):
+    """What became of some requests: a layout's, or one class's."""
+
     completed: int
-    rejected: int
-    overloaded: bool
+    rejected: Annotated[int, Meta(description="They exceed the context or the KV pool.")]
+    shed: Annotated[int, Meta(description="By the router, or as no replica was left.")] = 0
     hit_rate: float | None
     hit_tokens: int
     slo_attainment: float
     goodput_rps: Annotated[float, Meta(description="Requests within the SLO, over duration_s.")]
-    duration_s: Annotated[float, Meta(description="From the first arrival to the last token.")]
-    memory_bound_prefills: int
     preemptions: int
+    restarts: Annotated[int, Meta(description="Of requests whose replica failed.")] = 0
     ttft_ms: Spread
     tpot_ms: Spread
     e2e_ms: Spread
+
+    @property
+    def requests(self) -> int:
+        return self.completed + self.rejected + self.shed
+
+
+class ClassFigures(Served, frozen=True, kw_only=True):
+    slo_ttft_ms: float
+    slo_tpot_ms: float
+    priority: int
+
+
+class Serving(Served, frozen=True, kw_only=True):
+    layout: str
+    gpus: Annotated[int, Meta(description="At the start.")]
+    router: str
+    overloaded: bool
+    duration_s: Annotated[float, Meta(description="From the first arrival to the last token.")]
+    gpu_hours: Annotated[
+        float | None, Meta(description="Over duration_s: starting, serving or draining.")
+    ] = None
+    memory_bound_prefills: int
     token_gap_ms: Annotated[Spread, Meta(description="Between tokens, to within 0.4%.")]
-    hit_tokens_by_tier: dict[str, int]
+    hit_tokens_by_tier: Annotated[
+        dict[str, int],
+        Meta(description="`peers` is what a router had fetched from other replicas."),
+    ]
     lost_tokens: LostTokens | None
     latency_shares: LatencyShares | None
     pools: list[PoolFigures]
+    classes: Annotated[dict[str, ClassFigures], Meta(description="By --class-by's values.")] = {}
+
+    @property
+    def fleet_changes(self) -> bool:
+        return any(pool.replicas_over_time for pool in self.pools)
 
     @property
     def busy(self) -> float:

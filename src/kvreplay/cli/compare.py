@@ -10,7 +10,7 @@ from kvreplay.report.terminal.console import progress_bar, show, show_json, warn
 from kvreplay.scenario.options import RUN_OPTIONS
 
 
-@with_options(*RUN_OPTIONS, hidden=("speedup", "growth", "slo_ttft", "slo_tpot"))
+@with_options(*RUN_OPTIONS, hidden=("speedup", "growth", "resample", "slo_ttft", "slo_tpot"))
 def command(
     traces: TracePaths,
     as_json: JsonFlag = False,

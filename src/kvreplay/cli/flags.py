@@ -62,7 +62,7 @@ def _parameter(field: msgspec.structs.FieldInfo, is_hidden: bool) -> inspect.Par
     kind: Any = list[str] if repeats else _scalar(declared)
     if kind in (int, float):  # `Options.take` reads it, as it does a number from any other source
         kind, metavar = str, metavar or ("INTEGER" if kind is int else "NUMBER")
-    flags = list(map(flag, names))
+    flags = list(dict.fromkeys(map(flag, names)))
     if kind is bool and default is None:  # it follows another option, so it can also be turned off
         flags = [f"{flag(field.name)}/{flag('no_' + field.name)}"]
     option = typer.Option(*flags, help=meta.description + shown, metavar=metavar, hidden=is_hidden)

@@ -13,7 +13,9 @@ COMMON = "Common options"
 TOPICS = {
     COMMON: "cache model gpu gpus tp layout router slo_ttft slo_tpot",
     "Output": "details as_json json csv plot out timeline",
-    "Load": "speedup growth concurrency follow_turns warmup",
+    "Load": "speedup growth resample concurrency follow_turns warmup",
+    "Classes of request": "class_by class_ keep",
+    "A fleet that changes": "router_delay fail autoscale",
     "Caches": "tier ttl hit_rule reuse_replies partial_blocks",
     "Model and parallelism": (
         "dtype kv_dtype ep cp attention_dp redundant_experts no_ep_overlap gpu_link cost"

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from kvreplay.analysis.plan.options import NOT_SEARCHED, PlanOptions
+from kvreplay.analysis.plan.options import CHANGE_THE_FLEET, NOT_SEARCHED, PlanOptions
 from kvreplay.cli.flags import JsonFlag, TracePaths, with_options
 from kvreplay.cost.options import HardwareOptions
 from kvreplay.executors.options import ExecutorOptions
@@ -22,7 +22,7 @@ from kvreplay.trace.options import TraceOptions
     HardwareOptions,
     ExecutorOptions,
     TraceOptions,
-    hidden=NOT_SEARCHED,
+    hidden=(*NOT_SEARCHED, *CHANGE_THE_FLEET),
 )
 def command(
     traces: TracePaths,

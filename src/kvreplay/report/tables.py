@@ -3,12 +3,13 @@
 Every cell is plain text. A line break in a header is where a terminal may wrap it.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from kvreplay.analysis.curve.summary import CurveSummary
 from kvreplay.analysis.plan.summary import Candidate, Choice, PlanSummary, Sensitivity
-from kvreplay.analysis.summary import Hits, Serving, Summary, merit
+from kvreplay.analysis.summary import Hits, PoolFigures, Serving, Summary, merit
 from kvreplay.analysis.sweep.summary import SweepRow, SweepSummary, as_text
 from kvreplay.formatting import (
     UNKNOWN,
@@ -59,11 +60,18 @@ class SweepMeasure(NamedTuple):
     is_share: bool
 
     def of(self, row: SweepRow) -> float | None:
-        value: float | None = getattr(row, self.column)
+        value: float | None = row.figure(self.column)
         return value
 
     def shown(self, value: float | None) -> str:
         return share(value) if self.is_share else latency(value)
+
+    def cell(self, row: SweepRow) -> str:
+        """With several seeds, the mean and the wider side of its interval."""
+        value, ends = self.of(row), row.intervals.get(self.column)
+        if value is None or ends is None:
+            return self.shown(value)
+        return f"{self.shown(value)} ± {self.shown(max(value - ends[0], ends[1] - value))}"
 
 
 SERVING_MEASURES = (
@@ -76,6 +84,7 @@ REPLAY_MEASURES = (
     SweepMeasure("cache_hit_rate", "hit rate of\none cache", True),
     SweepMeasure("ceiling_hit_rate", "ceiling", True),
 )
+_MOST_CLASSES = 12
 GOODPUT = "goodput,\nrequests/s"
 FAMILY_NAMES = {"colocated": "Colocated", "pd": "Split (PD)"}
 
@@ -148,6 +157,57 @@ def layout_table(layouts: Sequence[Serving]) -> Table:
     return Table(
         ["layout", "meet the\nSLO", *times, "hit\nrate", "mem-bound\nprefills", GOODPUT], rows
     )
+
+
+def class_tables(layouts: Mapping[str, Serving]) -> list[Table]:
+    """One table, or none without classes. Of many, each layout shows those that do worst."""
+    rows = []
+    for label, layout in layouts.items():
+        worst = sorted(layout.classes.items(), key=lambda item: item[1].slo_attainment)
+        for name, each in sorted(
+            worst[:_MOST_CLASSES], key=lambda item: (item[1].priority, item[0])
+        ):
+            cells = [
+                label,
+                name,
+                count(each.requests),
+                str(each.priority),
+                latencies(each.slo_ttft_ms, each.slo_tpot_ms),
+                meter(each.slo_attainment),
+                *map(latency, (each.ttft_ms.p50, each.ttft_ms.p99, each.tpot_ms.p99)),
+            ]
+            rows.append(Row(cells))
+    header = ["layout", "class", "requests", "priority", "SLO:\nTTFT / TPOT", "meet the\nSLO"]
+    most = max((len(layout.classes) for layout in layouts.values()), default=0)
+    caption = f"The {_MOST_CLASSES} that do worst, of {most:,}." if most > _MOST_CLASSES else ""
+    whole = Table([*header, "TTFT\np50", "TTFT\np99", "TPOT\np99"], rows, caption, labels=2)
+    return [whole] if rows else []
+
+
+def plan_class_tables(plan: PlanSummary) -> list[Table]:
+    choices = (choice for choice in (plan.colocated, plan.pd) if choice)
+    return class_tables({choice.layout: choice.serving for choice in choices})
+
+
+def fleet_tables(layouts: Sequence[Serving]) -> list[Table]:
+    """One table, or none where every fleet is fixed and nothing is shed."""
+
+    def replicas(pool: PoolFigures) -> str:
+        serving = [each for _, each, _ in pool.replicas_over_time] or [pool.replicas]
+        return " to ".join(f"{each:,}" for each in sorted({min(serving), max(serving)}))
+
+    rows = [
+        [
+            each.layout,
+            " and ".join(map(replicas, each.pools)),
+            amount(each.gpu_hours or 0),
+            amount(each.gpus * each.duration_s / 3600),
+            *map(count, (each.restarts, each.shed)),
+        ]
+        for each in layouts
+    ]
+    header = ["layout", "replicas serving", "GPU-hours", "if fixed", "restarts", "shed"]
+    return [table(header, rows, 2)] if any(e.fleet_changes or e.shed for e in layouts) else []
 
 
 def curve_table(summary: CurveSummary) -> Table:
@@ -240,6 +300,12 @@ def choices_table(plan: PlanSummary) -> Table:
 def sweep_table(sweep: SweepSummary, points: Sequence[SweepRow]) -> Table:
     """A line for each of `points`, from `best_rows`. A measure that none has is left out."""
     measures = known_measures((*SERVING_MEASURES, *REPLAY_MEASURES), points)
+    columns = dict.fromkeys(key for point in points for key in point.classes)
+    names = [m[1] for key in columns if (m := re.fullmatch("(?s)class_(.*)_slo_attainment", key))]
+    measures[1:1] = [
+        SweepMeasure(f"class_{name}_slo_attainment", f"of class\n{name}", True)
+        for name in names[:4]
+    ]
     labels = ["trace", *(axis.replace("_", "-") for axis in sweep.grid), "best\nlayout"]
     labels.append("its pools")
     rows = []
@@ -247,8 +313,9 @@ def sweep_table(sweep: SweepSummary, points: Sequence[SweepRow]) -> Table:
         cells: list[str | Meter] = [point.trace, *map(as_text, point.options.values())]
         cells.append("failed" if point.error else point.layout or "none")
         cells.append(point.pools or "")
-        cells += [meter(each.of(point)) for each in measures[:1]]
-        cells += [each.shown(each.of(point)) for each in measures[1:]]
+        for each in measures:
+            has_meter = each is measures[0] and (value := each.of(point)) is not None
+            cells.append(Meter(each.cell(point), value or 0.0) if has_meter else each.cell(point))
         rows.append(Row(cells, "overloaded", "bad") if point.overloaded else Row(cells))
     needless = [] if any(point.layout or point.error for point in points) else ["best\nlayout"]
     if not (has_own_pools(sweep.settings | sweep.grid) and any(point.pools for point in points)):

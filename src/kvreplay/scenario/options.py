@@ -7,7 +7,8 @@ from msgspec import Meta
 from kvreplay.cost.options import HardwareOptions
 from kvreplay.errors import UsageError, unknown_name
 from kvreplay.options import Options, named
-from kvreplay.serving.slo import Slo
+from kvreplay.serving.fleet.options import LONGEST_S, AutoscaleOptions, Failure
+from kvreplay.serving.slo import ServiceClass, Slo, parse_classes
 from kvreplay.trace.options import TraceOptions
 from kvreplay.units import parse_bandwidth, parse_seconds
 
@@ -53,6 +54,10 @@ class ReplayOptions(Options, frozen=True, kw_only=True):
     growth: Annotated[
         float, Meta(gt=0, description="This many times the conversations, by copying them.")
     ] = 1.0
+    resample: Annotated[
+        bool,
+        Meta(description="Draw the conversations' starts anew by --seed, at the trace's rate."),
+    ] = False
 
     def __post_init__(self) -> None:
         if not self.cache:
@@ -134,15 +139,65 @@ class ServingOptions(Options, frozen=True, kw_only=True):
     follow_turns: Annotated[
         bool, Meta(description="A turn waits for the last reply, plus the think time.")
     ] = False
+    class_by: Annotated[
+        str | None, named("COLUMN", "Give figures for each value of this column of the trace.")
+    ] = None
+    class_: Annotated[
+        tuple[str, ...],
+        named(
+            "NAME:KEY=VALUE,...",
+            "One such class's own SLO and priority (lower goes first; 0 by default), as in "
+            "paid:ttft=1s,tpot=30ms,priority=-1. Repeatable.",
+        ),
+    ] = ()
+    router_delay: Annotated[
+        str | float, named("TIME", "The age of what a router knows of the replicas.")
+    ] = 0.0
+    fail: Annotated[
+        tuple[str, ...],
+        named(
+            "TIME:REPLICA[:DOWNTIME]",
+            "That replica, from 0, loses its cache, and its requests restart. Repeatable.",
+        ),
+    ] = ()
+    autoscale: Annotated[
+        str | None,
+        named(
+            "KEY=VALUE,...",
+            "Scale each pool to keep p90 latency at a share of the SLO: min=1, max (the "
+            "layout's), target=0.6, every=15s, startup=60s, cooldown=120s.",
+        ),
+    ] = None
 
     def __post_init__(self) -> None:
         parse_bandwidth(self.link, "--link")
         if min(self.slo) <= 0:
             raise UsageError("--slo-ttft and --slo-tpot must be above 0")
+        if self.class_ and self.class_by is None:
+            raise UsageError("--class needs --class-by, to name the column that holds the classes")
+        if self.router_delay_s > LONGEST_S:
+            raise UsageError(f"--router-delay: expected at most a day, got {self.router_delay!r}")
+        _ = self.service_classes, self.failures, self.scaling  # to check them
 
     @property
     def slo(self) -> Slo:
         return Slo.parse(self.slo_ttft, self.slo_tpot)
+
+    @property
+    def service_classes(self) -> dict[str, ServiceClass]:
+        return parse_classes(self.class_, self.slo)
+
+    @property
+    def router_delay_s(self) -> float:
+        return parse_seconds(self.router_delay, "--router-delay")
+
+    @property
+    def failures(self) -> tuple[Failure, ...]:
+        return tuple(map(Failure.parse, self.fail))
+
+    @property
+    def scaling(self) -> AutoscaleOptions | None:
+        return None if self.autoscale is None else AutoscaleOptions.parse(self.autoscale)
 
 
 class PoolOptions(Options, frozen=True, kw_only=True):

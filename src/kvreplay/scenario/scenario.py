@@ -9,8 +9,9 @@ from kvreplay.cost.accuracy import Margin
 from kvreplay.cost.deployment import deploy
 from kvreplay.cost.options import PER_RANK_LIMITS
 from kvreplay.cost.profile import Profile
+from kvreplay.errors import UsageError
 from kvreplay.scenario.layouts import Layout, expand
-from kvreplay.scenario.options import PD_ROLES
+from kvreplay.scenario.options import PD_ROLES, ServingOptions
 from kvreplay.scenario.pools import Deployments, check_kv_pool, check_room, deploy_pools
 from kvreplay.scenario.replica import ReplicaModel
 from kvreplay.scenario.settings import Settings
@@ -28,8 +29,18 @@ def deploy_layouts(settings: Settings) -> tuple[Deployments, list[Layout], list[
         deployment.pool_blocks(1)
     layouts, warnings = expand(settings.layouts, gpus, deployments.replica_gpus)
     check_room(deployments, layouts)
+    for layout in layouts:
+        _check_failures(settings.serving, layout)
     check_kv_pool(deployments.used_by(*layouts).items(), settings.by_role)
     return deployments, layouts, warnings
+
+
+def _check_failures(serving: ServingOptions, layout: Layout) -> None:
+    scaling, counts = serving.scaling, filter(None, (layout.prefill, layout.decode))
+    replicas = sum(max(count, scaling.most(count) if scaling else 0) for count in counts)
+    for spec, failure in zip(serving.fail, serving.failures, strict=True):
+        if failure.replica >= replicas:
+            raise UsageError(f"--fail {spec}: {layout.name} has replicas 0 to {replicas - 1}")
 
 
 class Scenario:
@@ -121,7 +132,9 @@ class Scenario:
 
     def spec(self, layout: Layout) -> ClusterSpec:
         settings, serving = self.settings, self.settings.serving
-        check_kv_pool(self.deployments.used_by(layout).items(), settings.by_role)
+        deployments = self.deployments.used_by(layout)
+        check_kv_pool(deployments.items(), settings.by_role)
+        _check_failures(serving, layout)
         tiers = len(self.tier_names(layout))
         prefill, *decode = (
             _padded(kind.spec(count), tiers) for _, kind, count in self.pools(layout)
@@ -142,6 +155,10 @@ class Scenario:
             local_prefill=(serving.conditional_tokens or MEMORY_BOUND) if layout.conditional else 0,
             overlap_layers=layers if serving.overlap_transfer else 1,
             seed=settings.trace.seed,
+            router_delay_s=serving.router_delay_s,
+            failures=serving.failures,
+            autoscale=serving.scaling,
+            pools_share_gpus=len({(d.gpu, d.gpus) for d in deployments.values()}) == 1,
         )
 
 

@@ -26,8 +26,8 @@ from kvreplay.scenario.options import (
     ServingOptions,
 )
 from kvreplay.scenario.pools import PoolSettings, errors_of_pool
+from kvreplay.serving.build import QUEUES, SCHEDULERS
 from kvreplay.serving.routing.options import ROUTER_OPTIONS, parse_router, router_name
-from kvreplay.serving.simulate import QUEUES, SCHEDULERS
 from kvreplay.trace.options import TraceOptions
 from kvreplay.units import Size, parse_bandwidth, parse_size
 
@@ -118,8 +118,11 @@ class Settings:
         hardware = _hardware(given | {"cost": "roofline"} if cost else given, pools)
         engine = engine_rules(hardware.engine)
         replay = ReplayOptions.take(given | {"cache": given.get("cache", [engine.cache.policy])})
+        trace = TraceOptions.take(given)
+        if serving.class_by and serving.class_by not in trace.keep:
+            trace = structs.replace(trace, keep=(*trace.keep, serving.class_by))
         return cls(
-            trace=TraceOptions.take(given),
+            trace=trace,
             replay=replay,
             hardware=hardware,
             serving=serving,
@@ -148,6 +151,7 @@ class Settings:
     def to_dict(self) -> dict[str, Any]:
         """The options as given, with defaults. Plug-ins appear by name."""
         options = settings_of(self.replay, self.hardware, self.serving, self.pools, self.trace)
+        options["keep"] = [name for name in self.trace.keep if name != self.serving.class_by]
         options |= {"router": str(self.router), "queue": str(self.queue)}
         options |= {"scheduler": self.engine.scheduler, "layout": list(self.layouts)}
         return options | {"cost": self.cost.name} if self.cost else options

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from msgspec import structs
 
 from kvreplay.arrays import Floats, Ints
 from kvreplay.cache.build import build_cache
@@ -14,16 +15,19 @@ from kvreplay.cache.hit_rule import Hybrid, Prompts, hit_tokens, in_blocks_of
 from kvreplay.cache.policies.table import ENDLESS_BLOCKS, make_policy
 from kvreplay.cache.replay import ceiling_blocks, replay
 from kvreplay.errors import DeploymentError
+from kvreplay.facts import RequestFacts
 from kvreplay.interfaces import EvictionPolicy
 from kvreplay.plugins import Plugin
 from kvreplay.progress import Progress, ignore_progress
+from kvreplay.scenario.classes import classes_of
 from kvreplay.scenario.options import ReplayOptions, ServingOptions
 from kvreplay.scenario.settings import Settings
 from kvreplay.serving.clock import DAY, LAST_TICK, TICKS_PER_S
-from kvreplay.serving.spec import Workload
+from kvreplay.serving.spec import Classes, Workload, limits_s
 from kvreplay.trace.model import DEFAULT_BLOCK_SIZE, NONE, Trace
 from kvreplay.trace.read.pipeline import load
 from kvreplay.trace.tools.grow import grow
+from kvreplay.trace.tools.starts import resample
 from kvreplay.trace.tree.replies import assume_replies, prompts_with_replies
 from kvreplay.trace.tree.sharing import common_depths, families
 
@@ -34,12 +38,16 @@ class Traffic:
     def __init__(self, trace: Trace, options: ReplayOptions, seed: int = 0) -> None:
         if options.reuse_replies:
             trace = assume_replies(trace)
+        if options.resample:
+            trace = resample(trace, seed)
         self.trace = trace = grow(trace, options.growth, seed)
         self.options = options
         self.block_size = trace.block_size or DEFAULT_BLOCK_SIZE
         # Rounded first, so that 0.29 of 100 is 29.
         self.warmup = min(int(round(options.warmup * len(trace), 6)), len(trace) - 1)
         self.measured = slice(self.warmup, None)
+        self._most_hits: dict[Hybrid, Ints] = {}
+        self._classes: dict[object, Classes | None] = {}
 
     @cached_property
     def prompts(self) -> Prompts:
@@ -71,6 +79,11 @@ class Traffic:
     def blocks(self, tokens: Ints) -> Ints:
         return -(-tokens // self.block_size)
 
+    @property
+    def options_once_applied(self) -> ReplayOptions:
+        """For a `Traffic` that is made from this one's trace."""
+        return structs.replace(self.options, growth=1.0, resample=False)
+
     def rate(self, tokens: int) -> float | None:
         """Unknown for a trace without ids."""
         return None if self.trace.block_size is None else tokens / self.prompt_tokens
@@ -98,10 +111,11 @@ class Traffic:
         capacity = ENDLESS_BLOCKS
         if capacity_blocks is not None:
             capacity = min(capacity_blocks * self.block_size // size, capacity)
+        facts = RequestFacts(prompts, trace.conversation, trace.tags)
         cache = build_cache(
             Directory(prompts.parent, prompts.start),
             0,
-            lambda blocks: make_policy(policy, blocks, ns_per_s, prompts),
+            lambda blocks: make_policy(policy, blocks, ns_per_s, prompts, facts),
             capacity,
             capacity,
             ttl_ns,
@@ -119,13 +133,20 @@ class Traffic:
         return self._most_hits[hybrid]
 
     @cached_property
-    def _most_hits(self) -> dict[Hybrid, Ints]:
-        return {}
-
-    @cached_property
     def inferred_conversations(self) -> Ints:
         """Those that the trace names; or else requests that share more than a common prefix."""
         return families(self.trace, common_depths(self.trace))
+
+    def classes(self, serving: ServingOptions) -> Classes | None:
+        key = serving.class_by, serving.class_, serving.slo
+        if key not in self._classes:
+            self._classes[key] = classes_of(self.trace, serving)
+        return self._classes[key]
+
+    def limits_s(self, serving: ServingOptions) -> tuple[Floats, Floats]:
+        """Each request's limits on TTFT and TPOT."""
+        ttft_s, tpot_s = limits_s(serving.slo, self.classes(serving))
+        return np.broadcast_to(ttft_s, len(self.trace)), np.broadcast_to(tpot_s, len(self.trace))
 
     def workload(self, serving: ServingOptions, routers: Iterable[object]) -> Workload:
         """Conversations are inferred only if one of the routers needs them."""
@@ -145,6 +166,8 @@ class Traffic:
             conversation=trace.conversation,
             clients=serving.concurrency or 0,
             warmup_requests=self.warmup,
+            tags=trace.tags,
+            classes=self.classes(serving),
         )
         if "sticky" in routers:
             workload = workload._replace(inferred_conversation=self.inferred_conversations)

@@ -9,7 +9,16 @@ from kvreplay.options import named
 from kvreplay.scenario.options import PoolOptions
 
 _Count = Annotated[int, Meta(ge=1, le=2**22)] | None
-NOT_FOR_LOGS = ("cost", "speedup", "growth", "slo_ttft", "slo_tpot")  # of `run`'s options
+NOT_FOR_LOGS = (
+    "cost",
+    "speedup",
+    "growth",
+    "resample",
+    "class_by",
+    "class_",
+    "slo_ttft",
+    "slo_tpot",
+)  # of `run`'s options
 
 
 class BenchOptions(PoolOptions, frozen=True, kw_only=True):

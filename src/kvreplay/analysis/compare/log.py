@@ -130,8 +130,8 @@ def _as_observed(trace: Trace, settings: Settings) -> tuple[Service, list[str]]:
 
 
 def _refuse_other_traffic(settings: Settings) -> None:
-    for name in ("speedup", "growth"):
-        if getattr(settings.replay, name) != 1:
+    for name, default in (("speedup", 1), ("growth", 1), ("resample", False)):
+        if getattr(settings.replay, name) != default:
             raise UsageError(f"{flag(name)} makes traffic that the log did not observe")
     if len(settings.caches) > 1:
         raise UsageError("--cache: give the one that served the log")

@@ -6,15 +6,18 @@ chunks and beside any other work. Likewise, each later token takes at least the 
 reads its context.
 """
 
+from fractions import Fraction
+
 import numpy as np
 
 from kvreplay.arrays import Floats, Ints
 from kvreplay.cost.table import StepTable
+from kvreplay.plugins import Plugin
 from kvreplay.scenario.layouts import Layout
 from kvreplay.serving.clock import TICKS_PER_S
 from kvreplay.serving.replica.footprint import never_fits
 from kvreplay.serving.slo import Slo
-from kvreplay.serving.spec import ClusterSpec, Workload
+from kvreplay.serving.spec import ClusterSpec, Workload, limits_s
 
 _ROUNDING = 0.999  # the simulator rounds each term to a tick
 _TICK_S = 1 / TICKS_PER_S
@@ -37,21 +40,23 @@ class Bound:
             tables = (spec.prefill.table, decoder.table)
             front_end_s = np.min([t.front_end_s + t.front_end_token_s * prompt for t in tables], 0)
         self.rejected = never_fits(spec, workload.block_size, prompt, output)
-        too_slow = (work_s + front_end_s) * _ROUNDING > slo.ttft_s
-        too_slow |= gap_s * _ROUNDING > slo.tpot_s
+        ttft_s, tpot_s = limits_s(slo, workload.classes)
+        too_slow = (work_s + front_end_s) * _ROUNDING > ttft_s
+        too_slow |= gap_s * _ROUNDING > tpot_s
         self.hopeless = too_slow | self.rejected
         measured = slice(workload.warmup_requests, None)
         self._requests = len(prompt[measured])
-        self.least_misses_at_any_size = int(self.hopeless[measured].sum())
+        self.least_missed_at_any_size = Fraction(int(self.hopeless[measured].sum()), self._requests)
         self._least_work_s = np.cumsum(np.sort(work_s[measured][~self.hopeless[measured]]))
         span_s = int(np.ptp(workload.arrival[measured])) * _TICK_S
-        self._window_s = (span_s + slo.ttft_s) / _ROUNDING
+        self._window_s = (span_s + float(ttft_s.max())) / _ROUNDING
+        self._roles_may_change = isinstance(spec.router, Plugin)
 
-    def least_misses(self, layout: Layout) -> int:
+    def least_missed(self, layout: Layout) -> Fraction:
         """The prefills that meet the TTFT limit must also fit, together, in the trace's span."""
-        replicas = layout.prefill + layout.decode * layout.conditional
+        replicas = layout.prefill + layout.decode * (layout.conditional or self._roles_may_change)
         most_met = np.searchsorted(self._least_work_s, replicas * self._window_s, side="right")
-        return self._requests - int(most_met)
+        return 1 - Fraction(int(most_met), self._requests)
 
 
 def _prefill_s(table: StepTable, prompt: Ints, cached: Ints) -> Floats:

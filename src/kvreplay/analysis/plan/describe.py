@@ -3,7 +3,7 @@
 from msgspec import structs
 
 from kvreplay.analysis.plan.limits import limit
-from kvreplay.analysis.plan.search import Found, Search
+from kvreplay.analysis.plan.search import ALL, Found, Search
 from kvreplay.analysis.plan.summary import Candidate, Choice, Headroom
 from kvreplay.analysis.plan.trials import Trial, headroom
 from kvreplay.analysis.run.figures import completed_rows, serving_figures
@@ -53,7 +53,7 @@ def choices(
     """By family: each in full, and the warnings of its run."""
     has_a_rate = search.runner.serving.concurrency is None
     good = [found for found in best.values() if has_a_rate and search.meets(found.score)]
-    trials = [Trial(found.point, search.allowed_misses) for found in good]
+    trials = [Trial(found.point, search.allowed_missed) for found in good]
     rooms = dict(zip(good, values(search.executor, headroom, search.runner, trials), strict=True))
     both = {name: _choice(search, found, rooms.get(found), sources) for name, found in best.items()}
     return {name: c for name, (c, _) in both.items()}, {name: w for name, (_, w) in both.items()}
@@ -67,7 +67,7 @@ def _choice(
     scenario = Scenario(
         design.scenario.deployments, search.space.settings(point), traffic.block_size
     )
-    trial = Trial(point, search.requests)
+    trial = Trial(point, ALL)
     run = search.runner.simulate(trial)
     serving = serving_figures(traffic, scenario, point.layout, run)
     speedup = (room and room.breaks_at) or 1.0
@@ -101,7 +101,8 @@ def answer(search: Search, winner: Choice) -> str:
     hourly = "" if winner.price_per_hour is None else f", at {price(winner.price_per_hour)} an hour"
     return (
         f"The {'cheapest' if hourly else 'smallest'} deployment that {_goal(search)} is "
-        f"{winner.name}{hourly}: it attains {attained(search, winner.slo_attainment)}."
+        f"{winner.name}{hourly}: it attains {attained(search, winner.slo_attainment)}"
+        f"{' in its worst class' if winner.serving.classes else ''}."
     )
 
 
@@ -115,7 +116,8 @@ def why_none(search: Search, closest: Choice) -> str:
         ([*map(traffic.total, idle[d.scenario].misses(d.smallest))], d) for d in alike.values()
     ]
     counts, fastest = min(tallies, key=lambda pair: sum(pair[0]))
-    if sum(counts) <= search.allowed_misses:
+    allowed_misses = search.allowed_missed * search.requests
+    if sum(counts) <= allowed_misses:
         return (
             f"{opening}. {_nearest(search, closest)} "
             f"{closest.limit.sentence} Try a larger --gpus, or another --gpu, --tp or --tier."
@@ -128,7 +130,7 @@ def why_none(search: Search, closest: Choice) -> str:
     parts = [f"{share(n / search.requests)} {c}" for n, c in zip(counts, causes, strict=True) if n]
     replica = f"{fastest.scenario.colocated.deployment.gpu.name} at {tp_words(fastest.scenario)}"
     advice = "Loosen the SLO or --attainment, or try another --gpu, --tp or --dtype"
-    if counts[0] > search.allowed_misses:
+    if counts[0] > allowed_misses:
         has_pool = fastest.scenario.settings.hardware.kv_pool is not None
         room = "raise --kv-pool" if has_pool else "try another --gpu, --tp or --kv-dtype"
         advice = f"Those requests fit at no size: {room}, or take a --model with a longer context"
@@ -155,4 +157,6 @@ def attained(search: Search, attainment: float) -> str:
 
 def _goal(search: Search) -> str:
     attainment = given_share(search.space.asked.own.attainment)
+    if search.runner.serving.class_by:
+        return f"serves {attainment} of each class's requests within its SLO"
     return f"serves {attainment} of requests within {search.runner.serving.slo}"

@@ -15,6 +15,7 @@ from kvreplay.serving.spec import Outcome
 
 _WORDS: dict[Cause, tuple[str, str]] = {
     "rejected": ("request size", "exceed the model's context or a replica's KV pool"),
+    "shed": ("its router", "are shed"),
     "prompt_length": ("prompt length", "would exceed the TTFT limit even on an idle replica"),
     "queue": ("queueing", "exceed the TTFT limit mostly in a queue"),
     "prefill": ("prefill speed", "exceed the TTFT limit mostly in their own prefill"),
@@ -27,11 +28,9 @@ def limit(
     traffic: Traffic, scenario: Scenario, layout: Layout, run: Outcome, speedup: float
 ) -> Limit:
     """`run` is at `speedup` times the planned rate."""
-    rejected = ~run.completed
-    missed = ~rejected & ~run.met_slo
-    late = missed & (
-        run.first_token - run.arrival > scenario.settings.serving.slo.ttft_s * TICKS_PER_S
-    )
+    rejected, missed = run.rejected, run.completed & ~run.met_slo
+    ttft_limit_s, _ = traffic.limits_s(scenario.settings.serving)
+    late = missed & (run.first_token - run.arrival > ttft_limit_s * TICKS_PER_S)
     too_long = late & IdleReplicas(traffic, scenario).misses(layout).ttft
     longest_part = np.argmax([run.queue, run.prefill, run.transfer], axis=0)
     by_cause: dict[Cause, Bools] = {
@@ -42,6 +41,8 @@ def limit(
         "transfer": late & ~too_long & (longest_part == 2),
         "decode": missed & ~late,
     }
+    if run.shed.any():
+        by_cause["shed"] = run.shed
     requests = len(rejected) - traffic.warmup
     shares = {cause: traffic.total(each) / requests for cause, each in by_cause.items()}
     ranked = sorted((cause for cause in shares if shares[cause]), key=lambda c: -shares[c])

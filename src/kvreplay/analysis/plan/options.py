@@ -11,6 +11,7 @@ from kvreplay.serving.routing.options import CACHE_AWARE_ROUTERS
 
 LAYOUT_KINDS = ("colocated", "pd", "conditional")
 NOT_SEARCHED = tuple(name for name in PoolOptions.__struct_fields__ if name not in POOL_TPS)
+CHANGE_THE_FLEET = ("fail", "autoscale")
 
 _Ranks = tuple[Annotated[int, Meta(ge=1, le=1024)], ...]
 

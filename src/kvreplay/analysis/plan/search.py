@@ -5,7 +5,6 @@ over only if a bound, or its own run, shows more misses than could change the an
 simulated depends only on cheaper and simpler deployments, never on which worker ended first.
 """
 
-import math
 from collections import Counter
 from fractions import Fraction
 from itertools import takewhile
@@ -21,6 +20,8 @@ from kvreplay.scenario.traffic import Traffic
 
 FIRST_PASS_FLOOR = 0.5  # a run that cannot attain this much is stopped
 FRONTIER_REACH = Fraction(3, 2)  # times the winner's cost
+ALL = Fraction(1)
+_LESS = Fraction(1, 10**30)  # than any difference between two shares of requests
 
 
 class Found(NamedTuple):
@@ -47,23 +48,25 @@ class Search:
         self.progress = progress
         specs = [design.spec for design in space.designs]
         serving = asked.base.serving
-        self.runner = TrialRunner(traffic.trace, traffic.options, serving, specs, asked.routers)
+        self.runner = TrialRunner(
+            traffic.trace, traffic.options_once_applied, serving, specs, asked.routers
+        )
         self.requests = len(traffic.trace) - traffic.warmup
-        self.allowed_misses = self._misses_at(asked.own.attainment)
+        self.allowed_missed = _missed_at(asked.own.attainment)
         self.floor = min(FIRST_PASS_FLOOR, asked.own.attainment)
         self._outcomes = Counter[str]()
 
     def meets(self, found: Score) -> bool:
-        return not found.overloaded and found.misses <= self.allowed_misses
+        return not found.overloaded and found.missed <= self.allowed_missed
 
     def attainment(self, found: Score) -> float:
-        return (self.requests - found.misses) / self.requests
+        return float(1 - found.missed)
 
     def answer(self) -> Answer:
-        floor = self._misses_at(self.floor)
+        floor = _missed_at(self.floor)
         bounds = self._bounds(EXACT)
         families: set[str] = {design.family for design in self.space.designs}
-        if all(bound.least_misses_at_any_size > self.allowed_misses for bound in bounds):
+        if all(bound.least_missed_at_any_size > self.allowed_missed for bound in bounds):
             self._outcomes["pruned"] = len(self.space)  # finding the closest would take them all
             largest = {family: self._best_of_the_largest(family) for family in families}
             return Answer(None, largest, [], self._counts())
@@ -79,8 +82,8 @@ class Search:
                 if family in settled and not on_frontier:
                     continue
                 rival = frontier[-1] if family in settled else best.get(family)
-                most_misses = floor if rival is None else rival.score.misses - 1
-                if (found := _best(self._try(cost, wave, most_misses, bounds, EXACT))) is None:
+                most_missed = floor if rival is None else rival.score.missed - _LESS
+                if (found := _best(self._try(cost, wave, most_missed, bounds, EXACT))) is None:
                     continue
                 if family not in settled:
                     best[family] = found
@@ -101,14 +104,14 @@ class Search:
         for cost, points in self.space.levels():
             winner = None
             for _, wave in self._waves(points, "Allowing for the cost model's error"):
-                most_misses = self.allowed_misses if winner is None else winner.score.misses - 1
-                winner = _best(self._try(cost, wave, most_misses, bounds, factors)) or winner
+                most_missed = self.allowed_missed if winner is None else winner.score.missed - _LESS
+                winner = _best(self._try(cost, wave, most_missed, bounds, factors)) or winner
             if winner is not None:
                 return winner
         return None
 
     def in_full(self, points: list[Point], factors: Factors = EXACT) -> list[Score]:
-        trials = [Trial(point, self.requests, factors) for point in points]
+        trials = [Trial(point, ALL, factors) for point in points]
         return values(self.executor, score, self.runner, trials)
 
     def _frontier_below(self, limit: Fraction, bounds: list[Bound]) -> list[Found]:
@@ -116,13 +119,10 @@ class Search:
         frontier: list[Found] = []
         for cost, points in takewhile(lambda level: level[0] < limit, self.space.levels()):
             for _, wave in self._waves(points, "Trying fewer GPUs"):
-                most_misses = (frontier[-1].score.misses if frontier else self.requests) - 1
-                if ended := self._try(cost, wave, most_misses, bounds, EXACT):
-                    frontier = _extended(frontier, min(ended, key=lambda f: (f.score.misses, f)))
+                most_missed = (frontier[-1].score.missed if frontier else ALL) - _LESS
+                if ended := self._try(cost, wave, most_missed, bounds, EXACT):
+                    frontier = _extended(frontier, min(ended, key=lambda f: (f.score.missed, f)))
         return frontier
-
-    def _misses_at(self, attainment: float) -> int:
-        return self.requests - math.ceil(Fraction(repr(attainment)) * self.requests)
 
     def _bounds(self, factors: Factors) -> list[Bound]:
         runner, ceiling = self.runner, self.traffic.tokens(self.traffic.ceiling)
@@ -141,13 +141,13 @@ class Search:
         self,
         cost: Fraction,
         wave: list[Point],
-        most_misses: int,
+        most_missed: Fraction,
         bounds: list[Bound],
         factors: Factors,
     ) -> list[Found]:
         """Those that have at most so many misses."""
-        hopeful = [p for p in wave if bounds[p.design].least_misses(p.layout) <= most_misses]
-        trials = [Trial(point, most_misses, factors) for point in hopeful]
+        hopeful = [p for p in wave if bounds[p.design].least_missed(p.layout) <= most_missed]
+        trials = [Trial(point, most_missed, factors) for point in hopeful]
         scores: list[Score | None] = values(self.executor, score, self.runner, trials)
         self._outcomes["pruned"] += len(wave) - len(hopeful)
         self._outcomes.update("simulated" if each else "stopped_early" for each in scores)
@@ -166,12 +166,16 @@ class Search:
         return SearchCounts(deployments=size, dearer=size - sum(counts.values()), **counts)
 
 
+def _missed_at(attainment: float) -> Fraction:
+    return 1 - Fraction(repr(attainment))
+
+
 def _best(ended: list[Found]) -> Found | None:
     return min((found for found in ended if not found.score.overloaded), default=None)
 
 
 def _extended(frontier: list[Found], found: Found) -> list[Found]:
     """`found` costs no less than any of them, and joins if it has fewer misses than all."""
-    if frontier and found.score.misses >= frontier[-1].score.misses:
+    if frontier and found.score.missed >= frontier[-1].score.missed:
         return frontier
     return [*(other for other in frontier if other.cost < found.cost), found]

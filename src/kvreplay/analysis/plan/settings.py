@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any
 
-from kvreplay.analysis.plan.options import LAYOUT_KINDS, NOT_SEARCHED, PlanOptions
+from kvreplay.analysis.plan.options import CHANGE_THE_FLEET, LAYOUT_KINDS, NOT_SEARCHED, PlanOptions
 from kvreplay.cost.catalogue.lookup import load_gpu
 from kvreplay.errors import UsageError, unknown_name
 from kvreplay.executors.options import ExecutorOptions
@@ -35,6 +35,8 @@ class PlanSettings:
                 f"{', '.join(refused)}: the pools of a plan can differ only in TP. To compare "
                 "other pools, use `kvreplay run` or `kvreplay sweep`"
             )
+        if refused := [flag(name) for name in CHANGE_THE_FLEET if options.get(name)]:
+            raise UsageError(f"{refused[0]} is for `kvreplay run`: a plan sizes a fixed fleet")
         if isinstance(prices := options.get("price"), Mapping):
             options["price"] = [f"{name}={price}" for name, price in prices.items()]
         apart = {*PlanOptions.__struct_fields__, *ExecutorOptions.__struct_fields__}

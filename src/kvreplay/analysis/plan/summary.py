@@ -9,7 +9,7 @@ from msgspec import Meta
 
 from kvreplay.analysis.summary import SCHEMA_VERSION, Figures, Serving, TraceFigures
 
-Cause = Literal["rejected", "prompt_length", "queue", "prefill", "transfer", "decode"]
+Cause = Literal["rejected", "shed", "prompt_length", "queue", "prefill", "transfer", "decode"]
 
 
 class Candidate(Figures, frozen=True, kw_only=True):
@@ -22,7 +22,7 @@ class Candidate(Figures, frozen=True, kw_only=True):
     layout: str
     options: Annotated[dict[str, Any], Meta(description="With these, `run` simulates it.")]
     price_per_hour: float | None
-    slo_attainment: float
+    slo_attainment: Annotated[float, Meta(description="With classes, that of the worst.")]
     overloaded: bool
     meets_slo: Annotated[bool, Meta(description="Reaches --attainment and is not overloaded.")]
 

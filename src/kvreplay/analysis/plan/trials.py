@@ -1,6 +1,8 @@
 """Simulations of one trace on many deployments: the part of a plan that workers run."""
 
+import math
 from dataclasses import dataclass
+from fractions import Fraction
 from functools import cached_property
 from typing import NamedTuple
 
@@ -10,13 +12,14 @@ from msgspec import structs
 from kvreplay.analysis.plan.space import Point
 from kvreplay.analysis.plan.summary import Headroom
 from kvreplay.analysis.run.figures import completed_rows, is_overloaded
+from kvreplay.arrays import Ints
 from kvreplay.cost.table import AttentionTerms, DecodeTerms, StepTerms
 from kvreplay.interfaces import Router
 from kvreplay.plugins import Plugin
 from kvreplay.scenario.options import ReplayOptions, ServingOptions
 from kvreplay.scenario.traffic import Traffic
 from kvreplay.serving.simulate import simulate
-from kvreplay.serving.spec import ClusterSpec, Outcome, ReplicaSpec, Watch, Workload
+from kvreplay.serving.spec import ClusterSpec, Outcome, ReplicaSpec, Watch, Workload, limits_s
 from kvreplay.trace.model import Trace
 
 _SPEEDUPS = (1.1, 1.25, 1.5, 2, 3, 5, 10, 20, 50, 100, 200, 500, 1000)
@@ -68,7 +71,7 @@ def _scaled_replicas(replicas: ReplicaSpec, factors: Factors) -> ReplicaSpec:
 
 class Trial(NamedTuple):
     point: Point
-    most_misses: int  # stop as soon as there are more
+    most_missed: Fraction  # stop as soon as a larger share of some class has missed the SLO
     factors: Factors = EXACT
     speedup: float = 1.0  # on top of --speedup
 
@@ -77,7 +80,7 @@ class Score(NamedTuple):
     """The least is best."""
 
     overloaded: bool
-    misses: int
+    missed: Fraction  # the share of the class that fares worst, or of all requests
     e2e_p90_ticks: float
 
 
@@ -98,15 +101,27 @@ class TrialRunner:
             router=self.routers[router],
         )
         workload = self.workload if trial.speedup == 1 else self._workload_at(trial.speedup)
-        watch = Watch(self.serving.slo, trial.most_misses)
+        most_misses = [math.floor(trial.most_missed * size) for size in self.group_sizes.tolist()]
+        watch = Watch(self.serving.slo, most_misses, group_of=self.group_of)
         return simulate(workload, spec, watch)
 
     @cached_property
     def workload(self) -> Workload:
         return self._workload_at(1.0)
 
+    @cached_property
+    def group_of(self) -> Ints:
+        """Each group must meet the target by itself."""
+        classes = self.workload.classes
+        return classes.of_request if classes else np.zeros(len(self.trace), dtype=np.int64)
+
+    @cached_property
+    def group_sizes(self) -> Ints:
+        measured = self.group_of[self.workload.warmup_requests :]
+        return np.bincount(measured, minlength=int(self.group_of.max()) + 1)
+
     def _workload_at(self, speedup: float) -> Workload:
-        replay = structs.replace(self.replay, growth=1.0, speedup=self.replay.speedup * speedup)
+        replay = structs.replace(self.replay, speedup=self.replay.speedup * speedup)
         return Traffic(self.trace, replay).workload(self.serving, self.routers)
 
 
@@ -117,9 +132,14 @@ def score(runner: TrialRunner, trial: Trial) -> Score | None:
         return None
     rows = completed_rows(run, warmup)
     e2e = run.finish[rows] - run.arrival[rows]
+    sizes = runner.group_sizes.tolist()
+    misses = np.bincount(runner.group_of[warmup:][~run.met_slo[warmup:]], minlength=len(sizes))
+    ttft_s = np.broadcast_to(
+        limits_s(runner.serving.slo, runner.workload.classes)[0], len(run.finish)
+    )
     return Score(
-        overloaded=is_overloaded(run, runner.serving),
-        misses=int((~run.met_slo[warmup:]).sum()),
+        overloaded=is_overloaded(run, runner.serving, ttft_s),
+        missed=max(Fraction(n, size or 1) for n, size in zip(misses.tolist(), sizes, strict=True)),
         e2e_p90_ticks=float(np.percentile(e2e, 90)) if len(rows) else np.inf,
     )
 

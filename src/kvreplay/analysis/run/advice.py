@@ -40,7 +40,7 @@ def router_advice(
     is_cut = len(traffic.trace) > _MOST_REQUESTS
     if is_cut:
         opening = take(traffic.trace, np.arange(_MOST_REQUESTS))
-        traffic = Traffic(opening, structs.replace(traffic.options, growth=1.0))
+        traffic = Traffic(opening, traffic.options_once_applied)
         scope = f" on the first {_MOST_REQUESTS:,} requests"
     workload = traffic.workload(settings.serving, [settings.router])
 

@@ -3,8 +3,19 @@
 from collections.abc import Iterator
 
 import numpy as np
+from msgspec import structs
 
-from kvreplay.analysis.summary import LatencyShares, LostTokens, PoolFigures, Serving, Spread, Store
+from kvreplay.analysis.run.fleet import PoolHistory
+from kvreplay.analysis.summary import (
+    ClassFigures,
+    LatencyShares,
+    LostTokens,
+    PoolFigures,
+    Served,
+    Serving,
+    Spread,
+    Store,
+)
 from kvreplay.arrays import Floats, Ints
 from kvreplay.cache.policies.table import ENDLESS_BLOCKS
 from kvreplay.scenario.layouts import Layout
@@ -23,45 +34,86 @@ _UNKNOWN = Spread(mean=None, p50=None, p90=None, p99=None)
 
 
 def serving_figures(traffic: Traffic, scenario: Scenario, layout: Layout, run: Outcome) -> Serving:
-    rows = completed_rows(run, traffic.warmup)
-    measured = len(run.finish) - traffic.warmup
-    gaps = traffic.trace.output_tokens[rows] - 1
-    decode_ms = (run.finish[rows] - run.first_token[rows]) / TICKS_PER_MS
+    rows, serving = completed_rows(run, traffic.warmup), scenario.settings.serving
+    first_tick = int(run.arrival[traffic.measured].min())
     last_tick = max(int(run.finish[traffic.measured].max()), int(run.arrival.max()))
-    duration_s = (last_tick - int(run.arrival[traffic.measured].min())) / TICKS_PER_S
-    hit_tokens = traffic.total(run.cached_tokens)
-    from_tiers = dict(zip(scenario.tier_names(layout), run.tier_tokens.tolist(), strict=True))
+    duration_s = (last_tick - first_tick) / TICKS_PER_S
+    served = _served(traffic, run, np.arange(traffic.warmup, len(run.finish)), duration_s)
+    from_outside = dict(zip(scenario.tier_names(layout), run.tier_tokens.tolist(), strict=True))
+    if run.fetched_tokens:
+        from_outside["peers"] = from_outside.get("peers", 0) + run.fetched_tokens
     pools = list(_pools(traffic, scenario, layout, run, rows))
+    gpu_s = sum(
+        PoolHistory(run, number).replica_s(first_tick, last_tick) * replica.deployment.gpus
+        for number, (_, replica, _) in enumerate(scenario.pools(layout))
+    )
     return Serving(
+        **structs.asdict(served),
         layout=layout.name,
         gpus=scenario.replica_gpus.used_by(layout),
         router=str(scenario.settings.router),
-        completed=len(rows),
-        rejected=measured - len(rows),
-        overloaded=is_overloaded(run, scenario.settings.serving),
-        hit_rate=traffic.rate(hit_tokens),
-        hit_tokens=hit_tokens,
-        slo_attainment=traffic.total(run.met_slo) / measured,
-        goodput_rps=traffic.total(run.met_slo) / duration_s if duration_s else 0.0,
+        overloaded=is_overloaded(run, serving, traffic.limits_s(serving)[0]),
         duration_s=duration_s,
+        gpu_hours=gpu_s / 3600,
         memory_bound_prefills=sum(pool.memory_bound_prefills for pool in pools),
-        preemptions=run.preemptions,
-        ttft_ms=_spread((run.first_token[rows] - run.arrival[rows]) / TICKS_PER_MS),
-        tpot_ms=_spread(decode_ms[gaps > 0] / gaps[gaps > 0]),
-        e2e_ms=_spread((run.finish[rows] - run.arrival[rows]) / TICKS_PER_MS),
         token_gap_ms=_gap_spread(run.gap_counts),
-        hit_tokens_by_tier={"hbm": hit_tokens - sum(from_tiers.values())} | from_tiers,
+        hit_tokens_by_tier={"hbm": served.hit_tokens - sum(from_outside.values())} | from_outside,
         lost_tokens=_lost_tokens(traffic, scenario.spec(layout), run, rows),
         latency_shares=_latency_shares(run, rows),
         pools=pools,
+        classes=dict(_classes(traffic, serving, run, duration_s)),
     )
+
+
+def _served(traffic: Traffic, run: Outcome, requests: Ints, duration_s: float) -> Served:
+    trace, rows = traffic.trace, requests[run.completed[requests]]
+    gaps = trace.output_tokens[rows] - 1
+    arrival, first_token, finish = run.arrival[rows], run.first_token[rows], run.finish[rows]
+    hit_tokens, met = int(run.cached_tokens[rows].sum()), int(run.met_slo[rows].sum())
+    prompt_tokens = int(trace.input_tokens[requests].sum())
+    return Served(
+        completed=len(rows),
+        rejected=int(run.rejected[requests].sum()),
+        shed=int(run.shed[requests].sum()),
+        hit_rate=None if trace.block_size is None else hit_tokens / prompt_tokens,
+        hit_tokens=hit_tokens,
+        slo_attainment=met / len(requests),
+        goodput_rps=met / duration_s if duration_s else 0.0,
+        preemptions=_count_among(run.preempted, requests),
+        restarts=_count_among(run.restarted, requests),
+        ttft_ms=_spread((first_token - arrival) / TICKS_PER_MS),
+        tpot_ms=_spread(((finish - first_token) / TICKS_PER_MS)[gaps > 0] / gaps[gaps > 0]),
+        e2e_ms=_spread((finish - arrival) / TICKS_PER_MS),
+    )
+
+
+def _count_among(rows: Ints, ordered: Ints) -> int:
+    return int((np.searchsorted(ordered, rows, "right") - np.searchsorted(ordered, rows)).sum())
+
+
+def _classes(
+    traffic: Traffic, serving: ServingOptions, run: Outcome, duration_s: float
+) -> Iterator[tuple[str, ClassFigures]]:
+    """Those that have a request after the warm-up."""
+    classes = traffic.classes(serving)
+    for number, name in enumerate(classes.names if classes else ()):
+        assert classes is not None
+        requests = np.flatnonzero(classes.of_request[traffic.measured] == number) + traffic.warmup
+        if len(requests):
+            figures = ClassFigures(
+                **structs.asdict(_served(traffic, run, requests, duration_s)),
+                slo_ttft_ms=1000 * classes.slos[number].ttft_s,
+                slo_tpot_ms=1000 * classes.slos[number].tpot_s,
+                priority=classes.priorities[number],
+            )
+            yield name, figures
 
 
 def completed_rows(run: Outcome, warmup: int) -> Ints:
     return np.flatnonzero(run.completed[warmup:]) + warmup
 
 
-def is_overloaded(run: Outcome, serving: ServingOptions) -> bool:
+def is_overloaded(run: Outcome, serving: ServingOptions, limit_s: Floats) -> bool:
     """Whether waits are long and keep growing. A closed loop bounds its own queue."""
     rows = completed_rows(run, 0)
     if len(rows) < 4 or serving.concurrency:
@@ -69,6 +121,7 @@ def is_overloaded(run: Outcome, serving: ServingOptions) -> bool:
     rows = rows[np.argsort(run.arrival[rows], kind="stable")]
     arrival, wait = run.arrival[rows], run.queue[rows] + run.transfer[rows]
     limit = serving.slo.ttft_s * TICKS_PER_S
+    wait = np.minimum(wait, wait * (serving.slo.ttft_s / limit_s[rows]))
     _, second, _, last = (float(quarter.mean()) for quarter in np.array_split(wait, 4))
     # Uneven load, or a queue that is not FCFS, hides the growth, but not the backlog at the end.
     backlog = int((arrival + wait).max() - arrival[-1])
@@ -138,7 +191,7 @@ def _latency_shares(run: Outcome, rows: Ints) -> LatencyShares | None:
 def _pools(
     traffic: Traffic, scenario: Scenario, layout: Layout, run: Outcome, rows: Ints
 ) -> Iterator[PoolFigures]:
-    last_tick = max(int(run.finish.max()), 1)
+    last_tick = max(int(run.finish.max()), int(run.changes[:, 1].max()), 1)
     prefilled_in = run.pool[run.replica[rows]]
     for number, (role, replica, count) in enumerate(scenario.pools(layout)):
         here = rows[prefilled_in == number]
@@ -150,6 +203,7 @@ def _pools(
             traffic.trace.input_tokens[here], run.cached_tokens[here]
         )
         deployment, gpus = replica.deployment, replica.deployment.gpus
+        history = PoolHistory(run, number)
         yield PoolFigures(
             role=role,
             replicas=count,
@@ -161,11 +215,12 @@ def _pools(
             max_seqs=deployment.max_seqs,
             gpus=gpus * count,
             stores=list(_stores(replica)),
-            busy=(compute + memory) / (count * last_tick),
+            busy=(compute + memory) / TICKS_PER_S / (history.replica_s(0, last_tick) or 1),
             compute_bound_gpu_s=gpus * compute / TICKS_PER_S,
             memory_bound_gpu_s=gpus * memory / TICKS_PER_S,
             prefills=len(here),
             memory_bound_prefills=int(bound.sum()),
+            replicas_over_time=history.changes(count),
         )
 
 

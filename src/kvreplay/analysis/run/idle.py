@@ -35,15 +35,16 @@ class IdleReplicas:
     def misses(self, layout: Layout) -> IdleMisses:
         """The time to hand a request over is left out, so under PD more may miss."""
         traffic, scenario = self._traffic, self._scenario
-        trace, slo = traffic.trace, scenario.settings.serving.slo
+        trace = traffic.trace
+        ttft_limit_s, tpot_limit_s = traffic.limits_s(scenario.settings.serving)
         pools = [self._latency(replica) for _, replica, _ in scenario.pools(layout)]
         ttft_s = pools[0].ttft_s
         if layout.conditional:
             ttft_s = np.where(self._may_stay_local(), np.minimum(ttft_s, pools[1].ttft_s), ttft_s)
         spec = scenario.spec(layout)
         rejected = never_fits(spec, traffic.block_size, trace.input_tokens, trace.output_tokens)
-        late = ~rejected & (ttft_s > slo.ttft_s)
-        return IdleMisses(rejected, late, ~rejected & ~late & (pools[-1].tpot_s > slo.tpot_s))
+        late = ~rejected & (ttft_s > ttft_limit_s)
+        return IdleMisses(rejected, late, ~rejected & ~late & (pools[-1].tpot_s > tpot_limit_s))
 
     def _may_stay_local(self) -> Bools:
         """Under conditional PD, the requests that a decode replica with every hit would prefill."""

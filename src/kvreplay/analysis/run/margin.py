@@ -5,15 +5,15 @@ import numpy as np
 from kvreplay.analysis.run.figures import completed_rows
 from kvreplay.analysis.summary import Serving
 from kvreplay.cost.accuracy import Margin
+from kvreplay.scenario.options import ServingOptions
 from kvreplay.scenario.traffic import Traffic
 from kvreplay.serving.clock import TICKS_PER_S
-from kvreplay.serving.slo import Slo
 from kvreplay.serving.spec import Outcome
 
 
 def is_too_close(
     traffic: Traffic,
-    slo: Slo,
+    serving: ServingOptions,
     margin: Margin,
     best: tuple[Serving, Outcome],
     rival: tuple[Serving, Outcome],
@@ -26,18 +26,19 @@ def is_too_close(
         return theirs.duration_s <= ours.duration_s * (1 + margin.tpot)
 
     def merit(run: Outcome, power: int) -> tuple[int, float]:
-        return _merit(traffic, slo, run, (1 + margin.ttft) ** power, (1 + margin.tpot) ** power)
+        return _merit(traffic, serving, run, (1 + margin.ttft) ** power, (1 + margin.tpot) ** power)
 
     return merit(our_run, 1) >= merit(their_run, 0) or merit(our_run, 0) >= merit(their_run, -1)
 
 
 def _merit(
-    traffic: Traffic, slo: Slo, run: Outcome, ttft_factor: float, tpot_factor: float
+    traffic: Traffic, serving: ServingOptions, run: Outcome, ttft_factor: float, tpot_factor: float
 ) -> tuple[int, float]:
     """As `summary.merit` ranks layouts that keep up, with every latency stretched."""
     rows = completed_rows(run, traffic.warmup)
     ttft_s = (run.first_token - run.arrival)[rows] * (ttft_factor / TICKS_PER_S)
     decode_s = (run.finish - run.first_token)[rows] * (tpot_factor / TICKS_PER_S)
     gaps = np.maximum(traffic.trace.output_tokens[rows] - 1, 1)
-    met = (ttft_s <= slo.ttft_s) & (decode_s <= slo.tpot_s * gaps)
+    ttft_limit_s, tpot_limit_s = (limits[rows] for limits in traffic.limits_s(serving))
+    met = (ttft_s <= ttft_limit_s) & (decode_s <= tpot_limit_s * gaps)
     return -int(met.sum()), float(np.percentile(ttft_s + decode_s, 90))

@@ -10,6 +10,7 @@ from kvreplay.analysis.result import Analysis
 from kvreplay.analysis.summary import Summary
 from kvreplay.arrays import Bools, Ints
 from kvreplay.cost.work import Phase
+from kvreplay.interfaces import Plugins
 from kvreplay.progress import Progress, ignore_progress
 from kvreplay.saved_files import CURVE, LATENCIES, REQUESTS
 from kvreplay.scenario.command import ALWAYS_NAMED, command_line, worth_naming
@@ -21,6 +22,11 @@ from kvreplay.serving.spec import Outcome
 
 if TYPE_CHECKING:
     import polars as pl
+
+_LATENCY_COLUMNS = (
+    *("layout", "sent_s", "rejected", "met_slo", "replica", "decode_replica", "hit_tokens"),
+    *("queue_ms", "prefill_ms", "transfer_ms", "ttft_ms", "tpot_ms", "e2e_ms", "shed", "restarts"),
+)
 
 
 class Result(Analysis[Summary]):
@@ -85,7 +91,7 @@ class Result(Analysis[Summary]):
                 "cached_tokens": self._cached_tokens,
             }
         )
-        return frame.with_columns(
+        frame = frame.with_columns(
             *self._phase(
                 "prefill", prefill, prefill.cost.prefill(trace.input_tokens, self._cached_tokens)
             ),
@@ -96,11 +102,24 @@ class Result(Analysis[Summary]):
                 pl.Series(f"observed_{field}", values)
                 for field, values in trace.observations().items()
             ),
+            pl.Series("source_row", trace.source_row if trace.source_row is not None else index),
         )
+        columns = trace.tag_columns([*frame.columns, *_LATENCY_COLUMNS])
+        return frame.with_columns(
+            pl.Series(columns[name], tag.values, pl.DataType.from_python(tag.kind)).gather(
+                tag.codes
+            )
+            for name, tag in trace.tags.items()
+        )
+
+    @property
+    def plugins(self) -> dict[str, Plugins]:
+        """By layout, the instances of your classes that ran, with whatever they recorded."""
+        return {layout: run.plugins for layout, run in self.outcomes.items()}
 
     @cached_property
     def latencies(self) -> "dict[str, pl.DataFrame]":
-        """By layout. Each joins `requests` on `request`; a rejected request has nulls."""
+        """By layout. Each joins `requests` on `request`; one that was not served has nulls."""
         return {layout: self._latencies(run) for layout, run in self.outcomes.items()}
 
     def _phase(self, name: str, replica: ReplicaModel, phase: Phase) -> "list[pl.Expr]":
@@ -129,10 +148,10 @@ class Result(Analysis[Summary]):
             {
                 "request": np.arange(len(served)),
                 "sent_s": run.arrival / TICKS_PER_S,
-                "rejected": ~served,
+                "rejected": run.rejected,
                 "met_slo": run.met_slo,
-                "replica": where(served, run.replica),
-                "decode_replica": where(served, run.decode_replica),
+                "replica": where(served, run.number[run.replica]),
+                "decode_replica": where(served, run.number[run.decode_replica]),
                 "hit_tokens": where(served, run.cached_tokens),
                 "queue_ms": where(served, run.queue / TICKS_PER_MS),
                 "prefill_ms": where(served, run.prefill / TICKS_PER_MS),
@@ -140,5 +159,7 @@ class Result(Analysis[Summary]):
                 "ttft_ms": where(served, (run.first_token - run.arrival) / TICKS_PER_MS),
                 "tpot_ms": where(served & (gaps > 0), tpot_ms),
                 "e2e_ms": where(served, (run.finish - run.arrival) / TICKS_PER_MS),
+                "shed": run.shed,
+                "restarts": np.bincount(run.restarted, minlength=len(served)),
             }
         )

@@ -41,7 +41,7 @@ from kvreplay.version import VERSION
 def run(trace: Any, **options: Unpack[RunKeywords]) -> Result:
     """Replay a trace through prefix caches, cost each request, and simulate serving it.
 
-    `trace` is a path, a list of paths, a polars or Arrow table, or what `read_trace` returned.
+    `trace` is a path, a list of paths, a polars or Arrow table, a list of dicts, or a `Trace`.
     The options are those of `kvreplay run`, with `_` for `-` and a list where a flag repeats.
     `router`, `queue`, `cost` and `cache` also take a class or an instance; a cache with a size is
     the pair `(MyPolicy, "64GB")`.
@@ -75,7 +75,7 @@ def run_with(
 
     outcomes: dict[str, Outcome] = {}
     figures = []
-    watch = Watch(serving.slo, -1, *steps_window_s)
+    watch = Watch(serving.slo, (), *steps_window_s)
     if layouts:
         workload = traffic.workload(serving, [settings.router])
         for layout in layouts:

@@ -32,7 +32,7 @@ def verdict(
         pair = [layout for layout in layouts if layout.name in (best.layout, rival.layout)]
         margin = scenario.margin(pair, reuse)
         runs = ((each, outcomes[each.layout]) for each in (best, rival))
-        if too_close := is_too_close(traffic, slo, margin, *runs):
+        if too_close := is_too_close(traffic, scenario.settings.serving, margin, *runs):
             sentence += " The lead is within the cost model's error, so it is too close to call."
     return Verdict(
         layout=best.layout if best.completed else None,
@@ -60,15 +60,17 @@ def _sentence(best: Serving, rival: Serving | None, slo: Slo) -> str:
         )
     if merit(rival) == merit(best):
         return f"{best.layout} and {rival.layout} tie: {meets}.{_other_gpus(best, rival)}"
-    requests = best.completed + best.rejected
+    requests = best.requests
     margin = round((best.slo_attainment - rival.slo_attainment) * requests)
     if rival.completed == 0:
-        why = f"{rival.layout} rejects every request, and here {meets}"
+        why = (
+            f"{rival.layout} {'sheds' if rival.shed else 'rejects'} every request, and here {meets}"
+        )
     elif rival.overloaded and not best.overloaded:
         why = f"{rival.layout} is overloaded, and here {meets}"
     elif margin > _NARROW * requests:
         why = f"{meets}, against {share(rival.slo_attainment)} with {rival.layout}"
-        why += _gap(best, rival, slo)
+        why += "" if best.classes else _gap(best, rival, slo)
     elif margin > 0:
         why = f"only just: {meets}, {margin:,} more of {requests:,} than with {rival.layout}"
     else:

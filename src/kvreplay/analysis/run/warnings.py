@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from kvreplay.analysis.summary import CacheHits, Serving, gpu_names, merit
-from kvreplay.formatting import counted, first_few, share
+from kvreplay.formatting import counted, first_few, format_seconds, share
 from kvreplay.options import flag, settings_of
+from kvreplay.plugins import Plugin
 from kvreplay.scenario.layouts import Layout
 from kvreplay.scenario.options import PoolOptions, ServingOptions
 from kvreplay.scenario.pools import ep_warnings, of_pool
@@ -15,6 +16,7 @@ from kvreplay.scenario.replica import ReplicaModel
 from kvreplay.scenario.scenario import Scenario
 from kvreplay.scenario.settings import Settings
 from kvreplay.scenario.traffic import Traffic
+from kvreplay.serving.clock import TICKS_PER_S
 from kvreplay.serving.replica.footprint import never_fits
 from kvreplay.serving.spec import Outcome
 from kvreplay.trace.model import NONE
@@ -23,7 +25,18 @@ from kvreplay.units import bare_seconds_warnings
 
 _LEAST_BUSY = 0.10
 _PD_OPTIONS = (*PoolOptions.__struct_fields__, "link", "overlap_transfer")
-_CLUSTER_OPTIONS = ("tier", "router", "queue", "concurrency", "follow_turns")
+_CLUSTER_OPTIONS = (
+    "tier",
+    "router",
+    "queue",
+    "concurrency",
+    "follow_turns",
+    "class_by",
+    "class_",
+    "router_delay",
+    "fail",
+    "autoscale",
+)
 _LIKE_BITS = re.compile(r"[^:]*[KMGT]b/s")
 
 
@@ -40,6 +53,8 @@ def option_warnings(settings: Settings, layouts: list[Layout]) -> Iterator[str]:
     }
     given = settings_of(settings.serving, settings.pools)
     defaults = settings_of(ServingOptions(), PoolOptions())
+    if isinstance(settings.router, Plugin):  # it may fetch prefixes over the link
+        given["link"] = defaults["link"]
     for need, (names, is_there) in needs.items():
         unused = [flag(name) for name in names if given[name] != defaults[name]]
         if unused and not is_there:
@@ -117,6 +132,7 @@ def serving_warnings(
             "are ranked by how they serve, not by what they cost"
         )
     yield from rejection_warnings(traffic, scenario, simulated, runs)
+    yield from _fleet_warnings(scenario, simulated, layouts, runs)
     if overloaded := [layout.layout for layout in layouts if layout.overloaded]:
         yield (
             f"overloaded: {first_few(overloaded, 8)}. The queue keeps growing, so those "
@@ -151,6 +167,32 @@ def serving_warnings(
     yield from range_warnings(traffic, scenario, simulated, runs)
 
 
+def _fleet_warnings(
+    scenario: Scenario, simulated: list[Layout], layouts: list[Serving], runs: list[Outcome]
+) -> Iterator[str]:
+    settings = scenario.settings
+    if (most := max(layouts, key=lambda layout: layout.shed)).shed:
+        cause = "their pool had no replica left"
+        if isinstance(settings.router, Plugin):
+            cause = f"the router rejected them, or {cause}"
+        yield f"{most.layout} sheds {counted(most.shed, 'request')}, which miss the SLO: {cause}"
+    if redirected := max(run.redirected for run in runs):
+        yield (
+            f"{settings.router} sent {counted(redirected, 'request')} to a replica that was not "
+            "active, and the least loaded took them; see `replicas.active`"
+        )
+    end_s = min(int(max(run.finish.max(), run.arrival.max())) for run in runs) / TICKS_PER_S
+    for spec, failure in zip(settings.serving.fail, settings.serving.failures, strict=True):
+        if failure.time_s > end_s:
+            yield f"--fail {spec} changes nothing: the run ends at {format_seconds(end_s)}"
+    tiers = dict.fromkeys(name for layout in simulated for name in scenario.tier_names(layout))
+    if tiers and isinstance(policy := settings.caches[0].policy, Plugin):
+        yield (
+            f"{policy} governs HBM only: in the cluster, the {' and '.join(tiers)} tier evicts "
+            "what was written longest ago"
+        )
+
+
 def _transfer_warnings(scenario: Scenario) -> Iterator[str]:
     """What the link's model leaves out between unlike pools."""
     prefill, decode = scenario.deployments.prefill, scenario.deployments.decode
@@ -173,7 +215,7 @@ def rejection_warnings(
 ) -> Iterator[str]:
     """For the layout that rejects the most."""
     trace = traffic.trace
-    counts = [int((~run.completed).sum()) for run in runs]
+    counts = [int(run.rejected.sum()) for run in runs]
     if not (rejected := max(counts)):
         return
     context = scenario.colocated.deployment.model.max_context_tokens

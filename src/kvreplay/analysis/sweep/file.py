@@ -1,7 +1,8 @@
-"""The sweep file: traces, the options that every point has, and the axes of the grid."""
+"""A sweep file, or the same as a dict: traces, the options of every point, and the axes."""
 
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, TypeAlias, get_args
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypeAlias, get_args
 
 import msgspec
 from msgspec import Meta
@@ -9,10 +10,12 @@ from msgspec import Meta
 from kvreplay.checking import tidied
 from kvreplay.errors import DataError
 from kvreplay.files import convert_fields, read_fields
-from kvreplay.options import ALIASES
+from kvreplay.options import ALIASES, as_builtins
+from kvreplay.plugins import name_of
 from kvreplay.scenario.options import RUN_OPTIONS
 
 SWEEP_FILE_VERSION = 1
+TRACES = "traces"
 
 _FIELDS = {field.name: field for group in RUN_OPTIONS for field in msgspec.structs.fields(group)}
 _FIELDS |= {alias: _FIELDS[name] for alias, name in ALIASES.items()}
@@ -49,16 +52,83 @@ class SweepFile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields
     ]
     options: FixedOptions = msgspec.field(default_factory=FixedOptions)
     grid: Grid = msgspec.field(default_factory=Grid)
+    seeds: Annotated[
+        int, Meta(ge=1, le=1000, description="Repeat each point, with its arrivals drawn anew.")
+    ] = 1
 
 
-def read_sweep_file(path: Path) -> tuple[list[list[str]], dict[str, Any], dict[str, list[Any]]]:
-    """The paths of each trace, the fixed options, and the axes in the file's order."""
-    fields = read_fields(path, "sweep")
-    file = convert_fields(fields, SweepFile, SWEEP_FILE_VERSION, path, "sweep")
+class Study(NamedTuple):
+    """A sweep as it was given. An object stands in it as its label."""
+
+    name: str  # for errors
+    folder: Path  # at which its paths start
+    traces: list[list[str]]
+    fixed: dict[str, Any]
+    axes: dict[str, list[Any]]  # in the given order
+    seeds: int
+    objects: dict[tuple[str, str], Any] = {}  # noqa: RUF012 - by option, or TRACES, and label
+
+
+def read_sweep_file(path: Path) -> Study:
+    return _study(read_fields(path, "sweep"), str(path), path.parent)
+
+
+def study_of(given: Mapping[str, Any]) -> Study:
+    """From what a sweep file would hold. Traces and axes may be dicts, whose keys are labels."""
+    objects: dict[tuple[str, str], Any] = {}
+
+    def plain(option: str, value: Any, label: object = None) -> Any:
+        value = as_builtins(value)
+        parts = value if isinstance(value, tuple) else (value,)
+        if label is None and all(isinstance(part, str | int | float | None) for part in parts):
+            return list(value) if isinstance(value, tuple) else value
+        if label is None:
+            label = "trace" if option == TRACES else _label(parts)
+            label += f" {len(objects) + 1}" if (option, label) in objects else ""
+        objects[option, str(label)] = value
+        return str(label)
+
+    def listed(option: str, values: Any) -> Any:
+        if isinstance(values, Mapping):
+            return [plain(option, value, label) for label, value in values.items()]
+        is_many = isinstance(values := as_builtins(values), tuple)
+        if option == TRACES and not (is_many and not (values and isinstance(values[0], Mapping))):
+            return [plain(option, values)]
+        return [plain(option, value) for value in values] if is_many else values
+
+    fields = dict(given)
+    if TRACES in fields:
+        fields[TRACES] = listed(TRACES, fields[TRACES])
+    for table, convert in (("options", plain), ("grid", listed)):
+        if isinstance(options := fields.get(table), Mapping):
+            fields[table] = {name: convert(name, value) for name, value in options.items()}
+    # A label is no value of its option, so `Settings` alone checks the axes that have any.
+    labelled = {name: fields["grid"][name] for name, _ in objects if name in fields.get("grid", ())}
+    order = list(fields.get("grid") or ())
+    if labelled:
+        fields["grid"] = {name: v for name, v in fields["grid"].items() if name not in labelled}
+    study = _study(fields, "the sweep", Path())
+    axes = study.axes | labelled
+    if both := labelled.keys() & study.fixed:
+        raise DataError(f"the sweep: {min(both)} is in both options and grid; keep one")
+    return study._replace(
+        axes={str(n).lower(): axes[str(n).lower()] for n in order}, objects=objects
+    )
+
+
+def _label(parts: tuple[Any, ...]) -> str:
+    return ":".join(p if isinstance(p, str) else name_of(p).rpartition(".")[2] for p in parts)
+
+
+def _study(fields: Any, name: str, folder: Path) -> Study:
+    file = convert_fields(fields, SweepFile, SWEEP_FILE_VERSION, Path(name), "sweep")
     options, grid = (tidied(fields, SweepFile).get(table, {}) for table in ("options", "grid"))
-    if both := [name for name in grid if name in options]:
-        raise DataError(f"{path}: {both[0]} is in both [options] and [grid]; keep one")
-    for name, values in ({"traces": file.traces} | grid).items():
+    if both := [option for option in grid if option in options]:
+        raise DataError(f"{name}: {both[0]} is in both [options] and [grid]; keep one")
+    if file.seeds > 1 and "seed" in grid:
+        raise DataError(f"{name}: `seeds` varies the seed, so leave `seed` out of [grid]")
+    for option, values in ({TRACES: file.traces} | grid).items():
         if twice := [value for place, value in enumerate(values) if value in values[:place]]:
-            raise DataError(f"{path}: {name} lists {twice[0]!r} twice")
-    return [[paths] if isinstance(paths, str) else paths for paths in file.traces], options, grid
+            raise DataError(f"{name}: {option} lists {twice[0]!r} twice")
+    traces = [[paths] if isinstance(paths, str) else paths for paths in file.traces]
+    return Study(name, folder, traces, options, grid, file.seeds)

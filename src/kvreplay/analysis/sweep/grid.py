@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from kvreplay.analysis.sweep.file import read_sweep_file
+from kvreplay.analysis.sweep.file import TRACES, Study
 from kvreplay.analysis.sweep.store import code_digests
 from kvreplay.cost.calibration import load_profile
 from kvreplay.cost.catalogue.lookup import load_gpu, load_model
@@ -46,7 +46,7 @@ class Setup(NamedTuple):
 
 class Source(NamedTuple):
     name: str
-    paths: list[str]
+    trace: Any  # paths, or whatever else `run` takes
 
 
 @dataclass(frozen=True)
@@ -57,38 +57,48 @@ class SweepGrid:
     fixed: dict[str, Any]
     axes: dict[str, list[Any]]
     setups: list[Setup]
+    seeds: int
 
     def __len__(self) -> int:
         return len(self.sources) * len(self.setups)
 
 
-def read_grid(path: Path) -> SweepGrid:
-    traces, fixed, axes = read_sweep_file(path)
-    if (count := len(traces) * math.prod(map(len, axes.values()))) > MOST_POINTS:
-        raise DataError(f"{path}: the grid has {count:,} points, and the most is {MOST_POINTS:,}")
-    sources = [Source(" ".join(t), [_trace_path(p, path.parent) for p in t]) for t in traces]
+def grid_of(study: Study) -> SweepGrid:
+    count = len(study.traces) * math.prod(map(len, study.axes.values()))
+    if count * study.seeds > MOST_POINTS:
+        each = f" of {study.seeds:,} seeds" if study.seeds > 1 else ""
+        raise DataError(
+            f"{study.name}: the grid has {count:,} points{each}, and the most is {MOST_POINTS:,}"
+        )
     try:
-        for source in sources:
-            list_files(source.paths)
-        setups = list(_setups(fixed, axes, path.parent))
+        sources = [_source(study, names) for names in study.traces]
+        setups = list(_setups(study))
     except KvreplayError as error:
-        raise DataError(f"{path}: {error}") from error
-    _check_every_value_can_run(path, axes, setups)
-    return SweepGrid(sources, fixed, axes, setups)
+        raise DataError(f"{study.name}: {error}") from error
+    _check_every_value_can_run(study.name, study.axes, setups)
+    return SweepGrid(sources, study.fixed, study.axes, setups, study.seeds)
+
+
+def _source(study: Study, names: list[str]) -> Source:
+    name = " ".join(names)
+    if (TRACES, name) in study.objects:
+        return Source(name, study.objects[TRACES, name])
+    paths = [_trace_path(each, study.folder) for each in names]
+    list_files(paths)
+    return Source(name, paths)
 
 
 def label(values: dict[str, Any]) -> str:
     return ", ".join(f"{name} = {value!r}" for name, value in values.items())
 
 
-def _setups(fixed: dict[str, Any], axes: dict[str, list[Any]], folder: Path) -> Iterator[Setup]:
+def _setups(study: Study) -> Iterator[Setup]:
     content = cache(_content)
-    for combination in product(*axes.values()):
-        values = dict(zip(axes, combination, strict=True))
-        given = fixed | values
-        located = {
-            n: _file_path(given[n], folder) for n in _NAMES_A_FILE if given.get(n) is not None
-        }
+    for combination in product(*study.axes.values()):
+        values = dict(zip(study.axes, combination, strict=True))
+        given = {n: study.objects.get((n, str(v)), v) for n, v in (study.fixed | values).items()}
+        files = (name for name in _NAMES_A_FILE if isinstance(given.get(name), str))
+        located = {name: _file_path(given[name], study.folder) for name in files}
         try:
             settings = Settings.take(given | located)
         except UsageError as error:
@@ -122,7 +132,7 @@ def _content(option: str, name: str, gpu: str) -> bytes:
     return msgspec.json.encode(load_model(name) if option == "model" else load_gpu(name))
 
 
-def _check_every_value_can_run(path: Path, axes: dict[str, list[Any]], setups: list[Setup]) -> None:
+def _check_every_value_can_run(path: str, axes: dict[str, list[Any]], setups: list[Setup]) -> None:
     """A value that is wrong in every combination is a mistake. One bad pair is a failed point."""
     good = [setup.values for setup in setups if setup.error is None]
     if not good:

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import marshal
+import pickle
 import secrets
 import sys
 from collections.abc import Iterable, Sequence
@@ -71,7 +72,10 @@ def trace_digest(trace: Trace) -> str:
     digest = xxhash.xxh3_128()
     for field in dataclasses.fields(trace):
         value = getattr(trace, field.name)
-        for part in value if field.name == "tree" else [value]:
+        parts = list(value) if field.name == "tree" else [value]
+        if field.name == "tags":
+            parts = [part for name, tag in value.items() for part in (name, *tag)]
+        for part in parts:
             is_array = isinstance(part, np.ndarray)
             digest.update(repr(len(part) if is_array else part).encode())
             digest.update(np.ascontiguousarray(part).data if is_array else b"")
@@ -103,7 +107,16 @@ def _class_digest(plugin: Plugin[Any]) -> str:
     members = [member for each in kind.__mro__ for member in sorted(vars(each).items())]
     parts = [(name, getattr(value, "__code__", value)) for name, value in members]
     plain = [part for part in parts if type(part[1]) in (CodeType, str, int, float, bool)]
-    return xxhash.xxh3_128_hexdigest(marshal.dumps(plain, 2))  # later formats vary with refcounts
+    code = marshal.dumps(plain, 2)  # later formats vary with refcounts
+    return xxhash.xxh3_128_hexdigest(code + _state(plugin.source))
+
+
+def _state(source: object) -> bytes:
+    """An instance's attributes. Where they cannot be pickled, its points are never reused."""
+    try:
+        return b"" if isinstance(source, type) else pickle.dumps(source.__getstate__())
+    except Exception:
+        return secrets.token_bytes()
 
 
 def _module_digest(module: ModuleType) -> str:

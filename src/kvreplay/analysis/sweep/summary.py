@@ -6,7 +6,7 @@ grid. Such a column has the option's name, except that the axis `layout` is `lay
 
 from typing import TYPE_CHECKING, Annotated, Any, get_args, get_type_hints
 
-from msgspec import Meta
+from msgspec import Meta, field
 
 from kvreplay.analysis.summary import SCHEMA_VERSION, Figures
 
@@ -31,10 +31,12 @@ class SweepRow(Figures, frozen=True, kw_only=True):
     cache_memory_bound_prefills: int | None = None
     completed: int | None = None
     rejected: int | None = None
+    shed: int | None = None
     overloaded: bool | None = None
     hit_rate: Annotated[float | None, Meta(description="The cluster's.")] = None
     slo_attainment: float | None = None
     goodput_rps: float | None = None
+    gpu_hours: float | None = None
     memory_bound_prefills: int | None = None
     preemptions: int | None = None
     ttft_mean_ms: float | None = None
@@ -57,8 +59,21 @@ class SweepRow(Figures, frozen=True, kw_only=True):
     prefill_pool_gpus: Annotated[int | None, Meta(description="Under PD, how many it has.")] = None
     decode_pool_gpu: str | None = None
     decode_pool_gpus: int | None = None
+    classes: Annotated[
+        dict[str, float | None],
+        Meta(
+            description="Each class's figures, by their columns, as in class_paid_slo_attainment."
+        ),
+    ] = field(default_factory=dict)
+    intervals: Annotated[
+        dict[str, tuple[float, float]],
+        Meta(description="With several seeds: the 95% confidence interval of each column's mean."),
+    ] = field(default_factory=dict)
     warnings: Annotated[str | None, Meta(description="The point's, joined by ' | '.")] = None
     error: Annotated[str | None, Meta(description="Why the point failed.")] = None
+
+    def figure(self, column: str) -> Any:
+        return self.classes[column] if column in self.classes else getattr(self, column, None)
 
 
 class SweepSummary(Figures, frozen=True, kw_only=True):
@@ -67,11 +82,12 @@ class SweepSummary(Figures, frozen=True, kw_only=True):
     sources: Annotated[list[str], Meta(description="The traces, as the sweep file names them.")]
     settings: Annotated[dict[str, Any], Meta(description="The options that every point has.")]
     grid: Annotated[dict[str, list[Any]], Meta(description="Each axis and its values.")]
-    command: Annotated[str, Meta(description="The command that reproduces this.")]
+    command: Annotated[str, Meta(description="The command that reproduces this; empty for a dict.")]
     warnings: list[str]
     sentence: str
     points: int
     failed: int
+    seeds: Annotated[int, Meta(description="Above 1, a row's figures are means over them.")] = 1
     rows: list[SweepRow]
 
     def best_rows(self) -> list[SweepRow]:
@@ -98,6 +114,18 @@ def tidy_table(summary: SweepSummary) -> "pl.DataFrame":
         cells = [getattr(row, name) for row in summary.rows]
         if name == "options":
             columns += [_axis(axis, values, cells) for axis, values in summary.grid.items()]
+        elif name == "classes":
+            keys = dict.fromkeys(key for cell in cells for key in cell)
+            columns += [
+                pl.Series(key, [cell.get(key) for cell in cells], pl.Float64) for key in keys
+            ]
+        elif name == "intervals":
+            for key in dict.fromkeys(key for cell in cells for key in cell):
+                ends = zip(*(cell.get(key, (None, None)) for cell in cells), strict=True)
+                pairs = zip(("low", "high"), ends, strict=True)
+                columns += [
+                    pl.Series(f"{key}_{side}", values, pl.Float64) for side, values in pairs
+                ]
         else:
             columns.append(pl.Series(name, cells, (get_args(hint) or (hint,))[0]))
     return pl.DataFrame(columns)

@@ -2,24 +2,27 @@
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
 from functools import cached_property
+from itertools import product
 from pathlib import Path
-from typing import TYPE_CHECKING, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
-import msgspec
+from msgspec import structs
 
 from kvreplay.analysis.result import Analysis
-from kvreplay.analysis.sweep.grid import SweepGrid, label, read_grid
+from kvreplay.analysis.sweep.file import read_sweep_file, study_of
+from kvreplay.analysis.sweep.grid import SweepGrid, grid_of, label
+from kvreplay.analysis.sweep.repeats import over_seeds
 from kvreplay.analysis.sweep.store import PointStore, point_key, trace_digest
 from kvreplay.analysis.sweep.summary import SweepRow, SweepSummary, tidy_table
 from kvreplay.analysis.sweep.task import Task, run_point
 from kvreplay.errors import KvreplayError, UsageError
 from kvreplay.executors.executor import Call, Executor
 from kvreplay.executors.options import ExecutorOptions, open_executor
-from kvreplay.formatting import share
+from kvreplay.formatting import counted, share
 from kvreplay.keywords import SweepKeywords
 from kvreplay.options import known_options
 from kvreplay.progress import Progress, ignore_progress
@@ -61,43 +64,52 @@ class Sweep(Analysis[SweepSummary]):
 
 
 def sweep(
-    file: str | os.PathLike[str],
+    file: str | os.PathLike[str] | Mapping[str, Any],
     resume: str | os.PathLike[str] | None = None,
     **options: Unpack[SweepKeywords],
 ) -> Sweep:
     """Run a sweep file. A point that fails has its reason in the table, and raises nothing.
 
+    In place of the file, a dict may have its keys: `traces`, `options`, `grid` and `seeds`. There
+    a trace or a value is anything that `run` takes, and a dict in place of a list gives labels.
     Finished points are kept under the folder `resume`, as under `--out`, and are not run again.
     The options are `workers` and `dask`.
     """
     known = known_options(options, ExecutorOptions)
-    if not all(isinstance(path, str | os.PathLike) for path in (file, resume or "")):
-        raise UsageError("sweep takes the path of a sweep file, and that of a folder to resume in")
-    folder = None if resume is None else Path(resume)
-    return sweep_with(Path(file), folder, ExecutorOptions.take(known))
+    is_given = isinstance(file, str | os.PathLike | Mapping)
+    if not (is_given and isinstance(resume or "", str | os.PathLike)):
+        raise UsageError(
+            "sweep takes the path of a sweep file or a dict, and a folder to resume in"
+        )
+    given = file if isinstance(file, Mapping) else Path(file)
+    return sweep_with(given, None if resume is None else Path(resume), ExecutorOptions.take(known))
 
 
 def sweep_with(
-    file: Path, out: Path | None, options: ExecutorOptions, progress: Progress = ignore_progress
+    file: Path | Mapping[str, Any],
+    out: Path | None,
+    options: ExecutorOptions,
+    progress: Progress = ignore_progress,
 ) -> Sweep:
-    grid = read_grid(file)
+    grid = grid_of(read_sweep_file(file) if isinstance(file, Path) else study_of(file))
     with closing(open_executor(options)) as executor:
         runner = _Runner(grid, PointStore(out and out / "points"), progress)
         runner.run(executor)
-    rows = [row for point in range(len(grid)) for row in runner.rows[point]]
+    rows = [row for point in range(len(grid)) for row in runner.mean_rows(point)]
     summary = SweepSummary(
         version=VERSION,
         sources=[source.name for source in grid.sources],
         settings=grid.fixed,
         grid=grid.axes,
-        command=command_line("sweep", [str(file)], {"out": out}),
+        command=command_line("sweep", [str(file)], {"out": out}) if isinstance(file, Path) else "",
         warnings=[*runner.trace_warnings, *_warnings(rows, len(grid))],
         sentence=_sentence(rows, grid),
         points=len(grid),
         failed=sum(row.error is not None for row in rows),
+        seeds=grid.seeds,
         rows=rows,
     )
-    return Sweep(summary, runner.reused)
+    return Sweep(summary, runner.reused // grid.seeds)
 
 
 class _Runner:
@@ -105,7 +117,7 @@ class _Runner:
         self.grid = grid
         self.store = store
         self.progress = progress
-        self.rows: dict[int, list[SweepRow]] = {}
+        self.rows: dict[tuple[int, int], list[SweepRow]] = {}  # by point and repeat
         self.trace_warnings: dict[str, None] = {}  # a set, in order
         self.reused = 0
 
@@ -113,10 +125,14 @@ class _Runner:
         for task, rows, error in executor.map(run_point, self._calls()):
             if error is None:
                 self.store.save(task.key, rows)
-                self._record(task.point, rows)
+                self._record(task.point, task.repeat, rows)
             else:  # not saved: the cause, such as a lost worker, may be gone next time
                 is_ours = isinstance(error, KvreplayError)
-                self._fail(task.point, str(error) if is_ours else f"internal error: {error!r}")
+                why = str(error) if is_ours else f"internal error: {error!r}"
+                self._record(task.point, task.repeat, _failed(why))
+
+    def mean_rows(self, point: int) -> list[SweepRow]:
+        return over_seeds([self.rows[point, repeat] for repeat in range(self.grid.seeds)])
 
     def _calls(self) -> Iterator[Call]:
         """A trace is read when its turn comes, while the workers finish the one before."""
@@ -135,10 +151,10 @@ class _Runner:
     def _trace_calls(
         self, source: int, reading: TraceOptions, setups: list[tuple[int, Settings]]
     ) -> Iterator[Call]:
-        name, paths = self.grid.sources[source]
+        name, given_trace = self.grid.sources[source]
         first_point = source * len(self.grid.setups)
         try:
-            trace = load(paths, reading, lambda *_: self._show(f"Reading {name}"))
+            trace = load(given_trace, reading, lambda *_: self._show(f"Reading {name}"))
         except KvreplayError as error:
             for number, _ in setups:
                 self._fail(first_point + number, str(error))
@@ -146,27 +162,36 @@ class _Runner:
         self.trace_warnings |= dict.fromkeys(f"{name}: {each}" for each in trace.warnings)
         trace = replace(trace, notes=(), warnings=())  # they hold paths, and change no figure
         digest = trace_digest(trace)
-        for number, given in setups:
-            settings = replace(given, trace=TraceOptions(seed=reading.seed))
+        for (number, given), repeat in product(setups, range(self.grid.seeds)):
+            settings = replace(given, trace=TraceOptions(seed=(reading.seed + repeat) % 2**63))
+            if self.grid.seeds > 1:
+                settings = replace(settings, replay=structs.replace(given.replay, resample=True))
             setup = self.grid.setups[number]
             key = point_key(digest, settings, setup.attachments, setup.code)
             if (rows := self.store.load(key)) is None:
-                yield Call(trace, Task(first_point + number, key, settings, setup.attachments))
+                yield Call(
+                    trace, Task(first_point + number, repeat, key, settings, setup.attachments)
+                )
             else:
                 self.reused += 1
-                self._record(first_point + number, rows)
+                self._record(first_point + number, repeat, rows)
 
-    def _record(self, point: int, rows: list[SweepRow]) -> None:
+    def _record(self, point: int, repeat: int, rows: list[SweepRow]) -> None:
         source, setup = divmod(point, len(self.grid.setups))
         place = {"trace": self.grid.sources[source].name, "options": self.grid.setups[setup].values}
-        self.rows[point] = [msgspec.structs.replace(row, point=point, **place) for row in rows]
+        self.rows[point, repeat] = [structs.replace(row, point=point, **place) for row in rows]
         self._show("Sweeping")
 
     def _fail(self, point: int, why: str) -> None:
-        self._record(point, [SweepRow(point=point, trace="", options={}, error=why)])
+        for repeat in range(self.grid.seeds):
+            self._record(point, repeat, _failed(why))
 
     def _show(self, stage: str) -> None:
-        self.progress(stage, len(self.rows) / len(self.grid))
+        self.progress(stage, len(self.rows) / (len(self.grid) * self.grid.seeds))
+
+
+def _failed(why: str) -> list[SweepRow]:
+    return [SweepRow(point=0, trace="", options={}, error=why)]
 
 
 def _warnings(rows: list[SweepRow], points: int) -> Iterator[str]:
@@ -192,9 +217,16 @@ def _sentence(rows: list[SweepRow], grid: SweepGrid) -> str:
         best = min(served, key=lambda r: (r.overloaded, -(r.slo_attainment or 0), r.gpus_used))
         caveat = ", though every point is overloaded" if best.overloaded else ""
         lead = f"The best SLO attainment is {share(best.slo_attainment)}{caveat}, at {place(best)}."
+        if alike := sum(_overlap(best, row) for row in served if row is not best):
+            lead += f" Its interval overlaps that of {counted(alike, 'other point')}."
     elif replayed := [row for row in rows if row.cache_hit_rate is not None]:
         best = max(replayed, key=lambda row: row.cache_hit_rate or 0)
         lead = f"The best hit rate is {share(best.cache_hit_rate)}, at {place(best)}."
     else:
         lead = "No point has an SLO attainment or a hit rate."
     return f"{lead} {tally}".strip()
+
+
+def _overlap(one: SweepRow, other: SweepRow) -> bool:
+    ours, theirs = (row.intervals.get("slo_attainment") for row in (one, other))
+    return bool(ours and theirs and ours[0] <= theirs[1] and theirs[0] <= ours[1])

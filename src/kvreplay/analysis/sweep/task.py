@@ -20,6 +20,7 @@ from kvreplay.trace.model import Trace
 
 class Task(NamedTuple):
     point: int
+    repeat: int  # which of its seeds
     key: str
     settings: Settings
     attachments: tuple[Attachment, ...]
@@ -82,4 +83,13 @@ def _serving_figures(summary: Summary, layout: Serving) -> dict[str, Any]:
         "gpus_used": layout.gpus,
         "best": summary.verdict is not None and summary.verdict.layout == layout.layout,
         "token_gap_p99_ms": layout.token_gap_ms.p99,
+        "classes": {
+            f"class_{name}_{column}": value
+            for name, each in layout.classes.items()
+            for column, value in (
+                ("slo_attainment", each.slo_attainment),
+                ("ttft_p99_ms", each.ttft_ms.p99),
+                ("tpot_p99_ms", each.tpot_ms.p99),
+            )
+        },
     }

@@ -7,6 +7,7 @@ of requests, so that no two slices of a thread overlap unless one lies within th
 import heapq
 import json
 from collections.abc import Iterator
+from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -69,17 +70,17 @@ def write_timeline(result: Result, window: TimeWindow, path: Path) -> None:
     """Steps and requests that overlap the window are written whole."""
     runs = result.outcomes
     requests = {layout: _requests_in(run, window) for layout, run in runs.items()}
-    count = sum(len(run.steps) + len(requests[layout]) for layout, run in runs.items())
+    events = sum(len(run.steps) + len(requests[layout]) for layout, run in runs.items())
     span = f"--timeline {window.from_s:g}s:{window.until_s:g}s"
-    if count == 0:
+    if events == 0:
         last = max(int(max(run.finish.max(), run.arrival.max())) for run in runs.values())
         raise UsageError(
             f"{span}: nothing happens in that window; the simulation runs from 0 s to "
             f"{format_seconds(last / TICKS_PER_S)}"
         )
-    if count > _MOST_STEPS_AND_REQUESTS:
+    if events > _MOST_STEPS_AND_REQUESTS:
         raise UsageError(
-            f"{span} holds {count:,} steps and requests, and the limit is "
+            f"{span} holds {events:,} steps and requests, and the limit is "
             f"{_MOST_STEPS_AND_REQUESTS:,}: shorten the window, or name one --layout"
         )
     with whole_file(path) as temporary, temporary.open("w") as file:
@@ -103,8 +104,11 @@ def _requests_in(run: Outcome, window: TimeWindow) -> Ints:
 
 def _events(layout: Serving, run: Outcome, rows: Ints, trace: Trace) -> Iterator[Event]:
     """With a replica's index for `pid`. Rejected requests go to one process past the replicas."""
-    names = [f"{pool.role} {n}" for pool in layout.pools for n in range(pool.replicas)]
+    places = [count() for _ in layout.pools]
+    names = [f"{layout.pools[pool].role} {next(places[pool])}" for pool in run.pool.tolist()]
     for replica, name in enumerate(names):
+        if run.number[replica] < 0:
+            continue
         label = f"{layout.layout}: {name.replace('colocated', 'replica')}"
         yield _name("process", replica, 0, label)
         yield _name("thread", replica, _STEPS_THREAD, "steps")
@@ -120,10 +124,10 @@ def _events(layout: Serving, run: Outcome, rows: Ints, trace: Trace) -> Iterator
 
 
 def _steps(steps: Ints) -> Iterator[Event]:
-    for replica, start, end, count, decodes, prefill_tokens, memory_bound in steps.tolist():
+    for replica, start, end, repeats, decodes, prefill_tokens, memory_bound in steps.tolist():
         parts = [name for name, work in (("prefill", prefill_tokens), ("decode", decodes)) if work]
         details = {
-            "steps": count,
+            "steps": repeats,
             "decodes": decodes,
             "prefill_tokens": prefill_tokens,
             "bound": "memory" if memory_bound else "compute",

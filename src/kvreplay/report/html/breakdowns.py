@@ -18,7 +18,7 @@ _LOSSES = {
     "capacity": ("evicted", RED),
     "hit_rule": ("without a checkpoint", "#8c6d31"),
     "timing": ("not yet computed", PURPLE),
-    "rejected": ("in rejected requests", GREY),
+    "rejected": ("in requests not served", GREY),
 }
 _MOST_WITH_POOLS = 5
 

@@ -12,7 +12,7 @@ from kvreplay.report.charts.theme import BLUE, GREEN, GREY, INK, ORANGE
 from kvreplay.report.html import plots, words
 from kvreplay.report.html.chart_data import mean_open, quantiles, time_edges
 from kvreplay.report.html.parts import Figure, Key, Section
-from kvreplay.report.tables import leading
+from kvreplay.report.tables import fleet_tables, leading
 
 LATENCY_COLUMNS = (
     *("layout", "request", "sent_s", "rejected", "met_slo"),
@@ -107,6 +107,28 @@ def load_section(summary: Summary, layouts: list[Serving], latencies: pl.DataFra
         _time_figure("Arrivals that miss the SLO", over_time(_missing), 0.1, plots.SHARE),
     ]
     return Section("How does the load move?", finding, figures)
+
+
+def fleet_sections(layouts: list[Serving]) -> list[Section]:
+    """One section, or none where the fleet is fixed and nothing is shed."""
+    if not (tables := fleet_tables(layouts)):
+        return []
+    best, figures = min(layouts, key=merit), []
+    for layout in leading(layouts, 2):
+        for pool in filter(lambda pool: pool.replicas_over_time, layout.pools):
+            times_s, serving, on = map(np.array, zip(*pool.replicas_over_time, strict=True))
+            edges = np.append(times_s, max(times_s[-1], layout.duration_s))
+            series = [
+                _steps("serving", BLUE, edges, serving),
+                _steps("with those starting or draining", plots.PALE, edges, on),
+            ]
+            role = f" {pool.role}" if len(layout.pools) > 1 else ""
+            figures.append(_time_figure(f"Replicas of {layout.layout}{role}", series, 2.0))
+    finding = (
+        f"With {best.layout}, the run takes {amount(best.gpu_hours or 0)} GPU-hours. A replica "
+        "counts while it starts, serves or drains."
+    )
+    return [Section("How does the fleet change?", finding, figures, tables)]
 
 
 def _arrivals(run: pl.DataFrame, edges: Floats) -> Floats:

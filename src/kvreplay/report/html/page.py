@@ -32,9 +32,12 @@ from kvreplay.report.html.sweep_page import sweep_page
 from kvreplay.report.tables import (
     cache_table,
     choices_table,
+    class_tables,
     curve_table,
+    fleet_tables,
     layout_table,
     leading,
+    plan_class_tables,
     sweep_table,
 )
 from kvreplay.saved_files import REPORT
@@ -83,14 +86,19 @@ def notebook_html(summary: Figures) -> str:
             if verdict is not None:
                 replicas = describe_replicas(summary).items()
                 sentences = [verdict.sentence, *(f"{title}: {text}." for title, text in replicas)]
-                tables.append(layout_table(leading(summary.serving, _MOST_NOTEBOOK_ROWS)))
+                shown = leading(summary.serving, _MOST_NOTEBOOK_ROWS)
+                by_class = class_tables({layout.layout: layout for layout in leading(shown, 2)})
+                tables += [layout_table(shown), *by_class, *fleet_tables(shown)]
         case CompareSummary():
             sentences = [summary.sentence]
             tables = [table(summary) for table in (spread_table, error_table, parts_table)]
         case CurveSummary():
             tables = [curve_table(summary)]
         case PlanSummary():
-            sentences, tables = [summary.sentence], [choices_table(summary)]
+            sentences, tables = (
+                [summary.sentence],
+                [choices_table(summary), *plan_class_tables(summary)],
+            )
         case SweepSummary():
             sentences, points = [summary.sentence], summary.best_rows()
             tables = [sweep_table(summary, points[:_MOST_NOTEBOOK_ROWS])]

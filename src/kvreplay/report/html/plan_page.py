@@ -18,10 +18,11 @@ from kvreplay.report.tables import (
     attained,
     choices_table,
     frontier_table,
+    plan_class_tables,
 )
 
 _FAMILY_COLORS = {"colocated": BLUE, "pd": ORANGE}
-_CAUSE_COLORS = {"rejected": GREY, "prompt length": SKY} | breakdowns.PHASE_COLORS
+_CAUSE_COLORS = {"rejected": GREY, "shed": INK, "prompt length": SKY} | breakdowns.PHASE_COLORS
 
 
 def plan_page(saved: Saved) -> WebPage:
@@ -111,7 +112,7 @@ def _side_by_side(plan: PlanSummary) -> Section:
         "Colocated replicas both read prompts and generate tokens; a split gives each job "
         "replicas of its own. Here is the cheapest of each kind that meets the target, or else "
         "the best found.",
-        tables=[choices_table(plan)],
+        tables=[choices_table(plan), *plan_class_tables(plan)],
     )
 
 

@@ -8,10 +8,15 @@ from kvreplay.report.captions import describe_replicas, describe_stores
 from kvreplay.report.files.folder import Saved
 from kvreplay.report.html import words
 from kvreplay.report.html.breakdowns import time_section
-from kvreplay.report.html.latency import LATENCY_COLUMNS, latency_section, load_section
+from kvreplay.report.html.latency import (
+    LATENCY_COLUMNS,
+    fleet_sections,
+    latency_section,
+    load_section,
+)
 from kvreplay.report.html.parts import Section, Tile, WebPage
 from kvreplay.report.html.replay import cache_section, roofline_section
-from kvreplay.report.tables import layout_table, leading
+from kvreplay.report.tables import class_tables, layout_table, leading
 from kvreplay.saved_files import LATENCIES, REQUESTS
 
 _MOST_LISTED, _MOST_DRAWN = 64, 10
@@ -42,6 +47,7 @@ def run_page(saved: Saved) -> WebPage:
             sections += [
                 latency_section(summary, drawn, latencies),
                 load_section(summary, drawn, latencies),
+                *fleet_sections(drawn),
                 time_section(drawn),
             ]
         assumptions += [_cluster(summary, best), ("SLO", words.slo(settings))]
@@ -131,7 +137,10 @@ def _comparison(summary: Summary, idle_misses: float) -> Section:
     if idle_misses > 0:
         finding += f" Even on an idle replica, {share(idle_misses)} of requests would miss it."
     title = "How do the layouts compare?" if len(layouts) > 1 else "How does it perform?"
-    return Section(title, finding, tables=[layout_table(layouts)._replace(caption=caption)])
+    by_class = class_tables({layout.layout: layout for layout in leading(layouts, _MOST_DRAWN)})
+    return Section(
+        title, finding, tables=[layout_table(layouts)._replace(caption=caption), *by_class]
+    )
 
 
 def _cluster(summary: Summary, best: Serving) -> tuple[str, str]:

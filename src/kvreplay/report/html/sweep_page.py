@@ -61,7 +61,7 @@ def sweep_page(saved: Saved) -> WebPage:
             *((flag(name), ", ".join(map(as_text, values))) for name, values in sweep.grid.items()),
             *([("SLO", words.slo(settings))] if has_slo else []),
         ],
-        commands=[Command("To reproduce these figures", sweep.command)],
+        commands=[Command("To reproduce these figures", sweep.command)] if sweep.command else [],
         settings=words.every_setting(settings),
         version=sweep.version,
         caveat=words.SIMULATED,
@@ -228,6 +228,8 @@ def _range_figure(
 
 def _listing(sweep: SweepSummary, points: list[SweepRow], measures: list[SweepMeasure]) -> Section:
     finding = "table.csv and table.parquet hold every layout of every point, with more figures."
+    if sweep.seeds > 1:
+        finding = f"Each is the mean of {sweep.seeds} seeds, with its 95% interval. {finding}"
     if len(points) > _MOST_ROWS:
         finding = f"These are the best {_MOST_ROWS} of {len(points):,}. {finding}"
         points = sorted(points, key=lambda p: -(measures[0].of(p) or 0) if measures else 0)

@@ -44,6 +44,8 @@ def slo_limit_ms(settings: Mapping[str, Any], name: str) -> float:
 
 def latency_tile(settings: Mapping[str, Any], name: str, p99_ms: float | None) -> Tile:
     label = {"ttft": "First token, p99", "tpot": "Each later token, p99"}[name]
+    if settings.get("class_"):  # no one limit applies
+        return Tile(label, latency(p99_ms), "over all classes")
     limit_ms = slo_limit_ms(settings, name)
     is_over = p99_ms is not None and p99_ms > limit_ms
     note = f"{'over' if is_over else 'within'} the limit of {latency(limit_ms)}"
@@ -52,9 +54,10 @@ def latency_tile(settings: Mapping[str, Any], name: str, p99_ms: float | None) -
 
 def slo(settings: Mapping[str, Any]) -> str:
     ttft, tpot = (latency(slo_limit_ms(settings, name)) for name in ("ttft", "tpot"))
+    own = " Classes may have limits of their own." if settings.get("class_") else ""
     return (
         f"A request meets the SLO if its first token comes within {ttft} (TTFT) and the rest "
-        f"average at most {tpot} each (TPOT). A rejected request misses it."
+        f"average at most {tpot} each (TPOT).{own} A rejected request misses it."
     )
 
 

@@ -32,11 +32,14 @@ from kvreplay.report.tables import (
     Table,
     cache_table,
     choices_table,
+    class_tables,
     curve_table,
+    fleet_tables,
     frontier_table,
     latencies,
     layout_table,
     leading,
+    plan_class_tables,
     sweep_table,
     table,
 )
@@ -50,7 +53,7 @@ _ALSO_NAMED = {
     *("engine", "ep", "cp", "attention_dp", "gpu_memory_utilization", "kv_pool", "draft_tokens"),
     *("redundant_experts", "no_ep_overlap", "gpu_link"),
     *("ttl", "partial_blocks", "scheduler", "queue", "follow_turns"),
-    *("link", "overlap_transfer", "conditional_tokens"),
+    *("link", "overlap_transfer", "conditional_tokens", "router_delay", "autoscale"),
 }
 
 
@@ -73,13 +76,20 @@ def run_report(summary: Summary, details: bool) -> Iterator[Part]:
     yield _untagged(layout_table(shown).without(GOODPUT))
     if hidden := len(summary.serving) - len(shown):
         yield f"--details and --json have the {hidden} layouts that do worse."
+    for each in (
+        *class_tables(
+            {layout.layout: layout for layout in leading(shown, len(shown) if details else 2)}
+        ),
+        *fleet_tables(shown),
+    ):
+        yield from ("", each)
     best = next((s for s in summary.serving if s.layout == summary.verdict.layout), None)
     if details:
         yield from _detail_tables(summary)
     elif best is not None and (line := _loss_line(summary, best)):
         yield line
     misses = share(summary.verdict.idle_slo_misses)
-    slo = slo_of(summary.settings)
+    slo = "each class's own" if summary.settings.get("class_") else slo_of(summary.settings)
     yield f"The SLO is {slo}; {misses} miss it even on an idle replica with every hit."
     yield summary.verdict.accuracy
     yield "\n" + summary.verdict.sentence
@@ -111,6 +121,8 @@ def plan_report(summary: PlanSummary) -> Iterator[Part]:
         yield frontier_table(summary)
     yield "\nThe cheapest of each kind that meets the SLO, or else the best found:"
     yield choices_table(summary)
+    for classes in plan_class_tables(summary):
+        yield from ("", classes)
     yield summary.accuracy
     yield "\n" + summary.sentence
     if summary.winner is not None:
@@ -122,7 +134,8 @@ def sweep_report(summary: SweepSummary, reused: int) -> Iterator[Part]:
     points = summary.best_rows()
     earlier = f" ({reused:,} saved earlier)" if reused else ""
     which = ", each at its best layout" if any(point.layout for point in points) else ""
-    yield f"Points: {summary.points:,}{earlier}{which}"
+    seeds = f"; means of {summary.seeds} seeds, with 95% intervals" if summary.seeds > 1 else ""
+    yield f"Points: {summary.points:,}{earlier}{which}{seeds}"
     yield sweep_table(summary, points[:_MOST_POINTS])
     if len(points) > _MOST_POINTS:
         yield f"These are the first {_MOST_POINTS}; --out and --json give them all."
@@ -216,7 +229,11 @@ def _loss_line(summary: Summary, layout: Serving) -> str:
     names = {"capacity": "capacity or expiry"} if summary.settings["ttl"] else {}
     names["hit_rule"] = "the hit rule"
     parts = [f"{s} to {names.get(c, c)}" for c, s in shares.items() if c != "rejected"]
-    parts += [f"{shares['rejected']} in rejected requests"] if shares and layout.rejected else []
+    parts += (
+        [f"{shares['rejected']} in requests not served"]
+        if shares and layout.completed < layout.requests
+        else []
+    )
     return f"Of the ceiling, {layout.layout} loses {', '.join(parts)} (--details)." if parts else ""
 
 
