@@ -47,6 +47,7 @@ def all_cases() -> list[Case]:
     wide = "--model deepseek-v3 --gpu h200 --gpus 512 --tp 8 --ep 8 --attention-dp --speedup 4"
     wide += " --layout colocated"
     plugin = f"{COLOCATED} --router examples.least_prefill.LeastPrefill"
+    listener = f"{COLOCATED} --router benchmarks.listener.CountsItsOwn"
 
     def pair(base: Case, name: str, most: float, **changes) -> list[Case]:
         changes = {"most_mb": None} | changes
@@ -78,6 +79,7 @@ def all_cases() -> list[Case]:
             once=True,
         ),
         Case("BIG, a Python router", run, whole, plugin, 2, against="BIG, colocated"),
+        Case("BIG, a router that hears all", run, whole, listener, 2.5, against="BIG, colocated"),
         Case("the README's command", run, Path("traces/w600.jsonl"), "--cache lru:64GB", 0.2),
         Case("--help", kvreplay, None, "--help", 0.06),
         Case("BIG, curve", (*kvreplay, "curve"), whole, "", 1.5),
