@@ -16,8 +16,15 @@ if TYPE_CHECKING:
 class _OfARequest:
     """What a request's row leads to. It is looked up when read, so an unread one costs nothing."""
 
-    request: int
-    _facts: "RequestFacts | None" = None  # None in one that a user made
+    if TYPE_CHECKING:  # so that `get_type_hints` gives the tuple's fields alone
+        request: int
+        _facts: RequestFacts | None
+    _facts = None  # in one that a user made
+
+    def _replace(self, **changes: Any) -> Any:
+        copy = super()._replace(**changes)  # type: ignore[misc]
+        copy._facts = self._facts
+        return copy
 
     @property
     def tags(self) -> Mapping[str, Any]:
@@ -34,7 +41,7 @@ class _PrefixFields(NamedTuple):
     prompt_blocks: int  # the length of that request's cached prompt
 
 
-class CachedPrefix(_PrefixFields, _OfARequest):
+class CachedPrefix(_OfARequest, _PrefixFields):
     """The end of a cached prefix, which no request is using and nothing cached extends."""
 
     @property
@@ -68,7 +75,7 @@ class _RequestFields(NamedTuple):
     conversation: int
 
 
-class Request(_RequestFields, _OfARequest):
+class Request(_OfARequest, _RequestFields):
     """A request as it reaches a router or a queue."""
 
     @property

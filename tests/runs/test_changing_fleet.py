@@ -37,11 +37,13 @@ class Oldest(kvreplay.EvictionPolicy):
         ({"fail": "5h:0"}, "--fail 5h:0 changes nothing"),
         ({"fail": ["9min:0", "9min:1"]}, "their pool had no replica left"),
         ({"fail": "9min:0", "router": ToTheFirst}, "to a replica that was not active"),
+        ({"fail": ["9s:0", "9s:1"], "concurrency": 2}, "one refusal can shed many"),
+        ({"router": ToTheFirst, "layout": "conditional"}, "is not asked to route those"),
         ({"cache": Oldest, "tier": "host:1GB"}, "governs HBM only"),
     ],
 )
 def test_what_may_surprise_is_warned_of(demo, options, warning):
-    summary = kvreplay.run(demo, layout="colocated", gpus=2, **options).summary
+    summary = kvreplay.run(demo, **{"layout": "colocated", "gpus": 2} | options).summary
     assert warning in " ".join(summary.warnings)
     assert summary.serving[0].requests == len(demo)
 
@@ -89,3 +91,20 @@ def test_over_a_day_the_autoscaler_meets_the_slo_on_fewer_gpu_hours(shared, tmp_
     )
     assert scaled.slo_attainment >= 0.95
     assert scaled.gpu_hours < 0.8 * fixed.gpu_hours
+
+
+def test_compare_says_that_shed_requests_are_left_out():
+    row = {"input_length": 100, "output_length": 5, "ttft_ms": 50}
+    log = [row | {"timestamp": 1000 * n} for n in range(20)]
+    found = kvreplay.compare(log, gpus=1, layout="colocated", fail="9.5s:0").summary.warnings
+    assert "sheds 10 requests" in " ".join(found)
+
+
+def test_the_policy_that_ran_in_replay_comes_back(demo):
+    [ran] = kvreplay.run(demo, cache=(Oldest, "1GB"), layout="none").plugins["replay"]["cache"]
+    assert isinstance(ran, Oldest)
+
+
+def test_tier_weights_must_be_a_pair(demo):
+    with pytest.raises(kvreplay.UsageError, match=r"tier_weights is 0\.5; expected \(host, other"):
+        kvreplay.run(demo, router=type("One", (ToTheFirst,), {"tier_weights": 0.5}))

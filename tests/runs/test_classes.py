@@ -2,6 +2,7 @@
 
 import csv
 import json
+from typing import get_type_hints
 
 import numpy as np
 import polars as pl
@@ -163,3 +164,34 @@ def test_a_plan_meets_the_target_in_each_class():
     assert min(each.slo_attainment for each in strict.serving.classes.values()) >= 0.95
     again = kvreplay.run(BUSY, **strict.options).summary.serving[0]
     assert again.classes == strict.serving.classes
+
+
+@pytest.mark.parametrize(
+    ("cells", "named", "classes"),
+    [
+        (["NA", "EU", "", "none"], "NA", {"NA", "EU", "(none)", "none"}),
+        (["1.1", "1.10", "2"], "2", {"1.1", "1.10", "2"}),
+        (["1.5", "NA", "2"], "2", {"1.5", "none", "2.0"}),
+    ],
+)
+def test_distinct_cells_are_distinct_classes(tmp_path, cells, named, classes):
+    lines = ["timestamp,input_length,output_length,of", *(f"0,10,2,{cell}" for cell in cells)]
+    (path := tmp_path / "t.csv").write_text("\n".join(lines))
+    result = kvreplay.run(path, class_by="of", class_=f"{named}:ttft=7s", layout="colocated")
+    found = result.summary.serving[0].classes
+    assert set(found) == classes
+    assert [each.slo_ttft_ms for each in found.values()].count(7000) == 1
+
+
+def test_a_changed_request_keeps_its_tags_and_its_type_names_only_its_fields():
+    seen = []
+
+    class Blind(kvreplay.Router):
+        def route(self, request, replicas):
+            seen.append(request._replace(output_tokens=1).tags == request.tags != {})
+            return 0
+
+    kvreplay.run(ROWS, keep="number", router=Blind, layout="colocated")
+    assert set(seen) == {True}
+    for kind in (kvreplay.Request, kvreplay.CachedPrefix):
+        assert tuple(get_type_hints(kind)) == kind._fields

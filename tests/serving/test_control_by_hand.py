@@ -179,3 +179,23 @@ def test_the_autoscaler_adds_a_replica_under_pressure_and_drains_it_after_the_co
     history = PoolHistory(outcome, 0)
     assert history.changes(1) == [(0, 1, 1), (0.1, 1, 2), (0.15, 2, 2), (0.4, 1, 1)]
     assert history.replica_s(0, 10**12) == pytest.approx(1.3)
+
+
+def test_a_prefill_replica_that_must_become_the_only_decoder_gives_up_what_it_has_prefilled():
+    def swap(self, event, cluster):
+        if event.kind == "tick" and event.now_s > 0:
+            cluster.set_role(0, "decode")
+            cluster.set_role(1, "prefill")
+
+    swapping = router(on_event=swap, tick_s=0.005)
+    outcome = run([(0, 4, 2, [1])], decode=replicas(), router=swapping)
+    assert (outcome.restarted.tolist(), outcome.completed.tolist()) == ([0], [True])
+    assert (ms(outcome.queue), outcome.number[outcome.replica].tolist()) == ([14], [1])
+
+
+def test_a_request_held_for_ever_is_an_error_though_roles_keep_changing():
+    def toggle(self, event, cluster):
+        cluster.set_role(0, "off" if event.now_s // 60 % 2 else "colocated", 90)
+
+    with pytest.raises(kvreplay.PluginError, match="still holds request 0"):
+        run([(0, 4, 1, [1])], router=router(lambda *_: kvreplay.HOLD, on_event=toggle, tick_s=30))

@@ -5,7 +5,8 @@ import pytest
 from scipy import stats
 
 import kvreplay
-from kvreplay.analysis.sweep.repeats import t_quantile
+from kvreplay.analysis.sweep.repeats import over_seeds, t_quantile
+from kvreplay.analysis.sweep.summary import SweepRow
 from kvreplay.trace.tools.starts import resample
 
 ROWS = [{"timestamp": 200 * n, "input_length": 2000, "output_length": 20} for n in range(100)]
@@ -88,3 +89,27 @@ def test_resampling_keeps_each_conversation_and_the_rate_over_time():
     before, after = (np.histogram(t.arrival_ns / 1e9, 6, (0, 600))[0] for t in (trace, again))
     assert after == pytest.approx(before, abs=60)
     assert (again.source_row != trace.source_row).mean() > 0.9
+
+
+@pytest.mark.parametrize("column", ["input_length", "output_length", "tenant"])
+def test_resampling_keeps_phases_that_differ_only_in_their_mix(column):
+    rows = [row | {"tenant": 1} | {column: 9 if n < 50 else 900} for n, row in enumerate(ROWS)]
+    again = resample(kvreplay.read_trace(rows, keep="tenant"), 1)
+    assert sorted(again.source_row[:50]) == list(range(50)) != again.source_row[:50].tolist()
+
+
+def test_a_count_that_varies_has_an_interval_and_is_never_rounded_to_none():
+    repeats = [[SweepRow(point=0, trace="", options={}, shed=n, rejected=2)] for n in (0, 1, 0)]
+    [row] = over_seeds(repeats)
+    assert (row.shed, row.rejected, list(row.intervals)) == (1, 2, ["shed"])
+
+
+def test_a_dicts_names_are_read_as_a_files_are_and_its_labels_must_differ():
+    def routers(**study):
+        table = kvreplay.sweep({"traces": [ROWS], "options": FIXED} | study, workers=1).table
+        return table["router"].to_list() if "router" in table.columns else table.height
+
+    assert routers(grid={"Router": [Always(1), Always(2)]}) == ["Always", "Always 2"]
+    assert routers(grid=None, options=FIXED | {"Router": Always()}) == 1
+    with pytest.raises(kvreplay.DataError, match="the label '1' twice"):
+        routers(grid={"router": {1: Always(1), "1": Always(2)}})

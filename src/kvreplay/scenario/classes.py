@@ -19,7 +19,12 @@ def classes_of(trace: Trace, serving: ServingOptions) -> Classes | None:
     if serving.class_by is None:
         return None
     tag, given = trace.tags[serving.class_by], serving.service_classes
-    labels = [_label(value) for value in tag.values]
+    unnamed = f"({UNNAMED})" if UNNAMED in tag.values else UNNAMED
+    labels = [unnamed if value is None else _label(value) for value in tag.values]
+    if tag.kind is float:  # so that 2 names 2.0
+        given = {
+            f"{name}.0" if f"{name}.0" in labels else name: each for name, each in given.items()
+        }
     if unknown := given.keys() - set(labels):
         raise unknown_name(f"value of {serving.class_by} in --class", min(unknown), labels[:100])
     names = sorted({labels[code] for code in np.unique(tag.codes).tolist()})
@@ -39,4 +44,4 @@ def classes_of(trace: Trace, serving: ServingOptions) -> Classes | None:
 
 
 def _label(value: object) -> str:
-    return UNNAMED if value is None else value if isinstance(value, str) else json.dumps(value)
+    return value if isinstance(value, str) else json.dumps(value)

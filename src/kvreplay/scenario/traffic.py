@@ -12,6 +12,7 @@ from kvreplay.arrays import Floats, Ints
 from kvreplay.cache.build import build_cache
 from kvreplay.cache.extent import Directory
 from kvreplay.cache.hit_rule import Hybrid, Prompts, hit_tokens, in_blocks_of
+from kvreplay.cache.policies.plugin import PluginPolicy
 from kvreplay.cache.policies.table import ENDLESS_BLOCKS, make_policy
 from kvreplay.cache.replay import ceiling_blocks, replay
 from kvreplay.errors import DeploymentError
@@ -47,6 +48,7 @@ class Traffic:
         self.warmup = min(int(round(options.warmup * len(trace), 6)), len(trace) - 1)
         self.measured = slice(self.warmup, None)
         self._most_hits: dict[Hybrid, Ints] = {}
+        self.policies_replayed: list[EvictionPolicy] = []  # the instances of users' classes
         self._classes: dict[object, Classes | None] = {}
 
     @cached_property
@@ -121,6 +123,8 @@ class Traffic:
             ttl_ns,
             hybrid,
         )
+        if isinstance(ran := cache[0].policy, PluginPolicy):
+            self.policies_replayed.append(ran.plugin)
         hit_blocks = replay(prompts, *cache, trace.arrival_ns, progress)
         return hit_tokens(hit_blocks, trace.input_tokens, size)
 

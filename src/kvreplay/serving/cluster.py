@@ -43,9 +43,10 @@ from kvreplay.serving.routing.routers import HELD, TURNED_AWAY
 from kvreplay.serving.spec import ClusterSpec, Workload
 
 REPORT_EVERY: Final = 1 << 20  # events times ranks; this is also when Ctrl-C is seen
-# With only ticks left to happen, requests that have no replica wait for the less of these.
+# With only ticks and changes of role left, requests with no replica wait for the less of these.
 LONGEST_QUIET: Final = 3600 * TICKS_PER_S
 MOST_QUIET_TICKS: Final = 200_000
+MOST_FALSE_STARTS: Final = 100  # of one request, on replicas that are then told to decode
 
 
 class SimulatedCluster:
@@ -77,6 +78,7 @@ class SimulatedCluster:
         self.receiving: dict[int, Sequence] = {}
         self.held: dict[int, Sequence] = {}  # by the router
         self.stranded: dict[int, Sequence] = {}  # for want of an active replica
+        self.false_starts: dict[int, int] = {}
         self.expects_replicas = True
         self.quiet_ticks: i64 = 0
         self.quiet_since: i64 = 0
@@ -131,8 +133,27 @@ class SimulatedCluster:
             self.held[sequence.request] = sequence
         elif choice == TURNED_AWAY or not self.may_get_replica(sequence):
             self.turn_away(sequence, SHED, now)
+        elif sequence.status == PREFILLED and self.fleet.role_of(sequence.rank) == DECODE_POOL:
+            self.unblock_source(sequence, now)
         else:
             self.stranded[sequence.request] = sequence
+
+    def unblock_source(self, sequence: Sequence, now: i64) -> None:
+        """It would wait for a decode replica, and keep its own from draining to become one."""
+        self.false_starts[sequence.request] = count = self.false_starts.get(sequence.request, 0) + 1
+        if count > MOST_FALSE_STARTS:
+            raise PluginError(
+                f"{self.spec.router} changes roles so that request {sequence.request} has been "
+                f"prefilled {count} times, and never finds a decode replica"
+            )
+        self.release_remote(sequence, now)
+        self.restart(sequence, self.ranks[sequence.prefill_rank], now)
+
+    def restart(self, sequence: Sequence, lost_at: Rank, now: i64) -> None:
+        self.recorder.restarted(sequence)
+        sequence.rank = lost_at.index
+        self.news.hear(ON_RESTARTED, sequence, now)
+        self.route(Sequence(self.requests, sequence.request, sequence.arrival), now)
 
     def may_get_replica(self, sequence: Sequence) -> bool:
         if self.news.audience and self.expects_replicas:  # a listener may start one
@@ -255,6 +276,7 @@ class SimulatedCluster:
             self.tick(subject, now)
             return
         if kind == FLEET_CHANGE:
+            self.fleet.num_due -= 1
             self.fleet.settle(self.fleet.machines[subject], now)
             self.expects_replicas = True
             for sequence in self.take_stranded():
@@ -265,12 +287,12 @@ class SimulatedCluster:
         if kind == RECOVERY:
             machine.failures -= 1
             machine.startup = 0  # the downtime includes it
-            self.events.push(now, FLEET_CHANGE, machine.number)
+            self.fleet.look_again(machine, now)
             return
         machine.failures += 1
         if failure.downtime_s is None:
             machine.is_lost = True
-            self.events.push(now, FLEET_CHANGE, machine.number)  # some may have waited for it
+            self.fleet.look_again(machine, now)  # some may have waited for it
         else:
             self.events.push(
                 now + min(_on_clock(failure.downtime_s), LAST_TICK - now), RECOVERY, subject
@@ -302,18 +324,16 @@ class SimulatedCluster:
                 self.unload(sequence, self.ranks[sequence.prefill_rank])
             self.release_remote(sequence, now)
         for sequence in lost:
-            self.recorder.restarted(sequence)
-            sequence.rank = machine.ranks[0].index
-            self.news.hear(ON_RESTARTED, sequence, now)
-            self.route(Sequence(self.requests, sequence.request, sequence.arrival), now)
+            self.restart(sequence, machine.ranks[0], now)
 
     def tick(self, listener: i64, now: i64) -> None:
         self.news.tick(listener, now)
-        if self.events.size > self.news.num_ticking:
+        if self.events.size > self.news.num_ticking + self.fleet.num_due:
             self.quiet_ticks, self.quiet_since = 0, now
             return
-        self.quiet_ticks += 1
-        if self.quiet_ticks > MOST_QUIET_TICKS or now - self.quiet_since > LONGEST_QUIET:
+        self.quiet_ticks += 1 if self.fleet.num_due == 0 else 0
+        longest = LONGEST_QUIET + self.fleet.longest_startup
+        if self.quiet_ticks > MOST_QUIET_TICKS or now - self.quiet_since > longest:
             self.stop_waiting(now)
 
     def stop_waiting(self, now: i64) -> None:

@@ -7,7 +7,7 @@ from kvreplay.serving.blocks import spec_in_engine_blocks, workload_in_engine_bl
 from kvreplay.serving.build import Builder
 from kvreplay.serving.cluster import SimulatedCluster
 from kvreplay.serving.fleet.autoscaler import Autoscaler
-from kvreplay.serving.routing.control import listener, tick_interval
+from kvreplay.serving.routing.control import listener, tick_interval, tier_weights
 from kvreplay.serving.routing.dispatcher import Dispatcher
 from kvreplay.serving.routing.news import AtOnce
 from kvreplay.serving.routing.plugin import PluginRouter, ShownPool
@@ -67,8 +67,8 @@ class Simulation:
     def _routers(self) -> list[PoolRouter]:
         spec, workload, (prefill, *decode) = self.spec, self.workload, self.views
         routers: list[PoolRouter] = []
-        if self.router and self.router.tier_weights:
-            prefill.weigh_tiers(*map(float, self.router.tier_weights))
+        if self.router and self.router.tier_weights is not None:
+            prefill.weigh_tiers(*tier_weights(self.router))
         if self._has("route"):
             routers.append(PluginRouter(self.shown[0], self.router, is_decode=False))
         else:

@@ -163,6 +163,9 @@ class TwinCluster:
             self.shed(sequence, now)
         elif choice:
             self.dispatch(sequence, choice, now)
+        elif sequence.source and (group := sequence.source.group).machine.role == 1:
+            self.release_source(sequence)
+            self.start_again(sequence, group, now)
         else:
             self.stranded.append(sequence)
 
@@ -190,10 +193,13 @@ class TwinCluster:
                 sequence.source = None
             self.release_source(sequence)
         for sequence in lost:
-            self.abandoned.append(sequence)
-            self.sequences[sequence.index] = again = sequence.again()
-            self.tell("restarted", sequence, group)
-            self.route(again, now)
+            self.start_again(sequence, group, now)
+
+    def start_again(self, sequence, group, now):
+        self.abandoned.append(sequence)
+        self.sequences[sequence.index] = again = sequence.again()
+        self.tell("restarted", sequence, group)
+        self.route(again, now)
 
     def dispatch(self, sequence, replica, now):
         cached = replica.kv_cache.hit(sequence) * self.size

@@ -7,7 +7,12 @@ import numpy as np
 
 from kvreplay.analysis.compare.service import COMPARED_METRICS, Service
 from kvreplay.analysis.result import source_names
-from kvreplay.analysis.run.warnings import option_warnings, rejection_warnings, replica_warnings
+from kvreplay.analysis.run.warnings import (
+    option_warnings,
+    rejection_warnings,
+    replica_warnings,
+    shed_warnings,
+)
 from kvreplay.cost.profile import Profile
 from kvreplay.errors import DataError, UsageError
 from kvreplay.formatting import counted, first_few
@@ -72,7 +77,10 @@ class ServedLog:
 
     def rejections(self, outcome: Outcome) -> list[str]:
         """A warning, if there are any: the real deployment served them all."""
-        found = rejection_warnings(self.traffic, self.scenario, [self.layout], [outcome])
+        found = [
+            *rejection_warnings(self.traffic, self.scenario, [self.layout], [outcome]),
+            *shed_warnings(self.settings, [self.layout], [outcome]),
+        ]
         return [f"{self.name}: {warning}. They are left out of every figure" for warning in found]
 
     def predict(self, profile: Profile | None = None) -> Service:

@@ -115,7 +115,10 @@ class Result(Analysis[Summary]):
     @property
     def plugins(self) -> dict[str, Plugins]:
         """By layout, the instances of your classes that ran, with whatever they recorded."""
-        return {layout: run.plugins for layout, run in self.outcomes.items()}
+        ran = {layout: run.plugins for layout, run in self.outcomes.items()}
+        if replayed := self._traffic.policies_replayed:
+            ran["replay"] = {"cache": replayed}
+        return ran
 
     @cached_property
     def latencies(self) -> "dict[str, pl.DataFrame]":

@@ -17,6 +17,7 @@ from kvreplay.scenario.scenario import Scenario
 from kvreplay.scenario.settings import Settings
 from kvreplay.scenario.traffic import Traffic
 from kvreplay.serving.clock import TICKS_PER_S
+from kvreplay.serving.events import DECODE_POOL
 from kvreplay.serving.replica.footprint import never_fits
 from kvreplay.serving.spec import Outcome
 from kvreplay.trace.model import NONE
@@ -132,7 +133,7 @@ def serving_warnings(
             "are ranked by how they serve, not by what they cost"
         )
     yield from rejection_warnings(traffic, scenario, simulated, runs)
-    yield from _fleet_warnings(scenario, simulated, layouts, runs)
+    yield from _fleet_warnings(scenario, simulated, runs)
     if overloaded := [layout.layout for layout in layouts if layout.overloaded]:
         yield (
             f"overloaded: {first_few(overloaded, 8)}. The queue keeps growing, so those "
@@ -167,15 +168,32 @@ def serving_warnings(
     yield from range_warnings(traffic, scenario, simulated, runs)
 
 
+def shed_warnings(settings: Settings, layouts: list[Layout], runs: list[Outcome]) -> Iterator[str]:
+    """For the layout that sheds the most."""
+    counts = [int(run.shed.sum()) for run in runs]
+    if not (shed := max(counts)):
+        return
+    cause = "their pool had no replica left"
+    if isinstance(settings.router, Plugin):
+        cause = f"the router rejected them, or {cause}"
+    if settings.serving.concurrency:
+        cause += ". A shed request's client sends its next at once, so one refusal can shed many"
+    name = layouts[counts.index(shed)].name
+    yield f"{name} sheds {counted(shed, 'request')}, which miss the SLO: {cause}"
+
+
 def _fleet_warnings(
-    scenario: Scenario, simulated: list[Layout], layouts: list[Serving], runs: list[Outcome]
+    scenario: Scenario, simulated: list[Layout], runs: list[Outcome]
 ) -> Iterator[str]:
     settings = scenario.settings
-    if (most := max(layouts, key=lambda layout: layout.shed)).shed:
-        cause = "their pool had no replica left"
-        if isinstance(settings.router, Plugin):
-            cause = f"the router rejected them, or {cause}"
-        yield f"{most.layout} sheds {counted(most.shed, 'request')}, which miss the SLO: {cause}"
+    yield from shed_warnings(settings, simulated, runs)
+    for layout, run in zip(simulated, runs, strict=True):
+        local = int((run.pool[run.replica[run.completed]] == DECODE_POOL).sum())
+        if local and isinstance(settings.router, Plugin):
+            yield (
+                f"{layout.name} prefills {counted(local, 'request')} on decode replicas, by its "
+                f"own rule: {settings.router} is not asked to route those"
+            )
     if redirected := max(run.redirected for run in runs):
         yield (
             f"{settings.router} sent {counted(redirected, 'request')} to a replica that was not "

@@ -1,6 +1,7 @@
 """A sweep file, or the same as a dict: traces, the options of every point, and the axes."""
 
 from collections.abc import Mapping
+from itertools import chain, count
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypeAlias, get_args
 
@@ -84,7 +85,10 @@ def study_of(given: Mapping[str, Any]) -> Study:
             return list(value) if isinstance(value, tuple) else value
         if label is None:
             label = "trace" if option == TRACES else _label(parts)
-            label += f" {len(objects) + 1}" if (option, label) in objects else ""
+            free = (f"{label} {number}" for number in count(2))
+            label = next(name for name in chain([label], free) if (option, name) not in objects)
+        elif (option, str(label)) in objects:
+            raise DataError(f"the sweep: {option} has the label {str(label)!r} twice")
         objects[option, str(label)] = value
         return str(label)
 
@@ -96,12 +100,13 @@ def study_of(given: Mapping[str, Any]) -> Study:
             return [plain(option, values)]
         return [plain(option, value) for value in values] if is_many else values
 
-    fields = dict(given)
+    fields = {name: value for name, value in given.items() if value is not None}
     if TRACES in fields:
         fields[TRACES] = listed(TRACES, fields[TRACES])
     for table, convert in (("options", plain), ("grid", listed)):
         if isinstance(options := fields.get(table), Mapping):
-            fields[table] = {name: convert(name, value) for name, value in options.items()}
+            named = {str(name).strip().lower(): value for name, value in options.items()}
+            fields[table] = {name: convert(name, value) for name, value in named.items()}
     # A label is no value of its option, so `Settings` alone checks the axes that have any.
     labelled = {name: fields["grid"][name] for name, _ in objects if name in fields.get("grid", ())}
     order = list(fields.get("grid") or ())
@@ -111,9 +116,7 @@ def study_of(given: Mapping[str, Any]) -> Study:
     axes = study.axes | labelled
     if both := labelled.keys() & study.fixed:
         raise DataError(f"the sweep: {min(both)} is in both options and grid; keep one")
-    return study._replace(
-        axes={str(n).lower(): axes[str(n).lower()] for n in order}, objects=objects
-    )
+    return study._replace(axes={name: axes[name] for name in order}, objects=objects)
 
 
 def _label(parts: tuple[Any, ...]) -> str:

@@ -10,8 +10,8 @@ from msgspec import structs
 from kvreplay.analysis.sweep.summary import SweepRow
 
 NOTHING_VARIES = (
-    "every seed gives the same figures, so there is nothing to vary and no interval: the trace is "
-    "one conversation, or its requests all arrive at once"
+    "every seed gives the same figures, so there is nothing to vary and no interval: these "
+    "figures do not depend on when the conversations start"
 )
 # Student's t for 95%, by degrees of freedom from 1.
 _T = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228)
@@ -53,14 +53,14 @@ def _mean_row(rows: Sequence[SweepRow]) -> SweepRow:
     intervals = {}
     for column in (*SweepRow.__struct_fields__, *rows[0].classes):
         values = [value for row in rows if (value := row.figure(column)) is not None]
-        if values and type(values[0]) is int:
-            means[column] = round(fmean(values))
-        elif values and type(values[0]) is float:
-            means[column] = fmean(values)
-            if len(values) > 1:
-                low, high = interval(values)
-                is_share = column.endswith(("attainment", "hit_rate"))
-                intervals[column] = max(low, 0.0), min(high, 1.0) if is_share else high
+        if not values or type(values[0]) not in (int, float):
+            continue
+        is_count, mean = type(values[0]) is int, fmean(values)
+        means[column] = max(round(mean), int(mean > 0)) if is_count else mean
+        if len(set(values) if is_count else values) > 1:
+            low, high = interval(values)
+            is_share = column.endswith(("attainment", "hit_rate"))
+            intervals[column] = max(low, 0.0), min(high, 1.0) if is_share else high
     classes = {column: means.pop(column, None) for column in rows[0].classes}
     overloaded = rows[0].overloaded if rows[0].layout is None else any(r.overloaded for r in rows)
     return structs.replace(

@@ -106,6 +106,7 @@ def _events(layout: Serving, run: Outcome, rows: Ints, trace: Trace) -> Iterator
     """With a replica's index for `pid`. Rejected requests go to one process past the replicas."""
     places = [count() for _ in layout.pools]
     names = [f"{layout.pools[pool].role} {next(places[pool])}" for pool in run.pool.tolist()]
+    unserved = "rejected or shed" if layout.shed else "rejected"
     for replica, name in enumerate(names):
         if run.number[replica] < 0:
             continue
@@ -116,7 +117,7 @@ def _events(layout: Serving, run: Outcome, rows: Ints, trace: Trace) -> Iterator
     served = run.completed[rows]
     yield from _lanes(run, rows[served], trace)
     if not served.all():
-        yield _name("process", len(names), 0, f"{layout.layout}: rejected")
+        yield _name("process", len(names), 0, f"{layout.layout}: {unserved}")
     for row in rows[~served].tolist():
         instant = {"ph": "i", "s": "t", "ts": _microseconds(int(run.arrival[row]))}
         place = {"pid": len(names), "tid": _STEPS_THREAD, "cat": "request"}

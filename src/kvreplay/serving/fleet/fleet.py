@@ -36,6 +36,8 @@ class Fleet:
         self.machines: list[Machine] = []
         self.machine_of_rank = filled(sum([int(pool.size) for pool in pools]), NONE)
         self.num_draining: i64 = 0
+        self.num_due: i64 = 0  # FLEET_CHANGE events in the queue
+        self.longest_startup: i64 = 0
 
     def add_machine(self, pool: i64, is_on: bool) -> None:
         machine = Machine(len(self.machines))
@@ -48,8 +50,16 @@ class Fleet:
         machine = self.machines[number]
         if machine.role != role:
             machine.role, machine.startup = role, startup
+            self.longest_startup = max(self.longest_startup, startup)
             self.settle(machine, self.events.now)
-            self.events.push(self.events.now, FLEET_CHANGE, number)
+            self.look_again(machine, self.events.now)
+
+    def look_again(self, machine: Machine, time: i64) -> None:
+        self.num_due += 1
+        self.events.push(time, FLEET_CHANGE, machine.number)
+
+    def role_of(self, rank: i64) -> i64:
+        return self.machines[self.machine_of_rank[rank]].role
 
     def will_have(self, pool: i64) -> bool:
         """Whether the pool has a replica, or is due to get one."""
@@ -60,7 +70,7 @@ class Fleet:
         if self.num_draining > 0:
             machine = self.machines[self.machine_of_rank[rank.index]]
             if machine.state == DRAINING and self._is_empty(machine):
-                self.events.push(self.events.now, FLEET_CHANGE, machine.number)
+                self.look_again(machine, self.events.now)
 
     def settle(self, machine: Machine, now: i64) -> None:
         """Bring it as near to its role as it can come now."""
@@ -74,7 +84,7 @@ class Fleet:
             self._join(machine, machine.role)
             machine.ready_at = now + machine.startup
             if machine.startup > 0:
-                self.events.push(machine.ready_at, FLEET_CHANGE, machine.number)
+                self.look_again(machine, machine.ready_at)
             self._become(machine, STARTING if machine.startup > 0 else SERVING, now)
         elif machine.role == machine.ranks[0].pool and machine.ready_at <= now:
             self._become(machine, SERVING, now)

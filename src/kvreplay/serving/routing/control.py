@@ -105,3 +105,15 @@ def tick_interval(router: Router) -> int:
     if not (isinstance(seconds, int | float) and LEAST_TICK_S <= seconds <= LONGEST_S):
         raise UsageError(f"{name_of(router)}: tick_s is {seconds!r}; expected 0.001 to 86,400")
     return round(seconds * TICKS_PER_S)
+
+
+def tier_weights(router: Router) -> tuple[float, float]:
+    weights: Any = router.tier_weights
+    match weights:
+        case (int() | float() as host, int() | float() as other) if (
+            0 <= host <= 1 and 0 <= other <= 1
+        ):
+            return float(host), float(other)
+    raise UsageError(
+        f"{name_of(router)}: tier_weights is {weights!r}; expected (host, other), each from 0 to 1"
+    )

@@ -51,7 +51,7 @@ class TagReader:
 
 
 def _cell_key(cell: str | None) -> _Key:
-    return _UNKNOWN if cell is None or is_null(cell) else (None, _sound(cell.strip()))
+    return (None, _sound(cell.strip())) if cell and cell.strip() else _UNKNOWN
 
 
 def _value_key(value: Any) -> _Key:
@@ -75,11 +75,15 @@ def _of_one_type(keys: list[_Key]) -> list[Any]:
     values = [_typed(value) if kind is None else value for kind, value in keys]
     kinds = set(map(type, values)) - {type(None)}
     if kinds == {int, float}:
-        return [value if value is None else float(value) for value in values]
-    if len(kinds) <= 1:
+        values, kinds = [value if value is None else float(value) for value in values], {float}
+    cells = [v for (kind, _), v in zip(keys, values, strict=True) if kind is None and v is not None]
+    merges_cells = kinds != {bool} and len(set(cells)) < len(cells)  # as 1.1 and 1.10 would
+    if len(kinds) <= 1 and kinds != {str} and not merges_cells:
         return values
     return [v if v is None or isinstance(v, str) else json.dumps(v) for _, v in keys]
 
 
 def _typed(cell: str) -> Any:
+    if is_null(cell):
+        return None
     return json.loads(cell) if _NUMBER.fullmatch(cell) else _TRUTHS.get(cell.lower(), cell)
