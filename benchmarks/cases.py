@@ -46,6 +46,8 @@ def all_cases() -> list[Case]:
     hybrid = f"{REPLAY} --model qwen3.5-35b-a3b"
     wide = "--model deepseek-v3 --gpu h200 --gpus 512 --tp 8 --ep 8 --attention-dp --speedup 4"
     wide += " --layout colocated"
+    plan, sessions = (*kvreplay, "plan"), "--sessions 3000 --duration 10min --model deepseek-v3.2"
+    sessions += " --gpu h200 --gpu b200 --gpu gb200 --gpus 512 --slo-ttft 10s --attainment 0.9"
     plugin = f"{COLOCATED} --router examples.least_prefill.LeastPrefill"
     listener = f"{COLOCATED} --router benchmarks.listener.CountsItsOwn"
 
@@ -83,7 +85,9 @@ def all_cases() -> list[Case]:
         Case("the README's command", run, Path("traces/w600.jsonl"), "--cache lru:64GB", 0.2),
         Case("--help", kvreplay, None, "--help", 0.06),
         Case("BIG, curve", (*kvreplay, "curve"), whole, "", 1.5),
-        Case("conversation, plan", (*kvreplay, "plan"), talk, f"{LLAMA} --gpus 32", 6),
+        Case("conversation, plan", plan, talk, f"{LLAMA} --gpus 32", 6),
+        Case("ten times the demo, plan", plan, Path("traces/w600.jsonl"), "--growth 10", 3),
+        Case("3,000 sessions, plan", plan, big.TRACES / "weka", sessions, 25, once=True),
         *pair(
             Case("64 replicas", run, quarter, on_64),
             "64 replicas, outputs × 10",

@@ -7,6 +7,7 @@ import msgspec
 
 from kvreplay.analysis.compare.summary import CompareSummary
 from kvreplay.analysis.curve.summary import CurveSummary
+from kvreplay.analysis.frontier.summary import FrontierSummary
 from kvreplay.analysis.plan.summary import PlanSummary
 from kvreplay.analysis.summary import Summary
 from kvreplay.analysis.sweep.file import SweepFile
@@ -28,6 +29,7 @@ STRUCTS = {
     "summary": Summary,
     "compare-summary": CompareSummary,
     "curve-summary": CurveSummary,
+    "frontier-summary": FrontierSummary,
     "plan-summary": PlanSummary,
     "sweep-summary": SweepSummary,
 }

@@ -4,6 +4,7 @@ from typing import NamedTuple
 import pytest
 from hypothesis import HealthCheck, settings
 
+import kvreplay
 from kvreplay.cli.app import main
 
 settings.register_profile(
@@ -57,3 +58,13 @@ def cli(capsys):
         return Outcome(stop.value.code or 0, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture(scope="session")
+def demo_path(root):
+    return root / "traces" / "w600.jsonl"
+
+
+@pytest.fixture(scope="session")
+def demo(demo_path):
+    return kvreplay.read_trace(demo_path)

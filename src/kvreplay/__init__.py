@@ -31,6 +31,8 @@ if TYPE_CHECKING:
     from kvreplay.analysis.compare.summary import Agreement, CompareSummary
     from kvreplay.analysis.curve.curve import Curve, curve
     from kvreplay.analysis.curve.summary import CurvePoint, CurveSummary
+    from kvreplay.analysis.frontier.frontier import Frontier, frontier
+    from kvreplay.analysis.frontier.summary import FrontierPoint, FrontierSummary
     from kvreplay.analysis.plan.plan import Plan, plan
     from kvreplay.analysis.plan.summary import Candidate, Choice, PlanSummary
     from kvreplay.analysis.run.result import Result
@@ -50,6 +52,7 @@ if TYPE_CHECKING:
     from kvreplay.cache.prefix_cache import PrefixCache
     from kvreplay.keywords import (
         CurveKeywords,
+        FrontierKeywords,
         PlanKeywords,
         RunKeywords,
         SweepKeywords,
@@ -79,6 +82,10 @@ __all__ = [
     "DeploymentError",
     "Event",
     "EvictionPolicy",
+    "Frontier",
+    "FrontierKeywords",
+    "FrontierPoint",
+    "FrontierSummary",
     "Hits",
     "KvreplayError",
     "LogComparison",
@@ -112,6 +119,7 @@ __all__ = [
     "__version__",
     "compare",
     "curve",
+    "frontier",
     "plan",
     "read_trace",
     "run",
@@ -124,6 +132,8 @@ _MODULES = {
     "analysis.compare.summary": ("Agreement", "CompareSummary"),
     "analysis.curve.curve": ("Curve", "curve"),
     "analysis.curve.summary": ("CurvePoint", "CurveSummary"),
+    "analysis.frontier.frontier": ("Frontier", "frontier"),
+    "analysis.frontier.summary": ("FrontierPoint", "FrontierSummary"),
     "analysis.plan.plan": ("Plan", "plan"),
     "analysis.plan.summary": ("Candidate", "Choice", "PlanSummary"),
     "analysis.run.result": ("Result",),
@@ -141,7 +151,14 @@ _MODULES = {
     "analysis.sweep.summary": ("SweepRow", "SweepSummary"),
     "analysis.sweep.sweep": ("Sweep", "sweep"),
     "cache.prefix_cache": ("PrefixCache",),
-    "keywords": ("CurveKeywords", "PlanKeywords", "RunKeywords", "SweepKeywords", "TraceKeywords"),
+    "keywords": (
+        "CurveKeywords",
+        "FrontierKeywords",
+        "PlanKeywords",
+        "RunKeywords",
+        "SweepKeywords",
+        "TraceKeywords",
+    ),
     "report.files.save": ("save",),
     "trace.model": ("Trace",),
     "trace.read.pipeline": ("read_trace",),

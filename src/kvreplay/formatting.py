@@ -44,7 +44,11 @@ def replica_words(
     gpu: str, tp: int, ep: int | None = None, attention_dp: bool | None = None
 ) -> str:
     """As in "h100 at TP 8, EP 8, DP attention"."""
-    parts = [f"{gpu} at TP {tp}"]
+    return f"{gpu} at {parallelism_words(tp, ep, attention_dp)}"
+
+
+def parallelism_words(tp: int, ep: int | None, attention_dp: bool | None) -> str:
+    parts = [f"TP {tp}"]
     if ep is not None and ep > 1:
         parts.append(f"EP {ep}")
     if attention_dp:

@@ -45,9 +45,9 @@ class _ReplayKeywords(TraceKeywords, total=False):
     speedup: float | None
     growth: float | None
     resample: bool | None
+    duration: Time | None
     model: PathLike | None
     engine: str | None
-    ep: int | None
     cp: int | None
     attention_dp: bool | None
     redundant_experts: int | None
@@ -56,7 +56,6 @@ class _ReplayKeywords(TraceKeywords, total=False):
     gpu_memory_utilization: float | None
     kv_pool: str | None
     dtype: str | None
-    kv_dtype: str | None
     cost: PathLike | CostModel | type[CostModel] | None
     max_batch_tokens: int | None
     max_seqs: int | None
@@ -70,6 +69,9 @@ class _OneReplicaKeywords(TypedDict, total=False):
     gpu: PathLike | None
     tp: int | None
     tensor_parallel_size: int | None
+    ep: int | None
+    kv_dtype: str | None
+    sessions: int | None
 
 
 class _ServingKeywords(_ReplayKeywords, total=False):
@@ -85,29 +87,19 @@ class _ServingKeywords(_ReplayKeywords, total=False):
     conditional_tokens: int | None
     slo_ttft: Time | None
     slo_tpot: Time | None
-    concurrency: int | None
+    attainment: float | None
+    window: Time | None
+    price: Many[str] | Mapping[str, float] | None
     follow_turns: bool | None
     class_by: str | None
     class_: Many[str] | None
     router_delay: Time | None
-
-
-class RunKeywords(_ServingKeywords, _OneReplicaKeywords, total=False):
-    router: RouterChoice | None
-    fail: Many[str] | None
-    autoscale: str | None
-    prefill_gpu: PathLike | None
-    prefill_tp: int | None
-    prefill_ep: int | None
     prefill_attention_dp: bool | None
     prefill_kv_pool: str | None
     prefill_max_batch_tokens: int | None
     prefill_max_seqs: int | None
     prefill_max_num_batched_tokens: int | None
     prefill_max_num_seqs: int | None
-    decode_gpu: PathLike | None
-    decode_tp: int | None
-    decode_ep: int | None
     decode_attention_dp: bool | None
     decode_kv_pool: str | None
     decode_max_batch_tokens: int | None
@@ -116,9 +108,23 @@ class RunKeywords(_ServingKeywords, _OneReplicaKeywords, total=False):
     decode_max_num_seqs: int | None
 
 
+class RunKeywords(_ServingKeywords, _OneReplicaKeywords, total=False):
+    router: RouterChoice | None
+    concurrency: int | None
+    fail: Many[str] | None
+    autoscale: str | None
+    prefill_gpu: PathLike | None
+    prefill_tp: int | None
+    prefill_ep: int | None
+    decode_gpu: PathLike | None
+    decode_tp: int | None
+    decode_ep: int | None
+
+
 class CurveKeywords(_ReplayKeywords, _OneReplicaKeywords, total=False):
     target: Many[float] | None
     size: Many[str] | None
+    ttl: Many[Time] | None
 
 
 class SweepKeywords(TypedDict, total=False):
@@ -126,12 +132,31 @@ class SweepKeywords(TypedDict, total=False):
     dask: str | None
 
 
-class PlanKeywords(_ServingKeywords, SweepKeywords, total=False):
-    attainment: float | None
-    price: Many[str] | Mapping[str, float] | None
+class _SpaceKeywords(_ServingKeywords, SweepKeywords, total=False):
     gpu: Many[PathLike] | None
     tp: Many[int] | None
     tensor_parallel_size: Many[int] | None
+    ep: Many[int] | None
+    kv_dtype: Many[str] | None
+    prefill_gpu: Many[PathLike] | None
     prefill_tp: Many[int] | None
+    prefill_ep: Many[int] | None
+    decode_gpu: Many[PathLike] | None
     decode_tp: Many[int] | None
+    decode_ep: Many[int] | None
     router: Many[RouterChoice] | None
+
+
+class PlanKeywords(_SpaceKeywords, total=False):
+    concurrency: int | None
+    sessions: int | None
+    seeds: int | None
+    spare: int | None
+    headroom: float | None
+    exhaustive: bool | None
+    emit: str | None
+
+
+class FrontierKeywords(_SpaceKeywords, total=False):
+    concurrency: Many[int] | None
+    sessions: Many[int] | None

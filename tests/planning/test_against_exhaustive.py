@@ -44,8 +44,12 @@ def test_plan_equals_exhaustive_search(tmp_path, seed, name):
     tried = try_everything(trace, **space)
     winners = set()
     for attainment in (0.4, 0.75, 0.9, 1.0):
-        plan = kvreplay.plan(trace, attainment=attainment, workers=1, **space).summary
+        plan, guided = (
+            kvreplay.plan(trace, attainment=attainment, workers=1, exhaustive=each, **space).summary
+            for each in (True, False)
+        )
         winner = cheapest(tried, attainment)
+        assert (guided.winner and brief(guided.winner)[0]) == (winner and wanted(winner)[0])
         winners.add(winner)
         assert (plan.winner and brief(plan.winner)) == (winner and wanted(winner))
         if plan.search.pruned == plan.search.deployments:
@@ -69,6 +73,6 @@ def test_plan_equals_exhaustive_search(tmp_path, seed, name):
 
 def test_the_counts_cover_the_whole_space(tmp_path):
     space = BASE | ONE_KIND | {"gpus": 8, "tp": [1, 2], "slo_ttft": "100ms", "attainment": 0.8}
-    counts = kvreplay.plan(chat_file(tmp_path), workers=1, **space).summary.search
+    counts = kvreplay.plan(chat_file(tmp_path), workers=1, exhaustive=True, **space).summary.search
     assert counts.deployments == (8 + 2 * 28) + (4 + 2 * 6)
     assert min(counts.simulated, counts.stopped_early, counts.pruned, counts.dearer) > 0

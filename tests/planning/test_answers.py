@@ -83,7 +83,8 @@ def test_a_trace_too_short_to_break_anything_has_no_breaking_point(chat):
 
 def test_price_per_million_tokens_by_hand(chat):
     winner, rows = plan(chat, price={"H100": 2.5}).winner, chat_rows(0)
-    spent = winner.gpus * 2.5 * winner.serving.duration_s / 3600
+    [most] = kvreplay.run(chat, **winner.options, speedup=winner.headroom.holds_at).summary.serving
+    spent = winner.gpus * 2.5 * most.duration_s / 3600
     output = sum(row["output_length"] for row in rows)
     tokens = output + sum(row["input_length"] for row in rows)
     assert winner.price_per_hour == winner.gpus * 2.5

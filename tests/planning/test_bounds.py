@@ -6,7 +6,7 @@ import pytest
 
 import kvreplay
 from kvreplay.analysis.plan.bounds import Bound
-from kvreplay.analysis.plan.trials import Factors, scaled
+from kvreplay.analysis.plan.scaling import Factors, scaled
 from kvreplay.cost.deployment import deploy
 from kvreplay.scenario.layouts import Layout
 from kvreplay.scenario.pools import deploy_pools

@@ -83,7 +83,7 @@ def flags(command, path="kvreplay"):
     for parameter in command.params:
         repeats = " repeats" if getattr(parameter, "multiple", False) else ""
         names = [name for name in parameter.opts if name.startswith("-")]
-        yield from (f"flag {path} {name}{repeats}" for name in names)
+        yield from (f"flag {path} {name}{each}" for name in names for each in {"", repeats})
     for name, below in getattr(command, "commands", {}).items():
         yield f"command {path} {name}"
         yield from flags(below, f"{path} {name}")

@@ -10,7 +10,8 @@ from msgspec import structs
 
 import kvreplay
 from kvreplay.analysis.curve.options import CurveOptions
-from kvreplay.analysis.plan.options import CHANGE_THE_FLEET, NOT_SEARCHED, PlanOptions
+from kvreplay.analysis.frontier.options import FrontierOptions
+from kvreplay.analysis.plan.options import CHANGE_THE_FLEET, PlanOptions, SpaceOptions
 from kvreplay.cost.options import HardwareOptions
 from kvreplay.executors.options import ExecutorOptions
 from kvreplay.options import ALIASES
@@ -24,7 +25,7 @@ MISTAKES = [
     'kvreplay.run("t", tp=[1, 2])',
     'kvreplay.run("t", router=kvreplay.QueueOrder)',
     'kvreplay.plan("t", attainment="most")',
-    'kvreplay.curve("t", ttl="5s")',
+    'kvreplay.curve("t", gpus=8)',
     'kvreplay.sweep("t", gpus=8)',
     'kvreplay.read_trace("t", cache="lru")',
     'kvreplay.run("t").summary.servings',
@@ -49,18 +50,16 @@ def plain_types(hint):
         (kvreplay.TraceKeywords, [TraceOptions]),
         (kvreplay.RunKeywords, RUN_OPTIONS),
         (kvreplay.CurveKeywords, [CurveOptions, ReplayOptions, HardwareOptions, TraceOptions]),
-        (kvreplay.PlanKeywords, [PlanOptions, ExecutorOptions, *RUN_OPTIONS]),
+        (kvreplay.PlanKeywords, [SpaceOptions, PlanOptions, ExecutorOptions, *RUN_OPTIONS]),
+        (kvreplay.FrontierKeywords, [FrontierOptions, SpaceOptions, ExecutorOptions, *RUN_OPTIONS]),
         (kvreplay.SweepKeywords, [ExecutorOptions]),
     ],
 )
 def test_the_keywords_are_the_options_with_their_types(keywords, groups):
     options = {f.name: plain_types(f.type) for g in reversed(groups) for f in structs.fields(g)}
     options |= {alias: options[name] for alias, name in ALIASES.items() if name in options}
-    if keywords is kvreplay.CurveKeywords:
-        del options["ttl"]
-    if keywords is kvreplay.PlanKeywords:
-        refused = (*NOT_SEARCHED, *CHANGE_THE_FLEET)
-        options = {name: kinds for name, kinds in options.items() if name not in refused}
+    if SpaceOptions in groups:
+        options = {name: kinds for name, kinds in options.items() if name not in CHANGE_THE_FLEET}
     options.pop("class", None)  # Python reserves it, so the keyword is `class_`
     hints = typing.get_type_hints(keywords)
     assert {name: plain_types(hint) for name, hint in hints.items()} == options

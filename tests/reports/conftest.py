@@ -41,6 +41,12 @@ def plan_folder(chat_trace, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def frontier_folder(chat_trace, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("frontier")
+    return saved_by(folder, "frontier", chat_trace, *SMALL_FLAGS, "--tp", 1)
+
+
+@pytest.fixture(scope="session")
 def sweep_folder(chat_trace, tmp_path_factory):
     """One GPU is too few for a split, so a third of the points fail."""
     file = chat_trace.with_name("sweep.toml")

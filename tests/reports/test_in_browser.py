@@ -34,6 +34,7 @@ EXPECTED = {
     },
     "curve": {"Hit rate against capacity", "Prefill time saved"},
     "plan": {"Cost against attainment", "Why requests miss the SLO"},
+    "frontier": {"Throughput against speed"},
     "sweep": {"Meet the SLO", "TTFT p99"},
 }
 
@@ -61,6 +62,18 @@ def test_the_charts_are_drawn_offline_with_no_console_error(browser, request, ki
     assert browser.evaluate("document.querySelector('h1').getBoundingClientRect().top") < 100
     assert browser.fetched() == [page.as_uri()]
     assert browser.console() == []
+
+
+def test_a_chart_stays_with_its_legend_beside_a_long_table(browser, plan_folder):
+    browser.open(plan_folder / "report.html", 1280)
+    gap = browser.evaluate("""(() => {
+        const table = document.querySelector('.table.beside');
+        const figure = table.previousElementSibling;
+        table.style.height = '2000px';
+        const edge = selector => figure.querySelector(selector).getBoundingClientRect();
+        return edge('svg').top - edge('h3').bottom;
+    })()""")
+    assert gap < 60
 
 
 def test_the_browser_would_report_a_broken_chart(browser, tmp_path):

@@ -33,7 +33,7 @@ def test_a_runs_answer_comes_first(run_result, run_folder):
     assert all(warning in page.texts("aside")[0] for warning in run_result.summary.warnings)
     assert "The first 6 warm the caches" in page.text
     for layout in run_result.summary.serving:
-        (row,) = (row for row in page.texts("tr") if row.startswith(layout.layout))
+        row, *_ = (row for row in page.texts("tr") if row.startswith(layout.layout))
         assert formatting.latency(layout.ttft_ms.p99) in row
 
 
@@ -91,7 +91,7 @@ def test_the_command_on_the_page_gives_the_same_summary(
     monkeypatch.chdir(tmp_path)
     write_trace(tmp_path / name)
     assert cli(*arguments.split(), "--out", "out", "--", name).status == 0
-    (command,) = Page(tmp_path / "out").texts("code")
+    command, *_ = Page(tmp_path / "out").texts("code")
     program, kind, rest = command.split(" ", 2)
     assert json.loads(in_shell(f"{program} {kind} --json {rest}")) == summary_in(tmp_path / "out")
 

@@ -104,3 +104,9 @@ def test_a_sweep_in_which_every_point_failed_has_a_page(sweep_folder, tmp_path):
     sweep = summary_in(sweep_folder)
     sweep["rows"] = [row for row in sweep["rows"] if row["error"]]
     assert page_of(sweep, tmp_path).texts("h2")[-2] == "What failed?"
+
+
+def test_a_plans_tiles_say_what_headroom_and_prices_mean(plan_folder):
+    text = Page(plan_folder).text
+    assert "the planned speed" not in text
+    assert "an hour, in the currency of --price" in text

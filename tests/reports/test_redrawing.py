@@ -60,7 +60,9 @@ FAULTS = {
     "summary.json has schema_version 2, and this kvreplay reads up to 1. Upgrade": edit_summary(
         lambda figures: figures.update(schema_version=2, serving=None)
     ),
-    "a run, compare, curve, plan or sweep": edit_summary(lambda figures: figures.pop("serving")),
+    "a run, compare, curve, plan, frontier or sweep": edit_summary(
+        lambda figures: figures.pop("serving")
+    ),
     "$.trace.requests": edit_summary(lambda figures: figures["trace"].update(requests="many")),
     "does not belong with": edit_summary(lambda figures: figures["settings"].update(gpus=4)),
     "latencies.parquet is missing": lambda folder: (folder / "latencies.parquet").unlink(),

@@ -4,16 +4,6 @@ import kvreplay
 
 
 @pytest.fixture(scope="session")
-def demo_path(root):
-    return root / "traces" / "w600.jsonl"
-
-
-@pytest.fixture(scope="session")
-def demo(demo_path):
-    return kvreplay.read_trace(demo_path)
-
-
-@pytest.fixture(scope="session")
 def mooncake(shared):
     folder = shared / "traces" / "mooncake"
     return {

@@ -19,7 +19,11 @@ OURS = {"tp": 2, "max_batch_tokens": 1024, "max_seqs": 16}
 
 @pytest.mark.parametrize(
     ("function", "options"),
-    [(kvreplay.run, {"gpus": 4}), (kvreplay.curve, {}), (kvreplay.plan, {"gpus": 4, "workers": 1})],
+    [
+        (kvreplay.run, {"gpus": 4}),
+        (kvreplay.curve, {}),
+        (kvreplay.plan, {"gpus": 4, "workers": 1, "attention_dp": False}),
+    ],
 )
 def test_vllms_names_mean_what_ours_do(function, options, demo):
     assert (

@@ -110,7 +110,7 @@ def test_a_plan_gives_each_pool_the_ep_that_run_does(lone):
     [planned] = kvreplay.run(trace, **plan.winner.options).summary.serving
     [ran] = kvreplay.run(trace, **MOE | pools).summary.serving
     assert plan.winner.serving.e2e_ms == planned.e2e_ms == ran.e2e_ms
-    assert sum(" EP " in warning for warning in plan.warnings) == 2
+    assert "TP 2, EP 2 + TP 8, EP 4" in plan.winner.name
 
 
 @pytest.mark.parametrize(

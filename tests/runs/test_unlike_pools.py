@@ -212,13 +212,13 @@ def test_the_terminal_and_the_page_name_each_pool(trace, cli, tmp_path):
     assert "decode roof, h100" in page
 
 
-def test_a_plan_refuses_what_it_cannot_search(cli):
-    with pytest.raises(kvreplay.UsageError, match=r"--decode-gpu: .* differ only in TP"):
-        kvreplay.plan("absent.jsonl", decode_gpu="h100")
-    refused = cli("plan", "absent.jsonl", "--no-prefill-attention-dp")
-    assert refused.status == 2
-    assert "differ only in TP" in refused.err
-    assert "--decode-gpu" not in cli("plan", "--help").out
+def test_a_plan_keeps_what_a_pool_is_given_and_multiplies_a_ranks_limit():
+    trace = [{"timestamp": 0, "input_length": 3000, "output_length": 20}]
+    space = {"tp": 2, "ep": 2, "layout": "pd", "gpus": 4, "workers": 1, "max_num_seqs": 16}
+    own = {"prefill_attention_dp": False, "decode_attention_dp": True, "prefill_max_seqs": 4}
+    winner = kvreplay.plan(trace, **space, **own).summary.winner
+    assert [(p.attention_dp, p.max_seqs) for p in winner.serving.pools] == [(False, 4), (True, 32)]
+    assert kvreplay.run(trace, **winner.options).summary.serving == [winner.serving]
 
 
 def test_a_sweep_varies_the_pools_and_follows_their_gpu_files(trace, tmp_path, cli):

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from kvreplay.formatting import replica_words
+from kvreplay.formatting import amount, replica_words, share
 
 SCHEMA_VERSION = 1
 
@@ -105,6 +105,16 @@ class Store(Figures, frozen=True, kw_only=True):
     write_through: bool
 
 
+class PoolLoad(Figures, frozen=True, kw_only=True):
+    """How hard a pool works. The first three are shares of its replicas' time."""
+
+    busy: float
+    compute_roof: Annotated[float, Meta(description="Its FLOPs, at the datasheet's peak.")]
+    bandwidth_roof: Annotated[float, Meta(description="Its bytes, at the datasheet's bandwidth.")]
+    kv_used: Annotated[float, Meta(description="The share that requests hold, during steps.")]
+    decode_batch: Annotated[float, Meta(description="A replica's decoding sequences, in steps.")]
+
+
 class PoolFigures(Figures, frozen=True, kw_only=True):
     """GPU time covers the whole run, warm-up included."""
 
@@ -127,10 +137,25 @@ class PoolFigures(Figures, frozen=True, kw_only=True):
         list[tuple[float, int, int]],
         Meta(description="Each change: its time in seconds, replicas serving, and replicas on."),
     ] = []
+    load: Annotated[PoolLoad | None, Meta(description="Over the run.")] = None
+    peak_load: Annotated[PoolLoad | None, Meta(description="In its busiest window.")] = None
 
     def describe(self, cluster_gpu: str = "") -> str:
         """One replica. `cluster_gpu` serves for a stored result whose pools name none."""
         return replica_words(self.gpu or cluster_gpu, self.tp, self.ep, self.attention_dp)
+
+    def describe_load(self) -> str:
+        """At its peak."""
+        if (load := self.peak_load) is None:
+            return f"the {self.role} GPUs are idle"
+        compute, bandwidth, kv = (
+            share(each, digits=0) for each in (load.compute_roof, load.bandwidth_roof, load.kv_used)
+        )
+        batch = f", in batches of {amount(load.decode_batch)}" if self.role != "prefill" else ""
+        return (
+            f"the {self.role} GPUs use {compute} of their compute, {bandwidth} of their bandwidth "
+            f"and {kv} of their KV{batch}"
+        )
 
 
 class LostTokens(Figures, frozen=True, kw_only=True):
@@ -168,6 +193,17 @@ class Served(Figures, frozen=True, kw_only=True):
     ttft_ms: Spread
     tpot_ms: Spread
     e2e_ms: Spread
+    gpu_hours: Annotated[
+        float | None, Meta(description="The cluster's over duration_s, starting or draining too.")
+    ] = None
+    output_tokens_per_s_per_gpu: Annotated[float | None, Meta(description="Over gpu_hours.")] = None
+    input_tokens_per_s_per_gpu: Annotated[float | None, Meta(description="Hits included.")] = None
+    tokens_per_s_per_user: Annotated[float | None, Meta(description="At the median TPOT.")] = None
+    worst_window_attainment: Annotated[
+        float | None, Meta(description="Of the requests that arrive in one --window, or 5 min.")
+    ] = None
+    worst_window_start_s: float | None = None
+    worst_window_requests: int | None = None
 
     @property
     def requests(self) -> int:
@@ -180,15 +216,19 @@ class ClassFigures(Served, frozen=True, kw_only=True):
     priority: int
 
 
+class Headroom(Figures, frozen=True, kw_only=True):
+    """Multiples of the planned rate of arrivals. Each window must hold, so it can be below 1."""
+
+    holds_at: float
+    breaks_at: Annotated[float | None, Meta(description="Null if no speed-up tried breaks it.")]
+
+
 class Serving(Served, frozen=True, kw_only=True):
     layout: str
     gpus: Annotated[int, Meta(description="At the start.")]
     router: str
     overloaded: bool
     duration_s: Annotated[float, Meta(description="From the first arrival to the last token.")]
-    gpu_hours: Annotated[
-        float | None, Meta(description="Over duration_s: starting, serving or draining.")
-    ] = None
     memory_bound_prefills: int
     token_gap_ms: Annotated[Spread, Meta(description="Between tokens, to within 0.4%.")]
     hit_tokens_by_tier: Annotated[
@@ -199,6 +239,15 @@ class Serving(Served, frozen=True, kw_only=True):
     latency_shares: LatencyShares | None
     pools: list[PoolFigures]
     classes: Annotated[dict[str, ClassFigures], Meta(description="By --class-by's values.")] = {}
+    written_bytes_by_tier: Annotated[dict[str, int], Meta(description="Warm-up included.")] = {}
+    price_per_hour: Annotated[float | None, Meta(description="Null without --price.")] = None
+    price_per_million_tokens: Annotated[
+        float | None, Meta(description="In and out, at the most load that the SLO allows.")
+    ] = None
+    price_per_million_output_tokens: float | None = None
+    priced_at_speedup: Annotated[
+        float | None, Meta(description="That load, as a multiple of this run's.")
+    ] = None
 
     @property
     def fleet_changes(self) -> bool:
@@ -208,6 +257,11 @@ class Serving(Served, frozen=True, kw_only=True):
     def busy(self) -> float:
         """The share of all its GPUs' time that goes into steps."""
         return sum(pool.busy * pool.gpus for pool in self.pools) / self.gpus
+
+    @property
+    def peak_busy(self) -> float:
+        """The same in each pool's busiest window."""
+        return sum((pool.peak_load or pool).busy * pool.gpus for pool in self.pools) / self.gpus
 
     def describe_gpus(self) -> str:
         """As in "2 × h100 and 6 × h20"."""
@@ -227,6 +281,9 @@ class Verdict(Figures, frozen=True, kw_only=True):
     too_close: Annotated[
         bool, Meta(description="That error could put the best of the other kind ahead.")
     ] = False
+    plan_command: Annotated[
+        str | None, Meta(description="If every layout is overloaded: it finds what is enough.")
+    ] = None
 
 
 class TraceSummary(Figures, frozen=True, kw_only=True):

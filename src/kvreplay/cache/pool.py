@@ -176,6 +176,12 @@ class BlockPool:
             if extent.slot != NONE and extent.used_at <= now - self.ttl:
                 self._drop(extent, extent.end - extent.start, expired=True)
 
+    def next_expiry(self, latest: i64) -> i64:
+        """The first time up to `latest` at which `advance` may drop something. Changes nothing."""
+        if not self.expiring:
+            return latest
+        return max(self.now, min(i64(self.expiring[0][0]), latest - self.ttl) + self.ttl)
+
     def clear(self, tips: list[Extent]) -> None:
         """Lose everything, with what requests hold down to these tips. No tier gets any of it."""
         idle_limit, self.idle_limit = self.idle_limit, self.capacity

@@ -74,12 +74,35 @@ def access_hybrid(
     return hit
 
 
+class Residency:
+    """The blocks that a cache holds over time, from `start` to the last request."""
+
+    def __init__(self, start: i64) -> None:
+        self.until = start
+        self.block_time = 0.0
+        self.most_blocks: i64 = 0
+
+    def advance(self, pool: BlockPool, now: i64) -> None:
+        """A block leaves when its time is up, which is between two requests."""
+        store = pool.checkpoint_store or pool
+        while True:
+            time = min(pool.next_expiry(now), store.next_expiry(now))
+            if time >= self.until:
+                held = pool.idle + (0 if store is pool else store.idle)
+                self.block_time += float(held) * float(time - self.until)
+                self.most_blocks, self.until = max(self.most_blocks, held), time
+            pool.advance(time)
+            if time == now:
+                return
+
+
 def replay(
     prompts: Prompts,
     pool: BlockPool,
     checkpoints: Checkpoints | None,
     times: Ints,
     progress: Progress,
+    residency: Residency | None = None,
 ) -> Ints:
     """Each request's hit blocks. `times` are in the unit of the pool's time to live."""
     hits: Ints = np.empty(len(times), dtype=np.int64)
@@ -95,6 +118,8 @@ def replay(
         allocated = vec[i64](prompts.allocated[rows])
         hit = vec[i64](hits[rows])
         for i in range(len(time)):
+            if residency is not None:
+                residency.advance(pool, time[i])
             pool.advance(time[i])
             if checkpoints is None:
                 hit[i] = access(pool, first + i, chain[i], inserted[i], hittable[i], allocated[i])
@@ -109,6 +134,8 @@ def replay(
                     inserted[i],
                 )
         hits[rows] = as_array(hit)
+    if residency is not None:
+        residency.advance(pool, pool.now)
     return hits
 
 

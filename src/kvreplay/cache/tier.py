@@ -25,6 +25,7 @@ class Tier:
     def __init__(self, capacity: i64) -> None:
         self.capacity = capacity
         self.held: i64 = 0
+        self.written: i64 = 0  # blocks that it did not hold already
         self.below: Tier | None = None  # receives what is evicted
         self.spans: dict[int, Span] = {}  # each chain's shallowest
         self.oldest: Span | None = None
@@ -41,8 +42,9 @@ class Tier:
 
     def put(self, chain: i64, start: i64, end: i64, used_at: i64) -> None:
         """Write blocks as the newest, and evict what no longer fits."""
-        self.discard(chain, start, end)
+        self.renew(chain, start, end)
         self.held += end - start
+        self.written += end - start
         last = self.newest
         if last is not None and (last.chain, last.start, last.used_at) == (chain, end, used_at):
             last.start = start
@@ -55,6 +57,12 @@ class Tier:
             if self.below is not None:
                 self.below.put(span.chain, cut, span.end, span.used_at)
             self.discard(span.chain, cut, span.end)
+
+    def renew(self, chain: i64, start: i64, end: i64) -> None:
+        """Discard blocks that are about to be put again, which then writes nothing."""
+        held = self.held
+        self.discard(chain, start, end)
+        self.written -= held - self.held
 
     def clear(self) -> None:
         self.spans, self.held = {}, 0

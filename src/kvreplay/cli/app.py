@@ -19,6 +19,7 @@ COMMANDS = (
     "run",
     "curve",
     "plan",
+    "frontier",
     "sweep",
     "report",
     "inspect",

@@ -9,8 +9,11 @@ from kvreplay.cli.flags import JsonFlag, TracePaths, with_options
 from kvreplay.report.terminal.console import progress_bar, show, show_json, warn
 from kvreplay.scenario.options import RUN_OPTIONS
 
+_OTHER_TRAFFIC = ("speedup", "growth", "resample", "sessions", "duration")
+_TARGETS = ("slo_ttft", "slo_tpot", "attainment", "window", "price")
 
-@with_options(*RUN_OPTIONS, hidden=("speedup", "growth", "resample", "slo_ttft", "slo_tpot"))
+
+@with_options(*RUN_OPTIONS, hidden=(*_OTHER_TRAFFIC, *_TARGETS))
 def command(
     traces: TracePaths,
     as_json: JsonFlag = False,

@@ -13,7 +13,7 @@ from kvreplay.scenario.options import ReplayOptions
 from kvreplay.trace.options import TraceOptions
 
 
-@with_options(CurveOptions, ReplayOptions, HardwareOptions, TraceOptions, without=["ttl"])
+@with_options(CurveOptions, ReplayOptions, HardwareOptions, TraceOptions)
 def command(
     traces: TracePaths,
     as_json: JsonFlag = False,

@@ -13,7 +13,8 @@ COMMON = "Common options"
 TOPICS = {
     COMMON: "cache model gpu gpus tp layout router slo_ttft slo_tpot",
     "Output": "details as_json json csv plot out timeline",
-    "Load": "speedup growth resample concurrency follow_turns warmup",
+    "Load": "speedup growth sessions duration resample concurrency follow_turns warmup",
+    "The target, and prices": "attainment window seeds spare headroom price",
     "Classes of request": "class_by class_ keep",
     "A fleet that changes": "router_delay fail autoscale",
     "Caches": "tier ttl hit_rule reuse_replies partial_blocks",

@@ -5,16 +5,17 @@ from typing import Annotated, Any
 
 import typer
 
-from kvreplay.analysis.plan.options import CHANGE_THE_FLEET, NOT_SEARCHED, PlanOptions
+from kvreplay.analysis.plan.options import CHANGE_THE_FLEET, PlanOptions, SpaceOptions
 from kvreplay.cli.flags import JsonFlag, TracePaths, with_options
 from kvreplay.cost.options import HardwareOptions
 from kvreplay.executors.options import ExecutorOptions
-from kvreplay.report.terminal.console import progress_bar, show, show_json, warn
+from kvreplay.report.terminal.console import note, progress_bar, show, show_json, warn
 from kvreplay.scenario.options import PoolOptions, ReplayOptions, ServingOptions
 from kvreplay.trace.options import TraceOptions
 
 
 @with_options(
+    SpaceOptions,
     PlanOptions,
     ServingOptions,
     PoolOptions,
@@ -22,7 +23,7 @@ from kvreplay.trace.options import TraceOptions
     HardwareOptions,
     ExecutorOptions,
     TraceOptions,
-    hidden=(*NOT_SEARCHED, *CHANGE_THE_FLEET),
+    hidden=CHANGE_THE_FLEET,
 )
 def command(
     traces: TracePaths,
@@ -32,27 +33,25 @@ def command(
     ] = None,
     **options: Any,
 ) -> None:
-    """Find the cheapest deployment that meets an SLO, over GPUs, TP, layouts, routers and tiers.
+    """Find the cheapest deployment that meets an SLO, over GPUs, parallelism, layouts and routers.
 
     Example: kvreplay plan traces/w600.jsonl --slo-ttft 2s --attainment 0.95 --price h20=1.5
     """
     from kvreplay.analysis.plan.plan import plan_with
-    from kvreplay.analysis.plan.settings import PlanSettings
-    from kvreplay.report.terminal.results import plan_report
+    from kvreplay.analysis.plan.settings import plan_settings
+    from kvreplay.report.terminal.planning import plan_report
 
-    asked = PlanSettings.take(options)
+    asked, own = plan_settings(options)
     if out is not None:
         from kvreplay.report.files.save import check_folder, save
 
         check_folder(out)
-    with progress_bar() as progress:
-        plan = plan_with(traces, asked, progress)
+    with progress_bar(or_lines=True) as progress:
+        plan = plan_with(traces, asked, own, progress, note if as_json else show)
     warn(plan.summary.warnings)
     if as_json:
         show_json(plan.to_dict())
     else:
         show(*plan_report(plan.summary))
-        if plan.summary.winner is not None:
-            print("\n" + plan.summary.winner.command)  # unwrapped, to be pasted
     if out is not None:  # last, so that a full disk does not lose a long search
         save(plan, out)

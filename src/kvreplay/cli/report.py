@@ -10,7 +10,7 @@ from kvreplay.formatting import printable
 
 def command(
     folder: Annotated[
-        Path, typer.Argument(metavar="DIR", help="The --out of a run, curve, plan or sweep.")
+        Path, typer.Argument(metavar="DIR", help="The --out of a command that saves results.")
     ],
 ) -> None:
     """Draw report.html again from saved results, without the trace.

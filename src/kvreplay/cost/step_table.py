@@ -76,6 +76,7 @@ def step_table(
         hand_over_token_s=engine.hand_over_token_s,
         arrival_steps=engine.arrival_steps,
         hand_over_steps=engine.hand_over_steps,
+        moved=maker.terms(whole, lambda phase: phase.bytes / bytes_per_s),
     )
 
 

@@ -82,3 +82,4 @@ class StepTable(NamedTuple):
     # A request is also delayed by so many decode steps of a busy replica that it comes to.
     arrival_steps: float = 0.0
     hand_over_steps: float = 0.0
+    moved: StepTerms | None = None  # bytes / datasheet bandwidth alone, as in `excess`

@@ -4,19 +4,52 @@ from collections.abc import Mapping
 from typing import Any
 
 from kvreplay.analysis.curve.summary import CurveSummary
-from kvreplay.analysis.plan.summary import SearchCounts
+from kvreplay.analysis.plan.summary import PlanSummary, SearchCounts
 from kvreplay.analysis.summary import PoolFigures, Roofline, Summary
-from kvreplay.formatting import counted, replica_words, size
+from kvreplay.formatting import amount, counted, duration, replica_words, share, size
 from kvreplay.scenario.options import PoolOptions
 from kvreplay.serving.slo import Slo
 
 
 def search_counts(search: SearchCounts) -> str:
+    if search.method == "guided" and not search.pruned:
+        sampled = f", {search.sampled:,} on a part of the trace" if search.sampled else ""
+        return (
+            f"guided, among {counted(search.deployments, 'deployment')} ({search.simulated:,} "
+            f"simulated to the end, {search.stopped_early:,} stopped early{sampled}). A cheaper "
+            "one may exist; --exhaustive proves the answer"
+        )
     return (
-        f"{counted(search.deployments, 'deployment')} ({search.simulated:,} simulated to the end, "
-        f"{search.stopped_early:,} stopped early, {search.pruned:,} ruled out by a bound, "
-        f"{search.dearer:,} skipped as they cost more than the best of their kind)"
+        f"{search.method}, among {counted(search.deployments, 'deployment')} "
+        f"({search.simulated:,} simulated to the end, {search.stopped_early:,} stopped early, "
+        f"{search.pruned:,} ruled out by a bound, {search.dearer:,} skipped as they cost more "
+        "than the best of their kind)"
     )
+
+
+def seeds_sentence(plan: PlanSummary) -> str:
+    if plan.seeds is None:
+        return ""
+    shares, target = plan.seeds.slo_attainment, plan.settings["attainment"]
+    first, last = plan.seeds.first_seed, plan.seeds.first_seed + len(shares) - 1
+    how = ", the later ones with --resample," if plan.seeds.resampled else ""
+    return (
+        f"On seeds {first} to {last}{how} it attains from {share(min(shares), target)} to "
+        f"{share(max(shares), target)}, and {sum(plan.seeds.meets_slo)} of {len(shares)} meet the "
+        "target."
+    )
+
+
+def lifetime_sentence(summary: CurveSummary) -> str:
+    """The longest against the shortest."""
+    short, long = summary.ttls[0], summary.ttls[-1]
+    holds = f"hits {share(long.hit_rate)} and holds {amount(long.gb_hours)} GB-hours"
+    if long is not short:
+        holds += (
+            f"; {duration(short.ttl_s)} hits {share(short.hit_rate)} and holds "
+            f"{amount(short.gb_hours)}"
+        )
+    return f"With endless room, a time to live of {duration(long.ttl_s)} {holds}."
 
 
 def slo_of(settings: Mapping[str, Any]) -> Slo:

@@ -5,10 +5,10 @@ Every cell is plain text. A line break in a header is where a terminal may wrap 
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Literal, NamedTuple
+from functools import partial
+from typing import Any, Literal, NamedTuple
 
 from kvreplay.analysis.curve.summary import CurveSummary
-from kvreplay.analysis.plan.summary import Candidate, Choice, PlanSummary, Sensitivity
 from kvreplay.analysis.summary import Hits, PoolFigures, Serving, Summary, merit
 from kvreplay.analysis.sweep.summary import SweepRow, SweepSummary, as_text
 from kvreplay.formatting import (
@@ -23,6 +23,7 @@ from kvreplay.formatting import (
     size,
 )
 from kvreplay.report.captions import has_own_pools
+from kvreplay.scenario.options import ServingOptions
 
 
 class Meter(NamedTuple):
@@ -57,14 +58,15 @@ class Table(NamedTuple):
 class SweepMeasure(NamedTuple):
     column: str
     title: str
-    is_share: bool
+    shown: Callable[[float | None], str]  # `share`, `latency`, `amount` or `price`
+
+    @property
+    def is_share(self) -> bool:
+        return self.shown is share
 
     def of(self, row: SweepRow) -> float | None:
         value: float | None = row.figure(self.column)
         return value
-
-    def shown(self, value: float | None) -> str:
-        return share(value) if self.is_share else latency(value)
 
     def cell(self, row: SweepRow) -> str:
         """With several seeds, the mean and the wider side of its interval."""
@@ -75,18 +77,24 @@ class SweepMeasure(NamedTuple):
 
 
 SERVING_MEASURES = (
-    SweepMeasure("slo_attainment", "meet the\nSLO", True),
-    SweepMeasure("hit_rate", "cluster\nhit rate", True),
-    SweepMeasure("ttft_p99_ms", "TTFT\np99", False),
-    SweepMeasure("tpot_p99_ms", "TPOT\np99", False),
+    SweepMeasure("slo_attainment", "meet the\nSLO", share),
+    SweepMeasure("output_tokens_per_s_per_gpu", "output\ntokens/s\na GPU", amount),
+    SweepMeasure("tokens_per_s_per_user", "tokens/s\na user", amount),
+    SweepMeasure("price_per_million_tokens", "price of\na million\ntokens", price),
+    SweepMeasure("hit_rate", "cluster\nhit rate", share),
+    SweepMeasure("ttft_p99_ms", "TTFT\np99", latency),
+    SweepMeasure("tpot_p99_ms", "TPOT\np99", latency),
 )
 REPLAY_MEASURES = (
-    SweepMeasure("cache_hit_rate", "hit rate of\none cache", True),
-    SweepMeasure("ceiling_hit_rate", "ceiling", True),
+    SweepMeasure("cache_hit_rate", "hit rate of\none cache", share),
+    SweepMeasure("ceiling_hit_rate", "ceiling", share),
 )
 _MOST_CLASSES = 12
+PRICE_NOTE = (
+    "Prices are in the currency of --price. Tokens, in and out, are priced at the most load that "
+    "the SLO allows."
+)
 GOODPUT = "goodput,\nrequests/s"
-FAMILY_NAMES = {"colocated": "Colocated", "pd": "Split (PD)"}
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]], labels: int = 1) -> Table:
@@ -159,6 +167,68 @@ def layout_table(layouts: Sequence[Serving]) -> Table:
     )
 
 
+def window_words(settings: Mapping[str, Any]) -> str:
+    """Results that an earlier release stored have no such setting."""
+    return duration(ServingOptions(window=settings.get("window")).window_s)
+
+
+def throughput_tables(layouts: Sequence[Serving], settings: Mapping[str, Any]) -> list[Table]:
+    """What each layout gives, and how hard its pools work. None for an earlier release's."""
+    measures: dict[str, Callable[[Serving], str]] = {
+        f"meet the SLO in\nthe worst {window_words(settings)}": lambda s: share(
+            s.worst_window_attainment
+        ),
+        "output\ntokens/s\na GPU": lambda s: amount(s.output_tokens_per_s_per_gpu),
+        "input\ntokens/s\na GPU": lambda s: amount(s.input_tokens_per_s_per_gpu),
+        "tokens/s\na user": lambda s: amount(s.tokens_per_s_per_user),
+        "GPU-\nhours": lambda s: amount(s.gpu_hours),
+    }
+    if is_priced := any(each.price_per_hour for each in layouts):
+        measures |= {
+            "price\nan hour": lambda s: price(s.price_per_hour),
+            "price of\na million\ntokens": lambda s: price(s.price_per_million_tokens),
+            "at this\nload\ntimes": lambda s: amount(s.priced_at_speedup),
+        }
+    for tier in dict.fromkeys(name for each in layouts for name in each.written_bytes_by_tier):
+        measures[f"written\nto {tier}"] = partial(_written, tier)
+    rows = [Row([each.layout, *(cell(each) for cell in measures.values())]) for each in layouts]
+    loads = [
+        [
+            each.layout,
+            pool.role,
+            *map(share, (load.busy, load.compute_roof, load.bandwidth_roof, load.kv_used)),
+            amount(load.decode_batch),
+        ]
+        for each in layouts
+        for pool in each.pools
+        if (load := pool.peak_load)
+    ]
+    header = ["layout", "pool, at\nits peak", "busy", "compute\nroof", "bandwidth\nroof"]
+    tables = [
+        Table(["layout", *measures], rows, PRICE_NOTE if is_priced else ""),
+        table([*header, "KV in\nuse", "decode\nbatch"], loads, labels=2),
+    ]
+    return tables if loads else []
+
+
+def _written(tier: str, layout: Serving) -> str:
+    return size(layout.written_bytes_by_tier.get(tier, 0))
+
+
+def lifetime_table(summary: CurveSummary) -> Table:
+    rows = [
+        [
+            duration(each.ttl_s),
+            share(each.hit_rate),
+            share(each.saved_share),
+            *map(amount, (each.mean_resident_gb, each.peak_resident_gb, each.gb_hours)),
+        ]
+        for each in summary.ttls
+    ]
+    header = ["time to\nlive", "hit\nrate", "prefill time\nsaved", "mean GB\nresident"]
+    return table([*header, "peak GB\nresident", "GB-hours"], rows)
+
+
 def class_tables(layouts: Mapping[str, Serving]) -> list[Table]:
     """One table, or none without classes. Of many, each layout shows those that do worst."""
     rows = []
@@ -182,11 +252,6 @@ def class_tables(layouts: Mapping[str, Serving]) -> list[Table]:
     caption = f"The {_MOST_CLASSES} that do worst, of {most:,}." if most > _MOST_CLASSES else ""
     whole = Table([*header, "TTFT\np50", "TTFT\np99", "TPOT\np99"], rows, caption, labels=2)
     return [whole] if rows else []
-
-
-def plan_class_tables(plan: PlanSummary) -> list[Table]:
-    choices = (choice for choice in (plan.colocated, plan.pd) if choice)
-    return class_tables({choice.layout: choice.serving for choice in choices})
 
 
 def fleet_tables(layouts: Sequence[Serving]) -> list[Table]:
@@ -241,69 +306,13 @@ def curve_table(summary: CurveSummary) -> Table:
     return Table(header, rows)
 
 
-def attained(plan: PlanSummary, case: Candidate | Sensitivity) -> str:
-    return share(case.slo_attainment, plan.settings["attainment"])
-
-
-def frontier_table(plan: PlanSummary) -> Table:
-    rows = []
-    for each in plan.frontier:
-        cells = [each.name, price(each.price_per_hour), attained(plan, each)]
-        if plan.winner is not None and each.name == plan.winner.name:
-            rows.append(Row(cells, "chosen", "good"))
-        else:
-            rows.append(Row(cells, "overloaded", "bad") if each.overloaded else Row(cells))
-    whole = Table(["deployment", "price an hour", "meet the SLO"], rows)
-    return whole if plan.settings["price"] else whole.without("price an hour")
-
-
-def choices_table(plan: PlanSummary) -> Table:
-    """Colocated beside split. A row that is unknown for both is left out."""
-
-    def outcome(choice: Choice) -> str:
-        if choice == plan.winner:
-            return "chosen"
-        if choice.meets_slo:
-            return "meets the target"
-        return "overloaded" if choice.overloaded else "misses the target"
-
-    def headroom(choice: Choice) -> str:
-        if (room := choice.headroom) is None:
-            return UNKNOWN
-        breaks = "" if room.breaks_at is None else f", breaks at {room.breaks_at:,g}×"
-        return f"holds at {room.holds_at:,g}×{breaks}"
-
-    measures: dict[str, Callable[[Choice], str]] = {
-        "deployment": lambda c: c.name,
-        "outcome": outcome,
-        "meet the SLO": lambda c: attained(plan, c),
-        "headroom": headroom,
-        "limited by": lambda c: (c.limit.cause or "nothing").replace("_", " "),
-        "TTFT p50 / p99": lambda c: latencies(c.serving.ttft_ms.p50, c.serving.ttft_ms.p99),
-        "TPOT p50 / p99": lambda c: latencies(c.serving.tpot_ms.p50, c.serving.tpot_ms.p99),
-        "hit rate": lambda c: share(c.serving.hit_rate),
-        "GPUs busy": lambda c: " / ".join(share(pool.busy) for pool in c.serving.pools),
-        "price an hour": lambda c: price(c.price_per_hour),
-        "price of a million tokens": lambda c: price(c.price_per_million_tokens),
-        "of a million output tokens": lambda c: price(c.price_per_million_output_tokens),
-    }
-    choices = [choice for choice in (plan.colocated, plan.pd) if choice]
-    rows = [Row([name, *map(measure, choices)]) for name, measure in measures.items()]
-    return Table(
-        ["", *(FAMILY_NAMES[choice.family] for choice in choices)],
-        [row for row in rows if set(row.cells[1:]) != {UNKNOWN}],
-        labels=1 + len(choices),
-        best_column=next((n for n, c in enumerate(choices, 1) if c == plan.winner), None),
-    )
-
-
 def sweep_table(sweep: SweepSummary, points: Sequence[SweepRow]) -> Table:
     """A line for each of `points`, from `best_rows`. A measure that none has is left out."""
     measures = known_measures((*SERVING_MEASURES, *REPLAY_MEASURES), points)
     columns = dict.fromkeys(key for point in points for key in point.classes)
     names = [m[1] for key in columns if (m := re.fullmatch("(?s)class_(.*)_slo_attainment", key))]
     measures[1:1] = [
-        SweepMeasure(f"class_{name}_slo_attainment", f"of class\n{name}", True)
+        SweepMeasure(f"class_{name}_slo_attainment", f"of class\n{name}", share)
         for name in names[:4]
     ]
     labels = ["trace", *(axis.replace("_", "-") for axis in sweep.grid), "best\nlayout"]

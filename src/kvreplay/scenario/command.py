@@ -2,7 +2,7 @@
 
 import os
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from msgspec import structs
@@ -41,11 +41,15 @@ def command_line(command: str, sources: Sequence[str], options: Mapping[str, Any
             if isinstance(item, bool):  # off is worth naming only where it is not the default
                 words.append(flag(name if item else f"no_{name}"))
             elif item is not None:
-                words += [flag(name), _text(item)]
+                words += [flag(name), item]
     paths = list(sources) or [NO_SOURCE]
     looks_like_a_flag = any(path.startswith("-") and path != "-" for path in paths)
     words = [*words, "--", *paths] if looks_like_a_flag else [*paths, *words]
-    return " ".join(["kvreplay", command, *map(_quoted, words)])
+    return shell_line(["kvreplay", command, *words])
+
+
+def shell_line(words: Iterable[object]) -> str:
+    return " ".join(_quoted(_text(word)) for word in words)
 
 
 def _text(value: object) -> str:

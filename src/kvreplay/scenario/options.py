@@ -7,6 +7,7 @@ from msgspec import Meta
 from kvreplay.cost.options import HardwareOptions
 from kvreplay.errors import UsageError, unknown_name
 from kvreplay.options import Options, named
+from kvreplay.scenario.prices import Prices
 from kvreplay.serving.fleet.options import LONGEST_S, AutoscaleOptions, Failure
 from kvreplay.serving.slo import ServiceClass, Slo, parse_classes
 from kvreplay.trace.options import TraceOptions
@@ -14,6 +15,8 @@ from kvreplay.units import parse_bandwidth, parse_seconds
 
 HIT_RULES = ("engine", "prefix")
 PD_ROLES = ("prefill", "decode")
+USUAL_WINDOW_S = 300.0
+MOST_GPUS = 65536
 _Ranks = Annotated[int, Meta(ge=1, le=1024)]
 _Tokens = Annotated[int, Meta(ge=1, le=2**22)]
 _Seqs = Annotated[int, Meta(ge=1, le=2**20)]
@@ -58,8 +61,19 @@ class ReplayOptions(Options, frozen=True, kw_only=True):
         bool,
         Meta(description="Draw the conversations' starts anew by --seed, at the trace's rate."),
     ] = False
+    sessions: Annotated[
+        Annotated[int, Meta(ge=1, le=10**7)] | None,
+        named("N", "A steady load of so many conversations at a time, drawn from the trace's."),
+    ] = None
+    duration: Annotated[
+        str | float | None, named("TIME", "How long --sessions runs. [default: 30min]")
+    ] = None
 
     def __post_init__(self) -> None:
+        if self.duration is not None and self.sessions is None:
+            raise UsageError("--duration is the length of a load of --sessions; give that too")
+        if not 1 <= self.duration_s <= 30 * LONGEST_S:
+            raise UsageError(f"--duration: expected from 1s to 30 days, got {self.duration!r}")
         if not self.cache:
             raise UsageError("--cache: expected at least one cache")
         if self.hit_rule.lower() not in HIT_RULES:
@@ -70,13 +84,17 @@ class ReplayOptions(Options, frozen=True, kw_only=True):
             raise UsageError(f"--ttl: expected a time from 1ns to 30 years, got {self.ttl!r}")
 
     @property
+    def duration_s(self) -> float:
+        return parse_seconds("30min" if self.duration is None else self.duration, "--duration")
+
+    @property
     def ttl_s(self) -> float:
         """0 for none."""
         return 0.0 if self.ttl is None else parse_seconds(self.ttl, "--ttl")
 
 
 class ServingOptions(Options, frozen=True, kw_only=True):
-    gpus: Annotated[int, Meta(ge=1, le=65536, description="GPUs in all, of every kind.")] = 8
+    gpus: Annotated[int, Meta(ge=1, le=MOST_GPUS, description="GPUs in all, of every kind.")] = 8
     layout: Annotated[
         tuple[str, ...],
         named(
@@ -132,6 +150,20 @@ class ServingOptions(Options, frozen=True, kw_only=True):
     ] = None
     slo_ttft: Annotated[str | float, named("TIME", "Limit on time to first token.")] = "2s"
     slo_tpot: Annotated[str | float, named("TIME", "Limit on time per output token.")] = "50ms"
+    attainment: Annotated[
+        float, Meta(gt=0, le=1, description="The share of requests that must meet the SLO.")
+    ] = 0.95
+    window: Annotated[
+        str | float | None,
+        named("TIME", "Every window of this length must reach --attainment. Reports use 5min."),
+    ] = None
+    price: Annotated[
+        tuple[str, ...],
+        named(
+            "NAME=PRICE",
+            "An hour of one GPU or one --tier, as in h100=2.5 or ssd=0.01/TB. Repeatable.",
+        ),
+    ] = ()
     concurrency: Annotated[
         Annotated[int, Meta(ge=1, le=2**40)] | None,
         named("CLIENTS", "A closed loop of this many clients, instead of the trace's clock."),
@@ -177,7 +209,22 @@ class ServingOptions(Options, frozen=True, kw_only=True):
             raise UsageError("--class needs --class-by, to name the column that holds the classes")
         if self.router_delay_s > LONGEST_S:
             raise UsageError(f"--router-delay: expected at most a day, got {self.router_delay!r}")
-        _ = self.service_classes, self.failures, self.scaling  # to check them
+        if not 0.1 <= self.window_s <= 30 * LONGEST_S:
+            raise UsageError(f"--window: expected from 100ms to 30 days, got {self.window!r}")
+        _ = self.service_classes, self.failures, self.scaling, self.prices  # to check them
+
+    @property
+    def window_s(self) -> float:
+        return USUAL_WINDOW_S if self.window is None else parse_seconds(self.window, "--window")
+
+    @property
+    def load_window_s(self) -> float:
+        """Shorter ones would show single steps, and a long trace would have millions."""
+        return max(self.window_s, 10.0)
+
+    @property
+    def prices(self) -> Prices:
+        return Prices(self.price)
 
     @property
     def slo(self) -> Slo:

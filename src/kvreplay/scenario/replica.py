@@ -38,19 +38,21 @@ class ReplicaModel:
         settings: Settings,
         block_size: int,
         profile: Profile | None = None,
+        costs: dict[object, Cost] | None = None,
     ) -> None:
         """`profile` takes the place of what `--cost` names, for one that is still being fitted."""
         self.deployment = deployment
         self.settings = settings
         self.block_size = block_size
         self.block_bytes = block_size * deployment.kv_bytes_per_token
-        self.cost: Cost
-        if settings.cost:
-            self.cost = PluginCost(deployment, settings.cost.fresh())
-        else:
+        costs, key = {} if costs is None else costs, (deployment.options, deployment.tp)
+        if key not in costs and settings.cost:
+            costs[key] = PluginCost(deployment, settings.cost.fresh())
+        elif key not in costs:
             kind = settings.hardware.cost
             profile = profile or load_profile(deployment.gpu, kind)
-            self.cost = Cost(deployment, kind, profile and profile.run_by(settings.engine))
+            costs[key] = Cost(deployment, kind, profile and profile.run_by(settings.engine))
+        self.cost = costs[key]
 
     @cached_property
     def hybrid(self) -> Hybrid | None:

@@ -1,11 +1,14 @@
 """The GPUs of a run, and each layout of them as the simulator takes it."""
 
 from collections.abc import Sequence
+from fractions import Fraction
 from functools import reduce
 from operator import or_
 from typing import Any
 
 from kvreplay.cost.accuracy import Margin
+from kvreplay.cost.catalogue.lookup import gpu_names
+from kvreplay.cost.cost import Cost
 from kvreplay.cost.deployment import deploy
 from kvreplay.cost.options import PER_RANK_LIMITS
 from kvreplay.cost.profile import Profile
@@ -13,6 +16,7 @@ from kvreplay.errors import UsageError
 from kvreplay.scenario.layouts import Layout, expand
 from kvreplay.scenario.options import PD_ROLES, ServingOptions
 from kvreplay.scenario.pools import Deployments, check_kv_pool, check_room, deploy_pools
+from kvreplay.scenario.prices import HourlyCost
 from kvreplay.scenario.replica import ReplicaModel
 from kvreplay.scenario.settings import Settings
 from kvreplay.serving.spec import MEMORY_BOUND, ClusterSpec, ReplicaSpec, TierSpec
@@ -32,7 +36,12 @@ def deploy_layouts(settings: Settings) -> tuple[Deployments, list[Layout], list[
     for layout in layouts:
         _check_failures(settings.serving, layout)
     check_kv_pool(deployments.used_by(*layouts).items(), settings.by_role)
-    return deployments, layouts, warnings
+    prices, tiers = settings.serving.prices, [tier.name for tier in settings.tiers]
+    used = deployments.used_by(*layouts).values()
+    priced = [prices.name_of_gpu(each.options.gpu, each.gpu.name) for each in used if prices]
+    for name in sorted(prices.by_name.keys() - {*priced, *tiers, *gpu_names()}):
+        warnings.append(f"--price {name} is for no GPU or tier of this run")
+    return deployments, layouts, [*warnings, *prices.warnings(tiers)]
 
 
 def _check_failures(serving: ServingOptions, layout: Layout) -> None:
@@ -52,15 +61,19 @@ class Scenario:
         settings: Settings,
         block_size: int,
         profile: Profile | None = None,
+        costs: dict[object, Cost] | None = None,
     ) -> None:
-        """`profile` takes the place of `--cost` on the replicas that have the cluster's GPU."""
+        """`profile` takes the place of `--cost` on the replicas that have the cluster's GPU.
+
+        Scenarios that are given the same `costs` share their tables.
+        """
         self.deployments = deployments
         self.settings = settings
         self.replica_gpus = deployments.replica_gpus
         gpu = deployments.colocated.gpu
         distinct = {id(deployment): deployment for deployment in deployments}
         models = {
-            key: ReplicaModel(d, settings, block_size, profile if d.gpu == gpu else None)
+            key: ReplicaModel(d, settings, block_size, profile if d.gpu == gpu else None, costs)
             for key, d in distinct.items()
         }
         self.colocated, self.prefill, self.decode = (models[id(each)] for each in deployments)
@@ -124,6 +137,21 @@ class Scenario:
                 name: given[name] for name in (*defaults, *PER_RANK_LIMITS) if name in given
             }
         return resolved
+
+    def hourly_cost(self, layout: Layout) -> HourlyCost:
+        """Without prices, in GPUs."""
+        prices, replicas, shared = self.settings.serving.prices, [], Fraction(0)
+        for _, replica, _ in self.pools(layout):
+            deployment, shared = replica.deployment, Fraction(0)
+            cost = deployment.gpus * prices.of_gpu(deployment.options.gpu, deployment.gpu.name)
+            for tier in self.settings.tiers:
+                size_bytes = tier.size.amount
+                if tier.size.unit != "bytes":
+                    size_bytes = round(replica.stores()[tier.name][0] * replica.block_bytes)
+                own = prices.of_tier(tier.name, size_bytes)
+                cost, shared = (cost, shared + own) if tier.shared else (cost + own, shared)
+            replicas.append(cost)
+        return HourlyCost(tuple(replicas), shared)
 
     def tier_names(self, layout: Layout) -> list[str]:
         """Below HBM. With unlike pools, a cache may spill into host memory in one pool only."""

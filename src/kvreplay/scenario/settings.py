@@ -108,6 +108,8 @@ class Settings:
     def take(cls, options: Mapping[str, Any]) -> "Settings":
         options = known_options(options, *RUN_OPTIONS)
         given, objects = _name_objects(options)
+        if isinstance(prices := given.get("price"), Mapping):
+            given["price"] = [f"{name}={price}" for name, price in prices.items()]
         serving, pools = ServingOptions.take(given), PoolOptions.take(given)
         cost = _cost_plugin(given.get("cost"), objects)
         router, queue = serving.router, serving.queue
@@ -118,6 +120,8 @@ class Settings:
         hardware = _hardware(given | {"cost": "roofline"} if cost else given, pools)
         engine = engine_rules(hardware.engine)
         replay = ReplayOptions.take(given | {"cache": given.get("cache", [engine.cache.policy])})
+        if replay.sessions and serving.concurrency:
+            raise UsageError("--sessions and --concurrency each set the load; give one")
         trace = TraceOptions.take(given)
         if serving.class_by and serving.class_by not in trace.keep:
             trace = structs.replace(trace, keep=(*trace.keep, serving.class_by))

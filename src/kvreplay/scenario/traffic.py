@@ -1,6 +1,7 @@
 """A trace as caches and the simulator see it."""
 
 from collections.abc import Iterable
+from copy import copy
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -14,7 +15,7 @@ from kvreplay.cache.extent import Directory
 from kvreplay.cache.hit_rule import Hybrid, Prompts, hit_tokens, in_blocks_of
 from kvreplay.cache.policies.plugin import PluginPolicy
 from kvreplay.cache.policies.table import ENDLESS_BLOCKS, make_policy
-from kvreplay.cache.replay import ceiling_blocks, replay
+from kvreplay.cache.replay import Residency, ceiling_blocks, replay
 from kvreplay.errors import DeploymentError
 from kvreplay.facts import RequestFacts
 from kvreplay.interfaces import EvictionPolicy
@@ -28,7 +29,9 @@ from kvreplay.serving.spec import Classes, Workload, limits_s
 from kvreplay.trace.model import DEFAULT_BLOCK_SIZE, NONE, Trace
 from kvreplay.trace.read.pipeline import load
 from kvreplay.trace.tools.grow import grow
+from kvreplay.trace.tools.sessions import steady_sessions
 from kvreplay.trace.tools.starts import resample
+from kvreplay.trace.tools.subset import take
 from kvreplay.trace.tree.replies import assume_replies, prompts_with_replies
 from kvreplay.trace.tree.sharing import common_depths, families
 
@@ -39,13 +42,17 @@ class Traffic:
     def __init__(self, trace: Trace, options: ReplayOptions, seed: int = 0) -> None:
         if options.reuse_replies:
             trace = assume_replies(trace)
-        if options.resample:
-            trace = resample(trace, seed)
-        self.trace = trace = grow(trace, options.growth, seed)
+        if options.sessions:
+            users = max(1, round(options.sessions * options.growth))
+            trace = steady_sessions(trace, users, options.duration_s, seed)
+        else:
+            trace = grow(resample(trace, seed) if options.resample else trace, options.growth, seed)
+        self.trace = trace
         self.options = options
         self.block_size = trace.block_size or DEFAULT_BLOCK_SIZE
         # Rounded first, so that 0.29 of 100 is 29.
-        self.warmup = min(int(round(options.warmup * len(trace), 6)), len(trace) - 1)
+        warmup = trace.lead_in + int(round(options.warmup * (len(trace) - trace.lead_in), 6))
+        self.warmup = min(warmup, len(trace) - 1)
         self.measured = slice(self.warmup, None)
         self._most_hits: dict[Hybrid, Ints] = {}
         self.policies_replayed: list[EvictionPolicy] = []  # the instances of users' classes
@@ -84,7 +91,23 @@ class Traffic:
     @property
     def options_once_applied(self) -> ReplayOptions:
         """For a `Traffic` that is made from this one's trace."""
-        return structs.replace(self.options, growth=1.0, resample=False)
+        return structs.replace(
+            self.options, growth=1.0, resample=False, sessions=None, duration=None
+        )
+
+    def sped_up(self, factor: float) -> "Traffic":
+        return self.with_options(speedup=self.options.speedup * factor)
+
+    def with_options(self, **changes: Any) -> "Traffic":
+        """For options that leave the trace as it is."""
+        other = copy(self)
+        other.options = structs.replace(self.options, **changes)
+        return other
+
+    def part(self, lead_in: Ints, measured: Ints) -> "Traffic":
+        """Some of its requests, in order."""
+        trace = replace(take(self.trace, np.append(lead_in, measured)), lead_in=len(lead_in))
+        return Traffic(trace, structs.replace(self.options_once_applied, warmup=0.0))
 
     def rate(self, tokens: int) -> float | None:
         """Unknown for a trace without ids."""
@@ -97,6 +120,7 @@ class Traffic:
         hybrid: Hybrid | None,
         progress: Progress,
         expires: bool = True,
+        residency: Residency | None = None,
     ) -> Ints:
         """Each request's hit tokens in one cache that sees them all."""
         trace, prompts, size = self.trace, self.prompts, self.block_size
@@ -125,7 +149,7 @@ class Traffic:
         )
         if isinstance(ran := cache[0].policy, PluginPolicy):
             self.policies_replayed.append(ran.plugin)
-        hit_blocks = replay(prompts, *cache, trace.arrival_ns, progress)
+        hit_blocks = replay(prompts, *cache, trace.arrival_ns, progress, residency)
         return hit_tokens(hit_blocks, trace.input_tokens, size)
 
     def most_hits(self, hybrid: Hybrid | None) -> Ints:
@@ -170,6 +194,7 @@ class Traffic:
             conversation=trace.conversation,
             clients=serving.concurrency or 0,
             warmup_requests=self.warmup,
+            lead_in=trace.lead_in,
             tags=trace.tags,
             classes=self.classes(serving),
         )
@@ -188,9 +213,14 @@ class Traffic:
         return np.rint(scaled).astype(np.int64)
 
 
-def read_traffic(source: Any, settings: Settings, progress: Progress) -> Traffic:
+def read_source(source: Any, settings: Settings, progress: Progress) -> Trace:
     trace = load(source, settings.trace, progress)
-    if settings.serving.follow_turns:  # which answers those that advise it
-        left = tuple(warning for warning in trace.warnings if "--follow-turns" not in warning)
-        trace = replace(trace, warnings=left)
-    return Traffic(trace, settings.replay, settings.trace.seed)
+    # Each of these answers the warnings that advise it.
+    answers = {"--follow-turns": settings.serving.follow_turns, "--rate": settings.replay.sessions}
+    given = [name for name, is_given in answers.items() if is_given]
+    left = tuple(each for each in trace.warnings if not any(name in each for name in given))
+    return trace if left == trace.warnings else replace(trace, warnings=left)
+
+
+def read_traffic(source: Any, settings: Settings, progress: Progress) -> Traffic:
+    return Traffic(read_source(source, settings, progress), settings.replay, settings.trace.seed)

@@ -71,7 +71,7 @@ class Builder:
         slos = (classes.slos, classes.of_request) if classes else ((watch.slo,), None)
         self.facts = RequestFacts(workload.prompts, workload.conversation, workload.tags, *slos)
         self.requests = Requests(workload, self.facts)
-        self.shared_tiers = [Tier(tier.capacity_blocks) for tier in spec.prefill.tiers]
+        self.tiers: list[list[Tier]] = [[] for _ in spec.prefill.tiers]  # by level
         self.rank_indices = count()
         self.plugins: Plugins = {}
 
@@ -111,10 +111,10 @@ class Builder:
         )
         if isinstance(blocks.policy, PluginPolicy):
             self.plugins.setdefault("cache", []).append(blocks.policy.plugin)
-        levels = [
-            TierLink(n, self.shared_tiers[n] if tier.shared else Tier(tier.capacity_blocks), tier)
-            for n, tier in enumerate(kind.tiers)
-        ]
+        for tier, made in zip(kind.tiers, self.tiers, strict=True):
+            if not (tier.shared and made):
+                made.append(Tier(tier.capacity_blocks))
+        levels = [TierLink(n, self.tiers[n][-1], tier) for n, tier in enumerate(kind.tiers)]
         parts = footprint, TierStack(blocks, levels), spec.overlap_layers, timer, self.recorder
         if checkpoints is None:
             kv_cache = KVCacheManager(*parts)

@@ -31,6 +31,7 @@ from kvreplay.serving.events import (
     EventQueue,
 )
 from kvreplay.serving.fleet.fleet import Fleet, Machine
+from kvreplay.serving.meter import LoadMeter
 from kvreplay.serving.pool import ReplicaPool
 from kvreplay.serving.recorder import Recorder
 from kvreplay.serving.replica.footprint import SizeLimit
@@ -73,6 +74,7 @@ class SimulatedCluster:
         self.replicas = list(dict.fromkeys([rank.replica for rank in self.ranks]))
         self.fleet = Fleet(pools, self.events, recorder)
         self.dispatcher = Dispatcher([], 0)
+        self.meter: LoadMeter | None = None
         self.news = News(self.events, self.fleet.machine_of_rank, _on_clock(spec.router_delay_s))
         # By request.
         self.receiving: dict[int, Sequence] = {}
@@ -212,6 +214,8 @@ class SimulatedCluster:
         if not replica.is_busy or replica.busy_until != now:
             return  # this was the end of a decode run that has since been cut short
         replica.finish_step(now)
+        if self.meter is not None:
+            self.meter.stepped(self.ranks[replica.first_rank].pool, replica, now)
         self.wake(self.ranks[replica.first_rank], now)
         for number in range(len(replica.schedulers)):
             self.take_output(self.ranks[replica.first_rank + number], now)

@@ -5,8 +5,10 @@ from kvreplay.plugins import Plugin, overrides
 from kvreplay.progress import Progress, ignore_progress
 from kvreplay.serving.blocks import spec_in_engine_blocks, workload_in_engine_blocks
 from kvreplay.serving.build import Builder
+from kvreplay.serving.clock import TICKS_PER_S
 from kvreplay.serving.cluster import SimulatedCluster
 from kvreplay.serving.fleet.autoscaler import Autoscaler
+from kvreplay.serving.meter import LoadMeter
 from kvreplay.serving.routing.control import listener, tick_interval, tier_weights
 from kvreplay.serving.routing.dispatcher import Dispatcher
 from kvreplay.serving.routing.news import AtOnce
@@ -43,6 +45,11 @@ class Simulation:
         if spec.autoscale:
             listening.append(Autoscaler(spec.autoscale))
         self.cluster = seen = cluster = _built(builder, bool(listening))
+        moved = [kind.table.moved for kind in builder.kinds if kind.table.moved]
+        if watch.load_window_s and moved:
+            start = int(workload.arrival[workload.lead_in])
+            cluster.meter = LoadMeter(moved, start, round(watch.load_window_s * TICKS_PER_S))
+        self.tiers = builder.tiers
         past = None
         if cluster.news.lag > 0:
             copy = Builder(self.workload, spec, Watch(watch.slo), builder.roles_may_change)
@@ -58,8 +65,13 @@ class Simulation:
             (past or cluster.news).subscribe(tell, tick_interval(plugin))
 
     def outcome(self) -> Outcome:
-        redirected = sum(pool.redirected for pool in self.shown)
-        return self.cluster.recorder.outcome()._replace(redirected=redirected, plugins=self.plugins)
+        meter, block_size = self.cluster.meter, self.workload.block_size
+        return self.cluster.recorder.outcome()._replace(
+            redirected=sum(pool.redirected for pool in self.shown),
+            plugins=self.plugins,
+            load=meter.table() if meter else None,
+            written_tokens=tuple(block_size * sum(t.written for t in each) for each in self.tiers),
+        )
 
     def _has(self, method: str) -> bool:
         return self.router is not None and overrides(self.router, Router, method)

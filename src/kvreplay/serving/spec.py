@@ -52,6 +52,7 @@ class Workload(NamedTuple):
     recorded_replica: Ints | None = None  # where each prefills; NONE leaves it to the router
     tags: Mapping[str, Tag] = {}
     classes: Classes | None = None  # given: their SLOs take the place of the `Watch`'s
+    lead_in: int = 0  # as a `Trace`'s; these are among the warm-up
 
 
 class TierSpec(NamedTuple):
@@ -112,6 +113,7 @@ class Watch(NamedTuple):
     steps_from_s: float = 0.0  # log the steps in this window
     steps_until_s: float = 0.0
     group_of: Ints | None = None  # by request; None for one group
+    load_window_s: float = 0.0  # above 0: meter the load in windows of this length
 
 
 class Outcome(NamedTuple):
@@ -150,6 +152,8 @@ class Outcome(NamedTuple):
     changes: Ints  # rows of (replica, time, its new state); each is STOPPED before its first
     redirected: int = 0  # requests that a plug-in sent to a replica that was not active
     plugins: Plugins = {}  # noqa: RUF012
+    load: Floats | None = None  # from the end of the lead-in; see `LoadMeter.table`
+    written_tokens: tuple[int, ...] = ()  # to each tier, over the whole run
 
     @property
     def preemptions(self) -> int:

@@ -90,6 +90,7 @@ class Trace:
     observed_replica: Ints | None = None  # that prefilled it, as an index into replica_names
     replica_names: tuple[str, ...] = ()
     tags: Mapping[str, Tag] = field(default_factory=dict)  # the user's own columns, by name
+    lead_in: int = 0  # the first requests, which only bring the caches to a steady state
 
     def __len__(self) -> int:
         return len(self.arrival_ns)
@@ -99,7 +100,7 @@ class Trace:
 
     @property
     def duration_s(self) -> float:
-        return int(self.arrival_ns[-1]) / 1e9
+        return int(self.arrival_ns[-1] - self.arrival_ns[self.lead_in]) / 1e9
 
     @property
     def repeats_replies(self) -> bool:

@@ -138,7 +138,7 @@ def _as_observed(trace: Trace, settings: Settings) -> tuple[Service, list[str]]:
 
 
 def _refuse_other_traffic(settings: Settings) -> None:
-    for name, default in (("speedup", 1), ("growth", 1), ("resample", False)):
+    for name, default in (("speedup", 1), ("growth", 1), ("resample", False), ("sessions", None)):
         if getattr(settings.replay, name) != default:
             raise UsageError(f"{flag(name)} makes traffic that the log did not observe")
     if len(settings.caches) > 1:

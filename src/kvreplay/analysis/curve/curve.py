@@ -11,12 +11,13 @@ import numpy as np
 from kvreplay.analysis.curve.lru import LruCurve
 from kvreplay.analysis.curve.options import CurveOptions
 from kvreplay.analysis.curve.replayed import lru_curve
-from kvreplay.analysis.curve.summary import CurvePoint, CurveSummary, Target
+from kvreplay.analysis.curve.summary import CurvePoint, CurveSummary, Lifetime, Target
 from kvreplay.analysis.result import Analysis, resolved_settings, source_names, trace_figures
 from kvreplay.arrays import Ints
+from kvreplay.cache.replay import Residency
 from kvreplay.cost.deployment import deploy
 from kvreplay.cost.options import HardwareOptions
-from kvreplay.errors import DataError, UsageError
+from kvreplay.errors import DataError
 from kvreplay.formatting import share
 from kvreplay.keywords import CurveKeywords
 from kvreplay.options import known_options
@@ -35,7 +36,7 @@ if TYPE_CHECKING:
     import polars as pl
 
 _GROUPS = (CurveOptions, ReplayOptions, HardwareOptions, TraceOptions)
-_OPTION_NAMES = {name for group in _GROUPS for name in group.__struct_fields__} - {"ttl"}
+_OPTION_NAMES = {name for group in _GROUPS for name in group.__struct_fields__}
 _MOST_DEFAULT_SIZES = 10
 
 
@@ -82,8 +83,6 @@ def curve_with(
     source: Any, options: Mapping[str, Any], progress: Progress = ignore_progress
 ) -> Curve:
     options = known_options(options, *_GROUPS)
-    if options.get("ttl") is not None:
-        raise UsageError("the curve has no --ttl; replay each size with `kvreplay run --ttl`")
     own = CurveOptions.take(options | {"cache": None})
     others = options.get("cache")
     others = None if isinstance(others, list | tuple) and not others else others
@@ -120,7 +119,7 @@ def curve_with(
         )
     ]
     resolved = {k: v for k, v in resolved_settings(traffic, replica).items() if k in _OPTION_NAMES}
-    resolved |= {"target": list(own.target), "size": list(own.size)}
+    resolved |= {"target": list(own.target), "size": list(own.size), "ttl": list(own.ttl)}
     rule_warnings = [
         f"{cost}. The curve is replayed at chosen sizes, and is not exact at every one"
         for cost in replica.hit_rule_cost(traffic)
@@ -137,6 +136,9 @@ def curve_with(
         targets=[Target(share=target, point=least_for(target)) for target in own.target],
         points=[lru_at(blocks) for blocks in sizes],
         caches=caches,
+        ttls=sorted(
+            (scale.lifetime(ttl, progress) for ttl in own.ttl), key=lambda each: each.ttl_s
+        ),
     )
     return Curve(summary, lru, scale)
 
@@ -176,6 +178,24 @@ class _Scale:
             share_of_ceiling=hit_tokens / ceiling_tokens if ceiling_tokens else None,
             saved_gpu_s=saved_gpu_s,
             saved_share=saved_gpu_s / self.uncached_gpu_s,
+        )
+
+    def lifetime(self, ttl: str | float, progress: Progress) -> Lifetime:
+        traffic, hybrid = self.traffic.with_options(ttl=ttl), self.replica.hybrid
+        start_ns, end_ns = traffic.trace.arrival_ns[[traffic.warmup, -1]].tolist()
+        held = Residency(start_ns)
+        point = self.point("lru", None, traffic.replay("lru", None, hybrid, progress, True, held))
+        block_size = hybrid.block_size if hybrid else traffic.block_size
+        block_gb = block_size * self.replica.deployment.kv_bytes_per_token / 1e9
+        most_blocks = int(held.most_blocks)
+        mean_blocks = held.block_time / (end_ns - start_ns) if end_ns > start_ns else most_blocks
+        return Lifetime(
+            ttl_s=traffic.options.ttl_s,
+            hit_rate=point.hit_rate,
+            saved_share=point.saved_share,
+            mean_resident_gb=mean_blocks * block_gb,
+            peak_resident_gb=most_blocks * block_gb,
+            gb_hours=held.block_time / traffic.options.speedup / 3.6e12 * block_gb,
         )
 
     def _prefill_gpu_s(self, cached: Ints) -> float:

@@ -5,6 +5,7 @@ from typing import Annotated
 from msgspec import Meta
 
 from kvreplay.options import Options, named
+from kvreplay.scenario.options import ReplayOptions
 from kvreplay.units import parse_size
 
 
@@ -21,7 +22,13 @@ class CurveOptions(Options, frozen=True, kw_only=True):
         tuple[str, ...],
         named("POLICY[:SIZE]", "Another policy to replay; no size: at every listed capacity."),
     ] = ()
+    ttl: Annotated[
+        tuple[str | float, ...],
+        named("TIME", "Also replay endless room that drops prefixes idle this long. Repeatable."),
+    ] = ()
 
     def __post_init__(self) -> None:
+        for ttl in self.ttl:
+            ReplayOptions(ttl=ttl)  # to check it
         for size in self.size:
             parse_size(size, "--size")

@@ -3,7 +3,7 @@
 import math
 from typing import Annotated
 
-from msgspec import Meta
+from msgspec import Meta, field
 
 from kvreplay.analysis.summary import Figures, TraceSummary
 
@@ -32,6 +32,17 @@ class Target(Figures, frozen=True, kw_only=True):
     point: CurvePoint
 
 
+class Lifetime(Figures, frozen=True, kw_only=True):
+    """Endless room with one --ttl, from the first request after the warm-up to the last."""
+
+    ttl_s: float
+    hit_rate: float
+    saved_share: Annotated[float, Meta(description="Of prefill time.")]
+    mean_resident_gb: float
+    peak_resident_gb: float
+    gb_hours: float
+
+
 class CurveSummary(TraceSummary, frozen=True, kw_only=True):
     uncached_prefill_gpu_s: float
     ceiling: CurvePoint
@@ -39,3 +50,6 @@ class CurveSummary(TraceSummary, frozen=True, kw_only=True):
     points: Annotated[list[CurvePoint], Meta(description="lru, at the listed capacities.")]
     caches: Annotated[list[CurvePoint], Meta(description="The other policies.")]
     replayed: Annotated[bool, Meta(description="At chosen sizes, for a hybrid model.")] = False
+    ttls: Annotated[list[Lifetime], Meta(description="From the shortest.")] = field(
+        default_factory=list
+    )

@@ -10,6 +10,7 @@ from fractions import Fraction
 
 import numpy as np
 
+from kvreplay.analysis.run.judge import worst_share
 from kvreplay.arrays import Floats, Ints
 from kvreplay.cost.table import StepTable
 from kvreplay.plugins import Plugin
@@ -35,7 +36,9 @@ class Bound:
         work_s = gap_s = front_end_s = np.zeros(len(prompt))
         if spec.cost is None:  # nothing is known of a plug-in's times
             cached = ceiling_tokens if is_open_loop else prompt
-            work_s = np.min([_prefill_s(each.table, prompt, cached) for each in prefillers], axis=0)
+            work_s = np.min(
+                [least_prefill_s(each.table, prompt, cached) for each in prefillers], axis=0
+            )
             gap_s = _gap_s(decoder.table, prompt, output)
             tables = (spec.prefill.table, decoder.table)
             front_end_s = np.min([t.front_end_s + t.front_end_token_s * prompt for t in tables], 0)
@@ -46,7 +49,8 @@ class Bound:
         self.hopeless = too_slow | self.rejected
         measured = slice(workload.warmup_requests, None)
         self._requests = len(prompt[measured])
-        self.least_missed_at_any_size = Fraction(int(self.hopeless[measured].sum()), self._requests)
+        class_of = workload.classes.of_request if workload.classes else np.zeros_like(prompt)
+        self.least_missed_at_any_size = worst_share(self.hopeless[measured], class_of[measured])
         self._least_work_s = np.cumsum(np.sort(work_s[measured][~self.hopeless[measured]]))
         span_s = int(np.ptp(workload.arrival[measured])) * _TICK_S
         self._window_s = (span_s + float(ttft_s.max())) / _ROUNDING
@@ -56,10 +60,10 @@ class Bound:
         """The prefills that meet the TTFT limit must also fit, together, in the trace's span."""
         replicas = layout.prefill + layout.decode * (layout.conditional or self._roles_may_change)
         most_met = np.searchsorted(self._least_work_s, replicas * self._window_s, side="right")
-        return 1 - Fraction(int(most_met), self._requests)
+        return max(1 - Fraction(int(most_met), self._requests), self.least_missed_at_any_size)
 
 
-def _prefill_s(table: StepTable, prompt: Ints, cached: Ints) -> Floats:
+def least_prefill_s(table: StepTable, prompt: Ints, cached: Ints) -> Floats:
     new = (prompt - cached).astype(np.float64)
     pairs = new * cached + new * (new + 1) / 2
     seconds: Floats = new * _best_token_s(table.time.tokens) + pairs * table.time.full.pair

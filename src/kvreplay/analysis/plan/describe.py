@@ -1,149 +1,98 @@
-"""What the search found, as the figures and sentences of the summary."""
+"""A plan's answer in words."""
 
-from msgspec import structs
+from collections.abc import Iterator
 
-from kvreplay.analysis.plan.limits import limit
-from kvreplay.analysis.plan.search import ALL, Found, Search
-from kvreplay.analysis.plan.summary import Candidate, Choice, Headroom
-from kvreplay.analysis.plan.trials import Trial, headroom
-from kvreplay.analysis.run.figures import completed_rows, serving_figures
-from kvreplay.analysis.run.idle import IdleReplicas
-from kvreplay.analysis.run.warnings import replica_warnings, serving_warnings
-from kvreplay.executors.executor import values
-from kvreplay.formatting import given_share, price, share
-from kvreplay.scenario.command import command_line, worth_naming
-from kvreplay.scenario.options import RUN_OPTIONS
-from kvreplay.scenario.scenario import Scenario
+import numpy as np
 
-_ALWAYS_NAMED = ("model", "gpu", "gpus", "tp", "layout", "router", "slo_ttft", "slo_tpot")
+from kvreplay.analysis.plan.search import Search
+from kvreplay.analysis.plan.space import Design
+from kvreplay.analysis.plan.summary import Candidate, Choice, SeedSpread
+from kvreplay.analysis.run.idle import IdleMisses, IdleReplicas
+from kvreplay.formatting import counted, duration, given_share, price, share
 
 
-def candidate(search: Search, found: Found) -> Candidate:
-    space, point = search.space, found.point
-    design, settings = space.designs[point.design], space.settings(point)
-    gpu, serving = design.scenario.colocated.deployment.gpu.name, settings.serving
-    parts = [f"{serving.gpus} × {gpu}", point.layout.name, tp_words(design.scenario)]
-    if point.layout.prefill > 1:
-        parts.append(str(settings.router))
-    if len(space.asked.base.caches) > 1:
-        parts.append(settings.caches[0].spec)
-    parts += [f"{tier.name} tier" for tier in settings.tiers]
-    return Candidate(
-        name=", ".join(parts),
-        family=design.family,
-        gpu=gpu,
-        gpus=serving.gpus,
-        layout=point.layout.name,
-        options=worth_naming(settings.to_dict(), *RUN_OPTIONS, always=_ALWAYS_NAMED),
-        price_per_hour=float(found.cost) if space.asked.prices else None,
-        slo_attainment=search.attainment(found.score),
-        overloaded=found.score.overloaded,
-        meets_slo=search.meets(found.score),
-    )
-
-
-def tp_words(scenario: Scenario) -> str:
-    prefill, decode = scenario.prefill.deployment.tp, scenario.decode.deployment.tp
-    return f"TP {prefill}" if prefill == decode else f"TP {prefill} and {decode}"
-
-
-def choices(
-    search: Search, best: dict[str, Found], sources: list[str]
-) -> tuple[dict[str, Choice], dict[str, list[str]]]:
-    """By family: each in full, and the warnings of its run."""
-    has_a_rate = search.runner.serving.concurrency is None
-    good = [found for found in best.values() if has_a_rate and search.meets(found.score)]
-    trials = [Trial(found.point, search.allowed_missed) for found in good]
-    rooms = dict(zip(good, values(search.executor, headroom, search.runner, trials), strict=True))
-    both = {name: _choice(search, found, rooms.get(found), sources) for name, found in best.items()}
-    return {name: c for name, (c, _) in both.items()}, {name: w for name, (_, w) in both.items()}
-
-
-def _choice(
-    search: Search, found: Found, room: Headroom | None, sources: list[str]
-) -> tuple[Choice, list[str]]:
-    traffic, point, brief = search.traffic, found.point, candidate(search, found)
-    design = search.space.designs[point.design]
-    scenario = Scenario(
-        design.scenario.deployments, search.space.settings(point), traffic.block_size
-    )
-    trial = Trial(point, ALL)
-    run = search.runner.simulate(trial)
-    serving = serving_figures(traffic, scenario, point.layout, run)
-    speedup = (room and room.breaks_at) or 1.0
-    strained = run if speedup == 1 else search.runner.simulate(trial._replace(speedup=speedup))
-
-    rows = completed_rows(run, traffic.warmup)
-    output_tokens = int(traffic.trace.output_tokens[rows].sum())
-    tokens = int(traffic.trace.input_tokens[rows].sum()) + output_tokens
-
-    def per_million(count: int) -> float | None:
-        if brief.price_per_hour is None or count == 0:
-            return None
-        return brief.price_per_hour * (serving.duration_s / 3600) / (count / 1e6)
-
-    choice = Choice(
-        **structs.asdict(brief),
-        command=command_line("run", sources, brief.options),
-        serving=serving,
-        price_per_million_tokens=per_million(tokens),
-        price_per_million_output_tokens=per_million(output_tokens),
-        headroom=room,
-        limit=limit(traffic, scenario, point.layout, strained, speedup),
-    )
-    warnings = replica_warnings(scenario, [point.layout])
-    warnings += scenario.prefill.hit_rule_cost(traffic)
-    warnings += serving_warnings(traffic, scenario, [point.layout], [serving], [run])
-    return choice, list(dict.fromkeys(warnings))
-
-
-def answer(search: Search, winner: Choice) -> str:
+def answer(search: Search, winner: Candidate) -> str:
     hourly = "" if winner.price_per_hour is None else f", at {price(winner.price_per_hour)} an hour"
+    figure = attained(search, winner.slo_attainment)
+    figure += " in its worst class" if search.runner.serving.class_by else ""
+    if winner.worst_attainment is not None:
+        figure += f", and {attained(search, winner.worst_attainment)} at worst"
     return (
         f"The {'cheapest' if hourly else 'smallest'} deployment that {_goal(search)} is "
-        f"{winner.name}{hourly}: it attains {attained(search, winner.slo_attainment)}"
-        f"{' in its worst class' if winner.serving.classes else ''}."
+        f"{winner.name}{hourly}: it attains {figure}."
     )
+
+
+def risks(search: Search, winner: Choice, spread: SeedSpread | None) -> Iterator[str]:
+    """What the plan was not asked to survive, and does not."""
+    serving, worst = search.runner.serving, winner.serving.worst_window_attainment
+    if serving.window is None and worst is not None and worst < search.attainment:
+        yield (
+            f"its worst {duration(serving.window_s)} attain {attained(search, worst)}, of "
+            f"{counted(winner.serving.worst_window_requests or 0, 'request')}; --window 5min "
+            "plans for every window"
+        )
+    if spread and not all(spread.meets_slo):
+        seeds = len(spread.meets_slo)
+        yield (
+            f"it misses the target on {spread.meets_slo.count(False)} of {seeds} seeds, with as "
+            f"little as {attained(search, min(spread.slo_attainment))}; --seeds {seeds} plans for "
+            "them all"
+        )
 
 
 def why_none(search: Search, closest: Choice) -> str:
     opening = f"No deployment of up to {search.space.most_gpus} GPUs {_goal(search)}"
-    traffic, designs = search.traffic, search.space.designs
     # Caches and tiers make no difference to an idle replica that has every hit.
-    alike = {(d.scenario.settings.hardware, tp_words(d.scenario), d.kind): d for d in designs}
-    idle = {d.scenario: IdleReplicas(traffic, d.scenario) for d in alike.values()}
-    tallies = [
-        ([*map(traffic.total, idle[d.scenario].misses(d.smallest))], d) for d in alike.values()
-    ]
-    counts, fastest = min(tallies, key=lambda pair: sum(pair[0]))
-    allowed_misses = search.allowed_missed * search.requests
-    if sum(counts) <= allowed_misses:
+    alike = {(id(d.scenario.deployments), d.kind): d for d in search.space.designs}
+    idle = IdleReplicas(search.traffic)
+    tallies = (
+        (_worst_class(search, idle.misses(d.scenario, d.sizes.smallest)), d) for d in alike.values()
+    )
+    (shares, owner), fastest = min(tallies, key=lambda pair: sum(pair[0][0]))
+    if sum(shares) <= search.allowed_missed + 1e-12:
         return (
             f"{opening}. {_nearest(search, closest)} "
             f"{closest.limit.sentence} Try a larger --gpus, or another --gpu, --tp or --tier."
         )
     causes = (
-        "of requests exceed the model's context or the KV pool",
-        "of prompts exceed the TTFT limit",
-        "of requests exceed the TPOT limit",
+        f"of {owner}requests exceed the model's context or the KV pool",
+        f"of {owner}prompts exceed the TTFT limit",
+        f"of {owner}requests exceed the TPOT limit",
     )
-    parts = [f"{share(n / search.requests)} {c}" for n, c in zip(counts, causes, strict=True) if n]
-    replica = f"{fastest.scenario.colocated.deployment.gpu.name} at {tp_words(fastest.scenario)}"
-    advice = "Loosen the SLO or --attainment, or try another --gpu, --tp or --dtype"
-    if counts[0] > allowed_misses:
-        has_pool = fastest.scenario.settings.hardware.kv_pool is not None
-        room = "raise --kv-pool" if has_pool else "try another --gpu, --tp or --kv-dtype"
-        advice = f"Those requests fit at no size: {room}, or take a --model with a longer context"
+    parts = [f"{share(part)} {cause}" for part, cause in zip(shares, causes, strict=True) if part]
+    advice = f"Loosen {owner or 'the '}SLO or --attainment, or try another --gpu, --tp or --dtype"
+    if shares[0] > search.allowed_missed:
+        advice = f"Those requests fit at no size: {_more_room(fastest)}"
     return (
         f"{opening}, and more replicas would not be enough: on an idle replica of the best kind "
-        f"tried ({replica}), with every possible cache hit, {' and '.join(parts)}. {advice}."
+        f"tried ({fastest.group.gpu} at {fastest.parallelism()}), with every possible cache hit, "
+        f"{' and '.join(parts)}. {advice}."
     )
+
+
+def _more_room(design: Design) -> str:
+    has_pool = design.scenario.settings.hardware.kv_pool is not None
+    room = "raise --kv-pool" if has_pool else "try another --gpu, --tp or --kv-dtype"
+    return f"{room}, or take a --model with a longer context"
+
+
+def _worst_class(search: Search, misses: IdleMisses) -> tuple[list[float], str]:
+    """The share of it that misses by each cause, and its name as an owner."""
+    measured, classes = search.traffic.measured, search.runner.plain.workload.classes
+    if classes is None:
+        return [float(each[measured].mean()) for each in misses], ""
+    class_of = classes.of_request[measured]
+    sizes = np.maximum(np.bincount(class_of), 1)
+    shares = np.array([np.bincount(class_of, each[measured]) / sizes for each in misses])
+    worst = int(np.argmax(shares.sum(axis=0)))
+    return shares[:, worst].tolist(), f"class {classes.names[worst]}'s "
 
 
 def _nearest(search: Search, closest: Choice) -> str:
     """Runs far from the SLO were stopped, so which of those is the closest is not known."""
-    figure = attained(search, closest.slo_attainment)
-    if closest.overloaded or closest.slo_attainment < search.floor:
+    figure = attained(search, closest.judged_attainment)
+    if closest.overloaded or closest.judged_attainment < search.floor:
         return (
             f"None attains even {given_share(search.floor)} without a growing queue; "
             f"{closest.name}, for one, attains {figure}."
@@ -152,11 +101,20 @@ def _nearest(search: Search, closest: Choice) -> str:
 
 
 def attained(search: Search, attainment: float) -> str:
-    return share(attainment, search.space.asked.own.attainment)
+    return share(attainment, search.attainment)
 
 
 def _goal(search: Search) -> str:
-    attainment = given_share(search.space.asked.own.attainment)
-    if search.runner.serving.class_by:
-        return f"serves {attainment} of each class's requests within its SLO"
-    return f"serves {attainment} of requests within {search.runner.serving.slo}"
+    runner, serving = search.runner, search.runner.serving
+    goal = f"serves {given_share(search.attainment)} of requests within {serving.slo}"
+    if serving.class_by:
+        goal = f"serves {given_share(search.attainment)} of each class's requests within its SLO"
+    conditions = {
+        f"in every {duration(serving.window_s)}": serving.window is not None,
+        f"on {len(runner.draws)} seeds": len(runner.draws) > 1,
+        f"at {runner.headroom:g} times the rate": runner.headroom > 1,
+        f"with {counted(runner.spare, 'replica')} lost at the peak": runner.spare > 0,
+    }
+    if asked := [words for words, is_asked in conditions.items() if is_asked]:
+        goal += f" ({', '.join(asked)})"
+    return goal

@@ -5,6 +5,7 @@ import numpy as np
 from kvreplay.analysis.plan.summary import Cause, Limit
 from kvreplay.analysis.run.figures import serving_figures
 from kvreplay.analysis.run.idle import IdleReplicas
+from kvreplay.analysis.run.judge import missed_at, worst_share
 from kvreplay.arrays import Bools
 from kvreplay.formatting import share
 from kvreplay.scenario.layouts import Layout
@@ -31,7 +32,8 @@ def limit(
     rejected, missed = run.rejected, run.completed & ~run.met_slo
     ttft_limit_s, _ = traffic.limits_s(scenario.settings.serving)
     late = missed & (run.first_token - run.arrival > ttft_limit_s * TICKS_PER_S)
-    too_long = late & IdleReplicas(traffic, scenario).misses(layout).ttft
+    idle = IdleReplicas(traffic).misses(scenario, layout)
+    too_long = late & idle.ttft
     longest_part = np.argmax([run.queue, run.prefill, run.transfer], axis=0)
     by_cause: dict[Cause, Bools] = {
         "rejected": rejected,
@@ -49,7 +51,13 @@ def limit(
     if not ranked:
         return Limit(cause=None, misses=shares, sentence="No request misses the SLO.")
     figures = serving_figures(traffic, scenario, layout, run)
-    state = [f"{pool.role} GPUs are {share(pool.busy, digits=0)} busy" for pool in figures.pools]
+    # Misses that no rate changes are the limit only if they alone are too many.
+    if not _are_too_many(traffic, scenario, idle.any):
+        ranked.sort(key=lambda cause: -traffic.total(by_cause[cause] & ~idle.any))
+        if not traffic.total(~run.met_slo & ~idle.any):
+            words = f"{share(sum(shares.values()))} of requests miss the SLO, and would at any rate"
+            return Limit(cause=None, misses=shares, sentence=f"No load limits it: {words}.")
+    state = [pool.describe_load() for pool in figures.pools]
     if figures.preemptions:
         state.append(f"KV memory runs out ({figures.preemptions:,} preemptions)")
     if figures.overloaded:
@@ -61,4 +69,13 @@ def limit(
     if rest:
         parts[-1] = f"and {parts[-1]}"
     sentence = f"It is limited by {_WORDS[first][0]}: {when}{', '.join(parts)}"
-    return Limit(cause=first, misses=shares, sentence=f"{sentence}. The {'; '.join(state)}.")
+    return Limit(
+        cause=first, misses=shares, sentence=f"{sentence}. At the peak, {'; '.join(state)}."
+    )
+
+
+def _are_too_many(traffic: Traffic, scenario: Scenario, misses: Bools) -> bool:
+    serving, measured = scenario.settings.serving, traffic.measured
+    classes = traffic.classes(serving)
+    class_of = classes.of_request if classes else np.zeros(len(misses), dtype=np.int64)
+    return worst_share(misses[measured], class_of[measured]) > missed_at(serving.attainment)

@@ -6,37 +6,41 @@ from msgspec import Meta
 
 from kvreplay.errors import UsageError, unknown_name
 from kvreplay.options import Options, named
-from kvreplay.scenario.options import POOL_TPS, PoolOptions
+from kvreplay.scenario.options import MOST_GPUS
 from kvreplay.serving.routing.options import CACHE_AWARE_ROUTERS
 
 LAYOUT_KINDS = ("colocated", "pd", "conditional")
-NOT_SEARCHED = tuple(name for name in PoolOptions.__struct_fields__ if name not in POOL_TPS)
 CHANGE_THE_FLEET = ("fail", "autoscale")
+EMITTED_ENGINES = ("vllm", "sglang")
 
 _Ranks = tuple[Annotated[int, Meta(ge=1, le=1024)], ...]
 
 
-class PlanOptions(Options, frozen=True, kw_only=True):
-    attainment: Annotated[
-        float, Meta(gt=0, le=1, description="The share of requests that must meet the SLO.")
-    ] = 0.95
-    gpus: Annotated[int, Meta(ge=1, le=65536, description="The most GPUs to consider.")] = 32
+class SpaceOptions(Options, frozen=True, kw_only=True):
+    gpus: Annotated[int, Meta(ge=1, le=MOST_GPUS, description="The most GPUs to consider.")] = 32
     gpu: Annotated[tuple[str, ...], named("NAME", "A GPU to try, by name or file. Repeatable.")] = (
         "h20",
     )
-    price: Annotated[
-        tuple[str, ...],
-        named(
-            "NAME=PRICE",
-            "An hour of one GPU, as in h100=2.5, or of one --tier. Repeatable. "
-            "[default: cheapest means fewest GPUs]",
-        ),
-    ] = ()
     tp: Annotated[
         _Ranks, named("N", "A TP to try. Repeatable. [default: each power of 2 that fits a node]")
     ] = ()
+    ep: Annotated[_Ranks, named("N", "An EP to try. Repeatable. [default: 1, and the TP]")] = ()
+    attention_dp: Annotated[
+        bool | None, Meta(description="Data-parallel attention, on or off. [default: try both]")
+    ] = None
+    kv_dtype: Annotated[
+        tuple[str, ...], named("TYPE", "A KV type to try. Repeatable. [default: the model's]")
+    ] = ()
+    prefill_gpu: Annotated[
+        tuple[str, ...], named("NAME", "PD: a --gpu of prefill replicas. Repeatable.")
+    ] = ()
     prefill_tp: Annotated[_Ranks, named("N", "PD: a --tp of prefill replicas. Repeatable.")] = ()
+    prefill_ep: Annotated[_Ranks, named("N", "PD: an --ep of prefill replicas. Repeatable.")] = ()
+    decode_gpu: Annotated[
+        tuple[str, ...], named("NAME", "PD: a --gpu of decode replicas. Repeatable.")
+    ] = ()
     decode_tp: Annotated[_Ranks, named("N", "PD: a --tp of decode replicas. Repeatable.")] = ()
+    decode_ep: Annotated[_Ranks, named("N", "PD: an --ep of decode replicas. Repeatable.")] = ()
     layout: Annotated[
         tuple[str, ...], named("KIND", "A kind to try, at every size and split. Repeatable.")
     ] = LAYOUT_KINDS
@@ -64,3 +68,25 @@ class PlanOptions(Options, frozen=True, kw_only=True):
         for kind in self.layout:
             if kind.lower() not in LAYOUT_KINDS:
                 raise unknown_name("kind of --layout", kind, LAYOUT_KINDS)
+
+
+class PlanOptions(Options, frozen=True, kw_only=True):
+    seeds: Annotated[
+        int, Meta(ge=1, le=100, description="It must hold for so many draws of the arrivals.")
+    ] = 1
+    spare: Annotated[
+        int, Meta(ge=0, le=1000, description="It must hold if so many replicas fail at the peak.")
+    ] = 0
+    headroom: Annotated[
+        float, Meta(ge=1, le=1000, description="It must hold if requests come this much faster.")
+    ] = 1.0
+    exhaustive: Annotated[
+        bool, Meta(description="Prove the answer: rule out or simulate all that costs less.")
+    ] = False
+    emit: Annotated[
+        str | None, named("vllm|sglang", "Print the winner's launch commands. Implies --engine.")
+    ] = None
+
+    def __post_init__(self) -> None:
+        if self.emit is not None and self.emit.lower() not in EMITTED_ENGINES:
+            raise unknown_name("--emit", self.emit, EMITTED_ENGINES)

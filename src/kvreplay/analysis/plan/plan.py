@@ -1,24 +1,33 @@
 """The cheapest deployment that meets an SLO."""
 
+from collections.abc import Callable, Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Unpack
 
-from kvreplay.analysis.plan.describe import answer, candidate, choices, why_none
-from kvreplay.analysis.plan.options import PlanOptions
-from kvreplay.analysis.plan.search import Search
+from kvreplay.analysis.plan.choices import candidate, choices
+from kvreplay.analysis.plan.describe import answer, risks, why_none
+from kvreplay.analysis.plan.exhaustive import ExhaustiveSearch
+from kvreplay.analysis.plan.guided import GuidedSearch
+from kvreplay.analysis.plan.launch.commands import launch
+from kvreplay.analysis.plan.options import PlanOptions, SpaceOptions
+from kvreplay.analysis.plan.periods import periods
+from kvreplay.analysis.plan.replicas import usable_replicas
+from kvreplay.analysis.plan.search import Found, Search
+from kvreplay.analysis.plan.seeds import Draws, seed_spread
 from kvreplay.analysis.plan.sensitivity import robustness, sensitivity
-from kvreplay.analysis.plan.settings import PlanSettings
-from kvreplay.analysis.plan.space import Space, usable_replicas
+from kvreplay.analysis.plan.settings import SpaceSettings, plan_settings
+from kvreplay.analysis.plan.space import Space
 from kvreplay.analysis.plan.summary import PlanSummary
+from kvreplay.analysis.plan.trials import TrialRunner
 from kvreplay.analysis.result import Analysis, source_names, trace_figures
 from kvreplay.analysis.run.warnings import unit_warnings
 from kvreplay.executors.options import open_executor
 from kvreplay.keywords import PlanKeywords
+from kvreplay.options import settings_of
 from kvreplay.progress import Progress, ignore_progress
 from kvreplay.scenario.command import command_line, worth_naming
 from kvreplay.scenario.options import RUN_OPTIONS
-from kvreplay.scenario.traffic import read_traffic
 from kvreplay.version import VERSION
 
 _ALWAYS_NAMED = ("model", "gpu", "gpus", "slo_ttft", "slo_tpot", "attainment")
@@ -45,68 +54,103 @@ def plan(trace: Any, **options: Unpack[PlanKeywords]) -> Plan:
     `trace` is as for `run`. The options are those of `kvreplay plan`, with `_` for `-` and a list
     where a flag repeats; `price` also takes a dict.
     """
-    return plan_with(trace, PlanSettings.take(options))
+    return plan_with(trace, *plan_settings(options))
 
 
-def plan_with(source: Any, asked: PlanSettings, progress: Progress = ignore_progress) -> Plan:
-    base = asked.base
+def plan_with(
+    source: Any,
+    asked: SpaceSettings,
+    own: PlanOptions,
+    progress: Progress = ignore_progress,
+    announce: Callable[[str], None] = lambda sentence: None,
+) -> Plan:
+    """`announce` gets the answer as soon as it is known, before the checks of it."""
     replicas, warnings = usable_replicas(asked)  # what is impossible fails before a long read
     with closing(open_executor(asked.executor)) as executor:
-        traffic = read_traffic(source, base, progress)
-        search = Search(Space(asked, replicas, traffic.block_size), traffic, executor, progress)
+        draws = Draws(source, asked.base, progress)
+        traffic, *_ = all_draws = draws.first(own.seeds)
+        space = Space(asked, replicas, traffic.block_size)
+        runner = replace(TrialRunner.of(space, all_draws), spare=own.spare, headroom=own.headroom)
+        search = (ExhaustiveSearch if own.exhaustive else GuidedSearch)(
+            space, runner, executor, progress
+        )
         warnings = [*traffic.trace.warnings, *warnings, *_price_warnings(asked)]
-        warnings += unit_warnings(base.serving)
-        return Plan(_summary(search, source_names(source), warnings))
+        warnings += unit_warnings(asked.base.serving)
+        return Plan(_summary(search, own, draws, source_names(source), warnings, announce))
 
 
-def _summary(search: Search, sources: list[str], warnings: list[str]) -> PlanSummary:
-    space, trace = search.space, search.traffic.trace
-    winner, best, frontier, counts = search.answer()
-    chosen, run_warnings = choices(search, best, sources)
-    leader = winner or min(best.values(), key=lambda found: (found.score[:2], found))
-    design = space.designs[leader.point.design]
-    choice = chosen[design.family]
-    cases = sensitivity(search, winner) if winner else []
-    settings = space.asked.to_dict()
-    options = worth_naming(settings, PlanOptions, *RUN_OPTIONS, always=_ALWAYS_NAMED)
-    deployment = design.scenario.colocated.deployment
-    # An engine's share of the HBM that varies with the deployment stays unresolved.
-    utilization = deployment.options.gpu_memory_utilization or deployment.engine.fixed_utilization
-    resolved = {
-        "block_size": trace.block_size,
-        "tp": _tps(space),
-        "kv_dtype": deployment.sharding.kv_dtype,
-        "gpu_memory_utilization": utilization,
-    }
+def _summary(
+    search: Search,
+    own: PlanOptions,
+    draws: Draws,
+    sources: list[str],
+    warnings: list[str],
+    announce: Callable[[str], None],
+) -> PlanSummary:
+    space, progress = search.space, search.progress
+    best, frontier, counts = search.answer()
+
+    def leaders(field: str) -> dict[str, Found]:
+        names = dict.fromkeys(getattr(group, field) for group in best)
+        return {n: search.leader(best[g] for g in best if getattr(g, field) == n) for n in names}
+
+    leader, families = search.leader(best.values()), leaders("family")
+    winner = leader if search.meets(leader) else None
+    if winner:
+        announce(answer(search, candidate(search, winner)))
+    progress("Finding the headroom", 0.0)
+    chosen = dict(zip(families, choices(search, list(families.values()), sources), strict=True))
+    choice, run_warnings = chosen[space.designs[leader.point.design].group.family]
+    scenario, layout = space.scenario(leader.point), leader.point.layout
+    cases, spread, needs = [], None, []
+    if winner:
+        progress("Allowing for the cost model's error", 0.3)
+        cases = sensitivity(search, winner)
+        progress("Trying other seeds and windows", 0.7)
+        spread = seed_spread(draws, own.seeds, space, winner.point, search.executor)
+        needs = periods(search, winner)
+        warnings += risks(search, choice, spread)
+    settings = space.asked.to_dict() | settings_of(own)
+    options = worth_naming(settings, SpaceOptions, PlanOptions, *RUN_OPTIONS, always=_ALWAYS_NAMED)
     return PlanSummary(
         version=VERSION,
         sources=sources,
-        settings=settings | resolved,
+        settings=settings | _resolved(search, leader),
         command=command_line("plan", sources, options),
-        warnings=[*warnings, *run_warnings[design.family]],
+        warnings=[*warnings, *run_warnings],
         trace=trace_figures(search.traffic),
         sentence=(answer if winner else why_none)(search, choice),
         winner=choice if winner else None,
-        colocated=chosen.get("colocated"),
-        pd=chosen.get("pd"),
+        colocated=chosen["colocated"][0] if "colocated" in chosen else None,
+        pd=chosen["pd"][0] if "pd" in chosen else None,
         frontier=[candidate(search, found) for found in frontier],
         sensitivity=cases,
         robustness=robustness(search, cases) if winner else "",
-        accuracy=design.scenario.accuracy_statement(
-            [leader.point.layout], search.traffic.reuses_prefixes
-        ),
+        accuracy=scenario.accuracy_statement([layout], search.traffic.reuses_prefixes),
         search=counts,
+        by_gpu=[candidate(search, found) for found in leaders("gpu").values()],
+        seeds=spread,
+        periods=needs,
+        launch=launch(own.emit.lower(), scenario, layout) if winner and own.emit else None,
     )
 
 
-def _tps(space: Space) -> list[int]:
-    replicas = (e for d in space.designs for e in (d.scenario.prefill, d.scenario.decode))
-    return sorted({replica.deployment.tp for replica in replicas})
+def _resolved(search: Search, leader: Found) -> dict[str, Any]:
+    """What the defaults came to. An option that took one value, but for `tp`, is not a list."""
+    designs = search.space.designs
+    pools = [each.sharding for design in designs for each in design.scenario.deployments[1:]]
+    resolved: dict[str, Any] = {"block_size": search.traffic.trace.block_size}
+    for name in ("tp", "ep", "attention_dp", "kv_dtype"):
+        taken = sorted({getattr(pool, name) for pool in pools})
+        resolved[name] = taken if len(taken) > 1 or name == "tp" else taken[0]
+    # An engine's share of the HBM that varies with the deployment stays unresolved.
+    deployment = designs[leader.point.design].scenario.colocated.deployment
+    utilization = deployment.options.gpu_memory_utilization or deployment.engine.fixed_utilization
+    return resolved | {"gpu_memory_utilization": utilization}
 
 
-def _price_warnings(asked: PlanSettings) -> list[str]:
-    if not asked.prices:
-        several = len(asked.gpu_names) > 1
-        return ["without --price, every kind of GPU counts as costing the same"] if several else []
-    free = (tier.name for tier in asked.base.tiers if tier.name not in asked.prices)
-    return [f"the {name} tier has no --price, and counts as free" for name in free]
+def _price_warnings(asked: SpaceSettings) -> Iterator[str]:
+    prices = asked.base.serving.prices
+    if not prices and len(asked.gpu_names) > 1:
+        yield "without --price, every kind of GPU counts as costing the same"
+    yield from prices.warnings(tier.name for tier in asked.base.tiers)

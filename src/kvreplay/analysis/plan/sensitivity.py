@@ -2,10 +2,13 @@
 
 from typing import Literal
 
-from kvreplay.analysis.plan.describe import attained, candidate
+from kvreplay.analysis.plan.choices import candidate
+from kvreplay.analysis.plan.describe import attained
+from kvreplay.analysis.plan.scaling import Factors
 from kvreplay.analysis.plan.search import Found, Search
 from kvreplay.analysis.plan.summary import Sensitivity
-from kvreplay.analysis.plan.trials import Factors
+from kvreplay.analysis.plan.trials import Trial
+from kvreplay.analysis.run.judge import ALL
 
 _MOST_SHORTFALL = 0.9  # a prediction can be 100% too long, but not 100% too short
 
@@ -17,23 +20,24 @@ def sensitivity(search: Search, winner: Found) -> list[Sensitivity]:
     errors = scenario.margin([winner.point.layout], search.traffic.reuses_prefixes)
     slower = Factors(*(1 / (1 - min(error, _MOST_SHORTFALL)) for error in errors))
     faster = Factors(*(1 / (1 + error) for error in errors))
-    return [_again(search, winner, "slower", slower), _again(search, winner, "faster", faster)]
-
-
-def _again(
-    search: Search, winner: Found, direction: Literal["slower", "faster"], factors: Factors
-) -> Sensitivity:
-    [score] = search.in_full([winner.point], factors)
-    cheapest = search.cheapest(factors)
-    return Sensitivity(
-        direction=direction,
-        prefill_factor=factors.prefill,
-        decode_factor=factors.decode,
-        slo_attainment=search.attainment(score),
-        meets_slo=search.meets(score),
-        survives=search.meets(score) and cheapest is not None and cheapest.cost == winner.cost,
-        cheapest=cheapest and candidate(search, cheapest),
-    )
+    cases, point = [slower, faster], winner.point
+    attempts = search.attempts([Trial(point, ALL, factors) for factors in cases])
+    again = search.found((point, each) for each in attempts)
+    directions: list[Literal["slower", "faster"]] = ["slower", "faster"]
+    return [
+        Sensitivity(
+            direction=direction,
+            prefill_factor=factors.prefill,
+            decode_factor=factors.decode,
+            slo_attainment=float(1 - own.score.missed),
+            meets_slo=search.meets(own),
+            survives=search.meets(own) and (cheapest is None or cheapest.cost >= winner.cost),
+            cheapest=cheapest and candidate(search, cheapest),
+        )
+        for direction, factors, own, cheapest in zip(
+            directions, cases, again, search.cheapest(cases), strict=True
+        )
+    ]
 
 
 def robustness(search: Search, cases: list[Sensitivity]) -> str:
@@ -49,12 +53,12 @@ def robustness(search: Search, cases: list[Sensitivity]) -> str:
             f"{case.decode_factor:.2f} times as long), it attains "
             f"{attained(search, case.slo_attainment)}"
         )
-        if not case.meets_slo and case.slo_attainment >= search.space.asked.own.attainment:
+        if not case.meets_slo and case.slo_attainment >= search.attainment:
             sentence += ", but overloaded,"
         if case.survives:
             sentence += " and is still the cheapest."
         elif case.cheapest is None:
-            sentence += f" and fails, as does all else within {search.space.most_gpus} GPUs."
+            sentence += f" and fails, as does all else tried within {search.space.most_gpus} GPUs."
         elif case.meets_slo:
             sentence += f", and a cheaper deployment is enough: {case.cheapest.name}."
         else:

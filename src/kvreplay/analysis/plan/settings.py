@@ -1,71 +1,81 @@
-"""A plan's options, checked, with names resolved."""
+"""The options of a space of deployments, checked, with names resolved."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from fractions import Fraction
 from typing import Any
 
-from kvreplay.analysis.plan.options import CHANGE_THE_FLEET, LAYOUT_KINDS, NOT_SEARCHED, PlanOptions
-from kvreplay.cost.catalogue.lookup import load_gpu
+from msgspec import structs
+
+from kvreplay.analysis.plan.options import CHANGE_THE_FLEET, LAYOUT_KINDS, PlanOptions, SpaceOptions
+from kvreplay.cost.catalogue.lookup import load_gpu, load_model
+from kvreplay.cost.dtypes import parse_dtype
+from kvreplay.cost.options import PER_RANK_LIMITS
 from kvreplay.errors import UsageError, unknown_name
 from kvreplay.executors.options import ExecutorOptions
 from kvreplay.interfaces import Router
 from kvreplay.options import flag, known_options, settings_of
 from kvreplay.plugins import Plugin
 from kvreplay.scenario.options import RUN_OPTIONS
+from kvreplay.scenario.prices import Prices
 from kvreplay.scenario.settings import Settings
 
 
 @dataclass(frozen=True)
-class PlanSettings:
-    own: PlanOptions
+class SpaceSettings:
+    own: SpaceOptions
     executor: ExecutorOptions
     base: Settings  # what every deployment has in common, and all the caches and tiers to try
     routers: tuple[str | Plugin[Router], ...]
     kinds: tuple[str, ...]
     gpu_names: dict[str, str]  # each GPU's own, by how it was given
-    prices: dict[str, Fraction]  # empty if none was given
 
     @classmethod
-    def take(cls, options: Mapping[str, Any]) -> "PlanSettings":
-        options = known_options(options, PlanOptions, ExecutorOptions, *RUN_OPTIONS)
-        if refused := [flag(name) for name in NOT_SEARCHED if options.get(name) is not None]:
-            raise UsageError(
-                f"{', '.join(refused)}: the pools of a plan can differ only in TP. To compare "
-                "other pools, use `kvreplay run` or `kvreplay sweep`"
-            )
+    def take(cls, given: Mapping[str, Any]) -> "SpaceSettings":
+        options = known_options(given, SpaceOptions, ExecutorOptions, *RUN_OPTIONS)
         if refused := [flag(name) for name in CHANGE_THE_FLEET if options.get(name)]:
             raise UsageError(f"{refused[0]} is for `kvreplay run`: a plan sizes a fixed fleet")
-        if isinstance(prices := options.get("price"), Mapping):
-            options["price"] = [f"{name}={price}" for name, price in prices.items()]
-        apart = {*PlanOptions.__struct_fields__, *ExecutorOptions.__struct_fields__}
+        apart = {*SpaceOptions.__struct_fields__, *ExecutorOptions.__struct_fields__}
         apart -= {"cache", "tier"}
         base = Settings.take({k: v for k, v in options.items() if k not in apart})
+        may_have_ranks = (
+            options.get("attention_dp") is not False and load_model(base.hardware.model).experts
+        )
+        for per_rank, whole in PER_RANK_LIMITS.items() if may_have_ranks else ():
+            if options.get(per_rank) is not None and (limit := getattr(base.hardware, whole)):
+                hardware = structs.replace(base.hardware, **{per_rank: limit, whole: None})
+                base = replace(base, hardware=hardware)
         if any(cache.policy == "optimal" for cache in base.caches):
             raise UsageError("--cache optimal is for replay only, and a plan simulates serving")
         routers = _routers(options.get("router"))
         named = {"router": [str(router) for router in routers], "cache": base.replay.cache}
-        own = PlanOptions.take({**options, **named})
-        gpu_names = {given: load_gpu(given).name for given in own.gpu}
-        return cls(
-            own=own,
-            executor=ExecutorOptions.take(options),
-            base=base,
-            routers=routers,
-            kinds=tuple(kind for kind in LAYOUT_KINDS if kind in map(str.lower, own.layout)),
-            gpu_names=gpu_names,
-            prices=parse_prices(own.price, gpu_names, [tier.name for tier in base.tiers]),
-        )
+        own = SpaceOptions.take({**options, **named})
+        for each in own.kv_dtype:
+            parse_dtype(each, "--kv-dtype")
+        kinds = tuple(kind for kind in LAYOUT_KINDS if kind in map(str.lower, own.layout))
+        is_unused = "colocated" not in kinds and own.prefill_gpu and own.decode_gpu
+        gpus = (*(() if is_unused else own.gpu), *own.prefill_gpu, *own.decode_gpu)
+        gpu_names = {each: load_gpu(each).name for each in gpus}
+        _check_prices(base.serving.prices, gpu_names, [tier.name for tier in base.tiers])
+        return cls(own, ExecutorOptions.take(options), base, routers, kinds, gpu_names)
 
     def to_dict(self) -> dict[str, Any]:
         """Where the work ran is left out, as it changes nothing."""
-        shared = {k: v for k, v in self.base.to_dict().items() if k not in NOT_SEARCHED}
-        return shared | settings_of(self.own)
+        return self.base.to_dict() | settings_of(self.own)
+
+
+def plan_settings(given: Mapping[str, Any]) -> tuple[SpaceSettings, PlanOptions]:
+    options = known_options(given, PlanOptions, SpaceOptions, ExecutorOptions, *RUN_OPTIONS)
+    own = PlanOptions.take(options)
+    if own.emit and options.get("engine") is None and options.get("scheduler") is None:
+        options["engine"] = own.emit
+    if own.headroom > 1 and options.get("concurrency") is not None:
+        raise UsageError("--headroom speeds arrivals up, and --concurrency has no rate: raise that")
+    shared = {k: v for k, v in options.items() if k not in PlanOptions.__struct_fields__}
+    return SpaceSettings.take(shared), own
 
 
 def _routers(given: Any) -> tuple[str | Plugin[Router], ...]:
-    given = PlanOptions().router if given is None else given
+    given = SpaceOptions().router if given is None else given
     routers: dict[str, str | Plugin[Router]] = {}
     for each in given if isinstance(given, list | tuple) else [given]:
         router = Settings.take({"router": each}).router
@@ -75,36 +85,15 @@ def _routers(given: Any) -> tuple[str | Plugin[Router], ...]:
     return tuple(routers.values())
 
 
-def parse_prices(
-    pairs: tuple[str, ...], gpus: dict[str, str], tiers: list[str]
-) -> dict[str, Fraction]:
-    """An hour's price by tier and by `--gpu` as given. `gpus` has each one's own name."""
-    meanings = {tier: [tier] for tier in tiers}
-    for given, own in gpus.items():
-        for name in {given.lower(), own.lower()}:
-            meanings.setdefault(name, []).append(given)
-    prices: dict[str, Fraction] = {}
-    for pair in pairs:
-        name, _, amount = (part.strip() for part in pair.rpartition("="))
-        if not name or not _is_price(amount):
-            raise UsageError(
-                f"--price: expected NAME=PRICE with a price above 0, such as h100=2.5, got {pair!r}"
-            )
-        if name.lower() not in meanings:
-            raise unknown_name("--gpu or --tier in --price", name, meanings)
-        first, *others = meanings[name.lower()]
-        if others:
-            raise UsageError(f"--price {pair}: {name} could be {first} or {others[0]}")
-        if first in prices:
-            raise UsageError(f"--price: {name} is given twice")
-        prices[first] = Fraction(repr(float(amount)))
-    if prices and (unpriced := [given for given in gpus if given not in prices]):
-        raise UsageError(f"--price: give one for each --gpu; {unpriced[0]} has none")
-    return prices
-
-
-def _is_price(text: str) -> bool:
-    try:
-        return math.isfinite(float(text)) and 0 < float(text) < 1e18
-    except ValueError:
-        return False
+def _check_prices(prices: Prices, gpus: dict[str, str], tiers: list[str]) -> None:
+    """Each must be for one thing in the space, and each GPU must have one."""
+    known = dict.fromkeys([*tiers, *map(str.lower, gpus), *map(str.lower, gpus.values())])
+    if unknown := [name for name in prices.by_name if name not in known]:
+        raise unknown_name("--gpu or --tier in --price", unknown[0], known)
+    priced: dict[str, str] = {}
+    for given, own in gpus.items() if prices else ():
+        name = prices.name_of_gpu(given, own)
+        if load_gpu(first := priced.setdefault(name, given)) != load_gpu(given):
+            raise UsageError(f"--price {name}: it could be {first} or {given}")
+    if twice := prices.by_name.keys() - {*priced, *tiers}:
+        raise UsageError(f"--price: {min(twice)} is given twice, by its name and by its file")

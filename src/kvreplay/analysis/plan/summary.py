@@ -5,9 +5,9 @@ Prices are in the user's currency, and null without `--price`.
 
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta
+from msgspec import Meta, field
 
-from kvreplay.analysis.summary import SCHEMA_VERSION, Figures, Serving, TraceFigures
+from kvreplay.analysis.summary import SCHEMA_VERSION, Figures, Headroom, Serving, TraceFigures
 
 Cause = Literal["rejected", "shed", "prompt_length", "queue", "prefill", "transfer", "decode"]
 
@@ -17,7 +17,7 @@ class Candidate(Figures, frozen=True, kw_only=True):
 
     name: Annotated[str, Meta(description="As in '8 × h100, 3p1d, TP 2, kv-aware'.")]
     family: Literal["colocated", "pd"]
-    gpu: str
+    gpu: Annotated[str, Meta(description="Or, as in 'h100 and h20', each pool's.")]
     gpus: int
     layout: str
     options: Annotated[dict[str, Any], Meta(description="With these, `run` simulates it.")]
@@ -25,13 +25,13 @@ class Candidate(Figures, frozen=True, kw_only=True):
     slo_attainment: Annotated[float, Meta(description="With classes, that of the worst.")]
     overloaded: bool
     meets_slo: Annotated[bool, Meta(description="Reaches --attainment and is not overloaded.")]
+    worst_attainment: Annotated[
+        float | None, Meta(description="Under --window, --seeds, --spare and --headroom, if given.")
+    ] = None
 
-
-class Headroom(Figures, frozen=True, kw_only=True):
-    """Multiples of the planned rate of arrivals."""
-
-    holds_at: float
-    breaks_at: Annotated[float | None, Meta(description="Null if no speed-up tried breaks it.")]
+    @property
+    def judged_attainment(self) -> float:
+        return self.slo_attainment if self.worst_attainment is None else self.worst_attainment
 
 
 class Limit(Figures, frozen=True, kw_only=True):
@@ -45,7 +45,7 @@ class Limit(Figures, frozen=True, kw_only=True):
 class Choice(Candidate, frozen=True, kw_only=True):
     command: Annotated[str, Meta(description="The `kvreplay run` command that reproduces it.")]
     serving: Serving
-    price_per_million_tokens: Annotated[float | None, Meta(description="Input and output.")]
+    price_per_million_tokens: Annotated[float | None, Meta(description="As in `serving`.")]
     price_per_million_output_tokens: float | None
     headroom: Annotated[
         Headroom | None, Meta(description="Null if it misses the SLO, and in a closed loop.")
@@ -66,13 +66,49 @@ class Sensitivity(Figures, frozen=True, kw_only=True):
 
 
 class SearchCounts(Figures, frozen=True, kw_only=True):
-    """What became of each deployment in the space. The last four add up to the first."""
+    """What became of each deployment in the space. The next five add up to the first."""
 
     deployments: int
-    simulated: Annotated[int, Meta(description="To the end.")]
-    stopped_early: int
-    pruned: Annotated[int, Meta(description="Ruled out by a bound.")]
-    dearer: Annotated[int, Meta(description="Skipped: they cost more than the best of their kind.")]
+    simulated: Annotated[int, Meta(description="To the end.")] = 0
+    stopped_early: int = 0
+    pruned: Annotated[int, Meta(description="Ruled out by a bound.")] = 0
+    dearer: Annotated[
+        int, Meta(description="Skipped: they cost more than the best of their kind.")
+    ] = 0
+    passed_over: Annotated[int, Meta(description="Not tried by a guided search.")] = 0
+    sampled: Annotated[int, Meta(description="Those tried on a part of the trace.")] = 0
+    method: Literal["guided", "exhaustive"] = "exhaustive"
+
+
+class SeedSpread(Figures, frozen=True, kw_only=True):
+    """The winner with nothing failing, on each seed from the first."""
+
+    first_seed: int
+    resampled: Annotated[bool, Meta(description="The later seeds ran with --resample.")]
+    slo_attainment: Annotated[list[float], Meta(description="Of the worst class and --window.")]
+    meets_slo: list[bool]
+
+
+class Period(Figures, frozen=True, kw_only=True):
+    """The least of the winner's design that one part of the trace needs."""
+
+    start_s: float
+    end_s: float
+    requests: int
+    replicas: Annotated[list[int], Meta(description="Of each pool, prefill first.")]
+    gpus: int
+
+
+class LaunchCommand(Figures, frozen=True, kw_only=True):
+    role: Annotated[str, Meta(description="colocated, prefill, decode or router.")]
+    purpose: str
+    line: str
+
+
+class Launch(Figures, frozen=True, kw_only=True):
+    release: Annotated[str, Meta(description="Those whose flags these are.")]
+    commands: list[LaunchCommand]
+    not_expressed: list[str]
 
 
 class PlanSummary(Figures, frozen=True, kw_only=True):
@@ -99,3 +135,11 @@ class PlanSummary(Figures, frozen=True, kw_only=True):
     robustness: Annotated[str, Meta(description="`sensitivity` in words; empty without a winner.")]
     accuracy: Annotated[str, Meta(description="The cost model's measured error.")]
     search: SearchCounts
+    by_gpu: Annotated[
+        list[Candidate], Meta(description="For each kind of GPU, as `colocated` is for its kind.")
+    ] = field(default_factory=list)
+    seeds: Annotated[SeedSpread | None, Meta(description="Null if nothing is random.")] = None
+    periods: Annotated[list[Period], Meta(description="Only with --window.")] = field(
+        default_factory=list
+    )
+    launch: Annotated[Launch | None, Meta(description="Only with --emit.")] = None

@@ -1,16 +1,20 @@
 """A simulation's outcome as figures."""
 
+import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 from msgspec import structs
 
 from kvreplay.analysis.run.fleet import PoolHistory
+from kvreplay.analysis.run.windows import is_overloaded, worst_window
 from kvreplay.analysis.summary import (
     ClassFigures,
     LatencyShares,
     LostTokens,
     PoolFigures,
+    PoolLoad,
     Served,
     Serving,
     Spread,
@@ -23,23 +27,31 @@ from kvreplay.scenario.options import ServingOptions
 from kvreplay.scenario.replica import ReplicaModel
 from kvreplay.scenario.scenario import Scenario
 from kvreplay.scenario.traffic import Traffic
+from kvreplay.serving import meter
 from kvreplay.serving.blocks import engine_block_size
 from kvreplay.serving.clock import TICKS_PER_MS, TICKS_PER_S
 from kvreplay.serving.histogram import middle
 from kvreplay.serving.spec import ClusterSpec, Outcome
 
 _PERCENTILES = (50, 90, 99)
-_MOST_BACKLOG = 0.05  # of the time that the arrivals span
 _UNKNOWN = Spread(mean=None, p50=None, p90=None, p99=None)
+
+
+class _MeasuredTime(NamedTuple):
+    """From the first arrival after the warm-up to the last token."""
+
+    start: int
+    duration_s: float
+    gpu_s: float
+    window_s: float
 
 
 def serving_figures(traffic: Traffic, scenario: Scenario, layout: Layout, run: Outcome) -> Serving:
     rows, serving = completed_rows(run, traffic.warmup), scenario.settings.serving
-    first_tick = int(run.arrival[traffic.measured].min())
-    last_tick = max(int(run.finish[traffic.measured].max()), int(run.arrival.max()))
+    first_tick, last_tick = _ends(traffic, run)
     duration_s = (last_tick - first_tick) / TICKS_PER_S
-    served = _served(traffic, run, np.arange(traffic.warmup, len(run.finish)), duration_s)
-    from_outside = dict(zip(scenario.tier_names(layout), run.tier_tokens.tolist(), strict=True))
+    tiers = scenario.tier_names(layout)
+    from_outside = dict(zip(tiers, run.tier_tokens.tolist(), strict=True))
     if run.fetched_tokens:
         from_outside["peers"] = from_outside.get("peers", 0) + run.fetched_tokens
     pools = list(_pools(traffic, scenario, layout, run, rows))
@@ -47,30 +59,49 @@ def serving_figures(traffic: Traffic, scenario: Scenario, layout: Layout, run: O
         PoolHistory(run, number).replica_s(first_tick, last_tick) * replica.deployment.gpus
         for number, (_, replica, _) in enumerate(scenario.pools(layout))
     )
+    span = _MeasuredTime(first_tick, duration_s, gpu_s, serving.window_s)
+    served = _served(traffic, run, np.arange(traffic.warmup, len(run.finish)), span)
+    token_bytes = scenario.pools(layout)[0][1].deployment.kv_bytes_per_token
+    written = zip(tiers, run.written_tokens, strict=True)
     return Serving(
         **structs.asdict(served),
         layout=layout.name,
         gpus=scenario.replica_gpus.used_by(layout),
         router=str(scenario.settings.router),
-        overloaded=is_overloaded(run, serving, traffic.limits_s(serving)[0]),
+        overloaded=is_overloaded(run, traffic.trace.lead_in, serving, traffic.limits_s(serving)[0]),
         duration_s=duration_s,
-        gpu_hours=gpu_s / 3600,
         memory_bound_prefills=sum(pool.memory_bound_prefills for pool in pools),
         token_gap_ms=_gap_spread(run.gap_counts),
         hit_tokens_by_tier={"hbm": served.hit_tokens - sum(from_outside.values())} | from_outside,
         lost_tokens=_lost_tokens(traffic, scenario.spec(layout), run, rows),
         latency_shares=_latency_shares(run, rows),
         pools=pools,
-        classes=dict(_classes(traffic, serving, run, duration_s)),
+        classes=dict(_classes(traffic, serving, run, span)),
+        written_bytes_by_tier={name: round(tokens * token_bytes) for name, tokens in written},
     )
 
 
-def _served(traffic: Traffic, run: Outcome, requests: Ints, duration_s: float) -> Served:
+def served_figures(traffic: Traffic, serving: ServingOptions, run: Outcome, gpus: int) -> Served:
+    """Of a fleet that does not change."""
+    first_tick, last_tick = _ends(traffic, run)
+    duration_s = (last_tick - first_tick) / TICKS_PER_S
+    span = _MeasuredTime(first_tick, duration_s, gpus * duration_s, serving.window_s)
+    return _served(traffic, run, np.arange(traffic.warmup, len(run.finish)), span)
+
+
+def _ends(traffic: Traffic, run: Outcome) -> tuple[int, int]:
+    last = max(int(run.finish[traffic.measured].max()), int(run.arrival.max()))
+    return int(run.arrival[traffic.measured].min()), last
+
+
+def _served(traffic: Traffic, run: Outcome, requests: Ints, span: _MeasuredTime) -> Served:
     trace, rows = traffic.trace, requests[run.completed[requests]]
     gaps = trace.output_tokens[rows] - 1
     arrival, first_token, finish = run.arrival[rows], run.first_token[rows], run.finish[rows]
     hit_tokens, met = int(run.cached_tokens[rows].sum()), int(run.met_slo[rows].sum())
     prompt_tokens = int(trace.input_tokens[requests].sum())
+    tpot_ms = _spread(((finish - first_token) / TICKS_PER_MS)[gaps > 0] / gaps[gaps > 0])
+    worst, gpu_s = worst_window(run, requests, span.start, span.window_s), span.gpu_s or math.inf
     return Served(
         completed=len(rows),
         rejected=int(run.rejected[requests].sum()),
@@ -78,12 +109,19 @@ def _served(traffic: Traffic, run: Outcome, requests: Ints, duration_s: float) -
         hit_rate=None if trace.block_size is None else hit_tokens / prompt_tokens,
         hit_tokens=hit_tokens,
         slo_attainment=met / len(requests),
-        goodput_rps=met / duration_s if duration_s else 0.0,
+        goodput_rps=met / span.duration_s if span.duration_s else 0.0,
         preemptions=_count_among(run.preempted, requests),
         restarts=_count_among(run.restarted, requests),
         ttft_ms=_spread((first_token - arrival) / TICKS_PER_MS),
-        tpot_ms=_spread(((finish - first_token) / TICKS_PER_MS)[gaps > 0] / gaps[gaps > 0]),
+        tpot_ms=tpot_ms,
         e2e_ms=_spread((finish - arrival) / TICKS_PER_MS),
+        gpu_hours=span.gpu_s / 3600,
+        output_tokens_per_s_per_gpu=int(trace.output_tokens[rows].sum()) / gpu_s,
+        input_tokens_per_s_per_gpu=int(trace.input_tokens[rows].sum()) / gpu_s,
+        tokens_per_s_per_user=1000 / tpot_ms.p50 if tpot_ms.p50 else None,
+        worst_window_attainment=(worst.requests - worst.missed) / worst.requests,
+        worst_window_start_s=worst.start / TICKS_PER_S,
+        worst_window_requests=worst.requests,
     )
 
 
@@ -92,7 +130,7 @@ def _count_among(rows: Ints, ordered: Ints) -> int:
 
 
 def _classes(
-    traffic: Traffic, serving: ServingOptions, run: Outcome, duration_s: float
+    traffic: Traffic, serving: ServingOptions, run: Outcome, span: _MeasuredTime
 ) -> Iterator[tuple[str, ClassFigures]]:
     """Those that have a request after the warm-up."""
     classes = traffic.classes(serving)
@@ -101,7 +139,7 @@ def _classes(
         requests = np.flatnonzero(classes.of_request[traffic.measured] == number) + traffic.warmup
         if len(requests):
             figures = ClassFigures(
-                **structs.asdict(_served(traffic, run, requests, duration_s)),
+                **structs.asdict(_served(traffic, run, requests, span)),
                 slo_ttft_ms=1000 * classes.slos[number].ttft_s,
                 slo_tpot_ms=1000 * classes.slos[number].tpot_s,
                 priority=classes.priorities[number],
@@ -111,22 +149,6 @@ def _classes(
 
 def completed_rows(run: Outcome, warmup: int) -> Ints:
     return np.flatnonzero(run.completed[warmup:]) + warmup
-
-
-def is_overloaded(run: Outcome, serving: ServingOptions, limit_s: Floats) -> bool:
-    """Whether waits are long and keep growing. A closed loop bounds its own queue."""
-    rows = completed_rows(run, 0)
-    if len(rows) < 4 or serving.concurrency:
-        return False
-    rows = rows[np.argsort(run.arrival[rows], kind="stable")]
-    arrival, wait = run.arrival[rows], run.queue[rows] + run.transfer[rows]
-    limit = serving.slo.ttft_s * TICKS_PER_S
-    wait = np.minimum(wait, wait * (serving.slo.ttft_s / limit_s[rows]))
-    _, second, _, last = (float(quarter.mean()) for quarter in np.array_split(wait, 4))
-    # Uneven load, or a queue that is not FCFS, hides the growth, but not the backlog at the end.
-    backlog = int((arrival + wait).max() - arrival[-1])
-    falls_behind = backlog > max(limit, _MOST_BACKLOG * int(arrival[-1] - arrival[0]))
-    return last > max(limit, 2 * second) or (falls_behind and max(last, wait.mean().item()) > limit)
 
 
 def _spread(values: Floats) -> Spread:
@@ -204,6 +226,7 @@ def _pools(
         )
         deployment, gpus = replica.deployment, replica.deployment.gpus
         history = PoolHistory(run, number)
+        load, peak_load = _loads(traffic, scenario, run, number, history)
         yield PoolFigures(
             role=role,
             replicas=count,
@@ -221,7 +244,35 @@ def _pools(
             prefills=len(here),
             memory_bound_prefills=int(bound.sum()),
             replicas_over_time=history.changes(count),
+            load=load,
+            peak_load=peak_load,
         )
+
+
+def _loads(
+    traffic: Traffic, scenario: Scenario, run: Outcome, pool: int, history: PoolHistory
+) -> tuple[PoolLoad | None, PoolLoad | None]:
+    """Over the run, and in the window where it is busiest and nearest to its roofs."""
+    if run.load is None or not run.load[:, pool].any():
+        return None, None
+    sums, length = run.load[:, pool], round(scenario.settings.serving.load_window_s * TICKS_PER_S)
+    first, last = int(run.arrival[traffic.trace.lead_in]), int(run.finish.max())
+
+    def load(total: Floats, start: int, end: int) -> PoolLoad:
+        replica_s, busy_s = history.replica_s(start, end) or math.inf, float(total[meter.BUSY])
+        return PoolLoad(
+            busy=busy_s / replica_s,
+            compute_roof=float(total[meter.COMPUTE_ROOF]) / replica_s,
+            bandwidth_roof=float(total[meter.BANDWIDTH_ROOF]) / replica_s,
+            kv_used=float(total[meter.KV_USED]) / busy_s,
+            decode_batch=float(total[meter.DECODES]) / busy_s,
+        )
+
+    peak = int(
+        np.argmax(sums[:, [meter.BUSY, meter.COMPUTE_ROOF, meter.BANDWIDTH_ROOF]].sum(axis=1))
+    )
+    start = first + peak * length
+    return load(sums.sum(axis=0), first, last), load(sums[peak], start, min(start + length, last))
 
 
 def _stores(replica: ReplicaModel) -> Iterator[Store]:

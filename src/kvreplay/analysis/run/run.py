@@ -7,6 +7,8 @@ import numpy as np
 from kvreplay.analysis.result import resolved_settings, source_names, trace_figures
 from kvreplay.analysis.run.advice import router_advice
 from kvreplay.analysis.run.figures import serving_figures
+from kvreplay.analysis.run.headroom import Stress, load_limit
+from kvreplay.analysis.run.pricing import priced
 from kvreplay.analysis.run.result import Result
 from kvreplay.analysis.run.verdict import verdict
 from kvreplay.analysis.run.warnings import (
@@ -75,7 +77,7 @@ def run_with(
 
     outcomes: dict[str, Outcome] = {}
     figures = []
-    watch = Watch(serving.slo, (), *steps_window_s)
+    watch = Watch(serving.slo, (), *steps_window_s, load_window_s=serving.load_window_s)
     if layouts:
         workload = traffic.workload(serving, [settings.router])
         for layout in layouts:
@@ -83,12 +85,17 @@ def run_with(
             outcome = simulate(workload, scenario.spec(layout), watch, progress, stage)
             outcomes[layout.name] = outcome
             figures.append(serving_figures(traffic, scenario, layout, outcome))
+            if serving.price:
+                progress(f"Finding the load that {layout.name} bears", 0.0)
+                limit = load_limit(Stress.of(traffic, scenario, layout), outcome)
+                figures[-1] = priced(figures[-1], traffic, scenario, layout, outcome, limit)
         warnings += serving_warnings(traffic, scenario, layouts, figures, list(outcomes.values()))
         warnings += router_advice(traffic, scenario, layouts, figures, progress)
 
+    sources = source_names(source)
     summary = Summary(
         version=VERSION,
-        sources=source_names(source),
+        sources=sources,
         settings=scenario.repeatable(resolved_settings(traffic, scenario.colocated))
         | {"layout": [layout.name for layout in layouts] or ["none"]},
         warnings=warnings,
@@ -97,7 +104,9 @@ def run_with(
         caches=[first, *others],
         roofline=_roofline(traffic, scenario, layouts, cached_tokens, first.memory_bound_prefills),
         serving=figures,
-        verdict=verdict(traffic, scenario, layouts, figures, outcomes) if layouts else None,
+        verdict=verdict(traffic, scenario, layouts, figures, outcomes, sources)
+        if layouts
+        else None,
     )
     return Result(summary, traffic, replica, decode_replica, cached_tokens, outcomes)
 

@@ -6,13 +6,17 @@ from kvreplay.analysis.run.idle import IdleReplicas
 from kvreplay.analysis.run.margin import is_too_close
 from kvreplay.analysis.summary import Serving, Verdict, gpu_names, merit
 from kvreplay.formatting import format_seconds, share
+from kvreplay.scenario.command import ALWAYS_NAMED, command_line, worth_naming
 from kvreplay.scenario.layouts import Layout
+from kvreplay.scenario.options import MOST_GPUS, RUN_OPTIONS
 from kvreplay.scenario.scenario import Scenario
+from kvreplay.scenario.settings import Settings
 from kvreplay.scenario.traffic import Traffic
 from kvreplay.serving.slo import Slo
 from kvreplay.serving.spec import Outcome
 
 _NARROW = 0.005  # of the requests
+_MORE_GPUS = 16  # times those of an overloaded run, for its plan to look within
 
 
 def verdict(
@@ -21,14 +25,17 @@ def verdict(
     layouts: list[Layout],
     figures: list[Serving],
     outcomes: dict[str, Outcome],
+    sources: list[str],
 ) -> Verdict:
-    idle, slo = IdleReplicas(traffic, scenario), scenario.settings.serving.slo
+    idle, slo = IdleReplicas(traffic), scenario.settings.serving.slo
     one_of_each_kind = {(layout.decode > 0, layout.conditional): layout for layout in layouts}
-    misses = np.logical_and.reduce([idle.misses(each).any for each in one_of_each_kind.values()])
+    misses = np.logical_and.reduce(
+        [idle.misses(scenario, each).any for each in one_of_each_kind.values()]
+    )
     best, reuse = min(figures, key=merit), traffic.reuses_prefixes
     rival, too_close = _rival(best, figures), False
     sentence = _sentence(best, rival, slo)
-    if rival and best.completed and scenario.settings.cost is None:
+    if rival and best.completed and not best.overloaded and scenario.settings.cost is None:
         pair = [layout for layout in layouts if layout.name in (best.layout, rival.layout)]
         margin = scenario.margin(pair, reuse)
         runs = ((each, outcomes[each.layout]) for each in (best, rival))
@@ -40,7 +47,15 @@ def verdict(
         idle_slo_misses=float(misses[traffic.measured].mean()),
         accuracy=scenario.accuracy_statement(layouts, reuse),
         too_close=too_close,
+        plan_command=_plan_command(scenario.settings, sources) if best.overloaded else None,
     )
+
+
+def _plan_command(settings: Settings, sources: list[str]) -> str:
+    given = settings.to_dict() | {"gpus": min(_MORE_GPUS * settings.serving.gpus, MOST_GPUS)}
+    given |= {"cache": settings.replay.cache[:1]}
+    kept = {name: v for name, v in given.items() if name not in ("layout", "fail", "autoscale")}
+    return command_line("plan", sources, worth_naming(kept, *RUN_OPTIONS, always=ALWAYS_NAMED))
 
 
 def _rival(best: Serving, layouts: list[Serving]) -> Serving | None:
@@ -54,10 +69,15 @@ def _sentence(best: Serving, rival: Serving | None, slo: Slo) -> str:
     if best.completed == 0:
         return "No layout completes a request."
     meets = f"{share(best.slo_attainment)} of requests meet the SLO"
-    if rival is None:
-        return f"With {best.layout}, {meets}" + (
-            ", and it is overloaded." if best.overloaded else "."
+    if best.overloaded:
+        which = f"every layout is overloaded, and with {best.layout}, the best,"
+        return (
+            "These GPUs cannot carry the trace: "
+            f"{which if rival else f'{best.layout} is overloaded, and'} {meets}. "
+            "`kvreplay plan` finds how many can."
         )
+    if rival is None:
+        return f"With {best.layout}, {meets}."
     if merit(rival) == merit(best):
         return f"{best.layout} and {rival.layout} tie: {meets}.{_other_gpus(best, rival)}"
     requests = best.requests
@@ -66,7 +86,7 @@ def _sentence(best: Serving, rival: Serving | None, slo: Slo) -> str:
         why = (
             f"{rival.layout} {'sheds' if rival.shed else 'rejects'} every request, and here {meets}"
         )
-    elif rival.overloaded and not best.overloaded:
+    elif rival.overloaded:
         why = f"{rival.layout} is overloaded, and here {meets}"
     elif margin > _NARROW * requests:
         why = f"{meets}, against {share(rival.slo_attainment)} with {rival.layout}"
@@ -79,9 +99,8 @@ def _sentence(best: Serving, rival: Serving | None, slo: Slo) -> str:
     other_gpus = _other_gpus(best, rival)
     if best.gpus != rival.gpus and not other_gpus:
         why += f", on {best.gpus} GPUs against {rival.gpus}"
-    caveat = ", though every layout is overloaded" if best.overloaded else ""
     joint = ", if" if why.startswith("only") else ":"
-    return f"{best.layout} is better{joint} {why}{caveat}.{other_gpus}"
+    return f"{best.layout} is better{joint} {why}.{other_gpus}"
 
 
 def _other_gpus(best: Serving, rival: Serving) -> str:

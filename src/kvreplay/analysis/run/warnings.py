@@ -37,6 +37,8 @@ _CLUSTER_OPTIONS = (
     "router_delay",
     "fail",
     "autoscale",
+    "window",
+    "price",
 )
 _LIKE_BITS = re.compile(r"[^:]*[KMGT]b/s")
 
@@ -136,19 +138,20 @@ def serving_warnings(
     yield from _fleet_warnings(scenario, simulated, runs)
     if overloaded := [layout.layout for layout in layouts if layout.overloaded]:
         yield (
-            f"overloaded: {first_few(overloaded, 8)}. The queue keeps growing, so those "
-            "percentiles depend on the trace's length"
+            f"overloaded: {first_few(overloaded, 8)}. The queue keeps growing, at the peak or to "
+            "the end, so those percentiles depend on how long that lasts"
         )
     best = min(layouts, key=merit)
-    busy = best.busy
+    busy = best.peak_busy
     shares = best.latency_shares
     if shares and shares.transfer > shares.prefill + shares.decode:
         yield f"{best.layout} waits for KV for longer than it computes: check --link and --tier"
     elif best.completed and not best.overloaded and busy < _LEAST_BUSY:
         remedy = "--concurrency" if serving.concurrency else "--speedup"
+        remedy = "--sessions" if scenario.settings.replay.sessions else remedy
         yield (
-            f"the GPUs are {share(busy)} busy, so this shows little of how the layouts bear load; "
-            f"raise {remedy}"
+            f"the GPUs are {share(busy)} busy at their peak, so this shows little of how the "
+            f"layouts bear load; raise {remedy}"
         )
     for tier in scenario.settings.tiers:
         lost_to_capacity = best.lost_tokens is not None and best.lost_tokens.capacity > 0
@@ -165,6 +168,12 @@ def serving_warnings(
             yield "sticky is the same as least-loaded here: no request continues another"
     if serving.follow_turns and (trace.previous_turn == NONE).all():
         yield "--follow-turns changes nothing: no request of this trace follows another"
+    ttl_s = scenario.settings.replay.ttl_s * scenario.settings.replay.speedup
+    if 0 < ttl_s < trace.arrival_ns[trace.lead_in] / 1e9:
+        yield (
+            "--ttl is shorter than the warm-up of --sessions, so the run starts with colder caches "
+            "than a steady load has: leave out its first part with --warmup"
+        )
     yield from range_warnings(traffic, scenario, simulated, runs)
 
 

@@ -37,6 +37,14 @@ class SweepRow(Figures, frozen=True, kw_only=True):
     slo_attainment: float | None = None
     goodput_rps: float | None = None
     gpu_hours: float | None = None
+    output_tokens_per_s_per_gpu: float | None = None
+    input_tokens_per_s_per_gpu: float | None = None
+    tokens_per_s_per_user: float | None = None
+    worst_window_attainment: float | None = None
+    price_per_hour: float | None = None
+    price_per_million_tokens: float | None = None
+    price_per_million_output_tokens: float | None = None
+    tier_written_bytes: Annotated[int | None, Meta(description="To all the tiers.")] = None
     memory_bound_prefills: int | None = None
     preemptions: int | None = None
     ttft_mean_ms: float | None = None
@@ -89,6 +97,7 @@ class SweepSummary(Figures, frozen=True, kw_only=True):
     failed: int
     seeds: Annotated[int, Meta(description="Above 1, a row's figures are means over them.")] = 1
     rows: list[SweepRow]
+    best_point: Annotated[int | None, Meta(description="The one that `sentence` names.")] = None
 
     def best_rows(self) -> list[SweepRow]:
         """A row a point: that of its best layout, where it has several."""

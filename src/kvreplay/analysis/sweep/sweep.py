@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, Any, Unpack
 from msgspec import structs
 
 from kvreplay.analysis.result import Analysis
+from kvreplay.analysis.sweep.best import best_point
 from kvreplay.analysis.sweep.file import read_sweep_file, study_of
-from kvreplay.analysis.sweep.grid import SweepGrid, grid_of, label
+from kvreplay.analysis.sweep.grid import SweepGrid, grid_of
 from kvreplay.analysis.sweep.repeats import over_seeds
 from kvreplay.analysis.sweep.store import PointStore, point_key, trace_digest
 from kvreplay.analysis.sweep.summary import SweepRow, SweepSummary, tidy_table
@@ -22,7 +23,6 @@ from kvreplay.analysis.sweep.task import Task, run_point
 from kvreplay.errors import KvreplayError, UsageError
 from kvreplay.executors.executor import Call, Executor
 from kvreplay.executors.options import ExecutorOptions, open_executor
-from kvreplay.formatting import counted, share
 from kvreplay.keywords import SweepKeywords
 from kvreplay.options import known_options
 from kvreplay.progress import Progress, ignore_progress
@@ -96,6 +96,7 @@ def sweep_with(
         runner = _Runner(grid, PointStore(out and out / "points"), progress)
         runner.run(executor)
     rows = [row for point in range(len(grid)) for row in runner.mean_rows(point)]
+    best, sentence = best_point(rows, grid)
     summary = SweepSummary(
         version=VERSION,
         sources=[source.name for source in grid.sources],
@@ -103,11 +104,12 @@ def sweep_with(
         grid=grid.axes,
         command=command_line("sweep", [str(file)], {"out": out}) if isinstance(file, Path) else "",
         warnings=[*runner.trace_warnings, *_warnings(rows, len(grid))],
-        sentence=_sentence(rows, grid),
+        sentence=sentence,
         points=len(grid),
         failed=sum(row.error is not None for row in rows),
         seeds=grid.seeds,
         rows=rows,
+        best_point=best.point if best else None,
     )
     return Sweep(summary, runner.reused // grid.seeds)
 
@@ -203,30 +205,3 @@ def _warnings(rows: list[SweepRow], points: int) -> Iterator[str]:
             yield f"{count:,} of {points:,} points {verb}: {text}"
         if (others := len(counts) - _MOST_WARNINGS) > 0:
             yield f"and {others:,} more, in the table's {column} column"
-
-
-def _sentence(rows: list[SweepRow], grid: SweepGrid) -> str:
-    failed = sum(row.error is not None for row in rows)
-    tally = f"{failed:,} of {len(grid):,} points failed." if failed else ""
-
-    def place(row: SweepRow) -> str:
-        parts = [row.trace if len(grid.sources) > 1 else "", label(row.options), row.layout or ""]
-        return ", ".join(filter(None, parts)) or row.trace
-
-    if served := [row for row in rows if row.best]:
-        best = min(served, key=lambda r: (r.overloaded, -(r.slo_attainment or 0), r.gpus_used))
-        caveat = ", though every point is overloaded" if best.overloaded else ""
-        lead = f"The best SLO attainment is {share(best.slo_attainment)}{caveat}, at {place(best)}."
-        if alike := sum(_overlap(best, row) for row in served if row is not best):
-            lead += f" Its interval overlaps that of {counted(alike, 'other point')}."
-    elif replayed := [row for row in rows if row.cache_hit_rate is not None]:
-        best = max(replayed, key=lambda row: row.cache_hit_rate or 0)
-        lead = f"The best hit rate is {share(best.cache_hit_rate)}, at {place(best)}."
-    else:
-        lead = "No point has an SLO attainment or a hit rate."
-    return f"{lead} {tally}".strip()
-
-
-def _overlap(one: SweepRow, other: SweepRow) -> bool:
-    ours, theirs = (row.intervals.get("slo_attainment") for row in (one, other))
-    return bool(ours and theirs and ours[0] <= theirs[1] and theirs[0] <= ours[1])

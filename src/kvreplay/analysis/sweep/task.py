@@ -82,6 +82,7 @@ def _serving_figures(summary: Summary, layout: Serving) -> dict[str, Any]:
         "pools": " + ".join(pool.describe() for pool in layout.pools),
         "gpus_used": layout.gpus,
         "best": summary.verdict is not None and summary.verdict.layout == layout.layout,
+        "tier_written_bytes": sum(layout.written_bytes_by_tier.values()),
         "token_gap_p99_ms": layout.token_gap_ms.p99,
         "classes": {
             f"class_{name}_{column}": value

@@ -29,6 +29,7 @@ _KINDS = {
     "targets": "curve",
     "serving": "run",
     "parts": "compare",
+    "load": "frontier",
 }
 _READ_ERRORS = (OSError, pl.exceptions.PolarsError, pl.exceptions.PanicException)
 
@@ -136,7 +137,8 @@ class Saved:
         kind = next((kind for key, kind in _KINDS.items() if key in self._figures), None)
         if kind is None:
             raise DataError(
-                f"{self._path}: expected the summary of a run, compare, curve, plan or sweep"
+                f"{self._path}: expected the summary of a run, compare, curve, plan, frontier or "
+                "sweep"
             )
         self.kind = kind
 

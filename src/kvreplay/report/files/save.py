@@ -26,7 +26,7 @@ def save(result: Analysis[Any], folder: str | os.PathLike[str]) -> Path:
         raise UsageError(f"save: expected the path of a folder, got {type(folder).__name__}")
     if not isinstance(result, Analysis):
         raise UsageError(
-            "save: expected what run, compare, curve, plan or sweep returned, "
+            "save: expected what run, compare, curve, plan, frontier or sweep returned, "
             f"got {type(result).__name__}"
         )
     return save_with(result, Path(folder))

@@ -4,13 +4,13 @@ from itertools import cycle
 
 from kvreplay.analysis.curve.summary import CurvePoint, CurveSummary
 from kvreplay.formatting import duration, given_share, share, size
-from kvreplay.report.captions import no_hits_sentence
+from kvreplay.report.captions import lifetime_sentence, no_hits_sentence
 from kvreplay.report.charts.theme import BLUE, INK, PALETTE
 from kvreplay.report.files.folder import Saved
 from kvreplay.report.html import plots, words
 from kvreplay.report.html.capacity import CURVE_COLUMNS, Mark, capacity_figure
 from kvreplay.report.html.parts import Figure, Key, Section, Tile, WebPage
-from kvreplay.report.tables import curve_table
+from kvreplay.report.tables import curve_table, lifetime_table
 from kvreplay.saved_files import CURVE
 
 _USUAL_TARGET = 0.9
@@ -36,7 +36,7 @@ def curve_page(saved: Saved) -> WebPage:
         subject=f"{settings['model']} · " + words.traffic(summary.sources, summary.trace, settings),
         tiles=tiles,
         warnings=summary.warnings,
-        sections=[_sizes(summary, saved)] if ceiling.hit_tokens else [],
+        sections=[*([_sizes(summary, saved)] if ceiling.hit_tokens else []), *_lifetimes(summary)],
         assumptions=[
             *words.trace_assumptions(summary.trace, settings),
             words.model_assumption(settings),
@@ -93,6 +93,13 @@ def _sizes(summary: CurveSummary, saved: Saved) -> Section:
         ],
         [curve_table(summary)],
     )
+
+
+def _lifetimes(summary: CurveSummary) -> list[Section]:
+    if not summary.ttls:
+        return []
+    title = "How long is a prefix worth keeping?"
+    return [Section(title, lifetime_sentence(summary), tables=[lifetime_table(summary)])]
 
 
 def _saving_figure(

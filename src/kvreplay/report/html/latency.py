@@ -80,9 +80,7 @@ def load_section(summary: Summary, layouts: list[Serving], latencies: pl.DataFra
     edges = time_edges(max(run.select(last_s).item() for run in runs.values()))
 
     def over_time(measure: Callable[[pl.DataFrame, Floats], Floats]) -> list[plots.Series]:
-        return [
-            _steps(name, colors[name], edges, measure(run, edges)) for name, run in runs.items()
-        ]
+        return [steps(name, colors[name], edges, measure(run, edges)) for name, run in runs.items()]
 
     arrivals, in_flight, waiting = over_time(_arrivals), over_time(_in_flight), over_time(_waiting)
     if all(each.y == arrivals[0].y for each in arrivals):  # but for a closed loop
@@ -101,10 +99,10 @@ def load_section(summary: Summary, layouts: list[Serving], latencies: pl.DataFra
         finding += " These charts include the warm-up."
     # Each axis reaches some way up, so that a trifle does not fill its chart.
     figures = [
-        _time_figure("Requests arriving a second", arrivals, 0.0),
-        _time_figure("Requests in flight", in_flight, 1.0),
-        _time_figure("Requests waiting in a queue", waiting, 1.0),
-        _time_figure("Arrivals that miss the SLO", over_time(_missing), 0.1, plots.SHARE),
+        time_figure("Requests arriving a second", arrivals, 0.0),
+        time_figure("Requests in flight", in_flight, 1.0),
+        time_figure("Requests waiting in a queue", waiting, 1.0),
+        time_figure("Arrivals that miss the SLO", over_time(_missing), 0.1, plots.SHARE),
     ]
     return Section("How does the load move?", finding, figures)
 
@@ -119,11 +117,11 @@ def fleet_sections(layouts: list[Serving]) -> list[Section]:
             times_s, serving, on = map(np.array, zip(*pool.replicas_over_time, strict=True))
             edges = np.append(times_s, max(times_s[-1], layout.duration_s))
             series = [
-                _steps("serving", BLUE, edges, serving),
-                _steps("with those starting or draining", plots.PALE, edges, on),
+                steps("serving", BLUE, edges, serving),
+                steps("with those starting or draining", plots.PALE, edges, on),
             ]
             role = f" {pool.role}" if len(layout.pools) > 1 else ""
-            figures.append(_time_figure(f"Replicas of {layout.layout}{role}", series, 2.0))
+            figures.append(time_figure(f"Replicas of {layout.layout}{role}", series, 2.0))
     finding = (
         f"With {best.layout}, the run takes {amount(best.gpu_hours or 0)} GPU-hours. A replica "
         "counts while it starts, serves or drains."
@@ -156,7 +154,7 @@ def _missing(run: pl.DataFrame, edges: Floats) -> Floats:
     return np.where(sent > 0, missed / np.maximum(sent, 1), np.nan)
 
 
-def _steps(name: str, color: str, edges: Floats, values: Floats) -> plots.Series:
+def steps(name: str, color: str, edges: Floats, values: Floats) -> plots.Series:
     """Each value holds for the whole of its bin. An unknown one leaves a gap."""
     heights = [None if np.isnan(value) else value for value in np.repeat(values, 2).tolist()]
     return plots.Series(name, color, np.repeat(edges, 2)[1:-1].tolist(), heights)
@@ -166,7 +164,7 @@ def _peak(series: Sequence[plots.Series]) -> float:
     return max((value or 0.0 for each in series for value in each.y), default=0.0)
 
 
-def _time_figure(
+def time_figure(
     title: str, series: list[plots.Series], least_top: float, labels: str = plots.NUMBER
 ) -> Figure:
     end_s, units = series[0].x[-1], (("Hours", 3600), ("Minutes", 60))

@@ -12,6 +12,7 @@ from polars.exceptions import PolarsError
 
 from kvreplay.analysis.compare.summary import CompareSummary
 from kvreplay.analysis.curve.summary import CurveSummary
+from kvreplay.analysis.frontier.summary import FrontierSummary
 from kvreplay.analysis.plan.summary import PlanSummary
 from kvreplay.analysis.summary import Figures, Summary
 from kvreplay.analysis.sweep.summary import SweepSummary
@@ -24,20 +25,21 @@ from kvreplay.report.compare_tables import error_table, parts_table, spread_tabl
 from kvreplay.report.files.folder import Saved, check_replaceable
 from kvreplay.report.html.compare_page import compare_page
 from kvreplay.report.html.curve_page import curve_page
+from kvreplay.report.html.frontier_page import frontier_page
 from kvreplay.report.html.parts import Figure, WebPage
 from kvreplay.report.html.plan_page import plan_page
 from kvreplay.report.html.plots import text
 from kvreplay.report.html.run_page import run_page
 from kvreplay.report.html.sweep_page import sweep_page
+from kvreplay.report.plan_tables import choices_table, pareto_table, plan_class_tables
 from kvreplay.report.tables import (
     cache_table,
-    choices_table,
     class_tables,
     curve_table,
     fleet_tables,
     layout_table,
     leading,
-    plan_class_tables,
+    lifetime_table,
     sweep_table,
 )
 from kvreplay.saved_files import REPORT
@@ -47,6 +49,7 @@ _PAGES: dict[str, Callable[[Saved], WebPage]] = {
     "compare": compare_page,
     "curve": curve_page,
     "plan": plan_page,
+    "frontier": frontier_page,
     "sweep": sweep_page,
 }
 
@@ -93,7 +96,9 @@ def notebook_html(summary: Figures) -> str:
             sentences = [summary.sentence]
             tables = [table(summary) for table in (spread_table, error_table, parts_table)]
         case CurveSummary():
-            tables = [curve_table(summary)]
+            tables = [curve_table(summary), *([lifetime_table(summary)] if summary.ttls else [])]
+        case FrontierSummary():
+            sentences, tables = [summary.sentence], [pareto_table(summary)]
         case PlanSummary():
             sentences, tables = (
                 [summary.sentence],

@@ -3,23 +3,27 @@
 import math
 from collections.abc import Iterator
 
-from kvreplay.analysis.plan.summary import Candidate, Choice, Headroom, PlanSummary, Sensitivity
-from kvreplay.formatting import given_share, listed, price
-from kvreplay.report.captions import search_counts
+import numpy as np
+
+from kvreplay.analysis.plan.summary import Candidate, Choice, PlanSummary, Sensitivity
+from kvreplay.analysis.summary import Headroom, gpu_names
+from kvreplay.formatting import amount, given_share, listed, price
+from kvreplay.report.captions import search_counts, seeds_sentence
 from kvreplay.report.charts.theme import BLUE, GREY, INK, ORANGE, SKY
 from kvreplay.report.files.folder import Saved
 from kvreplay.report.html import breakdowns, plots, words
+from kvreplay.report.html.latency import steps, time_figure
 from kvreplay.report.html.parts import Command, Figure, Key, Section, Tile, WebPage
-from kvreplay.report.tables import (
+from kvreplay.report.plan_tables import (
     FAMILY_NAMES,
-    Meter,
-    Row,
-    Table,
     attained,
     choices_table,
     frontier_table,
+    gpu_tables,
+    periods_table,
     plan_class_tables,
 )
+from kvreplay.report.tables import Meter, Row, Table, window_words
 
 _FAMILY_COLORS = {"colocated": BLUE, "pd": ORANGE}
 _CAUSE_COLORS = {"rejected": GREY, "shed": INK, "prompt length": SKY} | breakdowns.PHASE_COLORS
@@ -34,6 +38,11 @@ def plan_page(saved: Saved) -> WebPage:
     if lead is not None:
         which = "the chosen deployment" if winner else "the best one found"
         commands.append(Command(f"To simulate {which} alone", lead.command))
+    if plan.launch is not None:
+        commands += [
+            Command(f"{c.purpose} ({plan.launch.release})", c.line) for c in plan.launch.commands
+        ]
+    unsaid = " ".join(plan.launch.not_expressed) if plan.launch else ""
     wanted = f" The plan needs {_target(plan)} of requests to meet it, with no growing queue."
     return WebPage(
         kind="Capacity plan",
@@ -44,6 +53,7 @@ def plan_page(saved: Saved) -> WebPage:
         sections=[
             *([_side_by_side(plan)] if choices else []),
             *([_frontier(plan, list(choices.values()))] if plan.frontier else []),
+            *([_periods(plan)] if plan.periods else []),
             *([_limits(lead, choices)] if lead and lead.serving.completed else []),
             *([_sensitivity(plan)] if plan.robustness else []),
         ],
@@ -52,6 +62,7 @@ def plan_page(saved: Saved) -> WebPage:
             ("SLO", words.slo(settings) + wanted),
             *_prices(settings["price"]),
             ("Search", f"{search_counts(plan.search)}."),
+            *([("Not in the launch commands", unsaid)] if unsaid else []),
         ],
         commands=commands,
         settings=words.every_setting(settings),
@@ -69,11 +80,18 @@ def _distance(choice: Choice) -> tuple[float, ...]:
 def _headline(winner: Choice | None) -> str:
     if winner is None:
         return "Nothing in the search meets the target."
-    return f"{winner.gpus:,} × {winner.gpu} is enough for this traffic."
+    return f"{_gpus(winner)} is enough for this traffic."
+
+
+def _gpus(choice: Choice) -> str:
+    has_two_kinds = len(gpu_names([choice.serving])) > 1
+    return choice.serving.describe_gpus() if has_two_kinds else f"{choice.gpus:,} × {choice.gpu}"
 
 
 def _risk(plan: PlanSummary) -> str:
     """For a reader who stops at the top of the page."""
+    if plan.seeds and not all(plan.seeds.meets_slo):
+        return f" {seeds_sentence(plan)}"
     for case in plan.sensitivity:
         if case.direction == "slower" and not case.meets_slo:
             other = case.cheapest
@@ -89,18 +107,26 @@ def _target(plan: PlanSummary) -> str:
     return given_share(plan.settings["attainment"])
 
 
-def _headroom(room: Headroom) -> str:
-    return f"over {room.holds_at:,g}×" if room.breaks_at is None else f"{room.holds_at:,g}×"
+def _headroom_tile(room: Headroom) -> Tile:
+    change = f"{abs(room.holds_at - 1):.0%}"
+    if room.holds_at < 1:
+        return Tile("Headroom", "None", f"its peak holds with {change} less traffic", True)
+    if room.holds_at == 1:
+        return Tile("Headroom", "None", "any more traffic misses the target")
+    value = f"+{change}" if room.holds_at < 2 else f"{room.holds_at:,g}×"
+    return Tile("Headroom", value if room.breaks_at else f"over {value}", "in the rate of requests")
 
 
 def _tiles(plan: PlanSummary, lead: Choice) -> Iterator[Tile]:
-    yield Tile("GPUs" if plan.winner else "Best found", f"{lead.gpus:,} × {lead.gpu}", lead.layout)
-    target = f"the target is {_target(plan)}"
-    yield Tile("Meet the SLO", attained(plan, lead), target, not lead.meets_slo)
+    yield Tile("GPUs" if plan.winner else "Best found", _gpus(lead), lead.layout)
+    note = f"the target is {_target(plan)}"
+    if (worst := lead.serving.worst_window_attainment) is not None:
+        note += f"; {attained(plan, worst)} in the worst {window_words(plan.settings)}"
+    yield Tile("Meet the SLO", attained(plan, lead.slo_attainment), note, not lead.meets_slo)
     if lead.headroom is not None:
-        yield Tile("Headroom", _headroom(lead.headroom), "the planned speed, and still on target")
+        yield _headroom_tile(lead.headroom)
     if lead.price_per_million_tokens is not None:
-        hourly = f"{price(lead.price_per_hour)} an hour"
+        hourly = f"and {price(lead.price_per_hour)} an hour, in the currency of --price"
         yield Tile("Price of a million tokens", price(lead.price_per_million_tokens), hourly)
     else:
         yield words.latency_tile(plan.settings, "ttft", lead.serving.ttft_ms.p99)
@@ -112,7 +138,7 @@ def _side_by_side(plan: PlanSummary) -> Section:
         "Colocated replicas both read prompts and generate tokens; a split gives each job "
         "replicas of its own. Here is the cheapest of each kind that meets the target, or else "
         "the best found.",
-        tables=[choices_table(plan), *plan_class_tables(plan)],
+        tables=[choices_table(plan), *plan_class_tables(plan), *gpu_tables(plan)],
     )
 
 
@@ -126,30 +152,34 @@ def _frontier(plan: PlanSummary, choices: list[Choice]) -> Section:
     distinct = {each.name: each for each in (*plan.frontier, *choices)}.values()
     shown = sorted(distinct, key=lambda c: plan.winner is not None and c.name == plan.winner.name)
     top = max(map(cost, shown)) * 1.08
-    x = plots.linear_axis("Price an hour" if is_priced else "GPUs", top, whole=not is_priced)
-    lowest = min(plan.settings["attainment"], *(each.slo_attainment for each in shown))
+    x = plots.linear_axis(
+        "Price an hour, in the currency of --price" if is_priced else "GPUs",
+        top,
+        whole=not is_priced,
+    )
+    lowest = min(plan.settings["attainment"], *(each.judged_attainment for each in shown))
     y = plots.share_axis("Requests that meet the SLO", bottom=max(0.0, lowest - 0.04))
-    costs, shares = [cost(c) for c in plan.frontier], [c.slo_attainment for c in plan.frontier]
-    steps = plots.Series("the most that this cost buys", plots.PALE, costs, shares)
+    costs, shares = [cost(c) for c in plan.frontier], [c.judged_attainment for c in plan.frontier]
+    staircase = plots.Series("the most that this cost buys", plots.PALE, costs, shares)
     points = [
         {
             "x": cost(each),
-            "y": each.slo_attainment,
+            "y": each.judged_attainment,
             "color": _FAMILY_COLORS[each.family],
-            "tip": f"{each.name}: {attained(plan, each)}",
+            "tip": f"{each.name}: {attained(plan, each.judged_attainment)}",
         }
         for each in shown
     ]
     layers = [
         plots.level(plan.settings["attainment"], y),
-        plots.lines([steps], x, y, interpolate="step-after"),
+        plots.lines([staircase], x, y, interpolate="step-after"),
         plots.dots(points, x, y),
     ]
     families = [family for family in FAMILY_NAMES if any(c.family == family for c in shown)]
     keys = [Key(FAMILY_NAMES[family], _FAMILY_COLORS[family], "dot") for family in families]
     keys.append(Key(f"target, {_target(plan)}", INK, "dash"))
     if (winner := plan.winner) is not None:
-        ring = {"x": cost(winner), "y": winner.slo_attainment, "color": "transparent"}
+        ring = {"x": cost(winner), "y": winner.judged_attainment, "color": "transparent"}
         layers.append(plots.dots([ring | {"tip": winner.name}], x, y, size=260, stroke=INK))
         keys.append(Key("chosen", INK, "ring"))
     finding = "These deployments serve the most requests within the SLO for their cost."
@@ -159,6 +189,18 @@ def _frontier(plan: PlanSummary, choices: list[Choice]) -> Section:
         )
     figure = Figure("Cost against attainment", plots.panel(*layers), keys)
     return Section("What does more or less buy?", finding, [figure], [frontier_table(plan)])
+
+
+def _periods(plan: PlanSummary) -> Section:
+    periods, gpus = plan.periods, [period.gpus for period in plan.periods]
+    edges = np.array([*(period.start_s for period in periods), periods[-1].end_s])
+    hours = sum(period.gpus * (period.end_s - period.start_s) for period in periods) / 3600
+    finding = (
+        f"From {min(gpus):,} to {max(gpus):,} GPUs, or {amount(hours)} GPU-hours in all. Each "
+        "period is sized alone, so this leaves out the time that a replica takes to start."
+    )
+    figure = time_figure("GPUs needed", [steps("GPUs", BLUE, edges, np.array(gpus))], 2.0)
+    return Section("What does each part of the day need?", finding, [figure], [periods_table(plan)])
 
 
 def _limits(lead: Choice, choices: dict[str, Choice]) -> Section:
@@ -185,7 +227,7 @@ def _sensitivity(plan: PlanSummary) -> Section:
                 _cheapest_then(case),
                 f"{case.prefill_factor:.2f}×",
                 f"{case.decode_factor:.2f}×",
-                Meter(attained(plan, case), case.slo_attainment),
+                Meter(attained(plan, case.slo_attainment), case.slo_attainment),
             ],
             "holds" if case.survives else "changes",
             "good" if case.survives else "" if case.meets_slo else "bad",
@@ -194,7 +236,8 @@ def _sensitivity(plan: PlanSummary) -> Section:
     ]
     header = ["Case", "Cheapest then", "Prefill time", "Decode time", "The choice meets the SLO"]
     tables = [Table(header, rows, labels=2)] if rows else []
-    return Section("What if the cost model is wrong?", plan.robustness, tables=tables)
+    finding = f"{plan.robustness} {seeds_sentence(plan)}".strip()
+    return Section("What if the cost model or the arrivals differ?", finding, tables=tables)
 
 
 def _cheapest_then(case: Sensitivity) -> str:

@@ -14,12 +14,12 @@ from kvreplay.report.html.latency import (
     latency_section,
     load_section,
 )
-from kvreplay.report.html.parts import Section, Tile, WebPage
+from kvreplay.report.html.parts import Command, Section, Tile, WebPage
 from kvreplay.report.html.replay import cache_section, roofline_section
-from kvreplay.report.tables import class_tables, layout_table, leading
+from kvreplay.report.tables import class_tables, layout_table, leading, throughput_tables
 from kvreplay.saved_files import LATENCIES, REQUESTS
 
-_MOST_LISTED, _MOST_DRAWN = 64, 10
+_MOST_LISTED, _MOST_DRAWN, _MOST_WITH_POOLS = 64, 10, 4
 
 
 def run_page(saved: Saved) -> WebPage:
@@ -51,6 +51,9 @@ def run_page(saved: Saved) -> WebPage:
                 time_section(drawn),
             ]
         assumptions += [_cluster(summary, best), ("SLO", words.slo(settings))]
+    commands = [words.reproduce(saved.command(REQUESTS), summary.sources)]
+    if verdict and verdict.plan_command:
+        commands.append(Command("To find how many GPUs can carry it", verdict.plan_command))
     return WebPage(
         kind="Cache replay" if verdict is None else "Serving projection",
         answer=answer,
@@ -60,7 +63,7 @@ def run_page(saved: Saved) -> WebPage:
         warnings=summary.warnings,
         sections=sections,
         assumptions=assumptions,
-        commands=[words.reproduce(saved.command(REQUESTS), summary.sources)],
+        commands=commands,
         settings=words.every_setting(settings),
         version=summary.version,
         caveat="" if verdict is None else f"{words.SIMULATED} {verdict.accuracy}",
@@ -138,9 +141,9 @@ def _comparison(summary: Summary, idle_misses: float) -> Section:
         finding += f" Even on an idle replica, {share(idle_misses)} of requests would miss it."
     title = "How do the layouts compare?" if len(layouts) > 1 else "How does it perform?"
     by_class = class_tables({layout.layout: layout for layout in leading(layouts, _MOST_DRAWN)})
-    return Section(
-        title, finding, tables=[layout_table(layouts)._replace(caption=caption), *by_class]
-    )
+    throughput = throughput_tables(leading(layouts, _MOST_WITH_POOLS), summary.settings)
+    compared = layout_table(layouts)._replace(caption=caption)
+    return Section(title, finding, tables=[compared, *by_class, *throughput])
 
 
 def _cluster(summary: Summary, best: Serving) -> tuple[str, str]:

@@ -7,7 +7,7 @@ from typing import Any
 import altair as alt
 
 from kvreplay.analysis.sweep.summary import SweepRow, SweepSummary, as_text
-from kvreplay.formatting import counted, listed, share
+from kvreplay.formatting import counted, latency, listed, share
 from kvreplay.options import flag, settings_of
 from kvreplay.report.charts.theme import BLUE, PALETTE, SKY
 from kvreplay.report.files.folder import Saved
@@ -125,12 +125,15 @@ def _label(result: SweepRow, axes: Sequence[str]) -> str:
 def _tiles(
     sweep: SweepSummary, points: list[SweepRow], measures: list[SweepMeasure]
 ) -> Iterator[Tile]:
+    best = next((point for point in points if point.point == sweep.best_point), None)
     for measure in measures[:3]:
         values = [value for point in points if (value := measure.of(point)) is not None]
-        best, worst = sorted((min(values), max(values)), reverse=measure.is_share)
-        yield Tile(
-            f"{_title(measure)}, at best", measure.shown(best), f"{measure.shown(worst)} at worst"
-        )
+        spread = f"{measure.shown(min(values))} to {measure.shown(max(values))}"
+        if best is None:
+            yield Tile(_title(measure), spread, "over the points")
+        else:
+            note = f"at the best point; {spread} over all"
+            yield Tile(_title(measure), measure.shown(measure.of(best)), note)
     yield Tile("Points", f"{sweep.points:,}", f"{sweep.failed:,} failed", sweep.failed > 0)
 
 
@@ -255,4 +258,6 @@ def _title(measure: SweepMeasure) -> str:
 def _value_axis(measure: SweepMeasure, values: list[float]) -> plots.Axis:
     if measure.is_share:
         return plots.linear_axis(None, min(1.0, max(values) * 1.05), plots.SHARE)
-    return plots.log_axis(None, values, plots.MILLISECONDS)
+    if measure.shown is latency:
+        return plots.log_axis(None, values, plots.MILLISECONDS)
+    return plots.linear_axis(None, max(values) * 1.05)

@@ -27,6 +27,8 @@ def trace_name(sources: Sequence[str]) -> str:
 
 def traffic(sources: Sequence[str], trace: TraceFigures, settings: Mapping[str, Any]) -> str:
     name, requests = trace_name(sources), counted(trace.requests, "request")
+    if isinstance(sessions := settings.get("sessions"), int):
+        name += f" as {counted(sessions, 'session')}"
     if (growth := settings.get("growth") or 1) != 1:
         name += f" grown {listed(growth)}×"
     if clients := settings.get("concurrency"):

@@ -4,6 +4,7 @@ import json
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from time import monotonic
 from typing import TYPE_CHECKING, TypeAlias
 
 from kvreplay.formatting import printable
@@ -15,6 +16,11 @@ if TYPE_CHECKING:
     from kvreplay.report.tables import Table
 
 Part: TypeAlias = "str | Table"
+_SECONDS_A_LINE = 10
+
+
+class Pasteable(str):
+    """A command, which is never wrapped."""
 
 
 def show(*parts: Part) -> None:
@@ -25,7 +31,9 @@ def show(*parts: Part) -> None:
     console = Console(markup=False, highlight=False, emoji=False, width=width)
     for part in parts:
         if isinstance(part, str):
-            console.print(printable(part), soft_wrap=not console.is_terminal)
+            console.print(
+                printable(part), soft_wrap=isinstance(part, Pasteable) or not console.is_terminal
+            )
         else:
             console.print(*_drawn(part))
 
@@ -34,9 +42,13 @@ def show_json(value: object) -> None:
     print(json.dumps(value, indent=2, allow_nan=False))
 
 
+def note(line: str) -> None:
+    print(printable(line), file=sys.stderr)
+
+
 def warn(warnings: Iterable[str]) -> None:
     for warning in warnings:
-        print(f"warning: {printable(warning)}", file=sys.stderr)
+        note(f"warning: {warning}")
 
 
 def _drawn(table: "Table") -> Iterator["RenderableType"]:
@@ -60,23 +72,23 @@ def _drawn(table: "Table") -> Iterator["RenderableType"]:
             first += f" ({row.tag})"
         drawn.add_row(*map(printable, (first, *rest)))
     yield drawn
+    if table.caption:
+        yield printable(table.caption)
     if footnotes:
         yield "  ".join(f"{mark} {tag}" for tag, mark in footnotes.items())
 
 
 @contextmanager
-def progress_bar() -> Iterator[Progress]:
+def progress_bar(or_lines: bool = False) -> Iterator[Progress]:
     """A callback of (stage, fraction done) that draws on standard error, if that is a terminal."""
     if not sys.stderr.isatty():
-        yield ignore_progress
+        yield _progress_lines() if or_lines else ignore_progress
         return
-    from time import monotonic
-
     from rich.console import Console
     from rich.markup import escape
     from rich.progress import Progress as Bar
 
-    bar = Bar(console=Console(stderr=True), transient=True)
+    bar = Bar(console=Console(stderr=True), transient=True, redirect_stdout=sys.stdout.isatty())
     task = bar.add_task("", total=1.0)
     quiet_until = monotonic() + 0.5
 
@@ -90,3 +102,16 @@ def progress_bar() -> Iterator[Progress]:
     finally:
         if bar.live.is_started:
             bar.stop()
+
+
+def _progress_lines() -> Progress:
+    """A line as each stage begins, and now and then within a long one."""
+    start = monotonic()
+    shown_at: dict[str, float] = {}
+
+    def update(stage: str, done: float) -> None:
+        if stage not in shown_at or monotonic() > shown_at[stage] + _SECONDS_A_LINE:
+            shown_at[stage] = monotonic()
+            note(f"[{shown_at[stage] - start:4.0f} s] {stage}")
+
+    return update

@@ -1,15 +1,15 @@
-"""What `run`, `curve`, `plan` and `sweep` print."""
+"""What `run`, `curve` and `sweep` print."""
 
 from collections.abc import Iterator
 from typing import Any
 
 from kvreplay.analysis.curve.summary import CurveSummary, Target
-from kvreplay.analysis.plan.summary import PlanSummary
 from kvreplay.analysis.summary import (
     PoolFigures,
     Serving,
     Summary,
     TraceFigures,
+    Verdict,
     gpu_names,
     loss_causes,
 )
@@ -22,28 +22,28 @@ from kvreplay.report.captions import (
     describe_replicas,
     describe_ridge,
     describe_stores,
+    lifetime_sentence,
     no_hits_sentence,
     roofline_subject,
-    search_counts,
     slo_of,
 )
 from kvreplay.report.tables import (
     GOODPUT,
     Table,
     cache_table,
-    choices_table,
     class_tables,
     curve_table,
     fleet_tables,
-    frontier_table,
     latencies,
     layout_table,
     leading,
-    plan_class_tables,
+    lifetime_table,
     sweep_table,
     table,
+    throughput_tables,
+    window_words,
 )
-from kvreplay.report.terminal.console import Part
+from kvreplay.report.terminal.console import Part, Pasteable
 from kvreplay.scenario.command import worth_naming
 from kvreplay.scenario.options import ReplayOptions, ServingOptions
 
@@ -61,42 +61,60 @@ _MOST_POINTS = 60
 
 
 def run_report(summary: Summary, details: bool) -> Iterator[Part]:
-    yield from _trace_lines(summary.trace, summary.settings)
+    if verdict := summary.verdict:
+        yield verdict.sentence
+        yield from [Pasteable(verdict.plan_command)] if verdict.plan_command else []
+        yield ""
+    yield from trace_lines(summary.trace, summary.settings)
     yield _hardware_line(summary.settings, names_replica=not summary.roofline.pools)
     yield from (f"{title}: {text}" for title, text in describe_replicas(summary).items())
+    if verdict:
+        yield from _cluster_parts(summary, verdict, details)
     yield "\nOne cache that sees all the traffic, a request at a time:"
     yield cache_table(summary)
     yield _roofline_line(summary)
     if subject := roofline_subject(summary):
         yield subject
-    if summary.verdict is None:
-        return
+
+
+def _cluster_parts(summary: Summary, verdict: Verdict, details: bool) -> Iterator[Part]:
     yield "\n" + _cluster_line(summary)
     shown = summary.serving if details else leading(summary.serving, _MOST_ROWS)
     yield _untagged(layout_table(shown).without(GOODPUT))
     if hidden := len(summary.serving) - len(shown):
         yield f"--details and --json have the {hidden} layouts that do worse."
+    featured = leading(shown, len(shown) if details else 2)
+    has_more = details or bool(summary.settings.get("price") or summary.settings["tier"])
     for each in (
-        *class_tables(
-            {layout.layout: layout for layout in leading(shown, len(shown) if details else 2)}
-        ),
+        *(throughput_tables(featured, summary.settings) if has_more else ()),
+        *class_tables({layout.layout: layout for layout in featured}),
         *fleet_tables(shown),
     ):
         yield from ("", each)
-    best = next((s for s in summary.serving if s.layout == summary.verdict.layout), None)
+    best = next((s for s in summary.serving if s.layout == verdict.layout), None)
     if details:
         yield from _detail_tables(summary)
-    elif best is not None and (line := _loss_line(summary, best)):
-        yield line
-    misses = share(summary.verdict.idle_slo_misses)
+    else:
+        yield from _throughput_lines(summary, best) if best and not has_more else [""]
+        yield from filter(None, [best and _loss_line(summary, best)])
+    misses = share(verdict.idle_slo_misses)
     slo = "each class's own" if summary.settings.get("class_") else slo_of(summary.settings)
     yield f"The SLO is {slo}; {misses} miss it even on an idle replica with every hit."
-    yield summary.verdict.accuracy
-    yield "\n" + summary.verdict.sentence
+    yield verdict.accuracy
+
+
+def _throughput_lines(summary: Summary, best: Serving) -> Iterator[str]:
+    yield (
+        f"{best.layout} gives {amount(best.output_tokens_per_s_per_gpu)} output tokens a second "
+        f"for each GPU and {amount(best.tokens_per_s_per_user)} for each user, in "
+        f"{amount(best.gpu_hours)} GPU-hours. In its worst {window_words(summary.settings)}, "
+        f"{share(best.worst_window_attainment)} meet the SLO."
+    )
+    yield f"At the peak, {'; '.join(pool.describe_load() for pool in best.pools)}."
 
 
 def curve_report(summary: CurveSummary) -> Iterator[Part]:
-    yield from _trace_lines(summary.trace, summary.settings)
+    yield from trace_lines(summary.trace, summary.settings)
     yield _hardware_line(summary.settings)
     uncached = duration(summary.uncached_prefill_gpu_s)
     yield f"\nOne cache that sees all the traffic. With none, prefill takes {uncached} of GPU time."
@@ -106,28 +124,8 @@ def curve_report(summary: CurveSummary) -> Iterator[Part]:
         yield no_hits_sentence(summary)
     else:
         yield from map(_target_sentence, summary.targets)
-
-
-def plan_report(summary: PlanSummary) -> Iterator[Part]:
-    settings = summary.settings
-    yield from _trace_lines(summary.trace, settings)
-    yield (
-        f"Model: {settings['model']} on up to {settings['gpus']} × {' or '.join(settings['gpu'])}, "
-        f"TP {', '.join(map(str, settings['tp']))}, {settings['cost']} cost"
-    )
-    yield f"Search: {search_counts(summary.search)}"
-    if summary.frontier:
-        yield "\nThe most attainment at each cost:"
-        yield frontier_table(summary)
-    yield "\nThe cheapest of each kind that meets the SLO, or else the best found:"
-    yield choices_table(summary)
-    for classes in plan_class_tables(summary):
-        yield from ("", classes)
-    yield summary.accuracy
-    yield "\n" + summary.sentence
-    if summary.winner is not None:
-        yield summary.winner.limit.sentence
-        yield summary.robustness
+    if summary.ttls:
+        yield from ("", lifetime_table(summary), lifetime_sentence(summary))
 
 
 def sweep_report(summary: SweepSummary, reused: int) -> Iterator[Part]:
@@ -142,7 +140,7 @@ def sweep_report(summary: SweepSummary, reused: int) -> Iterator[Part]:
     yield "\n" + summary.sentence
 
 
-def _trace_lines(trace: TraceFigures, settings: dict[str, Any]) -> Iterator[str]:
+def trace_lines(trace: TraceFigures, settings: dict[str, Any]) -> Iterator[str]:
     blocks = f"{trace.block_size}-token blocks" if trace.block_size else "no block ids"
     skipped = f" ({trace.skipped:,} skipped)" if trace.skipped else ""
     yield (

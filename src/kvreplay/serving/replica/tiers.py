@@ -13,6 +13,9 @@ from kvreplay.serving.replica.sequence import Sequence
 from kvreplay.serving.spec import TierSpec
 
 ALL_PAGES: Final = 1 << 60
+DISCARD: Final = 0
+RENEW: Final = 1
+PUT: Final = 2
 
 
 class TierLink:
@@ -70,34 +73,37 @@ class TierStack:
     def saved_checkpoint(self, key: i64, pages: i64, is_in_hbm: bool) -> None:
         """For a checkpoint, what `claim` and `write_through` do for a prompt."""
         for level in self.levels:
-            if level.write_through or (is_in_hbm and not level.shared):
-                level.tier.discard(key, 0, ALL_PAGES)
             if level.write_through:
+                level.tier.renew(key, 0, ALL_PAGES)
                 level.tier.put(key, 0, pages, self.pool.now)
+            elif is_in_hbm and not level.shared:
+                level.tier.discard(key, 0, ALL_PAGES)
 
     def claim(self, sequence: Sequence) -> None:
         """Its prompt is coming into HBM, so the replica's own write-back tiers let it go."""
         for level in self.levels:
             if not level.shared and not level.write_through:
-                self._each_run(sequence, level.tier, write=False)
+                self._each_run(sequence, level.tier, DISCARD)
 
     def write_through(self, sequence: Sequence) -> None:
         for level in self.levels:
             if level.write_through:
                 # Discarded first, or writing the tail could evict the head to the next tier.
-                self._each_run(sequence, level.tier, write=False)
-                self._each_run(sequence, level.tier, write=True)
+                self._each_run(sequence, level.tier, RENEW)
+                self._each_run(sequence, level.tier, PUT)
 
     def _fresh_after(self) -> i64:
         return max(-1, self.pool.now - self.pool.ttl) if self.pool.ttl > 0 else -1
 
-    def _each_run(self, sequence: Sequence, tier: Tier, write: bool) -> None:
+    def _each_run(self, sequence: Sequence, tier: Tier, action: i64) -> None:
         directory = self.pool.directory
         chain, end = sequence.chain, sequence.cacheable
         while chain != NONE:
             start = directory.start[chain]
-            if start < end and write:
+            if start < end and action == PUT:
                 tier.put(chain, start, end, self.pool.now)
+            elif start < end and action == RENEW:
+                tier.renew(chain, start, end)
             elif start < end:
                 tier.discard(chain, start, end)
             chain, end = directory.parent[chain], min(start, end)

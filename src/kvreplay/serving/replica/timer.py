@@ -34,6 +34,11 @@ class DecodeSums:
         ticks(self.seconds(batch))  # refuses what would overflow
         return self.base(batch)
 
+    def over(self, batch: Batch, steps: i64) -> float:
+        d = batch.decodes
+        slope = self.context[d] * float(d) + self.local[d] * float(batch.growing)
+        return float(steps) * (self.seconds(batch) + slope * float(steps - 1) / 2.0)
+
     def slope(self, batch: Batch) -> i64:
         d = batch.decodes
         return ticks(self.context[d]) * d + ticks(self.local[d]) * batch.growing
@@ -54,6 +59,10 @@ class StepSums:
         full = self._attention(self.full, batch.pairs, batch.reads, batch.new)
         local = self._attention(self.local, batch.local_pairs, batch.local_reads, batch.new)
         return dense + self.beside_prefill.seconds(batch) + (full + local)
+
+    def over(self, batch: Batch, steps: i64) -> float:
+        """Summed over a run of steps, of which this is the first."""
+        return self.with_prefill(batch) if batch.new > 0 else self.decode.over(batch, steps)
 
     def _attention(self, terms: vec[float], pairs: float, reads: i64, new: i64) -> float:
         compute = terms[0] * pairs + terms[3] * float(reads - new)

@@ -37,7 +37,9 @@ class Starts:
         traits = _traits(trace, openers[order])
         for low, high, from_ns, until_ns in _steady_pieces(first[order], traits):
             self._from_ns[order[low:high]], self._until_ns[order[low:high]] = from_ns, until_ns
-        self._latest_ns = np.minimum(self._until_ns, end_ns - (last - first))
+        # Where the starts stop long before the trace does, its end has cut nothing short.
+        is_cut = 2 * first.max() >= end_ns
+        self._latest_ns = np.minimum(self._until_ns, end_ns - (last - first) * is_cut)
 
     def arrivals_ns(self, generator: np.random.Generator) -> Ints:
         """Each family moved as a whole. Long ones take early starts, to end within the trace."""

@@ -1,0 +1,1 @@
+"""Throughput for each GPU against speed for each user."""

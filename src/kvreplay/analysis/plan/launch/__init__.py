@@ -1,0 +1,1 @@
+"""The commands that start a deployment on a real engine."""

@@ -1,0 +1,59 @@
+"""What an hour and a million tokens cost."""
+
+from msgspec import structs
+
+from kvreplay.analysis.run.fleet import PoolHistory
+from kvreplay.analysis.run.headroom import LoadLimit, Throughput
+from kvreplay.analysis.summary import Served, Serving
+from kvreplay.scenario.layouts import Layout
+from kvreplay.scenario.scenario import Scenario
+from kvreplay.scenario.traffic import Traffic
+from kvreplay.serving.clock import TICKS_PER_S
+from kvreplay.serving.spec import Outcome
+
+
+def priced(
+    figures: Serving,
+    traffic: Traffic,
+    scenario: Scenario,
+    layout: Layout,
+    run: Outcome,
+    limit: LoadLimit | None,
+) -> Serving:
+    """A closed loop and a fleet that changes are priced as they ran."""
+    serving, cost = scenario.settings.serving, scenario.hourly_cost(layout)
+    if not serving.price:
+        return figures
+    hourly = float(cost.of(layout.prefill, layout.decode))
+    if figures.fleet_changes and figures.duration_s:
+        start = int(run.arrival[traffic.measured].min())
+        end = start + round(figures.duration_s * TICKS_PER_S)
+        spent = (
+            float(c) * PoolHistory(run, n).replica_s(start, end) for n, c in enumerate(cost[0])
+        )
+        hourly = sum(spent) / figures.duration_s + float(cost.shared)
+    speedup, rate = None, Throughput(0.0, 0.0)
+    if limit is not None:
+        speedup, rate = limit.headroom.holds_at, limit.throughput
+    elif figures.completed and (serving.concurrency or serving.fail or serving.autoscale):
+        mean_gpus = 3600 * (figures.gpu_hours or 0) / figures.duration_s
+        speedup, rate = (
+            1.0,
+            throughput_of(figures, mean_gpus if figures.fleet_changes else figures.gpus),
+        )
+    return structs.replace(
+        figures,
+        price_per_hour=hourly,
+        price_per_million_tokens=per_million(hourly, rate.tokens_per_s),
+        price_per_million_output_tokens=per_million(hourly, rate.output_tokens_per_s),
+        priced_at_speedup=speedup,
+    )
+
+
+def throughput_of(figures: Served, gpus: float) -> Throughput:
+    output = gpus * (figures.output_tokens_per_s_per_gpu or 0)
+    return Throughput(gpus * (figures.input_tokens_per_s_per_gpu or 0) + output, output)
+
+
+def per_million(hourly: float, tokens_per_s: float) -> float | None:
+    return hourly / 3600 / tokens_per_s * 1e6 if tokens_per_s else None

@@ -1,0 +1,44 @@
+"""`kvreplay frontier`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from kvreplay.analysis.frontier.options import FrontierOptions
+from kvreplay.analysis.plan.options import CHANGE_THE_FLEET, SpaceOptions
+from kvreplay.cli.flags import JsonFlag, TracePaths, with_options
+from kvreplay.executors.options import ExecutorOptions
+from kvreplay.report.terminal.console import progress_bar, show, show_json, warn
+from kvreplay.scenario.options import RUN_OPTIONS
+
+
+@with_options(FrontierOptions, SpaceOptions, ExecutorOptions, *RUN_OPTIONS, hidden=CHANGE_THE_FLEET)
+def command(
+    traces: TracePaths,
+    as_json: JsonFlag = False,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Save the summary and report.html.")
+    ] = None,
+    **options: Any,
+) -> None:
+    """Trade throughput for each GPU against speed for each user, over loads and deployments.
+
+    Example: kvreplay frontier traces/w600.jsonl --gpus 4 --gpu h20 --gpu h100
+    """
+    from kvreplay.analysis.frontier.frontier import frontier_with
+    from kvreplay.report.terminal.planning import frontier_report
+
+    if out is not None:
+        from kvreplay.report.files.save import check_folder, save
+
+        check_folder(out)
+    with progress_bar(or_lines=True) as progress:
+        frontier = frontier_with(traces, options, progress)
+    warn(frontier.summary.warnings)
+    if as_json:
+        show_json(frontier.to_dict())
+    else:
+        show(*frontier_report(frontier.summary))
+    if out is not None:
+        save(frontier, out)

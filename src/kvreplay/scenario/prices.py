@@ -1,0 +1,75 @@
+"""`--price`: what an hour of a GPU or of a cache tier costs."""
+
+import math
+import re
+from collections.abc import Iterable, Iterator
+from fractions import Fraction
+from typing import NamedTuple
+
+from kvreplay.errors import UsageError
+
+_PER_TB = re.compile(r"\s*/\s*tb$", re.IGNORECASE)
+
+
+class Price(NamedTuple):
+    amount: Fraction
+    is_per_tb: bool
+
+
+class Prices:
+    """By name, in any case. It is false if none was given."""
+
+    def __init__(self, pairs: Iterable[str]) -> None:
+        self.by_name: dict[str, Price] = {}
+        for pair in pairs:
+            name, _, text = (part.strip() for part in pair.rpartition("="))
+            number = _PER_TB.sub("", text)
+            if not name or not _is_price(number):
+                raise UsageError(
+                    "--price: expected NAME=PRICE with a price above 0, such as h100=2.5 or "
+                    f"ssd=0.01/TB, got {pair!r}"
+                )
+            if name.lower() in self.by_name:
+                raise UsageError(f"--price: {name} is given twice")
+            self.by_name[name.lower()] = Price(Fraction(repr(float(number))), number != text)
+
+    def __bool__(self) -> bool:
+        return bool(self.by_name)
+
+    def name_of_gpu(self, given: str, own_name: str) -> str:
+        """The name under which it is priced: as it was given, or else its own."""
+        name = next((n.lower() for n in (given, own_name) if n.lower() in self.by_name), None)
+        if name is None:
+            raise UsageError(f"--price: give one for each --gpu; {given} has none")
+        if self.by_name[name].is_per_tb:
+            raise UsageError(f"--price {name}: a GPU is priced by the hour, and a tier by the TB")
+        return name
+
+    def of_gpu(self, given: str, own_name: str) -> Fraction:
+        """Without prices every GPU counts as 1."""
+        return self.by_name[self.name_of_gpu(given, own_name)].amount if self else Fraction(1)
+
+    def of_tier(self, name: str, size_bytes: int) -> Fraction:
+        amount, is_per_tb = self.by_name.get(name, (Fraction(0), False))
+        return amount * Fraction(size_bytes, 10**12) if is_per_tb else amount
+
+    def warnings(self, tiers: Iterable[str]) -> Iterator[str]:
+        free = [name for name in tiers if self and name not in self.by_name]
+        return (f"the {name} tier has no --price, and counts as free" for name in free)
+
+
+class HourlyCost(NamedTuple):
+    """Of a replica in each pool, with its own tiers, and of the tiers that all share."""
+
+    replicas: tuple[Fraction, ...]
+    shared: Fraction
+
+    def of(self, prefill: int, decode: int) -> Fraction:
+        return prefill * self.replicas[0] + decode * self.replicas[-1] + self.shared
+
+
+def _is_price(text: str) -> bool:
+    try:
+        return math.isfinite(float(text)) and 0 < float(text) < 1e18
+    except ValueError:
+        return False

@@ -1,0 +1,113 @@
+"""Peaks, seeds, spares and headroom: each winner is run again under what it had to survive."""
+
+import random
+
+import pytest
+
+import kvreplay
+from planning.small_traces import LLAMA, chat_rows
+
+SPACE = LLAMA | {"gpus": 16, "tp": 1, "router": "least-loaded", "layout": "colocated"}
+SPACE |= {"slo_ttft": "400ms", "attainment": 0.9, "workers": 1}
+
+
+def peaked(quiet_s=1500, peak_per_s=3):
+    """A request a second, and then five busy minutes. Each takes a third of a second."""
+    dice, rows, now_s = random.Random(0), [], 0.0
+    while now_s < quiet_s + 300:
+        rows.append({"timestamp": round(1000 * now_s), "input_length": 12_000, "output_length": 5})
+        now_s += dice.expovariate(1 if now_s < quiet_s else peak_per_s)
+    return rows
+
+
+def plan(rows, **options):
+    return kvreplay.plan(rows, **SPACE | options).summary
+
+
+def rerun(rows, winner, **options):
+    return kvreplay.run(rows, **winner.options | options).summary.serving[0]
+
+
+def test_a_peak_that_the_average_hides_is_reported_and_leaves_no_headroom():
+    summary = plan(rows := peaked(), attainment=0.93)
+    winner = summary.winner
+    assert winner.serving.worst_window_attainment < 0.93 <= winner.slo_attainment
+    assert any("--window 5min plans for every window" in each for each in summary.warnings)
+    assert winner.headroom.holds_at < 1
+    assert rerun(rows, winner, speedup=winner.headroom.holds_at).worst_window_attainment >= 0.93
+
+
+@pytest.mark.parametrize("exhaustive", [False, True])
+def test_with_a_window_every_one_meets_the_target_and_the_day_is_sized(exhaustive):
+    rows = peaked()
+    average, summary = (
+        plan(rows, attainment=0.93),
+        plan(rows, attainment=0.93, window="5min", exhaustive=exhaustive),
+    )
+    winner = summary.winner
+    assert winner.gpus > average.winner.gpus
+    assert rerun(rows, winner).worst_window_attainment == winner.worst_attainment >= 0.93
+    assert rerun(rows, winner, gpus=winner.gpus - 1).worst_window_attainment < 0.93
+    assert [period.start_s for period in summary.periods] == [300 * n for n in range(6)]
+    assert sum(period.requests for period in summary.periods) == len(rows)
+    assert max(p.gpus for p in summary.periods[:5]) < summary.periods[5].gpus == winner.gpus
+
+
+@pytest.mark.parametrize(
+    ("options", "resamples"), [({"growth": 2}, False), ({"rate": 20}, False), ({}, True)]
+)
+def test_seeds_are_runs_that_can_be_repeated_and_the_winner_holds_on_each(options, resamples):
+    rows = chat_rows(1, 60)
+    summary = plan(rows, seeds=4, seed=7, **options)
+    again = [
+        rerun(rows, summary.winner, seed=7 + n, resample=resamples and n > 0).slo_attainment
+        for n in range(4)
+    ]
+    assert (summary.seeds.slo_attainment, summary.seeds.resampled) == (again, resamples)
+    assert summary.winner.worst_attainment == min(again) >= 0.9
+
+
+def test_without_seeds_random_arrivals_get_a_spread_and_a_warning_if_some_fail():
+    assert plan(chat_rows(1, 60)).seeds is None
+    summaries = [plan(chat_rows(seed, 60), growth=2) for seed in range(4)]
+    for each in summaries:
+        assert len(each.seeds.meets_slo) == 8
+        assert any("--seeds 8" in w for w in each.warnings) == (not all(each.seeds.meets_slo))
+    assert not all(all(each.seeds.meets_slo) for each in summaries)
+
+
+@pytest.mark.parametrize("layout", ["colocated", "pd"])
+def test_a_spare_is_one_more_replica_in_each_pool_that_can_lose_one(layout):
+    rows = chat_rows(2, 200, per_s=20)
+    bare, spared = (plan(rows, layout=layout, spare=n).winner for n in (0, 1))
+    assert spared.gpus > bare.gpus
+    assert min(pool.replicas for pool in spared.serving.pools) >= 2
+    assert spared.serving == rerun(rows, spared)
+    assert rerun(rows, spared, fail=f"9s:{spared.gpus - 1}").shed == 0
+
+
+def test_headroom_holds_at_that_rate_and_at_the_traces_own():
+    rows = chat_rows(3, 200, per_s=20)
+    winner = plan(rows, headroom=2).winner
+    assert winner.gpus > plan(rows).winner.gpus
+    assert winner.worst_attainment == rerun(rows, winner, speedup=2).slo_attainment >= 0.9
+    assert winner.slo_attainment == rerun(rows, winner).slo_attainment
+
+
+def test_the_limit_is_not_named_from_misses_that_no_rate_changes():
+    rows = chat_rows(0, 200, per_s=20)
+    for row in rows[::12]:
+        row |= {
+            "input_length": 200_000,
+            "hash_ids": [10**6 + row["timestamp"] * 400 + n for n in range(391)],
+        }
+    limit = plan(rows).winner.limit
+    assert limit.misses["rejected"] == max(limit.misses.values())
+    assert limit.cause not in (None, "rejected")
+
+
+def test_a_class_that_can_never_meet_its_slo_is_named():
+    rows = [row | {"tier": "vip" if n == 3 else "free"} for n, row in enumerate(chat_rows(0))]
+    summary = plan(rows, class_by="tier", class_="vip:ttft=1ms")
+    assert "100.0% of class vip's prompts exceed the TTFT limit" in summary.sentence
+    assert summary.search.pruned == summary.search.deployments
