@@ -77,3 +77,8 @@ def test_a_long_trace_is_screened_but_each_point_is_of_the_whole(monkeypatch):
     monkeypatch.setattr("kvreplay.analysis.frontier.sweep._LEAST_REQUESTS", 10)
     for point in kvreplay.frontier(ROWS, concurrency=[1, 2], **SPACE).summary.points:
         assert figures(kvreplay.run(ROWS, **point.options).summary.serving[0]) == figures(point)
+
+
+def test_a_starved_prefill_pool_does_not_pass_for_speed():
+    for point in kvreplay.frontier(ROWS, layout="pd", concurrency=[2, 32], **SPACE).summary.points:
+        assert kvreplay.run(ROWS, **point.options).summary.serving[0].latency_shares.queue <= 1 / 3

@@ -8,11 +8,11 @@ from kvreplay.analysis.plan.summary import Candidate, Choice, PlanSummary
 from kvreplay.analysis.summary import PoolLoad
 from kvreplay.formatting import UNKNOWN, amount, count, duration, latency, price, share, size
 from kvreplay.report.tables import (
-    PRICE_NOTE,
     Row,
     Table,
     class_tables,
     latencies,
+    price_note,
     table,
     window_words,
 )
@@ -123,7 +123,7 @@ def choices_table(plan: PlanSummary) -> Table:
         [row for row in rows if set(row.cells[1:]) != {UNKNOWN}],
         labels=1 + len(choices),
         best_column=next((n for n, c in enumerate(choices, 1) if c == plan.winner), None),
-        caption=PRICE_NOTE if plan.settings["price"] else "",
+        caption=price_note(plan.settings),
     )
 
 

@@ -90,10 +90,6 @@ REPLAY_MEASURES = (
     SweepMeasure("ceiling_hit_rate", "ceiling", share),
 )
 _MOST_CLASSES = 12
-PRICE_NOTE = (
-    "Prices are in the currency of --price. Tokens, in and out, are priced at the most load that "
-    "the SLO allows."
-)
 GOODPUT = "goodput,\nrequests/s"
 
 
@@ -172,6 +168,18 @@ def window_words(settings: Mapping[str, Any]) -> str:
     return duration(ServingOptions(window=settings.get("window")).window_s)
 
 
+def price_note(settings: Mapping[str, Any]) -> str:
+    """Empty without prices. Release 220a711 had no --window, and priced a plan as it ran."""
+    is_as_run = any(settings.get(name) for name in ("concurrency", "fail", "autoscale"))
+    load = (
+        "this run's load"
+        if is_as_run or "window" not in settings
+        else "the most load that the SLO allows"
+    )
+    note = f"Prices are in the currency of --price. Tokens, in and out, are priced at {load}."
+    return note if settings.get("price") else ""
+
+
 def throughput_tables(layouts: Sequence[Serving], settings: Mapping[str, Any]) -> list[Table]:
     """What each layout gives, and how hard its pools work. None for an earlier release's."""
     measures: dict[str, Callable[[Serving], str]] = {
@@ -183,11 +191,11 @@ def throughput_tables(layouts: Sequence[Serving], settings: Mapping[str, Any]) -
         "tokens/s\na user": lambda s: amount(s.tokens_per_s_per_user),
         "GPU-\nhours": lambda s: amount(s.gpu_hours),
     }
-    if is_priced := any(each.price_per_hour for each in layouts):
+    if any(each.price_per_hour for each in layouts):
         measures |= {
             "price\nan hour": lambda s: price(s.price_per_hour),
             "price of\na million\ntokens": lambda s: price(s.price_per_million_tokens),
-            "at this\nload\ntimes": lambda s: amount(s.priced_at_speedup),
+            "priced at\nthis many\ntimes the load": lambda s: amount(s.priced_at_speedup),
         }
     for tier in dict.fromkeys(name for each in layouts for name in each.written_bytes_by_tier):
         measures[f"written\nto {tier}"] = partial(_written, tier)
@@ -205,7 +213,7 @@ def throughput_tables(layouts: Sequence[Serving], settings: Mapping[str, Any]) -
     ]
     header = ["layout", "pool, at\nits peak", "busy", "compute\nroof", "bandwidth\nroof"]
     tables = [
-        Table(["layout", *measures], rows, PRICE_NOTE if is_priced else ""),
+        Table(["layout", *measures], rows, price_note(settings)),
         table([*header, "KV in\nuse", "decode\nbatch"], loads, labels=2),
     ]
     return tables if loads else []

@@ -175,7 +175,10 @@ def _sentence(points: list[FrontierPoint], base: Settings) -> str:
 
     most = max(points, key=lambda point: point.output_tokens_per_s_per_gpu)
     fastest = max(points, key=lambda point: point.tokens_per_s_per_user)
-    sentence = f"The most throughput is {words(most)}. The most speed is {words(fastest)}."
+    sentence = (
+        f"The most throughput is {words(most)}. The most that a user gets is "
+        f"{amount(fastest.tokens_per_s_per_user)} tokens a second ({fastest.name})."
+    )
     if meeting := [point for point in points if point.meets_slo]:
         best = max(meeting, key=lambda point: point.output_tokens_per_s_per_gpu)
         target = given_share(base.serving.attainment)

@@ -12,7 +12,7 @@ from kvreplay.analysis.plan.guided import ranked_designs
 from kvreplay.analysis.plan.sizes import DesignSizes
 from kvreplay.analysis.plan.space import Group, Point, Space
 from kvreplay.analysis.plan.trials import TrialRunner
-from kvreplay.analysis.run.figures import served_figures
+from kvreplay.analysis.run.figures import completed_rows, served_figures
 from kvreplay.analysis.summary import Served
 from kvreplay.cost.cost import Cost
 from kvreplay.executors.executor import Executor, values
@@ -24,6 +24,7 @@ from kvreplay.scenario.traffic import Traffic
 _PREFILL_KINDS = 2  # of replica, in each group's PD designs
 _PREFILL_SHARES = (1 / 8, 1 / 4, 1 / 2, 3 / 4)  # of the GPUs
 _TURNS, _LEAST_REQUESTS = 8, 500  # a screening run has so many requests a client, and in all
+_MOST_QUEUED = 1 / 3  # of all latency
 _NEARLY = 1.05  # a screened point goes on unless another is this much better in both figures
 
 
@@ -68,7 +69,7 @@ class LoadSweep:
         return sorted(pareto(found), key=lambda m: (self.space.groups.index(m.group), m.speed))
 
     def _measured(self, load: OfferedLoad, points: list[Point]) -> list[Measured]:
-        """But for those that are overloaded, or have no speed as no reply has two tokens."""
+        """But for those that do not keep up, or have no speed as no reply has two tokens."""
         space, runner = self.space, TrialRunner.of(self.space, [load.traffic])
         runner.serving = structs.replace(runner.serving, concurrency=load.clients)
         figures = values(self.executor, _figures, runner, [(p, space.gpus(p)) for p in points])
@@ -129,6 +130,9 @@ def _opening(load: OfferedLoad) -> OfferedLoad:
 def _figures(runner: TrialRunner, task: tuple[Point, int]) -> Served | None:
     point, gpus = task
     run = runner.plain.simulate(runner.spec(point))
-    if runner.plain.score(run).overloaded:
+    done = completed_rows(run, runner.draws[0].warmup)
+    # A closed loop that is stuck in a queue decodes few requests at once, and so looks fast.
+    queued, whole = (t[done].sum(dtype=np.float64) for t in (run.queue, run.finish - run.arrival))
+    if queued > _MOST_QUEUED * whole or runner.plain.score(run).overloaded:
         return None
     return served_figures(runner.draws[0], runner.serving, run, gpus)

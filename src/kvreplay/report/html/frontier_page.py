@@ -22,7 +22,8 @@ def frontier_page(saved: Saved) -> WebPage:
     )
     load = "A closed loop of clients sends the requests, whatever the trace's clock says."
     if summary.load == "sessions":
-        load = "A steady number of sessions. A deployment that does not keep up is left out."
+        load = "A steady number of sessions."
+    load += " A point that is overloaded, or queues for over a third of its latency, is left out."
     return WebPage(
         kind="Throughput and speed",
         answer=summary.sentence,
