@@ -82,3 +82,14 @@ def test_a_long_trace_is_screened_but_each_point_is_of_the_whole(monkeypatch):
 def test_a_starved_prefill_pool_does_not_pass_for_speed():
     for point in kvreplay.frontier(ROWS, layout="pd", concurrency=[2, 32], **SPACE).summary.points:
         assert kvreplay.run(ROWS, **point.options).summary.serving[0].latency_shares.queue <= 1 / 3
+
+
+def test_a_point_meets_the_slo_only_if_each_class_does():
+    rows = [row | {"tier": "vip" if n == 9 else "free"} for n, row in enumerate(ROWS)]
+    classes = {"class_by": "tier", "class_": "vip:ttft=1ms", "concurrency": 1, "tp": 1}
+    points = kvreplay.frontier(rows, **SPACE, **classes).summary.points
+    assert {(point.slo_attainment > 0.95, point.meets_slo) for point in points} == {(True, False)}
+    grid = {"speedup": [0.1, 0.2]}
+    options = LLAMA | classes | {"concurrency": None, "layout": "colocated"}
+    study = {"traces": [rows], "options": {k: v for k, v in options.items() if v}, "grid": grid}
+    assert kvreplay.sweep(study, workers=1).summary.sentence.startswith("At no load")

@@ -47,10 +47,10 @@ def searched(**options):
 
 
 def test_experts_and_attention_are_searched_unless_they_are_given():
-    free = searched(model="qwen3-30b-a3b", tp=2).settings
+    free = searched(model="qwen3-30b-a3b", tp=2).searched
     assert (free["ep"], free["attention_dp"]) == ([1, 2], [False, True])
-    given = searched(model="qwen3-30b-a3b", tp=2, ep=2, attention_dp=False).settings
-    assert (given["ep"], given["attention_dp"]) == (2, False)
+    given = searched(model="qwen3-30b-a3b", tp=2, ep=2, attention_dp=False).searched
+    assert (given["ep"], given["attention_dp"]) == ([2], [False])
     dense = searched(model="llama-3.1-8b", tp=2).settings
     assert (dense["ep"], dense["attention_dp"], dense["kv_dtype"]) == (1, False, "bf16")
 
@@ -93,3 +93,16 @@ def test_the_answer_is_printed_before_it_is_checked_and_progress_goes_to_a_log(
     )
     assert result.out.startswith("The smallest deployment")
     assert "Sizing the likeliest designs" in result.err
+
+
+def test_a_plans_settings_keep_their_types_and_can_be_given_again():
+    first = searched(model="qwen3-30b-a3b", tp=2)
+    assert [type(first.settings[name]) for name in ("ep", "attention_dp", "kv_dtype")] == [
+        int,
+        bool,
+        str,
+    ]
+    assert (
+        kvreplay.plan(chat_rows(0), workers=1, **first.settings).summary.winner.gpus
+        >= first.winner.gpus
+    )

@@ -111,3 +111,9 @@ def test_a_class_that_can_never_meet_its_slo_is_named():
     summary = plan(rows, class_by="tier", class_="vip:ttft=1ms")
     assert "100.0% of class vip's prompts exceed the TTFT limit" in summary.sentence
     assert summary.search.pruned == summary.search.deployments
+
+
+def test_a_late_peak_does_not_dilute_the_loss_of_a_spare():
+    times_s = [*range(0, 30_000, 20), *range(30_000, 30_300, 10)]
+    rows = [{"timestamp": 1000 * t, "input_length": 500, "output_length": 5} for t in times_s]
+    assert [plan(rows, spare=n).winner.gpus for n in (0, 1, 3)] == [1, 2, 4]

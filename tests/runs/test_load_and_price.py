@@ -185,3 +185,29 @@ def test_a_curve_gives_each_ttl_what_run_hits_and_what_each_block_stays_for(demo
 def full_blocks(trace):
     facts = RequestFacts(trace.prompts(), trace.conversation, {})
     return map(facts.block_ids, range(len(trace)))
+
+
+def test_output_tokens_are_priced_where_they_are_made():
+    rows = rows_at(poisson(1, 1500), 8000, 2) + rows_at(poisson(1, 1500, 1500), 200, 800)
+    layout = serving(rows, price="h100=1")
+    output_per_s = 800 * layout.priced_at_speedup
+    assert layout.price_per_million_output_tokens == pytest.approx(
+        1e6 / 3600 / output_per_s, rel=0.3
+    )
+
+
+def test_a_price_that_rests_on_few_requests_says_so():
+    warnings = kvreplay.run(rows_at(range(30)), price="h100=1", **LLAMA).summary.warnings
+    assert any("a peak of only 30 requests" in each for each in warnings)
+
+
+def test_a_few_long_prompts_in_a_quiet_window_are_not_overload():
+    rows = rows_at(range(3000)) + rows_at([3400] * 5, 120_000) + rows_at(range(4000, 4100))
+    assert not serving(rows).overloaded
+
+
+def test_the_plan_command_has_only_the_prices_that_a_plan_takes():
+    summary = kvreplay.run(
+        rows_at(poisson(50, 20), 8000), price=["h20=1", "h100=2"], **LLAMA
+    ).summary
+    assert summary.verdict.plan_command.endswith("--price h100=2")

@@ -99,3 +99,9 @@ def test_a_trace_without_conversations_has_no_sessions():
     rows = [{"timestamp": 1000 * n, "input_length": 9, "output_length": 1} for n in range(9)]
     with pytest.raises(kvreplay.DataError, match="needs conversations"):
         kvreplay.run(rows, sessions=3)
+
+
+@pytest.mark.parametrize("command", [kvreplay.curve, kvreplay.run])
+def test_a_time_to_live_above_the_longest_gap_is_warned_of(demo, command):
+    summary = command(demo, sessions=5, duration="2min", ttl="1h").summary
+    assert sum("seems to bridge them all" in each for each in summary.warnings) == 1

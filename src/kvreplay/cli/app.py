@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from kvreplay.cli.help import GroupedHelp
+from kvreplay.cli.help import Commands, GroupedHelp
 from kvreplay.errors import KvreplayError, UsageError
 from kvreplay.version import VERSION, is_compiled
 
@@ -58,6 +58,7 @@ def _root(
 
 def build_app(arguments: list[str]) -> typer.Typer:
     app = typer.Typer(
+        cls=Commands,
         add_completion=False,
         no_args_is_help=True,
         pretty_exceptions_enable=False,
@@ -83,7 +84,10 @@ def program() -> None:
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Unwinding removes unfinished outputs and stops the workers, as after Ctrl-C.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    main()
+    try:
+        main()
+    finally:
+        gc.freeze()  # or the interpreter would search all that it holds for cycles as it ends
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -1,9 +1,10 @@
 """Every command: `--help` with the options grouped by topic, and a warning for a repeated one."""
 
 from collections import Counter
-from typing import Any
+from functools import partial
+from typing import Any, get_args
 
-from typer.core import TyperCommand
+from typer.core import TyperCommand, TyperGroup
 
 from kvreplay.report.terminal.console import warn
 from kvreplay.scenario.options import PD_ROLES, PoolOptions
@@ -38,6 +39,7 @@ TOPICS = {
     "Where the work runs": "workers dask",
 }
 _FEWEST_TO_GROUP = 13
+_NEED_NO_READING = (str | None, list[str], list[str] | None, bool, bool | None)
 
 
 class GroupedHelp(TyperCommand):
@@ -48,6 +50,7 @@ class GroupedHelp(TyperCommand):
                 value = values[str(option.name)]
                 last = f", {value}" if isinstance(value, str) else ""
                 warn([f"{option.opts[0]} is given {times} times, and only the last counts{last}"])
+        _take_text_as_given(self, ctx)
         rest: list[str] = super().parse_args(ctx, args)
         return rest
 
@@ -66,3 +69,26 @@ class GroupedHelp(TyperCommand):
             if records := [record for each in members if (record := each.get_help_record(ctx))]:
                 with formatter.section(title):
                     formatter.write_dl(records)
+
+
+class Commands(TyperGroup):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        _take_text_as_given(self, ctx)
+        rest: list[str] = super().parse_args(ctx, args)
+        return rest
+
+
+def _take_text_as_given(command: Any, ctx: Any) -> None:
+    """Typer would load pydantic to check each value, which takes a quarter of a short run."""
+
+    def process(usual: Any, is_text: bool, is_required: bool, ctx: Any, value: Any) -> Any:
+        if value is None or value == ():
+            return usual(ctx, value) if is_required else None
+        if not is_text:
+            return usual(ctx, value)
+        return list(value) if isinstance(value, tuple) else value
+
+    for each in command.get_params(ctx):
+        declared = get_args(command.callback.__wrapped__.__annotations__.get(each.name))
+        is_text = bool(declared) and declared[0] in _NEED_NO_READING
+        each.process_value = partial(process, each.process_value, is_text, each.required)

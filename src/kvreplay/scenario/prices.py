@@ -14,6 +14,7 @@ _PER_TB = re.compile(r"\s*/\s*tb$", re.IGNORECASE)
 class Price(NamedTuple):
     amount: Fraction
     is_per_tb: bool
+    pair: str  # as it was given
 
 
 class Prices:
@@ -31,7 +32,7 @@ class Prices:
                 )
             if name.lower() in self.by_name:
                 raise UsageError(f"--price: {name} is given twice")
-            self.by_name[name.lower()] = Price(Fraction(repr(float(number))), number != text)
+            self.by_name[name.lower()] = Price(Fraction(repr(float(number))), number != text, pair)
 
     def __bool__(self) -> bool:
         return bool(self.by_name)
@@ -50,8 +51,11 @@ class Prices:
         return self.by_name[self.name_of_gpu(given, own_name)].amount if self else Fraction(1)
 
     def of_tier(self, name: str, size_bytes: int) -> Fraction:
-        amount, is_per_tb = self.by_name.get(name, (Fraction(0), False))
+        amount, is_per_tb, _ = self.by_name.get(name, (Fraction(0), False, ""))
         return amount * Fraction(size_bytes, 10**12) if is_per_tb else amount
+
+    def pairs_for(self, names: list[str]) -> tuple[str, ...]:
+        return tuple(price.pair for name, price in self.by_name.items() if name in names)
 
     def warnings(self, tiers: Iterable[str]) -> Iterator[str]:
         free = [name for name in tiers if self and name not in self.by_name]

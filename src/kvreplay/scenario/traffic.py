@@ -29,7 +29,7 @@ from kvreplay.serving.spec import Classes, Workload, limits_s
 from kvreplay.trace.model import DEFAULT_BLOCK_SIZE, NONE, Trace
 from kvreplay.trace.read.pipeline import load
 from kvreplay.trace.tools.grow import grow
-from kvreplay.trace.tools.sessions import steady_sessions
+from kvreplay.trace.tools.sessions import LONGEST_GAP_NS, steady_sessions
 from kvreplay.trace.tools.starts import resample
 from kvreplay.trace.tools.subset import take
 from kvreplay.trace.tree.replies import assume_replies, prompts_with_replies
@@ -108,6 +108,21 @@ class Traffic:
         """Some of its requests, in order."""
         trace = replace(take(self.trace, np.append(lead_in, measured)), lead_in=len(lead_in))
         return Traffic(trace, structs.replace(self.options_once_applied, warmup=0.0))
+
+    def ttl_warnings(self, ttl_s: float) -> list[str]:
+        """How `--sessions` distorts the hits under this time to live."""
+        trace, ttl_ns, found = self.trace, ttl_s * 1e9 * self.options.speedup, []
+        if trace.lead_in and ttl_ns > LONGEST_GAP_NS:
+            found.append(
+                "--sessions cuts longer gaps to 5 min, so a --ttl above that seems to bridge them "
+                "all: compare times to live on the trace itself"
+            )
+        if 0 < ttl_ns < trace.arrival_ns[trace.lead_in]:
+            found.append(
+                "--ttl is shorter than the warm-up of --sessions, so the run starts with colder "
+                "caches than a steady load has: leave out its first part with --warmup"
+            )
+        return found
 
     def rate(self, tokens: int) -> float | None:
         """Unknown for a trace without ids."""

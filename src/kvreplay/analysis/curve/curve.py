@@ -124,6 +124,8 @@ def curve_with(
         f"{cost}. The curve is replayed at chosen sizes, and is not exact at every one"
         for cost in replica.hit_rule_cost(traffic)
     ]
+    ttls = sorted((scale.lifetime(ttl, progress) for ttl in own.ttl), key=lambda each: each.ttl_s)
+    rule_warnings += dict.fromkeys(w for each in ttls for w in traffic.ttl_warnings(each.ttl_s))
     summary = CurveSummary(
         version=VERSION,
         sources=source_names(source),
@@ -136,9 +138,7 @@ def curve_with(
         targets=[Target(share=target, point=least_for(target)) for target in own.target],
         points=[lru_at(blocks) for blocks in sizes],
         caches=caches,
-        ttls=sorted(
-            (scale.lifetime(ttl, progress) for ttl in own.ttl), key=lambda each: each.ttl_s
-        ),
+        ttls=ttls,
     )
     return Curve(summary, lru, scale)
 

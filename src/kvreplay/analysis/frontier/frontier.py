@@ -123,7 +123,7 @@ def _loads(trace: Trace, own: FrontierOptions, base: Settings) -> Iterator[Offer
 
 
 def _point(space: Space, found: Measured, varied: str, sources: list[str]) -> FrontierPoint:
-    load, point, figures, group = found
+    load, point, figures, meets_slo, group = found
     options, serving = space.options(point) | {varied: load}, space.asked.base.serving
     tokens_per_s = throughput_of(figures, space.gpus(point)).tokens_per_s
     hourly = float(space.cost(point)) if serving.price else None
@@ -142,7 +142,7 @@ def _point(space: Space, found: Measured, varied: str, sources: list[str]) -> Fr
         price_per_million_tokens=hourly and per_million(hourly, tokens_per_s),
         ttft_p99_ms=figures.ttft_ms.p99,
         slo_attainment=figures.slo_attainment,
-        meets_slo=figures.slo_attainment >= serving.attainment,
+        meets_slo=meets_slo,
     )
 
 

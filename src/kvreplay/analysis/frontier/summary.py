@@ -24,7 +24,7 @@ class FrontierPoint(Figures, frozen=True, kw_only=True):
     ]
     ttft_p99_ms: float | None
     slo_attainment: float
-    meets_slo: bool
+    meets_slo: Annotated[bool, Meta(description="In each class, and each --window.")]
 
 
 class FrontierSummary(TraceSummary, frozen=True, kw_only=True):

@@ -13,6 +13,7 @@ from kvreplay.analysis.plan.sizes import DesignSizes
 from kvreplay.analysis.plan.space import Group, Point, Space
 from kvreplay.analysis.plan.trials import TrialRunner
 from kvreplay.analysis.run.figures import completed_rows, served_figures
+from kvreplay.analysis.run.judge import missed_at
 from kvreplay.analysis.summary import Served
 from kvreplay.cost.cost import Cost
 from kvreplay.executors.executor import Executor, values
@@ -38,6 +39,7 @@ class Measured(NamedTuple):
     load: int
     point: Point
     figures: Served
+    meets_slo: bool
     group: Group
 
     @property
@@ -75,9 +77,9 @@ class LoadSweep:
         figures = values(self.executor, _figures, runner, [(p, space.gpus(p)) for p in points])
         self.simulated += len(points)
         return [
-            Measured(load.amount, point, each, space.designs[point.design].group)
+            Measured(load.amount, point, each[0], each[1], space.designs[point.design].group)
             for point, each in zip(points, figures, strict=True)
-            if each is not None and each.tokens_per_s_per_user
+            if each is not None and each[0].tokens_per_s_per_user
         ]
 
     def _deployments(self, load: OfferedLoad) -> Iterator[Point]:
@@ -127,12 +129,13 @@ def _opening(load: OfferedLoad) -> OfferedLoad:
     return load._replace(traffic=traffic.part(np.arange(0), np.arange(count)))
 
 
-def _figures(runner: TrialRunner, task: tuple[Point, int]) -> Served | None:
+def _figures(runner: TrialRunner, task: tuple[Point, int]) -> tuple[Served, bool] | None:
     point, gpus = task
     run = runner.plain.simulate(runner.spec(point))
     done = completed_rows(run, runner.draws[0].warmup)
     # A closed loop that is stuck in a queue decodes few requests at once, and so looks fast.
     queued, whole = (t[done].sum(dtype=np.float64) for t in (run.queue, run.finish - run.arrival))
-    if queued > _MOST_QUEUED * whole or runner.plain.score(run).overloaded:
+    if queued > _MOST_QUEUED * whole or (score := runner.plain.score(run)).overloaded:
         return None
-    return served_figures(runner.draws[0], runner.serving, run, gpus)
+    figures = served_figures(runner.draws[0], runner.serving, run, gpus)
+    return figures, score.meets(missed_at(runner.serving.attainment))

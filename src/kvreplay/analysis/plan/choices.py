@@ -9,7 +9,7 @@ from kvreplay.analysis.plan.search import Found, Search
 from kvreplay.analysis.plan.summary import Candidate, Choice
 from kvreplay.analysis.run.figures import serving_figures
 from kvreplay.analysis.run.headroom import LoadLimit, Stress, load_limit
-from kvreplay.analysis.run.pricing import priced
+from kvreplay.analysis.run.pricing import price_warnings, priced
 from kvreplay.analysis.run.warnings import replica_warnings, serving_warnings
 from kvreplay.executors.executor import values
 from kvreplay.scenario.command import command_line
@@ -83,4 +83,5 @@ def _choice(
     )
     warnings = replica_warnings(scenario, [layout]) + scenario.prefill.hit_rule_cost(traffic)
     warnings += serving_warnings(traffic, scenario, [layout], [serving], [run])
+    warnings += price_warnings(layout, most_load) if serving.price_per_hour else []
     return choice, list(dict.fromkeys(warnings))

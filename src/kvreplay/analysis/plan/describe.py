@@ -6,7 +6,7 @@ import numpy as np
 
 from kvreplay.analysis.plan.search import Search
 from kvreplay.analysis.plan.space import Design
-from kvreplay.analysis.plan.summary import Candidate, Choice, SeedSpread
+from kvreplay.analysis.plan.summary import Candidate, Choice, Period, SeedSpread
 from kvreplay.analysis.run.idle import IdleMisses, IdleReplicas
 from kvreplay.formatting import counted, duration, given_share, price, share
 
@@ -23,7 +23,9 @@ def answer(search: Search, winner: Candidate) -> str:
     )
 
 
-def risks(search: Search, winner: Choice, spread: SeedSpread | None) -> Iterator[str]:
+def risks(
+    search: Search, winner: Choice, spread: SeedSpread | None, periods: list[Period]
+) -> Iterator[str]:
     """What the plan was not asked to survive, and does not."""
     serving, worst = search.runner.serving, winner.serving.worst_window_attainment
     if serving.window is None and worst is not None and worst < search.attainment:
@@ -38,6 +40,11 @@ def risks(search: Search, winner: Choice, spread: SeedSpread | None) -> Iterator
             f"it misses the target on {spread.meets_slo.count(False)} of {seeds} seeds, with as "
             f"little as {attained(search, min(spread.slo_attainment))}; --seeds {seeds} plans for "
             "them all"
+        )
+    if periods and max(period.gpus for period in periods) < winner.gpus:
+        yield (
+            f"no period needs all {winner.gpus} GPUs when it is sized alone and on the first seed, "
+            "so take the periods' sizes as a little low"
         )
 
 

@@ -7,7 +7,7 @@ from kvreplay.analysis.run.figures import serving_figures
 from kvreplay.analysis.run.idle import IdleReplicas
 from kvreplay.analysis.run.judge import missed_at, worst_share
 from kvreplay.arrays import Bools
-from kvreplay.formatting import share
+from kvreplay.formatting import duration, share
 from kvreplay.scenario.layouts import Layout
 from kvreplay.scenario.scenario import Scenario
 from kvreplay.scenario.traffic import Traffic
@@ -69,6 +69,9 @@ def limit(
     if rest:
         parts[-1] = f"and {parts[-1]}"
     sentence = f"It is limited by {_WORDS[first][0]}: {when}{', '.join(parts)}"
+    if (worst := figures.worst_window_attainment or 0.0) < figures.slo_attainment:
+        window = duration(scenario.settings.serving.window_s)
+        sentence += f"; in the worst {window}, {share(1 - worst)} miss"
     return Limit(
         cause=first, misses=shares, sentence=f"{sentence}. At the peak, {'; '.join(state)}."
     )

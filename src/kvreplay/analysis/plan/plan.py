@@ -109,7 +109,7 @@ def _summary(
         progress("Trying other seeds and windows", 0.7)
         spread = seed_spread(draws, own.seeds, space, winner.point, search.executor)
         needs = periods(search, winner)
-        warnings += risks(search, choice, spread)
+        warnings += risks(search, choice, spread, needs)
     settings = space.asked.to_dict() | settings_of(own)
     options = worth_naming(settings, SpaceOptions, PlanOptions, *RUN_OPTIONS, always=_ALWAYS_NAMED)
     return PlanSummary(
@@ -129,20 +129,32 @@ def _summary(
         accuracy=scenario.accuracy_statement([layout], search.traffic.reuses_prefixes),
         search=counts,
         by_gpu=[candidate(search, found) for found in leaders("gpu").values()],
+        searched=_searched(space),
         seeds=spread,
         periods=needs,
         launch=launch(own.emit.lower(), scenario, layout) if winner and own.emit else None,
     )
 
 
+def _searched(space: Space) -> dict[str, list[Any]]:
+    pools = [each.sharding for design in space.designs for each in design.scenario.deployments[1:]]
+    names = ("tp", "ep", "attention_dp", "kv_dtype")
+    return {name: sorted({getattr(pool, name) for pool in pools}) for name in names}
+
+
 def _resolved(search: Search, leader: Found) -> dict[str, Any]:
-    """What the defaults came to. An option that took one value, but for `tp`, is not a list."""
-    designs = search.space.designs
-    pools = [each.sharding for design in designs for each in design.scenario.deployments[1:]]
-    resolved: dict[str, Any] = {"block_size": search.traffic.trace.block_size}
-    for name in ("tp", "ep", "attention_dp", "kv_dtype"):
-        taken = sorted({getattr(pool, name) for pool in pools})
-        resolved[name] = taken if len(taken) > 1 or name == "tp" else taken[0]
+    """What the defaults came to. Unless several were given, these three are the leader's."""
+    designs, own = search.space.designs, search.space.asked.own
+    resolved: dict[str, Any] = {
+        "block_size": search.traffic.trace.block_size,
+        "tp": _searched(search.space)["tp"],
+    }
+    first = designs[leader.point.design].scenario.prefill.deployment.sharding
+    resolved |= {
+        "ep": list(own.ep) if len(own.ep) > 1 else own.ep[0] if own.ep else first.ep,
+        "attention_dp": first.attention_dp if own.attention_dp is None else own.attention_dp,
+        "kv_dtype": list(own.kv_dtype) if len(own.kv_dtype) > 1 else first.kv_dtype,
+    }
     # An engine's share of the HBM that varies with the deployment stays unresolved.
     deployment = designs[leader.point.design].scenario.colocated.deployment
     utilization = deployment.options.gpu_memory_utilization or deployment.engine.fixed_utilization

@@ -122,13 +122,12 @@ class Space:
             prices.name_of_gpu(d.options.gpu, d.gpu.name) for d in scenario.deployments if prices
         ]
         used += [tier.name for tier in settings.tiers]
-        named = zip(prices.by_name, settings.serving.price, strict=True)
         serving = structs.replace(
             settings.serving,
             gpus=self.gpus(point),
             layout=layouts,
             router=str(router),
-            price=tuple(pair for name, pair in named if name in used),
+            price=prices.pairs_for(used),
         )
         return replace(settings, serving=serving, layouts=layouts, router=router)
 

@@ -115,7 +115,7 @@ class PlanSummary(Figures, frozen=True, kw_only=True):
     schema_version: Annotated[int, Meta(ge=1, le=SCHEMA_VERSION)] = SCHEMA_VERSION
     version: str
     sources: list[str]
-    settings: Annotated[dict[str, Any], Meta(description="What was searched is a list.")]
+    settings: Annotated[dict[str, Any], Meta(description="What was listed is a list.")]
     command: Annotated[str, Meta(description="The `kvreplay plan` command that reproduces this.")]
     warnings: list[str]
     trace: Annotated[TraceFigures, Meta(description="After --growth.")]
@@ -138,6 +138,9 @@ class PlanSummary(Figures, frozen=True, kw_only=True):
     by_gpu: Annotated[
         list[Candidate], Meta(description="For each kind of GPU, as `colocated` is for its kind.")
     ] = field(default_factory=list)
+    searched: Annotated[
+        dict[str, list[Any]], Meta(description="Each tp, ep, attention_dp and kv_dtype.")
+    ] = field(default_factory=dict)
     seeds: Annotated[SeedSpread | None, Meta(description="Null if nothing is random.")] = None
     periods: Annotated[list[Period], Meta(description="Only with --window.")] = field(
         default_factory=list

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from kvreplay.analysis.plan.peak import peak_rows
 from kvreplay.analysis.plan.scaling import EXACT, Factors, scaled
 from kvreplay.analysis.plan.space import Point, Space
-from kvreplay.analysis.run.judge import Judge, Score
+from kvreplay.analysis.run.judge import ALL, Judge, Score
 from kvreplay.interfaces import Router
 from kvreplay.plugins import Plugin
 from kvreplay.scenario.options import ServingOptions
@@ -74,13 +74,12 @@ class TrialRunner:
 
     @cached_property
     def _strained(self) -> list[tuple[Judge, float]]:
-        """With the time at which each draw's peak begins."""
+        """With the time at which spares are lost: only the requests from then on are judged."""
         found = []
         for traffic in self.draws:
-            judge = Judge(traffic.sped_up(self.headroom), self.serving, self.routers)
-            is_timed = self.spare and not self.serving.concurrency
-            peak = int(judge.workload.arrival[peak_rows(traffic).start]) if is_timed else 0
-            found.append((judge, peak / TICKS_PER_S))
+            first = peak_rows(traffic).start if self.spare and not self.serving.concurrency else 0
+            judge = Judge(traffic.sped_up(self.headroom), self.serving, self.routers, first)
+            found.append((judge, int(judge.workload.arrival[first]) / TICKS_PER_S))
         return found
 
 
@@ -95,4 +94,6 @@ def attempt(runner: TrialRunner, trial: Trial) -> Attempt:
         overloaded=any(each.overloaded for each in scores),
         missed=max(each.missed for each in scores),
     )
-    return Attempt(worst, len(scores))
+    if min(filter(None, trial.point.layout[:2])) <= runner.spare:  # a whole pool is lost
+        worst = worst._replace(missed=ALL)
+    return Attempt(worst if worst.missed <= trial.most_missed else None, len(scores))

@@ -6,7 +6,7 @@ import numpy as np
 
 from kvreplay.analysis.run.idle import IdleReplicas
 from kvreplay.analysis.run.judge import Judge, missed_at
-from kvreplay.analysis.run.windows import busiest, worst_window
+from kvreplay.analysis.run.windows import LEAST_IN_WINDOW, busiest, worst_window
 from kvreplay.analysis.summary import Headroom
 from kvreplay.arrays import Bools
 from kvreplay.scenario.layouts import Layout
@@ -19,7 +19,6 @@ from kvreplay.serving.spec import ClusterSpec, Outcome
 _FASTER = (1.1, 1.25, 1.5, 2.0, 3.0, 5.0, 10.0, 20.0, 50.0, 100.0, 200.0, 500.0, 1000.0)
 _SLOWER = (0.9, 0.8, 0.65, 0.5, 0.3, 0.2, 0.1, 0.03, 0.01)
 _PRECISION = 1.02
-_LEAST_IN_WINDOW = 20  # requests; of fewer, one miss is more than 5%
 
 
 class Throughput(NamedTuple):
@@ -30,6 +29,7 @@ class Throughput(NamedTuple):
 class LoadLimit(NamedTuple):
     headroom: Headroom
     throughput: Throughput  # in the busiest five minutes, where it holds
+    requests: int  # in those
 
 
 class Stress(NamedTuple):
@@ -55,7 +55,7 @@ class Stress(NamedTuple):
             return False
         rows = np.flatnonzero(~self.misses_when_idle[measured]) + self.traffic.warmup
         start = int(run.arrival[measured].min())
-        worst = worst_window(run, rows, start, self.serving.window_s, _LEAST_IN_WINDOW)
+        worst = worst_window(run, rows, start, self.serving.window_s, LEAST_IN_WINDOW)
         return worst.missed <= allowed * worst.requests
 
 
@@ -88,16 +88,17 @@ def load_limit(stress: Stress, planned: Outcome) -> LoadLimit | None:
     while high is not None and high > low * _PRECISION:
         middle = float(f"{(low + high) / 2:.3g}")
         low, high = (middle, high) if holds(middle) else (low, middle)
-    return LoadLimit(Headroom(holds_at=low, breaks_at=high), _peak_throughput(stress.traffic, held))
+    headroom = Headroom(holds_at=low, breaks_at=high)
+    return LoadLimit(headroom, *_peak_throughput(stress.traffic, held))
 
 
-def _peak_throughput(traffic: Traffic, run: Outcome) -> Throughput:
-    """Of the requests that end in one window, or in the whole run if that is shorter."""
+def _peak_throughput(traffic: Traffic, run: Outcome) -> tuple[Throughput, int]:
+    """Each rate in the window where most of those tokens end, and the requests of the first."""
     rows = np.flatnonzero(run.completed[traffic.measured]) + traffic.warmup
     rows = rows[np.argsort(run.finish[rows], kind="stable")]
     output = traffic.trace.output_tokens[rows]
-    tokens = traffic.trace.input_tokens[rows] + output
     whole = int(run.finish[rows[-1]] - run.arrival[traffic.measured].min())
     length = min(whole, round(USUAL_WINDOW_S * TICKS_PER_S))
-    peak = slice(*busiest(run.finish[rows], tokens, length))
-    return Throughput(*(int(each[peak].sum()) * TICKS_PER_S / length for each in (tokens, output)))
+    kinds = traffic.trace.input_tokens[rows] + output, output
+    peaks = [each[slice(*busiest(run.finish[rows], each, length))] for each in kinds]
+    return Throughput(*(int(each.sum()) * TICKS_PER_S / length for each in peaks)), len(peaks[0])

@@ -38,10 +38,12 @@ class Judge:
     """Of many deployments on one traffic."""
 
     def __init__(
-        self, traffic: Traffic, serving: ServingOptions, routers: Iterable[object]
+        self, traffic: Traffic, serving: ServingOptions, routers: Iterable[object], first: int = 0
     ) -> None:
+        """The requests before row `first` are not held against it."""
         self.traffic, self.serving = traffic, serving
         self.workload = workload = traffic.workload(serving, routers)
+        self._judged = slice(max(first, traffic.warmup), None)
         classes = workload.classes
         self._class_of = classes.of_request if classes else np.zeros_like(workload.arrival)
         is_clocked = workload.clients == 0 and workload.previous_turn is None
@@ -50,9 +52,10 @@ class Judge:
 
     def simulate(self, spec: ClusterSpec, most_missed: Fraction = ALL) -> Outcome:
         """It gives up as soon as a larger share of some group has missed the SLO."""
-        group_of = self._group_of
-        sizes = np.bincount(group_of[self.traffic.measured], minlength=int(group_of.max()) + 1)
-        most_misses = [math.floor(most_missed * size) for size in sizes.tolist()]
+        sizes = np.bincount(self._group_of[self._judged]).tolist()
+        most_misses = [*(math.floor(most_missed * size) for size in sizes), len(self._group_of)]
+        group_of = self._group_of.copy()
+        group_of[: self._judged.start] = len(sizes)
         return simulate(
             self.workload, spec, Watch(self.serving.slo, most_misses, group_of=group_of)
         )
@@ -66,12 +69,12 @@ class Judge:
         traffic, serving = self.traffic, self.serving
         rows = completed_rows(run, traffic.warmup)
         e2e = run.finish[rows] - run.arrival[rows]
-        is_missed = ~run.met_slo[traffic.measured]
+        is_missed = ~run.met_slo[self._judged]
         return Score(
             is_overloaded(run, traffic.trace.lead_in, serving, traffic.limits_s(serving)[0]),
-            worst_share(is_missed, self._groups(run.arrival)[traffic.measured]),
+            worst_share(is_missed, self._groups(run.arrival)[self._judged]),
             float(np.percentile(e2e, 90)) if len(rows) else math.inf,
-            worst_share(is_missed, self._class_of[traffic.measured]),
+            worst_share(is_missed, self._class_of[self._judged]),
         )
 
     def _groups(self, arrival: Ints) -> Ints:

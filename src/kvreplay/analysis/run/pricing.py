@@ -11,6 +11,17 @@ from kvreplay.scenario.traffic import Traffic
 from kvreplay.serving.clock import TICKS_PER_S
 from kvreplay.serving.spec import Outcome
 
+_FEW_REQUESTS = 200
+
+
+def price_warnings(layout: Layout, limit: LoadLimit | None) -> list[str]:
+    if limit is None or limit.requests >= _FEW_REQUESTS:
+        return []
+    return [
+        f"the price of a token with {layout.name} rests on a peak of only {limit.requests} "
+        "requests, so chance can change it severalfold: plan for more traffic, or use more GPUs"
+    ]
+
 
 def priced(
     figures: Serving,

@@ -8,7 +8,7 @@ from kvreplay.analysis.result import resolved_settings, source_names, trace_figu
 from kvreplay.analysis.run.advice import router_advice
 from kvreplay.analysis.run.figures import serving_figures
 from kvreplay.analysis.run.headroom import Stress, load_limit
-from kvreplay.analysis.run.pricing import priced
+from kvreplay.analysis.run.pricing import price_warnings, priced
 from kvreplay.analysis.run.result import Result
 from kvreplay.analysis.run.verdict import verdict
 from kvreplay.analysis.run.warnings import (
@@ -65,6 +65,7 @@ def run_with(
     replica, decode_replica = scenario.replayed_on(layouts)
     warnings = [*traffic.trace.warnings, *replica_warnings(scenario, layouts), *layout_warnings]
     warnings += option_warnings(settings, layouts)
+    warnings += [] if layouts else traffic.ttl_warnings(settings.replay.ttl_s)
 
     cached_tokens, first = replay_cache(traffic, replica, settings.caches[0], progress)
     others = [replay_cache(traffic, replica, cache, progress)[1] for cache in settings.caches[1:]]
@@ -76,7 +77,7 @@ def run_with(
     ]
 
     outcomes: dict[str, Outcome] = {}
-    figures = []
+    figures, thin = [], list[str]()
     watch = Watch(serving.slo, (), *steps_window_s, load_window_s=serving.load_window_s)
     if layouts:
         workload = traffic.workload(serving, [settings.router])
@@ -89,7 +90,9 @@ def run_with(
                 progress(f"Finding the load that {layout.name} bears", 0.0)
                 limit = load_limit(Stress.of(traffic, scenario, layout), outcome)
                 figures[-1] = priced(figures[-1], traffic, scenario, layout, outcome, limit)
+                thin = thin or price_warnings(layout, limit)
         warnings += serving_warnings(traffic, scenario, layouts, figures, list(outcomes.values()))
+        warnings += thin
         warnings += router_advice(traffic, scenario, layouts, figures, progress)
 
     sources = source_names(source)

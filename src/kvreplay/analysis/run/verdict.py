@@ -5,6 +5,7 @@ import numpy as np
 from kvreplay.analysis.run.idle import IdleReplicas
 from kvreplay.analysis.run.margin import is_too_close
 from kvreplay.analysis.summary import Serving, Verdict, gpu_names, merit
+from kvreplay.cost.catalogue.lookup import load_gpu
 from kvreplay.formatting import format_seconds, share
 from kvreplay.scenario.command import ALWAYS_NAMED, command_line, worth_naming
 from kvreplay.scenario.layouts import Layout
@@ -54,6 +55,9 @@ def verdict(
 def _plan_command(settings: Settings, sources: list[str]) -> str:
     given = settings.to_dict() | {"gpus": min(_MORE_GPUS * settings.serving.gpus, MOST_GPUS)}
     given |= {"cache": settings.replay.cache[:1]}
+    gpus = filter(None, (settings.hardware.gpu, settings.prefill.gpu, settings.decode.gpu))
+    used = [name.lower() for gpu in gpus for name in (gpu, load_gpu(gpu).name)]
+    given["price"] = settings.serving.prices.pairs_for([*used, *(t.name for t in settings.tiers)])
     kept = {name: v for name, v in given.items() if name not in ("layout", "fail", "autoscale")}
     return command_line("plan", sources, worth_naming(kept, *RUN_OPTIONS, always=ALWAYS_NAMED))
 

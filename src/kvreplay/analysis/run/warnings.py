@@ -168,12 +168,7 @@ def serving_warnings(
             yield "sticky is the same as least-loaded here: no request continues another"
     if serving.follow_turns and (trace.previous_turn == NONE).all():
         yield "--follow-turns changes nothing: no request of this trace follows another"
-    ttl_s = scenario.settings.replay.ttl_s * scenario.settings.replay.speedup
-    if 0 < ttl_s < trace.arrival_ns[trace.lead_in] / 1e9:
-        yield (
-            "--ttl is shorter than the warm-up of --sessions, so the run starts with colder caches "
-            "than a steady load has: leave out its first part with --warmup"
-        )
+    yield from traffic.ttl_warnings(scenario.settings.replay.ttl_s)
     yield from range_warnings(traffic, scenario, simulated, runs)
 
 

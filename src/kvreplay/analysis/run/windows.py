@@ -9,6 +9,7 @@ from kvreplay.scenario.options import USUAL_WINDOW_S, ServingOptions
 from kvreplay.serving.clock import TICKS_PER_S
 from kvreplay.serving.spec import Outcome
 
+LEAST_IN_WINDOW = 20  # requests; of fewer, one is more than 5%
 _MOST_BACKLOG = 0.05  # of the time in which it built up
 
 
@@ -55,7 +56,7 @@ def is_overloaded(run: Outcome, lead_in: int, serving: ServingOptions, limit_s: 
 
     _, place = np.unique(window_numbers(arrival, USUAL_WINDOW_S), return_inverse=True)
     is_long = wait > max(limit, _MOST_BACKLOG * USUAL_WINDOW_S * TICKS_PER_S)
-    if (2 * np.bincount(place, is_long) > np.bincount(place)).any():
+    if (2 * np.bincount(place, is_long) > np.maximum(np.bincount(place), LEAST_IN_WINDOW)).any():
         return True
 
     _, second, _, last = (float(quarter.mean()) for quarter in np.array_split(wait, 4))

@@ -2,7 +2,7 @@
 
 from kvreplay.analysis.sweep.grid import SweepGrid, label
 from kvreplay.analysis.sweep.summary import SweepRow
-from kvreplay.formatting import amount, counted, given_share, price, share
+from kvreplay.formatting import amount, counted, given_share, share
 from kvreplay.scenario.options import ServingOptions
 
 # With one of these in the grid, the most attainment is only the lightest load on each GPU.
@@ -23,17 +23,20 @@ def best_point(rows: list[SweepRow], grid: SweepGrid) -> tuple[SweepRow | None, 
             {"attainment": (grid.fixed | row.options).get("attainment")}
         ).attainment
 
+    def attained(row: SweepRow) -> float:
+        shares = [v for name, v in row.classes.items() if name.endswith("_slo_attainment")]
+        shares += [row.worst_window_attainment] if (grid.fixed | row.options).get("window") else []
+        return min(each for each in (row.slo_attainment or 0.0, *shares) if each is not None)
+
     served = [row for row in rows if row.best]
-    meeting = [r for r in served if not r.overloaded and (r.slo_attainment or 0) >= target(r)]
+    meeting = [r for r in served if not r.overloaded and attained(r) >= target(r)]
     varies_load = any(len(grid.axes[name]) > 1 for name in _LOAD_AXES & grid.axes.keys())
     if varies_load and meeting:
         best = max(meeting, key=_value)
-        cost = best.price_per_million_tokens
-        priced = "" if cost is None else f", and {price(cost)} a million tokens"
         return best, (
             f"Of the points where {given_share(target(best))} meet the SLO, the one that makes "
             f"most of its GPUs is {place(best)}: {amount(best.output_tokens_per_s_per_gpu)} output "
-            f"tokens a second for each{priced}.{tally}"
+            f"tokens a second for each.{tally}"
         )
     if served:
         best = min(served, key=lambda r: (r.overloaded, -(r.slo_attainment or 0), r.gpus_used))

@@ -34,7 +34,9 @@ class _Conversations:
         self.length_ns = np.diff(self.start_ns, append=self.time_ns[-1] + self.gap_ns)
         self.end = np.append(self.first[1:], len(self.rows))
 
-    def drawn(self, users: int, until_ns: int, generator: np.random.Generator) -> tuple[Ints, Ints]:
+    def drawn(
+        self, users: int, until_ns: int, generator: "np.random.Generator"
+    ) -> tuple[Ints, Ints]:
         """Each conversation that someone holds between 0 and then, and when it starts."""
         # Moments spread evenly over that clock find each conversation as often as it is long.
         whole_ns = int(self.length_ns.sum())

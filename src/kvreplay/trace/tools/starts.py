@@ -41,7 +41,7 @@ class Starts:
         is_cut = 2 * first.max() >= end_ns
         self._latest_ns = np.minimum(self._until_ns, end_ns - (last - first) * is_cut)
 
-    def arrivals_ns(self, generator: np.random.Generator) -> Ints:
+    def arrivals_ns(self, generator: "np.random.Generator") -> Ints:
         """Each family moved as a whole. Long ones take early starts, to end within the trace."""
         drawn = np.sort(generator.integers(self._from_ns, self._until_ns, endpoint=True))
         fitting = generator.integers(self._from_ns, self._latest_ns, endpoint=True)

@@ -24,7 +24,7 @@ def take(trace: Trace, requests: Ints) -> Trace:
     return recut(kept.with_tidy_observations())
 
 
-def sample_groups(group: Ints, share: float, generator: np.random.Generator) -> Bools:
+def sample_groups(group: Ints, share: float, generator: "np.random.Generator") -> Bools:
     """Whether each request is in a random `share` of the groups, which are numbered from 0."""
     count = int(group.max()) + 1
     chosen: Bools = generator.permutation(count) < round(share * count)

@@ -1,7 +1,7 @@
 """Turns each request's block ids into one node of a radix tree, and the tree into chains.
 
 A block is (parent block, id), so ids that hash only a block's own content are safe. The tree has a
-node for each unbranched run of blocks, and only a fork needs a hash-table entry.
+node for each unbranched run of blocks, and only a fork needs an entry in an index.
 """
 
 # Compiled by mypyc.
@@ -33,9 +33,14 @@ class Chainer:
         self.requests = vec[i64]()  # that pass through the node or end at it
         self.stored = vec[i64]()
         self.eldest_child = vec[i64]()
-        # The other children, by open addressing. A slot is 0, or a hash above a node's number + 1.
+        # The other children. Where a trace numbers its blocks as they appear, each new child begins
+        # with the highest id so far, so those are a sorted list that only grows at its end.
+        self.rising_ids = vec[i64]()
+        self.rising_nodes = vec[i64]()
+        # The rest, by open addressing. A slot is 0, or a hash above a node's number + 1.
         self.slots = vec[i64]([0] * 1024)
         self.used_slots: i64 = 0
+        self.last_root: i64 = NONE  # the last prompt began with it, as the next is likely to
 
     def add(self, block_ids: Ints, id_counts: Ints, id_scopes: Ints) -> Ints:
         """Add prompts whose ids lie end to end. Returns the node that ends each, or NONE."""
@@ -54,6 +59,7 @@ class Chainer:
     def _add_prompt(self, ids: vec[i64], position: i64, stop: i64, node: i64) -> i64:
         while position < stop:
             child = self._child(node, ids[position])
+            self.last_root = child if node < 0 else self.last_root
             if child == NONE:
                 stored_at = self._store(ids, position, stop)
                 return self._new_node(node, ids[position], stop - position, stored_at, 1)
@@ -68,7 +74,39 @@ class Chainer:
             eldest = self.eldest_child[parent]
             if eldest == NONE or self.first_id[eldest] == first_id:
                 return eldest
+        elif self._is_child(self.last_root, parent, first_id):
+            return self.last_root
+        if self._is_highest(first_id):
+            return NONE
+        place = self._rising_place(parent, first_id)
+        if place != NONE:
+            return self.rising_nodes[place]
         return (self.slots[self._slot(parent, first_id)] & LOW_HALF) - 1
+
+    def _is_child(self, node: i64, parent: i64, first_id: i64) -> bool:
+        return node != NONE and self.first_id[node] == first_id and self.parent[node] == parent
+
+    def _is_highest(self, first_id: i64) -> bool:
+        count = len(self.rising_ids)
+        return count == 0 or first_id > self.rising_ids[count - 1]
+
+    def _rising_place(self, parent: i64, first_id: i64) -> i64:
+        """Or NONE. It searches back from the end, as most prompts continue a recent one."""
+        ids = self.rising_ids
+        high: i64 = len(ids) - 1
+        step: i64 = 256
+        while high >= step and ids[high - step] >= first_id:
+            high -= step
+            step *= 4
+        low = max(0, high - step)
+        while low < high:
+            middle = (low + high) >> 1
+            if ids[middle] < first_id:
+                low = middle + 1
+            else:
+                high = middle
+        is_there = ids[low] == first_id and self.parent[self.rising_nodes[low]] == parent
+        return low if is_there else NONE
 
     def _match(self, node: i64, ids: vec[i64], position: i64, stop: i64) -> i64:
         most = self.length[node]
@@ -131,13 +169,22 @@ class Chainer:
             if eldest == NONE or self.first_id[eldest] == first_id:
                 self.eldest_child[parent] = node
                 return node
+        if self._is_highest(first_id):
+            self.rising_ids = append(self.rising_ids, first_id)
+            self.rising_nodes = append(self.rising_nodes, node)
+        elif (place := self._rising_place(parent, first_id)) != NONE:
+            self.rising_nodes[place] = node
+        else:
+            self._index(parent, first_id, node)
+        return node
+
+    def _index(self, parent: i64, first_id: i64, node: i64) -> None:
         slot = self._slot(parent, first_id)
         if self.slots[slot] == 0:
             self.used_slots += 1
         self.slots[slot] = _hash(parent, first_id) << 32 | node + 1
         if 2 * self.used_slots > len(self.slots):
             self._grow()
-        return node
 
     def _slot(self, parent: i64, first_id: i64) -> i64:
         """Where this child is in the table, or the empty slot where it belongs."""
@@ -147,7 +194,7 @@ class Chainer:
         while (entry := self.slots[slot]) != 0:
             if entry >> 32 == key_hash:
                 node = (entry & LOW_HALF) - 1
-                if self.parent[node] == parent and self.first_id[node] == first_id:
+                if self._is_child(node, parent, first_id):
                     break
             slot = (slot + 1) & mask
         return slot
@@ -170,6 +217,7 @@ class Chainer:
         `end_nodes`, so the answer does not depend on the order in which prompts were added.
         """
         self.slots = self.stored = self.eldest_child = vec[i64]()
+        self.rising_ids = self.rising_nodes = vec[i64]()
         parent, requests = self.parent, self.requests
         # What was kept for matching is not needed any more, and its room is used again.
         heaviest_child, chain_of, end_depth = self.first_id, self.stored_at, self.length

@@ -10,6 +10,7 @@ real JSON parser, which alone decides what is an error.
 from typing import Any, Final
 
 import numpy as np
+from librt.strings import read_i64_le
 from librt.vecs import append, vec
 from mypy_extensions import i64
 
@@ -54,6 +55,7 @@ class _Column:
         self.is_lists = before[-1] == OPEN_LIST
         self.integers = vec[i64](capacity=2**16 if self.is_lists else 2**10)
         self.counts = vec[i64]()
+        self.width: i64 = 0  # of the last number in a list, which the next is likely to have
         self.mixed: list[object] = []  # takes over from `integers` at the first other value
 
     def read(self, data: bytes, at: i64) -> i64:
@@ -77,15 +79,20 @@ class _Column:
         items = self.integers
         before = len(items)
         more = data[at] != CLOSE_LIST
+        width = self.width
         while more:
-            value, at = _digits(data, at)
-            if at == GIVE_UP:
-                return GIVE_UP
+            value = _digits_at_once(data, at, width)
+            if value == GIVE_UP:
+                value, end = _digits(data, at)
+                if end == GIVE_UP:
+                    return GIVE_UP
+                width = end - at
+            at += width
             items = append(items, value)
             more = data[at] == COMMA
             if more:
                 at += 2 if data[at + 1] == SPACE else 1
-        self.integers = items
+        self.integers, self.width = items, width
         self.counts = append(self.counts, len(items) - before)
         return at
 
@@ -131,6 +138,28 @@ def _skip(data: bytes, at: i64, expected: bytes) -> i64:
         if i64(data[at + index]) != i64(expected[index]):
             return GIVE_UP
     return at + size
+
+
+def _digits_at_once(data: bytes, at: i64, width: i64) -> i64:
+    """A number of exactly so many digits, up to 8, from one load; else GIVE_UP.
+
+    The digits are joined in pairs, fours and eights. No product passes 63 bits.
+    """
+    if width < 2 or width > 8 or at + 8 >= len(data):
+        return GIVE_UP
+    word = read_i64_le(data, at) ^ 0x3030303030303030
+    own: i64 = 0x7FFFFFFFFFFFFFFF
+    own >>= 63 - min(8 * width, i64(63))
+    digits = word & own & 0x0F0F0F0F0F0F0F0F
+    is_over_nine = (digits + 0x0606060606060606) & 0x1010101010101010 != 0
+    if word < 0 or word & own != digits or is_over_nine or digits & 0xFF == 0:
+        return GIVE_UP
+    if 0 <= i64(data[at + width]) - ZERO <= 9:
+        return GIVE_UP
+    digits <<= 64 - 8 * width
+    pairs = (10 * digits + (digits >> 8)) & 0x00FF00FF00FF00FF
+    fours = (100 * pairs + (pairs >> 16)) & 0x0000FFFF0000FFFF
+    return (10000 * fours + (fours >> 32)) & 0xFFFFFFFF
 
 
 def _digits(data: bytes, start: i64) -> tuple[i64, i64]:
