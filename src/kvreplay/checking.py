@@ -15,7 +15,7 @@ from msgspec import inspect as types
 
 from kvreplay.errors import unknown_name
 
-_TRUTHS = {"true": True, "false": False, "1": True, "0": False}
+TRUTHS = {"true": True, "false": False, "1": True, "0": False}
 
 
 def converted(value: object, declared: Any) -> Any:
@@ -104,7 +104,7 @@ def _scalar(value: Any, kind: types.Type, place: str) -> Any:
     elif isinstance(kind, types.LiteralType):
         return {str(each).lower(): each for each in kind.values}[str(value).lower()]
     elif isinstance(kind, types.BoolType):
-        return _TRUTHS[str(value).lower()]
+        return TRUTHS[str(value).lower()]
     elif isinstance(kind, types.IntType | types.FloatType) and not isinstance(value, bool):
         exact = Decimal(str(value))
         is_whole = isinstance(kind, types.IntType)

@@ -16,7 +16,7 @@ from msgspec.inspect import (
 )
 
 from kvreplay.analysis.calibration.measurement import METRICS, Measurement, Measurements
-from kvreplay.checking import converted
+from kvreplay.checking import TRUTHS, converted
 from kvreplay.errors import DataError
 from kvreplay.tables.cells import is_null
 from kvreplay.tables.streams import Stream
@@ -25,9 +25,7 @@ from kvreplay.tables.table import TableKind, TableRow, read_table
 _REQUIRED = ("model", "gpu", "isl", "osl")
 _REMARKS = ("tier", "date", "notes", "prefill_gpus", "gpus_total", "assumed_kv_dtype")
 _KEYWORDS = ("mode", "load", "prefix_cache", "spec_decode", "moe_kernel")
-_TRUTH = dict.fromkeys(("true", "yes", "on", "1", "1.0"), True) | dict.fromkeys(
-    ("false", "no", "off", "0", "0.0"), False
-)
+_TRUTHS = TRUTHS | {"yes": True, "on": True, "1.0": True, "no": False, "off": False, "0.0": False}
 _FIELDS = {field.name: field.type for field in msgspec.structs.fields(Measurement)}
 
 
@@ -76,7 +74,7 @@ def _value(row: TableRow, name: str) -> Any:
     """In the column's type. A cell that is not of it stays text, which is then refused."""
     cell, kind = row.cells[name], _KINDS[name]
     if isinstance(kind, BoolType):
-        return _TRUTH.get(cell.lower(), cell)
+        return _TRUTHS.get(cell.lower(), cell)
     if isinstance(kind, IntType | FloatType):
         number = row.number(name, is_whole=isinstance(kind, IntType))
         return cell if number is None else number

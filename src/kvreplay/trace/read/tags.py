@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from kvreplay.checking import TRUTHS
 from kvreplay.facts import Tag
 from kvreplay.tables.cells import is_null
 from kvreplay.trace.read.columns import Field
@@ -17,7 +18,6 @@ from kvreplay.trace.read.rows import FileRows, Rows
 TAG = "tag "  # before a column's name, among fields and rows' keys
 # With a leading zero it is a name, such as a postal code.
 _NUMBER = re.compile(r"-?(0|[1-9]\d{0,17})(\.\d+)?([eE][+-]?\d{1,2})?", re.ASCII)
-_TRUTHS = {"true": True, "false": False}
 
 # A value's type is part of its key, or 1 would be True. A CSV's cell has no type yet.
 _Key = tuple[type | None, Any]
@@ -86,4 +86,4 @@ def _of_one_type(keys: list[_Key]) -> list[Any]:
 def _typed(cell: str) -> Any:
     if is_null(cell):
         return None
-    return json.loads(cell) if _NUMBER.fullmatch(cell) else _TRUTHS.get(cell.lower(), cell)
+    return json.loads(cell) if _NUMBER.fullmatch(cell) else TRUTHS.get(cell.lower(), cell)
