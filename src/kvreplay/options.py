@@ -43,9 +43,13 @@ class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
         return msgspec.structs.asdict(self)
 
 
+def option_names(*groups: type[Options]) -> set[str]:
+    return {name for group in groups for name in group.__struct_fields__}
+
+
 def known_options(given: Mapping[str, Any], *groups: type[Options]) -> dict[str, Any]:
     """The options under their own names, not their aliases. One that no group has is an error."""
-    known = [name for group in groups for name in group.__struct_fields__]
+    known = option_names(*groups)
     options = dict(given)
     for alias, name in ALIASES.items():
         if name in known and alias in options and (value := options.pop(alias)) is not None:

@@ -14,14 +14,14 @@ from kvreplay.analysis.calibration.result_files import from_result, read_results
 from kvreplay.analysis.compare.log import ServedLog
 from kvreplay.errors import DataError, KvreplayError, UnknownFormatError, UsageError
 from kvreplay.files import convert_fields
-from kvreplay.options import flag, known_options
+from kvreplay.options import flag, known_options, option_names
 from kvreplay.probe.result import PROBE_FILE_VERSION, Probe
 from kvreplay.progress import Progress, ignore_progress
 from kvreplay.scenario.options import RUN_OPTIONS
 from kvreplay.tables.streams import is_json
 from kvreplay.tables.table import open_text
 
-_RUN_NAMES = {name for group in RUN_OPTIONS for name in group.__struct_fields__}
+_RUN_NAMES = option_names(*RUN_OPTIONS)
 # Near the start of measurements, and of few logs.
 _JSON_MARK = re.compile(rb'"(?:completed|total_input_tokens|server_info)"\s*:|"kvreplay-probe"')
 _CSV_MARK = re.compile(rb"(?i)(?:ttft|tpot|e2e)[ _-]?(?:mean|p\d\d)|out.?tok.?s.?per.?gpu")

@@ -20,7 +20,7 @@ from kvreplay.cost.options import HardwareOptions
 from kvreplay.errors import DataError
 from kvreplay.formatting import share
 from kvreplay.keywords import CurveKeywords
-from kvreplay.options import known_options
+from kvreplay.options import known_options, option_names
 from kvreplay.progress import Progress, ignore_progress
 from kvreplay.saved_files import CURVE
 from kvreplay.scenario.command import ALWAYS_NAMED, command_line, worth_naming
@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     import polars as pl
 
 _GROUPS = (CurveOptions, ReplayOptions, HardwareOptions, TraceOptions)
-_OPTION_NAMES = {name for group in _GROUPS for name in group.__struct_fields__}
+_OPTION_NAMES = option_names(*_GROUPS)
 _MOST_DEFAULT_SIZES = 10
 
 
