@@ -2,10 +2,10 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from kvreplay.analysis.calibration.measurement import Measurement
 from kvreplay.analysis.calibration.measurement_rows import from_csv
@@ -26,6 +26,9 @@ _RUN_NAMES = option_names(*RUN_OPTIONS)
 _JSON_MARK = re.compile(rb'"(?:completed|total_input_tokens|server_info)"\s*:|"kvreplay-probe"')
 _CSV_MARK = re.compile(rb"(?i)(?:ttft|tpot|e2e)[ _-]?(?:mean|p\d\d)|out.?tok.?s.?per.?gpu")
 
+_Path: TypeAlias = str | os.PathLike[str]
+_Add: TypeAlias = Callable[[_Path], None]
+
 
 class Inputs(NamedTuple):
     rows: list[Measurement]
@@ -35,7 +38,7 @@ class Inputs(NamedTuple):
 
 
 def read_inputs(
-    paths: Sequence[str | os.PathLike[str]],
+    paths: Sequence[_Path],
     options: Mapping[str, Any] | None = None,
     cost: str | None = None,
     progress: Progress = ignore_progress,
@@ -43,41 +46,57 @@ def read_inputs(
     """`options` are `BenchOptions` and, for a log, those of `run`. Each log is simulated apart."""
     options = known_options(options or {}, BenchOptions, *RUN_OPTIONS)
     given = {name: value for name, value in options.items() if value is not None}
-    inputs, used = Inputs([], [], [], []), set()
+    inputs, used = Inputs([], [], [], []), set[str]()
     of_run = {name: value for name, value in given.items() if name in _RUN_NAMES} | {"cost": cost}
+
+    def add_measurements(path: _Path) -> None:
+        used.update(_read_measurements(Path(path), BenchOptions.take(given), inputs))
+
+    def add_log(path: _Path) -> None:
+        inputs.logs.append(log := ServedLog(path, of_run, progress))
+        inputs.warnings.extend(log.warnings)
+
     for path in paths:
-        fault = None
-        if _has_measurements(path):
-            try:
-                used |= _read_measurements(Path(path), BenchOptions.take(given), inputs)
-                continue
-            except DataError as error:
-                fault = error  # unless it is a log with a column of the same name
-        try:
-            inputs.logs.append(ServedLog(path, of_run, progress))
-        except KvreplayError as as_log:
-            if fault or not (isinstance(as_log, UnknownFormatError) and os.path.isfile(path)):
-                raise fault or as_log from None
-            try:
-                used |= _read_measurements(Path(path), BenchOptions.take(given), inputs)
-            except DataError as error:
-                raise DataError(f"{error}. Nor is it a log: {as_log}") from None
-        else:
-            inputs.warnings.extend(inputs.logs[-1].warnings)
+        read = _measurements_first if _has_measurements(path) else _log_first
+        read(path, add_measurements, add_log)
     if inputs.logs:
         if inputs.rows and (own := [flag(name) for name in given if name not in used]):
             inputs.warnings.append(f"only the logs take {', '.join(own)}, not the measurements")
         used |= _RUN_NAMES
     if unused := [name for name in given if name not in used]:
-        takers = ["a benchmark's JSON"] * (unused[0] in BenchOptions.__struct_fields__)
-        takers += ["a log"] * (unused[0] in _RUN_NAMES)
+        names_of = {"a benchmark's JSON": option_names(BenchOptions), "a log": _RUN_NAMES}
+        takers = [kind for kind, names in names_of.items() if unused[0] in names]
         why = "; a CSV row names its own deployment" if inputs.rows and not used else ""
         raise UsageError(f"{flag(unused[0])}: only for {' or '.join(takers)}{why}")
     inputs.warnings[:] = dict.fromkeys(inputs.warnings)
     return inputs
 
 
-def _has_measurements(path: str | os.PathLike[str]) -> bool:
+def _measurements_first(path: _Path, add_measurements: _Add, add_log: _Add) -> None:
+    """A log may have a column of the same name. If it is neither, the first error stands."""
+    try:
+        add_measurements(path)
+    except DataError as as_measurements:
+        try:
+            add_log(path)
+        except KvreplayError:
+            raise as_measurements from None
+
+
+def _log_first(path: _Path, add_measurements: _Add, add_log: _Add) -> None:
+    """A file in no format of trace may hold measurements whose start does not show it."""
+    try:
+        add_log(path)
+    except UnknownFormatError as as_log:
+        if not os.path.isfile(path):
+            raise
+        try:
+            add_measurements(path)
+        except DataError as as_measurements:
+            raise DataError(f"{as_measurements}. Nor is it a log: {as_log}") from None
+
+
+def _has_measurements(path: _Path) -> bool:
     """Or nothing at all. A log may also be a directory, a pattern or Parquet."""
     if os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path)):
         return True  # a pipe can be read only once
