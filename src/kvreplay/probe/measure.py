@@ -38,7 +38,7 @@ class Roofs(NamedTuple):
         return max(flops / self.flops_per_s, moved_bytes / self.bytes_per_s)
 
 
-def probe(progress: Progress | None = None, **given: Any) -> Probe:
+def probe(progress: Progress = ignore_progress, **given: Any) -> Probe:
     """Measure this machine. The options are those of `kvreplay probe`."""
     given = known_options(given, ProbeOptions)
     options = ProbeOptions.take(given)
@@ -58,18 +58,17 @@ def probe(progress: Progress | None = None, **given: Any) -> Probe:
 
 
 def measure(
-    backend: Backend, sizes: Sizes, options: ProbeOptions, progress: Progress | None = None
+    backend: Backend, sizes: Sizes, options: ProbeOptions, progress: Progress = ignore_progress
 ) -> Probe:
     started = monotonic()
     deadline = started + parse_seconds(options.time_limit, "--time-limit")
     like = None if options.like is None else load_gpu(options.like)
-    tell = progress or ignore_progress
     try:
         timer = OperationTimer(backend, sizes.stream, options.repeats)
     except (MemoryError, RuntimeError) as error:
         raise DeploymentError(f"cannot allocate on {backend.device}: {error}") from None
 
-    tell("roofs", 0.0)
+    progress("roofs", 0.0)
     memory = [timer.time(op, _ROOF_ALLOWANCE_S) for op in operations.memory_roof_operations(sizes)]
     compute = list(_time_squares(timer, sizes))
     best_memory, bytes_per_s = _best(memory, "memory", [timing.bytes for timing in memory])
@@ -79,7 +78,7 @@ def measure(
     timings = memory + compute
     serving = operations.serving_operations(sizes)
     for index, operation in enumerate(serving):
-        tell(operation.kind, 0.2 + 0.8 * index / len(serving))
+        progress(operation.kind, 0.2 + 0.8 * index / len(serving))
         left_s = deadline - monotonic()
         likely_s = _likely_s(operation, VALUE_BYTES[backend.dtype], timings, roofs)
         # The warm-up is one more call, and the float64 reference about two.

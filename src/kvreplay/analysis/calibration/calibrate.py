@@ -12,6 +12,7 @@ from kvreplay.analysis.calibration.benchmark import Benchmark, build_benchmarks,
 from kvreplay.analysis.calibration.inputs import Inputs
 from kvreplay.analysis.calibration.kernels import fit_probes
 from kvreplay.analysis.calibration.logs import LogFit, LogScore
+from kvreplay.analysis.calibration.measurement import Measurement
 from kvreplay.analysis.calibration.overheads import SLOPE_STEP, OverheadsFit, Values
 from kvreplay.analysis.calibration.solve import linear_step, minimise, polish, slopes
 from kvreplay.analysis.calibration.validate import Comparison, compare
@@ -59,12 +60,11 @@ class Calibrated(NamedTuple):
 
 
 def calibrate(
-    inputs: Inputs, gpu_name: str | None = None, progress: Progress | None = None
+    inputs: Inputs, gpu_name: str | None = None, progress: Progress = ignore_progress
 ) -> Calibrated:
     """Probes set the kernels; benchmarks and logs then set what the engine adds."""
     benchmarks, skipped = build_benchmarks(inputs.rows)
-    if skipped:
-        raise DataError(f"{skipped[0][0].id}: cannot be modelled: {skipped[0][1]}")
+    _refuse_skipped(skipped)
     gpu = _only_gpu(benchmarks, inputs, gpu_name)
     default, warnings = calibrated(gpu), [*inputs.warnings, *engine_warnings(benchmarks)]
     profile, probed = fit_probes(gpu, inputs.probes, replace(default, errors=None))
@@ -73,8 +73,7 @@ def calibrate(
     if not (benchmarks or inputs.logs):
         return Calibrated(profile, [], [], probed, warnings, default.engine)
     before, skipped = compare(benchmarks, lambda _: default)
-    if skipped:
-        raise DataError(f"{skipped[0][0].id}: cannot be modelled: {skipped[0][1]}")
+    _refuse_skipped(skipped)
     logs = [LogFit(log, default) for log in inputs.logs]
     warnings += [warning for log in logs for warning in log.warnings]
     start = _as_its_engine_runs(profile, benchmarks, logs)
@@ -102,7 +101,7 @@ def calibrate(
 def fit_profile(
     benchmarks: Sequence[Benchmark],
     start: Profile,
-    progress: Progress | None = None,
+    progress: Progress = ignore_progress,
     logs: Sequence[LogFit] = (),
 ) -> Profile:
     start = _as_its_engine_runs(start, benchmarks, logs)
@@ -113,7 +112,7 @@ def fit_profile(
     weights, calls = fit.weights * _POINT_WEIGHT, count()
 
     def errors(moved: Floats) -> Floats:
-        (progress or ignore_progress)(
+        progress(
             "Fitting", min(1.0, next(calls) / ((_ROUNDS + _LAST_ROUNDS + 4) * (len(spreads) + 2)))
         )
         return fit.errors(moved)
@@ -129,6 +128,12 @@ def fit_profile(
         models=tuple(sorted(models)),
         errors=None if logs else _errors(fit, moved, weights),
     )
+
+
+def _refuse_skipped(skipped: Sequence[tuple[Measurement, str]]) -> None:
+    if skipped:
+        row, reason = skipped[0]
+        raise DataError(f"{row.id}: cannot be modelled: {reason}")
 
 
 def _as_its_engine_runs(

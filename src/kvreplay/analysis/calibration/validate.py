@@ -118,7 +118,7 @@ class Validation:
 def validate(
     rows: Sequence[Measurement],
     cost: str = "calibrated",
-    progress: Progress | None = None,
+    progress: Progress = ignore_progress,
     logs: Sequence[ServedLog] = (),
 ) -> Validation:
     """A log counts as one row, and brings its own --cost."""
@@ -137,12 +137,12 @@ def validate(
 def compare(
     benchmarks: Sequence[Benchmark],
     cost_of: Callable[[Benchmark], str | Profile],
-    progress: Progress | None = None,
+    progress: Progress = ignore_progress,
 ) -> tuple[list[Comparison], list[tuple[Measurement, str]]]:
     """Every measured figure beside its prediction, and the rows that have none, with the reason."""
     points, skipped = [], []
     for done, benchmark in enumerate(benchmarks):
-        (progress or ignore_progress)("Simulating", done / len(benchmarks))
+        progress("Simulating", done / len(benchmarks))
         try:
             predictions = benchmark.predict(cost_of(benchmark))
         except DeploymentError as error:

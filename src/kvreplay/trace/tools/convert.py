@@ -11,7 +11,7 @@ import numpy as np
 from kvreplay.arrays import Lists
 from kvreplay.errors import DataError, UsageError
 from kvreplay.formatting import format_seconds
-from kvreplay.progress import Progress
+from kvreplay.progress import Progress, ignore_progress
 from kvreplay.trace.limits import MAX_TIME_NS
 from kvreplay.trace.model import Trace
 from kvreplay.trace.options import TraceOptions
@@ -31,7 +31,7 @@ def convert(
     out: str,
     reading: TraceOptions,
     options: ConvertOptions,
-    progress: Progress | None = None,
+    progress: Progress = ignore_progress,
 ) -> Trace:
     """Write `out`, in the format that its name says. Returns what was written."""
     is_parquet = out.lower().endswith((".parquet", ".pq"))
