@@ -47,6 +47,7 @@ SGLANG = {
     "mean_e2e_latency_ms": 900.0,
     "server_info": {"model_path": "Qwen/Qwen3-8B", "tp_size": 2, "kv_cache_dtype": "fp8_e4m3"},
 }
+NO_REUSE = {"reuse": False, "colocated": True, "pd": True}
 
 
 def test_three_points_predict_the_other_loads_of_a_deployment(cli, tmp_path):
@@ -60,10 +61,10 @@ def test_three_points_predict_the_other_loads_of_a_deployment(cli, tmp_path):
 
     elsewhere = deploy(HardwareOptions(model="qwen3-8b", gpu="h200", cost=profile))
     assert "made for h100" in elsewhere.warnings[0]
-    assert "has not been measured" in Cost(elsewhere, profile).accuracy.statement
+    assert "has not been measured" in Cost(elsewhere, profile).accuracy.statement_for(**NO_REUSE)
     at_home = deploy(HardwareOptions(model="qwen3-8b", gpu="h100", cost=profile))
     accuracy = Cost(at_home, profile).accuracy
-    assert "calibrated on three points" in accuracy.statement
+    assert "calibrated on three points" in accuracy.statement_for(**NO_REUSE)
     (warning,) = accuracy.warnings(5000, 17)
     assert "made from llama-3.1-8b" in warning
     assert "a batch of 17 (measured up to 16)" in warning
@@ -179,10 +180,9 @@ def test_a_probes_timings_set_the_kernels(cli, tmp_path, tile_rows):
     assert found == pytest.approx(msgspec.structs.astuple(true), rel=0.1)
     assert profile.tile_rows == tile_rows
     assert profile.kernels["prefill_attention"] == DEFAULT.kernels["prefill_attention"]
-    assert (
-        "not been measured"
-        in Cost(deploy(HardwareOptions(gpu="h100")), profile=profile).accuracy.statement
-    )
+    assert "not been measured" in Cost(
+        deploy(HardwareOptions(gpu="h100")), profile=profile
+    ).accuracy.statement_for(**NO_REUSE)
 
 
 def test_the_solver_is_not_steered_by_an_odd_point():

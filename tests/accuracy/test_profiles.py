@@ -15,6 +15,8 @@ from kvreplay.cost.profile import Errors, Overheads, ReuseErrors
 from kvreplay.engines.rules import engine_rules
 from kvreplay.errors import DataError
 
+NO_REUSE = {"reuse": False, "colocated": True, "pd": True}
+
 
 def accuracy(kind="calibrated", **options):
     return Cost(deploy(HardwareOptions(**options)), kind).accuracy
@@ -48,16 +50,16 @@ def test_measured_roofs_are_not_derated_again():
 
 def test_each_cost_states_its_own_measured_error():
     likely, least = accuracy(), accuracy("roofline")
-    assert 0 < likely.tpot_error < 0.2 < least.tpot_error
-    assert f"{likely.tpot_error:.0%} in TPOT" in likely.statement
-    assert f"{likely.ttft_error:.0%} in TTFT" in likely.statement
-    assert "its model left out" in likely.statement
-    assert "its GPU left out" in accuracy(gpu="l40s").statement
-    assert accuracy("simple").statement.startswith("The simple cost")
+    assert 0 < likely.errors.tpot < 0.2 < least.errors.tpot
+    assert f"{likely.errors.tpot:.0%} in TPOT" in likely.statement_for(**NO_REUSE)
+    assert f"{likely.errors.ttft:.0%} in TTFT" in likely.statement_for(**NO_REUSE)
+    assert "its model left out" in likely.statement_for(**NO_REUSE)
+    assert "its GPU left out" in accuracy(gpu="l40s").statement_for(**NO_REUSE)
+    assert accuracy("simple").statement_for(**NO_REUSE).startswith("The simple cost")
 
 
 def test_amds_gpus_are_validated():
-    assert "its model left out" in accuracy(gpu="mi300x").statement
+    assert "its model left out" in accuracy(gpu="mi300x").statement_for(**NO_REUSE)
 
 
 def test_a_gpu_far_below_its_familys_peak_is_not_slowed_by_its_power_limit():

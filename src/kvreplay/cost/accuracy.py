@@ -37,27 +37,6 @@ class Accuracy:
     max_batch: int  # on a replica
     untested: tuple[str, ...]  # what this deployment has that no measurement had
 
-    @property
-    def statement(self) -> str:
-        return self.statement_for(reuse=False, colocated=True, pd=True)
-
-    @property
-    def ttft_error(self) -> float:
-        return self.errors.ttft
-
-    @property
-    def tpot_error(self) -> float:
-        return self.errors.tpot
-
-    @property
-    def pd_errors(self) -> tuple[float, float] | None:
-        """Of TPOT and TTFT under PD, where measured apart."""
-        return self.errors.pd
-
-    @property
-    def max_context_tokens(self) -> int:
-        return self.errors.max_context_tokens
-
     def margin(self, reuse: bool, pd: bool) -> Margin:
         """The error on like traffic. PD was never measured with reuse, so it takes the larger."""
         errors = self.errors
@@ -84,10 +63,10 @@ class Accuracy:
     def warnings(self, max_context_tokens: int, max_batch: int) -> list[str]:
         """For a run that reached this context, and so many sequences on a replica at once."""
         beyond = list(self.untested)
-        if max_context_tokens > self.max_context_tokens:
+        if max_context_tokens > self.errors.max_context_tokens:
             beyond.append(
                 f"a context of {max_context_tokens:,} tokens (measured up to "
-                f"{self.max_context_tokens:,})"
+                f"{self.errors.max_context_tokens:,})"
             )
         if max_batch > self.max_batch:
             beyond.append(f"a batch of {max_batch:,} (measured up to {self.max_batch:,})")

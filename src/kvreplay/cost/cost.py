@@ -38,8 +38,6 @@ from kvreplay.cost.work import (
 )
 from kvreplay.errors import UsageError
 
-__all__ = ["Cost", "Operator", "Phase"]
-
 _PIECE = 16384  # requests at a time, so that temporaries stay in the CPU's cache
 
 
