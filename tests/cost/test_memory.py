@@ -10,7 +10,7 @@ from cost.builders import deployment_of
 from kvreplay.cost.catalogue.lookup import load_gpu
 from kvreplay.cost.catalogue.model_file import FlatExperts, FlatLatent, ModelFile, model_of
 from kvreplay.cost.deployment import deploy
-from kvreplay.cost.memory import StepSize, activation_bytes
+from kvreplay.cost.memory import StepSize, peak_activation_bytes
 from kvreplay.cost.options import HardwareOptions
 from kvreplay.errors import DeploymentError
 
@@ -105,7 +105,7 @@ def test_trtllm_takes_nine_tenths_of_what_is_free_unless_given_a_share_of_the_hb
 )
 def test_with_few_sequences_the_peak_is_in_the_widest_block(model, options, values):
     sharding = deployment_of(model, **options).sharding
-    assert activation_bytes(sharding, StepSize(8192, 4, seqs_were_given=True)) == 2 * values
+    assert peak_activation_bytes(sharding, StepSize(8192, 4, seqs_were_given=True)) == 2 * values
 
 
 def test_a_pool_within_four_times_what_is_set_aside_is_warned_of():

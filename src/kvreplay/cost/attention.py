@@ -11,10 +11,15 @@ from kvreplay.cost.kv import KvStream, kv_streams
 from kvreplay.cost.profile import KernelName
 from kvreplay.cost.sharding import Sharding
 from kvreplay.cost.table import AttentionTerms
-from kvreplay.cost.timing import ACTIVATION_BYTES, KernelTimes, decode_kernel, prefill_kernel
+from kvreplay.cost.timing import (
+    ACTIVATION_BYTES,
+    PARTIAL_BYTES,
+    KernelTimes,
+    decode_kernel,
+    prefill_kernel,
+)
 from kvreplay.cost.work import Parts, Phase, PrefillAttention, bytes_only, seconds_only
 
-PARTIAL_BYTES = 4  # a rank's share of an attention output is merged in FP32
 # On these, vLLM 0.35.0 and SGLang 1.0.1 quantize the queries too, and multiply in FP8.
 FP8_ATTENTION_FAMILIES = ("hopper", "blackwell")
 

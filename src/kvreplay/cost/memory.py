@@ -8,6 +8,7 @@ from typing import NamedTuple
 from kvreplay.cost.catalogue.gpu import Gpu
 from kvreplay.cost.catalogue.layers import Dense, LatentAttention
 from kvreplay.cost.sharding import Sharding
+from kvreplay.cost.timing import ACTIVATION_BYTES
 from kvreplay.cost.weights import expert_inputs
 from kvreplay.engines.rules import FreeMemoryRule, MemoryRule, StaticMemoryRule
 
@@ -21,7 +22,6 @@ _WORKSPACE_BYTES = 0.75 * _GIB  # kernels' code and scratch space
 _GRAPH_LAYER_BYTES = 12 * _MIB  # a layer's part of all the CUDA graphs
 _LOGIT_BYTES = 18  # in 16 bits, and four FP32 copies while sampling
 
-_VALUE_BYTES = 2  # activations have 16 bits
 _HIDDEN_VECTORS = 4  # alive at once: the residual, its norm, and a block's input and output
 _LATENT_CHUNK_TOKENS = 65536  # of cached context that vLLM 0.35.0 expands at once
 
@@ -65,7 +65,7 @@ def gpu_memory(
         room = share * (hbm - at_start)
         return GpuMemory(share, at_start, room, room - weights)
 
-    activations = activation_bytes(sharding, step)
+    activations = peak_activation_bytes(sharding, step)
     running = _WORKSPACE_BYTES + sharding.model.depth * _GRAPH_LAYER_BYTES + activations
     if isinstance(rule, FreeMemoryRule):
         # A share of the HBM that was asked for takes the place of the share of what is free.
@@ -80,7 +80,7 @@ def gpu_memory(
     return GpuMemory(share, running, room, room - weights)
 
 
-def activation_bytes(sharding: Sharding, step: StepSize) -> float:
+def peak_activation_bytes(sharding: Sharding, step: StepSize) -> float:
     """One rank's peak in its largest step: in a layer, or later, in sampling."""
     model, ranks = sharding.model, sharding.attention_ranks
     tokens = step.tokens / ranks
@@ -101,7 +101,7 @@ def activation_bytes(sharding: Sharding, step: StepSize) -> float:
             block_values.append(_LATENT_CHUNK_TOKENS * values / sharding.attention_tp)
 
     hidden_values = tokens * _HIDDEN_VECTORS * model.hidden_size
-    layer_bytes = _VALUE_BYTES * (hidden_values + max(block_values))
+    layer_bytes = ACTIVATION_BYTES * (hidden_values + max(block_values))
     return max(layer_bytes, sampled * model.vocab_size * _LOGIT_BYTES)
 
 

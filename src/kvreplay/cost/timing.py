@@ -11,6 +11,7 @@ from kvreplay.cost.dtypes import Dtype, weight_bytes
 from kvreplay.cost.profile import Kernel, KernelName, Overheads, Profile
 
 ACTIVATION_BYTES = 2
+PARTIAL_BYTES = 4  # unfinished attention outputs and their log-sum-exp are merged in FP32
 # What an all-reduce achieved in a serving log on PCIe 5, where the kernel alone reaches 38 GB/s.
 PCIE_COLLECTIVE_BYTES_PER_S = 17e9
 

@@ -13,12 +13,10 @@ from kvreplay.analysis.roofline.options import AttentionOptions, parse_count, pa
 from kvreplay.analysis.roofline.sheet import Roof, Sheet
 from kvreplay.cost.catalogue.lookup import load_gpu
 from kvreplay.cost.dtypes import kv_bytes, parse_dtype
-from kvreplay.cost.timing import ACTIVATION_BYTES
+from kvreplay.cost.timing import ACTIVATION_BYTES, PARTIAL_BYTES
 from kvreplay.errors import UsageError
 from kvreplay.options import known_options
 from kvreplay.units import bare_seconds_warnings, parse_seconds
-
-PARTIAL_BYTES = 4  # unfinished outputs and their log-sum-exp are FP32
 
 
 class Heads(NamedTuple):
