@@ -5,15 +5,13 @@ from typing import Annotated, Any
 
 import typer
 
+from kvreplay.analysis.compare.options import OTHER_TRAFFIC, TARGETS
 from kvreplay.cli.flags import JsonFlag, TracePaths, with_options
 from kvreplay.report.terminal.console import progress_bar, show, show_json, warn
 from kvreplay.scenario.options import RUN_OPTIONS
 
-_OTHER_TRAFFIC = ("speedup", "growth", "resample", "sessions", "duration")
-_TARGETS = ("slo_ttft", "slo_tpot", "attainment", "window", "price")
 
-
-@with_options(*RUN_OPTIONS, hidden=(*_OTHER_TRAFFIC, *_TARGETS))
+@with_options(*RUN_OPTIONS, hidden=(*OTHER_TRAFFIC, *TARGETS))
 def command(
     traces: TracePaths,
     as_json: JsonFlag = False,

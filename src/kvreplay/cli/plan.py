@@ -7,24 +7,12 @@ import typer
 
 from kvreplay.analysis.plan.options import CHANGE_THE_FLEET, PlanOptions, SpaceOptions
 from kvreplay.cli.flags import JsonFlag, TracePaths, with_options
-from kvreplay.cost.options import HardwareOptions
 from kvreplay.executors.options import ExecutorOptions
 from kvreplay.report.terminal.console import note, progress_bar, show, show_json, warn
-from kvreplay.scenario.options import PoolOptions, ReplayOptions, ServingOptions
-from kvreplay.trace.options import TraceOptions
+from kvreplay.scenario.options import RUN_OPTIONS
 
 
-@with_options(
-    SpaceOptions,
-    PlanOptions,
-    ServingOptions,
-    PoolOptions,
-    ReplayOptions,
-    HardwareOptions,
-    ExecutorOptions,
-    TraceOptions,
-    hidden=CHANGE_THE_FLEET,
-)
+@with_options(SpaceOptions, PlanOptions, ExecutorOptions, *RUN_OPTIONS, hidden=CHANGE_THE_FLEET)
 def command(
     traces: TracePaths,
     as_json: JsonFlag = False,

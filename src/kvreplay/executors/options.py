@@ -7,7 +7,7 @@ from msgspec import Meta
 
 from kvreplay.errors import UsageError
 from kvreplay.executors.executor import Executor, Inline
-from kvreplay.options import Options
+from kvreplay.options import Options, named
 
 
 class ExecutorOptions(Options, frozen=True, kw_only=True):
@@ -17,7 +17,7 @@ class ExecutorOptions(Options, frozen=True, kw_only=True):
     ] = None
     dask: Annotated[
         str | None,
-        Meta(description="Run on this Dask scheduler's workers.", extra={"metavar": "ADDRESS"}),
+        named("ADDRESS", "Run on this Dask scheduler's workers."),
     ] = None
 
     def __post_init__(self) -> None:

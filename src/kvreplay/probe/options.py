@@ -4,7 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from kvreplay.options import Options
+from kvreplay.options import Options, named
 
 
 class ProbeOptions(Options, frozen=True, kw_only=True):
@@ -21,15 +21,9 @@ class ProbeOptions(Options, frozen=True, kw_only=True):
     ] = 7
     time_limit: Annotated[
         str | float,
-        Meta(
-            description="Operations that would end after this are skipped.",
-            extra={"metavar": "TIME"},
-        ),
+        named("TIME", "Operations that would end after this are skipped."),
     ] = "25s"
     like: Annotated[
         str | None,
-        Meta(
-            description="A GPU whose links and FP8 and FP4 speed-ups complete the saved file.",
-            extra={"metavar": "GPU"},
-        ),
+        named("GPU", "A GPU whose links and FP8 and FP4 speed-ups complete the saved file."),
     ] = None

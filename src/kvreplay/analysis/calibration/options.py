@@ -4,26 +4,13 @@ from typing import Annotated
 
 from msgspec import Meta
 
+from kvreplay.analysis.compare.options import OTHER_TRAFFIC, TARGETS
 from kvreplay.cost.options import SeqsPerRank, TokensPerRank, check_step_limits
 from kvreplay.options import named
 from kvreplay.scenario.options import PoolOptions
 
 _Count = Annotated[int, Meta(ge=1, le=2**22)] | None
-NOT_FOR_LOGS = (
-    "cost",
-    "speedup",
-    "growth",
-    "resample",
-    "sessions",
-    "duration",
-    "attainment",
-    "window",
-    "price",
-    "class_by",
-    "class_",
-    "slo_ttft",
-    "slo_tpot",
-)  # of `run`'s options
+NOT_FOR_LOGS = (*OTHER_TRAFFIC, *TARGETS, "cost", "class_by", "class_")  # of `run`'s options
 
 
 class BenchOptions(PoolOptions, frozen=True, kw_only=True):

@@ -8,7 +8,7 @@ from typing import Annotated
 from msgspec import Meta
 
 from kvreplay.errors import UsageError
-from kvreplay.options import Options
+from kvreplay.options import Options, named
 
 LARGEST_COUNT = 10**8
 _COUNT = re.compile(r"(\d{1,12}(?:\.\d{1,6})?)(|k|m|ki|mi)")
@@ -20,11 +20,11 @@ Count = int | str
 
 
 def _several(description: str) -> Meta:
-    return Meta(description=description, extra={"metavar": "N,..."})
+    return named("N,...", description)
 
 
 def _one(description: str) -> Meta:
-    return Meta(description=description, extra={"metavar": "N"})
+    return named("N", description)
 
 
 _CONTEXTS = ("4k", "8k", "16k", "32k", "64k", "128k")
@@ -40,7 +40,7 @@ class PrefillOptions(Options, frozen=True, kw_only=True):
     context: Annotated[Counts, _several("Prompt tokens; k is 1,000.")] = _CONTEXTS
     reuse: Annotated[
         tuple[float | str, ...],
-        Meta(description="The cached share, as 0.9 or 90%.", extra={"metavar": "SHARE,..."}),
+        named("SHARE,...", "The cached share, as 0.9 or 90%."),
     ] = ("0", "25%", "50%", "75%", "90%", "95%")
 
 
@@ -63,7 +63,7 @@ class AttentionOptions(Options, frozen=True, kw_only=True):
     tokens: Annotated[Count, _one("Tokens a sequence in the sweep.")] = 128
     launch: Annotated[
         str | float,
-        Meta(description="The fixed cost of a kernel in the sweep.", extra={"metavar": "TIME"}),
+        named("TIME", "The fixed cost of a kernel in the sweep."),
     ] = "10us"
     kv_heads: Annotated[
         Counts, _several("KV heads in the GQA panels. [default: each divisor of --heads]")
@@ -80,10 +80,10 @@ class GemmOptions(Options, frozen=True, kw_only=True):
     dtype: Annotated[str, Meta(description="bf16, fp16, fp8, nvfp4, mxfp4 or int4.")] = "bf16"
     shape: Annotated[
         tuple[str, ...],
-        Meta(
-            description="NxK is swept over --m, and MxNxK is a bar; NAME= may come first. "
+        named(
+            "SHAPE,...",
+            "NxK is swept over --m, and MxNxK is a bar; NAME= may come first. "
             "[default: those of --measured, else 512x2048, 4096x16384]",
-            extra={"metavar": "SHAPE,..."},
         ),
     ] = ()
     m: Annotated[
@@ -92,7 +92,7 @@ class GemmOptions(Options, frozen=True, kw_only=True):
     gated: Annotated[bool, Meta(description="Two GEMMs and SiLU, both fused and unfused.")] = False
     measured: Annotated[
         str | None,
-        Meta(description="A CSV of kernel, m, n, k and latency_us.", extra={"metavar": "FILE"}),
+        named("FILE", "A CSV of kernel, m, n, k and latency_us."),
     ] = None
 
 

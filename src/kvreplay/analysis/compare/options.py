@@ -1,0 +1,4 @@
+"""The options of `run` that mean nothing for a log, which has its own traffic and no target."""
+
+OTHER_TRAFFIC = ("speedup", "growth", "resample", "sessions", "duration")
+TARGETS = ("slo_ttft", "slo_tpot", "attainment", "window", "price")
