@@ -24,8 +24,9 @@ def command(
     """
     from kvreplay.probe.measure import probe
     from kvreplay.report.files.csv import to_csv
+    from kvreplay.report.probe_tables import probe_frame
     from kvreplay.report.terminal.console import progress_bar, show, show_json, warn
-    from kvreplay.report.terminal.probe import probe_frame, probe_report
+    from kvreplay.report.terminal.probe import probe_report
 
     check_outputs(json, csv, plot)
     with progress_bar() as progress:

@@ -22,6 +22,7 @@ from kvreplay.progress import Progress, ignore_progress
 
 SCHEMA_VERSION = 1
 GROUPINGS = ("layout", "model", "gpu", "engine", "source")
+MAIN_METRICS = {"tpot_mean_ms": "TPOT", "ttft_mean_ms": "TTFT", "e2e_mean_ms": "end to end"}
 _DISTINCT = 1.1  # two TPOTs are worth ranking if one is this many times the other
 
 
@@ -61,6 +62,11 @@ class Validation:
 
     def by_metric(self) -> dict[str, ErrorStats]:
         return _by_metric(self.points)
+
+    def main_metrics(self) -> list[str]:
+        """Those of `MAIN_METRICS` that were measured, or else the first three that were."""
+        scored = self.by_metric()
+        return [metric for metric in MAIN_METRICS if metric in scored] or list(scored)[:3]
 
     def by(self, grouping: str) -> dict[str, dict[str, ErrorStats]]:
         groups: dict[str, list[Comparison]] = {}

@@ -13,8 +13,8 @@ from kvreplay.report.charts.axes import (
     title,
 )
 from kvreplay.report.charts.theme import GREY, PALETTE, Chart
+from kvreplay.report.probe_tables import OPERATION_NAMES, measured_roof, probe_frame
 from kvreplay.report.roofline_captions import rate_unit
-from kvreplay.report.terminal.probe import NAMES, measured_roof, probe_frame
 
 _SWEEPS = (
     ("weights", "m", "Tokens"),
@@ -27,7 +27,9 @@ _ROOF_SETTERS = "roof kernels"
 
 def probe_plot(probe: Probe) -> Chart:
     roof = measured_roof(probe)
-    names = {kind: _ROOF_SETTERS if n.startswith("roof") else n for kind, n in NAMES.items()}
+    names = {
+        kind: _ROOF_SETTERS if n.startswith("roof") else n for kind, n in OPERATION_NAMES.items()
+    }
     table = probe_frame(probe).with_columns(
         operation=pl.col("kind").replace(names),
         intensity=pl.col("flops") / pl.col("bytes"),

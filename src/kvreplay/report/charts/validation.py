@@ -2,18 +2,16 @@
 
 import altair as alt
 
-from kvreplay.analysis.calibration.validate import Comparison, Validation, score
+from kvreplay.analysis.calibration.validate import MAIN_METRICS, Comparison, Validation, score
 from kvreplay.formatting import share
 from kvreplay.report.charts.theme import FAINT, GREY, Chart, log_ticks
-from kvreplay.report.terminal.validation import MAIN_METRICS
 
 _BAND = 0.25
 _SIDE = 300
 
 
 def validation_plot(result: Validation) -> Chart:
-    scored = result.by_metric()
-    metrics = [metric for metric in MAIN_METRICS if metric in scored] or list(scored)[:3]
+    metrics = result.main_metrics()
     panels = [_panel([p for p in result.points if p.metric == m], m) for m in metrics]
     return alt.hconcat(*panels).properties(
         title=alt.Title(

@@ -80,13 +80,16 @@ def load_section(summary: Summary, layouts: list[Serving], latencies: pl.DataFra
     edges = time_edges(max(run.select(last_s).item() for run in runs.values()))
 
     def over_time(measure: Callable[[pl.DataFrame, Floats], Floats]) -> list[plots.Series]:
-        return [steps(name, colors[name], edges, measure(run, edges)) for name, run in runs.items()]
+        return [
+            plots.steps(name, colors[name], edges, measure(run, edges))
+            for name, run in runs.items()
+        ]
 
     arrivals, in_flight, waiting = over_time(_arrivals), over_time(_in_flight), over_time(_waiting)
     if all(each.y == arrivals[0].y for each in arrivals):  # but for a closed loop
         arrivals = [arrivals[0]._replace(label="every layout", color=GREY)]
     peak_rate, peak_open, peak_waiting = (
-        amount(round(_peak(series[:1]), 3)) for series in (arrivals, in_flight, waiting)
+        amount(round(plots.peak(series[:1]), 3)) for series in (arrivals, in_flight, waiting)
     )
     finding = (
         f"Averaged over {duration(float(edges[1]))}, arrivals peak at {peak_rate} a second. "
@@ -99,10 +102,10 @@ def load_section(summary: Summary, layouts: list[Serving], latencies: pl.DataFra
         finding += " These charts include the warm-up."
     # Each axis reaches some way up, so that a trifle does not fill its chart.
     figures = [
-        time_figure("Requests arriving a second", arrivals, 0.0),
-        time_figure("Requests in flight", in_flight, 1.0),
-        time_figure("Requests waiting in a queue", waiting, 1.0),
-        time_figure("Arrivals that miss the SLO", over_time(_missing), 0.1, plots.SHARE),
+        plots.time_figure("Requests arriving a second", arrivals, 0.0),
+        plots.time_figure("Requests in flight", in_flight, 1.0),
+        plots.time_figure("Requests waiting in a queue", waiting, 1.0),
+        plots.time_figure("Arrivals that miss the SLO", over_time(_missing), 0.1, plots.SHARE),
     ]
     return Section("How does the load move?", finding, figures)
 
@@ -117,11 +120,11 @@ def fleet_sections(layouts: list[Serving]) -> list[Section]:
             times_s, serving, on = map(np.array, zip(*pool.replicas_over_time, strict=True))
             edges = np.append(times_s, max(times_s[-1], layout.duration_s))
             series = [
-                steps("serving", BLUE, edges, serving),
-                steps("with those starting or draining", plots.PALE, edges, on),
+                plots.steps("serving", BLUE, edges, serving),
+                plots.steps("with those starting or draining", plots.PALE, edges, on),
             ]
             role = f" {pool.role}" if len(layout.pools) > 1 else ""
-            figures.append(time_figure(f"Replicas of {layout.layout}{role}", series, 2.0))
+            figures.append(plots.time_figure(f"Replicas of {layout.layout}{role}", series, 2.0))
     finding = (
         f"With {best.layout}, the run takes {amount(best.gpu_hours or 0)} GPU-hours. A replica "
         "counts while it starts, serves or drains."
@@ -152,25 +155,3 @@ def _missing(run: pl.DataFrame, edges: Floats) -> Floats:
     sent_s = run["sent_s"].to_numpy()
     sent, missed = (np.histogram(s, edges)[0] for s in (sent_s, sent_s[~run["met_slo"].to_numpy()]))
     return np.where(sent > 0, missed / np.maximum(sent, 1), np.nan)
-
-
-def steps(name: str, color: str, edges: Floats, values: Floats) -> plots.Series:
-    """Each value holds for the whole of its bin. An unknown one leaves a gap."""
-    heights = [None if np.isnan(value) else value for value in np.repeat(values, 2).tolist()]
-    return plots.Series(name, color, np.repeat(edges, 2)[1:-1].tolist(), heights)
-
-
-def _peak(series: Sequence[plots.Series]) -> float:
-    return max((value or 0.0 for each in series for value in each.y), default=0.0)
-
-
-def time_figure(
-    title: str, series: list[plots.Series], least_top: float, labels: str = plots.NUMBER
-) -> Figure:
-    end_s, units = series[0].x[-1], (("Hours", 3600), ("Minutes", 60))
-    unit, length = next((each for each in units if end_s >= 4 * each[1]), ("Seconds", 1))
-    x = plots.linear_axis(f"{unit} from the first arrival", end_s / length, nice=False)
-    y = plots.linear_axis(None, max(_peak(series), least_top), labels)
-    scaled = [each._replace(x=[time / length for time in each.x]) for each in series]
-    chart = plots.panel(plots.lines(scaled, x, y, strokeWidth=1.5), height=150)
-    return Figure(title, chart, plots.line_keys(series))

@@ -12,7 +12,6 @@ from kvreplay.report.captions import search_counts, seeds_sentence
 from kvreplay.report.charts.theme import BLUE, GREY, INK, ORANGE, SKY
 from kvreplay.report.files.folder import Saved
 from kvreplay.report.html import breakdowns, plots, words
-from kvreplay.report.html.latency import steps, time_figure
 from kvreplay.report.html.parts import Command, Figure, Key, Section, Tile, WebPage
 from kvreplay.report.plan_tables import (
     FAMILY_NAMES,
@@ -199,7 +198,9 @@ def _periods(plan: PlanSummary) -> Section:
         f"From {min(gpus):,} to {max(gpus):,} GPUs, or {amount(hours)} GPU-hours in all. Each "
         "period is sized alone, so this leaves out the time that a replica takes to start."
     )
-    figure = time_figure("GPUs needed", [steps("GPUs", BLUE, edges, np.array(gpus))], 2.0)
+    figure = plots.time_figure(
+        "GPUs needed", [plots.steps("GPUs", BLUE, edges, np.array(gpus))], 2.0
+    )
     return Section("What does each part of the day need?", finding, [figure], [periods_table(plan)])
 
 

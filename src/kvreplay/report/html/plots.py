@@ -8,7 +8,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import altair as alt
+import numpy as np
 
+from kvreplay.arrays import Floats
 from kvreplay.formatting import printable, share
 from kvreplay.report.charts.theme import GREY, INK, Chart, log_ticks
 from kvreplay.report.html.parts import Figure, Key
@@ -194,3 +196,25 @@ def share_bars(
 def _is_dark(color: str) -> bool:
     red, green, blue = bytes.fromhex(color[1:])
     return 0.299 * red + 0.587 * green + 0.114 * blue < 140
+
+
+def steps(name: str, color: str, edges: Floats, values: Floats) -> Series:
+    """Each value holds for the whole of its bin. An unknown one leaves a gap."""
+    heights = [None if np.isnan(value) else value for value in np.repeat(values, 2).tolist()]
+    return Series(name, color, np.repeat(edges, 2)[1:-1].tolist(), heights)
+
+
+def peak(series: Sequence[Series]) -> float:
+    return max((value or 0.0 for each in series for value in each.y), default=0.0)
+
+
+def time_figure(
+    title: str, series: list[Series], least_top: float, tick_labels: str = NUMBER
+) -> Figure:
+    end_s, units = series[0].x[-1], (("Hours", 3600), ("Minutes", 60))
+    unit, length = next((each for each in units if end_s >= 4 * each[1]), ("Seconds", 1))
+    x = linear_axis(f"{unit} from the first arrival", end_s / length, nice=False)
+    y = linear_axis(None, max(peak(series), least_top), tick_labels)
+    scaled = [each._replace(x=[time / length for time in each.x]) for each in series]
+    chart = panel(lines(scaled, x, y, strokeWidth=1.5), height=150)
+    return Figure(title, chart, line_keys(series))

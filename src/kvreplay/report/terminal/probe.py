@@ -1,41 +1,13 @@
-"""A probe on the terminal and as a table."""
+"""A probe on the terminal."""
 
 from collections.abc import Iterator
 
-import polars as pl
-
-from kvreplay.analysis.roofline.sheet import Roof
 from kvreplay.formatting import amount, format_seconds
-from kvreplay.probe.result import Kind, Probe, Timing
+from kvreplay.probe.result import Probe, Timing
+from kvreplay.report.probe_tables import OPERATION_NAMES, measured_roof
 from kvreplay.report.roofline_captions import NOT_AVAILABLE, describe_roof, rate_unit
 from kvreplay.report.tables import table
 from kvreplay.report.terminal.console import Part
-
-NAMES: dict[Kind, str] = {
-    "copy": "roof: copy",
-    "read": "roof: read",
-    "square_gemm": "roof: GEMM",
-    "weights": "weights × tokens",
-    "kv_read": "KV read",
-    "add": "add",
-    "attention": "attention",
-    "prefill": "long prefill",
-    "gated_gemm": "gated GEMM",
-}
-_SHAPE_FIELDS = ("m", "n", "k", "batch", "new", "context", "heads", "head_dim", "values")
-
-
-def measured_roof(probe: Probe) -> Roof:
-    return Roof(probe.device_name, probe.dtype, probe.flops_per_s, probe.memory_bytes_per_s)
-
-
-def probe_frame(probe: Probe) -> pl.DataFrame:
-    """A row an operation, with its shape spread over columns."""
-    rows = [
-        {"kind": row["kind"]} | dict.fromkeys(_SHAPE_FIELDS) | row.pop("shape") | row
-        for row in probe.to_dict()["operations"]
-    ]
-    return pl.DataFrame(rows, infer_schema_length=None)
 
 
 def probe_report(probe: Probe) -> Iterator[Part]:
@@ -64,7 +36,12 @@ def _cells(timing: Timing, scale: float) -> list[str]:
     sampled = "*" if timing.checked < 1 else ""
     difference = f"{timing.max_error:.0e}" if timing.max_error else "0"
     error = NOT_AVAILABLE if timing.max_error is None else difference + sampled
-    cells = [NAMES[timing.kind], size, amount(timing.flops / timing.bytes), timing.bound or ""]
+    cells = [
+        OPERATION_NAMES[timing.kind],
+        size,
+        amount(timing.flops / timing.bytes),
+        timing.bound or "",
+    ]
     if timing.seconds is None:
         return [*cells, timing.status, NOT_AVAILABLE, NOT_AVAILABLE, NOT_AVAILABLE, "", error]
     return [

@@ -4,13 +4,11 @@ from collections.abc import Iterator
 
 from kvreplay.analysis.calibration.calibrate import LOG_SPREADS, Calibrated
 from kvreplay.analysis.calibration.logs import LogScore
-from kvreplay.analysis.calibration.validate import GROUPINGS, ErrorStats, Validation
+from kvreplay.analysis.calibration.validate import GROUPINGS, MAIN_METRICS, ErrorStats, Validation
 from kvreplay.formatting import UNKNOWN, share, signed_share
 from kvreplay.report.compare_tables import METRIC_NAMES, error_of_mean, figure
 from kvreplay.report.tables import table
 from kvreplay.report.terminal.console import Part
-
-MAIN_METRICS = {"tpot_mean_ms": "TPOT", "ttft_mean_ms": "TTFT", "e2e_mean_ms": "end to end"}
 
 
 def validation_report(result: Validation) -> Iterator[Part]:
@@ -25,7 +23,7 @@ def validation_report(result: Validation) -> Iterator[Part]:
     scores = result.by_metric()
     rows_by_metric = ([metric, f"{s.points:,}", *_cells(s)] for metric, s in scores.items())
     yield table(("metric", "rows", "median", "p90", "bias"), rows_by_metric)
-    shown = [metric for metric in MAIN_METRICS if metric in scores] or list(scores)[:3]
+    shown = result.main_metrics()
     header = [title for m in shown for title in (f"{MAIN_METRICS.get(m, m)} median", "p90", "bias")]
     for grouping in GROUPINGS:
         groups = result.by(grouping)
