@@ -10,6 +10,8 @@ from kvreplay.formatting import amount, counted, duration, replica_words, share,
 from kvreplay.scenario.options import PoolOptions
 from kvreplay.serving.slo import Slo
 
+NO_REUSE = "No prefix is reused, so no cache helps."
+
 
 def search_counts(search: SearchCounts) -> str:
     if search.method == "guided" and not search.pruned:
@@ -100,7 +102,7 @@ def describe_ridge(roofline: Roofline) -> str:
 def no_hits_sentence(summary: CurveSummary) -> str:
     if summary.replayed:
         return "No request reaches one of the engine's checkpoints, so no cache helps."
-    return "No prefix is reused, so no cache helps."
+    return NO_REUSE
 
 
 def describe_stores(pool: PoolFigures) -> str:

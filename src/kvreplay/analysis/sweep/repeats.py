@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec import structs
 
-from kvreplay.analysis.sweep.summary import SweepRow
+from kvreplay.analysis.sweep.summary import BETWEEN_WARNINGS, SweepRow
 
 NOTHING_VARIES = (
     "every seed gives the same figures, so there is nothing to vary and no interval: these "
@@ -34,14 +34,19 @@ def over_seeds(repeats: list[list[SweepRow]]) -> list[SweepRow]:
     if failed := [rows for rows in repeats if rows[0].error]:
         return failed[0]
     rows = [_mean_row(alike) for alike in zip(*repeats, strict=True)]
-    notes = [text for rows in repeats for text in (rows[0].warnings or "").split(" | ") if text]
+    notes = [
+        text
+        for rows in repeats
+        for text in (rows[0].warnings or "").split(BETWEEN_WARNINGS)
+        if text
+    ]
     if not any(low < high for row in rows for low, high in row.intervals.values()):
         notes, rows = [*notes, NOTHING_VARIES], [structs.replace(r, intervals={}) for r in rows]
     served = [row for row in rows if row.completed]
     best = min(
         served, key=lambda r: (r.overloaded, -(r.slo_attainment or 0), r.e2e_p90_ms), default=None
     )
-    warnings = " | ".join(dict.fromkeys(notes)) or None
+    warnings = BETWEEN_WARNINGS.join(dict.fromkeys(notes)) or None
     return [
         structs.replace(row, warnings=warnings, best=row is best if row.layout else None)
         for row in rows

@@ -13,6 +13,8 @@ from kvreplay.analysis.summary import SCHEMA_VERSION, Figures
 if TYPE_CHECKING:
     import polars as pl
 
+BETWEEN_WARNINGS = " | "  # in a row, which has one cell for them
+
 
 class SweepRow(Figures, frozen=True, kw_only=True):
     """One layout of one point. A point that failed, or has `layout = "none"`, has one row."""

@@ -18,7 +18,7 @@ from kvreplay.analysis.sweep.file import read_sweep_file, study_of
 from kvreplay.analysis.sweep.grid import SweepGrid, grid_of
 from kvreplay.analysis.sweep.repeats import over_seeds
 from kvreplay.analysis.sweep.store import PointStore, point_key, trace_digest
-from kvreplay.analysis.sweep.summary import SweepRow, SweepSummary, tidy_table
+from kvreplay.analysis.sweep.summary import BETWEEN_WARNINGS, SweepRow, SweepSummary, tidy_table
 from kvreplay.analysis.sweep.task import Task, run_point
 from kvreplay.errors import KvreplayError, UsageError
 from kvreplay.executors.executor import Call, Executor
@@ -199,7 +199,9 @@ def _failed(why: str) -> list[SweepRow]:
 def _warnings(rows: list[SweepRow], points: int) -> Iterator[str]:
     by_point = {row.point: row for row in rows}.values()
     errors = Counter(row.error for row in by_point if row.error)
-    warnings = Counter(w for row in by_point if row.warnings for w in row.warnings.split(" | "))
+    warnings = Counter(
+        w for row in by_point if row.warnings for w in row.warnings.split(BETWEEN_WARNINGS)
+    )
     for column, verb, counts in (("error", "failed", errors), ("warnings", "warned", warnings)):
         for text, count in counts.most_common(_MOST_WARNINGS):
             yield f"{count:,} of {points:,} points {verb}: {text}"

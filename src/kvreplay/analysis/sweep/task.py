@@ -11,7 +11,7 @@ from msgspec import structs
 from kvreplay.analysis.run.run import run_with
 from kvreplay.analysis.summary import Serving, Summary
 from kvreplay.analysis.sweep.grid import Attachment
-from kvreplay.analysis.sweep.summary import SweepRow
+from kvreplay.analysis.sweep.summary import BETWEEN_WARNINGS, SweepRow
 from kvreplay.errors import KvreplayError
 from kvreplay.scenario.options import POOL_GPUS
 from kvreplay.scenario.settings import Settings
@@ -51,7 +51,7 @@ def run_point(trace: Trace, task: Task) -> list[SweepRow]:
             summary = run_with(trace, settings).summary
         except KvreplayError as error:
             raise type(error)(as_given(str(error))) from error
-        warnings = as_given(" | ".join(summary.warnings)) or None
+        warnings = as_given(BETWEEN_WARNINGS.join(summary.warnings)) or None
     common = _replay_figures(summary)
     each = [_serving_figures(summary, layout) for layout in summary.serving] or [{}]
     return [

@@ -95,7 +95,7 @@ def _axis(title: str | None, metric: str, pair: pl.DataFrame) -> plots.Axis:
 
 
 def _title(metric: str) -> str:
-    return words.sentence(METRIC_NAMES[metric]).removesuffix(".")
+    return words.capitalized(METRIC_NAMES[metric])
 
 
 def _caption(metric: str) -> str:

@@ -9,7 +9,7 @@ import polars as pl
 
 from kvreplay.analysis.summary import Bounds, Serving, Summary, merit
 from kvreplay.formatting import amount, counted, share, size
-from kvreplay.report.captions import describe_ridge, roofline_subject
+from kvreplay.report.captions import NO_REUSE, describe_ridge, roofline_subject
 from kvreplay.report.charts.theme import BLUE, GREEN, INK, PALETTE
 from kvreplay.report.files.folder import Saved
 from kvreplay.report.html import plots
@@ -30,7 +30,7 @@ def cache_section(summary: Summary, layouts: Sequence[Serving], saved: Saved) ->
     if ceiling.hit_rate is None:
         return []
     if ceiling.hit_tokens == 0:
-        return [Section(title, "No prefix is reused, so no cache helps.")]
+        return [Section(title, NO_REUSE)]
     marks = [
         Mark(cache.spec, color, cache.capacity_bytes or 0, cache.hit_rate or 0.0)
         for cache, color in zip(summary.caches, cycle(PALETTE[1:]))

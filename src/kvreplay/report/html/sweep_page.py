@@ -252,7 +252,7 @@ def _failures(failures: list[SweepRow], axes: dict[str, list[str]]) -> Section:
 
 
 def _title(measure: SweepMeasure) -> str:
-    return measure.title[0].upper() + measure.title[1:].replace("\n", " ")
+    return words.capitalized(measure.title).replace("\n", " ")
 
 
 def _value_axis(measure: SweepMeasure, values: list[float]) -> plots.Axis:

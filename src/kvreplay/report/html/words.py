@@ -14,8 +14,8 @@ from kvreplay.scenario.command import NO_SOURCE
 SIMULATED = "These figures are simulated, not measured on GPUs."
 
 
-def sentence(words: str) -> str:
-    return words[:1].upper() + words[1:].removesuffix(".") + "."
+def capitalized(words: str) -> str:
+    return words[:1].upper() + words[1:]
 
 
 def trace_name(sources: Sequence[str]) -> str:
@@ -84,7 +84,9 @@ def trace_assumptions(trace: TraceFigures, settings: Mapping[str, Any]) -> list[
         facts.append(f"They arrive {listed(settings['speedup'])} times as fast as recorded.")
     found = [("Traffic", " ".join(facts))]
     if trace.notes:
-        found.append(("Reading the trace", sentence("; ".join(trace.notes))))
+        found.append(
+            ("Reading the trace", capitalized("; ".join(trace.notes)).removesuffix(".") + ".")
+        )
     return found
 
 
