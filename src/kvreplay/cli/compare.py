@@ -7,7 +7,7 @@ import typer
 
 from kvreplay.analysis.compare.options import OTHER_TRAFFIC, TARGETS
 from kvreplay.cli.flags import JsonFlag, TracePaths, with_options
-from kvreplay.report.terminal.console import progress_bar, show, show_json, warn
+from kvreplay.report.terminal.console import progress_bar, show_result
 from kvreplay.scenario.options import RUN_OPTIONS
 
 
@@ -40,8 +40,4 @@ def command(
         result = compare_log(ServedLog(traces, options, progress), progress)
         if out is not None:
             save_with(result, out, progress)
-    warn(result.summary.warnings)
-    if as_json:
-        show_json(result.to_dict())
-    else:
-        show(*compare_report(result.summary))
+    show_result(result, as_json, compare_report(result.summary))

@@ -8,7 +8,7 @@ import typer
 from kvreplay.analysis.curve.options import CurveOptions
 from kvreplay.cli.flags import JsonFlag, TracePaths, with_options
 from kvreplay.cost.options import HardwareOptions
-from kvreplay.report.terminal.console import progress_bar, show, show_json, warn
+from kvreplay.report.terminal.console import progress_bar, show_result
 from kvreplay.scenario.options import ReplayOptions
 from kvreplay.trace.options import TraceOptions
 
@@ -39,8 +39,4 @@ def command(
         curve = curve_with(traces, options, progress)
         if out is not None:
             save_with(curve, out, progress)
-    warn(curve.summary.warnings)
-    if as_json:
-        show_json(curve.to_dict())
-    else:
-        show(*curve_report(curve.summary))
+    show_result(curve, as_json, curve_report(curve.summary))

@@ -9,7 +9,7 @@ from kvreplay.analysis.frontier.options import FrontierOptions
 from kvreplay.analysis.plan.options import CHANGE_THE_FLEET, SpaceOptions
 from kvreplay.cli.flags import JsonFlag, TracePaths, with_options
 from kvreplay.executors.options import ExecutorOptions
-from kvreplay.report.terminal.console import progress_bar, show, show_json, warn
+from kvreplay.report.terminal.console import progress_bar, show_result
 from kvreplay.scenario.options import RUN_OPTIONS
 
 
@@ -35,10 +35,6 @@ def command(
         check_folder(out)
     with progress_bar(or_lines=True) as progress:
         frontier = frontier_with(traces, options, progress)
-    warn(frontier.summary.warnings)
-    if as_json:
-        show_json(frontier.to_dict())
-    else:
-        show(*frontier_report(frontier.summary))
+    show_result(frontier, as_json, frontier_report(frontier.summary))
     if out is not None:
         save(frontier, out)

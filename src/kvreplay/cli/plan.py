@@ -8,7 +8,7 @@ import typer
 from kvreplay.analysis.plan.options import CHANGE_THE_FLEET, PlanOptions, SpaceOptions
 from kvreplay.cli.flags import JsonFlag, TracePaths, with_options
 from kvreplay.executors.options import ExecutorOptions
-from kvreplay.report.terminal.console import note, progress_bar, show, show_json, warn
+from kvreplay.report.terminal.console import note, progress_bar, show, show_result
 from kvreplay.scenario.options import RUN_OPTIONS
 
 
@@ -36,10 +36,6 @@ def command(
         check_folder(out)
     with progress_bar(or_lines=True) as progress:
         plan = plan_with(traces, asked, own, progress, note if as_json else show)
-    warn(plan.summary.warnings)
-    if as_json:
-        show_json(plan.to_dict())
-    else:
-        show(*plan_report(plan.summary))
+    show_result(plan, as_json, plan_report(plan.summary))
     if out is not None:  # last, so that a full disk does not lose a long search
         save(plan, out)

@@ -8,7 +8,7 @@ import typer
 
 from kvreplay.cli.flags import JsonFlag, TracePaths, with_options
 from kvreplay.errors import UsageError
-from kvreplay.report.terminal.console import progress_bar, show, show_json, warn
+from kvreplay.report.terminal.console import progress_bar, show_result
 from kvreplay.scenario.options import RUN_OPTIONS
 
 
@@ -54,8 +54,4 @@ def command(
         result = run_with(traces, settings, progress, window or (0.0, 0.0))
         if out is not None:
             save_with(result, out, progress, window and partial(write_timeline, result, window))
-    warn(result.summary.warnings)
-    if as_json:
-        show_json(result.to_dict())
-    else:
-        show(*run_report(result.summary, details))
+    show_result(result, as_json, run_report(result.summary, details))

@@ -8,7 +8,7 @@ import typer
 from kvreplay.cli.flags import JsonFlag, with_options
 from kvreplay.errors import DataError
 from kvreplay.executors.options import ExecutorOptions
-from kvreplay.report.terminal.console import progress_bar, show, show_json, warn
+from kvreplay.report.terminal.console import progress_bar, show_result
 
 
 @with_options(ExecutorOptions)
@@ -39,10 +39,6 @@ def command(
         sweep = sweep_with(file, out, ExecutorOptions.take(options), progress)
     if out is not None:
         save(sweep, out)
-    warn(sweep.summary.warnings)
-    if as_json:
-        show_json(sweep.to_dict())
-    else:
-        show(*sweep_report(sweep.summary, sweep.reused))
+    show_result(sweep, as_json, sweep_report(sweep.summary, sweep.reused))
     if sweep.summary.failed == sweep.summary.points:
         raise DataError(f"{file}: every point failed")

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from time import monotonic
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from kvreplay.formatting import printable
 from kvreplay.progress import Progress, ignore_progress
@@ -13,6 +13,7 @@ from kvreplay.progress import Progress, ignore_progress
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
+    from kvreplay.analysis.result import Analysis
     from kvreplay.report.tables import Table
 
 Part: TypeAlias = "str | Table"
@@ -40,6 +41,15 @@ def show(*parts: Part) -> None:
 
 def show_json(value: object) -> None:
     print(json.dumps(value, indent=2, allow_nan=False))
+
+
+def show_result(result: "Analysis[Any]", as_json: bool, report: Iterable[Part]) -> None:
+    """Its warnings, and then its JSON or its report."""
+    warn(result.summary.warnings)
+    if as_json:
+        show_json(result.to_dict())
+    else:
+        show(*report)
 
 
 def note(line: str) -> None:
