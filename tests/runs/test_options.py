@@ -62,7 +62,7 @@ def test_a_ranks_limit_is_multiplied_by_each_pools_own_ranks():
     ]
 
 
-@pytest.mark.parametrize(("theirs", "ours"), zip(VLLM, OURS, strict=True))
+@pytest.mark.parametrize(("theirs", "ours"), list(zip(VLLM, OURS, strict=True)))
 def test_both_names_of_one_option_are_refused(theirs, ours):
     with pytest.raises(kvreplay.UsageError, match=f"{flag(theirs)} .* {flag(ours)}.*give one"):
         kvreplay.run("absent.jsonl", **{theirs: 2, ours: 4})

@@ -5,11 +5,7 @@ from typing import Any
 
 from kvreplay.tables.cells import shown
 from kvreplay.trace.read.formats.format import Format, Record, member, nested
-from kvreplay.trace.read.formats.unpacking import (
-    Unpacking,
-    elapsed_ns,
-    given,
-)
+from kvreplay.trace.read.formats.unpacking import Unpacking, elapsed_ns, given
 
 
 def _requests(record: Record, file: Unpacking) -> Iterator[Record]:

@@ -4,12 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from kvreplay.trace.read.formats.format import Format, Record, member, nested
-from kvreplay.trace.read.formats.unpacking import (
-    OWN_NAMES,
-    Unpacking,
-    elapsed_ns,
-    given,
-)
+from kvreplay.trace.read.formats.unpacking import OWN_NAMES, Unpacking, elapsed_ns, given
 
 
 def _requests(record: Record, file: Unpacking) -> Iterator[Record]:

@@ -3,9 +3,7 @@
 from collections.abc import Iterator
 
 from kvreplay.trace.read.formats.format import Format, Record, member
-from kvreplay.trace.read.formats.unpacking import (
-    Unpacking,
-)
+from kvreplay.trace.read.formats.unpacking import Unpacking
 
 
 def _requests(record: Record, file: Unpacking) -> Iterator[Record]:

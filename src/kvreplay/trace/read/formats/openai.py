@@ -10,11 +10,7 @@ from typing import Any
 from kvreplay.trace.read.formats.format import Format, Record, embedded_json, member, nested
 from kvreplay.trace.read.formats.responses import Reply, as_count, read_reply
 from kvreplay.trace.read.formats.sharegpt import turns
-from kvreplay.trace.read.formats.unpacking import (
-    Unpacking,
-    first_given,
-    given,
-)
+from kvreplay.trace.read.formats.unpacking import Unpacking, first_given, given
 
 _MOST_CHOICES = 10_000
 _RESPONSES_KEPT = 2000  # each with its whole conversation, in memory

@@ -4,9 +4,7 @@ from collections.abc import Iterator
 
 from kvreplay.tables.cells import plain_name
 from kvreplay.trace.read.formats.format import Format, Record
-from kvreplay.trace.read.formats.unpacking import (
-    Unpacking,
-)
+from kvreplay.trace.read.formats.unpacking import Unpacking
 
 
 def _requests(record: Record, file: Unpacking) -> Iterator[Record]:

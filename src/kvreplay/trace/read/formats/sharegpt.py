@@ -5,12 +5,7 @@ from typing import Any
 
 from kvreplay.tables.cells import plain_name
 from kvreplay.trace.read.formats.format import Format, Record, embedded_json, member, nested
-from kvreplay.trace.read.formats.unpacking import (
-    OWN_NAMES,
-    Unpacking,
-    first_given,
-    given,
-)
+from kvreplay.trace.read.formats.unpacking import OWN_NAMES, Unpacking, first_given, given
 
 _ROLES = {
     "human": "user",

@@ -52,9 +52,8 @@ def _add_agent(
 
 
 def _start(subagent: Record) -> float:
-    from kvreplay.trace.read.values import (
-        read_time,  # --help lists the formats, and must not load numpy
-    )
+    # --help lists the formats, and must not load numpy.
+    from kvreplay.trace.read.values import read_time
 
     start = member(subagent, "t")
     try:
