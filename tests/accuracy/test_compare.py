@@ -156,6 +156,7 @@ def test_the_report_is_in_the_terminal_on_a_page_and_in_a_notebook(cli, log, tmp
     page = (out / "report.html").read_text()
     for text in (outcome.out, page, kvreplay.compare(log, **DEPLOYMENT)._repr_html_()):
         assert "The simulation is off in queueing." in text
+    assert outcome.out.count("The error of each mean, by hit share.") == 1
     assert page.count("<svg") >= 8
     (out / "report.html").unlink()
     assert cli("report", out).status == 0

@@ -25,7 +25,6 @@ def compare_report(summary: CompareSummary) -> Iterator[Part]:
         *band_tables(summary),
         parts_table(summary),
     ):
-        yield from ["", table.caption] if table.caption else [""]
-        yield table
+        yield from ("", table)
     yield ""
     yield summary.sentence
