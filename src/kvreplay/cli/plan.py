@@ -7,24 +7,12 @@ import typer
 
 from kvreplay.analysis.plan.options import CHANGE_THE_FLEET, PlanOptions, SpaceOptions
 from kvreplay.cli.flags import JsonFlag, TracePaths, with_options
-from kvreplay.cost.options import HardwareOptions
 from kvreplay.executors.options import ExecutorOptions
-from kvreplay.report.terminal.console import note, progress_bar, show, show_json, warn
-from kvreplay.scenario.options import PoolOptions, ReplayOptions, ServingOptions
-from kvreplay.trace.options import TraceOptions
+from kvreplay.report.terminal.console import note, progress_bar, show, show_result
+from kvreplay.scenario.options import RUN_OPTIONS
 
 
-@with_options(
-    SpaceOptions,
-    PlanOptions,
-    ServingOptions,
-    PoolOptions,
-    ReplayOptions,
-    HardwareOptions,
-    ExecutorOptions,
-    TraceOptions,
-    hidden=CHANGE_THE_FLEET,
-)
+@with_options(SpaceOptions, PlanOptions, ExecutorOptions, *RUN_OPTIONS, hidden=CHANGE_THE_FLEET)
 def command(
     traces: TracePaths,
     as_json: JsonFlag = False,
@@ -48,10 +36,6 @@ def command(
         check_folder(out)
     with progress_bar(or_lines=True) as progress:
         plan = plan_with(traces, asked, own, progress, note if as_json else show)
-    warn(plan.summary.warnings)
-    if as_json:
-        show_json(plan.to_dict())
-    else:
-        show(*plan_report(plan.summary))
+    show_result(plan, as_json, plan_report(plan.summary))
     if out is not None:  # last, so that a full disk does not lose a long search
         save(plan, out)
