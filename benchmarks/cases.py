@@ -15,6 +15,10 @@ LOADS_EACH_LINE = "import json, sys\nfor line in open(sys.argv[1]): json.loads(l
 LIBCACHESIM = """import sys, libcachesim as lcs
 reader = lcs.TraceReader(sys.argv[1], lcs.TraceType.ORACLE_GENERAL_TRACE)
 print(lcs.LRU(1271, hashpower=16).process_trace(reader))"""
+DYNAMO = """import os, sys
+os.environ["DYN_LOG"] = "error"
+from dynamo._core import run_mocker_trace_replay as replay
+replay([sys.argv[1]], num_workers=8, router_mode="kv_router", trace_block_size=512)"""
 
 REPLAY = "--cache lru:64GB --layout none"
 LLAMA = "--model llama-3.1-8b --gpu h100 --max-seqs 256"
@@ -58,23 +62,23 @@ def all_cases() -> list[Case]:
     return [
         Case(YARDSTICK, (sys.executable, "-c", LOADS_EACH_LINE), whole),
         *pair(
-            Case("BIG JSONL, replay", run, whole, REPLAY, 0.8, 500),
+            Case("BIG JSONL, replay", run, whole, REPLAY, 0.35, 500),
             "10 × BIG, replay",
-            12,
+            11,
             trace=partial(big.big_jsonl, 840),
             once=True,
         ),
-        Case("BIG, replay of Qwen3.5", run, whole, hybrid, 2, against="BIG JSONL, replay"),
-        Case("BIG Parquet, replay", run, big.big_parquet, REPLAY, 0.4),
+        Case("BIG, replay of Qwen3.5", run, whole, hybrid, 0.7),
+        Case("BIG Parquet, replay", run, big.big_parquet, REPLAY, 0.28),
         *pair(
-            Case("conversation, colocated", run, talk, COLOCATED, 0.15),
+            Case("conversation, colocated", run, talk, COLOCATED, 0.08),
             "the same in 16-token blocks",
             2,
             trace=big.conversation_16,
         ),
         Case("conversation, 6p2d", run, talk, f"{LLAMA} --layout 6p2d", 0.15),
         *pair(
-            Case("BIG, colocated", run, whole, COLOCATED, 1.6, 600),
+            Case("BIG, colocated", run, whole, COLOCATED, 1.1, 600),
             "10 × BIG, colocated",
             12,
             trace=partial(big.big_jsonl, 840),
@@ -85,7 +89,7 @@ def all_cases() -> list[Case]:
         Case("the README's command", run, Path("traces/w600.jsonl"), "--cache lru:64GB", 0.2),
         Case("--help", kvreplay, None, "--help", 0.06),
         Case("BIG, curve", (*kvreplay, "curve"), whole, "", 1.5),
-        Case("conversation, plan", plan, talk, f"{LLAMA} --gpus 32", 6),
+        Case("conversation, plan", plan, talk, f"{LLAMA} --gpus 32", 1),
         Case("ten times the demo, plan", plan, Path("traces/w600.jsonl"), "--growth 10", 3),
         Case("3,000 sessions, plan", plan, big.TRACES / "weka", sessions, 25, once=True),
         *pair(
@@ -128,4 +132,7 @@ def _peers() -> list[Case]:
         peers.append(Case("peer: kvcache-simulator", command, big.big_jsonl, flags, once=True))
     if find_spec("libcachesim"):
         peers.append(Case("peer: libcachesim", (sys.executable, "-c", LIBCACHESIM), big.big_flat))
+    if find_spec("dynamo"):
+        command, ours = (sys.executable, "-c", DYNAMO), "conversation, colocated"
+        peers.append(Case("peer: Dynamo", command, big.CONVERSATION, against=ours, once=True))
     return peers

@@ -32,6 +32,14 @@ def first_with(keys: Ints) -> Ints:
     return np.where(keys == MISSING, np.arange(len(keys)), first[group])
 
 
+def times_seen(values: Ints) -> Ints:
+    """How many of the values before each are equal to it."""
+    order = np.argsort(values, kind="stable")
+    grouped, seen = values[order], np.empty_like(order)
+    seen[order] = np.arange(len(order)) - np.searchsorted(grouped, grouped)
+    return seen
+
+
 def numbered_by_first_row(labels: Ints) -> Ints:
     """Labels, which are small non-negative integers, as 0, 1, 2, ... in order of appearance."""
     everyone = np.arange(len(labels))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from kvreplay.arrays import Ints
+from kvreplay.arrays import Ints, times_seen
 
 if TYPE_CHECKING:
     from kvreplay.cache.hit_rule import Prompts
@@ -50,10 +50,7 @@ class RequestFacts:
 
     @cached_property
     def turn(self) -> Ints:
-        order = np.argsort(self.conversation, kind="stable")
-        grouped, turn = self.conversation[order], np.empty_like(order)
-        turn[order] = np.arange(len(order)) - np.searchsorted(grouped, grouped)
-        return turn
+        return times_seen(self.conversation)
 
     def block_ids(self, request: int) -> tuple[int, ...]:
         """A block is a chain and a depth. They are mixed one to one, so that `id % n` is even."""

@@ -11,11 +11,11 @@ from msgspec import structs
 import kvreplay
 from kvreplay.analysis.curve.options import CurveOptions
 from kvreplay.analysis.frontier.options import FrontierOptions
-from kvreplay.analysis.plan.options import CHANGE_THE_FLEET, PlanOptions, SpaceOptions
+from kvreplay.analysis.plan.options import PlanOptions, SpaceOptions
 from kvreplay.cost.options import HardwareOptions
 from kvreplay.executors.options import ExecutorOptions
 from kvreplay.options import ALIASES
-from kvreplay.scenario.options import RUN_OPTIONS, ReplayOptions
+from kvreplay.scenario.options import CHANGE_THE_FLEET, RUN_OPTIONS, ReplayOptions
 from kvreplay.trace.options import TraceOptions
 
 PAGES = ["README.md", "docs/library.md", "docs/plugins.md", "docs/planning.md"]

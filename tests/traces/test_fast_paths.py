@@ -70,6 +70,19 @@ def test_the_scanner_takes_plain_lines_and_no_damaged_ones(name):
             assert readings(page) == readings(parse_lines_carefully(1, damaged.split(b"\n")[:-1]))
 
 
+@pytest.mark.parametrize("width", range(1, 11))
+def test_ids_of_one_width_are_read_at_once_and_any_other_byte_is_noticed(width):
+    dice = random.Random(width)
+    ids = [10 ** (width - 1), 10**width - 1, *(dice.randrange(10**width) for _ in range(30))]
+    line = json.dumps({"ids": ids, "after": 12345678}, separators=(",", ":")).encode() + b"\n"
+    assert scan_lines(1, line * 2).records() == [json.loads(line)] * 2
+    for at in range(9 + width, 11 + 2 * width):  # the second id, and the bytes after it
+        for byte in set(range(256)) - {10}:
+            damaged = line + line[:at] + bytes([byte]) + line[at + 1 :]
+            if page := scan_lines(1, damaged):
+                assert page.records() == list(map(json.loads, damaged.splitlines()))
+
+
 def assert_read_as_one_by_one(column, values):
     def both(read_column, read_value, null):
         fast, careful = Field("x", column, {}), Field("x", values, {})

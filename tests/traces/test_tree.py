@@ -82,6 +82,18 @@ def test_last_uses_equal_a_table_of_blocks(made):
     assert sorted(found) == sorted(expected)
 
 
+def test_forks_are_found_among_thousands_that_are_numbered_as_they_appear():
+    dice, made, fresh = random.Random(0), [(5, [0])], 1
+    for _ in range(5000):
+        ids = dice.choice(made)[1][: dice.choice([0, 1, 1, 2, 9])]
+        ids += range(fresh, fresh + 2) if dice.random() < 0.8 else [dice.randrange(fresh)]
+        made.append((len(ids) * SIZE, ids))
+        fresh += 2
+    assert ceiling_blocks(trace_of(made).prompts(False)).tolist() == naive_ceiling(
+        made, SIZE, False
+    )
+
+
 def test_a_long_conversation_crosses_few_chains():
     turns = [(SIZE * turn + 1, [*range(turn), -turn]) for turn in range(1, 700)]
     trace = trace_of(turns)

@@ -1,4 +1,4 @@
-"""What the results of `run`, `curve`, `plan` and `sweep` have in common."""
+"""What the results of all the analyses have in common."""
 
 import os
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
@@ -13,8 +13,6 @@ from kvreplay.trace.read.formats.table import FORMATS
 
 if TYPE_CHECKING:
     import polars as pl
-
-# The tables that are saved.
 
 SummaryType = TypeVar("SummaryType", bound=Figures)
 

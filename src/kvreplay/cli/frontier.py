@@ -6,11 +6,11 @@ from typing import Annotated, Any
 import typer
 
 from kvreplay.analysis.frontier.options import FrontierOptions
-from kvreplay.analysis.plan.options import CHANGE_THE_FLEET, SpaceOptions
+from kvreplay.analysis.plan.options import SpaceOptions
 from kvreplay.cli.flags import JsonFlag, TracePaths, with_options
 from kvreplay.executors.options import ExecutorOptions
 from kvreplay.report.terminal.console import progress_bar, show_result
-from kvreplay.scenario.options import RUN_OPTIONS
+from kvreplay.scenario.options import CHANGE_THE_FLEET, RUN_OPTIONS
 
 
 @with_options(FrontierOptions, SpaceOptions, ExecutorOptions, *RUN_OPTIONS, hidden=CHANGE_THE_FLEET)

@@ -81,14 +81,13 @@ class Commands(TyperGroup):
 def _take_text_as_given(command: Any, ctx: Any) -> None:
     """Typer would load pydantic to check each value, which takes a quarter of a short run."""
 
-    def process(usual: Any, is_text: bool, is_required: bool, ctx: Any, value: Any) -> Any:
+    def process(parameter: Any, usual: Any, ctx: Any, value: Any) -> Any:
+        declared = get_args(command.callback.__wrapped__.__annotations__.get(parameter.name))
         if value is None or value == ():
-            return usual(ctx, value) if is_required else None
-        if not is_text:
+            return usual(ctx, value) if parameter.required else None
+        if parameter.callback or not declared or declared[0] not in _NEED_NO_READING:
             return usual(ctx, value)
         return list(value) if isinstance(value, tuple) else value
 
     for each in command.get_params(ctx):
-        declared = get_args(command.callback.__wrapped__.__annotations__.get(each.name))
-        is_text = bool(declared) and declared[0] in _NEED_NO_READING
-        each.process_value = partial(process, each.process_value, is_text, each.required)
+        each.process_value = partial(process, each, each.process_value)

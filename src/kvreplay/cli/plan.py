@@ -5,11 +5,11 @@ from typing import Annotated, Any
 
 import typer
 
-from kvreplay.analysis.plan.options import CHANGE_THE_FLEET, PlanOptions, SpaceOptions
+from kvreplay.analysis.plan.options import PlanOptions, SpaceOptions
 from kvreplay.cli.flags import JsonFlag, TracePaths, with_options
 from kvreplay.executors.options import ExecutorOptions
 from kvreplay.report.terminal.console import note, progress_bar, show, show_result
-from kvreplay.scenario.options import RUN_OPTIONS
+from kvreplay.scenario.options import CHANGE_THE_FLEET, RUN_OPTIONS
 
 
 @with_options(SpaceOptions, PlanOptions, ExecutorOptions, *RUN_OPTIONS, hidden=CHANGE_THE_FLEET)

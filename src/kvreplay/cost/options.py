@@ -12,19 +12,21 @@ from kvreplay.options import Options, flag, named
 from kvreplay.units import parse_bandwidth, parse_size
 
 COST_KINDS = ("calibrated", "roofline", "simple")
+Ranks = Annotated[int, Meta(ge=1, le=1024)]
+StepTokens = Annotated[int, Meta(ge=1, le=2**22)]
+StepSeqs = Annotated[int, Meta(ge=1, le=2**20)]
 
 # vLLM's step limits, and ours. They differ only where each attention rank has a scheduler.
 PER_RANK_LIMITS = {"max_num_batched_tokens": "max_batch_tokens", "max_num_seqs": "max_seqs"}
 TokensPerRank = Annotated[
-    Annotated[int, Meta(ge=1, le=2**22)] | None,
+    StepTokens | None,
     Meta(description="vLLM's name for --max-batch-tokens; under --attention-dp, one rank's."),
 ]
 SeqsPerRank = Annotated[
-    Annotated[int, Meta(ge=1, le=2**20)] | None,
+    StepSeqs | None,
     Meta(description="vLLM's name for --max-seqs; under --attention-dp, one rank's."),
 ]
 Limits = TypeVar("Limits", bound=Options)
-_Ranks = Annotated[int, Meta(ge=1, le=1024)]
 
 
 class HardwareOptions(Options, frozen=True, kw_only=True):
@@ -42,11 +44,11 @@ class HardwareOptions(Options, frozen=True, kw_only=True):
         ),
     ] = DEFAULT_ENGINE
     tp: Annotated[
-        _Ranks | None,
+        Ranks | None,
         Meta(description="Tensor parallelism. Default: the least that holds one full context."),
     ] = None
-    ep: Annotated[_Ranks, Meta(description="Expert parallelism, within the --tp GPUs.")] = 1
-    cp: Annotated[_Ranks, Meta(description="Context parallelism: a replica is tp × cp GPUs.")] = 1
+    ep: Annotated[Ranks, Meta(description="Expert parallelism, within the --tp GPUs.")] = 1
+    cp: Annotated[Ranks, Meta(description="Context parallelism: a replica is tp × cp GPUs.")] = 1
     attention_dp: Annotated[
         bool, Meta(description="Data-parallel attention: each rank keeps its own sequences.")
     ] = False
@@ -92,11 +94,11 @@ class HardwareOptions(Options, frozen=True, kw_only=True):
         str, Meta(description="calibrated, roofline, simple, or a file from `kvreplay calibrate`.")
     ] = "calibrated"
     max_batch_tokens: Annotated[
-        Annotated[int, Meta(ge=1, le=2**22)] | None,
+        StepTokens | None,
         Meta(description="The most tokens in a replica's step. Default: the engine's."),
     ] = None
     max_seqs: Annotated[
-        Annotated[int, Meta(ge=1, le=2**20)] | None,
+        StepSeqs | None,
         Meta(description="The most sequences in a replica's step. Default: the engine's."),
     ] = None
     max_num_batched_tokens: TokensPerRank = None
@@ -157,3 +159,11 @@ def for_ranks(options: Limits, attention_ranks: int) -> Limits:
         if limit := getattr(options, per_rank):
             changes |= {per_rank: None, own: limit * attention_ranks}
     return structs.replace(options, **changes)
+
+
+def per_rank_again(options: HardwareOptions, given: Mapping[str, Any]) -> HardwareOptions:
+    """With each limit that was `given` for one rank left as that, for ranks not yet known."""
+    for per_rank, own in PER_RANK_LIMITS.items():
+        if given.get(per_rank) is not None and (limit := getattr(options, own)):
+            options = structs.replace(options, **{per_rank: limit, own: None})
+    return options

@@ -1,5 +1,6 @@
 """What runs in a worker, local or on Dask."""
 
+import gc
 import os
 import pickle
 import struct
@@ -60,6 +61,7 @@ def receive(stream: IO[bytes]) -> bytes:
 def serve() -> None:
     """A local worker: reads calls on standard input, and answers on standard output."""
     requests, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    gc.set_threshold(50_000)  # most collections would walk the modules and a trace, for nothing
     os.dup2(2, 1)  # a plug-in may print
     calls: SimpleQueue[tuple[bytes, bytes]] = SimpleQueue()
 

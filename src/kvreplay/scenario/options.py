@@ -4,11 +4,12 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
-from kvreplay.cost.options import HardwareOptions
+from kvreplay.cost.options import HardwareOptions, Ranks, StepSeqs, StepTokens
 from kvreplay.errors import UsageError, unknown_name
 from kvreplay.options import Options, named
 from kvreplay.scenario.prices import Prices
 from kvreplay.serving.fleet.options import LONGEST_S, AutoscaleOptions, Failure
+from kvreplay.serving.routing.options import DEFAULT_ROUTER
 from kvreplay.serving.slo import ServiceClass, Slo, parse_classes
 from kvreplay.trace.options import TraceOptions
 from kvreplay.units import parse_bandwidth, parse_seconds
@@ -17,9 +18,7 @@ HIT_RULES = ("engine", "prefix")
 PD_ROLES = ("prefill", "decode")
 USUAL_WINDOW_S = 300.0
 MOST_GPUS = 65536
-_Ranks = Annotated[int, Meta(ge=1, le=1024)]
-_Tokens = Annotated[int, Meta(ge=1, le=2**22)]
-_Seqs = Annotated[int, Meta(ge=1, le=2**20)]
+CHANGE_THE_FLEET = ("fail", "autoscale")
 
 
 class ReplayOptions(Options, frozen=True, kw_only=True):
@@ -110,7 +109,7 @@ class ServingOptions(Options, frozen=True, kw_only=True):
             "kv-aware, cache-aware, llm-d, lmetric, sticky, least-loaded, round-robin, random "
             "or a plug-in. The first three take weights, as in llm-d:prefix=1,queue=2.",
         ),
-    ] = "kv-aware"
+    ] = DEFAULT_ROUTER
     scheduler: Annotated[
         str | None,
         named(
@@ -251,8 +250,8 @@ class PoolOptions(Options, frozen=True, kw_only=True):
     """What the prefill and the decode pool have of their own. None takes the cluster's value."""
 
     prefill_gpu: Annotated[str | None, named("NAME", "PD: --gpu of prefill replicas.")] = None
-    prefill_tp: Annotated[_Ranks | None, Meta(description="PD: --tp of prefill replicas.")] = None
-    prefill_ep: Annotated[_Ranks | None, Meta(description="PD: --ep of prefill replicas.")] = None
+    prefill_tp: Annotated[Ranks | None, Meta(description="PD: --tp of prefill replicas.")] = None
+    prefill_ep: Annotated[Ranks | None, Meta(description="PD: --ep of prefill replicas.")] = None
     prefill_attention_dp: Annotated[
         bool | None, Meta(description="PD: --attention-dp of prefill replicas, on or off.")
     ] = None
@@ -260,35 +259,35 @@ class PoolOptions(Options, frozen=True, kw_only=True):
         None
     )
     prefill_max_batch_tokens: Annotated[
-        _Tokens | None, Meta(description="PD: --max-batch-tokens of prefill replicas.")
+        StepTokens | None, Meta(description="PD: --max-batch-tokens of prefill replicas.")
     ] = None
     prefill_max_seqs: Annotated[
-        _Seqs | None, Meta(description="PD: --max-seqs of prefill replicas.")
+        StepSeqs | None, Meta(description="PD: --max-seqs of prefill replicas.")
     ] = None
     prefill_max_num_batched_tokens: Annotated[
-        _Tokens | None, Meta(description="PD: --max-num-batched-tokens of prefill replicas.")
+        StepTokens | None, Meta(description="PD: --max-num-batched-tokens of prefill replicas.")
     ] = None
     prefill_max_num_seqs: Annotated[
-        _Seqs | None, Meta(description="PD: --max-num-seqs of prefill replicas.")
+        StepSeqs | None, Meta(description="PD: --max-num-seqs of prefill replicas.")
     ] = None
     decode_gpu: Annotated[str | None, named("NAME", "PD: --gpu of decode replicas.")] = None
-    decode_tp: Annotated[_Ranks | None, Meta(description="PD: --tp of decode replicas.")] = None
-    decode_ep: Annotated[_Ranks | None, Meta(description="PD: --ep of decode replicas.")] = None
+    decode_tp: Annotated[Ranks | None, Meta(description="PD: --tp of decode replicas.")] = None
+    decode_ep: Annotated[Ranks | None, Meta(description="PD: --ep of decode replicas.")] = None
     decode_attention_dp: Annotated[
         bool | None, Meta(description="PD: --attention-dp of decode replicas, on or off.")
     ] = None
     decode_kv_pool: Annotated[str | None, named("SIZE", "PD: --kv-pool of decode replicas.")] = None
     decode_max_batch_tokens: Annotated[
-        _Tokens | None, Meta(description="PD: --max-batch-tokens of decode replicas.")
+        StepTokens | None, Meta(description="PD: --max-batch-tokens of decode replicas.")
     ] = None
     decode_max_seqs: Annotated[
-        _Seqs | None, Meta(description="PD: --max-seqs of decode replicas.")
+        StepSeqs | None, Meta(description="PD: --max-seqs of decode replicas.")
     ] = None
     decode_max_num_batched_tokens: Annotated[
-        _Tokens | None, Meta(description="PD: --max-num-batched-tokens of decode replicas.")
+        StepTokens | None, Meta(description="PD: --max-num-batched-tokens of decode replicas.")
     ] = None
     decode_max_num_seqs: Annotated[
-        _Seqs | None, Meta(description="PD: --max-num-seqs of decode replicas.")
+        StepSeqs | None, Meta(description="PD: --max-num-seqs of decode replicas.")
     ] = None
 
     def given(self) -> dict[str, Any]:

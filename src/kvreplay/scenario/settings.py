@@ -11,7 +11,7 @@ from msgspec import structs
 
 from kvreplay.cache.policies.table import ENDLESS_BLOCKS, choose_policy
 from kvreplay.cost.deployment import Deployment
-from kvreplay.cost.options import COST_KINDS, PER_RANK_LIMITS, HardwareOptions
+from kvreplay.cost.options import COST_KINDS, HardwareOptions, per_rank_again
 from kvreplay.engines.rules import EngineRules, engine_rules
 from kvreplay.errors import UsageError, unknown_name
 from kvreplay.interfaces import CostModel, EvictionPolicy, QueueOrder, Router
@@ -165,10 +165,7 @@ def _hardware(given: Mapping[str, Any], pools: PoolOptions) -> HardwareOptions:
     """The cluster's, once they are known to go with what each pool has of its own."""
     hardware = HardwareOptions.take(given)
     if pools.prefill_attention_dp or pools.decode_attention_dp:
-        # A limit that was given for a rank stays one, for that pool's ranks to multiply.
-        for per_rank, own in PER_RANK_LIMITS.items():
-            if given.get(per_rank) is not None and (limit := getattr(hardware, own)):
-                hardware = structs.replace(hardware, **{per_rank: limit, own: None})
+        hardware = per_rank_again(hardware, given)
     for role in PD_ROLES:
         with errors_of_pool(role):
             PoolSettings.of(pools, role).over(hardware)

@@ -27,6 +27,7 @@ from kvreplay.scenario.settings import Settings
 from kvreplay.serving.clock import DAY, LAST_TICK, TICKS_PER_S
 from kvreplay.serving.spec import Classes, Workload, limits_s
 from kvreplay.trace.model import DEFAULT_BLOCK_SIZE, NONE, Trace
+from kvreplay.trace.read.arrivals import FOLLOW_TURNS, GIVE_A_RATE, SET_A_RATE
 from kvreplay.trace.read.pipeline import load
 from kvreplay.trace.tools.grow import grow
 from kvreplay.trace.tools.sessions import LONGEST_GAP_NS, steady_sessions
@@ -73,10 +74,14 @@ class Traffic:
     def prompt_tokens(self) -> int:
         return self.total(self.trace.input_tokens)
 
+    @cached_property
+    def ceiling_tokens(self) -> int:
+        return self.total(self.tokens(self.ceiling))
+
     @property
     def reuses_prefixes(self) -> bool:
         """Whether it is more like the measured traffic with reuse than like random prompts."""
-        return self.total(self.tokens(self.ceiling)) >= _NOTABLE_REUSE * self.prompt_tokens
+        return self.ceiling_tokens >= _NOTABLE_REUSE * self.prompt_tokens
 
     def total(self, each: np.ndarray) -> int:
         """The sum over the requests after the warm-up."""
@@ -230,10 +235,9 @@ class Traffic:
 
 def read_source(source: Any, settings: Settings, progress: Progress) -> Trace:
     trace = load(source, settings.trace, progress)
-    # Each of these answers the warnings that advise it.
-    answers = {"--follow-turns": settings.serving.follow_turns, "--rate": settings.replay.sessions}
-    given = [name for name, is_given in answers.items() if is_given]
-    left = tuple(each for each in trace.warnings if not any(name in each for name in given))
+    answered = [FOLLOW_TURNS] if settings.serving.follow_turns else []
+    answered += [SET_A_RATE, GIVE_A_RATE] if settings.replay.sessions else []
+    left = tuple(each for each in trace.warnings if not each.endswith(tuple(answered)))
     return trace if left == trace.warnings else replace(trace, warnings=left)
 
 

@@ -14,6 +14,7 @@ from kvreplay.interfaces import CostModel, EvictionPolicy, Plugins, QueueOrder, 
 from kvreplay.plugins import Plugin
 from kvreplay.serving.events import FINISHED, REJECTED, SHED
 from kvreplay.serving.fleet.options import AutoscaleOptions, Failure
+from kvreplay.serving.routing.options import DEFAULT_ROUTER
 from kvreplay.serving.slo import Slo
 
 MEMORY_BOUND = -1
@@ -26,6 +27,10 @@ class Classes(NamedTuple):
     names: tuple[str, ...]
     slos: tuple[Slo, ...]
     priorities: tuple[int, ...]  # the lowest goes first
+
+
+def class_numbers(classes: Classes | None, requests: int) -> Ints:
+    return classes.of_request if classes else np.zeros(requests, dtype=np.int64)
 
 
 def limits_s(slo: Slo, classes: Classes | None) -> tuple[Floats, Floats]:
@@ -90,7 +95,7 @@ class ClusterSpec(NamedTuple):
     prefill: ReplicaSpec  # these also decode, where `decode` is None
     decode: ReplicaSpec | None = None
     policy: str | Plugin[EvictionPolicy] = "lru"
-    router: str | Plugin[Router] = "kv-aware"
+    router: str | Plugin[Router] = DEFAULT_ROUTER
     queue: str | Plugin[QueueOrder] = "fcfs"
     scheduler: str = "vllm"
     cost: Plugin[CostModel] | None = None  # times the steps instead of the table

@@ -25,7 +25,7 @@ from kvreplay.scenario.traffic import read_traffic
 from kvreplay.serving.simulate import simulate
 from kvreplay.serving.spec import Outcome, Watch
 from kvreplay.trace.model import NONE, Trace
-from kvreplay.trace.read.arrivals import RANDOM_STARTS
+from kvreplay.trace.read.arrivals import has_drawn_starts
 
 
 class ServedLog:
@@ -127,7 +127,7 @@ def _as_observed(trace: Trace, settings: Settings) -> tuple[Service, list[str]]:
             f"no cached_tokens is 0, and engines leave a 0 out, so that is taken for the "
             f"{counted(int(unknown.sum()), 'request')} without one"
         )
-    if any(note.startswith(RANDOM_STARTS) for note in trace.notes):
+    if has_drawn_starts(trace):
         observed = observed._replace(sent_ms=np.full(len(trace), np.nan))
         if not settings.serving.concurrency:
             warnings.append(

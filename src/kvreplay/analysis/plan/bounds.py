@@ -18,7 +18,7 @@ from kvreplay.scenario.layouts import Layout
 from kvreplay.serving.clock import TICKS_PER_S
 from kvreplay.serving.replica.footprint import never_fits
 from kvreplay.serving.slo import Slo
-from kvreplay.serving.spec import ClusterSpec, Workload, limits_s
+from kvreplay.serving.spec import ClusterSpec, Workload, class_numbers, limits_s
 
 _ROUNDING = 0.999  # the simulator rounds each term to a tick
 _TICK_S = 1 / TICKS_PER_S
@@ -49,7 +49,7 @@ class Bound:
         self.hopeless = too_slow | self.rejected
         measured = slice(workload.warmup_requests, None)
         self._requests = len(prompt[measured])
-        class_of = workload.classes.of_request if workload.classes else np.zeros_like(prompt)
+        class_of = class_numbers(workload.classes, len(prompt))
         self.least_missed_at_any_size = worst_share(self.hopeless[measured], class_of[measured])
         self._least_work_s = np.cumsum(np.sort(work_s[measured][~self.hopeless[measured]]))
         span_s = int(np.ptp(workload.arrival[measured])) * _TICK_S

@@ -12,7 +12,7 @@ from kvreplay.scenario.layouts import Layout
 from kvreplay.scenario.scenario import Scenario
 from kvreplay.scenario.traffic import Traffic
 from kvreplay.serving.clock import TICKS_PER_S
-from kvreplay.serving.spec import Outcome
+from kvreplay.serving.spec import Outcome, class_numbers
 
 _WORDS: dict[Cause, tuple[str, str]] = {
     "rejected": ("request size", "exceed the model's context or a replica's KV pool"),
@@ -79,6 +79,5 @@ def limit(
 
 def _are_too_many(traffic: Traffic, scenario: Scenario, misses: Bools) -> bool:
     serving, measured = scenario.settings.serving, traffic.measured
-    classes = traffic.classes(serving)
-    class_of = classes.of_request if classes else np.zeros(len(misses), dtype=np.int64)
+    class_of = class_numbers(traffic.classes(serving), len(misses))
     return worst_share(misses[measured], class_of[measured]) > missed_at(serving.attainment)

@@ -4,16 +4,16 @@ from typing import Annotated
 
 from msgspec import Meta
 
+from kvreplay.cost.options import Ranks
 from kvreplay.errors import UsageError, unknown_name
 from kvreplay.options import Options, named
 from kvreplay.scenario.options import MOST_GPUS
 from kvreplay.serving.routing.options import CACHE_AWARE_ROUTERS
 
 LAYOUT_KINDS = ("colocated", "pd", "conditional")
-CHANGE_THE_FLEET = ("fail", "autoscale")
 EMITTED_ENGINES = ("vllm", "sglang")
 
-_Ranks = tuple[Annotated[int, Meta(ge=1, le=1024)], ...]
+_Ranks = tuple[Ranks, ...]
 
 
 class SpaceOptions(Options, frozen=True, kw_only=True):

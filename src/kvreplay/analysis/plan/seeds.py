@@ -14,7 +14,7 @@ from kvreplay.progress import Progress, ignore_progress
 from kvreplay.scenario.settings import Settings
 from kvreplay.scenario.traffic import Traffic, read_source
 from kvreplay.trace.model import Trace
-from kvreplay.trace.read.arrivals import RANDOM_STARTS
+from kvreplay.trace.read.arrivals import has_drawn_starts
 from kvreplay.trace.read.sources import STDIN
 
 _MOST_SEEDS, _FEWEST_SEEDS, _SPREAD_REQUESTS = 8, 3, 150_000
@@ -27,13 +27,12 @@ class Draws:
         self._source, self._settings = source, settings
         self._trace = trace = read_source(source, settings, progress)
         replay, paths = settings.replay, source if isinstance(source, list | tuple) else [source]
-        has_drawn_starts = any(note.startswith(RANDOM_STARTS) for note in trace.notes)
         can_be_read_again = not any(
             isinstance(p, Trace) or (isinstance(p, str) and p == STDIN) for p in paths
         )
-        self._reads_again = has_drawn_starts and can_be_read_again
+        self._reads_again = has_drawn_starts(trace) and can_be_read_again
         draws_more = bool(replay.sessions or replay.resample or replay.growth != 1)
-        self.is_random = has_drawn_starts or draws_more
+        self.is_random = has_drawn_starts(trace) or draws_more
         self.resamples = not (self._reads_again or draws_more)
         self._made = [Traffic(trace, replay, settings.trace.seed)]
 

@@ -4,18 +4,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from msgspec import structs
-
-from kvreplay.analysis.plan.options import CHANGE_THE_FLEET, LAYOUT_KINDS, PlanOptions, SpaceOptions
+from kvreplay.analysis.plan.options import LAYOUT_KINDS, PlanOptions, SpaceOptions
 from kvreplay.cost.catalogue.lookup import load_gpu, load_model
 from kvreplay.cost.dtypes import parse_dtype
-from kvreplay.cost.options import PER_RANK_LIMITS
+from kvreplay.cost.options import per_rank_again
 from kvreplay.errors import UsageError, unknown_name
 from kvreplay.executors.options import ExecutorOptions
 from kvreplay.interfaces import Router
 from kvreplay.options import flag, known_options, settings_of
 from kvreplay.plugins import Plugin
-from kvreplay.scenario.options import RUN_OPTIONS
+from kvreplay.scenario.options import CHANGE_THE_FLEET, RUN_OPTIONS
 from kvreplay.scenario.prices import Prices
 from kvreplay.scenario.settings import Settings
 
@@ -37,13 +35,8 @@ class SpaceSettings:
         apart = {*SpaceOptions.__struct_fields__, *ExecutorOptions.__struct_fields__}
         apart -= {"cache", "tier"}
         base = Settings.take({k: v for k, v in options.items() if k not in apart})
-        may_have_ranks = (
-            options.get("attention_dp") is not False and load_model(base.hardware.model).experts
-        )
-        for per_rank, whole in PER_RANK_LIMITS.items() if may_have_ranks else ():
-            if options.get(per_rank) is not None and (limit := getattr(base.hardware, whole)):
-                hardware = structs.replace(base.hardware, **{per_rank: limit, whole: None})
-                base = replace(base, hardware=hardware)
+        if options.get("attention_dp") is not False and load_model(base.hardware.model).experts:
+            base = replace(base, hardware=per_rank_again(base.hardware, options))
         if any(cache.policy == "optimal" for cache in base.caches):
             raise UsageError("--cache optimal is for replay only, and a plan simulates serving")
         routers = _routers(options.get("router"))

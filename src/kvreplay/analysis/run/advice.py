@@ -33,7 +33,7 @@ def router_advice(
 ) -> Iterator[str]:
     """The other cache-aware routers are tried on the best layout, and named only if they win."""
     layout, best = min(zip(layouts, figures, strict=True), key=lambda pair: merit(pair[1]))
-    lost = best.lost_tokens.routing / max(1, _ceiling(traffic)) if best.lost_tokens else 0.0
+    lost = best.lost_tokens.routing / max(1, traffic.ceiling_tokens) if best.lost_tokens else 0.0
     if lost < _MUCH_LOST:
         return
     settings, spec, scope = scenario.settings, scenario.spec(layout), ""
@@ -53,7 +53,7 @@ def router_advice(
 
     own = tried(settings.router) if is_cut else best
     others = (tried(router) for router in CACHE_AWARE_ROUTERS if router != settings.router)
-    enough_hits = own.hit_tokens + _LEAST_GAIN * _ceiling(traffic)
+    enough_hits = own.hit_tokens + _LEAST_GAIN * traffic.ceiling_tokens
     better = [
         each for each in others if each.hit_tokens >= enough_hits and merit(each) < merit(own)
     ]
@@ -65,7 +65,3 @@ def router_advice(
             f"against {share(own.hit_rate)}, and {share(rival.slo_attainment)} meet the SLO "
             f"against {share(own.slo_attainment)}"
         )
-
-
-def _ceiling(traffic: Traffic) -> int:
-    return traffic.total(traffic.tokens(traffic.ceiling))

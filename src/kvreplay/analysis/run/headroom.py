@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kvreplay.analysis.run.figures import completed_rows
 from kvreplay.analysis.run.idle import IdleReplicas
 from kvreplay.analysis.run.judge import Judge, missed_at
 from kvreplay.analysis.run.windows import LEAST_IN_WINDOW, busiest, worst_window
@@ -94,7 +95,7 @@ def load_limit(stress: Stress, planned: Outcome) -> LoadLimit | None:
 
 def _peak_throughput(traffic: Traffic, run: Outcome) -> tuple[Throughput, int]:
     """Each rate in the window where most of those tokens end, and the requests of the first."""
-    rows = np.flatnonzero(run.completed[traffic.measured]) + traffic.warmup
+    rows = completed_rows(run, traffic.warmup)
     rows = rows[np.argsort(run.finish[rows], kind="stable")]
     output = traffic.trace.output_tokens[rows]
     whole = int(run.finish[rows[-1]] - run.arrival[traffic.measured].min())

@@ -13,7 +13,7 @@ from kvreplay.arrays import Ints
 from kvreplay.scenario.options import ServingOptions
 from kvreplay.scenario.traffic import Traffic
 from kvreplay.serving.simulate import simulate
-from kvreplay.serving.spec import ClusterSpec, Outcome, Watch
+from kvreplay.serving.spec import ClusterSpec, Outcome, Watch, class_numbers
 
 ALL = Fraction(1)
 
@@ -44,8 +44,7 @@ class Judge:
         self.traffic, self.serving = traffic, serving
         self.workload = workload = traffic.workload(serving, routers)
         self._judged = slice(max(first, traffic.warmup), None)
-        classes = workload.classes
-        self._class_of = classes.of_request if classes else np.zeros_like(workload.arrival)
+        self._class_of = class_numbers(workload.classes, len(workload.arrival))
         is_clocked = workload.clients == 0 and workload.previous_turn is None
         # Otherwise a request's window is known only when it is sent.
         self._group_of = self._groups(workload.arrival) if is_clocked else self._class_of

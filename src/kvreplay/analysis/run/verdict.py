@@ -9,7 +9,7 @@ from kvreplay.cost.catalogue.lookup import load_gpu
 from kvreplay.formatting import format_seconds, share
 from kvreplay.scenario.command import ALWAYS_NAMED, command_line, worth_naming
 from kvreplay.scenario.layouts import Layout
-from kvreplay.scenario.options import MOST_GPUS, RUN_OPTIONS
+from kvreplay.scenario.options import CHANGE_THE_FLEET, MOST_GPUS, RUN_OPTIONS
 from kvreplay.scenario.scenario import Scenario
 from kvreplay.scenario.settings import Settings
 from kvreplay.scenario.traffic import Traffic
@@ -58,7 +58,7 @@ def _plan_command(settings: Settings, sources: list[str]) -> str:
     gpus = filter(None, (settings.hardware.gpu, settings.prefill.gpu, settings.decode.gpu))
     used = [name.lower() for gpu in gpus for name in (gpu, load_gpu(gpu).name)]
     given["price"] = settings.serving.prices.pairs_for([*used, *(t.name for t in settings.tiers)])
-    kept = {name: v for name, v in given.items() if name not in ("layout", "fail", "autoscale")}
+    kept = {name: v for name, v in given.items() if name not in ("layout", *CHANGE_THE_FLEET)}
     return command_line("plan", sources, worth_naming(kept, *RUN_OPTIONS, always=ALWAYS_NAMED))
 
 

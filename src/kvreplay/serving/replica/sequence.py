@@ -86,9 +86,7 @@ class Sequence:
         self.num_once_computed_blocks: i64 = 0  # what some replica had held by its first admission
         self.num_once_cached_blocks: i64 = 0  # the part of that which could have been hit
         self.num_longest_hit_blocks: i64 = 0  # the most of that which any replica then had
-        self.loads: list[tuple[int, int]] | None = (
-            None  # its hit tokens from outside HBM, by source
-        )
+        self.loads: list[tuple[int, int]] | None = None  # hit tokens from outside HBM, by source
         self.source: PrefixSource | None = None  # from which its router has it fetch its prefix
         self.fork_blocks: i64 = 0  # what the replica held at admission, checkpoint or not
         self.last_checkpoint: i64 = 0  # the depth of the last that it resumed from or saved

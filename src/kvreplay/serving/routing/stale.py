@@ -23,9 +23,8 @@ class Past:
         self.present = present
         self.copy = copy
         self.choices: deque[tuple[int, int, int, int]] = deque()  # time, request, choice, source
-        self.commands: deque[list[Callable[[SimulatedCluster], None]]] = (
-            deque()
-        )  # for each event heard
+        # For each event heard.
+        self.commands: deque[list[Callable[[SimulatedCluster], None]]] = deque()
         copy.dispatcher = Replayed(self)
 
     def catch_up(self) -> None:

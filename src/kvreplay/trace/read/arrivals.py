@@ -6,16 +6,24 @@ from kvreplay.arrays import MISSING, Bools, Ints
 from kvreplay.errors import DataError
 from kvreplay.formatting import format_seconds
 from kvreplay.trace.limits import MAX_TIME_NS
-from kvreplay.trace.model import NONE
+from kvreplay.trace.model import NONE, Trace
 from kvreplay.trace.options import TraceOptions
 from kvreplay.trace.read.conversations import row_before
 from kvreplay.trace.read.log import Log
 from kvreplay.trace.read.rows import Rows
 
 DEFAULT_RATE = 1.0
-RANDOM_STARTS = "Poisson starts"  # how the note of them begins
+_RANDOM_STARTS = "Poisson starts"  # how the note of them begins
+# How some warnings end. They are known by their text, as that is all that a Parquet trace stores.
+SET_A_RATE = "; --rate sets it"
+GIVE_A_RATE = "; --rate gives them random arrivals"
+FOLLOW_TURNS = "; --follow-turns waits for the reply"
 _TOO_LONG = "the arrivals span more than 146 years; check --time-unit and --rate"
 _YEAR_NS = 365 * 86400 * 10**9
+
+
+def has_drawn_starts(trace: Trace) -> bool:
+    return any(note.startswith(_RANDOM_STARTS) for note in trace.notes)
 
 
 def place_arrivals(rows: Rows, conversation: Ints, options: TraceOptions, log: Log) -> None:
@@ -30,9 +38,9 @@ def place_arrivals(rows: Rows, conversation: Ints, options: TraceOptions, log: L
         count = _start_at_random(rows["time"], conversation, floating, rate, options.seed)
         model = f"conversations start at random (Poisson), {rate:g} a second, seed {options.seed}"
         why = "--rate is given" if options.rate else "the trace has no common clock"
-        log.note(f"{RANDOM_STARTS} at {rate:g}/s", f"{why}, so {model}")
+        log.note(f"{_RANDOM_STARTS} at {rate:g}/s", f"{why}, so {model}")
         if options.rate is None and count > 1:
-            log.warn(f"the trace has no common clock, so {model}; --rate sets it")
+            log.warn(f"the trace has no common clock, so {model}{SET_A_RATE}")
     if int(rows["time"].max()) - int(rows["time"].min()) >= MAX_TIME_NS:
         raise DataError(_TOO_LONG)
 
@@ -55,7 +63,7 @@ def _follow_delays(rows: Rows, conversation: Ints, default_gap_ns: int, log: Log
         else:
             log.warn(
                 "a turn with a delay and no time arrives that long after the previous turn "
-                "arrives, as the reply's end is unknown; --follow-turns waits for the reply"
+                f"arrives, as the reply's end is unknown{FOLLOW_TURNS}"
             )
     rows["time"] = np.array(time, dtype=np.int64)
     return floating
@@ -85,7 +93,7 @@ def check_ticks(arrival_ns: Ints, spread: bool, log: Log) -> Ints:
         log.warn("no request arrives for over a year; check for stray times, and --time-unit")
     if not len(steps):
         if tied >= 10 or (tied and spread):
-            log.warn("all requests arrive at once; --rate gives them random arrivals")
+            log.warn(f"all requests arrive at once{GIVE_A_RATE}")
         return arrival_ns
     is_coarse = tied >= max(10, len(arrival_ns) // 5)
     if not (is_coarse or (spread and tied)):

@@ -12,6 +12,7 @@ from kvreplay.errors import DataError, UnknownFormatError
 from kvreplay.formatting import first_few
 from kvreplay.tables.cells import plain_name
 from kvreplay.trace.options import TraceOptions
+from kvreplay.trace.read.arrivals import SET_A_RATE
 from kvreplay.trace.read.columns import Field
 from kvreplay.trace.read.formats import native
 from kvreplay.trace.read.formats.format import (
@@ -311,7 +312,7 @@ def _is_answered(caveat: str, options: TraceOptions) -> bool:
     """
     return (
         caveat.startswith("--")  # about an option that `convert` was given
-        or (options.rate is not None and "--rate sets it" in caveat)
+        or (options.rate is not None and caveat.endswith(SET_A_RATE))
         or (options.block_size is not None and "--block-size sets it" in caveat)
     )
 

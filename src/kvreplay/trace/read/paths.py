@@ -9,6 +9,7 @@ from kvreplay.trace.read.formats.format import (
     embedded_json,
     member,
 )
+from kvreplay.trace.read.formats.unpacking import first_given
 from kvreplay.trace.read.pages import Column, Page, as_list
 
 Path = tuple[str, ...]
@@ -71,8 +72,4 @@ def merged(columns: list[Column]) -> Column:
     """Row by row, the first value that is not null."""
     if len(columns) == 1:
         return columns[0]
-
-    def first(values: tuple[Any, ...]) -> Any:
-        return next((value for value in values if not is_null(value)), None)
-
-    return list(map(first, zip(*map(as_list, columns), strict=True)))
+    return list(map(first_given, *map(as_list, columns)))

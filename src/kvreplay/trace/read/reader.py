@@ -92,7 +92,7 @@ class FieldReader:
         expected = (
             f"{self.source.block_size}, as in other rows"
             if self.source.block_size
-            else "1 to 1,048,576"
+            else f"1 to {MAX_BLOCK_SIZE:,}"
         )
         for row in np.flatnonzero((sizes != MISSING) & (sizes != self.source.block_size)).tolist():
             faults.setdefault(row, f"{field.name} is {sizes[row]}; expected {expected}")

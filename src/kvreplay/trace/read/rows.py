@@ -76,7 +76,7 @@ def join(pieces: list[Rows]) -> Rows:
             [
                 piece.pop(key)
                 if key in piece
-                else np.full(length, MISSING * (kind.kind == "i"), kind)
+                else np.full(length, MISSING if kind.kind == "i" else 0, kind)
                 for piece, length in zip(pieces, lengths, strict=True)
             ]
         )

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from kvreplay.arrays import Bools, Ints, first_with
+from kvreplay.arrays import Bools, Ints, times_seen
 from kvreplay.errors import DataError, UsageError
 from kvreplay.trace.model import NONE, Trace
 from kvreplay.trace.tools.copies import MAX_REQUESTS, copied
@@ -69,7 +69,7 @@ def steady_sessions(trace: Trace, users: int, duration_s: float, seed: int) -> T
     time_ns = talks.time_ns[place] + shift_ns[draw]
     if not (time_ns >= RUN_UP_NS).any():
         raise UsageError("no request arrives in that --duration: raise it, or --sessions")
-    copy, row = _times_seen(which)[draw], talks.rows[place]
+    copy, row = times_seen(which)[draw], talks.rows[place]
     fill_ns = _fill_ns(trace.input_tokens[row], draw, time_ns < 0, until_ns)
     order = np.lexsort((row, copy))
     arrival_ns = np.where(time_ns < 0, 0, time_ns + fill_ns)[order]
@@ -84,14 +84,6 @@ def steady_sessions(trace: Trace, users: int, duration_s: float, seed: int) -> T
     )
     notes = (*trace.notes, note)
     return replace(steady, previous_turn=previous, think_ns=think_ns, lead_in=lead_in, notes=notes)
-
-
-def _times_seen(values: Ints) -> Ints:
-    """How many of the values before each are equal to it."""
-    order = np.argsort(values, kind="stable")
-    seen = np.empty_like(order)
-    seen[order] = np.arange(len(order)) - first_with(values[order])
-    return seen
 
 
 def _fill_ns(tokens: Ints, draw: Ints, is_earlier: Bools, until_ns: int) -> int:
