@@ -45,6 +45,45 @@ def test_the_command_examples_run(page, cli):
         assert outcome.status == 0, (command, outcome.err)
 
 
+def shows(shown, printed):
+    """Whether `shown` is all of `printed`, however wrapped, but where a line is `...`."""
+    parts = [" ".join(part.split()) for part in re.split(r"^\.\.\.$", shown, flags=re.MULTILINE)]
+    return re.fullmatch(".*".join(map(re.escape, parts)), " ".join(printed.split())) is not None
+
+
+def test_shown_output_may_be_wrapped_or_cut_but_not_changed():
+    assert shows("a\nb\n...\nd\n", "a b c d")
+    assert not shows("a\nb\nd\n", "a b c d")
+    assert not shows("a\n...\nc\n", "a b c d")
+    assert not shows("...\n9.5%\n", "a 9.6%")
+
+
+@pytest.mark.parametrize(
+    "transcript",
+    [
+        pytest.param(block, id=f"{page.name}-{number}")
+        for page in PAGES
+        for number, block in enumerate(blocks(page, "console"), 1)
+    ],
+)
+@pytest.mark.usefixtures("in_a_clone")
+def test_a_command_prints_what_the_manual_shows(transcript, cli):
+    command, _, shown = transcript.replace("\\\n", "").partition("\n")
+    prompt, program, *arguments = shlex.split(command)
+    assert (prompt, program) == ("$", "kvreplay")
+    outcome = cli(*arguments)
+    assert outcome.status == 0, outcome.err
+    assert shows(shown, outcome.out), outcome.out
+
+
+@pytest.mark.usefixtures("in_a_clone")
+def test_the_researchers_guide_prints_what_it_shows(capsys):
+    page = ROOT / "docs" / "guide-research.md"
+    exec("\n".join(blocks(page, "python")), {"__name__": "example"})
+    assert capsys.readouterr().out == "".join(blocks(page, "text"))
+    assert Path("reports/affinity/table.csv").is_file()
+
+
 @pytest.mark.parametrize("command", COMMANDS)
 def test_every_command_has_an_example_and_is_in_the_manual(command, cli):
     outcome = cli(command, "--help")

@@ -18,7 +18,13 @@ from kvreplay.options import ALIASES
 from kvreplay.scenario.options import RUN_OPTIONS, ReplayOptions
 from kvreplay.trace.options import TraceOptions
 
-PAGES = ["README.md", "docs/library.md", "docs/plugins.md", "docs/planning.md"]
+PAGES = [
+    "README.md",
+    "docs/library.md",
+    "docs/plugins.md",
+    "docs/planning.md",
+    "docs/guide-research.md",
+]
 MISTAKES = [
     'kvreplay.run("t", ruoter="random")',
     'kvreplay.run("t", gpus="eight")',
