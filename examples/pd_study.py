@@ -40,10 +40,12 @@ def bound_rows(mooncake: kvreplay.Trace, weka: kvreplay.Trace) -> Iterator[str]:
     for model, options in MODELS.items():
         for gpu in ("h20", "h200", "b200"):
             replay: kvreplay.RunKeywords = {**options, "gpu": gpu, "layout": "none"}
+            replay["cache"] = "infinite"
             shares = []
             for trace in (mooncake, weka):
                 for reuse in (False, True):
-                    result = kvreplay.run(trace, cache="infinite", reuse_replies=reuse, **replay)
+                    replay["reuse_replies"] = reuse
+                    result = kvreplay.run(trace, **replay)
                     memory_bound = (result.requests["prefill_bound"] == "memory").sum()
                     shares.append(f"{memory_bound / result.requests.height:.1%}")
             yield row(model, gpu.upper(), *shares)
