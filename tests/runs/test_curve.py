@@ -60,3 +60,7 @@ def test_a_trace_without_reuse_or_without_ids():
     assert kvreplay.curve(unshared).summary.targets[0].point.capacity_blocks == 0
     with pytest.raises(kvreplay.DataError, match="no block ids"):
         kvreplay.curve(pl.DataFrame(rows))
+
+
+def test_no_ttl_is_named_where_none_was_given(cli, demo_path):
+    assert "--ttl" not in cli("curve", demo_path).out

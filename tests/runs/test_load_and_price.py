@@ -188,7 +188,7 @@ def full_blocks(trace):
 
 
 def test_output_tokens_are_priced_where_they_are_made():
-    rows = rows_at(poisson(1, 1500), 8000, 2) + rows_at(poisson(1, 1500, 1500), 200, 800)
+    rows = rows_at(poisson(1, 1500), 8000, 1) + rows_at(poisson(1, 1500, 1500), 200, 800)
     layout = serving(rows, price="h100=1")
     output_per_s = 800 * layout.priced_at_speedup
     assert layout.price_per_million_output_tokens == pytest.approx(

@@ -45,7 +45,7 @@ class HardwareOptions(Options, frozen=True, kw_only=True):
     ] = DEFAULT_ENGINE
     tp: Annotated[
         Ranks | None,
-        Meta(description="Tensor parallelism. Default: the least that holds one full context."),
+        Meta(description="Tensor parallelism. Default: the least with room for a full context."),
     ] = None
     ep: Annotated[Ranks, Meta(description="Expert parallelism, within the --tp GPUs.")] = 1
     cp: Annotated[Ranks, Meta(description="Context parallelism: a replica is tp × cp GPUs.")] = 1

@@ -189,7 +189,7 @@ def throughput_tables(layouts: Sequence[Serving], settings: Mapping[str, Any]) -
         "output\ntokens/s\na GPU": lambda s: amount(s.output_tokens_per_s_per_gpu),
         "input\ntokens/s\na GPU": lambda s: amount(s.input_tokens_per_s_per_gpu),
         "tokens/s\na user": lambda s: amount(s.tokens_per_s_per_user),
-        "GPU-\nhours": lambda s: amount(s.gpu_hours),
+        "GPU-hours": lambda s: amount(s.gpu_hours),
     }
     if any(each.price_per_hour for each in layouts):
         measures |= {

@@ -72,7 +72,7 @@ class GuidedSearch(Search):
         self._screen(bench)
         if bench is not whole:
             self.progress("Sizing the finalists on the whole trace", 0.5)
-            finalists = {g: (self._best(bench, [g]) or self._guesses[g][0]) for g in groups}
+            finalists = {group: self._leading(bench, group) for group in groups}
             self._size(
                 whole,
                 [self._sizing(whole, p, self._is_near(bench, g)) for g, p in finalists.items()],
@@ -109,24 +109,37 @@ class GuidedSearch(Search):
         return [self.leader(meeting[factors]) if meeting[factors] else None for factors in cases]
 
     def _screen(self, bench: _Bench) -> None:
-        groups, routers = self.space.groups, range(1, len(self.space.asked.routers))
+        groups, routers = self.space.groups, range(len(self.space.asked.routers))
         self.progress("Sizing the likeliest designs", 0.1)
         self._size(bench, [self._sizing(bench, self._guesses[g][0], True) for g in groups])
 
-        self.progress("Trying other designs", 0.2)
+        self.progress("Trying other routers", 0.2)
+        first = [self._leading(bench, group) for group in groups]
+        self._challenge(bench, [p._replace(router=n) for p in first for n in routers[1:]])
+
+        self.progress("Trying other designs", 0.3)
         rivals = []
         for group in groups:
-            count = _RIVALS if self._is_near(bench, group) else 2
-            rivals += self._guesses[group][1 : 1 + count]
+            count, router = (
+                _RIVALS if self._is_near(bench, group) else 2,
+                self._leading(bench, group).router,
+            )
+            rivals += [each._replace(router=router) for each in self._guesses[group][1 : 1 + count]]
         self._challenge(bench, rivals)
 
-        self.progress("Trying other routers", 0.3)
-        leading = [self._best(bench, [group]) or self._guesses[group][0] for group in groups]
-        self._challenge(bench, [p._replace(router=n) for p in leading for n in routers])
+        self.progress("Trying conditional PD, caches and routers again", 0.4)
+        rivals = []
+        for group, before in zip(groups, first, strict=True):
+            rivals += self._variants(point := self._leading(bench, group))
+            if point.design != before.design and self._is_near(bench, group):
+                rivals += [point._replace(router=n) for n in routers if n != point.router]
+        self._challenge(bench, rivals)
 
-        self.progress("Trying conditional PD", 0.4)
-        leading = [self._best(bench, [group]) or self._guesses[group][0] for group in groups]
-        self._challenge(bench, [twin for point in leading for twin in self._variants(point)])
+    def _leading(self, bench: _Bench, group: Group) -> Point:
+        """Its best or, if none meets the SLO, the one that got furthest."""
+        own = [point for point in bench.tried if self.space.designs[point.design].group == group]
+        furthest = max(own, key=lambda p: bench.tried[p].progress, default=self._guesses[group][0])
+        return self._best(bench, [group]) or furthest
 
     def _variants(self, point: Point) -> Iterator[Point]:
         """The same replicas under another kind of PD, or with other caches."""

@@ -38,7 +38,7 @@ def periods(search: Search, winner: Found) -> list[Period]:
     return [
         Period(
             start_s=origin_s + number * length_s,
-            end_s=origin_s + (number + 1) * length_s,
+            end_s=min(origin_s + (number + 1) * length_s, int(arrival[-1]) / TICKS_PER_S),
             requests=end - first,
             replicas=list(filter(None, layout[:2])),
             gpus=sizes.each.used_by(layout),

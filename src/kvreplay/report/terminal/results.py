@@ -164,12 +164,19 @@ def _hardware_line(settings: dict[str, Any], names_replica: bool = True) -> str:
     line += f", {settings['cost']} cost"
     groups = (HardwareOptions, ReplayOptions, ServingOptions)
     names = [name for group in groups for name in group.__struct_fields__ if name in _ALSO_NAMED]
-    shown = worth_naming({name: settings[name] for name in names if name in settings}, *groups)
+    shown = worth_naming(
+        {name: settings[name] for name in names if _is_one(settings.get(name, []))}, *groups
+    )
     usual_share = engine_rules(settings.get("engine", DEFAULT_ENGINE)).fixed_utilization
     if shown.get("gpu_memory_utilization") == usual_share:
         shown.pop("gpu_memory_utilization", None)
     changed = [flag(name) if v is True else f"{flag(name)} {v}" for name, v in shown.items()]
     return line + (f"; with {' '.join(changed)}" if changed else "")
+
+
+def _is_one(value: object) -> bool:
+    """A curve's --ttl is a list, and has a table of its own."""
+    return not isinstance(value, list)
 
 
 def _roofline_line(summary: Summary) -> str:
