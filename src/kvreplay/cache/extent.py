@@ -10,7 +10,7 @@ from __future__ import annotations
 from typing import Final
 
 from librt.vecs import append, vec
-from mypy_extensions import i64
+from mypy_extensions import i64, mypyc_attr
 
 from kvreplay.arrays import Ints
 
@@ -18,6 +18,7 @@ NONE: Final = -1
 LONGEST_WALK: Final = 4  # along a chain's holders, before they are indexed by pool
 
 
+@mypyc_attr(free_list_len=1)
 class Extent:
     """Blocks `start` to `end` of one chain in one pool, all with the same history."""
 

@@ -87,33 +87,31 @@ class EventHeap:
         if self.size == len(self.times):
             self.times = append(self.times, 0)
             self.events = append(self.events, 0)
-        slot = self.size
+        times, events, slot = self.times, self.events, self.size
         self.size += 1
-        while slot > 0 and not self._before((slot - 1) >> 1, time, event):
-            self._move((slot - 1) >> 1, slot)
-            slot = (slot - 1) >> 1
-        self.times[slot] = time
-        self.events[slot] = event
+        while slot > 0:
+            above = (slot - 1) >> 1
+            if _is_before(times[above], events[above], time, event):
+                break
+            times[slot], events[slot] = times[above], events[above]
+            slot = above
+        times[slot], events[slot] = time, event
 
     def pop(self) -> tuple[i64, i64]:
-        first_time, first = self.times[0], self.events[0]
         self.size -= 1
-        time, event = self.times[self.size], self.events[self.size]
+        times, events, size = self.times, self.events, self.size
+        first_time, first, time, event = times[0], events[0], times[size], events[size]
         slot: i64 = 0
-        while 2 * slot + 1 < self.size:
-            child = 2 * slot + 1
-            if self._before(child + 1, self.times[child], self.events[child]):
+        while (child := 2 * slot + 1) < size:
+            if _is_before(times[child + 1], events[child + 1], times[child], events[child]):
                 child += 1
-            if not self._before(child, time, event):
+            if not _is_before(times[child], events[child], time, event):
                 break
-            self._move(child, slot)
+            times[slot], events[slot] = times[child], events[child]
             slot = child
-        self._move(self.size, slot)
+        times[slot], events[slot] = time, event
         return first_time, first
 
-    def _before(self, slot: i64, time: i64, event: i64) -> bool:
-        return self.times[slot] < time or (self.times[slot] == time and self.events[slot] < event)
 
-    def _move(self, source: i64, target: i64) -> None:
-        self.times[target] = self.times[source]
-        self.events[target] = self.events[source]
+def _is_before(time: i64, event: i64, other_time: i64, other_event: i64) -> bool:
+    return time < other_time or (time == other_time and event < other_event)

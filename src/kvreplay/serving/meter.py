@@ -31,13 +31,18 @@ class LoadMeter:
         self.start = start
         self.window = window
         self.sums = vec[float]()
+        self.current: i64 = 0  # the window of the last step
 
     def stepped(self, pool: i64, replica: Replica, now: i64) -> None:
         """Before the requests that have finished let go of their KV."""
         run, batch = replica.run, replica.batch
-        seconds = float(now - run.start) / 1e12
-        bandwidth = self.moved[pool].over(batch, run.steps) / seconds
-        compute = bandwidth + replica.timer.excess.over(batch, run.steps) / seconds
+        moved, seconds = self.moved[pool], float(now - run.start) / 1e12
+        if batch.new > 0:
+            moved_s, excess_s = moved.with_prefill(batch), batch.excess_s
+        else:
+            moved_s = moved.decode.over(batch, run.steps)
+            excess_s = replica.timer.excess.decode.over(batch, run.steps)
+        bandwidth, compute = moved_s / seconds, (moved_s + excess_s) / seconds
         used = -float(batch.decodes * (run.steps - 1)) / float(2 * run.block_size)  # the mean
         capacity = 0.0
         for scheduler in replica.schedulers:
@@ -46,16 +51,18 @@ class LoadMeter:
             capacity += float(blocks.capacity)
         time, end = max(0, run.start - self.start), now - self.start
         while time < end:
-            window = time // self.window
-            part = min(end - time, self.window - time % self.window)
-            at, part_s = (window * self.pools + pool) * QUANTITIES, float(part) / 1e12
-            while len(self.sums) < (window + 1) * self.pools * QUANTITIES:
+            if not self.current * self.window <= time < (self.current + 1) * self.window:
+                self.current = time // self.window
+            while len(self.sums) < (self.current + 1) * self.pools * QUANTITIES:
                 self.sums = append(self.sums, 0.0)
-            self.sums[at + BUSY] += part_s
-            self.sums[at + COMPUTE_ROOF] += part_s * compute
-            self.sums[at + BANDWIDTH_ROOF] += part_s * bandwidth
-            self.sums[at + KV_USED] += part_s * used / capacity
-            self.sums[at + DECODES] += part_s * float(batch.decodes)
+            part = min(end, (self.current + 1) * self.window) - time
+            sums, at = self.sums, (self.current * self.pools + pool) * QUANTITIES
+            part_s = float(part) * 1e-12
+            sums[at + BUSY] += part_s
+            sums[at + COMPUTE_ROOF] += part_s * compute
+            sums[at + BANDWIDTH_ROOF] += part_s * bandwidth
+            sums[at + KV_USED] += part_s * used / capacity
+            sums[at + DECODES] += part_s * float(batch.decodes)
             time += part
 
     def table(self) -> Floats:

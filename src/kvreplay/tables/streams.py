@@ -17,7 +17,7 @@ import zstandard
 from kvreplay.errors import DataError
 
 # Small enough that the objects parsed from one piece stay in the processor's cache.
-PIECE_BYTES = 2**18
+PIECE_BYTES = 2**19
 MAX_RECORD_BYTES = 256 * 2**20  # a line, a JSON object, or a stretch of blank lines
 TOO_LONG = f"the limit of {MAX_RECORD_BYTES // 2**20} MiB for one line or JSON object is passed"
 

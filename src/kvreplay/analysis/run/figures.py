@@ -154,10 +154,13 @@ def completed_rows(run: Outcome, warmup: int) -> Ints:
 def _spread(values: Floats) -> Spread:
     if len(values) == 0:
         return _UNKNOWN
-    ordered = np.sort(values)
-    places = np.array(_PERCENTILES) / 100 * (len(values) - 1)
-    below, above = ordered[np.floor(places).astype(int)], ordered[np.ceil(places).astype(int)]
-    p50, p90, p99 = (below + (above - below) * (places % 1)).tolist()
+    found, upper, passed = [], values.copy(), 0
+    for place in (percentile / 100 * (len(values) - 1) for percentile in _PERCENTILES):
+        upper.partition(int(place) - passed)  # several times as fast as sorting
+        upper, passed = upper[int(place) - passed :], int(place)
+        above = upper[1:].min() if place % 1 else upper[0]
+        found.append(float(upper[0] + (above - upper[0]) * (place % 1)))
+    p50, p90, p99 = found
     return Spread(mean=float(values.mean()), p50=p50, p90=p90, p99=p99)
 
 

@@ -28,11 +28,15 @@ def window_numbers(arrival: Ints, window_s: float) -> Ints:
 def worst_window(run: Outcome, rows: Ints, start: int, window_s: float, least: int = 1) -> Window:
     """Of those from `start` on in which at least so many of these requests arrive."""
     length = round(window_s * TICKS_PER_S)
-    numbers, place = np.unique((run.arrival[rows] - start) // length, return_inverse=True)
+    place = (run.arrival[rows] - start) // length
+    if len(rows) and place.max() > len(rows):  # most windows are empty
+        numbers, place = np.unique(place, return_inverse=True)
+    else:
+        numbers = np.arange(len(rows) + 1)
     requests, missed = np.bincount(place), np.bincount(place, ~run.met_slo[rows])
     if not (requests >= least).any():
         return Window(start, 0, 0)
-    worst = int(np.argmax(np.where(requests >= least, missed / requests, -1)))
+    worst = int(np.argmax(np.where(requests >= least, missed / np.maximum(requests, 1), -1)))
     return Window(start + int(numbers[worst]) * length, int(requests[worst]), int(missed[worst]))
 
 
@@ -54,7 +58,7 @@ def is_overloaded(run: Outcome, lead_in: int, serving: ServingOptions, limit_s: 
     wait = np.minimum(wait, wait * (serving.slo.ttft_s / limit_s[rows]))
     limit = serving.slo.ttft_s * TICKS_PER_S
 
-    _, place = np.unique(window_numbers(arrival, USUAL_WINDOW_S), return_inverse=True)
+    place = window_numbers(arrival, USUAL_WINDOW_S)
     is_long = wait > max(limit, _MOST_BACKLOG * USUAL_WINDOW_S * TICKS_PER_S)
     if (2 * np.bincount(place, is_long) > np.maximum(np.bincount(place), LEAST_IN_WINDOW)).any():
         return True

@@ -31,6 +31,7 @@ class Batch:
         self.local_pairs = 0.0
         self.local_reads: i64 = 0
         self.linear_steps: i64 = ENDLESS  # until some decode fills its attention window
+        self.excess_s = 0.0  # of a step with a prefill chunk, once it is timed; see `StepTable`
         self.parts: list[Batch] = [self]  # each rank's
 
     def clear(self) -> None:

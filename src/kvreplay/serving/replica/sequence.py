@@ -5,7 +5,7 @@ from __future__ import annotations
 
 import numpy as np
 from librt.vecs import vec
-from mypy_extensions import i64
+from mypy_extensions import i64, mypyc_attr
 
 from kvreplay.arrays import Ints
 from kvreplay.cache.extent import NONE, Extent
@@ -41,6 +41,7 @@ class Requests:
             self.priority = vec[i64](levels[classes.of_request])
 
 
+@mypyc_attr(free_list_len=1)
 class Sequence:
     def __init__(self, requests: Requests, request: i64, arrival: i64) -> None:
         self.request = request  # its row in the workload

@@ -35,6 +35,7 @@ class DecodeSums:
         return self.base(batch)
 
     def over(self, batch: Batch, steps: i64) -> float:
+        """Summed over a run of steps, of which this is the first."""
         d = batch.decodes
         slope = self.context[d] * float(d) + self.local[d] * float(batch.growing)
         return float(steps) * (self.seconds(batch) + slope * float(steps - 1) / 2.0)
@@ -59,10 +60,6 @@ class StepSums:
         full = self._attention(self.full, batch.pairs, batch.reads, batch.new)
         local = self._attention(self.local, batch.local_pairs, batch.local_reads, batch.new)
         return dense + self.beside_prefill.seconds(batch) + (full + local)
-
-    def over(self, batch: Batch, steps: i64) -> float:
-        """Summed over a run of steps, of which this is the first."""
-        return self.with_prefill(batch) if batch.new > 0 else self.decode.over(batch, steps)
 
     def _attention(self, terms: vec[float], pairs: float, reads: i64, new: i64) -> float:
         compute = terms[0] * pairs + terms[3] * float(reads - new)
@@ -102,7 +99,8 @@ class StepTimer:
         """(base, slope, steps, memory-bound): repeat i < steps takes base + slope * i ticks."""
         if batch.new > 0:
             duration = max(1, ticks(self._with_prefill(batch)))
-            return duration, 0, 1, self.excess.with_prefill(batch) <= 0.0
+            batch.excess_s = self.excess.with_prefill(batch)
+            return duration, 0, 1, batch.excess_s <= 0.0
         base, slope, steps = self._decode_line(batch)
         excess, drift = self.excess.decode.base(batch), self.excess.decode.slope(batch)
         memory_bound = excess <= 0

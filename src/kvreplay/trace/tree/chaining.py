@@ -20,6 +20,7 @@ NONE: Final = -1
 COUNTING: Final = -1
 LOW_HALF: Final = 0xFFFFFFFF
 LARGEST_COUNTING_ID: Final = 1 << 62
+RECENT: Final = 16381  # a prime, as ids may go up in steps
 
 
 class Chainer:
@@ -30,7 +31,7 @@ class Chainer:
         self.first_id = vec[i64]()
         self.length = vec[i64]()
         self.stored_at = vec[i64]()
-        self.requests = vec[i64]()  # that pass through the node or end at it
+        self.requests = vec[i64]()  # that pass through it or end at it
         self.stored = vec[i64]()
         self.eldest_child = vec[i64]()
         # The other children. Where a trace numbers its blocks as they appear, each new child begins
@@ -40,7 +41,8 @@ class Chainer:
         # The rest, by open addressing. A slot is 0, or a hash above a node's number + 1.
         self.slots = vec[i64]([0] * 1024)
         self.used_slots: i64 = 0
-        self.last_root: i64 = NONE  # the last prompt began with it, as the next is likely to
+        # Of both kinds, those used lately, by their first ids. Most prompts continue a recent one.
+        self.recent = vec[i64]([NONE] * RECENT)
 
     def add(self, block_ids: Ints, id_counts: Ints, id_scopes: Ints) -> Ints:
         """Add prompts whose ids lie end to end. Returns the node that ends each, or NONE."""
@@ -59,7 +61,6 @@ class Chainer:
     def _add_prompt(self, ids: vec[i64], position: i64, stop: i64, node: i64) -> i64:
         while position < stop:
             child = self._child(node, ids[position])
-            self.last_root = child if node < 0 else self.last_root
             if child == NONE:
                 stored_at = self._store(ids, position, stop)
                 return self._new_node(node, ids[position], stop - position, stored_at, 1)
@@ -74,14 +75,16 @@ class Chainer:
             eldest = self.eldest_child[parent]
             if eldest == NONE or self.first_id[eldest] == first_id:
                 return eldest
-        elif self._is_child(self.last_root, parent, first_id):
-            return self.last_root
         if self._is_highest(first_id):
             return NONE
-        place = self._rising_place(parent, first_id)
-        if place != NONE:
-            return self.rising_nodes[place]
-        return (self.slots[self._slot(parent, first_id)] & LOW_HALF) - 1
+        child = self.recent[first_id % RECENT]
+        if not self._is_child(child, parent, first_id):
+            if (place := self._rising_place(parent, first_id)) != NONE:
+                child = self.rising_nodes[place]
+            else:
+                child = (self.slots[self._slot(parent, first_id)] & LOW_HALF) - 1
+            self.recent[first_id % RECENT] = child
+        return child
 
     def _is_child(self, node: i64, parent: i64, first_id: i64) -> bool:
         return node != NONE and self.first_id[node] == first_id and self.parent[node] == parent
@@ -91,7 +94,7 @@ class Chainer:
         return count == 0 or first_id > self.rising_ids[count - 1]
 
     def _rising_place(self, parent: i64, first_id: i64) -> i64:
-        """Or NONE. It searches back from the end, as most prompts continue a recent one."""
+        """Or NONE. It searches back from the end, which is likelier."""
         ids = self.rising_ids
         high: i64 = len(ids) - 1
         step: i64 = 256
@@ -99,12 +102,11 @@ class Chainer:
             high -= step
             step *= 4
         low = max(0, high - step)
-        while low < high:
-            middle = (low + high) >> 1
-            if ids[middle] < first_id:
-                low = middle + 1
-            else:
-                high = middle
+        span = high - low + 1
+        while span > 1:  # without a branch to guess wrongly
+            half = span >> 1
+            low += half * i64(ids[low + half] <= first_id)
+            span -= half
         is_there = ids[low] == first_id and self.parent[self.rising_nodes[low]] == parent
         return low if is_there else NONE
 
@@ -169,6 +171,7 @@ class Chainer:
             if eldest == NONE or self.first_id[eldest] == first_id:
                 self.eldest_child[parent] = node
                 return node
+        self.recent[first_id % RECENT] = node
         if self._is_highest(first_id):
             self.rising_ids = append(self.rising_ids, first_id)
             self.rising_nodes = append(self.rising_nodes, node)

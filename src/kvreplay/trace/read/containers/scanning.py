@@ -134,6 +134,12 @@ class _Column:
 
 def _skip(data: bytes, at: i64, expected: bytes) -> i64:
     size: i64 = len(expected)
+    if size >= 8 and at + size <= len(data):  # eight bytes at a time; the last eight may overlap
+        for start in range(i64(0), size - 8, 8):
+            if read_i64_le(data, at + start) != read_i64_le(expected, start):
+                return GIVE_UP
+        is_same = read_i64_le(data, at + size - 8) == read_i64_le(expected, size - 8)
+        return at + size if is_same else GIVE_UP
     for index in range(size):
         if i64(data[at + index]) != i64(expected[index]):
             return GIVE_UP
