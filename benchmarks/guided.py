@@ -1,6 +1,6 @@
 """How often the guided search misses the exhaustive one's cost, on larger spaces than the tests'.
 
-python benchmarks/guided.py [SPACES]
+python benchmarks/guided.py FIRST_SEED END_SEED
 """
 
 import sys
@@ -29,9 +29,9 @@ def excess(seed: int) -> list[float]:
 
 if __name__ == "__main__":
     with ProcessPoolExecutor() as pool:
-        results = list(pool.map(excess, range(int(sys.argv[1]) if sys.argv[1:] else 50)))
+        results = list(pool.map(excess, seeds := range(*map(int, sys.argv[1:3]))))
     for name, each in zip(
         ("usual effort", "least effort"), zip(*results, strict=True), strict=True
     ):
-        misses = {seed: f"{over:.0%}" for seed, over in enumerate(each) if over}
+        misses = {seed: f"{over:.0%}" for seed, over in zip(seeds, each, strict=True) if over}
         print(f"{name}: {len(each) - len(misses)} of {len(each)} agree; dearer, by seed: {misses}")

@@ -24,11 +24,13 @@ from kvreplay.analysis.run.idle import IdleReplicas
 from kvreplay.analysis.run.judge import ALL
 from kvreplay.executors.executor import Executor, values
 from kvreplay.progress import Progress
+from kvreplay.scenario.options import PD_ROLES
 
 NEIGHBOUR_REQUESTS = 300_000  # the effort that checks may take, with each run counted as...
 _RUN_REQUESTS = 200  # ...so many more than it has
 _SAMPLED_FROM, _SAMPLE = 25_000, 5_000  # requests
 _RIVALS = 5  # designs that challenge the first in a group near the lead
+_SIBLINGS = 2  # and those that then challenge the best in each of its pools
 _NEAR = Fraction(13, 10)  # times the lead's cost
 _FINE, _COARSE = Fraction(1, 100), Fraction(1, 20)
 _FRONTIER_TENTHS = (8, 12, 6, 15, 9, 11, 4, 7, 5, 3, 2, 1, 14)  # of the winner's cost
@@ -127,6 +129,10 @@ class GuidedSearch(Search):
             rivals += [each._replace(router=router) for each in self._guesses[group][1 : 1 + count]]
         self._challenge(bench, rivals)
 
+        self.progress("Trying other replicas in one pool", 0.35)
+        near = [self._leading(bench, group) for group in groups if self._is_near(bench, group)]
+        self._challenge(bench, [each for point in near for each in self._siblings(bench, point)])
+
         self.progress("Trying conditional PD, caches and routers again", 0.4)
         rivals = []
         for group, before in zip(groups, first, strict=True):
@@ -140,6 +146,22 @@ class GuidedSearch(Search):
         own = [point for point in bench.tried if self.space.designs[point.design].group == group]
         furthest = max(own, key=lambda p: bench.tried[p].progress, default=self._guesses[group][0])
         return self._best(bench, [group]) or furthest
+
+    def _siblings(self, bench: _Bench, point: Point) -> Iterator[Point]:
+        """The likeliest untried designs that keep one PD pool, and give the other its GPUs."""
+        designs, (prefill, decode, _) = self.space.designs, point.layout
+        own, tried = designs[point.design], {each.design for each in bench.tried}
+        fresh = [each.design for each in self._guesses[own.group] if each.design not in tried]
+        for role in PD_ROLES if decode else ():
+            kept = getattr(own.scenario, role).cost
+            alike = [n for n in fresh if getattr(designs[n].scenario, role).cost is kept]
+            for number in alike[:_SIBLINGS]:
+                before, after = own.sizes.each, designs[number].sizes.each
+                layout = designs[number].sizes.smallest._replace(
+                    prefill=-(-prefill * before.prefill // after.prefill),
+                    decode=-(-decode * before.decode // after.decode),
+                )
+                yield Point(number, layout, point.router)
 
     def _variants(self, point: Point) -> Iterator[Point]:
         """The same replicas under another kind of PD, or with other caches."""
