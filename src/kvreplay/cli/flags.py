@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Collection
+from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
 
@@ -19,6 +20,9 @@ TracePaths = Annotated[
 ]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON instead of the report.")]
 CsvFlag = Annotated[bool, typer.Option("--csv", help="Print CSV instead of the report.")]
+SummaryFolder = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="Save the summary and report.html.")
+]
 PlotFlag = Annotated[
     str | None, typer.Option("--plot", metavar="FILE", help="Also draw a .png or .svg file.")
 ]

@@ -1,13 +1,10 @@
 """`kvreplay frontier`."""
 
-from pathlib import Path
-from typing import Annotated, Any
-
-import typer
+from typing import Any
 
 from kvreplay.analysis.frontier.options import FrontierOptions
 from kvreplay.analysis.plan.options import SpaceOptions
-from kvreplay.cli.flags import JsonFlag, TracePaths, with_options
+from kvreplay.cli.flags import JsonFlag, SummaryFolder, TracePaths, with_options
 from kvreplay.executors.options import ExecutorOptions
 from kvreplay.report.terminal.console import progress_bar, show_result
 from kvreplay.scenario.options import CHANGE_THE_FLEET, RUN_OPTIONS
@@ -17,9 +14,7 @@ from kvreplay.scenario.options import CHANGE_THE_FLEET, RUN_OPTIONS
 def command(
     traces: TracePaths,
     as_json: JsonFlag = False,
-    out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Save the summary and report.html.")
-    ] = None,
+    out: SummaryFolder = None,
     **options: Any,
 ) -> None:
     """Trade throughput for each GPU against speed for each user, over loads and deployments.

@@ -1,12 +1,9 @@
 """`kvreplay plan`."""
 
-from pathlib import Path
-from typing import Annotated, Any
-
-import typer
+from typing import Any
 
 from kvreplay.analysis.plan.options import PlanOptions, SpaceOptions
-from kvreplay.cli.flags import JsonFlag, TracePaths, with_options
+from kvreplay.cli.flags import JsonFlag, SummaryFolder, TracePaths, with_options
 from kvreplay.executors.options import ExecutorOptions
 from kvreplay.report.terminal.console import note, progress_bar, show, show_result
 from kvreplay.scenario.options import CHANGE_THE_FLEET, RUN_OPTIONS
@@ -16,9 +13,7 @@ from kvreplay.scenario.options import CHANGE_THE_FLEET, RUN_OPTIONS
 def command(
     traces: TracePaths,
     as_json: JsonFlag = False,
-    out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Save the summary and report.html.")
-    ] = None,
+    out: SummaryFolder = None,
     **options: Any,
 ) -> None:
     """Find the cheapest deployment that meets an SLO, over GPUs, parallelism, layouts and routers.

@@ -11,7 +11,7 @@ from fractions import Fraction
 from functools import cached_property
 from itertools import takewhile
 
-from kvreplay.analysis.plan.scaling import EXACT, Factors
+from kvreplay.analysis.plan.scaling import Factors
 from kvreplay.analysis.plan.search import FRONTIER_REACH, Answer, Found, Search, extended
 from kvreplay.analysis.plan.sizes import A_LITTLE
 from kvreplay.analysis.plan.space import Group, Point
@@ -118,9 +118,9 @@ class ExhaustiveSearch(Search):
         for number, design in enumerate(self.space.designs):
             if design.group == group:
                 each, sizes = design.sizes.each, design.sizes
-                layout = sizes.like(Layout(each.decode, each.prefill), sizes.most_cost)
-                points.append(Point(number, layout or sizes.smallest, 0))
-        return self.leader(self.in_full(points, EXACT))
+                layout = sizes.largest_like(Layout(each.decode, each.prefill))
+                points.append(Point(number, layout, 0))
+        return self.leader(self.in_full(points))
 
     def _counts(self) -> SearchCounts:
         size, seen = len(self.space), self._outcomes

@@ -276,11 +276,7 @@ class GuidedSearch(Search):
             if self._best(whole, [group]) is None:
                 for guess in self._guesses[group][: min(8, 1 + self._checks // 16)]:
                     sizes = self.space.designs[guess.design].sizes
-                    points.append(
-                        guess._replace(
-                            layout=sizes.like(guess.layout, sizes.most_cost) or sizes.smallest
-                        )
-                    )
+                    points.append(guess._replace(layout=sizes.largest_like(guess.layout)))
         self._run_to_the_end(points)
         return {group: self.leader(self._ended(whole, [group])) for group in self.space.groups}
 

@@ -71,8 +71,8 @@ class Search(ABC):
     def attempts(self, trials: list[Trial]) -> list[Attempt]:
         return values(self.executor, attempt, self.runner, trials)
 
-    def in_full(self, points: list[Point], factors: Factors = EXACT) -> list[Found]:
-        ended = self.attempts([Trial(point, ALL, factors) for point in points])
+    def in_full(self, points: list[Point]) -> list[Found]:
+        ended = self.attempts([Trial(point, ALL) for point in points])
         return self.found(zip(points, ended, strict=True))
 
     def found(self, attempts: Iterable[tuple[Point, Attempt]]) -> list[Found]:

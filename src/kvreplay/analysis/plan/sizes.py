@@ -43,6 +43,10 @@ class DesignSizes(NamedTuple):
         """The one of those whose pools are most nearly in the same proportion."""
         return min(self.within(budget), key=lambda other: unlikeness(model, other), default=None)
 
+    def largest_like(self, model: Layout) -> Layout:
+        """The layout to try when none meets the goal: as large as allowed, in this proportion."""
+        return self.like(model, self.most_cost) or self.smallest
+
 
 def unlikeness(one: Layout, other: Layout) -> float:
     shares = [each.decode / (each.prefill + each.decode) for each in (one, other)]
