@@ -13,6 +13,11 @@ def filled(length: i64, value: i64) -> vec[i64]:
     return vec[i64](np.full(length, value, dtype=np.int64))
 
 
+def enlarged(values: vec[i64], capacity: i64) -> vec[i64]:
+    """A copy with room to append. Room that is never written to takes no memory."""
+    return vec[i64](memoryview(values), capacity=capacity)
+
+
 def as_array(values: vec[i64]) -> Ints:
     """A read-only view, not a copy."""
     return np.frombuffer(memoryview(values), dtype=np.int64)

@@ -111,7 +111,7 @@ class Checkpoints:
         extent = self.pool.locate(chain, depth)
         while extent is not None and (extent.checkpoint is None or extent.end > depth):
             extent = extent.parent
-        return 0 if extent is None else extent.end
+        return i64(0) if extent is None else extent.end
 
     def find(self, chain: i64, depth: i64) -> Extent | None:
         extent = self.pool.locate(chain, depth)
@@ -195,5 +195,5 @@ def next_checkpoint(last: i64, fork: i64, hittable: i64, cacheable: i64) -> i64:
     """
     prompt_end = hittable if hittable > last else cacheable
     if prompt_end <= last:
-        return fork if fork > last else 0
+        return fork if fork > last else i64(0)
     return fork if last < fork < prompt_end else prompt_end

@@ -14,7 +14,7 @@ from mypy_extensions import i64, mypyc_attr
 
 from kvreplay.arrays import Ints
 
-NONE: Final = -1
+NONE: Final[i64] = -1
 LONGEST_WALK: Final = 4  # along a chain's holders, before they are indexed by pool
 
 
@@ -43,7 +43,7 @@ class Extent:
         self.used_at: i64 = 0
         self.request: i64 = NONE
         self.prompt_blocks: i64 = 0
-        # For the eviction policy, which alone gives them a meaning. `slot` is a place in its heap.
+        # For the eviction policy, which alone gives them a meaning. `slot` is for `Leaves`.
         self.rank = 0.0
         self.slot: i64 = NONE
         self.queue: i64 = 0  # which of its queues, for a policy that has several

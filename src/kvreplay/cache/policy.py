@@ -1,26 +1,68 @@
 """What a pool asks of an eviction policy. The base class is LRU, as in vLLM's block pool."""
 
 # Compiled by mypyc.
+from typing import Final
+
 from mypy_extensions import i64
 
 from kvreplay.cache.extent import NONE, Extent
 
+FIRST_IN_LINE: Final = -2
+MOST_GAPS: Final = 256
+
 
 class Leaves:
-    """A heap of extents, the lowest rank first and then the least recently used."""
+    """Extents in order: the lowest rank first, and then the least recently used.
+
+    Most are added in that order, and those only join the end of a line. The others go in a heap.
+    An extent's `slot` is its place in the heap, or FIRST_IN_LINE less its place in the line.
+    """
 
     def __init__(self) -> None:
+        self.size: i64 = 0
         self.heap: list[Extent] = []
+        self.line: list[Extent | None] = []  # None where one has been removed
+        self.front: i64 = 0  # all before this place are None
+        self.last_rank = 0.0
+        self.last_used: i64 = 0
+
+    def first(self) -> Extent:
+        """There must be one."""
+        if self.size == len(self.heap):
+            return self.heap[0]
+        while (extent := self.line[self.front]) is None:
+            self.front += 1
+        return self.heap[0] if self.heap and _before(self.heap[0], extent) else extent
 
     def add(self, extent: Extent) -> None:
-        self.heap.append(extent)
-        self._settle(extent, len(self.heap) - 1)
+        in_line = self.size - len(self.heap)
+        self.size += 1
+        if in_line > 0 and _is_less(extent.rank, extent.used, self.last_rank, self.last_used):
+            self.heap.append(extent)
+            self._settle(extent, len(self.heap) - 1)
+            return
+        if len(self.line) > 4 * in_line + MOST_GAPS:
+            self._close_gaps()
+        self.last_rank, self.last_used = extent.rank, extent.used
+        self._join_line(extent)
 
     def remove(self, extent: Extent) -> None:
-        last = self.heap.pop()
-        if last is not extent:
+        self.size -= 1
+        if extent.slot <= FIRST_IN_LINE:
+            self.line[FIRST_IN_LINE - extent.slot] = None
+        elif (last := self.heap.pop()) is not extent:
             self._settle(last, extent.slot)
         extent.slot = NONE
+
+    def _join_line(self, extent: Extent) -> None:
+        extent.slot = FIRST_IN_LINE - len(self.line)
+        self.line.append(extent)
+
+    def _close_gaps(self) -> None:
+        line, self.line, self.front = self.line, [], 0
+        for extent in line:
+            if extent is not None:
+                self._join_line(extent)
 
     def _settle(self, extent: Extent, slot: i64) -> None:
         heap = self.heap
@@ -44,7 +86,11 @@ class Leaves:
 
 
 def _before(a: Extent, b: Extent) -> bool:
-    return a.rank < b.rank or (a.rank == b.rank and a.used < b.used)
+    return _is_less(a.rank, a.used, b.rank, b.used)
+
+
+def _is_less(rank: float, used: i64, other_rank: float, other_used: i64) -> bool:
+    return rank < other_rank or (rank == other_rank and used < other_used)
 
 
 class Policy:
@@ -73,7 +119,7 @@ class Policy:
         self.leaves.remove(extent)
 
     def victim(self) -> Extent:
-        return self.leaves.heap[0]
+        return self.leaves.first()
 
     def share(self, victim: Extent, needed: i64) -> i64:
         """How many blocks to take from the victim's tail."""

@@ -63,7 +63,7 @@ class BlockPool:
         extent = self.locate(chain, depth)
         while extent is not None and extent.pins == 0:
             extent = extent.parent
-        return 0 if extent is None else min(depth, extent.end)
+        return i64(0) if extent is None else min(depth, extent.end)
 
     def lookup(self, chain: i64, hittable: i64, cacheable: i64) -> tuple[i64, i64]:
         """A request's hit blocks, and the blocks that it would pin. Changes nothing.

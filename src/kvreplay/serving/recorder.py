@@ -151,7 +151,7 @@ class Recorder:
         ttft = float(self.first_token[row] - sequence.arrival)
         decode = float(self.finish[row] - self.first_token[row])
         gaps = float(max(0, sequence.num_output_tokens - 1))
-        kind: i64 = self.class_of[row] if len(self.class_of) > 0 else 0
+        kind = self.class_of[row] if len(self.class_of) > 0 else i64(0)
         self._close(sequence, ttft <= self.slo_ttft[kind] and decode <= self.slo_tpot[kind] * gaps)
 
     def _count_hits(self, sequence: Sequence) -> None:
@@ -173,7 +173,7 @@ class Recorder:
         if met_slo:
             self.met_slo[sequence.request] = 1
         elif sequence.measured:
-            group: i64 = self.group_of[sequence.request] if len(self.group_of) > 0 else 0
+            group = self.group_of[sequence.request] if len(self.group_of) > 0 else i64(0)
             self.misses_left[group] -= 1
             self.has_given_up = self.has_given_up or self.misses_left[group] < 0
 

@@ -5,7 +5,7 @@ from kvreplay.cache.policy import Policy
 
 
 class Lru(Policy):
-    """Every rank is equal, so the heap's tie-break decides."""
+    """Every rank is equal, so the time of the last use decides."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -61,7 +61,7 @@ class PluginPolicy(Policy):
                 self.kept.remove(extent)
                 extent.queue = 0
                 self.leaves.add(extent)
-        return (self.leaves.heap or self.kept.heap)[0]
+        return (self.leaves if self.leaves.size > 0 else self.kept).first()
 
     def _ask(self, method: Callable[[CachedPrefix], float], prefix: CachedPrefix) -> float:
         ask: Callable[[CachedPrefix], object] = method  # so that a wrong type is ours to name

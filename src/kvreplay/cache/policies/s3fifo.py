@@ -39,14 +39,14 @@ class S3Fifo(Policy):
 
     def victim(self) -> Extent:
         while True:
-            small_is_full = self.small_blocks >= self.small_target or not self.leaves.heap
-            leaf = (self.small if self.small.heap and small_is_full else self.leaves).heap[0]
+            small_is_full = self.small_blocks >= self.small_target or self.leaves.size == 0
+            leaf = (self.small if self.small.size > 0 and small_is_full else self.leaves).first()
             if leaf.frequency == 0:
                 return leaf
             self._requeue(leaf)
 
     def share(self, victim: Extent, needed: i64) -> i64:
-        if victim.queue == SMALL and self.leaves.heap:
+        if victim.queue == SMALL and self.leaves.size > 0:
             needed = min(needed, self.small_blocks - self.small_target + 1)
         return min(needed, victim.end - victim.start)
 
@@ -88,7 +88,7 @@ class S3Fifo(Policy):
         while extent is not None and extent.used == leaf.used:
             if extent.queue == SMALL:
                 self.small_blocks -= extent.end - extent.start
-            extent.frequency = max(extent.frequency - 1, 0) if extent.queue == MAIN else 0
+            extent.frequency = max(extent.frequency - 1, 0) if extent.queue == MAIN else i64(0)
             extent.queue = MAIN
             extent.rank = float(self.places)
             extent = extent.parent

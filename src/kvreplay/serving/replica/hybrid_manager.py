@@ -131,7 +131,7 @@ class HybridKVCacheManager(KVCacheManager):
         if self.state_pool is self.block_pool:
             return max(0, spare - pages)
         # Evictions from two pools depend on their order, so only one of them may be late.
-        return spare if pages <= self.state_pool.free else 0
+        return spare if pages <= self.state_pool.free else i64(0)
 
     def settle_state(self, running: list[Sequence]) -> None:
         for each in running:

@@ -46,7 +46,7 @@ class KVCacheManager:
         )
 
     def blocks_for_skipped_steps(self, running: list[Sequence]) -> i64:
-        return self.block_pool.free + (self.block_pool.idle if self.may_evict_late else 0)
+        return self.block_pool.free + (self.block_pool.idle if self.may_evict_late else i64(0))
 
     def settle_state(self, running: list[Sequence]) -> None:
         """Skipped steps have lengthened these sequences."""
@@ -75,8 +75,7 @@ class KVCacheManager:
 
     def lookup(self, sequence: Sequence) -> i64:
         """The blocks that it would hit here. Changes nothing."""
-        hit, _ = self.weigh(sequence, vec[float]())
-        return hit
+        return self.weigh(sequence, vec[float]())[0] if self.has_tiers else self.hbm_hit(sequence)
 
     def hit_tokens(self, sequence: Sequence) -> i64:
         return min(self.lookup(sequence) * self.block_size, sequence.num_prompt_tokens)
@@ -122,7 +121,7 @@ class KVCacheManager:
             return False
         if not self.can_start(sequence, chain, hit, budget):
             return False
-        in_use: i64 = pool.pinned_part(chain, cached) if self.keeps_copies else 0
+        in_use = pool.pinned_part(chain, cached) if self.keeps_copies else i64(0)
         sequence.tip = pool.pin(chain, shared)
         sequence.num_copied_blocks = max(0, in_use - hit)
         sequence.num_slots = shared * self.block_size
@@ -150,7 +149,7 @@ class KVCacheManager:
     def state_blocks_to_admit(self, sequence: Sequence, hit: i64) -> i64:
         length = sequence.num_prompt_tokens + sequence.num_output_tokens
         state = self.footprint.state_tokens(length)
-        return self.footprint.blocks(state) if state > 0 else 0
+        return self.footprint.blocks(state) if state > 0 else i64(0)
 
     def lacking(self, blocks: i64, state_blocks: i64) -> i64:
         """How many of these `blocks` there is no room for, were all idle ones evicted."""
@@ -204,7 +203,7 @@ class KVCacheManager:
     def release(
         self, sequence: Sequence, tip: Extent | None, slots: i64, state_blocks: i64
     ) -> None:
-        private_blocks = slots // self.block_size - (0 if tip is None else tip.end)
+        private_blocks = slots // self.block_size - (i64(0) if tip is None else tip.end)
         self.state_pool.free += state_blocks
         self.block_pool.release(tip, private_blocks, sequence.request, sequence.cacheable)
 

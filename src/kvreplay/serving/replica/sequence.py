@@ -51,11 +51,11 @@ class Sequence:
         self.chain = requests.chain[request]
         self.cacheable = requests.cacheable[request]
         self.hittable = requests.hittable[request]
-        self.with_reply: i64 = requests.with_reply[request] if requests.has_replies else NONE
+        self.with_reply = requests.with_reply[request] if requests.has_replies else NONE
         self.conversation = requests.conversation[request]
         self.has_exact_length = requests.have_exact_lengths
         self.measured = request >= requests.warmup
-        self.priority: i64 = requests.priority[request] if requests.priority_levels > 1 else 0
+        self.priority = requests.priority[request] if requests.priority_levels > 1 else i64(0)
         self.facts = requests.facts
         self.shown: Request | None = None
         # Its progress.
@@ -79,7 +79,7 @@ class Sequence:
         # What it holds there.
         self.tip: Extent | None = None  # the end of its pinned prefix
         # Continues `chain`. Unless the workload has replies, it is made when it is first needed.
-        self.reply_chain: i64 = self.chain if requests.has_replies else NONE
+        self.reply_chain = self.chain if requests.has_replies else NONE
         self.num_slots: i64 = 0  # the tokens that its blocks have room for
         self.num_state_blocks: i64 = 0
         self.num_copied_blocks: i64 = 0  # of blocks that others pin, and that it could not hit

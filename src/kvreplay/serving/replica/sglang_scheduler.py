@@ -128,7 +128,7 @@ class SglangScheduler(Scheduler):
             self.new_token_ratio = max(LEAST_RATIO, self.new_token_ratio - RATIO_DECAY * run.steps)
         is_decoding = self.batch.decodes > 0
         steps = self.steps_since_recv + run.steps
-        self.steps_since_recv = steps % self.recv_interval if is_decoding else 0
+        self.steps_since_recv = steps % self.recv_interval if is_decoding else i64(0)
         return super().update_from_output(run, now)
 
 

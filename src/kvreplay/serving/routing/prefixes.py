@@ -35,8 +35,7 @@ class SentPrefixes:
         for place in range(len(matched)):
             matched[place] = 0
         while chain != NONE:
-            # Without the annotation, mypyc boxes `use` and every vector that it indexes.
-            use: i64 = self.first_use[chain] if self.start[chain] < depth else NONE
+            use = self.first_use[chain] if self.start[chain] < depth else NONE
             while use != NONE:
                 place = places[use]
                 matched[place] = max(matched[place], min(depth, ends[use]))

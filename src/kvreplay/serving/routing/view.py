@@ -113,8 +113,7 @@ class RouterView:
                 return best, hits[best]
 
     def _worth(self, place: i64, sequence: Sequence, now: i64) -> i64:
-        _, worth = self._seen(place, now).kv_cache.weigh(sequence, self._tier_weights)
-        return worth
+        return self._seen(place, now).kv_cache.weigh(sequence, self._tier_weights)[1]
 
     def _seen(self, place: i64, now: i64) -> Rank:
         """An instant that is past is seen with the steps that started in it."""

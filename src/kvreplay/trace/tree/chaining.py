@@ -8,13 +8,13 @@ node for each unbranched run of blocks, and only a fork needs an entry in an ind
 
 from typing import Final
 
-import numpy as np
 from librt.vecs import append, vec
 from mypy_extensions import i64
 
 from kvreplay.arrays import Ints
+from kvreplay.vectors import as_array, enlarged, filled
 
-NONE: Final = -1
+NONE: Final[i64] = -1
 # In place of a position in `stored`: the node's ids count up from its first, as those of most
 # published traces do, so they need no room.
 COUNTING: Final = -1
@@ -34,15 +34,16 @@ class Chainer:
         self.requests = vec[i64]()  # that pass through it or end at it
         self.stored = vec[i64]()
         self.eldest_child = vec[i64]()
+        self.capacity: i64 = 0  # in nodes
         # The other children. Where a trace numbers its blocks as they appear, each new child begins
         # with the highest id so far, so those are a sorted list that only grows at its end.
         self.rising_ids = vec[i64]()
         self.rising_nodes = vec[i64]()
+        # The places there that were used lately, by id. Most prompts continue a recent one.
+        self.recent = filled(RECENT, 0)
         # The rest, by open addressing. A slot is 0, or a hash above a node's number + 1.
         self.slots = vec[i64]([0] * 1024)
         self.used_slots: i64 = 0
-        # Of both kinds, those used lately, by their first ids. Most prompts continue a recent one.
-        self.recent = vec[i64]([NONE] * RECENT)
 
     def add(self, block_ids: Ints, id_counts: Ints, id_scopes: Ints) -> Ints:
         """Add prompts whose ids lie end to end. Returns the node that ends each, or NONE."""
@@ -50,13 +51,27 @@ class Chainer:
         counts = vec[i64](id_counts)
         scopes = vec[i64](id_scopes)
         ends = vec[i64](capacity=len(counts))
+        if len(self.parent) + 2 * len(counts) > self.capacity:  # a prompt adds two nodes at most
+            self._reserve(4 * len(self.parent) + 2 * len(counts))
         position: i64 = 0
         for row in range(len(counts)):
             stop = position + counts[row]
             node = self._add_prompt(ids, position, stop, -1 - scopes[row])
             ends = append(ends, node if node >= 0 else NONE)
             position = stop
-        return np.array(memoryview(ends), dtype=np.int64)
+        return as_array(ends).copy()
+
+    def _reserve(self, nodes: i64) -> None:
+        """A vector grows by only half at a time, and so would be copied to fresh memory often."""
+        self.capacity = nodes
+        self.parent = enlarged(self.parent, nodes)
+        self.first_id = enlarged(self.first_id, nodes)
+        self.length = enlarged(self.length, nodes)
+        self.stored_at = enlarged(self.stored_at, nodes)
+        self.requests = enlarged(self.requests, nodes)
+        self.eldest_child = enlarged(self.eldest_child, nodes)
+        self.rising_ids = enlarged(self.rising_ids, nodes)
+        self.rising_nodes = enlarged(self.rising_nodes, nodes)
 
     def _add_prompt(self, ids: vec[i64], position: i64, stop: i64, node: i64) -> i64:
         while position < stop:
@@ -77,24 +92,26 @@ class Chainer:
                 return eldest
         if self._is_highest(first_id):
             return NONE
-        child = self.recent[first_id % RECENT]
-        if not self._is_child(child, parent, first_id):
-            if (place := self._rising_place(parent, first_id)) != NONE:
-                child = self.rising_nodes[place]
-            else:
-                child = (self.slots[self._slot(parent, first_id)] & LOW_HALF) - 1
-            self.recent[first_id % RECENT] = child
-        return child
-
-    def _is_child(self, node: i64, parent: i64, first_id: i64) -> bool:
-        return node != NONE and self.first_id[node] == first_id and self.parent[node] == parent
+        if (place := self._rising_place(parent, first_id)) != NONE:
+            return self.rising_nodes[place]
+        return (self.slots[self._slot(parent, first_id)] & LOW_HALF) - 1
 
     def _is_highest(self, first_id: i64) -> bool:
         count = len(self.rising_ids)
         return count == 0 or first_id > self.rising_ids[count - 1]
 
     def _rising_place(self, parent: i64, first_id: i64) -> i64:
-        """Or NONE. It searches back from the end, which is likelier."""
+        """Or NONE."""
+        place = self.recent[first_id % RECENT]
+        if self.rising_ids[place] != first_id:
+            place = self._nearest_rising(first_id)
+            if self.rising_ids[place] != first_id:
+                return NONE
+            self.recent[first_id % RECENT] = place
+        return place if self.parent[self.rising_nodes[place]] == parent else NONE
+
+    def _nearest_rising(self, first_id: i64) -> i64:
+        """Its place, if it has one. This searches back from the end, which is likelier."""
         ids = self.rising_ids
         high: i64 = len(ids) - 1
         step: i64 = 256
@@ -107,8 +124,7 @@ class Chainer:
             half = span >> 1
             low += half * i64(ids[low + half] <= first_id)
             span -= half
-        is_there = ids[low] == first_id and self.parent[self.rising_nodes[low]] == parent
-        return low if is_there else NONE
+        return low
 
     def _match(self, node: i64, ids: vec[i64], position: i64, stop: i64) -> i64:
         most = self.length[node]
@@ -171,8 +187,8 @@ class Chainer:
             if eldest == NONE or self.first_id[eldest] == first_id:
                 self.eldest_child[parent] = node
                 return node
-        self.recent[first_id % RECENT] = node
         if self._is_highest(first_id):
+            self.recent[first_id % RECENT] = len(self.rising_ids)
             self.rising_ids = append(self.rising_ids, first_id)
             self.rising_nodes = append(self.rising_nodes, node)
         elif (place := self._rising_place(parent, first_id)) != NONE:
@@ -197,13 +213,13 @@ class Chainer:
         while (entry := self.slots[slot]) != 0:
             if entry >> 32 == key_hash:
                 node = (entry & LOW_HALF) - 1
-                if self._is_child(node, parent, first_id):
+                if self.first_id[node] == first_id and self.parent[node] == parent:
                     break
             slot = (slot + 1) & mask
         return slot
 
     def _grow(self) -> None:
-        slots = vec[i64](np.zeros(2 * len(self.slots), dtype=np.int64))
+        slots = filled(2 * len(self.slots), 0)
         mask = len(slots) - 1
         for entry in self.slots:
             if entry != 0:
@@ -232,7 +248,7 @@ class Chainer:
                 heaviest_child[parent[node]] = requests[node]
 
         chains = vec[i64](end_nodes)
-        chain_parent, chain_start = vec[i64](), vec[i64]()
+        chain_parent, chain_start = vec[i64](capacity=len(chains)), vec[i64](capacity=len(chains))
         path = vec[i64]([0] * 64)
         for row in range(len(chains)):
             node = chains[row]
@@ -243,8 +259,8 @@ class Chainer:
                 path[unseen] = node
                 unseen += 1
                 node = parent[node]
-            chain: i64 = chain_of[node] if node >= 0 else NONE
-            depth: i64 = end_depth[node] if node >= 0 else 0
+            chain = chain_of[node] if node >= 0 else NONE
+            depth = end_depth[node] if node >= 0 else i64(0)
             while unseen > 0:
                 unseen -= 1
                 child = path[unseen]
@@ -259,11 +275,7 @@ class Chainer:
                 chain_of[child] = chain
                 node = child
             chains[row] = chain
-        return (
-            np.array(memoryview(chains), dtype=np.int64),
-            np.array(memoryview(chain_parent), dtype=np.int64),
-            np.array(memoryview(chain_start), dtype=np.int64),
-        )
+        return as_array(chains).copy(), as_array(chain_parent).copy(), as_array(chain_start).copy()
 
 
 def _hash(parent: i64, block_id: i64) -> i64:

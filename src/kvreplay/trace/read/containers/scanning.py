@@ -9,12 +9,13 @@ real JSON parser, which alone decides what is an error.
 
 from typing import Any, Final
 
-import numpy as np
 from librt.strings import read_i64_le
-from librt.vecs import append, vec
+from librt.vecs import append, extend, vec
 from mypy_extensions import i64
 
-GIVE_UP: Final = -1
+from kvreplay.vectors import as_array, filled
+
+GIVE_UP: Final[i64] = -1
 MOST_DIGITS: Final = 18  # these always fit 63 bits
 
 SPACE: Final = 32
@@ -53,8 +54,10 @@ class _Column:
     def __init__(self, before: bytes) -> None:
         self.before = before
         self.is_lists = before[-1] == OPEN_LIST
-        self.integers = vec[i64](capacity=2**16 if self.is_lists else 2**10)
-        self.counts = vec[i64]()
+        # The first `size` are in use. Writing in place is several times as fast as `append`.
+        self.integers = filled(2**16 if self.is_lists else 2**11, 0)
+        self.size: i64 = 0
+        self.counts = vec[i64](capacity=2**11)
         self.width: i64 = 0  # of the last number in a list, which the next is likely to have
         self.mixed: list[object] = []  # takes over from `integers` at the first other value
 
@@ -70,30 +73,49 @@ class _Column:
     def result(self) -> object:
         if self.mixed:
             return self.mixed
-        integers = np.array(memoryview(self.integers), dtype=np.int64)
-        if self.is_lists:
-            return integers, np.array(memoryview(self.counts), dtype=np.int64)
-        return integers
+        integers = as_array(self.integers)[: self.size]
+        return (integers, as_array(self.counts).copy()) if self.is_lists else integers.copy()
 
     def _read_list(self, data: bytes, at: i64) -> i64:
-        items = self.integers
-        before = len(items)
+        before = self.size
         more = data[at] != CLOSE_LIST
-        width = self.width
         while more:
-            value = _digits_at_once(data, at, width)
-            if value == GIVE_UP:
-                value, end = _digits(data, at)
-                if end == GIVE_UP:
-                    return GIVE_UP
-                width = end - at
-            at += width
-            items = append(items, value)
+            start = self._read_same_width(data, at) if 2 <= self.width <= 8 else at
+            value, at = _digits(data, start)
+            if at == GIVE_UP:
+                return GIVE_UP
+            self._add(value)
+            self.width = at - start
             more = data[at] == COMMA
             if more:
                 at += 2 if data[at + 1] == SPACE else 1
-        self.integers, self.width = items, width
-        self.counts = append(self.counts, len(items) - before)
+        self.counts = append(self.counts, self.size - before)
+        return at
+
+    def _read_same_width(self, data: bytes, at: i64) -> i64:
+        """Take numbers for as long as each has `width` digits and then a comma.
+
+        Each is read with one load, and its digits are joined in pairs, fours and eights. No product
+        passes 63 bits.
+        """
+        integers, size, width = self.integers, self.size, self.width
+        own: i64 = 0x7FFFFFFFFFFFFFFF
+        own >>= 63 - min(8 * width, i64(63))
+        while size < len(integers) and at + 9 < len(data) and data[at + width] == COMMA:
+            word = read_i64_le(data, at)
+            digits = (word ^ 0x3030303030303030) & own
+            carried = (digits & 0x0F0F0F0F0F0F0F0F) + 0x0606060606060606  # those over 9 carry
+            if word < 0 or (digits | carried) & 0x70F0F0F0F0F0F0F0 != 0 or digits & 0xFF == 0:
+                break
+            digits <<= 64 - 8 * width
+            pairs = (10 * digits + (digits >> 8)) & 0x00FF00FF00FF00FF
+            fours = (100 * pairs + (pairs >> 16)) & 0x0000FFFF0000FFFF
+            integers[size] = (10000 * fours + (fours >> 32)) & 0xFFFFFFFF
+            size += 1
+            at += width + 1
+            if data[at] == SPACE:
+                at += 1
+        self.size = size
         return at
 
     def _read_number(self, data: bytes, start: i64) -> i64:
@@ -113,7 +135,7 @@ class _Column:
         elif self.mixed:
             self._add_mixed(-value if is_negative else value)
         else:
-            self.integers = append(self.integers, -value if is_negative else value)
+            self._add(-value if is_negative else value)
         return at
 
     def _read_text(self, data: bytes, start: i64) -> i64:
@@ -125,10 +147,15 @@ class _Column:
         self._add_mixed(data[start:at].decode())
         return at + 1
 
+    def _add(self, integer: i64) -> None:
+        if self.size == len(self.integers):
+            self.integers = extend(self.integers, filled(self.size, 0))
+        self.integers[self.size] = integer
+        self.size += 1
+
     def _add_mixed(self, value: object) -> None:
         if not self.mixed:
-            for integer in self.integers:
-                self.mixed.append(integer)
+            self.mixed = as_array(self.integers)[: self.size].tolist()
         self.mixed.append(value)
 
 
@@ -144,28 +171,6 @@ def _skip(data: bytes, at: i64, expected: bytes) -> i64:
         if i64(data[at + index]) != i64(expected[index]):
             return GIVE_UP
     return at + size
-
-
-def _digits_at_once(data: bytes, at: i64, width: i64) -> i64:
-    """A number of exactly so many digits, up to 8, from one load; else GIVE_UP.
-
-    The digits are joined in pairs, fours and eights. No product passes 63 bits.
-    """
-    if width < 2 or width > 8 or at + 8 >= len(data):
-        return GIVE_UP
-    word = read_i64_le(data, at) ^ 0x3030303030303030
-    own: i64 = 0x7FFFFFFFFFFFFFFF
-    own >>= 63 - min(8 * width, i64(63))
-    digits = word & own & 0x0F0F0F0F0F0F0F0F
-    is_over_nine = (digits + 0x0606060606060606) & 0x1010101010101010 != 0
-    if word < 0 or word & own != digits or is_over_nine or digits & 0xFF == 0:
-        return GIVE_UP
-    if 0 <= i64(data[at + width]) - ZERO <= 9:
-        return GIVE_UP
-    digits <<= 64 - 8 * width
-    pairs = (10 * digits + (digits >> 8)) & 0x00FF00FF00FF00FF
-    fours = (100 * pairs + (pairs >> 16)) & 0x0000FFFF0000FFFF
-    return (10000 * fours + (fours >> 32)) & 0xFFFFFFFF
 
 
 def _digits(data: bytes, start: i64) -> tuple[i64, i64]:
