@@ -4,7 +4,6 @@ import glob
 import io
 import json
 import os
-import secrets
 import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -23,7 +22,7 @@ def whole_file(path: str | os.PathLike[str]) -> Iterator[Path]:
     target = Path(os.path.realpath(path))
     if target.exists() and not target.is_file():
         raise DataError(f"{os.fspath(path)}: cannot write: it is not a regular file")
-    temporary = target.with_name(f".{secrets.token_hex(4)}.partial.{target.name}")
+    temporary = target.with_name(f".{os.urandom(4).hex()}.partial.{target.name}")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         for leftover in target.parent.glob(f".{'[0-9a-f]' * 8}.partial.{glob.escape(target.name)}"):

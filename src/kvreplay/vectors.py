@@ -10,7 +10,7 @@ from kvreplay.arrays import Ints
 
 
 def filled(length: i64, value: i64) -> vec[i64]:
-    return vec[i64](np.full(length, value, dtype=np.int64))
+    return vec[i64]([value] * length)
 
 
 def enlarged(values: vec[i64], capacity: i64) -> vec[i64]:

@@ -83,6 +83,14 @@ def test_ids_of_one_width_are_read_at_once_and_any_other_byte_is_noticed(width):
                 assert page.records() == list(map(json.loads, damaged.splitlines()))
 
 
+@pytest.mark.parametrize("comma", [",", ", "])
+def test_the_scanner_makes_room_for_any_number_of_lines_and_ids(comma):
+    rows = [{"at": row, "ids": list(range(row, row + 30))} for row in range(5000)]
+    rows[-1]["at"] = 0.5
+    block = "".join(json.dumps(row, separators=(comma, ":")) + "\n" for row in rows)
+    assert scan_lines(1, block.encode()).records() == rows
+
+
 def assert_read_as_one_by_one(column, values):
     def both(read_column, read_value, null):
         fast, careful = Field("x", column, {}), Field("x", values, {})

@@ -2,10 +2,11 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from kvreplay.arrays import Bools, Floats, Ints
 from kvreplay.cost.accuracy import Accuracy, accuracy_of
@@ -90,16 +91,21 @@ class Cost:
 
     def prefill_is_memory_bound(self, context: Ints, cached: Ints) -> Bools:
         """Of each prompt run alone. This is quicker than `prefill`, and takes less memory."""
-        is_bound = np.empty(len(context), dtype=np.bool_)
-        for start in range(0, len(context), _PIECE):
-            piece = slice(start, start + _PIECE)
-            lengths, hits = (each[piece].astype(np.float64) for each in (context, cached))
-            is_bound[piece] = ~self.is_compute_bound(*self._one_pass(lengths, hits, "bf16_flops"))
-        return is_bound
+        one_pass = partial(self._one_pass, kind_of_flops="bf16_flops")
+        return ~self._each_is_compute_bound(one_pass, context, cached)
 
     def decode(self, prompt: ArrayLike, output: ArrayLike) -> Phase:
         """Each request's output - 1 decode steps, run alone."""
         return _in_pieces(self._decode, prompt, output)
+
+    def decode_is_compute_bound(self, prompt: Ints, output: Ints) -> Bools:
+        """Of each request run alone."""
+
+        def work(prompt: Floats, output: Floats) -> tuple[Floats, Floats]:
+            phase = self._decode(prompt, output)
+            return phase.bf16_flops, phase.bytes
+
+        return self._each_is_compute_bound(work, prompt, output)
 
     def operators(self, new: int, cached: int, batch: int = 1) -> list[Operator]:
         """One step of `batch` like sequences. With one new token each, it is a decode step.
@@ -172,6 +178,14 @@ class Cost:
         for kind in self._steps.attention:
             pairs, reads = pairs_and_reads(new, cached, kind.reach)
             yield kind, pairs if self._steps.causal else new * prompt, reads
+
+    def _each_is_compute_bound(
+        self, work: Callable[[Floats, Floats], tuple[Floats, Floats]], a: Ints, b: Ints
+    ) -> Bools:
+        is_bound = np.empty(len(a), dtype=np.bool_)
+        for piece, first, second in _pieces(a, b):
+            is_bound[piece] = self.is_compute_bound(*work(first, second))
+        return is_bound
 
     @cached_property
     def _pass_terms(self) -> tuple[Phase, Phase]:
@@ -258,13 +272,17 @@ def _at_least(parts: Parts, least_s: Floats, name: str) -> Parts:
     return [*parts, (name, seconds_only(wait_s))]
 
 
+def _pieces(a: NDArray[Any], b: NDArray[Any]) -> Iterator[tuple[slice, Floats, Floats]]:
+    for start in range(0, len(a), _PIECE):
+        piece = slice(start, start + _PIECE)
+        yield piece, a[piece].astype(np.float64), b[piece].astype(np.float64)
+
+
 def _in_pieces(cost: Callable[[Floats, Floats], Phase], a: ArrayLike, b: ArrayLike) -> Phase:
     first, second = np.broadcast_arrays(a, b)
     shape, first, second = first.shape, first.reshape(-1), second.reshape(-1)
     result = np.empty((len(Phase._fields), first.size))
-    for start in range(0, first.size, _PIECE):
-        piece = slice(start, start + _PIECE)
-        found = cost(first[piece].astype(np.float64), second[piece].astype(np.float64))
-        for row, values in zip(result, found, strict=True):
+    for piece, *lengths in _pieces(first, second):
+        for row, values in zip(result, cost(*lengths), strict=True):
             row[piece] = values
     return Phase(*(row.reshape(shape) for row in result))

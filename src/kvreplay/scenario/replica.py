@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from kvreplay.arrays import Bools, Floats, Ints
+from kvreplay.arrays import Floats, Ints
 from kvreplay.cache.hit_rule import Hybrid
 from kvreplay.cache.policies.table import ENDLESS_BLOCKS
 from kvreplay.cost.calibration import load_profile
@@ -107,10 +107,6 @@ class ReplicaModel:
         given = {k: v for k, v in settings.to_dict().items() if k not in PER_RANK_LIMITS}
         resolved = given | self.deployment.settings()
         return resolved | {"cost": settings.cost.name} if settings.cost else resolved
-
-    def decode_is_compute_bound(self, prompt: Ints, output: Ints) -> Bools:
-        work = Cost.decode(self.cost, prompt, output)
-        return self.cost.is_compute_bound(work.bf16_flops, work.bytes)
 
     def range_warnings(self, longest_context: int, largest_batch: int) -> list[str]:
         if self.settings.cost:

@@ -147,7 +147,9 @@ def _roofline(
 ) -> Roofline:
     trace, (replica, decode_replica) = traffic.trace, scenario.replayed_on(layouts)
     prompt, output = trace.input_tokens, trace.output_tokens
-    compute_bound_decodes = traffic.total(decode_replica.decode_is_compute_bound(prompt, output))
+    compute_bound_decodes = traffic.total(
+        decode_replica.cost.decode_is_compute_bound(prompt, output)
+    )
     blur = None
     if trace.block_size is not None:
         middle = (len(prompt) - 1) // 2

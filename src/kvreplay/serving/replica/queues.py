@@ -34,8 +34,8 @@ class Queue:
 
     def head(self) -> Sequence:
         if not self.front:
-            while self.back:
-                self.front.append(self.back.pop())
+            self.front, self.back = self.back, self.front
+            self.front.reverse()
         return self.front[-1]
 
     def pop(self) -> None:

@@ -47,7 +47,7 @@ class Scheduler:
         self.num_left_waiting: i64 = 0  # when the last step was scheduled
         self.batch = kv_cache.timer.new_batch()
         self.has_preempted = False  # in this step
-        # These lists are used again, as allocating them would slow every step.
+        # These lists are used again, as making new ones would slow every step.
         self.admitted: list[Sequence] = []
         self._leaving: list[Sequence] = []
 
@@ -114,11 +114,12 @@ class Scheduler:
                 sequence.prefill_started_at = sequence.ready_at
             sequence.status = PULLING if sequence.status == PREFILLED else LOADING
             sequence.num_admissions += 1
-            self.receiving.append(sequence)
             self.admitted.append(sequence)
             if sequence.ready_at == now:
-                self.receive(sequence)
+                self.start_running(sequence)
                 self.add_to_batch(sequence, budget)
+            else:
+                self.receiving.append(sequence)
             self.tell(ON_ADMITTED, sequence, now)
 
     def tell(self, kind: str, sequence: Sequence, now: i64) -> None:
@@ -136,8 +137,11 @@ class Scheduler:
         return True
 
     def receive(self, sequence: Sequence) -> None:
-        """Its KV is here, so it can run. After a pull, only the last prompt token is left."""
         self.receiving.remove(sequence)
+        self.start_running(sequence)
+
+    def start_running(self, sequence: Sequence) -> None:
+        """Its KV is here. After a pull, only the last prompt token is left."""
         self.kv_cache.receive(sequence)
         if sequence.status == PULLING:
             sequence.num_computed_tokens = sequence.num_prompt_tokens - 1
