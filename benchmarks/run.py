@@ -33,6 +33,14 @@ def measure(command: list[str]) -> tuple[float, float]:
     return time.perf_counter() - start, usage.ru_maxrss / per_mb
 
 
+def warm(command: list[str]) -> None:
+    """Read its trace first, so that no case waits for the disk."""
+    for path in (ROOT / word for word in command if word.endswith((".jsonl", ".parquet"))):
+        with path.open("rb") as file:
+            while file.read(2**20):
+                pass
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("words", nargs="*")
@@ -52,6 +60,7 @@ def main() -> None:
     for repeat in range(arguments.repeats):
         for case in cases:
             if repeat == 0 or not case.once:
+                warm(commands[case.name])
                 runs[case.name].append(measure(commands[case.name]))
     seconds = {name: statistics.median(s for s, _ in each) for name, each in runs.items()}
 
