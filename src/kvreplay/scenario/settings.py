@@ -120,8 +120,7 @@ class Settings:
         hardware = _hardware(given | {"cost": "roofline"} if cost else given, pools)
         engine = engine_rules(hardware.engine)
         replay = ReplayOptions.take(given | {"cache": given.get("cache", [engine.cache.policy])})
-        if replay.sessions and serving.concurrency:
-            raise UsageError("--sessions and --concurrency each set the load; give one")
+        check_one_load(replay.sessions, serving.concurrency)
         trace = TraceOptions.take(given)
         if serving.class_by and serving.class_by not in trace.keep:
             trace = structs.replace(trace, keep=(*trace.keep, serving.class_by))
@@ -238,3 +237,8 @@ def _tiers(specs: tuple[str, ...], host_writes_through: bool) -> tuple[TierChoic
         if above.shared and not below.shared:
             raise UsageError(f"--tier: put {below.name} before {above.name}, which is shared")
     return tiers
+
+
+def check_one_load(sessions: object, concurrency: object) -> None:
+    if sessions and concurrency:
+        raise UsageError("--sessions and --concurrency each set the load; give one")

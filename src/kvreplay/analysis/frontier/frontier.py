@@ -17,7 +17,7 @@ from kvreplay.analysis.plan.space import Space
 from kvreplay.analysis.result import Analysis, source_names, trace_figures
 from kvreplay.analysis.run.pricing import per_million, throughput_of
 from kvreplay.analysis.run.warnings import replica_warnings
-from kvreplay.errors import DeploymentError, UsageError
+from kvreplay.errors import DeploymentError
 from kvreplay.executors.options import ExecutorOptions, open_executor
 from kvreplay.formatting import amount, given_share, price
 from kvreplay.keywords import FrontierKeywords
@@ -25,7 +25,7 @@ from kvreplay.options import known_options, settings_of
 from kvreplay.progress import Progress, ignore_progress
 from kvreplay.scenario.command import ALWAYS_NAMED, command_line, worth_naming
 from kvreplay.scenario.options import RUN_OPTIONS
-from kvreplay.scenario.settings import Settings
+from kvreplay.scenario.settings import Settings, check_one_load
 from kvreplay.scenario.traffic import Traffic, read_source
 from kvreplay.trace.model import Trace
 from kvreplay.version import VERSION
@@ -74,7 +74,10 @@ def frontier_with(
     points = [_point(space, each, varied, sources) for each in found]
     traffic, busiest = loads[-1].traffic, max(found, key=lambda each: each.throughput)
     scenario, layout = space.scenario(busiest.point), busiest.point.layout
-    warnings += [*replica_warnings(scenario, [layout]), *_warnings(space, found, loads[-1])]
+    warnings += [
+        *replica_warnings(scenario, [layout]),
+        *_warnings(space, found, busiest, loads[-1]),
+    ]
     settings = asked.to_dict() | settings_of(own)
     options = worth_naming(
         settings, FrontierOptions, SpaceOptions, *RUN_OPTIONS, always=ALWAYS_NAMED
@@ -98,8 +101,7 @@ def frontier_with(
 def _settings(given: Mapping[str, Any]) -> tuple[FrontierOptions, SpaceSettings]:
     options = known_options(given, FrontierOptions, SpaceOptions, ExecutorOptions, *RUN_OPTIONS)
     own = FrontierOptions.take(options | {"router": None})
-    if own.concurrency and own.sessions:
-        raise UsageError("--sessions and --concurrency each set the load; give one")
+    check_one_load(own.sessions, own.concurrency)
     routers = own.router if options.get("router") is None else options["router"]
     options |= {"gpus": own.gpus, "layout": own.layout, "router": routers, "concurrency": None}
     asked = SpaceSettings.take(options | {"sessions": max(own.sessions, default=None)})
@@ -146,7 +148,9 @@ def _point(space: Space, found: Measured, varied: str, sources: list[str]) -> Fr
     )
 
 
-def _warnings(space: Space, found: list[Measured], heaviest: OfferedLoad) -> Iterator[str]:
+def _warnings(
+    space: Space, found: list[Measured], busiest: Measured, heaviest: OfferedLoad
+) -> Iterator[str]:
     for group in space.groups:
         if all(each.group != group for each in found):
             yield f"no {group.family} deployment on {group.gpu} keeps up with any load"
@@ -155,7 +159,6 @@ def _warnings(space: Space, found: list[Measured], heaviest: OfferedLoad) -> Ite
             f"up to {most.rejected:,} of {most.requests:,} requests exceed the model's context or "
             "a KV pool; they are rejected, and give no tokens"
         )
-    busiest = max(found, key=lambda each: each.throughput)
     is_short = heaviest.clients and len(heaviest.traffic.trace) < 2 * _LEAST_TURNS * busiest.load
     if is_short:
         yield (

@@ -77,7 +77,7 @@ class LoadSweep:
         figures = values(self.executor, _figures, runner, [(p, space.gpus(p)) for p in points])
         self.simulated += len(points)
         return [
-            Measured(load.amount, point, each[0], each[1], space.designs[point.design].group)
+            Measured(load.amount, point, each[0], each[1], space.group(point))
             for point, each in zip(points, figures, strict=True)
             if each is not None and each[0].tokens_per_s_per_user
         ]

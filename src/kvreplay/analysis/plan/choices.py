@@ -29,8 +29,8 @@ def candidate(search: Search, found: Found) -> Candidate:
     )
     return Candidate(
         name=space.name(point),
-        family=space.designs[point.design].group.family,
-        gpu=space.designs[point.design].group.gpu,
+        family=space.group(point).family,
+        gpu=space.group(point).gpu,
         gpus=space.gpus(point),
         layout=point.layout.name,
         options=space.options(point),

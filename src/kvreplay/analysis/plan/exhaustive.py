@@ -39,7 +39,7 @@ class ExhaustiveSearch(Search):
             for wave in self._waves(points, "Searching"):
                 trials = []
                 for point in wave:
-                    group = self._group(point)
+                    group = self.space.group(point)
                     rival = frontier[-1] if group in settled else best.get(group)
                     if on_frontier or group not in settled:
                         trials.append(
@@ -49,7 +49,7 @@ class ExhaustiveSearch(Search):
                 best |= {
                     g: each
                     for each in steady[::-1]
-                    if (g := self._group(each.point)) not in settled
+                    if (g := self.space.group(each.point)) not in settled
                 }
                 frontier = extended(frontier, steady[0]) if steady else frontier
             if winner is None and frontier and self.meets(frontier[-1]):
@@ -90,9 +90,6 @@ class ExhaustiveSearch(Search):
                 if ended := self._try(Trial(point, most_missed) for point in wave):
                     frontier = extended(frontier, min(ended, key=lambda f: (f.score.missed, f)))
         return frontier
-
-    def _group(self, point: Point) -> Group:
-        return self.space.designs[point.design].group
 
     def _waves(self, points: list[Point], stage: str) -> Iterator[list[Point]]:
         """One cost's deployments by kind. The simpler kind wins a tie."""

@@ -143,7 +143,7 @@ class GuidedSearch(Search):
 
     def _leading(self, bench: _Bench, group: Group) -> Point:
         """Its best or, if none meets the SLO, the one that got furthest."""
-        own = [point for point in bench.tried if self.space.designs[point.design].group == group]
+        own = [point for point in bench.tried if self.space.group(point) == group]
         furthest = max(own, key=lambda p: bench.tried[p].progress, default=self._guesses[group][0])
         return self._best(bench, [group]) or furthest
 
@@ -175,7 +175,7 @@ class GuidedSearch(Search):
         """Each must meet the SLO for less than the best of its group."""
         sizings = []
         for point in points:
-            group = self.space.designs[point.design].group
+            group = self.space.group(point)
             best, sizing = self._best(bench, [group]), self._sizing(bench, point, True)
             below = self.space.cost(best) if best else sizing.sizes.most_cost + A_LITTLE
             sizings.append(sizing._replace(below=below, splits=3))
@@ -195,10 +195,8 @@ class GuidedSearch(Search):
         return point if point.router in routers else point._replace(router=0)
 
     def _ended(self, bench: _Bench, groups: list[Group]) -> list[Found]:
-        designs = self.space.designs
-        return self.found(
-            pair for pair in bench.tried.items() if designs[pair[0].design].group in groups
-        )
+        group = self.space.group
+        return self.found(pair for pair in bench.tried.items() if group(pair[0]) in groups)
 
     def _best(self, bench: _Bench, groups: list[Group]) -> Point | None:
         """The cheapest that is known to meet the SLO."""
@@ -246,7 +244,7 @@ class GuidedSearch(Search):
         nearest = list(islice(levels, 64))  # more than that is no neighbourhood
         for _, points in [*nearest[-2::-1], *nearest[-1:]] if len(nearest) < 64 else ():
             for point in points:
-                if space.designs[point.design].group in groups:
+                if space.group(point) in groups:
                     least = self.bound(point.design, EXACT).least_missed(point.layout)
                     yield from [point] if least <= self.allowed_missed else ()
 

@@ -100,7 +100,7 @@ def _summary(
         announce(answer(search, candidate(search, winner)))
     progress("Finding the headroom", 0.0)
     chosen = dict(zip(families, choices(search, list(families.values()), sources), strict=True))
-    choice, run_warnings = chosen[space.designs[leader.point.design].group.family]
+    choice, run_warnings = chosen[space.group(leader.point).family]
     scenario, layout = space.scenario(leader.point), leader.point.layout
     cases, spread, needs = [], None, []
     if winner:

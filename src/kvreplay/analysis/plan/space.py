@@ -102,6 +102,9 @@ class Space:
         has_choice = prefill_replicas * design.spec.prefill.ranks > 1
         return range(len(self.asked.routers) if has_choice else 1)
 
+    def group(self, point: Point) -> Group:
+        return self.designs[point.design].group
+
     def gpus(self, point: Point) -> int:
         return self.designs[point.design].sizes.each.used_by(point.layout)
 

@@ -54,10 +54,11 @@ def serving_figures(traffic: Traffic, scenario: Scenario, layout: Layout, run: O
     from_outside = dict(zip(tiers, run.tier_tokens.tolist(), strict=True))
     if run.fetched_tokens:
         from_outside["peers"] = from_outside.get("peers", 0) + run.fetched_tokens
-    pools = list(_pools(traffic, scenario, layout, run, rows))
+    histories = [PoolHistory(run, number) for number in range(len(scenario.pools(layout)))]
+    pools = list(_pools(traffic, scenario, layout, run, rows, histories))
     gpu_s = sum(
-        PoolHistory(run, number).replica_s(first_tick, last_tick) * replica.deployment.gpus
-        for number, (_, replica, _) in enumerate(scenario.pools(layout))
+        history.replica_s(first_tick, last_tick) * replica.deployment.gpus
+        for history, (_, replica, _) in zip(histories, scenario.pools(layout), strict=True)
     )
     span = _MeasuredTime(first_tick, duration_s, gpu_s, serving.window_s)
     served = _served(traffic, run, np.arange(traffic.warmup, len(run.finish)), span)
@@ -214,7 +215,12 @@ def _latency_shares(run: Outcome, rows: Ints) -> LatencyShares | None:
 
 
 def _pools(
-    traffic: Traffic, scenario: Scenario, layout: Layout, run: Outcome, rows: Ints
+    traffic: Traffic,
+    scenario: Scenario,
+    layout: Layout,
+    run: Outcome,
+    rows: Ints,
+    histories: list[PoolHistory],
 ) -> Iterator[PoolFigures]:
     last_tick = max(int(run.finish.max()), int(run.changes[:, 1].max()), 1)
     prefilled_in = run.pool[run.replica[rows]]
@@ -228,7 +234,7 @@ def _pools(
             traffic.trace.input_tokens[here], run.cached_tokens[here]
         )
         deployment, gpus = replica.deployment, replica.deployment.gpus
-        history = PoolHistory(run, number)
+        history = histories[number]
         load, peak_load = _loads(traffic, scenario, run, number, history)
         yield PoolFigures(
             role=role,

@@ -47,17 +47,18 @@ class Judge:
         self._class_of = class_numbers(workload.classes, len(workload.arrival))
         is_clocked = workload.clients == 0 and workload.previous_turn is None
         # Otherwise a request's window is known only when it is sent.
-        self._group_of = self._groups(workload.arrival) if is_clocked else self._class_of
+        groups = self._groups(workload.arrival) if is_clocked else self._class_of
+        self._group_sizes: list[int] = np.bincount(groups[self._judged]).tolist()
+        self._group_of = groups.copy()
+        self._group_of[: self._judged.start] = len(self._group_sizes)  # a group that may all miss
 
     def simulate(self, spec: ClusterSpec, most_missed: Fraction = ALL) -> Outcome:
         """It gives up as soon as a larger share of some group has missed the SLO."""
-        sizes = np.bincount(self._group_of[self._judged]).tolist()
-        most_misses = [*(math.floor(most_missed * size) for size in sizes), len(self._group_of)]
-        group_of = self._group_of.copy()
-        group_of[: self._judged.start] = len(sizes)
-        return simulate(
-            self.workload, spec, Watch(self.serving.slo, most_misses, group_of=group_of)
+        most_misses = [math.floor(most_missed * size) for size in self._group_sizes]
+        watch = Watch(
+            self.serving.slo, [*most_misses, len(self._group_of)], group_of=self._group_of
         )
+        return simulate(self.workload, spec, watch)
 
     def in_full(self, spec: ClusterSpec) -> Outcome:
         """As `run` simulates it."""

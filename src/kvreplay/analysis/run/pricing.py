@@ -32,15 +32,17 @@ def priced(
     limit: LoadLimit | None,
 ) -> Serving:
     """A closed loop and a fleet that changes are priced as they ran."""
-    serving, cost = scenario.settings.serving, scenario.hourly_cost(layout)
+    serving = scenario.settings.serving
     if not serving.price:
         return figures
+    cost = scenario.hourly_cost(layout)
     hourly = float(cost.of(layout.prefill, layout.decode))
     if figures.fleet_changes and figures.duration_s:
         start = int(run.arrival[traffic.measured].min())
         end = start + round(figures.duration_s * TICKS_PER_S)
         spent = (
-            float(c) * PoolHistory(run, n).replica_s(start, end) for n, c in enumerate(cost[0])
+            float(each) * PoolHistory(run, pool).replica_s(start, end)
+            for pool, each in enumerate(cost.replicas)
         )
         hourly = sum(spent) / figures.duration_s + float(cost.shared)
     speedup, rate = None, Throughput(0.0, 0.0)
