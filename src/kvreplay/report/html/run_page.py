@@ -47,6 +47,7 @@ def run_page(saved: Saved) -> WebPage:
             sections += [
                 latency_section(summary, drawn, latencies),
                 load_section(summary, drawn, latencies),
+                *_throughput(summary, best),
                 *fleet_sections(drawn),
                 time_section(drawn),
             ]
@@ -141,9 +142,19 @@ def _comparison(summary: Summary, idle_misses: float) -> Section:
         finding += f" Even on an idle replica, {share(idle_misses)} of requests would miss it."
     title = "How do the layouts compare?" if len(layouts) > 1 else "How does it perform?"
     by_class = class_tables({layout.layout: layout for layout in leading(layouts, _MOST_DRAWN)})
-    throughput = throughput_tables(leading(layouts, _MOST_WITH_POOLS), summary.settings)
     compared = layout_table(layouts)._replace(caption=caption)
-    return Section(title, finding, tables=[compared, *by_class, *throughput])
+    return Section(title, finding, tables=[compared, *by_class])
+
+
+def _throughput(summary: Summary, best: Serving) -> list[Section]:
+    """None for a result that an earlier release saved."""
+    tables = throughput_tables(leading(summary.serving, _MOST_WITH_POOLS), summary.settings)
+    finding = (
+        f"With {best.layout}, each GPU gives {amount(best.output_tokens_per_s_per_gpu)} output "
+        "tokens a second, idle time included. Under each roof is the share of the GPUs' FLOPs, or "
+        "of their memory bandwidth, that a pool uses in its busiest window."
+    )
+    return [Section("How hard do the GPUs work?", finding, tables=tables)] if tables else []
 
 
 def _cluster(summary: Summary, best: Serving) -> tuple[str, str]:
