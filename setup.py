@@ -46,6 +46,8 @@ def extensions(folder: Path) -> list[Extension]:
         for extension in compiled:
             # Hidden functions can be inlined. Fused multiply-adds would round unlike Python.
             extension.extra_compile_args += ["-fvisibility=hidden", "-ffp-contract=off"]
+            # mypyc's error paths make small functions seem too large for GCC to inline.
+            extension.extra_compile_args += ["-finline-limit=400", "--param=inline-unit-growth=100"]
     return compiled
 
 

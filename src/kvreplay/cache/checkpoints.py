@@ -98,8 +98,8 @@ class Checkpoints:
     """Those of one block pool. They lie in its `checkpoint_store`."""
 
     def __init__(self, pool: BlockPool, store: BlockPool, pages: Pages) -> None:
-        self.pool = pool
-        self.store = store
+        self.pool: Final = pool
+        self.store: Final = store
         self.pages = pages
         self.forgets_in: SavedDepths | None = None  # is told of states that the engine drops
         pool.checkpoint_store = store

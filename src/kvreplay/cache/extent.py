@@ -79,7 +79,7 @@ class Directory:
         self.parent = vec[i64](parent)
         self.start = vec[i64](start)
         self.reached = vec[i64](start)  # the depth down to which a chain has ever been held
-        self.holders: list[Extent | None] = [None] * len(start)
+        self.holders: Final[list[Extent | None]] = [None] * len(start)
 
     def add_chain(self, parent: i64, start: i64) -> i64:
         self.parent = append(self.parent, parent)

@@ -97,7 +97,7 @@ class Policy:
     """Orders the leaves that no request pins. Most policies only override `rank`."""
 
     def __init__(self) -> None:
-        self.leaves = Leaves()
+        self.leaves: Final = Leaves()
         # SGLang's way: what one insert adds is a node, and a node is evicted whole.
         self.whole_nodes = False
         # True where the last use is all that counts, so that an extent can simply grow.

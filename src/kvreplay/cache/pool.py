@@ -5,6 +5,7 @@ from __future__ import annotations
 
 from collections import Counter
 from heapq import heappop, heappush
+from typing import Final
 
 from mypy_extensions import i64
 
@@ -21,9 +22,9 @@ class BlockPool:
     """
 
     def __init__(self, directory: Directory, index: i64, policy: Policy, capacity: i64) -> None:
-        self.directory = directory
+        self.directory: Final = directory
         self.index = index
-        self.policy = policy
+        self.policy: Final = policy
         self.capacity = capacity
         self.free = capacity
         self.idle: i64 = 0

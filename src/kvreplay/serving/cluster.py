@@ -64,15 +64,15 @@ class SimulatedCluster:
         self.spec = spec
         self.requests = requests
         self.events = EventQueue()
-        self.arrivals = Arrivals(workload, self.events)
-        self.size_limit = SizeLimit(spec, workload.block_size)
+        self.arrivals: Final = Arrivals(workload, self.events)
+        self.size_limit: Final = SizeLimit(spec, workload.block_size)
         # A decode pool's hits count as lost to routing if it can prefill, or has replies to hit.
         self.decode_pool_hits = len(pools) > 1 and (spec.local_prefill != 0 or requests.has_replies)
         self.pools = pools
-        self.recorder = recorder
+        self.recorder: Final = recorder
         self.ranks = sorted([rank for pool in pools for rank in pool.ranks], key=_index)
-        self.replicas = list(dict.fromkeys([rank.replica for rank in self.ranks]))
-        self.fleet = Fleet(pools, self.events, recorder)
+        self.replicas: Final = list(dict.fromkeys([rank.replica for rank in self.ranks]))
+        self.fleet: Final = Fleet(pools, self.events, recorder)
         self.dispatcher = Dispatcher([], 0)
         self.meter: LoadMeter | None = None
         self.news = News(self.events, self.fleet.machine_of_rank, _on_clock(spec.router_delay_s))
@@ -216,10 +216,14 @@ class SimulatedCluster:
         replica.finish_step(now)
         if self.meter is not None:
             self.meter.stepped(self.ranks[replica.first_rank].pool, replica, now)
-        self.wake(self.ranks[replica.first_rank], now)
+        replica.is_starting = True  # so that nothing wakes it meanwhile
         for number in range(len(replica.schedulers)):
             self.take_output(self.ranks[replica.first_rank + number], now)
         self.recorder.stepped(replica.index, replica.batch, replica.run, now)
+        if self.events.has_any_by(now):
+            self.events.push(now, STEP_START, replica.index)
+        else:  # that would be the next event anyway
+            self.start_step(replica, now)
 
     def take_output(self, rank: Rank, now: i64) -> None:
         leaving, prefilled_tokens = rank.scheduler.update_from_output(rank.replica.run, now)

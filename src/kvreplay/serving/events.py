@@ -50,8 +50,8 @@ class EventQueue:
     def __init__(self) -> None:
         self.size: i64 = 0
         self.now: i64 = 0  # the time of the last event taken
-        self.starts = EventHeap()
-        self.others = EventHeap()
+        self.starts: Final = EventHeap()
+        self.others: Final = EventHeap()
 
     def push(self, time: i64, kind: i64, subject: i64) -> None:
         self.size += 1

@@ -2,6 +2,8 @@
 
 # Compiled by mypyc.
 
+from typing import Final
+
 from librt.vecs import vec
 from mypy_extensions import i64
 
@@ -15,7 +17,7 @@ class Load:
     """A request counts from the instant that it is routed, until it holds nothing there."""
 
     def __init__(self, directory: Directory, size: i64, block_size: i64) -> None:
-        self.directory = directory
+        self.directory: Final = directory
         self.size = size
         self.block_size = block_size
         self.requests = filled(size, 0)

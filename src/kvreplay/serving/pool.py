@@ -2,6 +2,8 @@
 
 # Compiled by mypyc.
 
+from typing import Final
+
 from librt.vecs import vec
 from mypy_extensions import i64, u8
 
@@ -19,13 +21,13 @@ class ReplicaPool:
         kv_cache = ranks[0].kv_cache
         self.ranks = ranks
         self.size: i64 = len(ranks)
-        self.directory = kv_cache.block_pool.directory
+        self.directory: Final = kv_cache.block_pool.directory
         self.block_size = kv_cache.block_size
         self.has_tiers = kv_cache.has_tiers
         self.place_of = filled(cluster_ranks, NONE)  # by a rank's index in the cluster
         for rank in ranks:
             self.place_of[rank.index] = rank.place
-        self.load = Load(self.directory, self.size, self.block_size)
+        self.load: Final = Load(self.directory, self.size, self.block_size)
         # The fleet keeps these. Places from `num_shown` on are for machines of the other pool.
         self.active = vec[u8]([0] * len(ranks))
         self.machine = filled(self.size, NONE)

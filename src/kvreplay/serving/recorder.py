@@ -1,6 +1,8 @@
 """All that a simulation writes down. The others report what happened, and touch no field here."""
 
 # Compiled by mypyc.
+from typing import Final
+
 import numpy as np
 from librt.vecs import append, vec
 from mypy_extensions import i64, u8
@@ -62,7 +64,7 @@ class Recorder:
         self.once_computed_tokens: i64 = 0
         self.once_cached_tokens: i64 = 0
         self.elsewhere_tokens: i64 = 0
-        self.gaps = Histogram()
+        self.gaps: Final = Histogram()
         self.steps = vec[i64]()
         self.num_closed: i64 = 0
         # Of the measured sequences in the steps being reported: all, and those whose last token

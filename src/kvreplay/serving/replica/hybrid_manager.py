@@ -2,6 +2,8 @@
 
 # Compiled by mypyc.
 
+from typing import Final
+
 from mypy_extensions import i64
 
 from kvreplay.cache.checkpoints import Checkpoints, SavedDepths, checkpoint_key, next_checkpoint
@@ -29,7 +31,7 @@ class HybridKVCacheManager(KVCacheManager):
         ever_saved: SavedDepths,
     ) -> None:
         super().__init__(footprint, tiers, overlap_layers, timer, recorder)
-        self.checkpoints = checkpoints
+        self.checkpoints: Final = checkpoints
         self.pages = checkpoints.pages
         self.state_pool = checkpoints.store
         self.state_pool.below = self.block_pool.below

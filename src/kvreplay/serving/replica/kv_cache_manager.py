@@ -2,6 +2,8 @@
 
 # Compiled by mypyc.
 
+from typing import Final
+
 from librt.vecs import vec
 from mypy_extensions import i64
 
@@ -26,9 +28,9 @@ class KVCacheManager:
         timer: StepTimer,
         recorder: Recorder,
     ) -> None:
-        self.footprint = footprint
+        self.footprint: Final = footprint
         self.block_size = footprint.block_size
-        self.block_pool: BlockPool = tiers.pool
+        self.block_pool: Final = tiers.pool
         self.state_pool: BlockPool = tiers.pool  # from which `num_state_blocks` are taken
         self.keeps_copies = False  # of cached blocks that could not be hit, and are computed again
         self.tiers = tiers
@@ -36,8 +38,8 @@ class KVCacheManager:
         has_ids = len(tiers.pool.directory.start) > 0
         self.caches_prefixes = has_ids and footprint.caches_prefixes
         self.overlap_layers = overlap_layers
-        self.timer = timer
-        self.recorder = recorder
+        self.timer: Final = timer
+        self.recorder: Final = recorder
         # Skipped steps evict late. That is exact unless time or other replicas can interfere.
         self.may_evict_late = not (
             self.block_pool.ttl > 0

@@ -2,16 +2,15 @@
 
 # Compiled by mypyc.
 
+from typing import Final
+
 from mypy_extensions import i64
 
-from kvreplay.cache.pool import BlockPool
 from kvreplay.serving.clock import Link
 from kvreplay.serving.replica.batch import Batch
 from kvreplay.serving.replica.decode_run import DecodeRun
-from kvreplay.serving.replica.kv_cache_manager import KVCacheManager
 from kvreplay.serving.replica.scheduler import Scheduler
 from kvreplay.serving.replica.sequence import PrefixSource, Sequence
-from kvreplay.serving.replica.timer import StepTimer
 
 
 class Replica:
@@ -19,17 +18,17 @@ class Replica:
 
     def __init__(self, index: i64, schedulers: list[Scheduler]) -> None:
         self.index = index  # among all the cluster's replicas
-        self.schedulers = schedulers
+        self.schedulers: Final = schedulers
         self.first_rank: i64 = schedulers[0].kv_cache.block_pool.index
-        self.timer: StepTimer = schedulers[0].kv_cache.timer
+        self.timer: Final = schedulers[0].kv_cache.timer
         self.batch: Batch = schedulers[0].batch
         if len(schedulers) > 1:
             self.batch = self.timer.new_batch()
             self.batch.parts = [scheduler.batch for scheduler in schedulers]
-        self.run = DecodeRun(schedulers[0].kv_cache.block_size)
+        self.run: Final = DecodeRun(schedulers[0].kv_cache.block_size)
         self.is_busy = False
         self.busy_until: i64 = 0
-        self.is_starting = False  # a STEP_START is in the event queue
+        self.is_starting = False  # it will start a step in this instant
         self._decode_ticks: i64 = 0  # of the last step of decodes alone that has ended
 
     def start_step(self, now: i64) -> None:
@@ -118,10 +117,10 @@ class Rank(PrefixSource):
         self, pool: i64, place: i64, replica: Replica, scheduler: Scheduler, link: Link
     ) -> None:
         super().__init__(scheduler.kv_cache.block_pool.index, link)
-        self.replica = replica
-        self.scheduler = scheduler
-        self.kv_cache: KVCacheManager = scheduler.kv_cache
-        self.block_pool: BlockPool = scheduler.kv_cache.block_pool
+        self.replica: Final = replica
+        self.scheduler: Final = scheduler
+        self.kv_cache: Final = scheduler.kv_cache
+        self.block_pool: Final = scheduler.kv_cache.block_pool
         self.pool = pool  # the number of its ReplicaPool
         self.place = place  # its number there
 

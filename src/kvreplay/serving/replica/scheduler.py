@@ -2,6 +2,8 @@
 
 # Compiled by mypyc.
 
+from typing import Final
+
 from mypy_extensions import i64
 
 from kvreplay.serving.events import (
@@ -14,7 +16,6 @@ from kvreplay.serving.events import (
     PULLING,
     WAITING,
 )
-from kvreplay.serving.recorder import Recorder
 from kvreplay.serving.replica.batch import ENDLESS
 from kvreplay.serving.replica.decode_run import DecodeRun
 from kvreplay.serving.replica.kv_cache_manager import KVCacheManager
@@ -34,12 +35,12 @@ class Scheduler:
     """vLLM's: the running sequences first, then the waiting ones, within one budget of tokens."""
 
     def __init__(self, spec: ReplicaSpec, kv_cache: KVCacheManager, waiting: Queue) -> None:
-        self.kv_cache = kv_cache
-        self.recorder: Recorder = kv_cache.recorder
+        self.kv_cache: Final = kv_cache
+        self.recorder: Final = kv_cache.recorder
         self.max_batch_tokens: i64 = spec.max_batch_tokens
         self.max_seqs: i64 = spec.max_seqs
         self.decodes: bool = kv_cache.footprint.decodes
-        self.waiting = waiting
+        self.waiting: Final = waiting
         self.has_priorities = isinstance(waiting, ByPriority)
         self.listeners: list[Listener] = []
         self.running: list[Sequence] = []
@@ -48,7 +49,7 @@ class Scheduler:
         self.batch = kv_cache.timer.new_batch()
         self.has_preempted = False  # in this step
         # These lists are used again, as making new ones would slow every step.
-        self.admitted: list[Sequence] = []
+        self.admitted: Final[list[Sequence]] = []
         self._leaving: list[Sequence] = []
 
     def schedule(self, now: i64) -> None:

@@ -2,6 +2,8 @@
 
 # Compiled by mypyc.
 
+from typing import Final
+
 from librt.vecs import vec
 from mypy_extensions import i64
 
@@ -18,6 +20,10 @@ class DecodeSums:
         self.fixed = vec[float](terms.fixed)
         self.context = vec[float](terms.context)
         self.local = vec[float](terms.local)
+        # Each term is rounded, so that a step's time is the same in any decode run.
+        self.fixed_ticks = _rounded(self.fixed)
+        self.context_ticks = _rounded(self.context)
+        self.local_ticks = _rounded(self.local)
 
     def seconds(self, batch: Batch) -> float:
         d = batch.decodes
@@ -25,10 +31,9 @@ class DecodeSums:
         return fixed + context + self.local[d] * float(batch.local)
 
     def base(self, batch: Batch) -> i64:
-        """Each term is rounded, so that a step's time is the same in any decode run."""
         d = batch.decodes
-        fixed, context = ticks(self.fixed[d]), ticks(self.context[d]) * batch.context
-        return fixed + context + ticks(self.local[d]) * batch.local
+        fixed, context = self.fixed_ticks[d], self.context_ticks[d] * batch.context
+        return fixed + context + self.local_ticks[d] * batch.local
 
     def checked_base(self, batch: Batch) -> i64:
         ticks(self.seconds(batch))  # refuses what would overflow
@@ -42,13 +47,18 @@ class DecodeSums:
 
     def slope(self, batch: Batch) -> i64:
         d = batch.decodes
-        return ticks(self.context[d]) * d + ticks(self.local[d]) * batch.growing
+        return self.context_ticks[d] * d + self.local_ticks[d] * batch.growing
+
+
+def _rounded(times_s: vec[float]) -> vec[i64]:
+    """One that passes the clock's limit is refused when a step would take it."""
+    return vec[i64]([ticks(max(-86_400.0, min(seconds, 86_400.0))) for seconds in times_s])
 
 
 class StepSums:
     def __init__(self, terms: StepTerms, overlap: bool) -> None:
         self.decode = DecodeSums(terms.decode)
-        self.beside_prefill = DecodeSums(terms.beside_prefill)
+        self.beside_prefill: Final = DecodeSums(terms.beside_prefill)
         self.tokens = vec[float](terms.tokens)
         self.sampled = vec[float](terms.sampled)
         self.full = vec[float]([float(term) for term in terms.full])
@@ -57,9 +67,12 @@ class StepSums:
 
     def with_prefill(self, batch: Batch) -> float:
         dense = self.tokens[batch.tokens()] + self.sampled[batch.decodes + batch.prefills_done]
-        full = self._attention(self.full, batch.pairs, batch.reads, batch.new)
-        local = self._attention(self.local, batch.local_pairs, batch.local_reads, batch.new)
-        return dense + self.beside_prefill.seconds(batch) + (full + local)
+        attention = self._attention(self.full, batch.pairs, batch.reads, batch.new)
+        if batch.window > 0:
+            attention += self._attention(
+                self.local, batch.local_pairs, batch.local_reads, batch.new
+            )
+        return dense + self.beside_prefill.seconds(batch) + attention
 
     def _attention(self, terms: vec[float], pairs: float, reads: i64, new: i64) -> float:
         compute = terms[0] * pairs + terms[3] * float(reads - new)
@@ -72,8 +85,8 @@ class StepTimer:
         self.table = table
         self.max_batch_tokens = max_batch_tokens
         self.lists_chunks = lists_chunks
-        self.time = StepSums(table.time, overlap=True)
-        self.excess = StepSums(table.excess, overlap=False)
+        self.time: Final = StepSums(table.time, overlap=True)
+        self.excess: Final = StepSums(table.excess, overlap=False)
         self.prefill_floor_s: float = table.prefill_floor_s
         self.front_end_s: float = table.front_end_s
         self.front_end_token_s: float = table.front_end_token_s

@@ -2,6 +2,8 @@
 
 # Compiled by mypyc.
 
+from typing import Final
+
 from librt.vecs import vec
 from mypy_extensions import i64
 
@@ -23,14 +25,14 @@ class RouterView:
     def __init__(self, pool: ReplicaPool, members: ReplicaPool, lag: i64 = 0) -> None:
         self._pool = pool
         self._lag = lag
-        self.members = members
-        self.active = members.active
+        self.members: Final = members
+        self.active: Final = members.active
         self.size = pool.size
         self.block_size = pool.block_size
-        self.load = pool.load
+        self.load: Final = pool.load
         self.requests = pool.load.requests
-        self.prefill_tokens = pool.load.prefill_tokens
-        self.blocks = pool.load.blocks
+        self.prefill_tokens: Final = pool.load.prefill_tokens
+        self.blocks: Final = pool.load.blocks
         self.capacity_blocks: i64 = pool.ranks[0].block_pool.capacity
         self._hits = filled(self.size, 0)
         self._tier_weights = vec[float]()
