@@ -4,11 +4,11 @@
 
 from typing import Any, Final
 
-import numpy as np
 from librt.vecs import append, vec
 from mypy_extensions import i64
 
 from kvreplay.arrays import Ints
+from kvreplay.vectors import as_array
 
 # An id from 2^63 up is stored as a negative number. The mask keeps 2^64 − 1 apart from −1.
 LARGE_ID_MASK: Final = 0x5851F42D4C957F2D
@@ -24,7 +24,7 @@ def pack_ints(values: list[Any], least: int, most: int, null: i64) -> Ints | Non
             packed = append(packed, value)
         else:
             return None
-    return np.array(memoryview(packed), dtype=np.int64)
+    return as_array(packed).copy()
 
 
 def pack_ids(rows: list[Any]) -> tuple[Ints, Ints] | None:
@@ -48,4 +48,4 @@ def pack_ids(rows: list[Any]) -> tuple[Ints, Ints] | None:
                 ids = append(ids, i64(value - 2**64) ^ LARGE_ID_MASK)
             else:
                 return None
-    return np.array(memoryview(ids), dtype=np.int64), np.array(memoryview(counts), dtype=np.int64)
+    return as_array(ids).copy(), as_array(counts).copy()

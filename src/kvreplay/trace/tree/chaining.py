@@ -52,7 +52,7 @@ class Chainer:
         scopes = vec[i64](id_scopes)
         ends = vec[i64](capacity=len(counts))
         if len(self.parent) + 2 * len(counts) > self.capacity:  # a prompt adds two nodes at most
-            self._reserve(8 * len(self.parent) + 2 * len(counts))
+            self._reserve(4 * len(self.parent) + 2 * len(counts))
         position: i64 = 0
         for row in range(len(counts)):
             stop = position + counts[row]

@@ -4,11 +4,11 @@
 
 from typing import Final
 
-import numpy as np
 from librt.vecs import append, vec
 from mypy_extensions import i64
 
 from kvreplay.arrays import Ints
+from kvreplay.vectors import as_array
 
 NONE: Final = -1
 
@@ -35,9 +35,9 @@ def crossings(
             chain = parent[chain]
         request -= 1
     return (
-        np.array(memoryview(requests), dtype=np.int64)[::-1].copy(),
-        np.array(memoryview(crossed), dtype=np.int64)[::-1].copy(),
-        np.array(memoryview(stops), dtype=np.int64)[::-1].copy(),
+        as_array(requests)[::-1].copy(),
+        as_array(crossed)[::-1].copy(),
+        as_array(stops)[::-1].copy(),
     )
 
 
@@ -50,7 +50,7 @@ def last_chains(parents: Ints, starts: Ints, chains: Ints, block_counts: Ints) -
         while chain != NONE and start[chain] >= depths[request]:
             chain = parent[chain]
         found[request] = chain
-    return np.array(memoryview(found), dtype=np.int64)
+    return as_array(found).copy()
 
 
 def last_uses(
@@ -82,8 +82,8 @@ def last_uses(
         under[crossing] = older
         top[chain] = crossing
     return (
-        np.array(memoryview(later), dtype=np.int64),
-        np.array(memoryview(earlier), dtype=np.int64),
-        np.array(memoryview(lows), dtype=np.int64),
-        np.array(memoryview(highs), dtype=np.int64),
+        as_array(later).copy(),
+        as_array(earlier).copy(),
+        as_array(lows).copy(),
+        as_array(highs).copy(),
     )
