@@ -21,7 +21,7 @@ from kvreplay.trace.tools.subset import take
 
 _MUCH_LOST = 0.25  # of the ceiling's hits
 _LEAST_GAIN = 0.05  # of the same
-_MOST_REQUESTS = 20_000  # simulated again for each router
+_MOST_REQUESTS = 20_000  # simulated again for each router, after the warm-up of --sessions
 
 
 def router_advice(
@@ -37,9 +37,10 @@ def router_advice(
     if lost < _MUCH_LOST:
         return
     settings, spec, scope = scenario.settings, scenario.spec(layout), ""
-    is_cut = len(traffic.trace) > _MOST_REQUESTS
+    stop = traffic.trace.lead_in + _MOST_REQUESTS
+    is_cut = len(traffic.trace) > stop
     if is_cut:
-        opening = take(traffic.trace, np.arange(_MOST_REQUESTS))
+        opening = take(traffic.trace, np.arange(stop))
         traffic = Traffic(opening, traffic.options_once_applied)
         scope = f" on the first {_MOST_REQUESTS:,} requests"
     workload = traffic.workload(settings.serving, [settings.router])
