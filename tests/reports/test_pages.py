@@ -37,6 +37,13 @@ def test_a_runs_answer_comes_first(run_result, run_folder):
         assert formatting.latency(layout.ttft_ms.p99) in row
 
 
+def test_a_run_that_completes_nothing_still_shows_its_gpu_hours(cli, chat_trace, tmp_path):
+    flags = ["--gpus", 1, "--layout", "colocated", "--fail", "3s:0", "--warmup", 0.8]
+    cli("run", chat_trace, *flags, "--price", "h20=2", "--out", tmp_path)
+    assert summary_in(tmp_path)["serving"][0]["completed"] == 0
+    assert any("GPU-hours" in heading for heading in Page(tmp_path).texts("th"))
+
+
 def test_a_curves_answer_comes_first(curve_folder):
     (point,) = (t["point"] for t in summary_in(curve_folder)["targets"] if t["share"] == 0.9)
     size = formatting.size(point["capacity_bytes"])

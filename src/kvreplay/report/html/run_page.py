@@ -51,6 +51,8 @@ def run_page(saved: Saved) -> WebPage:
                 *fleet_sections(drawn),
                 time_section(drawn),
             ]
+        else:
+            sections += _throughput(summary, best)
         assumptions += [_cluster(summary, best), ("SLO", words.slo(settings))]
     commands = [words.reproduce(saved.command(REQUESTS), summary.sources)]
     if verdict and verdict.plan_command:
