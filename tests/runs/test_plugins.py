@@ -65,6 +65,20 @@ def test_a_cost_plugin_times_both_the_requests_and_the_steps(demo):
     assert "not been measured" in result.summary.verdict.accuracy
 
 
+def test_a_step_too_long_for_the_clock_is_not_classified_under_a_cost_plugin(tmp_path):
+    slow = tmp_path / "slow.toml"
+    slow.write_text(
+        'version = 1\nname = "slow"\nmemory_bytes = 285520809984\n'
+        "bf16_flops_per_s = 4.2e7\nmemory_bytes_per_s = 6.3e4\n"
+    )
+    rows = [{"timestamp": 0, "input_length": 2, "output_length": 3}] * 8
+    replicas = {"gpus": 4, "tp": 2, "ep": 2, "attention_dp": True, "layout": "1p1d"}
+    with pytest.raises(kvreplay.DeploymentError, match="the limit is a day"):
+        kvreplay.run(
+            rows, time_unit="ms", model="gpt-oss-20b", cost=Flat, decode_gpu=str(slow), **replicas
+        )
+
+
 @pytest.mark.parametrize(
     ("option", "base", "method", "answers"),
     [

@@ -115,7 +115,7 @@ class StepTimer:
             batch.excess_s = self.excess.with_prefill(batch)
             return duration, 0, 1, batch.excess_s <= 0.0
         base, slope, steps = self._decode_line(batch)
-        excess, drift = self.excess.decode.base(batch), self.excess.decode.slope(batch)
+        excess, drift = self.excess.decode.checked_base(batch), self.excess.decode.slope(batch)
         memory_bound = excess <= 0
         # Stop where the steps cross the ridge, so that a decode run is all of one kind.
         if memory_bound and drift > 0:
