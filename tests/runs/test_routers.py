@@ -52,21 +52,18 @@ def test_a_run_names_a_router_that_loses_fewer_hits(hot_prefixes, most_requests,
         assert "on the first 1,500 requests" in advice
 
 
-def test_router_advice_is_measured_after_the_warm_up_of_sessions(root, monkeypatch):
+def test_router_advice_is_measured_after_the_warm_up_of_sessions(demo, monkeypatch):
     options = {"sessions": 100, "duration": "30s", "gpus": 16, "layout": "colocated"}
-
-    def run(router):
-        return kvreplay.run(root / "traces" / "w600.jsonl", **options, router=router).summary
 
     def rates(summary):
         [advice] = (warning for warning in summary.warnings if "does better" in warning)
         return advice, [float(each) for each in re.findall(r"([\d.]+)%", advice)[1:3]]
 
-    whole = run("round-robin")
+    whole = kvreplay.run(demo, **options, router="round-robin").summary
     # Fewer than the warm-up has, and all but one of those that follow it.
     most_requests = whole.serving[0].completed - 1
     monkeypatch.setattr("kvreplay.analysis.run.advice._MOST_REQUESTS", most_requests)
-    advice, cut_rates = rates(run("round-robin"))
+    advice, cut_rates = rates(kvreplay.run(demo, **options, router="round-robin").summary)
     assert f"on the first {most_requests:,} requests" in advice
     assert cut_rates == pytest.approx(rates(whole)[1], abs=0.5)
 
