@@ -7,7 +7,7 @@ import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from kvreplay.files import whole_file
+from kvreplay.files.outputs import whole_file
 
 DATA = Path(__file__).resolve().parent / "data"
 TRACES = Path(__file__).resolve().parents[2] / "shared" / "traces"

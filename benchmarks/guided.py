@@ -9,8 +9,8 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
-from kvreplay.analysis.plan import guided
-from kvreplay.analysis.plan.exhaustive import ExhaustiveSearch
+from kvreplay.search.plan import guided
+from kvreplay.search.plan.exhaustive import ExhaustiveSearch
 from planning.random_spaces import random_space, winner_by
 
 USUAL_EFFORT = guided.NEIGHBOUR_REQUESTS

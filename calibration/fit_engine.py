@@ -16,9 +16,9 @@ from msgspec.structs import replace
 from parallel import mapped
 from store import save, save_folds, with_values
 
-from kvreplay.analysis.calibration.overheads import SLOPE_STEP, OverheadsFit
-from kvreplay.analysis.calibration.solve import linear_step
 from kvreplay.cost.calibration import shipped
+from kvreplay.fit.calibration.overheads import SLOPE_STEP, OverheadsFit
+from kvreplay.fit.calibration.solve import linear_step
 
 # Each free value: a first guess, and the log of the factor by which that may well be off.
 GUESSES = {

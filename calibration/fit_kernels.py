@@ -14,7 +14,6 @@ import numpy as np
 from msgspec.structs import asdict, replace
 from store import save
 
-from kvreplay.analysis.calibration import kernels as laws
 from kvreplay.cost.attention import FP8_ATTENTION_FAMILIES
 from kvreplay.cost.calibration import shipped
 from kvreplay.cost.catalogue.lookup import load_gpu
@@ -29,6 +28,7 @@ from kvreplay.cost.timing import (
     gemm_kernel,
     prefill_kernel,
 )
+from kvreplay.fit.calibration import kernels as laws
 
 # H800 is H100 with slower links. AMD's timings do not say which of two like GPUs they are from.
 GPUS = {"H800": "h100", "MI300X_or_MI325X": "mi300x", "MI355X_or_MI350X": "mi355x"}

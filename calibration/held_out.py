@@ -6,8 +6,8 @@ from msgspec.structs import replace
 from parallel import mapped
 from store import load_folds, with_values
 
-from kvreplay.analysis.calibration.validate import Validation, compare, score
 from kvreplay.cost.calibration import shipped
+from kvreplay.fit.calibration.validate import Validation, compare, score
 
 TPOT, TTFT, E2E = "tpot_mean_ms", "ttft_mean_ms", "e2e_mean_ms"
 FOLDS = load_folds()

@@ -7,13 +7,13 @@ from functools import cache
 import numpy as np
 from msgspec.structs import replace
 
-from kvreplay.analysis.calibration.benchmark import Benchmark, build_benchmarks
-from kvreplay.analysis.calibration.inputs import read_inputs
-from kvreplay.analysis.calibration.measurement import Measurement
+from kvreplay.experiment.scenario import deploy_layouts
+from kvreplay.experiment.settings import Settings
+from kvreplay.experiment.traffic import read_traffic
+from kvreplay.fit.calibration.benchmark import Benchmark, build_benchmarks
+from kvreplay.fit.calibration.inputs import read_inputs
+from kvreplay.fit.calibration.measurement import Measurement
 from kvreplay.progress import ignore_progress
-from kvreplay.scenario.scenario import deploy_layouts
-from kvreplay.scenario.settings import Settings
-from kvreplay.scenario.traffic import read_traffic
 
 AGENT_LOADS = (4, 8, 16, 32, 64, 128)
 TABLES = (

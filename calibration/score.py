@@ -28,10 +28,10 @@ from parallel import mapped
 from store import ROOT, save_errors
 from targets import targets
 
-from kvreplay.analysis.calibration.calibrate import fit_profile
-from kvreplay.analysis.calibration.recipes import as_run
-from kvreplay.analysis.calibration.validate import score
 from kvreplay.cost.profile import LAUNCH_FIELDS, Errors, ReuseErrors
+from kvreplay.fit.calibration.calibrate import fit_profile
+from kvreplay.fit.calibration.recipes import as_run
+from kvreplay.fit.calibration.validate import score
 from kvreplay.report.charts.theme import save_chart
 from kvreplay.report.charts.validation import validation_plot
 

@@ -12,10 +12,10 @@ from tempfile import TemporaryDirectory
 import numpy as np
 from public import AGENT_LOADS, agent_options
 
-from kvreplay.analysis.calibration.calibrate import calibrate
-from kvreplay.analysis.calibration.inputs import Inputs
-from kvreplay.analysis.compare.agreement import agreements
-from kvreplay.analysis.compare.log import ServedLog
+from kvreplay.fit.calibration.calibrate import calibrate
+from kvreplay.fit.calibration.inputs import Inputs
+from kvreplay.fit.compare.agreement import agreements
+from kvreplay.fit.compare.log import ServedLog
 
 
 def served_log(folder):

@@ -8,7 +8,7 @@ import msgspec
 from kvreplay.cost.calibration import Calibration
 from kvreplay.cost.profile import Overheads
 from kvreplay.engines.rules import ENGINES
-from kvreplay.files import write_whole
+from kvreplay.files.outputs import write_whole
 
 ROOT = Path(__file__).resolve().parents[1]
 CALIBRATION = ROOT / "src/kvreplay/cost/calibration.json"

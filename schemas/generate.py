@@ -5,18 +5,18 @@ from pathlib import Path
 
 import msgspec
 
-from kvreplay.analysis.compare.summary import CompareSummary
-from kvreplay.analysis.curve.summary import CurveSummary
-from kvreplay.analysis.frontier.summary import FrontierSummary
-from kvreplay.analysis.plan.summary import PlanSummary
-from kvreplay.analysis.summary import Summary
-from kvreplay.analysis.sweep.file import SweepFile
-from kvreplay.analysis.sweep.summary import SweepSummary
 from kvreplay.cost.catalogue.gpu import Gpu
 from kvreplay.cost.catalogue.model_file import ModelFile
 from kvreplay.cost.profile import Profile
-from kvreplay.files import write_whole
+from kvreplay.evaluate.summary import Summary
+from kvreplay.files.outputs import write_whole
+from kvreplay.fit.compare.summary import CompareSummary
 from kvreplay.probe.result import Probe
+from kvreplay.search.curve.summary import CurveSummary
+from kvreplay.search.frontier.summary import FrontierSummary
+from kvreplay.search.plan.summary import PlanSummary
+from kvreplay.search.sweep.file import SweepFile
+from kvreplay.search.sweep.summary import SweepSummary
 from kvreplay.trace.tools.write import TraceRow
 
 STRUCTS = {

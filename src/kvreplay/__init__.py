@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from kvreplay.errors import DataError, DeploymentError, KvreplayError, PluginError, UsageError
-from kvreplay.interfaces import (
+from kvreplay.plugins.interfaces import (
     HOLD,
     REJECT,
     CachedPrefix,
@@ -27,17 +27,10 @@ from kvreplay.interfaces import (
 from kvreplay.version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from kvreplay.analysis.compare.compare import LogComparison, compare
-    from kvreplay.analysis.compare.summary import Agreement, CompareSummary
-    from kvreplay.analysis.curve.curve import Curve, curve
-    from kvreplay.analysis.curve.summary import CurvePoint, CurveSummary
-    from kvreplay.analysis.frontier.frontier import Frontier, frontier
-    from kvreplay.analysis.frontier.summary import FrontierPoint, FrontierSummary
-    from kvreplay.analysis.plan.plan import Plan, plan
-    from kvreplay.analysis.plan.summary import Candidate, Choice, PlanSummary
-    from kvreplay.analysis.run.result import Result
-    from kvreplay.analysis.run.run import run
-    from kvreplay.analysis.summary import (
+    from kvreplay.cache.prefix_cache import PrefixCache
+    from kvreplay.evaluate.result import Result
+    from kvreplay.evaluate.run import run
+    from kvreplay.evaluate.summary import (
         CacheHits,
         ClassFigures,
         Hits,
@@ -47,10 +40,9 @@ if TYPE_CHECKING:
         Summary,
         Verdict,
     )
-    from kvreplay.analysis.sweep.summary import SweepRow, SweepSummary
-    from kvreplay.analysis.sweep.sweep import Sweep, sweep
-    from kvreplay.cache.prefix_cache import PrefixCache
-    from kvreplay.keywords import (
+    from kvreplay.fit.compare.compare import LogComparison, compare
+    from kvreplay.fit.compare.summary import Agreement, CompareSummary
+    from kvreplay.library.keywords import (
         CurveKeywords,
         FrontierKeywords,
         PlanKeywords,
@@ -59,6 +51,14 @@ if TYPE_CHECKING:
         TraceKeywords,
     )
     from kvreplay.report.files.save import save
+    from kvreplay.search.curve.curve import Curve, curve
+    from kvreplay.search.curve.summary import CurvePoint, CurveSummary
+    from kvreplay.search.frontier.frontier import Frontier, frontier
+    from kvreplay.search.frontier.summary import FrontierPoint, FrontierSummary
+    from kvreplay.search.plan.plan import Plan, plan
+    from kvreplay.search.plan.summary import Candidate, Choice, PlanSummary
+    from kvreplay.search.sweep.summary import SweepRow, SweepSummary
+    from kvreplay.search.sweep.sweep import Sweep, sweep
     from kvreplay.trace.model import Trace
     from kvreplay.trace.read.pipeline import read_trace
 
@@ -128,17 +128,17 @@ __all__ = [
 ]
 
 _MODULES = {
-    "analysis.compare.compare": ("LogComparison", "compare"),
-    "analysis.compare.summary": ("Agreement", "CompareSummary"),
-    "analysis.curve.curve": ("Curve", "curve"),
-    "analysis.curve.summary": ("CurvePoint", "CurveSummary"),
-    "analysis.frontier.frontier": ("Frontier", "frontier"),
-    "analysis.frontier.summary": ("FrontierPoint", "FrontierSummary"),
-    "analysis.plan.plan": ("Plan", "plan"),
-    "analysis.plan.summary": ("Candidate", "Choice", "PlanSummary"),
-    "analysis.run.result": ("Result",),
-    "analysis.run.run": ("run",),
-    "analysis.summary": (
+    "fit.compare.compare": ("LogComparison", "compare"),
+    "fit.compare.summary": ("Agreement", "CompareSummary"),
+    "search.curve.curve": ("Curve", "curve"),
+    "search.curve.summary": ("CurvePoint", "CurveSummary"),
+    "search.frontier.frontier": ("Frontier", "frontier"),
+    "search.frontier.summary": ("FrontierPoint", "FrontierSummary"),
+    "search.plan.plan": ("Plan", "plan"),
+    "search.plan.summary": ("Candidate", "Choice", "PlanSummary"),
+    "evaluate.result": ("Result",),
+    "evaluate.run": ("run",),
+    "evaluate.summary": (
         "CacheHits",
         "ClassFigures",
         "Hits",
@@ -148,10 +148,10 @@ _MODULES = {
         "Summary",
         "Verdict",
     ),
-    "analysis.sweep.summary": ("SweepRow", "SweepSummary"),
-    "analysis.sweep.sweep": ("Sweep", "sweep"),
+    "search.sweep.summary": ("SweepRow", "SweepSummary"),
+    "search.sweep.sweep": ("Sweep", "sweep"),
     "cache.prefix_cache": ("PrefixCache",),
-    "keywords": (
+    "library.keywords": (
         "CurveKeywords",
         "FrontierKeywords",
         "PlanKeywords",

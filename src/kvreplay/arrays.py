@@ -26,6 +26,23 @@ class Lists(NamedTuple):
         return np.split(self.items, np.cumsum(self.counts)[:-1]) if len(self.counts) else []
 
 
+class Prompts(NamedTuple):
+    """What a cache needs to know of a trace: the tree of chains, then one element a request."""
+
+    parent: Ints
+    start: Ints
+    chain: Ints
+    cacheable: Ints  # the blocks that its prompt leaves in a cache
+    hittable: Ints  # the blocks that it looks up
+    allocated: Ints  # the blocks that it takes while it runs, a partial one included
+    with_reply: Ints | None = None  # `cacheable` and its reply's, if `chain` goes on through that
+
+    @property
+    def inserted(self) -> Ints:
+        """The blocks that it leaves in a replayed cache."""
+        return self.cacheable if self.with_reply is None else self.with_reply
+
+
 def first_with(keys: Ints) -> Ints:
     """The first row with each row's key. A row without a key stands alone."""
     _, first, group = np.unique(keys, return_index=True, return_inverse=True)

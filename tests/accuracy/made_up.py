@@ -4,10 +4,10 @@ import csv
 
 from msgspec.structs import asdict, replace
 
-from kvreplay.analysis.calibration.benchmark import build_benchmarks
-from kvreplay.analysis.calibration.measurement import Measurement
 from kvreplay.cost.calibration import calibrated
 from kvreplay.cost.catalogue.lookup import load_gpu
+from kvreplay.fit.calibration.benchmark import build_benchmarks
+from kvreplay.fit.calibration.measurement import Measurement
 
 DEFAULT = calibrated(load_gpu("h100"))
 SLOWER = replace(

@@ -7,10 +7,6 @@ import numpy as np
 import pytest
 
 from accuracy.made_up import DEFAULT, measured, row, write_csv
-from kvreplay.analysis.calibration import kernels
-from kvreplay.analysis.calibration.inputs import read_inputs
-from kvreplay.analysis.calibration.solve import minimise
-from kvreplay.analysis.calibration.validate import validate
 from kvreplay.cost.calibration import load_profile
 from kvreplay.cost.catalogue.lookup import load_gpu
 from kvreplay.cost.cost import Cost
@@ -18,6 +14,10 @@ from kvreplay.cost.deployment import deploy
 from kvreplay.cost.options import HardwareOptions
 from kvreplay.cost.profile import Kernel
 from kvreplay.errors import DataError, UsageError
+from kvreplay.fit.calibration import kernels
+from kvreplay.fit.calibration.inputs import read_inputs
+from kvreplay.fit.calibration.solve import minimise
+from kvreplay.fit.calibration.validate import validate
 from kvreplay.probe.result import Probe, Timing
 
 H100 = load_gpu("h100")

@@ -5,7 +5,7 @@ import pytest
 
 import kvreplay
 from accuracy.served import DEPLOYMENT, FLAGS, profile_with, requests, served, write
-from kvreplay.analysis.compare.service import Service
+from kvreplay.fit.compare.service import Service
 
 ALL = ("ttft_ms", "e2e_ms", "cached_tokens", "replica")
 

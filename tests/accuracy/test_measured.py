@@ -8,9 +8,9 @@ from importlib import import_module
 
 import pytest
 
-from kvreplay.analysis.calibration.benchmark import build_benchmarks
-from kvreplay.analysis.calibration.inputs import read_inputs
-from kvreplay.analysis.calibration.validate import score
+from kvreplay.fit.calibration.benchmark import build_benchmarks
+from kvreplay.fit.calibration.inputs import read_inputs
+from kvreplay.fit.calibration.validate import score
 
 
 @pytest.fixture

@@ -5,9 +5,9 @@ import json
 import pytest
 
 import kvreplay
-from kvreplay.analysis.calibration.benchmark import build_benchmarks
-from kvreplay.analysis.calibration.inputs import read_inputs
-from kvreplay.analysis.calibration.validate import validate
+from kvreplay.fit.calibration.benchmark import build_benchmarks
+from kvreplay.fit.calibration.inputs import read_inputs
+from kvreplay.fit.calibration.validate import validate
 
 ROW = {"model": "llama-3.1-8b", "gpu": "h100", "mode": "disagg", "prefill_workers": 1}
 LOAD = {"concurrency": 1, "isl": 3000, "osl": 8, "ttft_mean_ms": 100, "tpot_mean_ms": 10}

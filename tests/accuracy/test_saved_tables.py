@@ -7,9 +7,9 @@ import re
 import pytest
 from msgspec.structs import replace
 
-from kvreplay.analysis.calibration.inputs import read_inputs
-from kvreplay.analysis.roofline.measured import read_measurements
 from kvreplay.errors import DataError
+from kvreplay.fit.calibration.inputs import read_inputs
+from kvreplay.roofline.measured import read_measurements
 
 MEASUREMENTS = (
     "model,gpu,mode,attn_dp,concurrency,isl,osl,ttft_mean_ms,tpot_mean_ms\n"

@@ -10,9 +10,9 @@ from msgspec.structs import replace
 
 import kvreplay
 from accuracy.made_up import measured, predict, row, write_csv
-from kvreplay.analysis.calibration.recipes import as_run
-from kvreplay.analysis.calibration.validate import validate
-from kvreplay.analysis.calibration.workloads import rebuild
+from kvreplay.fit.calibration.recipes import as_run
+from kvreplay.fit.calibration.validate import validate
+from kvreplay.fit.calibration.workloads import rebuild
 
 HEADER = "model,gpu,isl,osl,concurrency,tpot_mean_ms\n"
 

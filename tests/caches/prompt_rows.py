@@ -3,7 +3,8 @@
 import numpy as np
 
 from caches.twin_cache import Reply, prefixes
-from kvreplay.cache.hit_rule import Hybrid, Prompts
+from kvreplay.arrays import Prompts
+from kvreplay.cache.hit_rule import Hybrid
 
 
 def random_prompts(rng, count, block_size, partial=False):

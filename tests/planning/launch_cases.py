@@ -11,9 +11,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-from kvreplay.analysis.plan.launch.commands import launch
-from kvreplay.scenario.scenario import Scenario, deploy_layouts
-from kvreplay.scenario.settings import Settings
+from kvreplay.experiment.scenario import Scenario, deploy_layouts
+from kvreplay.experiment.settings import Settings
+from kvreplay.launch.commands import launch
 
 CASES = {
     "plain": {"layout": "colocated", "gpus": 2, "tp": 1, "router": "cache-aware"},

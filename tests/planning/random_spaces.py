@@ -2,13 +2,13 @@
 
 import random
 
-from kvreplay.analysis.plan.replicas import usable_replicas
-from kvreplay.analysis.plan.seeds import Draws
-from kvreplay.analysis.plan.settings import plan_settings
-from kvreplay.analysis.plan.space import Space
-from kvreplay.analysis.plan.trials import TrialRunner
 from kvreplay.executors.executor import Inline
 from kvreplay.progress import ignore_progress
+from kvreplay.search.plan.replicas import usable_replicas
+from kvreplay.search.plan.seeds import Draws
+from kvreplay.search.plan.settings import plan_settings
+from kvreplay.search.plan.space import Space
+from kvreplay.search.plan.trials import TrialRunner
 from planning.small_traces import chat_rows
 
 

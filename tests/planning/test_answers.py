@@ -6,11 +6,11 @@ import pytest
 from msgspec import structs
 
 import kvreplay
-from kvreplay import formatting
 from kvreplay.cost.accuracy import Margin
 from kvreplay.cost.calibration import calibrated, shipped
 from kvreplay.cost.catalogue.lookup import load_gpu
-from kvreplay.scenario.scenario import Scenario
+from kvreplay.experiment.scenario import Scenario
+from kvreplay.words import formatting
 from planning.small_traces import LLAMA, chat_file, chat_rows, write_rows
 
 SMALL = LLAMA | {"gpus": 6, "tp": 1, "router": "kv-aware", "slo_ttft": "250ms", "workers": 1}

@@ -5,16 +5,16 @@ import numpy as np
 import pytest
 
 import kvreplay
-from kvreplay.analysis.plan.bounds import Bound
-from kvreplay.analysis.plan.scaling import Factors, scaled
+from kvreplay.config.slo import Slo
 from kvreplay.cost.deployment import deploy
-from kvreplay.scenario.layouts import Layout
-from kvreplay.scenario.pools import deploy_pools
-from kvreplay.scenario.scenario import Scenario
-from kvreplay.scenario.settings import Settings
-from kvreplay.scenario.traffic import Traffic
+from kvreplay.experiment.layouts import Layout
+from kvreplay.experiment.pools import deploy_pools
+from kvreplay.experiment.scenario import Scenario
+from kvreplay.experiment.settings import Settings
+from kvreplay.experiment.traffic import Traffic
+from kvreplay.search.plan.bounds import Bound
+from kvreplay.search.plan.scaling import Factors, scaled
 from kvreplay.serving.simulate import simulate
-from kvreplay.serving.slo import Slo
 from kvreplay.serving.spec import Watch
 from planning.small_traces import LLAMA, chat_file
 

@@ -74,7 +74,7 @@ def test_sessions_are_the_load_if_they_are_given(root):
 
 
 def test_a_long_trace_is_screened_but_each_point_is_of_the_whole(monkeypatch):
-    monkeypatch.setattr("kvreplay.analysis.frontier.sweep._LEAST_REQUESTS", 10)
+    monkeypatch.setattr("kvreplay.search.frontier.sweep._LEAST_REQUESTS", 10)
     for point in kvreplay.frontier(ROWS, concurrency=[1, 2], **SPACE).summary.points:
         assert figures(kvreplay.run(ROWS, **point.options).summary.serving[0]) == figures(point)
 

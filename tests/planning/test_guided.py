@@ -3,8 +3,8 @@
 import pytest
 
 import kvreplay
-from kvreplay.analysis.plan import guided
-from kvreplay.analysis.plan.exhaustive import ExhaustiveSearch
+from kvreplay.search.plan import guided
+from kvreplay.search.plan.exhaustive import ExhaustiveSearch
 from planning.random_spaces import random_space, winner_by
 from planning.small_traces import LLAMA, chat_rows
 
@@ -87,7 +87,7 @@ def test_the_answer_is_printed_before_it_is_checked_and_progress_goes_to_a_log(
     def stop(*_):
         raise kvreplay.DataError("stopped")
 
-    monkeypatch.setattr("kvreplay.analysis.plan.plan.sensitivity", stop)
+    monkeypatch.setattr("kvreplay.search.plan.plan.sensitivity", stop)
     result = cli(
         "plan", "traces/w600.jsonl", "--gpus", 4, "--tp", 1, "--layout", "colocated", "--workers", 1
     )

@@ -8,9 +8,9 @@ import numpy as np
 import polars as pl
 import pytest
 
-from kvreplay.analysis.calibration.inputs import read_inputs
 from kvreplay.cost.catalogue.lookup import load_gpu
 from kvreplay.errors import DataError, DeploymentError
+from kvreplay.fit.calibration.inputs import read_inputs
 from kvreplay.probe import measure as measuring
 from kvreplay.probe import operations, timer
 from kvreplay.probe.measure import measure, open_backend

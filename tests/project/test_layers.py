@@ -6,36 +6,13 @@ from collections import Counter
 from graphlib import TopologicalSorter
 from pathlib import Path
 
-import pytest
-
 SOURCE = Path(__file__).resolve().parents[2] / "src" / "kvreplay"
-MAY_IMPORT = {
-    "cache": set(),
-    "tables": set(),
-    "trace": {"cache", "tables"},
-    "record": {"trace"},
-    "engines": set(),
-    "cost": {"engines"},
-    "serving": {"cache", "cost"},
-    "scenario": {"cache", "trace", "cost", "engines", "serving"},
-    "probe": {"cost"},
-    "executors": set(),
-    "analysis": {
-        "cache",
-        "tables",
-        "trace",
-        "cost",
-        "engines",
-        "serving",
-        "scenario",
-        "probe",
-        "executors",
-    },
-    "report": {"trace", "cost", "engines", "serving", "scenario", "probe", "analysis"},
-}
-UPWARD = {
-    ("analysis.result", "report.html.page"),  # a notebook asks the result itself for its HTML
-}
+# Each imports only from those before it.
+LAYERS = [
+    *("version", "errors", "progress", "arrays", "words", "config", "files", "plugins", "cache"),
+    *("tables", "trace", "record", "engines", "cost", "serving", "experiment", "probe"),
+    *("executors", "roofline", "evaluate", "launch", "search", "fit", "report", "library", "cli"),
+]
 # Each stage of reading imports only from those before it.
 READING = ["sources", "containers", "detection", "reader", "clock", "block_size", "pipeline"]
 
@@ -49,16 +26,16 @@ def imports(text):
     return set(re.findall(r"from kvreplay\.([\w.]+) import", text))
 
 
-@pytest.mark.parametrize("layer", MAY_IMPORT)
-def test_no_layer_imports_one_above_it(layer):
-    for name, text in modules(layer):
-        imported = {other.split(".")[0] for other in imports(text) if (name, other) not in UPWARD}
-        assert imported & {*MAY_IMPORT, "cli"} <= MAY_IMPORT[layer] | {layer}, name
+def test_no_layer_imports_one_above_it():
+    for name, text in modules():
+        if not name.startswith("__"):
+            place = LAYERS.index(name.split(".")[0])
+            above = [o for o in imports(text) if LAYERS.index(o.split(".")[0]) > place]
+            assert above == [], name
 
 
 def test_no_module_imports_itself_through_others():
     graph = {name: imports(text) for name, text in modules()}
-    graph = {name: {o for o in others if (name, o) not in UPWARD} for name, others in graph.items()}
     assert set(graph) <= set(TopologicalSorter(graph).static_order())
 
 
@@ -85,7 +62,7 @@ def test_only_the_scenario_describes_a_cluster():
     builds = [
         name for name, text in modules() if re.search(r"(?<!class )(Cluster|Replica)Spec\(", text)
     ]
-    assert builds == ["scenario.replica", "scenario.scenario"]
+    assert builds == ["experiment.replica", "experiment.scenario"]
 
 
 def test_no_two_classes_share_a_name():

@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from kvreplay.files import write_whole
+from kvreplay.files.outputs import write_whole
 
 ROW = '{"timestamp":0,"input_length":600,"output_length":5}\n'
 MEASURED = "model,gpu,isl,osl,concurrency,tpot_mean_ms\nllama-3.1-8b,h100,64,8,1,7\n"

@@ -2,8 +2,8 @@
 
 import pytest
 
-from kvreplay.analysis.sweep.file import read_sweep_file
-from kvreplay.files import read_fields
+from kvreplay.files.fields import read_fields
+from kvreplay.search.sweep.file import read_sweep_file
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])

@@ -9,13 +9,13 @@ import pytest
 from msgspec import structs
 
 import kvreplay
-from kvreplay.analysis.curve.options import CurveOptions
-from kvreplay.analysis.frontier.options import FrontierOptions
-from kvreplay.analysis.plan.options import PlanOptions, SpaceOptions
+from kvreplay.config.options import ALIASES
 from kvreplay.cost.options import HardwareOptions
 from kvreplay.executors.options import ExecutorOptions
-from kvreplay.options import ALIASES
-from kvreplay.scenario.options import CHANGE_THE_FLEET, RUN_OPTIONS, ReplayOptions
+from kvreplay.experiment.options import CHANGE_THE_FLEET, RUN_OPTIONS, ReplayOptions
+from kvreplay.search.curve.options import CurveOptions
+from kvreplay.search.frontier.options import FrontierOptions
+from kvreplay.search.plan.options import PlanOptions, SpaceOptions
 from kvreplay.trace.options import TraceOptions
 
 PAGES = [

@@ -1,8 +1,8 @@
 import pytest
 
+from kvreplay.config.units import parse_bandwidth, parse_seconds, parse_size
 from kvreplay.errors import DataError, UsageError
-from kvreplay.files import whole_file, write_whole
-from kvreplay.units import parse_bandwidth, parse_seconds, parse_size
+from kvreplay.files.outputs import whole_file, write_whole
 
 
 @pytest.mark.parametrize(

@@ -9,10 +9,10 @@ import polars as pl
 import pytest
 
 import kvreplay
-from kvreplay import formatting
 from kvreplay.report.files.folder import Saved
 from kvreplay.report.html.page import write_report
 from kvreplay.report.html.run_page import run_page
+from kvreplay.words import formatting
 from reports.folders import SMALL, SMALL_FLAGS, Page, chat_rows, in_shell, summary_in, write_trace
 
 needs_bash = pytest.mark.skipif(shutil.which("bash") is None, reason="needs bash, which is absent")

@@ -5,8 +5,8 @@ import shlex
 
 import pytest
 
-from kvreplay import formatting
 from kvreplay.report.html.page import write_report
+from kvreplay.words import formatting
 from reports.folders import Page, summary_in
 
 

@@ -186,7 +186,7 @@ def test_a_full_disk_is_a_clear_error_and_leaves_the_earlier_run(chat_trace, ear
 def test_a_run_without_out_loads_nothing_of_the_report(chat_trace):
     command = [sys.executable, "-X", "importtime", "-m", "kvreplay", "run", chat_trace]
     imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-    assert "kvreplay.analysis.run.run" in imports
+    assert "kvreplay.evaluate.run" in imports
     unwanted = (
         "polars",
         "altair",

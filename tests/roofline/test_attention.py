@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvreplay.analysis.roofline.attention import attention
 from kvreplay.errors import UsageError
+from kvreplay.roofline.attention import attention
 from roofline import counting
 
 COUNTS = ("flops", "gemms", "copies", "copy_bytes", "reads", "read_bytes", "writes", "write_bytes")

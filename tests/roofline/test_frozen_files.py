@@ -4,10 +4,10 @@ from pathlib import Path
 
 import pytest
 
-from kvreplay.analysis.calibration.inputs import read_inputs
-from kvreplay.analysis.roofline.model import step
 from kvreplay.cost.catalogue.lookup import load_gpu, load_model
+from kvreplay.fit.calibration.inputs import read_inputs
 from kvreplay.report.terminal.catalogue import model_summary
+from kvreplay.roofline.model import step
 
 FROZEN = Path(__file__).parent / "frozen"
 

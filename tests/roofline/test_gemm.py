@@ -1,9 +1,9 @@
 import pytest
 
-from kvreplay.analysis.roofline.gemm import gemm
 from kvreplay.errors import DataError, UsageError
 from kvreplay.report.charts.roofline import sheet_plot
 from kvreplay.report.charts.theme import to_svg
+from kvreplay.roofline.gemm import gemm
 
 HEADER = "kernel,m,n,k,latency_us\n"
 

@@ -1,8 +1,8 @@
 import pytest
 
-from kvreplay.analysis.roofline.model import decode, overview, prefill, step, threshold
 from kvreplay.errors import UsageError
 from kvreplay.report.roofline_captions import threshold_reuse
+from kvreplay.roofline.model import decode, overview, prefill, step, threshold
 
 SIMPLE = {"model": "qwen3-coder-30b-a3b-ffn6144", "cost": "simple"}
 

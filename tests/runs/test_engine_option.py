@@ -5,9 +5,9 @@ import shlex
 import pytest
 
 import kvreplay
-from kvreplay.analysis.calibration.measurement import Measurement
-from kvreplay.analysis.calibration.validate import validate
-from kvreplay.scenario.settings import Settings
+from kvreplay.experiment.settings import Settings
+from kvreplay.fit.calibration.measurement import Measurement
+from kvreplay.fit.calibration.validate import validate
 
 LLAMA = {"model": "llama-3.1-8b", "gpu": "h100"}
 CHOICES = [

@@ -9,10 +9,10 @@ import pytest
 import kvreplay
 from kvreplay.cache.checkpoints import Pages
 from kvreplay.cost.deployment import deploy
-from kvreplay.scenario.layouts import Layout
-from kvreplay.scenario.pools import deploy_pools
-from kvreplay.scenario.scenario import Scenario
-from kvreplay.scenario.settings import Settings
+from kvreplay.experiment.layouts import Layout
+from kvreplay.experiment.pools import deploy_pools
+from kvreplay.experiment.scenario import Scenario
+from kvreplay.experiment.settings import Settings
 from kvreplay.serving.replica.footprint import Footprint
 from planning.small_traces import write_rows
 

@@ -8,7 +8,7 @@ import polars as pl
 import pytest
 
 import kvreplay
-from kvreplay.facts import RequestFacts
+from kvreplay.plugins.facts import RequestFacts
 
 LLAMA = {"model": "llama-3.1-8b", "gpu": "h100", "layout": "colocated", "gpus": 1}
 

@@ -7,11 +7,11 @@ import pytest
 
 import kvreplay
 from kvreplay.cli.help import TOPICS
+from kvreplay.config.options import flag
 from kvreplay.cost.deployment import deploy
-from kvreplay.options import flag
-from kvreplay.scenario.options import RUN_OPTIONS
-from kvreplay.scenario.pools import deploy_pools
-from kvreplay.scenario.settings import Settings
+from kvreplay.experiment.options import RUN_OPTIONS
+from kvreplay.experiment.pools import deploy_pools
+from kvreplay.experiment.settings import Settings
 
 VLLM = {"tensor_parallel_size": 2, "max_num_batched_tokens": 1024, "max_num_seqs": 16}
 OURS = {"tp": 2, "max_batch_tokens": 1024, "max_seqs": 16}

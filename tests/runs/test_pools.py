@@ -5,11 +5,11 @@ import json
 import pytest
 
 import kvreplay
-from kvreplay.analysis.calibration.measurement import Measurement
-from kvreplay.analysis.calibration.validate import validate
 from kvreplay.cost.cost import Cost
 from kvreplay.cost.deployment import deploy
 from kvreplay.cost.options import HardwareOptions
+from kvreplay.fit.calibration.measurement import Measurement
+from kvreplay.fit.calibration.validate import validate
 from planning.small_traces import write_rows
 
 LLAMA = {"model": "llama-3.1-8b", "gpu": "h100"}

@@ -39,7 +39,7 @@ def test_a_plan_tries_every_router_that_looks_at_the_caches(hot_prefixes):
 
 @pytest.mark.parametrize("most_requests", [20_000, 1500])
 def test_a_run_names_a_router_that_loses_fewer_hits(hot_prefixes, most_requests, monkeypatch):
-    monkeypatch.setattr("kvreplay.analysis.run.advice._MOST_REQUESTS", most_requests)
+    monkeypatch.setattr("kvreplay.evaluate.advice._MOST_REQUESTS", most_requests)
     blind = kvreplay.run(hot_prefixes, **QWEN, gpus=16, router="round-robin").summary
     [advice] = (warning for warning in blind.warnings if "does better" in warning)
     named = advice.partition("--router ")[2].split()[0]
@@ -62,7 +62,7 @@ def test_router_advice_is_measured_after_the_warm_up_of_sessions(demo, monkeypat
     whole = kvreplay.run(demo, **options, router="round-robin").summary
     # Fewer than the warm-up has, and all but one of those that follow it.
     most_requests = whole.serving[0].completed - 1
-    monkeypatch.setattr("kvreplay.analysis.run.advice._MOST_REQUESTS", most_requests)
+    monkeypatch.setattr("kvreplay.evaluate.advice._MOST_REQUESTS", most_requests)
     advice, cut_rates = rates(kvreplay.run(demo, **options, router="round-robin").summary)
     assert f"on the first {most_requests:,} requests" in advice
     assert cut_rates == pytest.approx(rates(whole)[1], abs=0.5)

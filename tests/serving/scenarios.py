@@ -3,12 +3,12 @@
 import numpy as np
 
 from caches.prompt_rows import as_prompts, random_hybrid, random_prompts, with_replies
+from kvreplay.config.slo import Slo
 from kvreplay.cost.table import AttentionTerms, DataParallel, DecodeTerms, StepTable, StepTerms
-from kvreplay.plugins import Plugin
+from kvreplay.plugins.loading import Plugin
 from kvreplay.serving.build import QUEUES, SCHEDULERS
 from kvreplay.serving.fleet.options import Failure
 from kvreplay.serving.routing.options import ROUTER_OPTIONS
-from kvreplay.serving.slo import Slo
 from kvreplay.serving.spec import Classes, ClusterSpec, ReplicaSpec, TierSpec, Workload
 from serving.twin.script import ByTheClock, KeepsTheReused, ScriptedRouter, TwinScript
 

@@ -7,11 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kvreplay
-from kvreplay.plugins import Plugin
+from kvreplay.config.slo import Slo
+from kvreplay.plugins.loading import Plugin
 from kvreplay.serving.fleet.options import AutoscaleOptions
 from kvreplay.serving.histogram import Histogram, middle
 from kvreplay.serving.replica.footprint import never_fits
-from kvreplay.serving.slo import Slo
 from kvreplay.serving.spec import Watch
 from serving.checked import simulate_checked
 from serving.scenarios import changing_scenario, random_scenario

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from kvreplay.cache.hit_rule import Hybrid
+from kvreplay.config.slo import Slo
 from kvreplay.cost.table import DecodeTerms
-from kvreplay.serving.slo import Slo
 from kvreplay.serving.spec import ClusterSpec, Watch
 from serving.checked import simulate_checked
 from serving.scenarios import MS, plain_table, replicas, terms, workload_of

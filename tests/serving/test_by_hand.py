@@ -2,9 +2,9 @@
 
 import pytest
 
+from kvreplay.config.slo import Slo
 from kvreplay.errors import DeploymentError
 from kvreplay.serving.simulate import simulate
-from kvreplay.serving.slo import Slo
 from kvreplay.serving.spec import MEMORY_BOUND, ClusterSpec, TierSpec, Watch
 from serving.checked import simulate_checked
 from serving.scenarios import MS, ints, plain_table, replicas, terms, workload_of

@@ -3,10 +3,10 @@
 import pytest
 
 import kvreplay
-from kvreplay.analysis.run.fleet import PoolHistory
-from kvreplay.plugins import Plugin
+from kvreplay.config.slo import Slo
+from kvreplay.evaluate.fleet import PoolHistory
+from kvreplay.plugins.loading import Plugin
 from kvreplay.serving.fleet.options import AutoscaleOptions, Failure
-from kvreplay.serving.slo import Slo
 from kvreplay.serving.spec import Classes
 from serving.scenarios import ints, replicas
 from serving.test_by_hand import A, B, C, ms, run

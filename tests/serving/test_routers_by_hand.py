@@ -5,7 +5,7 @@ Ties are drawn at random, so a route is given as whether it is that of the first
 
 import pytest
 
-from kvreplay.serving.slo import Slo
+from kvreplay.config.slo import Slo
 from kvreplay.serving.spec import ClusterSpec, TierSpec, Watch
 from serving.checked import simulate_checked
 from serving.scenarios import replicas, workload_of

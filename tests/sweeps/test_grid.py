@@ -8,12 +8,12 @@ import pytest
 from polars.testing import assert_frame_equal
 
 import kvreplay
-from kvreplay.analysis.sweep import store
-from kvreplay.analysis.sweep import sweep as sweep_module
-from kvreplay.analysis.sweep.file import read_sweep_file
-from kvreplay.analysis.sweep.grid import grid_of
 from kvreplay.cost.calibration import calibrated
 from kvreplay.cost.catalogue.lookup import DATA, gpu_names, load_gpu, load_model, model_names
+from kvreplay.search.sweep import store
+from kvreplay.search.sweep import sweep as sweep_module
+from kvreplay.search.sweep.file import read_sweep_file
+from kvreplay.search.sweep.grid import grid_of
 from planning.small_traces import LLAMA, chat_file, chat_rows, write_rows
 from sweeps.sweep_files import write_sweep
 

@@ -5,8 +5,8 @@ import pytest
 from scipy import stats
 
 import kvreplay
-from kvreplay.analysis.sweep.repeats import over_seeds, t_quantile
-from kvreplay.analysis.sweep.summary import SweepRow
+from kvreplay.search.sweep.repeats import over_seeds, t_quantile
+from kvreplay.search.sweep.summary import SweepRow
 from kvreplay.trace.tools.starts import resample
 
 ROWS = [{"timestamp": 200 * n, "input_length": 2000, "output_length": 20} for n in range(100)]

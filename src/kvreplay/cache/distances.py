@@ -9,13 +9,12 @@ reuse, plus 1 if it has not grown since the last request with a tail.
 from librt.vecs import append, vec
 from mypy_extensions import i64
 
-from kvreplay.arrays import Ints
+from kvreplay.arrays import Ints, Prompts
 from kvreplay.cache.extent import NONE
-from kvreplay.cache.hit_rule import Prompts
 from kvreplay.cache.marks import Marks
 from kvreplay.cache.replay import BATCH
+from kvreplay.cache.vectors import as_array
 from kvreplay.progress import Progress
-from kvreplay.vectors import as_array
 
 
 class Stack:

@@ -9,26 +9,9 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from kvreplay.arrays import Ints
+from kvreplay.arrays import Ints, Prompts
 
 Tokens = TypeVar("Tokens", int, Ints)
-
-
-class Prompts(NamedTuple):
-    """What a cache needs to know of a trace: the tree of chains, then one element a request."""
-
-    parent: Ints
-    start: Ints
-    chain: Ints
-    cacheable: Ints  # the blocks that its prompt leaves in a cache
-    hittable: Ints  # the blocks that it looks up
-    allocated: Ints  # the blocks that it takes while it runs, a partial one included
-    with_reply: Ints | None = None  # `cacheable` and its reply's, if `chain` goes on through that
-
-    @property
-    def inserted(self) -> Ints:
-        """The blocks that it leaves in a replayed cache."""
-        return self.cacheable if self.with_reply is None else self.with_reply
 
 
 def block_limits(tokens: Tokens, block_size: int) -> tuple[Tokens, Tokens, Tokens]:

@@ -4,10 +4,9 @@
 from librt.vecs import append, vec
 from mypy_extensions import i64
 
-from kvreplay.arrays import Ints
+from kvreplay.arrays import Ints, Prompts
 from kvreplay.cache.extent import NONE
-from kvreplay.cache.hit_rule import Prompts
-from kvreplay.vectors import as_array, filled
+from kvreplay.cache.vectors import as_array, filled
 
 
 class Marks:

@@ -12,8 +12,8 @@ from kvreplay.cache.policies.table import ENDLESS_BLOCKS, choose_policy, make_po
 from kvreplay.cache.pool import BlockPool
 from kvreplay.cache.replay import access
 from kvreplay.errors import DataError, UsageError
-from kvreplay.interfaces import EvictionPolicy
-from kvreplay.plugins import name_of
+from kvreplay.plugins.interfaces import EvictionPolicy
+from kvreplay.plugins.loading import name_of
 
 
 def _is_count(value: Any, least: int) -> bool:

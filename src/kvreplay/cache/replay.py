@@ -7,13 +7,12 @@ import numpy as np
 from librt.vecs import vec
 from mypy_extensions import i64
 
-from kvreplay.arrays import Ints
+from kvreplay.arrays import Ints, Prompts
 from kvreplay.cache.checkpoints import Checkpoints, next_checkpoint
 from kvreplay.cache.extent import Directory
-from kvreplay.cache.hit_rule import Prompts
 from kvreplay.cache.pool import BlockPool
+from kvreplay.cache.vectors import as_array
 from kvreplay.progress import Progress
-from kvreplay.vectors import as_array
 
 BATCH: Final = 1 << 15
 

@@ -111,7 +111,7 @@ def main(arguments: list[str] | None = None) -> None:
             "the trace (`kvreplay convert --end` or `--sample`)"
         )
     except KvreplayError as error:
-        from kvreplay.formatting import printable
+        from kvreplay.words.formatting import printable
 
         print(f"error: {printable(str(error))}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UsageError) else 1)

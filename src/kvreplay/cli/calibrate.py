@@ -5,10 +5,10 @@ from typing import Annotated, Any
 
 import typer
 
-from kvreplay.analysis.calibration.options import NOT_FOR_LOGS, BenchOptions
 from kvreplay.cli.flags import JsonFlag, with_options
 from kvreplay.errors import UsageError
-from kvreplay.scenario.options import RUN_OPTIONS
+from kvreplay.experiment.options import RUN_OPTIONS
+from kvreplay.fit.calibration.options import NOT_FOR_LOGS, BenchOptions
 
 _MARK = rb'"format": "kvreplay-profile"'
 
@@ -38,9 +38,9 @@ def command(
     """
     import msgspec
 
-    from kvreplay.analysis.calibration.calibrate import calibrate
-    from kvreplay.analysis.calibration.inputs import read_inputs
-    from kvreplay.outputs import check_output, write_output
+    from kvreplay.files.outputs import check_output, write_output
+    from kvreplay.fit.calibration.calibrate import calibrate
+    from kvreplay.fit.calibration.inputs import read_inputs
     from kvreplay.report.terminal.console import progress_bar, show, show_json, warn
     from kvreplay.report.terminal.validation import calibration_report
 

@@ -5,10 +5,10 @@ from typing import Annotated, Any
 
 import typer
 
-from kvreplay.analysis.compare.options import OTHER_TRAFFIC, TARGETS
 from kvreplay.cli.flags import JsonFlag, TracePaths, with_options
+from kvreplay.experiment.options import RUN_OPTIONS
+from kvreplay.fit.compare.options import OTHER_TRAFFIC, TARGETS
 from kvreplay.report.terminal.console import progress_bar, show_result
-from kvreplay.scenario.options import RUN_OPTIONS
 
 
 @with_options(*RUN_OPTIONS, hidden=(*OTHER_TRAFFIC, *TARGETS))
@@ -27,13 +27,13 @@ def command(
 
     Example: kvreplay compare traffic.jsonl --model qwen3-32b --gpu h100 --gpus 2 --tp 2
     """
-    from kvreplay.analysis.compare.compare import compare_log
-    from kvreplay.analysis.compare.log import ServedLog
+    from kvreplay.fit.compare.compare import compare_log
+    from kvreplay.fit.compare.log import ServedLog
     from kvreplay.report.terminal.compare import compare_report
 
     if out is not None:
+        from kvreplay.files.saved import REQUESTS
         from kvreplay.report.files.save import check_folder, save_with
-        from kvreplay.saved_files import REQUESTS
 
         check_folder(out, [REQUESTS])
     with progress_bar() as progress:

@@ -6,10 +6,10 @@ from typing import Annotated, Any
 import typer
 
 from kvreplay.cli.flags import TracePaths, with_options
-from kvreplay.formatting import printable
 from kvreplay.report.terminal.console import progress_bar, warn
 from kvreplay.trace.options import TraceOptions
 from kvreplay.trace.tools.options import ConvertOptions
+from kvreplay.words.formatting import printable
 
 _OUT = "A .parquet, .jsonl, .jsonl.gz or .jsonl.zst file; - is JSONL on standard output."
 

@@ -5,11 +5,11 @@ from typing import Annotated, Any
 
 import typer
 
-from kvreplay.analysis.curve.options import CurveOptions
 from kvreplay.cli.flags import JsonFlag, TracePaths, with_options
 from kvreplay.cost.options import HardwareOptions
+from kvreplay.experiment.options import ReplayOptions
 from kvreplay.report.terminal.console import progress_bar, show_result
-from kvreplay.scenario.options import ReplayOptions
+from kvreplay.search.curve.options import CurveOptions
 from kvreplay.trace.options import TraceOptions
 
 
@@ -27,12 +27,12 @@ def command(
 
     Example: kvreplay curve traces/w600.jsonl --target 0.9 --cache optimal:64GB
     """
-    from kvreplay.analysis.curve.curve import curve_with
     from kvreplay.report.terminal.results import curve_report
+    from kvreplay.search.curve.curve import curve_with
 
     if out is not None:
+        from kvreplay.files.saved import CURVE
         from kvreplay.report.files.save import check_folder, save_with
-        from kvreplay.saved_files import CURVE
 
         check_folder(out, [CURVE])
     with progress_bar() as progress:

@@ -9,8 +9,8 @@ from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
 import msgspec
 import typer
 
+from kvreplay.config.options import ALIASES, Options, flag
 from kvreplay.errors import UsageError
-from kvreplay.options import ALIASES, Options, flag
 
 Command = TypeVar("Command", bound=Callable[..., None])
 

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from kvreplay.analysis.frontier.options import FrontierOptions
-from kvreplay.analysis.plan.options import SpaceOptions
 from kvreplay.cli.flags import JsonFlag, SummaryFolder, TracePaths, with_options
 from kvreplay.executors.options import ExecutorOptions
+from kvreplay.experiment.options import CHANGE_THE_FLEET, RUN_OPTIONS
 from kvreplay.report.terminal.console import progress_bar, show_result
-from kvreplay.scenario.options import CHANGE_THE_FLEET, RUN_OPTIONS
+from kvreplay.search.frontier.options import FrontierOptions
+from kvreplay.search.plan.options import SpaceOptions
 
 
 @with_options(FrontierOptions, SpaceOptions, ExecutorOptions, *RUN_OPTIONS, hidden=CHANGE_THE_FLEET)
@@ -21,8 +21,8 @@ def command(
 
     Example: kvreplay frontier traces/w600.jsonl --gpus 4 --gpu h20 --gpu h100
     """
-    from kvreplay.analysis.frontier.frontier import frontier_with
     from kvreplay.report.terminal.planning import frontier_report
+    from kvreplay.search.frontier.frontier import frontier_with
 
     if out is not None:
         from kvreplay.report.files.save import check_folder, save

@@ -6,8 +6,8 @@ from typing import Any, get_args
 
 from typer.core import TyperCommand, TyperGroup
 
+from kvreplay.experiment.options import PD_ROLES, PoolOptions
 from kvreplay.report.terminal.console import warn
-from kvreplay.scenario.options import PD_ROLES, PoolOptions
 
 # The most used come first. An option that is not listed is the command's own, and joins COMMON.
 COMMON = "Common options"

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from kvreplay.analysis.plan.options import PlanOptions, SpaceOptions
 from kvreplay.cli.flags import JsonFlag, SummaryFolder, TracePaths, with_options
 from kvreplay.executors.options import ExecutorOptions
+from kvreplay.experiment.options import CHANGE_THE_FLEET, RUN_OPTIONS
 from kvreplay.report.terminal.console import note, progress_bar, show, show_result
-from kvreplay.scenario.options import CHANGE_THE_FLEET, RUN_OPTIONS
+from kvreplay.search.plan.options import PlanOptions, SpaceOptions
 
 
 @with_options(SpaceOptions, PlanOptions, ExecutorOptions, *RUN_OPTIONS, hidden=CHANGE_THE_FLEET)
@@ -20,9 +20,9 @@ def command(
 
     Example: kvreplay plan traces/w600.jsonl --slo-ttft 2s --attainment 0.95 --price h20=1.5
     """
-    from kvreplay.analysis.plan.plan import plan_with
-    from kvreplay.analysis.plan.settings import plan_settings
     from kvreplay.report.terminal.planning import plan_report
+    from kvreplay.search.plan.plan import plan_with
+    from kvreplay.search.plan.settings import plan_settings
 
     asked, own = plan_settings(options)
     if out is not None:

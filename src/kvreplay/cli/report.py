@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from kvreplay.formatting import printable
+from kvreplay.words.formatting import printable
 
 
 def command(

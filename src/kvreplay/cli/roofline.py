@@ -5,7 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 import typer
 
-from kvreplay.analysis.roofline.options import (
+from kvreplay.cli.flags import CsvFlag, JsonFlag, PlotFlag, check_outputs, with_options
+from kvreplay.cli.help import GroupedHelp
+from kvreplay.config.options import flag
+from kvreplay.cost.options import HardwareOptions
+from kvreplay.errors import UsageError
+from kvreplay.roofline.options import (
     AttentionOptions,
     DecodeOptions,
     GemmOptions,
@@ -13,14 +18,9 @@ from kvreplay.analysis.roofline.options import (
     StepOptions,
     ThresholdOptions,
 )
-from kvreplay.cli.flags import CsvFlag, JsonFlag, PlotFlag, check_outputs, with_options
-from kvreplay.cli.help import GroupedHelp
-from kvreplay.cost.options import HardwareOptions
-from kvreplay.errors import UsageError
-from kvreplay.options import flag
 
 if TYPE_CHECKING:
-    from kvreplay.analysis.roofline.sheet import Sheet
+    from kvreplay.roofline.sheet import Sheet
 
 
 command = typer.Typer(rich_markup_mode=None)
@@ -42,7 +42,7 @@ def overview(
     Example: kvreplay roofline --model llama-3.1-8b --gpu h100
     """
     if invocation.invoked_subcommand is None:
-        from kvreplay.analysis.roofline import model
+        from kvreplay.roofline import model
 
         _answer(model.overview, options, json, csv, plot)
         return
@@ -60,7 +60,7 @@ def decode(
 
     Example: kvreplay roofline decode --context 4k,32k --batch 1,64
     """
-    from kvreplay.analysis.roofline import model
+    from kvreplay.roofline import model
 
     _answer(model.decode, options, json, csv, plot)
 
@@ -74,7 +74,7 @@ def prefill(
 
     Example: kvreplay roofline prefill --reuse 0,90%,99% --plot prefill.png
     """
-    from kvreplay.analysis.roofline import model
+    from kvreplay.roofline import model
 
     _answer(model.prefill, options, json, csv, plot)
 
@@ -88,7 +88,7 @@ def threshold(
 
     Example: kvreplay roofline threshold --context 32k --gpu h100
     """
-    from kvreplay.analysis.roofline import model
+    from kvreplay.roofline import model
 
     _answer(model.threshold, options, json, csv, plot)
 
@@ -102,7 +102,7 @@ def step(
 
     Example: kvreplay roofline step --new 512 --cached 32k
     """
-    from kvreplay.analysis.roofline import model
+    from kvreplay.roofline import model
 
     _answer(model.step, options, json, csv, plot)
 
@@ -116,7 +116,7 @@ def attention(
 
     Example: kvreplay roofline attention --heads 32 --kv-heads 32,8,1 --ranks 8
     """
-    from kvreplay.analysis.roofline import attention as analysis
+    from kvreplay.roofline import attention as analysis
 
     _answer(analysis.attention, options, json, csv, plot)
 
@@ -130,7 +130,7 @@ def gemm(
 
     Example: kvreplay roofline gemm --gpu b200 --dtype nvfp4 --gated --plot gemm.png
     """
-    from kvreplay.analysis.roofline import gemm as analysis
+    from kvreplay.roofline import gemm as analysis
 
     _answer(analysis.gemm, options, json, csv, plot)
 

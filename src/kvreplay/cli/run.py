@@ -8,8 +8,8 @@ import typer
 
 from kvreplay.cli.flags import JsonFlag, TracePaths, with_options
 from kvreplay.errors import UsageError
+from kvreplay.experiment.options import RUN_OPTIONS
 from kvreplay.report.terminal.console import progress_bar, show_result
-from kvreplay.scenario.options import RUN_OPTIONS
 
 
 @with_options(*RUN_OPTIONS)
@@ -35,18 +35,18 @@ def command(
 
     Example: kvreplay run traces/w600.jsonl --cache lru:64GB
     """
-    from kvreplay.analysis.run.run import run_with
+    from kvreplay.evaluate.run import run_with
+    from kvreplay.experiment.settings import Settings
     from kvreplay.report.terminal.results import run_report
-    from kvreplay.scenario.settings import Settings
 
     settings = Settings.take(options)
     if timeline is not None and (out is None or settings.layouts == ("none",)):
         raise UsageError("--timeline needs --out DIR to save it in, and a --layout to simulate")
     window = None
     if out is not None:
+        from kvreplay.files.saved import REQUESTS, TIMELINE
         from kvreplay.report.files.save import check_folder, save_with
         from kvreplay.report.files.timeline import TimeWindow, write_timeline
-        from kvreplay.saved_files import REQUESTS, TIMELINE
 
         window = None if timeline is None else TimeWindow.parse(timeline)
         check_folder(out, [REQUESTS, *([TIMELINE] if window else [])])

@@ -27,12 +27,12 @@ def command(
 
     Example: kvreplay sweep reports/example.toml --out reports/example
     """
-    from kvreplay.analysis.sweep.sweep import sweep_with
     from kvreplay.report.terminal.results import sweep_report
+    from kvreplay.search.sweep.sweep import sweep_with
 
     if out is not None:
+        from kvreplay.files.saved import TABLE
         from kvreplay.report.files.save import check_folder, save
-        from kvreplay.saved_files import TABLE
 
         check_folder(out, [TABLE])
     with progress_bar() as progress:

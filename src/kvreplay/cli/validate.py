@@ -4,10 +4,10 @@ from typing import Annotated, Any
 
 import typer
 
-from kvreplay.analysis.calibration.options import NOT_FOR_LOGS, BenchOptions
 from kvreplay.cli.flags import CsvFlag, JsonFlag, PlotFlag, check_outputs, with_options
 from kvreplay.errors import DataError, UsageError
-from kvreplay.scenario.options import RUN_OPTIONS
+from kvreplay.experiment.options import RUN_OPTIONS
+from kvreplay.fit.calibration.options import NOT_FOR_LOGS, BenchOptions
 
 
 @with_options(BenchOptions, *RUN_OPTIONS, without=NOT_FOR_LOGS)
@@ -31,8 +31,8 @@ def command(
 
     Example: kvreplay validate measurements.csv --plot errors.png
     """
-    from kvreplay.analysis.calibration.inputs import read_inputs
-    from kvreplay.analysis.calibration.validate import validate
+    from kvreplay.fit.calibration.inputs import read_inputs
+    from kvreplay.fit.calibration.validate import validate
     from kvreplay.report.terminal.console import progress_bar, show, show_json, warn
     from kvreplay.report.terminal.validation import validation_report
 

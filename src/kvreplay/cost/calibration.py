@@ -20,7 +20,7 @@ from kvreplay.cost.profile import (
     Profile,
 )
 from kvreplay.errors import unknown_name
-from kvreplay.files import convert_fields, read_fields
+from kvreplay.files.fields import convert_fields, read_fields
 
 CALIBRATION_FILE = Path(__file__).with_name("calibration.json")
 _BEST_COMPUTE = 0.95  # the best share of its peak that any timed GEMM sustains

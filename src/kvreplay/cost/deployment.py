@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from kvreplay.config.units import parse_size
 from kvreplay.cost.calibration import load_profile, shipped
 from kvreplay.cost.catalogue.gpu import FAMILIES, Gpu
 from kvreplay.cost.catalogue.lookup import load_gpu, load_model
@@ -18,8 +19,7 @@ from kvreplay.cost.sharding import Sharding
 from kvreplay.cost.timing import PCIE_COLLECTIVE_BYTES_PER_S
 from kvreplay.engines.rules import EngineRules, engine_rules
 from kvreplay.errors import DeploymentError
-from kvreplay.formatting import format_bytes
-from kvreplay.units import parse_size
+from kvreplay.words.formatting import format_bytes
 
 _LARGEST_DEFAULT_TP = 128
 # On these, vLLM 0.35.0 and SGLang 1.0.1 default to sparse MLA kernels that read plain FP8.

@@ -5,11 +5,11 @@ from typing import Annotated, Any, Self, TypeVar
 
 from msgspec import Meta, structs
 
+from kvreplay.config.options import Options, flag, named
+from kvreplay.config.units import parse_bandwidth, parse_size
 from kvreplay.cost.dtypes import parse_dtype
 from kvreplay.engines.rules import DEFAULT_ENGINE, engine_rules
 from kvreplay.errors import UsageError
-from kvreplay.options import Options, flag, named
-from kvreplay.units import parse_bandwidth, parse_size
 
 COST_KINDS = ("calibrated", "roofline", "simple")
 Ranks = Annotated[int, Meta(ge=1, le=1024)]

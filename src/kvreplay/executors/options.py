@@ -5,9 +5,9 @@ from typing import Annotated
 
 from msgspec import Meta
 
+from kvreplay.config.options import Options, named
 from kvreplay.errors import UsageError
 from kvreplay.executors.executor import Executor, Inline
-from kvreplay.options import Options, named
 
 
 class ExecutorOptions(Options, frozen=True, kw_only=True):

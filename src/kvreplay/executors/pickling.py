@@ -12,7 +12,7 @@ from typing import Any
 import cloudpickle
 
 from kvreplay.errors import PluginError
-from kvreplay.plugins import Plugin
+from kvreplay.plugins.loading import Plugin
 
 
 def dumps(value: object) -> bytes:

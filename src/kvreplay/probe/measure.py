@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from kvreplay.config.options import known_options
+from kvreplay.config.units import parse_seconds
 from kvreplay.cost.catalogue.gpu import Gpu
 from kvreplay.cost.catalogue.lookup import load_gpu
 from kvreplay.errors import DeploymentError, UsageError, unknown_name
-from kvreplay.options import known_options
 from kvreplay.probe import host, operations
 from kvreplay.probe.backend import VALUE_BYTES, Backend
 from kvreplay.probe.operations import CPU_SIZES, GPU_SIZES, Operation, Sizes
@@ -18,7 +19,6 @@ from kvreplay.probe.options import ProbeOptions
 from kvreplay.probe.result import Probe, Timing
 from kvreplay.probe.timer import LEAST_REPEATS, OperationTimer
 from kvreplay.progress import Progress, ignore_progress
-from kvreplay.units import parse_seconds
 from kvreplay.version import VERSION
 
 _ROOF_ALLOWANCE_S = 2.0

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from kvreplay.options import Options, named
+from kvreplay.config.options import Options, named
 
 
 class ProbeOptions(Options, frozen=True, kw_only=True):

@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Meta
 
 from kvreplay.cost.catalogue.gpu import Gpu
-from kvreplay.outputs import write_output
+from kvreplay.files.outputs import write_output
 
 PROBE_FILE_VERSION = 1
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from kvreplay.errors import DataError, UsageError
-from kvreplay.outputs import has_mark, is_foreign, not_ours
+from kvreplay.files.outputs import has_mark, is_foreign, not_ours
 from kvreplay.record.lines import LINE_START
 
 _MARK = rb"\A" + re.escape(LINE_START)

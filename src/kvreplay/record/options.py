@@ -5,8 +5,8 @@ from urllib.parse import urlsplit
 
 from msgspec import Meta
 
+from kvreplay.config.options import Options, named
 from kvreplay.errors import UsageError
-from kvreplay.options import Options, named
 from kvreplay.trace.limits import MAX_BLOCK_SIZE
 
 

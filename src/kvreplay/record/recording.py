@@ -9,11 +9,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from kvreplay.errors import DataError, UsageError
-from kvreplay.formatting import counted, printable
 from kvreplay.record.exchange import Exchange
 from kvreplay.record.file import RecordingFile
 from kvreplay.record.options import RecordOptions
 from kvreplay.record.worker import DigestProcess
+from kvreplay.words.formatting import counted, printable
 
 _MAX_BACKLOG_BYTES = 2**29
 _MIN_KEY_BYTES = 16

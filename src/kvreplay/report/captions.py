@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from kvreplay.analysis.curve.summary import CurveSummary
-from kvreplay.analysis.plan.summary import PlanSummary, SearchCounts
-from kvreplay.analysis.summary import PoolFigures, Roofline, Summary
-from kvreplay.formatting import amount, counted, duration, replica_words, share, size
-from kvreplay.scenario.options import PoolOptions
-from kvreplay.serving.slo import Slo
+from kvreplay.config.slo import Slo
+from kvreplay.evaluate.summary import PoolFigures, Roofline, Summary
+from kvreplay.experiment.options import PoolOptions
+from kvreplay.search.curve.summary import CurveSummary
+from kvreplay.search.plan.summary import PlanSummary, SearchCounts
+from kvreplay.words.formatting import amount, counted, duration, replica_words, share, size
 
 NO_REUSE = "No prefix is reused, so no cache helps."
 

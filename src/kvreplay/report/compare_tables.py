@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 
-from kvreplay.analysis.compare.parts import shown
-from kvreplay.analysis.compare.summary import Agreement, Band, CompareSummary
-from kvreplay.formatting import (
+from kvreplay.fit.compare.parts import shown
+from kvreplay.fit.compare.summary import Agreement, Band, CompareSummary
+from kvreplay.report.tables import Row, Table
+from kvreplay.words.formatting import (
     UNKNOWN,
     amount,
     count,
@@ -14,7 +15,6 @@ from kvreplay.formatting import (
     share,
     signed_share,
 )
-from kvreplay.report.tables import Row, Table
 
 METRIC_NAMES = {
     "ttft_ms": "TTFT",

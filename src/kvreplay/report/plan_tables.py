@@ -3,10 +3,7 @@
 from collections.abc import Callable
 from itertools import groupby
 
-from kvreplay.analysis.frontier.summary import FrontierSummary
-from kvreplay.analysis.plan.summary import Candidate, Choice, PlanSummary
-from kvreplay.analysis.summary import PoolLoad
-from kvreplay.formatting import UNKNOWN, amount, count, duration, latency, price, share, size
+from kvreplay.evaluate.summary import PoolLoad
 from kvreplay.report.tables import (
     Row,
     Table,
@@ -16,6 +13,9 @@ from kvreplay.report.tables import (
     table,
     window_words,
 )
+from kvreplay.search.frontier.summary import FrontierSummary
+from kvreplay.search.plan.summary import Candidate, Choice, PlanSummary
+from kvreplay.words.formatting import UNKNOWN, amount, count, duration, latency, price, share, size
 
 FAMILY_NAMES = {"colocated": "Colocated", "pd": "Split (PD)"}
 

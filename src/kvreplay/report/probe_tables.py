@@ -2,8 +2,8 @@
 
 import polars as pl
 
-from kvreplay.analysis.roofline.sheet import Roof
 from kvreplay.probe.result import Kind, Probe
+from kvreplay.roofline.sheet import Roof
 
 OPERATION_NAMES: dict[Kind, str] = {
     "copy": "roof: copy",

@@ -4,8 +4,8 @@ from fractions import Fraction
 from math import ceil
 from typing import Any
 
-from kvreplay.analysis.roofline.sheet import Roof, Sheet
-from kvreplay.formatting import amount, format_bytes, format_flops, format_seconds
+from kvreplay.roofline.sheet import Roof, Sheet
+from kvreplay.words.formatting import amount, format_bytes, format_flops, format_seconds
 
 NOT_AVAILABLE = "N/A"
 

@@ -8,10 +8,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
-from kvreplay.analysis.curve.summary import CurveSummary
-from kvreplay.analysis.summary import Hits, PoolFigures, Serving, Summary, merit
-from kvreplay.analysis.sweep.summary import SweepRow, SweepSummary, as_text
-from kvreplay.formatting import (
+from kvreplay.evaluate.summary import Hits, PoolFigures, Serving, Summary, merit
+from kvreplay.experiment.options import ServingOptions
+from kvreplay.report.captions import has_own_pools
+from kvreplay.search.curve.summary import CurveSummary
+from kvreplay.search.sweep.summary import SweepRow, SweepSummary, as_text
+from kvreplay.words.formatting import (
     UNKNOWN,
     amount,
     count,
@@ -22,8 +24,6 @@ from kvreplay.formatting import (
     share,
     size,
 )
-from kvreplay.report.captions import has_own_pools
-from kvreplay.scenario.options import ServingOptions
 
 
 class Meter(NamedTuple):

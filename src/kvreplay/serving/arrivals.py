@@ -5,10 +5,10 @@ from librt.vecs import vec
 from mypy_extensions import i64
 
 from kvreplay.cache.extent import NONE
+from kvreplay.cache.vectors import filled
 from kvreplay.serving.clock import LAST_TICK
 from kvreplay.serving.events import ARRIVAL, EventQueue
 from kvreplay.serving.spec import Workload
-from kvreplay.vectors import filled
 
 
 class Arrivals:

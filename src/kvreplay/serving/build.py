@@ -12,9 +12,9 @@ from kvreplay.cache.extent import Directory
 from kvreplay.cache.policies.plugin import PluginPolicy
 from kvreplay.cache.policies.table import make_policy
 from kvreplay.cache.tier import Tier
-from kvreplay.facts import RequestFacts
-from kvreplay.interfaces import Plugins, QueueOrder
-from kvreplay.plugins import Plugin, overrides
+from kvreplay.plugins.facts import RequestFacts
+from kvreplay.plugins.interfaces import Plugins, QueueOrder
+from kvreplay.plugins.loading import Plugin, overrides
 from kvreplay.serving.clock import LAST_TICK, TICKS_PER_S, Link
 from kvreplay.serving.cluster import SimulatedCluster
 from kvreplay.serving.events import PREFILL_POOL

@@ -8,9 +8,9 @@ from librt.vecs import vec
 from mypy_extensions import i64
 
 from kvreplay.cache.extent import NONE, Directory
+from kvreplay.cache.vectors import filled
 from kvreplay.serving.replica.sequence import Sequence
 from kvreplay.serving.routing.prefixes import SentPrefixes
-from kvreplay.vectors import filled
 
 
 class Load:

@@ -8,10 +8,10 @@ from librt.vecs import vec
 from mypy_extensions import i64, u8
 
 from kvreplay.cache.extent import NONE
+from kvreplay.cache.vectors import filled
 from kvreplay.serving.load import Load
 from kvreplay.serving.replica.replica import Rank
 from kvreplay.serving.replica.sequence import Sequence
-from kvreplay.vectors import filled
 
 
 class ReplicaPool:

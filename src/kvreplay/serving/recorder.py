@@ -9,6 +9,7 @@ from mypy_extensions import i64, u8
 
 from kvreplay.arrays import Ints
 from kvreplay.cache.extent import NONE
+from kvreplay.cache.vectors import as_array, filled
 from kvreplay.serving.clock import LAST_TICK
 from kvreplay.serving.events import FINISHED, PREEMPTED, WAITING
 from kvreplay.serving.histogram import Histogram
@@ -16,7 +17,6 @@ from kvreplay.serving.replica.batch import Batch
 from kvreplay.serving.replica.decode_run import DecodeRun
 from kvreplay.serving.replica.sequence import Sequence
 from kvreplay.serving.spec import ClusterSpec, Outcome, Watch, Workload
-from kvreplay.vectors import as_array, filled
 
 
 class Recorder:

@@ -1,7 +1,7 @@
 """Gives a cluster its routers and plug-ins, and runs a workload through it."""
 
-from kvreplay.interfaces import QueueOrder, Router
-from kvreplay.plugins import Plugin, overrides
+from kvreplay.plugins.interfaces import QueueOrder, Router
+from kvreplay.plugins.loading import Plugin, overrides
 from kvreplay.progress import Progress, ignore_progress
 from kvreplay.serving.blocks import spec_in_engine_blocks, workload_in_engine_blocks
 from kvreplay.serving.build import Builder

@@ -6,16 +6,16 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kvreplay.arrays import Bools, Floats, Ints
-from kvreplay.cache.hit_rule import Hybrid, Prompts
+from kvreplay.arrays import Bools, Floats, Ints, Prompts
+from kvreplay.cache.hit_rule import Hybrid
+from kvreplay.config.slo import Slo
 from kvreplay.cost.table import StepTable
-from kvreplay.facts import Tag
-from kvreplay.interfaces import CostModel, EvictionPolicy, Plugins, QueueOrder, Router
-from kvreplay.plugins import Plugin
+from kvreplay.plugins.facts import Tag
+from kvreplay.plugins.interfaces import CostModel, EvictionPolicy, Plugins, QueueOrder, Router
+from kvreplay.plugins.loading import Plugin
 from kvreplay.serving.events import FINISHED, REJECTED, SHED
 from kvreplay.serving.fleet.options import AutoscaleOptions, Failure
 from kvreplay.serving.routing.options import DEFAULT_ROUTER
-from kvreplay.serving.slo import Slo
 
 MEMORY_BOUND = -1
 

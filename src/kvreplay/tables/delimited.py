@@ -5,8 +5,8 @@ import io
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 
-from kvreplay.formatting import counted
 from kvreplay.tables.streams import MAX_RECORD_BYTES, Lines
+from kvreplay.words.formatting import counted
 
 MAX_TITLE_LINES = 100
 _DELIMITERS = ",;\t|"

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kvreplay.arrays import Ints
-from kvreplay.cache.hit_rule import Prompts, block_limits
-from kvreplay.facts import Tag
+from kvreplay.arrays import Ints, Prompts
+from kvreplay.cache.hit_rule import block_limits
+from kvreplay.plugins.facts import Tag
 from kvreplay.tables.cells import plain_name
 
 NONE = -1

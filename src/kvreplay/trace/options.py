@@ -5,8 +5,8 @@ from typing import Annotated, Any, Self
 
 from msgspec import Meta
 
+from kvreplay.config.options import Options, named
 from kvreplay.errors import UsageError, unknown_name
-from kvreplay.options import Options, named
 from kvreplay.trace.limits import MAX_BLOCK_SIZE
 from kvreplay.trace.read.formats.format import FIELD_SYNONYMS, FIELDS
 from kvreplay.trace.read.formats.table import FORMATS

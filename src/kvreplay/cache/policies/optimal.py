@@ -4,8 +4,8 @@
 from librt.vecs import append, vec
 from mypy_extensions import i64
 
+from kvreplay.arrays import Prompts
 from kvreplay.cache.extent import NONE, Extent
-from kvreplay.cache.hit_rule import Prompts
 from kvreplay.cache.marks import Marks
 from kvreplay.cache.policy import Policy
 

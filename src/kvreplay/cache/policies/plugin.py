@@ -8,9 +8,9 @@ from mypy_extensions import i64
 
 from kvreplay.cache.extent import NONE, Extent
 from kvreplay.cache.policy import Leaves, Policy
-from kvreplay.facts import RequestFacts
-from kvreplay.interfaces import CachedPrefix, EvictionPolicy
-from kvreplay.plugins import failure, illegal, number, overrides
+from kvreplay.plugins.facts import RequestFacts
+from kvreplay.plugins.interfaces import CachedPrefix, EvictionPolicy
+from kvreplay.plugins.loading import failure, illegal, number, overrides
 
 
 class PluginPolicy(Policy):

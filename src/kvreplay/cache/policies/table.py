@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from kvreplay.cache.hit_rule import Prompts
+from kvreplay.arrays import Prompts
 from kvreplay.cache.policies.fifo import Fifo
 from kvreplay.cache.policies.lfu import Lfu
 from kvreplay.cache.policies.lru import Lru
@@ -11,9 +11,9 @@ from kvreplay.cache.policies.plugin import PluginPolicy
 from kvreplay.cache.policies.s3fifo import S3Fifo
 from kvreplay.cache.policy import Policy
 from kvreplay.errors import UsageError
-from kvreplay.facts import RequestFacts
-from kvreplay.interfaces import EvictionPolicy
-from kvreplay.plugins import Plugin, choose
+from kvreplay.plugins.facts import RequestFacts
+from kvreplay.plugins.interfaces import EvictionPolicy
+from kvreplay.plugins.loading import Plugin, choose
 
 ENDLESS_BLOCKS = 1 << 60
 

@@ -10,7 +10,7 @@ from kvreplay.cost.catalogue.gpu import GPU_FILE_VERSION, Gpu
 from kvreplay.cost.catalogue.model import Model
 from kvreplay.cost.catalogue.model_file import MODEL_FILE_VERSION, ModelFile, model_of
 from kvreplay.errors import DataError, UsageError, unknown_name
-from kvreplay.files import convert_fields, read_fields
+from kvreplay.files.fields import convert_fields, read_fields
 
 DATA = Path(__file__).parent / "data"
 _CONFIG_FILES = ("config.json", "params.json")  # the first that a checkpoint has is read

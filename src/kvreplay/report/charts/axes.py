@@ -7,10 +7,10 @@ from typing import Any, Literal
 import altair as alt
 import polars as pl
 
-from kvreplay.analysis.roofline.sheet import Roof
-from kvreplay.formatting import amount, format_bytes, format_flops, printable
 from kvreplay.report.charts.theme import GREY, INK, log_ticks
 from kvreplay.report.roofline_captions import rate_unit
+from kvreplay.roofline.sheet import Roof
+from kvreplay.words.formatting import amount, format_bytes, format_flops, printable
 
 
 def title(text: str, *subtitle: str) -> alt.Title:

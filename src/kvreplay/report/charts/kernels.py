@@ -3,9 +3,7 @@
 import altair as alt
 import polars as pl
 
-from kvreplay.analysis.roofline.sheet import Sheet
 from kvreplay.errors import UsageError
-from kvreplay.formatting import amount, counted, format_bytes, format_seconds, printable
 from kvreplay.report.charts.axes import count_axis, level, panel_heading, title
 from kvreplay.report.charts.theme import BLUE, GREEN, GREY, INK, ORANGE, PALETTE, PURPLE, Chart
 from kvreplay.report.roofline_captions import (
@@ -18,6 +16,8 @@ from kvreplay.report.roofline_captions import (
     shape_title,
     sweep_title,
 )
+from kvreplay.roofline.sheet import Sheet
+from kvreplay.words.formatting import amount, counted, format_bytes, format_seconds, printable
 
 _MOST_PANELS = 24
 _MOST_BARS = 120

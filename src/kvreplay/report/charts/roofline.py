@@ -3,8 +3,6 @@
 import altair as alt
 import polars as pl
 
-from kvreplay.analysis.roofline.sheet import Roof, Sheet
-from kvreplay.formatting import format_seconds, given_share, share
 from kvreplay.report.charts.axes import count_axis, level, log_axis, own_legends, roof_layers, title
 from kvreplay.report.charts.kernels import attention_plot, gemm_plot
 from kvreplay.report.charts.theme import BOUND_COLORS, GREY, INK, PALETTE, PURPLE, Chart
@@ -14,6 +12,8 @@ from kvreplay.report.roofline_captions import (
     table_title,
     threshold_reuse,
 )
+from kvreplay.roofline.sheet import Roof, Sheet
+from kvreplay.words.formatting import format_seconds, given_share, share
 
 _CONTEXT = "Context, tokens"
 _HEIGHT = 280

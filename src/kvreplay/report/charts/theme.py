@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import altair as alt
 
 from kvreplay.errors import UsageError
-from kvreplay.outputs import write_output
+from kvreplay.files.outputs import write_output
 
 Chart: TypeAlias = (
     alt.Chart

@@ -2,9 +2,9 @@
 
 import altair as alt
 
-from kvreplay.analysis.calibration.validate import MAIN_METRICS, Comparison, Validation, score
-from kvreplay.formatting import share
+from kvreplay.fit.calibration.validate import MAIN_METRICS, Comparison, Validation, score
 from kvreplay.report.charts.theme import FAINT, GREY, Chart, log_ticks
+from kvreplay.words.formatting import share
 
 _BAND = 0.25
 _SIDE = 300

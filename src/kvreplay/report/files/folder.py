@@ -13,11 +13,10 @@ from typing import Any, TypeVar
 import msgspec
 import polars as pl
 
-from kvreplay.analysis.summary import SCHEMA_VERSION
 from kvreplay.errors import DataError
-from kvreplay.files import whole_file
-from kvreplay.outputs import has_mark, is_foreign, not_ours
-from kvreplay.saved_files import CURVE, LATENCIES, MARKS, REQUESTS, SUMMARY, TIMELINE, VERSION_KEY
+from kvreplay.evaluate.summary import SCHEMA_VERSION
+from kvreplay.files.outputs import has_mark, is_foreign, not_ours, whole_file
+from kvreplay.files.saved import CURVE, LATENCIES, MARKS, REQUESTS, SUMMARY, TIMELINE, VERSION_KEY
 
 # Keys of a Parquet file's metadata.
 _SUMMARY_KEY, _COMMAND_KEY = "kvreplay.summary_sha256", "kvreplay.command"

@@ -7,14 +7,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from kvreplay.analysis.result import Analysis
 from kvreplay.errors import DataError, UsageError
-from kvreplay.files import write_whole
+from kvreplay.evaluate.analysis import Analysis
+from kvreplay.files.outputs import write_whole
+from kvreplay.files.saved import REPORT, SUMMARY, TABLE, TABLE_CSV, TIMELINE
 from kvreplay.progress import Progress, ignore_progress
 from kvreplay.report.files import folder as saved
 from kvreplay.report.files.csv import to_csv
 from kvreplay.report.html.page import write_report
-from kvreplay.saved_files import REPORT, SUMMARY, TABLE, TABLE_CSV, TIMELINE
 
 
 def save(result: Analysis[Any], folder: str | os.PathLike[str]) -> Path:

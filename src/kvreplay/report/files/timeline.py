@@ -13,17 +13,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kvreplay.analysis.run.result import Result
-from kvreplay.analysis.summary import SCHEMA_VERSION, Serving
 from kvreplay.arrays import Ints
+from kvreplay.config.units import parse_seconds
 from kvreplay.errors import UsageError
-from kvreplay.files import whole_file
-from kvreplay.formatting import format_seconds
-from kvreplay.saved_files import TIMELINE_START
+from kvreplay.evaluate.result import Result
+from kvreplay.evaluate.summary import SCHEMA_VERSION, Serving
+from kvreplay.files.outputs import whole_file
+from kvreplay.files.saved import TIMELINE_START
 from kvreplay.serving.clock import LAST_TICK, TICKS_PER_MS, TICKS_PER_S
 from kvreplay.serving.spec import Outcome
 from kvreplay.trace.model import Trace
-from kvreplay.units import parse_seconds
+from kvreplay.words.formatting import format_seconds
 
 # A browser holds not many more.
 _MOST_STEPS_AND_REQUESTS = 1_000_000

@@ -3,12 +3,12 @@
 from collections.abc import Mapping, Sequence
 from itertools import cycle
 
-from kvreplay.analysis.summary import Hits, Serving, loss_causes, merit
-from kvreplay.formatting import share
+from kvreplay.evaluate.summary import Hits, Serving, loss_causes, merit
 from kvreplay.report.charts.theme import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, SKY
 from kvreplay.report.html import plots
 from kvreplay.report.html.parts import Figure, Section
 from kvreplay.report.tables import leading
+from kvreplay.words.formatting import share
 
 PHASE_COLORS = {"queue": RED, "prefill": BLUE, "transfer": ORANGE, "decode": GREEN}
 BOUND_COLORS = {"compute-bound": "#5b3f9e", "memory-bound": PURPLE}

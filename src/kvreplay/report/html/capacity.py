@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import polars as pl
 
-from kvreplay.formatting import share, size
 from kvreplay.report.charts.theme import BLUE, INK
 from kvreplay.report.html import plots
 from kvreplay.report.html.chart_data import sample_curve
 from kvreplay.report.html.parts import Figure, Key
+from kvreplay.words.formatting import share, size
 
 CURVE_COLUMNS = ("capacity_bytes", "hit_rate")
 

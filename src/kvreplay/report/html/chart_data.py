@@ -5,8 +5,8 @@ import math
 import numpy as np
 import polars as pl
 
-from kvreplay.analysis.intervals import open_time
 from kvreplay.arrays import Floats
+from kvreplay.evaluate.intervals import open_time
 
 # Finer in the tail, where limits are missed.
 _SHARES = np.unique(np.concatenate((np.arange(0, 900, 10), np.arange(900, 1001)))) / 1000

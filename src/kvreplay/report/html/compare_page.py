@@ -3,8 +3,8 @@
 import numpy as np
 import polars as pl
 
-from kvreplay.analysis.compare.summary import CompareSummary
-from kvreplay.formatting import counted
+from kvreplay.files.saved import REQUESTS
+from kvreplay.fit.compare.summary import CompareSummary
 from kvreplay.report.charts.theme import BLUE, INK
 from kvreplay.report.compare_tables import (
     METRIC_NAMES,
@@ -20,7 +20,7 @@ from kvreplay.report.files.folder import Saved
 from kvreplay.report.html import plots, words
 from kvreplay.report.html.chart_data import log_cells
 from kvreplay.report.html.parts import Figure, Key, Section, Tile, WebPage
-from kvreplay.saved_files import REQUESTS
+from kvreplay.words.formatting import counted
 
 _SHARES = np.linspace(0, 1, 101)
 

@@ -2,8 +2,7 @@
 
 from itertools import cycle
 
-from kvreplay.analysis.curve.summary import CurvePoint, CurveSummary
-from kvreplay.formatting import duration, given_share, share, size
+from kvreplay.files.saved import CURVE
 from kvreplay.report.captions import lifetime_sentence, no_hits_sentence
 from kvreplay.report.charts.theme import BLUE, INK, PALETTE
 from kvreplay.report.files.folder import Saved
@@ -11,7 +10,8 @@ from kvreplay.report.html import plots, words
 from kvreplay.report.html.capacity import CURVE_COLUMNS, Mark, capacity_figure
 from kvreplay.report.html.parts import Figure, Key, Section, Tile, WebPage
 from kvreplay.report.tables import curve_table, lifetime_table
-from kvreplay.saved_files import CURVE
+from kvreplay.search.curve.summary import CurvePoint, CurveSummary
+from kvreplay.words.formatting import duration, given_share, share, size
 
 _USUAL_TARGET = 0.9
 _TARGET = "least size for a target"

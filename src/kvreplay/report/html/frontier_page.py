@@ -2,13 +2,13 @@
 
 from itertools import cycle
 
-from kvreplay.analysis.frontier.summary import FrontierSummary
-from kvreplay.formatting import amount, given_share
 from kvreplay.report.charts.theme import INK, PALETTE
 from kvreplay.report.files.folder import Saved
 from kvreplay.report.html import plots, words
 from kvreplay.report.html.parts import Command, Figure, Key, Section, Tile, WebPage
 from kvreplay.report.plan_tables import line_name, pareto_table
+from kvreplay.search.frontier.summary import FrontierSummary
+from kvreplay.words.formatting import amount, given_share
 
 
 def frontier_page(saved: Saved) -> WebPage:

@@ -5,14 +5,14 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import polars as pl
 
-from kvreplay.analysis.summary import Serving, Summary, merit
 from kvreplay.arrays import Floats
-from kvreplay.formatting import amount, duration, latency
+from kvreplay.evaluate.summary import Serving, Summary, merit
 from kvreplay.report.charts.theme import BLUE, GREEN, GREY, INK, ORANGE
 from kvreplay.report.html import plots, words
 from kvreplay.report.html.chart_data import mean_open, quantiles, time_edges
 from kvreplay.report.html.parts import Figure, Key, Section
 from kvreplay.report.tables import fleet_tables, leading
+from kvreplay.words.formatting import amount, duration, latency
 
 LATENCY_COLUMNS = (
     *("layout", "request", "sent_s", "rejected", "met_slo"),

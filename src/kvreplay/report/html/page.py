@@ -10,15 +10,11 @@ import jinja2
 from markupsafe import Markup
 from polars.exceptions import PolarsError
 
-from kvreplay.analysis.compare.summary import CompareSummary
-from kvreplay.analysis.curve.summary import CurveSummary
-from kvreplay.analysis.frontier.summary import FrontierSummary
-from kvreplay.analysis.plan.summary import PlanSummary
-from kvreplay.analysis.summary import Figures, Summary
-from kvreplay.analysis.sweep.summary import SweepSummary
 from kvreplay.errors import DataError, UsageError
-from kvreplay.files import write_whole
-from kvreplay.formatting import printable
+from kvreplay.evaluate.summary import Figures, Summary
+from kvreplay.files.outputs import write_whole
+from kvreplay.files.saved import REPORT
+from kvreplay.fit.compare.summary import CompareSummary
 from kvreplay.report.captions import describe_replicas
 from kvreplay.report.charts.theme import to_svg
 from kvreplay.report.compare_tables import error_table, parts_table, spread_table
@@ -42,7 +38,11 @@ from kvreplay.report.tables import (
     lifetime_table,
     sweep_table,
 )
-from kvreplay.saved_files import REPORT
+from kvreplay.search.curve.summary import CurveSummary
+from kvreplay.search.frontier.summary import FrontierSummary
+from kvreplay.search.plan.summary import PlanSummary
+from kvreplay.search.sweep.summary import SweepSummary
+from kvreplay.words.formatting import printable
 
 _PAGES: dict[str, Callable[[Saved], WebPage]] = {
     "run": run_page,

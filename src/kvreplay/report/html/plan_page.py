@@ -5,9 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from kvreplay.analysis.plan.summary import Candidate, Choice, PlanSummary, Sensitivity
-from kvreplay.analysis.summary import Headroom, gpu_names
-from kvreplay.formatting import amount, given_share, listed, price
+from kvreplay.evaluate.summary import Headroom, gpu_names
 from kvreplay.report.captions import search_counts, seeds_sentence
 from kvreplay.report.charts.theme import BLUE, GREY, INK, ORANGE, SKY
 from kvreplay.report.files.folder import Saved
@@ -23,6 +21,8 @@ from kvreplay.report.plan_tables import (
     plan_class_tables,
 )
 from kvreplay.report.tables import Meter, Row, Table, window_words
+from kvreplay.search.plan.summary import Candidate, Choice, PlanSummary, Sensitivity
+from kvreplay.words.formatting import amount, given_share, listed, price
 
 _FAMILY_COLORS = {"colocated": BLUE, "pd": ORANGE}
 _CAUSE_COLORS = {"rejected": GREY, "shed": INK, "prompt length": SKY} | breakdowns.PHASE_COLORS

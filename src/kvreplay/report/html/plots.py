@@ -11,9 +11,9 @@ import altair as alt
 import numpy as np
 
 from kvreplay.arrays import Floats
-from kvreplay.formatting import printable, share
 from kvreplay.report.charts.theme import GREY, INK, Chart, log_ticks
 from kvreplay.report.html.parts import Figure, Key
+from kvreplay.words.formatting import printable, share
 
 PALE = "#c3c9d1"
 _WIDTH, _HEIGHT = 400, 236

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from kvreplay.analysis.summary import Bounds, Serving, Summary, merit
-from kvreplay.formatting import amount, counted, share, size
+from kvreplay.evaluate.summary import Bounds, Serving, Summary, merit
+from kvreplay.files.saved import CURVE, REQUESTS
 from kvreplay.report.captions import NO_REUSE, describe_ridge, roofline_subject
 from kvreplay.report.charts.theme import BLUE, GREEN, INK, PALETTE
 from kvreplay.report.files.folder import Saved
@@ -18,7 +18,7 @@ from kvreplay.report.html.capacity import CURVE_COLUMNS, Mark, capacity_figure
 from kvreplay.report.html.chart_data import log_cells
 from kvreplay.report.html.parts import Figure, Key, Section
 from kvreplay.report.tables import cache_table
-from kvreplay.saved_files import CURVE, REQUESTS
+from kvreplay.words.formatting import amount, counted, share, size
 
 _PHASE_COLORS = {"prefill": BLUE, "decode": GREEN}
 _TERA = 1e12

@@ -2,8 +2,8 @@
 
 import re
 
-from kvreplay.analysis.summary import Serving, Summary, gpu_names, merit
-from kvreplay.formatting import amount, counted, share, size
+from kvreplay.evaluate.summary import Serving, Summary, gpu_names, merit
+from kvreplay.files.saved import LATENCIES, REQUESTS
 from kvreplay.report.captions import describe_replicas, describe_stores
 from kvreplay.report.files.folder import Saved
 from kvreplay.report.html import words
@@ -17,7 +17,7 @@ from kvreplay.report.html.latency import (
 from kvreplay.report.html.parts import Command, Section, Tile, WebPage
 from kvreplay.report.html.replay import cache_section, roofline_section
 from kvreplay.report.tables import class_tables, layout_table, leading, throughput_tables
-from kvreplay.saved_files import LATENCIES, REQUESTS
+from kvreplay.words.formatting import amount, counted, share, size
 
 _MOST_LISTED, _MOST_DRAWN, _MOST_WITH_POOLS = 64, 10, 4
 

@@ -6,9 +6,8 @@ from typing import Any
 
 import altair as alt
 
-from kvreplay.analysis.sweep.summary import SweepRow, SweepSummary, as_text
-from kvreplay.formatting import counted, latency, listed, share
-from kvreplay.options import flag, settings_of
+from kvreplay.config.options import flag, settings_of
+from kvreplay.experiment.options import POOL_GPUS, RUN_OPTIONS
 from kvreplay.report.charts.theme import BLUE, PALETTE, SKY
 from kvreplay.report.files.folder import Saved
 from kvreplay.report.html import plots, words
@@ -22,8 +21,9 @@ from kvreplay.report.tables import (
     known_measures,
     sweep_table,
 )
-from kvreplay.scenario.options import POOL_GPUS, RUN_OPTIONS
+from kvreplay.search.sweep.summary import SweepRow, SweepSummary, as_text
 from kvreplay.version import VERSION
+from kvreplay.words.formatting import counted, latency, listed, share
 
 _MOST_LINES, _MOST_LABELS, _MOST_ROWS = 8, 20, 200
 _TRACE = "trace"

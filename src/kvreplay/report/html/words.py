@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
-from kvreplay.analysis.summary import TraceFigures
-from kvreplay.formatting import counted, duration, latency, listed
-from kvreplay.options import flag
+from kvreplay.config.options import flag
+from kvreplay.evaluate.summary import TraceFigures
+from kvreplay.experiment.command import NO_SOURCE
 from kvreplay.report.captions import slo_of
 from kvreplay.report.html.parts import Command, Tile
-from kvreplay.scenario.command import NO_SOURCE
+from kvreplay.words.formatting import counted, duration, latency, listed
 
 SIMULATED = "These figures are simulated, not measured on GPUs."
 

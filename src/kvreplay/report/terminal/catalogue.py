@@ -20,8 +20,8 @@ from kvreplay.cost.catalogue.model import Model
 from kvreplay.cost.catalogue.model_file import file_of
 from kvreplay.cost.kv import KvLayout, kv_streams
 from kvreplay.cost.weights import active_parameters, total_parameters
-from kvreplay.formatting import UNKNOWN
 from kvreplay.report.tables import Table, table
+from kvreplay.words.formatting import UNKNOWN
 
 _MIXER_NAMES = {
     LatentAttention: "MLA",

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 
-from kvreplay.analysis.compare.summary import CompareSummary
-from kvreplay.formatting import counted, duration
+from kvreplay.fit.compare.summary import CompareSummary
 from kvreplay.report.compare_tables import (
     band_tables,
     error_table,
@@ -12,6 +11,7 @@ from kvreplay.report.compare_tables import (
     spread_table,
 )
 from kvreplay.report.terminal.console import Part
+from kvreplay.words.formatting import counted, duration
 
 
 def compare_report(summary: CompareSummary) -> Iterator[Part]:

@@ -7,13 +7,13 @@ from contextlib import contextmanager
 from time import monotonic
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from kvreplay.formatting import printable
 from kvreplay.progress import Progress, ignore_progress
+from kvreplay.words.formatting import printable
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
-    from kvreplay.analysis.result import Analysis
+    from kvreplay.evaluate.analysis import Analysis
     from kvreplay.report.tables import Table
 
 Part: TypeAlias = "str | Table"

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from kvreplay.formatting import UNKNOWN, amount, counted, format_seconds, share
 from kvreplay.report.tables import table
 from kvreplay.report.terminal.console import Part, show
 from kvreplay.trace.tools.inspect import PEAK_WINDOW_S, Inspection
+from kvreplay.words.formatting import UNKNOWN, amount, counted, format_seconds, share
 
 _POINTS = ("mean", "min", "p50", "p90", "p99", "max")
 

@@ -2,9 +2,7 @@
 
 from collections.abc import Iterator
 
-from kvreplay.analysis.frontier.summary import FrontierSummary
-from kvreplay.analysis.plan.summary import Launch, PlanSummary
-from kvreplay.formatting import counted, listed
+from kvreplay.launch.summary import Launch
 from kvreplay.report.captions import search_counts, seeds_sentence
 from kvreplay.report.plan_tables import (
     choices_table,
@@ -16,6 +14,9 @@ from kvreplay.report.plan_tables import (
 )
 from kvreplay.report.terminal.console import Part, Pasteable
 from kvreplay.report.terminal.results import trace_lines
+from kvreplay.search.frontier.summary import FrontierSummary
+from kvreplay.search.plan.summary import PlanSummary
+from kvreplay.words.formatting import counted, listed
 
 
 def plan_report(summary: PlanSummary) -> Iterator[Part]:

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from kvreplay.formatting import amount, format_seconds
 from kvreplay.probe.result import Probe, Timing
 from kvreplay.report.probe_tables import OPERATION_NAMES, measured_roof
 from kvreplay.report.roofline_captions import NOT_AVAILABLE, describe_roof, rate_unit
 from kvreplay.report.tables import table
 from kvreplay.report.terminal.console import Part
+from kvreplay.words.formatting import amount, format_seconds
 
 
 def probe_report(probe: Probe) -> Iterator[Part]:

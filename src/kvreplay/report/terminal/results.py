@@ -3,8 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-from kvreplay.analysis.curve.summary import CurveSummary, Target
-from kvreplay.analysis.summary import (
+from kvreplay.config.options import flag
+from kvreplay.cost.options import HardwareOptions
+from kvreplay.engines.rules import DEFAULT_ENGINE, engine_rules
+from kvreplay.evaluate.summary import (
     PoolFigures,
     Serving,
     Summary,
@@ -13,11 +15,8 @@ from kvreplay.analysis.summary import (
     gpu_names,
     loss_causes,
 )
-from kvreplay.analysis.sweep.summary import SweepSummary
-from kvreplay.cost.options import HardwareOptions
-from kvreplay.engines.rules import DEFAULT_ENGINE, engine_rules
-from kvreplay.formatting import amount, duration, format_seconds, given_share, share, size
-from kvreplay.options import flag
+from kvreplay.experiment.command import worth_naming
+from kvreplay.experiment.options import ReplayOptions, ServingOptions
 from kvreplay.report.captions import (
     describe_replicas,
     describe_ridge,
@@ -44,8 +43,9 @@ from kvreplay.report.tables import (
     window_words,
 )
 from kvreplay.report.terminal.console import Part, Pasteable
-from kvreplay.scenario.command import worth_naming
-from kvreplay.scenario.options import ReplayOptions, ServingOptions
+from kvreplay.search.curve.summary import CurveSummary, Target
+from kvreplay.search.sweep.summary import SweepSummary
+from kvreplay.words.formatting import amount, duration, format_seconds, given_share, share, size
 
 _MOST_ROWS = 10
 # Options that change the figures, and that no other line of the report shows.

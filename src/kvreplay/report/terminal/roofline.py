@@ -5,15 +5,6 @@ from typing import Any
 
 import polars as pl
 
-from kvreplay.analysis.roofline.sheet import Sheet
-from kvreplay.formatting import (
-    amount,
-    format_bytes,
-    format_flops,
-    format_seconds,
-    given_share,
-    share,
-)
 from kvreplay.report.roofline_captions import (
     NOT_AVAILABLE,
     describe_replica,
@@ -28,6 +19,15 @@ from kvreplay.report.roofline_captions import (
 )
 from kvreplay.report.tables import table
 from kvreplay.report.terminal.console import Part
+from kvreplay.roofline.sheet import Sheet
+from kvreplay.words.formatting import (
+    amount,
+    format_bytes,
+    format_flops,
+    format_seconds,
+    given_share,
+    share,
+)
 
 _WORK = ("FLOPs", "bytes", "FLOP/B", "bound", "time")
 _TOO_LARGE = "* Its KV does not fit the replica's pool."

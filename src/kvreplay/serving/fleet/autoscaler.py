@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kvreplay.interfaces import Cluster, Event, Replicas, Role, Router
+from kvreplay.plugins.interfaces import Cluster, Event, Replicas, Role, Router
 from kvreplay.serving.fleet.options import AutoscaleOptions
 
 

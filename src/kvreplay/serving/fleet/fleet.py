@@ -5,12 +5,12 @@
 from mypy_extensions import i64
 
 from kvreplay.cache.extent import NONE
+from kvreplay.cache.vectors import filled
 from kvreplay.serving.events import DRAINING, FLEET_CHANGE, SERVING, STARTING, STOPPED, EventQueue
 from kvreplay.serving.pool import ReplicaPool
 from kvreplay.serving.recorder import Recorder
 from kvreplay.serving.replica.replica import Rank
 from kvreplay.serving.replica.sequence import RemoteKV
-from kvreplay.vectors import filled
 
 
 class Machine:

@@ -5,10 +5,10 @@ from typing import Annotated, NamedTuple
 import msgspec
 from msgspec import Meta
 
-from kvreplay.checking import converted
+from kvreplay.config.checking import converted
+from kvreplay.config.options import key_values
+from kvreplay.config.units import parse_seconds
 from kvreplay.errors import UsageError
-from kvreplay.options import key_values
-from kvreplay.units import parse_seconds
 
 LEAST_TICK_S = 0.001
 LONGEST_S = 86_400.0

@@ -8,8 +8,8 @@ from typing import Any, Final
 
 from mypy_extensions import i64
 
-from kvreplay.interfaces import QueueOrder
-from kvreplay.plugins import failure, illegal, number, whole
+from kvreplay.plugins.interfaces import QueueOrder
+from kvreplay.plugins.loading import failure, illegal, number, whole
 from kvreplay.serving.replica.kv_cache_manager import KVCacheManager
 from kvreplay.serving.replica.sequence import Sequence
 

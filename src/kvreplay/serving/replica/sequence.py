@@ -9,8 +9,8 @@ from mypy_extensions import i64, mypyc_attr
 
 from kvreplay.arrays import Ints
 from kvreplay.cache.extent import NONE, Extent
-from kvreplay.facts import RequestFacts
-from kvreplay.interfaces import Request
+from kvreplay.plugins.facts import RequestFacts
+from kvreplay.plugins.interfaces import Request
 from kvreplay.serving.clock import Link
 from kvreplay.serving.events import PREFILLED, PREFILLING, WAITING
 from kvreplay.serving.spec import Workload

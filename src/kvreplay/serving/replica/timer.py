@@ -8,8 +8,8 @@ from librt.vecs import vec
 from mypy_extensions import i64
 
 from kvreplay.cost.table import DecodeTerms, StepTable, StepTerms
-from kvreplay.interfaces import CostModel, Step
-from kvreplay.plugins import failure, illegal, number
+from kvreplay.plugins.interfaces import CostModel, Step
+from kvreplay.plugins.loading import failure, illegal, number
 from kvreplay.serving.clock import ticks
 from kvreplay.serving.replica.batch import Batch
 from kvreplay.serving.spec import ReplicaSpec

@@ -5,8 +5,8 @@ from typing import Any
 
 from kvreplay.cache.extent import NONE
 from kvreplay.errors import PluginError, UsageError
-from kvreplay.interfaces import Event, Request, Role, Route, Router
-from kvreplay.plugins import failure, name_of, whole
+from kvreplay.plugins.interfaces import Event, Request, Role, Route, Router
+from kvreplay.plugins.loading import failure, name_of, whole
 from kvreplay.serving.clock import TICKS_PER_S
 from kvreplay.serving.cluster import SimulatedCluster
 from kvreplay.serving.fleet.options import LEAST_TICK_S, LONGEST_S

@@ -8,7 +8,7 @@ from typing import Any
 from librt.vecs import vec
 from mypy_extensions import i64
 
-from kvreplay.interfaces import Event
+from kvreplay.plugins.interfaces import Event
 from kvreplay.serving.events import NEWS, TICK, EventQueue
 from kvreplay.serving.replica.listener import ON_ADMITTED, ON_PREEMPTED, ON_TICK, Listener
 from kvreplay.serving.replica.sequence import Sequence

@@ -5,8 +5,8 @@ from typing import Annotated, get_args
 import msgspec
 from msgspec import Meta, structs
 
+from kvreplay.config.options import key_values
 from kvreplay.errors import UsageError
-from kvreplay.options import key_values
 
 _Weight = Annotated[float, Meta(ge=0, le=1e6)]
 _Share = Annotated[float, Meta(ge=0, le=1)]

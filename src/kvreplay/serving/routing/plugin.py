@@ -11,13 +11,13 @@ from mypy_extensions import i64
 
 from kvreplay.arrays import Bools, Ints
 from kvreplay.cache.extent import NONE
-from kvreplay.interfaces import HOLD, REJECT, Place, Request
-from kvreplay.plugins import failure, illegal, whole
+from kvreplay.cache.vectors import as_array, filled
+from kvreplay.plugins.interfaces import HOLD, REJECT, Place, Request
+from kvreplay.plugins.loading import failure, illegal, whole
 from kvreplay.serving.events import EventQueue
 from kvreplay.serving.replica.sequence import Sequence
 from kvreplay.serving.routing.routers import HELD, TURNED_AWAY, LeastCost, PoolRouter
 from kvreplay.serving.routing.view import RouterView
-from kvreplay.vectors import as_array, filled
 
 
 class ShownPool:

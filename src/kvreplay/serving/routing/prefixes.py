@@ -8,7 +8,7 @@ from librt.vecs import append, vec
 from mypy_extensions import i64
 
 from kvreplay.cache.extent import NONE, Directory
-from kvreplay.vectors import filled
+from kvreplay.cache.vectors import filled
 
 
 class SentPrefixes:

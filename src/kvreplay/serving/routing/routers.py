@@ -11,10 +11,10 @@ from mypy_extensions import i64, u8
 
 from kvreplay.arrays import Ints
 from kvreplay.cache.extent import NONE
+from kvreplay.cache.vectors import filled
 from kvreplay.serving.replica.sequence import Sequence
 from kvreplay.serving.routing.options import CacheAwareOptions, KvAwareOptions, LlmdOptions
 from kvreplay.serving.routing.view import RouterView
-from kvreplay.vectors import filled
 
 LOW_HALF: Final = 0xFFFFFFFF
 HELD: Final = -2

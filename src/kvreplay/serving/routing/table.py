@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from kvreplay.plugins import Plugin
+from kvreplay.plugins.loading import Plugin
 from kvreplay.serving.routing.options import (
     DEFAULT_ROUTER,
     CacheAwareOptions,

@@ -8,11 +8,11 @@ from librt.vecs import vec
 from mypy_extensions import i64
 
 from kvreplay.cache.extent import NONE
+from kvreplay.cache.vectors import filled
 from kvreplay.serving.pool import ReplicaPool
 from kvreplay.serving.replica.replica import Rank
 from kvreplay.serving.replica.sequence import Sequence
 from kvreplay.serving.routing.prefixes import RecentPrefixes
-from kvreplay.vectors import filled
 
 
 class RouterView:

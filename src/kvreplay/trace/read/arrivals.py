@@ -4,13 +4,13 @@ import numpy as np
 
 from kvreplay.arrays import MISSING, Bools, Ints
 from kvreplay.errors import DataError
-from kvreplay.formatting import format_seconds
 from kvreplay.trace.limits import MAX_TIME_NS
 from kvreplay.trace.model import NONE, Trace
 from kvreplay.trace.options import TraceOptions
 from kvreplay.trace.read.conversations import row_before
 from kvreplay.trace.read.log import Log
 from kvreplay.trace.read.rows import Rows
+from kvreplay.words.formatting import format_seconds
 
 DEFAULT_RATE = 1.0
 _RANDOM_STARTS = "Poisson starts"  # how the note of them begins

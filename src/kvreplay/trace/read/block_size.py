@@ -8,10 +8,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from kvreplay.arrays import Bools, Ints
-from kvreplay.formatting import counted
 from kvreplay.trace.limits import MAX_BLOCK_SIZE
 from kvreplay.trace.read.log import Log
 from kvreplay.trace.read.rows import FileRows, select
+from kvreplay.words.formatting import counted
 
 _SAMPLE = 1000
 _POWERS = [2**exponent for exponent in range(MAX_BLOCK_SIZE.bit_length())]

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from kvreplay.arrays import MISSING, Bools, Floats, Ints
-from kvreplay.formatting import amount, duration
 from kvreplay.trace.limits import EPOCH_NS, MAX_TIME_NS
 from kvreplay.trace.options import NS_PER_UNIT, TraceOptions
 from kvreplay.trace.read.formats.format import unit_in_name
 from kvreplay.trace.read.formats.native import NATIVE
 from kvreplay.trace.read.log import Log
 from kvreplay.trace.read.rows import FileRows, select
+from kvreplay.words.formatting import amount, duration
 
 _LIKE_A_TIME = r"time(?!out)|arriv|^(t|ts|date|sent|start|created|received)(\b|_)"
 # Seconds read as milliseconds give a short, fast trace: over this rate, within this duration.

@@ -3,10 +3,10 @@
 import numpy as np
 
 from kvreplay.arrays import MISSING, Ints, first_with
-from kvreplay.formatting import counted
 from kvreplay.trace.model import NONE
 from kvreplay.trace.read.log import Log
 from kvreplay.trace.read.rows import Rows
+from kvreplay.words.formatting import counted
 
 # Logs round arrivals to the millisecond, so a turn sent at once can seem to overlap the one before.
 _ROUNDING_NS = 10**6

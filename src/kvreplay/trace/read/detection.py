@@ -9,7 +9,6 @@ import numpy as np
 
 from kvreplay.arrays import Ints
 from kvreplay.errors import DataError, UnknownFormatError
-from kvreplay.formatting import first_few
 from kvreplay.tables.cells import plain_name
 from kvreplay.trace.options import TraceOptions
 from kvreplay.trace.read.arrivals import SET_A_RATE
@@ -39,6 +38,7 @@ from kvreplay.trace.read.paths import (
 )
 from kvreplay.trace.read.rows import FileRows
 from kvreplay.trace.read.tags import TAG
+from kvreplay.words.formatting import first_few
 
 _PROMPT_FIELDS = ("input_length", *CONTENT)
 _COUNT_FIELDS = ("input_length", "output_length", "block_size")

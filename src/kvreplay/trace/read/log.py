@@ -4,8 +4,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from kvreplay.errors import DataError
-from kvreplay.formatting import counted
 from kvreplay.tables.notation import Notation
+from kvreplay.words.formatting import counted
 
 # A place is a line or row number, plus PER_ITEM × the request's number if a line has several.
 PER_ITEM = 2**32

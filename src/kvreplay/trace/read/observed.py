@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from kvreplay.arrays import MISSING, Ints
-from kvreplay.formatting import counted
 from kvreplay.trace.model import NONE, Trace
 from kvreplay.trace.read.columns import Field
 from kvreplay.trace.read.log import FileLog, Log
 from kvreplay.trace.read.rows import FileRows, Rows
 from kvreplay.trace.read.spans import spans_ns
+from kvreplay.words.formatting import counted
 
 _ROW_KEYS = {"ttft_ms": "ttft", "e2e_ms": "e2e", "cached_tokens": "cached", "replica": "replica"}
 

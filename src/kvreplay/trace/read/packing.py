@@ -8,7 +8,7 @@ from librt.vecs import append, vec
 from mypy_extensions import i64
 
 from kvreplay.arrays import Ints
-from kvreplay.vectors import as_array
+from kvreplay.cache.vectors import as_array
 
 # An id from 2^63 up is stored as a negative number. The mask keeps 2^64 − 1 apart from −1.
 LARGE_ID_MASK: Final = 0x5851F42D4C957F2D

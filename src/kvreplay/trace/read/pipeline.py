@@ -20,10 +20,9 @@ from typing import Any, Unpack
 import numpy as np
 
 from kvreplay.arrays import MISSING, Ints, numbered_by_first_row
+from kvreplay.config.options import flag, known_options
 from kvreplay.errors import DataError, UsageError
-from kvreplay.formatting import counted, first_few
-from kvreplay.keywords import TraceKeywords
-from kvreplay.options import flag, known_options
+from kvreplay.library.keywords import TraceKeywords
 from kvreplay.progress import Progress, ignore_progress
 from kvreplay.trace.model import DEFAULT_BLOCK_SIZE, NONE, BlockTree, Trace
 from kvreplay.trace.options import TraceOptions
@@ -42,6 +41,7 @@ from kvreplay.trace.read.rows import FileRows, Rows, join, select
 from kvreplay.trace.read.sources import STDIN, list_files
 from kvreplay.trace.tree import lineage
 from kvreplay.trace.tree.replies import link_replies
+from kvreplay.words.formatting import counted, first_few
 
 
 def read_trace(source: Any, **options: Unpack[TraceKeywords]) -> Trace:

@@ -3,9 +3,9 @@
 import numpy as np
 
 from kvreplay.arrays import MISSING, first_with
-from kvreplay.formatting import counted
 from kvreplay.trace.read.log import Log
 from kvreplay.trace.read.rows import Rows, select
+from kvreplay.words.formatting import counted
 
 
 def merge_repeats(rows: Rows, log: Log) -> None:

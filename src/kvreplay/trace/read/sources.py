@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kvreplay.errors import DataError, UsageError
-from kvreplay.saved_files import is_own_result
+from kvreplay.files.saved import is_own_result
 
 STDIN = "-"
 _TRACE_NAME = re.compile(

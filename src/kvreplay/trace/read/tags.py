@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from kvreplay.checking import TRUTHS
-from kvreplay.facts import Tag
+from kvreplay.config.checking import TRUTHS
+from kvreplay.plugins.facts import Tag
 from kvreplay.tables.cells import is_null
 from kvreplay.trace.read.columns import Field
 from kvreplay.trace.read.pages import as_list

@@ -10,7 +10,6 @@ import numpy as np
 
 from kvreplay.arrays import Lists
 from kvreplay.errors import DataError, UsageError
-from kvreplay.formatting import format_seconds
 from kvreplay.progress import Progress, ignore_progress
 from kvreplay.trace.limits import MAX_TIME_NS
 from kvreplay.trace.model import Trace
@@ -24,6 +23,7 @@ from kvreplay.trace.tools.subset import sample_groups, take
 from kvreplay.trace.tools.write import STDOUT, mooncake_lines, write_lines, write_parquet
 from kvreplay.trace.tree.blocks import block_numbers, counting_runs, with_prompts
 from kvreplay.trace.tree.sharing import common_depths, families, names_conversations
+from kvreplay.words.formatting import format_seconds
 
 
 def convert(

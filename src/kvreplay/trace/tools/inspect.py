@@ -8,13 +8,13 @@ from numpy.typing import NDArray
 
 from kvreplay.arrays import Ints
 from kvreplay.cache.replay import ceiling_blocks
-from kvreplay.formatting import format_seconds
 from kvreplay.trace.model import NONE, Trace
 from kvreplay.trace.tree.blocks import chain_ends
 from kvreplay.trace.tree.replies import prompts_with_replies
 from kvreplay.trace.tree.sharing import names_conversations
 from kvreplay.trace.tree.walks import crossings, last_uses
 from kvreplay.version import VERSION
+from kvreplay.words.formatting import format_seconds
 
 SCHEMA_VERSION = 1
 REUSE_WINDOWS_S = (10, 60, 300, 3600)

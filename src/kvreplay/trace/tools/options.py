@@ -4,10 +4,10 @@ from typing import Annotated
 
 from msgspec import Meta
 
+from kvreplay.config.options import Options
+from kvreplay.config.units import parse_seconds
 from kvreplay.errors import UsageError, unknown_name
-from kvreplay.options import Options
 from kvreplay.trace.limits import MAX_BLOCK_SIZE
-from kvreplay.units import parse_seconds
 
 WORKLOAD_NAMES = ("agentic", "chat", "shared-prefix")
 _OWN = " [default: the workload's]"

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import msgspec
 
+from kvreplay.config.units import parse_seconds
 from kvreplay.trace.tools.options import SynthOptions
 from kvreplay.trace.tools.write import TraceRow
-from kvreplay.units import parse_seconds
 
 # How long a reply is taken to last, so that the next turn comes after it.
 FIRST_TOKEN_S = 0.5

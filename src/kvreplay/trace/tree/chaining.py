@@ -12,7 +12,7 @@ from librt.vecs import append, vec
 from mypy_extensions import i64
 
 from kvreplay.arrays import Ints
-from kvreplay.vectors import as_array, enlarged, filled
+from kvreplay.cache.vectors import as_array, enlarged, filled
 
 NONE: Final[i64] = -1
 # In place of a position in `stored`: the node's ids count up from its first, as those of most

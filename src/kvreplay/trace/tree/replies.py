@@ -8,8 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from kvreplay.arrays import Ints
-from kvreplay.cache.hit_rule import Prompts
+from kvreplay.arrays import Ints, Prompts
 from kvreplay.cache.marks import next_to_share
 from kvreplay.cache.replay import ceiling_blocks
 from kvreplay.trace.model import NONE, Trace

@@ -8,7 +8,7 @@ from librt.vecs import append, vec
 from mypy_extensions import i64
 
 from kvreplay.arrays import Ints
-from kvreplay.vectors import as_array
+from kvreplay.cache.vectors import as_array
 
 NONE: Final = -1
 

@@ -8,7 +8,7 @@ from typing import Any
 from kvreplay.cost.catalogue.configs.config import Config, Fields
 from kvreplay.cost.catalogue.configs.modules import Module, ModuleList
 from kvreplay.cost.dtypes import Dtype
-from kvreplay.files import read_fields
+from kvreplay.files.fields import read_fields
 
 MODELOPT_FILE = "hf_quant_config.json"  # beside a config.json that may show no sign of it
 

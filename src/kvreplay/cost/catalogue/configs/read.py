@@ -4,7 +4,7 @@ from pathlib import Path
 
 import msgspec
 
-from kvreplay.checking import converted
+from kvreplay.config.checking import converted
 from kvreplay.cost.catalogue.configs.config import Config, Fields
 from kvreplay.cost.catalogue.configs.families import FAMILIES
 from kvreplay.cost.catalogue.configs.families.mistral import PARAMS_KIND, is_params

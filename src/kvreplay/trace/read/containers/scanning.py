@@ -13,7 +13,7 @@ from librt.strings import read_i64_le
 from librt.vecs import append, extend, vec
 from mypy_extensions import i64
 
-from kvreplay.vectors import as_array, filled
+from kvreplay.cache.vectors import as_array, filled
 
 GIVE_UP: Final[i64] = -1
 MOST_DIGITS: Final = 18  # these always fit 63 bits

@@ -1,1 +1,0 @@
-"""The commands that start a deployment on a real engine."""

@@ -1,1 +1,0 @@
-"""`kvreplay run`: hits, bounds and latencies of one deployment."""

@@ -1,0 +1,1 @@
+"""An experiment's figures, and whether they meet its target."""

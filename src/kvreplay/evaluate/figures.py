@@ -1,0 +1,296 @@
+"""A simulation's outcome as figures."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from msgspec import structs
+
+from kvreplay.arrays import Floats, Ints
+from kvreplay.cache.policies.table import ENDLESS_BLOCKS
+from kvreplay.evaluate.fleet import PoolHistory
+from kvreplay.evaluate.summary import (
+    ClassFigures,
+    LatencyShares,
+    LostTokens,
+    PoolFigures,
+    PoolLoad,
+    Served,
+    Serving,
+    Spread,
+    Store,
+)
+from kvreplay.evaluate.windows import is_overloaded, worst_window
+from kvreplay.experiment.layouts import Layout
+from kvreplay.experiment.options import ServingOptions
+from kvreplay.experiment.replica import ReplicaModel
+from kvreplay.experiment.scenario import Scenario
+from kvreplay.experiment.traffic import Traffic
+from kvreplay.serving import meter
+from kvreplay.serving.blocks import engine_block_size
+from kvreplay.serving.clock import TICKS_PER_MS, TICKS_PER_S
+from kvreplay.serving.histogram import middle
+from kvreplay.serving.spec import ClusterSpec, Outcome
+
+_PERCENTILES = (50, 90, 99)
+_UNKNOWN = Spread(mean=None, p50=None, p90=None, p99=None)
+
+
+class _MeasuredTime(NamedTuple):
+    """From the first arrival after the warm-up to the last token."""
+
+    start: int
+    duration_s: float
+    gpu_s: float
+    window_s: float
+
+
+def serving_figures(traffic: Traffic, scenario: Scenario, layout: Layout, run: Outcome) -> Serving:
+    rows, serving = completed_rows(run, traffic.warmup), scenario.settings.serving
+    first_tick, last_tick = _ends(traffic, run)
+    duration_s = (last_tick - first_tick) / TICKS_PER_S
+    tiers = scenario.tier_names(layout)
+    from_outside = dict(zip(tiers, run.tier_tokens.tolist(), strict=True))
+    if run.fetched_tokens:
+        from_outside["peers"] = from_outside.get("peers", 0) + run.fetched_tokens
+    histories = [PoolHistory(run, number) for number in range(len(scenario.pools(layout)))]
+    pools = list(_pools(traffic, scenario, layout, run, rows, histories))
+    gpu_s = sum(
+        history.replica_s(first_tick, last_tick) * replica.deployment.gpus
+        for history, (_, replica, _) in zip(histories, scenario.pools(layout), strict=True)
+    )
+    span = _MeasuredTime(first_tick, duration_s, gpu_s, serving.window_s)
+    served = _served(traffic, run, np.arange(traffic.warmup, len(run.finish)), span)
+    token_bytes = scenario.pools(layout)[0][1].deployment.kv_bytes_per_token
+    written = zip(tiers, run.written_tokens, strict=True)
+    return Serving(
+        **structs.asdict(served),
+        layout=layout.name,
+        gpus=scenario.replica_gpus.used_by(layout),
+        router=str(scenario.settings.router),
+        overloaded=is_overloaded(run, traffic.trace.lead_in, serving, traffic.limits_s(serving)[0]),
+        duration_s=duration_s,
+        memory_bound_prefills=sum(pool.memory_bound_prefills for pool in pools),
+        token_gap_ms=_gap_spread(run.gap_counts),
+        hit_tokens_by_tier={"hbm": served.hit_tokens - sum(from_outside.values())} | from_outside,
+        lost_tokens=_lost_tokens(traffic, scenario.spec(layout), run, rows),
+        latency_shares=_latency_shares(run, rows),
+        pools=pools,
+        classes=dict(_classes(traffic, serving, run, span)),
+        written_bytes_by_tier={name: round(tokens * token_bytes) for name, tokens in written},
+    )
+
+
+def served_figures(traffic: Traffic, serving: ServingOptions, run: Outcome, gpus: int) -> Served:
+    """Of a fleet that does not change."""
+    first_tick, last_tick = _ends(traffic, run)
+    duration_s = (last_tick - first_tick) / TICKS_PER_S
+    span = _MeasuredTime(first_tick, duration_s, gpus * duration_s, serving.window_s)
+    return _served(traffic, run, np.arange(traffic.warmup, len(run.finish)), span)
+
+
+def _ends(traffic: Traffic, run: Outcome) -> tuple[int, int]:
+    last = max(int(run.finish[traffic.measured].max()), int(run.arrival.max()))
+    return int(run.arrival[traffic.measured].min()), last
+
+
+def _served(traffic: Traffic, run: Outcome, requests: Ints, span: _MeasuredTime) -> Served:
+    trace, rows = traffic.trace, requests[run.completed[requests]]
+    gaps = trace.output_tokens[rows] - 1
+    arrival, first_token, finish = run.arrival[rows], run.first_token[rows], run.finish[rows]
+    hit_tokens, met = int(run.cached_tokens[rows].sum()), int(run.met_slo[rows].sum())
+    prompt_tokens = int(trace.input_tokens[requests].sum())
+    tpot_ms = _spread(((finish - first_token) / TICKS_PER_MS)[gaps > 0] / gaps[gaps > 0])
+    worst, gpu_s = worst_window(run, requests, span.start, span.window_s), span.gpu_s or math.inf
+    return Served(
+        completed=len(rows),
+        rejected=int(run.rejected[requests].sum()),
+        shed=int(run.shed[requests].sum()),
+        hit_rate=None if trace.block_size is None else hit_tokens / prompt_tokens,
+        hit_tokens=hit_tokens,
+        slo_attainment=met / len(requests),
+        goodput_rps=met / span.duration_s if span.duration_s else 0.0,
+        preemptions=_count_among(run.preempted, requests),
+        restarts=_count_among(run.restarted, requests),
+        ttft_ms=_spread((first_token - arrival) / TICKS_PER_MS),
+        tpot_ms=tpot_ms,
+        e2e_ms=_spread((finish - arrival) / TICKS_PER_MS),
+        gpu_hours=span.gpu_s / 3600,
+        output_tokens_per_s_per_gpu=int(trace.output_tokens[rows].sum()) / gpu_s,
+        input_tokens_per_s_per_gpu=int(trace.input_tokens[rows].sum()) / gpu_s,
+        tokens_per_s_per_user=1000 / tpot_ms.p50 if tpot_ms.p50 else None,
+        worst_window_attainment=(worst.requests - worst.missed) / worst.requests,
+        worst_window_start_s=worst.start / TICKS_PER_S,
+        worst_window_requests=worst.requests,
+    )
+
+
+def _count_among(rows: Ints, ordered: Ints) -> int:
+    return int((np.searchsorted(ordered, rows, "right") - np.searchsorted(ordered, rows)).sum())
+
+
+def _classes(
+    traffic: Traffic, serving: ServingOptions, run: Outcome, span: _MeasuredTime
+) -> Iterator[tuple[str, ClassFigures]]:
+    """Those that have a request after the warm-up."""
+    classes = traffic.classes(serving)
+    for number, name in enumerate(classes.names if classes else ()):
+        assert classes is not None
+        requests = np.flatnonzero(classes.of_request[traffic.measured] == number) + traffic.warmup
+        if len(requests):
+            figures = ClassFigures(
+                **structs.asdict(_served(traffic, run, requests, span)),
+                slo_ttft_ms=1000 * classes.slos[number].ttft_s,
+                slo_tpot_ms=1000 * classes.slos[number].tpot_s,
+                priority=classes.priorities[number],
+            )
+            yield name, figures
+
+
+def completed_rows(run: Outcome, warmup: int) -> Ints:
+    return np.flatnonzero(run.completed[warmup:]) + warmup
+
+
+def _spread(values: Floats) -> Spread:
+    if len(values) == 0:
+        return _UNKNOWN
+    found, upper, passed = [], values.copy(), 0
+    for place in (percentile / 100 * (len(values) - 1) for percentile in _PERCENTILES):
+        upper.partition(int(place) - passed)  # several times as fast as sorting
+        upper, passed = upper[int(place) - passed :], int(place)
+        above = upper[1:].min() if place % 1 else upper[0]
+        found.append(float(upper[0] + (above - upper[0]) * (place % 1)))
+    p50, p90, p99 = found
+    return Spread(mean=float(values.mean()), p50=p50, p90=p90, p99=p99)
+
+
+def _gap_spread(counts: Ints) -> Spread:
+    buckets = np.flatnonzero(counts)
+    if len(buckets) == 0:
+        return _UNKNOWN
+    gaps_ms = np.array([middle(bucket) for bucket in buckets.tolist()]) / TICKS_PER_MS
+    so_far = np.cumsum(counts[buckets])
+    p50, p90, p99 = gaps_ms[np.searchsorted(so_far, np.array(_PERCENTILES) / 100 * so_far[-1])]
+    mean = float((gaps_ms * counts[buckets]).sum() / so_far[-1])
+    return Spread(mean=mean, p50=float(p50), p90=float(p90), p99=float(p99))
+
+
+def _lost_tokens(
+    traffic: Traffic, spec: ClusterSpec, run: Outcome, rows: Ints
+) -> LostTokens | None:
+    if traffic.trace.block_size is None:
+        return None
+    ceiling = traffic.tokens(traffic.ceiling)
+    possible = in_whole_blocks = int(ceiling[rows].sum())
+    if spec.prefill.hybrid:
+        size = engine_block_size(spec, traffic.block_size)
+        in_whole_blocks = (
+            int((np.minimum(ceiling, traffic.trace.input_tokens - 1)[rows] // size).sum()) * size
+        )
+    return LostTokens(
+        routing=run.elsewhere_tokens,
+        capacity=run.once_cached_tokens - run.elsewhere_tokens - traffic.total(run.cached_tokens),
+        timing=in_whole_blocks - run.once_computed_tokens,
+        rejected=traffic.total(ceiling) - possible,
+        hit_rule=possible - in_whole_blocks + run.once_computed_tokens - run.once_cached_tokens,
+    )
+
+
+def _latency_shares(run: Outcome, rows: Ints) -> LatencyShares | None:
+    if len(rows) == 0:
+        return None
+    whole, queue, prefill, transfer = (
+        float(ticks[rows].sum(dtype=np.float64))
+        for ticks in (run.finish - run.arrival, run.queue, run.prefill, run.transfer)
+    )
+    front_end = run.front_end_s * TICKS_PER_S
+    return LatencyShares(
+        queue=queue / whole,
+        prefill=prefill / whole,
+        transfer=transfer / whole,
+        decode=max(0.0, 1 - (queue + prefill + transfer + front_end) / whole),
+        front_end=front_end / whole,
+    )
+
+
+def _pools(
+    traffic: Traffic,
+    scenario: Scenario,
+    layout: Layout,
+    run: Outcome,
+    rows: Ints,
+    histories: list[PoolHistory],
+) -> Iterator[PoolFigures]:
+    last_tick = max(int(run.finish.max()), int(run.changes[:, 1].max()), 1)
+    prefilled_in = run.pool[run.replica[rows]]
+    for number, (role, replica, count) in enumerate(scenario.pools(layout)):
+        here = rows[prefilled_in == number]
+        compute, memory = (
+            sum(ticks[run.pool == number].tolist())
+            for ticks in (run.compute_bound, run.memory_bound)
+        )
+        bound = replica.cost.prefill_is_memory_bound(
+            traffic.trace.input_tokens[here], run.cached_tokens[here]
+        )
+        deployment, gpus = replica.deployment, replica.deployment.gpus
+        history = histories[number]
+        load, peak_load = _loads(traffic, scenario, run, number, history)
+        yield PoolFigures(
+            role=role,
+            replicas=count,
+            gpu=deployment.gpu.name,
+            tp=deployment.tp,
+            ep=deployment.sharding.ep,
+            attention_dp=deployment.sharding.attention_dp,
+            max_batch_tokens=deployment.max_batch_tokens,
+            max_seqs=deployment.max_seqs,
+            gpus=gpus * count,
+            stores=list(_stores(replica)),
+            busy=(compute + memory) / TICKS_PER_S / (history.replica_s(0, last_tick) or 1),
+            compute_bound_gpu_s=gpus * compute / TICKS_PER_S,
+            memory_bound_gpu_s=gpus * memory / TICKS_PER_S,
+            prefills=len(here),
+            memory_bound_prefills=int(bound.sum()),
+            replicas_over_time=history.changes(count),
+            load=load,
+            peak_load=peak_load,
+        )
+
+
+def _loads(
+    traffic: Traffic, scenario: Scenario, run: Outcome, pool: int, history: PoolHistory
+) -> tuple[PoolLoad | None, PoolLoad | None]:
+    """Over the run, and in the window where it is busiest and nearest to its roofs."""
+    if run.load is None or not run.load[:, pool].any():
+        return None, None
+    sums, length = run.load[:, pool], round(scenario.settings.serving.load_window_s * TICKS_PER_S)
+    first, last = int(run.arrival[traffic.trace.lead_in]), int(run.finish.max())
+
+    def load(total: Floats, start: int, end: int) -> PoolLoad:
+        replica_s, busy_s = history.replica_s(start, end) or math.inf, float(total[meter.BUSY])
+        return PoolLoad(
+            busy=busy_s / replica_s,
+            compute_roof=float(total[meter.COMPUTE_ROOF]) / replica_s,
+            bandwidth_roof=float(total[meter.BANDWIDTH_ROOF]) / replica_s,
+            kv_used=float(total[meter.KV_USED]) / busy_s,
+            decode_batch=float(total[meter.DECODES]) / busy_s,
+        )
+
+    peak = int(
+        np.argmax(sums[:, [meter.BUSY, meter.COMPUTE_ROOF, meter.BANDWIDTH_ROOF]].sum(axis=1))
+    )
+    start = first + peak * length
+    return load(sums.sum(axis=0), first, last), load(sums[peak], start, min(start + length, last))
+
+
+def _stores(replica: ReplicaModel) -> Iterator[Store]:
+    for name, tier in replica.stores().items():
+        blocks = None if tier.capacity_blocks == ENDLESS_BLOCKS else tier.capacity_blocks
+        yield Store(
+            name=name,
+            capacity_blocks=blocks,
+            capacity_bytes=None if blocks is None else round(blocks * replica.block_bytes),
+            shared=tier.shared,
+            write_through=tier.write_through,
+        )

@@ -1,0 +1,72 @@
+"""What an hour and a million tokens cost."""
+
+from msgspec import structs
+
+from kvreplay.evaluate.fleet import PoolHistory
+from kvreplay.evaluate.headroom import LoadLimit, Throughput
+from kvreplay.evaluate.summary import Served, Serving
+from kvreplay.experiment.layouts import Layout
+from kvreplay.experiment.scenario import Scenario
+from kvreplay.experiment.traffic import Traffic
+from kvreplay.serving.clock import TICKS_PER_S
+from kvreplay.serving.spec import Outcome
+
+_FEW_REQUESTS = 200
+
+
+def price_warnings(layout: Layout, limit: LoadLimit | None) -> list[str]:
+    if limit is None or limit.requests >= _FEW_REQUESTS:
+        return []
+    return [
+        f"the price of a token with {layout.name} rests on a peak of only {limit.requests} "
+        "requests, so chance can change it severalfold: plan for more traffic, or use more GPUs"
+    ]
+
+
+def priced(
+    figures: Serving,
+    traffic: Traffic,
+    scenario: Scenario,
+    layout: Layout,
+    run: Outcome,
+    limit: LoadLimit | None,
+) -> Serving:
+    """A closed loop and a fleet that changes are priced as they ran."""
+    serving = scenario.settings.serving
+    if not serving.price:
+        return figures
+    cost = scenario.hourly_cost(layout)
+    hourly = float(cost.of(layout.prefill, layout.decode))
+    if figures.fleet_changes and figures.duration_s:
+        start = int(run.arrival[traffic.measured].min())
+        end = start + round(figures.duration_s * TICKS_PER_S)
+        spent = (
+            float(each) * PoolHistory(run, pool).replica_s(start, end)
+            for pool, each in enumerate(cost.replicas)
+        )
+        hourly = sum(spent) / figures.duration_s + float(cost.shared)
+    speedup, rate = None, Throughput(0.0, 0.0)
+    if limit is not None:
+        speedup, rate = limit.headroom.holds_at, limit.throughput
+    elif figures.completed and (serving.concurrency or serving.fail or serving.autoscale):
+        mean_gpus = 3600 * (figures.gpu_hours or 0) / figures.duration_s
+        speedup, rate = (
+            1.0,
+            throughput_of(figures, mean_gpus if figures.fleet_changes else figures.gpus),
+        )
+    return structs.replace(
+        figures,
+        price_per_hour=hourly,
+        price_per_million_tokens=per_million(hourly, rate.tokens_per_s),
+        price_per_million_output_tokens=per_million(hourly, rate.output_tokens_per_s),
+        priced_at_speedup=speedup,
+    )
+
+
+def throughput_of(figures: Served, gpus: float) -> Throughput:
+    output = gpus * (figures.output_tokens_per_s_per_gpu or 0)
+    return Throughput(gpus * (figures.input_tokens_per_s_per_gpu or 0) + output, output)
+
+
+def per_million(hourly: float, tokens_per_s: float) -> float | None:
+    return hourly / 3600 / tokens_per_s * 1e6 if tokens_per_s else None

@@ -1,0 +1,168 @@
+"""What `kvreplay.run` returns."""
+
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from kvreplay.arrays import Bools, Ints
+from kvreplay.cost.work import Phase
+from kvreplay.evaluate.analysis import Analysis
+from kvreplay.evaluate.summary import Summary
+from kvreplay.experiment.command import ALWAYS_NAMED, command_line, worth_naming
+from kvreplay.experiment.options import RUN_OPTIONS
+from kvreplay.experiment.replica import ReplicaModel
+from kvreplay.experiment.traffic import Traffic
+from kvreplay.files.saved import CURVE, LATENCIES, REQUESTS
+from kvreplay.plugins.interfaces import Plugins
+from kvreplay.progress import Progress, ignore_progress
+from kvreplay.search.curve.replayed import lru_curve
+from kvreplay.serving.clock import TICKS_PER_MS, TICKS_PER_S
+from kvreplay.serving.spec import Outcome
+
+if TYPE_CHECKING:
+    import polars as pl
+
+_LATENCY_COLUMNS = (
+    *("layout", "sent_s", "rejected", "met_slo", "replica", "decode_replica", "hit_tokens"),
+    *("queue_ms", "prefill_ms", "transfer_ms", "ttft_ms", "tpot_ms", "e2e_ms", "shed", "restarts"),
+)
+
+
+class Result(Analysis[Summary]):
+    """A run's figures, and polars frames with a row a request, which are built when first read."""
+
+    def __init__(
+        self,
+        summary: Summary,
+        traffic: Traffic,
+        replica: ReplicaModel,
+        decode_replica: ReplicaModel,
+        cached_tokens: Ints,
+        outcomes: dict[str, Outcome],
+    ) -> None:
+        self.summary = summary
+        self.trace = traffic.trace  # after `growth`
+        self._traffic = traffic
+        self._replica = replica
+        self._decode_replica = decode_replica
+        self._cached_tokens = cached_tokens
+        self.outcomes = outcomes  # the simulator's own records, whose form may change
+
+    def __repr__(self) -> str:
+        layouts = ", ".join(self.outcomes) or "no layout"
+        return f"<Result: {self.summary.trace.requests:,} requests, {layouts}>"
+
+    @property
+    def command(self) -> str:
+        # As given, not as resolved: a block size that is given is no longer an assumption.
+        options = worth_naming(self._replica.settings.to_dict(), *RUN_OPTIONS, always=ALWAYS_NAMED)
+        return command_line("run", self.summary.sources, options)
+
+    def saved_tables(self, progress: Progress = ignore_progress) -> "dict[str, pl.DataFrame]":
+        import polars as pl
+
+        tables = {REQUESTS: self.requests}
+        if self.latencies:
+            tables[LATENCIES] = pl.concat(
+                frame.select(pl.lit(layout).alias("layout"), pl.all())
+                for layout, frame in self.latencies.items()
+            )
+        if self.trace.block_size is not None:
+            lru = lru_curve(self._traffic, self._replica.hybrid, progress)
+            tables[CURVE] = lru.table(self._replica.block_bytes)
+        return tables
+
+    @cached_property
+    def requests(self) -> "pl.DataFrame":
+        """Each request run alone behind the first cache, in arrival order."""
+        import polars as pl
+
+        trace, prefill, decode = self.trace, self._replica, self._decode_replica
+        index = np.arange(len(trace))
+        frame = pl.DataFrame(
+            {
+                "request": index,
+                "conversation": trace.conversation,
+                "warmup": index < self._traffic.warmup,
+                "arrival_s": trace.arrival_ns / (1e9 * self._traffic.options.speedup),
+                "input_tokens": trace.input_tokens,
+                "output_tokens": trace.output_tokens,
+                "cached_tokens": self._cached_tokens,
+            }
+        )
+        frame = frame.with_columns(
+            *self._phase(
+                "prefill", prefill, prefill.cost.prefill(trace.input_tokens, self._cached_tokens)
+            ),
+            *self._phase(
+                "decode", decode, decode.cost.decode(trace.input_tokens, trace.output_tokens)
+            ),
+            *(
+                pl.Series(f"observed_{field}", values)
+                for field, values in trace.observations().items()
+            ),
+            pl.Series("source_row", trace.source_row if trace.source_row is not None else index),
+        )
+        columns = trace.tag_columns([*frame.columns, *_LATENCY_COLUMNS])
+        return frame.with_columns(
+            pl.Series(columns[name], tag.values, pl.DataType.from_python(tag.kind)).gather(
+                tag.codes
+            )
+            for name, tag in trace.tags.items()
+        )
+
+    @property
+    def plugins(self) -> dict[str, Plugins]:
+        """By layout, the instances of your classes that ran, with whatever they recorded."""
+        ran = {layout: run.plugins for layout, run in self.outcomes.items()}
+        if replayed := self._traffic.policies_replayed:
+            ran["replay"] = {"cache": replayed}
+        return ran
+
+    @cached_property
+    def latencies(self) -> "dict[str, pl.DataFrame]":
+        """By layout. Each joins `requests` on `request`; one that was not served has nulls."""
+        return {layout: self._latencies(run) for layout, run in self.outcomes.items()}
+
+    def _phase(self, name: str, replica: ReplicaModel, phase: Phase) -> "list[pl.Expr]":
+        import polars as pl
+
+        flops, moved, seconds, _ = (pl.lit(pl.Series(column)) for column in phase)
+        is_compute_bound = pl.Series(replica.cost.is_compute_bound(phase.bf16_flops, phase.bytes))
+        bound = pl.when(is_compute_bound).then(pl.lit("compute")).otherwise(pl.lit("memory"))
+        return [
+            flops.alias(f"{name}_flops"),
+            moved.alias(f"{name}_bytes"),
+            pl.when(moved > 0).then(flops / moved).alias(f"{name}_intensity"),
+            pl.when(moved > 0).then(bound).alias(f"{name}_bound"),
+            seconds.alias(f"{name}_s"),
+        ]
+
+    def _latencies(self, run: Outcome) -> "pl.DataFrame":
+        import polars as pl
+
+        def where(known: Bools, values: np.ndarray) -> pl.Series:
+            return pl.Series(values).set(pl.Series(~known), None)
+
+        served, gaps = run.completed, self.trace.output_tokens - 1
+        tpot_ms = (run.finish - run.first_token) / TICKS_PER_MS / np.maximum(gaps, 1)
+        return pl.DataFrame(
+            {
+                "request": np.arange(len(served)),
+                "sent_s": run.arrival / TICKS_PER_S,
+                "rejected": run.rejected,
+                "met_slo": run.met_slo,
+                "replica": where(served, run.number[run.replica]),
+                "decode_replica": where(served, run.number[run.decode_replica]),
+                "hit_tokens": where(served, run.cached_tokens),
+                "queue_ms": where(served, run.queue / TICKS_PER_MS),
+                "prefill_ms": where(served, run.prefill / TICKS_PER_MS),
+                "transfer_ms": where(served, run.transfer / TICKS_PER_MS),
+                "ttft_ms": where(served, (run.first_token - run.arrival) / TICKS_PER_MS),
+                "tpot_ms": where(served & (gaps > 0), tpot_ms),
+                "e2e_ms": where(served, (run.finish - run.arrival) / TICKS_PER_MS),
+                "shed": run.shed,
+                "restarts": np.bincount(run.restarted, minlength=len(served)),
+            }
+        )

@@ -1,0 +1,320 @@
+"""The figures of a run: `--json`, summary.json and `Result.to_dict()`.
+
+Rates are fractions, and what is unknown is null. All but `trace` leave out the warm-up.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+from kvreplay.words.formatting import amount, replica_words, share
+
+SCHEMA_VERSION = 1
+
+
+class Figures(Struct, frozen=True, kw_only=True):
+    pass
+
+
+class TraceFigures(Figures, frozen=True, kw_only=True):
+    format: str
+    requests: int
+    skipped: int
+    block_size: int | None
+    duration_s: Annotated[float, Meta(description="By the trace's clock, before --speedup.")]
+    input_tokens: int
+    output_tokens: int
+    measured_requests: Annotated[int, Meta(description="Those after the warm-up.")]
+    notes: list[str]
+
+
+class Hits(Figures, frozen=True, kw_only=True):
+    hit_blocks: int
+    hit_tokens: int
+    hit_rate: float | None
+    memory_bound_prefills: int
+
+
+class CacheHits(Hits, frozen=True, kw_only=True):
+    spec: str
+    capacity_blocks: int | None
+    capacity_bytes: int | None
+    prefix_hit_rate: Annotated[
+        float | None, Meta(description="Under --hit-rule prefix, where that is another rule.")
+    ] = None
+
+
+class Bounds(Figures, frozen=True, kw_only=True):
+    compute_bound: int
+    memory_bound: int
+
+
+class BlockBlur(Figures, frozen=True, kw_only=True):
+    """How far the trace's block size hides memory-bound prefills."""
+
+    memory_bound_at_most: Annotated[
+        int, Meta(description="If each prompt also shared all but one token of its next block.")
+    ]
+    median_prompt_tokens: int
+    threshold_tokens: Annotated[
+        int, Meta(description="The median prompt is memory-bound below so many new tokens.")
+    ]
+
+
+class PoolRoof(Figures, frozen=True, kw_only=True):
+    role: str
+    gpu: str
+    ridge: float
+    peak_flops_per_s: float
+
+
+class Roofline(Figures, frozen=True, kw_only=True):
+    """Each request run alone behind the first cache. Decode needs two output tokens."""
+
+    ridge: float
+    peak_flops_per_s: Annotated[float, Meta(description="A replica's, by the datasheet.")]
+    prefill: Bounds
+    decode: Bounds
+    block_blur: BlockBlur | None
+    pools: Annotated[
+        list[PoolRoof],
+        Meta(description="Where each phase ran on its own pool's replica; `ridge` is prefill's."),
+    ] = []
+    attention_ridge: Annotated[
+        float | None, Meta(description="In prefill. `ridge` is that of most of the weights.")
+    ] = None
+
+
+class Spread(Figures, frozen=True, kw_only=True):
+    mean: float | None
+    p50: float | None
+    p90: float | None
+    p99: float | None
+
+
+class Store(Figures, frozen=True, kw_only=True):
+    """Room for idle prefixes: one replica's, unless it is shared. A null capacity is endless."""
+
+    name: str
+    capacity_blocks: int | None
+    capacity_bytes: int | None
+    shared: bool
+    write_through: bool
+
+
+class PoolLoad(Figures, frozen=True, kw_only=True):
+    """How hard a pool works. The first three are shares of its replicas' time."""
+
+    busy: float
+    compute_roof: Annotated[float, Meta(description="Its FLOPs, at the datasheet's peak.")]
+    bandwidth_roof: Annotated[float, Meta(description="Its bytes, at the datasheet's bandwidth.")]
+    kv_used: Annotated[float, Meta(description="The share that requests hold, during steps.")]
+    decode_batch: Annotated[float, Meta(description="A replica's decoding sequences, in steps.")]
+
+
+class PoolFigures(Figures, frozen=True, kw_only=True):
+    """GPU time covers the whole run, warm-up included."""
+
+    role: Annotated[str, Meta(description="colocated, prefill or decode.")]
+    replicas: int
+    gpu: Annotated[str | None, Meta(description="Null in the results of older releases.")] = None
+    tp: int
+    ep: int | None = None
+    attention_dp: bool | None = None
+    max_batch_tokens: int | None = None
+    max_seqs: int | None = None
+    gpus: int
+    stores: list[Store]
+    busy: float
+    compute_bound_gpu_s: float
+    memory_bound_gpu_s: float
+    prefills: int
+    memory_bound_prefills: int
+    replicas_over_time: Annotated[
+        list[tuple[float, int, int]],
+        Meta(description="Each change: its time in seconds, replicas serving, and replicas on."),
+    ] = []
+    load: Annotated[PoolLoad | None, Meta(description="Over the run.")] = None
+    peak_load: Annotated[PoolLoad | None, Meta(description="In its busiest window.")] = None
+
+    def describe(self, cluster_gpu: str = "") -> str:
+        """One replica. `cluster_gpu` serves for a stored result whose pools name none."""
+        return replica_words(self.gpu or cluster_gpu, self.tp, self.ep, self.attention_dp)
+
+    def describe_load(self) -> str:
+        """At its peak."""
+        if (load := self.peak_load) is None:
+            return f"the {self.role} GPUs are idle"
+        compute, bandwidth, kv = (
+            share(each, digits=0) for each in (load.compute_roof, load.bandwidth_roof, load.kv_used)
+        )
+        batch = f", in batches of {amount(load.decode_batch)}" if self.role != "prefill" else ""
+        return (
+            f"the {self.role} GPUs use {compute} of their compute, {bandwidth} of their bandwidth "
+            f"and {kv} of their KV{batch}"
+        )
+
+
+class LostTokens(Figures, frozen=True, kw_only=True):
+    """The ceiling's hit tokens less the layout's, by cause. They add up exactly."""
+
+    routing: Annotated[int, Meta(description="Another replica held them.")]
+    capacity: Annotated[int, Meta(description="Evicted everywhere, or too slow to load.")]
+    timing: Annotated[int, Meta(description="Not yet computed.")]
+    rejected: Annotated[int, Meta(description="In requests that were rejected or shed.")]
+    hit_rule: Annotated[int, Meta(description="A hybrid model never had a checkpoint there.")] = 0
+
+
+class LatencyShares(Figures, frozen=True, kw_only=True):
+    """Of all end-to-end time."""
+
+    queue: float
+    prefill: float
+    transfer: float
+    decode: float
+    front_end: float
+
+
+class Served(Figures, frozen=True, kw_only=True):
+    """What became of some requests: a layout's, or one class's."""
+
+    completed: int
+    rejected: Annotated[int, Meta(description="They exceed the context or the KV pool.")]
+    shed: Annotated[int, Meta(description="By the router, or as no replica was left.")] = 0
+    hit_rate: float | None
+    hit_tokens: int
+    slo_attainment: float
+    goodput_rps: Annotated[float, Meta(description="Requests within the SLO, over duration_s.")]
+    preemptions: int
+    restarts: Annotated[int, Meta(description="Of requests whose replica failed.")] = 0
+    ttft_ms: Spread
+    tpot_ms: Spread
+    e2e_ms: Spread
+    gpu_hours: Annotated[
+        float | None, Meta(description="The cluster's over duration_s, starting or draining too.")
+    ] = None
+    output_tokens_per_s_per_gpu: Annotated[float | None, Meta(description="Over gpu_hours.")] = None
+    input_tokens_per_s_per_gpu: Annotated[float | None, Meta(description="Hits included.")] = None
+    tokens_per_s_per_user: Annotated[float | None, Meta(description="At the median TPOT.")] = None
+    worst_window_attainment: Annotated[
+        float | None, Meta(description="Of the requests that arrive in one --window, or 5 min.")
+    ] = None
+    worst_window_start_s: float | None = None
+    worst_window_requests: int | None = None
+
+    @property
+    def requests(self) -> int:
+        return self.completed + self.rejected + self.shed
+
+
+class ClassFigures(Served, frozen=True, kw_only=True):
+    slo_ttft_ms: float
+    slo_tpot_ms: float
+    priority: int
+
+
+class Headroom(Figures, frozen=True, kw_only=True):
+    """Multiples of the planned rate of arrivals. Each window must hold, so it can be below 1."""
+
+    holds_at: float
+    breaks_at: Annotated[float | None, Meta(description="Null if no speed-up tried breaks it.")]
+
+
+class Serving(Served, frozen=True, kw_only=True):
+    layout: str
+    gpus: Annotated[int, Meta(description="At the start.")]
+    router: str
+    overloaded: bool
+    duration_s: Annotated[float, Meta(description="From the first arrival to the last token.")]
+    memory_bound_prefills: int
+    token_gap_ms: Annotated[Spread, Meta(description="Between tokens, to within 0.4%.")]
+    hit_tokens_by_tier: Annotated[
+        dict[str, int],
+        Meta(description="`peers` is what a router had fetched from other replicas."),
+    ]
+    lost_tokens: LostTokens | None
+    latency_shares: LatencyShares | None
+    pools: list[PoolFigures]
+    classes: Annotated[dict[str, ClassFigures], Meta(description="By --class-by's values.")] = {}
+    written_bytes_by_tier: Annotated[dict[str, int], Meta(description="Warm-up included.")] = {}
+    price_per_hour: Annotated[float | None, Meta(description="Null without --price.")] = None
+    price_per_million_tokens: Annotated[
+        float | None, Meta(description="In and out, at the most load that the SLO allows.")
+    ] = None
+    price_per_million_output_tokens: float | None = None
+    priced_at_speedup: Annotated[
+        float | None, Meta(description="That load, as a multiple of this run's.")
+    ] = None
+
+    @property
+    def fleet_changes(self) -> bool:
+        return any(pool.replicas_over_time for pool in self.pools)
+
+    @property
+    def busy(self) -> float:
+        """The share of all its GPUs' time that goes into steps."""
+        return sum(pool.busy * pool.gpus for pool in self.pools) / self.gpus
+
+    @property
+    def peak_busy(self) -> float:
+        """The same in each pool's busiest window."""
+        return sum((pool.peak_load or pool).busy * pool.gpus for pool in self.pools) / self.gpus
+
+    def describe_gpus(self) -> str:
+        """As in "2 × h100 and 6 × h20"."""
+        counts: Counter[str | None] = Counter()
+        for pool in self.pools:
+            counts[pool.gpu] += pool.gpus
+        return " and ".join(f"{count:,} × {gpu}" for gpu, count in counts.items())
+
+
+class Verdict(Figures, frozen=True, kw_only=True):
+    layout: Annotated[str | None, Meta(description="Null if no layout completed a request.")]
+    sentence: str
+    idle_slo_misses: Annotated[
+        float, Meta(description="Rejected, or too slow when idle with every hit, in each layout.")
+    ]
+    accuracy: Annotated[str, Meta(description="The cost model's error on like traffic.")]
+    too_close: Annotated[
+        bool, Meta(description="That error could put the best of the other kind ahead.")
+    ] = False
+    plan_command: Annotated[
+        str | None, Meta(description="If every layout is overloaded: it finds what is enough.")
+    ] = None
+
+
+class TraceSummary(Figures, frozen=True, kw_only=True):
+    schema_version: Annotated[int, Meta(ge=1, le=SCHEMA_VERSION)] = SCHEMA_VERSION
+    version: str
+    sources: list[str]
+    settings: dict[str, Any]
+    warnings: list[str]
+    trace: TraceFigures
+
+
+class Summary(TraceSummary, frozen=True, kw_only=True):
+    ceiling: Hits
+    caches: list[CacheHits]
+    roofline: Roofline
+    serving: list[Serving]
+    verdict: Verdict | None
+
+
+def loss_causes(layouts: Iterable[Serving]) -> list[str]:
+    """The fields of `LostTokens` that a report lists. Most models lose nothing to the hit rule."""
+    has_rule = any(each.lost_tokens and each.lost_tokens.hit_rule for each in layouts)
+    return [cause for cause in LostTokens.__struct_fields__ if has_rule or cause != "hit_rule"]
+
+
+def gpu_names(layouts: Iterable[Serving]) -> list[str]:
+    """Each kind of GPU that they use. Empty for a stored result whose pools name none."""
+    return list(dict.fromkeys(pool.gpu for each in layouts for pool in each.pools if pool.gpu))
+
+
+def merit(layout: Serving) -> tuple[bool, bool, float, float]:
+    """The key by which layouts are ranked. The least is best."""
+    p90 = math.inf if layout.e2e_ms.p90 is None else layout.e2e_ms.p90
+    return layout.completed == 0, layout.overloaded, -layout.slo_attainment, p90

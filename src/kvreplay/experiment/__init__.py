@@ -1,0 +1,1 @@
+"""Options resolved into an `Experiment`, and that as the simulator takes it."""

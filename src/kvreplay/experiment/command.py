@@ -1,0 +1,64 @@
+"""Options as the shell command that gives them."""
+
+import os
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from msgspec import structs
+
+from kvreplay.config.options import Options, flag
+from kvreplay.engines.rules import DEFAULT_ENGINE, engine_rules
+
+NO_SOURCE = "TRACE"
+# A command names these even at their defaults: a reader looks for them, and defaults can change.
+ALWAYS_NAMED = ("model", "gpu", "gpus")
+
+
+def worth_naming(
+    options: Mapping[str, Any], *groups: type[Options], always: Sequence[str] = ()
+) -> dict[str, Any]:
+    """Those in `always`, and then those that are not at their default in the first group."""
+    defaults = {f.name: f.default for group in reversed(groups) for f in structs.fields(group)}
+    engine = engine_rules(options.get("engine", DEFAULT_ENGINE))
+    if defaults.get("cache"):
+        defaults["cache"] = (engine.cache.policy,)
+    if scheduler := options.get("scheduler"):
+        defaults["scheduler"] = engine.scheduler
+        if scheduler != defaults["scheduler"]:
+            defaults["engine"] = None  # without --engine, the scheduler would imply its own
+    return {name: options[name] for name in always if name in options} | {
+        name: value
+        for name, value in options.items()
+        if (tuple(value) if isinstance(value, list) else value) != defaults[name]
+    }
+
+
+def command_line(command: str, sources: Sequence[str], options: Mapping[str, Any]) -> str:
+    words = []
+    for name, value in options.items():
+        for item in value if isinstance(value, list | tuple) else [value]:
+            if isinstance(item, bool):  # off is worth naming only where it is not the default
+                words.append(flag(name if item else f"no_{name}"))
+            elif item is not None:
+                words += [flag(name), item]
+    paths = list(sources) or [NO_SOURCE]
+    looks_like_a_flag = any(path.startswith("-") and path != "-" for path in paths)
+    words = [*words, "--", *paths] if looks_like_a_flag else [*paths, *words]
+    return shell_line(["kvreplay", command, *words])
+
+
+def shell_line(words: Iterable[object]) -> str:
+    return " ".join(_quoted(_text(word)) for word in words)
+
+
+def _text(value: object) -> str:
+    return repr(value).removesuffix(".0") if isinstance(value, float) else str(value)
+
+
+def _quoted(word: str) -> str:
+    """With no character that a page or a terminal could not show."""
+    if word.isprintable():
+        return shlex.quote(word)
+    plain = bytes(range(32, 127)).translate(None, b"'\\")
+    return "$'" + "".join(chr(b) if b in plain else f"\\x{b:02x}" for b in os.fsencode(word)) + "'"

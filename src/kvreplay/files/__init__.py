@@ -1,0 +1,1 @@
+"""Reading settings from files, and writing outputs without harm to a user's own."""

@@ -1,0 +1,28 @@
+"""The names of the files that `--out` saves, and what tells each from a user's file."""
+
+import re
+from pathlib import Path
+
+from kvreplay.files.outputs import has_mark
+
+SUMMARY, REPORT, TIMELINE = "summary.json", "report.html", "timeline.json"
+REQUESTS, LATENCIES, CURVE = "requests.parquet", "latencies.parquet", "curve.parquet"
+TABLE, TABLE_CSV = "table.parquet", "table.csv"
+TIMELINE_START = '{"otherData":{"kvreplay.schema_version":'
+VERSION_KEY = "kvreplay.schema_version"  # of a Parquet file's metadata
+
+MARKS = {
+    SUMMARY: rb'\A\{\s*"schema_version": \d+,\s*"version": "[^"]*",\s*"sources"',
+    REPORT: rb"<footer>Computed by kvreplay ",
+    TIMELINE: rb"\A" + re.escape(TIMELINE_START.encode()),
+    TABLE_CSV: rb"\Apoint,trace,",
+    **dict.fromkeys((REQUESTS, LATENCIES, CURVE, TABLE), re.escape(VERSION_KEY.encode())),
+}
+# Under any name: what `--json` printed, and a sweep's finished point.
+_JSON_MARK = rb'\A\{\s*"schema_version": ?\d+,\s*("version": "[^"]*",\s*"(sources|trace)"|"rows"):'
+
+
+def is_own_result(path: Path) -> bool:
+    """A file that cannot be read is not one, so that the reader says what is wrong with it."""
+    mark = MARKS.get(path.name, _JSON_MARK if path.suffix == ".json" else b"")
+    return bool(mark) and path.is_file() and has_mark(path, mark)

@@ -1,0 +1,1 @@
+"""The simulator beside what real servers did: compare, validate and calibrate."""

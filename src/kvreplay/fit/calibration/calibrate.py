@@ -1,0 +1,240 @@
+"""Fits a profile to a user's own measurements, starting from the calibrated cost."""
+
+from collections.abc import Iterator, Sequence
+from itertools import count
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+from msgspec.structs import asdict, replace
+
+from kvreplay.arrays import Floats
+from kvreplay.config.checking import converted
+from kvreplay.cost.calibration import calibrated, shipped
+from kvreplay.cost.catalogue.gpu import Gpu
+from kvreplay.cost.catalogue.lookup import load_gpu
+from kvreplay.cost.profile import LAUNCH_FIELDS, Errors, KernelName, Overheads, Profile
+from kvreplay.errors import DataError, UsageError
+from kvreplay.fit.calibration.benchmark import Benchmark, build_benchmarks, engine_warnings
+from kvreplay.fit.calibration.inputs import Inputs
+from kvreplay.fit.calibration.kernels import fit_probes
+from kvreplay.fit.calibration.logs import LogFit, LogScore
+from kvreplay.fit.calibration.measurement import Measurement
+from kvreplay.fit.calibration.overheads import SLOPE_STEP, OverheadsFit, Values
+from kvreplay.fit.calibration.solve import linear_step, minimise, polish, slopes
+from kvreplay.fit.calibration.validate import Comparison, compare
+from kvreplay.fit.compare.service import LATENCY_METRICS
+from kvreplay.progress import Progress, ignore_progress
+
+# The log of the factor by which one deployment may well differ from the mean of all.
+SPREADS = {
+    "compute_scale": 0.3,
+    "weight_read_scale": 0.2,
+    "kv_read_scale": 0.4,
+    "latency_scale": 0.5,
+    "link_scale": 0.3,
+    "sequence_s": 1.0,
+    "routing_exponent": 0.15,
+    "launch_layer_s": 0.7,
+    "front_end_s": 1.5,
+    "arrival_steps": 1.0,
+    "hand_over_s": 1.0,
+}
+# A log's prompts differ in length and in hits, which tells tokenizing from prefill.
+LOG_SPREADS = SPREADS | {"front_end_token_s": 1.0}
+_POINT_WEIGHT = 10.0  # one deployment's points repeat to about 3%, well within TYPICAL_ERROR
+_ROUNDS, _LAST_ROUNDS = 6, 2
+_LEAST_POINTS = 3
+_ENOUGH_TO_HOLD_OUT = 6
+_POOR_FIT = {"tpot": 0.15, "ttft": 0.6, "e2e_": 0.3}  # by the first letters of a metric
+
+
+class Calibrated(NamedTuple):
+    profile: Profile
+    before: list[Comparison]
+    after: list[Comparison]
+    probed: dict[KernelName, int]  # the timings behind each kernel that a probe changed
+    warnings: list[str]
+    start: Overheads  # where the fit began
+    logs: Sequence[LogScore] = ()
+
+
+def calibrate(
+    inputs: Inputs, gpu_name: str | None = None, progress: Progress = ignore_progress
+) -> Calibrated:
+    """Probes set the kernels; benchmarks and logs then set what the engine adds."""
+    benchmarks, skipped = build_benchmarks(inputs.rows)
+    _refuse_skipped(skipped)
+    gpu = _only_gpu(benchmarks, inputs, gpu_name)
+    default, warnings = calibrated(gpu), [*inputs.warnings, *engine_warnings(benchmarks)]
+    profile, probed = fit_probes(gpu, inputs.probes, replace(default, errors=None))
+    if wide := sorted({probe.dtype for probe in inputs.probes} - {"bf16", "fp16"}):
+        warnings.append(f"the probe ran in {', '.join(wide)}; its efficiencies are used for BF16")
+    if not (benchmarks or inputs.logs):
+        return Calibrated(profile, [], [], probed, warnings, default.engine)
+    before, skipped = compare(benchmarks, lambda _: default)
+    _refuse_skipped(skipped)
+    logs = [LogFit(log, default) for log in inputs.logs]
+    warnings += [warning for log in logs for warning in log.warnings]
+    start = _as_its_engine_runs(profile, benchmarks, logs)
+    profile = fit_profile(benchmarks, start, progress, logs)
+    try:
+        converted(msgspec.to_builtins(profile), Profile)
+    except ValueError as error:
+        raise DataError(f"no plausible cost fits these times; are they in ms? {error}") from None
+    after, _ = compare(benchmarks, lambda _: profile)
+    scores = [log.score(profile) for log in logs]
+    if scores:
+        profile = replace(profile, errors=_held_out_errors(scores))
+        warnings += [warning for score in scores for warning in _log_warnings(score)]
+    elif len(set(map(_load_of, benchmarks))) < _LEAST_POINTS:
+        warnings.append("give at least three points, from light to heavy load, to pin the fit down")
+    warnings += [
+        f"{point.row.id}: {point.metric.partition('_')[0].upper()} is still {point.error:+.0%} off "
+        "after the fit; check that its deployment and load are described rightly"
+        for point in after
+        if point.metric.endswith("_mean_ms") and abs(point.error) > _POOR_FIT[point.metric[:4]]
+    ]
+    return Calibrated(profile, before, after, probed, warnings, start.engine, scores)
+
+
+def fit_profile(
+    benchmarks: Sequence[Benchmark],
+    start: Profile,
+    progress: Progress = ignore_progress,
+    logs: Sequence[LogFit] = (),
+) -> Profile:
+    start = _as_its_engine_runs(start, benchmarks, logs)
+    guesses, spreads = asdict(start.engine), LOG_SPREADS if logs else SPREADS
+    fit = OverheadsFit(benchmarks, lambda v, _: _with_values(start, v), guesses, spreads, logs)
+    if not fit.weights.size:
+        raise DataError("no row has a mean or median TTFT or TPOT, or an end-to-end time, to fit")
+    weights, calls = fit.weights * _POINT_WEIGHT, count()
+
+    def errors(moved: Floats) -> Floats:
+        progress(
+            "Fitting", min(1.0, next(calls) / ((_ROUNDS + _LAST_ROUNDS + 4) * (len(spreads) + 2)))
+        )
+        return fit.errors(moved)
+
+    moved = minimise(errors, weights, fit.stiffness, _ROUNDS, SLOPE_STEP)
+    moved = polish(errors, weights, fit.stiffness, moved)
+    # That may have crossed a jump at which the slopes had stalled.
+    moved = minimise(errors, weights, fit.stiffness, _LAST_ROUNDS, SLOPE_STEP, moved)
+    models = {benchmark.decode.model.name for benchmark in benchmarks}
+    models |= {each.log.deployments[0].model.name for each in logs}
+    return replace(
+        _with_values(start, fit.values(moved)),
+        models=tuple(sorted(models)),
+        errors=None if logs else _errors(fit, moved, weights),
+    )
+
+
+def _refuse_skipped(skipped: Sequence[tuple[Measurement, str]]) -> None:
+    if skipped:
+        row, reason = skipped[0]
+        raise DataError(f"{row.id}: cannot be modelled: {reason}")
+
+
+def _as_its_engine_runs(
+    profile: Profile, benchmarks: Sequence[Benchmark], logs: Sequence[LogFit]
+) -> Profile:
+    """A fit to one engine starts from that engine's values, and the result then serves any."""
+    engines = {each.settings.engine for each in benchmarks} | {f.log.settings.engine for f in logs}
+    return profile.run_by(engines.pop()) if len(engines) == 1 else profile
+
+
+def _with_values(start: Profile, values: Values) -> Profile:
+    """One model cannot tell the parts of its launch time apart, so they move together."""
+    launch_factor = values["launch_layer_s"] / start.engine.launch_layer_s
+    engine = start.engine.scaled(LAUNCH_FIELDS, launch_factor)
+    return replace(start, engine=replace(engine, **values))
+
+
+def _load_of(benchmark: Benchmark) -> tuple[object, ...]:
+    """What was run, without what was measured: repeats of one point are equal."""
+    fields = asdict(benchmark.row)
+    figures = ("id", "ttft_", "tpot_", "e2e_", "out_tok_")
+    return tuple(value for name, value in fields.items() if not name.startswith(figures))
+
+
+def _errors(fit: OverheadsFit, moved: Floats, weights: Floats) -> Errors | None:
+    """On the user's own points, each left out in turn, if there are enough. Else the usual.
+
+    None where the fit is too thin or too poor for the usual error to hold.
+    """
+    benchmarks, usual = fit.benchmarks, shipped().errors.get("three-points")
+    metrics = np.array([metric[:4] for targets in fit.targets for _, metric, _, _ in targets])
+    loads = list(map(_load_of, benchmarks))
+    load = np.array([loads.index(each) for each in loads])[fit.owners]
+    fewest = min(len(set(load[metrics == name])) for name in ("ttft", "tpot"))
+    if usual is None or fewest < _LEAST_POINTS:
+        return None
+    errors = fit.errors(moved)
+    for name in ("ttft", "tpot"):
+        if np.median(np.abs(np.expm1(errors[metrics == name]))) > _POOR_FIT[name]:
+            return None
+    usual = replace(
+        usual,
+        max_context_tokens=max(benchmark.longest_context for benchmark in benchmarks),
+        max_batch=max(benchmark.largest_batch for benchmark in benchmarks),
+    )
+    if fewest < _ENOUGH_TO_HOLD_OUT:
+        return usual
+    jacobian, left_out = slopes(fit.errors, moved, errors, SLOPE_STEP), errors.copy()
+    for each in set(load):
+        own = load == each
+        step = linear_step(errors[~own], jacobian[~own], weights[~own], moved, fit.stiffness)
+        left_out[own] += jacobian[own] @ step
+    ttft, tpot = (np.abs(np.expm1(left_out[metrics == name])) for name in ("ttft", "tpot"))
+    return replace(
+        usual,
+        basis=f"its own {len(benchmarks)} measurements, each left out of the fit in turn",
+        pd=None,
+        ttft=float(np.median(ttft)),
+        tpot=float(np.median(tpot)),
+        tpot_p90=float(np.quantile(tpot, 0.9)),
+    )
+
+
+def _held_out_errors(scores: Sequence[LogScore]) -> Errors | None:
+    """By request, on the log where each is worst."""
+    ttfts = [found for score in scores if (found := score.after.ttft_ms)]
+    tpots = [found for score in scores if (found := score.after.tpot_ms)]
+    if not (ttfts and tpots):
+        return None
+    return Errors(
+        basis=f"each of {sum(s.held_out for s in scores):,} logged requests after those fitted",
+        ttft=max(each.median_error for each in ttfts),
+        tpot=max(each.median_error for each in tpots),
+        tpot_p90=max(each.p90_error for each in tpots),
+        max_context_tokens=max(score.longest_context for score in scores),
+        max_batch=max(score.largest_batch for score in scores),
+    )
+
+
+def _log_warnings(score: LogScore) -> Iterator[str]:
+    if score.hits_are_off:
+        yield (
+            f"{score.name}: the simulated hits differ from the observed ones, and the fit takes "
+            "that for speed; mend the hits first, with `kvreplay compare`"
+        )
+    if score.after.ttft_ms is None:
+        yield f"{score.name} has no ttft_ms, so the fit can hardly tell prefill from decode"
+    for metric, found in score.after.known().items():
+        if metric in LATENCY_METRICS and abs(error := found.error_of_mean) > _POOR_FIT[metric[:4]]:
+            yield (
+                f"{score.name}: on the requests that were not fitted, the mean {metric} is "
+                f"{error:+.0%} off; check the deployment's options with `kvreplay compare`"
+            )
+
+
+def _only_gpu(benchmarks: Sequence[Benchmark], inputs: Inputs, name: str | None) -> Gpu:
+    gpus = {each.gpu for benchmark in benchmarks for each in benchmark.deployments}
+    gpus |= {each.gpu for log in inputs.logs for each in log.deployments}
+    gpus |= {load_gpu(name)} if name else set()
+    gpus = gpus or {probe.gpu for probe in inputs.probes}
+    if len(gpus) != 1:
+        names = ", ".join(sorted(gpu.name for gpu in gpus)) or "none"
+        raise UsageError(f"a profile is for one GPU, and these measurements are from: {names}")
+    return gpus.pop()

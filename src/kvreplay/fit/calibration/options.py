@@ -1,0 +1,51 @@
+"""The deployment behind a benchmark's result file, which does not describe it."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+from kvreplay.config.options import named
+from kvreplay.cost.options import SeqsPerRank, TokensPerRank, check_step_limits
+from kvreplay.experiment.options import PoolOptions
+from kvreplay.fit.compare.options import OTHER_TRAFFIC, TARGETS
+
+_Count = Annotated[int, Meta(ge=1, le=2**22)] | None
+NOT_FOR_LOGS = (*OTHER_TRAFFIC, *TARGETS, "cost", "class_by", "class_")  # of `run`'s options
+
+
+class BenchOptions(PoolOptions, frozen=True, kw_only=True):
+    """Any option of a pool says that the benchmark ran under PD."""
+
+    model: Annotated[
+        str | None, Meta(description="The model. Default: the one that a benchmark's JSON names.")
+    ] = None
+    gpu: Annotated[str | None, Meta(description="The GPU, unless a CSV row names it.")] = None
+    tp: Annotated[_Count, Meta(description="Tensor parallelism.")] = None
+    ep: Annotated[_Count, Meta(description="Expert parallelism.")] = None
+    attention_dp: Annotated[bool, Meta(description="Data-parallel attention.")] = False
+    replicas: Annotated[
+        _Count, Meta(description="For benchmark JSON: replicas; under PD, decode replicas.")
+    ] = None
+    prefill_replicas: Annotated[
+        _Count, Meta(description="For benchmark JSON: prefill replicas. Default: 1 under PD.")
+    ] = None
+    shared_prefix: Annotated[
+        Annotated[int, Meta(ge=0, le=2**30)] | None,
+        named("TOKENS", "For benchmark JSON: the prefix that its prompts shared."),
+    ] = None
+    prefix_groups: Annotated[
+        _Count, Meta(description="For benchmark JSON: how many such prefixes. Default: 1.")
+    ] = None
+    dtype: Annotated[str | None, Meta(description="The weights' type.")] = None
+    kv_dtype: Annotated[str | None, Meta(description="The KV cache's type.")] = None
+    max_batch_tokens: Annotated[_Count, Meta(description="The most tokens in a step.")] = None
+    max_seqs: Annotated[_Count, Meta(description="The most sequences in a step.")] = None
+    max_num_batched_tokens: TokensPerRank = None
+    max_num_seqs: SeqsPerRank = None
+
+    def __post_init__(self) -> None:
+        check_step_limits(self)
+
+    @property
+    def is_pd(self) -> bool:
+        return bool(self.prefill_replicas or self.given())

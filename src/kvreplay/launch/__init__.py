@@ -1,0 +1,1 @@
+"""The commands that start a planned deployment, a module for each engine."""

@@ -1,0 +1,1 @@
+"""What `import kvreplay` offers: functions that take keywords, and their results."""

@@ -1,0 +1,162 @@
+"""The keywords of the library's functions, so that editors complete them and mypy checks them.
+
+The option structs define and validate each one, and a test holds these equal to them. A type here
+may be wider than its struct's: a path or a class, or one value for a flag that repeats. None
+always means the default.
+"""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import TypeAlias, TypedDict, TypeVar
+
+from kvreplay.plugins.interfaces import CostModel, EvictionPolicy, QueueOrder, Router
+
+T = TypeVar("T")
+
+Many: TypeAlias = T | Sequence[T]
+PathLike: TypeAlias = str | os.PathLike[str]
+Time: TypeAlias = str | float  # such as "50ms", or seconds
+PolicyChoice: TypeAlias = str | EvictionPolicy | type[EvictionPolicy]
+Cache: TypeAlias = PolicyChoice | tuple[PolicyChoice, str]  # the second is a size
+RouterChoice: TypeAlias = str | Router | type[Router]
+
+
+class TraceKeywords(TypedDict, total=False):
+    format: str | None
+    block_size: int | None
+    time_unit: str | None
+    column: Many[str] | Mapping[str, str] | None
+    prompts: str | None
+    tokenizer: PathLike | None
+    shared_ids: bool | None
+    skip_bad: bool | None
+    rate: float | None
+    spread_ties: bool | None
+    seed: int | None
+    keep: Many[str] | None
+
+
+class _ReplayKeywords(TraceKeywords, total=False):
+    cache: Many[Cache] | None
+    partial_blocks: bool | None
+    hit_rule: str | None
+    reuse_replies: bool | None
+    warmup: float | None
+    speedup: float | None
+    growth: float | None
+    resample: bool | None
+    duration: Time | None
+    model: PathLike | None
+    engine: str | None
+    cp: int | None
+    attention_dp: bool | None
+    redundant_experts: int | None
+    no_ep_overlap: bool | None
+    gpu_link: str | None
+    gpu_memory_utilization: float | None
+    kv_pool: str | None
+    dtype: str | None
+    cost: PathLike | CostModel | type[CostModel] | None
+    max_batch_tokens: int | None
+    max_seqs: int | None
+    max_num_batched_tokens: int | None
+    max_num_seqs: int | None
+    draft_tokens: int | None
+    acceptance_rate: float | None
+
+
+class _OneReplicaKeywords(TypedDict, total=False):
+    gpu: PathLike | None
+    tp: int | None
+    tensor_parallel_size: int | None
+    ep: int | None
+    kv_dtype: str | None
+    sessions: int | None
+
+
+class _ServingKeywords(_ReplayKeywords, total=False):
+    ttl: Time | None
+    gpus: int | None
+    layout: Many[str] | None
+    scheduler: str | None
+    scheduler_recv_interval: int | None
+    queue: str | QueueOrder | type[QueueOrder] | None
+    tier: Many[str] | None
+    link: str | None
+    overlap_transfer: bool | None
+    conditional_tokens: int | None
+    slo_ttft: Time | None
+    slo_tpot: Time | None
+    attainment: float | None
+    window: Time | None
+    price: Many[str] | Mapping[str, float] | None
+    follow_turns: bool | None
+    class_by: str | None
+    class_: Many[str] | None
+    router_delay: Time | None
+    prefill_attention_dp: bool | None
+    prefill_kv_pool: str | None
+    prefill_max_batch_tokens: int | None
+    prefill_max_seqs: int | None
+    prefill_max_num_batched_tokens: int | None
+    prefill_max_num_seqs: int | None
+    decode_attention_dp: bool | None
+    decode_kv_pool: str | None
+    decode_max_batch_tokens: int | None
+    decode_max_seqs: int | None
+    decode_max_num_batched_tokens: int | None
+    decode_max_num_seqs: int | None
+
+
+class RunKeywords(_ServingKeywords, _OneReplicaKeywords, total=False):
+    router: RouterChoice | None
+    concurrency: int | None
+    fail: Many[str] | None
+    autoscale: str | None
+    prefill_gpu: PathLike | None
+    prefill_tp: int | None
+    prefill_ep: int | None
+    decode_gpu: PathLike | None
+    decode_tp: int | None
+    decode_ep: int | None
+
+
+class CurveKeywords(_ReplayKeywords, _OneReplicaKeywords, total=False):
+    target: Many[float] | None
+    size: Many[str] | None
+    ttl: Many[Time] | None
+
+
+class SweepKeywords(TypedDict, total=False):
+    workers: int | None
+    dask: str | None
+
+
+class _SpaceKeywords(_ServingKeywords, SweepKeywords, total=False):
+    gpu: Many[PathLike] | None
+    tp: Many[int] | None
+    tensor_parallel_size: Many[int] | None
+    ep: Many[int] | None
+    kv_dtype: Many[str] | None
+    prefill_gpu: Many[PathLike] | None
+    prefill_tp: Many[int] | None
+    prefill_ep: Many[int] | None
+    decode_gpu: Many[PathLike] | None
+    decode_tp: Many[int] | None
+    decode_ep: Many[int] | None
+    router: Many[RouterChoice] | None
+
+
+class PlanKeywords(_SpaceKeywords, total=False):
+    concurrency: int | None
+    sessions: int | None
+    seeds: int | None
+    spare: int | None
+    headroom: float | None
+    exhaustive: bool | None
+    emit: str | None
+
+
+class FrontierKeywords(_SpaceKeywords, total=False):
+    concurrency: Many[int] | None
+    sessions: Many[int] | None

@@ -1,0 +1,295 @@
+"""The classes that users subclass, and what each is shown. Not compiled, so they act as usual."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from enum import Enum
+from typing import TYPE_CHECKING, Any, Final, Literal, NamedTuple, Protocol, TypeAlias, TypedDict
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+
+    from kvreplay.arrays import Bools, Ints
+    from kvreplay.config.slo import Slo
+    from kvreplay.plugins.facts import RequestFacts
+
+
+class _OfARequest:
+    """What a request's row leads to. It is looked up when read, so an unread one costs nothing."""
+
+    if TYPE_CHECKING:  # so that `get_type_hints` gives the tuple's fields alone
+        request: int
+        _facts: RequestFacts | None
+    _facts = None  # in one that a user made
+
+    def _replace(self, **changes: Any) -> Any:
+        copy = super()._replace(**changes)  # type: ignore[misc]
+        copy._facts = self._facts
+        return copy
+
+    @property
+    def tags(self) -> Mapping[str, Any]:
+        """The request's value in each column of `--keep` and `--class-by`; None if it has none."""
+        return {} if self._facts is None else self._facts.tags_of(self.request)
+
+
+class _PrefixFields(NamedTuple):
+    created: int  # an order, not a time: higher is later
+    last_used: int  # in the same order
+    last_used_s: float
+    uses: int  # requests that have used it since it was cached, the first included
+    request: int  # the last of them
+    prompt_blocks: int  # the length of that request's cached prompt
+
+
+class CachedPrefix(_OfARequest, _PrefixFields):
+    """The end of a cached prefix, which no request is using and nothing cached extends."""
+
+    @property
+    def conversation(self) -> int:
+        """That of the last request to use it."""
+        return self.request if self._facts is None else int(self._facts.conversation[self.request])
+
+
+class EvictionPolicy(ABC):  # noqa: B024
+    """Decides which cached prefix loses its tail first. Write `rank`, `keep_s` or both."""
+
+    whole_nodes = False  # True evicts all that one insert added at once, as SGLang does
+
+    def rank(self, prefix: CachedPrefix) -> float:
+        """The lowest is evicted first; ties go to the least recently used.
+
+        Asked when the prefix becomes evictable, not at each eviction.
+        """
+        return 0.0
+
+    def keep_s(self, prefix: CachedPrefix) -> float:
+        """For so long after its last use, it is evicted only if nothing else can be."""
+        return 0.0
+
+
+class _RequestFields(NamedTuple):
+    request: int  # its row in `Result.requests`
+    arrival_s: float
+    input_tokens: int
+    output_tokens: int  # a real scheduler does not know this
+    conversation: int
+
+
+class Request(_OfARequest, _RequestFields):
+    """A request as it reaches a router or a queue."""
+
+    @property
+    def turn(self) -> int:
+        """How many requests of its conversation come before it in the trace."""
+        return 0 if self._facts is None else int(self._facts.turn[self.request])
+
+    @property
+    def block_ids(self) -> tuple[int, ...]:
+        """One for each full block of the prompt. Each stands for the whole prefix up to there."""
+        return () if self._facts is None else self._facts.block_ids(self.request)
+
+    @property
+    def slo(self) -> "Slo":
+        """Its class's limits, or else the run's: `ttft_s` and `tpot_s`."""
+        if self._facts is None:
+            raise AttributeError("only a request of a run has an SLO")
+        return self._facts.slo_of(self.request)
+
+
+class Replicas(Protocol):
+    """One pool's replicas, as they are now or, with `--router-delay`, as they were.
+
+    Each quantity is a read-only array with an element a replica. Copy one to keep it.
+    """
+
+    @property
+    def requests(self) -> "Ints":
+        """Requests routed there and not finished."""
+
+    @property
+    def prefill_tokens(self) -> "Ints":
+        """Prompt tokens that those have yet to compute."""
+
+    @property
+    def blocks(self) -> "Ints":
+        """The blocks of their prompts."""
+
+    @property
+    def distinct_blocks(self) -> "Ints":
+        """The same with a shared block counted once, and with this request's among them."""
+
+    @property
+    def cached_tokens(self) -> "Ints":
+        """The prompt tokens that would hit. A tier's count for the share of prefill they save."""
+
+    @property
+    def waiting(self) -> "Ints":
+        """Requests in its queue."""
+
+    @property
+    def left_waiting(self) -> "Ints":
+        """Those that its last step left there, which is what an engine reports."""
+
+    @property
+    def running(self) -> "Ints":
+        """Requests that it has admitted."""
+
+    @property
+    def kv_used(self) -> "Ints":
+        """The KV blocks that requests hold. Idle cached blocks do not count."""
+
+    @property
+    def kv_capacity(self) -> "Ints":
+        """All its KV blocks."""
+
+    @property
+    def active(self) -> "Bools":
+        """Whether it takes requests. This is never late."""
+
+    @property
+    def ids(self) -> "Ints":
+        """Its number in the cluster, as in results, events and `set_role`."""
+
+    @property
+    def block_size(self) -> int:
+        """Tokens a block."""
+
+    @property
+    def now_s(self) -> float:
+        """The time, from the first arrival."""
+
+    def cheapest(self, costs: "ArrayLike") -> int:
+        """The active replica of least cost. Ties are drawn by `--seed`, so idle ones share work."""
+
+    def about(self, request: Request) -> "Replicas":
+        """The same, with `cached_tokens` and `distinct_blocks` for a request that is held."""
+
+    def __len__(self) -> int: ...
+
+
+class Decision(Enum):
+    """What a router can say instead of naming a replica."""
+
+    REJECT = "REJECT"  # shed the request
+    HOLD = "HOLD"  # keep it in `Cluster.held`, until `Cluster.dispatch`
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+REJECT: Final = Decision.REJECT
+HOLD: Final = Decision.HOLD
+
+
+class Place(NamedTuple):
+    """A replica, which takes what it lacks of the prefix from another's HBM, over `--link`."""
+
+    replica: int
+    fetch_from: int | None = None
+
+
+Route: TypeAlias = int | Place | Decision
+Role: TypeAlias = Literal["colocated", "prefill", "decode", "off"]
+
+
+class Event(NamedTuple):
+    """Something that happened. A router hears `first_token`, `finished`, `preempted`, `restarted`
+    and `tick`; a queue hears `admitted` and the first three, on its own replica."""
+
+    kind: str
+    now_s: float  # when it happened
+    request: Request | None = None  # None for a tick
+    replica: int | None = None  # its number in the cluster
+
+
+class Cluster(Protocol):
+    """What `on_event` can see and, in a router, do."""
+
+    @property
+    def prefill(self) -> Replicas:
+        """The prefill pool, or the colocated replicas."""
+
+    @property
+    def decode(self) -> Replicas | None:
+        """None in a colocated cluster."""
+
+    @property
+    def held(self) -> Sequence[Request]:
+        """The requests that the router holds, the longest held first."""
+
+    @property
+    def roles(self) -> Sequence[str]:
+        """By replica number: the role that each was last given, or `failed`."""
+
+    @property
+    def now_s(self) -> float:
+        """The time, from the first arrival."""
+
+    def dispatch(self, request: Request, replica: Route) -> None:
+        """Give a held request any answer that `route` could. The views show the effect at once."""
+
+    def set_role(self, replica: int, role: Role, startup_s: float = 0.0) -> None:
+        """It finishes its requests, loses its cache, and takes up the role `startup_s` later."""
+
+
+class Router(ABC):  # noqa: B024
+    """Places requests and, through `on_event`, can run the fleet. Write any of its methods."""
+
+    tick_s: float | None = None  # the time between `tick` events, from 0
+    # What a token in the tier `host`, and one in any other tier, counts for in `cached_tokens`.
+    tier_weights: tuple[float, float] | None = None
+
+    def route(self, request: Request, replicas: Replicas) -> Route:
+        """An index into `replicas`, a `Place`, `REJECT` or `HOLD`. By default, `kv-aware`'s."""
+        raise NotImplementedError
+
+    def route_decode(self, request: Request, replicas: Replicas) -> int:
+        """Under PD, an index into the decode pool. By default, the least loaded."""
+        raise NotImplementedError
+
+    def on_event(self, event: Event, cluster: Cluster) -> None:  # noqa: B027
+        """Called after the steps that end at an instant, and before its arrivals."""
+
+
+class QueueOrder(ABC):  # noqa: B024
+    """Orders a replica's waiting requests. Write `priority`, `pick` or both."""
+
+    def priority(self, request: Request, cached_tokens: int) -> float:
+        """The lowest is admitted first; ties go to the earliest. Asked once, on joining a queue."""
+        return 0.0
+
+    def pick(self, waiting: Sequence[Request], now_s: float) -> int:
+        """The index of the one to admit, out of two or more in order of `priority`.
+
+        One that does not fit stays, and the question is asked again at the next step.
+        """
+        return 0
+
+    def on_event(self, event: Event, cluster: Cluster) -> None:  # noqa: B027
+        """Called at once. A queue can look at the cluster, and cannot change it."""
+
+
+class Step(NamedTuple):
+    """One forward pass of one replica."""
+
+    prefills: tuple[tuple[int, int], ...]  # (cached tokens, new tokens) of each chunk
+    decodes: int  # sequences that run one token
+    decode_context: int  # the sum of their contexts
+    gpus: int  # the replica's; under PD the two pools can differ
+
+
+class CostModel(ABC):
+    """Says how long a step takes."""
+
+    @abstractmethod
+    def seconds(self, step: Step) -> float:
+        """Above 0. Asked for every step, so decode steps are not skipped."""
+
+
+class Plugins(TypedDict, total=False):
+    """The instances that ran in one layout, by option."""
+
+    router: Any
+    queue: list[Any]  # one for each replica or, under --attention-dp, each rank
+    cache: list[Any]  # the same
+    cost: list[Any]  # one for each pool

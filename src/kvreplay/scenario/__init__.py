@@ -1,1 +1,0 @@
-"""Settings to what is simulated: the one builder for run, plan, sweep and validate."""

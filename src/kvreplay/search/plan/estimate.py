@@ -1,0 +1,135 @@
+"""Each pool's capacity by formula: rough, but enough to rank designs and to say where to start."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Callable
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from kvreplay.arrays import Bools, Floats
+from kvreplay.cost.cost import Cost
+from kvreplay.experiment.layouts import Layout
+from kvreplay.experiment.options import ServingOptions
+from kvreplay.experiment.traffic import Traffic
+from kvreplay.progress import ignore_progress
+from kvreplay.search.curve.lru import OnePassCurve
+from kvreplay.search.plan.bounds import least_prefill_s
+from kvreplay.search.plan.peak import peak_length_ns, peak_rows
+from kvreplay.search.plan.space import Design
+from kvreplay.serving.replica.footprint import never_fits
+from kvreplay.serving.spec import ReplicaSpec
+
+_SAMPLE = 1500  # requests
+_USABLE = 0.8  # of the TPOT limit and of the KV pool, as the load is uneven
+
+
+class Need(NamedTuple):
+    hopeless: float  # the share of requests that miss the SLO at any size
+    layout: Layout  # it may exceed --gpus
+
+
+class _Prefills(NamedTuple):
+    alone_s: Floats
+    work_s: float  # of a replica, on average and at its best rate
+
+
+class Estimator:
+    def __init__(self, traffic: Traffic, serving: ServingOptions, speedup: float = 1.0) -> None:
+        trace = traffic.trace
+        self._traffic, self._serving = traffic, serving
+        count = min(_SAMPLE, len(trace) - traffic.warmup)
+        self._rows = rows = np.linspace(traffic.warmup, len(trace) - 1, count).astype(np.int64)
+        self._prompt, self._output = trace.input_tokens[rows], trace.output_tokens[rows]
+        self._ttft_s, self._tpot_s = (limits[rows] for limits in traffic.limits_s(serving))
+        self._context = float(np.average(self._prompt + self._output / 2, weights=self._output + 1))
+        length_s = max(peak_length_ns(traffic) / 1e9 / traffic.options.speedup, serving.slo.ttft_s)
+        self._per_s = speedup * len(peak_rows(traffic)) / length_s
+        if serving.concurrency:  # if each takes half of what the SLO allows
+            self._per_s = (
+                2 * serving.concurrency / (self._ttft_s + self._tpot_s * self._output).mean()
+            )
+        self._curve = OnePassCurve(traffic, ignore_progress) if trace.block_size else None
+        self._prefills = cache(self._prefills_with)
+        self._tpot_alone_s = cache(self._tpot_alone)
+        self._known: dict[object, int] = {}
+
+    def need(self, design: Design) -> Need:
+        scenario, spec = design.scenario, design.spec
+        hopeless: Bools = never_fits(spec, self._traffic.block_size, self._prompt, self._output)
+        hopeless |= self._prefills(scenario.prefill.cost, None).alone_s > self._ttft_s
+        hopeless |= self._tpot_alone_s(scenario.decode.cost) > self._tpot_s
+        share, cost, kind = float(hopeless.mean()), scenario.prefill.cost, spec.prefill
+        key = cost, kind.tiers, kind.idle_limit_blocks, design.group.family
+        if spec.decode is None:
+            return Need(share, Layout(self._least(key, lambda n: self._serves(cost, kind, n))))
+        decoder = spec.decode
+        prefill = self._least(key, lambda n: self._starts_in_time(cost, kind, n))
+        decode = self._least(scenario.decode.cost, lambda n: self._decodes(decoder, n, 0.0))
+        return Need(share, design.sizes.smallest._replace(prefill=prefill, decode=decode))
+
+    def _least(self, key: object, is_enough: Callable[[int], bool]) -> int:
+        if key not in self._known:
+            top = next((1 << power for power in range(17) if is_enough(1 << power)), 1 << 17)
+            self._known[key] = bisect_left(range(top), True, top // 2 + 1, key=is_enough)
+        return self._known[key]
+
+    def _serves(self, cost: Cost, kind: ReplicaSpec, replicas: int) -> bool:
+        alone_s, work_s = self._prefills(cost, _room(kind, replicas))
+        busy = self._per_s * work_s / replicas
+        if kind.ranks > 1:  # every rank waits while any of them prefills
+            busy = max(busy, -math.expm1(-self._per_s * float(alone_s.mean()) / replicas))
+        return self._starts_in_time(cost, kind, replicas) and self._decodes(kind, replicas, busy)
+
+    def _starts_in_time(self, cost: Cost, kind: ReplicaSpec, replicas: int) -> bool:
+        """Waits are taken to have the exponential tail of a queue with several servers."""
+        alone_s, work_s = self._prefills(cost, _room(kind, replicas))
+        if (busy := self._per_s * work_s / replicas) >= 1:
+            return False
+        residual_s = float((alone_s**2).mean() / (2 * alone_s.mean()))
+        slack_s = np.maximum(self._ttft_s - alone_s, 0)
+        late = busy ** math.sqrt(replicas) * np.exp(-(1 - busy) * slack_s / residual_s)
+        least = float((self._prefills(cost, None).alone_s > self._ttft_s).mean())
+        allowed = 1 - self._serving.attainment
+        return float(np.where(slack_s > 0, late, 1).mean()) <= max(
+            allowed, least + allowed / 5, 1e-3
+        )
+
+    def _decodes(self, kind: ReplicaSpec, replicas: int, prefilling: float) -> bool:
+        """At the largest batch that the TPOT limit and the KV pool allow, and at least 1."""
+        table, context = kind.table, self._context
+        held = context + kind.state_tokens + kind.window_tokens
+        fitting = int(_USABLE * kind.capacity_blocks * self._traffic.block_size / held)
+        batch = np.arange(1, max(1, min(kind.max_seqs, fitting)) + 1)
+        fixed, per_token, per_local = (term[batch] for term in table.time.decode)
+        step_s = fixed + batch * (per_token * context + per_local * min(context, table.window))
+        if pooled := table.data_parallel:
+            step_s = np.maximum(
+                step_s + pooled.decodes[batch * kind.ranks], pooled.least_decode[batch]
+            )
+        step_s /= max(1e-6, 1 - prefilling)
+        is_allowed = step_s <= max(
+            _USABLE * float(self._tpot_s.min()), step_s[0] * (1 - prefilling) * 1.2
+        )
+        tokens_per_s = (batch * kind.ranks / step_s).max(where=is_allowed, initial=0)
+        return bool(replicas * tokens_per_s >= self._per_s * self._output.mean())
+
+    def _prefills_with(self, cost: Cost, room_blocks: int | None) -> _Prefills:
+        cached = np.zeros_like(self._prompt)
+        if self._curve is not None:
+            cached = self._curve.hit_tokens(room_blocks)[self._rows]
+        table = cost.table()
+        alone_s = cost.prefill(self._prompt, cached).seconds
+        work_s = least_prefill_s(table, self._prompt, cached).mean()
+        return _Prefills(alone_s + table.front_end_s, float(work_s))
+
+    def _tpot_alone(self, cost: Cost) -> Floats:
+        return cost.decode(self._prompt, self._output).seconds / np.maximum(self._output - 1, 1)
+
+
+def _room(kind: ReplicaSpec, replicas: int) -> int:
+    """All the pool's blocks for prefixes, down to a power of two, as no router is perfect."""
+    ranks = replicas * kind.ranks
+    tiers = sum(tier.capacity_blocks * (1 if tier.shared else ranks) for tier in kind.tiers)
+    return 1 << min(max(1, ranks * kind.idle_limit_blocks + tiers).bit_length() - 1, 50)

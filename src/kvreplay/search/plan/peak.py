@@ -1,0 +1,30 @@
+"""The busiest part of a trace."""
+
+import numpy as np
+
+from kvreplay.arrays import Ints
+from kvreplay.evaluate.windows import busiest
+from kvreplay.experiment.options import USUAL_WINDOW_S
+from kvreplay.experiment.traffic import Traffic
+
+
+def peak_rows(traffic: Traffic) -> range:
+    """Of five minutes, or a quarter of a short trace: those with the most tokens to compute."""
+    trace, measured = traffic.trace, traffic.measured
+    tokens = trace.input_tokens - traffic.tokens(traffic.ceiling) + trace.output_tokens
+    first, end = busiest(trace.arrival_ns[measured], tokens[measured], peak_length_ns(traffic))
+    return range(traffic.warmup + first, traffic.warmup + end)
+
+
+def peak_length_ns(traffic: Traffic) -> int:
+    """By the trace's own clock."""
+    span_ns = int(np.ptp(traffic.trace.arrival_ns[traffic.measured]))
+    return min(round(USUAL_WINDOW_S * 1e9 * traffic.options.speedup), span_ns // 4)
+
+
+def sample_rows(traffic: Traffic, count: int) -> tuple[Ints, Ints]:
+    """A lead-in, and so many requests after it: from the peak on, unless the load is steady."""
+    if steady := traffic.trace.lead_in:
+        return np.arange(steady), np.arange(steady, min(steady + count, len(traffic.trace)))
+    first = max(0, min(peak_rows(traffic).start, len(traffic.trace) - count))
+    return np.arange(max(0, first - count // 2), first), np.arange(first, first + count)

@@ -1,0 +1,168 @@
+"""The cheapest deployment that meets an SLO."""
+
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import Any, Unpack
+
+from kvreplay.config.options import settings_of
+from kvreplay.evaluate.analysis import Analysis, source_names, trace_figures
+from kvreplay.evaluate.warnings import unit_warnings
+from kvreplay.executors.options import open_executor
+from kvreplay.experiment.command import command_line, worth_naming
+from kvreplay.experiment.options import RUN_OPTIONS
+from kvreplay.launch.commands import launch
+from kvreplay.library.keywords import PlanKeywords
+from kvreplay.progress import Progress, ignore_progress
+from kvreplay.search.plan.choices import candidate, choices
+from kvreplay.search.plan.describe import answer, risks, why_none
+from kvreplay.search.plan.exhaustive import ExhaustiveSearch
+from kvreplay.search.plan.guided import GuidedSearch
+from kvreplay.search.plan.options import PlanOptions, SpaceOptions
+from kvreplay.search.plan.periods import periods
+from kvreplay.search.plan.replicas import usable_replicas
+from kvreplay.search.plan.search import Found, Search
+from kvreplay.search.plan.seeds import Draws, seed_spread
+from kvreplay.search.plan.sensitivity import robustness, sensitivity
+from kvreplay.search.plan.settings import SpaceSettings, plan_settings
+from kvreplay.search.plan.space import Space
+from kvreplay.search.plan.summary import PlanSummary
+from kvreplay.search.plan.trials import TrialRunner
+from kvreplay.version import VERSION
+
+_ALWAYS_NAMED = ("model", "gpu", "gpus", "slo_ttft", "slo_tpot", "attainment")
+
+
+@dataclass(frozen=True, repr=False)
+class Plan(Analysis[PlanSummary]):
+    """What `kvreplay.plan` returns. `kvreplay.run(trace, **summary.winner.options)` reruns it."""
+
+    summary: PlanSummary
+
+    def __repr__(self) -> str:
+        winner = self.summary.winner
+        return f"<Plan: {winner.name if winner else 'nothing meets the SLO'}>"
+
+    @property
+    def command(self) -> str:
+        return self.summary.command
+
+
+def plan(trace: Any, **options: Unpack[PlanKeywords]) -> Plan:
+    """Find the cheapest deployment in which the share `attainment` of requests meets the SLO.
+
+    `trace` is as for `run`. The options are those of `kvreplay plan`, with `_` for `-` and a list
+    where a flag repeats; `price` also takes a dict.
+    """
+    return plan_with(trace, *plan_settings(options))
+
+
+def plan_with(
+    source: Any,
+    asked: SpaceSettings,
+    own: PlanOptions,
+    progress: Progress = ignore_progress,
+    announce: Callable[[str], None] = lambda sentence: None,
+) -> Plan:
+    """`announce` gets the answer as soon as it is known, before the checks of it."""
+    replicas, warnings = usable_replicas(asked)  # what is impossible fails before a long read
+    with closing(open_executor(asked.executor)) as executor:
+        draws = Draws(source, asked.base, progress)
+        traffic, *_ = all_draws = draws.first(own.seeds)
+        space = Space(asked, replicas, traffic.block_size)
+        runner = replace(TrialRunner.of(space, all_draws), spare=own.spare, headroom=own.headroom)
+        search = (ExhaustiveSearch if own.exhaustive else GuidedSearch)(
+            space, runner, executor, progress
+        )
+        warnings = [*traffic.trace.warnings, *warnings, *_price_warnings(asked)]
+        warnings += unit_warnings(asked.base.serving)
+        return Plan(_summary(search, own, draws, source_names(source), warnings, announce))
+
+
+def _summary(
+    search: Search,
+    own: PlanOptions,
+    draws: Draws,
+    sources: list[str],
+    warnings: list[str],
+    announce: Callable[[str], None],
+) -> PlanSummary:
+    space, progress = search.space, search.progress
+    best, frontier, counts = search.answer()
+
+    def leaders(field: str) -> dict[str, Found]:
+        names = dict.fromkeys(getattr(group, field) for group in best)
+        return {n: search.leader(best[g] for g in best if getattr(g, field) == n) for n in names}
+
+    leader, families = search.leader(best.values()), leaders("family")
+    winner = leader if search.meets(leader) else None
+    if winner:
+        announce(answer(search, candidate(search, winner)))
+    progress("Finding the headroom", 0.0)
+    chosen = dict(zip(families, choices(search, list(families.values()), sources), strict=True))
+    choice, run_warnings = chosen[space.group(leader.point).family]
+    scenario, layout = space.scenario(leader.point), leader.point.layout
+    cases, spread, needs = [], None, []
+    if winner:
+        progress("Allowing for the cost model's error", 0.3)
+        cases = sensitivity(search, winner)
+        progress("Trying other seeds and windows", 0.7)
+        spread = seed_spread(draws, own.seeds, space, winner.point, search.executor)
+        needs = periods(search, winner)
+        warnings += risks(search, choice, spread, needs)
+    settings = space.asked.to_dict() | settings_of(own)
+    options = worth_naming(settings, SpaceOptions, PlanOptions, *RUN_OPTIONS, always=_ALWAYS_NAMED)
+    return PlanSummary(
+        version=VERSION,
+        sources=sources,
+        settings=settings | _resolved(search, leader),
+        command=command_line("plan", sources, options),
+        warnings=[*warnings, *run_warnings],
+        trace=trace_figures(search.traffic),
+        sentence=(answer if winner else why_none)(search, choice),
+        winner=choice if winner else None,
+        colocated=chosen["colocated"][0] if "colocated" in chosen else None,
+        pd=chosen["pd"][0] if "pd" in chosen else None,
+        frontier=[candidate(search, found) for found in frontier],
+        sensitivity=cases,
+        robustness=robustness(search, cases) if winner else "",
+        accuracy=scenario.accuracy_statement([layout], search.traffic.reuses_prefixes),
+        search=counts,
+        by_gpu=[candidate(search, found) for found in leaders("gpu").values()],
+        searched=_searched(space),
+        seeds=spread,
+        periods=needs,
+        launch=launch(own.emit.lower(), scenario, layout) if winner and own.emit else None,
+    )
+
+
+def _searched(space: Space) -> dict[str, list[Any]]:
+    pools = [each.sharding for design in space.designs for each in design.scenario.deployments[1:]]
+    names = ("tp", "ep", "attention_dp", "kv_dtype")
+    return {name: sorted({getattr(pool, name) for pool in pools}) for name in names}
+
+
+def _resolved(search: Search, leader: Found) -> dict[str, Any]:
+    """What the defaults came to. Unless several were given, these three are the leader's."""
+    designs, own = search.space.designs, search.space.asked.own
+    resolved: dict[str, Any] = {
+        "block_size": search.traffic.trace.block_size,
+        "tp": _searched(search.space)["tp"],
+    }
+    first = designs[leader.point.design].scenario.prefill.deployment.sharding
+    resolved |= {
+        "ep": list(own.ep) if len(own.ep) > 1 else own.ep[0] if own.ep else first.ep,
+        "attention_dp": first.attention_dp if own.attention_dp is None else own.attention_dp,
+        "kv_dtype": list(own.kv_dtype) if len(own.kv_dtype) > 1 else first.kv_dtype,
+    }
+    # An engine's share of the HBM that varies with the deployment stays unresolved.
+    deployment = designs[leader.point.design].scenario.colocated.deployment
+    utilization = deployment.options.gpu_memory_utilization or deployment.engine.fixed_utilization
+    return resolved | {"gpu_memory_utilization": utilization}
+
+
+def _price_warnings(asked: SpaceSettings) -> Iterator[str]:
+    prices = asked.base.serving.prices
+    if not prices and len(asked.gpu_names) > 1:
+        yield "without --price, every kind of GPU counts as costing the same"
+    yield from prices.warnings(tier.name for tier in asked.base.tiers)

@@ -1,0 +1,97 @@
+"""What the guided and the exhaustive search have in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from fractions import Fraction
+from functools import cache
+from typing import NamedTuple
+
+from kvreplay.evaluate.judge import ALL, Score, missed_at
+from kvreplay.executors.executor import Executor, values
+from kvreplay.progress import Progress
+from kvreplay.search.plan.bounds import Bound
+from kvreplay.search.plan.options import LAYOUT_KINDS
+from kvreplay.search.plan.scaling import EXACT, Factors, scaled
+from kvreplay.search.plan.space import Group, Point, Space
+from kvreplay.search.plan.summary import SearchCounts
+from kvreplay.search.plan.trials import Attempt, Trial, TrialRunner, attempt
+
+FRONTIER_REACH = Fraction(3, 2)  # times the winner's cost
+FLOOR = 0.5  # of attainment, under which deployments are not told apart
+
+
+class Found(NamedTuple):
+    cost: Fraction
+    score: Score
+    point: Point
+
+
+class Answer(NamedTuple):
+    best: dict[Group, Found]  # the cheapest that meets the SLO, or else the closest
+    frontier: list[Found]
+    counts: SearchCounts
+
+
+class Search(ABC):
+    def __init__(
+        self, space: Space, runner: TrialRunner, executor: Executor, progress: Progress
+    ) -> None:
+        self.space = space
+        self.runner = runner
+        self.traffic = runner.draws[0]
+        self.executor = executor
+        self.progress = progress
+        self.requests = len(self.traffic.trace) - self.traffic.warmup
+        self.attainment = runner.serving.attainment
+        self.allowed_missed = missed_at(self.attainment)
+        self.floor = min(FLOOR, self.attainment)
+        self.bound = cache(self._bound)
+
+    @abstractmethod
+    def answer(self) -> Answer: ...
+
+    @abstractmethod
+    def cheapest(self, cases: list[Factors]) -> list[Found | None]:
+        """The winner alone, if steps took so many times as long. It follows `answer`."""
+
+    def meets(self, found: Found) -> bool:
+        return found.score.meets(self.allowed_missed)
+
+    def leader(self, found: Iterable[Found]) -> Found:
+        """The cheapest that meets the SLO, or else the closest. The simpler kind wins a tie."""
+
+        def rank(each: Found) -> tuple[object, ...]:
+            kind = LAYOUT_KINDS.index(self.space.designs[each.point.design].kind)
+            cost, (overloaded, missed, *_) = each.cost, each.score
+            first = (0, cost, missed) if self.meets(each) else (1 + overloaded, missed, cost)
+            return *first, kind, each
+
+        return min(found, key=rank)
+
+    def attempts(self, trials: list[Trial]) -> list[Attempt]:
+        return values(self.executor, attempt, self.runner, trials)
+
+    def in_full(self, points: list[Point]) -> list[Found]:
+        ended = self.attempts([Trial(point, ALL) for point in points])
+        return self.found(zip(points, ended, strict=True))
+
+    def found(self, attempts: Iterable[tuple[Point, Attempt]]) -> list[Found]:
+        """Those that ran to the end."""
+        return [Found(self.space.cost(p), each.score, p) for p, each in attempts if each.score]
+
+    def is_hopeless(self) -> bool:
+        """Whether no size of any design can meet the SLO."""
+        bounds = (self.bound(design, EXACT) for design in range(len(self.space.designs)))
+        return all(bound.least_missed_at_any_size > self.allowed_missed for bound in bounds)
+
+    def _bound(self, design: int, factors: Factors) -> Bound:
+        runner, ceiling = self.runner, self.traffic.tokens(self.traffic.ceiling)
+        spec = scaled(runner.specs[design], factors)
+        return Bound(runner.plain.workload, ceiling, spec, runner.serving.slo)
+
+
+def extended(frontier: list[Found], found: Found) -> list[Found]:
+    """`found` costs no less than any of them, and joins if it has fewer misses than all."""
+    if frontier and found.score.missed >= frontier[-1].score.missed:
+        return frontier
+    return [*(other for other in frontier if other.cost < found.cost), found]

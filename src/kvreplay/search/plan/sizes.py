@@ -1,0 +1,53 @@
+"""The layouts of one design that a budget buys."""
+
+from fractions import Fraction
+from typing import NamedTuple
+
+from kvreplay.experiment.layouts import Layout, ReplicaGpus
+from kvreplay.experiment.prices import HourlyCost
+
+A_LITTLE = Fraction(1, 10**30)  # less than any difference between two costs, or two shares
+
+
+class DesignSizes(NamedTuple):
+    smallest: Layout
+    each: ReplicaGpus
+    hourly: HourlyCost
+    most_gpus: int
+
+    def cost(self, layout: Layout) -> Fraction:
+        return self.hourly.of(layout.prefill, layout.decode)
+
+    @property
+    def most_cost(self) -> Fraction:
+        """No layout costs more."""
+        prefill, decode = self.hourly.replicas[0], self.hourly.replicas[-1]
+        dearest_gpu = max(prefill / self.each.prefill, decode / self.each.decode)
+        return self.most_gpus * dearest_gpu + self.hourly.shared
+
+    def within(self, budget: Fraction) -> list[Layout]:
+        """Those that leave no room for one more replica, by their prefill replicas."""
+        each, left = self.each, budget - self.hourly.shared
+        prefill_cost, decode_cost = self.hourly.replicas[0], self.hourly.replicas[-1]
+        most = min(left // prefill_cost, self.most_gpus // each.prefill)
+        if not self.smallest.decode:
+            return [Layout(most)] if most > 0 else []
+        by_decode = {}
+        for prefill in range(1, most + 1):
+            room = (self.most_gpus - prefill * each.prefill) // each.decode
+            if (decode := min(room, (left - prefill * prefill_cost) // decode_cost)) > 0:
+                by_decode[decode] = self.smallest._replace(prefill=prefill, decode=decode)
+        return list(by_decode.values())
+
+    def like(self, model: Layout, budget: Fraction) -> Layout | None:
+        """The one of those whose pools are most nearly in the same proportion."""
+        return min(self.within(budget), key=lambda other: unlikeness(model, other), default=None)
+
+    def largest_like(self, model: Layout) -> Layout:
+        """The layout to try when none meets the goal: as large as allowed, in this proportion."""
+        return self.like(model, self.most_cost) or self.smallest
+
+
+def unlikeness(one: Layout, other: Layout) -> float:
+    shares = [each.decode / (each.prefill + each.decode) for each in (one, other)]
+    return abs(shares[0] - shares[1])

@@ -1,0 +1,99 @@
+"""Simulations of one trace on many deployments: the part of a plan that workers run."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cached_property
+from typing import NamedTuple
+
+from kvreplay.evaluate.judge import ALL, Judge, Score
+from kvreplay.experiment.options import ServingOptions
+from kvreplay.experiment.traffic import Traffic
+from kvreplay.plugins.interfaces import Router
+from kvreplay.plugins.loading import Plugin
+from kvreplay.search.plan.peak import peak_rows
+from kvreplay.search.plan.scaling import EXACT, Factors, scaled
+from kvreplay.search.plan.space import Point, Space
+from kvreplay.serving.clock import TICKS_PER_S
+from kvreplay.serving.events import WAITING
+from kvreplay.serving.fleet.options import Failure
+from kvreplay.serving.spec import ClusterSpec
+
+
+class Trial(NamedTuple):
+    point: Point
+    most_missed: Fraction  # stop as soon as a larger share of some group has missed the SLO
+    factors: Factors = EXACT
+
+
+class Attempt(NamedTuple):
+    score: Score | None  # the worst of its runs; None if one was stopped early
+    progress: float  # how far it got: the runs that ended, and the share of the stopped one
+
+
+@dataclass
+class TrialRunner:
+    """A trial is a run on each draw of the traffic, with all that a plan must survive."""
+
+    draws: list[Traffic]  # the first is that of --seed, and each other that of the next seed
+    serving: ServingOptions
+    specs: list[ClusterSpec]  # by design
+    routers: tuple[str | Plugin[Router], ...]
+    spare: int = 0
+    headroom: float = 1.0
+
+    @classmethod
+    def of(cls, space: Space, draws: list[Traffic]) -> "TrialRunner":
+        specs = [design.spec for design in space.designs]
+        return cls(draws, space.asked.base.serving, specs, space.asked.routers)
+
+    def spec(self, point: Point, factors: Factors = EXACT, draw: int = 0) -> ClusterSpec:
+        spec = scaled(self.specs[point.design], factors)
+        return spec._replace(
+            prefill=spec.prefill._replace(replicas=point.layout.prefill),
+            decode=spec.decode and spec.decode._replace(replicas=point.layout.decode),
+            router=self.routers[point.router],
+            seed=(spec.seed + draw) % 2**63,
+        )
+
+    def runs(self, trial: Trial) -> Iterator[tuple[Judge, ClusterSpec]]:
+        """The last is the plain one, which `run` repeats."""
+        layout = trial.point.layout
+        for draw, (judge, peak_s) in reversed(list(enumerate(self._strained))):
+            spec = self.spec(trial.point, trial.factors, draw)
+            pools = [range(layout.prefill), range(layout.prefill, layout.prefill + layout.decode)]
+            for replicas in filter(None, pools) if self.spare else [range(0)]:
+                lost = tuple(Failure(peak_s, each, None) for each in replicas[: self.spare])
+                yield judge, spec._replace(failures=lost)
+        if self.spare or self.headroom > 1:
+            yield self.plain, self.spec(trial.point, trial.factors)
+
+    @cached_property
+    def plain(self) -> Judge:
+        return Judge(self.draws[0], self.serving, self.routers)
+
+    @cached_property
+    def _strained(self) -> list[tuple[Judge, float]]:
+        """With the time at which spares are lost: only the requests from then on are judged."""
+        found = []
+        for traffic in self.draws:
+            first = peak_rows(traffic).start if self.spare and not self.serving.concurrency else 0
+            judge = Judge(traffic.sped_up(self.headroom), self.serving, self.routers, first)
+            found.append((judge, int(judge.workload.arrival[first]) / TICKS_PER_S))
+        return found
+
+
+def attempt(runner: TrialRunner, trial: Trial) -> Attempt:
+    scores: list[Score] = []
+    for judge, spec in runner.runs(trial):
+        run = judge.simulate(spec, trial.most_missed)
+        if run.gave_up or (score := judge.score(run)).missed > trial.most_missed:
+            return Attempt(None, len(scores) + float((run.status != WAITING).mean()))
+        scores.append(score)
+    worst = scores[-1]._replace(
+        overloaded=any(each.overloaded for each in scores),
+        missed=max(each.missed for each in scores),
+    )
+    if min(filter(None, trial.point.layout[:2])) <= runner.spare:  # a whole pool is lost
+        worst = worst._replace(missed=ALL)
+    return Attempt(worst if worst.missed <= trial.most_missed else None, len(scores))

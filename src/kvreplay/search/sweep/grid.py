@@ -1,0 +1,162 @@
+"""A sweep file as points, all checked before any runs."""
+
+import glob
+import math
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cache
+from itertools import product
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+
+from kvreplay.cost.calibration import load_profile
+from kvreplay.cost.catalogue.lookup import load_gpu, load_model
+from kvreplay.cost.options import COST_KINDS
+from kvreplay.errors import DataError, KvreplayError, UsageError
+from kvreplay.experiment.options import POOL_GPUS
+from kvreplay.experiment.settings import Settings
+from kvreplay.search.sweep.file import TRACES, Study
+from kvreplay.search.sweep.store import code_digests
+from kvreplay.trace.read.sources import list_files
+
+MOST_POINTS = 100_000
+_NAMES_A_FILE = ("model", "gpu", *POOL_GPUS, "cost", "tokenizer")
+
+
+class Attachment(NamedTuple):
+    """The content of what an option names, which a worker may have no way to read."""
+
+    option: str
+    given: str
+    content: bytes
+
+
+class Setup(NamedTuple):
+    """One combination of the grid's values."""
+
+    values: dict[str, Any]
+    settings: Settings | None = None
+    attachments: tuple[Attachment, ...] = ()
+    code: tuple[str, ...] = ()  # digests
+    error: str | None = None  # why these values cannot go together
+
+
+class Source(NamedTuple):
+    name: str
+    trace: Any  # paths, or whatever else `run` takes
+
+
+@dataclass(frozen=True)
+class SweepGrid:
+    """Point `t * len(setups) + s` is source t with setup s."""
+
+    sources: list[Source]
+    fixed: dict[str, Any]
+    axes: dict[str, list[Any]]
+    setups: list[Setup]
+    seeds: int
+
+    def __len__(self) -> int:
+        return len(self.sources) * len(self.setups)
+
+
+def grid_of(study: Study) -> SweepGrid:
+    count = len(study.traces) * math.prod(map(len, study.axes.values()))
+    if count * study.seeds > MOST_POINTS:
+        each = f" of {study.seeds:,} seeds" if study.seeds > 1 else ""
+        raise DataError(
+            f"{study.name}: the grid has {count:,} points{each}, and the most is {MOST_POINTS:,}"
+        )
+    try:
+        sources = [_source(study, names) for names in study.traces]
+        setups = list(_setups(study))
+    except KvreplayError as error:
+        raise DataError(f"{study.name}: {error}") from error
+    _check_every_value_can_run(study.name, study.axes, setups)
+    return SweepGrid(sources, study.fixed, study.axes, setups, study.seeds)
+
+
+def _source(study: Study, names: list[str]) -> Source:
+    name = " ".join(names)
+    if (TRACES, name) in study.objects:
+        return Source(name, study.objects[TRACES, name])
+    paths = [_trace_path(each, study.folder) for each in names]
+    list_files(paths)
+    return Source(name, paths)
+
+
+def label(values: dict[str, Any]) -> str:
+    return ", ".join(f"{name} = {value!r}" for name, value in values.items())
+
+
+def _setups(study: Study) -> Iterator[Setup]:
+    content = cache(_content)
+    for combination in product(*study.axes.values()):
+        values = dict(zip(study.axes, combination, strict=True))
+        given = {n: study.objects.get((n, str(v)), v) for n, v in (study.fixed | values).items()}
+        files = (name for name in _NAMES_A_FILE if isinstance(given.get(name), str))
+        located = {name: _file_path(given[name], study.folder) for name in files}
+        try:
+            settings = Settings.take(given | located)
+        except UsageError as error:
+            yield Setup(values, error=str(error))
+            continue
+        if len(settings.caches) > 1:
+            raise DataError(
+                f"a point has one cache, and cache = {given['cache']!r} gives it several; "
+                "to compare them, write that line under [grid]"
+            )
+        attachments = tuple(_attachments(settings, given, content))
+        yield Setup(values, settings, attachments, code_digests(settings))
+
+
+def _attachments(
+    settings: Settings, given: dict[str, Any], content: Callable[[str, str, str], bytes]
+) -> Iterator[Attachment]:
+    hardware = settings.hardware
+    names = hardware.to_dict() | settings.pools.to_dict()
+    for option in ("model", "gpu", *POOL_GPUS, "cost"):
+        name = names[option]
+        if name is not None and (option != "cost" or name.lower() not in COST_KINDS):
+            yield Attachment(option, given.get(option, name), content(option, name, hardware.gpu))
+
+
+def _content(option: str, name: str, gpu: str) -> bytes:
+    """A model or GPU is sent as loaded, so a hub name or a folder becomes one file too."""
+    if option == "cost":
+        load_profile(load_gpu(gpu), name)  # to check it
+        return Path(name).read_bytes()
+    return msgspec.json.encode(load_model(name) if option == "model" else load_gpu(name))
+
+
+def _check_every_value_can_run(path: str, axes: dict[str, list[Any]], setups: list[Setup]) -> None:
+    """A value that is wrong in every combination is a mistake. One bad pair is a failed point."""
+    good = [setup.values for setup in setups if setup.error is None]
+    if not good:
+        raise DataError(f"{path}: {setups[0].error}")
+    for name, values in axes.items():
+        for value in values:
+            if all(other[name] != value for other in good):
+                alike = good[0] | {name: value}
+                error = next(setup.error for setup in setups if setup.values == alike)
+                raise DataError(f"{path}: [grid] {label({name: value})}: {error}")
+
+
+def _trace_path(given: str, folder: Path) -> str:
+    given = os.path.expanduser(given)
+    beside = os.path.join(folder, given)
+    if os.path.lexists(beside) or not glob.has_magic(given):
+        return beside
+    return os.path.join(glob.escape(os.fspath(folder)), given)
+
+
+def _file_path(given: str, folder: Path) -> str:
+    """A path starts at the sweep file's folder, and a name stays a name."""
+    beside = os.path.abspath(os.path.join(folder, os.path.expanduser(given)))
+    is_path = given.startswith((".", "~")) or given.lower().endswith((".toml", ".json"))
+    # A folder beside the file may well be named after a model or a GPU, as --out often is.
+    holds_one = any(os.path.isfile(f"{beside}/{n}.json") for n in ("config", "tokenizer"))
+    return beside if is_path or holds_one or os.path.isfile(beside) else given

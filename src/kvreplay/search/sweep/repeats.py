@@ -1,0 +1,73 @@
+"""One point's rows under several seeds, as means with confidence intervals."""
+
+import math
+from collections.abc import Sequence
+from statistics import fmean, stdev
+from typing import Any
+
+from msgspec import structs
+
+from kvreplay.search.sweep.summary import BETWEEN_WARNINGS, SweepRow
+
+NOTHING_VARIES = (
+    "every seed gives the same figures, so there is nothing to vary and no interval: these "
+    "figures do not depend on when the conversations start"
+)
+# Student's t for 95%, by degrees of freedom from 1.
+_T = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228)
+
+
+def t_quantile(freedom: int) -> float:
+    """Beyond the table, Fisher's expansion about the normal quantile."""
+    return _T[freedom - 1] if freedom <= len(_T) else 1.96 + 2.372 / freedom + 3.05 / freedom**2
+
+
+def interval(values: Sequence[float]) -> tuple[float, float]:
+    half = t_quantile(len(values) - 1) * stdev(values) / math.sqrt(len(values))
+    return fmean(values) - half, fmean(values) + half
+
+
+def over_seeds(repeats: list[list[SweepRow]]) -> list[SweepRow]:
+    """Each repeat has a row for each layout. A point fails if any of them did."""
+    if len(repeats) == 1:
+        return repeats[0]
+    if failed := [rows for rows in repeats if rows[0].error]:
+        return failed[0]
+    rows = [_mean_row(alike) for alike in zip(*repeats, strict=True)]
+    notes = [
+        text
+        for rows in repeats
+        for text in (rows[0].warnings or "").split(BETWEEN_WARNINGS)
+        if text
+    ]
+    if not any(low < high for row in rows for low, high in row.intervals.values()):
+        notes, rows = [*notes, NOTHING_VARIES], [structs.replace(r, intervals={}) for r in rows]
+    served = [row for row in rows if row.completed]
+    best = min(
+        served, key=lambda r: (r.overloaded, -(r.slo_attainment or 0), r.e2e_p90_ms), default=None
+    )
+    warnings = BETWEEN_WARNINGS.join(dict.fromkeys(notes)) or None
+    return [
+        structs.replace(row, warnings=warnings, best=row is best if row.layout else None)
+        for row in rows
+    ]
+
+
+def _mean_row(rows: Sequence[SweepRow]) -> SweepRow:
+    means: dict[str, Any] = {}
+    intervals = {}
+    for column in (*SweepRow.__struct_fields__, *rows[0].classes):
+        values = [value for row in rows if (value := row.figure(column)) is not None]
+        if not values or type(values[0]) not in (int, float):
+            continue
+        is_count, mean = type(values[0]) is int, fmean(values)
+        means[column] = max(round(mean), int(mean > 0)) if is_count else mean
+        if len(set(values) if is_count else values) > 1:
+            low, high = interval(values)
+            is_share = column.endswith(("attainment", "hit_rate"))
+            intervals[column] = max(low, 0.0), min(high, 1.0) if is_share else high
+    classes = {column: means.pop(column, None) for column in rows[0].classes}
+    overloaded = rows[0].overloaded if rows[0].layout is None else any(r.overloaded for r in rows)
+    return structs.replace(
+        rows[0], **means, overloaded=overloaded, classes=classes, intervals=intervals
+    )

@@ -1,0 +1,153 @@
+"""The figures of a sweep: `--json`, summary.json and `Sweep.to_dict()`.
+
+table.parquet and table.csv hold `rows`, with `options` spread into a column for each axis of the
+grid. Such a column has the option's name, except that the axis `layout` is `layout_option`.
+"""
+
+from typing import TYPE_CHECKING, Annotated, Any, get_args, get_type_hints
+
+from msgspec import Meta, field
+
+from kvreplay.evaluate.summary import SCHEMA_VERSION, Figures
+
+if TYPE_CHECKING:
+    import polars as pl
+
+BETWEEN_WARNINGS = " | "  # in a row, which has one cell for them
+
+
+class SweepRow(Figures, frozen=True, kw_only=True):
+    """One layout of one point. A point that failed, or has `layout = "none"`, has one row."""
+
+    point: Annotated[int, Meta(description="From 0, in the grid's order.")]
+    trace: str
+    options: Annotated[dict[str, Any], Meta(description="The point's value on each axis.")]
+    layout: str | None = None
+    gpus_used: int | None = None
+    best: Annotated[bool | None, Meta(description="The best layout of its point.")] = None
+    requests: int | None = None
+    ceiling_hit_rate: float | None = None
+    cache_hit_rate: Annotated[float | None, Meta(description="One cache sees everything.")] = None
+    cache_blocks: int | None = None
+    cache_bytes: int | None = None
+    cache_memory_bound_prefills: int | None = None
+    completed: int | None = None
+    rejected: int | None = None
+    shed: int | None = None
+    overloaded: bool | None = None
+    hit_rate: Annotated[float | None, Meta(description="The cluster's.")] = None
+    slo_attainment: float | None = None
+    goodput_rps: float | None = None
+    gpu_hours: float | None = None
+    output_tokens_per_s_per_gpu: float | None = None
+    input_tokens_per_s_per_gpu: float | None = None
+    tokens_per_s_per_user: float | None = None
+    worst_window_attainment: float | None = None
+    price_per_hour: float | None = None
+    price_per_million_tokens: float | None = None
+    price_per_million_output_tokens: float | None = None
+    tier_written_bytes: Annotated[int | None, Meta(description="To all the tiers.")] = None
+    memory_bound_prefills: int | None = None
+    preemptions: int | None = None
+    ttft_mean_ms: float | None = None
+    ttft_p50_ms: float | None = None
+    ttft_p90_ms: float | None = None
+    ttft_p99_ms: float | None = None
+    tpot_mean_ms: float | None = None
+    tpot_p50_ms: float | None = None
+    tpot_p90_ms: float | None = None
+    tpot_p99_ms: float | None = None
+    e2e_mean_ms: float | None = None
+    e2e_p50_ms: float | None = None
+    e2e_p90_ms: float | None = None
+    e2e_p99_ms: float | None = None
+    token_gap_p99_ms: float | None = None
+    pools: Annotated[
+        str | None, Meta(description="A replica of each pool in words, prefill first.")
+    ] = None
+    prefill_pool_gpu: Annotated[str | None, Meta(description="Under PD, its GPU's name.")] = None
+    prefill_pool_gpus: Annotated[int | None, Meta(description="Under PD, how many it has.")] = None
+    decode_pool_gpu: str | None = None
+    decode_pool_gpus: int | None = None
+    classes: Annotated[
+        dict[str, float | None],
+        Meta(
+            description="Each class's figures, by their columns, as in class_paid_slo_attainment."
+        ),
+    ] = field(default_factory=dict)
+    intervals: Annotated[
+        dict[str, tuple[float, float]],
+        Meta(description="With several seeds: the 95% confidence interval of each column's mean."),
+    ] = field(default_factory=dict)
+    warnings: Annotated[str | None, Meta(description="The point's, joined by ' | '.")] = None
+    error: Annotated[str | None, Meta(description="Why the point failed.")] = None
+
+    def figure(self, column: str) -> Any:
+        return self.classes[column] if column in self.classes else getattr(self, column, None)
+
+
+class SweepSummary(Figures, frozen=True, kw_only=True):
+    schema_version: Annotated[int, Meta(ge=1, le=SCHEMA_VERSION)] = SCHEMA_VERSION
+    version: str
+    sources: Annotated[list[str], Meta(description="The traces, as the sweep file names them.")]
+    settings: Annotated[dict[str, Any], Meta(description="The options that every point has.")]
+    grid: Annotated[dict[str, list[Any]], Meta(description="Each axis and its values.")]
+    command: Annotated[str, Meta(description="The command that reproduces this; empty for a dict.")]
+    warnings: list[str]
+    sentence: str
+    points: int
+    failed: int
+    seeds: Annotated[int, Meta(description="Above 1, a row's figures are means over them.")] = 1
+    rows: list[SweepRow]
+    best_point: Annotated[int | None, Meta(description="The one that `sentence` names.")] = None
+
+    def best_rows(self) -> list[SweepRow]:
+        """A row a point: that of its best layout, where it has several."""
+        by_point: dict[int, SweepRow] = {}
+        for row in self.rows:
+            if row.best or row.point not in by_point:
+                by_point[row.point] = row
+        return list(by_point.values())
+
+
+def as_text(value: object) -> str:
+    if isinstance(value, list):
+        return " ".join(value) or "none"
+    return "default" if value is None else str(value)
+
+
+def tidy_table(summary: SweepSummary) -> "pl.DataFrame":
+    """Column types come from the grid and from `SweepRow`, whichever points failed."""
+    import polars as pl
+
+    columns = []
+    for name, hint in get_type_hints(SweepRow).items():
+        cells = [getattr(row, name) for row in summary.rows]
+        if name == "options":
+            columns += [_axis(axis, values, cells) for axis, values in summary.grid.items()]
+        elif name == "classes":
+            keys = dict.fromkeys(key for cell in cells for key in cell)
+            columns += [
+                pl.Series(key, [cell.get(key) for cell in cells], pl.Float64) for key in keys
+            ]
+        elif name == "intervals":
+            for key in dict.fromkeys(key for cell in cells for key in cell):
+                ends = zip(*(cell.get(key, (None, None)) for cell in cells), strict=True)
+                pairs = zip(("low", "high"), ends, strict=True)
+                columns += [
+                    pl.Series(f"{key}_{side}", values, pl.Float64) for side, values in pairs
+                ]
+        else:
+            columns.append(pl.Series(name, cells, (get_args(hint) or (hint,))[0]))
+    return pl.DataFrame(columns)
+
+
+def _axis(axis: str, values: list[Any], rows: list[dict[str, Any]]) -> "pl.Series":
+    import polars as pl
+
+    name = f"{axis}_option" if axis in SweepRow.__struct_fields__ else axis
+    kinds = {type(value) for value in values}
+    kind: Any = float if kinds == {int, float} else kinds.pop() if len(kinds) == 1 else str
+    if kind in (bool, int, float):
+        return pl.Series(name, [kind(options[axis]) for options in rows], kind)
+    return pl.Series(name, [as_text(options[axis]) for options in rows], pl.String)

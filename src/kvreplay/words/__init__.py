@@ -1,0 +1,1 @@
+"""Numbers, names and notices as text."""
