@@ -7,8 +7,7 @@ from functools import cache
 import numpy as np
 from msgspec.structs import replace
 
-from kvreplay.experiment.scenario import deploy_layouts
-from kvreplay.experiment.settings import Settings
+from kvreplay.experiment.resolve import resolve
 from kvreplay.experiment.traffic import read_traffic
 from kvreplay.fit.calibration.benchmark import Benchmark, build_benchmarks
 from kvreplay.fit.calibration.inputs import read_inputs
@@ -37,11 +36,11 @@ class TraceBenchmark(Benchmark):
     """A trace under the options of `run`. Its `stages` are measured apart, by arrival time."""
 
     def __init__(self, trace, options, source, stages, stage_s=None):
-        self.settings = Settings.take({"layout": "colocated"} | options)
-        self.deployments, (self.layout,), _ = deploy_layouts(self.settings)
-        traffic = read_traffic(trace, self.settings, ignore_progress)
-        self.workload = traffic.workload(self.settings.serving, [self.settings.router])
-        self.decode, self.gpus = self.deployments.decode, options["gpus"]
+        self.experiment = experiment = resolve({"layout": "colocated"} | options)
+        (self.layout,) = experiment.layouts
+        traffic = read_traffic(trace, experiment.load, ignore_progress)
+        self.workload = traffic.workload(experiment.target, [experiment.router])
+        self.decode, self.gpus = experiment.pools[-1].deployment, options["gpus"]
         self.gpu = self.decode.gpu
         starts = [0]
         if stage_s:

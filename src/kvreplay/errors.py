@@ -12,6 +12,13 @@ class UsageError(KvreplayError):
     """An option is unknown, malformed or at odds with another. Exit status 2."""
 
 
+class UnknownNameError(UsageError):
+    """A name is in no table. Its arguments are what is wrong, and the names to choose from."""
+
+    def __str__(self) -> str:
+        return "{} Choose from: {}".format(*self.args)
+
+
 class DataError(KvreplayError):
     """A file cannot be read or written, or holds something that it should not."""
 
@@ -28,9 +35,9 @@ class PluginError(KvreplayError):
     """A user's class raised an exception or gave an illegal answer."""
 
 
-def unknown_name(kind: str, name: str, known: Iterable[str]) -> UsageError:
+def unknown_name(kind: str, name: str, known: Iterable[str]) -> UnknownNameError:
     """The error for a name that is not in a table, with the nearest one that is."""
     names = sorted(known)
     nearest = get_close_matches(name.lower(), names, n=1)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
-    return UsageError(f"unknown {kind} {name!r}.{hint} Choose from: {', '.join(names)}")
+    return UnknownNameError(f"unknown {kind} {name!r}.{hint}", ", ".join(names))

@@ -3,6 +3,7 @@
 from importlib.util import find_spec
 
 VERSION = "0.2.0"
+__version__ = VERSION
 
 
 def is_compiled() -> bool:

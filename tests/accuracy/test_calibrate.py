@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from accuracy.made_up import DEFAULT, measured, row, write_csv
+from cost.builders import warnings_of
 from kvreplay.cost.calibration import load_profile
 from kvreplay.cost.catalogue.lookup import load_gpu
 from kvreplay.cost.cost import Cost
@@ -60,12 +61,12 @@ def test_three_points_predict_the_other_loads_of_a_deployment(cli, tmp_path):
     assert max(abs(point.error) for point in validate(others, profile).points) < 0.06
 
     elsewhere = deploy(HardwareOptions(model="qwen3-8b", gpu="h200", cost=profile))
-    assert "made for h100" in elsewhere.warnings[0]
+    assert "made for h100" in warnings_of(elsewhere)[0]
     assert "has not been measured" in Cost(elsewhere, profile).accuracy.statement_for(**NO_REUSE)
     at_home = deploy(HardwareOptions(model="qwen3-8b", gpu="h100", cost=profile))
     accuracy = Cost(at_home, profile).accuracy
     assert "calibrated on three points" in accuracy.statement_for(**NO_REUSE)
-    (warning,) = accuracy.warnings(5000, 17)
+    (warning,) = map(str, accuracy.notices(5000, 17))
     assert "made from llama-3.1-8b" in warning
     assert "a batch of 17 (measured up to 16)" in warning
 
@@ -90,7 +91,7 @@ def test_vllms_result_is_read(tmp_path):
     first = row(id=inputs.rows[0].id, num_requests=20, len_range_ratio=1.0, **figures)
     assert inputs.rows[0] == first
     assert [r.load for r in inputs.rows] == ["closed_loop", "poisson", "closed_loop", "poisson"]
-    assert "line 2: some requests failed" in inputs.warnings[0]
+    assert "line 2: some requests failed" in str(inputs.warnings[0])
 
 
 def test_sglangs_result_is_read(tmp_path):
@@ -118,8 +119,8 @@ def test_a_ramp_or_a_shared_prefix_is_not_taken_for_a_burst_of_random_prompts(tm
     ramp = {"ramp_up_strategy": "linear", "max_concurrency": None, "duration": 10.0}
     inputs = read(tmp_path, VLLM | ramp | {"endpoint_type": "openai"}, tp=1)
     assert (inputs.rows[0].load, inputs.rows[0].rate_rps) == ("poisson", 2.0)
-    assert "its rate ramped up" in inputs.warnings[0]
-    assert "give --shared-prefix" in inputs.warnings[1]
+    assert "its rate ramped up" in str(inputs.warnings[0])
+    assert "give --shared-prefix" in str(inputs.warnings[1])
     inputs = read(tmp_path, VLLM | {"endpoint_type": "openai"}, tp=1, shared_prefix=512)
     assert (inputs.rows[0].shared_prefix_len, inputs.warnings) == (512, [])
 
@@ -203,7 +204,7 @@ def test_sglangs_server_settings_are_used_or_refused(tmp_path):
     with pytest.raises(DataError, match="pipeline parallelism"):
         served_by(pp_size=4)
     shared = read(tmp_path, SGLANG | {"dataset_name": "generated-shared-prefix"})
-    assert "no shared prefix" in shared.warnings[0]
+    assert "no shared prefix" in str(shared.warnings[0])
 
 
 def calibrate_on(cli, tmp_path, points, more=("", "")):

@@ -44,7 +44,7 @@ def described(path, **options):
     assert inputs.warnings == []
     return benchmark.layout.name, [
         (d.gpu.name, d.tp, d.sharding.ep, d.sharding.attention_dp, d.max_seqs, d.options.kv_pool)
-        for d in benchmark.deployments[1:]
+        for d in (pool.deployment for pool in benchmark.experiment.pools[1:])
     ]
 
 

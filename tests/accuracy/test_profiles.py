@@ -5,6 +5,7 @@ import json
 import pytest
 from msgspec.structs import replace
 
+from cost.builders import warnings_of
 from kvreplay.cost.accuracy import Accuracy
 from kvreplay.cost.calibration import calibrated, load_profile, shipped
 from kvreplay.cost.catalogue.lookup import gpu_names, load_gpu, model_names
@@ -29,12 +30,12 @@ def test_every_gpu_has_every_kernel_and_nothing_is_keyed_by_a_model():
 
 def test_a_gpu_without_timings_takes_its_familys_and_says_so():
     assert calibrated(load_gpu("gb300")).kernels == calibrated(load_gpu("b200")).kernels
-    assert "family's values (from b200)" in deploy(HardwareOptions(gpu="gb300")).warnings[0]
-    assert deploy(HardwareOptions(gpu="h100")).warnings == ()
-    assert deploy(HardwareOptions(gpu="gb300", cost="roofline")).warnings == ()
+    assert "family's values (from b200)" in warnings_of(deploy(HardwareOptions(gpu="gb300")))[0]
+    assert warnings_of(deploy(HardwareOptions(gpu="h100"))) == ()
+    assert warnings_of(deploy(HardwareOptions(gpu="gb300", cost="roofline"))) == ()
     known = deploy(HardwareOptions())
     stranger = deploy_on(known.model, replace(known.gpu, name="x", family=None), known.options)
-    assert "the mean of all GPUs" in stranger.warnings[0]
+    assert "the mean of all GPUs" in warnings_of(stranger)[0]
 
 
 def test_a_cut_down_gpu_reaches_more_of_its_peak_than_its_family():
@@ -105,11 +106,11 @@ def test_a_version_1_profile_gets_none_of_the_later_overheads(tmp_path):
 
 
 def test_a_run_outside_the_validated_range_is_warned_of():
-    assert accuracy().warnings(100_000, 256) == []
-    assert "a context of 900,000 tokens" in accuracy().warnings(900_000, 256)[0]
-    assert "a batch of 50,000" in accuracy().warnings(1000, 50_000)[0]
-    assert "context parallelism" in accuracy(cp=2).warnings(1000, 1)[0]
-    assert "sparse attention" in accuracy(model="glm-5").warnings(1000, 1)[0]
+    assert accuracy().notices(100_000, 256) == []
+    assert "a context of 900,000 tokens" in str(accuracy().notices(900_000, 256)[0])
+    assert "a batch of 50,000" in str(accuracy().notices(1000, 50_000)[0])
+    assert "context parallelism" in str(accuracy(cp=2).notices(1000, 1)[0])
+    assert "sparse attention" in str(accuracy(model="glm-5").notices(1000, 1)[0])
 
 
 @pytest.mark.parametrize(

@@ -78,14 +78,14 @@ def test_timings(save, way):
 
 def test_a_row_of_totals_is_warned_of(save):
     (warning,) = read_measurements(save(TIMINGS + "Total,5,8200,48,23.625,\n"))[1]
-    assert "line 5: this looks like a row of totals" in warning
+    assert "line 5: this looks like a row of totals" in str(warning)
 
 
 def test_a_number_style_that_no_row_shows_is_warned_of(cli, save):
     path = save("m;n;k;latency_us\n1;8;8;1,074\n")
     assert "no row shows whether '1,074'" in cli("roofline", "gemm", "--measured", path).err
     path = save("model;gpu;isl;osl;tpot_mean_ms\nqwen3-8b;h100;1.024;16;8\n")
-    assert "no row shows whether '1.024'" in read_inputs([path]).warnings[0]
+    assert "no row shows whether '1.024'" in str(read_inputs([path]).warnings[0])
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,7 @@ import random
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from caches.prompt_rows import as_prompts, random_hybrid, random_prompts, with_replies
 from caches.twin_cache import TwinTier, twin_replay

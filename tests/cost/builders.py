@@ -92,6 +92,10 @@ def deployment_of(model="qwen3-coder-30b-a3b", gpu="h20", **options):
     return deploy_on(model, gpu, HardwareOptions.take(options))
 
 
+def warnings_of(deployment):
+    return tuple(map(str, deployment.notices(Cost(deployment, deployment.options.cost).profile)))
+
+
 def cost_of(model="qwen3-coder-30b-a3b", gpu="h20", kind="roofline", **options):
     return Cost(deployment_of(model, gpu, **options), kind)
 

@@ -41,6 +41,11 @@ def rows(path):
     return list(csv.DictReader(path.read_text().splitlines()))
 
 
+def parts_of(model):
+    """All but the order of its layers."""
+    return file_of(model) | {"stack": (model.mixers, model.feed_forwards, model.projections)}
+
+
 @pytest.fixture
 def config(tmp_path):
     def write(fields):
@@ -56,7 +61,7 @@ def test_every_public_config_gives_the_expected_sizes_and_the_catalogues_model(s
     assert len(expected) == len(list(shared.glob("models/*.json")))
     for row in expected:
         model = load_model(shared / f"models/{row['model']}.json")
-        assert file_of(load_model(row["model"])) == file_of(
+        assert parts_of(load_model(row["model"])) == parts_of(
             replace(model, name=row["model"].lower())
         )
         found = model_summary(model)
@@ -92,7 +97,7 @@ def test_a_recent_model_of_the_catalogue_equals_its_config(shared, folder):
     model = replace(load_model(shared / "configs" / folder), name=name)
     if folder.endswith("NVFP4"):
         model = replace(model.with_dtype("bf16", False), kv_dtype=None, head_dtype="bf16")
-    assert file_of(load_model(name)) == file_of(model)
+    assert parts_of(load_model(name)) == parts_of(model)
 
 
 def test_the_manuals_model_files_load(root, tmp_path):
@@ -146,13 +151,13 @@ def test_params_json_is_read_where_there_is_no_config_json(config, tmp_path, mon
 
 
 def test_windows_and_stretched_contexts_are_read(config):
-    def window(fields):
-        return file_of(load_model(config(fields))).window
+    def window_layers(fields):
+        return sum(n for kind, n in load_model(config(fields)).attention.items() if kind.window)
 
-    assert window(LLAMA | {"sliding_window": 4096}).layers == 32
+    assert window_layers(LLAMA | {"sliding_window": 4096}) == 32
     qwen = LLAMA | {"model_type": "qwen2", "sliding_window": 4096, "max_window_layers": 28}
-    assert window(qwen) is None
-    assert window(qwen | {"use_sliding_window": True}).layers == 4
+    assert window_layers(qwen) == 0
+    assert window_layers(qwen | {"use_sliding_window": True}) == 4
     yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 65536}
     assert load_model(config(LLAMA | {"rope_scaling": yarn})).max_context_tokens == 262144
 

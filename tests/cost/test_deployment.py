@@ -5,7 +5,7 @@ import pickle
 import pytest
 from msgspec.structs import replace
 
-from cost.builders import DENSE, GQA, deployment_of, tiny
+from cost.builders import DENSE, GQA, deployment_of, tiny, warnings_of
 from kvreplay.cost.catalogue.lookup import load_gpu, model_names
 from kvreplay.cost.deployment import deploy
 from kvreplay.cost.options import PER_RANK_LIMITS, HardwareOptions
@@ -138,7 +138,7 @@ def test_the_ridge_is_that_of_the_weights_type():
     assert deployment_of(gpu="b200", dtype="int4").ridge == 2250 / 8
     unpacked = deployment_of(gpu="h100", dtype="fp4")
     assert unpacked.ridge == pytest.approx(989 / 3.35)
-    assert any("BF16 peak" in warning for warning in unpacked.warnings)
+    assert any("BF16 peak" in warning for warning in warnings_of(unpacked))
 
 
 def test_windows_and_recurrent_state_count_in_memory():
@@ -149,7 +149,7 @@ def test_windows_and_recurrent_state_count_in_memory():
     all_windows = deployment_of(tiny(*[replace(GQA, window=8)] * 3))
     assert all_windows.kv_bytes_per_token == deployment_of(DENSE).kv_bytes_per_token
     assert all_windows.window_tokens == 0
-    assert "any cached prefix hits" in all_windows.warnings[0]
+    assert "any cached prefix hits" in warnings_of(all_windows)[0]
 
 
 def test_weights_that_overflow_say_what_would_fit():

@@ -6,7 +6,7 @@ import statistics
 import pytest
 from msgspec.structs import replace
 
-from cost.builders import deployment_of
+from cost.builders import deployment_of, warnings_of
 from kvreplay.cost.catalogue.lookup import load_gpu
 from kvreplay.cost.catalogue.model_file import FlatExperts, FlatLatent, ModelFile, model_of
 from kvreplay.cost.deployment import deploy
@@ -112,7 +112,7 @@ def test_a_pool_within_four_times_what_is_set_aside_is_warned_of():
     def warnings(pool_mib, **options):
         hbm_mib = 2 * int(WEIGHTS + RUNNING + pool_mib)
         options |= {"tp": 1, "max_seqs": 1024, "gpu_memory_utilization": 0.5}
-        return deployment_of(MODEL, gpu_of(hbm_mib), **options).warnings
+        return warnings_of(deployment_of(MODEL, gpu_of(hbm_mib), **options))
 
     [warning] = warnings(4 * RUNNING - 1)
     assert "--kv-pool" in warning
@@ -133,9 +133,9 @@ def test_the_default_tp_avoids_a_pool_in_doubt_if_there_are_gpus_for_it():
     # At TP 2, in GiB: 79.6 - 64.2 of weights - 2.5 at the start - 1 of margin - 2.8 for a step.
     # That leaves 9.1, which holds a full context but is less than 4 × 2.8.
     options = HardwareOptions(model="llama-2-70b", gpu="h100")
-    assert (deploy(options).tp, deploy(options).warnings) == (4, ())
+    assert (deploy(options).tp, warnings_of(deploy(options))) == (4, ())
     assert deploy(options, max_gpus=2).tp == 2
-    assert "--kv-pool" in deploy(options, max_gpus=2).warnings[0]
+    assert "--kv-pool" in warnings_of(deploy(options, max_gpus=2))[0]
 
 
 def test_weights_that_leave_no_room_for_a_step_are_refused_unless_the_pool_is_given():
@@ -169,7 +169,7 @@ def test_a_deployment_that_did_not_start_is_refused_or_warned_of(logged):
     failed = [deployment for deployment, tokens in logged if not tokens]
     assert failed
     for deployment in failed:
-        assert deployment.free_bytes <= 0 or any("--kv-pool" in w for w in deployment.warnings)
+        assert deployment.free_bytes <= 0 or any("--kv-pool" in w for w in warnings_of(deployment))
 
 
 @pytest.mark.parametrize("engine", ["sglang", "vllm"])

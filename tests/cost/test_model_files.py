@@ -33,14 +33,24 @@ def test_a_printed_model_loads_with_the_same_costs(kind, load):
     assert before == after
 
 
-def test_only_a_model_that_the_flat_fields_cannot_describe_has_a_stack(load):
-    assert [bool(printed(kind)["stack"]) for kind in ("moe", "deltanet", "mamba")] == [0, 0, 1]
-    assert load(printed("moe") | {"layers": 10}).layers == 10
-
-
-def test_a_flat_field_that_disagrees_with_the_stack_is_refused(load):
-    with pytest.raises(DataError, match=r"m\.json.*`layers` differs from `stack`, which has 2"):
-        load(printed("mamba") | {"layers": 10})
+@pytest.mark.parametrize(
+    "edit",
+    [
+        {"layers": 10},
+        {"heads": 5},
+        {"kv_heads": 3},
+        {"ffn_width": 7},
+        {"dtype": "fp8"},
+        {"window": {"layers": 1, "tokens": 7}},
+        {"experts": {"layers": 4, "count": 9, "active": 1, "width": 8}},
+    ],
+    ids=str,
+)
+def test_a_flat_field_beside_a_stack_must_agree_with_it(load, edit):
+    both = FLAT | json.loads(json.dumps(file_of(load(FLAT))))
+    assert load(both) == load(FLAT)
+    with pytest.raises(DataError, match=rf"m\.json.*`{next(iter(edit))}` differs from `stack`"):
+        load(both | edit)
 
 
 def test_tables_that_stay_on_the_host_take_no_hbm(load):

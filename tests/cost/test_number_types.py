@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 import kvreplay
-from cost.builders import FFN, GQA, by_name, cost_of, deployment_of, layer, tiny
+from cost.builders import FFN, GQA, by_name, cost_of, deployment_of, layer, tiny, warnings_of
 from kvreplay.cost.catalogue.lookup import load_gpu
 
 LLAMA = "llama-3.1-8b"
@@ -54,8 +54,8 @@ def test_a_prefill_turns_where_its_operators_at_their_own_peaks_outlast_its_byte
 
 def test_a_report_gives_attentions_ridge_beside_that_of_narrow_weights(cli, root):
     words = "run", root / "traces/w600.jsonl", "--model", LLAMA, "--gpu", "h100", "--layout", "none"
-    assert "The ridge is 295 FLOPs a byte;" in cli(*words).out
-    assert "591 FLOPs a byte (295 in attention);" in cli(*words, "--dtype", "fp8").out
+    assert "under 295 FLOPs a byte waits" in cli(*words).out
+    assert "591 FLOPs a byte (295 in attention) waits" in cli(*words, "--dtype", "fp8").out
 
 
 def test_a_draft_layer_is_one_more_layer_and_the_head_for_each_drafted_token():
@@ -75,12 +75,12 @@ def test_an_all_reduce_over_pcie_is_slow_unless_the_user_says_otherwise(link, by
     cost = cost_of(LLAMA, "rtxpro6000", "calibrated", tp=2, gpu_link=link)
     one, two = (by_name(cost.operators(new, 0))["all-reduce"].seconds for new in (1024, 2048))
     assert two - one == pytest.approx(2 * 32 * 1024 * 4096 * 2 / bytes_per_s, rel=0.01)
-    assert any("--gpu-link" in each for each in cost.deployment.warnings) == (link is None)
+    assert any("--gpu-link" in each for each in warnings_of(cost.deployment)) == (link is None)
 
 
 def test_nvlink_and_a_single_gpu_get_no_warning_about_pcie():
     for gpu, tp in (("h100", 2), ("rtxpro6000", 1)):
-        assert not any("PCIe" in each for each in deployment_of(LLAMA, gpu, tp=tp).warnings)
+        assert not any("PCIe" in each for each in warnings_of(deployment_of(LLAMA, gpu, tp=tp)))
     with pytest.raises(kvreplay.UsageError, match="--gpu-link"):
         deployment_of(gpu_link="fast")
 

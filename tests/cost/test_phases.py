@@ -5,8 +5,7 @@ import json
 import numpy as np
 import polars as pl
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import kvreplay
 from cost.builders import TINY, by_name, cost_of

@@ -11,8 +11,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from kvreplay.experiment.scenario import Scenario, deploy_layouts
-from kvreplay.experiment.settings import Settings
+from kvreplay.experiment.resolve import resolve
+from kvreplay.experiment.scenario import Scenario
 from kvreplay.launch.commands import launch
 
 CASES = {
@@ -29,9 +29,8 @@ CASES = {
 
 
 def launch_of(engine, case):
-    settings = Settings.take({"engine": engine} | CASES[case])
-    deployments, [layout], _ = deploy_layouts(settings)
-    return launch(engine, Scenario(deployments, settings, 16), layout)
+    experiment = resolve({"engine": engine} | CASES[case])
+    return launch(engine, Scenario(experiment, 16), *experiment.layouts)
 
 
 def main(wheels):

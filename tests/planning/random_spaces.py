@@ -42,7 +42,7 @@ def random_space(seed, requests=30, gpus=6):
 def winner_by(kind, rows, options):
     """Its cost and its `run` options, or None."""
     asked, _ = plan_settings(options)
-    draws = Draws(rows, asked.base, ignore_progress).first(1)
+    draws = Draws(rows, asked.base.experiment.load, ignore_progress).first(1)
     space = Space(asked, usable_replicas(asked)[0], draws[0].block_size)
     search = kind(space, TrialRunner.of(space, draws), Inline(), ignore_progress)
     leader = search.leader(search.answer().best.values())

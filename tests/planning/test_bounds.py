@@ -6,11 +6,9 @@ import pytest
 
 import kvreplay
 from kvreplay.config.slo import Slo
-from kvreplay.cost.deployment import deploy
 from kvreplay.experiment.layouts import Layout
-from kvreplay.experiment.pools import deploy_pools
+from kvreplay.experiment.resolve import Draft
 from kvreplay.experiment.scenario import Scenario
-from kvreplay.experiment.settings import Settings
 from kvreplay.experiment.traffic import Traffic
 from kvreplay.search.plan.bounds import Bound
 from kvreplay.search.plan.scaling import Factors, scaled
@@ -20,19 +18,17 @@ from planning.small_traces import LLAMA, chat_file
 
 
 def prepare(path, layout, **options):
-    settings = Settings.take(LLAMA | options)
-    traffic = Traffic(kvreplay.read_trace(path), settings.replay)
-    deployments = deploy_pools(deploy(settings.hardware), settings.prefill, settings.decode)
-    spec = Scenario(deployments, settings, traffic.block_size).spec(layout)
-    return traffic, spec, settings.serving
+    experiment = Draft.of(LLAMA | options).deployed()
+    traffic = Traffic(kvreplay.read_trace(path), experiment.load)
+    return traffic, Scenario(experiment, traffic.block_size).spec(layout), experiment.target
 
 
 def bound_and_run(path, layout, **options):
-    traffic, spec, serving = prepare(path, layout, **options)
-    workload = traffic.workload(serving, [serving.router])
-    run = simulate(workload, spec, Watch(serving.slo))
+    traffic, spec, target = prepare(path, layout, **options)
+    workload = traffic.workload(target, [spec.router])
+    run = simulate(workload, spec, Watch(target.slo))
     return (
-        Bound(workload, traffic.tokens(traffic.ceiling), spec, serving.slo),
+        Bound(workload, traffic.tokens(traffic.ceiling), spec, target.slo),
         run,
         traffic.measured,
     )
@@ -85,11 +81,9 @@ def test_a_burst_needs_more_replicas_than_any_one_prompt(tmp_path):
 def test_scaling_multiplies_a_lone_requests_ttft_and_tpot(tmp_path):
     path = chat_file(tmp_path, requests=5, per_s=0.001, output_tokens=(5, 9))
     options = {"model": "gpt-oss-20b", "cost": "calibrated", "tp": 2, "attention_dp": True}
-    traffic, spec, serving = prepare(path, Layout(1), **options)
+    traffic, spec, target = prepare(path, Layout(1), **options)
     plain, slow = (
-        simulate(
-            traffic.workload(serving, [serving.router]), scaled(spec, factors), Watch(Slo(1, 1))
-        )
+        simulate(traffic.workload(target, [spec.router]), scaled(spec, factors), Watch(Slo(1, 1)))
         for factors in (Factors(1, 1), Factors(1.5, 3))
     )
     ttft = [run.first_token - run.arrival for run in (plain, slow)]

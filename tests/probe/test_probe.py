@@ -11,8 +11,7 @@ import pytest
 from kvreplay.cost.catalogue.lookup import load_gpu
 from kvreplay.errors import DataError, DeploymentError
 from kvreplay.fit.calibration.inputs import read_inputs
-from kvreplay.probe import measure as measuring
-from kvreplay.probe import operations, timer
+from kvreplay.probe import measure as measuring, operations, timer
 from kvreplay.probe.measure import measure, open_backend
 from kvreplay.probe.numpy_backend import NumpyBackend
 from kvreplay.probe.operations import Sizes

@@ -1,6 +1,7 @@
-"""All that a program can rely on, as a sorted list of facts.
+"""The names that a program can rely on, as a sorted list of facts.
 
-release-220a711.txt is what that release printed for `python tests/project/surface.py`.
+Given a release's checkout, and with that release installed, this prints the facts whose names its
+manual shows: `python tests/project/surface.py CHECKOUT > tests/project/release-COMMIT.txt`.
 """
 
 import contextlib
@@ -8,6 +9,8 @@ import dataclasses
 import inspect
 import io
 import json
+import re
+import sys
 import tempfile
 from pathlib import Path
 
@@ -27,6 +30,7 @@ COMMANDS = [
     "curve TRACE --cache fifo --out FOLDER/curve",
     "plan TRACE --gpus 2 --price h20=1 --workers 1 --out FOLDER/plan",
     "sweep SWEEP --workers 1 --out FOLDER/sweep",
+    "frontier TRACE --gpus 2 --workers 1",
     "inspect DEMO",
     *(
         f"roofline {table}"
@@ -38,7 +42,8 @@ COMMANDS = [
     "calibrate FOLDER/measured.csv --out FOLDER/profile.json",
 ]
 # Their constructors take the package's own objects, so only the functions call them.
-RESULTS = ("Result", "Curve", "Plan", "Sweep")
+RESULTS = ("Result", "Curve", "Plan", "Sweep", "Frontier", "LogComparison", "Trace")
+PLUGINS = ("Router", "QueueOrder", "EvictionPolicy", "CostModel")
 
 
 def signature(name, function):
@@ -59,7 +64,7 @@ def library():
         if issubclass(value, Exception):
             yield from (f"error {name} is a {base.__name__}" for base in value.__mro__[1:-1])
         elif issubclass(value, tuple):
-            yield f"tuple {name}: {' '.join(value._fields)}"
+            yield from (f"attribute {name}.{field}" for field in value._fields)
         else:
             yield from members(name, value)
 
@@ -67,7 +72,8 @@ def library():
 def members(name, kind):
     # Each line names methods that are enough for a subclass.
     required = set(getattr(kind, "__abstractmethods__", ()))
-    for enough in (required, *(required | {each} for each in vars(kind) if each[0] != "_")):
+    choices = (required, *(required | {each} for each in vars(kind) if each[0] != "_"))
+    for enough in choices if name in PLUGINS else ():
         yield f"abstract {name}: {' '.join(sorted(enough))}"
     for member, value in inspect.getmembers(kind):
         if not member.startswith("_") or member == "__len__":
@@ -125,5 +131,24 @@ def surface():
         return sorted({*library(), *commands, *outputs(Path(folder))})
 
 
+def shown_in(checkout, facts):
+    """The manual points to `--help` for the flags, and to the schemas for the summaries' keys."""
+    pages = ["README.md", "docs/*.md", "examples/*.py", "schemas/*summary.schema.json"]
+    text = " ".join(path.read_text("utf-8") for page in pages for path in checkout.glob(page))
+    words = set(re.findall(r"\w+", text))
+    for fact in facts:
+        kind, _, rest = fact.partition(" ")
+        names = re.findall(r"[A-Za-z_]\w*", rest.partition(" = ")[0])
+        if kind in ("json", "column"):
+            names = names[-1:] if kind == "json" else rest.split()[1:2]
+        if kind in ("flag", "command", "error") or words >= {*names} - {
+            "self",
+            "__init__",
+            "__len__",
+            "VAR_KEYWORD",
+        }:
+            yield fact
+
+
 if __name__ == "__main__":
-    print(*surface(), sep="\n")
+    print(*shown_in(Path(sys.argv[1]), surface()), sep="\n")

@@ -146,6 +146,13 @@ def test_a_version_2_model_file_keeps_its_stack(cli):
     assert kvreplay.run(FROZEN / "plain.parquet", **options).summary.serving[0].completed == 4
 
 
+def test_a_printed_model_with_flat_fields_beside_its_stack_is_the_catalogues(cli):
+    printed, known = json.loads(
+        cli("models", FROZEN / "printed-model.json", "deepseek-v4-flash", "--json").out
+    )
+    assert printed == known
+
+
 def test_a_version_2_profile_gives_the_same_times_and_states_its_error():
     alone = [{"timestamp": 0, "input_length": 2000, "output_length": 11}]
     summary = kvreplay.run(alone, **LLAMA, gpus=1, cost=FROZEN / "profile.json").summary

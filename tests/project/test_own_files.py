@@ -2,10 +2,12 @@
 
 import os
 import resource
+import shutil
 import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
@@ -40,22 +42,39 @@ def folder(tmp_path, monkeypatch):
         ("x.svg", "roofline threshold --plot x.svg", "--gpu h100"),
     ],
 )
-def test_a_users_file_stays_and_our_own_is_replaced(cli, folder, name, command, change):
+def test_a_users_file_stays_unless_forced_and_our_own_is_replaced(
+    cli, folder, name, command, change
+):
     (folder / name).write_text(ROW)
     before = sorted(path for path in folder.iterdir() if path.is_file())
     refused = cli(*command.split())
     assert (refused.status, (folder / name).read_text()) == (2, ROW)
-    assert f"{name}, which kvreplay did not write" in refused.err
+    assert f"{name}, which is not known to be kvreplay's own" in refused.err
     assert sorted(path for path in folder.iterdir() if path.is_file()) == before
-    (folder / name).unlink()
-    assert cli(*command.split()).status == cli(*command.split(), *change.split()).status == 0
+    assert cli(*command.split(), "--force").status == 0
+    assert (folder / name).read_bytes() != ROW.encode()
+    # JSONL is for other programs too, and has no place for a mark.
+    assert cli(*command.split(), *change.split()).status == (2 if ".jsonl" in name else 0)
 
 
-def test_an_output_that_the_user_has_edited_is_theirs(cli, folder):
-    cli("convert", "t.jsonl", "--out", "x.jsonl")
-    with (folder / "x.jsonl").open("a") as file:
-        file.write(ROW)
-    assert cli("convert", "t.jsonl", "--out", "x.jsonl").status == 2
+@pytest.mark.parametrize("name", ["x.png", "x.svg", "x.parquet"])
+def test_our_own_file_is_known_wherever_it_is_copied(cli, folder, name):
+    command = (
+        ["convert", "t.jsonl", "--out"]
+        if "parquet" in name
+        else ["roofline", "threshold", "--plot"]
+    )
+    cli(*command, name)
+    copy = Path(shutil.copy(name, f"copy-{name}"))
+    assert (
+        cli(*command, copy, *(["t.jsonl"] if "parquet" in name else ["--gpu", "h100"])).status == 0
+    )
+    assert copy.read_bytes() != Path(name).read_bytes()
+
+
+def test_force_never_replaces_an_input(cli, folder):
+    assert cli("convert", "t.jsonl", "--rate", 3, "--out", "t.jsonl", "--force").status == 2
+    assert (folder / "t.jsonl").read_text() == ROW
 
 
 def test_an_empty_file_or_one_with_the_same_bytes_is_no_loss(cli, folder):
@@ -69,6 +88,8 @@ def test_drawing_again_keeps_a_users_page(cli, folder):
     (folder / "out/report.html").write_text("<p>mine</p>")
     assert cli("report", "out").status == 2
     assert (folder / "out/report.html").read_text() == "<p>mine</p>"
+    assert cli("report", "out", "--force").status == 0
+    assert "Computed by kvreplay" in (folder / "out/report.html").read_text("utf-8")
 
 
 def test_sigterm_removes_an_unfinished_output(folder):

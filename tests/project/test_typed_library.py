@@ -1,22 +1,11 @@
 import re
+import runpy
 import subprocess
 import sys
-import types
 import typing
 from collections.abc import Sequence
 
-import pytest
-from msgspec import structs
-
 import kvreplay
-from kvreplay.config.options import ALIASES
-from kvreplay.cost.options import HardwareOptions
-from kvreplay.executors.options import ExecutorOptions
-from kvreplay.experiment.options import CHANGE_THE_FLEET, RUN_OPTIONS, ReplayOptions
-from kvreplay.search.curve.options import CurveOptions
-from kvreplay.search.frontier.options import FrontierOptions
-from kvreplay.search.plan.options import PlanOptions, SpaceOptions
-from kvreplay.trace.options import TraceOptions
 
 PAGES = [
     "README.md",
@@ -38,37 +27,21 @@ MISTAKES = [
 ]
 
 
-def plain_types(hint):
-    """The types of single values that a hint allows, with `Sequence` if it allows several."""
-    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
-    if origin is typing.Annotated:
-        return plain_types(arguments[0])
-    if origin is Sequence or (origin is tuple and arguments[-1] is ...):
-        return {Sequence} | plain_types(arguments[0])
-    if origin in (typing.Union, types.UnionType):
-        return set().union(*map(plain_types, arguments))
-    return {hint} & {bool, int, float, str}
+def test_the_keywords_are_those_of_the_options(root):
+    generator = runpy.run_path(str(root / "schemas" / "generate.py"))
+    written = generator["KEYWORDS_FILE"].read_text("utf-8")
+    assert written == generator["keywords_source"](), "run `make schemas`"
 
 
-@pytest.mark.parametrize(
-    ("keywords", "groups"),
-    [
-        (kvreplay.TraceKeywords, [TraceOptions]),
-        (kvreplay.RunKeywords, RUN_OPTIONS),
-        (kvreplay.CurveKeywords, [CurveOptions, ReplayOptions, HardwareOptions, TraceOptions]),
-        (kvreplay.PlanKeywords, [SpaceOptions, PlanOptions, ExecutorOptions, *RUN_OPTIONS]),
-        (kvreplay.FrontierKeywords, [FrontierOptions, SpaceOptions, ExecutorOptions, *RUN_OPTIONS]),
-        (kvreplay.SweepKeywords, [ExecutorOptions]),
-    ],
-)
-def test_the_keywords_are_the_options_with_their_types(keywords, groups):
-    options = {f.name: plain_types(f.type) for g in reversed(groups) for f in structs.fields(g)}
-    options |= {alias: options[name] for alias, name in ALIASES.items() if name in options}
-    if SpaceOptions in groups:
-        options = {name: kinds for name, kinds in options.items() if name not in CHANGE_THE_FLEET}
-    options.pop("class", None)  # Python reserves it, so the keyword is `class_`
-    hints = typing.get_type_hints(keywords)
-    assert {name: plain_types(hint) for name, hint in hints.items()} == options
+def test_a_keyword_has_its_options_type_and_a_list_where_the_flag_repeats():
+    run, plan = map(typing.get_type_hints, (kvreplay.RunKeywords, kvreplay.PlanKeywords))
+    assert (run["tp"], run["decode_tp"], run["slo_ttft"]) == (
+        int | None,
+        int | None,
+        str | float | None,
+    )
+    assert plan["tp"] == plan["decode_tp"] == int | Sequence[int] | None
+    assert ("fail" in run, "fail" in plan, "class" in run) == (True, False, False)
 
 
 def test_mypy_accepts_the_manual_and_the_examples_and_rejects_mistakes(root, tmp_path):

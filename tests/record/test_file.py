@@ -32,7 +32,7 @@ def test_a_users_file_is_left_alone(cli, out):
     out.write_text('{"timestamp": 0}\n')
     outcome = cli("record", *UPSTREAM, "--out", out)
     assert (outcome.status, out.read_text()) == (2, '{"timestamp": 0}\n')
-    assert "which kvreplay did not write" in outcome.err
+    assert "that kvreplay did not record" in outcome.err
 
 
 def test_an_earlier_recording_is_added_to_after_its_last_whole_line(record, out):

@@ -11,7 +11,7 @@ import pytest
 import kvreplay
 from kvreplay.report.files.folder import Saved
 from kvreplay.report.html.page import write_report
-from kvreplay.report.html.run_page import run_page
+from kvreplay.report.html.run_charts import run_charts
 from kvreplay.words import formatting
 from reports.folders import SMALL, SMALL_FLAGS, Page, chat_rows, in_shell, summary_in, write_trace
 
@@ -20,7 +20,8 @@ needs_bash = pytest.mark.skipif(shutil.which("bash") is None, reason="needs bash
 
 def drawn(folder, title):
     """The rows of a figure's last layer."""
-    figures = {f.title: f for section in run_page(Saved(folder)).sections for f in section.figures}
+    sections = run_charts((saved := Saved(folder)).summary(), saved).values()
+    figures = {figure.title: figure for charts in sections for figure in charts.figures}
     chart = figures[title].chart
     return pl.DataFrame((chart.layer[-1] if len(chart.layer) > 1 else chart).data["values"])
 
@@ -31,7 +32,7 @@ def test_a_runs_answer_comes_first(run_result, run_folder):
     assert "too close to call" in page.text
     assert verdict.accuracy in page.text
     assert all(warning in page.texts("aside")[0] for warning in run_result.summary.warnings)
-    assert "The first 6 warm the caches" in page.text
+    assert "the first 6 requests are warm-up" in page.text
     for layout in run_result.summary.serving:
         row, *_ = (row for row in page.texts("tr") if row.startswith(layout.layout))
         assert formatting.latency(layout.ttft_ms.p99) in row
@@ -128,7 +129,7 @@ ODD_RUNS = {
     "No prefix is reused": ([ONE], {"block_size": 512}),
     "no block ids": ([{k: row[k] for k in list(row)[:3]} for row in chat_rows()], {}),
     "No layout completes a request": ([ONE | {"output_length": 10**7}] * 2, {"block_size": 512}),
-    "A closed loop of 4 clients": (
+    "a closed loop of 4 clients": (
         chat_rows(),
         {"concurrency": 4, "layout": ["colocated", "conditional"]},
     ),

@@ -149,9 +149,7 @@ def test_a_failure_at_any_move_leaves_the_earlier_run(later, earlier, monkeypatc
         return replace(source, target)
 
     monkeypatch.setattr(Path, "replace", move)
-    monkeypatch.setattr(
-        "kvreplay.report.files.save.write_report", lambda f: (f / "report.html").touch()
-    )
+    monkeypatch.setattr("kvreplay.library.save.page_html", lambda saved: "")
     for failing_move in range(2 * len(RUN_FILES)):
         moves_left = failing_move
         with pytest.raises((kvreplay.DataError, KeyboardInterrupt)):
@@ -165,7 +163,7 @@ def test_ctrl_c_while_drawing_leaves_no_new_folder(later, tmp_path, monkeypatch)
     def interrupt(page):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("kvreplay.report.html.page.render", interrupt)
+    monkeypatch.setattr("kvreplay.library.save.page_html", interrupt)
     with pytest.raises(KeyboardInterrupt):
         kvreplay.save(later, tmp_path / "out")
     assert contents(tmp_path) == {}
@@ -180,7 +178,7 @@ def test_a_full_disk_is_a_clear_error_and_leaves_the_earlier_run(chat_trace, ear
     command = [sys.executable, "-B", "-m", "kvreplay", "run", chat_trace, "--out", earlier]
     done = subprocess.run(command, capture_output=True, text=True, preexec_fn=limit_file_size)
     assert (done.returncode, contents(earlier)) == (1, before)
-    assert done.stderr.startswith(f"error: {earlier / 'requests.parquet'}: cannot write")
+    assert done.stderr.startswith(f"error: {earlier}: cannot write")
 
 
 def test_a_run_without_out_loads_nothing_of_the_report(chat_trace):

@@ -44,7 +44,7 @@ def test_a_type_that_the_gpu_cannot_multiply_saves_only_weight_bytes():
     sheet = gemm(gpu="h100", dtype="nvfp4", shape="1x64x32")
     assert sheet.roof.flops_per_s == 989e12
     assert sheet.tables["gemm"]["bytes"].item() == 32 * 2 + 64 * 32 * 9 / 16 + 64 * 2
-    assert "does not multiply nvfp4" in sheet.warnings[0]
+    assert "does not multiply nvfp4" in str(sheet.warnings[0])
 
 
 def test_the_settings_give_the_same_answer_again(measured):
@@ -126,7 +126,7 @@ def test_rows_that_are_left_out_merged_or_impossible_are_told(measured):
     sheet = measured(text, shape="8x8")
     assert users(sheet)[0]["seconds"] == pytest.approx(2e-6)
     expected = ("other GPUs or types: 2", "--shape and --m: 1", "several rows: 1", "the roof: 1")
-    for part, warning in zip(expected, sheet.warnings, strict=True):
+    for part, warning in zip(expected, map(str, sheet.warnings), strict=True):
         assert part in warning
 
 

@@ -91,8 +91,8 @@ def test_batches_whose_kv_overflows_the_pool_are_marked():
 def test_what_an_engine_would_not_run_is_still_costed_with_a_warning():
     sheet = step(model="llama-3.1-70b", tp=1, new="200k")
     for part in ("could not run", "--max-batch-tokens", "extrapolated"):
-        assert any(part in warning for warning in sheet.warnings)
-    assert "does not fit" in " ".join(step(batch=1000).warnings)
+        assert any(part in str(warning) for warning in sheet.warnings)
+    assert "does not fit" in " ".join(map(str, step(batch=1000).warnings))
 
 
 def test_the_settings_give_the_same_answer_again():

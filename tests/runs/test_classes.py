@@ -2,7 +2,6 @@
 
 import csv
 import json
-from typing import get_type_hints
 
 import numpy as np
 import polars as pl
@@ -81,7 +80,6 @@ def test_plugins_see_tags_turns_and_block_ids(demo_path):
     result = kvreplay.run(demo_path, **options)
     ran, requests = result.plugins["colocated"], result.requests
     seen, prefix = ran["router"].seen, ran["cache"][0].last
-    assert (len(seen[0]), len(prefix)) == (5, 6)
     assert [each.tags["session_id"] for each in seen] == requests["session_id"].to_list()
     turns = requests.select(pl.int_range(pl.len()).over("conversation")).to_series()
     assert [each.turn for each in seen] == turns.to_list()
@@ -183,15 +181,24 @@ def test_distinct_cells_are_distinct_classes(tmp_path, cells, named, classes):
     assert [each.slo_ttft_ms for each in found.values()].count(7000) == 1
 
 
-def test_a_changed_request_keeps_its_tags_and_its_type_names_only_its_fields():
-    seen = []
+def test_a_request_can_be_a_key_or_on_a_heap_and_shows_only_its_own_fields():
+    class Keeps(kvreplay.Router):
+        def __init__(self):
+            self.seen = []
 
-    class Blind(kvreplay.Router):
         def route(self, request, replicas):
-            seen.append(request._replace(output_tokens=1).tags == request.tags != {})
+            self.seen.append(request)
             return 0
 
-    kvreplay.run(ROWS, keep="number", router=Blind, layout="colocated")
-    assert set(seen) == {True}
-    for kind in (kvreplay.Request, kvreplay.CachedPrefix):
-        assert tuple(get_type_hints(kind)) == kind._fields
+    seen = (
+        kvreplay.run(ROWS, keep="number", router=Keeps, layout="colocated")
+        .plugins["colocated"]["router"]
+        .seen
+    )
+    assert (sorted(seen[::-1]), len(set(seen))) == (seen, len(seen))
+    own = kvreplay.Request(7, 1.5, 100, 10, conversation=2)
+    assert (
+        repr(own)
+        == "Request(request=7, arrival_s=1.5, input_tokens=100, output_tokens=10, conversation=2)"
+    )
+    assert (own.tags, own.turn, own.block_ids) == ({}, 0, ())

@@ -5,7 +5,7 @@ import shlex
 import pytest
 
 import kvreplay
-from kvreplay.experiment.settings import Settings
+from kvreplay.experiment.resolve import resolve
 from kvreplay.fit.calibration.measurement import Measurement
 from kvreplay.fit.calibration.validate import validate
 
@@ -23,8 +23,11 @@ CHOICES = [
 
 @pytest.mark.parametrize(("given", "engine", "scheduler"), CHOICES)
 def test_an_engine_sets_the_scheduler_and_a_scheduler_alone_the_engine(given, engine, scheduler):
-    settings = Settings.take(given)
-    assert (settings.hardware.engine, settings.engine.scheduler) == (engine, scheduler)
+    experiment = resolve(given)
+    assert (experiment.pools[0].deployment.options.engine, experiment.engine.scheduler) == (
+        engine,
+        scheduler,
+    )
 
 
 @pytest.mark.parametrize(("given", "engine", "scheduler"), CHOICES)
@@ -36,7 +39,7 @@ def test_a_results_command_gives_the_same_engine_and_scheduler(given, engine, sc
         for name in ("engine", "scheduler")
         if f"--{name}" in words
     }
-    for settings in (result.summary.settings, Settings.take(named).to_dict()):
+    for settings in (result.summary.settings, resolve(named).options):
         assert (settings["engine"], settings["scheduler"]) == (engine, scheduler)
     assert bool(named) == ((engine, scheduler) != ("vllm", "vllm"))
 
@@ -73,7 +76,7 @@ def test_a_measurement_may_spell_its_engine_as_its_makers_do(spelt, name):
 
 def test_a_measurement_of_an_unknown_engine_is_scored_with_a_warning():
     ttft_ms, [warning] = scored("atom")
-    assert "'atom' is unknown" in warning
+    assert "'atom' is unknown" in str(warning)
     assert ttft_ms > scored("vllm")[0]
 
 
@@ -83,7 +86,7 @@ def test_a_measurement_that_the_default_share_cannot_hold_takes_a_larger_one():
     row |= {"isl": 64, "osl": 4, "ttft_mean_ms": 1}
     found = validate([Measurement(**row)])
     assert (len(found.points), found.skipped) == (1, [])
-    assert "1 rows would not start" in found.warnings[0]
+    assert "1 rows would not start" in str(found.warnings[0])
     assert validate([Measurement(**row, gpu_memory_utilization=0.97)]).warnings == []
     assert len(validate([Measurement(**row, gpu_memory_utilization=0.9)]).skipped) == 1
 

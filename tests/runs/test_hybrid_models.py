@@ -8,11 +8,9 @@ import pytest
 
 import kvreplay
 from kvreplay.cache.checkpoints import Pages
-from kvreplay.cost.deployment import deploy
 from kvreplay.experiment.layouts import Layout
-from kvreplay.experiment.pools import deploy_pools
+from kvreplay.experiment.resolve import Draft
 from kvreplay.experiment.scenario import Scenario
-from kvreplay.experiment.settings import Settings
 from kvreplay.serving.replica.footprint import Footprint
 from planning.small_traces import write_rows
 
@@ -21,9 +19,7 @@ GPT_OSS = QWEN | {"model": "gpt-oss-120b"}
 
 
 def scenario(block_size=64, **options):
-    settings = Settings.take(options)
-    deployments = deploy_pools(deploy(settings.hardware), settings.prefill, settings.decode)
-    return Scenario(deployments, settings, block_size)
+    return Scenario(Draft.of(options).deployed(), block_size)
 
 
 @pytest.fixture
@@ -38,14 +34,14 @@ def sharing(tmp_path):
 
 
 def test_qwens_pages_are_vllms():
-    hybrid = scenario(**QWEN).colocated.hybrid
+    hybrid = scenario(**QWEN).first.hybrid
     assert (hybrid.block_size, hybrid.state_pages) == (1088, 3)
     pages = Pages(hybrid)
     assert round((pages.blocks(1500) + pages.in_decode(1000, 1500)) * 22_282_240 / 1e6) == 178
 
 
 def test_sglang_splits_the_pool_by_its_ratios():
-    window, state = (scenario(**each, engine="sglang").colocated.hybrid for each in (GPT_OSS, QWEN))
+    window, state = (scenario(**each, engine="sglang").first.hybrid for each in (GPT_OSS, QWEN))
     assert (window.full_pool, window.own_pool) == pytest.approx((1 / 1.8, 0.8 / 1.8))
     assert (state.full_pool, state.block_size) == (pytest.approx(1 / 1.9), 64)
 
@@ -53,8 +49,8 @@ def test_sglang_splits_the_pool_by_its_ratios():
 @pytest.mark.parametrize(("engine", "is_sglang"), [("vllm", False), ("sglang", True)])
 def test_sglang_writes_through_to_the_host_and_its_decode_servers_have_no_cache(engine, is_sglang):
     spec = scenario(**QWEN, engine=engine, tier="host:1TB").spec(Layout(1, 1))
-    assert spec.prefill.tiers[0].write_through == is_sglang
-    assert (spec.prefill.caches_prefixes, spec.decode.caches_prefixes) == (True, not is_sglang)
+    assert spec.pools[0].tiers[0].write_through == is_sglang
+    assert (spec.pools[0].caches_prefixes, spec.pools[1].caches_prefixes) == (True, not is_sglang)
     assert spec.policy == ("radix" if is_sglang else "lru")
 
 
@@ -122,12 +118,12 @@ def test_the_saved_curve_has_no_time_to_live(sharing, tmp_path):
 @pytest.mark.parametrize("options", [GPT_OSS, QWEN])
 def test_sglangs_logged_pool_is_that_of_full_attention(options):
     spec = scenario(**options, engine="sglang", kv_pool="64000tok").spec(Layout(1))
-    assert Footprint(spec.prefill, 64, decodes=True).capacity_blocks == 1000
+    assert Footprint(spec.pools[0], 64, decodes=True).capacity_blocks == 1000
 
 
 def test_the_default_tp_holds_a_full_context_in_sglangs_pool_for_full_attention():
     made = scenario(model="gpt-oss-120b", gpu="h100", engine="sglang")
-    assert Footprint(made.spec(Layout(1)).prefill, 64, decodes=True).fits(131_071, 1)
+    assert Footprint(made.spec(Layout(1)).pools[0], 64, decodes=True).fits(131_071, 1)
 
 
 def test_a_plan_says_what_the_rule_costs_and_judges_an_idle_replica_by_it(sharing):

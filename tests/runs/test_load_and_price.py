@@ -9,6 +9,7 @@ import pytest
 
 import kvreplay
 from kvreplay.plugins.facts import RequestFacts
+from reports.folders import Page
 
 LLAMA = {"model": "llama-3.1-8b", "gpu": "h100", "layout": "colocated", "gpus": 1}
 
@@ -159,10 +160,17 @@ def test_a_sweep_over_load_names_the_most_that_meets_the_slo(tmp_path):
     assert sweep.table["output_tokens_per_s_per_gpu"].is_sorted()
 
 
-def test_the_report_opens_with_the_verdict_and_ends_with_the_single_cache(cli):
-    out = cli("run", "traces/w600.jsonl", "--layout", "colocated").out
+def test_the_terminal_has_the_sections_of_the_page_in_their_order(cli, tmp_path):
+    out = cli(
+        "run", "traces/w600.jsonl", "--layout", "colocated", "--details", "--out", tmp_path
+    ).out
     assert out.startswith("With colocated")
-    assert out.index("A cluster of") < out.index("bandwidth") < out.index("One cache that sees")
+    page, charts_only = Page(tmp_path), ["Before you rely on this", "How does the load move?"]
+    titles = [title for title in page.texts("h2")[:-1] if title not in charts_only]
+    assert [line for line in out.splitlines() if line.endswith("?")] == titles
+    assert len(titles) == 6
+    for title in titles:
+        assert out.partition(f"{title}\n")[2].splitlines()[0] in page.text
 
 
 def test_a_curve_gives_each_ttl_what_run_hits_and_what_each_block_stays_for(demo):

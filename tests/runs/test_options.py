@@ -6,12 +6,8 @@ import re
 import pytest
 
 import kvreplay
-from kvreplay.cli.help import TOPICS
-from kvreplay.config.options import flag
-from kvreplay.cost.deployment import deploy
-from kvreplay.experiment.options import RUN_OPTIONS
-from kvreplay.experiment.pools import deploy_pools
-from kvreplay.experiment.settings import Settings
+from kvreplay.experiment.resolve import resolve
+from kvreplay.words.formatting import flag
 
 VLLM = {"tensor_parallel_size": 2, "max_num_batched_tokens": 1024, "max_num_seqs": 16}
 OURS = {"tp": 2, "max_batch_tokens": 1024, "max_seqs": 16}
@@ -54,8 +50,9 @@ def test_under_data_parallel_attention_vllms_limits_are_one_ranks(demo):
 
 
 def test_a_ranks_limit_is_multiplied_by_each_pools_own_ranks():
-    settings = Settings.take(VLLM | {"attention_dp": True, "decode_tp": 4})
-    pools = deploy_pools(deploy(settings.hardware), settings.prefill, settings.decode)
+    pools = [
+        each.deployment for each in resolve(VLLM | {"attention_dp": True, "decode_tp": 4}).pools
+    ]
     assert [(each.max_batch_tokens, each.max_seqs) for each in pools[1:]] == [
         (2048, 32),
         (4096, 64),
@@ -80,10 +77,11 @@ def test_help_groups_the_options_with_the_common_ones_first(command, cli):
     assert max(map(len, flags.values())) <= 12
 
 
-def test_every_option_of_run_has_one_topic():
-    listed = " ".join(TOPICS.values()).split()
-    assert len(listed) == len(set(listed))
-    assert {name for group in RUN_OPTIONS for name in group.__struct_fields__} <= set(listed)
+def test_an_option_of_a_pool_is_the_clusters_with_its_type_and_limits(cli):
+    shown = " ".join(cli("run", "--help").out.split()).partition("The decode pool:")[2]
+    assert "--decode-kv-pool SIZE --kv-pool of decode replicas." in shown
+    with pytest.raises(kvreplay.UsageError, match="--decode-tp: expected a whole number from 1 up"):
+        kvreplay.run("absent.jsonl", decode_tp=0)
 
 
 @pytest.mark.parametrize("pools", [{}, {"decode_tp": 4}])

@@ -82,7 +82,7 @@ def test_conditional_tokens_bounds_what_a_decode_replica_prefills(most, replica,
 @pytest.mark.parametrize("model", ["qwen3.5-35b-a3b", "gpt-oss-20b"])
 def test_a_hybrid_models_state_or_window_is_sent_with_its_prompt(model, prompts):
     facts = model_summary(load_model(model))
-    window = facts["model"]["window"]["tokens"] if facts["model"]["window"] else 0
+    window = load_model(model).window[0]
     beside = facts["state_bytes_per_sequence"] + window * facts["window_kv_bytes_per_token"]
     token_bytes = facts["kv_bytes_per_token"]
     frame = served(prompts(A), model=model, gpu="h200", gpus=2, layout="1p1d", link="1GB/s")

@@ -47,6 +47,10 @@ def plain_table(**changes):
     return table._replace(**changes)
 
 
+def pools(prefill, decode):
+    return (prefill, decode) if decode else (prefill,)
+
+
 def replicas(count=1, **changes):
     spec = ReplicaSpec(count, plain_table(), LARGEST_BATCH, 16, 10_000, 1000, 1000)
     return spec._replace(**changes)
@@ -148,8 +152,7 @@ def random_scenario(rng):
 
     policies = ["lru", "lru", "lru", "fifo", "lfu", "s3fifo", "radix", "radix-fifo", "radix-lfu"]
     spec = ClusterSpec(
-        pool(),
-        rng.choice([None, pool(rng.random() < 0.8)]),
+        pools(pool(), rng.choice([None, pool(rng.random() < 0.8)])),
         rng.choice(policies),
         rng.choice([*ROUTER_OPTIONS, *TUNED_ROUTERS, "kv-aware", "kv-aware", "llm-d"]),
         rng.choice([*QUEUES, "fcfs"]),
@@ -171,12 +174,12 @@ def changing_scenario(rng):
         slos = (Slo(1, 1),) * 3
         classes = Classes(of_request, ("a", "b", "c"), slos, priorities[: len(rows)])
         workload = workload._replace(classes=classes)
-    seed, pools = rng.randrange(10**6), [pool for pool in (spec.prefill, spec.decode) if pool]
-    script = TwinScript(seed, len(pools)) if rng.random() < 0.5 else None
+    seed = rng.randrange(10**6)
+    script = TwinScript(seed, len(spec.pools)) if rng.random() < 0.5 else None
     if script:
-        spec = spec._replace(router=Plugin("scripted", ScriptedRouter(seed, len(pools))))
+        spec = spec._replace(router=Plugin("scripted", ScriptedRouter(seed, len(spec.pools))))
     downtimes = [0.0, 0.03, 0.2] if script else [None, 0.0, 0.03, 0.2]
-    machines, span = sum(pool.replicas for pool in pools), rng.choice([10, 40, 200])
+    machines, span = sum(pool.replicas for pool in spec.pools), rng.choice([10, 40, 200])
     failures = tuple(
         Failure(rng.randrange(span) / 100, rng.randrange(machines), rng.choice(downtimes))
         for _ in range(rng.choice([0, 1, 2, 5]))

@@ -98,7 +98,7 @@ def cluster(case):
     if case.window_groups or case.state_groups:
         layers = case.window, case.window_groups, False, case.state_groups
         replica = replica._replace(hybrid=Hybrid(case.block_size, *layers, case.max_batch_tokens))
-    return ClusterSpec(replica)
+    return ClusterSpec((replica,))
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -7,14 +7,14 @@ from kvreplay.errors import DeploymentError
 from kvreplay.serving.simulate import simulate
 from kvreplay.serving.spec import MEMORY_BOUND, ClusterSpec, TierSpec, Watch
 from serving.checked import simulate_checked
-from serving.scenarios import MS, ints, plain_table, replicas, terms, workload_of
+from serving.scenarios import MS, ints, plain_table, pools, replicas, terms, workload_of
 
 A, B, C = [1, 2, 3, 4], [5, 6, 7, 8], [9, 10, 11, 12]
 
 
 def run(requests, prefill=None, decode=None, workload=None, **spec):
     made = workload_of(requests, **(workload or {}))
-    cluster = ClusterSpec(prefill or replicas(), decode, **spec)
+    cluster = ClusterSpec(pools(prefill or replicas(), decode), **spec)
     return simulate_checked(made, cluster, Watch(Slo(0.03, 0.01)))
 
 
@@ -208,7 +208,9 @@ def test_the_slo_needs_both_limits():
 
 def test_a_hopeless_run_gives_up():
     workload = workload_of([(100 * n, 40, 1, [n] * 10) for n in range(50)])
-    outcome = simulate(workload, ClusterSpec(replicas()), Watch(Slo(0.03, 0.01), most_misses=[2]))
+    outcome = simulate(
+        workload, ClusterSpec((replicas(),)), Watch(Slo(0.03, 0.01), most_misses=[2])
+    )
     assert outcome.gave_up
     assert (outcome.finish >= 0).sum() == 3
 

@@ -8,14 +8,14 @@ import pytest
 from kvreplay.config.slo import Slo
 from kvreplay.serving.spec import ClusterSpec, TierSpec, Watch
 from serving.checked import simulate_checked
-from serving.scenarios import replicas, workload_of
+from serving.scenarios import pools, replicas, workload_of
 
 A, B, C = [1, 2, 3, 4], [5, 6, 7, 8], [9, 10, 11, 12]
 SEEDS = range(8)
 
 
 def run(requests, router, seed, prefill=None, decode=None):
-    spec = ClusterSpec(prefill or replicas(2), decode, router=router, seed=seed)
+    spec = ClusterSpec(pools(prefill or replicas(2), decode), router=router, seed=seed)
     return simulate_checked(workload_of(requests), spec, Watch(Slo(1, 1)))
 
 

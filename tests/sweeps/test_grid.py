@@ -10,8 +10,7 @@ from polars.testing import assert_frame_equal
 import kvreplay
 from kvreplay.cost.calibration import calibrated
 from kvreplay.cost.catalogue.lookup import DATA, gpu_names, load_gpu, load_model, model_names
-from kvreplay.search.sweep import store
-from kvreplay.search.sweep import sweep as sweep_module
+from kvreplay.search.sweep import store, sweep as sweep_module
 from kvreplay.search.sweep.file import read_sweep_file
 from kvreplay.search.sweep.grid import grid_of
 from planning.small_traces import LLAMA, chat_file, chat_rows, write_rows
@@ -58,8 +57,8 @@ def test_every_model_and_gpu_is_the_same_once_sent(tmp_path):
 
 
 def test_each_trace_is_parsed_once(tmp_path, monkeypatch):
-    read, load = [], sweep_module.load
-    monkeypatch.setattr(sweep_module, "load", lambda *a: read.append(a[0]) or load(*a))
+    read, load = [], sweep_module.load_trace
+    monkeypatch.setattr(sweep_module, "load_trace", lambda *a: read.append(a[0]) or load(*a))
     names = [chat_file(tmp_path, seed).name for seed in (0, 1)]
     sweep(write_sweep(tmp_path, {"speedup": [1, 2], "tp": [1, 2]}, [names[0], names, "chat*"]))
     assert [len(paths) for paths in read] == [1, 2, 1]

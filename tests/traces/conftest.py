@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from kvreplay.trace.read.pipeline import read_trace
+from kvreplay.library.reading import read_trace
 from traces.helpers import check_invariants, lines
 
 

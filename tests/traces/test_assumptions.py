@@ -7,7 +7,7 @@ import pytest
 
 import kvreplay
 from kvreplay.errors import DataError
-from kvreplay.trace.read.pipeline import read_trace
+from kvreplay.library.reading import read_trace
 from traces.helpers import arrivals_s, hit_blocks, row
 from traces.samples import SAMPLES
 

@@ -7,9 +7,9 @@ import pytest
 import zstandard
 
 from kvreplay.errors import DataError, UsageError
+from kvreplay.library.reading import read_trace
 from kvreplay.tables import streams
 from kvreplay.trace.read.containers import json_pages
-from kvreplay.trace.read.pipeline import read_trace
 from traces.helpers import contents, lines, row
 from traces.samples import MOONCAKE, PRETTY, SAMPLES, parquet
 

@@ -4,13 +4,12 @@ import numpy as np
 import polars as pl
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 import kvreplay
 from kvreplay.cache.replay import ceiling_blocks
 from kvreplay.errors import DataError
-from kvreplay.trace.read.pipeline import read_trace
+from kvreplay.library.reading import read_trace
 from kvreplay.trace.tools.convert import regroup
 from traces.helpers import check_invariants, contents, hit_blocks, naive_ceiling
 from traces.samples import SAMPLES
@@ -66,13 +65,13 @@ def test_mooncake_jsonl_keeps_all_but_conversations(convert, save, name, suffix)
 def test_our_parquet_has_a_version_and_a_newer_one_is_refused(convert, w600, tmp_path):
     table = pq.read_table(convert(w600, "out.parquet"))
     facts = json.loads(table.schema.metadata[b"kvreplay"])
-    assert (facts["version"], facts["block_size"]) == (1, 512)
+    assert (facts["version"], facts["block_size"]) == (3, 512)
     assert contents(read_trace(pl.read_parquet(tmp_path / "out.parquet"))) == contents(
         read_trace(w600)
     )
-    newer = table.replace_schema_metadata({"kvreplay": json.dumps(facts | {"version": 3})})
+    newer = table.replace_schema_metadata({"kvreplay": json.dumps(facts | {"version": 4})})
     pq.write_table(newer, tmp_path / "newer.parquet")
-    with pytest.raises(DataError, match=r"version 3 .* upgrade"):
+    with pytest.raises(DataError, match=r"version 4 .* upgrade"):
         read_trace(tmp_path / "newer.parquet")
 
 

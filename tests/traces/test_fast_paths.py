@@ -8,8 +8,7 @@ import random
 import numpy as np
 import pyarrow as pa
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from kvreplay.arrays import MISSING
 from kvreplay.errors import KvreplayError

@@ -5,9 +5,9 @@ import pyarrow as pa
 import pytest
 
 from kvreplay.errors import DataError, UsageError
+from kvreplay.library.reading import read_trace
 from kvreplay.trace.read.formats.table import FORMATS
 from kvreplay.trace.read.formats.unpacking import Unpacking
-from kvreplay.trace.read.pipeline import read_trace
 from traces.helpers import arrivals_s, contents, hit_blocks, row
 from traces.samples import (
     EPOCH_MS,

@@ -2,7 +2,7 @@ import polars as pl
 import pytest
 
 from kvreplay.errors import DataError
-from kvreplay.trace.read.pipeline import read_trace
+from kvreplay.library.reading import read_trace
 from traces.helpers import contents, hit_blocks, row
 
 ROWS = [row(5, [block]) for block in (7, 2**32 + 7, 2**64 - 1, 2**64 - 2, 7)]

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from kvreplay.trace.read.pipeline import read_trace
+from kvreplay.library.reading import read_trace
 from traces.helpers import blocks_of, check_invariants, hit_blocks
 
 FROZEN = Path(__file__).parent / "frozen"

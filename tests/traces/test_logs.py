@@ -5,7 +5,7 @@ import json
 import pytest
 
 from kvreplay.errors import DataError
-from kvreplay.trace.read.pipeline import read_trace
+from kvreplay.library.reading import read_trace
 from traces.helpers import arrivals_s, hit_blocks, lines, row
 from traces.samples import (
     SAMPLES,

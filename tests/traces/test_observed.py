@@ -2,12 +2,11 @@
 
 import json
 
-import pyarrow.parquet as pq
 import pytest
 
 import kvreplay
 from kvreplay.errors import UsageError
-from kvreplay.trace.read.pipeline import read_trace
+from kvreplay.library.reading import read_trace
 from kvreplay.trace.tools.grow import grow
 from traces.helpers import contents, row
 from traces.samples import EPOCH_MS, chat, dynamo, subagent, turn, weka
@@ -116,16 +115,10 @@ def test_they_survive_convert(cli, save, tmp_path, name):
     path, out = save(RECORDED), tmp_path / name
     cli("convert", path, "--out", out)
     assert read_trace(out).observations() == OBSERVED
-    cli("convert", path, "--out", out, "--start", "4s", "--end", "9.2s")
+    cli("convert", path, "--out", out, "--start", "4s", "--end", "9.2s", "--force")
     window = read_trace(out)
     assert window.observations() == {field: values[1:3] for field, values in OBSERVED.items()}
     assert window.replica_names == ("7",)
-
-
-@pytest.mark.parametrize(("rows", "version"), [(RECORDED, 2), ([row(600, [0, 1])], 1)])
-def test_parquet_is_version_2_only_with_observations(cli, save, tmp_path, rows, version):
-    cli("convert", save(rows), "--out", out := tmp_path / "out.parquet")
-    assert json.loads(pq.read_metadata(out).metadata[b"kvreplay"])["version"] == version
 
 
 @pytest.mark.parametrize("factor", [0.9, 2])

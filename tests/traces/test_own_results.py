@@ -3,7 +3,7 @@
 import pytest
 
 from kvreplay.errors import DataError
-from kvreplay.trace.read.pipeline import read_trace
+from kvreplay.library.reading import read_trace
 from sweeps.sweep_files import write_sweep
 from traces.helpers import contents
 from traces.samples import MOONCAKE, SAMPLES, parquet

@@ -2,7 +2,7 @@ import polars as pl
 import pytest
 
 from kvreplay.cache.replay import ceiling_blocks
-from kvreplay.trace.read.pipeline import read_trace
+from kvreplay.library.reading import read_trace
 from traces.helpers import check_invariants, contents, hit_blocks
 
 CONVERSATION = "mooncake/conversation_trace.jsonl"

@@ -12,9 +12,10 @@ import pytest
 import zstandard
 
 from kvreplay.errors import DataError, UsageError
+from kvreplay.library.reading import read_trace
 from kvreplay.tables import streams
 from kvreplay.trace.options import TraceOptions
-from kvreplay.trace.read.pipeline import load, read_trace
+from kvreplay.trace.read.pipeline import load_trace
 from traces.helpers import contents, hit_blocks, lines, row
 from traces.samples import AZURE, MOONCAKE, PRETTY, SAMPLES, parquet
 
@@ -177,7 +178,7 @@ def test_a_trace_is_taken_as_it_is(read):
 
 def test_progress_rises_to_one(save):
     reports = []
-    load(
+    load_trace(
         [save(CLEAN), save(parquet(MOONCAKE))], TraceOptions(), lambda _, done: reports.append(done)
     )
     assert (sorted(reports), reports[-1]) == (reports, 1)

@@ -6,8 +6,8 @@ import pytest
 
 import kvreplay
 from kvreplay.errors import DataError
+from kvreplay.library.reading import read_trace
 from kvreplay.tables import streams
-from kvreplay.trace.read.pipeline import read_trace
 from traces.helpers import arrivals_s, hit_blocks, lines, row
 from traces.samples import AZURE, subagent, turn, weka
 

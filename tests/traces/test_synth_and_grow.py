@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from kvreplay.errors import UsageError
-from kvreplay.trace.read.pipeline import read_trace
+from kvreplay.library.reading import read_trace
 from kvreplay.trace.tools.grow import grow
 from kvreplay.trace.tools.inspect import inspect_trace
 from kvreplay.trace.tools.options import WORKLOAD_NAMES

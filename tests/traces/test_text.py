@@ -4,7 +4,7 @@ import pytest
 
 from kvreplay.cache.replay import ceiling_blocks
 from kvreplay.errors import DataError
-from kvreplay.trace.read.pipeline import read_trace
+from kvreplay.library.reading import read_trace
 from traces.helpers import arrivals_s, contents, hit_blocks
 from traces.samples import SAMPLES, SECRET, chat
 

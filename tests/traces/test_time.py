@@ -6,7 +6,7 @@ import polars as pl
 import pytest
 
 from kvreplay.errors import DataError
-from kvreplay.trace.read.pipeline import read_trace
+from kvreplay.library.reading import read_trace
 from traces.helpers import arrivals_s, contents, row
 from traces.samples import EPOCH_MS, turn, weka
 

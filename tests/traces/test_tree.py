@@ -4,11 +4,10 @@ import random
 import numpy as np
 import pyarrow as pa
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from kvreplay.cache.replay import ceiling_blocks
-from kvreplay.trace.read.pipeline import read_trace
+from kvreplay.library.reading import read_trace
 from kvreplay.trace.tree.blocks import block_numbers, recut
 from kvreplay.trace.tree.walks import crossings, last_uses
 from traces.helpers import blocks_of, check_invariants, contents, hit_blocks, naive_ceiling, row

@@ -13,7 +13,6 @@ from kvreplay.cache.pool import BlockPool
 from kvreplay.cache.replay import access
 from kvreplay.errors import DataError, UsageError
 from kvreplay.plugins.interfaces import EvictionPolicy
-from kvreplay.plugins.loading import name_of
 
 
 def _is_count(value: Any, least: int) -> bool:
@@ -36,7 +35,7 @@ class PrefixCache:
         block_size: int,
         ttl_s: float | None = None,
     ) -> None:
-        choice = choose_policy(policy, policy if isinstance(policy, str) else name_of(policy))
+        choice = choose_policy(policy)
         if (capacity_blocks is None) != (choice == "infinite"):
             raise UsageError("every policy but infinite takes capacity_blocks")
         capacity = ENDLESS_BLOCKS if capacity_blocks is None else capacity_blocks

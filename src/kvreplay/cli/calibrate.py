@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from kvreplay.cli.flags import JsonFlag, with_options
+from kvreplay.cli.output import Replacing
 from kvreplay.errors import UsageError
 from kvreplay.experiment.options import RUN_OPTIONS
 from kvreplay.fit.calibration.options import NOT_FOR_LOGS, BenchOptions
@@ -23,6 +24,7 @@ def command(
             "of `kvreplay probe --json`.",
         ),
     ],
+    replacing: Replacing,
     out: Annotated[
         str, typer.Option(metavar="FILE", help="Where to write the profile, as JSON.")
     ] = "profile.json",
@@ -46,11 +48,17 @@ def command(
 
     if os.path.realpath(out) in map(os.path.realpath, paths):
         raise UsageError(f"--out {out} is one of the measurements, and would be overwritten")
-    check_output(out, _MARK)
+    if not replacing.force:
+        check_output(out, _MARK)
     with progress_bar() as progress:
         result = calibrate(read_inputs(paths, options, None, progress), options["gpu"], progress)
     warn(result.warnings)
-    write_output(out, msgspec.json.format(msgspec.json.encode(result.profile)) + b"\n", _MARK)
+    write_output(
+        out,
+        msgspec.json.format(msgspec.json.encode(result.profile)) + b"\n",
+        _MARK,
+        replacing.force,
+    )
     if json:
         show_json(msgspec.to_builtins(result.profile))
     else:

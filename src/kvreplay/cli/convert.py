@@ -1,11 +1,12 @@
 """`kvreplay convert`."""
 
 import sys
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from kvreplay.cli.flags import TracePaths, with_options
+from kvreplay.cli.output import Replacing
 from kvreplay.report.terminal.console import progress_bar, warn
 from kvreplay.trace.options import TraceOptions
 from kvreplay.trace.tools.options import ConvertOptions
@@ -14,11 +15,13 @@ from kvreplay.words.formatting import printable
 _OUT = "A .parquet, .jsonl, .jsonl.gz or .jsonl.zst file; - is JSONL on standard output."
 
 
-@with_options(ConvertOptions, TraceOptions)
+@with_options()
 def command(
     traces: TracePaths,
     out: Annotated[str, typer.Option("--out", "-o", metavar="FILE", help=_OUT)],
-    **options: Any,
+    cutting: ConvertOptions,
+    reading: TraceOptions,
+    replacing: Replacing,
 ) -> None:
     """Write any trace as Parquet or Mooncake JSONL, with no prompt text in it.
 
@@ -27,8 +30,7 @@ def command(
     from kvreplay.trace.tools.convert import convert
 
     with progress_bar() as progress:
-        reading, cutting = TraceOptions.take(options), ConvertOptions.take(options)
-        trace = convert(traces, out, reading, cutting, progress)
+        trace = convert(traces, out, reading, cutting, progress, replacing.force)
     warn(trace.warnings)
     blocks = f"{trace.block_size}-token blocks" if trace.block_size else "no block ids"
     print(printable(f"wrote {len(trace):,} requests with {blocks} to {out}"), file=sys.stderr)

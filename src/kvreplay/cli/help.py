@@ -6,39 +6,10 @@ from typing import Any, get_args
 
 from typer.core import TyperCommand, TyperGroup
 
-from kvreplay.experiment.options import PD_ROLES, PoolOptions
+from kvreplay.config.options import Topic
 from kvreplay.report.terminal.console import warn
 
-# The most used come first. An option that is not listed is the command's own, and joins COMMON.
-COMMON = "Common options"
-TOPICS = {
-    COMMON: "cache model gpu gpus tp layout router slo_ttft slo_tpot",
-    "Output": "details as_json json csv plot out timeline",
-    "Load": "speedup growth sessions duration resample concurrency follow_turns warmup",
-    "The target, and prices": "attainment window seeds spare headroom price",
-    "Classes of request": "class_by class_ keep",
-    "A fleet that changes": "router_delay fail autoscale",
-    "Caches": "tier ttl hit_rule reuse_replies partial_blocks",
-    "Model and parallelism": (
-        "dtype kv_dtype ep cp attention_dp redundant_experts no_ep_overlap gpu_link cost"
-    ),
-    "Engine": (
-        "engine scheduler scheduler_recv_interval queue kv_pool gpu_memory_utilization "
-        "max_batch_tokens max_seqs max_num_batched_tokens max_num_seqs "
-        "draft_tokens acceptance_rate"
-    ),
-    "Prefill and decode split": "link overlap_transfer conditional_tokens prefill_replicas",
-    **{
-        f"The {role} pool": " ".join(n for n in PoolOptions.__struct_fields__ if n.startswith(role))
-        for role in PD_ROLES
-    },
-    "Reading the trace": (
-        "format block_size time_unit column prompts tokenizer shared_ids skip_bad rate "
-        "spread_ties seed"
-    ),
-    "Where the work runs": "workers dask",
-}
-_FEWEST_TO_GROUP = 13
+_FEWEST_TO_GROUP = 15
 _NEED_NO_READING = (str | None, list[str], list[str] | None, bool, bool | None)
 
 
@@ -56,15 +27,13 @@ class GroupedHelp(TyperCommand):
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
         parameters = self.get_params(ctx)
-        options = {str(p.name): p for p in parameters if p.param_type_name == "option"}
-        if len(options) < _FEWEST_TO_GROUP:
+        if len(parameters) < _FEWEST_TO_GROUP:
             super().format_options(ctx, formatter)
             return
-        sections = {"Arguments": [p for p in parameters if p.param_type_name == "argument"]}
-        for topic, names in TOPICS.items():
-            sections[topic] = [options.pop(name) for name in names.split() if name in options]
-        show_help = options.pop("help")
-        sections[COMMON] = [*options.values(), *sections[COMMON], show_help]
+        sections: dict[str, list[Any]] = {"Arguments": []} | {topic.value: [] for topic in Topic}
+        for each in parameters:
+            topic = getattr(each, "rich_help_panel", None) or Topic.COMMON.value
+            sections["Arguments" if each.param_type_name == "argument" else topic].append(each)
         for title, members in sections.items():
             if records := [record for each in members if (record := each.get_help_record(ctx))]:
                 with formatter.section(title):

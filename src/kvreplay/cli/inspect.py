@@ -13,11 +13,11 @@ def command(traces: TracePaths, as_json: JsonFlag = False, **options: Any) -> No
 
     Example: kvreplay inspect traces/w600.jsonl
     """
-    from kvreplay.trace.read.pipeline import load
+    from kvreplay.trace.read.pipeline import load_trace
     from kvreplay.trace.tools.inspect import inspect_trace
 
     with progress_bar() as progress:
-        summary = inspect_trace(load(traces, TraceOptions.take(options), progress))
+        summary = inspect_trace(load_trace(traces, TraceOptions.take(options), progress))
     warn(summary["warnings"])
     if as_json:
         show_json(summary)

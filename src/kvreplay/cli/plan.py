@@ -2,35 +2,29 @@
 
 from typing import Any
 
-from kvreplay.cli.flags import JsonFlag, SummaryFolder, TracePaths, with_options
-from kvreplay.executors.options import ExecutorOptions
-from kvreplay.experiment.options import CHANGE_THE_FLEET, RUN_OPTIONS
-from kvreplay.report.terminal.console import note, progress_bar, show, show_result
-from kvreplay.search.plan.options import PlanOptions, SpaceOptions
+from kvreplay.cli.flags import TracePaths, with_options
+from kvreplay.cli.output import ResultOutput
+from kvreplay.experiment.options import CHANGE_THE_FLEET
+from kvreplay.report.terminal.console import note, progress_bar, show
+from kvreplay.search.plan.options import SPACE_OPTIONS, PlanOptions
 
 
-@with_options(SpaceOptions, PlanOptions, ExecutorOptions, *RUN_OPTIONS, hidden=CHANGE_THE_FLEET)
-def command(
-    traces: TracePaths,
-    as_json: JsonFlag = False,
-    out: SummaryFolder = None,
-    **options: Any,
-) -> None:
+@with_options(PlanOptions, *SPACE_OPTIONS, hidden=CHANGE_THE_FLEET)
+def command(traces: TracePaths, output: ResultOutput, **options: Any) -> None:
     """Find the cheapest deployment that meets an SLO, over GPUs, parallelism, layouts and routers.
 
     Example: kvreplay plan traces/w600.jsonl --slo-ttft 2s --attainment 0.95 --price h20=1.5
     """
-    from kvreplay.report.terminal.planning import plan_report
-    from kvreplay.search.plan.plan import plan_with
+    from kvreplay.library.planning import Plan
+    from kvreplay.report.sections.plan import plan_report
+    from kvreplay.report.sections.report import BRIEF
+    from kvreplay.search.plan.plan import find_plan
     from kvreplay.search.plan.settings import plan_settings
 
     asked, own = plan_settings(options)
-    if out is not None:
-        from kvreplay.report.files.save import check_folder, save
-
-        check_folder(out)
+    output.check()
     with progress_bar(or_lines=True) as progress:
-        plan = plan_with(traces, asked, own, progress, note if as_json else show)
-    show_result(plan, as_json, plan_report(plan.summary))
-    if out is not None:  # last, so that a full disk does not lose a long search
-        save(plan, out)
+        summary = find_plan(traces, asked, own, progress, note if output.json else show)
+    report = plan_report(summary, BRIEF)
+    # A winner was announced as soon as it was known.
+    output.deliver(Plan(summary), report._replace(answer="") if summary.winner else report)

@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 import typer
 
-from kvreplay.cli.flags import CsvFlag, JsonFlag, PlotFlag, check_outputs, with_options
+from kvreplay.cli.flags import with_options
 from kvreplay.cli.help import GroupedHelp
-from kvreplay.config.options import flag
+from kvreplay.cli.output import TableOutput
 from kvreplay.cost.options import HardwareOptions
 from kvreplay.errors import UsageError
+from kvreplay.report.terminal.console import warn
 from kvreplay.roofline.options import (
     AttentionOptions,
     DecodeOptions,
@@ -18,6 +19,7 @@ from kvreplay.roofline.options import (
     StepOptions,
     ThresholdOptions,
 )
+from kvreplay.words.formatting import flag
 
 if TYPE_CHECKING:
     from kvreplay.roofline.sheet import Sheet
@@ -28,13 +30,7 @@ command = typer.Typer(rich_markup_mode=None)
 
 @command.callback(invoke_without_command=True)
 @with_options(HardwareOptions)
-def overview(
-    invocation: typer.Context,
-    json: JsonFlag = False,
-    csv: CsvFlag = False,
-    plot: PlotFlag = None,
-    **options: Any,
-) -> None:
+def overview(invocation: typer.Context, output: TableOutput, **options: Any) -> None:
     """Put a model, attention or a GEMM on a GPU's roofline.
 
     It needs no trace. Alone, it gives the decode, prefill and threshold tables at a few sizes.
@@ -44,115 +40,92 @@ def overview(
     if invocation.invoked_subcommand is None:
         from kvreplay.roofline import model
 
-        _answer(model.overview, options, json, csv, plot)
+        _answer(model.overview, options, output)
         return
-    outputs = {"json": json or None, "csv": csv or None, "plot": plot}
+    outputs = {name: value or None for name, value in output.to_dict().items()}
     if early := [flag(name) for name, value in (options | outputs).items() if value is not None]:
         raise UsageError(f"put {', '.join(early)} after `{invocation.invoked_subcommand}`")
 
 
 @command.command(cls=GroupedHelp)
 @with_options(DecodeOptions, HardwareOptions)
-def decode(
-    json: JsonFlag = False, csv: CsvFlag = False, plot: PlotFlag = None, **options: Any
-) -> None:
+def decode(output: TableOutput, **options: Any) -> None:
     """One decode step, by context length and batch.
 
     Example: kvreplay roofline decode --context 4k,32k --batch 1,64
     """
     from kvreplay.roofline import model
 
-    _answer(model.decode, options, json, csv, plot)
+    _answer(model.decode, options, output)
 
 
 @command.command(cls=GroupedHelp)
 @with_options(PrefillOptions, HardwareOptions)
-def prefill(
-    json: JsonFlag = False, csv: CsvFlag = False, plot: PlotFlag = None, **options: Any
-) -> None:
+def prefill(output: TableOutput, **options: Any) -> None:
     """One prefill, by context length and reuse.
 
     Example: kvreplay roofline prefill --reuse 0,90%,99% --plot prefill.png
     """
     from kvreplay.roofline import model
 
-    _answer(model.prefill, options, json, csv, plot)
+    _answer(model.prefill, options, output)
 
 
 @command.command(cls=GroupedHelp)
 @with_options(ThresholdOptions, HardwareOptions)
-def threshold(
-    json: JsonFlag = False, csv: CsvFlag = False, plot: PlotFlag = None, **options: Any
-) -> None:
+def threshold(output: TableOutput, **options: Any) -> None:
     """The new tokens and reuse at which prefill turns memory-bound.
 
     Example: kvreplay roofline threshold --context 32k --gpu h100
     """
     from kvreplay.roofline import model
 
-    _answer(model.threshold, options, json, csv, plot)
+    _answer(model.threshold, options, output)
 
 
 @command.command(cls=GroupedHelp)
 @with_options(StepOptions, HardwareOptions)
-def step(
-    json: JsonFlag = False, csv: CsvFlag = False, plot: PlotFlag = None, **options: Any
-) -> None:
+def step(output: TableOutput, **options: Any) -> None:
     """One step, broken down by operator.
 
     Example: kvreplay roofline step --new 512 --cached 32k
     """
     from kvreplay.roofline import model
 
-    _answer(model.step, options, json, csv, plot)
+    _answer(model.step, options, output)
 
 
 @command.command(cls=GroupedHelp)
 @with_options(AttentionOptions)
-def attention(
-    json: JsonFlag = False, csv: CsvFlag = False, plot: PlotFlag = None, **options: Any
-) -> None:
+def attention(output: TableOutput, **options: Any) -> None:
     """Attention by batch, and GQA's reads, writes and copies.
 
     Example: kvreplay roofline attention --heads 32 --kv-heads 32,8,1 --ranks 8
     """
     from kvreplay.roofline import attention as analysis
 
-    _answer(analysis.attention, options, json, csv, plot)
+    _answer(analysis.attention, options, output)
 
 
 @command.command(cls=GroupedHelp)
 @with_options(GemmOptions)
-def gemm(
-    json: JsonFlag = False, csv: CsvFlag = False, plot: PlotFlag = None, **options: Any
-) -> None:
+def gemm(output: TableOutput, **options: Any) -> None:
     """A plain or gated GEMM, with your timings over the roof.
 
     Example: kvreplay roofline gemm --gpu b200 --dtype nvfp4 --gated --plot gemm.png
     """
     from kvreplay.roofline import gemm as analysis
 
-    _answer(analysis.gemm, options, json, csv, plot)
+    _answer(analysis.gemm, options, output)
 
 
-def _answer(
-    ask: Callable[..., "Sheet"], options: dict[str, Any], json: bool, csv: bool, plot: str | None
-) -> None:
-    from kvreplay.report.files.csv import to_csv
-    from kvreplay.report.terminal.console import show, show_json, warn
+def _answer(ask: Callable[..., "Sheet"], options: dict[str, Any], output: TableOutput) -> None:
     from kvreplay.report.terminal.roofline import sheet_report
 
-    check_outputs(json, csv, plot)
     sheet = ask(**options)
     warn(sheet.warnings)
-    if plot is not None:
+    if output.plot:
         from kvreplay.report.charts.roofline import sheet_plot
-        from kvreplay.report.charts.theme import save_chart
 
-        save_chart(sheet_plot(sheet), plot)
-    if json:
-        show_json(sheet.to_dict())
-    elif csv:
-        print(to_csv(sheet.to_frame()), end="")
-    else:
-        show(*sheet_report(sheet))
+        output.draw(sheet_plot(sheet))
+    output.show(sheet.to_dict, sheet.to_frame, sheet_report(sheet))

@@ -1,44 +1,40 @@
 """`kvreplay sweep`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from kvreplay.cli.flags import JsonFlag, with_options
+from kvreplay.cli.flags import with_options
+from kvreplay.cli.output import ResultOutput
 from kvreplay.errors import DataError
 from kvreplay.executors.options import ExecutorOptions
-from kvreplay.report.terminal.console import progress_bar, show_result
+from kvreplay.files.saved import TABLE
+from kvreplay.report.terminal.console import progress_bar
 
 
-@with_options(ExecutorOptions)
+@with_options()
 def command(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="A sweep file, in TOML.")],
-    as_json: JsonFlag = False,
-    out: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="DIR", help="Save the table and report.html. A stopped sweep resumes from here."
-        ),
-    ] = None,
-    **options: Any,
+    output: ResultOutput,
+    executor: ExecutorOptions,
 ) -> None:
     """Run a grid of traces and `run` options, and gather the figures in one table.
 
+    A stopped sweep resumes from its --out.
+
     Example: kvreplay sweep reports/example.toml --out reports/example
     """
-    from kvreplay.report.terminal.results import sweep_report
-    from kvreplay.search.sweep.sweep import sweep_with
+    from kvreplay.library.sweep import Sweep
+    from kvreplay.report.sections.report import BRIEF
+    from kvreplay.report.sections.sweep import sweep_report
+    from kvreplay.search.sweep.sweep import run_sweep
 
-    if out is not None:
-        from kvreplay.files.saved import TABLE
-        from kvreplay.report.files.save import check_folder, save
-
-        check_folder(out, [TABLE])
+    output.check(TABLE)
     with progress_bar() as progress:
-        sweep = sweep_with(file, out, ExecutorOptions.take(options), progress)
-    if out is not None:
-        save(sweep, out)
-    show_result(sweep, as_json, sweep_report(sweep.summary, sweep.reused))
-    if sweep.summary.failed == sweep.summary.points:
+        summary, reused = run_sweep(
+            file, Path(output.out) if output.out else None, executor, progress
+        )
+    output.deliver(Sweep(summary, reused), sweep_report(summary, BRIEF, reused))
+    if summary.failed == summary.points:
         raise DataError(f"{file}: every point failed")

@@ -1,20 +1,22 @@
 """`kvreplay synth`."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from kvreplay.cli.flags import with_options
+from kvreplay.cli.output import Replacing
 from kvreplay.errors import UsageError
 from kvreplay.trace.tools.options import SynthOptions
 
 
-@with_options(SynthOptions)
+@with_options()
 def command(
+    options: SynthOptions,
+    replacing: Replacing,
     out: Annotated[
         str, typer.Option("--out", "-o", metavar="FILE", help="JSONL file; - is standard output.")
     ] = "-",
-    **options: Any,
 ) -> None:
     """Generate a seeded synthetic trace of agents, chats or shared prefixes.
 
@@ -27,4 +29,4 @@ def command(
         raise UsageError(
             "--out: synth writes JSONL; for Parquet, pipe it to `kvreplay convert - --out FILE`"
         )
-    write_lines(synthetic_lines(SynthOptions.take(options)), out)
+    write_lines(synthetic_lines(options), out, replacing.force)

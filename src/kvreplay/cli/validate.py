@@ -4,10 +4,12 @@ from typing import Annotated, Any
 
 import typer
 
-from kvreplay.cli.flags import CsvFlag, JsonFlag, PlotFlag, check_outputs, with_options
+from kvreplay.cli.flags import with_options
+from kvreplay.cli.output import TableOutput
 from kvreplay.errors import DataError, UsageError
 from kvreplay.experiment.options import RUN_OPTIONS
 from kvreplay.fit.calibration.options import NOT_FOR_LOGS, BenchOptions
+from kvreplay.words.notices import notice
 
 
 @with_options(BenchOptions, *RUN_OPTIONS, without=NOT_FOR_LOGS)
@@ -19,24 +21,23 @@ def command(
             help="Our CSV, vLLM's or SGLang's benchmark JSON, or logs of real traffic.",
         ),
     ],
+    output: TableOutput,
     cost: Annotated[
         str, typer.Option(help="calibrated, roofline, simple, or a profile file.")
     ] = "calibrated",
-    json: JsonFlag = False,
-    csv: CsvFlag = False,
-    plot: PlotFlag = None,
     **options: Any,
 ) -> None:
     """Simulate measured benchmarks or logs, and report how far off the latencies are.
 
     Example: kvreplay validate measurements.csv --plot errors.png
     """
+    import polars as pl
+
     from kvreplay.fit.calibration.inputs import read_inputs
     from kvreplay.fit.calibration.validate import validate
-    from kvreplay.report.terminal.console import progress_bar, show, show_json, warn
+    from kvreplay.report.terminal.console import progress_bar, warn
     from kvreplay.report.terminal.validation import validation_report
 
-    check_outputs(json, csv, plot)
     inputs = read_inputs(paths, options, cost)
     if inputs.probes:
         raise UsageError("a probe's output has no latencies to validate; `calibrate` reads it")
@@ -44,22 +45,16 @@ def command(
         result = validate(inputs.rows, cost, progress, inputs.logs)
     result.warnings[:0] = inputs.warnings
     warn(result.warnings)
-    if json:
-        show_json(result.to_dict())
-    elif csv and result.points:
-        import polars as pl
-
-        from kvreplay.report.files.csv import to_csv
-
-        warn(f"{rows:,} rows not modelled: {reason}" for reason, rows in result.reasons().items())
-        print(to_csv(pl.DataFrame(result.point_rows())), end="")
-    elif not csv:
-        show(*validation_report(result))
+    if output.csv:
+        warn(notice("rows_not_modelled", count=n, why=why) for why, n in result.reasons().items())
+    if result.points or not output.csv:
+        output.show(
+            result.to_dict, lambda: pl.DataFrame(result.point_rows()), validation_report(result)
+        )
     if not result.points:
         row, reason = result.skipped[0]
         raise DataError(f"no row could be modelled; {row.id}: {reason}")
-    if plot is not None:
-        from kvreplay.report.charts.theme import save_chart
+    if output.plot:
         from kvreplay.report.charts.validation import validation_plot
 
-        save_chart(validation_plot(result), plot)
+        output.draw(validation_plot(result))

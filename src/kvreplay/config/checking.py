@@ -20,11 +20,7 @@ TRUTHS = {"true": True, "false": False, "1": True, "0": False}
 
 def converted(value: object, declared: Any) -> Any:
     """Raises a ValueError that names the place within `value`, and what was expected there."""
-    try:
-        return msgspec.convert(tidied(value, declared), declared)
-    except msgspec.ValidationError as error:  # from a struct's own check across its fields
-        message, _, place = str(error).partition(" - at `$")
-        raise ValueError(_at(place.strip("`."), message)) from None
+    return msgspec.convert(tidied(value, declared), declared)
 
 
 def tidied(value: object, declared: Any) -> Any:
@@ -91,6 +87,11 @@ def _tidy_fields(value: Mapping[Any, Any], kinds: list[types.StructType], place:
     for name, field in fields.items():
         if field.required and name not in given:
             raise ValueError(_at(place, f"missing required field {name!r}"))
+    if hasattr(kind.cls, "__post_init__"):  # its own check across its fields
+        try:
+            msgspec.convert(tidy, kind.cls)
+        except msgspec.ValidationError as error:
+            raise ValueError(_at(place, str(error))) from None
     return tidy
 
 

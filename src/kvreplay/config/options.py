@@ -1,29 +1,66 @@
-"""Options are declared once, as frozen structs, for the command line, the library and sweep files.
+"""Options are declared once, as frozen structs. Flags, keywords and sweep files follow from them.
 
-A field is `name: Annotated[type, Meta(description=..., constraints)] = default`. A tuple field is
-a flag that repeats. Modules that declare options import nothing heavy: `--help` loads them all.
+A field is `name: Annotated[type, Topic.LOAD(description)] = default`. A tuple field is a flag that
+repeats. Modules that declare options import nothing heavy: `--help` loads them all.
 """
 
 import os
-from collections.abc import Collection, Mapping
-from typing import Any, Self
+from collections.abc import Collection, Iterable, Mapping
+from enum import Enum
+from itertools import chain, product
+from typing import Annotated, Any, Self, cast, get_args
 
 import msgspec
 
 from kvreplay.config.checking import converted
 from kvreplay.errors import UsageError, unknown_name
+from kvreplay.words.formatting import flag
 
 # vLLM's name for an option that means just the same here, and a name that Python reserves.
 ALIASES = {"tensor_parallel_size": "tp", "class": "class_"}
+PD_ROLES = ("prefill", "decode")
 
 
-def flag(name: str) -> str:
-    return "--" + name.removesuffix("_").replace("_", "-")
+class Topic(Enum):
+    """The headings of `--help`, in their order."""
+
+    COMMON = "Common options"
+    OUTPUT = "Output"
+    LOAD = "Load"
+    TARGET = "The target, and prices"
+    CLASSES = "Classes of request"
+    FLEET = "A fleet that changes"
+    CACHES = "Caches"
+    MODEL = "Model and parallelism"
+    ENGINE = "Engine"
+    PD = "Prefill and decode split"
+    PREFILL = "The prefill pool"
+    DECODE = "The decode pool"
+    READING = "Reading the trace"
+    WORKERS = "Where the work runs"
+
+    def __call__(
+        self,
+        description: str,
+        metavar: str | None = None,
+        *,
+        per_pool: bool = False,
+        keyword: str | None = None,
+        **limits: Any,
+    ) -> msgspec.Meta:
+        """Declares an option of this topic. `metavar` is what `--help` calls its value.
+
+        With `per_pool`, each PD pool has an option of its own too. `keyword` is its type in the
+        library, where that takes more than text and numbers.
+        """
+        extra = {"topic": self, "metavar": metavar, "per_pool": per_pool, "keyword": keyword}
+        return msgspec.Meta(description=description, extra=extra, **limits)
 
 
-def named(metavar: str, description: str) -> msgspec.Meta:
-    """A field's description, and what `--help` calls its value."""
-    return msgspec.Meta(description=description, extra={"metavar": metavar})
+def declared(field: msgspec.structs.FieldInfo) -> dict[str, Any]:
+    """An option's `type` and `description`, and what else its `Topic` was told."""
+    kind, *_, meta = get_args(field.type)
+    return {"type": kind, "description": meta.description, **meta.extra}
 
 
 class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -41,6 +78,36 @@ class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
 
     def to_dict(self) -> dict[str, Any]:
         return msgspec.structs.asdict(self)
+
+
+def per_pool(name: str, group: type[Options], module: str) -> type[Options]:
+    """A group with `--prefill-X` and `--decode-X` for each option X that is `per_pool`."""
+    fields = []
+    for role, field in product(PD_ROLES, msgspec.structs.fields(group)):
+        if (about := declared(field))["per_pool"]:
+            repeats = isinstance(field.default, tuple)
+            description = f"{flag(field.name)} of {role} replicas.{' Repeatable.' * repeats}"
+            meta = Topic[role.upper()](description, about["metavar"], keyword=about["keyword"])
+            kind = about["type"] if repeats else about["type"] | None
+            fields.append((f"{role}_{field.name}", Annotated[kind, meta], () if repeats else None))
+    made = msgspec.defstruct(name, fields, bases=(Options,), module=module, kw_only=True)
+    return cast(type[Options], made)
+
+
+def of_pool(options: Options, role: str) -> dict[str, Any]:
+    """What such a group gives one pool, by the names of the cluster's options."""
+    fields = msgspec.structs.fields(options)
+    names = (field.name for field in fields if declared(field)["topic"] is Topic[role.upper()])
+    given = {name.removeprefix(f"{role}_"): getattr(options, name) for name in names}
+    return {name: value for name, value in given.items() if value not in (None, ())}
+
+
+def field_of(groups: Iterable[type[Options]]) -> dict[str, msgspec.structs.FieldInfo]:
+    """By name. Where two groups have an option of the same name, the first declares it."""
+    fields: dict[str, msgspec.structs.FieldInfo] = {}
+    for field in chain.from_iterable(map(msgspec.structs.fields, groups)):
+        fields.setdefault(field.name, field)
+    return fields
 
 
 def option_names(*groups: type[Options]) -> set[str]:
@@ -86,6 +153,8 @@ def settings_of(*groups: Options) -> dict[str, Any]:
 
 def _convert(field: msgspec.structs.FieldInfo, value: Any) -> Any:
     value = as_builtins(value)
+    if isinstance(field.default, tuple) and isinstance(value, Mapping):
+        value = tuple(f"{key}={item}" for key, item in value.items())
     if isinstance(field.default, tuple) and not isinstance(value, tuple):
         value = (value,)
     try:

@@ -1,11 +1,12 @@
 """Sizes, bandwidths and durations as people write them. Units ignore case."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from fractions import Fraction
 from typing import Literal, NamedTuple
 
 from kvreplay.errors import UsageError
+from kvreplay.words.notices import Notice, notice
 
 _DECIMAL = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "p": 10**15}
 _BINARY = {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40, "pi": 2**50}
@@ -63,16 +64,10 @@ def parse_bandwidth(text: str, flag: str) -> float:
     )
 
 
-def bare_seconds_warnings(value: str | float, flag: str, least_s: float, unit: str) -> list[str]:
+def bare_seconds(value: str | float, option: str, least_s: float, unit: str) -> Iterator[Notice]:
     """For a number with no unit that is so large that it was probably meant in `unit`."""
-    seconds = _read(str(value), {"": 1})
-    if seconds is None or seconds < least_s:
-        return []
-    number = f"{float(seconds):g}"
-    return [
-        f"{flag} {number} means {number} seconds; if that was not meant, write {number}{unit}, and "
-        f"if it was, {number}s"
-    ]
+    if (seconds := _read(str(value), {"": 1})) is not None and seconds >= least_s:
+        yield notice("bare_seconds", option=option, number=float(seconds), unit=unit)
 
 
 def parse_seconds(value: str | float, flag: str) -> float:

@@ -8,6 +8,7 @@ from kvreplay.cost.catalogue.layers import CompressedAttention, DeltaNet, Kda, M
 from kvreplay.cost.deployment import Deployment
 from kvreplay.cost.profile import Errors, Profile
 from kvreplay.cost.weights import layer_matrices
+from kvreplay.words.notices import Notice, notice
 
 _UNTIMED: dict[type | tuple[type, ...], str] = {
     CompressedAttention: "compressed attention",
@@ -60,7 +61,7 @@ class Accuracy:
         under_pd = f" (under PD, {split.tpot:.0%} and {split.ttft:.0%})" if pd else ""
         return f"{start} {own}{under_pd}, on {errors.basis}."
 
-    def warnings(self, max_context_tokens: int, max_batch: int) -> list[str]:
+    def notices(self, max_context_tokens: int, max_batch: int) -> list[Notice]:
         """For a run that reached this context, and so many sequences on a replica at once."""
         beyond = list(self.untested)
         if max_context_tokens > self.errors.max_context_tokens:
@@ -70,12 +71,7 @@ class Accuracy:
             )
         if max_batch > self.max_batch:
             beyond.append(f"a batch of {max_batch:,} (measured up to {self.max_batch:,})")
-        if not beyond:
-            return []
-        return [
-            f"the cost model is outside its validated range, with {' and '.join(beyond)}; "
-            "its error there is unknown. `kvreplay calibrate` fits it to your own measurements"
-        ]
+        return [notice("outside_validated_range", what=" and ".join(beyond))] if beyond else []
 
 
 def accuracy_of(deployment: Deployment, kind: str, profile: Profile | None) -> Accuracy:

@@ -61,7 +61,7 @@ class Cost:
         self._steps: Steps = SimpleSteps(sharding, gpu)
         self._ranks, draft = 1, None
         if self._kind != "simple":
-            timing = KernelTimes(gpu, profile, options.gpu_link_bytes_per_s)
+            timing = KernelTimes(gpu, profile, deployment.gpu_link_bytes_per_s)
             self._steps = OperatorSteps(sharding, timing, overlaps=not options.no_ep_overlap)
             self._ranks = sharding.attention_ranks
             if sharding.drafts:

@@ -2,12 +2,13 @@
 
 import math
 import os
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from kvreplay.config.units import parse_size
-from kvreplay.cost.calibration import load_profile, shipped
+from kvreplay.config.units import Size, parse_bandwidth, parse_size
+from kvreplay.cost.calibration import shipped
 from kvreplay.cost.catalogue.gpu import FAMILIES, Gpu
 from kvreplay.cost.catalogue.lookup import load_gpu, load_model
 from kvreplay.cost.catalogue.model import Model
@@ -15,11 +16,13 @@ from kvreplay.cost.dtypes import Dtype, parse_dtype
 from kvreplay.cost.kv import KvLayout
 from kvreplay.cost.memory import GpuMemory, StepSize, gpu_memory
 from kvreplay.cost.options import COST_KINDS, HardwareOptions, for_ranks
+from kvreplay.cost.profile import Profile
 from kvreplay.cost.sharding import Sharding
 from kvreplay.cost.timing import PCIE_COLLECTIVE_BYTES_PER_S
 from kvreplay.engines.rules import EngineRules, engine_rules
 from kvreplay.errors import DeploymentError
-from kvreplay.words.formatting import format_bytes
+from kvreplay.words.formatting import flag, format_bytes
+from kvreplay.words.notices import Notice, notice
 
 _LARGEST_DEFAULT_TP = 128
 # On these, vLLM 0.35.0 and SGLang 1.0.1 default to sparse MLA kernels that read plain FP8.
@@ -28,9 +31,13 @@ _PLAIN_LATENT_FAMILIES = ("blackwell", "cdna")
 
 @dataclass(frozen=True)
 class Deployment:
-    options: HardwareOptions
+    options: HardwareOptions  # its step limits are the whole replica's, under our names
     gpu: Gpu
     sharding: Sharding
+    checkpoint_dtype: Dtype  # which --dtype may have changed
+    kv_pool: Size | None
+    gpu_link_bytes_per_s: float | None
+    pool: str = field(default="", compare=False)  # the PD pool whose flags its errors name
 
     @property
     def model(self) -> Model:
@@ -59,11 +66,11 @@ class Deployment:
 
     @property
     def max_batch_tokens(self) -> int:
-        return self._replica_options.max_batch_tokens or self._default_limits()[0]
+        return self.options.max_batch_tokens or self._default_limits()[0]
 
     @property
     def max_seqs(self) -> int:
-        return self._replica_options.max_seqs or self._default_limits()[1]
+        return self.options.max_seqs or self._default_limits()[1]
 
     @property
     def rank_batch_tokens(self) -> int:
@@ -116,7 +123,7 @@ class Deployment:
     @cached_property
     def memory(self) -> GpuMemory:
         """By the engine's rule, whatever `--kv-pool` says."""
-        options = self._replica_options
+        options = self.options
         step = StepSize(self.max_batch_tokens, self.max_seqs, options.max_seqs is not None)
         utilization = options.gpu_memory_utilization
         return gpu_memory(self.engine.memory, self.gpu, self.sharding, step, utilization)
@@ -129,67 +136,56 @@ class Deployment:
     @property
     def pool_is_in_doubt(self) -> bool:
         """Whether the pool is so small that the estimate of what is set aside decides it."""
-        return self.options.kv_pool is None and self.free_bytes > 0 and self.memory.is_tight
+        return self.kv_pool is None and self.free_bytes > 0 and self.memory.is_tight
 
     def pool_blocks(self, block_size: int) -> int:
         """The replica's KV pool."""
-        pool = self.options.kv_pool
+        size = self.kv_pool
         # An engine that reports a pool has loaded the weights, whatever share of HBM we assume.
         if self.free_bytes <= 0 and (
-            pool is None or self.sharding.rank_weight_bytes >= self.gpu.memory_bytes
+            size is None or self.sharding.rank_weight_bytes >= self.gpu.memory_bytes
         ):
             raise DeploymentError(self._why_weights_overflow())
-        if pool is None:
+        if size is None:
             blocks = int(self.free_bytes // (block_size * self.kv_bytes_per_token))
+            room = f"the {format_bytes(self.free_bytes)} free"
         else:
-            size = parse_size(pool, "--kv-pool")
             blocks = size.blocks(block_size, self.kv_bytes_per_token)
             if size.unit == "tokens" and self.full_attention_share < 1:
                 blocks = math.ceil(blocks / self.full_attention_share)  # it logs that pool alone
+            room = f"{flag('kv_pool', self.pool)} {self.options.kv_pool}"
         if blocks < 1:
-            room = f"--kv-pool {pool}" if pool else f"the {format_bytes(self.free_bytes)} free"
+            remedy = "it" if size else f"{flag('tp', self.pool)} or --gpu-memory-utilization"
             raise DeploymentError(
                 f"{room} cannot hold one block of {block_size} tokens of {self.model.name} "
-                f"({format_bytes(block_size * self.kv_bytes_per_token)}). "
-                f"Raise {'it' if pool else '--tp or --gpu-memory-utilization'}."
+                f"({format_bytes(block_size * self.kv_bytes_per_token)}). Raise {remedy}."
             )
         return blocks
 
-    @property
-    def warnings(self) -> tuple[str, ...]:
-        found = [*self._window_warnings(), *self._type_warnings(), *self.pool_warnings]
-        if self.options.kv_pool is not None:
-            pool = parse_size(self.options.kv_pool, "--kv-pool")
-            pool_bytes = pool.blocks(1, self.kv_bytes_per_token) * self.kv_bytes_per_token
-            hbm = self.gpu.memory_bytes * self.gpus / self.sharding.kv_copies
-            if pool.unit != "blocks" and pool_bytes > hbm:
-                found.append(
-                    f"--kv-pool {self.options.kv_pool} is more than the replica's HBM can hold "
-                    f"({format_bytes(hbm)}); it is used as given"
-                )
-        if self.gpus > 1 and self.gpu.links_are_pcie and self.options.gpu_link is None:
-            found.append(
-                f"the {self.gpus} GPUs of a replica talk over PCIe, whose speed depends on the "
-                f"machine. The calibrated cost takes at most "
-                f"{format_bytes(PCIE_COLLECTIVE_BYTES_PER_S)}/s: give the bus bandwidth that "
-                "nccl-tests reports as --gpu-link"
-            )
-        return (*found, *self._profile_warnings())
-
-    @property
-    def pool_warnings(self) -> list[str]:
-        if not self.pool_is_in_doubt:
-            return []
-        return [
-            f"at TP {self.tp} the KV pool is only {format_bytes(self.memory.pool_bytes)} a GPU, "
-            "so it depends on an estimate of what activations, CUDA graphs and buffers take. The "
-            "engine's own pool may be far from that, or it may not start: raise --tp, or "
-            f"{self._logged_pool_advice}"
-        ]
+    def notices(self, profile: Profile | None) -> Iterator[Notice]:
+        """`profile` is the one that `--cost` names."""
+        gpu, size = self.gpu, self.kv_pool
+        if not self.sharding.context_layers:
+            yield notice("no_full_attention", model=self.model.name)
+        if self.dtype in ("fp8", "nvfp4", "mxfp4") and gpu.compute_dtype(self.dtype) == "bf16":
+            yield notice("weights_unpacked", gpu=gpu.name, dtype=self.dtype)
+        if self.pool_is_in_doubt:
+            pool = self.memory.pool_bytes
+            yield notice("kv_pool_in_doubt", tp=self.tp, pool=pool, times=self._times_the_ranks)
+        if size and size.unit != "blocks":
+            hbm = gpu.memory_bytes * self.gpus / self.sharding.kv_copies
+            if size.blocks(1, self.kv_bytes_per_token) * self.kv_bytes_per_token > hbm:
+                yield notice("kv_pool_above_hbm", pool=self.options.kv_pool, hbm=hbm)
+        if self.gpus > 1 and gpu.links_are_pcie and self.gpu_link_bytes_per_s is None:
+            yield notice("links_are_pcie", gpus=self.gpus, most=PCIE_COLLECTIVE_BYTES_PER_S)
+        if (kind := self.options.cost).lower() == "calibrated":
+            yield from _calibration_notices(gpu)
+        elif profile and profile.gpu != gpu.name:
+            yield notice("profile_of_another_gpu", name=kind, made_for=profile.gpu, gpu=gpu.name)
 
     def settings(self) -> dict[str, Any]:
         """Every option, resolved so that passing them again gives the same deployment."""
-        options = self._replica_options
+        options = self.options
         return options.to_dict() | {
             "model": self.model.name if _is_name(options.model) else options.model,
             "gpu": self.gpu.name if _is_name(options.gpu) else options.gpu,
@@ -203,60 +199,21 @@ class Deployment:
         }
 
     @property
-    def _replica_options(self) -> HardwareOptions:
-        return for_ranks(self.options, self.sharding.attention_ranks)
-
-    @property
-    def _logged_pool_advice(self) -> str:
+    def _times_the_ranks(self) -> str:
         ranks = self.sharding.attention_ranks
-        times = f"{ranks} times " if ranks > 1 else ""
-        return f"give {times}the pool that it logs as --kv-pool"
-
-    def _window_warnings(self) -> list[str]:
-        if self.sharding.context_layers:
-            return []
-        return [
-            f"no layer of {self.model.name} has full attention: KV is charged for the whole "
-            "context, and any cached prefix hits, whereas an engine frees what a window has passed"
-        ]
+        return f"{ranks} times " if ranks > 1 else ""
 
     def _default_limits(self) -> tuple[int, int]:
         gpu = self.gpu
         return self.engine.step_limits(gpu.name, gpu.memory_bytes, self.sharding.attention_ranks)
 
-    def _type_warnings(self) -> list[str]:
-        if self.dtype in ("fp8", "nvfp4", "mxfp4") and self.gpu.compute_dtype(self.dtype) == "bf16":
-            return [
-                f"{self.gpu.name} cannot multiply in {self.dtype}: the weights take that type's "
-                "memory and run at the BF16 peak"
-            ]
-        return []
-
-    def _profile_warnings(self) -> list[str]:
-        gpu, kind, known = self.gpu, self.options.cost, shipped()
-        if kind.lower() != "calibrated":
-            # Anything else but a file is the name of a cost that needs no profile, or of a plug-in.
-            profile = load_profile(gpu, kind) if os.path.isfile(kind) else None
-            if profile is None or profile.gpu == gpu.name:
-                return []
-            return [f"the profile {kind} was made for {profile.gpu}, and is used on {gpu.name}"]
-        if gpu.name in known.kernels and not gpu.measured:
-            if gpu.name in known.validated_gpus:
-                return []
-            return [
-                f"no serving benchmark on {gpu.name} went into the calibrated cost: it has only "
-                "kernel timings from that GPU, and takes the rest from others"
-            ]
-        kin = [name for name, family in known.families.items() if family == gpu.family]
-        lenders = f"its family's values (from {', '.join(kin)})" if kin else "the mean of all GPUs"
-        if gpu.family and gpu.family not in FAMILIES:
-            lenders += f", as its family {gpu.family!r} is none of {', '.join(FAMILIES)}"
-        return [f"no kernel was timed on {gpu.name}: the calibrated cost takes {lenders}"]
-
     def _why_weights_overflow(self) -> str:
         weight_bytes, room_bytes = self.sharding.rank_weight_bytes, max(0, self.memory.room_bytes)
+        tp, tokens, seqs, kv_pool = (
+            flag(name, self.pool) for name in ("tp", "max_batch_tokens", "max_seqs", "kv_pool")
+        )
         enough = next((d.tp for d in _each_tp(self) if d.free_bytes > 0), None)
-        advice = f"--tp {enough} would hold them" if enough else "No --tp holds them"
+        advice = f"{tp} {enough} would hold them" if enough else f"No {tp} holds them"
         narrower = {"bf16": "fp8", "fp16": "fp8", "fp8": "fp4"}.get(self.dtype)
         if narrower:
             smaller = replace(self.sharding, model=_in_dtype(self.model, narrower))
@@ -264,12 +221,13 @@ class Deployment:
                 advice += f"; --dtype {narrower} would fit as it is"
         if weight_bytes < self.gpu.memory_bytes:
             advice += (
-                ". A higher --gpu-memory-utilization, or a lower --max-batch-tokens or --max-seqs, "
-                f"may leave room; if the engine does start, {self._logged_pool_advice}"
+                f". A higher --gpu-memory-utilization, or a lower {tokens} or {seqs}, may leave "
+                f"room; if the engine does start, give {self._times_the_ranks}the pool that it "
+                f"logs as {kv_pool}"
             )
         return (
             f"the {self.dtype} weights of {self.model.name} take "
-            f"{format_bytes(weight_bytes)} a GPU at --tp {self.tp}, and {self.options.engine} has "
+            f"{format_bytes(weight_bytes)} a GPU at {tp} {self.tp}, and {self.options.engine} has "
             f"about {format_bytes(room_bytes)} for weights and KV on {self.gpu.name}. {advice}."
         )
 
@@ -280,7 +238,7 @@ def deploy(options: HardwareOptions, max_gpus: int | None = None) -> Deployment:
 
 
 def deploy_on(
-    model: Model, gpu: Gpu, options: HardwareOptions, max_gpus: int | None = None
+    model: Model, gpu: Gpu, options: HardwareOptions, max_gpus: int | None = None, pool: str = ""
 ) -> Deployment:
     """As `deploy`, with a model and a GPU already in hand."""
     scales_latents = gpu.family not in _PLAIN_LATENT_FAMILIES
@@ -294,16 +252,40 @@ def deploy_on(
         redundant_experts=options.redundant_experts,
         drafts=options.draft_tokens > 0,
     )
-    if fault := sharding.fault():
+    if fault := sharding.fault(pool):
         raise DeploymentError(fault)
-    least = Deployment(options, gpu, sharding)
-    if options.tp is not None:
-        return least
-    loadable = [d for d in _each_tp(least) if d.free_bytes > 0]
+    size, link = options.kv_pool, options.gpu_link
+    least = Deployment(
+        options,
+        gpu,
+        sharding,
+        model.dtype,
+        None if size is None else parse_size(size, flag("kv_pool", pool)),
+        None if link is None else parse_bandwidth(link, "--gpu-link"),
+        pool,
+    )
+    least, *larger = (
+        replace(each, options=for_ranks(options, each.sharding.attention_ranks))
+        for each in ([least] if options.tp else _each_tp(least))
+    )
+    loadable = [d for d in (least, *larger) if larger and d.free_bytes > 0]
     within = [d for d in loadable if d.gpus <= (max_gpus or d.gpus)]
     roomy = [d for d in within if _holds_full_context(d)] or within
     sure = [d for d in roomy if not d.pool_is_in_doubt]
     return (sure or roomy or loadable or [least])[0]
+
+
+def _calibration_notices(gpu: Gpu) -> Iterator[Notice]:
+    known = shipped()
+    if gpu.name in known.kernels and not gpu.measured:
+        if gpu.name not in known.validated_gpus:
+            yield notice("gpu_has_kernels_only", gpu=gpu.name)
+        return
+    kin = [name for name, family in known.families.items() if family == gpu.family]
+    source = f"its family's values (from {', '.join(kin)})" if kin else "the mean of all GPUs"
+    if gpu.family and gpu.family not in FAMILIES:
+        source += f", as its family {gpu.family!r} is none of {', '.join(FAMILIES)}"
+    yield notice("gpu_not_timed", gpu=gpu.name, source=source)
 
 
 def _each_tp(deployment: Deployment) -> list[Deployment]:

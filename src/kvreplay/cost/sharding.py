@@ -17,6 +17,7 @@ from kvreplay.cost.weights import (
     layer_matrices,
     lm_head,
 )
+from kvreplay.words.formatting import flag
 
 WIDEST_PLAIN_EP = 8
 
@@ -133,32 +134,33 @@ class Sharding:
         )
         return matrices + tables / self.attention_tp + experts / self.tp
 
-    def fault(self) -> str | None:
-        """Why an engine would refuse to split the model this way, if it would."""
+    def fault(self, pool: str = "") -> str | None:
+        """Why an engine would refuse to split the model this way, in the flags of that PD pool."""
         model, ranks = self.model, self.attention_tp
-        for flag, is_given in (
-            ("--attention-dp", self.attention_dp),
-            ("--ep", self.ep > 1),
+        tp, ep = f"{flag('tp', pool)} {ranks}", flag("ep", pool)
+        for option, is_given in (
+            (flag("attention_dp", pool), self.attention_dp),
+            (ep, self.ep > 1),
             ("--redundant-experts", self.redundant_experts > 0),
         ):
             if is_given and not model.experts:
-                return f"{flag} is for models with experts, and {model.name} has none"
+                return f"{option} is for models with experts, and {model.name} has none"
         for experts in model.experts:
             if self.ep > self.expert_slots(experts):
-                return f"--ep {self.ep} exceeds the {experts.count} experts of {model.name}"
+                return f"{ep} {self.ep} exceeds the {experts.count} experts of {model.name}"
         for attention in model.attention:
             if attention.heads % ranks:
-                return f"--tp {ranks} does not divide the {attention.heads} heads of {model.name}"
+                return f"{tp} does not divide the {attention.heads} heads of {model.name}"
             kv_heads = attention.kv_heads if isinstance(attention, Attention) else 1
             if kv_heads % ranks and ranks % kv_heads:
                 return (
-                    f"--tp {ranks} is neither a divisor nor a multiple of the {kv_heads} "
+                    f"{tp} is neither a divisor nor a multiple of the {kv_heads} "
                     f"KV heads of {model.name}"
                 )
         for recurrent in model.recurrent:
             if recurrent.split_heads % ranks:
                 return (
-                    f"--tp {ranks} does not divide the {recurrent.split_heads} linear-attention "
+                    f"{tp} does not divide the {recurrent.split_heads} linear-attention "
                     f"heads of {model.name}"
                 )
         return None

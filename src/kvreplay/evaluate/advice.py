@@ -7,7 +7,6 @@ from msgspec import structs
 
 from kvreplay.evaluate.figures import serving_figures
 from kvreplay.evaluate.summary import Serving, merit
-from kvreplay.experiment.layouts import Layout
 from kvreplay.experiment.scenario import Scenario
 from kvreplay.experiment.traffic import Traffic
 from kvreplay.plugins.interfaces import Router
@@ -17,7 +16,7 @@ from kvreplay.serving.routing.options import CACHE_AWARE_ROUTERS
 from kvreplay.serving.simulate import simulate
 from kvreplay.serving.spec import Watch
 from kvreplay.trace.tools.subset import take
-from kvreplay.words.formatting import share
+from kvreplay.words.notices import Notice, notice
 
 _MUCH_LOST = 0.25  # of the ceiling's hits
 _LEAST_GAIN = 0.05  # of the same
@@ -27,33 +26,32 @@ _MOST_REQUESTS = 20_000  # simulated again for each router, after the warm-up of
 def router_advice(
     traffic: Traffic,
     scenario: Scenario,
-    layouts: list[Layout],
     figures: list[Serving],
     progress: Progress,
-) -> Iterator[str]:
+) -> Iterator[Notice]:
     """The other cache-aware routers are tried on the best layout, and named only if they win."""
+    layouts = scenario.experiment.layouts
     layout, best = min(zip(layouts, figures, strict=True), key=lambda pair: merit(pair[1]))
     lost = best.lost_tokens.routing / max(1, traffic.ceiling_tokens) if best.lost_tokens else 0.0
     if lost < _MUCH_LOST:
         return
-    settings, spec, scope = scenario.settings, scenario.spec(layout), ""
+    experiment, spec, scope = scenario.experiment, scenario.spec(layout), ""
     stop = traffic.trace.lead_in + _MOST_REQUESTS
     is_cut = len(traffic.trace) > stop
     if is_cut:
-        opening = take(traffic.trace, np.arange(stop))
-        traffic = Traffic(opening, traffic.options_once_applied)
+        traffic = traffic.of_trace(take(traffic.trace, np.arange(stop)))
         scope = f" on the first {_MOST_REQUESTS:,} requests"
-    workload = traffic.workload(settings.serving, [settings.router])
+    workload = traffic.workload(experiment.target, [experiment.router])
 
     def tried(router: str | Plugin[Router]) -> Serving:
-        watch, stage = Watch(settings.serving.slo), f"Trying {router}"
+        watch, stage = Watch(experiment.target.slo), f"Trying {router}"
         outcome = simulate(workload, spec._replace(router=router), watch, progress, stage)
         return structs.replace(
             serving_figures(traffic, scenario, layout, outcome), router=str(router)
         )
 
-    own = tried(settings.router) if is_cut else best
-    others = (tried(router) for router in CACHE_AWARE_ROUTERS if router != settings.router)
+    own = tried(experiment.router) if is_cut else best
+    others = (tried(router) for router in CACHE_AWARE_ROUTERS if router != experiment.router)
     enough_hits = own.hit_tokens + _LEAST_GAIN * traffic.ceiling_tokens
     better = [
         each for each in others if each.hit_tokens >= enough_hits and merit(each) < merit(own)
@@ -61,8 +59,16 @@ def router_advice(
     if better:
         rival = min(better, key=merit)
         yield (
-            f"{own.router} loses {share(lost)} of the possible hits to routing in {layout.name}. "
-            f"--router {rival.router} does better{scope}: a hit rate of {share(rival.hit_rate)} "
-            f"against {share(own.hit_rate)}, and {share(rival.slo_attainment)} meet the SLO "
-            f"against {share(own.slo_attainment)}"
+            notice(
+                "better_router",
+                router=own.router,
+                lost=lost,
+                layout=layout.name,
+                rival=rival.router,
+                scope=scope,
+                rival_hits=rival.hit_rate,
+                hits=own.hit_rate,
+                rival_met=rival.slo_attainment,
+                met=own.slo_attainment,
+            )
         )

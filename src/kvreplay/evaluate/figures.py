@@ -10,6 +10,7 @@ from msgspec import structs
 from kvreplay.arrays import Floats, Ints
 from kvreplay.cache.policies.table import ENDLESS_BLOCKS
 from kvreplay.evaluate.fleet import PoolHistory
+from kvreplay.evaluate.judge import worst_missed
 from kvreplay.evaluate.summary import (
     ClassFigures,
     LatencyShares,
@@ -21,11 +22,11 @@ from kvreplay.evaluate.summary import (
     Spread,
     Store,
 )
-from kvreplay.evaluate.windows import is_overloaded, worst_window
+from kvreplay.evaluate.windows import completed_rows, is_overloaded, worst_window
 from kvreplay.experiment.layouts import Layout
-from kvreplay.experiment.options import ServingOptions
 from kvreplay.experiment.replica import ReplicaModel
 from kvreplay.experiment.scenario import Scenario
+from kvreplay.experiment.target import Target
 from kvreplay.experiment.traffic import Traffic
 from kvreplay.serving import meter
 from kvreplay.serving.blocks import engine_block_size
@@ -47,7 +48,7 @@ class _MeasuredTime(NamedTuple):
 
 
 def serving_figures(traffic: Traffic, scenario: Scenario, layout: Layout, run: Outcome) -> Serving:
-    rows, serving = completed_rows(run, traffic.warmup), scenario.settings.serving
+    rows, target = completed_rows(run, traffic.warmup), scenario.experiment.target
     first_tick, last_tick = _ends(traffic, run)
     duration_s = (last_tick - first_tick) / TICKS_PER_S
     tiers = scenario.tier_names(layout)
@@ -60,16 +61,17 @@ def serving_figures(traffic: Traffic, scenario: Scenario, layout: Layout, run: O
         history.replica_s(first_tick, last_tick) * replica.deployment.gpus
         for history, (_, replica, _) in zip(histories, scenario.pools(layout), strict=True)
     )
-    span = _MeasuredTime(first_tick, duration_s, gpu_s, serving.window_s)
+    span = _MeasuredTime(first_tick, duration_s, gpu_s, target.shown_window_s)
     served = _served(traffic, run, np.arange(traffic.warmup, len(run.finish)), span)
     token_bytes = scenario.pools(layout)[0][1].deployment.kv_bytes_per_token
     written = zip(tiers, run.written_tokens, strict=True)
     return Serving(
         **structs.asdict(served),
         layout=layout.name,
-        gpus=scenario.replica_gpus.used_by(layout),
-        router=str(scenario.settings.router),
-        overloaded=is_overloaded(run, traffic.trace.lead_in, serving, traffic.limits_s(serving)[0]),
+        gpus=scenario.experiment.gpus(layout),
+        router=str(scenario.experiment.router),
+        overloaded=is_overloaded(run, traffic, target),
+        judged_attainment=float(1 - worst_missed(traffic, target, ~run.met_slo, run.arrival)),
         duration_s=duration_s,
         memory_bound_prefills=sum(pool.memory_bound_prefills for pool in pools),
         token_gap_ms=_gap_spread(run.gap_counts),
@@ -77,16 +79,16 @@ def serving_figures(traffic: Traffic, scenario: Scenario, layout: Layout, run: O
         lost_tokens=_lost_tokens(traffic, scenario.spec(layout), run, rows),
         latency_shares=_latency_shares(run, rows),
         pools=pools,
-        classes=dict(_classes(traffic, serving, run, span)),
+        classes=dict(_classes(traffic, target, run, span)),
         written_bytes_by_tier={name: round(tokens * token_bytes) for name, tokens in written},
     )
 
 
-def served_figures(traffic: Traffic, serving: ServingOptions, run: Outcome, gpus: int) -> Served:
+def served_figures(traffic: Traffic, target: Target, run: Outcome, gpus: int) -> Served:
     """Of a fleet that does not change."""
     first_tick, last_tick = _ends(traffic, run)
     duration_s = (last_tick - first_tick) / TICKS_PER_S
-    span = _MeasuredTime(first_tick, duration_s, gpus * duration_s, serving.window_s)
+    span = _MeasuredTime(first_tick, duration_s, gpus * duration_s, target.shown_window_s)
     return _served(traffic, run, np.arange(traffic.warmup, len(run.finish)), span)
 
 
@@ -131,10 +133,10 @@ def _count_among(rows: Ints, ordered: Ints) -> int:
 
 
 def _classes(
-    traffic: Traffic, serving: ServingOptions, run: Outcome, span: _MeasuredTime
+    traffic: Traffic, target: Target, run: Outcome, span: _MeasuredTime
 ) -> Iterator[tuple[str, ClassFigures]]:
     """Those that have a request after the warm-up."""
-    classes = traffic.classes(serving)
+    classes = traffic.classes(target)
     for number, name in enumerate(classes.names if classes else ()):
         assert classes is not None
         requests = np.flatnonzero(classes.of_request[traffic.measured] == number) + traffic.warmup
@@ -146,10 +148,6 @@ def _classes(
                 priority=classes.priorities[number],
             )
             yield name, figures
-
-
-def completed_rows(run: Outcome, warmup: int) -> Ints:
-    return np.flatnonzero(run.completed[warmup:]) + warmup
 
 
 def _spread(values: Floats) -> Spread:
@@ -183,7 +181,7 @@ def _lost_tokens(
         return None
     ceiling = traffic.tokens(traffic.ceiling)
     possible = in_whole_blocks = int(ceiling[rows].sum())
-    if spec.prefill.hybrid:
+    if spec.pools[0].hybrid:
         size = engine_block_size(spec, traffic.block_size)
         in_whole_blocks = (
             int((np.minimum(ceiling, traffic.trace.input_tokens - 1)[rows] // size).sum()) * size
@@ -264,7 +262,7 @@ def _loads(
     """Over the run, and in the window where it is busiest and nearest to its roofs."""
     if run.load is None or not run.load[:, pool].any():
         return None, None
-    sums, length = run.load[:, pool], round(scenario.settings.serving.load_window_s * TICKS_PER_S)
+    sums, length = run.load[:, pool], round(scenario.experiment.target.load_window_s * TICKS_PER_S)
     first, last = int(run.arrival[traffic.trace.lead_in]), int(run.finish.max())
 
     def load(total: Floats, start: int, end: int) -> PoolLoad:

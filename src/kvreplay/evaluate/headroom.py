@@ -1,18 +1,18 @@
 """The most load that a deployment bears within the SLO, as a multiple of the trace's."""
 
+from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
 
 from kvreplay.arrays import Bools
-from kvreplay.evaluate.figures import completed_rows
 from kvreplay.evaluate.idle import IdleReplicas
-from kvreplay.evaluate.judge import Judge, missed_at
+from kvreplay.evaluate.judge import Judge, score
 from kvreplay.evaluate.summary import Headroom
-from kvreplay.evaluate.windows import LEAST_IN_WINDOW, busiest, worst_window
+from kvreplay.evaluate.windows import LEAST_IN_WINDOW, busiest, completed_rows, worst_window
 from kvreplay.experiment.layouts import Layout
-from kvreplay.experiment.options import USUAL_WINDOW_S, ServingOptions
 from kvreplay.experiment.scenario import Scenario
+from kvreplay.experiment.target import USUAL_WINDOW_S, Target
 from kvreplay.experiment.traffic import Traffic
 from kvreplay.serving.clock import LAST_TICK, TICKS_PER_S
 from kvreplay.serving.spec import ClusterSpec, Outcome
@@ -37,27 +37,29 @@ class Stress(NamedTuple):
     """All that the search for the limit needs, so that a worker can make it."""
 
     traffic: Traffic
-    serving: ServingOptions
+    target: Target
     spec: ClusterSpec
     misses_when_idle: Bools
 
     @classmethod
     def of(cls, traffic: Traffic, scenario: Scenario, layout: Layout) -> "Stress":
         misses = IdleReplicas(traffic).misses(scenario, layout).any
-        return cls(traffic, scenario.settings.serving, scenario.spec(layout), misses)
+        return cls(traffic, scenario.experiment.target, scenario.spec(layout), misses)
 
     def judge(self, speedup: float) -> Judge:
-        return Judge(self.traffic.sped_up(speedup), self.serving, [self.spec.router])
+        return Judge(self.traffic.sped_up(speedup), self.target, [self.spec.router])
 
-    def holds(self, judge: Judge, run: Outcome) -> bool:
-        """A window is not blamed for the requests that would miss at any rate."""
-        allowed, measured = missed_at(self.serving.attainment), self.traffic.measured
-        if run.gave_up or not judge.score(run).meets(allowed):
+    def holds(self, run: Outcome) -> bool:
+        """The worst window counts too, but not for the requests that would miss at any rate."""
+        if run.gave_up:
             return False
-        rows = np.flatnonzero(~self.misses_when_idle[measured]) + self.traffic.warmup
-        start = int(run.arrival[measured].min())
-        worst = worst_window(run, rows, start, self.serving.window_s, LEAST_IN_WINDOW)
-        return worst.missed <= allowed * worst.requests
+        traffic, target = self.traffic, self.target
+        rows = np.flatnonzero(~self.misses_when_idle[traffic.measured]) + traffic.warmup
+        start = int(run.arrival[traffic.measured].min())
+        worst = worst_window(run, rows, start, target.shown_window_s, LEAST_IN_WINDOW)
+        whole = score(traffic, target, run)
+        missed = max(whole.missed, Fraction(worst.missed, worst.requests or 1))
+        return target.meets(whole._replace(missed=missed))
 
 
 def load_limit(stress: Stress, planned: Outcome) -> LoadLimit | None:
@@ -65,18 +67,17 @@ def load_limit(stress: Stress, planned: Outcome) -> LoadLimit | None:
 
     None in a closed loop, which has no rate, and if no rate holds.
     """
-    if stress.serving.concurrency or stress.spec.failures or stress.spec.autoscale:
+    if stress.traffic.load.clients or stress.spec.failures or stress.spec.autoscale:
         return None
-    allowed, held = missed_at(stress.serving.attainment), planned
+    allowed, held = stress.target.allowed_missed, planned
 
     def holds(speedup: float) -> bool:
         nonlocal held
-        judge = stress.judge(speedup)
-        if is_held := stress.holds(judge, run := judge.simulate(stress.spec, allowed)):
+        if is_held := stress.holds(run := stress.judge(speedup).simulate(stress.spec, allowed)):
             held = run
         return is_held
 
-    if stress.holds(stress.judge(1.0), planned):
+    if stress.holds(planned):
         high = next((speedup for speedup in _FASTER if not holds(speedup)), None)
         low = max(each for each in (1.0, *_FASTER) if high is None or each < high)
     else:

@@ -35,23 +35,25 @@ class IdleReplicas:
     def misses(self, scenario: Scenario, layout: Layout) -> IdleMisses:
         """The time to hand a request over is left out, so under PD more may miss."""
         traffic, trace = self._traffic, self._traffic.trace
-        ttft_limit_s, tpot_limit_s = traffic.limits_s(scenario.settings.serving)
+        ttft_limit_s, tpot_limit_s = traffic.limits_s(scenario.experiment.target)
         pools = [self._latency(replica) for _, replica, _ in scenario.pools(layout)]
         ttft_s = pools[0].ttft_s
         if layout.conditional:
             ttft_s = np.where(
-                self._may_stay_local(scenario), np.minimum(ttft_s, pools[1].ttft_s), ttft_s
+                self._may_stay_local(scenario.phases(layout)[1]),
+                np.minimum(ttft_s, pools[1].ttft_s),
+                ttft_s,
             )
         spec = scenario.spec(layout)
         rejected = never_fits(spec, traffic.block_size, trace.input_tokens, trace.output_tokens)
         late = ~rejected & (ttft_s > ttft_limit_s)
         return IdleMisses(rejected, late, ~rejected & ~late & (pools[-1].tpot_s > tpot_limit_s))
 
-    def _may_stay_local(self, scenario: Scenario) -> Bools:
+    def _may_stay_local(self, decode: ReplicaModel) -> Bools:
         """Under conditional PD, the requests that a decode replica with every hit would prefill."""
-        traffic, decode = self._traffic, scenario.decode
+        traffic = self._traffic
         prompt, cached = traffic.trace.input_tokens, traffic.most_hits(decode.hybrid)
-        if most_tokens := scenario.settings.serving.conditional_tokens:
+        if most_tokens := decode.experiment.conditional_tokens:
             return prompt - cached <= most_tokens
         is_one_step = prompt - cached <= decode.deployment.rank_batch_tokens
         return is_one_step & decode.cost.prefill_is_memory_bound(prompt, cached)

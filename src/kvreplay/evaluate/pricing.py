@@ -1,5 +1,7 @@
 """What an hour and a million tokens cost."""
 
+from collections.abc import Iterator
+
 from msgspec import structs
 
 from kvreplay.evaluate.fleet import PoolHistory
@@ -10,17 +12,14 @@ from kvreplay.experiment.scenario import Scenario
 from kvreplay.experiment.traffic import Traffic
 from kvreplay.serving.clock import TICKS_PER_S
 from kvreplay.serving.spec import Outcome
+from kvreplay.words.notices import Notice, notice
 
 _FEW_REQUESTS = 200
 
 
-def price_warnings(layout: Layout, limit: LoadLimit | None) -> list[str]:
-    if limit is None or limit.requests >= _FEW_REQUESTS:
-        return []
-    return [
-        f"the price of a token with {layout.name} rests on a peak of only {limit.requests} "
-        "requests, so chance can change it severalfold: plan for more traffic, or use more GPUs"
-    ]
+def price_notices(layout: Layout, limit: LoadLimit | None) -> Iterator[Notice]:
+    if limit and limit.requests < _FEW_REQUESTS:
+        yield notice("price_rests_on_few", layout=layout.name, count=limit.requests)
 
 
 def priced(
@@ -32,11 +31,11 @@ def priced(
     limit: LoadLimit | None,
 ) -> Serving:
     """A closed loop and a fleet that changes are priced as they ran."""
-    serving = scenario.settings.serving
-    if not serving.price:
+    experiment = scenario.experiment
+    if not experiment.prices:
         return figures
     cost = scenario.hourly_cost(layout)
-    hourly = float(cost.of(layout.prefill, layout.decode))
+    hourly = float(cost.of(layout))
     if figures.fleet_changes and figures.duration_s:
         start = int(run.arrival[traffic.measured].min())
         end = start + round(figures.duration_s * TICKS_PER_S)
@@ -48,7 +47,9 @@ def priced(
     speedup, rate = None, Throughput(0.0, 0.0)
     if limit is not None:
         speedup, rate = limit.headroom.holds_at, limit.throughput
-    elif figures.completed and (serving.concurrency or serving.fail or serving.autoscale):
+    elif figures.completed and (
+        traffic.load.clients or experiment.failures or experiment.autoscale
+    ):
         mean_gpus = 3600 * (figures.gpu_hours or 0) / figures.duration_s
         speedup, rate = (
             1.0,

@@ -1,17 +1,18 @@
 """The main job: replay the caches, cost each request, and simulate each layout."""
 
-from typing import Any, Unpack
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from kvreplay.arrays import Ints
 from kvreplay.cost.deployment import Deployment
 from kvreplay.evaluate.advice import router_advice
-from kvreplay.evaluate.analysis import resolved_settings, source_names, trace_figures
 from kvreplay.evaluate.figures import serving_figures
 from kvreplay.evaluate.headroom import Stress, load_limit
-from kvreplay.evaluate.pricing import price_warnings, priced
-from kvreplay.evaluate.result import Result
+from kvreplay.evaluate.inputs import resolved_settings, source_names, trace_figures
+from kvreplay.evaluate.notices import option_notices, replica_notices, serving_notices
+from kvreplay.evaluate.pricing import price_notices, priced
 from kvreplay.evaluate.summary import (
     BlockBlur,
     Bounds,
@@ -19,102 +20,100 @@ from kvreplay.evaluate.summary import (
     Hits,
     PoolRoof,
     Roofline,
+    Serving,
     Summary,
 )
 from kvreplay.evaluate.verdict import verdict
-from kvreplay.evaluate.warnings import (
-    hit_rule_warnings,
-    option_warnings,
-    replica_warnings,
-    serving_warnings,
-)
+from kvreplay.experiment.caches import CacheChoice
+from kvreplay.experiment.experiment import Experiment
 from kvreplay.experiment.layouts import Layout
 from kvreplay.experiment.replica import ReplicaModel
-from kvreplay.experiment.scenario import Scenario, deploy_layouts
-from kvreplay.experiment.settings import CacheChoice, Settings
+from kvreplay.experiment.scenario import Scenario
 from kvreplay.experiment.traffic import Traffic, read_traffic
-from kvreplay.library.keywords import RunKeywords
 from kvreplay.progress import Progress, ignore_progress
 from kvreplay.serving.simulate import simulate
 from kvreplay.serving.spec import Outcome, Watch
 from kvreplay.version import VERSION
+from kvreplay.words.notices import Notice, notice, worded
 
 
-def run(trace: Any, **options: Unpack[RunKeywords]) -> Result:
-    """Replay a trace through prefix caches, cost each request, and simulate serving it.
-
-    `trace` is a path, a list of paths, a polars or Arrow table, a list of dicts, or a `Trace`.
-    The options are those of `kvreplay run`, with `_` for `-` and a list where a flag repeats.
-    `router`, `queue`, `cost` and `cache` also take a class or an instance; a cache with a size is
-    the pair `(MyPolicy, "64GB")`.
-    """
-    return run_with(trace, Settings.take(options))
+class Evaluation(NamedTuple):
+    summary: Summary
+    traffic: Traffic
+    scenario: Scenario
+    cached_tokens: Ints  # of each request, in the first cache
+    outcomes: dict[str, Outcome]  # by layout
 
 
-def run_with(
+def evaluate(
     source: Any,
-    settings: Settings,
+    experiment: Experiment,
     progress: Progress = ignore_progress,
     steps_window_s: tuple[float, float] = (0.0, 0.0),
-) -> Result:
+) -> Evaluation:
     """Steps that overlap `steps_window_s` are logged in each layout's `Outcome.steps`."""
-    serving = settings.serving
-    deployments, layouts, layout_warnings = deploy_layouts(settings)
-    traffic = read_traffic(source, settings, progress)
-    scenario = Scenario(deployments, settings, traffic.block_size)
-    replica, decode_replica = scenario.replayed_on(layouts)
-    warnings = [*traffic.trace.warnings, *replica_warnings(scenario, layouts), *layout_warnings]
-    warnings += option_warnings(settings, layouts)
-    warnings += [] if layouts else traffic.ttl_warnings(settings.replay.ttl_s)
+    traffic = read_traffic(source, experiment.load, progress)
+    scenario, layouts = Scenario(experiment, traffic.block_size), experiment.layouts
+    replica, sources = scenario.phases(*layouts)[0], source_names(source)
+    notices = [*traffic.trace.doubts, *replica_notices(scenario, *layouts), *experiment.notices]
+    notices += option_notices(experiment)
 
-    cached_tokens, first = replay_cache(traffic, replica, settings.caches[0], progress)
-    others = [replay_cache(traffic, replica, cache, progress)[1] for cache in settings.caches[1:]]
-    warnings += hit_rule_warnings(replica, [first, *others])
-    warnings += [
-        f"--cache {cache.spec} holds no whole block of {traffic.block_size} tokens"
-        for cache in (first, *others)
-        if cache.capacity_blocks == 0
-    ]
+    cached_tokens, first = _replay(traffic, replica, experiment.caches[0], progress)
+    caches = [first, *(_replay(traffic, replica, c, progress)[1] for c in experiment.caches[1:])]
+    notices += _cache_notices(replica, caches)
 
-    outcomes: dict[str, Outcome] = {}
-    figures, thin = [], list[str]()
-    watch = Watch(serving.slo, (), *steps_window_s, load_window_s=serving.load_window_s)
+    runs, figures = dict[Layout, Outcome](), list[Serving]()
     if layouts:
-        workload = traffic.workload(serving, [settings.router])
-        for layout in layouts:
-            stage = f"Simulating {layout.name}"
-            outcome = simulate(workload, scenario.spec(layout), watch, progress, stage)
-            outcomes[layout.name] = outcome
-            figures.append(serving_figures(traffic, scenario, layout, outcome))
-            if serving.price:
-                progress(f"Finding the load that {layout.name} bears", 0.0)
-                limit = load_limit(Stress.of(traffic, scenario, layout), outcome)
-                figures[-1] = priced(figures[-1], traffic, scenario, layout, outcome, limit)
-                thin = thin or price_warnings(layout, limit)
-        warnings += serving_warnings(traffic, scenario, layouts, figures, list(outcomes.values()))
-        warnings += thin
-        warnings += router_advice(traffic, scenario, layouts, figures, progress)
-
-    sources = source_names(source)
+        runs, figures, found = _serve(traffic, scenario, progress, steps_window_s)
+        notices += found
+    else:
+        notices += traffic.ttl_notices(experiment.ttl_s)
+    outcomes = {layout.name: run for layout, run in runs.items()}
     summary = Summary(
         version=VERSION,
         sources=sources,
-        settings=scenario.repeatable(resolved_settings(traffic, scenario.colocated))
-        | {"layout": [layout.name for layout in layouts] or ["none"]},
-        warnings=warnings,
+        settings=resolved_settings(experiment, traffic.trace) | {"layout": [*outcomes] or ["none"]},
+        **worded(notices),
         trace=trace_figures(traffic),
-        ceiling=hit_figures(traffic, replica, traffic.tokens(traffic.ceiling)),
-        caches=[first, *others],
-        roofline=_roofline(traffic, scenario, layouts, cached_tokens, first.memory_bound_prefills),
+        ceiling=_hits(traffic, replica, traffic.tokens(traffic.ceiling)),
+        caches=caches,
+        roofline=_roofline(traffic, scenario, cached_tokens, first.memory_bound_prefills),
         serving=figures,
-        verdict=verdict(traffic, scenario, layouts, figures, outcomes, sources)
-        if layouts
-        else None,
+        verdict=verdict(traffic, scenario, figures, outcomes, sources) if layouts else None,
     )
-    return Result(summary, traffic, replica, decode_replica, cached_tokens, outcomes)
+    return Evaluation(summary, traffic, scenario, cached_tokens, outcomes)
 
 
-def hit_figures(traffic: Traffic, replica: ReplicaModel, tokens: Ints) -> Hits:
+def _serve(
+    traffic: Traffic, scenario: Scenario, progress: Progress, steps_window_s: tuple[float, float]
+) -> tuple[dict[Layout, Outcome], list[Serving], list[Notice]]:
+    experiment, target = scenario.experiment, scenario.experiment.target
+    workload = traffic.workload(target, [experiment.router])
+    watch = Watch(target.slo, (), *steps_window_s, load_window_s=target.load_window_s)
+    runs, figures, thin = {}, [], list[Notice]()
+    for layout in experiment.layouts:
+        stage = f"Simulating {layout.name}"
+        runs[layout] = run = simulate(workload, scenario.spec(layout), watch, progress, stage)
+        figures.append(serving_figures(traffic, scenario, layout, run))
+        if experiment.prices:
+            progress(f"Finding the load that {layout.name} bears", 0.0)
+            limit = load_limit(Stress.of(traffic, scenario, layout), run)
+            figures[-1] = priced(figures[-1], traffic, scenario, layout, run, limit)
+            thin += price_notices(layout, limit)
+    notices = [*serving_notices(traffic, scenario, runs, figures), *thin[:1]]
+    return runs, figures, [*notices, *router_advice(traffic, scenario, figures, progress)]
+
+
+def _cache_notices(replica: ReplicaModel, caches: list[CacheHits]) -> Iterator[Notice]:
+    if (prefix := (first := caches[0]).prefix_hit_rate) is not None:
+        rule, own = replica.hit_rule_statement(), first.hit_rate
+        yield notice("hit_rule_cost_of_cache", rule=rule, cache=first.spec, own=own, prefix=prefix)
+    for cache in caches:
+        if cache.capacity_blocks == 0:
+            yield notice("cache_below_a_block", cache=cache.spec, tokens=replica.block_size)
+
+
+def _hits(traffic: Traffic, replica: ReplicaModel, tokens: Ints) -> Hits:
     is_memory_bound = replica.cost.prefill_is_memory_bound(traffic.trace.input_tokens, tokens)
     return Hits(
         hit_blocks=traffic.total(traffic.blocks(tokens)),
@@ -124,14 +123,15 @@ def hit_figures(traffic: Traffic, replica: ReplicaModel, tokens: Ints) -> Hits:
     )
 
 
-def replay_cache(
+def _replay(
     traffic: Traffic, replica: ReplicaModel, cache: CacheChoice, progress: Progress
 ) -> tuple[Ints, CacheHits]:
     capacity = cache.capacity_blocks(replica.deployment, traffic.block_size)
-    tokens = traffic.replay(cache.policy, capacity, replica.hybrid, progress)
-    hits, prefix_hit_rate = hit_figures(traffic, replica, tokens), None
+    ttl_s = replica.experiment.ttl_s
+    tokens = traffic.replay(cache.policy, capacity, replica.hybrid, progress, ttl_s)
+    hits, prefix_hit_rate = _hits(traffic, replica, tokens), None
     if replica.hybrid:
-        any_prefix = traffic.replay(cache.policy, capacity, None, progress)
+        any_prefix = traffic.replay(cache.policy, capacity, None, progress, ttl_s)
         prefix_hit_rate = traffic.rate(traffic.total(any_prefix))
     return tokens, CacheHits(
         prefix_hit_rate=prefix_hit_rate,
@@ -142,10 +142,8 @@ def replay_cache(
     )
 
 
-def _roofline(
-    traffic: Traffic, scenario: Scenario, layouts: list[Layout], cached: Ints, memory_bound: int
-) -> Roofline:
-    trace, (replica, decode_replica) = traffic.trace, scenario.replayed_on(layouts)
+def _roofline(traffic: Traffic, scenario: Scenario, cached: Ints, memory_bound: int) -> Roofline:
+    trace, (replica, decode_replica) = traffic.trace, scenario.phases(*scenario.experiment.layouts)
     prompt, output = trace.input_tokens, trace.output_tokens
     compute_bound_decodes = traffic.total(
         decode_replica.cost.decode_is_compute_bound(prompt, output)
@@ -174,7 +172,7 @@ def _roofline(
         ),
         block_blur=blur,
         attention_ridge=replica.cost.attention_ridge,
-        pools=[] if replica is decode_replica is scenario.colocated else roofs,
+        pools=[] if replica is decode_replica is scenario.first else roofs,
     )
 
 

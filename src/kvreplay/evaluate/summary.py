@@ -8,9 +8,11 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Annotated, Any
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
+from kvreplay.experiment.target import Score, missed_at, rank
 from kvreplay.words.formatting import amount, replica_words, share
+from kvreplay.words.notices import SavedNotice
 
 SCHEMA_VERSION = 1
 
@@ -87,6 +89,12 @@ class Roofline(Figures, frozen=True, kw_only=True):
         float | None, Meta(description="In prefill. `ridge` is that of most of the weights.")
     ] = None
 
+    def memory_bound_shares(self) -> dict[str, float]:
+        """Of `prefills` and, if there are any, of `decodes`."""
+        counts = {"prefills": self.prefill, "decodes": self.decode}.items()
+        totals = {name: (each.memory_bound, each.compute_bound) for name, each in counts}
+        return {name: pair[0] / sum(pair) for name, pair in totals.items() if any(pair)}
+
 
 class Spread(Figures, frozen=True, kw_only=True):
     mean: float | None
@@ -120,7 +128,7 @@ class PoolFigures(Figures, frozen=True, kw_only=True):
 
     role: Annotated[str, Meta(description="colocated, prefill or decode.")]
     replicas: int
-    gpu: Annotated[str | None, Meta(description="Null in the results of older releases.")] = None
+    gpu: str
     tp: int
     ep: int | None = None
     attention_dp: bool | None = None
@@ -140,9 +148,9 @@ class PoolFigures(Figures, frozen=True, kw_only=True):
     load: Annotated[PoolLoad | None, Meta(description="Over the run.")] = None
     peak_load: Annotated[PoolLoad | None, Meta(description="In its busiest window.")] = None
 
-    def describe(self, cluster_gpu: str = "") -> str:
-        """One replica. `cluster_gpu` serves for a stored result whose pools name none."""
-        return replica_words(self.gpu or cluster_gpu, self.tp, self.ep, self.attention_dp)
+    def describe(self) -> str:
+        """One replica."""
+        return replica_words(self.gpu, self.tp, self.ep, self.attention_dp)
 
     def describe_load(self) -> str:
         """At its peak."""
@@ -228,6 +236,9 @@ class Serving(Served, frozen=True, kw_only=True):
     gpus: Annotated[int, Meta(description="At the start.")]
     router: str
     overloaded: bool
+    judged_attainment: Annotated[
+        float, Meta(description="That of the worst class and, if it is given, --window.")
+    ]
     duration_s: Annotated[float, Meta(description="From the first arrival to the last token.")]
     memory_bound_prefills: int
     token_gap_ms: Annotated[Spread, Meta(description="Between tokens, to within 0.4%.")]
@@ -250,6 +261,11 @@ class Serving(Served, frozen=True, kw_only=True):
     ] = None
 
     @property
+    def score(self) -> Score:
+        e2e_p90 = math.inf if self.e2e_ms.p90 is None else self.e2e_ms.p90
+        return Score(self.overloaded, missed_at(self.judged_attainment), e2e_p90)
+
+    @property
     def fleet_changes(self) -> bool:
         return any(pool.replicas_over_time for pool in self.pools)
 
@@ -263,9 +279,14 @@ class Serving(Served, frozen=True, kw_only=True):
         """The same in each pool's busiest window."""
         return sum((pool.peak_load or pool).busy * pool.gpus for pool in self.pools) / self.gpus
 
+    def phase_shares(self) -> dict[str, float]:
+        """`latency_shares`, by their names in words."""
+        shares = structs.asdict(self.latency_shares) if self.latency_shares else {}
+        return {name.replace("_", " "): part for name, part in shares.items()}
+
     def describe_gpus(self) -> str:
         """As in "2 × h100 and 6 × h20"."""
-        counts: Counter[str | None] = Counter()
+        counts: Counter[str] = Counter()
         for pool in self.pools:
             counts[pool.gpu] += pool.gpus
         return " and ".join(f"{count:,} × {gpu}" for gpu, count in counts.items())
@@ -286,12 +307,18 @@ class Verdict(Figures, frozen=True, kw_only=True):
     ] = None
 
 
-class TraceSummary(Figures, frozen=True, kw_only=True):
+class SavedSummary(Figures, frozen=True, kw_only=True):
+    """What every summary begins with."""
+
     schema_version: Annotated[int, Meta(ge=1, le=SCHEMA_VERSION)] = SCHEMA_VERSION
     version: str
     sources: list[str]
     settings: dict[str, Any]
     warnings: list[str]
+    notices: Annotated[list[SavedNotice], Meta(description="The warnings, each with its code.")]
+
+
+class TraceSummary(SavedSummary, frozen=True, kw_only=True):
     trace: TraceFigures
 
 
@@ -310,11 +337,10 @@ def loss_causes(layouts: Iterable[Serving]) -> list[str]:
 
 
 def gpu_names(layouts: Iterable[Serving]) -> list[str]:
-    """Each kind of GPU that they use. Empty for a stored result whose pools name none."""
-    return list(dict.fromkeys(pool.gpu for each in layouts for pool in each.pools if pool.gpu))
+    """Each kind of GPU that they use."""
+    return list(dict.fromkeys(pool.gpu for each in layouts for pool in each.pools))
 
 
-def merit(layout: Serving) -> tuple[bool, bool, float, float]:
-    """The key by which layouts are ranked. The least is best."""
-    p90 = math.inf if layout.e2e_ms.p90 is None else layout.e2e_ms.p90
-    return layout.completed == 0, layout.overloaded, -layout.slo_attainment, p90
+def merit(layout: Serving) -> tuple[Any, ...]:
+    """The key by which the layouts of one run are sorted, the best first."""
+    return *rank(layout.score), layout.score.e2e_p90

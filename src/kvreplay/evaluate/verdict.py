@@ -3,18 +3,17 @@
 import numpy as np
 
 from kvreplay.config.slo import Slo
-from kvreplay.cost.catalogue.lookup import load_gpu
 from kvreplay.evaluate.idle import IdleReplicas
 from kvreplay.evaluate.margin import is_too_close
 from kvreplay.evaluate.summary import Serving, Verdict, gpu_names, merit
 from kvreplay.experiment.command import ALWAYS_NAMED, command_line, worth_naming
-from kvreplay.experiment.layouts import Layout
+from kvreplay.experiment.experiment import Experiment
 from kvreplay.experiment.options import CHANGE_THE_FLEET, MOST_GPUS, RUN_OPTIONS
 from kvreplay.experiment.scenario import Scenario
-from kvreplay.experiment.settings import Settings
+from kvreplay.experiment.target import Target
 from kvreplay.experiment.traffic import Traffic
 from kvreplay.serving.spec import Outcome
-from kvreplay.words.formatting import format_seconds, share
+from kvreplay.words.formatting import duration, format_seconds, latency, share
 
 _NARROW = 0.005  # of the requests
 _MORE_GPUS = 16  # times those of an overloaded run, for its plan to look within
@@ -23,24 +22,24 @@ _MORE_GPUS = 16  # times those of an overloaded run, for its plan to look within
 def verdict(
     traffic: Traffic,
     scenario: Scenario,
-    layouts: list[Layout],
     figures: list[Serving],
     outcomes: dict[str, Outcome],
     sources: list[str],
 ) -> Verdict:
-    idle, slo = IdleReplicas(traffic), scenario.settings.serving.slo
+    idle, experiment = IdleReplicas(traffic), scenario.experiment
+    layouts = experiment.layouts
     one_of_each_kind = {(layout.decode > 0, layout.conditional): layout for layout in layouts}
     misses = np.logical_and.reduce(
         [idle.misses(scenario, each).any for each in one_of_each_kind.values()]
     )
     best, reuse = min(figures, key=merit), traffic.reuses_prefixes
     rival, too_close = _rival(best, figures), False
-    sentence = _sentence(best, rival, slo)
-    if rival and best.completed and not best.overloaded and scenario.settings.cost is None:
+    sentence = _sentence(best, rival, experiment.target)
+    if rival and best.completed and not best.overloaded and not experiment.cost_plugin:
         pair = [layout for layout in layouts if layout.name in (best.layout, rival.layout)]
         margin = scenario.margin(pair, reuse)
         runs = ((each, outcomes[each.layout]) for each in (best, rival))
-        if too_close := is_too_close(traffic, scenario.settings.serving, margin, *runs):
+        if too_close := is_too_close(traffic, experiment.target, margin, *runs):
             sentence += " The lead is within the cost model's error, so it is too close to call."
     return Verdict(
         layout=best.layout if best.completed else None,
@@ -48,16 +47,18 @@ def verdict(
         idle_slo_misses=float(misses[traffic.measured].mean()),
         accuracy=scenario.accuracy_statement(layouts, reuse),
         too_close=too_close,
-        plan_command=_plan_command(scenario.settings, sources) if best.overloaded else None,
+        plan_command=_plan_command(experiment, sources) if best.overloaded else None,
     )
 
 
-def _plan_command(settings: Settings, sources: list[str]) -> str:
-    given = settings.to_dict() | {"gpus": min(_MORE_GPUS * settings.serving.gpus, MOST_GPUS)}
-    given |= {"cache": settings.replay.cache[:1]}
-    gpus = filter(None, (settings.hardware.gpu, settings.prefill.gpu, settings.decode.gpu))
-    used = [name.lower() for gpu in gpus for name in (gpu, load_gpu(gpu).name)]
-    given["price"] = settings.serving.prices.pairs_for([*used, *(t.name for t in settings.tiers)])
+def _plan_command(experiment: Experiment, sources: list[str]) -> str:
+    given = dict(experiment.options)
+    deployments, tiers = (
+        (p.deployment for p in experiment.pools),
+        (t.name for t in experiment.tiers),
+    )
+    given["price"] = experiment.prices.pairs_for(deployments, tiers)
+    given |= {"gpus": min(_MORE_GPUS * given["gpus"], MOST_GPUS), "cache": given["cache"][:1]}
     kept = {name: v for name, v in given.items() if name not in ("layout", *CHANGE_THE_FLEET)}
     return command_line("plan", sources, worth_naming(kept, *RUN_OPTIONS, always=ALWAYS_NAMED))
 
@@ -69,7 +70,7 @@ def _rival(best: Serving, layouts: list[Serving]) -> Serving | None:
     return min(other_kind or others, key=merit, default=None)
 
 
-def _sentence(best: Serving, rival: Serving | None, slo: Slo) -> str:
+def _sentence(best: Serving, rival: Serving | None, target: Target) -> str:
     if best.completed == 0:
         return "No layout completes a request."
     meets = f"{share(best.slo_attainment)} of requests meet the SLO"
@@ -86,25 +87,41 @@ def _sentence(best: Serving, rival: Serving | None, slo: Slo) -> str:
         return f"{best.layout} and {rival.layout} tie: {meets}.{_other_gpus(best, rival)}"
     requests = best.requests
     margin = round((best.slo_attainment - rival.slo_attainment) * requests)
+    opening = f"{best.layout} is better:"
     if rival.completed == 0:
         why = (
             f"{rival.layout} {'sheds' if rival.shed else 'rejects'} every request, and here {meets}"
         )
     elif rival.overloaded:
         why = f"{rival.layout} is overloaded, and here {meets}"
+    elif target.class_by or target.window_s:
+        why = _at_worst(best, rival, target)
     elif margin > _NARROW * requests:
         why = f"{meets}, against {share(rival.slo_attainment)} with {rival.layout}"
-        why += "" if best.classes else _gap(best, rival, slo)
+        why += _gap(best, rival, target.slo)
     elif margin > 0:
-        why = f"only just: {meets}, {margin:,} more of {requests:,} than with {rival.layout}"
+        opening = f"{best.layout} is better, if only just:"
+        why = f"{meets}, {margin:,} more of {requests:,} than with {rival.layout}"
     else:
-        ours, theirs = (format_seconds(merit(layout)[-1] / 1000) for layout in (best, rival))
-        why = f"{meets}, as with {rival.layout}, and p90 end to end is {ours} against {theirs}"
+        why = f"{meets}, {_as_fast(best, rival)}"
     other_gpus = _other_gpus(best, rival)
     if best.gpus != rival.gpus and not other_gpus:
         why += f", on {best.gpus} GPUs against {rival.gpus}"
-    joint = ", if" if why.startswith("only") else ":"
-    return f"{best.layout} is better{joint} {why}.{other_gpus}"
+    return f"{opening} {why}.{other_gpus}"
+
+
+def _at_worst(best: Serving, rival: Serving, target: Target) -> str:
+    groups = ["class"] if target.class_by else []
+    groups += [duration(target.window_s)] if target.window_s else []
+    meets = f"in its worst {' and '.join(groups)}, {share(best.judged_attainment)} meet the SLO"
+    if best.judged_attainment == rival.judged_attainment:
+        return f"{meets}, {_as_fast(best, rival)}"
+    return f"{meets}, against {share(rival.judged_attainment)} with {rival.layout}"
+
+
+def _as_fast(best: Serving, rival: Serving) -> str:
+    ours, theirs = (latency(layout.e2e_ms.p90) for layout in (best, rival))
+    return f"as with {rival.layout}, and p90 end to end is {ours} against {theirs}"
 
 
 def _other_gpus(best: Serving, rival: Serving) -> str:

@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvreplay.arrays import Floats, Ints
-from kvreplay.experiment.options import USUAL_WINDOW_S, ServingOptions
+from kvreplay.arrays import Ints
+from kvreplay.experiment.target import USUAL_WINDOW_S, Target
+from kvreplay.experiment.traffic import Traffic
 from kvreplay.serving.clock import TICKS_PER_S
 from kvreplay.serving.spec import Outcome
 
@@ -17,6 +18,10 @@ class Window(NamedTuple):
     start: int  # in ticks
     requests: int
     missed: int
+
+
+def completed_rows(run: Outcome, warmup: int) -> Ints:
+    return np.flatnonzero(run.completed[warmup:]) + warmup
 
 
 def window_numbers(arrival: Ints, window_s: float) -> Ints:
@@ -48,15 +53,15 @@ def busiest(times: Ints, amounts: Ints, length: int) -> tuple[int, int]:
     return int(firsts[last]), last + 1
 
 
-def is_overloaded(run: Outcome, lead_in: int, serving: ServingOptions, limit_s: Floats) -> bool:
+def is_overloaded(run: Outcome, traffic: Traffic, target: Target) -> bool:
     """Whether requests come faster than they are served. A closed loop bounds its own queue."""
-    rows = np.flatnonzero(run.completed[lead_in:]) + lead_in
-    if len(rows) < 4 or serving.concurrency:
+    rows = completed_rows(run, traffic.trace.lead_in)
+    if len(rows) < 4 or traffic.load.clients:
         return False
     rows = rows[np.argsort(run.arrival[rows], kind="stable")]
     arrival, wait = run.arrival[rows], run.queue[rows] + run.transfer[rows]
-    wait = np.minimum(wait, wait * (serving.slo.ttft_s / limit_s[rows]))
-    limit = serving.slo.ttft_s * TICKS_PER_S
+    wait = np.minimum(wait, wait * (target.slo.ttft_s / traffic.limits_s(target)[0][rows]))
+    limit = target.slo.ttft_s * TICKS_PER_S
 
     place = window_numbers(arrival, USUAL_WINDOW_S)
     is_long = wait > max(limit, _MOST_BACKLOG * USUAL_WINDOW_S * TICKS_PER_S)

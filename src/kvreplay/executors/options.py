@@ -5,7 +5,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from kvreplay.config.options import Options, named
+from kvreplay.config.options import Options, Topic
 from kvreplay.errors import UsageError
 from kvreplay.executors.executor import Executor, Inline
 
@@ -13,11 +13,10 @@ from kvreplay.executors.executor import Executor, Inline
 class ExecutorOptions(Options, frozen=True, kw_only=True):
     workers: Annotated[
         Annotated[int, Meta(ge=1, le=4096)] | None,
-        Meta(description="Local processes; 1 uses only this one. [default: one a core]"),
+        Topic.WORKERS("Local processes; 1 uses only this one. [default: one a core]"),
     ] = None
     dask: Annotated[
-        str | None,
-        named("ADDRESS", "Run on this Dask scheduler's workers."),
+        str | None, Topic.WORKERS("Run on this Dask scheduler's workers.", "ADDRESS")
     ] = None
 
     def __post_init__(self) -> None:

@@ -1,7 +1,8 @@
 """Workers on this machine.
 
-multiprocessing does not serve here: forking is unsafe beside polars's threads, spawning reruns the
-caller's script, and either kind of worker outlives a parent that is killed.
+No library's pool serves here. Forking is unsafe beside polars's threads, and spawning reruns the
+caller's script. loky does neither, but its workers start 0.3 s later, and one that dies fails the
+whole pool. With all three, workers outlive a parent that is killed.
 """
 
 import os

@@ -6,7 +6,7 @@ import numpy as np
 
 from kvreplay.config.slo import ServiceClass
 from kvreplay.errors import UsageError, unknown_name
-from kvreplay.experiment.options import ServingOptions
+from kvreplay.experiment.target import Target
 from kvreplay.serving.spec import Classes
 from kvreplay.trace.model import Trace
 
@@ -14,11 +14,11 @@ MOST_CLASSES = 1000
 UNNAMED = "none"  # the class of the requests that have no value
 
 
-def classes_of(trace: Trace, serving: ServingOptions) -> Classes | None:
+def classes_of(trace: Trace, target: Target) -> Classes | None:
     """In order of name. One that `--class` does not name has the run's SLO, and priority 0."""
-    if serving.class_by is None:
+    if target.class_by is None:
         return None
-    tag, given = trace.tags[serving.class_by], serving.service_classes
+    tag, given = trace.tags[target.class_by], target.classes
     unnamed = f"({UNNAMED})" if UNNAMED in tag.values else UNNAMED
     labels = [unnamed if value is None else _label(value) for value in tag.values]
     if tag.kind is float:  # so that 2 names 2.0
@@ -26,15 +26,15 @@ def classes_of(trace: Trace, serving: ServingOptions) -> Classes | None:
             f"{name}.0" if f"{name}.0" in labels else name: each for name, each in given.items()
         }
     if unknown := given.keys() - set(labels):
-        raise unknown_name(f"value of {serving.class_by} in --class", min(unknown), labels[:100])
+        raise unknown_name(f"value of {target.class_by} in --class", min(unknown), labels[:100])
     names = sorted({labels[code] for code in np.unique(tag.codes).tolist()})
     if len(names) > MOST_CLASSES:
         raise UsageError(
-            f"--class-by {serving.class_by}: it has {len(names):,} values, and the most is "
+            f"--class-by {target.class_by}: it has {len(names):,} values, and the most is "
             f"{MOST_CLASSES:,}; --keep carries a column to the results without making classes"
         )
     number = {name: place for place, name in enumerate(names)}
-    own = [given.get(name, ServiceClass(serving.slo)) for name in names]
+    own = [given.get(name, ServiceClass(target.slo)) for name in names]
     return Classes(
         of_request=np.array([number.get(label, 0) for label in labels])[tag.codes],
         names=tuple(names),

@@ -5,10 +5,9 @@ import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from msgspec import structs
-
-from kvreplay.config.options import Options, flag
+from kvreplay.config.options import Options, field_of
 from kvreplay.engines.rules import DEFAULT_ENGINE, engine_rules
+from kvreplay.words.formatting import flag
 
 NO_SOURCE = "TRACE"
 # A command names these even at their defaults: a reader looks for them, and defaults can change.
@@ -19,7 +18,7 @@ def worth_naming(
     options: Mapping[str, Any], *groups: type[Options], always: Sequence[str] = ()
 ) -> dict[str, Any]:
     """Those in `always`, and then those that are not at their default in the first group."""
-    defaults = {f.name: f.default for group in reversed(groups) for f in structs.fields(group)}
+    defaults = {name: field.default for name, field in field_of(groups).items()}
     engine = engine_rules(options.get("engine", DEFAULT_ENGINE))
     if defaults.get("cache"):
         defaults["cache"] = (engine.cache.policy,)

@@ -1,13 +1,17 @@
 """How the GPUs are divided into replicas."""
 
 import re
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from fractions import Fraction
+from typing import NamedTuple, TypeVar
 
+from kvreplay.config.options import PD_ROLES
 from kvreplay.errors import DeploymentError, UsageError, unknown_name
-from kvreplay.experiment.options import PD_ROLES
 from kvreplay.words.formatting import first_few
+from kvreplay.words.notices import Notice, notice
 
 _SPLIT = re.compile(r"([1-9]\d{0,4})p([1-9]\d{0,4})d(-conditional)?")
+Amount = TypeVar("Amount", int, Fraction)
 _FAMILIES = ("colocated", "pd", "conditional", "none")
 
 
@@ -27,20 +31,18 @@ class Layout(NamedTuple):
     def roles(self) -> tuple[str, ...]:
         return PD_ROLES if self.decode else ("colocated",)
 
+    @property
+    def counts(self) -> tuple[int, ...]:
+        """The replicas of each of its pools."""
+        return (self.prefill, self.decode) if self.decode else (self.prefill,)
 
-class ReplicaGpus(NamedTuple):
-    colocated: int
-    prefill: int
-    decode: int
-
-    def used_by(self, layout: Layout) -> int:
-        if layout.decode == 0:
-            return layout.prefill * self.colocated
-        return layout.prefill * self.prefill + layout.decode * self.decode
+    def total(self, each: Sequence[Amount]) -> Amount:
+        """Of an amount for a replica of each pool, such as its GPUs or its price."""
+        return self.prefill * each[0] + self.decode * each[-1]
 
 
-def check_layouts(names: tuple[str, ...]) -> tuple[str, ...]:
-    names = tuple(dict.fromkeys(name.strip().lower() for name in names))
+def check_layouts(names: Iterable[str]) -> list[str]:
+    names = list(dict.fromkeys(name.strip().lower() for name in names))
     for name in names:
         if name not in _FAMILIES and not _SPLIT.fullmatch(name):
             raise unknown_name("--layout", name, [*_FAMILIES, "3p5d", "3p5d-conditional"])
@@ -49,37 +51,40 @@ def check_layouts(names: tuple[str, ...]) -> tuple[str, ...]:
     return names
 
 
-def splits(gpus: int, each: ReplicaGpus, conditional: bool = False) -> list[Layout]:
+def _splits(gpus: int, prefill_gpus: int, decode_gpus: int, conditional: bool) -> list[Layout]:
     """Every PD split that leaves no room for one more replica."""
     layouts = [
-        Layout(prefill, (gpus - prefill * each.prefill) // each.decode, conditional)
-        for prefill in range(1, (gpus - each.decode) // each.prefill + 1)
+        Layout(prefill, (gpus - prefill * prefill_gpus) // decode_gpus, conditional)
+        for prefill in range(1, (gpus - decode_gpus) // prefill_gpus + 1)
     ]
-    return [layout for layout in layouts if gpus - each.used_by(layout) < each.prefill]
+    return [one for one in layouts if gpus - one.total((prefill_gpus, decode_gpus)) < prefill_gpus]
 
 
-def expand(names: tuple[str, ...], gpus: int, each: ReplicaGpus) -> tuple[list[Layout], list[str]]:
-    """The layouts that checked names stand for, and warnings. No names means the default."""
-    layouts: list[Layout] = []
-    warnings = []
+def expand(
+    names: Sequence[str], gpus: int, each: Mapping[str, int]
+) -> tuple[list[Layout], list[Notice]]:
+    """The layouts that checked names stand for. `each` has the GPUs of a replica, by its role."""
+
+    def used_by(layout: Layout) -> int:
+        return layout.total([each[role] for role in layout.roles])
+
+    layouts, notices = list[Layout](), []
     for name in names or ("colocated", "pd"):
         if name == "colocated":
-            found = [Layout(max(1, gpus // each.colocated))]
+            found = [Layout(max(1, gpus // each[name]))]
         elif match := _SPLIT.fullmatch(name):
             found = [Layout(int(match[1]), int(match[2]), bool(match[3]))]
         else:
-            found = splits(gpus, each, name == "conditional") or [Layout(1, 1)]
-        needed = each.used_by(found[0])
-        if needed <= gpus:
+            found = _splits(gpus, each["prefill"], each["decode"], name == "conditional")
+        if (needed := used_by(first := found[0] if found else Layout(1, 1))) <= gpus:
             layouts += [layout for layout in found if layout not in layouts]
         elif names or name == "colocated":
-            size = each.colocated if name == "colocated" else max(each.prefill, each.decode)
+            size = max(each[role] for role in first.roles)
             raise DeploymentError(
                 f"--layout {name} needs {needed} GPUs with replicas of {size}, and --gpus is {gpus}"
             )
         else:
-            warnings.append(f"PD is skipped: it needs two replicas, which is --gpus {needed}")
-    if fewer := [layout for layout in layouts if each.used_by(layout) < gpus]:
-        uses = [f"{layout.name} uses {each.used_by(layout)}" for layout in fewer]
-        warnings.append(f"of the {gpus} GPUs, {first_few(uses, 4)}")
-    return layouts, warnings
+            notices.append(notice("pd_skipped", gpus=needed))
+    if uses := [f"{one.name} uses {used_by(one)}" for one in layouts if used_by(one) < gpus]:
+        notices.append(notice("gpus_left_idle", gpus=gpus, uses=first_few(uses, 4)))
+    return layouts, notices

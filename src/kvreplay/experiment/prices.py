@@ -2,11 +2,15 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from fractions import Fraction
 from typing import NamedTuple
 
+from kvreplay.cost.catalogue.gpu import Gpu
+from kvreplay.cost.deployment import Deployment
 from kvreplay.errors import UsageError
+from kvreplay.experiment.layouts import Layout
+from kvreplay.words.notices import Notice, notice
 
 _PER_TB = re.compile(r"\s*/\s*tb$", re.IGNORECASE)
 
@@ -37,29 +41,33 @@ class Prices:
     def __bool__(self) -> bool:
         return bool(self.by_name)
 
-    def name_of_gpu(self, given: str, own_name: str) -> str:
+    def name_of_gpu(self, given: str, gpu: Gpu) -> str:
         """The name under which it is priced: as it was given, or else its own."""
-        name = next((n.lower() for n in (given, own_name) if n.lower() in self.by_name), None)
+        name = next((n.lower() for n in (given, gpu.name) if n.lower() in self.by_name), None)
         if name is None:
             raise UsageError(f"--price: give one for each --gpu; {given} has none")
         if self.by_name[name].is_per_tb:
             raise UsageError(f"--price {name}: a GPU is priced by the hour, and a tier by the TB")
         return name
 
-    def of_gpu(self, given: str, own_name: str) -> Fraction:
-        """Without prices every GPU counts as 1."""
-        return self.by_name[self.name_of_gpu(given, own_name)].amount if self else Fraction(1)
+    def of_replica(self, deployment: Deployment) -> Fraction:
+        """Of its GPUs. Without prices each counts as 1."""
+        if not self:
+            return Fraction(deployment.gpus)
+        name = self.name_of_gpu(deployment.options.gpu, deployment.gpu)
+        return deployment.gpus * self.by_name[name].amount
 
     def of_tier(self, name: str, size_bytes: int) -> Fraction:
         amount, is_per_tb, _ = self.by_name.get(name, (Fraction(0), False, ""))
         return amount * Fraction(size_bytes, 10**12) if is_per_tb else amount
 
-    def pairs_for(self, names: list[str]) -> tuple[str, ...]:
-        return tuple(price.pair for name, price in self.by_name.items() if name in names)
+    def pairs_for(self, deployments: Iterable[Deployment], tiers: Iterable[str]) -> list[str]:
+        """Those of `--price` that are for these."""
+        names = {*tiers, *(n.lower() for d in deployments for n in (d.options.gpu, d.gpu.name))}
+        return [price.pair for name, price in self.by_name.items() if name in names]
 
-    def warnings(self, tiers: Iterable[str]) -> Iterator[str]:
-        free = [name for name in tiers if self and name not in self.by_name]
-        return (f"the {name} tier has no --price, and counts as free" for name in free)
+    def notices(self, tiers: Iterable[str]) -> list[Notice]:
+        return [notice("tier_is_free", tier=n) for n in tiers if self and n not in self.by_name]
 
 
 class HourlyCost(NamedTuple):
@@ -68,8 +76,8 @@ class HourlyCost(NamedTuple):
     replicas: tuple[Fraction, ...]
     shared: Fraction
 
-    def of(self, prefill: int, decode: int) -> Fraction:
-        return prefill * self.replicas[0] + decode * self.replicas[-1] + self.shared
+    def of(self, layout: Layout) -> Fraction:
+        return layout.total(self.replicas) + self.shared
 
 
 def _is_price(text: str) -> bool:

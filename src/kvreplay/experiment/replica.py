@@ -1,7 +1,8 @@
 """One kind of replica: its deployment, its cost model, and its description for the simulator."""
 
+from collections.abc import Iterator
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -9,21 +10,19 @@ from numpy.typing import ArrayLike
 from kvreplay.arrays import Floats, Ints
 from kvreplay.cache.hit_rule import Hybrid
 from kvreplay.cache.policies.table import ENDLESS_BLOCKS
-from kvreplay.config.units import parse_bandwidth
-from kvreplay.cost.calibration import load_profile
 from kvreplay.cost.cost import Cost
 from kvreplay.cost.deployment import Deployment
-from kvreplay.cost.options import PER_RANK_LIMITS
-from kvreplay.cost.profile import Profile
 from kvreplay.cost.work import Phase
 from kvreplay.errors import UsageError
+from kvreplay.experiment.caches import blocks_in
+from kvreplay.experiment.experiment import Experiment, Pool
 from kvreplay.experiment.hybrid import hybrid_of
-from kvreplay.experiment.settings import Settings, blocks_in
 from kvreplay.experiment.traffic import Traffic
 from kvreplay.plugins.interfaces import CostModel, Step
+from kvreplay.plugins.loading import Plugin
 from kvreplay.serving.replica.timer import plugin_seconds
 from kvreplay.serving.spec import ReplicaSpec, TierSpec
-from kvreplay.words.formatting import share
+from kvreplay.words.notices import Notice, notice
 
 
 class Latency(NamedTuple):
@@ -33,31 +32,25 @@ class Latency(NamedTuple):
 
 class ReplicaModel:
     def __init__(
-        self,
-        deployment: Deployment,
-        settings: Settings,
-        block_size: int,
-        profile: Profile | None = None,
-        costs: dict[object, Cost] | None = None,
+        self, pool: Pool, experiment: Experiment, block_size: int, costs: dict[object, Cost]
     ) -> None:
-        """`profile` takes the place of what `--cost` names, for one that is still being fitted."""
-        self.deployment = deployment
-        self.settings = settings
+        self.deployment = deployment = pool.deployment
+        self.experiment = experiment
         self.block_size = block_size
         self.block_bytes = block_size * deployment.kv_bytes_per_token
-        costs, key = {} if costs is None else costs, (deployment.options, deployment.tp)
-        if key not in costs and settings.cost:
-            costs[key] = PluginCost(deployment, settings.cost.fresh())
-        elif key not in costs:
-            kind = settings.hardware.cost
-            profile = profile or load_profile(deployment.gpu, kind)
-            costs[key] = Cost(deployment, kind, profile and profile.run_by(settings.engine))
+        self._profile, cost = pool.profile, experiment.cost
+        if (key := (deployment.options, deployment.tp)) not in costs:
+            costs[key] = (
+                PluginCost(deployment, cost.fresh())
+                if isinstance(cost, Plugin)
+                else Cost(deployment, cost, pool.profile and pool.profile.run_by(experiment.engine))
+            )
         self.cost = costs[key]
 
     @cached_property
     def hybrid(self) -> Hybrid | None:
         """None where any cached prefix is a hit."""
-        if self.deployment.is_hybrid and self.settings.replay.hit_rule.lower() == "engine":
+        if self.deployment.is_hybrid and not self.experiment.hits_any_prefix:
             return hybrid_of(self.deployment, self.block_size)
         return None
 
@@ -71,47 +64,22 @@ class ReplicaModel:
             return statement
         return f"{statement} and end on blocks of {self.hybrid.block_size:,} tokens"
 
-    def hit_rule_cost(self, traffic: Traffic) -> list[str]:
-        """A sentence, if the model has a hit rule of its own and the trace has block ids."""
-        if self.hybrid is None or traffic.trace.block_size is None:
-            return []
-        own, any_prefix = (
-            share(traffic.rate(traffic.total(traffic.most_hits(rule))))
-            for rule in (self.hybrid, None)
-        )
-        return [
-            f"{self.hit_rule_statement()}. Endless room hits {own}, and with --hit-rule prefix "
-            f"{any_prefix}"
-        ]
+    def hit_rule_cost(self, traffic: Traffic) -> Iterator[Notice]:
+        """If the model has a hit rule of its own, and the trace has block ids."""
+        if self.hybrid and traffic.trace.block_size:
+            own, prefix = (
+                traffic.rate(traffic.total(traffic.most_hits(rule))) for rule in (self.hybrid, None)
+            )
+            yield notice("hit_rule_cost", rule=self.hit_rule_statement(), own=own, prefix=prefix)
 
-    @property
-    def warnings(self) -> list[str]:
-        found, model = list(self.deployment.warnings), self.deployment.model
+    def notices(self) -> Iterator[Notice]:
+        yield from self.deployment.notices(self._profile)
         if self.deployment.is_hybrid and self.hybrid is None:
-            found.append(
-                f"--hit-rule prefix counts any cached prefix as a hit. An engine resumes "
-                f"{model.name} only where it saved the window or the state, so it hits less"
-            )
-        elif self.hybrid and any(cache.policy == "optimal" for cache in self.settings.caches):
-            found.append("--cache optimal is a bound, and counts any cached prefix as a hit")
-        if self.hybrid and self.settings.replay.partial_blocks:
-            found.append(
-                "--partial-blocks moves only the ceiling, as a checkpoint needs a full block; add "
-                "--hit-rule prefix to count as trace publishers do"
-            )
-        return found
-
-    def resolved_settings(self) -> dict[str, Any]:
-        """Every option, with the values that its defaults came to."""
-        settings = self.settings
-        given = {k: v for k, v in settings.to_dict().items() if k not in PER_RANK_LIMITS}
-        resolved = given | self.deployment.settings()
-        return resolved | {"cost": settings.cost.name} if settings.cost else resolved
-
-    def range_warnings(self, longest_context: int, largest_batch: int) -> list[str]:
-        if self.settings.cost:
-            return []
-        return self.cost.accuracy.warnings(longest_context, largest_batch)
+            yield notice("prefix_rule_on_hybrid", model=self.deployment.model.name)
+        elif self.hybrid and any(cache.policy == "optimal" for cache in self.experiment.caches):
+            yield notice("optimal_ignores_hit_rule")
+        if self.hybrid and self.experiment.load.partial_blocks:
+            yield notice("partial_blocks_of_hybrid")
 
     def alone(self, prompt: Ints, cached: Ints, output: Ints) -> Latency:
         """Each request's latency on an idle replica."""
@@ -122,7 +90,7 @@ class ReplicaModel:
 
     def spec(self, count: int) -> ReplicaSpec:
         deployment, ranks = self.deployment, self.deployment.sharding.attention_ranks
-        link_bytes_per_s = parse_bandwidth(self.settings.serving.link, "--link") * deployment.gpus
+        link_bytes_per_s = self.experiment.link_bytes_per_s * deployment.gpus
         return ReplicaSpec(
             replicas=count,
             table=self.cost.table(),
@@ -138,7 +106,7 @@ class ReplicaModel:
             gpus=deployment.gpus,
             hybrid=self.hybrid,
             ranks=ranks,
-            recv_interval=self.settings.serving.scheduler_recv_interval,
+            recv_interval=self.experiment.recv_interval,
         )
 
     def stores(self) -> dict[str, TierSpec]:
@@ -151,12 +119,12 @@ class ReplicaModel:
 
     @cached_property
     def _cache_blocks(self) -> int:
-        blocks = self.settings.caches[0].capacity_blocks(self.deployment, self.block_size)
+        blocks = self.experiment.caches[0].capacity_blocks(self.deployment, self.block_size)
         return ENDLESS_BLOCKS if blocks is None else blocks
 
     @cached_property
     def _tiers(self) -> dict[str, TierSpec]:
-        deployment, cache = self.deployment, self.settings.caches[0]
+        deployment, cache = self.deployment, self.experiment.caches[0]
         # Each rank loads its own share, so KV that is copied across ranks is loaded that often.
         distinct_ranks = deployment.gpus / deployment.sharding.kv_copies
         pcie_bytes_per_s = deployment.gpu.pcie_bytes_per_s * distinct_ranks
@@ -165,11 +133,11 @@ class ReplicaModel:
             tiers["host"] = TierSpec(ENDLESS_BLOCKS, 0.0)
         elif (beyond_hbm := self._cache_blocks - self._hbm_blocks) > 0:
             # Host memory that is written through also holds what HBM does.
-            is_inclusive = self.settings.engine.cache.host_writes_through
+            is_inclusive = self.experiment.engine.cache.host_writes_through
             blocks = self._cache_blocks if is_inclusive else beyond_hbm
             block_s = self.block_bytes / pcie_bytes_per_s
             tiers["host"] = TierSpec(blocks, block_s, write_through=is_inclusive)
-        for tier in self.settings.tiers:
+        for tier in self.experiment.tiers:
             if tier.name in tiers:
                 raise UsageError(
                     f"--cache {cache.spec} already spills into host memory: leave out its size, "

@@ -1,13 +1,12 @@
 """A trace as caches and the simulator see it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from copy import copy
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-from msgspec import structs
 
 from kvreplay.arrays import Floats, Ints, Prompts
 from kvreplay.cache.build import build_cache
@@ -18,8 +17,8 @@ from kvreplay.cache.policies.table import ENDLESS_BLOCKS, make_policy
 from kvreplay.cache.replay import Residency, ceiling_blocks, replay
 from kvreplay.errors import DeploymentError
 from kvreplay.experiment.classes import classes_of
-from kvreplay.experiment.options import ReplayOptions, ServingOptions
-from kvreplay.experiment.settings import Settings
+from kvreplay.experiment.experiment import LoadSettings
+from kvreplay.experiment.target import Target
 from kvreplay.plugins.facts import RequestFacts
 from kvreplay.plugins.interfaces import EvictionPolicy
 from kvreplay.plugins.loading import Plugin
@@ -27,32 +26,34 @@ from kvreplay.progress import Progress, ignore_progress
 from kvreplay.serving.clock import DAY, LAST_TICK, TICKS_PER_S
 from kvreplay.serving.spec import Classes, Workload, limits_s
 from kvreplay.trace.model import DEFAULT_BLOCK_SIZE, NONE, Trace
-from kvreplay.trace.read.arrivals import FOLLOW_TURNS, GIVE_A_RATE, SET_A_RATE
-from kvreplay.trace.read.pipeline import load
+from kvreplay.trace.read.pipeline import load_trace
+from kvreplay.trace.read.stored import unanswered
 from kvreplay.trace.tools.grow import grow
 from kvreplay.trace.tools.sessions import LONGEST_GAP_NS, steady_sessions
 from kvreplay.trace.tools.starts import resample
 from kvreplay.trace.tools.subset import take
 from kvreplay.trace.tree.replies import assume_replies, prompts_with_replies
 from kvreplay.trace.tree.sharing import common_depths, families
+from kvreplay.words.notices import Notice, notice
 
 _NOTABLE_REUSE = 0.25  # of the prompt tokens
 
 
 class Traffic:
-    def __init__(self, trace: Trace, options: ReplayOptions, seed: int = 0) -> None:
-        if options.reuse_replies:
+    def __init__(self, trace: Trace, load: LoadSettings) -> None:
+        if load.reuse_replies:
             trace = assume_replies(trace)
-        if options.sessions:
-            users = max(1, round(options.sessions * options.growth))
-            trace = steady_sessions(trace, users, options.duration_s, seed)
+        if load.sessions:
+            users = max(1, round(load.sessions * load.growth))
+            trace = steady_sessions(trace, users, load.duration_s, load.seed)
         else:
-            trace = grow(resample(trace, seed) if options.resample else trace, options.growth, seed)
+            trace = resample(trace, load.seed) if load.resample else trace
+            trace = grow(trace, load.growth, load.seed)
         self.trace = trace
-        self.options = options
+        self.load = load
         self.block_size = trace.block_size or DEFAULT_BLOCK_SIZE
         # Rounded first, so that 0.29 of 100 is 29.
-        warmup = trace.lead_in + int(round(options.warmup * (len(trace) - trace.lead_in), 6))
+        warmup = trace.lead_in + int(round(load.warmup * (len(trace) - trace.lead_in), 6))
         self.warmup = min(warmup, len(trace) - 1)
         self.measured = slice(self.warmup, None)
         self._most_hits: dict[Hybrid, Ints] = {}
@@ -61,7 +62,7 @@ class Traffic:
 
     @cached_property
     def prompts(self) -> Prompts:
-        if self.options.partial_blocks:  # the publishers' way of counting, of prompts alone
+        if self.load.partial_blocks:  # the publishers' way of counting, of prompts alone
             return self.trace.prompts(partial_blocks=True)
         return prompts_with_replies(self.trace)
 
@@ -93,41 +94,33 @@ class Traffic:
     def blocks(self, tokens: Ints) -> Ints:
         return -(-tokens // self.block_size)
 
-    @property
-    def options_once_applied(self) -> ReplayOptions:
-        """For a `Traffic` that is made from this one's trace."""
-        return structs.replace(
-            self.options, growth=1.0, resample=False, sessions=None, duration=None
-        )
-
     def sped_up(self, factor: float) -> "Traffic":
-        return self.with_options(speedup=self.options.speedup * factor)
+        return self.with_load(speedup=self.load.speedup * factor)
 
-    def with_options(self, **changes: Any) -> "Traffic":
-        """For options that leave the trace as it is."""
+    def with_load(self, **changes: Any) -> "Traffic":
+        """For changes that leave the trace as it is."""
         other = copy(self)
-        other.options = structs.replace(self.options, **changes)
+        other.load = replace(self.load, **changes)
         return other
+
+    def of_trace(self, trace: Trace, **changes: Any) -> "Traffic":
+        """For a trace that is made from this one's, and so is not grown or drawn again."""
+        return Traffic(
+            trace, replace(self.load, growth=1.0, resample=False, sessions=None, **changes)
+        )
 
     def part(self, lead_in: Ints, measured: Ints) -> "Traffic":
         """Some of its requests, in order."""
         trace = replace(take(self.trace, np.append(lead_in, measured)), lead_in=len(lead_in))
-        return Traffic(trace, structs.replace(self.options_once_applied, warmup=0.0))
+        return self.of_trace(trace, warmup=0.0)
 
-    def ttl_warnings(self, ttl_s: float) -> list[str]:
+    def ttl_notices(self, ttl_s: float) -> Iterator[Notice]:
         """How `--sessions` distorts the hits under this time to live."""
-        trace, ttl_ns, found = self.trace, ttl_s * 1e9 * self.options.speedup, []
+        trace, ttl_ns = self.trace, ttl_s * 1e9 * self.load.speedup
         if trace.lead_in and ttl_ns > LONGEST_GAP_NS:
-            found.append(
-                "--sessions cuts longer gaps to 5 min, so a --ttl above that seems to bridge them "
-                "all: compare times to live on the trace itself"
-            )
+            yield notice("ttl_above_session_gaps")
         if 0 < ttl_ns < trace.arrival_ns[trace.lead_in]:
-            found.append(
-                "--ttl is shorter than the warm-up of --sessions, so the run starts with colder "
-                "caches than a steady load has: leave out its first part with --warmup"
-            )
-        return found
+            yield notice("ttl_below_warmup")
 
     def rate(self, tokens: int) -> float | None:
         """Unknown for a trace without ids."""
@@ -139,14 +132,14 @@ class Traffic:
         capacity_blocks: int | None,
         hybrid: Hybrid | None,
         progress: Progress,
-        expires: bool = True,
+        ttl_s: float = 0.0,
         residency: Residency | None = None,
     ) -> Ints:
         """Each request's hit tokens in one cache that sees them all."""
         trace, prompts, size = self.trace, self.prompts, self.block_size
         # The trace's own clock is kept, so the time to live is stretched instead.
-        ns_per_s = 1e9 * self.options.speedup
-        ttl_ns = min(int(np.ceil(round(self.options.ttl_s * ns_per_s, 3))), 2**62) if expires else 0
+        ns_per_s = 1e9 * self.load.speedup
+        ttl_ns = min(int(np.ceil(round(ttl_s * ns_per_s, 3))), 2**62)
         if policy == "optimal":  # it knows the future of prefixes, not that of checkpoints
             hybrid = None
         if trace.block_size is None or (capacity_blocks is None and not ttl_ns and not hybrid):
@@ -177,7 +170,7 @@ class Traffic:
         if hybrid is None:
             return self.tokens(self.ceiling)
         if hybrid not in self._most_hits:
-            self._most_hits[hybrid] = self.replay("lru", None, hybrid, ignore_progress, False)
+            self._most_hits[hybrid] = self.replay("lru", None, hybrid, ignore_progress)
         return self._most_hits[hybrid]
 
     @cached_property
@@ -185,22 +178,22 @@ class Traffic:
         """Those that the trace names; or else requests that share more than a common prefix."""
         return families(self.trace, common_depths(self.trace))
 
-    def classes(self, serving: ServingOptions) -> Classes | None:
-        key = serving.class_by, serving.class_, serving.slo
+    def classes(self, target: Target) -> Classes | None:
+        key = target.class_by, *target.classes.items(), target.slo
         if key not in self._classes:
-            self._classes[key] = classes_of(self.trace, serving)
+            self._classes[key] = classes_of(self.trace, target)
         return self._classes[key]
 
-    def limits_s(self, serving: ServingOptions) -> tuple[Floats, Floats]:
+    def limits_s(self, target: Target) -> tuple[Floats, Floats]:
         """Each request's limits on TTFT and TPOT."""
-        ttft_s, tpot_s = limits_s(serving.slo, self.classes(serving))
+        ttft_s, tpot_s = limits_s(target.slo, self.classes(target))
         return np.broadcast_to(ttft_s, len(self.trace)), np.broadcast_to(tpot_s, len(self.trace))
 
-    def workload(self, serving: ServingOptions, routers: Iterable[object]) -> Workload:
+    def workload(self, target: Target, routers: Iterable[object]) -> Workload:
         """Conversations are inferred only if one of the routers needs them."""
         trace = self.trace
-        days = trace.duration_s / self.options.speedup * TICKS_PER_S / DAY
-        if days > LAST_TICK / DAY and serving.concurrency is None:
+        days = trace.duration_s / self.load.speedup * TICKS_PER_S / DAY
+        if days > LAST_TICK / DAY and self.load.clients is None:
             raise DeploymentError(
                 f"the arrivals span {days:,.0f} days, and the simulator's clock stops at "
                 f"{LAST_TICK // DAY}: check --time-unit, or use --speedup or --layout none"
@@ -212,34 +205,31 @@ class Traffic:
             input_tokens=trace.input_tokens,
             output_tokens=trace.output_tokens,
             conversation=trace.conversation,
-            clients=serving.concurrency or 0,
+            clients=self.load.clients or 0,
             warmup_requests=self.warmup,
             lead_in=trace.lead_in,
             tags=trace.tags,
-            classes=self.classes(serving),
+            classes=self.classes(target),
         )
         if "sticky" in routers:
             workload = workload._replace(inferred_conversation=self.inferred_conversations)
-        if not serving.follow_turns:
+        if not self.load.follow_turns:
             return workload
         think = np.where(trace.think_ns == NONE, NONE, self._ticks(trace.think_ns))
         return workload._replace(previous_turn=trace.previous_turn, think=think)
 
     def _ticks(self, ns: Ints) -> Ints:
         ticks_per_ns = TICKS_PER_S // 10**9
-        if self.options.speedup == 1:  # exact
+        if self.load.speedup == 1:  # exact
             return np.minimum(ns, LAST_TICK // ticks_per_ns) * ticks_per_ns
-        scaled: Floats = np.minimum(ns * (ticks_per_ns / self.options.speedup), LAST_TICK)
+        scaled: Floats = np.minimum(ns * (ticks_per_ns / self.load.speedup), LAST_TICK)
         return np.rint(scaled).astype(np.int64)
 
 
-def read_source(source: Any, settings: Settings, progress: Progress) -> Trace:
-    trace = load(source, settings.trace, progress)
-    answered = [FOLLOW_TURNS] if settings.serving.follow_turns else []
-    answered += [SET_A_RATE, GIVE_A_RATE] if settings.replay.sessions else []
-    left = tuple(each for each in trace.warnings if not each.endswith(tuple(answered)))
-    return trace if left == trace.warnings else replace(trace, warnings=left)
+def read_source(source: Any, load: LoadSettings, progress: Progress) -> Trace:
+    trace = load_trace(source, load.reading, progress)
+    return replace(trace, notices=tuple(unanswered(trace.notices, vars(load))))
 
 
-def read_traffic(source: Any, settings: Settings, progress: Progress) -> Traffic:
-    return Traffic(read_source(source, settings, progress), settings.replay, settings.trace.seed)
+def read_traffic(source: Any, load: LoadSettings, progress: Progress) -> Traffic:
+    return Traffic(read_source(source, load, progress), load)

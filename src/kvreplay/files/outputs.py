@@ -1,8 +1,7 @@
-"""Outputs that replace only what kvreplay wrote."""
+"""Outputs that appear whole or not at all, and replace only what is ours by its content."""
 
 import filecmp
 import glob
-import hashlib
 import os
 import re
 from collections.abc import Iterator
@@ -40,36 +39,30 @@ def write_whole(path: str | os.PathLike[str], content: str | bytes) -> None:
 
 
 @contextmanager
-def output_file(path: str | os.PathLike[str], mark: bytes = b"") -> Iterator[Path]:
-    """As `whole_file`, for a file that the user named. `mark` is as in `has_mark`.
-
-    Formats that others read, such as JSONL and images, have no place for a mark. So each output's
-    size and time are noted in the user's cache folder, and a file that still has them is ours.
-    """
-    target = Path(os.path.realpath(path))
+def output_file(
+    path: str | os.PathLike[str], mark: bytes = b"", force: bool = False
+) -> Iterator[Path]:
+    """As `whole_file`, for a file that the user named. `mark` is as in `has_mark`."""
     with whole_file(path) as temporary:
         yield temporary
-        if not (target.exists() and filecmp.cmp(temporary, target, shallow=False)):
+        if not (force or (os.path.exists(path) and filecmp.cmp(temporary, path, shallow=False))):
             check_output(path, mark)
-    with suppress(OSError):  # without the note, the next run asks for the file to be moved
-        note = _note_of(target)
-        note.parent.mkdir(parents=True, exist_ok=True)
-        note.write_text(_stamp(target))
 
 
-def write_output(path: str | os.PathLike[str], content: str | bytes, mark: bytes = b"") -> None:
-    with output_file(path, mark) as temporary:
+def write_output(
+    path: str | os.PathLike[str], content: str | bytes, mark: bytes, force: bool = False
+) -> None:
+    with output_file(path, mark, force) as temporary:
         temporary.write_bytes(content.encode() if isinstance(content, str) else content)
 
 
-def check_output(path: str | os.PathLike[str], mark: bytes = b"") -> None:
+def check_output(path: str | os.PathLike[str], mark: bytes) -> None:
     """Refuse to replace a user's file. Call it before long work."""
-    target = Path(os.path.realpath(path))
-    with suppress(OSError):
-        if _note_of(target).read_text() == _stamp(target):
-            return
-    if is_foreign(target, mark):
-        raise not_ours(path)
+    if is_foreign(Path(path), mark):
+        raise UsageError(
+            f"saving would replace {os.fspath(path)}, which is not known to be kvreplay's own; "
+            "save somewhere else, or give --force to replace it"
+        )
 
 
 def is_foreign(path: Path, mark: bytes) -> bool:
@@ -86,21 +79,3 @@ def has_mark(path: Path, mark: bytes) -> bool:
             return bool(mark and re.search(mark, start + file.read()))
     except OSError:
         return False
-
-
-def not_ours(path: str | os.PathLike[str]) -> UsageError:
-    return UsageError(
-        f"saving would replace {os.fspath(path)}, which kvreplay did not write or which has "
-        "changed since; move or delete it, or save somewhere else"
-    )
-
-
-def _note_of(target: Path) -> Path:
-    from platformdirs import user_cache_path
-
-    return user_cache_path("kvreplay") / "outputs" / hashlib.sha256(bytes(target)).hexdigest()
-
-
-def _stamp(target: Path) -> str:
-    status = target.stat()
-    return f"{status.st_size} {status.st_mtime_ns}"

@@ -12,7 +12,7 @@ class Server(NamedTuple):
     role: str
     replica: ReplicaModel
     engine: str  # that is to run it
-    notes: list[str]  # of what the flags cannot say; whoever finds something adds it
+    notes: list[str]  # what the flags cannot express; each engine's module adds to it
 
     @property
     def nodes(self) -> int:
@@ -27,21 +27,21 @@ class Server(NamedTuple):
 
     @property
     def has_priorities(self) -> bool:
-        classes = self.replica.settings.serving.service_classes.values()
+        classes = self.replica.experiment.target.classes.values()
         return any(each.priority for each in classes)
 
     @property
     def host_bytes(self) -> float:
-        """Of all its GPUs' KV in host memory."""
+        """The host memory that the replica's KV takes, over all its GPUs."""
         replica, host = self.replica, self.replica.stores().get("host")
-        if host is None or host.shared or replica.settings.caches[0].policy == "infinite":
+        if host is None or host.shared or replica.experiment.caches[0].policy == "infinite":
             return 0.0
         return host.capacity_blocks * replica.block_bytes * replica.deployment.sharding.kv_copies
 
-    def sets_limit(self, *options: str) -> bool:
+    def sets_limit(self, option: str) -> bool:
         """An engine's own default is left to it, as giving it can change the memory it reserves."""
         given = self.replica.deployment.options
-        return given.engine != self.engine or any(getattr(given, name) for name in options)
+        return given.engine != self.engine or getattr(given, option) is not None
 
     def host(self, number: int) -> str:
         return f"{'replica' if self.role == 'colocated' else self.role}-{number}"

@@ -12,19 +12,19 @@ _QUEUES = {"fcfs": "fcfs", "longest-prefix": "lpm"}
 
 
 def server_words(server: Server, model: str, node: int) -> Iterator[object]:
-    deployment, serving = server.replica.deployment, server.replica.settings.serving
+    deployment, interval = server.replica.deployment, server.replica.experiment.recv_interval
     yield from ("sglang", "serve", "--model-path", model)
     yield from server.common_flags(_KV_TYPES, "--mem-fraction-static")
     yield from _parallelism(server)
     if server.nodes > 1:
         yield from ("--nnodes", server.nodes, "--node-rank", node)
         yield from ("--dist-init-addr", f"{server.host(0)}:{_NODES_PORT}")
-    if server.sets_limit("max_batch_tokens", "max_num_batched_tokens"):
+    if server.sets_limit("max_batch_tokens"):
         yield from ("--chunked-prefill-size", deployment.max_batch_tokens)
-    if server.sets_limit("max_seqs", "max_num_seqs"):
+    if server.sets_limit("max_seqs"):
         yield from ("--max-running-requests", deployment.max_seqs)
-    if serving.scheduler_recv_interval > 1:
-        yield from ("--scheduler-recv-interval", serving.scheduler_recv_interval)
+    if interval > 1:
+        yield from ("--scheduler-recv-interval", interval)
     yield from _policies(server)
     if drafts := deployment.options.draft_tokens:
         yield from ("--speculative-algorithm", "EAGLE", "--speculative-num-steps", drafts)
@@ -51,8 +51,8 @@ def _parallelism(server: Server) -> Iterator[object]:
 
 
 def _policies(server: Server) -> Iterator[object]:
-    replica, settings = server.replica, server.replica.settings
-    policy, queue = str(settings.caches[0].policy), str(settings.queue)
+    replica, experiment = server.replica, server.replica.experiment
+    policy, queue = str(experiment.caches[0].policy), str(experiment.queue)
     if policy in _EVICTION:
         yield from ("--radix-eviction-policy", _EVICTION[policy])
     else:
@@ -71,7 +71,7 @@ def _policies(server: Server) -> Iterator[object]:
 
 
 def router_words(pools: list[tuple[Server, int]]) -> Iterator[object]:
-    """But for its policy."""
+    """The router's command, without `--policy`."""
     yield from ("python", "-m", "sglang_router.launch_router")
     if len(pools) == 1:
         yield from ("--worker-urls", *map(pools[0][0].url, range(pools[0][1])))

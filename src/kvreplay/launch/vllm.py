@@ -11,16 +11,16 @@ _KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
 
 
 def server_words(server: Server, model: str, node: int) -> Iterator[object]:
-    deployment, settings = server.replica.deployment, server.replica.settings
+    deployment, experiment = server.replica.deployment, server.replica.experiment
     yield from ("vllm", "serve", model)
     yield from server.common_flags(_KV_TYPES, "--gpu-memory-utilization")
     yield from _parallelism(server)
     if server.nodes > 1:
         yield from ("--nnodes", server.nodes, "--node-rank", node, "--master-addr", server.host(0))
         yield from ["--headless"] if node else []
-    if server.sets_limit("max_batch_tokens", "max_num_batched_tokens"):
+    if server.sets_limit("max_batch_tokens"):
         yield from ("--max-num-batched-tokens", deployment.rank_batch_tokens)
-    if server.sets_limit("max_seqs", "max_num_seqs"):
+    if server.sets_limit("max_seqs"):
         yield from ("--max-num-seqs", deployment.rank_seqs)
     yield "--enable-prefix-caching"
     if server.host_bytes:
@@ -35,10 +35,10 @@ def server_words(server: Server, model: str, node: int) -> Iterator[object]:
         server.notes.append(
             "NIXL needs VLLM_NIXL_SIDE_CHANNEL_HOST set to each host's own address."
         )
-    if settings.caches[0].policy != "lru":
-        server.notes.append(f"vLLM evicts by LRU, and not by {settings.caches[0].policy}.")
-    if settings.queue != "fcfs":
-        server.notes.append(f"vLLM has no {settings.queue} queue.")
+    if experiment.caches[0].policy != "lru":
+        server.notes.append(f"vLLM evicts by LRU, and not by {experiment.caches[0].policy}.")
+    if experiment.queue != "fcfs":
+        server.notes.append(f"vLLM has no {experiment.queue} queue.")
 
 
 def _parallelism(server: Server) -> Iterator[object]:
@@ -63,7 +63,7 @@ def _parallelism(server: Server) -> Iterator[object]:
 
 
 def router_words(pools: list[tuple[Server, int]]) -> Iterator[object]:
-    """But for its policy."""
+    """The router's command, without `--policy`."""
     yield "vllm-router"
     if len(pools) == 1:
         yield from ("--worker-urls", *map(pools[0][0].url, range(pools[0][1])))

@@ -1,8 +1,7 @@
 """The keywords of the library's functions, so that editors complete them and mypy checks them.
 
-The option structs define and validate each one, and a test holds these equal to them. A type here
-may be wider than its struct's: a path or a class, or one value for a flag that repeats. None
-always means the default.
+`make schemas` writes this file from the options. None always means the default. A base class is
+named for the initials of those that share its keywords.
 """
 
 import os
@@ -12,16 +11,14 @@ from typing import TypeAlias, TypedDict, TypeVar
 from kvreplay.plugins.interfaces import CostModel, EvictionPolicy, QueueOrder, Router
 
 T = TypeVar("T")
-
 Many: TypeAlias = T | Sequence[T]
 PathLike: TypeAlias = str | os.PathLike[str]
-Time: TypeAlias = str | float  # such as "50ms", or seconds
 PolicyChoice: TypeAlias = str | EvictionPolicy | type[EvictionPolicy]
 Cache: TypeAlias = PolicyChoice | tuple[PolicyChoice, str]  # the second is a size
 RouterChoice: TypeAlias = str | Router | type[Router]
 
 
-class TraceKeywords(TypedDict, total=False):
+class _TRCPF(TypedDict, total=False):
     format: str | None
     block_size: int | None
     time_unit: str | None
@@ -36,7 +33,7 @@ class TraceKeywords(TypedDict, total=False):
     keep: Many[str] | None
 
 
-class _ReplayKeywords(TraceKeywords, total=False):
+class _RCPF(TypedDict, total=False):
     cache: Many[Cache] | None
     partial_blocks: bool | None
     hit_rule: str | None
@@ -45,7 +42,7 @@ class _ReplayKeywords(TraceKeywords, total=False):
     speedup: float | None
     growth: float | None
     resample: bool | None
-    duration: Time | None
+    duration: str | float | None
     model: PathLike | None
     engine: str | None
     cp: int | None
@@ -65,17 +62,8 @@ class _ReplayKeywords(TraceKeywords, total=False):
     acceptance_rate: float | None
 
 
-class _OneReplicaKeywords(TypedDict, total=False):
-    gpu: PathLike | None
-    tp: int | None
-    tensor_parallel_size: int | None
-    ep: int | None
-    kv_dtype: str | None
-    sessions: int | None
-
-
-class _ServingKeywords(_ReplayKeywords, total=False):
-    ttl: Time | None
+class _RPF(TypedDict, total=False):
+    ttl: str | float | None
     gpus: int | None
     layout: Many[str] | None
     scheduler: str | None
@@ -85,15 +73,15 @@ class _ServingKeywords(_ReplayKeywords, total=False):
     link: str | None
     overlap_transfer: bool | None
     conditional_tokens: int | None
-    slo_ttft: Time | None
-    slo_tpot: Time | None
+    slo_ttft: str | float | None
+    slo_tpot: str | float | None
     attainment: float | None
-    window: Time | None
+    window: str | float | None
     price: Many[str] | Mapping[str, float] | None
     follow_turns: bool | None
     class_by: str | None
     class_: Many[str] | None
-    router_delay: Time | None
+    router_delay: str | float | None
     prefill_attention_dp: bool | None
     prefill_kv_pool: str | None
     prefill_max_batch_tokens: int | None
@@ -108,9 +96,48 @@ class _ServingKeywords(_ReplayKeywords, total=False):
     decode_max_num_seqs: int | None
 
 
-class RunKeywords(_ServingKeywords, _OneReplicaKeywords, total=False):
-    router: RouterChoice | None
+class _RCP(TypedDict, total=False):
+    sessions: int | None
+
+
+class _RC(TypedDict, total=False):
+    gpu: PathLike | None
+    tp: int | None
+    ep: int | None
+    kv_dtype: str | None
+    tensor_parallel_size: int | None
+
+
+class _RP(TypedDict, total=False):
     concurrency: int | None
+
+
+class _PF(TypedDict, total=False):
+    gpu: Many[PathLike] | None
+    tp: Many[int] | None
+    ep: Many[int] | None
+    kv_dtype: Many[str] | None
+    router: Many[RouterChoice] | None
+    prefill_gpu: Many[PathLike] | None
+    prefill_tp: Many[int] | None
+    prefill_ep: Many[int] | None
+    decode_gpu: Many[PathLike] | None
+    decode_tp: Many[int] | None
+    decode_ep: Many[int] | None
+    tensor_parallel_size: Many[int] | None
+
+
+class _PFS(TypedDict, total=False):
+    workers: int | None
+    dask: str | None
+
+
+class TraceKeywords(_TRCPF, total=False):
+    pass
+
+
+class RunKeywords(_TRCPF, _RCPF, _RPF, _RCP, _RC, _RP, total=False):
+    router: RouterChoice | None
     fail: Many[str] | None
     autoscale: str | None
     prefill_gpu: PathLike | None
@@ -121,35 +148,13 @@ class RunKeywords(_ServingKeywords, _OneReplicaKeywords, total=False):
     decode_ep: int | None
 
 
-class CurveKeywords(_ReplayKeywords, _OneReplicaKeywords, total=False):
+class CurveKeywords(_TRCPF, _RCPF, _RCP, _RC, total=False):
     target: Many[float] | None
     size: Many[str] | None
-    ttl: Many[Time] | None
+    ttl: Many[str | float] | None
 
 
-class SweepKeywords(TypedDict, total=False):
-    workers: int | None
-    dask: str | None
-
-
-class _SpaceKeywords(_ServingKeywords, SweepKeywords, total=False):
-    gpu: Many[PathLike] | None
-    tp: Many[int] | None
-    tensor_parallel_size: Many[int] | None
-    ep: Many[int] | None
-    kv_dtype: Many[str] | None
-    prefill_gpu: Many[PathLike] | None
-    prefill_tp: Many[int] | None
-    prefill_ep: Many[int] | None
-    decode_gpu: Many[PathLike] | None
-    decode_tp: Many[int] | None
-    decode_ep: Many[int] | None
-    router: Many[RouterChoice] | None
-
-
-class PlanKeywords(_SpaceKeywords, total=False):
-    concurrency: int | None
-    sessions: int | None
+class PlanKeywords(_TRCPF, _RCPF, _RPF, _RCP, _RP, _PF, _PFS, total=False):
     seeds: int | None
     spare: int | None
     headroom: float | None
@@ -157,6 +162,10 @@ class PlanKeywords(_SpaceKeywords, total=False):
     emit: str | None
 
 
-class FrontierKeywords(_SpaceKeywords, total=False):
+class FrontierKeywords(_TRCPF, _RCPF, _RPF, _PF, _PFS, total=False):
     concurrency: Many[int] | None
     sessions: Many[int] | None
+
+
+class SweepKeywords(_PFS, total=False):
+    pass

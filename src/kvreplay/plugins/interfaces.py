@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from enum import Enum
 from typing import TYPE_CHECKING, Any, Final, Literal, NamedTuple, Protocol, TypeAlias, TypedDict
 
+from msgspec import Struct
+
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
@@ -13,36 +15,29 @@ if TYPE_CHECKING:
     from kvreplay.plugins.facts import RequestFacts
 
 
-class _OfARequest:
-    """What a request's row leads to. It is looked up when read, so an unread one costs nothing."""
+class _Shown(Struct, frozen=True, order=True, gc=False):
+    """What a plug-in is shown. `_facts` looks up the rest of a request, when that is read."""
 
-    if TYPE_CHECKING:  # so that `get_type_hints` gives the tuple's fields alone
-        request: int
-        _facts: RequestFacts | None
-    _facts = None  # in one that a user made
-
-    def _replace(self, **changes: Any) -> Any:
-        copy = super()._replace(**changes)  # type: ignore[misc]
-        copy._facts = self._facts
-        return copy
-
-    @property
-    def tags(self) -> Mapping[str, Any]:
-        """The request's value in each column of `--keep` and `--class-by`; None if it has none."""
-        return {} if self._facts is None else self._facts.tags_of(self.request)
+    def __repr__(self) -> str:
+        names = (name for name in self.__struct_fields__ if name != "_facts")
+        return f"{type(self).__name__}({', '.join(f'{n}={getattr(self, n)!r}' for n in names)})"
 
 
-class _PrefixFields(NamedTuple):
+class CachedPrefix(_Shown, frozen=True):
+    """The end of a cached prefix, which no request is using and nothing cached extends."""
+
     created: int  # an order, not a time: higher is later
     last_used: int  # in the same order
     last_used_s: float
     uses: int  # requests that have used it since it was cached, the first included
     request: int  # the last of them
     prompt_blocks: int  # the length of that request's cached prompt
+    _facts: "RequestFacts | None" = None
 
-
-class CachedPrefix(_OfARequest, _PrefixFields):
-    """The end of a cached prefix, which no request is using and nothing cached extends."""
+    @property
+    def tags(self) -> Mapping[str, Any]:
+        """Those of the last request to use it."""
+        return {} if self._facts is None else self._facts.tags_of(self.request)
 
     @property
     def conversation(self) -> int:
@@ -67,16 +62,20 @@ class EvictionPolicy(ABC):  # noqa: B024
         return 0.0
 
 
-class _RequestFields(NamedTuple):
+class Request(_Shown, frozen=True):
+    """A request as it reaches a router or a queue."""
+
     request: int  # its row in `Result.requests`
     arrival_s: float
     input_tokens: int
     output_tokens: int  # a real scheduler does not know this
     conversation: int
+    _facts: "RequestFacts | None" = None
 
-
-class Request(_OfARequest, _RequestFields):
-    """A request as it reaches a router or a queue."""
+    @property
+    def tags(self) -> Mapping[str, Any]:
+        """Its value in each column of `--keep` and `--class-by`; None if it has none."""
+        return {} if self._facts is None else self._facts.tags_of(self.request)
 
     @property
     def turn(self) -> int:
@@ -269,7 +268,7 @@ class QueueOrder(ABC):  # noqa: B024
         """Called at once. A queue can look at the cluster, and cannot change it."""
 
 
-class Step(NamedTuple):
+class Step(_Shown, frozen=True):
     """One forward pass of one replica."""
 
     prefills: tuple[tuple[int, int], ...]  # (cached tokens, new tokens) of each chunk

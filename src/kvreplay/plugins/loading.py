@@ -5,8 +5,8 @@ import math
 import os
 import sys
 import traceback
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
 from importlib import import_module
 from inspect import isabstract, isfunction
 from numbers import Real
@@ -37,10 +37,11 @@ class Plugin(Generic[T]):
         return made
 
 
-def choose(given: object, base: type, built_in: Collection[str], name: str) -> str | Plugin[Any]:
+def choose(given: object, base: type, built_in: Collection[str]) -> str | Plugin[Any]:
     """A built-in name, or a plug-in from a dotted name, an entry point, a class or an instance."""
     if isinstance(given, str) and given.lower() in built_in:
         return given.lower()
+    name = name_of(given)
     source = _load(given, base, built_in) if isinstance(given, str) else given
     if not (isinstance(source, base) or (isinstance(source, type) and issubclass(source, base))):
         raise UsageError(f"{name} is not a kvreplay.{base.__name__}: write a subclass of that")
@@ -79,7 +80,27 @@ def _load(name: str, base: type, built_in: Collection[str]) -> object:
         sys.path.reverse()
 
 
+def is_object(value: object) -> bool:
+    """Whether an option's value may be a plug-in's class or instance, and is no plain data."""
+    is_plain = type(value).__module__ == "builtins" and not callable(value)
+    return not (is_plain or isinstance(value, str | os.PathLike))
+
+
+def told_apart(choices: Iterable[str | Plugin[T]]) -> list[str | Plugin[T]]:
+    """With a number after the name of each plug-in that has another one's."""
+    named: dict[str, str | Plugin[T]] = {}
+    found = []
+    for each in choices:
+        if isinstance(each, Plugin) and named.setdefault(each.name, each) != each:
+            each = replace(each, name=f"{each.name}#{len(named) + 1}")
+        found.append(named.setdefault(str(each), each))
+    return found
+
+
 def name_of(source: object) -> str:
+    """Of a class or an instance. A name stays as it is."""
+    if isinstance(source, str):
+        return source
     kind = source if isinstance(source, type) else type(source)
     return f"{kind.__module__}.{kind.__qualname__}"
 

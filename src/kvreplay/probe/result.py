@@ -12,6 +12,7 @@ from kvreplay.cost.catalogue.gpu import Gpu
 from kvreplay.files.outputs import write_output
 
 PROBE_FILE_VERSION = 1
+_MARK = rb'source"?( =|:) "kvreplay probe: '
 
 Kind: TypeAlias = Literal[
     "copy", "read", "square_gemm", "weights", "kv_read", "add", "attention", "prefill", "gated_gemm"
@@ -63,11 +64,11 @@ class Probe(msgspec.Struct, frozen=True, kw_only=True):
         fields: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(self))
         return fields
 
-    def save_gpu(self, path: str | os.PathLike[str]) -> None:
+    def save_gpu(self, path: str | os.PathLike[str], force: bool = False) -> None:
         """Write a file that `--gpu` accepts: JSON if it is so named, else TOML."""
         fields = {key: value for key, value in self.to_dict()["gpu"].items() if value is not None}
         if Path(path).suffix.lower() == ".json":
-            write_output(path, json.dumps(fields, indent=2) + "\n")
+            write_output(path, json.dumps(fields, indent=2) + "\n", _MARK, force)
         else:
             lines = [f"{key} = {json.dumps(v, ensure_ascii=False)}\n" for key, v in fields.items()]
-            write_output(path, "".join(lines))
+            write_output(path, "".join(lines), _MARK, force)

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from kvreplay.errors import DataError, UsageError
-from kvreplay.files.outputs import has_mark, is_foreign, not_ours
+from kvreplay.files.outputs import has_mark, is_foreign
 from kvreplay.record.lines import LINE_START
 
 _MARK = rb"\A" + re.escape(LINE_START)
@@ -16,7 +16,7 @@ _MARK = rb"\A" + re.escape(LINE_START)
 class RecordingFile:
     def __init__(self, path: str, block_size: int) -> None:
         if is_foreign(Path(path), _MARK):
-            raise not_ours(path)
+            raise _not_a_recording(path)
         self.had_lines = os.path.isfile(path) and os.path.getsize(path) > 0
         if self.had_lines and not has_mark(Path(path), _MARK + b"%d," % block_size):
             raise UsageError(
@@ -42,6 +42,10 @@ class RecordingFile:
         self._file.close()
 
 
+def _not_a_recording(path: str) -> UsageError:
+    return UsageError(f"{path} holds something that kvreplay did not record; give another --out")
+
+
 def _drop_cut_line(path: str) -> None:
     """A power cut can leave half a line, which would spoil the next one too."""
     with open(path, "r+b") as file:
@@ -49,6 +53,6 @@ def _drop_cut_line(path: str) -> None:
             end = content.rfind(b"\n") + 1
             rest = content[end:]
         if not LINE_START.startswith(rest[: len(LINE_START)]):
-            raise not_ours(path)
+            raise _not_a_recording(path)
         if rest:
             file.truncate(end)

@@ -3,25 +3,27 @@
 from typing import Annotated
 from urllib.parse import urlsplit
 
-from msgspec import Meta
-
-from kvreplay.config.options import Options, named
+from kvreplay.config.options import Options, Topic
 from kvreplay.errors import UsageError
 from kvreplay.trace.limits import MAX_BLOCK_SIZE
 
 
 class RecordOptions(Options, frozen=True, kw_only=True):
-    out: Annotated[str, named("FILE", "The JSONL trace. An earlier recording is added to.")] = ""
-    block_size: Annotated[int, Meta(ge=1, le=MAX_BLOCK_SIZE, description="Tokens a block.")] = 16
+    out: Annotated[
+        str, Topic.COMMON("The JSONL trace. An earlier recording is added to.", "FILE")
+    ] = ""
+    block_size: Annotated[int, Topic.COMMON("Tokens a block.", ge=1, le=MAX_BLOCK_SIZE)] = 16
     key_file: Annotated[
-        str | None, named("FILE", "A secret that keys the hashes. [default: a random key]")
+        str | None, Topic.COMMON("A secret that keys the hashes. [default: a random key]", "FILE")
     ] = None
-    replica: Annotated[str | None, named("NAME", "Written as each request's replica.")] = None
+    replica: Annotated[str | None, Topic.COMMON("Written as each request's replica.", "NAME")] = (
+        None
+    )
     ask_usage: Annotated[
-        bool, Meta(description="Ask for token counts in OpenAI streams. Clients see them too.")
+        bool, Topic.COMMON("Ask for token counts in OpenAI streams. Clients see them too.")
     ] = False
     ask_token_ids: Annotated[
-        bool, Meta(description="Ask vLLM for token ids, for exact blocks. Clients see them too.")
+        bool, Topic.COMMON("Ask vLLM for token ids, for exact blocks. Clients see them too.")
     ] = False
 
     def __post_init__(self) -> None:
@@ -30,10 +32,10 @@ class RecordOptions(Options, frozen=True, kw_only=True):
 
 
 class ProxyOptions(Options, frozen=True, kw_only=True):
-    upstream: Annotated[str, named("URL", "The server, as in http://127.0.0.1:8000.")] = ""
-    host: Annotated[str, named("ADDRESS", "The address to listen on.")] = "127.0.0.1"
+    upstream: Annotated[str, Topic.COMMON("The server, as in http://127.0.0.1:8000.", "URL")] = ""
+    host: Annotated[str, Topic.COMMON("The address to listen on.", "ADDRESS")] = "127.0.0.1"
     port: Annotated[
-        int, Meta(ge=0, le=65535, description="The port to listen on; 0 takes a free one.")
+        int, Topic.COMMON("The port to listen on; 0 takes a free one.", ge=0, le=65535)
     ] = 8100
 
     def __post_init__(self) -> None:

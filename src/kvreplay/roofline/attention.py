@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import polars as pl
 
 from kvreplay.config.options import known_options
-from kvreplay.config.units import bare_seconds_warnings, parse_seconds
+from kvreplay.config.units import bare_seconds, parse_seconds
 from kvreplay.cost.catalogue.lookup import load_gpu
 from kvreplay.cost.dtypes import kv_bytes, parse_dtype
 from kvreplay.cost.timing import ACTIVATION_BYTES, PARTIAL_BYTES
@@ -140,7 +140,7 @@ def attention(**given: Any) -> Sheet:
         "context": context,
     }
     sweep = _sweep(multi_head, tokens, batches, roof, launch_s)
-    warnings = bare_seconds_warnings(options.launch, "--launch", 0.1, "us")
+    warnings = bare_seconds(options.launch, "launch", 0.1, "us")
     return Sheet(settings, roof, {"sweep": sweep, "gqa": pl.DataFrame(panels)}, tuple(warnings))
 
 

@@ -16,6 +16,7 @@ from kvreplay.errors import DataError, UsageError
 from kvreplay.roofline.measured import GemmTiming, read_measurements
 from kvreplay.roofline.options import GemmOptions, items, parse_count, parse_counts
 from kvreplay.roofline.sheet import Roof, Sheet
+from kvreplay.words.notices import Notice, notice
 
 DEFAULT_SHAPES = ("512x2048", "4096x16384")
 DEFAULT_M = (256, 512, 1024, 2048, 4096)
@@ -59,9 +60,7 @@ def gemm(**given: Any) -> Sheet:
     roof = Roof(gpu.name, compute_dtype, gpu.peak_flops_per_s(dtype), gpu.memory_bytes_per_s)
     warnings = []
     if compute_dtype != dtype and dtype != "fp16":
-        warnings.append(
-            f"{gpu.name} does not multiply {dtype}, so the weights are unpacked to bf16"
-        )
+        warnings.append(notice("gemm_unpacked", gpu=gpu.name, dtype=dtype))
 
     measurements = []
     if options.measured is not None:
@@ -70,7 +69,7 @@ def gemm(**given: Any) -> Sheet:
         measurements = _for_hardware(everything, options.measured, gpu.name, dtype)
         if others := len(everything) - len(measurements):
             warnings.append(
-                f"{options.measured}: rows left out as of other GPUs or types: {others:,}"
+                notice("timings_of_other_hardware", count=others).about(options.measured)
             )
     points = _points(options, measurements)
     runs: dict[tuple[str, int, int, int], list[float | None]] = defaultdict(list)
@@ -88,7 +87,7 @@ def gemm(**given: Any) -> Sheet:
             rows.append(_measured_row(roofs[0], label, runs.get((name, *point[1:]), [])))
     table = pl.DataFrame(rows, schema=_SCHEMA)
     warnings += [
-        f"{options.measured}: {warning}" for warning in _timing_warnings(table, points, runs)
+        warning.about(str(options.measured)) for warning in _timing_warnings(table, points, runs)
     ]
     settings = options.to_dict() | {
         "dtype": dtype,
@@ -207,14 +206,11 @@ def _timing_warnings(
     table: pl.DataFrame,
     points: list[GemmSize],
     runs: dict[tuple[str, int, int, int], list[float | None]],
-) -> Iterator[str]:
+) -> Iterator[Notice]:
     shown = {point[1:] for point in points}
     if outside := sum(len(times) for key, times in runs.items() if key[1:] not in shown):
-        yield f"rows left out as not among --shape and --m: {outside:,}"
+        yield notice("timings_of_other_sizes", count=outside)
     if repeated := sum(len(times) > 1 for key, times in runs.items() if key[1:] in shown):
-        yield f"points with several rows: {repeated:,}. Each is the median, or N/A if one failed"
+        yield notice("timings_repeated", count=repeated)
     if above := table.filter(pl.col("roof_share") > 1).height:
-        yield (
-            f"timings that beat the roof: {above:,}. Check --gpu, --dtype, --gated and the time's "
-            "unit; data that stays in the GPU's cache between runs can also do this"
-        )
+        yield (notice("timings_beat_roof", count=above))

@@ -9,6 +9,7 @@ from kvreplay.errors import DataError
 from kvreplay.roofline.options import LARGEST_COUNT
 from kvreplay.tables.cells import is_null
 from kvreplay.tables.table import TableKind, TableRow, open_text, read_table
+from kvreplay.words.notices import Notice
 
 _TIME_COLUMNS = {
     f"{word}_{unit}": scale
@@ -33,7 +34,7 @@ class GemmTiming(NamedTuple):
     dtype: str
 
 
-def read_measurements(path: str) -> tuple[list[GemmTiming], list[str]]:
+def read_measurements(path: str) -> tuple[list[GemmTiming], list[Notice]]:
     """The timings, and any warnings."""
     labels = ("kernel", "name", "gpu", "dtype", "status")
     with open_text(path) as text:

@@ -26,6 +26,7 @@ from kvreplay.roofline.options import (
     parse_shares,
 )
 from kvreplay.roofline.sheet import Roof, Sheet
+from kvreplay.words.notices import notice
 
 Question = TypeVar("Question", bound=Options)
 
@@ -97,20 +98,19 @@ class _Tabulator:
         self.roof = Roof(
             gpu.name, gpu.compute_dtype(dtype), peak, gpu.memory_bytes_per_s, deployment.gpus
         )
-        self.warnings = list(deployment.warnings)
+        self.warnings = list(deployment.notices(self.cost.profile))
         try:
             self.pool_tokens = deployment.pool_blocks(1)
         except DeploymentError as error:
             # FLOPs and bytes are still worth knowing, as for a probed CPU or a what-if model.
             self.pool_tokens = 0
-            self.warnings.append(f"this replica could not run: {error}")
+            self.warnings.append(notice("replica_cannot_run", why=str(error)))
 
     def sheet(self, tables: dict[str, pl.DataFrame], longest: int, **settings: Any) -> Sheet:
         model = self.deployment.model
         if longest > model.max_context_tokens:
             self.warnings.append(
-                f"{model.name} takes up to {model.max_context_tokens:,} tokens; "
-                "longer contexts are extrapolated"
+                notice("context_extrapolated", model=model.name, tokens=model.max_context_tokens)
             )
         return Sheet(self.deployment.settings() | settings, self.roof, tables, tuple(self.warnings))
 
@@ -156,9 +156,7 @@ class _Tabulator:
         self._check_limit(batch, deployment.max_seqs, "sequences", "--max-seqs")
         self._check_limit(new * batch, deployment.max_batch_tokens, "tokens", "--max-batch-tokens")
         if self.pool_tokens and not self._fits(cached + new, batch):
-            self.warnings.append(
-                f"the step's KV does not fit the replica's pool of {self.pool_tokens:,} tokens"
-            )
+            self.warnings.append(notice("step_does_not_fit", tokens=self.pool_tokens))
         operators = sorted(self.cost.operators(new, cached, batch), key=lambda op: -op.seconds)
         total = _total(operators)
         bounds = self._operator_bounds(new, cached, batch)
@@ -208,7 +206,7 @@ class _Tabulator:
     def _check_limit(self, asked: int, limit: int, things: str, flag: str) -> None:
         if asked > limit:
             self.warnings.append(
-                f"an engine would not run {asked:,} {things} in one step: {flag} is {limit:,}"
+                notice("step_above_limit", asked=asked, things=things, flag=flag, limit=limit)
             )
 
 

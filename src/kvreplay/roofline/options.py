@@ -7,7 +7,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from kvreplay.config.options import Options, named
+from kvreplay.config.options import Options, Topic
 from kvreplay.errors import UsageError
 
 LARGEST_COUNT = 10**8
@@ -20,15 +20,15 @@ Count = int | str
 
 
 def _several(description: str) -> Meta:
-    return named("N,...", description)
+    return Topic.COMMON(description, "N,...")
 
 
 def _one(description: str) -> Meta:
-    return named("N", description)
+    return Topic.COMMON(description, "N")
 
 
 _CONTEXTS = ("4k", "8k", "16k", "32k", "64k", "128k")
-_Gpu = Annotated[str, Meta(description="A name from `kvreplay gpus`, or a GPU file.")]
+_Gpu = Annotated[str, Topic.COMMON("A name from `kvreplay gpus`, or a GPU file.")]
 
 
 class DecodeOptions(Options, frozen=True, kw_only=True):
@@ -39,8 +39,7 @@ class DecodeOptions(Options, frozen=True, kw_only=True):
 class PrefillOptions(Options, frozen=True, kw_only=True):
     context: Annotated[Counts, _several("Prompt tokens; k is 1,000.")] = _CONTEXTS
     reuse: Annotated[
-        tuple[float | str, ...],
-        named("SHARE,...", "The cached share, as 0.9 or 90%."),
+        tuple[float | str, ...], Topic.COMMON("The cached share, as 0.9 or 90%.", "SHARE,...")
     ] = ("0", "25%", "50%", "75%", "90%", "95%")
 
 
@@ -56,43 +55,41 @@ class StepOptions(Options, frozen=True, kw_only=True):
 
 class AttentionOptions(Options, frozen=True, kw_only=True):
     gpu: _Gpu = "h20"
-    kv_dtype: Annotated[str, Meta(description="The type of K and V.")] = "bf16"
-    heads: Annotated[int, Meta(ge=1, le=4096, description="Query heads.")] = 8
-    head_dim: Annotated[int, Meta(ge=1, le=65536, description="Values a head.")] = 128
+    kv_dtype: Annotated[str, Topic.COMMON("The type of K and V.")] = "bf16"
+    heads: Annotated[int, Topic.COMMON("Query heads.", ge=1, le=4096)] = 8
+    head_dim: Annotated[int, Topic.COMMON("Values a head.", ge=1, le=65536)] = 128
     batch: Annotated[Counts, _several("The sweep's batches.")] = (1, 2, 4, 8, 16, 32)
     tokens: Annotated[Count, _one("Tokens a sequence in the sweep.")] = 128
     launch: Annotated[
-        str | float,
-        named("TIME", "The fixed cost of a kernel in the sweep."),
+        str | float, Topic.COMMON("The fixed cost of a kernel in the sweep.", "TIME")
     ] = "10us"
     kv_heads: Annotated[
         Counts, _several("KV heads in the GQA panels. [default: each divisor of --heads]")
     ] = ()
     context: Annotated[Count, _one("Tokens of the sequence in the GQA panels.")] = "32k"
-    ranks: Annotated[int, Meta(ge=1, le=4096, description="GPUs in the multi-rank panels.")] = 4
+    ranks: Annotated[int, Topic.COMMON("GPUs in the multi-rank panels.", ge=1, le=4096)] = 4
     splits: Annotated[
-        int, Meta(ge=1, le=4096, description="Pieces that a rank cuts its KV into for a decode.")
+        int, Topic.COMMON("Pieces that a rank cuts its KV into for a decode.", ge=1, le=4096)
     ] = 4
 
 
 class GemmOptions(Options, frozen=True, kw_only=True):
     gpu: _Gpu = "h20"
-    dtype: Annotated[str, Meta(description="bf16, fp16, fp8, nvfp4, mxfp4 or int4.")] = "bf16"
+    dtype: Annotated[str, Topic.COMMON("bf16, fp16, fp8, nvfp4, mxfp4 or int4.")] = "bf16"
     shape: Annotated[
         tuple[str, ...],
-        named(
-            "SHAPE,...",
+        Topic.COMMON(
             "NxK is swept over --m, and MxNxK is a bar; NAME= may come first. "
             "[default: those of --measured, else 512x2048, 4096x16384]",
+            "SHAPE,...",
         ),
     ] = ()
     m: Annotated[
         Counts, _several("Rows. [default: those of --measured, else 256, 512, 1024, 2048, 4096]")
     ] = ()
-    gated: Annotated[bool, Meta(description="Two GEMMs and SiLU, both fused and unfused.")] = False
+    gated: Annotated[bool, Topic.COMMON("Two GEMMs and SiLU, both fused and unfused.")] = False
     measured: Annotated[
-        str | None,
-        named("FILE", "A CSV of kernel, m, n, k and latency_us."),
+        str | None, Topic.COMMON("A CSV of kernel, m, n, k and latency_us.", "FILE")
     ] = None
 
 

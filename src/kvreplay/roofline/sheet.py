@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import polars as pl
 
 from kvreplay.version import VERSION
+from kvreplay.words.notices import Notice
 
 SCHEMA_VERSION = 1
 
@@ -35,14 +36,14 @@ class Sheet(NamedTuple):
     settings: dict[str, Any]
     roof: Roof
     tables: dict[str, pl.DataFrame]
-    warnings: tuple[str, ...] = ()
+    warnings: tuple[Notice, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
         return {
             "schema_version": SCHEMA_VERSION,
             "version": VERSION,
             "settings": self.settings,
-            "warnings": list(self.warnings),
+            "warnings": list(map(str, self.warnings)),
             "roof": self.roof._asdict() | {"ridge": self.roof.ridge},
             **{name: table.to_dicts() for name, table in self.tables.items()},
         }

@@ -7,8 +7,7 @@ from kvreplay.serving.spec import ClusterSpec, ReplicaSpec, Workload
 
 def engine_block_size(spec: ClusterSpec, trace_block_size: int) -> int:
     """Both pools of a PD layout must use the same, so they take the larger."""
-    pools = (pool for pool in (spec.prefill, spec.decode) if pool)
-    return max(pool.hybrid.block_size if pool.hybrid else trace_block_size for pool in pools)
+    return max(pool.hybrid.block_size if pool.hybrid else trace_block_size for pool in spec.pools)
 
 
 def spec_in_engine_blocks(spec: ClusterSpec, trace_block_size: int) -> ClusterSpec:
@@ -32,13 +31,11 @@ def spec_in_engine_blocks(spec: ClusterSpec, trace_block_size: int) -> ClusterSp
             hybrid=pool.hybrid and pool.hybrid._replace(block_size=size),
         )
 
-    return spec._replace(
-        prefill=converted(spec.prefill), decode=spec.decode and converted(spec.decode)
-    )
+    return spec._replace(pools=tuple(map(converted, spec.pools)))
 
 
 def workload_in_engine_blocks(workload: Workload, spec: ClusterSpec) -> Workload:
-    if spec.prefill.hybrid is None:
+    if spec.pools[0].hybrid is None:
         return workload
     size = engine_block_size(spec, workload.block_size)
     lengths = workload.input_tokens, workload.output_tokens

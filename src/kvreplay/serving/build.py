@@ -17,7 +17,6 @@ from kvreplay.plugins.interfaces import Plugins, QueueOrder
 from kvreplay.plugins.loading import Plugin, overrides
 from kvreplay.serving.clock import LAST_TICK, TICKS_PER_S, Link
 from kvreplay.serving.cluster import SimulatedCluster
-from kvreplay.serving.events import PREFILL_POOL
 from kvreplay.serving.pool import ReplicaPool
 from kvreplay.serving.recorder import Recorder
 from kvreplay.serving.replica.footprint import Footprint
@@ -54,14 +53,14 @@ class Builder:
         self, workload: Workload, spec: ClusterSpec, watch: Watch, roles_may_change: bool
     ) -> None:
         self.workload, self.spec, self.roles_may_change = workload, spec, roles_may_change
-        self.kinds = [kind for kind in (spec.prefill, spec.decode) if kind]
+        self.kinds = spec.pools
         # Each replica's pool: the layout's, then those that an autoscaler can add, and then a
         # place in the other pool for each of these.
         counts = [kind.replicas for kind in self.kinds]
         spare = [max(0, spec.autoscale.most(n) - n) if spec.autoscale else 0 for n in counts]
         self.on, self.off = (np.repeat(range(len(counts)), n).tolist() for n in (counts, spare))
         self.pool_of = [*self.on, *self.off]
-        if roles_may_change and spec.decode and spec.pools_share_gpus:
+        if roles_may_change and len(spec.pools) > 1 and spec.pools_share_gpus:
             self.pool_of += sorted(1 - pool for pool in self.pool_of)
         self.ranks = sum(self.kinds[pool].ranks for pool in self.pool_of)
         self.directory = Directory(workload.prompts.parent, workload.prompts.start, self.ranks)
@@ -71,7 +70,7 @@ class Builder:
         slos = (classes.slos, classes.of_request) if classes else ((watch.slo,), None)
         self.facts = RequestFacts(workload.prompts, workload.conversation, workload.tags, *slos)
         self.requests = Requests(workload, self.facts)
-        self.tiers: list[list[Tier]] = [[] for _ in spec.prefill.tiers]  # by level
+        self.tiers: list[list[Tier]] = [[] for _ in spec.pools[0].tiers]  # by level
         self.rank_indices = count()
         self.plugins: Plugins = {}
 
@@ -79,7 +78,7 @@ class Builder:
         timers = [self._timer(kind) for kind in self.kinds]
         ranks: list[list[Rank]] = [[] for _ in self.kinds]
         for index, pool in enumerate(self.pool_of):
-            kind, decodes = self.kinds[pool], pool != PREFILL_POOL or self.spec.decode is None
+            kind, decodes = self.kinds[pool], pool == len(self.kinds) - 1
             footprint = Footprint(kind, self.workload.block_size, decodes)
             schedulers = [self._scheduler(kind, footprint, timers[pool]) for _ in range(kind.ranks)]
             replica = Replica(index, schedulers)

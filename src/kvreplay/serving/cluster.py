@@ -51,7 +51,7 @@ MOST_FALSE_STARTS: Final = 100  # of one request, on replicas that are then told
 
 
 class SimulatedCluster:
-    """Its builder gives it machines, a dispatcher and an audience for its news."""
+    """Its builder gives it machines, a dispatcher and event subscribers."""
 
     def __init__(
         self,
@@ -141,7 +141,7 @@ class SimulatedCluster:
             self.stranded[sequence.request] = sequence
 
     def unblock_source(self, sequence: Sequence, now: i64) -> None:
-        """It would wait for a decode replica, and keep its own from draining to become one."""
+        """Restart the request: its pinned KV stops its prefill replica from switching to decode."""
         self.false_starts[sequence.request] = count = self.false_starts.get(sequence.request, 0) + 1
         if count > MOST_FALSE_STARTS:
             raise PluginError(
@@ -158,7 +158,7 @@ class SimulatedCluster:
         self.route(Sequence(self.requests, sequence.request, sequence.arrival), now)
 
     def may_get_replica(self, sequence: Sequence) -> bool:
-        if self.news.audience and self.expects_replicas:  # a listener may start one
+        if self.news.subscribers and self.expects_replicas:  # a listener may start one
             return True
         return self.fleet.will_have(DECODE_POOL if sequence.status == PREFILLED else PREFILL_POOL)
 

@@ -27,7 +27,7 @@ class Recorder:
         requests: i64 = len(workload.arrival)
         replicas: i64 = len(pool)
         self.pool = pool
-        ranks: Ints = np.array([spec.prefill.ranks, (spec.decode or spec.prefill).ranks])[pool]
+        ranks: Ints = np.array([each.ranks for each in spec.pools])[pool]
         self.replica_of = vec[i64](np.repeat(np.arange(len(ranks)), ranks))  # by a rank's index
         self.number = filled(replicas, NONE)
         self.block_size: i64 = workload.block_size
@@ -54,7 +54,7 @@ class Recorder:
         self.met_slo = vec[u8](np.zeros(requests, dtype=np.uint8))
         self.compute_bound = filled(replicas, 0)
         self.memory_bound = filled(replicas, 0)
-        self.tier_tokens = filled(len(spec.prefill.tiers), 0)
+        self.tier_tokens = filled(len(spec.pools[0].tiers), 0)
         self.largest_batch: i64 = 0
         self.front_end_s = 0.0
         self.preempted_rows = vec[i64]()

@@ -92,7 +92,7 @@ class Simulation:
         return [as_recorded(routers[0], spec, workload), *routers[1:]]
 
 
-def _built(builder: Builder, has_audience: bool) -> SimulatedCluster:
+def _built(builder: Builder, has_subscribers: bool) -> SimulatedCluster:
     """With each rank's listeners."""
     cluster = builder.cluster()
     queues = [q for q in builder.plugins.get("queue", []) if overrides(q, QueueOrder, "on_event")]
@@ -101,7 +101,7 @@ def _built(builder: Builder, has_audience: bool) -> SimulatedCluster:
         for rank, queue in zip(cluster.ranks, queues, strict=True):
             tell = listener(cluster, shown, queue, None)
             rank.scheduler.listeners.append(AtOnce(tell, cluster.fleet.machine_of_rank))
-    for rank in cluster.ranks if has_audience else ():
+    for rank in cluster.ranks if has_subscribers else ():
         rank.scheduler.listeners.append(cluster.news)
     return cluster
 

@@ -92,8 +92,7 @@ class ReplicaSpec(NamedTuple):
 
 
 class ClusterSpec(NamedTuple):
-    prefill: ReplicaSpec  # these also decode, where `decode` is None
-    decode: ReplicaSpec | None = None
+    pools: tuple[ReplicaSpec, ...]  # the first prefills and the last decodes, so one does both
     policy: str | Plugin[EvictionPolicy] = "lru"
     router: str | Plugin[Router] = DEFAULT_ROUTER
     queue: str | Plugin[QueueOrder] = "fcfs"

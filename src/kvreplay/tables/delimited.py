@@ -51,7 +51,7 @@ class Delimited:
                 # A quote that was left open has swallowed an unknown number of rows.
                 if lines.number > start + 1:
                     raise lines.text.error("a quote is not closed", start) from None
-                reject(start, f"not valid CSV: {str(error).partition(' - ')[0]}")
+                reject(start, f"not valid CSV: {error}")
 
     def _decoded(self) -> Iterator[str]:
         for block in self._lines.blocks():

@@ -6,6 +6,7 @@ from decimal import Decimal
 from typing import Any
 
 from kvreplay.tables.cells import shown
+from kvreplay.words.notices import Notice, notice
 
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d{1,3})?", re.IGNORECASE | re.ASCII)
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}(([.,' \u00a0\u202f\u2019])\d{3})(?:\2\d{3})*([.,]\d+)?")
@@ -102,12 +103,11 @@ class Notation:
     def day_first(self) -> bool | None:
         return None if self._order.answer is None else self._order.answer == _DAY_FIRST
 
-    def warnings(self) -> list[str]:
+    def warnings(self) -> list[Notice]:
         """For when all is read. Between commas, a point is trusted."""
         if self._delimiter == "," or not self._marks.is_open:
             return []
-        example = self._marks.doubt
-        return [f"no row shows whether {example} has decimals or thousands; it is read as decimals"]
+        return [notice("decimal_mark_unknown", example=self._marks.doubt)]
 
     def number(self, value: Any, is_whole: bool = False) -> int | float | None:
         """None for what is no number. A ValueError says what was expected of a doubtful one."""

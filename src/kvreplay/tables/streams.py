@@ -1,7 +1,6 @@
 """A file's content, unpacked and as UTF-8. A damaged stream ends early, and says why."""
 
 import bz2
-import codecs
 import gzip
 import io
 import json
@@ -23,6 +22,7 @@ TOO_LONG = f"the limit of {MAX_RECORD_BYTES // 2**20} MiB for one line or JSON o
 
 _HEAD_BYTES = 2**16
 _MAX_LAYERS = 2
+_TAB = ord("\t")  # no text has the control characters below it
 _COMPRESSIONS = {
     b"\x1f\x8b": "gzip",
     b"\x28\xb5\x2f\xfd": "zstd",
@@ -149,19 +149,13 @@ def as_text(stream: Stream) -> Stream:
     if stream.head[257:262] == b"ustar":
         raise stream.error("this is a tar archive; unpack it and name the folder")
     encoding = json.detect_encoding(stream.head)
-    head = codecs.getincrementaldecoder(encoding)("replace").decode(stream.head)
-    is_guess = encoding.endswith(("-le", "-be"))
-    if "\0" in head[:256] or (is_guess and not head[:2].isascii()):
+    newline = None if b"\r" in stream.head[:-1] and b"\n" not in stream.head else ""
+    if (encoding, newline) != ("utf-8", ""):
+        text = io.TextIOWrapper(io.BufferedReader(stream), encoding, "surrogateescape", newline)
+        stream = Stream(stream.name, _recoded(text), stream)
+    if min(stream.head[:256], default=_TAB) < _TAB:
         raise stream.error("this is binary data; expected rows of JSON or CSV")
-    if encoding == "utf-8-sig":
-        encoding, stream.head = "utf-8", stream.head.removeprefix(stream.read(3) or b"")
-    has_only_returns = "\r" in head[:-1] and "\n" not in head
-    if encoding == "utf-8" and not has_only_returns:
-        return stream
-    errors = "surrogateescape" if encoding == "utf-8" else "strict"
-    newline = None if has_only_returns else ""
-    text = io.TextIOWrapper(io.BufferedReader(stream), encoding, errors, newline)
-    return Stream(stream.name, _recoded(text), stream)
+    return stream
 
 
 def _recoded(text: io.TextIOWrapper) -> Iterator[bytes]:

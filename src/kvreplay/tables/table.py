@@ -10,6 +10,7 @@ from kvreplay.tables.cells import plain_name, shown
 from kvreplay.tables.delimited import Delimited
 from kvreplay.tables.notation import Notation
 from kvreplay.tables.streams import BrokenStream, Lines, Stream, as_text, unpacked
+from kvreplay.words.notices import Notice, notice
 
 _SUMS = {"total", "totals", "grand total", "sum", "average"}
 
@@ -46,7 +47,7 @@ class SmallTable(NamedTuple):
     rows: list[TableRow]
     columns: list[str]  # that are known
     unknown_columns: list[str]
-    warnings: list[str]
+    warnings: list[Notice]
 
 
 @contextmanager
@@ -89,9 +90,9 @@ def read_table(text: Stream, kind: TableKind) -> SmallTable:
         raise text.error(str(error)) from None
     placed = [TableRow(f"{text.name}, {line}", row, notation) for line, row in rows.items()]
     unknown = [_tidied(name) for name in file.names if name and not known([name])]
-    warnings = [f"{text.name}: {warning}" for warning in notation.warnings()]
+    warnings = [warning.about(text.name) for warning in notation.warnings()]
     if placed and _SUMS.intersection(cell.lower() for cell in placed[-1].cells.values()):
-        warnings.append(f"{placed[-1].place}: this looks like a row of totals, and is read as data")
+        warnings.append(notice("row_of_totals").about(placed[-1].place))
     return SmallTable(placed, columns, unknown, warnings)
 
 

@@ -10,6 +10,7 @@ from kvreplay.arrays import Ints, Prompts
 from kvreplay.cache.hit_rule import block_limits
 from kvreplay.plugins.facts import Tag
 from kvreplay.tables.cells import plain_name
+from kvreplay.words.notices import Notice
 
 NONE = -1
 DEFAULT_BLOCK_SIZE = 16  # tokens: for prompts that we hash, and for KV where a trace has no ids
@@ -75,8 +76,8 @@ class Trace:
     format: str
     skipped: int = 0
     time_unit: str | None = None  # that the source counted in; None for dates, or several units
-    notes: tuple[str, ...] = ()  # what was assumed, in a few words, such as the time unit
-    warnings: tuple[str, ...] = ()
+    notices: tuple[Notice, ...] = ()
+    drawn_per_s: float | None = None  # given: reading drew every conversation's start at this rate
     explanations: tuple[str, ...] = ()  # what was detected or assumed in reading, and why
     source_row: Ints | None = None  # its place among the requests read, the skipped ones included
     # Where the trace has the replies' tokens or text: a later request whose prompt goes on with
@@ -101,6 +102,26 @@ class Trace:
     @property
     def duration_s(self) -> float:
         return int(self.arrival_ns[-1] - self.arrival_ns[self.lead_in]) / 1e9
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """What was assumed, in a few words, such as the time unit."""
+        return tuple(str(each) for each in self.notices if each.group == "assumed")
+
+    @property
+    def doubts(self) -> list[Notice]:
+        """The notices that are warnings."""
+        return [each for each in self.notices if each.group != "assumed"]
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        return tuple(map(str, self.doubts))
+
+    def has_notice(self, code: str) -> bool:
+        return any(each.code == code for each in self.notices)
+
+    def noting(self, *notices: Notice) -> "Trace":
+        return replace(self, notices=(*self.notices, *notices))
 
     @property
     def repeats_replies(self) -> bool:

@@ -1,11 +1,10 @@
 """The options that decide how files become a Trace."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, Self
+from typing import Annotated
 
 from msgspec import Meta
 
-from kvreplay.config.options import Options, named
+from kvreplay.config.options import Options, Topic
 from kvreplay.errors import UsageError, unknown_name
 from kvreplay.trace.limits import MAX_BLOCK_SIZE
 from kvreplay.trace.read.formats.format import FIELD_SYNONYMS, FIELDS
@@ -23,55 +22,63 @@ NS_PER_UNIT = {
 
 class TraceOptions(Options, frozen=True, kw_only=True):
     format: Annotated[
-        str | None, named("NAME", f"Trace format: {', '.join(FORMATS)}. [default: detected]")
+        str | None,
+        Topic.READING(f"Trace format: {', '.join(FORMATS)}. [default: detected]", "NAME"),
     ] = None
     block_size: Annotated[
         Annotated[int, Meta(ge=1, le=MAX_BLOCK_SIZE)] | None,
-        named("TOKENS", "Tokens that one block id stands for. [default: detected]"),
+        Topic.READING("Tokens that one block id stands for. [default: detected]", "TOKENS"),
     ] = None
     time_unit: Annotated[
         str | None,
-        named("UNIT", f"Unit of numeric times: {', '.join(NS_PER_UNIT)}. [default: detected]"),
+        Topic.READING(
+            f"Unit of numeric times: {', '.join(NS_PER_UNIT)}. [default: detected]", "UNIT"
+        ),
     ] = None
     column: Annotated[
         tuple[str, ...],
-        named("FIELD=NAME", "Read a field from your own column, as in input_length=n_prompt."),
+        Topic.READING(
+            "Read a field from your own column, as in input_length=n_prompt.",
+            "FIELD=NAME",
+            keyword="Mapping[str, str]",
+        ),
     ] = ()
     prompts: Annotated[
         str | None,
-        named("whole|new", "Whether a session's rows hold whole prompts or only new tokens."),
+        Topic.READING(
+            "Whether a session's rows hold whole prompts or only new tokens.", "whole|new"
+        ),
     ] = None
     tokenizer: Annotated[
         str | None,
-        named("NAME", "Hub name or tokenizer.json for text. [default: 4 bytes a token]"),
+        Topic.READING(
+            "Hub name or tokenizer.json for text. [default: 4 bytes a token]",
+            "NAME",
+            keyword="PathLike",
+        ),
     ] = None
     shared_ids: Annotated[
-        bool, Meta(description="Block and session ids mean the same in every file.")
+        bool, Topic.READING("Block and session ids mean the same in every file.")
     ] = False
-    skip_bad: Annotated[bool, Meta(description="Skip and count bad rows.")] = False
+    skip_bad: Annotated[bool, Topic.READING("Skip and count bad rows.")] = False
     rate: Annotated[
         Annotated[float, Meta(ge=1e-6, le=1e9)] | None,
-        named(
-            "PER_S",
+        Topic.READING(
             "Start conversations at random, this many a second. "
             "[default: the trace's clock; 1 if it has none]",
+            "PER_S",
         ),
     ] = None
     spread_ties: Annotated[
-        bool, Meta(description="Spread requests that share a timestamp over the clock's tick.")
+        bool, Topic.READING("Spread requests that share a timestamp over the clock's tick.")
     ] = False
-    seed: Annotated[int, Meta(ge=0, le=2**63 - 1, description="Seed of every random choice.")] = 0
+    seed: Annotated[int, Topic.READING("Seed of every random choice.", ge=0, le=2**63 - 1)] = 0
     keep: Annotated[
         tuple[str, ...],
-        named("COLUMN", "Carry one of your own columns to plug-ins and results. Repeatable."),
+        Topic.CLASSES(
+            "Carry one of your own columns to plug-ins and results. Repeatable.", "COLUMN"
+        ),
     ] = ()
-
-    @classmethod
-    def take(cls, given: Mapping[str, Any]) -> Self:
-        """The library may give `column` as a dictionary."""
-        if isinstance(columns := given.get("column"), Mapping):
-            given = {**given, "column": [f"{field}={name}" for field, name in columns.items()]}
-        return super().take(given)
 
     def __post_init__(self) -> None:
         for kind, value, known in (

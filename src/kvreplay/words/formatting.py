@@ -56,6 +56,15 @@ def parallelism_words(tp: int, ep: int | None, attention_dp: bool | None) -> str
     return ", ".join(parts)
 
 
+def flag(name: str, pool: str = "") -> str:
+    """An option's flag, or that of one PD pool's own."""
+    return "--" + f"{pool and pool + '_'}{name}".removesuffix("_").replace("_", "-")
+
+
+def capitalized(words: str) -> str:
+    return words[:1].upper() + words[1:]
+
+
 def first_few(names: Sequence[str], most: int) -> str:
     return ", ".join([*names[:most], "..."] if len(names) > most else names)
 

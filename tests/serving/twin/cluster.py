@@ -36,9 +36,9 @@ class TwinCluster:
         ]
         for each in self.sequences if (classes := workload.classes) else ():
             each.priority = classes.priorities[classes.of_request[each.index]]
-        self.recorder = TwinRecorder(self.size, len(spec.prefill.tiers))
+        self.recorder = TwinRecorder(self.size, len(spec.pools[0].tiers))
         self.replicas, self.groups, self.ever_held, self.ever_saved = [], [], set(), set()
-        self.shared = [TwinTier(tier.capacity_blocks) for tier in spec.prefill.tiers]
+        self.shared = [TwinTier(tier.capacity_blocks) for tier in spec.pools[0].tiers]
         self.prefill, self.decode, self.script = [], [], script
         self.fleet = TwinFleet(self)
         self.router = TwinRouter(spec, self.prefill)
@@ -53,12 +53,12 @@ class TwinCluster:
         del self.openers[: workload.clients or None]
 
     def add_group(self, pool, index):
-        kind, ranks = (self.spec.prefill, self.spec.decode)[pool], []
+        kind, ranks = self.spec.pools[pool], []
         for _ in range(kind.ranks):
             pairs = zip(kind.tiers, self.shared, strict=True)
             tiers = [common if t.shared else TwinTier(t.capacity_blocks) for t, common in pairs]
             scheduler = TwinSglangReplica if self.spec.scheduler == "sglang" else TwinReplica
-            ranks.append(scheduler(self, kind, tiers, pool == 1 or self.spec.decode is None))
+            ranks.append(scheduler(self, kind, tiers, pool == 1 or len(self.spec.pools) == 1))
         self.replicas += ranks
         (self.prefill, self.decode)[pool].extend(ranks)
         self.groups.append(group := TwinGroup(index, ranks))

@@ -18,9 +18,7 @@ class TwinMachine:
 class TwinFleet:
     def __init__(self, cluster):
         self.cluster, spec = cluster, cluster.spec
-        self.roles = [0] * spec.prefill.replicas + [1] * (
-            spec.decode.replicas if spec.decode else 0
-        )
+        self.roles = [role for role, pool in enumerate(spec.pools) for _ in range(pool.replicas)]
         self.machines = [TwinMachine(number, role) for number, role in enumerate(self.roles)]
         self.due = [(round(f.time_s * 1e12), 1, n) for n, f in enumerate(spec.failures)]
         for machine in self.machines:

@@ -58,7 +58,9 @@ class ScriptedRouter(kvreplay.Router):
 
     def on_event(self, event, cluster):
         script, names = self.script, ROLES[self.script.pools]
-        script.seen.append((event.kind, event.now_s, event.request and event.request[0], event[3]))
+        script.seen.append(
+            (event.kind, event.now_s, event.request and event.request.request, event.replica)
+        )
         views = [cluster.prefill, cluster.decode][: script.pools]
         first = {number: pool for pool, view in enumerate(views) for number in view.ids.tolist()}
         self.at_start = self.at_start or [first[number] for number in sorted(first)]

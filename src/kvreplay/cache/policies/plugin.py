@@ -37,8 +37,8 @@ class PluginPolicy(Policy):
             extent.uses,
             extent.request,
             extent.prompt_blocks,
+            self.facts,
         )
-        prefix._facts = self.facts
         extent.rank, extent.queue = self._ask(self.plugin.rank, prefix), 0
         if self.reads_clock:
             keep_s = self._ask(self.plugin.keep_s, prefix)

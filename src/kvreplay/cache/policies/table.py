@@ -38,8 +38,8 @@ ONLINE: dict[str, Callable[[int], Policy]] = {
 }
 
 
-def choose_policy(given: object, name: str) -> str | Plugin[EvictionPolicy]:
-    return choose(given, EvictionPolicy, [*ONLINE, "optimal"], name)
+def choose_policy(given: object) -> str | Plugin[EvictionPolicy]:
+    return choose(given, EvictionPolicy, [*ONLINE, "optimal"])
 
 
 def make_policy(

@@ -1,10 +1,12 @@
 """The format of a model file. It lists the layers in `stack`, or has version 1's flat fields.
 
 The flat fields describe a model with one kind each of attention, of experts and of recurrent layer.
-Beside a stack they only summarize it, for programs that read them.
+Version 2 was written with both, so flat fields may stand beside a stack if they agree with it.
 """
 
 from collections import Counter
+from collections.abc import Iterator
+from itertools import repeat
 from typing import Annotated, Any
 
 import msgspec
@@ -31,11 +33,15 @@ from kvreplay.cost.dtypes import Dtype
 MODEL_FILE_VERSION = 2
 
 _REQUIRED_WITHOUT_STACK = ("layers", "heads", "kv_heads", "head_dim")
-_FLAT_FIELDS = (
-    *_REQUIRED_WITHOUT_STACK,
-    *("ffn_width", "dtype", "gated_attention", "experts", "latent", "indexer", "window"),
-    "recurrent",
-)
+_FLAT_NAMES = {"width": "ffn_width", "window": "tokens"}  # where a layer's name differs
+# What a flat field holds beside a stack that has no use for it.
+_WHERE_UNUSED = {
+    ("chunked", False),
+    ("kv_heads", 1),
+    ("ffn_width", 0),
+    ("gated_attention", False),
+    ("gated_attention", True),
+}
 
 
 class FlatExperts(Part, frozen=True, kw_only=True):
@@ -120,31 +126,29 @@ def model_of(file: ModelFile, given: dict[str, Any]) -> Model:
     """`given` is the file as it was read. Raises ValueError."""
     shared = {name: getattr(file, name) for name in Model.__struct_fields__ if name != "stack"}
     model = Model(**shared, stack=file.stack or _stack(file))
-    if not file.stack:
-        return model
-    summary = _flat_fields(model)
-    for name in _FLAT_FIELDS:
-        if name in map(str.lower, given) and getattr(file, name) != summary[name]:
-            raise ValueError(
-                f"`{name}` differs from `stack`, which has {msgspec.to_builtins(summary[name])}. "
-                "Set it in the stack's layers, and leave it out here"
-            )
+    held = {*_values(msgspec.to_builtins(file.stack)), ("layers", model.layers)}
+    held |= {(_FLAT_NAMES.get(name, name), value) for name, value in held} | _WHERE_UNUSED
+    for name in {*map(str.lower, given)} - {*shared, "version", "stack"} if file.stack else ():
+        for key, value in _values({name: msgspec.to_builtins(getattr(file, name))}):
+            if (key, value) not in held and (key != "layers" or name == key):
+                raise ValueError(
+                    f"`{name}` differs from `stack`. Set it in the stack's layers, and leave it "
+                    "out here"
+                )
     return model
 
 
-def file_of(model: Model) -> ModelFile:
-    """It has a stack only if the flat fields do not say everything."""
-    file = ModelFile(**asdict(model), **_flat_fields(model))
-    flat = replace(file, stack=())
-    try:
-        is_flat = _parts(model_of(flat, {})) == _parts(model)
-    except ValueError:
-        is_flat = False
-    return flat if is_flat else file
+def _values(data: Any, key: str = "") -> Iterator[tuple[str, object]]:
+    """Each value at any depth, with its own key."""
+    if isinstance(data, dict | list | tuple):
+        for name, item in data.items() if isinstance(data, dict) else zip(repeat(key), data):
+            yield from _values(item, name)
+    elif data is not None:
+        yield key, data
 
 
-def _parts(model: Model) -> tuple[object, ...]:
-    return model.layers, model.mixers, model.feed_forwards, model.projections
+def file_of(model: Model) -> dict[str, Any]:
+    return {"version": MODEL_FILE_VERSION, **msgspec.to_builtins(model)}
 
 
 def _stack(file: ModelFile) -> tuple[Layer, ...]:
@@ -198,36 +202,3 @@ def _feed_forwards(file: ModelFile) -> Counter[FeedForward]:
         layers = sizes.pop("layers")
         parts[Experts(**sizes, shared_dtype=file.dtype)] = layers
     return parts
-
-
-def _flat_fields(model: Model) -> dict[str, Any]:
-    """Those of its main attention and experts."""
-
-    def flat(kind: type[Part], source: object, **own: Any) -> Part:
-        return kind(
-            **{f: getattr(source, f) for f in kind.__struct_fields__ if f not in own}, **own
-        )
-
-    attention = model.main_attention
-    fields: dict[str, Any] = dict.fromkeys(_FLAT_FIELDS) | {
-        "layers": model.layers,
-        "heads": attention.heads,
-        "kv_heads": attention.kv_heads if isinstance(attention, Attention) else 1,
-        "head_dim": attention.head_dim,
-        "ffn_width": max([0, *(e.width for e in model.feed_forwards if isinstance(e, Dense))]),
-        "dtype": attention.dtype,
-        "gated_attention": getattr(attention, "gate", None) == "value",
-    }
-    if isinstance(experts := model.main_feed_forward, Experts):
-        dtype = None if experts.dtype == attention.dtype else experts.dtype
-        fields["experts"] = flat(FlatExperts, experts, layers=model.moe_layers, dtype=dtype)
-    if isinstance(attention, LatentAttention):
-        fields["latent"] = flat(FlatLatent, attention)
-    if attention.indexer:
-        fields["indexer"] = flat(FlatIndexer, attention.indexer)
-    if local := sum(count for kind, count in model.attention.items() if kind.window):
-        fields["window"] = FlatWindow(layers=local, tokens=model.window[0], chunked=model.window[1])
-    for kind, count in model.recurrent.items():
-        if isinstance(kind, DeltaNet):
-            fields["recurrent"] = flat(FlatRecurrent, kind, layers=count)
-    return fields

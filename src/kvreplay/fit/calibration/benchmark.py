@@ -1,27 +1,25 @@
 """Runs a measurement's workload through the simulator."""
 
-import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from difflib import get_close_matches
-from functools import lru_cache
+from functools import cache
 
 import numpy as np
-from msgspec.structs import replace
+from msgspec import structs
 
-from kvreplay.cost.catalogue.gpu import Gpu
-from kvreplay.cost.catalogue.lookup import load_gpu, load_model
-from kvreplay.cost.catalogue.model import Model
-from kvreplay.cost.deployment import deploy_on
-from kvreplay.cost.options import HardwareOptions
+from kvreplay.config.options import PD_ROLES
+from kvreplay.cost.calibration import load_profile
+from kvreplay.cost.catalogue.lookup import load_model
 from kvreplay.cost.profile import Profile
 from kvreplay.engines.rules import ENGINES
 from kvreplay.errors import DataError, DeploymentError, KvreplayError
+from kvreplay.experiment.experiment import Experiment
 from kvreplay.experiment.layouts import Layout
-from kvreplay.experiment.options import PD_ROLES
-from kvreplay.experiment.pools import Deployments, check_kv_pool, check_room, deploy_pools
+from kvreplay.experiment.pools import Catalogue, check_kv_pool, check_room, sharing_kv_pool
+from kvreplay.experiment.resolve import Draft
 from kvreplay.experiment.scenario import Scenario
-from kvreplay.experiment.settings import Settings
 from kvreplay.fit.calibration.measurement import METRICS, POOL_LIMITS, Measurement
 from kvreplay.fit.calibration.recipes import as_run
 from kvreplay.fit.calibration.workloads import is_ladder_stage, rebuild
@@ -30,6 +28,7 @@ from kvreplay.serving.routing.options import ROUTER_OPTIONS, router_name
 from kvreplay.serving.simulate import simulate
 from kvreplay.serving.spec import Outcome, Watch
 from kvreplay.trace.model import DEFAULT_BLOCK_SIZE
+from kvreplay.words.notices import Notice, notice
 
 # llm-d's benchmark names its setups. Its approximate scorer weighs as each of the other two does,
 # and matches at most 256 blocks of 16 tokens.
@@ -49,30 +48,21 @@ Metrics = dict[str, float]
 class Benchmark:
     """One row, or the stages of one ladder. Raises a `KvreplayError` if it cannot be modelled."""
 
-    def __init__(
-        self, rows: Sequence[Measurement], load: Callable[[str, str], tuple[Model, Gpu]]
-    ) -> None:
+    def __init__(self, rows: Sequence[Measurement], catalogue: Catalogue) -> None:
         self.rows = list(rows)
         self.row = row = rows[0]
         _check(row)
         self.workload, self.spans = rebuild(rows)
-        model, self.gpu = load(row.model, row.gpu)
-        self.settings = _settings(as_run(row))
-        # The engine served these lengths, whatever the model's config says.
-        model = replace(model, max_context_tokens=_UNLIMITED)
         self.layout = Layout(row.replicas)
         if row.layout == "pd":
             self.layout = Layout(row.prefill_workers, row.replicas)
-        self.deployments = _deployments(model, self.gpu, self.settings, self.layout)
-        self.decode = self.deployments.decode
-        self.gpus = self.deployments.replica_gpus.used_by(self.layout)
-        check_room(self.deployments, [self.layout], DEFAULT_BLOCK_SIZE)
-        check_kv_pool(
-            self.deployments.used_by(self.layout).items(),
-            self.settings.by_role,
-            "kv_capacity_tokens",
-            "give prefill_kv_capacity_tokens or decode_kv_capacity_tokens",
-        )
+        self.experiment = _deployed(_draft(as_run(row), catalogue), self.layout)
+        pools = self.experiment.pools_of(self.layout)
+        self.decode, self.gpu = pools[-1].deployment, self.experiment.pools[0].deployment.gpu
+        self.gpus = self.experiment.gpus(self.layout)
+        check_room(pools, DEFAULT_BLOCK_SIZE)
+        remedy = "give prefill_kv_capacity_tokens or decode_kv_capacity_tokens"
+        check_kv_pool(sharing_kv_pool(pools), "kv_capacity_tokens", remedy)
 
     @property
     def longest_context(self) -> int:
@@ -95,11 +85,16 @@ class Benchmark:
 
     def predict(self, cost: str | Profile) -> list[Metrics]:
         """Every metric that the workload has, for each row."""
-        settings, profile = self.settings, None if isinstance(cost, str) else cost
+        experiment = self.experiment
         if isinstance(cost, str):
-            settings = dataclasses.replace(settings, hardware=replace(settings.hardware, cost=cost))
-        scenario = Scenario(self.deployments, settings, self.workload.block_size, profile)
-        outcome = simulate(self.workload, scenario.spec(self.layout), Watch(settings.serving.slo))
+            pools = [
+                replace(p, profile=load_profile(p.deployment.gpu, cost)) for p in experiment.pools
+            ]
+            experiment = replace(experiment, cost=cost, pools=tuple(pools))
+        else:
+            experiment = experiment.with_profile(cost)
+        spec = Scenario(experiment, self.workload.block_size).spec(self.layout)
+        outcome = simulate(self.workload, spec, Watch(experiment.target.slo))
         if not outcome.completed.all():
             raise DeploymentError("a request does not fit in the KV pool that the weights leave")
         return [self._figures(outcome, span) for span in self.spans]
@@ -129,25 +124,24 @@ class Benchmark:
         return figures
 
 
-def _deployments(model: Model, gpu: Gpu, settings: Settings, layout: Layout) -> Deployments:
-    def deployed(options: HardwareOptions) -> Deployments:
-        return deploy_pools(deploy_on(model, gpu, options), settings.prefill, settings.decode)
+def _deployed(draft: Draft, layout: Layout) -> Experiment:
+    def starts(experiment: Experiment) -> bool:
+        deployments = (pool.deployment for pool in experiment.pools_of(layout))
+        return all(each.free_bytes > 0 or each.kv_pool for each in deployments)
 
-    def start(deployments: Deployments) -> bool:
-        simulated = deployments.used_by(layout).values()
-        return all(each.free_bytes > 0 or each.options.kv_pool for each in simulated)
-
-    options = settings.hardware
-    as_given = deployed(options)
-    if options.gpu_memory_utilization or start(as_given):
+    as_given = draft.deployed()
+    if draft.hardware.gpu_memory_utilization or starts(as_given):
         return as_given
-    raised = deployed(replace(options, gpu_memory_utilization=_RAISED_UTILIZATION))
-    return raised if start(raised) else as_given
+    hardware = structs.replace(draft.hardware, gpu_memory_utilization=_RAISED_UTILIZATION)
+    raised = replace(draft, hardware=hardware).deployed()
+    return raised if starts(raised) else as_given
 
 
-def _settings(row: Measurement) -> Settings:
-    """Those with which `run` would simulate the row's replicas."""
+def _draft(row: Measurement, catalogue: Catalogue) -> Draft:
+    """As `run` would simulate the row's replicas."""
     given = {
+        "model": row.model,
+        "gpu": row.gpu,
         "engine": row.known_engine,
         "tp": row.tp,
         "ep": row.ep,
@@ -174,11 +168,11 @@ def _settings(row: Measurement) -> Settings:
             given[f"{role}_max_batch_tokens"] = tokens
             given[f"{role}_max_seqs"] = seqs
             given[f"{role}_kv_pool"] = _as_size(capacity)
-    settings = Settings.take(given)
-    engine = replace(settings.engine, mxfp4_by_marlin=row.moe_kernel == "marlin")
+    draft = Draft.of(given, catalogue)
+    engine = structs.replace(draft.experiment.engine, mxfp4_by_marlin=row.moe_kernel == "marlin")
     if row.graph_tokens is not None or not row.known_engine:
-        engine = replace(engine, graph_tokens=row.graph_tokens or 0)
-    return dataclasses.replace(settings, engine=engine)
+        engine = structs.replace(engine, graph_tokens=row.graph_tokens or 0)
+    return replace(draft, experiment=replace(draft.experiment, engine=engine))
 
 
 def _as_size(tokens: int | None) -> str | None:
@@ -190,11 +184,10 @@ def _nearest_engine(name: str) -> str:
     return f". Did you mean {nearest[0]!r}?" if nearest else ""
 
 
-def engine_warnings(benchmarks: Sequence[Benchmark]) -> list[str]:
+def engine_notices(benchmarks: Sequence[Benchmark]) -> list[Notice]:
     rows = [benchmark.row for benchmark in benchmarks]
     found = [
-        f"the engine {name!r} is unknown: its rows take vLLM's limits, memory rule and scheduler, "
-        f"with no prefills in CUDA graphs{_nearest_engine(name)}"
+        notice("unknown_engine", name=name, hint=_nearest_engine(name))
         for name in sorted({row.engine for row in rows if row.known_engine is None})
     ]
     if raised := sum(
@@ -202,10 +195,7 @@ def engine_warnings(benchmarks: Sequence[Benchmark]) -> list[str]:
         for each in benchmarks
         if each.decode.options.gpu_memory_utilization != each.row.gpu_memory_utilization
     ):
-        found.append(
-            f"{raised:,} rows would not start at their engine's default share of the HBM, and "
-            f"take {_RAISED_UTILIZATION}: give gpu_memory_utilization or kv_capacity_tokens"
-        )
+        found.append(notice("utilization_raised", count=raised, share=_RAISED_UTILIZATION))
     return found
 
 
@@ -214,20 +204,21 @@ def build_benchmarks(
 ) -> tuple[list[Benchmark], list[tuple[Measurement, str]]]:
     """The benchmarks that cover the rows, and the rows that cannot be modelled, with the reason."""
 
-    @lru_cache
-    def load(model: str, gpu: str) -> tuple[Model, Gpu]:
-        return load_model(model), load_gpu(gpu)
-
+    catalogue = Catalogue()
+    # The engine served these lengths, whatever the model's config says.
+    catalogue.model = cache(lambda n: structs.replace(load_model(n), max_context_tokens=_UNLIMITED))
     groups: dict[object, list[Measurement]] = {}
     for index, row in enumerate(rows):
-        same_run = replace(row, id="", rate_rps=None, num_requests=None, **dict.fromkeys(METRICS))
+        same_run = structs.replace(
+            row, id="", rate_rps=None, num_requests=None, **dict.fromkeys(METRICS)
+        )
         groups.setdefault(same_run if is_ladder_stage(row) else index, []).append(row)
     benchmarks, skipped = [], []
     for group in groups.values():
         try:
-            benchmarks.append(Benchmark(group, load))
+            benchmarks.append(Benchmark(group, catalogue))
         except KvreplayError as error:
-            skipped += [(row, str(error).partition(" Choose from")[0]) for row in group]
+            skipped += [(row, error.args[0]) for row in group]  # without any names to choose from
     return benchmarks, skipped
 
 

@@ -15,7 +15,7 @@ from kvreplay.cost.catalogue.gpu import Gpu
 from kvreplay.cost.catalogue.lookup import load_gpu
 from kvreplay.cost.profile import LAUNCH_FIELDS, Errors, KernelName, Overheads, Profile
 from kvreplay.errors import DataError, UsageError
-from kvreplay.fit.calibration.benchmark import Benchmark, build_benchmarks, engine_warnings
+from kvreplay.fit.calibration.benchmark import Benchmark, build_benchmarks, engine_notices
 from kvreplay.fit.calibration.inputs import Inputs
 from kvreplay.fit.calibration.kernels import fit_probes
 from kvreplay.fit.calibration.logs import LogFit, LogScore
@@ -25,6 +25,7 @@ from kvreplay.fit.calibration.solve import linear_step, minimise, polish, slopes
 from kvreplay.fit.calibration.validate import Comparison, compare
 from kvreplay.fit.compare.service import LATENCY_METRICS
 from kvreplay.progress import Progress, ignore_progress
+from kvreplay.words.notices import Notice, notice
 
 # The log of the factor by which one deployment may well differ from the mean of all.
 SPREADS = {
@@ -54,7 +55,7 @@ class Calibrated(NamedTuple):
     before: list[Comparison]
     after: list[Comparison]
     probed: dict[KernelName, int]  # the timings behind each kernel that a probe changed
-    warnings: list[str]
+    warnings: list[Notice]
     start: Overheads  # where the fit began
     logs: Sequence[LogScore] = ()
 
@@ -66,10 +67,10 @@ def calibrate(
     benchmarks, skipped = build_benchmarks(inputs.rows)
     _refuse_skipped(skipped)
     gpu = _only_gpu(benchmarks, inputs, gpu_name)
-    default, warnings = calibrated(gpu), [*inputs.warnings, *engine_warnings(benchmarks)]
+    default, warnings = calibrated(gpu), [*inputs.warnings, *engine_notices(benchmarks)]
     profile, probed = fit_probes(gpu, inputs.probes, replace(default, errors=None))
     if wide := sorted({probe.dtype for probe in inputs.probes} - {"bf16", "fp16"}):
-        warnings.append(f"the probe ran in {', '.join(wide)}; its efficiencies are used for BF16")
+        warnings.append(notice("probe_type", types=", ".join(wide)))
     if not (benchmarks or inputs.logs):
         return Calibrated(profile, [], [], probed, warnings, default.engine)
     before, skipped = compare(benchmarks, lambda _: default)
@@ -88,10 +89,11 @@ def calibrate(
         profile = replace(profile, errors=_held_out_errors(scores))
         warnings += [warning for score in scores for warning in _log_warnings(score)]
     elif len(set(map(_load_of, benchmarks))) < _LEAST_POINTS:
-        warnings.append("give at least three points, from light to heavy load, to pin the fit down")
+        warnings.append(notice("few_points"))
     warnings += [
-        f"{point.row.id}: {point.metric.partition('_')[0].upper()} is still {point.error:+.0%} off "
-        "after the fit; check that its deployment and load are described rightly"
+        notice(
+            "fit_is_off", metric=point.metric.partition("_")[0].upper(), error=point.error
+        ).about(point.row.id)
         for point in after
         if point.metric.endswith("_mean_ms") and abs(point.error) > _POOR_FIT[point.metric[:4]]
     ]
@@ -140,7 +142,9 @@ def _as_its_engine_runs(
     profile: Profile, benchmarks: Sequence[Benchmark], logs: Sequence[LogFit]
 ) -> Profile:
     """A fit to one engine starts from that engine's values, and the result then serves any."""
-    engines = {each.settings.engine for each in benchmarks} | {f.log.settings.engine for f in logs}
+    engines = {each.experiment.engine for each in benchmarks} | {
+        f.log.experiment.engine for f in logs
+    }
     return profile.run_by(engines.pop()) if len(engines) == 1 else profile
 
 
@@ -213,24 +217,18 @@ def _held_out_errors(scores: Sequence[LogScore]) -> Errors | None:
     )
 
 
-def _log_warnings(score: LogScore) -> Iterator[str]:
+def _log_warnings(score: LogScore) -> Iterator[Notice]:
     if score.hits_are_off:
-        yield (
-            f"{score.name}: the simulated hits differ from the observed ones, and the fit takes "
-            "that for speed; mend the hits first, with `kvreplay compare`"
-        )
+        yield (notice("fit_takes_hits_for_speed").about(score.name))
     if score.after.ttft_ms is None:
-        yield f"{score.name} has no ttft_ms, so the fit can hardly tell prefill from decode"
+        yield notice("log_has_no_ttft", log=score.name)
     for metric, found in score.after.known().items():
         if metric in LATENCY_METRICS and abs(error := found.error_of_mean) > _POOR_FIT[metric[:4]]:
-            yield (
-                f"{score.name}: on the requests that were not fitted, the mean {metric} is "
-                f"{error:+.0%} off; check the deployment's options with `kvreplay compare`"
-            )
+            yield (notice("fit_is_off_on_held_out", metric=metric, error=error).about(score.name))
 
 
 def _only_gpu(benchmarks: Sequence[Benchmark], inputs: Inputs, name: str | None) -> Gpu:
-    gpus = {each.gpu for benchmark in benchmarks for each in benchmark.deployments}
+    gpus = {pool.deployment.gpu for each in benchmarks for pool in each.experiment.pools}
     gpus |= {each.gpu for log in inputs.logs for each in log.deployments}
     gpus |= {load_gpu(name)} if name else set()
     gpus = gpus or {probe.gpu for probe in inputs.probes}

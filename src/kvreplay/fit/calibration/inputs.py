@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
-from kvreplay.config.options import flag, known_options, option_names
+from kvreplay.config.options import known_options, option_names
 from kvreplay.errors import DataError, KvreplayError, UnknownFormatError, UsageError
 from kvreplay.experiment.options import RUN_OPTIONS
 from kvreplay.files.fields import convert_fields
@@ -20,6 +20,8 @@ from kvreplay.probe.result import PROBE_FILE_VERSION, Probe
 from kvreplay.progress import Progress, ignore_progress
 from kvreplay.tables.streams import is_json
 from kvreplay.tables.table import open_text
+from kvreplay.words.formatting import flag
+from kvreplay.words.notices import Notice, notice
 
 _RUN_NAMES = option_names(*RUN_OPTIONS)
 # Near the start of measurements, and of few logs.
@@ -34,7 +36,7 @@ class Inputs(NamedTuple):
     rows: list[Measurement]
     probes: list[Probe]
     logs: list[ServedLog]
-    warnings: list[str]
+    warnings: list[Notice]
 
 
 def read_inputs(
@@ -54,14 +56,14 @@ def read_inputs(
 
     def add_log(path: _Path) -> None:
         inputs.logs.append(log := ServedLog(path, of_run, progress))
-        inputs.warnings.extend(log.warnings)
+        inputs.warnings.extend(log.notices)
 
     for path in paths:
         read = _measurements_first if _has_measurements(path) else _log_first
         read(path, add_measurements, add_log)
     if inputs.logs:
         if inputs.rows and (own := [flag(name) for name in given if name not in used]):
-            inputs.warnings.append(f"only the logs take {', '.join(own)}, not the measurements")
+            inputs.warnings.append(notice("only_logs_take", flags=", ".join(own)))
         used |= _RUN_NAMES
     if unused := [name for name in given if name not in used]:
         names_of = {"a benchmark's JSON": option_names(BenchOptions), "a log": _RUN_NAMES}
@@ -97,7 +99,7 @@ def _log_first(path: _Path, add_measurements: _Add, add_log: _Add) -> None:
 
 
 def _has_measurements(path: _Path) -> bool:
-    """Or nothing at all. A log may also be a directory, a pattern or Parquet."""
+    """True for measurements, empty files and pipes. A log may be a folder, a pattern or Parquet."""
     if os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path)):
         return True  # a pipe can be read only once
     with suppress(DataError), open_text(Path(path)) as text:

@@ -18,6 +18,7 @@ from kvreplay.fit.compare.log import ServedLog
 from kvreplay.fit.compare.parts import check_hits
 from kvreplay.fit.compare.service import LATENCY_METRICS, Service
 from kvreplay.fit.compare.summary import Agreements
+from kvreplay.words.notices import Notice
 
 FITTED_SHARE = 0.7  # of the requests, from the first; the rest show the fit's error
 _LEAST_REQUESTS = 10
@@ -106,7 +107,7 @@ class LogScore(NamedTuple):
     largest_batch: int
 
 
-def as_measurement(log: ServedLog) -> tuple[Measurement, dict[str, float], list[str]]:
+def as_measurement(log: ServedLog) -> tuple[Measurement, dict[str, float], list[Notice]]:
     """The row that sums the log up, the prediction of each of its figures, and warnings."""
     outcome = log.simulate()
     found = agreements(log.observed, Service.simulated(outcome, log.trace), log.measured).known()

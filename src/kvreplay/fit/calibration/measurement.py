@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Meta
 
 from kvreplay.engines.rules import ENGINES
+from kvreplay.words.notices import Notice
 
 _Count = Annotated[int, Meta(ge=1, le=2**30)]
 _CountOrZero = Annotated[int, Meta(ge=0, le=2**30)]
@@ -115,4 +116,4 @@ class Measurement(msgspec.Struct, frozen=True, kw_only=True):
 
 class Measurements(NamedTuple):
     rows: list[Measurement]
-    warnings: list[str]
+    warnings: list[Notice]

@@ -21,6 +21,7 @@ from kvreplay.fit.calibration.measurement import METRICS, Measurement, Measureme
 from kvreplay.tables.cells import is_null
 from kvreplay.tables.streams import Stream
 from kvreplay.tables.table import TableKind, TableRow, read_table
+from kvreplay.words.notices import notice
 
 _REQUIRED = ("model", "gpu", "isl", "osl")
 _REMARKS = ("tier", "date", "notes", "prefill_gpus", "gpus_total", "assumed_kv_dtype")
@@ -46,7 +47,9 @@ def from_csv(text: Stream) -> Measurements:
     if not table.rows:
         raise text.error("it has a header and no measurements")
     if table.unknown_columns:
-        table.warnings.append(f"{text.name}: unknown columns: {', '.join(table.unknown_columns)}")
+        table.warnings.append(
+            notice("unknown_columns", names=", ".join(table.unknown_columns)).about(text.name)
+        )
     return Measurements(list(map(_measurement, table.rows)), table.warnings)
 
 

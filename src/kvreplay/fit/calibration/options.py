@@ -4,8 +4,8 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from kvreplay.config.options import named
-from kvreplay.cost.options import SeqsPerRank, TokensPerRank, check_step_limits
+from kvreplay.config.options import PD_ROLES, Topic, of_pool
+from kvreplay.cost.options import check_step_limits
 from kvreplay.experiment.options import PoolOptions
 from kvreplay.fit.compare.options import OTHER_TRAFFIC, TARGETS
 
@@ -17,35 +17,40 @@ class BenchOptions(PoolOptions, frozen=True, kw_only=True):
     """Any option of a pool says that the benchmark ran under PD."""
 
     model: Annotated[
-        str | None, Meta(description="The model. Default: the one that a benchmark's JSON names.")
+        str | None, Topic.COMMON("The model. Default: the one that a benchmark's JSON names.")
     ] = None
-    gpu: Annotated[str | None, Meta(description="The GPU, unless a CSV row names it.")] = None
-    tp: Annotated[_Count, Meta(description="Tensor parallelism.")] = None
-    ep: Annotated[_Count, Meta(description="Expert parallelism.")] = None
-    attention_dp: Annotated[bool, Meta(description="Data-parallel attention.")] = False
+    gpu: Annotated[str | None, Topic.COMMON("The GPU, unless a CSV row names it.")] = None
+    tp: Annotated[_Count, Topic.COMMON("Tensor parallelism.")] = None
+    ep: Annotated[_Count, Topic.MODEL("Expert parallelism.")] = None
+    attention_dp: Annotated[bool, Topic.MODEL("Data-parallel attention.")] = False
     replicas: Annotated[
-        _Count, Meta(description="For benchmark JSON: replicas; under PD, decode replicas.")
+        _Count, Topic.COMMON("For benchmark JSON: replicas; under PD, decode replicas.")
     ] = None
     prefill_replicas: Annotated[
-        _Count, Meta(description="For benchmark JSON: prefill replicas. Default: 1 under PD.")
+        _Count, Topic.PD("For benchmark JSON: prefill replicas. Default: 1 under PD.")
     ] = None
     shared_prefix: Annotated[
         Annotated[int, Meta(ge=0, le=2**30)] | None,
-        named("TOKENS", "For benchmark JSON: the prefix that its prompts shared."),
+        Topic.COMMON("For benchmark JSON: the prefix that its prompts shared.", "TOKENS"),
     ] = None
     prefix_groups: Annotated[
-        _Count, Meta(description="For benchmark JSON: how many such prefixes. Default: 1.")
+        _Count, Topic.COMMON("For benchmark JSON: how many such prefixes. Default: 1.")
     ] = None
-    dtype: Annotated[str | None, Meta(description="The weights' type.")] = None
-    kv_dtype: Annotated[str | None, Meta(description="The KV cache's type.")] = None
-    max_batch_tokens: Annotated[_Count, Meta(description="The most tokens in a step.")] = None
-    max_seqs: Annotated[_Count, Meta(description="The most sequences in a step.")] = None
-    max_num_batched_tokens: TokensPerRank = None
-    max_num_seqs: SeqsPerRank = None
+    dtype: Annotated[str | None, Topic.MODEL("The weights' type.")] = None
+    kv_dtype: Annotated[str | None, Topic.MODEL("The KV cache's type.")] = None
+    max_batch_tokens: Annotated[_Count, Topic.ENGINE("The most tokens in a step.")] = None
+    max_seqs: Annotated[_Count, Topic.ENGINE("The most sequences in a step.")] = None
+    max_num_batched_tokens: Annotated[
+        _Count,
+        Topic.ENGINE("vLLM's name for --max-batch-tokens; under --attention-dp, one rank's."),
+    ] = None
+    max_num_seqs: Annotated[
+        _Count, Topic.ENGINE("vLLM's name for --max-seqs; under --attention-dp, one rank's.")
+    ] = None
 
     def __post_init__(self) -> None:
-        check_step_limits(self)
+        check_step_limits(self.to_dict())
 
     @property
     def is_pd(self) -> bool:
-        return bool(self.prefill_replicas or self.given())
+        return bool(self.prefill_replicas or any(of_pool(self, role) for role in PD_ROLES))

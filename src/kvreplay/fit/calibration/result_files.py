@@ -8,15 +8,17 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from kvreplay.config.options import PD_ROLES, of_pool
 from kvreplay.config.units import parse_size
 from kvreplay.cost.catalogue.lookup import model_names
 from kvreplay.cost.options import PER_RANK_LIMITS, HardwareOptions, for_ranks
 from kvreplay.errors import DataError, UsageError
-from kvreplay.experiment.options import PD_ROLES
-from kvreplay.experiment.pools import PoolSettings, errors_of_pool
+from kvreplay.experiment.pools import errors_of_pool
 from kvreplay.fit.calibration.measurement import Measurements
 from kvreplay.fit.calibration.measurement_rows import checked
 from kvreplay.fit.calibration.options import BenchOptions
+from kvreplay.words.formatting import flag
+from kvreplay.words.notices import notice
 
 _FIGURES = {
     "ttft_mean_ms": ("mean_ttft_ms",),
@@ -74,27 +76,16 @@ def from_result(place: str, result: Result, options: BenchOptions) -> Measuremen
     row = checked(place, {name: value for name, value in fields.items() if value is not None})
     warnings = []
     if result.get("failed") or result.get("num_prompts", completed) != completed:
-        warnings.append(
-            f"{place}: some requests failed; only the {completed:.0f} others are rebuilt"
-        )
+        warnings.append(notice("some_requests_failed", count=completed).about(place))
     if result.get("burstiness", 1) != 1:
-        warnings.append(f"{place}: its burstiness is not 1, and is rebuilt as Poisson arrivals")
+        warnings.append(notice("burstiness_ignored").about(place))
     if result.get("ramp_up_strategy"):
-        warnings.append(
-            f"{place}: its rate ramped up, and is rebuilt as steady at its mean; queueing at the "
-            "peak is lost, so fit to runs at a steady rate"
-        )
+        warnings.append(notice("ramp_ignored").about(place))
     if options.shared_prefix is None:
         if not (dataset := str(result.get("dataset_name", "random"))).startswith("random"):
-            warnings.append(
-                f"{place}: the dataset {dataset!r} is rebuilt with spread lengths and no shared "
-                "prefix; give --shared-prefix if it had one"
-            )
+            warnings.append(notice("dataset_rebuilt", dataset=dataset).about(place))
         elif "dataset_name" not in result and "endpoint_type" in result:
-            warnings.append(
-                "vLLM's results do not name their dataset, so their prompts are taken to share "
-                "no prefix; give --shared-prefix, or 0 to confirm that"
-            )
+            warnings.append(notice("dataset_unnamed"))
     return Measurements([row], warnings)
 
 
@@ -162,15 +153,15 @@ def _deployment(place: str, result: Result, options: BenchOptions) -> Result:
         quantization = "int4g128"
     served_kv = str(server.get("kv_cache_dtype")).replace("bfloat", "bf")
     kv_dtype = next((name for name in ("fp8", "bf16") if served_kv.startswith(name)), None)
-    pools = [PoolSettings.of(options, role) for role in PD_ROLES]
+    pools = [of_pool(options, role) for role in PD_ROLES]
     # The file describes one server, which under PD may be of either pool.
     tp = options.tp or (None if options.is_pd else server.get("tp_size"))
     needed = {
         "--model": model,
-        "--gpu": options.gpu or all(pool.gpu for pool in pools),
-        "--tp": tp or all(pool.tp for pool in pools),
+        "--gpu": options.gpu or all("gpu" in pool for pool in pools),
+        "--tp": tp or all("tp" in pool for pool in pools),
     }
-    if missing := [flag for flag, value in needed.items() if not value]:
+    if missing := [name for name, value in needed.items() if not value]:
         raise UsageError(f"{place} does not say what it ran on: give {' and '.join(missing)}")
     return {
         "model": model,
@@ -222,10 +213,11 @@ def _pd_replicas(options: BenchOptions) -> Result:
     }
     for role, prefix in (("prefill", "prefill_"), ("decode", "")):
         with errors_of_pool(role):
-            pool = PoolSettings.of(options, role).over(cluster)
-            capacity = None if pool.kv_pool is None else parse_size(pool.kv_pool, "--kv-pool")
+            pool = cluster.of_pool(of_pool(options, role), role)
+            option = flag("kv_pool", role)
+            capacity = None if pool.kv_pool is None else parse_size(pool.kv_pool, option)
             if capacity and capacity.unit != "tokens":
-                raise UsageError(f"--kv-pool: expected tokens, as in 400ktok, got {pool.kv_pool!r}")
+                raise UsageError(f"{option}: expected tokens, as in 400ktok, got {pool.kv_pool!r}")
         pool = for_ranks(pool, (pool.tp or 1) if pool.attention_dp else 1)
         columns |= {
             f"{prefix}gpu": pool.gpu,

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import combinations
+from itertools import chain, combinations
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,12 +13,13 @@ from kvreplay.cost.catalogue.lookup import load_gpu
 from kvreplay.cost.options import HardwareOptions
 from kvreplay.cost.profile import Profile
 from kvreplay.errors import DeploymentError
-from kvreplay.fit.calibration.benchmark import Benchmark, build_benchmarks, engine_warnings
+from kvreplay.fit.calibration.benchmark import Benchmark, build_benchmarks, engine_notices
 from kvreplay.fit.calibration.logs import as_measurement
 from kvreplay.fit.calibration.measurement import METRICS, Measurement
 from kvreplay.fit.calibration.recipes import as_run
 from kvreplay.fit.compare.log import ServedLog
 from kvreplay.progress import Progress, ignore_progress
+from kvreplay.words.notices import Notice, notice
 
 SCHEMA_VERSION = 1
 GROUPINGS = ("layout", "model", "gpu", "engine", "source")
@@ -58,7 +59,7 @@ class Validation:
     rows: int
     points: list[Comparison]
     skipped: list[tuple[Measurement, str]]  # with the reason
-    warnings: list[str]
+    warnings: list[Notice]
 
     def by_metric(self) -> dict[str, ErrorStats]:
         return _by_metric(self.points)
@@ -117,7 +118,7 @@ class Validation:
             "groups": {g: {k: plain(v) for k, v in self.by(g).items()} for g in GROUPINGS},
             "ranking": {"pairs": pairs, "right": right},
             "points": self.point_rows(),
-            "warnings": self.warnings,
+            "warnings": list(map(str, self.warnings)),
         }
 
 
@@ -171,22 +172,20 @@ def _by_metric(points: Sequence[Comparison]) -> dict[str, ErrorStats]:
     return {metric: score(found) for metric, found in groups.items() if found}
 
 
-def _warnings(benchmarks: Sequence[Benchmark], logs: Sequence[ServedLog], cost: str) -> list[str]:
+def _warnings(
+    benchmarks: Sequence[Benchmark], logs: Sequence[ServedLog], cost: str
+) -> list[Notice]:
     rows = [row for benchmark in benchmarks for row in benchmark.rows]
-    found = engine_warnings(benchmarks)
+    found = engine_notices(benchmarks)
     seen = sum(row.source in shipped().fitted_sources for row in rows)
     if seen and cost.lower() == "calibrated":
-        found.append(
-            f"{seen:,} rows are from the sources that the calibrated cost was fitted to, so their "
-            "errors flatter it; docs/accuracy.md has the errors on rows left out of the fit"
-        )
+        found.append(notice("rows_were_fitted", count=seen))
     if filled := [row.source for row in rows if as_run(row) != row]:
         found.append(
-            f"{len(filled):,} rows of {' and '.join(sorted(set(filled)))} take settings that they "
-            "leave blank from their source's launch scripts (see docs/accuracy.md)"
+            notice("rows_filled_in", count=len(filled), sources=" and ".join(sorted(set(filled))))
         )
-    deployed = [benchmark.deployments for benchmark in benchmarks] + [g.deployments for g in logs]
-    for gpu in {each.gpu: None for deployments in deployed for each in deployments}:
+    deployed = [pool.deployment for each in benchmarks for pool in each.experiment.pools]
+    for gpu in {each.gpu: None for each in chain(deployed, *(log.deployments for log in logs))}:
         if (profile := load_profile(gpu, cost)) and profile.gpu != gpu.name:
-            found.append(f"the profile was made for {profile.gpu}, and is used on {gpu.name}")
+            found.append(notice("profile_gpu_differs", made_for=profile.gpu, gpu=gpu.name))
     return found

@@ -1,31 +1,27 @@
 """A log of real traffic, ready to be simulated on the deployment that served it."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from kvreplay.config.options import flag
 from kvreplay.cost.profile import Profile
 from kvreplay.errors import DataError, UsageError
-from kvreplay.evaluate.analysis import source_names
-from kvreplay.evaluate.warnings import (
-    option_warnings,
-    rejection_warnings,
-    replica_warnings,
-    shed_warnings,
-)
+from kvreplay.evaluate.inputs import source_names
+from kvreplay.evaluate.notices import option_notices, replica_notices, unserved_notices
+from kvreplay.experiment.experiment import Experiment, LoadSettings
 from kvreplay.experiment.layouts import Layout
-from kvreplay.experiment.scenario import Scenario, deploy_layouts
-from kvreplay.experiment.settings import Settings
+from kvreplay.experiment.resolve import resolve
+from kvreplay.experiment.scenario import Scenario
 from kvreplay.experiment.traffic import read_traffic
 from kvreplay.fit.compare.service import COMPARED_METRICS, Service
 from kvreplay.progress import Progress, ignore_progress
 from kvreplay.serving.simulate import simulate
 from kvreplay.serving.spec import Outcome, Watch
 from kvreplay.trace.model import NONE, Trace
-from kvreplay.trace.read.arrivals import has_drawn_starts
-from kvreplay.words.formatting import counted, first_few
+from kvreplay.words.formatting import counted, first_few, flag
+from kvreplay.words.notices import Notice, notice
 
 
 class ServedLog:
@@ -34,54 +30,46 @@ class ServedLog:
     ) -> None:
         """`options` are those of `run`."""
         given = {name: value for name, value in options.items() if value is not None}
-        self.settings = settings = Settings.take({"layout": "colocated"} | given)
+        experiment = resolve({"layout": "colocated"} | given)
         self.sources = source_names(source)
         self.name = first_few(self.sources, 3) or "the log"
-        _refuse_other_traffic(settings)
-        deployments, layouts, _ = deploy_layouts(settings)
-        if len(layouts) != 1:
+        _refuse_other_traffic(experiment)
+        if len(experiment.layouts) != 1:
             raise UsageError("--layout: give the one that served the log, as in colocated or 3p5d")
-        self.traffic = read_traffic(source, settings, progress)
+        self.traffic = read_traffic(source, experiment.load, progress)
         self.trace = trace = self.traffic.trace
-        self.observed, doubts = _as_observed(trace, settings)
+        self.observed, doubts = _as_observed(trace, experiment.load)
         self.measured = np.arange(len(trace)) >= self.traffic.warmup
         if all(np.isnan(self.observed.of(metric)).all() for metric in COMPARED_METRICS):
             raise DataError(
                 f"{self.name}: no request has an observed ttft_ms, e2e_ms or cached_tokens. If a "
                 "column holds one, name it, as in --column ttft_ms=NAME"
             )
-        self.layout = self._recorded(layouts[0], "gpus" in given)
-        self.scenario = Scenario(deployments, settings, self.traffic.block_size)
-        self.deployments = list(deployments.used_by(self.layout).values())
-        self.gpu = self.deployments[-1].gpu
-        self.gpus = deployments.replica_gpus.used_by(self.layout)
-        workload = self.traffic.workload(settings.serving, [settings.router])
+        self.layout = layout = self._recorded(experiment.layouts[0], "gpus" in given)
+        self.experiment = experiment = replace(experiment, layouts=(layout,))
+        self.scenario = Scenario(experiment, self.traffic.block_size)
+        self.deployments = [pool.deployment for pool in experiment.pools_of(layout)]
+        self.gpu, self.gpus = self.deployments[-1].gpu, experiment.gpus(layout)
+        workload = self.traffic.workload(experiment.target, [experiment.router])
         self.workload = workload._replace(recorded_replica=trace.observed_replica)
-        self.warnings = [
-            *trace.warnings,
-            *doubts,
-            *self._assumptions(given),
-            *replica_warnings(self.scenario, [self.layout]),
-            *option_warnings(settings, [self.layout]),
-        ]
+        self.notices = [*trace.doubts, *doubts, *self._assumptions(given)]
+        self.notices += [*replica_notices(self.scenario, layout), *option_notices(experiment)]
+        self.notices += [each for each in experiment.notices if each.code != "gpus_left_idle"]
 
     def simulate(
         self, profile: Profile | None = None, progress: Progress = ignore_progress
     ) -> Outcome:
         """`profile` takes the place of `--cost`."""
-        scenario, settings = self.scenario, self.settings
+        scenario = self.scenario
         if profile is not None:
-            scenario = Scenario(scenario.deployments, settings, self.traffic.block_size, profile)
-        watch, spec = Watch(settings.serving.slo), scenario.spec(self.layout)
+            scenario = Scenario(self.experiment.with_profile(profile), self.traffic.block_size)
+        watch, spec = Watch(self.experiment.target.slo), scenario.spec(self.layout)
         return simulate(self.workload, spec, watch, progress, "Simulating")
 
-    def rejections(self, outcome: Outcome) -> list[str]:
-        """A warning, if there are any: the real deployment served them all."""
-        found = [
-            *rejection_warnings(self.traffic, self.scenario, [self.layout], [outcome]),
-            *shed_warnings(self.settings, [self.layout], [outcome]),
-        ]
-        return [f"{self.name}: {warning}. They are left out of every figure" for warning in found]
+    def rejections(self, outcome: Outcome) -> list[Notice]:
+        """The real deployment served them all."""
+        found = unserved_notices(self.traffic, self.scenario, {self.layout: outcome})
+        return [notice("not_served", why=each).about(self.name) for each in found]
 
     def predict(self, profile: Profile | None = None) -> Service:
         return Service.simulated(self.simulate(profile), self.trace)
@@ -97,49 +85,40 @@ class ServedLog:
             )
         return layout
 
-    def _assumptions(self, given: Mapping[str, Any]) -> Iterator[str]:
-        deployment, trace = self.scenario.colocated.deployment, self.trace
+    def _assumptions(self, given: Mapping[str, Any]) -> Iterator[Notice]:
+        deployment, trace = self.scenario.first.deployment, self.trace
         assumed = {"model": deployment.model.name, "gpu": deployment.gpu.name}
         if not trace.replica_names and not self.layout.decode:
             assumed["gpus"] = f"{self.gpus}, as {counted(self.layout.prefill, 'replica')}"
         if words := [f"{flag(n)} {value}" for n, value in assumed.items() if n not in given]:
-            yield f"say what served the log; these are only defaults: {'; '.join(words)}"
+            yield notice("deployment_assumed", defaults="; ".join(words))
         if trace.replica_names:
             if (idle := self.layout.prefill - len(trace.replica_names)) > 0:
-                yield (
-                    f"the log names no request for {idle:,} of {self.layout.prefill:,} replicas. "
-                    "If its replica column names a router, remove that column"
-                )
+                yield (notice("idle_replicas", count=idle, replicas=self.layout.prefill))
             if unplaced := int((self.observed.replica == NONE).sum()):
-                yield f"--router places the {counted(unplaced, 'request')} with no recorded replica"
+                yield notice("router_places_some", count=unplaced)
             elif "router" in given and not self.layout.decode:
-                yield "--router has no effect: each request goes to its recorded replica"
+                yield notice("router_unused")
         if trace.block_size is None:
-            yield "the log has no prompts or block ids, so every prompt is simulated as a miss"
+            yield notice("log_has_no_ids")
 
 
-def _as_observed(trace: Trace, settings: Settings) -> tuple[Service, list[str]]:
+def _as_observed(trace: Trace, load: LoadSettings) -> tuple[Service, list[Notice]]:
     observed, warnings = Service.observed(trace), []
     unknown = np.isnan(cached := observed.cached_tokens)
     if unknown.any() and not unknown.all() and not (cached == 0).any():
         observed = observed._replace(cached_tokens=np.nan_to_num(cached))
-        warnings.append(
-            f"no cached_tokens is 0, and engines leave a 0 out, so that is taken for the "
-            f"{counted(int(unknown.sum()), 'request')} without one"
-        )
-    if has_drawn_starts(trace):
+        warnings.append(notice("cached_taken_as_zero", count=int(unknown.sum())))
+    if trace.has_notice("arrivals_made_up"):
         observed = observed._replace(sent_ms=np.full(len(trace), np.nan))
-        if not settings.serving.concurrency:
-            warnings.append(
-                "the arrivals are made up, so the latencies are those of another load than was "
-                "observed; give the log's timestamps, or --concurrency for a closed loop"
-            )
+        if not load.clients:
+            warnings.append(notice("load_not_observed"))
     return observed, warnings
 
 
-def _refuse_other_traffic(settings: Settings) -> None:
+def _refuse_other_traffic(experiment: Experiment) -> None:
     for name, default in (("speedup", 1), ("growth", 1), ("resample", False), ("sessions", None)):
-        if getattr(settings.replay, name) != default:
+        if getattr(experiment.load, name) != default:
             raise UsageError(f"{flag(name)} makes traffic that the log did not observe")
-    if len(settings.caches) > 1:
+    if len(experiment.caches) > 1:
         raise UsageError("--cache: give the one that served the log")

@@ -1,10 +1,10 @@
 """The figures of `compare`. An error is a fraction of what was observed; the unknown is null."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from kvreplay.evaluate.summary import SCHEMA_VERSION, Figures, TraceFigures
+from kvreplay.evaluate.summary import Figures, TraceSummary
 
 
 class Agreement(Figures, frozen=True, kw_only=True):
@@ -66,13 +66,7 @@ class PartCheck(Figures, frozen=True, kw_only=True):
     is_off: bool | None = None
 
 
-class CompareSummary(Figures, frozen=True, kw_only=True):
-    schema_version: int = SCHEMA_VERSION
-    version: str
-    sources: list[str]
-    settings: dict[str, Any]
-    warnings: list[str]
-    trace: TraceFigures
+class CompareSummary(TraceSummary, frozen=True, kw_only=True):
     layout: str
     recorded_replicas: Annotated[list[str], Meta(description="In the order of their numbers.")]
     metrics: Agreements

@@ -6,6 +6,7 @@ The look is set on the chart, not on Altair, so a user's own charts keep their t
 
 import math
 import os
+import zlib
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -65,6 +66,8 @@ THEME: dict[str, Any] = {
     "concat": {"spacing": 36},
 }
 
+_MARK, _PNG_END_BYTES = b"Drawn by kvreplay", 12
+
 
 def themed(chart: Chart) -> dict[str, Any]:
     """The chart's Vega-Lite specification, with its data inline and our look."""
@@ -88,14 +91,18 @@ def image_format(path: str | os.PathLike[str]) -> str:
     return kind
 
 
-def save_chart(chart: Chart, path: str | os.PathLike[str]) -> None:
-    """Write a PNG or an SVG, whole or not at all."""
+def save_chart(chart: Chart, path: str | os.PathLike[str], force: bool = False) -> None:
+    """Write a PNG or an SVG, whole or not at all, with a comment that marks it as ours."""
     import vl_convert
 
     if image_format(path) == "svg":
-        write_output(path, to_svg(chart))
+        image = to_svg(chart).encode() + b"<!-- %s -->" % _MARK
     else:
-        write_output(path, vl_convert.vegalite_to_png(themed(chart), scale=2, allowed_base_urls=[]))
+        image = vl_convert.vegalite_to_png(themed(chart), scale=2, allowed_base_urls=[])
+        chunk = b"tEXtComment\0" + _MARK
+        chunk = (len(chunk) - 4).to_bytes(4) + chunk + zlib.crc32(chunk).to_bytes(4)
+        image = image[:-_PNG_END_BYTES] + chunk + image[-_PNG_END_BYTES:]
+    write_output(path, image, _MARK, force)
 
 
 def log_ticks(low: float, high: float, most: int = 7) -> list[float]:

@@ -8,41 +8,42 @@ import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 import polars as pl
 
 from kvreplay.errors import DataError
-from kvreplay.evaluate.summary import SCHEMA_VERSION
-from kvreplay.files.outputs import has_mark, is_foreign, not_ours, whole_file
+from kvreplay.evaluate.summary import SCHEMA_VERSION, SavedSummary, Summary
+from kvreplay.files.outputs import check_output, has_mark
 from kvreplay.files.saved import CURVE, LATENCIES, MARKS, REQUESTS, SUMMARY, TIMELINE, VERSION_KEY
+from kvreplay.fit.compare.summary import CompareSummary
+from kvreplay.report.files.migration import migrated
+from kvreplay.search.curve.summary import CurveSummary
+from kvreplay.search.frontier.summary import FrontierSummary
+from kvreplay.search.plan.summary import PlanSummary
+from kvreplay.search.sweep.summary import SweepSummary
 
 # Keys of a Parquet file's metadata.
 _SUMMARY_KEY, _COMMAND_KEY = "kvreplay.summary_sha256", "kvreplay.command"
 _CUT_PARQUET = rb"(?s)\APAR1.*(?<!PAR1)\Z"  # its mark was at its end
-# The key of summary.json that tells which command saved it.
-_KINDS = {
-    "grid": "sweep",
-    "frontier": "plan",
-    "targets": "curve",
-    "serving": "run",
-    "parts": "compare",
-    "load": "frontier",
+# By the command that saves it: the key of summary.json that tells it, and its type.
+_KINDS: dict[str, tuple[str, type[SavedSummary]]] = {
+    "sweep": ("grid", SweepSummary),
+    "plan": ("frontier", PlanSummary),
+    "curve": ("targets", CurveSummary),
+    "run": ("serving", Summary),
+    "compare": ("parts", CompareSummary),
+    "frontier": ("load", FrontierSummary),
 }
 _READ_ERRORS = (OSError, pl.exceptions.PolarsError, pl.exceptions.PanicException)
 
-T = TypeVar("T")
 
-
-def write_parquet(frame: pl.DataFrame, path: Path, stamp: Mapping[str, str] | None = None) -> None:
-    with whole_file(path) as temporary:
-        try:
-            frame.write_parquet(
-                temporary, metadata={VERSION_KEY: str(SCHEMA_VERSION), **(stamp or {})}
-            )
-        except pl.exceptions.PolarsError as error:  # how polars reports a full disk
-            raise OSError(str(error).rpartition("IO error: ")[2]) from error
+def write_parquet(frame: pl.DataFrame, path: Path, stamp: Mapping[str, str]) -> None:
+    try:
+        frame.write_parquet(path, metadata={VERSION_KEY: str(SCHEMA_VERSION), **stamp})
+    except pl.exceptions.PolarsError as error:  # how polars reports a full disk
+        raise OSError(str(error)) from error
 
 
 def stamp_of(figures: Mapping[str, Any], command: str) -> dict[str, str]:
@@ -51,7 +52,7 @@ def stamp_of(figures: Mapping[str, Any], command: str) -> dict[str, str]:
 
 
 @contextmanager
-def whole_folder(folder: Path) -> Iterator[Path]:
+def whole_folder(folder: Path, force: bool = False) -> Iterator[Path]:
     """Give an empty folder to write to, whose files replace the results in `folder` together.
 
     Files of an earlier run or curve go, even those with no successor. Any other file stays.
@@ -65,10 +66,9 @@ def whole_folder(folder: Path) -> Iterator[Path]:
         new, old = work / "new", work / "old"
         new.mkdir()
         old.mkdir()
-        try:
-            yield new
-        except DataError as error:
-            raise DataError(str(error).replace(str(new), str(folder))) from error
+        yield new
+        if not force:
+            check_replaceable(folder, os.listdir(new))
         _swap(folder, new, old)
     except OSError as error:
         why = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
@@ -94,7 +94,6 @@ def _swap(folder: Path, new: Path, old: Path) -> None:
     The summary leaves first and comes last: a folder that has one is complete.
     """
     coming = sorted((path.name for path in new.iterdir()), key=lambda name: name == SUMMARY)
-    check_replaceable(folder, coming)
     stale = [
         name
         for name in (REQUESTS, LATENCIES, CURVE, TIMELINE)
@@ -121,9 +120,8 @@ def _swap(folder: Path, new: Path, old: Path) -> None:
 def check_replaceable(folder: Path, names: Iterable[str]) -> None:
     has_results = has_mark(folder / SUMMARY, MARKS[SUMMARY])
     for name in names:
-        is_damaged = has_results and has_mark(folder / name, _CUT_PARQUET)
-        if is_foreign(folder / name, MARKS[name]) and not is_damaged:
-            raise not_ours(folder / name)
+        if not (has_results and has_mark(folder / name, _CUT_PARQUET)):  # ours, but damaged
+            check_output(folder / name, MARKS[name])
 
 
 class Saved:
@@ -133,7 +131,7 @@ class Saved:
         self.folder = Path(folder)
         self._path = self.folder / SUMMARY
         self._figures = self._read_summary()
-        kind = next((kind for key, kind in _KINDS.items() if key in self._figures), None)
+        kind = next((kind for kind, (key, _) in _KINDS.items() if key in self._figures), None)
         if kind is None:
             raise DataError(
                 f"{self._path}: expected the summary of a run, compare, curve, plan, frontier or "
@@ -141,10 +139,10 @@ class Saved:
             )
         self.kind = kind
 
-    def summary(self, struct: type[T]) -> T:
+    def summary(self) -> SavedSummary:
         try:
-            return msgspec.convert(self._figures, struct)
-        except msgspec.ValidationError as error:
+            return msgspec.convert(migrated(self._figures), _KINDS[self.kind][1])
+        except (msgspec.ValidationError, AttributeError, LookupError, TypeError) as error:
             raise self.damaged(SUMMARY, error) from None
 
     def table(self, name: str, columns: Sequence[str] | None = None) -> pl.DataFrame:
@@ -155,9 +153,11 @@ class Saved:
         except _READ_ERRORS as error:
             raise self.damaged(name, error) from None
 
-    def command(self, name: str) -> str:
-        """The command that made this table."""
-        return self._metadata(name).get(_COMMAND_KEY, "")
+    def command(self) -> str:
+        """The one that made these results. Where the summary lacks it, the tables have it."""
+        if "command" in self._figures:
+            return str(self._figures["command"])
+        return self._metadata(CURVE if self.kind == "curve" else REQUESTS).get(_COMMAND_KEY, "")
 
     def damaged(self, name: str, why: object) -> DataError:
         first_line = str(why).partition("\n")[0]

@@ -16,9 +16,8 @@ import numpy as np
 from kvreplay.arrays import Ints
 from kvreplay.config.units import parse_seconds
 from kvreplay.errors import UsageError
-from kvreplay.evaluate.result import Result
+from kvreplay.evaluate.run import Evaluation
 from kvreplay.evaluate.summary import SCHEMA_VERSION, Serving
-from kvreplay.files.outputs import whole_file
 from kvreplay.files.saved import TIMELINE_START
 from kvreplay.serving.clock import LAST_TICK, TICKS_PER_MS, TICKS_PER_S
 from kvreplay.serving.spec import Outcome
@@ -66,7 +65,7 @@ class _Visit(NamedTuple):
     phases: list[_Slice]
 
 
-def write_timeline(result: Result, window: TimeWindow, path: Path) -> None:
+def write_timeline(result: Evaluation, window: TimeWindow, path: Path) -> None:
     """Steps and requests that overlap the window are written whole."""
     runs = result.outcomes
     requests = {layout: _requests_in(run, window) for layout, run in runs.items()}
@@ -83,12 +82,12 @@ def write_timeline(result: Result, window: TimeWindow, path: Path) -> None:
             f"{span} holds {events:,} steps and requests, and the limit is "
             f"{_MOST_STEPS_AND_REQUESTS:,}: shorten the window, or name one --layout"
         )
-    with whole_file(path) as temporary, temporary.open("w") as file:
+    with path.open("w") as file:
         file.write(f'{TIMELINE_START}{SCHEMA_VERSION}}},"displayTimeUnit":"ms","traceEvents":[')
         first_process, separator = 1, "\n"
         for layout in result.summary.serving:
             run, rows = runs[layout.layout], requests[layout.layout]
-            for event in _events(layout, run, rows, result.trace):
+            for event in _events(layout, run, rows, result.traffic.trace):
                 event["pid"] += first_process
                 file.write(separator + json.dumps(event, separators=(",", ":")))
                 separator = ",\n"

@@ -3,12 +3,10 @@
 from collections.abc import Mapping, Sequence
 from itertools import cycle
 
-from kvreplay.evaluate.summary import Hits, Serving, loss_causes, merit
+from kvreplay.evaluate.summary import Serving, loss_causes
 from kvreplay.report.charts.theme import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, SKY
 from kvreplay.report.html import plots
-from kvreplay.report.html.parts import Figure, Section
-from kvreplay.report.tables import leading
-from kvreplay.words.formatting import share
+from kvreplay.report.html.parts import Figure
 
 PHASE_COLORS = {"queue": RED, "prefill": BLUE, "transfer": ORANGE, "decode": GREEN}
 BOUND_COLORS = {"compute-bound": "#5b3f9e", "memory-bound": PURPLE}
@@ -20,30 +18,6 @@ _LOSSES = {
     "timing": ("not yet computed", PURPLE),
     "rejected": ("in requests not served", GREY),
 }
-_MOST_WITH_POOLS = 5
-
-
-def time_section(layouts: Sequence[Serving]) -> Section:
-    best = min(layouts, key=merit)
-    phases = _phases(best)
-    longest = max(phases, key=lambda phase: phases[phase])
-    busy = best.busy
-    finding = (
-        f"With {best.layout}, {share(phases[longest])} of all latency is spent in {longest}, "
-        f"and the GPUs are at work {share(busy)} of the time."
-    )
-    named = {layout.layout: layout for layout in layouts}
-    figures = [latency_figure(named), gpu_time_figure(leading(layouts, _MOST_WITH_POOLS))]
-    return Section("Where does the time go?", finding, figures)
-
-
-def hits_finding(layout: Serving, ceiling: Hits) -> str:
-    gained = share(layout.hit_tokens / ceiling.hit_tokens)
-    gets = f"In the cluster, {layout.layout} gets {gained} of them"
-    if layout.hit_tokens >= ceiling.hit_tokens:
-        return f"{gets}."
-    cause = max(_LOSSES, key=lambda cause: getattr(layout.lost_tokens, cause))
-    return f"{gets}; the main loss is to prefixes that were {_LOSSES[cause][0]}."
 
 
 def hits_figure(layouts: Mapping[str, Serving]) -> Figure:
@@ -65,7 +39,7 @@ def hits_figure(layouts: Mapping[str, Serving]) -> Figure:
 
 
 def latency_figure(layouts: Mapping[str, Serving]) -> Figure:
-    bars = {name: _phases(layout) for name, layout in layouts.items()}
+    bars = {name: layout.phase_shares() for name, layout in layouts.items()}
     caption = "Shares of all end-to-end time."
     return plots.share_bars(
         "Where the latency went", bars, PHASE_COLORS | {"front end": GREY}, caption
@@ -91,9 +65,3 @@ def gpu_time_figure(layouts: Sequence[Serving]) -> Figure:
 
 def _hit_in(tier: str) -> str:
     return "hit in " + ("HBM" if tier == "hbm" else tier)
-
-
-def _phases(layout: Serving) -> dict[str, float]:
-    if (shares := layout.latency_shares) is None:
-        return {}
-    return {name.replace("_", " "): getattr(shares, name) for name in shares.__struct_fields__}

@@ -1,4 +1,4 @@
-"""A run's sections on latency: how it is spread, and how load moves over time."""
+"""A run's charts of latency: how it is spread, and how load moves over time."""
 
 from collections.abc import Callable, Sequence
 
@@ -8,10 +8,11 @@ import polars as pl
 from kvreplay.arrays import Floats
 from kvreplay.evaluate.summary import Serving, Summary, merit
 from kvreplay.report.charts.theme import BLUE, GREEN, GREY, INK, ORANGE
-from kvreplay.report.html import plots, words
+from kvreplay.report.html import plots
 from kvreplay.report.html.chart_data import mean_open, quantiles, time_edges
-from kvreplay.report.html.parts import Figure, Key, Section
-from kvreplay.report.tables import fleet_tables, leading
+from kvreplay.report.html.parts import Charts, Figure, Key
+from kvreplay.report.sections.run_tables import leading
+from kvreplay.report.sections.stated import Stated
 from kvreplay.words.formatting import amount, duration, latency
 
 LATENCY_COLUMNS = (
@@ -31,8 +32,8 @@ def _featured(layouts: Sequence[Serving]) -> dict[str, str]:
     return colors
 
 
-def latency_section(summary: Summary, layouts: list[Serving], latencies: pl.DataFrame) -> Section:
-    best, colors = min(layouts, key=merit), _featured(layouts)
+def latency_charts(summary: Summary, layouts: list[Serving], latencies: pl.DataFrame) -> Charts:
+    slo, colors = Stated.of(summary.settings).slo, _featured(layouts)
     warmup = summary.trace.requests - summary.trace.measured_requests
     names = [*colors, *(layout.layout for layout in layouts if layout.layout not in colors)]
     spreads: dict[str, list[plots.Series]] = {"ttft": [], "tpot": []}
@@ -49,16 +50,11 @@ def latency_section(summary: Summary, layouts: list[Serving], latencies: pl.Data
                 )
     titles = {"ttft": "Time to first token (TTFT)", "tpot": "Time for each later token (TPOT)"}
     figures = [
-        _distribution(titles[measure], series, words.slo_limit_ms(summary.settings, measure))
+        _distribution(titles[measure], series, 1000 * getattr(slo, f"{measure}_s"))
         for measure, series in spreads.items()
         if series
     ]
-    finding = (
-        f"With {best.layout}, half of the requests served get a first token within "
-        f"{latency(best.ttft_ms.p50)} and 99% within {latency(best.ttft_ms.p99)}. "
-        f"Nine in ten are complete within {latency(best.e2e_ms.p90)}."
-    )
-    return Section("How long do requests wait?", finding, figures)
+    return Charts(figures)
 
 
 def _distribution(title: str, series: list[plots.Series], limit_ms: float) -> Figure:
@@ -72,7 +68,7 @@ def _distribution(title: str, series: list[plots.Series], limit_ms: float) -> Fi
     return Figure(title, plots.panel(*layers), [*plots.line_keys(series), *keys])
 
 
-def load_section(summary: Summary, layouts: list[Serving], latencies: pl.DataFrame) -> Section:
+def load_charts(summary: Summary, layouts: list[Serving], latencies: pl.DataFrame) -> Charts:
     # Lines over time cross so often that two are enough: the best colocated and the best split.
     colors = _featured(leading(layouts, 2))
     runs = {name: latencies.filter(pl.col("layout") == name) for name in colors}
@@ -107,14 +103,11 @@ def load_section(summary: Summary, layouts: list[Serving], latencies: pl.DataFra
         plots.time_figure("Requests waiting in a queue", waiting, 1.0),
         plots.time_figure("Arrivals that miss the SLO", over_time(_missing), 0.1, plots.SHARE),
     ]
-    return Section("How does the load move?", finding, figures)
+    return Charts(figures, finding)
 
 
-def fleet_sections(layouts: list[Serving]) -> list[Section]:
-    """One section, or none where the fleet is fixed and nothing is shed."""
-    if not (tables := fleet_tables(layouts)):
-        return []
-    best, figures = min(layouts, key=merit), []
+def fleet_charts(layouts: list[Serving]) -> Charts:
+    figures = []
     for layout in leading(layouts, 2):
         for pool in filter(lambda pool: pool.replicas_over_time, layout.pools):
             times_s, serving, on = map(np.array, zip(*pool.replicas_over_time, strict=True))
@@ -125,11 +118,7 @@ def fleet_sections(layouts: list[Serving]) -> list[Section]:
             ]
             role = f" {pool.role}" if len(layout.pools) > 1 else ""
             figures.append(plots.time_figure(f"Replicas of {layout.layout}{role}", series, 2.0))
-    finding = (
-        f"With {best.layout}, the run takes {amount(best.gpu_hours or 0)} GPU-hours. A replica "
-        "counts while it starts, serves or drains."
-    )
-    return [Section("How does the fleet change?", finding, figures, tables)]
+    return Charts(figures)
 
 
 def _arrivals(run: pl.DataFrame, edges: Floats) -> Floats:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -11,60 +11,53 @@ from markupsafe import Markup
 from polars.exceptions import PolarsError
 
 from kvreplay.errors import DataError, UsageError
-from kvreplay.evaluate.summary import Figures, Summary
+from kvreplay.evaluate.summary import SavedSummary, Summary
+from kvreplay.experiment.command import NO_SOURCE
 from kvreplay.files.outputs import write_whole
 from kvreplay.files.saved import REPORT
 from kvreplay.fit.compare.summary import CompareSummary
-from kvreplay.report.captions import describe_replicas
 from kvreplay.report.charts.theme import to_svg
-from kvreplay.report.compare_tables import error_table, parts_table, spread_table
 from kvreplay.report.files.folder import Saved, check_replaceable
-from kvreplay.report.html.compare_page import compare_page
-from kvreplay.report.html.curve_page import curve_page
-from kvreplay.report.html.frontier_page import frontier_page
-from kvreplay.report.html.parts import Figure, WebPage
-from kvreplay.report.html.plan_page import plan_page
+from kvreplay.report.html.compare_charts import compare_charts
+from kvreplay.report.html.curve_charts import curve_charts
+from kvreplay.report.html.frontier_charts import frontier_charts
+from kvreplay.report.html.parts import Charts, Figure
+from kvreplay.report.html.plan_charts import plan_charts
 from kvreplay.report.html.plots import text
-from kvreplay.report.html.run_page import run_page
-from kvreplay.report.html.sweep_page import sweep_page
-from kvreplay.report.plan_tables import choices_table, pareto_table, plan_class_tables
-from kvreplay.report.tables import (
-    cache_table,
-    class_tables,
-    curve_table,
-    fleet_tables,
-    layout_table,
-    leading,
-    lifetime_table,
-    sweep_table,
-)
+from kvreplay.report.html.run_charts import run_charts
+from kvreplay.report.html.sweep_charts import sweep_charts
+from kvreplay.report.sections.compare import compare_report
+from kvreplay.report.sections.curve import curve_report
+from kvreplay.report.sections.frontier import frontier_report
+from kvreplay.report.sections.plan import plan_report
+from kvreplay.report.sections.report import BRIEF, PAGE, SIMULATED, Report, ShellCommand
+from kvreplay.report.sections.run import run_report
+from kvreplay.report.sections.sweep import sweep_report
 from kvreplay.search.curve.summary import CurveSummary
 from kvreplay.search.frontier.summary import FrontierSummary
 from kvreplay.search.plan.summary import PlanSummary
 from kvreplay.search.sweep.summary import SweepSummary
-from kvreplay.words.formatting import printable
+from kvreplay.words.formatting import flag, listed, printable
 
-_PAGES: dict[str, Callable[[Saved], WebPage]] = {
-    "run": run_page,
-    "compare": compare_page,
-    "curve": curve_page,
-    "plan": plan_page,
-    "frontier": frontier_page,
-    "sweep": sweep_page,
+_KINDS: dict[type[SavedSummary], tuple[Callable[..., Report], Callable[..., dict[str, Charts]]]] = {
+    Summary: (run_report, run_charts),
+    CompareSummary: (compare_report, compare_charts),
+    CurveSummary: (curve_report, curve_charts),
+    PlanSummary: (plan_report, plan_charts),
+    FrontierSummary: (frontier_report, frontier_charts),
+    SweepSummary: (sweep_report, sweep_charts),
 }
-
-
-_MOST_NOTEBOOK_ROWS = 64
 _LONG_FRACTION = re.compile(r"(\.\d\d)\d+(?![\de])")
 
 
-def write_report(folder: str | os.PathLike[str]) -> Path:
+def write_report(folder: str | os.PathLike[str], force: bool = False) -> Path:
     """Write the page of the result that is saved in `folder`; give its path."""
     saved = Saved(folder)
-    check_replaceable(saved.folder, [REPORT])
+    if not force:
+        check_replaceable(saved.folder, [REPORT])
     try:
-        html = render(_PAGES[saved.kind](saved))
-    # Types say nothing of the free-form settings, nor of which figures must agree with each other.
+        html = page_html(saved)
+    # Types do not say which figures must agree with each other.
     except (ArithmeticError, LookupError, TypeError, ValueError, UsageError, PolarsError) as error:
         why = f"{type(error).__name__}: {error}".partition("\n")[0]
         raise DataError(
@@ -74,47 +67,37 @@ def write_report(folder: str | os.PathLike[str]) -> Path:
     return saved.folder / REPORT
 
 
-def render(page: WebPage) -> str:
-    headline, *rest = re.split(r"(?<=\.) ", page.answer, maxsplit=1)
-    template = _template("page.html.jinja")
-    return template.render(page=page, headline=headline, lede="".join(rest), svg=inline_svg)
+def page_html(saved: Saved) -> str:
+    summary = saved.summary()
+    report_of, charts_of = _KINDS[type(summary)]
+    report, charts = report_of(summary, PAGE), charts_of(summary, saved)
+    headline, *rest = re.split(r"(?<=\.) ", report.answer, maxsplit=1)
+    return _template("page.html.jinja").render(
+        report=report,
+        summary=summary,
+        headline=re.sub("^colocated", "Colocated", headline),
+        lede="".join(rest),
+        caveat=report.caveat and " ".join(dict.fromkeys((SIMULATED, report.caveat))),
+        sections=[(each, charts.get(each.title, Charts([]))) for each in report.sections],
+        commands=[*_reproduce(saved.command(), summary.sources), *report.commands],
+        settings=[(flag(n), listed(v)) for n, v in report.settings.items() if v not in (None, [])],
+        svg=inline_svg,
+    )
 
 
-def notebook_html(summary: Figures) -> str:
-    """A result's answer, its main tables and its warnings, with no style of their own."""
-    sentences: list[str] = []
-    match summary:
-        case Summary(verdict=verdict):
-            tables = [cache_table(summary)]
-            if verdict is not None:
-                replicas = describe_replicas(summary).items()
-                sentences = [verdict.sentence, *(f"{title}: {text}." for title, text in replicas)]
-                shown = leading(summary.serving, _MOST_NOTEBOOK_ROWS)
-                by_class = class_tables({layout.layout: layout for layout in leading(shown, 2)})
-                tables += [layout_table(shown), *by_class, *fleet_tables(shown)]
-        case CompareSummary():
-            sentences = [summary.sentence]
-            tables = [table(summary) for table in (spread_table, error_table, parts_table)]
-        case CurveSummary():
-            tables = [curve_table(summary), *([lifetime_table(summary)] if summary.ttls else [])]
-        case FrontierSummary():
-            sentences, tables = [summary.sentence], [pareto_table(summary)]
-        case PlanSummary():
-            sentences, tables = (
-                [summary.sentence],
-                [choices_table(summary), *plan_class_tables(summary)],
-            )
-        case SweepSummary():
-            sentences, points = [summary.sentence], summary.best_rows()
-            tables = [sweep_table(summary, points[:_MOST_NOTEBOOK_ROWS])]
-            if len(points) > _MOST_NOTEBOOK_ROWS:
-                sentences.append(
-                    f"These are the first {_MOST_NOTEBOOK_ROWS}; `table` has them all."
-                )
-        case _:
-            raise TypeError(f"not the summary of a result: {summary!r}")
-    template = _template("notebook.html.jinja")
-    return template.render(sentences=sentences, tables=tables, warnings=summary.warnings)
+def _reproduce(command: str, sources: Sequence[str]) -> list[ShellCommand]:
+    purpose = "To reproduce these figures"
+    if not sources:
+        purpose += f", with {NO_SOURCE} standing for the trace that was given from Python"
+    elif "-" in sources:
+        purpose += ", with the same trace on standard input"
+    return [ShellCommand(purpose, command)] if command else []
+
+
+def notebook_html(summary: SavedSummary) -> str:
+    """What the terminal shows of a result, with no style of its own."""
+    report = _KINDS[type(summary)][0](summary, BRIEF)
+    return _template("notebook.html.jinja").render(report=report, warnings=summary.warnings)
 
 
 def _template(name: str) -> jinja2.Template:

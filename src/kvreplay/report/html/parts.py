@@ -1,19 +1,9 @@
-"""What a page is made of. Every string here is plain text, which the template escapes."""
+"""What a page adds to a report's sections."""
 
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from kvreplay.report.charts.theme import Chart
-from kvreplay.report.tables import Table
-
-
-class Tile(NamedTuple):
-    """A headline figure."""
-
-    label: str
-    value: str
-    note: str = ""
-    is_bad: bool = False
 
 
 class Key(NamedTuple):
@@ -31,29 +21,8 @@ class Figure(NamedTuple):
     caption: str = ""
 
 
-class Section(NamedTuple):
-    """A question, its answer in words, and the evidence."""
+class Charts(NamedTuple):
+    """A section's figures, and what only their data shows."""
 
-    title: str
-    finding: str
-    figures: Sequence[Figure] = ()
-    tables: Sequence[Table] = ()
-
-
-class Command(NamedTuple):
-    purpose: str
-    line: str
-
-
-class WebPage(NamedTuple):
-    kind: str
-    answer: str  # its first sentence is the headline
-    subject: str
-    tiles: Sequence[Tile]
-    warnings: Sequence[str]
-    sections: Sequence[Section]
-    assumptions: Sequence[tuple[str, str]]
-    commands: Sequence[Command]
-    settings: Sequence[tuple[str, str]]
-    version: str
-    caveat: str = ""  # how far to trust the headline figures
+    figures: Sequence[Figure]
+    finding: str = ""

@@ -47,7 +47,7 @@ def model_summary(model: Model) -> dict[str, Any]:
         "window_kv_bytes_per_token": token_bytes["window"],
         "indexer_bytes_per_token": token_bytes["indexer"],
         "state_bytes_per_sequence": model.state_bytes,
-        "model": msgspec.to_builtins(file_of(model)),
+        "model": file_of(model),
     }
 
 
@@ -61,7 +61,7 @@ def _model_row(model: Model) -> list[str]:
     return [
         model.name,
         _attention_kind(model),
-        "+".join(dict.fromkeys([summary["model"]["dtype"], model.dtype])),
+        "+".join(dict.fromkeys([model.main_attention.dtype, model.dtype])),
         f"{summary['parameters'] / 1e9:,.2f}",
         f"{summary['active_parameters'] / 1e9:,.2f}",
         str(model.layers),

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from time import monotonic
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 from kvreplay.progress import Progress, ignore_progress
 from kvreplay.words.formatting import printable
@@ -13,7 +13,7 @@ from kvreplay.words.formatting import printable
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
-    from kvreplay.evaluate.analysis import Analysis
+    from kvreplay.report.sections.report import Report
     from kvreplay.report.tables import Table
 
 Part: TypeAlias = "str | Table"
@@ -43,20 +43,28 @@ def show_json(value: object) -> None:
     print(json.dumps(value, indent=2, allow_nan=False))
 
 
-def show_result(result: "Analysis[Any]", as_json: bool, report: Iterable[Part]) -> None:
-    """Its warnings, and then its JSON or its report."""
-    warn(result.summary.warnings)
-    if as_json:
-        show_json(result.to_dict())
-    else:
-        show(*report)
+def laid_out(report: "Report") -> Iterator[Part]:
+    """Its commands come last, where they can be pasted into a shell together."""
+    yield from filter(None, [report.answer])
+    yield from [""] if report.assumptions else []
+    yield from (f"{name}: {statement}" for name, statement in report.assumptions)
+    for section in report.sections:
+        if section.findings or section.tables:
+            yield from ("", section.title, *filter(None, [" ".join(section.findings)]))
+            for number, table in enumerate(section.tables):
+                yield from ("", table) if number else (table,)
+    yield from filter(None, [report.caveat])
+    yield from [""] if report.commands else []
+    for purpose, line in report.commands:
+        # A name with a line break must not end the comment.
+        yield from map(Pasteable, filter(None, (f"# {' '.join(purpose.splitlines())}", line)))
 
 
 def note(line: str) -> None:
     print(printable(line), file=sys.stderr)
 
 
-def warn(warnings: Iterable[str]) -> None:
+def warn(warnings: Iterable[object]) -> None:
     for warning in warnings:
         note(f"warning: {warning}")
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from kvreplay.fit.calibration.calibrate import LOG_SPREADS, Calibrated
 from kvreplay.fit.calibration.logs import LogScore
 from kvreplay.fit.calibration.validate import GROUPINGS, MAIN_METRICS, ErrorStats, Validation
-from kvreplay.report.compare_tables import METRIC_NAMES, error_of_mean, figure
+from kvreplay.report.sections.compare import METRIC_NAMES, error_of_mean, figure
 from kvreplay.report.tables import table
 from kvreplay.report.terminal.console import Part
 from kvreplay.words.formatting import UNKNOWN, share, signed_share

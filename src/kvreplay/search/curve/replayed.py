@@ -30,7 +30,7 @@ class ReplayedCurve(LruCurve):
         traffic, hybrid = self._traffic, self._hybrid
         if capacity_blocks is None:
             return traffic.most_hits(hybrid)
-        return traffic.replay("lru", capacity_blocks, hybrid, self._progress, expires=False)
+        return traffic.replay("lru", capacity_blocks, hybrid, self._progress)
 
     @cached_property
     def corners(self) -> tuple[Ints, Ints]:

@@ -27,7 +27,7 @@ class CurvePoint(Figures, frozen=True, kw_only=True):
         return math.inf if self.capacity_blocks is None else self.capacity_blocks
 
 
-class Target(Figures, frozen=True, kw_only=True):
+class CurveTarget(Figures, frozen=True, kw_only=True):
     share: float
     point: CurvePoint
 
@@ -46,7 +46,7 @@ class Lifetime(Figures, frozen=True, kw_only=True):
 class CurveSummary(TraceSummary, frozen=True, kw_only=True):
     uncached_prefill_gpu_s: float
     ceiling: CurvePoint
-    targets: list[Target]
+    targets: list[CurveTarget]
     points: Annotated[list[CurvePoint], Meta(description="lru, at the listed capacities.")]
     caches: Annotated[list[CurvePoint], Meta(description="The other policies.")]
     replayed: Annotated[bool, Meta(description="At chosen sizes, for a hybrid model.")] = False

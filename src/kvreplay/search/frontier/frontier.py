@@ -2,66 +2,49 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import closing
-from dataclasses import dataclass
-from typing import Any, Unpack
+from dataclasses import replace
+from typing import Any
 
 from msgspec import structs
 
 from kvreplay.config.options import known_options, settings_of
 from kvreplay.errors import DeploymentError
-from kvreplay.evaluate.analysis import Analysis, source_names, trace_figures
+from kvreplay.evaluate.inputs import source_names, trace_figures
+from kvreplay.evaluate.notices import replica_notices
 from kvreplay.evaluate.pricing import per_million, throughput_of
-from kvreplay.evaluate.warnings import replica_warnings
-from kvreplay.executors.options import ExecutorOptions, open_executor
+from kvreplay.executors.options import open_executor
 from kvreplay.experiment.command import ALWAYS_NAMED, command_line, worth_naming
-from kvreplay.experiment.options import RUN_OPTIONS
-from kvreplay.experiment.settings import Settings, check_one_load
+from kvreplay.experiment.experiment import LoadSettings
+from kvreplay.experiment.options import check_one_load
+from kvreplay.experiment.target import Target
 from kvreplay.experiment.traffic import Traffic, read_source
-from kvreplay.library.keywords import FrontierKeywords
 from kvreplay.progress import Progress, ignore_progress
 from kvreplay.search.frontier.options import FrontierOptions
 from kvreplay.search.frontier.summary import FrontierPoint, FrontierSummary
 from kvreplay.search.frontier.sweep import LoadSweep, Measured, OfferedLoad
-from kvreplay.search.plan.options import SpaceOptions
+from kvreplay.search.plan.options import SPACE_OPTIONS
 from kvreplay.search.plan.replicas import usable_replicas
 from kvreplay.search.plan.settings import SpaceSettings
 from kvreplay.search.plan.space import Space
 from kvreplay.trace.model import Trace
 from kvreplay.version import VERSION
 from kvreplay.words.formatting import amount, given_share, price
+from kvreplay.words.notices import Notice, notice, worded
 
 _MOST_LOADS, _MOST_CLIENTS_A_GPU = 10, 256
 _LEAST_TURNS = 4  # requests a client; with fewer, most of a run is its start and its end
 _SESSION_MULTIPLES = (1 / 8, 1 / 4, 1 / 2, 1, 2, 4)
 
 
-@dataclass(frozen=True, repr=False)
-class Frontier(Analysis[FrontierSummary]):
-    """What `kvreplay.frontier` returns. `kvreplay.run(trace, **point.options)` reruns a point."""
-
-    summary: FrontierSummary
-
-    def __repr__(self) -> str:
-        return f"<Frontier: {len(self.summary.points):,} points>"
-
-    @property
-    def command(self) -> str:
-        return self.summary.command
-
-
-def frontier(trace: Any, **options: Unpack[FrontierKeywords]) -> Frontier:
-    """The Pareto curves that `gpus` can reach. The options are those of `kvreplay frontier`."""
-    return frontier_with(trace, options)
-
-
-def frontier_with(
+def find_frontier(
     source: Any, given: Mapping[str, Any], progress: Progress = ignore_progress
-) -> Frontier:
+) -> FrontierSummary:
     own, asked = _settings(given)
-    replicas, warnings = usable_replicas(asked)
+    replicas, notices = usable_replicas(asked)
+    base = asked.base.experiment
     with closing(open_executor(asked.executor)) as executor:
-        trace = read_source(source, asked.base, progress)
-        loads = list(_loads(trace, own, asked.base))
+        trace = read_source(source, base.load, progress)
+        loads = list(_loads(trace, own, base.load))
         space = Space(asked, replicas, loads[0].traffic.block_size)
         sweep = LoadSweep(space, executor, progress)
         found = sweep.frontier(loads)
@@ -74,32 +57,26 @@ def frontier_with(
     points = [_point(space, each, varied, sources) for each in found]
     traffic, busiest = loads[-1].traffic, max(found, key=lambda each: each.throughput)
     scenario, layout = space.scenario(busiest.point), busiest.point.layout
-    warnings += [
-        *replica_warnings(scenario, [layout]),
-        *_warnings(space, found, busiest, loads[-1]),
-    ]
-    settings = asked.to_dict() | settings_of(own)
-    options = worth_naming(
-        settings, FrontierOptions, SpaceOptions, *RUN_OPTIONS, always=ALWAYS_NAMED
-    )
-    summary = FrontierSummary(
+    notices += [*replica_notices(scenario, layout), *_notices(space, found, busiest, loads[-1])]
+    settings = asked.options | settings_of(own)
+    options = worth_naming(settings, FrontierOptions, *SPACE_OPTIONS, always=ALWAYS_NAMED)
+    return FrontierSummary(
         version=VERSION,
         sources=sources,
         settings=settings,
-        warnings=[*trace.warnings, *warnings],
+        **worded([*trace.doubts, *notices]),
         trace=trace_figures(traffic),
         command=command_line("frontier", sources, options),
-        sentence=_sentence(points, asked.base),
+        sentence=_sentence(points, base.target),
         load="sessions" if own.sessions else "concurrency",
         points=points,
         simulated=sweep.simulated,
         accuracy=scenario.accuracy_statement([layout], traffic.reuses_prefixes),
     )
-    return Frontier(summary)
 
 
 def _settings(given: Mapping[str, Any]) -> tuple[FrontierOptions, SpaceSettings]:
-    options = known_options(given, FrontierOptions, SpaceOptions, ExecutorOptions, *RUN_OPTIONS)
+    options = known_options(given, FrontierOptions, *SPACE_OPTIONS)
     own = FrontierOptions.take(options | {"router": None})
     check_one_load(own.sessions, own.concurrency)
     routers = own.router if options.get("router") is None else options["router"]
@@ -108,27 +85,25 @@ def _settings(given: Mapping[str, Any]) -> tuple[FrontierOptions, SpaceSettings]
     return structs.replace(own, router=asked.own.router), asked
 
 
-def _loads(trace: Trace, own: FrontierOptions, base: Settings) -> Iterator[OfferedLoad]:
+def _loads(trace: Trace, own: FrontierOptions, load: LoadSettings) -> Iterator[OfferedLoad]:
     sessions = set(own.sessions)
     if len(sessions) == 1:
         sessions = {max(1, round(own.sessions[0] * each)) for each in _SESSION_MULTIPLES}
     for count in sorted(sessions):
-        replay = structs.replace(base.replay, sessions=count)
-        yield OfferedLoad(count, Traffic(trace, replay, base.trace.seed), None)
+        yield OfferedLoad(count, Traffic(trace, replace(load, sessions=count)))
     if not sessions:
-        traffic = Traffic(trace, base.replay, base.trace.seed)
+        traffic = Traffic(trace, load)
         most = max(1, min(len(traffic.trace) // _LEAST_TURNS, _MOST_CLIENTS_A_GPU * own.gpus))
         usual = [1 << power for power in range(most.bit_length())][-_MOST_LOADS:]
-        yield from (
-            OfferedLoad(count, traffic, count) for count in sorted(set(own.concurrency or usual))
-        )
+        for count in sorted(set(own.concurrency or usual)):
+            yield OfferedLoad(count, traffic.with_load(clients=count))
 
 
 def _point(space: Space, found: Measured, varied: str, sources: list[str]) -> FrontierPoint:
     load, point, figures, meets_slo, group = found
-    options, serving = space.options(point) | {varied: load}, space.asked.base.serving
+    options = space.options(point) | {varied: load}
     tokens_per_s = throughput_of(figures, space.gpus(point)).tokens_per_s
-    hourly = float(space.cost(point)) if serving.price else None
+    hourly = float(space.cost(point)) if space.asked.base.experiment.prices else None
     if varied == "sessions":  # `run` would price it at the most load that the SLO allows
         options.pop("price", None)
     return FrontierPoint(
@@ -148,26 +123,23 @@ def _point(space: Space, found: Measured, varied: str, sources: list[str]) -> Fr
     )
 
 
-def _warnings(
+def _notices(
     space: Space, found: list[Measured], busiest: Measured, heaviest: OfferedLoad
-) -> Iterator[str]:
+) -> Iterator[Notice]:
     for group in space.groups:
         if all(each.group != group for each in found):
-            yield f"no {group.family} deployment on {group.gpu} keeps up with any load"
+            yield notice("none_keeps_up", family=group.family, gpu=group.gpu)
     if (most := max(found, key=lambda each: each.figures.rejected).figures).rejected:
-        yield (
-            f"up to {most.rejected:,} of {most.requests:,} requests exceed the model's context or "
-            "a KV pool; they are rejected, and give no tokens"
-        )
-    is_short = heaviest.clients and len(heaviest.traffic.trace) < 2 * _LEAST_TURNS * busiest.load
+        yield (notice("rejected_at_some_load", count=most.rejected, requests=most.requests))
+    is_short = (
+        heaviest.traffic.load.clients
+        and len(heaviest.traffic.trace) < 2 * _LEAST_TURNS * busiest.load
+    )
     if is_short:
-        yield (
-            f"the trace is short for {busiest.load:,} clients: much of that run is its start and "
-            "its end, which understates the throughput. --growth lengthens it"
-        )
+        yield (notice("trace_short_for_clients", clients=busiest.load))
 
 
-def _sentence(points: list[FrontierPoint], base: Settings) -> str:
+def _sentence(points: list[FrontierPoint], target: Target) -> str:
     def words(point: FrontierPoint) -> str:
         cost = point.price_per_million_tokens
         return (
@@ -184,6 +156,6 @@ def _sentence(points: list[FrontierPoint], base: Settings) -> str:
     )
     if meeting := [point for point in points if point.meets_slo]:
         best = max(meeting, key=lambda point: point.output_tokens_per_s_per_gpu)
-        target = given_share(base.serving.attainment)
-        sentence += f" Of these points, the most with {target} in the SLO is {words(best)}."
+        wanted = given_share(target.attainment)
+        sentence += f" Of these points, the most with {wanted} in the SLO is {words(best)}."
     return sentence

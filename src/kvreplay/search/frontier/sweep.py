@@ -5,12 +5,11 @@ from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
-from msgspec import structs
 
 from kvreplay.cost.cost import Cost
-from kvreplay.evaluate.figures import completed_rows, served_figures
-from kvreplay.evaluate.judge import missed_at
+from kvreplay.evaluate.figures import served_figures
 from kvreplay.evaluate.summary import Served
+from kvreplay.evaluate.windows import completed_rows
 from kvreplay.executors.executor import Executor, values
 from kvreplay.experiment.layouts import Layout
 from kvreplay.experiment.prices import HourlyCost
@@ -32,7 +31,6 @@ _NEARLY = 1.05  # a screened point goes on unless another is this much better in
 class OfferedLoad(NamedTuple):
     amount: int
     traffic: Traffic
-    clients: int | None
 
 
 class Measured(NamedTuple):
@@ -71,9 +69,8 @@ class LoadSweep:
         return sorted(pareto(found), key=lambda m: (self.space.groups.index(m.group), m.speed))
 
     def _measured(self, load: OfferedLoad, points: list[Point]) -> list[Measured]:
-        """But for those that do not keep up, or have no speed as no reply has two tokens."""
+        """Leaves out deployments that do not keep up, and those with no reply of two tokens."""
         space, runner = self.space, TrialRunner.of(self.space, [load.traffic])
-        runner.serving = structs.replace(runner.serving, concurrency=load.clients)
         figures = values(self.executor, _figures, runner, [(p, space.gpus(p)) for p in points])
         self.simulated += len(points)
         return [
@@ -84,14 +81,13 @@ class LoadSweep:
 
     def _deployments(self, load: OfferedLoad) -> Iterator[Point]:
         """Each fills the GPUs. Under PD only the likeliest kinds of prefill replica are tried."""
-        space = self.space
-        serving = structs.replace(space.asked.base.serving, concurrency=load.clients)
+        space, target = self.space, self.space.asked.base.experiment.target
         prefills: dict[Group, list[Cost]] = {}
-        for group, ranked in ranked_designs(space, Estimator(load.traffic, serving)).items():
-            costs = (space.designs[each.design].scenario.prefill.cost for each in ranked)
+        for group, ranked in ranked_designs(space, Estimator(load.traffic, target)).items():
+            costs = (space.designs[each.design].replicas[0].cost for each in ranked)
             prefills[group] = [*dict.fromkeys(costs)][:_PREFILL_KINDS]
         for number, design in enumerate(space.designs):
-            if design.spec.decode is None or design.scenario.prefill.cost in prefills[design.group]:
+            if design.kind == "colocated" or design.replicas[0].cost in prefills[design.group]:
                 for layout in _filling(design.sizes):
                     yield from (
                         Point(number, layout, n) for n in space.routers(design, layout.prefill)
@@ -115,16 +111,15 @@ def pareto(measured: Iterable[Measured], margin: float = 1.0) -> list[Measured]:
 
 
 def _filling(sizes: DesignSizes) -> list[Layout]:
-    each = sizes.each
-    by_gpus = HourlyCost((Fraction(each.prefill), Fraction(each.decode)), Fraction(0))
+    by_gpus = HourlyCost(tuple(map(Fraction, sizes.gpus)), Fraction(0))
     layouts = sizes._replace(hourly=by_gpus).within(Fraction(sizes.most_gpus))
-    shares = np.array([one.prefill * each.prefill / each.used_by(one) for one in layouts])
+    shares = np.array([one.prefill * sizes.gpus[0] / one.total(sizes.gpus) for one in layouts])
     return list(dict.fromkeys(layouts[np.argmin(abs(shares - s))] for s in _PREFILL_SHARES))
 
 
 def _opening(load: OfferedLoad) -> OfferedLoad:
     traffic, count = load.traffic, max(_LEAST_REQUESTS, _TURNS * load.amount)
-    if load.clients is None or len(traffic.trace) <= 3 * count:
+    if traffic.load.clients is None or len(traffic.trace) <= 3 * count:
         return load
     return load._replace(traffic=traffic.part(np.arange(0), np.arange(count)))
 
@@ -137,5 +132,5 @@ def _figures(runner: TrialRunner, task: tuple[Point, int]) -> tuple[Served, bool
     queued, whole = (t[done].sum(dtype=np.float64) for t in (run.queue, run.finish - run.arrival))
     if queued > _MOST_QUEUED * whole or (score := runner.plain.score(run)).overloaded:
         return None
-    figures = served_figures(runner.draws[0], runner.serving, run, gpus)
-    return figures, score.meets(missed_at(runner.serving.attainment))
+    figures = served_figures(runner.draws[0], runner.target, run, gpus)
+    return figures, runner.target.meets(score)

@@ -29,8 +29,7 @@ class Bound:
         self, workload: Workload, ceiling_tokens: Ints, spec: ClusterSpec, slo: Slo
     ) -> None:
         prompt, output = workload.input_tokens, workload.output_tokens
-        decoder = spec.decode or spec.prefill
-        prefillers = [spec.prefill, decoder] if spec.local_prefill else [spec.prefill]
+        decoder, prefillers = spec.pools[-1], spec.pools if spec.local_prefill else spec.pools[:1]
         # With arrivals that depend on completions, the trace's order says nothing.
         is_open_loop = workload.clients == 0 and workload.previous_turn is None
         work_s = gap_s = front_end_s = np.zeros(len(prompt))
@@ -40,7 +39,7 @@ class Bound:
                 [least_prefill_s(each.table, prompt, cached) for each in prefillers], axis=0
             )
             gap_s = _gap_s(decoder.table, prompt, output)
-            tables = (spec.prefill.table, decoder.table)
+            tables = (pool.table for pool in spec.pools)
             front_end_s = np.min([t.front_end_s + t.front_end_token_s * prompt for t in tables], 0)
         self.rejected = never_fits(spec, workload.block_size, prompt, output)
         ttft_s, tpot_s = limits_s(slo, workload.classes)

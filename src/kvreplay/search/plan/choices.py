@@ -6,14 +6,15 @@ from msgspec import structs
 
 from kvreplay.evaluate.figures import serving_figures
 from kvreplay.evaluate.headroom import LoadLimit, Stress, load_limit
-from kvreplay.evaluate.pricing import price_warnings, priced
-from kvreplay.evaluate.warnings import replica_warnings, serving_warnings
+from kvreplay.evaluate.notices import replica_notices, serving_notices
+from kvreplay.evaluate.pricing import price_notices, priced
 from kvreplay.executors.executor import values
 from kvreplay.experiment.command import command_line
 from kvreplay.search.plan.limits import limit
 from kvreplay.search.plan.search import Found, Search
 from kvreplay.search.plan.summary import Candidate, Choice
 from kvreplay.serving.spec import Outcome
+from kvreplay.words.notices import Notice
 
 
 class _Examined(NamedTuple):
@@ -23,9 +24,9 @@ class _Examined(NamedTuple):
 
 
 def candidate(search: Search, found: Found) -> Candidate:
-    space, runner, (cost, score, point) = search.space, search.runner, found
+    space, runner, (cost, score, missed_overall, point) = search.space, search.runner, found
     must_survive = (
-        runner.serving.window or runner.spare or max(runner.headroom, len(runner.draws)) > 1
+        runner.target.window_s or runner.spare or max(runner.headroom, len(runner.draws)) > 1
     )
     return Candidate(
         name=space.name(point),
@@ -34,8 +35,8 @@ def candidate(search: Search, found: Found) -> Candidate:
         gpus=space.gpus(point),
         layout=point.layout.name,
         options=space.options(point),
-        price_per_hour=float(cost) if runner.serving.price else None,
-        slo_attainment=float(1 - score.missed_overall),
+        price_per_hour=float(cost) if space.asked.base.experiment.prices else None,
+        slo_attainment=float(1 - missed_overall),
         worst_attainment=float(1 - score.missed) if must_survive else None,
         overloaded=score.overloaded,
         meets_slo=search.meets(found),
@@ -44,12 +45,13 @@ def candidate(search: Search, found: Found) -> Candidate:
 
 def choices(
     search: Search, chosen: list[Found], sources: list[str]
-) -> list[tuple[Choice, list[str]]]:
+) -> list[tuple[Choice, list[Notice]]]:
     """Each in full, with the warnings of its run."""
     traffic, space = search.traffic, search.space
     stresses = [Stress.of(traffic, space.scenario(f.point), f.point.layout) for f in chosen]
     tasks = [
-        (n, search.meets(f) or bool(search.runner.serving.price)) for n, f in enumerate(chosen)
+        (n, search.meets(f) or bool(space.asked.base.experiment.prices))
+        for n, f in enumerate(chosen)
     ]
     examined = values(search.executor, _examine, stresses, tasks)
     return [_choice(search, *pair, sources) for pair in zip(chosen, examined, strict=True)]
@@ -66,7 +68,7 @@ def _examine(stresses: list[Stress], task: tuple[int, bool]) -> _Examined:
 
 def _choice(
     search: Search, found: Found, examined: _Examined, sources: list[str]
-) -> tuple[Choice, list[str]]:
+) -> tuple[Choice, list[Notice]]:
     traffic, layout, brief = search.traffic, found.point.layout, candidate(search, found)
     scenario, (run, most_load, strained) = search.space.scenario(found.point), examined
     serving = serving_figures(traffic, scenario, layout, run)
@@ -81,7 +83,7 @@ def _choice(
         headroom=most_load.headroom if most_load and brief.meets_slo else None,
         limit=limit(traffic, scenario, layout, strained, speedup),
     )
-    warnings = replica_warnings(scenario, [layout]) + scenario.prefill.hit_rule_cost(traffic)
-    warnings += serving_warnings(traffic, scenario, [layout], [serving], [run])
-    warnings += price_warnings(layout, most_load) if serving.price_per_hour else []
-    return choice, list(dict.fromkeys(warnings))
+    notices = [*replica_notices(scenario, layout), *scenario.first.hit_rule_cost(traffic)]
+    notices += serving_notices(traffic, scenario, {layout: run}, [serving])
+    notices += price_notices(layout, most_load) if serving.price_per_hour else []
+    return choice, list(dict.fromkeys(notices))

@@ -9,12 +9,13 @@ from kvreplay.search.plan.search import Search
 from kvreplay.search.plan.space import Design
 from kvreplay.search.plan.summary import Candidate, Choice, Period, SeedSpread
 from kvreplay.words.formatting import counted, duration, given_share, price, share
+from kvreplay.words.notices import Notice, notice
 
 
 def answer(search: Search, winner: Candidate) -> str:
     hourly = "" if winner.price_per_hour is None else f", at {price(winner.price_per_hour)} an hour"
     figure = attained(search, winner.slo_attainment)
-    figure += " in its worst class" if search.runner.serving.class_by else ""
+    figure += " in its worst class" if search.target.class_by else ""
     if winner.worst_attainment is not None:
         figure += f", and {attained(search, winner.worst_attainment)} at worst"
     return (
@@ -25,39 +26,30 @@ def answer(search: Search, winner: Candidate) -> str:
 
 def risks(
     search: Search, winner: Choice, spread: SeedSpread | None, periods: list[Period]
-) -> Iterator[str]:
+) -> Iterator[Notice]:
     """What the plan was not asked to survive, and does not."""
-    serving, worst = search.runner.serving, winner.serving.worst_window_attainment
-    if serving.window is None and worst is not None and worst < search.attainment:
-        yield (
-            f"its worst {duration(serving.window_s)} attain {attained(search, worst)}, of "
-            f"{counted(winner.serving.worst_window_requests or 0, 'request')}; --window 5min "
-            "plans for every window"
-        )
-    if spread and not all(spread.meets_slo):
-        seeds = len(spread.meets_slo)
-        yield (
-            f"it misses the target on {spread.meets_slo.count(False)} of {seeds} seeds, with as "
-            f"little as {attained(search, min(spread.slo_attainment))}; --seeds {seeds} plans for "
-            "them all"
-        )
+    target, worst = search.target, winner.serving.worst_window_attainment
+    if target.window_s is None and worst is not None and worst < target.attainment:
+        window_s, count = target.shown_window_s, winner.serving.worst_window_requests
+        figure = attained(search, worst)
+        yield notice("misses_worst_window", window_s=window_s, attained=figure, count=count)
+    if spread and (count := spread.meets_slo.count(False)):
+        least = attained(search, min(spread.slo_attainment))
+        yield notice("misses_on_other_seeds", count=count, seeds=len(spread.meets_slo), least=least)
     if periods and max(period.gpus for period in periods) < winner.gpus:
-        yield (
-            f"no period needs all {winner.gpus} GPUs when it is sized alone and on the first seed, "
-            "so take the periods' sizes as a little low"
-        )
+        yield notice("periods_may_be_low", gpus=winner.gpus)
 
 
 def why_none(search: Search, closest: Choice) -> str:
     opening = f"No deployment of up to {search.space.most_gpus} GPUs {_goal(search)}"
     # Caches and tiers make no difference to an idle replica that has every hit.
-    alike = {(id(d.scenario.deployments), d.kind): d for d in search.space.designs}
+    alike = {(d.shape, d.kind): d for d in search.space.designs}
     idle = IdleReplicas(search.traffic)
     tallies = (
         (_worst_class(search, idle.misses(d.scenario, d.sizes.smallest)), d) for d in alike.values()
     )
     (shares, owner), fastest = min(tallies, key=lambda pair: sum(pair[0][0]))
-    if sum(shares) <= search.allowed_missed + 1e-12:
+    if sum(shares) <= search.target.allowed_missed + 1e-12:
         return (
             f"{opening}. {_nearest(search, closest)} "
             f"{closest.limit.sentence} Try a larger --gpus, or another --gpu, --tp or --tier."
@@ -69,7 +61,7 @@ def why_none(search: Search, closest: Choice) -> str:
     )
     parts = [f"{share(part)} {cause}" for part, cause in zip(shares, causes, strict=True) if part]
     advice = f"Loosen {owner or 'the '}SLO or --attainment, or try another --gpu, --tp or --dtype"
-    if shares[0] > search.allowed_missed:
+    if shares[0] > search.target.allowed_missed:
         advice = f"Those requests fit at no size: {_more_room(fastest)}"
     return (
         f"{opening}, and more replicas would not be enough: on an idle replica of the best kind "
@@ -79,7 +71,7 @@ def why_none(search: Search, closest: Choice) -> str:
 
 
 def _more_room(design: Design) -> str:
-    has_pool = design.scenario.settings.hardware.kv_pool is not None
+    has_pool = design.scenario.first.deployment.kv_pool is not None
     room = "raise --kv-pool" if has_pool else "try another --gpu, --tp or --kv-dtype"
     return f"{room}, or take a --model with a longer context"
 
@@ -108,16 +100,17 @@ def _nearest(search: Search, closest: Choice) -> str:
 
 
 def attained(search: Search, attainment: float) -> str:
-    return share(attainment, search.attainment)
+    return share(attainment, search.target.attainment)
 
 
 def _goal(search: Search) -> str:
-    runner, serving = search.runner, search.runner.serving
-    goal = f"serves {given_share(search.attainment)} of requests within {serving.slo}"
-    if serving.class_by:
-        goal = f"serves {given_share(search.attainment)} of each class's requests within its SLO"
+    runner, target = search.runner, search.target
+    wanted = given_share(target.attainment)
+    goal = f"serves {wanted} of requests within {target.slo}"
+    if target.class_by:
+        goal = f"serves {wanted} of each class's requests within its SLO"
     conditions = {
-        f"in every {duration(serving.window_s)}": serving.window is not None,
+        f"in every {duration(target.shown_window_s)}": target.window_s is not None,
         f"on {len(runner.draws)} seeds": len(runner.draws) > 1,
         f"at {runner.headroom:g} times the rate": runner.headroom > 1,
         f"with {counted(runner.spare, 'replica')} lost at the peak": runner.spare > 0,

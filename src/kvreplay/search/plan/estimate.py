@@ -11,7 +11,7 @@ import numpy as np
 from kvreplay.arrays import Bools, Floats
 from kvreplay.cost.cost import Cost
 from kvreplay.experiment.layouts import Layout
-from kvreplay.experiment.options import ServingOptions
+from kvreplay.experiment.target import Target
 from kvreplay.experiment.traffic import Traffic
 from kvreplay.progress import ignore_progress
 from kvreplay.search.curve.lru import OnePassCurve
@@ -36,37 +36,35 @@ class _Prefills(NamedTuple):
 
 
 class Estimator:
-    def __init__(self, traffic: Traffic, serving: ServingOptions, speedup: float = 1.0) -> None:
+    def __init__(self, traffic: Traffic, target: Target, speedup: float = 1.0) -> None:
         trace = traffic.trace
-        self._traffic, self._serving = traffic, serving
+        self._traffic, self._target = traffic, target
         count = min(_SAMPLE, len(trace) - traffic.warmup)
         self._rows = rows = np.linspace(traffic.warmup, len(trace) - 1, count).astype(np.int64)
         self._prompt, self._output = trace.input_tokens[rows], trace.output_tokens[rows]
-        self._ttft_s, self._tpot_s = (limits[rows] for limits in traffic.limits_s(serving))
+        self._ttft_s, self._tpot_s = (limits[rows] for limits in traffic.limits_s(target))
         self._context = float(np.average(self._prompt + self._output / 2, weights=self._output + 1))
-        length_s = max(peak_length_ns(traffic) / 1e9 / traffic.options.speedup, serving.slo.ttft_s)
+        length_s = max(peak_length_ns(traffic) / 1e9 / traffic.load.speedup, target.slo.ttft_s)
         self._per_s = speedup * len(peak_rows(traffic)) / length_s
-        if serving.concurrency:  # if each takes half of what the SLO allows
-            self._per_s = (
-                2 * serving.concurrency / (self._ttft_s + self._tpot_s * self._output).mean()
-            )
+        if clients := traffic.load.clients:  # if each takes half of what the SLO allows
+            self._per_s = 2 * clients / (self._ttft_s + self._tpot_s * self._output).mean()
         self._curve = OnePassCurve(traffic, ignore_progress) if trace.block_size else None
         self._prefills = cache(self._prefills_with)
         self._tpot_alone_s = cache(self._tpot_alone)
         self._known: dict[object, int] = {}
 
     def need(self, design: Design) -> Need:
-        scenario, spec = design.scenario, design.spec
+        spec, costs = design.spec, [replica.cost for replica in design.replicas]
         hopeless: Bools = never_fits(spec, self._traffic.block_size, self._prompt, self._output)
-        hopeless |= self._prefills(scenario.prefill.cost, None).alone_s > self._ttft_s
-        hopeless |= self._tpot_alone_s(scenario.decode.cost) > self._tpot_s
-        share, cost, kind = float(hopeless.mean()), scenario.prefill.cost, spec.prefill
+        hopeless |= self._prefills(costs[0], None).alone_s > self._ttft_s
+        hopeless |= self._tpot_alone_s(costs[-1]) > self._tpot_s
+        share, cost, kind = float(hopeless.mean()), costs[0], spec.pools[0]
         key = cost, kind.tiers, kind.idle_limit_blocks, design.group.family
-        if spec.decode is None:
+        if len(spec.pools) == 1:
             return Need(share, Layout(self._least(key, lambda n: self._serves(cost, kind, n))))
-        decoder = spec.decode
+        decoder = spec.pools[-1]
         prefill = self._least(key, lambda n: self._starts_in_time(cost, kind, n))
-        decode = self._least(scenario.decode.cost, lambda n: self._decodes(decoder, n, 0.0))
+        decode = self._least(costs[-1], lambda n: self._decodes(decoder, n, 0.0))
         return Need(share, design.sizes.smallest._replace(prefill=prefill, decode=decode))
 
     def _least(self, key: object, is_enough: Callable[[int], bool]) -> int:
@@ -91,7 +89,7 @@ class Estimator:
         slack_s = np.maximum(self._ttft_s - alone_s, 0)
         late = busy ** math.sqrt(replicas) * np.exp(-(1 - busy) * slack_s / residual_s)
         least = float((self._prefills(cost, None).alone_s > self._ttft_s).mean())
-        allowed = 1 - self._serving.attainment
+        allowed = 1 - self._target.attainment
         return float(np.where(slack_s > 0, late, 1).mean()) <= max(
             allowed, least + allowed / 5, 1e-3
         )

@@ -11,8 +11,8 @@ from fractions import Fraction
 from functools import cached_property
 from itertools import takewhile
 
-from kvreplay.evaluate.judge import ALL, missed_at
 from kvreplay.experiment.layouts import Layout
+from kvreplay.experiment.target import ALL, missed_at
 from kvreplay.search.plan.scaling import Factors
 from kvreplay.search.plan.search import FRONTIER_REACH, Answer, Found, Search, extended
 from kvreplay.search.plan.sizes import A_LITTLE
@@ -74,7 +74,7 @@ class ExhaustiveSearch(Search):
         for _, points in self.space.levels():
             winner = None
             for wave in self._waves(points, "Allowing for the cost model's error"):
-                most = self.allowed_missed if winner is None else winner.score.missed - A_LITTLE
+                most = winner.score.missed - A_LITTLE if winner else self.target.allowed_missed
                 ended = self._try(Trial(point, most, factors) for point in wave)
                 winner = min(filter(self.meets, ended), default=winner)
             if winner is not None:
@@ -114,8 +114,8 @@ class ExhaustiveSearch(Search):
         points = []
         for number, design in enumerate(self.space.designs):
             if design.group == group:
-                each, sizes = design.sizes.each, design.sizes
-                layout = sizes.largest_like(Layout(each.decode, each.prefill))
+                gpus = design.sizes.gpus
+                layout = design.sizes.largest_like(Layout(gpus[-1], gpus[0]))
                 points.append(Point(number, layout, 0))
         return self.leader(self.in_full(points))
 

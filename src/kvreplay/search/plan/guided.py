@@ -12,9 +12,8 @@ from itertools import islice, takewhile
 from typing import TypeVar
 
 from kvreplay.evaluate.idle import IdleReplicas
-from kvreplay.evaluate.judge import ALL
 from kvreplay.executors.executor import Executor, values
-from kvreplay.experiment.options import PD_ROLES
+from kvreplay.experiment.target import ALL
 from kvreplay.progress import Progress
 from kvreplay.search.plan.estimate import Estimator
 from kvreplay.search.plan.peak import sample_rows
@@ -42,8 +41,8 @@ T = TypeVar("T")
 class _Bench:
     """One runner, and what has been tried on it."""
 
-    def __init__(self, runner: TrialRunner, allowed_missed: Fraction) -> None:
-        self.runner, self.allowed_missed = runner, allowed_missed
+    def __init__(self, runner: TrialRunner) -> None:
+        self.runner = runner
         self.tried: dict[Point, Attempt] = {}
 
     def note(self, attempts: Iterable[tuple[Point, Attempt]]) -> None:
@@ -57,11 +56,11 @@ class GuidedSearch(Search):
         self, space: Space, runner: TrialRunner, executor: Executor, progress: Progress
     ) -> None:
         super().__init__(space, runner, executor, progress)
-        self._whole = _Bench(runner, self.allowed_missed)
+        self._whole = _Bench(runner)
         effort = (len(self.traffic.trace) + _RUN_REQUESTS) * len(runner.draws)
         self._checks = NEIGHBOUR_REQUESTS // effort
         self._guesses = ranked_designs(
-            space, Estimator(self.traffic, runner.serving, runner.headroom)
+            space, Estimator(self.traffic, runner.target, runner.headroom)
         )
 
     def answer(self) -> Answer:
@@ -152,14 +151,13 @@ class GuidedSearch(Search):
         designs, (prefill, decode, _) = self.space.designs, point.layout
         own, tried = designs[point.design], {each.design for each in bench.tried}
         fresh = [each.design for each in self._guesses[own.group] if each.design not in tried]
-        for role in PD_ROLES if decode else ():
-            kept = getattr(own.scenario, role).cost
-            alike = [n for n in fresh if getattr(designs[n].scenario, role).cost is kept]
+        for pool, kept in enumerate(own.replicas if decode else ()):
+            alike = [n for n in fresh if designs[n].replicas[pool].cost is kept.cost]
             for number in alike[:_SIBLINGS]:
-                before, after = own.sizes.each, designs[number].sizes.each
+                before, after = own.sizes.gpus, designs[number].sizes.gpus
                 layout = designs[number].sizes.smallest._replace(
-                    prefill=-(-prefill * before.prefill // after.prefill),
-                    decode=-(-decode * before.decode // after.decode),
+                    prefill=-(-prefill * before[0] // after[0]),
+                    decode=-(-decode * before[1] // after[1]),
                 )
                 yield Point(number, layout, point.router)
 
@@ -167,7 +165,7 @@ class GuidedSearch(Search):
         """The same replicas under another kind of PD, or with other caches."""
         own = self.space.designs[point.design]
         for number, design in enumerate(self.space.designs):
-            if number != point.design and design.scenario.deployments is own.scenario.deployments:
+            if number != point.design and design.shape == own.shape:
                 layout = point.layout._replace(conditional=design.sizes.smallest.conditional)
                 yield point._replace(design=number, layout=layout)
 
@@ -184,7 +182,7 @@ class GuidedSearch(Search):
     def _sizing(self, bench: _Bench, guess: Point, is_fine: bool) -> Sizing:
         precision = _FINE if is_fine and bench is self._whole else 3 * _FINE if is_fine else _COARSE
         sizes = self.space.designs[guess.design].sizes
-        return Sizing(guess, sizes, bench.allowed_missed, precision, splits=4 if is_fine else 2)
+        return Sizing(guess, sizes, precision, splits=4 if is_fine else 2)
 
     def _size(self, bench: _Bench, sizings: list[Sizing]) -> None:
         for attempts in values(self.executor, least_size, bench.runner, sizings):
@@ -200,7 +198,7 @@ class GuidedSearch(Search):
 
     def _best(self, bench: _Bench, groups: list[Group]) -> Point | None:
         """The cheapest that is known to meet the SLO."""
-        meeting = [f for f in self._ended(bench, groups) if f.score.meets(bench.allowed_missed)]
+        meeting = [f for f in self._ended(bench, groups) if bench.runner.target.meets(f.score)]
         return min(meeting).point if meeting else None
 
     def _is_near(self, bench: _Bench, group: Group) -> bool:
@@ -214,9 +212,9 @@ class GuidedSearch(Search):
         scenario = self.space.designs[first.design].scenario
         hopeless = IdleReplicas(traffic).misses(scenario, first.layout).any
         more = Fraction(int(hopeless[rows].sum()), len(rows))
-        more -= min(Fraction(traffic.total(hopeless), self.requests), self.allowed_missed)
-        runner = replace(self.runner, draws=[traffic.part(lead_in, rows)])
-        return _Bench(runner, self.allowed_missed + more)
+        more -= min(Fraction(traffic.total(hopeless), self.requests), self.target.allowed_missed)
+        target = replace(self.target, allowed_missed=self.target.allowed_missed + more)
+        return _Bench(replace(self.runner, draws=[traffic.part(lead_in, rows)], target=target))
 
     def _check_neighbours(self, groups: list[Group]) -> None:
         """For as long as the effort allows. A small space is covered whole."""
@@ -227,7 +225,7 @@ class GuidedSearch(Search):
             if not (points := list(islice(fresh, min(left, max(8, self._checks // 8))))):
                 return
             left -= len(points)
-            attempts = self.attempts([Trial(point, self.allowed_missed) for point in points])
+            attempts = self.attempts([Trial(point, self.target.allowed_missed) for point in points])
             whole.note(zip(points, attempts, strict=True))
 
     def _neighbours(self, best: Point | None, groups: list[Group]) -> Iterator[Point]:
@@ -246,7 +244,7 @@ class GuidedSearch(Search):
             for point in points:
                 if space.group(point) in groups:
                     least = self.bound(point.design, EXACT).least_missed(point.layout)
-                    yield from [point] if least <= self.allowed_missed else ()
+                    yield from [point] if least <= self.target.allowed_missed else ()
 
     def _frontier(self) -> list[Found]:
         """Of all that has run to the end, with some more sizes of the winner's design."""
@@ -290,7 +288,7 @@ def ranked_designs(space: Space, estimator: Estimator) -> dict[Group, list[Point
     The estimate is least sure between kinds of attention, so the best of each kind comes early.
     """
     needs = [estimator.need(design) for design in space.designs]
-    allowed = 1 - space.asked.base.serving.attainment
+    allowed = 1 - space.asked.base.experiment.target.attainment
     ranked = {}
     for group in space.groups:
         own = [number for number, design in enumerate(space.designs) if design.group == group]
@@ -298,10 +296,10 @@ def ranked_designs(space: Space, estimator: Estimator) -> dict[Group, list[Point
         cost = {n: space.designs[n].sizes.cost(needs[n].layout) for n in own}
         by_replicas: dict[int, int] = {}
         for number in sorted(own, key=lambda n: (max(bearable, needs[n].hopeless), cost[n])):
-            by_replicas.setdefault(id(space.designs[number].scenario.deployments), number)
+            by_replicas.setdefault(space.designs[number].shape, number)
         by_attention: dict[object, int] = {}
         for number in by_replicas.values():
-            pools = space.designs[number].scenario.deployments
+            pools = [replica.deployment for replica in space.designs[number].replicas]
             if needs[number].hopeless <= bearable:
                 by_attention.setdefault(tuple(d.sharding.attention_dp for d in pools), number)
         order = _distinct([*by_attention.values(), *by_replicas.values()])

@@ -5,13 +5,14 @@ import numpy as np
 from kvreplay.arrays import Bools
 from kvreplay.evaluate.figures import serving_figures
 from kvreplay.evaluate.idle import IdleReplicas
-from kvreplay.evaluate.judge import missed_at, worst_share
+from kvreplay.evaluate.judge import worst_missed
 from kvreplay.experiment.layouts import Layout
 from kvreplay.experiment.scenario import Scenario
+from kvreplay.experiment.target import Score
 from kvreplay.experiment.traffic import Traffic
 from kvreplay.search.plan.summary import Cause, Limit
 from kvreplay.serving.clock import TICKS_PER_S
-from kvreplay.serving.spec import Outcome, class_numbers
+from kvreplay.serving.spec import Outcome
 from kvreplay.words.formatting import duration, share
 
 _WORDS: dict[Cause, tuple[str, str]] = {
@@ -30,7 +31,7 @@ def limit(
 ) -> Limit:
     """`run` is at `speedup` times the planned rate."""
     rejected, missed = run.rejected, run.completed & ~run.met_slo
-    ttft_limit_s, _ = traffic.limits_s(scenario.settings.serving)
+    ttft_limit_s, _ = traffic.limits_s(target := scenario.experiment.target)
     late = missed & (run.first_token - run.arrival > ttft_limit_s * TICKS_PER_S)
     idle = IdleReplicas(traffic).misses(scenario, layout)
     too_long = late & idle.ttft
@@ -52,7 +53,7 @@ def limit(
         return Limit(cause=None, misses=shares, sentence="No request misses the SLO.")
     figures = serving_figures(traffic, scenario, layout, run)
     # Misses that no rate changes are the limit only if they alone are too many.
-    if not _are_too_many(traffic, scenario, idle.any):
+    if target.meets(Score(False, worst_missed(traffic, target, idle.any), 0.0)):
         ranked.sort(key=lambda cause: -traffic.total(by_cause[cause] & ~idle.any))
         if not traffic.total(~run.met_slo & ~idle.any):
             words = f"{share(sum(shares.values()))} of requests miss the SLO, and would at any rate"
@@ -70,14 +71,8 @@ def limit(
         parts[-1] = f"and {parts[-1]}"
     sentence = f"It is limited by {_WORDS[first][0]}: {when}{', '.join(parts)}"
     if (worst := figures.worst_window_attainment or 0.0) < figures.slo_attainment:
-        window = duration(scenario.settings.serving.window_s)
+        window = duration(target.shown_window_s)
         sentence += f"; in the worst {window}, {share(1 - worst)} miss"
     return Limit(
         cause=first, misses=shares, sentence=f"{sentence}. At the peak, {'; '.join(state)}."
     )
-
-
-def _are_too_many(traffic: Traffic, scenario: Scenario, misses: Bools) -> bool:
-    serving, measured = scenario.settings.serving, traffic.measured
-    class_of = class_numbers(traffic.classes(serving), len(misses))
-    return worst_share(misses[measured], class_of[measured]) > missed_at(serving.attainment)

@@ -1,13 +1,12 @@
 """The options of a plan that `run` lacks, and those that here list what to search."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, TypeAlias
 
-from msgspec import Meta
-
-from kvreplay.config.options import Options, named
+from kvreplay.config.options import Options, Topic, per_pool
 from kvreplay.cost.options import Ranks
 from kvreplay.errors import UsageError, unknown_name
-from kvreplay.experiment.options import MOST_GPUS
+from kvreplay.executors.options import ExecutorOptions
+from kvreplay.experiment.options import MOST_GPUS, RUN_OPTIONS
 from kvreplay.serving.routing.options import CACHE_AWARE_ROUTERS
 
 LAYOUT_KINDS = ("colocated", "pd", "conditional")
@@ -17,47 +16,54 @@ _Ranks = tuple[Ranks, ...]
 
 
 class SpaceOptions(Options, frozen=True, kw_only=True):
-    gpus: Annotated[int, Meta(ge=1, le=MOST_GPUS, description="The most GPUs to consider.")] = 32
-    gpu: Annotated[tuple[str, ...], named("NAME", "A GPU to try, by name or file. Repeatable.")] = (
-        "h20",
-    )
+    gpus: Annotated[int, Topic.COMMON("The most GPUs to consider.", ge=1, le=MOST_GPUS)] = 32
+    gpu: Annotated[
+        tuple[str, ...],
+        Topic.COMMON(
+            "A GPU to try, by name or file. Repeatable.", "NAME", per_pool=True, keyword="PathLike"
+        ),
+    ] = ("h20",)
     tp: Annotated[
-        _Ranks, named("N", "A TP to try. Repeatable. [default: each power of 2 that fits a node]")
+        _Ranks,
+        Topic.COMMON(
+            "A TP to try. Repeatable. [default: each power of 2 that fits a node]",
+            "N",
+            per_pool=True,
+        ),
     ] = ()
-    ep: Annotated[_Ranks, named("N", "An EP to try. Repeatable. [default: 1, and the TP]")] = ()
+    ep: Annotated[
+        _Ranks,
+        Topic.MODEL("An EP to try. Repeatable. [default: 1, and the TP]", "N", per_pool=True),
+    ] = ()
     attention_dp: Annotated[
-        bool | None, Meta(description="Data-parallel attention, on or off. [default: try both]")
+        bool | None, Topic.MODEL("Data-parallel attention, on or off. [default: try both]")
     ] = None
     kv_dtype: Annotated[
-        tuple[str, ...], named("TYPE", "A KV type to try. Repeatable. [default: the model's]")
+        tuple[str, ...], Topic.MODEL("A KV type to try. Repeatable. [default: the model's]", "TYPE")
     ] = ()
-    prefill_gpu: Annotated[
-        tuple[str, ...], named("NAME", "PD: a --gpu of prefill replicas. Repeatable.")
-    ] = ()
-    prefill_tp: Annotated[_Ranks, named("N", "PD: a --tp of prefill replicas. Repeatable.")] = ()
-    prefill_ep: Annotated[_Ranks, named("N", "PD: an --ep of prefill replicas. Repeatable.")] = ()
-    decode_gpu: Annotated[
-        tuple[str, ...], named("NAME", "PD: a --gpu of decode replicas. Repeatable.")
-    ] = ()
-    decode_tp: Annotated[_Ranks, named("N", "PD: a --tp of decode replicas. Repeatable.")] = ()
-    decode_ep: Annotated[_Ranks, named("N", "PD: an --ep of decode replicas. Repeatable.")] = ()
     layout: Annotated[
-        tuple[str, ...], named("KIND", "A kind to try, at every size and split. Repeatable.")
+        tuple[str, ...], Topic.COMMON("A kind to try, at every size and split. Repeatable.", "KIND")
     ] = LAYOUT_KINDS
-    router: Annotated[tuple[str, ...], named("NAME", "A router to try. Repeatable.")] = (
+    router: Annotated[
+        tuple[str, ...],
+        Topic.COMMON("A router to try. Repeatable.", "NAME", keyword="RouterChoice"),
+    ] = (
         *CACHE_AWARE_ROUTERS,
         "least-loaded",
         "round-robin",
     )
     cache: Annotated[
-        tuple[str, ...], named("POLICY[:SIZE]", "A replica's prefix cache to try. Repeatable.")
+        tuple[str, ...],
+        Topic.COMMON(
+            "A replica's prefix cache to try. Repeatable.", "POLICY[:SIZE]", keyword="Cache"
+        ),
     ] = ("lru",)
     tier: Annotated[
         tuple[str, ...],
-        named(
-            "NAME:SIZE:BANDWIDTH",
+        Topic.CACHES(
             "A cache tier to try with and without, as in ssd:4TB:7GB/s. Repeatable, the nearest "
             "first.",
+            "NAME:SIZE:BANDWIDTH",
         ),
     ] = ()
 
@@ -70,21 +76,30 @@ class SpaceOptions(Options, frozen=True, kw_only=True):
                 raise unknown_name("kind of --layout", kind, LAYOUT_KINDS)
 
 
+if TYPE_CHECKING:
+    SearchedPools: TypeAlias = Options
+else:
+    SearchedPools = per_pool("SearchedPools", SpaceOptions, __name__)
+
+SPACE_OPTIONS = (SpaceOptions, SearchedPools, ExecutorOptions, *RUN_OPTIONS)
+
+
 class PlanOptions(Options, frozen=True, kw_only=True):
     seeds: Annotated[
-        int, Meta(ge=1, le=100, description="It must hold for so many draws of the arrivals.")
+        int, Topic.TARGET("It must hold for so many draws of the arrivals.", ge=1, le=100)
     ] = 1
     spare: Annotated[
-        int, Meta(ge=0, le=1000, description="It must hold if so many replicas fail at the peak.")
+        int, Topic.TARGET("It must hold if so many replicas fail at the peak.", ge=0, le=1000)
     ] = 0
     headroom: Annotated[
-        float, Meta(ge=1, le=1000, description="It must hold if requests come this much faster.")
+        float, Topic.TARGET("It must hold if requests come this much faster.", ge=1, le=1000)
     ] = 1.0
     exhaustive: Annotated[
-        bool, Meta(description="Prove the answer: rule out or simulate all that costs less.")
+        bool, Topic.COMMON("Prove the answer: rule out or simulate all that costs less.")
     ] = False
     emit: Annotated[
-        str | None, named("vllm|sglang", "Print the winner's launch commands. Implies --engine.")
+        str | None,
+        Topic.COMMON("Print the winner's launch commands. Implies --engine.", "vllm|sglang"),
     ] = None
 
     def __post_init__(self) -> None:

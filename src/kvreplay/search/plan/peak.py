@@ -4,7 +4,7 @@ import numpy as np
 
 from kvreplay.arrays import Ints
 from kvreplay.evaluate.windows import busiest
-from kvreplay.experiment.options import USUAL_WINDOW_S
+from kvreplay.experiment.target import USUAL_WINDOW_S
 from kvreplay.experiment.traffic import Traffic
 
 
@@ -19,7 +19,7 @@ def peak_rows(traffic: Traffic) -> range:
 def peak_length_ns(traffic: Traffic) -> int:
     """By the trace's own clock."""
     span_ns = int(np.ptp(traffic.trace.arrival_ns[traffic.measured]))
-    return min(round(USUAL_WINDOW_S * 1e9 * traffic.options.speedup), span_ns // 4)
+    return min(round(USUAL_WINDOW_S * 1e9 * traffic.load.speedup), span_ns // 4)
 
 
 def sample_rows(traffic: Traffic, count: int) -> tuple[Ints, Ints]:

@@ -22,26 +22,26 @@ _PRECISION = Fraction(1, 50)
 
 def periods(search: Search, winner: Found) -> list[Period]:
     """Each that has requests is sized alone, with the one before it as a warm-up."""
-    serving, traffic, space = search.runner.serving, search.traffic, search.space
-    if serving.window is None or serving.concurrency:
+    window_s, traffic, space = search.target.window_s, search.traffic, search.space
+    if window_s is None or traffic.load.clients:
         return []
     arrival = search.runner.plain.workload.arrival[traffic.measured]
-    windows = window_numbers(arrival, serving.window_s)
+    windows = window_numbers(arrival, window_s)
     together = -(-(int(windows[-1]) + 1) // MOST_PERIODS)
     numbers, firsts = np.unique(windows // together, return_index=True)
     edges = [0, *(traffic.warmup + firsts).tolist(), len(traffic.trace)]
     sizes, cost = space.designs[winner.point.design].sizes, winner.cost + A_LITTLE
-    sizing = Sizing(winner.point, sizes, search.allowed_missed, _PRECISION, splits=2, below=cost)
+    sizing = Sizing(winner.point, sizes, _PRECISION, splits=2, below=cost)
     tasks = [(sizing, edges[n], *rows) for n, rows in enumerate(pairwise(edges[1:]))]
     layouts: list[Layout] = values(search.executor, _least_layout, search.runner, tasks)
-    length_s, origin_s = together * serving.window_s, int(arrival[0]) / TICKS_PER_S
+    length_s, origin_s = together * window_s, int(arrival[0]) / TICKS_PER_S
     return [
         Period(
             start_s=origin_s + number * length_s,
             end_s=min(origin_s + (number + 1) * length_s, int(arrival[-1]) / TICKS_PER_S),
             requests=end - first,
-            replicas=list(filter(None, layout[:2])),
-            gpus=sizes.each.used_by(layout),
+            replicas=list(layout.counts),
+            gpus=layout.total(sizes.gpus),
         )
         for number, (*_, first, end), layout in zip(numbers.tolist(), tasks, layouts, strict=True)
     ]
@@ -52,5 +52,7 @@ def _least_layout(runner: TrialRunner, task: tuple[Sizing, int, int, int]) -> La
     sizing, before, first, end = task
     part = runner.draws[0].part(np.arange(before, first), np.arange(first, end))
     tried = least_size(replace(runner, draws=[part]), sizing)
-    meeting = [p.layout for p, (s, _) in tried.items() if s and s.meets(sizing.allowed_missed)]
+    meeting = [
+        p.layout for p, each in tried.items() if each.score and runner.target.meets(each.score)
+    ]
     return min([sizing.guess.layout, *meeting], key=sizing.sizes.cost)

@@ -2,81 +2,54 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import closing
-from dataclasses import dataclass, replace
-from typing import Any, Unpack
+from dataclasses import replace
+from typing import Any
 
 from kvreplay.config.options import settings_of
-from kvreplay.evaluate.analysis import Analysis, source_names, trace_figures
-from kvreplay.evaluate.warnings import unit_warnings
+from kvreplay.evaluate.inputs import source_names, trace_figures
 from kvreplay.executors.options import open_executor
 from kvreplay.experiment.command import command_line, worth_naming
-from kvreplay.experiment.options import RUN_OPTIONS
 from kvreplay.launch.commands import launch
-from kvreplay.library.keywords import PlanKeywords
 from kvreplay.progress import Progress, ignore_progress
 from kvreplay.search.plan.choices import candidate, choices
 from kvreplay.search.plan.describe import answer, risks, why_none
 from kvreplay.search.plan.exhaustive import ExhaustiveSearch
 from kvreplay.search.plan.guided import GuidedSearch
-from kvreplay.search.plan.options import PlanOptions, SpaceOptions
+from kvreplay.search.plan.options import SPACE_OPTIONS, PlanOptions
 from kvreplay.search.plan.periods import periods
 from kvreplay.search.plan.replicas import usable_replicas
 from kvreplay.search.plan.search import Found, Search
 from kvreplay.search.plan.seeds import Draws, seed_spread
 from kvreplay.search.plan.sensitivity import robustness, sensitivity
-from kvreplay.search.plan.settings import SpaceSettings, plan_settings
+from kvreplay.search.plan.settings import SpaceSettings
 from kvreplay.search.plan.space import Space
 from kvreplay.search.plan.summary import PlanSummary
 from kvreplay.search.plan.trials import TrialRunner
 from kvreplay.version import VERSION
+from kvreplay.words.notices import Notice, notice, worded
 
 _ALWAYS_NAMED = ("model", "gpu", "gpus", "slo_ttft", "slo_tpot", "attainment")
 
 
-@dataclass(frozen=True, repr=False)
-class Plan(Analysis[PlanSummary]):
-    """What `kvreplay.plan` returns. `kvreplay.run(trace, **summary.winner.options)` reruns it."""
-
-    summary: PlanSummary
-
-    def __repr__(self) -> str:
-        winner = self.summary.winner
-        return f"<Plan: {winner.name if winner else 'nothing meets the SLO'}>"
-
-    @property
-    def command(self) -> str:
-        return self.summary.command
-
-
-def plan(trace: Any, **options: Unpack[PlanKeywords]) -> Plan:
-    """Find the cheapest deployment in which the share `attainment` of requests meets the SLO.
-
-    `trace` is as for `run`. The options are those of `kvreplay plan`, with `_` for `-` and a list
-    where a flag repeats; `price` also takes a dict.
-    """
-    return plan_with(trace, *plan_settings(options))
-
-
-def plan_with(
+def find_plan(
     source: Any,
     asked: SpaceSettings,
     own: PlanOptions,
     progress: Progress = ignore_progress,
     announce: Callable[[str], None] = lambda sentence: None,
-) -> Plan:
+) -> PlanSummary:
     """`announce` gets the answer as soon as it is known, before the checks of it."""
-    replicas, warnings = usable_replicas(asked)  # what is impossible fails before a long read
+    replicas, notices = usable_replicas(asked)  # what is impossible fails before a long read
     with closing(open_executor(asked.executor)) as executor:
-        draws = Draws(source, asked.base, progress)
+        draws = Draws(source, asked.base.experiment.load, progress)
         traffic, *_ = all_draws = draws.first(own.seeds)
         space = Space(asked, replicas, traffic.block_size)
         runner = replace(TrialRunner.of(space, all_draws), spare=own.spare, headroom=own.headroom)
         search = (ExhaustiveSearch if own.exhaustive else GuidedSearch)(
             space, runner, executor, progress
         )
-        warnings = [*traffic.trace.warnings, *warnings, *_price_warnings(asked)]
-        warnings += unit_warnings(asked.base.serving)
-        return Plan(_summary(search, own, draws, source_names(source), warnings, announce))
+        notices = [*traffic.trace.doubts, *notices, *_option_notices(asked)]
+        return _summary(search, own, draws, source_names(source), notices, announce)
 
 
 def _summary(
@@ -84,7 +57,7 @@ def _summary(
     own: PlanOptions,
     draws: Draws,
     sources: list[str],
-    warnings: list[str],
+    notices: list[Notice],
     announce: Callable[[str], None],
 ) -> PlanSummary:
     space, progress = search.space, search.progress
@@ -100,7 +73,7 @@ def _summary(
         announce(answer(search, candidate(search, winner)))
     progress("Finding the headroom", 0.0)
     chosen = dict(zip(families, choices(search, list(families.values()), sources), strict=True))
-    choice, run_warnings = chosen[space.group(leader.point).family]
+    choice, run_notices = chosen[space.group(leader.point).family]
     scenario, layout = space.scenario(leader.point), leader.point.layout
     cases, spread, needs = [], None, []
     if winner:
@@ -109,15 +82,15 @@ def _summary(
         progress("Trying other seeds and windows", 0.7)
         spread = seed_spread(draws, own.seeds, space, winner.point, search.executor)
         needs = periods(search, winner)
-        warnings += risks(search, choice, spread, needs)
-    settings = space.asked.to_dict() | settings_of(own)
-    options = worth_naming(settings, SpaceOptions, PlanOptions, *RUN_OPTIONS, always=_ALWAYS_NAMED)
+        notices += risks(search, choice, spread, needs)
+    settings = space.asked.options | settings_of(own)
+    options = worth_naming(settings, PlanOptions, *SPACE_OPTIONS, always=_ALWAYS_NAMED)
     return PlanSummary(
         version=VERSION,
         sources=sources,
         settings=settings | _resolved(search, leader),
         command=command_line("plan", sources, options),
-        warnings=[*warnings, *run_warnings],
+        **worded([*notices, *run_notices]),
         trace=trace_figures(search.traffic),
         sentence=(answer if winner else why_none)(search, choice),
         winner=choice if winner else None,
@@ -137,7 +110,7 @@ def _summary(
 
 
 def _searched(space: Space) -> dict[str, list[Any]]:
-    pools = [each.sharding for design in space.designs for each in design.scenario.deployments[1:]]
+    pools = [each.deployment.sharding for design in space.designs for each in design.replicas]
     names = ("tp", "ep", "attention_dp", "kv_dtype")
     return {name: sorted({getattr(pool, name) for pool in pools}) for name in names}
 
@@ -149,20 +122,21 @@ def _resolved(search: Search, leader: Found) -> dict[str, Any]:
         "block_size": search.traffic.trace.block_size,
         "tp": _searched(search.space)["tp"],
     }
-    first = designs[leader.point.design].scenario.prefill.deployment.sharding
+    first = designs[leader.point.design].replicas[0].deployment.sharding
     resolved |= {
         "ep": list(own.ep) if len(own.ep) > 1 else own.ep[0] if own.ep else first.ep,
         "attention_dp": first.attention_dp if own.attention_dp is None else own.attention_dp,
         "kv_dtype": list(own.kv_dtype) if len(own.kv_dtype) > 1 else first.kv_dtype,
     }
     # An engine's share of the HBM that varies with the deployment stays unresolved.
-    deployment = designs[leader.point.design].scenario.colocated.deployment
+    deployment = designs[leader.point.design].scenario.first.deployment
     utilization = deployment.options.gpu_memory_utilization or deployment.engine.fixed_utilization
     return resolved | {"gpu_memory_utilization": utilization}
 
 
-def _price_warnings(asked: SpaceSettings) -> Iterator[str]:
-    prices = asked.base.serving.prices
-    if not prices and len(asked.gpu_names) > 1:
-        yield "without --price, every kind of GPU counts as costing the same"
-    yield from prices.warnings(tier.name for tier in asked.base.tiers)
+def _option_notices(asked: SpaceSettings) -> Iterator[Notice]:
+    experiment = asked.base.experiment
+    if not experiment.prices and len(asked.gpus) > 1:
+        yield notice("gpus_cost_the_same")
+    yield from experiment.prices.notices(tier.name for tier in experiment.tiers)
+    yield from experiment.notices

@@ -1,19 +1,20 @@
 """The kinds of replica, and the pairs of them, that can run the model. No trace is needed."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import product
 from typing import Any, NamedTuple
 
 from msgspec import structs
 
-from kvreplay.cost.catalogue.lookup import load_gpu, load_model
+from kvreplay.config.options import PD_ROLES
+from kvreplay.cost.catalogue.gpu import Gpu
 from kvreplay.cost.deployment import Deployment, deploy_on
 from kvreplay.errors import DeploymentError, UsageError
-from kvreplay.experiment.options import PD_ROLES, PoolOptions
-from kvreplay.experiment.pools import Deployments, PoolSettings, check_kv_pool, deploy_pools
-from kvreplay.experiment.settings import Settings
+from kvreplay.experiment.experiment import Experiment
+from kvreplay.experiment.pools import check_kv_pool
 from kvreplay.search.plan.settings import SpaceSettings
+from kvreplay.words.notices import Notice, notice
 
 _LARGEST_NODE = 8  # GPUs; a rack-scale link does not make a larger TP worth trying unasked
 _WIDE_EPS = (16, 32)  # with data-parallel attention, for a model that needs at least...
@@ -21,85 +22,85 @@ _WIDE_FROM = 4  # ...so many GPUs
 
 
 class ReplicaKinds(NamedTuple):
-    """What a layout is made of, and the settings with which `run` makes it."""
+    """A kind of layout, and an experiment that has its pools."""
 
     kind: str
-    settings: Settings
-    deployments: Deployments
+    experiment: Experiment
 
 
-def usable_replicas(asked: SpaceSettings) -> tuple[list[ReplicaKinds], list[str]]:
-    """Those that fit within `--gpus`, and warnings."""
+def usable_replicas(asked: SpaceSettings) -> tuple[list[ReplicaKinds], list[Notice]]:
+    """Those that fit within `--gpus`, and why others do not."""
     found, warnings = list[ReplicaKinds](), list[str]()
     for kv_dtype in dict.fromkeys(asked.own.kv_dtype or [None]):
         found += _Lister(asked, kv_dtype, warnings).kinds()
-    _check_kv_pools(asked, found, warnings)
+    notices = list(_kv_pool_notices(asked, found))
     warnings = list(dict.fromkeys(warnings))
     lacks_pd = asked.kinds != ("colocated",) and all(each.kind == "colocated" for each in found)
     if lacks_pd and (found or not warnings):
         warnings.append(f"PD needs two replicas, which is more than --gpus {asked.own.gpus}")
     if not found:
         raise DeploymentError("no deployment is possible: " + "; ".join(warnings))
-    return found, [f"not searched: {warning}" for warning in warnings]
+    return found, [*(notice("not_searched", why=why) for why in warnings), *notices]
 
 
 class _Lister:
     def __init__(self, asked: SpaceSettings, kv_dtype: str | None, warnings: list[str]) -> None:
         self.asked, self.own, self.base, self.warnings = asked, asked.own, asked.base, warnings
-        self.options = structs.replace(asked.base.hardware, kv_dtype=kv_dtype)
-        self.model = load_model(self.options.model)
-        has_pool = self.options.kv_pool or any(each.kv_pool for each in self.base.by_role.values())
+        self.options = structs.replace(self.base.hardware, kv_dtype=kv_dtype)
+        self.model = self.base.catalogue.model(self.options.model)
+        has_pool = self.options.kv_pool or any("kv_pool" in own for own in self.base.own.values())
         self.searches_experts = bool(self.model.experts) and not has_pool  # a pool is one kind's
 
     def kinds(self) -> Iterator[ReplicaKinds]:
         own, split = self.own, [kind for kind in self.asked.kinds if kind != "colocated"]
         for gpu in dict.fromkeys(own.gpu) if "colocated" in self.asked.kinds else ():
-            for each in self._deployments(gpu, None):
-                settings = replace(self.base, hardware=each.options, pools=PoolOptions())
-                yield ReplicaKinds("colocated", settings, Deployments(each, each, each))
-        gpu_pairs = [(gpu, gpu) for gpu in own.gpu]
-        if own.prefill_gpu or own.decode_gpu:
-            gpu_pairs = list(product(own.prefill_gpu or own.gpu, own.decode_gpu or own.gpu))
-        has_one_tp = bool(own.tp) and not (own.prefill_tp or own.decode_tp)
+            for each in self._deployments(gpu, ""):
+                yield ReplicaKinds("colocated", self._deployed(each, {}))
+        listed = self.asked.by_pool.values()
+        gpu_pairs: Iterable[tuple[str, ...]] = [(gpu, gpu) for gpu in own.gpu]
+        if any("gpu" in each for each in listed):
+            gpu_pairs = product(*(each.get("gpu", own.gpu) for each in listed))
+        has_one_tp = bool(own.tp) and not any("tp" in each for each in listed)
         for gpus in dict.fromkeys(gpu_pairs) if split else ():
             for prefill, decode in product(*map(self._deployments, gpus, PD_ROLES)):
-                if prefill.gpus + decode.gpus > own.gpus:
-                    continue
-                if prefill.tp == decode.tp or not has_one_tp:
-                    settings, deployments = self._paired(prefill, decode)
-                    yield from (ReplicaKinds(kind, settings, deployments) for kind in split)
+                fits = prefill.gpus + decode.gpus <= own.gpus
+                if fits and (prefill.tp == decode.tp or not has_one_tp):
+                    experiment = self._paired(prefill, decode)
+                    yield from (ReplicaKinds(kind, experiment) for kind in split)
 
-    def _paired(self, prefill: Deployment, decode: Deployment) -> tuple[Settings, Deployments]:
+    def _paired(self, prefill: Deployment, decode: Deployment) -> Experiment:
         """The cluster's options are the prefill replica's, and the decode pool's say the rest."""
         first, second = _shape(prefill), _shape(decode)
         differing = {name: value for name, value in second.items() if value != first[name]}
         if "tp" in differing and max(first["ep"], second["ep"]) > 1:
             differing["ep"] = second["ep"]
-        pools = structs.replace(self.base.pools, **{f"decode_{n}": v for n, v in differing.items()})
-        hardware = structs.replace(self.options, **first)
-        settings = replace(self.base, hardware=hardware, pools=pools)
-        base = deploy_on(self.model, prefill.gpu, hardware)
-        return settings, deploy_pools(base, settings.prefill, settings.decode)
+        own = self.base.own
+        return self._deployed(prefill, {**own, "decode": {**own["decode"], **differing}})
 
-    def _deployments(self, gpu_name: str, role: str | None) -> list[Deployment]:
+    def _deployed(self, first: Deployment, own: Mapping[str, Mapping[str, Any]]) -> Experiment:
+        hardware = structs.replace(self.options, **_shape(first))
+        return replace(self.base, hardware=hardware, own=own).deployed()
+
+    def _deployments(self, gpu_name: str, role: str) -> list[Deployment]:
         """Each way to split the model that works: of those given, or else of the usual ones."""
-        own, gpu = self.own, load_gpu(gpu_name)
-        fixed = self.base.by_role[role] if role else PoolSettings()
-        pool_tps, pool_eps = (getattr(own, f"{role}_{name}", ()) for name in ("tp", "ep"))
+        own, gpu = self.own, self.base.catalogue.gpu(gpu_name)
+        fixed = self.base.own[role] if role else {}
+        pool_tps, pool_eps = (self.asked.by_pool[role].get(n) if role else () for n in ("tp", "ep"))
         tps, eps = pool_tps or own.tp, pool_eps or own.ep
-        given_dp = own.attention_dp if fixed.attention_dp is None else fixed.attention_dp
+        given_dp = fixed.get("attention_dp", own.attention_dp)
         usable, faults = {}, dict[int, str]()
         for ep in dict.fromkeys(eps or [1]):
             options = structs.replace(self.options, gpu=gpu_name, ep=ep)
-            options = fixed._replace(attention_dp=bool(given_dp)).over(options)
+            options = options.of_pool({**fixed, "attention_dp": bool(given_dp)})
             default = None if tps else deploy_on(self.model, gpu, options, own.gpus)
             for tp in sorted(set(tps)) if default is None else self._usual_tps(default, not eps):
                 is_wide = default is not None and tp > _top_tp(default)
                 may_lower_ep = bool(pool_tps) and not pool_eps
                 for split in self._splits(tp, eps and ep, given_dp, is_wide):
+                    if may_lower_ep and eps:
+                        del split["ep"]
                     try:
-                        split = split._replace(ep=None) if may_lower_ep and eps else split
-                        each = self._checked(deploy_on(self.model, gpu, split.over(options)))
+                        each = self._checked(deploy_on(self.model, gpu, options.of_pool(split)))
                         usable[each.options] = each
                     except (DeploymentError, UsageError) as error:
                         if tps or (default is not None and tp == default.tp):
@@ -116,14 +117,14 @@ class _Lister:
             tps += [tp for tp in _WIDE_EPS if tp > top]
         return tps
 
-    def _splits(self, tp: int, ep: Any, dp: bool | None, is_wide: bool) -> Iterator[PoolSettings]:
+    def _splits(self, tp: int, ep: Any, dp: bool | None, is_wide: bool) -> Iterator[dict[str, Any]]:
         """Unless it is asked for, attention is data-parallel only where the experts are spread."""
         is_free = self.searches_experts and tp > 1
         for each_ep in [ep] if ep else [1, tp] if is_free else [1]:
             may_be_dp = is_free and each_ep > 1 and self.options.cp == 1
             for each_dp in [dp] if dp is not None else [False, True] if may_be_dp else [False]:
                 if not is_wide or (each_dp and each_ep == tp):
-                    yield PoolSettings(tp=tp, ep=each_ep, attention_dp=each_dp)
+                    yield {"tp": tp, "ep": each_ep, "attention_dp": each_dp}
 
     def _checked(self, deployment: Deployment) -> Deployment:
         deployment.pool_blocks(1)
@@ -143,13 +144,14 @@ def _shape(deployment: Deployment) -> dict[str, Any]:
     return {name: getattr(deployment.options, name) for name in ("gpu", "tp", "ep", "attention_dp")}
 
 
-def _check_kv_pools(asked: SpaceSettings, found: list[ReplicaKinds], warnings: list[str]) -> None:
-    sharing: dict[object, list[tuple[str, Deployment]]] = {}  # by the option's owner, and the GPU
-    for kinds in found:
-        for role in PD_ROLES:
-            each, own = getattr(kinds.deployments, role), kinds.settings.by_role[role].kv_pool
-            sharing.setdefault((role if own else "", each.gpu), []).append((role, each))
+def _kv_pool_notices(asked: SpaceSettings, found: list[ReplicaKinds]) -> Iterator[Notice]:
+    """Raises where one figure would be the KV pool of unlike replicas on the same GPU."""
+    sharing: dict[tuple[str, Gpu], list[Deployment]] = {}  # by the option's owner, and the GPU
+    for _, experiment in found:
+        for pool in experiment.pools[1:] or experiment.pools:
+            owner = pool.name if "kv_pool" in pool.own else ""
+            sharing.setdefault((owner, pool.deployment.gpu), []).append(pool.deployment)
     for alike in sharing.values():
-        check_kv_pool(alike, {}, remedy="give that --tp to every replica")
-    if len({alike[0][1].gpu for alike in sharing.values()}) > 1 and asked.base.hardware.kv_pool:
-        warnings.append("--kv-pool is used for every --gpu, whatever memory each has")
+        check_kv_pool(alike, remedy="give that --tp to every replica")
+    if len({gpu for _, gpu in sharing}) > 1 and asked.base.hardware.kv_pool:
+        yield notice("kv_pool_for_every_gpu")

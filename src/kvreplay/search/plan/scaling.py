@@ -17,8 +17,7 @@ EXACT = Factors(1.0, 1.0)
 def scaled(spec: ClusterSpec, factors: Factors) -> ClusterSpec:
     if factors == EXACT:
         return spec
-    decode = spec.decode and _scaled_replicas(spec.decode, factors)
-    return spec._replace(prefill=_scaled_replicas(spec.prefill, factors), decode=decode)
+    return spec._replace(pools=tuple(_scaled_replicas(pool, factors) for pool in spec.pools))
 
 
 def _scaled_replicas(replicas: ReplicaSpec, factors: Factors) -> ReplicaSpec:

@@ -6,8 +6,8 @@ from fractions import Fraction
 from functools import cache
 from typing import NamedTuple
 
-from kvreplay.evaluate.judge import ALL, Score, missed_at
 from kvreplay.executors.executor import Executor, values
+from kvreplay.experiment.target import ALL, Score, rank
 from kvreplay.progress import Progress
 from kvreplay.search.plan.bounds import Bound
 from kvreplay.search.plan.options import LAYOUT_KINDS
@@ -23,6 +23,7 @@ FLOOR = 0.5  # of attainment, under which deployments are not told apart
 class Found(NamedTuple):
     cost: Fraction
     score: Score
+    missed_overall: Fraction
     point: Point
 
 
@@ -42,9 +43,8 @@ class Search(ABC):
         self.executor = executor
         self.progress = progress
         self.requests = len(self.traffic.trace) - self.traffic.warmup
-        self.attainment = runner.serving.attainment
-        self.allowed_missed = missed_at(self.attainment)
-        self.floor = min(FLOOR, self.attainment)
+        self.target = runner.target
+        self.floor = min(FLOOR, self.target.attainment)
         self.bound = cache(self._bound)
 
     @abstractmethod
@@ -55,18 +55,16 @@ class Search(ABC):
         """The winner alone, if steps took so many times as long. It follows `answer`."""
 
     def meets(self, found: Found) -> bool:
-        return found.score.meets(self.allowed_missed)
+        return self.target.meets(found.score)
 
     def leader(self, found: Iterable[Found]) -> Found:
         """The cheapest that meets the SLO, or else the closest. The simpler kind wins a tie."""
 
-        def rank(each: Found) -> tuple[object, ...]:
+        def order(each: Found) -> tuple[object, ...]:
             kind = LAYOUT_KINDS.index(self.space.designs[each.point.design].kind)
-            cost, (overloaded, missed, *_) = each.cost, each.score
-            first = (0, cost, missed) if self.meets(each) else (1 + overloaded, missed, cost)
-            return *first, kind, each
+            return *rank(each.score, self.meets(each), each.cost), kind, each
 
-        return min(found, key=rank)
+        return min(found, key=order)
 
     def attempts(self, trials: list[Trial]) -> list[Attempt]:
         return values(self.executor, attempt, self.runner, trials)
@@ -77,17 +75,21 @@ class Search(ABC):
 
     def found(self, attempts: Iterable[tuple[Point, Attempt]]) -> list[Found]:
         """Those that ran to the end."""
-        return [Found(self.space.cost(p), each.score, p) for p, each in attempts if each.score]
+        return [
+            Found(self.space.cost(p), score, overall, p)
+            for p, (score, overall, _) in attempts
+            if score
+        ]
 
     def is_hopeless(self) -> bool:
         """Whether no size of any design can meet the SLO."""
         bounds = (self.bound(design, EXACT) for design in range(len(self.space.designs)))
-        return all(bound.least_missed_at_any_size > self.allowed_missed for bound in bounds)
+        return all(bound.least_missed_at_any_size > self.target.allowed_missed for bound in bounds)
 
     def _bound(self, design: int, factors: Factors) -> Bound:
         runner, ceiling = self.runner, self.traffic.tokens(self.traffic.ceiling)
         spec = scaled(runner.specs[design], factors)
-        return Bound(runner.plain.workload, ceiling, spec, runner.serving.slo)
+        return Bound(runner.plain.workload, ceiling, spec, runner.target.slo)
 
 
 def extended(frontier: list[Found], found: Found) -> list[Found]:

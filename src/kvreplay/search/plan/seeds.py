@@ -3,19 +3,17 @@
 from dataclasses import replace
 from typing import Any
 
-from msgspec import structs
-
-from kvreplay.evaluate.judge import Judge, Score, missed_at
+from kvreplay.evaluate.judge import Judge
 from kvreplay.executors.executor import Executor, values
-from kvreplay.experiment.settings import Settings
+from kvreplay.experiment.experiment import LoadSettings
+from kvreplay.experiment.target import Score
 from kvreplay.experiment.traffic import Traffic, read_source
-from kvreplay.progress import Progress, ignore_progress
+from kvreplay.progress import Progress
 from kvreplay.search.plan.space import Point, Space
 from kvreplay.search.plan.summary import SeedSpread
 from kvreplay.search.plan.trials import TrialRunner
 from kvreplay.trace.model import Trace
-from kvreplay.trace.read.arrivals import has_drawn_starts
-from kvreplay.trace.read.sources import STDIN
+from kvreplay.trace.tools.starts import redraw
 
 _MOST_SEEDS, _FEWEST_SEEDS, _SPREAD_REQUESTS = 8, 3, 150_000
 
@@ -23,30 +21,21 @@ _MOST_SEEDS, _FEWEST_SEEDS, _SPREAD_REQUESTS = 8, 3, 150_000
 class Draws:
     """Each is what `run` simulates with that `--seed`; if nothing is random, with `--resample`."""
 
-    def __init__(self, source: Any, settings: Settings, progress: Progress) -> None:
-        self._source, self._settings = source, settings
-        self._trace = trace = read_source(source, settings, progress)
-        replay, paths = settings.replay, source if isinstance(source, list | tuple) else [source]
-        can_be_read_again = not any(
-            isinstance(p, Trace) or (isinstance(p, str) and p == STDIN) for p in paths
-        )
-        self._reads_again = has_drawn_starts(trace) and can_be_read_again
-        draws_more = bool(replay.sessions or replay.resample or replay.growth != 1)
-        self.is_random = has_drawn_starts(trace) or draws_more
-        self.resamples = not (self._reads_again or draws_more)
-        self._made = [Traffic(trace, replay, settings.trace.seed)]
+    def __init__(self, source: Any, load: LoadSettings, progress: Progress) -> None:
+        self._trace, self._load = read_source(source, load, progress), load
+        # `run` takes a `Trace` as it is, whatever its seed.
+        self._redraws = self._trace.drawn_per_s is not None and not isinstance(source, Trace)
+        draws_more = bool(load.sessions or load.resample or load.growth != 1)
+        self.is_random = self._trace.has_notice("arrivals_made_up") or draws_more
+        self.resamples = not (self._redraws or draws_more)
+        self._made = [Traffic(self._trace, load)]
 
     def first(self, count: int) -> list[Traffic]:
-        settings = self._settings
-        replay = structs.replace(
-            settings.replay, resample=settings.replay.resample or self.resamples
-        )
+        load = replace(self._load, resample=self._load.resample or self.resamples)
         while len(self._made) < count:
-            seed, trace = (settings.trace.seed + len(self._made)) % 2**63, self._trace
-            if self._reads_again:
-                reading = replace(settings, trace=structs.replace(settings.trace, seed=seed))
-                trace = read_source(self._source, reading, ignore_progress)
-            self._made.append(Traffic(trace, replay, seed))
+            seed = (load.seed + len(self._made)) % 2**63
+            trace = redraw(self._trace, seed) if self._redraws else self._trace
+            self._made.append(Traffic(trace, replace(load, seed=seed)))
         return self._made[:count]
 
 
@@ -64,14 +53,14 @@ def seed_spread(
     tasks = [(winner._replace(design=0), draw) for draw in range(seeds)]
     scores: list[Score] = values(executor, _score_of_draw, runner, tasks)
     return SeedSpread(
-        first_seed=space.asked.base.trace.seed,
+        first_seed=runner.draws[0].load.seed,
         resampled=draws.resamples,
         slo_attainment=[float(1 - score.missed) for score in scores],
-        meets_slo=[score.meets(missed_at(runner.serving.attainment)) for score in scores],
+        meets_slo=list(map(runner.target.meets, scores)),
     )
 
 
 def _score_of_draw(runner: TrialRunner, task: tuple[Point, int]) -> Score:
     point, draw = task
-    judge = Judge(runner.draws[draw], runner.serving, runner.routers)
+    judge = Judge(runner.draws[draw], runner.target, runner.routers)
     return judge.score(judge.simulate(runner.spec(point, draw=draw)))

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from kvreplay.evaluate.judge import ALL
+from kvreplay.experiment.target import ALL
 from kvreplay.search.plan.choices import candidate
 from kvreplay.search.plan.describe import attained
 from kvreplay.search.plan.scaling import Factors
@@ -15,7 +15,7 @@ _MOST_SHORTFALL = 0.9  # a prediction can be 100% too long, but not 100% too sho
 
 def sensitivity(search: Search, winner: Found) -> list[Sensitivity]:
     scenario = search.space.designs[winner.point.design].scenario
-    if scenario.settings.cost is not None:  # a plug-in's error is unknown
+    if scenario.experiment.cost_plugin:  # a plug-in's error is unknown
         return []
     errors = scenario.margin([winner.point.layout], search.traffic.reuses_prefixes)
     slower = Factors(*(1 / (1 - min(error, _MOST_SHORTFALL)) for error in errors))
@@ -53,7 +53,7 @@ def robustness(search: Search, cases: list[Sensitivity]) -> str:
             f"{case.decode_factor:.2f} times as long), it attains "
             f"{attained(search, case.slo_attainment)}"
         )
-        if not case.meets_slo and case.slo_attainment >= search.attainment:
+        if not case.meets_slo and case.slo_attainment >= search.target.attainment:
             sentence += ", but overloaded,"
         if case.survives:
             sentence += " and is still the cheapest."

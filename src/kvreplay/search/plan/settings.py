@@ -1,63 +1,78 @@
 """The options of a space of deployments, checked, with names resolved."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
-from kvreplay.config.options import flag, known_options, settings_of
-from kvreplay.cost.catalogue.lookup import load_gpu, load_model
+from kvreplay.config.options import (
+    PD_ROLES,
+    as_builtins,
+    known_options,
+    of_pool,
+    option_names,
+    settings_of,
+)
+from kvreplay.cost.catalogue.gpu import Gpu
 from kvreplay.cost.dtypes import parse_dtype
-from kvreplay.cost.options import per_rank_again
 from kvreplay.errors import UsageError, unknown_name
 from kvreplay.executors.options import ExecutorOptions
-from kvreplay.experiment.options import CHANGE_THE_FLEET, RUN_OPTIONS
+from kvreplay.experiment.options import CHANGE_THE_FLEET
 from kvreplay.experiment.prices import Prices
-from kvreplay.experiment.settings import Settings
+from kvreplay.experiment.resolve import Draft, choose_router
 from kvreplay.plugins.interfaces import Router
-from kvreplay.plugins.loading import Plugin
-from kvreplay.search.plan.options import LAYOUT_KINDS, PlanOptions, SpaceOptions
+from kvreplay.plugins.loading import Plugin, told_apart
+from kvreplay.search.plan.options import (
+    LAYOUT_KINDS,
+    SPACE_OPTIONS,
+    PlanOptions,
+    SearchedPools,
+    SpaceOptions,
+)
+from kvreplay.words.formatting import flag
 
 
 @dataclass(frozen=True)
 class SpaceSettings:
     own: SpaceOptions
+    by_pool: dict[str, dict[str, Any]]  # for each PD role, the GPUs, TPs and EPs listed for it
     executor: ExecutorOptions
-    base: Settings  # what every deployment has in common, and all the caches and tiers to try
+    base: Draft  # what every deployment has in common, and all the caches and tiers to try
     routers: tuple[str | Plugin[Router], ...]
     kinds: tuple[str, ...]
-    gpu_names: dict[str, str]  # each GPU's own, by how it was given
+    gpus: dict[str, Gpu]  # by how each was given
+    options: dict[str, Any]  # without where the work runs, as that changes nothing
 
     @classmethod
     def take(cls, given: Mapping[str, Any]) -> "SpaceSettings":
-        options = known_options(given, SpaceOptions, ExecutorOptions, *RUN_OPTIONS)
+        options = known_options(given, *SPACE_OPTIONS)
         if refused := [flag(name) for name in CHANGE_THE_FLEET if options.get(name)]:
             raise UsageError(f"{refused[0]} is for `kvreplay run`: a plan sizes a fixed fleet")
-        apart = {*SpaceOptions.__struct_fields__, *ExecutorOptions.__struct_fields__}
-        apart -= {"cache", "tier"}
-        base = Settings.take({k: v for k, v in options.items() if k not in apart})
-        if options.get("attention_dp") is not False and load_model(base.hardware.model).experts:
-            base = replace(base, hardware=per_rank_again(base.hardware, options))
-        if any(cache.policy == "optimal" for cache in base.caches):
+        apart = option_names(SpaceOptions, SearchedPools, ExecutorOptions) - {"cache", "tier"}
+        base = Draft.of({k: v for k, v in options.items() if k not in apart})
+        if any(cache.policy == "optimal" for cache in base.experiment.caches):
             raise UsageError("--cache optimal is for replay only, and a plan simulates serving")
         routers = _routers(options.get("router"))
-        named = {"router": [str(router) for router in routers], "cache": base.replay.cache}
-        own = SpaceOptions.take({**options, **named})
+        named = {"router": list(map(str, routers)), "cache": base.experiment.options["cache"]}
+        own, pools = SpaceOptions.take(options | named), SearchedPools.take(options)
         for each in own.kv_dtype:
             parse_dtype(each, "--kv-dtype")
         kinds = tuple(kind for kind in LAYOUT_KINDS if kind in map(str.lower, own.layout))
-        is_unused = "colocated" not in kinds and own.prefill_gpu and own.decode_gpu
-        gpus = (*(() if is_unused else own.gpu), *own.prefill_gpu, *own.decode_gpu)
-        gpu_names = {each: load_gpu(each).name for each in gpus}
-        _check_prices(base.serving.prices, gpu_names, [tier.name for tier in base.tiers])
-        return cls(own, ExecutorOptions.take(options), base, routers, kinds, gpu_names)
-
-    def to_dict(self) -> dict[str, Any]:
-        """Where the work ran is left out, as it changes nothing."""
-        return self.base.to_dict() | settings_of(self.own)
+        by_pool = {role: of_pool(pools, role) for role in PD_ROLES}
+        of_pools = [listed.get("gpu", ()) for listed in by_pool.values()]
+        names = chain(own.gpu if "colocated" in kinds or not all(of_pools) else (), *of_pools)
+        gpus = {name: base.catalogue.gpu(name) for name in names}
+        _check_prices(base.experiment.prices, gpus, [tier.name for tier in base.experiment.tiers])
+        has_experts = bool(base.catalogue.model(base.hardware.model).experts)
+        settings = base.options(has_experts and own.attention_dp is not False)
+        settings |= settings_of(own, pools)
+        return cls(
+            own, by_pool, ExecutorOptions.take(options), base, routers, kinds, gpus, settings
+        )
 
 
 def plan_settings(given: Mapping[str, Any]) -> tuple[SpaceSettings, PlanOptions]:
-    options = known_options(given, PlanOptions, SpaceOptions, ExecutorOptions, *RUN_OPTIONS)
+    options = known_options(given, PlanOptions, *SPACE_OPTIONS)
     own = PlanOptions.take(options)
     if own.emit and options.get("engine") is None and options.get("scheduler") is None:
         options["engine"] = own.emit
@@ -68,25 +83,22 @@ def plan_settings(given: Mapping[str, Any]) -> tuple[SpaceSettings, PlanOptions]
 
 
 def _routers(given: Any) -> tuple[str | Plugin[Router], ...]:
-    given = SpaceOptions().router if given is None else given
-    routers: dict[str, str | Plugin[Router]] = {}
-    for each in given if isinstance(given, list | tuple) else [given]:
-        router = Settings.take({"router": each}).router
-        if isinstance(router, Plugin) and routers.get(router.name, router) != router:
-            router = replace(router, name=f"{router.name}#{len(routers) + 1}")
-        routers[str(router)] = router
-    return tuple(routers.values())
+    given = SpaceOptions().router if given is None else as_builtins(given)
+    chosen = told_apart(map(choose_router, given if isinstance(given, tuple) else [given]))
+    return tuple({str(router): router for router in chosen}.values())
 
 
-def _check_prices(prices: Prices, gpus: dict[str, str], tiers: list[str]) -> None:
+def _check_prices(prices: Prices, gpus: dict[str, Gpu], tiers: list[str]) -> None:
     """Each must be for one thing in the space, and each GPU must have one."""
-    known = dict.fromkeys([*tiers, *map(str.lower, gpus), *map(str.lower, gpus.values())])
+    known = dict.fromkeys(
+        [*tiers, *map(str.lower, gpus), *(gpu.name.lower() for gpu in gpus.values())]
+    )
     if unknown := [name for name in prices.by_name if name not in known]:
         raise unknown_name("--gpu or --tier in --price", unknown[0], known)
     priced: dict[str, str] = {}
     for given, own in gpus.items() if prices else ():
         name = prices.name_of_gpu(given, own)
-        if load_gpu(first := priced.setdefault(name, given)) != load_gpu(given):
+        if gpus[first := priced.setdefault(name, given)] != own:
             raise UsageError(f"--price {name}: it could be {first} or {given}")
     if twice := prices.by_name.keys() - {*priced, *tiers}:
         raise UsageError(f"--price: {min(twice)} is given twice, by its name and by its file")

@@ -3,7 +3,7 @@
 from fractions import Fraction
 from typing import NamedTuple
 
-from kvreplay.experiment.layouts import Layout, ReplicaGpus
+from kvreplay.experiment.layouts import Layout
 from kvreplay.experiment.prices import HourlyCost
 
 A_LITTLE = Fraction(1, 10**30)  # less than any difference between two costs, or two shares
@@ -11,30 +11,29 @@ A_LITTLE = Fraction(1, 10**30)  # less than any difference between two costs, or
 
 class DesignSizes(NamedTuple):
     smallest: Layout
-    each: ReplicaGpus
+    gpus: tuple[int, ...]  # of a replica in each pool
     hourly: HourlyCost
     most_gpus: int
 
     def cost(self, layout: Layout) -> Fraction:
-        return self.hourly.of(layout.prefill, layout.decode)
+        return self.hourly.of(layout)
 
     @property
     def most_cost(self) -> Fraction:
         """No layout costs more."""
-        prefill, decode = self.hourly.replicas[0], self.hourly.replicas[-1]
-        dearest_gpu = max(prefill / self.each.prefill, decode / self.each.decode)
+        dearest_gpu = max(cost / n for cost, n in zip(self.hourly.replicas, self.gpus, strict=True))
         return self.most_gpus * dearest_gpu + self.hourly.shared
 
     def within(self, budget: Fraction) -> list[Layout]:
         """Those that leave no room for one more replica, by their prefill replicas."""
-        each, left = self.each, budget - self.hourly.shared
+        gpus, left = self.gpus, budget - self.hourly.shared
         prefill_cost, decode_cost = self.hourly.replicas[0], self.hourly.replicas[-1]
-        most = min(left // prefill_cost, self.most_gpus // each.prefill)
+        most = min(left // prefill_cost, self.most_gpus // gpus[0])
         if not self.smallest.decode:
             return [Layout(most)] if most > 0 else []
         by_decode = {}
         for prefill in range(1, most + 1):
-            room = (self.most_gpus - prefill * each.prefill) // each.decode
+            room = (self.most_gpus - prefill * gpus[0]) // gpus[-1]
             if (decode := min(room, (left - prefill * prefill_cost) // decode_cost)) > 0:
                 by_decode[decode] = self.smallest._replace(prefill=prefill, decode=decode)
         return list(by_decode.values())

@@ -15,7 +15,6 @@ _FIRST_STEP = Fraction(1, 10)  # of the cost; it doubles
 class Sizing(NamedTuple):
     guess: Point
     sizes: DesignSizes
-    allowed_missed: Fraction
     precision: Fraction  # as a share of the cost
     splits: int  # the most to try at one cost
     below: Fraction | None = None  # given: only what costs less is of interest
@@ -84,10 +83,10 @@ class _Bisection:
         return self._meets(layout), self.tried[layout].progress
 
     def _meets(self, layout: Layout) -> bool:
-        sizing = self.sizing
+        sizing, target = self.sizing, self.runner.target
         if layout not in self.tried:
             point = sizing.guess._replace(layout=layout)
-            trial = Trial(point, sizing.allowed_missed, sizing.factors)
+            trial = Trial(point, target.allowed_missed, sizing.factors)
             self.tried[layout] = attempt(self.runner, trial)
         score = self.tried[layout].score
-        return score is not None and score.meets(sizing.allowed_missed)
+        return score is not None and target.meets(score)

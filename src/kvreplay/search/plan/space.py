@@ -2,19 +2,17 @@
 
 import heapq
 from collections.abc import Iterator
-from dataclasses import replace
 from fractions import Fraction
 from itertools import combinations, groupby, product
 from typing import Any, Literal, NamedTuple
 
-from msgspec import structs
-
 from kvreplay.cost.cost import Cost
 from kvreplay.experiment.command import worth_naming
+from kvreplay.experiment.experiment import Experiment
 from kvreplay.experiment.layouts import Layout
 from kvreplay.experiment.options import RUN_OPTIONS
+from kvreplay.experiment.replica import ReplicaModel
 from kvreplay.experiment.scenario import Scenario
-from kvreplay.experiment.settings import Settings
 from kvreplay.search.plan.replicas import ReplicaKinds
 from kvreplay.search.plan.settings import SpaceSettings
 from kvreplay.search.plan.sizes import DesignSizes
@@ -41,9 +39,19 @@ class Design(NamedTuple):
     sizes: DesignSizes
     group: Group
 
+    @property
+    def replicas(self) -> list[ReplicaModel]:
+        """Of each pool: the first prefills, and the last decodes."""
+        return list(self.scenario.replicas(self.sizes.smallest).values())
+
+    @property
+    def shape(self) -> int:
+        """The same for designs that differ only in their kind of PD, caches and tiers."""
+        return id(self.scenario.experiment.pools)
+
     def parallelism(self) -> str:
         """As in "TP 2", "TP 2 and 4", or "TP 8 + TP 16, EP 16, DP attention"."""
-        pools = (each.deployment.sharding for each in (self.scenario.prefill, self.scenario.decode))
+        pools = (self.replicas[end].deployment.sharding for end in (0, -1))
         prefill, decode = (parallelism_words(p.tp, p.ep, p.attention_dp) for p in pools)
         if prefill == decode:
             return prefill
@@ -68,12 +76,12 @@ class Space:
         self.designs: list[Design] = []
         self._block_size = block_size
         self._costs: dict[object, Cost] = {}
-        for kind, base, deployments in replicas:
-            for settings in _variants(base):
-                scenario = Scenario(deployments, settings, block_size, costs=self._costs)
-                smallest, gpus = _SMALLEST[kind], scenario.replica_gpus
+        for kind, base in replicas:
+            for experiment in _variants(base):
+                scenario = Scenario(experiment, block_size, self._costs)
+                gpus = experiment.replica_gpus(smallest := _SMALLEST[kind])
                 sizes = DesignSizes(smallest, gpus, scenario.hourly_cost(smallest), self.most_gpus)
-                names = dict.fromkeys(each.gpu.name for each in deployments[1:])
+                names = dict.fromkeys(p.deployment.gpu.name for p in experiment.pools_of(smallest))
                 group = Group("colocated" if kind == "colocated" else "pd", " and ".join(names))
                 self.designs.append(Design(kind, scenario, scenario.spec(smallest), sizes, group))
         self.groups = list(dict.fromkeys(design.group for design in self.designs))
@@ -81,10 +89,10 @@ class Space:
     def __len__(self) -> int:
         count = 0
         for design in self.designs:
-            each = design.sizes.each
-            for prefill in range(1, self.most_gpus // each.prefill + 1):
-                decodes = (self.most_gpus - prefill * each.prefill) // each.decode
-                count += len(self.routers(design, prefill)) * (decodes if design.spec.decode else 1)
+            gpus = design.sizes.gpus
+            for prefill in range(1, self.most_gpus // gpus[0] + 1):
+                decodes = (self.most_gpus - prefill * gpus[0]) // gpus[-1] if len(gpus) > 1 else 1
+                count += len(self.routers(design, prefill)) * decodes
         return count
 
     def levels(self) -> Iterator[tuple[Fraction, list[Point]]]:
@@ -99,48 +107,37 @@ class Space:
 
     def routers(self, design: Design, prefill_replicas: int) -> range:
         """With one replica or rank to pick, every router is the same."""
-        has_choice = prefill_replicas * design.spec.prefill.ranks > 1
+        has_choice = prefill_replicas * design.spec.pools[0].ranks > 1
         return range(len(self.asked.routers) if has_choice else 1)
 
     def group(self, point: Point) -> Group:
         return self.designs[point.design].group
 
     def gpus(self, point: Point) -> int:
-        return self.designs[point.design].sizes.each.used_by(point.layout)
+        return point.layout.total(self.designs[point.design].sizes.gpus)
 
     def cost(self, point: Point) -> Fraction:
         """An hour's price; without prices, the GPUs."""
         return self.designs[point.design].sizes.cost(point.layout)
 
-    def scenario(self, point: Point) -> Scenario:
-        """As `run` makes it from `options`."""
-        deployments = self.designs[point.design].scenario.deployments
-        return Scenario(deployments, self.settings(point), self._block_size, costs=self._costs)
+    def experiment(self, point: Point) -> Experiment:
+        """As `run` resolves it from `options`."""
+        experiment, layout = self.designs[point.design].scenario.experiment, point.layout
+        router, tiers = self.asked.routers[point.router], (tier.name for tier in experiment.tiers)
+        prices = experiment.prices.pairs_for((pool.deployment for pool in experiment.pools), tiers)
+        options = {"gpus": self.gpus(point), "layout": [layout.name], "router": str(router)}
+        return experiment.changed(options | {"price": prices}, layouts=(layout,), router=router)
 
-    def settings(self, point: Point) -> Settings:
-        scenario = self.designs[point.design].scenario
-        settings, prices = scenario.settings, scenario.settings.serving.prices
-        router, layouts = self.asked.routers[point.router], (point.layout.name,)
-        used = [
-            prices.name_of_gpu(d.options.gpu, d.gpu.name) for d in scenario.deployments if prices
-        ]
-        used += [tier.name for tier in settings.tiers]
-        serving = structs.replace(
-            settings.serving,
-            gpus=self.gpus(point),
-            layout=layouts,
-            router=str(router),
-            price=prices.pairs_for(used),
-        )
-        return replace(settings, serving=serving, layouts=layouts, router=router)
+    def scenario(self, point: Point) -> Scenario:
+        return Scenario(self.experiment(point), self._block_size, self._costs)
 
     def options(self, point: Point) -> dict[str, Any]:
         """Those with which `run` simulates this deployment."""
-        return worth_naming(self.settings(point).to_dict(), *RUN_OPTIONS, always=_ALWAYS_NAMED)
+        return worth_naming(self.experiment(point).options, *RUN_OPTIONS, always=_ALWAYS_NAMED)
 
     def name(self, point: Point) -> str:
         design, layout = self.designs[point.design], point.layout
-        scenario, settings = design.scenario, design.scenario.settings
+        scenario, experiment = design.scenario, design.scenario.experiment
         gpus: dict[str, int] = {}
         for _, replica, count in scenario.pools(layout):
             name = replica.deployment.gpu.name
@@ -148,12 +145,12 @@ class Space:
         counts = " and ".join(f"{count} × {name}" for name, count in gpus.items())
         parts = [counts, layout.name, design.parallelism()]
         if len(set(self.asked.own.kv_dtype)) > 1:
-            parts.append(f"{scenario.prefill.deployment.sharding.kv_dtype} KV")
-        if layout.prefill * design.spec.prefill.ranks > 1:
+            parts.append(f"{scenario.first.deployment.sharding.kv_dtype} KV")
+        if layout.prefill * design.spec.pools[0].ranks > 1:
             parts.append(str(self.asked.routers[point.router]))
-        if len(self.asked.base.caches) > 1:
-            parts.append(settings.caches[0].spec)
-        return ", ".join([*parts, *(f"{tier.name} tier" for tier in settings.tiers)])
+        if len(self.asked.base.experiment.caches) > 1:
+            parts.append(experiment.caches[0].spec)
+        return ", ".join([*parts, *(f"{tier.name} tier" for tier in experiment.tiers)])
 
     def _by_cost(self) -> Iterator[tuple[Fraction, int, Layout]]:
         """Made as needed: a large `--gpus` has millions, and the search stops long before."""
@@ -174,15 +171,9 @@ class Space:
                 offer(number, layout._replace(prefill=layout.prefill + 1))
 
 
-def _variants(base: Settings) -> Iterator[Settings]:
+def _variants(base: Experiment) -> Iterator[Experiment]:
     """Each cache with each subset of the tiers, the fewest first."""
-    tiers = list(zip(base.serving.tier, base.tiers, strict=True))
-    subsets = [some for count in range(len(tiers) + 1) for some in combinations(tiers, count)]
-    for subset, cache in product(subsets, base.caches):
-        yield replace(
-            base,
-            replay=structs.replace(base.replay, cache=(cache.spec,)),
-            serving=structs.replace(base.serving, tier=tuple(spec for spec, _ in subset)),
-            caches=(cache,),
-            tiers=tuple(tier for _, tier in subset),
-        )
+    subsets = [some for n in range(len(base.tiers) + 1) for some in combinations(base.tiers, n)]
+    for tiers, cache in product(subsets, base.caches):
+        options = {"cache": [cache.spec], "tier": [tier.spec for tier in tiers]}
+        yield base.changed(options, caches=(cache,), tiers=tiers)

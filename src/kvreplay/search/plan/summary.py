@@ -7,7 +7,13 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, field
 
-from kvreplay.evaluate.summary import SCHEMA_VERSION, Figures, Headroom, Serving, TraceFigures
+from kvreplay.evaluate.summary import (
+    Figures,
+    Headroom,
+    Serving,
+    TraceSummary,
+)
+from kvreplay.experiment.target import missed_at, rank
 from kvreplay.launch.summary import Launch
 
 Cause = Literal["rejected", "shed", "prompt_length", "queue", "prefill", "transfer", "decode"]
@@ -52,6 +58,14 @@ class Choice(Candidate, frozen=True, kw_only=True):
         Headroom | None, Meta(description="Null if it misses the SLO, and in a closed loop.")
     ]
     limit: Limit
+
+    @property
+    def rank(self) -> tuple[Any, ...]:
+        """As in the search."""
+        score = self.serving.score._replace(
+            overloaded=self.overloaded, missed=missed_at(self.judged_attainment)
+        )
+        return rank(score, self.meets_slo, self.price_per_hour or self.gpus)
 
 
 class Sensitivity(Figures, frozen=True, kw_only=True):
@@ -100,14 +114,10 @@ class Period(Figures, frozen=True, kw_only=True):
     gpus: int
 
 
-class PlanSummary(Figures, frozen=True, kw_only=True):
-    schema_version: Annotated[int, Meta(ge=1, le=SCHEMA_VERSION)] = SCHEMA_VERSION
-    version: str
-    sources: list[str]
-    settings: Annotated[dict[str, Any], Meta(description="What was listed is a list.")]
+class PlanSummary(TraceSummary, frozen=True, kw_only=True):
+    """In `settings`, what was listed is a list. `trace` is after --growth."""
+
     command: Annotated[str, Meta(description="The `kvreplay plan` command that reproduces this.")]
-    warnings: list[str]
-    trace: Annotated[TraceFigures, Meta(description="After --growth.")]
     sentence: Annotated[str, Meta(description="The answer, or why nothing meets the SLO.")]
     winner: Annotated[Choice | None, Meta(description="The cheapest that meets the SLO.")]
     colocated: Annotated[
@@ -135,3 +145,7 @@ class PlanSummary(Figures, frozen=True, kw_only=True):
         default_factory=list
     )
     launch: Annotated[Launch | None, Meta(description="Only with --emit.")] = None
+
+    @property
+    def choices(self) -> list[Choice]:
+        return [choice for choice in (self.colocated, self.pd) if choice]

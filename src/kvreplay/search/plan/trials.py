@@ -6,8 +6,8 @@ from fractions import Fraction
 from functools import cached_property
 from typing import NamedTuple
 
-from kvreplay.evaluate.judge import ALL, Judge, Score
-from kvreplay.experiment.options import ServingOptions
+from kvreplay.evaluate.judge import Judge, worst_missed
+from kvreplay.experiment.target import ALL, Score, Target
 from kvreplay.experiment.traffic import Traffic
 from kvreplay.plugins.interfaces import Router
 from kvreplay.plugins.loading import Plugin
@@ -28,6 +28,7 @@ class Trial(NamedTuple):
 
 class Attempt(NamedTuple):
     score: Score | None  # the worst of its runs; None if one was stopped early
+    missed_overall: Fraction  # of the worst class, in the run that `run` repeats
     progress: float  # how far it got: the runs that ended, and the share of the stopped one
 
 
@@ -36,7 +37,7 @@ class TrialRunner:
     """A trial is a run on each draw of the traffic, with all that a plan must survive."""
 
     draws: list[Traffic]  # the first is that of --seed, and each other that of the next seed
-    serving: ServingOptions
+    target: Target
     specs: list[ClusterSpec]  # by design
     routers: tuple[str | Plugin[Router], ...]
     spare: int = 0
@@ -45,13 +46,13 @@ class TrialRunner:
     @classmethod
     def of(cls, space: Space, draws: list[Traffic]) -> "TrialRunner":
         specs = [design.spec for design in space.designs]
-        return cls(draws, space.asked.base.serving, specs, space.asked.routers)
+        return cls(draws, space.asked.base.experiment.target, specs, space.asked.routers)
 
     def spec(self, point: Point, factors: Factors = EXACT, draw: int = 0) -> ClusterSpec:
         spec = scaled(self.specs[point.design], factors)
+        pools = zip(spec.pools, point.layout.counts, strict=True)
         return spec._replace(
-            prefill=spec.prefill._replace(replicas=point.layout.prefill),
-            decode=spec.decode and spec.decode._replace(replicas=point.layout.decode),
+            pools=tuple(pool._replace(replicas=count) for pool, count in pools),
             router=self.routers[point.router],
             seed=(spec.seed + draw) % 2**63,
         )
@@ -70,15 +71,15 @@ class TrialRunner:
 
     @cached_property
     def plain(self) -> Judge:
-        return Judge(self.draws[0], self.serving, self.routers)
+        return Judge(self.draws[0], self.target, self.routers)
 
     @cached_property
     def _strained(self) -> list[tuple[Judge, float]]:
         """With the time at which spares are lost: only the requests from then on are judged."""
         found = []
         for traffic in self.draws:
-            first = peak_rows(traffic).start if self.spare and not self.serving.concurrency else 0
-            judge = Judge(traffic.sped_up(self.headroom), self.serving, self.routers, first)
+            first = peak_rows(traffic).start if self.spare and not traffic.load.clients else 0
+            judge = Judge(traffic.sped_up(self.headroom), self.target, self.routers, first)
             found.append((judge, int(judge.workload.arrival[first]) / TICKS_PER_S))
         return found
 
@@ -88,12 +89,13 @@ def attempt(runner: TrialRunner, trial: Trial) -> Attempt:
     for judge, spec in runner.runs(trial):
         run = judge.simulate(spec, trial.most_missed)
         if run.gave_up or (score := judge.score(run)).missed > trial.most_missed:
-            return Attempt(None, len(scores) + float((run.status != WAITING).mean()))
+            return Attempt(None, ALL, len(scores) + float((run.status != WAITING).mean()))
         scores.append(score)
     worst = scores[-1]._replace(
         overloaded=any(each.overloaded for each in scores),
         missed=max(each.missed for each in scores),
     )
-    if min(filter(None, trial.point.layout[:2])) <= runner.spare:  # a whole pool is lost
+    if min(trial.point.layout.counts) <= runner.spare:  # a whole pool is lost
         worst = worst._replace(missed=ALL)
-    return Attempt(worst if worst.missed <= trial.most_missed else None, len(scores))
+    overall = worst_missed(judge.traffic, judge.target, ~run.met_slo, first=judge.first)
+    return Attempt(worst if worst.missed <= trial.most_missed else None, overall, len(scores))

@@ -1,6 +1,7 @@
 """Which point of a sweep is best, and why."""
 
-from kvreplay.experiment.options import ServingOptions
+from kvreplay.experiment.experiment import Experiment
+from kvreplay.experiment.target import Target, rank
 from kvreplay.search.sweep.grid import SweepGrid, label
 from kvreplay.search.sweep.summary import SweepRow
 from kvreplay.words.formatting import amount, counted, given_share, share
@@ -18,32 +19,29 @@ def best_point(rows: list[SweepRow], grid: SweepGrid) -> tuple[SweepRow | None, 
         parts = [row.trace if len(grid.sources) > 1 else "", label(row.options), row.layout or ""]
         return ", ".join(filter(None, parts)) or row.trace
 
-    def target(row: SweepRow) -> float:
-        return ServingOptions.take(
-            {"attainment": (grid.fixed | row.options).get("attainment")}
-        ).attainment
-
-    def attained(row: SweepRow) -> float:
-        shares = [v for name, v in row.classes.items() if name.endswith("_slo_attainment")]
-        shares += [row.worst_window_attainment] if (grid.fixed | row.options).get("window") else []
-        return min(each for each in (row.slo_attainment or 0.0, *shares) if each is not None)
+    def target(row: SweepRow) -> Target:
+        experiment = grid.setups[row.point % len(grid.setups)].experiment
+        assert isinstance(experiment, Experiment)
+        return experiment.target
 
     served = [row for row in rows if row.best]
-    meeting = [r for r in served if not r.overloaded and attained(r) >= target(r)]
+    meeting = [r for r in served if target(r).meets(r.score)]
     varies_load = any(len(grid.axes[name]) > 1 for name in _LOAD_AXES & grid.axes.keys())
     if varies_load and meeting:
         best = max(meeting, key=_value)
         return best, (
-            f"Of the points where {given_share(target(best))} meet the SLO, the one that makes "
-            f"most of its GPUs is {place(best)}: {amount(best.output_tokens_per_s_per_gpu)} output "
-            f"tokens a second for each.{tally}"
+            f"Of the points where {given_share(target(best).attainment)} meet the SLO, the one "
+            f"that makes most of its GPUs is {place(best)}: "
+            f"{amount(best.output_tokens_per_s_per_gpu)} output tokens a second for each.{tally}"
         )
     if served:
-        best = min(served, key=lambda r: (r.overloaded, -(r.slo_attainment or 0), r.gpus_used))
+        best = min(served, key=lambda row: rank(row.score, cost=row.gpus_used or 0))
         caveat = ", though every point is overloaded" if best.overloaded else ""
-        lead = f"The best SLO attainment is {share(best.slo_attainment)}{caveat}, at {place(best)}."
+        lead = (
+            f"The best SLO attainment is {share(best.judged_attainment)}{caveat}, at {place(best)}."
+        )
         if varies_load:
-            lead = f"At no load do {given_share(target(best))} meet the SLO. {lead}"
+            lead = f"At no load do {given_share(target(best).attainment)} meet the SLO. {lead}"
         if alike := sum(_overlap(best, row) for row in served if row is not best):
             lead += f" Its interval overlaps that of {counted(alike, 'other point')}."
         return best, lead + tally
@@ -60,5 +58,5 @@ def _value(row: SweepRow) -> float:
 
 
 def _overlap(one: SweepRow, other: SweepRow) -> bool:
-    ours, theirs = (row.intervals.get("slo_attainment") for row in (one, other))
+    ours, theirs = (row.intervals.get("judged_attainment") for row in (one, other))
     return bool(ours and theirs and ours[0] <= theirs[1] and theirs[0] <= ours[1])

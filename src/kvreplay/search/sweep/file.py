@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Meta
 
 from kvreplay.config.checking import tidied
-from kvreplay.config.options import ALIASES, as_builtins
+from kvreplay.config.options import ALIASES, as_builtins, field_of
 from kvreplay.errors import DataError
 from kvreplay.experiment.options import RUN_OPTIONS
 from kvreplay.files.fields import convert_fields, read_fields
@@ -18,7 +18,7 @@ from kvreplay.plugins.loading import name_of
 SWEEP_FILE_VERSION = 1
 TRACES = "traces"
 
-_FIELDS = {field.name: field for group in RUN_OPTIONS for field in msgspec.structs.fields(group)}
+_FIELDS = field_of(RUN_OPTIONS)
 _FIELDS |= {alias: _FIELDS[name] for alias, name in ALIASES.items()}
 _FILLED = Meta(min_length=1)
 

@@ -3,45 +3,29 @@
 import glob
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
 from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import msgspec
-
-from kvreplay.cost.calibration import load_profile
-from kvreplay.cost.catalogue.lookup import load_gpu, load_model
-from kvreplay.cost.options import COST_KINDS
-from kvreplay.errors import DataError, KvreplayError, UsageError
-from kvreplay.experiment.options import POOL_GPUS
-from kvreplay.experiment.settings import Settings
+from kvreplay.errors import DataError, DeploymentError, KvreplayError, UsageError
+from kvreplay.experiment.experiment import Experiment
+from kvreplay.experiment.pools import Catalogue
+from kvreplay.experiment.resolve import resolve
 from kvreplay.search.sweep.file import TRACES, Study
 from kvreplay.search.sweep.store import code_digests
 from kvreplay.trace.read.sources import list_files
 
 MOST_POINTS = 100_000
-_NAMES_A_FILE = ("model", "gpu", *POOL_GPUS, "cost", "tokenizer")
-
-
-class Attachment(NamedTuple):
-    """The content of what an option names, which a worker may have no way to read."""
-
-    option: str
-    given: str
-    content: bytes
 
 
 class Setup(NamedTuple):
     """One combination of the grid's values."""
 
     values: dict[str, Any]
-    settings: Settings | None = None
-    attachments: tuple[Attachment, ...] = ()
+    experiment: Experiment | KvreplayError  # or why these values cannot run together
     code: tuple[str, ...] = ()  # digests
-    error: str | None = None  # why these values cannot go together
 
 
 class Source(NamedTuple):
@@ -93,55 +77,35 @@ def label(values: dict[str, Any]) -> str:
 
 
 def _setups(study: Study) -> Iterator[Setup]:
-    content = cache(_content)
+    catalogue = Catalogue(lambda name: _file_path(name, study.folder))
     for combination in product(*study.axes.values()):
         values = dict(zip(study.axes, combination, strict=True))
         given = {n: study.objects.get((n, str(v)), v) for n, v in (study.fixed | values).items()}
-        files = (name for name in _NAMES_A_FILE if isinstance(given.get(name), str))
-        located = {name: _file_path(given[name], study.folder) for name in files}
+        if isinstance(given.get("tokenizer"), str):
+            given["tokenizer"] = catalogue.locate(given["tokenizer"])
         try:
-            settings = Settings.take(given | located)
-        except UsageError as error:
-            yield Setup(values, error=str(error))
+            experiment = resolve(given, catalogue)
+        except (UsageError, DeploymentError) as error:
+            yield Setup(values, error)
             continue
-        if len(settings.caches) > 1:
+        if len(experiment.caches) > 1:
             raise DataError(
                 f"a point has one cache, and cache = {given['cache']!r} gives it several; "
                 "to compare them, write that line under [grid]"
             )
-        attachments = tuple(_attachments(settings, given, content))
-        yield Setup(values, settings, attachments, code_digests(settings))
-
-
-def _attachments(
-    settings: Settings, given: dict[str, Any], content: Callable[[str, str, str], bytes]
-) -> Iterator[Attachment]:
-    hardware = settings.hardware
-    names = hardware.to_dict() | settings.pools.to_dict()
-    for option in ("model", "gpu", *POOL_GPUS, "cost"):
-        name = names[option]
-        if name is not None and (option != "cost" or name.lower() not in COST_KINDS):
-            yield Attachment(option, given.get(option, name), content(option, name, hardware.gpu))
-
-
-def _content(option: str, name: str, gpu: str) -> bytes:
-    """A model or GPU is sent as loaded, so a hub name or a folder becomes one file too."""
-    if option == "cost":
-        load_profile(load_gpu(gpu), name)  # to check it
-        return Path(name).read_bytes()
-    return msgspec.json.encode(load_model(name) if option == "model" else load_gpu(name))
+        yield Setup(values, experiment, code_digests(experiment))
 
 
 def _check_every_value_can_run(path: str, axes: dict[str, list[Any]], setups: list[Setup]) -> None:
     """A value that is wrong in every combination is a mistake. One bad pair is a failed point."""
-    good = [setup.values for setup in setups if setup.error is None]
+    good = [setup.values for setup in setups if not isinstance(setup.experiment, UsageError)]
     if not good:
-        raise DataError(f"{path}: {setups[0].error}")
+        raise DataError(f"{path}: {setups[0].experiment}")
     for name, values in axes.items():
         for value in values:
             if all(other[name] != value for other in good):
                 alike = good[0] | {name: value}
-                error = next(setup.error for setup in setups if setup.values == alike)
+                error = next(setup.experiment for setup in setups if setup.values == alike)
                 raise DataError(f"{path}: [grid] {label({name: value})}: {error}")
 
 

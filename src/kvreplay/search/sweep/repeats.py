@@ -7,12 +7,10 @@ from typing import Any
 
 from msgspec import structs
 
-from kvreplay.search.sweep.summary import BETWEEN_WARNINGS, SweepRow
+from kvreplay.experiment.target import rank
+from kvreplay.search.sweep.summary import SweepRow
+from kvreplay.words.notices import notice
 
-NOTHING_VARIES = (
-    "every seed gives the same figures, so there is nothing to vary and no interval: these "
-    "figures do not depend on when the conversations start"
-)
 # Student's t for 95%, by degrees of freedom from 1.
 _T = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228)
 
@@ -34,21 +32,14 @@ def over_seeds(repeats: list[list[SweepRow]]) -> list[SweepRow]:
     if failed := [rows for rows in repeats if rows[0].error]:
         return failed[0]
     rows = [_mean_row(alike) for alike in zip(*repeats, strict=True)]
-    notes = [
-        text
-        for rows in repeats
-        for text in (rows[0].warnings or "").split(BETWEEN_WARNINGS)
-        if text
-    ]
+    notices = list(dict.fromkeys(each for rows in repeats for each in rows[0].notices))
     if not any(low < high for row in rows for low, high in row.intervals.values()):
-        notes, rows = [*notes, NOTHING_VARIES], [structs.replace(r, intervals={}) for r in rows]
+        notices.append(notice("seeds_change_nothing").saved())
+        rows = [structs.replace(row, intervals={}) for row in rows]
     served = [row for row in rows if row.completed]
-    best = min(
-        served, key=lambda r: (r.overloaded, -(r.slo_attainment or 0), r.e2e_p90_ms), default=None
-    )
-    warnings = BETWEEN_WARNINGS.join(dict.fromkeys(notes)) or None
+    best = min(served, key=lambda row: (rank(row.score), row.score.e2e_p90), default=None)
     return [
-        structs.replace(row, warnings=warnings, best=row is best if row.layout else None)
+        structs.replace(row.with_notices(notices), best=row is best if row.layout else None)
         for row in rows
     ]
 

@@ -1,12 +1,11 @@
 """Finished points on disk, each under a digest of the trace, settings and code that made it."""
 
 import dataclasses
-import json
 import marshal
 import pickle
 import secrets
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -17,18 +16,20 @@ import msgspec
 import numpy as np
 import xxhash
 
+from kvreplay.config.options import option_names
 from kvreplay.errors import DataError, PluginError
 from kvreplay.evaluate.summary import SCHEMA_VERSION
 from kvreplay.executors.pickling import plugin_modules
-from kvreplay.experiment.settings import Settings
+from kvreplay.experiment.experiment import Experiment
 from kvreplay.files.outputs import write_whole
 from kvreplay.plugins.loading import Plugin
 from kvreplay.search.sweep.summary import SweepRow
 from kvreplay.trace.model import Trace
+from kvreplay.trace.options import TraceOptions
 from kvreplay.version import VERSION
 
 _PACKAGE = Path(__file__).parents[2]
-_ONLY_SHOW_FIGURES = ("cli", "report")
+_ONLY_SHOW_FIGURES = ("cli", "library", "report")
 
 # By name: a module's spec, which is new at each import or reload, and its file's digest then.
 _imported: dict[str, tuple[object, str]] = {}
@@ -82,20 +83,17 @@ def trace_digest(trace: Trace) -> str:
     return digest.hexdigest()
 
 
-def point_key(
-    trace: str, settings: Settings, files: Iterable[tuple[str, str, bytes]], code: Sequence[str]
-) -> str:
-    """`files` are the option, the name given and the content of each that the settings name."""
-    options = settings.to_dict()
-    for option, given, content in files:
-        options[option] = [given, xxhash.xxh3_128_hexdigest(content)]
-    text = json.dumps([VERSION, trace, options, code], sort_keys=True)
-    return xxhash.xxh3_128_hexdigest(text.encode())
+def point_key(trace: str, experiment: Experiment, code: Sequence[str]) -> str:
+    """The options of reading are left out, as the trace's digest has their effect."""
+    options = {k: v for k, v in experiment.options.items() if k not in option_names(TraceOptions)}
+    loaded = [(p.deployment.model, p.deployment.gpu, p.profile) for p in experiment.pools]
+    parts = [VERSION, trace, options, experiment.load.seed, experiment.load.resample, loaded, code]
+    return xxhash.xxh3_128_hexdigest(msgspec.json.encode(parts, order="sorted"))
 
 
-def code_digests(settings: Settings) -> tuple[str, ...]:
+def code_digests(experiment: Experiment) -> tuple[str, ...]:
     """Take these as the plug-ins load: an edit made later is not in the code that runs."""
-    parts = (settings.router, settings.queue, settings.cost, settings.caches[0].policy)
+    parts = (experiment.router, experiment.queue, experiment.cost, experiment.caches[0].policy)
     plugins = [part for part in parts if isinstance(part, Plugin)]
     modules = [module for plugin in plugins for module in plugin_modules(plugin)]
     return _own_digest(), *map(_module_digest, modules), *map(_class_digest, plugins)

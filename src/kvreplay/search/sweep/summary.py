@@ -4,16 +4,19 @@ table.parquet and table.csv hold `rows`, with `options` spread into a column for
 grid. Such a column has the option's name, except that the axis `layout` is `layout_option`.
 """
 
+import math
 from typing import TYPE_CHECKING, Annotated, Any, get_args, get_type_hints
 
-from msgspec import Meta, field
+from msgspec import Meta, field, structs
 
-from kvreplay.evaluate.summary import SCHEMA_VERSION, Figures
+from kvreplay.evaluate.summary import Figures, SavedSummary
+from kvreplay.experiment.target import Score, missed_at
+from kvreplay.words.notices import SavedNotice
 
 if TYPE_CHECKING:
     import polars as pl
 
-BETWEEN_WARNINGS = " | "  # in a row, which has one cell for them
+_NOT_IN_TABLE = ("judged_attainment", "notices")
 
 
 class SweepRow(Figures, frozen=True, kw_only=True):
@@ -37,6 +40,9 @@ class SweepRow(Figures, frozen=True, kw_only=True):
     overloaded: bool | None = None
     hit_rate: Annotated[float | None, Meta(description="The cluster's.")] = None
     slo_attainment: float | None = None
+    judged_attainment: Annotated[
+        float | None, Meta(description="As in a run. Not in the table.")
+    ] = None
     goodput_rps: float | None = None
     gpu_hours: float | None = None
     output_tokens_per_s_per_gpu: float | None = None
@@ -80,20 +86,29 @@ class SweepRow(Figures, frozen=True, kw_only=True):
         Meta(description="With several seeds: the 95% confidence interval of each column's mean."),
     ] = field(default_factory=dict)
     warnings: Annotated[str | None, Meta(description="The point's, joined by ' | '.")] = None
+    notices: Annotated[list[SavedNotice], Meta(description="The same. Not in the table.")] = field(
+        default_factory=list
+    )
     error: Annotated[str | None, Meta(description="Why the point failed.")] = None
+
+    @property
+    def score(self) -> Score:
+        e2e_p90 = math.inf if self.e2e_p90_ms is None else self.e2e_p90_ms
+        return Score(bool(self.overloaded), missed_at(self.judged_attainment or 0.0), e2e_p90)
+
+    def with_notices(self, notices: list[SavedNotice]) -> "SweepRow":
+        warnings = " | ".join(each.message for each in notices) or None
+        return structs.replace(self, warnings=warnings, notices=notices)
 
     def figure(self, column: str) -> Any:
         return self.classes[column] if column in self.classes else getattr(self, column, None)
 
 
-class SweepSummary(Figures, frozen=True, kw_only=True):
-    schema_version: Annotated[int, Meta(ge=1, le=SCHEMA_VERSION)] = SCHEMA_VERSION
-    version: str
-    sources: Annotated[list[str], Meta(description="The traces, as the sweep file names them.")]
-    settings: Annotated[dict[str, Any], Meta(description="The options that every point has.")]
+class SweepSummary(SavedSummary, frozen=True, kw_only=True):
+    """`sources` are as the sweep file names them, and `settings` are what every point has."""
+
     grid: Annotated[dict[str, list[Any]], Meta(description="Each axis and its values.")]
     command: Annotated[str, Meta(description="The command that reproduces this; empty for a dict.")]
-    warnings: list[str]
     sentence: str
     points: int
     failed: int
@@ -132,12 +147,14 @@ def tidy_table(summary: SweepSummary) -> "pl.DataFrame":
             ]
         elif name == "intervals":
             for key in dict.fromkeys(key for cell in cells for key in cell):
+                if key in _NOT_IN_TABLE:
+                    continue
                 ends = zip(*(cell.get(key, (None, None)) for cell in cells), strict=True)
                 pairs = zip(("low", "high"), ends, strict=True)
                 columns += [
                     pl.Series(f"{key}_{side}", values, pl.Float64) for side, values in pairs
                 ]
-        else:
+        elif name not in _NOT_IN_TABLE:
             columns.append(pl.Series(name, cells, (get_args(hint) or (hint,))[0]))
     return pl.DataFrame(columns)
 

@@ -1,20 +1,13 @@
 """One point, as a worker runs it: from what it is sent, and nothing else."""
 
-import os
-from dataclasses import replace
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 from msgspec import structs
 
-from kvreplay.errors import KvreplayError
-from kvreplay.evaluate.run import run_with
+from kvreplay.evaluate.run import evaluate
 from kvreplay.evaluate.summary import Serving, Summary
-from kvreplay.experiment.options import POOL_GPUS
-from kvreplay.experiment.settings import Settings
-from kvreplay.search.sweep.grid import Attachment
-from kvreplay.search.sweep.summary import BETWEEN_WARNINGS, SweepRow
+from kvreplay.experiment.experiment import Experiment
+from kvreplay.search.sweep.summary import SweepRow
 from kvreplay.trace.model import Trace
 
 
@@ -22,41 +15,16 @@ class Task(NamedTuple):
     point: int
     repeat: int  # which of its seeds
     key: str
-    settings: Settings
-    attachments: tuple[Attachment, ...]
+    experiment: Experiment
 
 
 def run_point(trace: Trace, task: Task) -> list[SweepRow]:
     """The rows do not yet say which point they are of, so another grid can use them too."""
-    with TemporaryDirectory(prefix="kvreplay-") as folder:
-        paths = {}
-        for option, given, content in task.attachments:
-            suffix = Path(given).suffix if option == "cost" else ".json"
-            paths[option] = os.path.join(folder, option + suffix)
-            Path(paths[option]).write_bytes(content)
-
-        def as_given(message: str) -> str:
-            for option, given, _ in task.attachments:
-                message = message.replace(paths[option], given)
-            return message
-
-        of_pools = {option: path for option, path in paths.items() if option in POOL_GPUS}
-        of_cluster = {option: path for option, path in paths.items() if option not in POOL_GPUS}
-        settings = replace(
-            task.settings,
-            hardware=structs.replace(task.settings.hardware, **of_cluster),
-            pools=structs.replace(task.settings.pools, **of_pools),
-        )
-        try:
-            summary = run_with(trace, settings).summary
-        except KvreplayError as error:
-            raise type(error)(as_given(str(error))) from error
-        warnings = as_given(BETWEEN_WARNINGS.join(summary.warnings)) or None
+    summary = evaluate(trace, task.experiment).summary
     common = _replay_figures(summary)
     each = [_serving_figures(summary, layout) for layout in summary.serving] or [{}]
-    return [
-        SweepRow(point=0, trace="", options={}, warnings=warnings, **common, **own) for own in each
-    ]
+    rows = (SweepRow(point=0, trace="", options={}, **common, **own) for own in each)
+    return [row.with_notices(summary.notices) for row in rows]
 
 
 def _replay_figures(summary: Summary) -> dict[str, Any]:

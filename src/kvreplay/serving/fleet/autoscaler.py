@@ -10,7 +10,7 @@ from kvreplay.serving.fleet.options import AutoscaleOptions
 
 
 @dataclass
-class _Pool:
+class _ScaledPool:
     role: Role
     ids: list[int]
     most: int
@@ -26,7 +26,7 @@ class Autoscaler(Router):
     def __init__(self, options: AutoscaleOptions) -> None:
         self.options = options
         self.tick_s = options.every
-        self.pools: list[_Pool] = []
+        self.pools: list[_ScaledPool] = []
         self.first_token_s: dict[int, float] = {}
         self.ttfts: list[float] = []  # as shares of their limits, since the last tick
         self.tpots: list[float] = []
@@ -55,11 +55,11 @@ class Autoscaler(Router):
         for pool in self.pools:
             self._scale(pool, *views[pool.role], cluster)
 
-    def _pool(self, role: Role, view: Replicas) -> _Pool:
+    def _pool(self, role: Role, view: Replicas) -> _ScaledPool:
         ids = list(dict.fromkeys(view.ids.tolist()))
-        return _Pool(role, ids, self.options.most(len(ids)))
+        return _ScaledPool(role, ids, self.options.most(len(ids)))
 
-    def _scale(self, pool: _Pool, view: Replicas, pressure: float, cluster: Cluster) -> None:
+    def _scale(self, pool: _ScaledPool, view: Replicas, pressure: float, cluster: Cluster) -> None:
         options, roles, now_s = self.options, cluster.roles, cluster.now_s
         serving = len(set(view.ids[view.active].tolist()))
         on = [each for each in pool.ids if roles[each] == pool.role]  # with those that are starting

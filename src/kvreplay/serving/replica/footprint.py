@@ -60,9 +60,9 @@ class SizeLimit:
     """The one rule by which the simulator rejects a request, and by which a plan foresees that."""
 
     def __init__(self, spec: ClusterSpec, block_size: i64) -> None:
-        self.is_split = spec.decode is not None
-        self.prefill = Footprint(spec.prefill, block_size, not self.is_split)
-        self.decode = Footprint(spec.decode or spec.prefill, block_size, True)
+        self.is_split = len(spec.pools) > 1
+        self.prefill = Footprint(spec.pools[0], block_size, not self.is_split)
+        self.decode = Footprint(spec.pools[-1], block_size, True)
 
     def allows(self, prompt: i64, output: i64) -> bool:
         if self.is_split and output > 0 and not self.decode.fits(prompt, output):

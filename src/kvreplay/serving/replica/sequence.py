@@ -71,7 +71,7 @@ class Sequence:
         self.prefill_started_at: i64 = 0
         self.prefill_ticks: i64 = 0
         self.last_token_at: i64 = 0
-        self.unseen_ticks: i64 = 0  # for which busy schedulers are taken not to have seen it
+        self.unseen_ticks: i64 = 0  # the delay before a busy scheduler polls this request
         # Where it is, and its part of that rank's load.
         self.rank: i64 = NONE
         self.prefill_rank: i64 = NONE
@@ -121,10 +121,14 @@ class Sequence:
         """What a plug-in is shown."""
         shown = self.shown
         if shown is None:
-            lengths = self.num_prompt_tokens, self.num_output_tokens
-            fields = (self.request, float(self.arrival) / 1e12, *lengths, self.conversation)
-            shown = self.shown = tuple.__new__(Request, fields)
-            shown._facts = self.facts
+            shown = self.shown = Request(
+                self.request,
+                float(self.arrival) / 1e12,
+                self.num_prompt_tokens,
+                self.num_output_tokens,
+                self.conversation,
+                self.facts,
+            )
         return shown
 
 

@@ -37,7 +37,7 @@ class News(Listener):
         self.events = events
         self.machine_of_rank = machine_of_rank
         self.lag = lag
-        self.audience: list[Callable[[Any], None]] = []
+        self.subscribers: list[Callable[[Any], None]] = []
         self.tick_every: list[int] = []  # for each of those; 0 for never
         self.num_ticking: i64 = 0
         self.inbox: deque[tuple[int, Any]] = deque()  # with the time at which each is due
@@ -45,13 +45,13 @@ class News(Listener):
 
     def subscribe(self, tell: Callable[[Any], None], tick_every: int) -> None:
         if tick_every > 0:
-            self.events.push(0, TICK, len(self.audience))
+            self.events.push(0, TICK, len(self.subscribers))
             self.num_ticking += 1
-        self.audience.append(tell)
+        self.subscribers.append(tell)
         self.tick_every.append(tick_every)
 
     def hear(self, kind: str, sequence: Sequence, now: i64) -> None:
-        if kind is ON_ADMITTED or not self.audience:
+        if kind is ON_ADMITTED or not self.subscribers:
             return
         # A preemption happens as a step starts, which is the last thing in its instant.
         due = now + max(self.lag, 1 if kind is ON_PREEMPTED else 0)
@@ -64,11 +64,11 @@ class News(Listener):
         inbox = self.inbox
         while inbox and inbox[0][0] <= now:
             _, event = inbox.popleft()
-            for tell in self.audience:
+            for tell in self.subscribers:
                 tell(event)
         if not inbox:
             self.last_due = -1
 
     def tick(self, listener: i64, now: i64) -> None:
-        self.audience[listener](Event(ON_TICK, float(now) / 1e12))
+        self.subscribers[listener](Event(ON_TICK, float(now) / 1e12))
         self.events.push(now + self.tick_every[listener], TICK, listener)

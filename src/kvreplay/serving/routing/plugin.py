@@ -156,9 +156,9 @@ class PoolReplicas:
         return max(0, int(best))
 
     def about(self, request: Request) -> PoolReplicas:
-        sequence = self._pool.held.get(request[0])
+        sequence = self._pool.held.get(request.request)
         if sequence is None:
-            raise ValueError(f"request {request[0]} is not held")
+            raise ValueError(f"request {request.request} is not held")
         return PoolReplicas(self._pool, sequence)
 
     def _blank(self) -> vec[i64]:

@@ -31,14 +31,14 @@ from kvreplay.serving.spec import ClusterSpec, Workload
 def as_recorded(router: PoolRouter, spec: ClusterSpec, workload: Workload) -> PoolRouter:
     if workload.recorded_replica is None:
         return router
-    return AsRecorded(router, workload.recorded_replica, spec.prefill.ranks)
+    return AsRecorded(router, workload.recorded_replica, spec.pools[0].ranks)
 
 
 def built_in_router(spec: ClusterSpec, workload: Workload, view: RouterView) -> PoolRouter:
     """Of the prefill or the colocated pool. A plug-in with no `route` gets the default."""
     name, options = parse_router(DEFAULT_ROUTER if isinstance(spec.router, Plugin) else spec.router)
     if isinstance(options, KvAwareOptions):
-        return KvAware(view, spec.seed, options, decodes=spec.decode is None)
+        return KvAware(view, spec.seed, options, decodes=len(spec.pools) == 1)
     if isinstance(options, CacheAwareOptions):
         return CacheAware(view, options)
     if isinstance(options, LlmdOptions):

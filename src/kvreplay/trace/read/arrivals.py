@@ -10,24 +10,18 @@ from kvreplay.trace.options import TraceOptions
 from kvreplay.trace.read.conversations import row_before
 from kvreplay.trace.read.log import Log
 from kvreplay.trace.read.rows import Rows
-from kvreplay.words.formatting import format_seconds
+from kvreplay.words.notices import notice
 
 DEFAULT_RATE = 1.0
-_RANDOM_STARTS = "Poisson starts"  # how the note of them begins
-# How some warnings end. They are known by their text, as that is all that a Parquet trace stores.
-SET_A_RATE = "; --rate sets it"
-GIVE_A_RATE = "; --rate gives them random arrivals"
-FOLLOW_TURNS = "; --follow-turns waits for the reply"
 _TOO_LONG = "the arrivals span more than 146 years; check --time-unit and --rate"
 _YEAR_NS = 365 * 86400 * 10**9
 
 
-def has_drawn_starts(trace: Trace) -> bool:
-    return any(note.startswith(_RANDOM_STARTS) for note in trace.notes)
+def place_arrivals(rows: Rows, conversation: Ints, options: TraceOptions, log: Log) -> float | None:
+    """Give every row a time. `conversation` labels the rows, which are in file order.
 
-
-def place_arrivals(rows: Rows, conversation: Ints, options: TraceOptions, log: Log) -> None:
-    """Give every row a time. `conversation` labels the rows, which are in file order."""
+    Returns the rate of the conversations' starts, if they were all drawn.
+    """
     rate = options.rate or DEFAULT_RATE
     floating = rows.pop("unclocked", np.zeros(len(conversation), dtype=np.bool_))
     if (rows["time"] == MISSING).any():
@@ -38,11 +32,12 @@ def place_arrivals(rows: Rows, conversation: Ints, options: TraceOptions, log: L
         count = _start_at_random(rows["time"], conversation, floating, rate, options.seed)
         model = f"conversations start at random (Poisson), {rate:g} a second, seed {options.seed}"
         why = "--rate is given" if options.rate else "the trace has no common clock"
-        log.note(f"{_RANDOM_STARTS} at {rate:g}/s", f"{why}, so {model}")
+        log.note(notice("arrivals_made_up", rate=rate), f"{why}, so {model}")
         if options.rate is None and count > 1:
-            log.warn(f"the trace has no common clock, so {model}{SET_A_RATE}")
+            log.warn(notice("no_common_clock", rate=rate, seed=options.seed))
     if int(rows["time"].max()) - int(rows["time"].min()) >= MAX_TIME_NS:
         raise DataError(_TOO_LONG)
+    return rate if floating.all() else None
 
 
 def _follow_delays(rows: Rows, conversation: Ints, default_gap_ns: int, log: Log) -> Bools:
@@ -59,12 +54,9 @@ def _follow_delays(rows: Rows, conversation: Ints, default_gap_ns: int, log: Log
         if time[row] >= MAX_TIME_NS:
             raise DataError(_TOO_LONG)
         if delays[row] == MISSING:
-            log.warn(f"turns with no time or delay arrive {format_seconds(gap / 1e9)} apart")
+            log.warn(notice("turn_gap_made_up", gap_s=gap / 1e9))
         else:
-            log.warn(
-                "a turn with a delay and no time arrives that long after the previous turn "
-                f"arrives, as the reply's end is unknown{FOLLOW_TURNS}"
-            )
+            log.warn(notice("delay_from_arrival"))
     rows["time"] = np.array(time, dtype=np.int64)
     return floating
 
@@ -74,14 +66,29 @@ def _start_at_random(time: Ints, conversation: Ints, which: Bools, rate: float, 
     moved = np.flatnonzero(which)
     moved = moved[np.argsort(time[moved], kind="stable")]
     _, first, group = np.unique(conversation[moved], return_index=True, return_inverse=True)
-    gaps_s = -np.log1p(-np.random.default_rng(seed).random(len(first))) / rate
-    starts_s = np.cumsum(gaps_s) - gaps_s[0]
-    if starts_s[-1] * 1e9 + (int(time[moved[-1]]) - int(time[moved[0]])) >= MAX_TIME_NS:
-        raise DataError(_TOO_LONG)
     start_ns = np.empty(len(first), dtype=np.int64)
-    start_ns[np.argsort(first)] = np.rint(starts_s * 1e6).astype(np.int64) * 1000
+    longest_ns = int(time[moved[-1]]) - int(time[moved[0]])
+    start_ns[np.argsort(first)] = _poisson_starts_ns(len(first), rate, seed, longest_ns)
     time[moved] += (start_ns - time[moved[first]])[group]
     return len(first)
+
+
+def _poisson_starts_ns(count: int, rate: float, seed: int, longest_ns: int) -> Ints:
+    gaps_s = -np.log1p(-np.random.default_rng(seed).random(count)) / rate
+    starts_s = np.cumsum(gaps_s) - gaps_s[0]
+    if starts_s[-1] * 1e9 + longest_ns >= MAX_TIME_NS:
+        raise DataError(_TOO_LONG)
+    starts_ns: Ints = np.rint(starts_s * 1e6).astype(np.int64) * 1000
+    return starts_ns
+
+
+def redrawn_arrivals_ns(trace: Trace, rate: float, seed: int) -> Ints:
+    """Those that reading with this seed would have given. Conversations start in their order."""
+    _, first = np.unique(trace.conversation, return_index=True)
+    within_ns = trace.arrival_ns - trace.arrival_ns[first][trace.conversation]
+    starts_ns = _poisson_starts_ns(len(first), rate, seed, int(within_ns.max()))
+    arrival_ns: Ints = starts_ns[trace.conversation] + within_ns
+    return arrival_ns
 
 
 def check_ticks(arrival_ns: Ints, spread: bool, log: Log) -> Ints:
@@ -90,26 +97,25 @@ def check_ticks(arrival_ns: Ints, spread: bool, log: Log) -> Ints:
     steps = gaps[gaps > 0]
     tied = len(gaps) - len(steps)
     if len(steps) and steps.max() > _YEAR_NS:
-        log.warn("no request arrives for over a year; check for stray times, and --time-unit")
+        log.warn(notice("year_long_gap"))
     if not len(steps):
         if tied >= 10 or (tied and spread):
-            log.warn(f"all requests arrive at once{GIVE_A_RATE}")
+            log.warn(notice("all_at_once"))
         return arrival_ns
     is_coarse = tied >= max(10, len(arrival_ns) // 5)
     if not (is_coarse or (spread and tied)):
         return arrival_ns
     tick_ns = int(np.partition(steps, (len(steps) - 1) // 2)[(len(steps) - 1) // 2])
-    tick = format_seconds(tick_ns / 1e9)
     firsts = np.flatnonzero(np.concatenate([[True], gaps > 0]))
     sizes = np.diff(firsts, append=len(arrival_ns))
     if not spread:
         if tick_ns > 10**7:
-            log.warn(
-                f"the clock ticks about every {tick}, and up to {sizes.max():,} requests tie, "
-                "which inflates queueing; --spread-ties spreads them out"
-            )
+            log.warn(notice("coarse_clock", tick_s=tick_ns / 1e9, most=int(sizes.max())))
         return arrival_ns
-    log.note(f"ties spread over {tick}", "from --spread-ties; that is the clock's usual tick")
+    log.note(
+        notice("ties_spread", tick_s=tick_ns / 1e9),
+        "from --spread-ties; that is the clock's usual tick",
+    )
     share_ns = np.minimum(np.append(steps, tick_ns), tick_ns) // sizes
     rank = np.arange(len(arrival_ns)) - np.repeat(firsts, sizes)
     spread_ns: Ints = arrival_ns + rank * np.repeat(share_ns, sizes)

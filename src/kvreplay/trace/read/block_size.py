@@ -12,6 +12,7 @@ from kvreplay.trace.limits import MAX_BLOCK_SIZE
 from kvreplay.trace.read.log import Log
 from kvreplay.trace.read.rows import FileRows, select
 from kvreplay.words.formatting import counted
+from kvreplay.words.notices import notice
 
 _SAMPLE = 1000
 _POWERS = [2**exponent for exponent in range(MAX_BLOCK_SIZE.bit_length())]
@@ -27,7 +28,7 @@ def settle_block_size(files: Sequence[FileRows], given: int | None, log: Log) ->
     size, origin = _stated(with_ids, given)
     if size is None:
         size, origin = _inferred(with_ids, log)
-        log.note(f"block size {size}", origin)
+        log.note(notice("block_size", size=size), origin)
     else:
         log.explain(f"block size {size}", origin)
     for source in files:
@@ -82,10 +83,7 @@ def _inferred(files: Sequence[FileRows], log: Log) -> tuple[int, str]:
     if len(fitting) == 1:
         return fitting[0], "the one power of two that fits"
     if usual is not None and usual in fitting:
-        log.warn(
-            f"block sizes {_listed(fitting)} all fit; using {usual}, the usual one for this "
-            "format (--block-size sets it)"
-        )
+        log.warn(notice("block_size_ambiguous", sizes=_listed(fitting), usual=usual))
         return usual, "the format's usual size, and one of several that fit"
     if fitting:
         raise files[0].file.error(

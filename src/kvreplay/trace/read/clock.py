@@ -12,6 +12,7 @@ from kvreplay.trace.read.formats.native import NATIVE
 from kvreplay.trace.read.log import Log
 from kvreplay.trace.read.rows import FileRows, select
 from kvreplay.words.formatting import amount, duration
+from kvreplay.words.notices import notice
 
 _LIKE_A_TIME = r"time(?!out)|arriv|^(t|ts|date|sent|start|created|received)(\b|_)"
 # Seconds read as milliseconds give a short, fast trace: over this rate, within this duration.
@@ -85,18 +86,20 @@ def _unit(source: FileRows, times: Ints, has_fractions: bool, options: TraceOpti
     if options.unit:
         unit, reason = options.unit, "from --time-unit"
         if source.format is NATIVE and unit != "ns":
-            log.warn(
-                f"--time-unit {unit} is applied to a converted trace, which counts nanoseconds; "
-                "to correct the original's unit, convert it again"
-            )
+            log.warn(notice("time_unit_on_converted", unit=unit))
     elif named := unit_in_name(name):
         unit, reason = named, f"the name {name} says so"
     elif since_epoch:
         unit, reason = since_epoch, f"{name} is the size of a date since the epoch"
         if usual and NS_PER_UNIT[unit] > NS_PER_UNIT[usual]:
             log.warn(
-                f"{name} looks like {_UNIT_NAMES[unit]} since the epoch and is read so, though "
-                f"{source.format.name} counts {_UNIT_NAMES[usual]}; --time-unit sets the unit"
+                notice(
+                    "epoch_unit",
+                    column=name,
+                    unit=_UNIT_NAMES[unit],
+                    format=source.format.name,
+                    usual=_UNIT_NAMES[usual],
+                )
             )
     elif usual:
         unit, reason = usual, f"as usual for {source.format.name}'s {name}"
@@ -107,8 +110,8 @@ def _unit(source: FileRows, times: Ints, has_fractions: bool, options: TraceOpti
             f"a guess, as nothing says what {name} counts",
         )
         if has_fractions or times.any():  # 0 is the same in every unit
-            log.warn(f"the timestamps are taken as {_UNIT_NAMES[unit]}; --time-unit sets the unit")
-    log.note(f"times in {_UNIT_NAMES[unit]}", reason)
+            log.warn(notice("time_unit_guessed", unit=_UNIT_NAMES[unit]))
+    log.note(notice("time_unit", unit=_UNIT_NAMES[unit]), reason)
     return unit
 
 
@@ -141,10 +144,13 @@ def _origins_ns(source: FileRows, scale: int) -> Ints | int:
     if origin is None or early is None or not origin.any():
         return 0
     if not early.any():
-        source.file.log.note("sub-agent times absolute", "no request comes before its sub-agent")
+        source.file.log.note(
+            notice("subagent_times", kind="absolute"), "no request comes before its sub-agent"
+        )
         return 0
     source.file.log.note(
-        "sub-agent times relative", "otherwise some requests would come before their sub-agent"
+        notice("subagent_times", kind="relative"),
+        "otherwise some requests would come before their sub-agent",
     )
     if np.abs(origin).max() * scale >= MAX_TIME_NS / 2:
         raise source.file.error("a sub-agent starts more than 70 years into its conversation")
@@ -172,8 +178,16 @@ def check_pace(files: Sequence[FileRows], log: Log) -> None:
     units = list(_UNIT_NAMES)
     other = units[max(units.index(unit) + step, 0)]
     log.warn(
-        f"with {usual[0].time_column} in {_UNIT_NAMES[unit]}, {len(time):,} requests arrive in "
-        f"{duration(span_s)}, {pace}; if it counts {_UNIT_NAMES[other]}, give --time-unit {other}"
+        notice(
+            "implausible_pace",
+            column=usual[0].time_column,
+            unit=_UNIT_NAMES[unit],
+            count=len(time),
+            span_s=span_s,
+            pace=pace,
+            other=_UNIT_NAMES[other],
+            flag_value=other,
+        )
     )
 
 
@@ -186,7 +200,7 @@ def align_clocks(files: Sequence[FileRows], log: Log) -> None:
             start = int(time.min(where=time != MISSING, initial=MAX_TIME_NS))
             starts[start >= EPOCH_NS[0]].append((source, start))
     if all(starts.values()):
-        log.warn("some files count time from the epoch and some do not; both kinds start at 0")
+        log.warn(notice("mixed_clocks"))
     for group in filter(None, starts.values()):
         earliest = min(start for _, start in group)
         for source, _ in group:

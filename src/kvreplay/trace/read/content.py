@@ -22,6 +22,7 @@ from kvreplay.trace.read.pages import as_list
 from kvreplay.trace.read.pictures import MEDIA, Pictures, has_pictures, mark
 from kvreplay.trace.read.rows import Rows
 from kvreplay.trace.read.values import hash_bytes, read_ids
+from kvreplay.words.notices import notice
 
 BYTES_PER_TOKEN = 4  # the estimate; it makes four bytes of text one 32-bit "token"
 Tokens = NDArray[np.uint32]
@@ -221,10 +222,7 @@ class ContentReader:
                 prompts = [second if first is None else first for first, second in pairs]
                 rows["logged"] = np.where(stated > 0, stated, MISSING)
         if "logged" in rows and self.encoder.estimates:
-            self.file.log.warn(
-                f"tokens are estimated from the text, at {BYTES_PER_TOKEN} bytes each; "
-                "--tokenizer counts them"
-            )
+            self.file.log.warn(notice("tokens_estimated", bytes=BYTES_PER_TOKEN))
         for row, tokens in enumerate(prompts):
             if tokens is None:
                 faults.setdefault(row, "the prompt is missing or null")
@@ -298,9 +296,9 @@ class ContentReader:
         if not has_pictures(pieces):
             return self.encoder.pieces(pieces)
         if logged_tokens > 0:
-            self.file.log.note("pictures sized from usage", "they have what the text leaves of it")
+            self.file.log.note(notice("pictures_sized"), "they have what the text leaves of it")
         else:
-            self.file.log.warn("a picture counts as a few tokens where no prompt length is logged")
+            self.file.log.warn(notice("pictures_unsized"))
         return self._pictures.prompt(pieces, logged_tokens)
 
     def _texts(self, fields: Mapping[str, Field]) -> list[Tokens | None]:
@@ -322,8 +320,5 @@ class ContentReader:
                 found = fields[name].each(length_of, MISSING, words_are_null=False)
                 lengths = np.where(lengths == MISSING, found, lengths)
         if (lengths == MISSING).any():
-            self.file.log.warn(
-                "requests that give no output length are taken as prefill only; max_tokens is a "
-                "cap, and is used only with --column output_length=max_tokens"
-            )
+            self.file.log.warn(notice("no_output_length"))
         return np.maximum(lengths, 0)

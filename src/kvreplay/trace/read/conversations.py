@@ -6,7 +6,7 @@ from kvreplay.arrays import MISSING, Ints, first_with
 from kvreplay.trace.model import NONE
 from kvreplay.trace.read.log import Log
 from kvreplay.trace.read.rows import Rows
-from kvreplay.words.formatting import counted
+from kvreplay.words.notices import notice
 
 # Logs round arrivals to the millisecond, so a turn sent at once can seem to overlap the one before.
 _ROUNDING_NS = 10**6
@@ -52,10 +52,7 @@ def rows_named(rows: Rows, key: str, log: Log) -> Ints:
     found = np.searchsorted(chats, parent).clip(max=len(chats) - 1)
     has_parent = (chats[found] == parent) & (parent != MISSING)
     if len(chats) < len(parent) and (unsure := int((has_parent & (uses[found] > 1)).sum())):
-        log.warn(
-            f"the parent of {counted(unsure, 'request')} is a chat_id that several rows have, and "
-            "the first is taken; were separate traces joined?"
-        )
+        log.warn(notice("parent_ambiguous", count=unsure))
     return np.where(has_parent, first[found], NONE)
 
 
@@ -77,10 +74,7 @@ def previous_turns(rows: Rows, conversation: Ints, log: Log) -> Ints:
         parent = rows_named(rows, "parent", log)
         late = parent >= np.arange(len(parent))
         if late.any():
-            log.warn(
-                f"{counted(int(late.sum()), 'request')} did not arrive after the parent named, "
-                "and so will not wait for it"
-            )
+            log.warn(notice("parent_arrives_later", count=int(late.sum())))
         previous = np.where(rows["chat"] == MISSING, previous, np.where(late, NONE, parent))
     return previous
 

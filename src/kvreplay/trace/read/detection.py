@@ -1,6 +1,5 @@
 """Which format a file is in, and which of its columns holds each field."""
 
-import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from typing import NamedTuple
@@ -11,9 +10,7 @@ from kvreplay.arrays import Ints
 from kvreplay.errors import DataError, UnknownFormatError
 from kvreplay.tables.cells import plain_name
 from kvreplay.trace.options import TraceOptions
-from kvreplay.trace.read.arrivals import SET_A_RATE
 from kvreplay.trace.read.columns import Field
-from kvreplay.trace.read.formats import native
 from kvreplay.trace.read.formats.format import (
     CONTENT,
     FIELDS,
@@ -25,7 +22,7 @@ from kvreplay.trace.read.formats.format import (
 from kvreplay.trace.read.formats.mooncake import CUSTOM
 from kvreplay.trace.read.formats.table import FORMATS
 from kvreplay.trace.read.formats.unpacking import Unpacking
-from kvreplay.trace.read.log import PER_ITEM, SKIPPED
+from kvreplay.trace.read.log import PER_ITEM
 from kvreplay.trace.read.pages import Page, page_of_records
 from kvreplay.trace.read.paths import (
     Path,
@@ -37,8 +34,10 @@ from kvreplay.trace.read.paths import (
     paths_in,
 )
 from kvreplay.trace.read.rows import FileRows
+from kvreplay.trace.read.stored import METADATA_KEY, read_facts
 from kvreplay.trace.read.tags import TAG
 from kvreplay.words.formatting import first_few
+from kvreplay.words.notices import notice, restored
 
 _PROMPT_FIELDS = ("input_length", *CONTENT)
 _COUNT_FIELDS = ("input_length", "output_length", "block_size")
@@ -81,8 +80,12 @@ class Detector:
         )
 
     def columns_to_read(self, sample: Page, metadata: dict[bytes, bytes]) -> Sequence[str]:
-        if native.METADATA_KEY in metadata:
-            self._read_metadata(metadata[native.METADATA_KEY])
+        if METADATA_KEY in metadata:
+            facts = read_facts(metadata[METADATA_KEY], self.file)
+            self._kept |= facts.tags
+            self._stored_tags = set(facts.tags.values())
+            self.source.block_size = max(facts.block_size or 0, 0) or None
+            self.file.log.stored += map(restored, facts.notices)
         layout = self._choose_format(sample)
         if layout.unpack:
             return sample.names
@@ -128,26 +131,6 @@ class Detector:
                     yield FieldPage(layout, fields, page.places, faults, page.broken)
                     continue
             self.file.reject_all(page.broken)
-
-    def _read_metadata(self, text: bytes) -> None:
-        try:
-            facts = json.loads(text)
-            version, size = int(facts["version"]), int(facts.get("block_size") or 0)
-            caveats = list(map(str, facts.get("warnings", [])))
-            tags = {str(name): str(column) for name, column in dict(facts.get("tags", {})).items()}
-        except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
-            raise self.file.error("its kvreplay metadata is damaged") from None
-        if version > native.VERSION:
-            raise self.file.error(
-                f"written in version {version} of kvreplay's Parquet format, and this kvreplay "
-                f"reads up to version {native.VERSION}; upgrade it"
-            )
-        self._kept |= tags
-        self._stored_tags = set(tags.values())
-        self.source.block_size = size if size > 0 else None
-        for caveat in caveats:
-            if not _is_answered(caveat, self.options):
-                self.file.log.warn(caveat)
 
     def _unwrapped(self, page: Page) -> Page:
         """The rows of a file such as {"data": [rows]}."""
@@ -277,7 +260,7 @@ class Detector:
             except DataError as error:  # such as two columns of one name
                 if name not in OBSERVED or name in self.renamed:
                     raise
-                self.file.log.warn(f"{SKIPPED}the observed {name} of {error}")
+                self.file.log.warn(notice("skipped_column", field=name, why=str(error)))
                 continue
             if not found:
                 continue
@@ -303,18 +286,6 @@ class Detector:
         first = self.source.time_column = self.source.time_column or name
         if unit_in_name(name) != unit_in_name(first):
             raise self.file.error(f"the time is first in {first}, then in {name}")
-
-
-def _is_answered(caveat: str, options: TraceOptions) -> bool:
-    """Whether a warning that `convert` stored no longer holds.
-
-    Options such as --time-unit and --tokenizer answer none: they cannot change what was converted.
-    """
-    return (
-        caveat.startswith("--")  # about an option that `convert` was given
-        or (options.rate is not None and caveat.endswith(SET_A_RATE))
-        or (options.block_size is not None and "--block-size sets it" in caveat)
-    )
 
 
 def _detect(

@@ -1,15 +1,15 @@
 """What a reader has to say: notes, warnings, and the rows that it will not take."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from kvreplay.errors import DataError
 from kvreplay.tables.notation import Notation
-from kvreplay.words.formatting import counted
+from kvreplay.words.notices import Notice, notice
 
 # A place is a line or row number, plus PER_ITEM × the request's number if a line has several.
 PER_ITEM = 2**32
-SKIPPED = "skipped "  # how the warnings that name a file begin
 
 
 @dataclass
@@ -28,45 +28,37 @@ class Tally:
 @dataclass
 class Log:
     skip_bad: bool
-    notes: dict[str, None] = field(default_factory=dict)
+    notices: dict[Notice, None] = field(default_factory=dict)
+    stored: list[Notice] = field(default_factory=list)  # with a converted trace
     explanations: dict[str, None] = field(default_factory=dict)
-    warnings: dict[str, None] = field(default_factory=dict)
     bad: Tally = field(default_factory=Tally)
     empty: Tally = field(default_factory=Tally)
     left_out: Counter[str] = field(default_factory=Counter)  # requests not to replay, by why
     unreadable: Tally = field(default_factory=Tally)  # observed values, in rows that are kept
 
-    def note(self, assumption: str, why: str) -> None:
+    def note(self, assumption: Notice, why: str) -> None:
         """Every report lists the assumption, so keep it to a few words. `inspect` adds why."""
-        self.notes[assumption] = None
-        self.explain(assumption, why)
+        self.notices[assumption] = None
+        self.explain(str(assumption), why)
 
     def explain(self, finding: str, why: str) -> None:
         """For `inspect` alone."""
         self.explanations[f"{finding}: {why}"] = None
 
-    def warn(self, text: str) -> None:
-        self.warnings[text] = None
+    def warn(self, doubt: Notice) -> None:
+        self.notices[doubt] = None
 
-    def skip_warnings(self) -> list[str]:
-        warnings = []
-        if self.bad.count:
-            more = "; ..." if self.bad.count > len(self.bad.examples) else ""
-            examples = "; ".join(self.bad.examples)
-            warnings.append(f"{SKIPPED}{counted(self.bad.count, 'bad row')}: {examples}{more}")
-        if self.empty.count:
-            warnings.append(
-                f"{SKIPPED}{counted(self.empty.count, 'request')} with an empty prompt, "
-                f"the first at {self.empty.examples[0]}"
-            )
+    def skips(self) -> Iterator[Notice]:
+        bad, empty, unreadable = self.bad, self.empty, self.unreadable
+        if bad.count:
+            examples = "; ".join(bad.examples + ["..."] * (bad.count > len(bad.examples)))
+            yield notice("skipped_bad_rows", count=bad.count, examples=examples)
+        if empty.count:
+            yield notice("skipped_empty_prompts", count=empty.count, first=empty.examples[0])
         for why, count in self.left_out.items():
-            warnings.append(f"{SKIPPED}{counted(count, 'request')} {why}")
-        if self.unreadable.count:
-            warnings.append(
-                f"{SKIPPED}{counted(self.unreadable.count, 'observed value')}, now unknown; "
-                f"the first at {self.unreadable.examples[0]}"
-            )
-        return warnings
+            yield notice("skipped_requests", count=count, why=why)
+        if unreadable.count:
+            yield notice("skipped_values", count=unreadable.count, first=unreadable.examples[0])
 
 
 @dataclass

@@ -14,7 +14,7 @@ from kvreplay.trace.read.columns import Field
 from kvreplay.trace.read.log import FileLog, Log
 from kvreplay.trace.read.rows import FileRows, Rows
 from kvreplay.trace.read.spans import spans_ns
-from kvreplay.words.formatting import counted
+from kvreplay.words.notices import notice
 
 _ROW_KEYS = {"ttft_ms": "ttft", "e2e_ms": "e2e", "cached_tokens": "cached", "replica": "replica"}
 
@@ -65,15 +65,12 @@ class ObservedReader:
         )
         if cached is not None and (too_many := cached > trace.input_tokens).any():
             cached[too_many] = NONE
-            log.warn(
-                f"the cached tokens of {counted(int(too_many.sum()), 'request')} are more than "
-                "the prompt's, and are left unknown; does input_length leave them out?"
-            )
+            log.warn(notice("cached_above_prompt", count=int(too_many.sum())))
         # Two clocks can differ a little, but not for most requests.
         if ttft is not None and e2e is not None:
             both = (ttft != NONE) & (e2e != NONE)
             if 2 * (ttft > e2e)[both].sum() > both.sum():
-                log.warn("most observed TTFTs are longer than the whole request; check their units")
+                log.warn(notice("ttft_above_e2e"))
         return replace(
             trace,
             observed_ttft_ns=ttft,

@@ -15,14 +15,12 @@ import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any, Unpack
+from typing import Any
 
 import numpy as np
 
 from kvreplay.arrays import MISSING, Ints, numbered_by_first_row
-from kvreplay.config.options import flag, known_options
 from kvreplay.errors import DataError, UsageError
-from kvreplay.library.keywords import TraceKeywords
 from kvreplay.progress import Progress, ignore_progress
 from kvreplay.trace.model import DEFAULT_BLOCK_SIZE, NONE, BlockTree, Trace
 from kvreplay.trace.options import TraceOptions
@@ -34,29 +32,19 @@ from kvreplay.trace.read.containers.opening import file_pages
 from kvreplay.trace.read.containers.records import record_pages
 from kvreplay.trace.read.detection import Detector
 from kvreplay.trace.read.formats.native import NATIVE
-from kvreplay.trace.read.log import SKIPPED, FileLog, Log
+from kvreplay.trace.read.log import FileLog, Log
 from kvreplay.trace.read.reader import RowReader
 from kvreplay.trace.read.repeats import merge_repeats
 from kvreplay.trace.read.rows import FileRows, Rows, join, select
 from kvreplay.trace.read.sources import STDIN, list_files
+from kvreplay.trace.read.stored import MADE_UP, MADE_UP_KEY, unanswered
 from kvreplay.trace.tree import lineage
 from kvreplay.trace.tree.replies import link_replies
-from kvreplay.words.formatting import counted, first_few
+from kvreplay.words.formatting import counted, first_few, flag
+from kvreplay.words.notices import notice, restored
 
 
-def read_trace(source: Any, **options: Unpack[TraceKeywords]) -> Trace:
-    """Read requests into a `Trace`, which can be run many times.
-
-    `source` is a file, a directory, a glob, `"-"` for standard input, a list of those, a polars or
-    Arrow table, or a list of dicts. The options are the command line's, with `_` for `-`: `format`,
-    `block_size`, `time_unit`, `column`, `keep`, `prompts`, `tokenizer`, `shared_ids`, `skip_bad`,
-    `rate`, `spread_ties` and `seed`. Raises `DataError` for a bad file and `UsageError` for a bad
-    option.
-    """
-    return load(source, TraceOptions.take(known_options(options, TraceOptions)))
-
-
-def load(given: Any, options: TraceOptions, progress: Progress | None = None) -> Trace:
+def load_trace(given: Any, options: TraceOptions, progress: Progress | None = None) -> Trace:
     if isinstance(given, Trace):
         _refuse_changes(given, options)
         return given
@@ -73,10 +61,9 @@ def load(given: Any, options: TraceOptions, progress: Progress | None = None) ->
         _check_id_scopes(files, options.shared_ids, log)
     _warn_of_mixtures(everything, reader, log)
     if any("lengths_estimated" in source.unused_columns for source in files):
-        log.warn(
-            "the recorder estimated some lengths from their text, so those, and a TPOT observed "
-            "from them, can be 30% off or more; record with --ask-usage"
-        )
+        log.warn(notice("lengths_estimated"))
+    if any(MADE_UP_KEY in source.unused_columns for source in files):
+        log.stored.append(restored(MADE_UP))
     formats = dict.fromkeys(source.format.name for source in files if source.format)
     units = {unit for source in files for unit in source.time_units}
 
@@ -84,19 +71,19 @@ def load(given: Any, options: TraceOptions, progress: Progress | None = None) ->
     del rows["place"]  # no row is refused from here on
     merge_repeats(rows, log)
     conversation = conversations.label_conversations(rows, log)
-    place_arrivals(rows, conversation, options, log)
+    drawn_per_s = place_arrivals(rows, conversation, options, log)
     if (np.diff(rows["time"]) < 0).any():
         order = np.argsort(rows["time"], kind="stable")
         select(rows, order)
         conversation = conversation[order]
-        log.note("rows sorted by time", "they were not in order of arrival")
+        log.note(notice("rows_sorted"), "they were not in order of arrival")
     if "session" in rows or "parent" in rows:
         conversation = numbered_by_first_row(conversation)
     else:
         conversation = np.arange(len(conversation))
     previous = conversations.previous_turns(rows, conversation, log)
     if "delay" in rows and (previous == NONE).all() and (rows["delay"] > 0).any():
-        log.warn("delay is not used: it counts from a session's previous turn, and there is none")
+        log.warn(notice("delay_unused"))
     waited_for, think_ns = conversations.think_times(rows, previous)
     nodes = np.concatenate([rows.pop(key) for key in ("node", "reply_node") if key in rows])
     chains, parent, start = reader.chainer.cut(nodes)
@@ -117,6 +104,7 @@ def load(given: Any, options: TraceOptions, progress: Progress | None = None) ->
         block_size=block_size,
         format="+".join(formats),
         skipped=log.bad.count + log.empty.count + log.left_out.total(),
+        drawn_per_s=drawn_per_s,
         time_unit=units.pop() if len(units) == 1 else None,
     )
     trace = _with_replies(trace, rows, reply_chain, log)
@@ -125,12 +113,9 @@ def load(given: Any, options: TraceOptions, progress: Progress | None = None) ->
         may_extend = all(source.format and source.format.turns_extend for source in files)
         trace = _without_ids(trace, previous if may_extend else None, options.block_size, log)
     trace = reader.observed.attach(trace, rows, log)
-    return replace(
-        trace,
-        notes=tuple(log.notes),
-        warnings=(*log.skip_warnings(), *log.warnings),
-        explanations=tuple(log.explanations),
-    )
+    stored = unanswered(log.stored, options.to_dict())
+    notices = dict.fromkeys([*log.skips(), *stored, *log.notices])
+    return replace(trace, notices=tuple(notices), explanations=tuple(log.explanations))
 
 
 def _refuse_changes(trace: Trace, options: TraceOptions) -> None:
@@ -171,11 +156,10 @@ def _read_files(given: Any, reader: RowReader, log: Log, progress: Progress) -> 
         return [table]
     files, ignored = list_files(items)
     if ignored:
-        names = first_few(ignored, 5)
-        log.warn(f"{SKIPPED}{counted(len(ignored), 'file')} with no trace suffix: {names}")
+        log.warn(notice("skipped_files", count=len(ignored), names=first_few(ignored, 5)))
     real_paths = [os.path.realpath(file.path) for file in files]
     if len(set(real_paths)) < len(files):
-        log.warn("a file is given more than once, and is read each time")
+        log.warn(notice("file_given_twice"))
 
     def report(index: int, done: float) -> None:
         progress("reading", (index + done) / len(files))
@@ -196,10 +180,9 @@ def _with_rows(files: list[FileRows], log: Log) -> list[FileRows]:
     with_rows = [source for source in files if len(source.rows.get("place", ()))]
     if not with_rows:
         others = f", nor in {counted(len(files) - 1, 'other file')}" if len(files) > 1 else ""
-        why = "; ".join(log.skip_warnings()) or (
-            "it has only a header" if files[0].format else "it is empty"
-        )
-        if files[0].format and files[0].format.unpack and not log.skip_warnings():
+        skips = "; ".join(map(str, log.skips()))
+        why = skips or ("it has only a header" if files[0].format else "it is empty")
+        if files[0].format and files[0].format.unpack and not skips:
             why = f"it has no {files[0].format.name} record of a request"
         raise files[0].file.error(f"no requests{others}: {why}")
     return with_rows
@@ -216,24 +199,16 @@ def _check_id_scopes(files: list[FileRows], shared_ids: bool, log: Log) -> None:
             "own; convert the originals together"
         )
     if not shared_ids and len({source.id_owner for source in files} - {None}) > 1:
-        remedy = (
-            "convert the originals together if they share prefixes"
-            if renumbered
-            else "--shared-ids says that they are parts of one trace"
-        )
-        log.warn(f"each file has its own block ids, so nothing is shared between files; {remedy}")
+        log.warn(notice("ids_per_converted_file" if renumbered else "ids_per_file"))
 
 
 def _warn_of_mixtures(files: list[FileRows], reader: RowReader, log: Log) -> None:
     if empty := [source.file.name for source in files if not source.rows]:
-        log.warn(f"{SKIPPED}{counted(len(empty), 'file')} with no requests, the first {empty[0]}")
+        log.warn(notice("skipped_empty_files", count=len(empty), first=empty[0]))
     if len(reader.models) > 1:
-        log.warn(
-            f"the requests name {len(reader.models)} models, and are all replayed as one, "
-            "with one cache"
-        )
+        log.warn(notice("several_models", count=len(reader.models)))
     if reader.options.tokenizer and not any(source.hashes_content for source in files):
-        log.warn("--tokenizer is not used: the trace holds no text")
+        log.warn(notice("tokenizer_unused"))
 
 
 def _with_replies(trace: Trace, rows: Rows, reply_chain: Ints, log: Log) -> Trace:
@@ -245,7 +220,7 @@ def _with_replies(trace: Trace, rows: Rows, reply_chain: Ints, log: Log) -> Trac
         blocks = np.maximum(rows["reply_blocks"], 0)
         trace = link_replies(trace, reply_chain, blocks, rows["reply_tokens"])
     if trace.repeats_replies:
-        log.note("replies are cached", "the trace has them, and later prompts repeat them")
+        log.note(notice("replies_cached"), "the trace has them, and later prompts repeat them")
     return trace
 
 
@@ -255,20 +230,17 @@ def _without_ids(trace: Trace, previous: Ints | None, block_size: int | None, lo
         grows = later & (trace.input_tokens > trace.input_tokens[previous])
         if grows.any():
             log.note(
-                "turns extend the one before",
+                notice("turns_extend"),
                 f"the trace has conversations but no prompts; {grows.sum():,} of {later.sum():,} "
                 "later turns are longer than the one before, and the others, as after a "
                 "compaction, share nothing",
             )
-            log.warn(
-                "the trace has no prompts, so its hits are assumed: a longer turn begins with the "
-                "prompt before it, and conversations share nothing, not even a system prompt"
-            )
+            log.warn(notice("hits_assumed"))
             extended = np.where(grows, previous, NONE)
             return lineage.extend_turns(trace, extended, block_size or DEFAULT_BLOCK_SIZE)
     log.explain("hit rates unknown", "the trace has no block ids")
     if block_size is not None:
-        log.warn("--block-size is not used: the trace has no block ids")
+        log.warn(notice("block_size_unused"))
     return trace
 
 
@@ -279,29 +251,31 @@ def _whole_prompts(
         logged = np.where(rows["logged"] == MISSING, trace.input_tokens, rows["logged"])
         if (logged != trace.input_tokens).any():
             if not 0.5 <= (ratio := logged.sum() / trace.input_tokens.sum()) <= 2:
-                file.log.warn(
-                    f"the logged prompt lengths are {ratio:.3g} times the text's, so the text "
-                    "says little about what prompts share; is it cut short or redacted?"
-                )
+                file.log.warn(notice("text_unlike_lengths", ratio=float(ratio)))
             trace = lineage.rescale_to_logged(trace, logged)
-            file.log.note("prompt lengths as logged", "the text only says what prompts share")
+            file.log.note(notice("lengths_as_logged"), "the text only says what prompts share")
     if options.prompts is not None:
         if options.prompts.lower() == "whole":
             return trace
         if (previous == NONE).all():
-            file.log.warn("--prompts new changes nothing: no request follows another in a session")
+            file.log.warn(notice("prompts_new_unused"))
         file.log.note(
-            "rows are new tokens", "from --prompts; a prompt is the one before, its reply and those"
+            notice("rows_are_new_tokens"),
+            "from --prompts; a prompt is the one before, its reply and those",
         )
         return lineage.accumulate_turns(trace, previous)
     if "maybe_new" in rows and (unsure := rows["maybe_new"] & (previous != NONE)).any():
         if trace.block_size is None and lineage.mostly_grow(trace, previous, unsure):
-            file.log.note("rows are whole prompts", "nearly every turn is longer than the last")
+            file.log.note(
+                notice("rows_are_whole_prompts"), "nearly every turn is longer than the last"
+            )
             return trace
         if not lineage.extends_previous(trace, previous, unsure):
             raise DataError(
                 f"{file.name}: a session's later rows may hold whole prompts or only each turn's "
                 "new tokens; say which with --prompts whole or --prompts new"
             )
-        file.log.note("rows are whole prompts", "later turns begin with the same block as earlier")
+        file.log.note(
+            notice("rows_are_whole_prompts"), "later turns begin with the same block as earlier"
+        )
     return trace

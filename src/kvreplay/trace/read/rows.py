@@ -33,6 +33,7 @@ from numpy.typing import NDArray
 from kvreplay.arrays import MISSING
 from kvreplay.trace.read.formats.format import Format
 from kvreplay.trace.read.log import FileLog
+from kvreplay.words.notices import notice
 
 Rows: TypeAlias = dict[str, NDArray[Any]]
 
@@ -58,10 +59,7 @@ class FileRows:
         """Warn of a column that was passed over, and may hold a field that the file lacks."""
         for name in self.unused_columns:
             if re.search(likely_name, name, re.IGNORECASE):
-                self.file.log.warn(
-                    f"there is no {field}, and {name[:40]!r} is not read; if it is that, "
-                    f"give --column {field}={name[:40]}"
-                )
+                self.file.log.warn(notice("column_not_read", field=field, name=name[:40]))
                 return
 
 

@@ -14,9 +14,7 @@ from kvreplay.progress import Progress, ignore_progress
 from kvreplay.trace.limits import MAX_TIME_NS
 from kvreplay.trace.model import Trace
 from kvreplay.trace.options import TraceOptions
-from kvreplay.trace.read.arrivals import check_ticks
-from kvreplay.trace.read.log import SKIPPED, Log
-from kvreplay.trace.read.pipeline import load
+from kvreplay.trace.read.pipeline import load_trace
 from kvreplay.trace.read.sources import STDIN, list_files
 from kvreplay.trace.tools.options import ConvertOptions
 from kvreplay.trace.tools.subset import sample_groups, take
@@ -24,6 +22,7 @@ from kvreplay.trace.tools.write import STDOUT, mooncake_lines, write_lines, writ
 from kvreplay.trace.tree.blocks import block_numbers, counting_runs, with_prompts
 from kvreplay.trace.tree.sharing import common_depths, families, names_conversations
 from kvreplay.words.formatting import format_seconds
+from kvreplay.words.notices import notice
 
 
 def convert(
@@ -32,6 +31,7 @@ def convert(
     reading: TraceOptions,
     options: ConvertOptions,
     progress: Progress = ignore_progress,
+    force: bool = False,
 ) -> Trace:
     """Write `out`, in the format that its name says. Returns what was written."""
     is_parquet = out.lower().endswith((".parquet", ".pq"))
@@ -40,19 +40,17 @@ def convert(
             f"--out: expected a .parquet, .jsonl, .jsonl.gz or .jsonl.zst file, got {out!r}"
         )
     _protect_inputs(paths, out)
-    source = load(paths, reading, progress)
-    trace = _chosen(source, options, reading.seed)
+    trace = _chosen(load_trace(paths, reading, progress), options, reading.seed)
     if options.regroup is not None:
         trace = regroup(trace, options.regroup)
     if is_parquet:
-        write_parquet(trace, out, _lasting_warnings(source))
+        write_parquet(trace, out, force)
         return trace
-    write_lines(mooncake_lines(trace), out)
+    write_lines(mooncake_lines(trace), out, force)
     lost = ["conversations or think times"] if names_conversations(trace) else []
     if trace.repeats_replies:
         lost.append("which prompts repeat a reply")
-    warnings = (f"Mooncake rows do not keep {what}; a .parquet output does" for what in lost)
-    return replace(trace, warnings=(*trace.warnings, *warnings))
+    return trace.noting(*(notice("lost_in_jsonl", what=what) for what in lost))
 
 
 def _protect_inputs(paths: Sequence[str], out: str) -> None:
@@ -60,13 +58,6 @@ def _protect_inputs(paths: Sequence[str], out: str) -> None:
         with suppress(OSError, ValueError):
             if os.path.samestat(os.stat(0 if path == STDIN else path), os.stat(out)):
                 raise UsageError(f"--out {out} is also an input, and would be lost; choose another")
-
-
-def _lasting_warnings(trace: Trace) -> list[str]:
-    """What was assumed in reading, less what names a file or will be noticed again."""
-    noticed = Log(skip_bad=False)
-    check_ticks(trace.arrival_ns, False, noticed)
-    return [w for w in trace.warnings if not w.startswith(SKIPPED) and w not in noticed.warnings]
 
 
 def _chosen(trace: Trace, options: ConvertOptions, seed: int) -> Trace:

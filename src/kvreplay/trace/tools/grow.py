@@ -1,7 +1,6 @@
 """More traffic of the same kind: copies of a trace's conversations, at its own rate over time."""
 
 import math
-from dataclasses import replace
 
 import numpy as np
 
@@ -11,6 +10,7 @@ from kvreplay.trace.tools.copies import MAX_REQUESTS, copied
 from kvreplay.trace.tools.starts import Starts
 from kvreplay.trace.tools.subset import sample_groups
 from kvreplay.trace.tree.sharing import common_depths, families
+from kvreplay.words.notices import notice
 
 
 def grow(trace: Trace, factor: float, seed: int = 0) -> Trace:
@@ -38,4 +38,4 @@ def grow(trace: Trace, factor: float, seed: int = 0) -> Trace:
     arrivals = [trace.arrival_ns, *(starts.arrivals_ns(generator) for _ in range(copies - 1))]
     copy, row = np.nonzero(keep)
     grown = copied(trace, common_depth, copy, row, np.array(arrivals)[keep])
-    return replace(grown, notes=(*trace.notes, f"{factor:g} times the conversations (seed {seed})"))
+    return grown.noting(notice("grown", factor=factor, seed=seed))

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from kvreplay.config.options import Options
+from kvreplay.config.options import Options, Topic
 from kvreplay.config.units import parse_seconds
 from kvreplay.errors import UsageError, unknown_name
 from kvreplay.trace.limits import MAX_BLOCK_SIZE
@@ -16,18 +16,18 @@ _OWN = " [default: the workload's]"
 class ConvertOptions(Options, frozen=True, kw_only=True):
     start: Annotated[
         str | float | None,
-        Meta(description="Keep requests from this long after the first, as in 10min."),
+        Topic.COMMON("Keep requests from this long after the first, as in 10min."),
     ] = None
     end: Annotated[
-        str | float | None, Meta(description="Keep requests before this long after the first.")
+        str | float | None, Topic.COMMON("Keep requests before this long after the first.")
     ] = None
     sample: Annotated[
         Annotated[float, Meta(gt=0, le=1)] | None,
-        Meta(description="Keep this share of the conversations, each whole."),
+        Topic.COMMON("Keep this share of the conversations, each whole."),
     ] = None
     regroup: Annotated[
         Annotated[int, Meta(ge=1, le=MAX_BLOCK_SIZE)] | None,
-        Meta(description="Merge blocks into this size, a multiple of the trace's."),
+        Topic.COMMON("Merge blocks into this size, a multiple of the trace's."),
     ] = None
 
     def __post_init__(self) -> None:
@@ -44,24 +44,24 @@ class ConvertOptions(Options, frozen=True, kw_only=True):
 
 
 class SynthOptions(Options, frozen=True, kw_only=True):
-    workload: Annotated[str, Meta(description=f"One of {', '.join(WORKLOAD_NAMES)}.")] = "agentic"
-    conversations: Annotated[int, Meta(ge=1, le=10**7, description="How many there are.")] = 270
-    duration: Annotated[str | float, Meta(description="They start within this time.")] = "600s"
+    workload: Annotated[str, Topic.COMMON(f"One of {', '.join(WORKLOAD_NAMES)}.")] = "agentic"
+    conversations: Annotated[int, Topic.COMMON("How many there are.", ge=1, le=10**7)] = 270
+    duration: Annotated[str | float, Topic.COMMON("They start within this time.")] = "600s"
     turns: Annotated[
         Annotated[float, Meta(ge=1, le=1000)] | None,
-        Meta(description="Mean requests in a conversation." + _OWN),
+        Topic.COMMON("Mean requests in a conversation." + _OWN),
     ] = None
     prefixes: Annotated[
         Annotated[int, Meta(ge=1, le=10**6)] | None,
-        Meta(description="Distinct system prompts or shared documents." + _OWN),
+        Topic.COMMON("Distinct system prompts or shared documents." + _OWN),
     ] = None
     prefix_tokens: Annotated[
-        Annotated[int, Meta(ge=0, le=10**6)] | None, Meta(description="Tokens in each." + _OWN)
+        Annotated[int, Meta(ge=0, le=10**6)] | None, Topic.COMMON("Tokens in each." + _OWN)
     ] = None
     block_size: Annotated[
-        int, Meta(ge=1, le=MAX_BLOCK_SIZE, description="Tokens that one block id stands for.")
+        int, Topic.COMMON("Tokens that one block id stands for.", ge=1, le=MAX_BLOCK_SIZE)
     ] = 512
-    seed: Annotated[int, Meta(ge=0, description="The same seed gives the same bytes.")] = 0
+    seed: Annotated[int, Topic.COMMON("The same seed gives the same bytes.", ge=0)] = 0
 
     def __post_init__(self) -> None:
         if self.workload.lower() not in WORKLOAD_NAMES:

@@ -10,6 +10,7 @@ from kvreplay.trace.model import NONE, Trace
 from kvreplay.trace.tools.copies import MAX_REQUESTS, copied
 from kvreplay.trace.tree.blocks import counting_runs
 from kvreplay.trace.tree.sharing import common_depths, families
+from kvreplay.words.notices import notice
 
 LONGEST_GAP_NS = 300 * 10**9  # a user who is away for longer is no longer in a session
 RUN_UP_NS = 60 * 10**9  # of warm-up at the full load, so that replies are under way at the start
@@ -78,12 +79,10 @@ def steady_sessions(trace: Trace, users: int, duration_s: float, seed: int) -> T
     previous = np.where(steady.previous_turn < (time_ns < 0).sum(), NONE, steady.previous_turn)
     think_ns = np.where(previous == NONE, NONE, np.minimum(steady.think_ns, LONGEST_GAP_NS))
     lead_in = int((time_ns < RUN_UP_NS).sum())
-    note = (
-        f"{users:,} sessions at a time (seed {seed}), with gaps cut to {LONGEST_GAP_NS / 6e10:g} "
-        f"min, after {steady.arrival_ns[lead_in] / 1e9:,.0f} s of warm-up"
+    warmup_s = float(steady.arrival_ns[lead_in] / 1e9)
+    return replace(steady, previous_turn=previous, think_ns=think_ns, lead_in=lead_in).noting(
+        notice("sessions", users=users, seed=seed, gap_min=LONGEST_GAP_NS / 6e10, warmup_s=warmup_s)
     )
-    notes = (*trace.notes, note)
-    return replace(steady, previous_turn=previous, think_ns=think_ns, lead_in=lead_in, notes=notes)
 
 
 def _fill_ns(tokens: Ints, draw: Ints, is_earlier: Bools, until_ns: int) -> int:

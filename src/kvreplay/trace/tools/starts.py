@@ -12,8 +12,10 @@ import numpy as np
 
 from kvreplay.arrays import Floats, Ints
 from kvreplay.trace.model import Trace
+from kvreplay.trace.read.arrivals import redrawn_arrivals_ns
 from kvreplay.trace.tools.subset import take
 from kvreplay.trace.tree.sharing import common_depths, families
+from kvreplay.words.notices import notice
 
 # Of the Kolmogorov-Smirnov statistic: a steady rate passes it once in a thousand times.
 _MOST_UNEVENNESS = 1.95
@@ -108,6 +110,14 @@ def resample(trace: Trace, seed: int) -> Trace:
     """The same conversations, as they might have come on another day."""
     starts = Starts(trace, families(trace, common_depths(trace)))
     arrival_ns = starts.arrivals_ns(np.random.default_rng([seed, 1]))
-    note = f"conversations' starts drawn anew (seed {seed})"
-    moved = replace(trace.without_observations(), arrival_ns=arrival_ns, notes=(*trace.notes, note))
-    return take(moved, np.argsort(arrival_ns, kind="stable"))
+    return _retimed(trace.without_observations(), arrival_ns).noting(notice("resampled", seed=seed))
+
+
+def redraw(trace: Trace, seed: int) -> Trace:
+    """A trace whose starts were drawn in reading, as it would have been read with this seed."""
+    assert trace.drawn_per_s is not None
+    return _retimed(trace, redrawn_arrivals_ns(trace, trace.drawn_per_s, seed))
+
+
+def _retimed(trace: Trace, arrival_ns: Ints) -> Trace:
+    return take(replace(trace, arrival_ns=arrival_ns), np.argsort(arrival_ns, kind="stable"))

@@ -1,9 +1,8 @@
 """Traces as files: our Parquet, and JSONL."""
 
 import gzip
-import json
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from typing import Annotated, Any
 
@@ -14,9 +13,9 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 from kvreplay.files.outputs import output_file
 from kvreplay.trace.limits import MAX_BLOCK_SIZE, MAX_TOKENS
 from kvreplay.trace.model import NONE, OBSERVED_COLUMNS, REQUEST_COLUMNS, Trace
-from kvreplay.trace.read.formats import native
 from kvreplay.trace.read.formats.format import FIELDS
 from kvreplay.trace.read.formats.mooncake import MOONCAKE
+from kvreplay.trace.read.stored import METADATA_KEY, facts_of
 from kvreplay.trace.tree.blocks import block_numbers
 
 STDOUT = "-"
@@ -69,10 +68,12 @@ class TraceRow(Struct, kw_only=True, gc=False):
     replica: Annotated[
         str | float | UnsetType | None, Meta(description="Observed: names the one that prefilled.")
     ] = UNSET
+    arrival_made_up: Annotated[
+        bool | UnsetType, Meta(description="`convert` drew the timestamp: no log observed it.")
+    ] = UNSET
 
 
-def write_parquet(trace: Trace, path: str, warnings: Sequence[str] = ()) -> None:
-    """`warnings` are shown again whenever the file is read."""
+def write_parquet(trace: Trace, path: str, force: bool = False) -> None:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -86,15 +87,6 @@ def write_parquet(trace: Trace, path: str, warnings: Sequence[str] = ()) -> None
     if trace.observed_replica is not None:
         columns["replica"] = np.array(trace.replica_names, dtype=object)[trace.observed_replica]
     tags = trace.tag_columns([*columns, "hash_ids"])
-    is_later = observed or tags or trace.repeated_by is not None
-    version = native.VERSION if is_later else native.FIRST_VERSION
-    facts: dict[str, Any] = {
-        "version": version,
-        "block_size": trace.block_size,
-        "warnings": warnings,
-    }
-    if tags:
-        facts["tags"] = tags
     kinds = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string()}
     schema = pa.schema(
         [
@@ -102,7 +94,7 @@ def write_parquet(trace: Trace, path: str, warnings: Sequence[str] = ()) -> None
             ("hash_ids", pa.list_(pa.int64())),
             *((tags[name], kinds[tag.kind]) for name, tag in trace.tags.items()),
         ],
-        metadata={native.METADATA_KEY: json.dumps(facts)},
+        metadata={METADATA_KEY: facts_of(trace, tags)},
     )
     # Numbers that count up take almost no room as differences.
     counting = ("request", "arrival_ns", "conversation", "hash_ids.list.element")
@@ -113,7 +105,7 @@ def write_parquet(trace: Trace, path: str, warnings: Sequence[str] = ()) -> None
         "write_page_checksum": True,
     }
     with (
-        output_file(path, _PARQUET_MARK) as temporary,
+        output_file(path, _PARQUET_MARK, force) as temporary,
         pq.ParquetWriter(temporary, schema, **settings) as writer,
     ):
         for rows, ids in block_numbers(trace):
@@ -132,6 +124,7 @@ def mooncake_lines(trace: Trace) -> Iterator[bytes]:
     observed: dict[str, list[Any]] = trace.observations()
     size = trace.block_size
     tags = trace.tag_columns([name for name in FIELDS if name not in _MAY_BE_TAGS])
+    is_made_up = trace.has_notice("arrivals_made_up")
     stated = msgspec.UNSET if size is None or size == MOONCAKE.usual_block_size else size
     for rows, ids in block_numbers(trace):
         columns = (trace.arrival_ns, trace.input_tokens, trace.output_tokens)
@@ -143,6 +136,7 @@ def mooncake_lines(trace: Trace) -> Iterator[bytes]:
                 input_length=input_tokens,
                 output_length=output_tokens,
                 block_size=stated,
+                arrival_made_up=is_made_up or msgspec.UNSET,
                 hash_ids=msgspec.UNSET if size is None else blocks.tolist(),
                 **{field: values[request] for field, values in observed.items()},
             )
@@ -150,13 +144,13 @@ def mooncake_lines(trace: Trace) -> Iterator[bytes]:
             yield msgspec.json.encode(msgspec.to_builtins(row) | own if own else row) + b"\n"
 
 
-def write_lines(lines: Iterable[bytes], path: str) -> None:
+def write_lines(lines: Iterable[bytes], path: str, force: bool = False) -> None:
     """To standard output, or to a file, compressed if its name ends in .gz or .zst."""
     if path == STDOUT:
         sys.stdout.buffer.writelines(lines)
         sys.stdout.buffer.flush()
         return
-    with output_file(path) as temporary, ExitStack() as stack:
+    with output_file(path, force=force) as temporary, ExitStack() as stack:
         file: Any = stack.enter_context(temporary.open("wb"))
         if path.lower().endswith(".gz"):
             file = stack.enter_context(gzip.GzipFile("", "wb", 6, file, mtime=0))

@@ -15,8 +15,7 @@ from kvreplay.trace.model import NONE, Trace
 from kvreplay.trace.tree.blocks import recut
 from kvreplay.trace.tree.sharing import common_depths, names_conversations
 from kvreplay.trace.tree.walks import last_chains
-
-_ASSUMED = "next turns repeat the reply"
+from kvreplay.words.notices import notice
 
 
 def link_replies(trace: Trace, chain: Ints, blocks: Ints, reply_tokens: Ints) -> Trace:
@@ -50,12 +49,11 @@ def assume_replies(trace: Trace) -> Trace:
     that prompt and its reply. It is in the same conversation or, where the trace names none, shares
     more than a prefix that is common to conversations.
     """
-    if _ASSUMED in trace.notes:
+    if trace.has_notice("replies_assumed"):
         return trace
     if trace.block_size is None or trace.repeated_by is not None:
         why = "has no block ids" if trace.block_size is None else "shows which are repeated"
-        warning = f"--reuse-replies is not used: the trace {why}"
-        return replace(trace, warnings=(*trace.warnings, warning))
+        return trace.noting(notice("reuse_replies_unused", why=why))
     prompts, requests = trace.prompts(), len(trace)
     shared = ceiling_blocks(prompts._replace(hittable=prompts.cacheable))
     # One row for where each request's match ends, and then one for where its prompt does.
@@ -78,7 +76,7 @@ def assume_replies(trace: Trace) -> Trace:
         trace,
         repeated_by=repeated_by,
         repeated_tokens=np.where(repeated_by == NONE, 0, trace.output_tokens),
-        notes=(*trace.notes, _ASSUMED),
+        notices=(*trace.notices, notice("replies_assumed")),
     )
 
 

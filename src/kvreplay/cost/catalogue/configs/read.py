@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-import msgspec
-
 from kvreplay.config.checking import converted
 from kvreplay.cost.catalogue.configs.config import Config, Fields
 from kvreplay.cost.catalogue.configs.families import FAMILIES
@@ -52,7 +50,7 @@ def read_config(outer: Fields, name: str, path: Path) -> Model:
     config = Config(fields, path, kind, FAMILIES[kind].keys)
     try:
         model = _model(config, FAMILIES[kind], name)
-        converted(msgspec.to_builtins(file_of(model)), ModelFile)  # checks each size's range
+        converted(file_of(model), ModelFile)  # checks each size's range
     except ValueError as error:
         raise config.error(f"not a valid {kind} model: {error}") from None
     return model

@@ -160,7 +160,7 @@ def _cause(error: Exception) -> str:
     if isinstance(error, RecursionError):
         return _TOO_DEEP
     if not isinstance(error, json.JSONDecodeError):
-        return str(error).partition(";")[0]
+        return str(error)
     if error.pos >= len(error.doc.rstrip()) or error.msg.startswith("Unterminated"):
         return "the JSON is cut off"
     found = shown(error.doc[error.pos : error.pos + 20])

@@ -5,6 +5,7 @@ from typing import Any
 
 from kvreplay.trace.read.formats.format import Format, Record, member, nested
 from kvreplay.trace.read.formats.unpacking import OWN_NAMES, Unpacking, elapsed_ns, given
+from kvreplay.words.notices import notice
 
 
 def _requests(record: Record, file: Unpacking) -> Iterator[Record]:
@@ -31,7 +32,7 @@ def _requests(record: Record, file: Unpacking) -> Iterator[Record]:
         sent = memory.pop("sent", None) or memory.pop("input", None)
         ended = memory.pop("ended", None) or time
         if sent is None:
-            file.warn("requests whose input is not logged are timed by the end of their reply")
+            file.warn(notice("timed_by_reply"))
         # A fork copies its parent's events. Unrelated sessions may well begin with equal counts.
         key = f"{memory.get('origin') if total == usage else ''} {total} {usage}"
         yield given(

@@ -12,6 +12,7 @@ from kvreplay.trace.read.formats.unpacking import (
     first_given,
     given,
 )
+from kvreplay.words.notices import notice
 
 _REDACTED = "redacted-by-litellm"
 _CUT = "litellm_truncated"
@@ -37,7 +38,7 @@ def _requests(record: Record, file: Unpacking) -> Iterator[Record]:
         cached_tokens=first_given(reply.cached_tokens, cached),
     )
     if len(reply.choices) > 1:
-        file.warn("requests with n above 1 are read as one sequence, of all the choices' tokens")
+        file.warn(notice("choices_summed"))
     yield row | _prompt(record, reply.choices, file)
 
 
@@ -66,7 +67,7 @@ def _prompt(record: Record, choices: list[Any], file: Unpacking) -> Record:
     if not messages or _REDACTED in (text := str(messages)):
         return {}
     if _CUT in text:
-        file.warn("LiteLLM cut some prompts short, so what they share is a rough estimate")
+        file.warn(notice("prompts_cut_short"))
     return given(
         messages=[{"role": "user", "content": messages}] if isinstance(messages, str) else messages,
         tools=parameter("tools"),

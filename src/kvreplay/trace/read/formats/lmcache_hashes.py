@@ -4,11 +4,12 @@ from collections.abc import Iterator
 
 from kvreplay.trace.read.formats.format import Format, Record, member
 from kvreplay.trace.read.formats.unpacking import Unpacking
+from kvreplay.words.notices import notice
 
 
 def _requests(record: Record, file: Unpacking) -> Iterator[Record]:
     if (output := member(record, "output_length")) is None and "output_length" not in file.renamed:
-        file.warn("LMCache does not log output lengths, so the requests are taken as prefill only")
+        file.warn(notice("lmcache_has_no_outputs"))
     yield record | {"output_length": output or 0}
 
 

@@ -2,11 +2,6 @@
 
 from kvreplay.trace.read.formats.format import Format
 
-VERSION = 2
-# No replies, tags or observations. Written where it holds all, so that earlier releases open it.
-FIRST_VERSION = 1
-METADATA_KEY = b"kvreplay"
-
 NATIVE = Format(
     "kvreplay",
     marks=(("arrival_ns", "input_length", "previous_turn"),),

@@ -11,6 +11,7 @@ from kvreplay.trace.read.formats.format import Format, Record, embedded_json, me
 from kvreplay.trace.read.formats.responses import Reply, as_count, read_reply
 from kvreplay.trace.read.formats.sharegpt import turns
 from kvreplay.trace.read.formats.unpacking import Unpacking, first_given, given
+from kvreplay.words.notices import notice
 
 _MOST_CHOICES = 10_000
 _RESPONSES_KEPT = 2000  # each with its whole conversation, in memory
@@ -110,10 +111,7 @@ def _input_items(record: Record, reply: Reply, file: Unpacking) -> list[Any] | N
     messages = list(map(_as_message, items))
     if (previous := nested(record, *_in_request("previous_response_id"))) is not None:
         if str(previous) not in file.memory:
-            file.warn(
-                "some requests go on from a previous_response_id that is not among the "
-                f"{_RESPONSES_KEPT:,} before them in their file, so their hits are undercounted"
-            )
+            file.warn(notice("previous_response_unknown", kept=_RESPONSES_KEPT))
         messages = [*file.memory.get(str(previous), ()), *messages]
     if reply.id is not None and nested(record, *_in_request("store")) is not False:
         file.memory[str(reply.id)] = [*messages, *map(_as_message, reply.output_items)]
@@ -147,10 +145,10 @@ def _each_choice(row: Record, reply: Reply, file: Unpacking) -> Iterator[Record]
     if "output_length" in file.renamed or not (
         isinstance(total, int) or (total is None and not own_length)
     ):
-        file.warn("requests with n above 1 are read as one sequence, of the given output length")
+        file.warn(notice("choices_as_one"))
         yield row
         return
-    file.warn("a request with n above 1 is read as n requests, which share its output evenly")
+    file.warn(notice("choices_split"))
     for index in range(count):
         choice = row | given(reply_choices=reply.choices[index : index + 1] or None)
         if total is not None:

@@ -11,6 +11,7 @@ from kvreplay.trace.read.formats.unpacking import (
     first_given,
     given,
 )
+from kvreplay.words.notices import notice
 
 _NESTING = ("resourceSpans", "scopeSpans", "spans")
 # These report the sum of the requests within them.
@@ -47,9 +48,9 @@ def _request(span: Any, file: Unpacking) -> Iterator[Record]:
             file.left_out["whose span has no token counts"] += 1
         return
     if str(value("request.n", "request.choice.count") or 1) != "1":
-        file.warn("spans of requests with several choices are each read as one sequence")
+        file.warn(notice("span_choices_as_one"))
     if (output := value("usage.output_tokens", "usage.completion_tokens")) is None:
-        file.warn("spans that give no output tokens are taken as prefill only")
+        file.warn(notice("span_has_no_output"))
     start = nested(span, "startTimeUnixNano", "start_time")
     end = nested(span, "endTimeUnixNano", "end_time")
     e2e_s, elapsed = value("latency.e2e"), elapsed_ns(start, end, 1)

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from kvreplay.tables.cells import plain_name
 from kvreplay.trace.read.formats.format import Format, Record
 from kvreplay.trace.read.formats.unpacking import Unpacking
+from kvreplay.words.notices import notice
 
 
 def _requests(record: Record, file: Unpacking) -> Iterator[Record]:
-    file.warn("RAGPulse's hash_ids name passages, not blocks, so the hit rate is unknown")
+    file.warn(notice("ids_name_passages"))
     yield {name: value for name, value in record.items() if plain_name(name) != "hashids"}
 
 

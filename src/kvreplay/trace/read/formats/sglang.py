@@ -13,6 +13,7 @@ from kvreplay.trace.read.formats.unpacking import (
     first_given,
     given,
 )
+from kvreplay.words.notices import notice
 
 _CUT = "..."  # replaces the middle of a long prompt at --log-requests-level 2
 _KEPT = 1024  # items or characters on each side of it
@@ -72,10 +73,7 @@ def _prompt(request: Any, length: Any, has_media: bool, file: Unpacking) -> Reco
         has_media or (len(text := str(text)) == 2 * _KEPT + 3 and text[_KEPT:-_KEPT] == _CUT)
     ):
         return {"text": text}
-    file.warn(
-        "some prompts are not logged whole (--log-requests-level 2, or pictures), and what is "
-        "missing is taken as shared with nothing, so hits are undercounted"
-    )
+    file.warn(notice("prompts_not_whole"))
     own_token = crc32(file.record_name.encode())
     return {"token_ids": known + [own_token] * (length - len(known))}
 

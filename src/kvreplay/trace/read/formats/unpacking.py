@@ -9,6 +9,7 @@ from typing import Any
 from kvreplay.tables.cells import is_null
 from kvreplay.tables.dates import date_ns
 from kvreplay.trace.limits import EPOCH_NS
+from kvreplay.words.notices import Notice
 
 # For the formats that unpack to rows with the fields' own names.
 OWN_NAMES = {
@@ -22,7 +23,7 @@ class Unpacking:
     """One file, while its records are unpacked in order."""
 
     file_number: int
-    warn: Callable[[str], None]
+    warn: Callable[[Notice], None]
     renamed: frozenset[str]  # the fields that --column names
     number: int = 0  # of the record, from 1
     memory: dict[Any, Any] = field(default_factory=dict)  # what a format keeps for later records

@@ -8,19 +8,19 @@ from pathlib import Path
 from typing import Any
 
 from kvreplay.errors import DataError, UsageError
-from kvreplay.evaluate.analysis import Analysis
-from kvreplay.files.outputs import write_whole
 from kvreplay.files.saved import REPORT, SUMMARY, TABLE, TABLE_CSV, TIMELINE
+from kvreplay.library.result import Analysis
 from kvreplay.progress import Progress, ignore_progress
 from kvreplay.report.files import folder as saved
 from kvreplay.report.files.csv import to_csv
-from kvreplay.report.html.page import write_report
+from kvreplay.report.html.page import page_html
 
 
-def save(result: Analysis[Any], folder: str | os.PathLike[str]) -> Path:
+def save(result: Analysis[Any], folder: str | os.PathLike[str], force: bool = False) -> Path:
     """Save a result, such as `run` or `plan` returns, as `--out` does. Gives the page's path.
 
     The files replace those of an earlier run together; after an error the folder is as it was.
+    With `force` they also replace files of the same names that are not known to be ours.
     """
     if not isinstance(folder, str | os.PathLike):
         raise UsageError(f"save: expected the path of a folder, got {type(folder).__name__}")
@@ -29,32 +29,33 @@ def save(result: Analysis[Any], folder: str | os.PathLike[str]) -> Path:
             "save: expected what run, compare, curve, plan, frontier or sweep returned, "
             f"got {type(result).__name__}"
         )
-    return save_with(result, Path(folder))
+    return save_with(result, Path(folder), force)
 
 
 def save_with(
     result: Analysis[Any],
     folder: Path,
+    force: bool,
     progress: Progress = ignore_progress,
     write_timeline: Callable[[Path], None] | None = None,
 ) -> Path:
     figures, tables = result.to_dict(), result.saved_tables(progress)
-    check_folder(folder, tables)
-    with saved.whole_folder(folder) as new:
+    check_folder(folder, tables, force)
+    with saved.whole_folder(folder, force) as new:
         progress("Saving", 0.0)
         for name, table in tables.items():
             saved.write_parquet(table, new / name, saved.stamp_of(figures, result.command))
         if TABLE in tables:
-            write_whole(new / TABLE_CSV, to_csv(tables[TABLE]))
+            (new / TABLE_CSV).write_bytes(to_csv(tables[TABLE]).encode())
         if write_timeline is not None:
             write_timeline(new / TIMELINE)
-        write_whole(new / SUMMARY, json.dumps(figures, indent=2) + "\n")
+        (new / SUMMARY).write_bytes(f"{json.dumps(figures, indent=2)}\n".encode())
         progress("Drawing the report", 0.5)
-        write_report(new)
+        (new / REPORT).write_bytes(page_html(saved.Saved(new)).encode())
     return folder / REPORT
 
 
-def check_folder(folder: Path, tables: Collection[str] = ()) -> None:
+def check_folder(folder: Path, tables: Collection[str], force: bool) -> None:
     """Refuse a folder where saving would fail, or would replace a user's file or a sweep."""
     nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
     if not nearest.is_dir():
@@ -64,5 +65,6 @@ def check_folder(folder: Path, tables: Collection[str] = ()) -> None:
     with suppress(DataError):  # what is damaged or missing can be replaced
         if TABLE not in tables and saved.Saved(folder).kind == "sweep":
             raise UsageError(f"{folder} holds a sweep, which saving there would spoil")
-    beside = [TABLE_CSV] if TABLE in tables else []
-    saved.check_replaceable(folder, [SUMMARY, REPORT, *tables, *beside])
+    if not force:
+        beside = [TABLE_CSV] if TABLE in tables else []
+        saved.check_replaceable(folder, [SUMMARY, REPORT, *tables, *beside])

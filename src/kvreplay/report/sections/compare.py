@@ -1,9 +1,16 @@
-"""The tables of `compare`, for the terminal, report.html and notebooks."""
+"""The report of `kvreplay compare`."""
 
 from collections.abc import Callable
 
 from kvreplay.fit.compare.parts import shown
 from kvreplay.fit.compare.summary import Agreement, Band, CompareSummary
+from kvreplay.report.sections.report import Report, Room, Section, Tile
+from kvreplay.report.sections.stated import (
+    Stated,
+    model_assumption,
+    trace_assumptions,
+    traffic_words,
+)
 from kvreplay.report.tables import Row, Table
 from kvreplay.words.formatting import (
     UNKNOWN,
@@ -22,8 +29,45 @@ METRIC_NAMES = {
     "e2e_ms": "end to end",
     "cached_tokens": "cached tokens",
 }
+SPREADS, EACH_REQUEST = "Do the spreads agree?", "Does each request agree?"
 _STATISTICS = ("mean", "p50", "p90", "p99")
 _JUDGEMENTS = {True: "off", False: "close", None: "unknown"}
+
+
+def compare_report(summary: CompareSummary, _: Room) -> Report:
+    stated = Stated.of(summary.settings)
+    tiles = [
+        Tile(
+            f"Mean {METRIC_NAMES[metric]}",
+            error_of_mean(found),
+            f"{figure(metric, found.predicted_mean)} predicted, "
+            f"{figure(metric, found.observed_mean)} observed",
+        )
+        for metric, found in summary.metrics.known().items()
+    ]
+    apart = "Each part is judged on the requests where the others matter least."
+    trend = (
+        "An error that grows with the prompt lies in attention or tokenizing, and one that grows "
+        "with the load in batching or queueing."
+    )
+    return Report(
+        kind="Simulation against a log",
+        answer=summary.sentence,
+        subject=f"{stated.model} · {traffic_words(summary, stated)}",
+        tiles=tiles,
+        assumptions=[
+            *trace_assumptions(summary.trace, stated),
+            model_assumption(summary.settings, names_replica=False),
+            ("Simulated as", served_on(summary)),
+        ],
+        sections=[
+            Section("Which part is off?", [apart], [parts_table(summary)]),
+            Section(SPREADS, tables=[spread_table(summary)]),
+            Section(EACH_REQUEST, tables=[error_table(summary)]),
+            Section("Where is the error?", [trend], band_tables(summary)),
+        ],
+        settings=summary.settings,
+    )
 
 
 def served_on(summary: CompareSummary) -> str:

@@ -1,19 +1,21 @@
-"""What `kvreplay.run` returns."""
+"""`kvreplay.run`, and what it returns."""
 
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 
-from kvreplay.arrays import Bools, Ints
+from kvreplay.arrays import Bools
 from kvreplay.cost.work import Phase
-from kvreplay.evaluate.analysis import Analysis
+from kvreplay.evaluate.run import Evaluation, evaluate
 from kvreplay.evaluate.summary import Summary
 from kvreplay.experiment.command import ALWAYS_NAMED, command_line, worth_naming
 from kvreplay.experiment.options import RUN_OPTIONS
 from kvreplay.experiment.replica import ReplicaModel
-from kvreplay.experiment.traffic import Traffic
+from kvreplay.experiment.resolve import resolve
 from kvreplay.files.saved import CURVE, LATENCIES, REQUESTS
+from kvreplay.library.keywords import RunKeywords
+from kvreplay.library.result import Analysis
 from kvreplay.plugins.interfaces import Plugins
 from kvreplay.progress import Progress, ignore_progress
 from kvreplay.search.curve.replayed import lru_curve
@@ -29,25 +31,26 @@ _LATENCY_COLUMNS = (
 )
 
 
+def run(trace: Any, **options: Unpack[RunKeywords]) -> "Result":
+    """Replay a trace through prefix caches, cost each request, and simulate serving it.
+
+    `trace` is a path, a list of paths, a polars or Arrow table, a list of dicts, or a `Trace`.
+    The options are those of `kvreplay run`, with `_` for `-` and a list where a flag repeats.
+    `router`, `queue`, `cost` and `cache` also take a class or an instance; a cache with a size is
+    the pair `(MyPolicy, "64GB")`.
+    """
+    return Result(evaluate(trace, resolve(options)))
+
+
 class Result(Analysis[Summary]):
     """A run's figures, and polars frames with a row a request, which are built when first read."""
 
-    def __init__(
-        self,
-        summary: Summary,
-        traffic: Traffic,
-        replica: ReplicaModel,
-        decode_replica: ReplicaModel,
-        cached_tokens: Ints,
-        outcomes: dict[str, Outcome],
-    ) -> None:
-        self.summary = summary
-        self.trace = traffic.trace  # after `growth`
-        self._traffic = traffic
-        self._replica = replica
-        self._decode_replica = decode_replica
-        self._cached_tokens = cached_tokens
+    def __init__(self, evaluation: Evaluation) -> None:
+        self.summary, self._traffic, scenario, self._cached_tokens, outcomes = evaluation
+        self.trace = self._traffic.trace  # after `growth`
         self.outcomes = outcomes  # the simulator's own records, whose form may change
+        self._options = scenario.experiment.options
+        self._replica, self._decode_replica = scenario.phases(*scenario.experiment.layouts)
 
     def __repr__(self) -> str:
         layouts = ", ".join(self.outcomes) or "no layout"
@@ -56,7 +59,7 @@ class Result(Analysis[Summary]):
     @property
     def command(self) -> str:
         # As given, not as resolved: a block size that is given is no longer an assumption.
-        options = worth_naming(self._replica.settings.to_dict(), *RUN_OPTIONS, always=ALWAYS_NAMED)
+        options = worth_naming(self._options, *RUN_OPTIONS, always=ALWAYS_NAMED)
         return command_line("run", self.summary.sources, options)
 
     def saved_tables(self, progress: Progress = ignore_progress) -> "dict[str, pl.DataFrame]":
@@ -85,7 +88,7 @@ class Result(Analysis[Summary]):
                 "request": index,
                 "conversation": trace.conversation,
                 "warmup": index < self._traffic.warmup,
-                "arrival_s": trace.arrival_ns / (1e9 * self._traffic.options.speedup),
+                "arrival_s": trace.arrival_ns / (1e9 * self._traffic.load.speedup),
                 "input_tokens": trace.input_tokens,
                 "output_tokens": trace.output_tokens,
                 "cached_tokens": self._cached_tokens,

@@ -1,32 +1,24 @@
-"""The tables of a plan and of a frontier."""
+"""The tables of a plan."""
 
 from collections.abc import Callable
 from itertools import groupby
 
 from kvreplay.evaluate.summary import PoolLoad
-from kvreplay.report.tables import (
-    Row,
-    Table,
-    class_tables,
-    latencies,
-    price_note,
-    table,
-    window_words,
-)
-from kvreplay.search.frontier.summary import FrontierSummary
+from kvreplay.report.sections.run_tables import class_tables, price_note
+from kvreplay.report.sections.stated import Stated
+from kvreplay.report.tables import Row, Table, latencies, table
 from kvreplay.search.plan.summary import Candidate, Choice, PlanSummary
-from kvreplay.words.formatting import UNKNOWN, amount, count, duration, latency, price, share, size
+from kvreplay.words.formatting import UNKNOWN, amount, count, duration, price, share, size
 
 FAMILY_NAMES = {"colocated": "Colocated", "pd": "Split (PD)"}
 
 
 def plan_class_tables(plan: PlanSummary) -> list[Table]:
-    choices = (choice for choice in (plan.colocated, plan.pd) if choice)
-    return class_tables({choice.layout: choice.serving for choice in choices})
+    return class_tables({choice.layout: choice.serving for choice in plan.choices})
 
 
 def attained(plan: PlanSummary, attainment: float | None) -> str:
-    return share(attainment, plan.settings["attainment"])
+    return share(attainment, Stated.of(plan.settings).attainment)
 
 
 def frontier_table(plan: PlanSummary) -> Table:
@@ -51,7 +43,7 @@ def _candidates_table(plan: PlanSummary, title: str, candidates: list[Candidate]
     whole = Table(
         [title, "price an hour", "meet the SLO" + (", at worst" if is_worst else "")], rows
     )
-    return whole if plan.settings["price"] else whole.without("price an hour")
+    return whole if Stated.of(plan.settings).price else whole.without("price an hour")
 
 
 def periods_table(plan: PlanSummary) -> Table:
@@ -91,7 +83,7 @@ def choices_table(plan: PlanSummary) -> Table:
         by_tier = choice.serving.written_bytes_by_tier
         return ", ".join(f"{size(each)} to {name}" for name, each in by_tier.items()) or UNKNOWN
 
-    window = window_words(plan.settings)
+    window = Stated.of(plan.settings).window_words
     measures: dict[str, Callable[[Choice], str]] = {
         "deployment": lambda c: c.name,
         "outcome": outcome,
@@ -116,40 +108,12 @@ def choices_table(plan: PlanSummary) -> Table:
         "price of a million tokens": lambda c: price(c.price_per_million_tokens),
         "of a million output tokens": lambda c: price(c.price_per_million_output_tokens),
     }
-    choices = [choice for choice in (plan.colocated, plan.pd) if choice]
+    choices = plan.choices
     rows = [Row([name, *map(measure, choices)]) for name, measure in measures.items()]
     return Table(
         ["", *(FAMILY_NAMES[choice.family] for choice in choices)],
         [row for row in rows if set(row.cells[1:]) != {UNKNOWN}],
         labels=1 + len(choices),
         best_column=next((n for n, c in enumerate(choices, 1) if c == plan.winner), None),
-        caption=price_note(plan.settings),
+        caption=price_note(choice.serving for choice in choices),
     )
-
-
-def line_name(gpu: str, family: str) -> str:
-    return f"{gpu}, {'PD' if family == 'pd' else family}"
-
-
-def pareto_table(frontier: FrontierSummary) -> Table:
-    rows = [
-        [
-            str(number),
-            point.name,
-            count(point.load),
-            amount(point.output_tokens_per_s_per_gpu),
-            amount(point.tokens_per_s_per_user),
-            latency(point.ttft_p99_ms),
-            share(point.slo_attainment),
-            price(point.price_per_million_tokens),
-        ]
-        for number, point in enumerate(frontier.points, 1)
-    ]
-    load, a_million = "sessions" if frontier.load == "sessions" else "clients", "a million\ntokens"
-    header = ["", "deployment", load, "output\ntokens/s\na GPU", "tokens/s\na user", "TTFT\np99"]
-    whole = table([*header, "meet\nthe SLO", a_million], rows, labels=2)
-    if frontier.settings["price"]:
-        return whole._replace(
-            caption="Prices are in the currency of --price, at each point's load."
-        )
-    return whole.without(a_million)

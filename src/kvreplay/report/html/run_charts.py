@@ -1,99 +1,89 @@
-"""A run's sections on one cache that sees all the traffic, and on each request run alone."""
+"""The charts of `kvreplay run`."""
 
-from collections.abc import Sequence
 from itertools import cycle
 from typing import Any
 
 import numpy as np
 import polars as pl
 
-from kvreplay.evaluate.summary import Bounds, Serving, Summary, merit
-from kvreplay.files.saved import CURVE, REQUESTS
-from kvreplay.report.captions import NO_REUSE, describe_ridge, roofline_subject
+from kvreplay.evaluate.summary import Serving, Summary
+from kvreplay.files.saved import CURVE, LATENCIES, REQUESTS
 from kvreplay.report.charts.theme import BLUE, GREEN, INK, PALETTE
 from kvreplay.report.files.folder import Saved
 from kvreplay.report.html import plots
-from kvreplay.report.html.breakdowns import BOUND_COLORS, hits_figure, hits_finding
+from kvreplay.report.html.breakdowns import (
+    BOUND_COLORS,
+    gpu_time_figure,
+    hits_figure,
+    latency_figure,
+)
 from kvreplay.report.html.capacity import CURVE_COLUMNS, Mark, capacity_figure
 from kvreplay.report.html.chart_data import log_cells
-from kvreplay.report.html.parts import Figure, Key, Section
-from kvreplay.report.tables import cache_table
+from kvreplay.report.html.latency import LATENCY_COLUMNS, fleet_charts, latency_charts, load_charts
+from kvreplay.report.html.parts import Charts, Figure, Key
+from kvreplay.report.sections.run import CACHE, FLEET, LATENCY, LOAD, ROOFLINE, TIME
+from kvreplay.report.sections.run_tables import leading
+from kvreplay.report.sections.stated import Stated
 from kvreplay.words.formatting import amount, counted, share, size
 
 _PHASE_COLORS = {"prefill": BLUE, "decode": GREEN}
-_TERA = 1e12
+_TERA, _MOST_DRAWN = 1e12, 10
 
 
-def cache_section(summary: Summary, layouts: Sequence[Serving], saved: Saved) -> list[Section]:
-    """Empty if the trace has no block ids."""
-    title, ceiling = "How much cache is enough?", summary.ceiling
-    if ceiling.hit_rate is None:
-        return []
-    if ceiling.hit_tokens == 0:
-        return [Section(title, NO_REUSE)]
+def run_charts(summary: Summary, saved: Saved) -> dict[str, Charts]:
+    drawn = leading([layout for layout in summary.serving if layout.completed], _MOST_DRAWN)
+    charts = {ROOFLINE: _roofline_charts(summary, saved)}
+    if summary.ceiling.hit_rate:
+        charts[CACHE] = _cache_charts(summary, summary.ceiling.hit_rate, drawn, saved)
+    if drawn:
+        latencies, named = saved.table(LATENCIES, LATENCY_COLUMNS), {e.layout: e for e in drawn}
+        charts[LATENCY] = latency_charts(summary, drawn, latencies)
+        charts[LOAD] = load_charts(summary, drawn, latencies)
+        charts[FLEET] = fleet_charts(drawn)
+        charts[TIME] = Charts([latency_figure(named), gpu_time_figure(leading(drawn, 5))])
+    return charts
+
+
+def _cache_charts(summary: Summary, ceiling: float, layouts: list[Serving], saved: Saved) -> Charts:
     marks = [
         Mark(cache.spec, color, cache.capacity_bytes or 0, cache.hit_rate or 0.0)
         for cache, color in zip(summary.caches, cycle(PALETTE[1:]))
     ]
     caption = "One cache that sees all the traffic, a request at a time."
-    if has_ttl := summary.settings["ttl"] is not None:
+    if has_ttl := Stated.of(summary.settings).ttl is not None:
         caption += " The line has no time to live; the dots do."
     if summary.caches[0].prefix_hit_rate is not None:
         caption += " The line was replayed at each doubling of the size."
     corners = saved.table(CURVE, CURVE_COLUMNS)
-    figures = [capacity_figure(corners, marks, ceiling.hit_rate, caption)]
-    most, of_what = ceiling.hit_rate, "them"
+    figures = [capacity_figure(corners, marks, ceiling, caption)]
+    most, of_what = ceiling, "the ceiling"
     if summary.caches[0].prefix_hit_rate is not None:
         most = float(corners["hit_rate"][-1])
         of_what = f"the {share(most)} that the engine's checkpoints allow"
     enough = np.interp(0.9 * most, corners["hit_rate"].cum_max(), corners["capacity_bytes"])
     finding = (
-        f"{share(ceiling.hit_rate)} of prompt tokens repeat an earlier prefix; that is the "
-        f"ceiling. One LRU cache of about {size(round(float(f'{enough:.2g}')))} would get "
-        f"nine tenths of {of_what}{' if nothing expired' if has_ttl else ''}."
+        f"One LRU cache of about {size(round(float(f'{enough:.2g}')))} would get nine tenths of "
+        f"{of_what}{' if nothing expired' if has_ttl else ''}."
     )
     if layouts:
         figures.append(hits_figure({layout.layout: layout for layout in layouts}))
-        finding += " " + hits_finding(min(layouts, key=merit), ceiling)
-    table = cache_table(summary).without("blocks", "compute-bound\nprefills")
-    if layouts:
-        note = "A single replica's cache with no --tier, were it to see all the traffic."
-        table = table._replace(caption=note)
-    return [Section(title, finding, figures, [table])]
+    return Charts(figures, finding)
 
 
-def roofline_section(summary: Summary, saved: Saved) -> Section:
-    roofline = summary.roofline
+def _roofline_charts(summary: Summary, saved: Saved) -> Charts:
     columns = [f"{phase}_{name}" for phase in _PHASE_COLORS for name in ("flops", "intensity", "s")]
     requests = saved.table(REQUESTS, ["warmup", *columns]).filter(~pl.col("warmup"))
-    counts = {"prefills": roofline.prefill, "decodes": roofline.decode}
-    shares = {name: _shares(bounds) for name, bounds in counts.items() if _total(bounds)}
-    parts = [f"{share(each['memory-bound'])} of {name}" for name, each in shares.items()]
-    finding = (
-        f"Work that does under {describe_ridge(roofline)} waits for memory, not for arithmetic. "
-        f"Run alone, that is {' and '.join(parts)}. {roofline_subject(summary)}"
-    ).rstrip()
-    caption = ""
-    if (blur := roofline.block_blur) is not None:
-        at_most = blur.memory_bound_at_most / summary.trace.measured_requests
-        shares["prefills, finest blocks"] = {"compute-bound": 1 - at_most, "memory-bound": at_most}
-        caption = (
-            f"The trace shows reuse only in blocks of {summary.trace.block_size:,} tokens. The "
-            "last bar is the most that finer blocks could make memory-bound."
+    shares, caption = summary.roofline.memory_bound_shares(), ""
+    if blur := summary.roofline.block_blur:
+        shares["prefills, finest blocks"] = (
+            blur.memory_bound_at_most / summary.trace.measured_requests
         )
-    bars = plots.share_bars("What bounds each phase", shares, BOUND_COLORS, caption)
-    return Section("Compute or memory?", finding, [_roofline(summary, requests), bars])
-
-
-def _total(bounds: Bounds) -> int:
-    return bounds.compute_bound + bounds.memory_bound
-
-
-def _shares(bounds: Bounds) -> dict[str, float]:
-    return {
-        "compute-bound": bounds.compute_bound / _total(bounds),
-        "memory-bound": bounds.memory_bound / _total(bounds),
+        caption = "The last bar is the most that finer blocks could make memory-bound."
+    bars = {
+        name: {"compute-bound": 1 - part, "memory-bound": part} for name, part in shares.items()
     }
+    by_phase = plots.share_bars("What bounds each phase", bars, BOUND_COLORS, caption)
+    return Charts([_roofline(summary, requests), by_phase])
 
 
 def _roofline(summary: Summary, requests: pl.DataFrame) -> Figure:

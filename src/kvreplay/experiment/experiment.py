@@ -1,0 +1,113 @@
+"""All that is simulated, with every name loaded and every value parsed. It pickles as it is."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from kvreplay.cost.deployment import Deployment
+from kvreplay.cost.options import PER_RANK_LIMITS
+from kvreplay.cost.profile import Profile
+from kvreplay.engines.rules import EngineRules
+from kvreplay.experiment.caches import CacheChoice, TierChoice
+from kvreplay.experiment.layouts import Layout
+from kvreplay.experiment.prices import Prices
+from kvreplay.experiment.target import Target
+from kvreplay.plugins.interfaces import CostModel, QueueOrder, Router
+from kvreplay.plugins.loading import Plugin
+from kvreplay.serving.fleet.options import AutoscaleOptions, Failure
+from kvreplay.trace.options import TraceOptions
+from kvreplay.words.notices import Notice
+
+
+@dataclass(frozen=True)
+class LoadSettings:
+    """How a trace becomes traffic."""
+
+    reading: TraceOptions
+    seed: int
+    warmup: float
+    speedup: float
+    growth: float
+    resample: bool
+    sessions: int | None
+    duration_s: float  # of those
+    clients: int | None  # given: a closed loop
+    follow_turns: bool
+    partial_blocks: bool
+    reuse_replies: bool
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Replicas that are alike. Pools that are alike have the same `deployment` object."""
+
+    name: str  # its role: colocated, prefill or decode
+    deployment: Deployment
+    profile: Profile | None  # None for a cost that needs none
+    own: Mapping[str, Any]  # the options that were given for this pool alone
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """`resolve` in resolve.py makes one."""
+
+    options: Mapping[str, Any]  # as given, with defaults: for commands and summaries alone
+    pools: tuple[Pool, ...]  # the first is as the cluster's options say, even if no layout has it
+    layouts: tuple[Layout, ...]
+    load: LoadSettings
+    target: Target
+    prices: Prices
+    caches: tuple[CacheChoice, ...]
+    tiers: tuple[TierChoice, ...]
+    ttl_s: float  # 0 for none
+    hits_any_prefix: bool  # even in a hybrid model
+    engine: EngineRules  # those of --engine, with the scheduler of --scheduler
+    cost: str | Plugin[CostModel]
+    router: str | Plugin[Router]
+    queue: str | Plugin[QueueOrder]
+    recv_interval: int
+    link_bytes_per_s: float
+    overlaps_transfer: bool
+    conditional_tokens: int | None
+    router_delay_s: float
+    failures: tuple[Failure, ...]
+    autoscale: AutoscaleOptions | None
+    notices: tuple[Notice, ...]  # about the options and the layouts
+
+    @property
+    def cost_plugin(self) -> Plugin[CostModel] | None:
+        return self.cost if isinstance(self.cost, Plugin) else None
+
+    def pools_of(self, *layouts: Layout) -> list[Pool]:
+        """Those that any of these layouts has, in the order of their replicas' numbers."""
+        return [pool for pool in self.pools if any(pool.name in each.roles for each in layouts)]
+
+    def replica_gpus(self, layout: Layout) -> tuple[int, ...]:
+        return tuple(pool.deployment.gpus for pool in self.pools_of(layout))
+
+    def gpus(self, layout: Layout) -> int:
+        return layout.total(self.replica_gpus(layout))
+
+    def changed(self, options: Mapping[str, Any], **fields: Any) -> "Experiment":
+        """With other values of these `fields`, and the `options` that give them."""
+        return replace(self, options={**self.options, **options}, **fields)
+
+    def with_profile(self, profile: Profile) -> "Experiment":
+        """It takes the place of `--cost` on the replicas that have the cluster's GPU."""
+        gpu = self.pools[0].deployment.gpu
+        pools = (replace(p, profile=profile) if p.deployment.gpu == gpu else p for p in self.pools)
+        return replace(self, pools=tuple(pools))
+
+    def resolved_options(self) -> dict[str, Any]:
+        """Every option, with the value that its default came to wherever all pools agree on it."""
+        first, given = self.pools[0].deployment.settings(), self.options
+        resolved = {k: v for k, v in given.items() if k not in PER_RANK_LIMITS} | first
+        # The engine's defaults for these vary with the replica, and the first follows the others.
+        varying = ("gpu_memory_utilization", *PER_RANK_LIMITS.values())
+        for pool in self.pools[1:]:
+            values = pool.deployment.settings()
+            if values["tp"] != first["tp"]:
+                resolved[f"{pool.name}_tp"] = values["tp"]
+            if any(values[name] != first[name] for name in varying if name not in pool.own):
+                resolved |= {n: given[n] for n in (*varying, *PER_RANK_LIMITS) if n in given}
+        return resolved | {"cost": self.cost.name} if isinstance(self.cost, Plugin) else resolved

@@ -1,0 +1,216 @@
+"""Keywords to an `Experiment`: the one place where options are parsed, and names loaded."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from msgspec import structs
+
+from kvreplay.config.options import PD_ROLES, known_options, of_pool, settings_of
+from kvreplay.config.units import bare_seconds, parse_bandwidth, parse_seconds
+from kvreplay.cost.catalogue.lookup import gpu_names
+from kvreplay.cost.options import COST_KINDS, PER_RANK_LIMITS, HardwareOptions, for_ranks
+from kvreplay.engines.rules import engine_rules
+from kvreplay.errors import UsageError, unknown_name
+from kvreplay.experiment.caches import caches_of, tiers_of
+from kvreplay.experiment.experiment import Experiment, LoadSettings
+from kvreplay.experiment.layouts import Layout, check_layouts, expand
+from kvreplay.experiment.options import (
+    RUN_OPTIONS,
+    PoolOptions,
+    ReplayOptions,
+    ServingOptions,
+    check_one_load,
+    parse_ttl,
+)
+from kvreplay.experiment.pools import (
+    Catalogue,
+    check_kv_pool,
+    check_room,
+    deploy_pools,
+    sharing_kv_pool,
+)
+from kvreplay.experiment.prices import Prices
+from kvreplay.experiment.target import Target
+from kvreplay.plugins.interfaces import CostModel, QueueOrder, Router
+from kvreplay.plugins.loading import Plugin, choose, is_object
+from kvreplay.serving.build import QUEUES, SCHEDULERS
+from kvreplay.serving.fleet.options import LONGEST_S, AutoscaleOptions, Failure
+from kvreplay.serving.routing.options import ROUTER_OPTIONS, parse_router, router_name
+from kvreplay.trace.options import TraceOptions
+from kvreplay.words.notices import Notice, notice
+
+_LIKE_BITS = re.compile(r"[^:]*[KMGT]b/s")
+
+
+def resolve(keywords: Mapping[str, Any], catalogue: Catalogue | None = None) -> Experiment:
+    """Those of `run`. It needs no trace, so what cannot be deployed fails before a long read."""
+    draft = Draft.of(keywords, catalogue)
+    gpus, names = (draft.experiment.options[name] for name in ("gpus", "layout"))
+    experiment = draft.deployed(gpus)
+    if names == ["none"]:
+        return experiment
+    each = {pool.name: pool.deployment.gpus for pool in experiment.pools}
+    layouts, notices = expand(names, gpus, each)
+    check_room(used := experiment.pools_of(*layouts))
+    check_kv_pool(sharing_kv_pool(used))
+    prices, tiers = experiment.prices, [tier.name for tier in experiment.tiers]
+    priced = [
+        prices.name_of_gpu(p.deployment.options.gpu, p.deployment.gpu) for p in used if prices
+    ]
+    unused = prices.by_name.keys() - {*priced, *tiers, *gpu_names()}
+    notices += [notice("price_unused", name=name) for name in sorted(unused)]
+    notices += [*prices.notices(tiers), *experiment.notices]
+    for layout in layouts:
+        _check_failures(experiment, layout)
+    return replace(experiment, layouts=tuple(layouts), notices=tuple(notices))
+
+
+@dataclass(frozen=True)
+class Draft:
+    """An experiment with no pools or layouts yet, and what they are made from."""
+
+    experiment: Experiment
+    hardware: HardwareOptions
+    own: Mapping[str, Mapping[str, Any]]  # the options of each PD pool
+    catalogue: Catalogue
+
+    @classmethod
+    def of(cls, keywords: Mapping[str, Any], catalogue: Catalogue | None = None) -> "Draft":
+        given = {k: v for k, v in known_options(keywords, *RUN_OPTIONS).items() if v is not None}
+        catalogue = catalogue or Catalogue()
+        objects = {n: given.pop(n) for n in ("router", "queue", "cost") if is_object(given.get(n))}
+        serving, pools = ServingOptions.take(given), PoolOptions.take(given)
+        scheduler = serving.scheduler and serving.scheduler.lower()
+        if scheduler is not None and scheduler not in SCHEDULERS:
+            raise unknown_name("--scheduler", str(serving.scheduler), SCHEDULERS)
+        hardware = HardwareOptions.take({"engine": scheduler} | given)  # it implies its engine
+        cost = _cost(objects.get("cost", hardware.cost), catalogue)
+        if isinstance(cost, Plugin):  # it gives times only: FLOPs and bytes are the roofline's
+            hardware = structs.replace(hardware, cost="roofline")
+        engine = engine_rules(hardware.engine)
+        engine = structs.replace(engine, scheduler=scheduler or engine.scheduler)
+        caches = caches_of(given.get("cache", engine.cache.policy))
+        replay = ReplayOptions.take(given | {"cache": [cache.spec for cache in caches]})
+        reading = TraceOptions.take(given)
+        router = choose_router(objects.get("router", serving.router))
+        queue = choose(objects.get("queue", serving.queue), QueueOrder, QUEUES)
+        options = settings_of(replay, hardware, serving, pools, reading)
+        options |= {"router": str(router), "queue": str(queue)}
+        options |= {"scheduler": engine.scheduler, "layout": check_layouts(serving.layout)}
+        if (delay_s := parse_seconds(serving.router_delay, "--router-delay")) > LONGEST_S:
+            raise UsageError(
+                f"--router-delay: expected at most a day, got {serving.router_delay!r}"
+            )
+        experiment = Experiment(
+            options=options,
+            pools=(),
+            layouts=(),
+            load=_load(replay, serving, reading),
+            target=Target.of(serving),
+            prices=Prices(serving.price),
+            caches=caches,
+            tiers=tiers_of(serving.tier, engine.cache.host_writes_through),
+            ttl_s=0.0 if replay.ttl is None else parse_ttl(replay.ttl),
+            hits_any_prefix=replay.hit_rule.lower() == "prefix",
+            engine=engine,
+            cost=cost,
+            router=router,
+            queue=queue,
+            recv_interval=serving.scheduler_recv_interval,
+            link_bytes_per_s=parse_bandwidth(serving.link, "--link"),
+            overlaps_transfer=serving.overlap_transfer,
+            conditional_tokens=serving.conditional_tokens,
+            router_delay_s=delay_s,
+            failures=tuple(map(Failure.parse, serving.fail)),
+            autoscale=None
+            if serving.autoscale is None
+            else AutoscaleOptions.parse(serving.autoscale),
+            notices=tuple(_unit_notices(serving)),
+        )
+        return cls(
+            experiment, hardware, {role: of_pool(pools, role) for role in PD_ROLES}, catalogue
+        )
+
+    def options(self, has_ranks: bool = False) -> dict[str, Any]:
+        """As given. Where no replica can have attention ranks, step limits have our names."""
+        pools = (self.hardware.to_dict(), *self.own.values())
+        has_ranks = has_ranks or any(each.get("attention_dp") for each in pools)
+        hardware = self.hardware if has_ranks else for_ranks(self.hardware, 1)
+        options = {**self.experiment.options, **structs.asdict(hardware)}
+        options |= {f"{role}_{n}": v for role, own in self.own.items() for n, v in own.items()}
+        options["cost"] = str(self.experiment.cost)
+        return {n: v for n, v in options.items() if v is not None or n not in PER_RANK_LIMITS}
+
+    def deployed(self, most_gpus: int | None = None) -> Experiment:
+        """With its pools. `most_gpus` bounds their default TP."""
+        pools = deploy_pools(self.hardware, self.own, self.catalogue, most_gpus)
+        return replace(self.experiment, options=self.options(), pools=pools)
+
+
+def choose_router(given: object) -> str | Plugin[Router]:
+    if not isinstance(given, str):
+        return choose(given, Router, ())
+    if router_name(given) in ROUTER_OPTIONS:
+        parse_router(given)
+        return "".join(given.lower().split()).rstrip(":,")
+    # A misspelt name is reported without its options.
+    choice = choose(
+        name := given.partition(":")[0] if "=" in given else given, Router, ROUTER_OPTIONS
+    )
+    if name != given:
+        raise UsageError(f"--router {given}: only a built-in router takes options")
+    return choice
+
+
+def _cost(given: object, catalogue: Catalogue) -> str | Plugin[CostModel]:
+    if isinstance(given, str):
+        path = catalogue.locate(given)
+        is_file = (
+            os.path.isfile(path) or os.sep in path or path.lower().endswith((".json", ".toml"))
+        )
+        if is_file or given.lower() in COST_KINDS:
+            return given
+    return choose(given, CostModel, COST_KINDS)
+
+
+def _load(replay: ReplayOptions, serving: ServingOptions, reading: TraceOptions) -> LoadSettings:
+    check_one_load(replay.sessions, serving.concurrency)
+    duration_s = parse_seconds(
+        "30min" if replay.duration is None else replay.duration, "--duration"
+    )
+    if not 1 <= duration_s <= 30 * LONGEST_S:
+        raise UsageError(f"--duration: expected from 1s to 30 days, got {replay.duration!r}")
+    if serving.class_by and serving.class_by not in reading.keep:
+        reading = structs.replace(reading, keep=(*reading.keep, serving.class_by))
+    return LoadSettings(
+        reading=reading,
+        seed=reading.seed,
+        warmup=replay.warmup,
+        speedup=replay.speedup,
+        growth=replay.growth,
+        resample=replay.resample,
+        sessions=replay.sessions,
+        duration_s=duration_s,
+        clients=serving.concurrency,
+        follow_turns=serving.follow_turns,
+        partial_blocks=replay.partial_blocks,
+        reuse_replies=replay.reuse_replies,
+    )
+
+
+def _unit_notices(serving: ServingOptions) -> Iterator[Notice]:
+    yield from bare_seconds(serving.slo_ttft, "slo_ttft", 100, "ms")
+    yield from bare_seconds(serving.slo_tpot, "slo_tpot", 1, "ms")
+    for text in _LIKE_BITS.findall(":".join([serving.link, *serving.tier])):
+        yield notice("bandwidth_in_bytes", text=text, as_bits=f"{text[:-2]}it/s")
+
+
+def _check_failures(experiment: Experiment, layout: Layout) -> None:
+    scaling = experiment.autoscale
+    replicas = sum(max(count, scaling.most(count) if scaling else 0) for count in layout.counts)
+    for spec, failure in zip(experiment.options["fail"], experiment.failures, strict=True):
+        if failure.replica >= replicas:
+            raise UsageError(f"--fail {spec}: {layout.name} has replicas 0 to {replicas - 1}")

@@ -1,0 +1,47 @@
+"""`kvreplay.plan` and `kvreplay.frontier`, and what they return."""
+
+from dataclasses import dataclass
+from typing import Any, Unpack
+
+from kvreplay.library.keywords import FrontierKeywords, PlanKeywords
+from kvreplay.library.result import Analysis
+from kvreplay.search.frontier.frontier import find_frontier
+from kvreplay.search.frontier.summary import FrontierSummary
+from kvreplay.search.plan.plan import find_plan
+from kvreplay.search.plan.settings import plan_settings
+from kvreplay.search.plan.summary import PlanSummary
+
+
+@dataclass(frozen=True, repr=False)
+class Plan(Analysis[PlanSummary]):
+    """What `kvreplay.plan` returns. `kvreplay.run(trace, **summary.winner.options)` reruns it."""
+
+    summary: PlanSummary
+
+    def __repr__(self) -> str:
+        winner = self.summary.winner
+        return f"<Plan: {winner.name if winner else 'nothing meets the SLO'}>"
+
+
+def plan(trace: Any, **options: Unpack[PlanKeywords]) -> Plan:
+    """Find the cheapest deployment in which the share `attainment` of requests meets the SLO.
+
+    `trace` is as for `run`. The options are those of `kvreplay plan`, with `_` for `-` and a list
+    where a flag repeats; `price` also takes a dict.
+    """
+    return Plan(find_plan(trace, *plan_settings(options)))
+
+
+@dataclass(frozen=True, repr=False)
+class Frontier(Analysis[FrontierSummary]):
+    """What `kvreplay.frontier` returns. `kvreplay.run(trace, **point.options)` reruns a point."""
+
+    summary: FrontierSummary
+
+    def __repr__(self) -> str:
+        return f"<Frontier: {len(self.summary.points):,} points>"
+
+
+def frontier(trace: Any, **options: Unpack[FrontierKeywords]) -> Frontier:
+    """The Pareto curves that `gpus` can reach. The options are those of `kvreplay frontier`."""
+    return Frontier(find_frontier(trace, options))

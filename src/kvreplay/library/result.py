@@ -1,0 +1,37 @@
+"""What the results of all the analyses have in common."""
+
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+import msgspec
+
+from kvreplay.evaluate.summary import SavedSummary
+from kvreplay.progress import Progress, ignore_progress
+
+if TYPE_CHECKING:
+    import polars as pl
+
+SummaryType = TypeVar("SummaryType", bound=SavedSummary)
+
+
+class Analysis(Generic[SummaryType]):
+    summary: SummaryType
+
+    @property
+    def command(self) -> str:
+        """The shell command that gives this result."""
+        return str(getattr(self.summary, "command", ""))
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        figures: dict[str, Any] = msgspec.to_builtins(self.summary)
+        return figures
+
+    def saved_tables(self, progress: Progress = ignore_progress) -> "dict[str, pl.DataFrame]":
+        """What `--out` saves beside the summary, by the name of its file."""
+        return {}
+
+    def _repr_html_(self) -> str:
+
+        from kvreplay.report.html.page import notebook_html
+
+        return notebook_html(self.summary)

@@ -1,0 +1,27 @@
+"""Gives a summary that an earlier release saved the figures that reports now read."""
+
+from copy import deepcopy
+from typing import Any
+
+from kvreplay.words.notices import UNCODED
+
+
+def migrated(saved: dict[str, Any]) -> dict[str, Any]:
+    if "notices" in saved:
+        return saved
+    summary = deepcopy(saved)
+    summary["notices"] = [{"code": UNCODED, "message": each} for each in summary["warnings"]]
+    for layout in summary.get("serving", ()):
+        _migrate_layout(layout, summary["settings"]["gpu"])
+    for choice in filter(None, map(summary.get, ("winner", "colocated", "pd"))):
+        _migrate_layout(layout := choice["serving"], choice["gpu"])
+        if "price_per_hour" not in layout:  # 0.1.0 priced a plan as it ran
+            layout |= {"price_per_hour": choice["price_per_hour"], "priced_at_speedup": 1.0}
+    return summary
+
+
+def _migrate_layout(layout: dict[str, Any], gpu: str) -> None:
+    layout["judged_attainment"] = layout["slo_attainment"]  # by which it was ranked
+    layout.setdefault("gpu_hours", layout["gpus"] * layout["duration_s"] / 3600)
+    for pool in layout["pools"]:
+        pool.setdefault("gpu", gpu)
