@@ -4,10 +4,18 @@ BIN := $(VENV)/bin
 ORACLE_VENV := .venv-oracle
 SOURCES := pyproject.toml setup.py $(shell find src/kvreplay -type f -not -name '*.pyc')
 
-.PHONY: demo test lint bench schemas oracle clean
+.PHONY: demo install test lint bench schemas oracle clean
+# Several rules install into the one environment.
+.NOTPARALLEL:
 
-demo: $(VENV)/installed
+demo: $(VENV)/runnable
 	$(BIN)/kvreplay run traces/w600.jsonl --cache lru:64GB
+	@echo
+	@echo "Installed as $(BIN)/kvreplay: $$($(BIN)/kvreplay --version)."
+	@test -e $(VENV)/installed || echo "For large traces, 'make install' compiles it: same results, much faster."
+
+install: $(VENV)/installed
+	@$(BIN)/kvreplay --version
 
 test: $(VENV)/dev
 	$(BIN)/python -m pytest -n 2
@@ -30,14 +38,24 @@ clean:
 	rm -rf $(VENV) $(ORACLE_VENV) benchmarks/data
 
 $(BIN)/python:
+	@echo "Making a Python environment in $(VENV)."
 	$(PYTHON) -m venv $(VENV)
 
-# Not an editable install: the tests and the demo run the compiled package, as users do.
+# The demo's trace is too small to repay compiling, or byte-compiling modules that it never imports.
+$(VENV)/runnable: $(SOURCES) | $(BIN)/python
+	@echo "Installing kvreplay, interpreted, and its dependencies. This takes about half a minute."
+	@rm -f $(VENV)/installed
+	KVREPLAY_INTERPRETED=1 $(BIN)/python -m pip install --quiet --no-compile .
+	@touch $@
+
+# Not an editable install: the tests and the benchmarks run the compiled package, as users do.
 $(VENV)/installed: $(SOURCES) | $(BIN)/python
+	@echo "Compiling and installing kvreplay. This takes about a minute."
 	$(BIN)/python -m pip install --quiet .
-	touch $@
+	@touch $@ $(VENV)/runnable
 
 $(VENV)/tools: pyproject.toml | $(BIN)/python
+	@echo "Installing the tools for development."
 	$(BIN)/python -m pip install --quiet --upgrade 'pip>=25.1'
 	$(BIN)/python -m pip install --quiet --group dev
 	touch $@
