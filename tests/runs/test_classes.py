@@ -195,7 +195,7 @@ def test_a_request_can_be_a_key_or_on_a_heap_and_shows_only_its_own_fields():
         .plugins["colocated"]["router"]
         .seen
     )
-    assert (sorted(seen[::-1]), len(set(seen))) == (seen, len(seen))
+    assert (sorted(seen), len(set(seen))) == (seen, len(seen))
     own = kvreplay.Request(7, 1.5, 100, 10, conversation=2)
     assert (
         repr(own)

@@ -22,7 +22,7 @@ def test_layouts_are_ranked_by_all_their_requests():
 
 
 @pytest.mark.parametrize(
-    ("options", "group"), [({"class_by": "kind"}, "class"), ({"window": "1min"}, "1 min")]
+    ("options", "group"), [({"class_by": "kind"}, "class"), ({"window": "1min"}, "60 s")]
 )
 def test_with_classes_or_windows_they_are_ranked_by_the_worst(options, group):
     summary = kvreplay.run(BLOCKED + BURSTS, **TWO_LAYOUTS | options).summary
