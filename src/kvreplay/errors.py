@@ -19,6 +19,10 @@ class UnknownNameError(UsageError):
         return "{} Choose from: {}".format(*self.args)
 
 
+class MismatchError(UsageError):
+    """Options that are each valid do not suit this cluster. In a sweep, only that point fails."""
+
+
 class DataError(KvreplayError):
     """A file cannot be read or written, or holds something that it should not."""
 

@@ -40,6 +40,8 @@ def test_a_printed_model_loads_with_the_same_costs(kind, load):
         {"heads": 5},
         {"kv_heads": 3},
         {"ffn_width": 7},
+        {"ffn_width": 0},
+        {"gated_attention": True},
         {"dtype": "fp8"},
         {"window": {"layers": 1, "tokens": 7}},
         {"experts": {"layers": 4, "count": 9, "active": 1, "width": 8}},

@@ -79,3 +79,9 @@ def test_a_converted_trace_remembers_that_its_arrivals_were_made_up(names, cli, 
         for path in (source, plain)
     )
     assert made_up - observed == {"load_not_observed"}
+
+
+def test_the_command_of_a_colocated_plan_has_no_option_of_a_pd_pool(tmp_path):
+    plan = kvreplay.plan(chat_file(tmp_path), **LLAMA, gpus=2, decode_max_seqs=4, workers=1).summary
+    assert "--decode-max-seqs" not in plan.colocated.command
+    assert "--decode-max-seqs 4" in plan.pd.command

@@ -31,3 +31,10 @@ def test_with_classes_or_windows_they_are_ranked_by_the_worst(options, group):
     assert summary.verdict.sentence == (
         f"1p1d is better: in its worst {group}, 50.0% meet the SLO, against 25.0% with colocated."
     )
+
+
+def test_a_sweep_shows_the_figure_that_it_ranks_by():
+    study = {"traces": BLOCKED + BURSTS, "options": TWO_LAYOUTS | {"window": "1min"}}
+    sweep = kvreplay.sweep(study, workers=1)
+    assert sweep.table["judged_attainment"].to_list() == [2 / 8, 10 / 20]
+    assert sweep.summary.sentence.startswith("The best SLO attainment is 50.0% in the worst 60 s")

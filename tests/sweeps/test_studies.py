@@ -113,3 +113,16 @@ def test_a_dicts_names_are_read_as_a_files_are_and_its_labels_must_differ():
     assert routers(grid=None, options=FIXED | {"Router": Always()}) == 1
     with pytest.raises(kvreplay.DataError, match="the label '1' twice"):
         routers(grid={"router": {1: Always(1), "1": Always(2)}})
+
+
+@pytest.mark.parametrize(
+    ("options", "grid"),
+    [
+        ({"layout": "colocated", "fail": "10s:1"}, {"gpus": [2, 1]}),
+        ({"layout": "1p1d", "kv_pool": "20GB"}, {"decode_tp": [1, 2]}),
+        ({"layout": "1p1d", "price": "h20=1"}, {"decode_gpu": ["h20", "h200"]}),
+    ],
+)
+def test_a_value_that_does_not_suit_the_other_options_fails_only_its_point(options, grid):
+    table = kvreplay.sweep({"traces": ROWS, "options": options, "grid": grid}, workers=1).table
+    assert table["completed"].to_list() == [100, None]

@@ -13,7 +13,7 @@ from kvreplay.experiment.scenario import Scenario
 from kvreplay.experiment.target import Target
 from kvreplay.experiment.traffic import Traffic
 from kvreplay.serving.spec import Outcome
-from kvreplay.words.formatting import duration, format_seconds, latency, share
+from kvreplay.words.formatting import format_seconds, latency, share
 
 _NARROW = 0.005  # of the requests
 _MORE_GPUS = 16  # times those of an overloaded run, for its plan to look within
@@ -94,7 +94,7 @@ def _sentence(best: Serving, rival: Serving | None, target: Target) -> str:
         )
     elif rival.overloaded:
         why = f"{rival.layout} is overloaded, and here {meets}"
-    elif target.class_by or target.window_s:
+    elif target.groups:
         why = _at_worst(best, rival, target)
     elif margin > _NARROW * requests:
         why = f"{meets}, against {share(rival.slo_attainment)} with {rival.layout}"
@@ -111,9 +111,7 @@ def _sentence(best: Serving, rival: Serving | None, target: Target) -> str:
 
 
 def _at_worst(best: Serving, rival: Serving, target: Target) -> str:
-    groups = ["class"] if target.class_by else []
-    groups += [duration(target.window_s)] if target.window_s else []
-    meets = f"in its worst {' and '.join(groups)}, {share(best.judged_attainment)} meet the SLO"
+    meets = f"in its worst {target.groups}, {share(best.judged_attainment)} meet the SLO"
     if best.judged_attainment == rival.judged_attainment:
         return f"{meets}, {_as_fast(best, rival)}"
     return f"{meets}, against {share(rival.judged_attainment)} with {rival.layout}"

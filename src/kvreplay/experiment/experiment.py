@@ -30,7 +30,7 @@ class LoadSettings:
     growth: float
     resample: bool
     sessions: int | None
-    duration_s: float  # of those
+    duration_s: float  # how long `sessions` run
     clients: int | None  # given: a closed loop
     follow_turns: bool
     partial_blocks: bool
@@ -102,7 +102,7 @@ class Experiment:
         """Every option, with the value that its default came to wherever all pools agree on it."""
         first, given = self.pools[0].deployment.settings(), self.options
         resolved = {k: v for k, v in given.items() if k not in PER_RANK_LIMITS} | first
-        # The engine's defaults for these vary with the replica, and the first follows the others.
+        # The engine's defaults for these vary with the replica, and depend on one another.
         varying = ("gpu_memory_utilization", *PER_RANK_LIMITS.values())
         for pool in self.pools[1:]:
             values = pool.deployment.settings()

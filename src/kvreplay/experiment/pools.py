@@ -13,7 +13,7 @@ from kvreplay.cost.catalogue.lookup import load_gpu, load_model
 from kvreplay.cost.catalogue.model import Model
 from kvreplay.cost.deployment import Deployment, deploy_on
 from kvreplay.cost.options import HardwareOptions
-from kvreplay.errors import KvreplayError, UsageError
+from kvreplay.errors import KvreplayError, MismatchError
 from kvreplay.experiment.experiment import Experiment, Pool
 from kvreplay.words.formatting import replica_words
 from kvreplay.words.notices import Notice, notice
@@ -95,7 +95,7 @@ def check_kv_pool(
     kinds = {(d.gpu, d.tp, d.sharding.attention_dp): None for d in sharing if d.kv_pool}
     if len(kinds) > 1:
         replicas = "; ".join(replica_words(gpu.name, tp, attention_dp=dp) for gpu, tp, dp in kinds)
-        raise UsageError(
+        raise MismatchError(
             f"{name} is the pool at one TP, on one GPU and with one kind of attention, and it "
             f"would be used for all of these: {replicas}. Leave it out, or {remedy}"
         )

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from kvreplay.cost.catalogue.gpu import Gpu
 from kvreplay.cost.deployment import Deployment
-from kvreplay.errors import UsageError
+from kvreplay.errors import MismatchError, UsageError
 from kvreplay.experiment.layouts import Layout
 from kvreplay.words.notices import Notice, notice
 
@@ -45,7 +45,7 @@ class Prices:
         """The name under which it is priced: as it was given, or else its own."""
         name = next((n.lower() for n in (given, gpu.name) if n.lower() in self.by_name), None)
         if name is None:
-            raise UsageError(f"--price: give one for each --gpu; {given} has none")
+            raise MismatchError(f"--price: give one for each --gpu; {given} has none")
         if self.by_name[name].is_per_tb:
             raise UsageError(f"--price {name}: a GPU is priced by the hour, and a tier by the TB")
         return name

@@ -13,7 +13,7 @@ from kvreplay.config.units import bare_seconds, parse_bandwidth, parse_seconds
 from kvreplay.cost.catalogue.lookup import gpu_names
 from kvreplay.cost.options import COST_KINDS, PER_RANK_LIMITS, HardwareOptions, for_ranks
 from kvreplay.engines.rules import engine_rules
-from kvreplay.errors import UsageError, unknown_name
+from kvreplay.errors import MismatchError, UsageError, unknown_name
 from kvreplay.experiment.caches import caches_of, tiers_of
 from kvreplay.experiment.experiment import Experiment, LoadSettings
 from kvreplay.experiment.layouts import Layout, check_layouts, expand
@@ -46,7 +46,7 @@ _LIKE_BITS = re.compile(r"[^:]*[KMGT]b/s")
 
 
 def resolve(keywords: Mapping[str, Any], catalogue: Catalogue | None = None) -> Experiment:
-    """Those of `run`. It needs no trace, so what cannot be deployed fails before a long read."""
+    """From the keywords of `run`. It needs no trace, so a bad option fails before a long read."""
     draft = Draft.of(keywords, catalogue)
     gpus, names = (draft.experiment.options[name] for name in ("gpus", "layout"))
     experiment = draft.deployed(gpus)
@@ -135,7 +135,7 @@ class Draft:
         )
 
     def options(self, has_ranks: bool = False) -> dict[str, Any]:
-        """As given. Where no replica can have attention ranks, step limits have our names."""
+        """As given, except that without attention ranks `max_num_seqs` is spelt `max_seqs`."""
         pools = (self.hardware.to_dict(), *self.own.values())
         has_ranks = has_ranks or any(each.get("attention_dp") for each in pools)
         hardware = self.hardware if has_ranks else for_ranks(self.hardware, 1)
@@ -213,4 +213,4 @@ def _check_failures(experiment: Experiment, layout: Layout) -> None:
     replicas = sum(max(count, scaling.most(count) if scaling else 0) for count in layout.counts)
     for spec, failure in zip(experiment.options["fail"], experiment.failures, strict=True):
         if failure.replica >= replicas:
-            raise UsageError(f"--fail {spec}: {layout.name} has replicas 0 to {replicas - 1}")
+            raise MismatchError(f"--fail {spec}: {layout.name} has replicas 0 to {replicas - 1}")

@@ -11,6 +11,7 @@ from kvreplay.config.units import parse_seconds
 from kvreplay.errors import UsageError
 from kvreplay.experiment.options import ServingOptions
 from kvreplay.serving.fleet.options import LONGEST_S
+from kvreplay.words.formatting import duration
 
 USUAL_WINDOW_S = 300.0
 ALL = Fraction(1)
@@ -33,7 +34,7 @@ class Target:
     slo: Slo
     allowed_missed: Fraction
     window_s: float | None  # given: it must be met in every window of this length
-    class_by: str | None  # given: and in each class
+    class_by: str | None  # given: it must be met in each class of this column
     classes: Mapping[str, ServiceClass]  # those with an SLO or a priority of their own
 
     @classmethod
@@ -59,6 +60,12 @@ class Target:
     def load_window_s(self) -> float:
         """Shorter ones would show single steps, and a long trace would have millions."""
         return max(self.shown_window_s, 10.0)
+
+    @property
+    def groups(self) -> str:
+        """What a run is judged by the worst of, such as "class and 5 min". Empty: all requests."""
+        window = self.window_s and duration(self.window_s)
+        return " and ".join(word for word in (self.class_by and "class", window) if word)
 
     def meets(self, score: Score) -> bool:
         return not score.overloaded and score.missed <= self.allowed_missed

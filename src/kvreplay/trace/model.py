@@ -204,7 +204,3 @@ class Trace:
     def cacheable_blocks(self, partial_blocks: bool) -> Ints:
         """The blocks that each request leaves in a cache."""
         return self.prompts(partial_blocks).cacheable
-
-    def hittable_blocks(self, partial_blocks: bool) -> Ints:
-        """The most blocks that each request can hit: an engine always computes the last token."""
-        return self.prompts(partial_blocks).hittable

@@ -35,13 +35,7 @@ MODEL_FILE_VERSION = 2
 _REQUIRED_WITHOUT_STACK = ("layers", "heads", "kv_heads", "head_dim")
 _FLAT_NAMES = {"width": "ffn_width", "window": "tokens"}  # where a layer's name differs
 # What a flat field holds beside a stack that has no use for it.
-_WHERE_UNUSED = {
-    ("chunked", False),
-    ("kv_heads", 1),
-    ("ffn_width", 0),
-    ("gated_attention", False),
-    ("gated_attention", True),
-}
+_WHERE_UNUSED = {"chunked": False, "kv_heads": 1, "gated_attention": False}
 
 
 class FlatExperts(Part, frozen=True, kw_only=True):
@@ -127,7 +121,10 @@ def model_of(file: ModelFile, given: dict[str, Any]) -> Model:
     shared = {name: getattr(file, name) for name in Model.__struct_fields__ if name != "stack"}
     model = Model(**shared, stack=file.stack or _stack(file))
     held = {*_values(msgspec.to_builtins(file.stack)), ("layers", model.layers)}
-    held |= {(_FLAT_NAMES.get(name, name), value) for name, value in held} | _WHERE_UNUSED
+    held |= {(_FLAT_NAMES.get(name, name), value) for name, value in held}
+    held |= {("gated_attention", value == "value") for name, value in held if name == "gate"}
+    held |= {pair for pair in _WHERE_UNUSED.items() if pair[0] not in dict(held)}
+    held |= set() if ("kind", "dense") in held else {("ffn_width", 0)}
     for name in {*map(str.lower, given)} - {*shared, "version", "stack"} if file.stack else ():
         for key, value in _values({name: msgspec.to_builtins(getattr(file, name))}):
             if (key, value) not in held and (key != "layers" or name == key):

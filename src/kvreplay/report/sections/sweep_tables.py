@@ -59,6 +59,8 @@ def sweep_table(sweep: SweepSummary, points: Sequence[SweepRow]) -> Table:
         SweepMeasure(f"class_{name}_slo_attainment", f"of class\n{name}", share)
         for name in names[:4]
     ]
+    if any(point.judged_attainment != point.slo_attainment for point in points):
+        measures.insert(1, SweepMeasure("judged_attainment", "at\nworst", share))
     labels = ["trace", *(axis.replace("_", "-") for axis in sweep.grid), "best\nlayout"]
     labels.append("its pools")
     rows = []

@@ -10,7 +10,7 @@ from kvreplay.cost.cost import Cost
 from kvreplay.experiment.command import worth_naming
 from kvreplay.experiment.experiment import Experiment
 from kvreplay.experiment.layouts import Layout
-from kvreplay.experiment.options import RUN_OPTIONS
+from kvreplay.experiment.options import RUN_OPTIONS, PoolOptions
 from kvreplay.experiment.replica import ReplicaModel
 from kvreplay.experiment.scenario import Scenario
 from kvreplay.search.plan.replicas import ReplicaKinds
@@ -126,6 +126,8 @@ class Space:
         router, tiers = self.asked.routers[point.router], (tier.name for tier in experiment.tiers)
         prices = experiment.prices.pairs_for((pool.deployment for pool in experiment.pools), tiers)
         options = {"gpus": self.gpus(point), "layout": [layout.name], "router": str(router)}
+        if not layout.decode:
+            options |= PoolOptions().to_dict()
         return experiment.changed(options | {"price": prices}, layouts=(layout,), router=router)
 
     def scenario(self, point: Point) -> Scenario:

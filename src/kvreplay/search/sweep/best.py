@@ -37,9 +37,9 @@ def best_point(rows: list[SweepRow], grid: SweepGrid) -> tuple[SweepRow | None, 
     if served:
         best = min(served, key=lambda row: rank(row.score, cost=row.gpus_used or 0))
         caveat = ", though every point is overloaded" if best.overloaded else ""
-        lead = (
-            f"The best SLO attainment is {share(best.judged_attainment)}{caveat}, at {place(best)}."
-        )
+        attained = share(best.judged_attainment)
+        attained += f" in the worst {groups}" if (groups := target(best).groups) else ""
+        lead = f"The best SLO attainment is {attained}{caveat}, at {place(best)}."
         if varies_load:
             lead = f"At no load do {given_share(target(best).attainment)} meet the SLO. {lead}"
         if alike := sum(_overlap(best, row) for row in served if row is not best):

@@ -9,7 +9,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kvreplay.errors import DataError, DeploymentError, KvreplayError, UsageError
+from kvreplay.errors import DataError, DeploymentError, KvreplayError, MismatchError, UsageError
 from kvreplay.experiment.experiment import Experiment
 from kvreplay.experiment.pools import Catalogue
 from kvreplay.experiment.resolve import resolve
@@ -98,7 +98,7 @@ def _setups(study: Study) -> Iterator[Setup]:
 
 def _check_every_value_can_run(path: str, axes: dict[str, list[Any]], setups: list[Setup]) -> None:
     """A value that is wrong in every combination is a mistake. One bad pair is a failed point."""
-    good = [setup.values for setup in setups if not isinstance(setup.experiment, UsageError)]
+    good = [setup.values for setup in setups if not _is_mistake(setup.experiment)]
     if not good:
         raise DataError(f"{path}: {setups[0].experiment}")
     for name, values in axes.items():
@@ -107,6 +107,10 @@ def _check_every_value_can_run(path: str, axes: dict[str, list[Any]], setups: li
                 alike = good[0] | {name: value}
                 error = next(setup.experiment for setup in setups if setup.values == alike)
                 raise DataError(f"{path}: [grid] {label({name: value})}: {error}")
+
+
+def _is_mistake(found: object) -> bool:
+    return isinstance(found, UsageError) and not isinstance(found, MismatchError)
 
 
 def _trace_path(given: str, folder: Path) -> str:

@@ -16,7 +16,7 @@ from kvreplay.words.notices import SavedNotice
 if TYPE_CHECKING:
     import polars as pl
 
-_NOT_IN_TABLE = ("judged_attainment", "notices")
+_NOT_IN_TABLE = ("notices",)
 
 
 class SweepRow(Figures, frozen=True, kw_only=True):
@@ -86,9 +86,10 @@ class SweepRow(Figures, frozen=True, kw_only=True):
         Meta(description="With several seeds: the 95% confidence interval of each column's mean."),
     ] = field(default_factory=dict)
     warnings: Annotated[str | None, Meta(description="The point's, joined by ' | '.")] = None
-    notices: Annotated[list[SavedNotice], Meta(description="The same. Not in the table.")] = field(
-        default_factory=list
-    )
+    notices: Annotated[
+        list[SavedNotice],
+        Meta(description="Those warnings, with their codes. The table omits them."),
+    ] = field(default_factory=list)
     error: Annotated[str | None, Meta(description="Why the point failed.")] = None
 
     @property
