@@ -254,3 +254,13 @@ def test_bad_usage_is_refused_before_measuring(cli, monkeypatch, arguments, mess
     outcome = cli("probe", *arguments)
     assert (outcome.status, outcome.out) == (2, "")
     assert message in outcome.err
+
+
+@pytest.mark.usefixtures("tiny")
+def test_a_gpu_file_is_replaced_only_by_force_since_people_edit_it(cli, tmp_path):
+    path = tmp_path / "mine.toml"
+    assert cli("probe", "--save", path).status == 0
+    path.write_text(edited := path.read_text() + "# measured on the old host\n")
+    assert (cli("probe", "--save", path).status, path.read_text()) == (2, edited)
+    assert cli("probe", "--save", path, "--force").status == 0
+    assert "old host" not in path.read_text()

@@ -16,7 +16,7 @@ def command(traces: TracePaths, output: ResultOutput, **options: Any) -> None:
     Example: kvreplay plan traces/w600.jsonl --slo-ttft 2s --attainment 0.95 --price h20=1.5
     """
     from kvreplay.library.planning import Plan
-    from kvreplay.report.sections.plan import plan_report
+    from kvreplay.report.sections.plan import plan_report, risk
     from kvreplay.report.sections.report import BRIEF
     from kvreplay.search.plan.plan import find_plan
     from kvreplay.search.plan.settings import plan_settings
@@ -27,4 +27,5 @@ def command(traces: TracePaths, output: ResultOutput, **options: Any) -> None:
         summary = find_plan(traces, asked, own, progress, note if output.json else show)
     report = plan_report(summary, BRIEF)
     # A winner was announced as soon as it was known.
-    output.deliver(Plan(summary), report._replace(answer="") if summary.winner else report)
+    rest = risk(summary) if summary.winner else summary.sentence
+    output.deliver(Plan(summary), report._replace(answer=rest))

@@ -6,6 +6,7 @@ import typer
 
 from kvreplay.cli.flags import with_options
 from kvreplay.cli.output import TableOutput
+from kvreplay.files.outputs import check_output
 from kvreplay.probe.options import ProbeOptions
 
 
@@ -26,6 +27,8 @@ def command(
     from kvreplay.report.terminal.console import progress_bar, warn
     from kvreplay.report.terminal.probe import probe_report
 
+    if save is not None and not output.force:
+        check_output(save, b"")
     with progress_bar() as progress:
         result = probe(progress, **options)
     warn(result.warnings)

@@ -63,9 +63,13 @@ class Target:
 
     @property
     def groups(self) -> str:
-        """What a run is judged by the worst of, such as "class and 5 min". Empty: all requests."""
+        """What a run is judged by the worst of, such as "5 min". Empty: all requests."""
         window = self.window_s and duration(self.window_s)
-        return " and ".join(word for word in (self.class_by and "class", window) if word)
+        return (
+            f"{window} of any class"
+            if window and self.class_by
+            else window or ("class" if self.class_by else "")
+        )
 
     def meets(self, score: Score) -> bool:
         return not score.overloaded and score.missed <= self.allowed_missed

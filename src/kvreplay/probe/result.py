@@ -12,8 +12,6 @@ from kvreplay.cost.catalogue.gpu import Gpu
 from kvreplay.files.outputs import write_output
 
 PROBE_FILE_VERSION = 1
-_MARK = rb'source"?( =|:) "kvreplay probe: '
-
 Kind: TypeAlias = Literal[
     "copy", "read", "square_gemm", "weights", "kv_read", "add", "attention", "prefill", "gated_gemm"
 ]
@@ -65,10 +63,13 @@ class Probe(msgspec.Struct, frozen=True, kw_only=True):
         return fields
 
     def save_gpu(self, path: str | os.PathLike[str], force: bool = False) -> None:
-        """Write a file that `--gpu` accepts: JSON if it is so named, else TOML."""
+        """Write a file that `--gpu` accepts: JSON if it is so named, else TOML.
+
+        People edit such a file, so it has no mark that would let it be replaced unasked.
+        """
         fields = {key: value for key, value in self.to_dict()["gpu"].items() if value is not None}
         if Path(path).suffix.lower() == ".json":
-            write_output(path, json.dumps(fields, indent=2) + "\n", _MARK, force)
+            write_output(path, json.dumps(fields, indent=2) + "\n", b"", force)
         else:
             lines = [f"{key} = {json.dumps(v, ensure_ascii=False)}\n" for key, v in fields.items()]
-            write_output(path, "".join(lines), _MARK, force)
+            write_output(path, "".join(lines), b"", force)

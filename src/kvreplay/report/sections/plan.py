@@ -39,6 +39,7 @@ def plan_report(plan: PlanSummary, room: Room) -> Report:
         prices = f"An hour of each, in your currency: {listed(stated.price)}."
         no_prices = "None were given, so the cheapest is the one with the fewest GPUs."
         assumptions += [("SLO", f"{stated.slo_sentence()} {wanted}")]
+        assumptions += [("Hits", stated.hits_sentence())]
         assumptions += [("Prices", prices if stated.price else no_prices)]
     commands = list(_launch(plan.launch))
     if winner or room.details:
@@ -46,7 +47,7 @@ def plan_report(plan: PlanSummary, room: Room) -> Report:
         commands.append(ShellCommand(f"To simulate {which} alone", lead.command))
     return Report(
         kind="Capacity plan",
-        answer=f"{_headline(winner)} {plan.sentence}{_risk(plan)}",
+        answer=f"{_headline(winner)}{plan.sentence} {risk(plan)}".strip(),
         subject=f"{stated.model} · {traffic_words(plan, stated)}",
         tiles=list(_tiles(plan, stated, lead)),
         assumptions=assumptions,
@@ -95,8 +96,8 @@ def _seeds_sentence(plan: PlanSummary) -> str:
 
 def _headline(winner: Choice | None) -> str:
     if winner is None:
-        return "Nothing in the search meets the target."
-    return f"{_gpus(winner)} is enough for this traffic."
+        return "Nothing in the search meets the target. "
+    return f"{_gpus(winner)} is enough for this traffic. "
 
 
 def _gpus(choice: Choice) -> str:
@@ -104,16 +105,16 @@ def _gpus(choice: Choice) -> str:
     return choice.serving.describe_gpus() if has_two_kinds else f"{choice.gpus:,} × {choice.gpu}"
 
 
-def _risk(plan: PlanSummary) -> str:
-    """For a reader who stops at the top of the page."""
+def risk(plan: PlanSummary) -> str:
+    """For a reader who stops at the answer."""
     if plan.seeds and not all(plan.seeds.meets_slo):
-        return f" {_seeds_sentence(plan)}"
+        return _seeds_sentence(plan)
     for case in plan.sensitivity:
         if case.direction == "slower" and not case.meets_slo:
             other = case.cheapest
             need = "nothing in the search does" if other is None else f"{other.name} does"
             return (
-                " If the GPUs are slower than modelled by the median error, it does not meet the "
+                "If the GPUs are slower than modelled by the median error, it does not meet the "
                 f"target, and {need}."
             )
     return ""
@@ -160,13 +161,16 @@ def _sections(plan: PlanSummary, lead: Choice, room: Room) -> Iterator[Section]:
             )
         yield Section(COSTS, [finding], [frontier_table(plan)])
     if gpus := [period.gpus for period in plan.periods]:
+        span = (
+            f"From {min(gpus):,} to {max(gpus):,}" if len(set(gpus)) > 1 else f"Always {gpus[0]:,}"
+        )
         hours = sum(each.gpus * (each.end_s - each.start_s) for each in plan.periods) / 3600
         finding = (
-            f"From {min(gpus):,} to {max(gpus):,} GPUs, or {amount(hours)} GPU-hours in all. Each "
+            f"{span} GPUs, or {amount(hours)} GPU-hours in all. Each "
             "period is sized alone, so this leaves out the time that a replica takes to start."
         )
         yield Section(PERIODS, [finding], [periods_table(plan)])
-    if lead.serving.completed:
+    if lead.serving.completed and (plan.winner or room.details):  # otherwise the answer says why
         yield Section(LIMITS, [lead.limit.sentence])
     if plan.robustness:
         tables = [_sensitivity_table(plan)] if plan.sensitivity and room.details else []

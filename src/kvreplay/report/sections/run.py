@@ -114,7 +114,10 @@ def _cluster(summary: Summary, stated: Stated) -> str:
 
 
 def _tiles(summary: Summary, stated: Stated, best: Serving) -> list[Tile]:
-    tiles = [Tile("Meet the SLO", share(best.slo_attainment), f"with {best.layout}")]
+    note = f"with {best.layout}"
+    if best.judged_attainment != best.slo_attainment:
+        note += f"; {share(best.judged_attainment)} at worst"
+    tiles = [Tile("Meet the SLO", share(best.slo_attainment), note)]
     tiles += [stated.latency_tile("ttft", best.ttft_ms.p99)]
     tiles += [stated.latency_tile("tpot", best.tpot_ms.p99)]
     if best.hit_rate is None:
@@ -213,7 +216,7 @@ def _cache(summary: Summary, stated: Stated, room: Room) -> Section:
         parts = [f"{part} to {names.get(c, c)}" for c, part in lost.items() if c != "rejected"]
         if best.completed < best.requests:
             parts.append(f"{lost['rejected']} in requests not served")
-        findings.append(f"Of the ceiling, {best.layout} loses {', '.join(parts)}.")
+        findings.append(f"As shares of all prompt tokens, {best.layout} loses {', '.join(parts)}.")
     findings.append("The table is of one cache that sees all the traffic, a request at a time.")
     if best and room.details:
         tables += hits_tables(summary, leading(summary.serving, room.featured))

@@ -18,6 +18,7 @@ from kvreplay.report.tables import Row, Table, latencies, meter, table
 from kvreplay.words.formatting import amount, count, latency, price, share, size
 
 _MOST_CLASSES = 12
+AT_WORST = "at\nworst"
 GOODPUT = "goodput,\nrequests/s"
 
 
@@ -61,6 +62,7 @@ def layout_table(layouts: Sequence[Serving]) -> Table:
         cells = [
             layout.layout,
             meter(layout.slo_attainment),
+            share(layout.judged_attainment),
             *map(latency, (ttft.p50, ttft.p99, tpot.p50, tpot.p99, layout.e2e_ms.p90)),
             share(layout.hit_rate),
             share(layout.memory_bound_prefills / completed if completed else None),
@@ -73,9 +75,10 @@ def layout_table(layouts: Sequence[Serving]) -> Table:
         else:
             rows.append(Row(cells))
     times = ["TTFT\np50", "TTFT\np99", "TPOT\np50", "TPOT\np99", "end to\nend p90"]
-    return Table(
-        ["layout", "meet the\nSLO", *times, "hit\nrate", "mem-bound\nprefills", GOODPUT], rows
-    )
+    header = ["layout", "meet the\nSLO", AT_WORST, *times, "hit\nrate", "mem-bound\nprefills"]
+    whole = Table([*header, GOODPUT], rows)
+    has_groups = any(each.judged_attainment != each.slo_attainment for each in layouts)
+    return whole if has_groups else whole.without(AT_WORST)
 
 
 def price_note(layouts: Iterable[Serving]) -> str:
@@ -197,7 +200,8 @@ def hits_tables(summary: Summary, layouts: Sequence[Serving]) -> list[Table]:
         ]
         for layout in layouts
     ]
-    header = [*(f"hit in\n{n}" for n in tiers), *("lost:\n" + c.replace("_", " ") for c in causes)]
+    places = ("HBM" if name == "hbm" else name for name in tiers)
+    header = [*(f"hit in\n{n}" for n in places), *("lost:\n" + c.replace("_", " ") for c in causes)]
     caption = "Where the ceiling's hits went, as shares of all prompt tokens."
     return [table(["layout", *header], rows, caption=caption)]
 

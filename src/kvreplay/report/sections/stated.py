@@ -82,7 +82,8 @@ class Stated(msgspec.Struct, frozen=True):
         blocks = "a partial last block included" if self.partial_blocks else "in whole blocks"
         return (
             f"A hit is the longest cached prefix of a prompt, {blocks}. The hit rate is hit tokens "
-            "over prompt tokens. The ceiling is that of a cache that never evicts."
+            "over prompt tokens. The ceiling is that of a cache that never evicts. Caches start "
+            "empty."
         )
 
     def latency_tile(self, name: Literal["ttft", "tpot"], p99_ms: float | None) -> Tile:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from kvreplay.report.sections.run_tables import AT_WORST
 from kvreplay.report.sections.stated import has_own_pools
 from kvreplay.report.tables import Meter, Row, Table
 from kvreplay.search.sweep.summary import SweepRow, SweepSummary, as_text
@@ -60,7 +61,7 @@ def sweep_table(sweep: SweepSummary, points: Sequence[SweepRow]) -> Table:
         for name in names[:4]
     ]
     if any(point.judged_attainment != point.slo_attainment for point in points):
-        measures.insert(1, SweepMeasure("judged_attainment", "at\nworst", share))
+        measures.insert(1, SweepMeasure("judged_attainment", AT_WORST, share))
     labels = ["trace", *(axis.replace("_", "-") for axis in sweep.grid), "best\nlayout"]
     labels.append("its pools")
     rows = []

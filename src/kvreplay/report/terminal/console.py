@@ -50,10 +50,10 @@ def laid_out(report: "Report") -> Iterator[Part]:
     yield from (f"{name}: {statement}" for name, statement in report.assumptions)
     for section in report.sections:
         if section.findings or section.tables:
-            yield from ("", section.title, *filter(None, [" ".join(section.findings)]))
+            yield from ("", section.title, *section.findings)
             for number, table in enumerate(section.tables):
                 yield from ("", table) if number else (table,)
-    yield from filter(None, [report.caveat])
+    yield from ("", report.caveat) if report.caveat else ()
     yield from [""] if report.commands else []
     for purpose, line in report.commands:
         # A name with a line break must not end the comment.
