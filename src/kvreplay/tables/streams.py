@@ -22,7 +22,7 @@ TOO_LONG = f"the limit of {MAX_RECORD_BYTES // 2**20} MiB for one line or JSON o
 
 _HEAD_BYTES = 2**16
 _MAX_LAYERS = 2
-_TAB = ord("\t")  # no text has the control characters below it
+_BINARY = re.compile(rb"[\0-\x08]|.{0,1024}\0", re.DOTALL)
 _COMPRESSIONS = {
     b"\x1f\x8b": "gzip",
     b"\x28\xb5\x2f\xfd": "zstd",
@@ -153,7 +153,7 @@ def as_text(stream: Stream) -> Stream:
     if (encoding, newline) != ("utf-8", ""):
         text = io.TextIOWrapper(io.BufferedReader(stream), encoding, "surrogateescape", newline)
         stream = Stream(stream.name, _recoded(text), stream)
-    if min(stream.head[:256], default=_TAB) < _TAB:
+    if _BINARY.match(stream.head):
         raise stream.error("this is binary data; expected rows of JSON or CSV")
     return stream
 

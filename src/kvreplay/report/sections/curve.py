@@ -40,7 +40,8 @@ def curve_report(summary: CurveSummary, room: Room) -> Report:
         f"With no cache, prefill takes {duration(summary.uncached_prefill_gpu_s)} of GPU time. One "
         f"cache that sees all the traffic can save {share(ceiling.saved_share)} of it."
     )
-    sections = [Section(SIZES, [saving, *map(_target_sentence, targets)], [curve_table(summary)])]
+    lines = "\n".join([saving, *map(_target_sentence, targets)])
+    sections = [Section(SIZES, [lines], [curve_table(summary)])]
     if summary.ttls:
         title = "How long is a prefix worth keeping?"
         sections.append(Section(title, [_lifetime_sentence(summary)], [lifetime_table(summary)]))

@@ -45,15 +45,14 @@ def show_json(value: object) -> None:
 
 def laid_out(report: "Report") -> Iterator[Part]:
     """Its commands come last, where they can be pasted into a shell together."""
-    yield from filter(None, [report.answer])
+    yield from filter(None, [report.answer, report.caveat])
     yield from [""] if report.assumptions else []
     yield from (f"{name}: {statement}" for name, statement in report.assumptions)
     for section in report.sections:
         if section.findings or section.tables:
-            yield from ("", section.title, *section.findings)
+            yield from ("", section.title, *" ".join(section.findings).splitlines())
             for number, table in enumerate(section.tables):
                 yield from ("", table) if number else (table,)
-    yield from ("", report.caveat) if report.caveat else ()
     yield from [""] if report.commands else []
     for purpose, line in report.commands:
         # A name with a line break must not end the comment.
