@@ -67,6 +67,7 @@ TINY = {
     ),
     "sparse-gqa": tiny(GQA, replace(GQA, indexer=PLAIN_INDEXER)),
     "sparse-pooled": tiny(replace(GQA, indexer=replace(PLAIN_INDEXER, ratio=2))),
+    "sparse-without-rope": tiny(replace(MLA, rope_dim=0, indexer=replace(INDEXER, ratio=2))),
     "compressed": tiny(COMPRESSED, replace(COMPRESSED, ratio=4)),
     "sparse-compressed": tiny(
         replace(COMPRESSED, ratio=2, overlaps=True, indexer=replace(INDEXER, ratio=2, top_k=4))

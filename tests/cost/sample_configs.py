@@ -150,6 +150,16 @@ KIMI_LINEAR = sized(
         "num_heads": 32, "head_dim": 128, "short_conv_kernel_size": 4,
     },
 )
+GLM_5_3_FLASH = sized(
+    "glm5_next_text", 45, 4096, 12288, 64, 64, 154880, head_dim=0, q_lora_rank=1536,
+    kv_lora_rank=512, qk_nope_head_dim=256, qk_rope_head_dim=0, v_head_dim=256, hc_mult=4,
+    n_routed_experts=288, n_shared_experts=1, num_experts_per_tok=8, moe_intermediate_size=2048,
+    index_topk=2048, index_n_heads=32, index_head_dim=128, index_kpool=4,
+    linear_attn_config={"num_heads": 64, "head_dim": 128, "short_conv_kernel_size": 4},
+)
+MUSE_GLIMMER = sized(
+    "muse_glimmer_text", 52, 6656, 19968, 32, 2, 202048, head_dim=128, sliding_window=2048
+)
 NEMOTRON_H_56B = sized(
     "nemotron_h", 118, 8192, 32768, 64, 8, 131072, attention_head_dim=128, mamba_num_heads=256,
     mamba_head_dim=64, ssm_state_size=256, n_groups=8, conv_kernel=4,

@@ -26,6 +26,8 @@ SIZES = {
     "DEEPSEEK_V4_PRO": (1573, 30 * 512 // 4 + 31 * 512 // 128, 61 * 512),
     "GLM_4_7_FLASH": (29.9, 47 * 576, 0),
     "KIMI_LINEAR": (49.1, 7 * 576, 0),
+    "GLM_5_3_FLASH": (313.3, 11 * 512, 0),
+    "MUSE_GLIMMER": (27.85, 13 * 2 * 2 * 128, 39 * 2 * 2 * 128),
     "NEMOTRON_H_56B": (56.3, 10 * 2 * 8 * 128, 0),
     "NEMOTRON_3_SUPER": (120.6, 8 * 2 * 2 * 128, 0),
     "GRANITE_2B": (2.53, 40 * 2 * 8 * 64, 0),
@@ -72,6 +74,7 @@ def test_each_family_has_its_parameters_and_kv(load, name):
         (c.FALCON_H1_34B, 72, 4096 * 256, 4096 + 2 * 2 * 256, False),
         (c.JAMBA_LARGE, 63, 16384 * 16, 16384, False),
         (c.KIMI_LINEAR, 20, 32 * 128 * 128, 3 * 32 * 128, True),
+        (c.GLM_5_3_FLASH, 34, 64 * 128 * 128, 3 * 64 * 128, True),
         (c.QWEN_27B, 48, 48 * 128 * 128, (2 * 16 + 48) * 128, True),
         (c.without(c.QWEN_27B, "mamba_ssm_dtype"), 48, 48 * 128 * 128, 80 * 128, False),
     ],
@@ -88,6 +91,7 @@ def test_recurrent_layers_have_their_state_in_the_type_that_vllm_keeps(
     ("config", "expected"),
     [
         (c.DEEPSEEK_V4_PRO, {"heads": 64, "top_k": 1024, "ratio": 4}),
+        (c.GLM_5_3_FLASH, {"heads": 32, "top_k": 2048, "ratio": 4}),
         (c.MINIMAX_M3, {"heads": 4, "top_k": 2048, "key_dtype": "bf16", "weighs_heads": False}),
         (
             c.QWEN4_EXP,
@@ -133,6 +137,52 @@ def test_kimi_k3s_additions_are_read(load):
     gates = 7 * 2304 * 4096 + 20 * (2304 * 4096 - 128 * (2304 + 4096))
     latent = 26 * (2 * 2304 * 1152 - 256 * 3 * 1024 * 1152)
     assert total_parameters(k3) - total_parameters(load(c.KIMI_LINEAR)) == gates + latent
+
+
+def test_muse_glimmer_has_a_gate_as_wide_as_its_queries(load):
+    attention = 6656 * (3 * 32 * 128 + 2 * 2 * 128)  # queries, gate and output; keys and values
+    layers, table = 52 * (attention + 3 * 6656 * 19968), 202048 * 6656
+    model = load({"model_type": "muse_glimmer"}, text_config=c.MUSE_GLIMMER)
+    assert total_parameters(model) == active_parameters(model) == layers + 2 * table
+    assert total_parameters(load(c.MUSE_GLIMMER, tie_word_embeddings=True)) == layers + table
+    ungated = load(c.MUSE_GLIMMER, use_attn_output_gate=False)
+    assert total_parameters(model) - total_parameters(ungated) == 52 * 6656 * 32 * 128
+
+
+def test_muse_glimmer_counts_its_full_layers_back_from_the_last(load):
+    model = load(c.MUSE_GLIMMER, num_hidden_layers=6)
+    assert {kind.window: n for kind, n in model.attention.items()} == {0: 2, 2048: 4}
+
+
+# Queries from the compressed ones; then the key, the pooling gate and the heads' weights.
+GLM_INDEXER = 1536 * 32 * 128 + 4096 * (128 + 128 + 32)
+GLM_HYPER_CONNECTIONS = 45 * 2 * (4 * 4096) * 24
+
+
+def test_glm5_next_has_each_matrix_of_its_modelling_code(load):
+    kda = 4 * 4096 * 8192 + 2 * 128 * (4096 + 8192) + 4096 * 64  # q, k, v, o; two gates; rates
+    latent = 4096 * (1536 + 512) + 1536 * 64 * 256 + 512 * 64 * 512 + 64 * 256 * 4096
+    expert = 3 * 4096 * 2048
+    unrouted = 34 * kda + 11 * (latent + GLM_INDEXER) + GLM_HYPER_CONNECTIONS
+    unrouted += 3 * 3 * 4096 * 12288 + 42 * (expert + 4096 * 288) + 2 * 154880 * 4096
+    found = model_summary(load({"model_type": "glm5_next"}, text_config=c.GLM_5_3_FLASH))
+    assert found["parameters"] == unrouted + 42 * 288 * expert
+    assert found["active_parameters"] == unrouted + 42 * 8 * expert
+    assert found["indexer_bytes_per_token"] == 11 * 128 / 4
+
+
+def test_glm5_next_may_lack_indexers_or_hyper_connections(load):
+    whole = total_parameters(load(c.GLM_5_3_FLASH))
+    reusing = load(c.GLM_5_3_FLASH, index_topk_pattern="F" * 4 + "S" * 41)
+    assert whole - total_parameters(reusing) == 10 * GLM_INDEXER
+    assert model_summary(reusing)["indexer_bytes_per_token"] == 128 / 4
+    assert whole - total_parameters(load(c.GLM_5_3_FLASH, mhc=False)) == GLM_HYPER_CONNECTIONS
+
+
+def test_glm5_next_numbers_its_listed_layers_from_zero(load):
+    linear = c.GLM_5_3_FLASH["linear_attn_config"] | {"kda_layers": [0, 1]}
+    model = load(c.GLM_5_3_FLASH, linear_attn_config=linear, first_k_dense_replace=1)
+    assert (sum(model.recurrent.values()), model.moe_layers) == (2, 44)
 
 
 NEMOTRON_KINDS = {"M": LINEAR, "*": FULL, "E": "moe"}
@@ -201,6 +251,17 @@ GLOBAL_HEADS = {"head_dim": 512, "num_key_value_heads": 4}
             },
         ),
         (c.QWEN4_EXP, [], {"layer_types": ([LINEAR] * 3 + ["qwen_sparse_attention"]) * 12}),
+        (
+            c.GLM_5_3_FLASH,
+            ["linear_attn_config"],
+            {
+                "layer_types": ([LINEAR] * 3 + ["deepseek_sparse_attention"]) * 11 + [LINEAR],
+                "mlp_layer_types": ["dense"] * 3 + ["sparse"] * 42,
+                "indexer_types": ["full"] * 45,
+                **{"linear_num_heads": 64, "linear_head_dim": 128, "linear_conv_kernel_dim": 4},
+            },
+        ),
+        (c.MUSE_GLIMMER, [], {"layer_types": ([SLIDING] * 3 + [FULL]) * 13}),
         (c.COMMAND_A, [], {"layer_types": ([SLIDING] * 3 + [FULL]) * 16}),
     ],
 )
@@ -246,6 +307,11 @@ def test_the_listing_shows_the_kv_of_a_model_with_only_window_layers(load, cli, 
         (c.DEEPSEEK_V2_LITE, "q_lora_rank"),
         (c.DEEPSEEK_V2_LITE, "n_shared_experts"),
         (c.DEEPSEEK_V4_PRO, "compress_ratios"),
+        (c.GLM_5_3_FLASH, "index_kpool"),
+        (c.GLM_5_3_FLASH, "q_lora_rank"),
+        (c.GLM_5_3_FLASH, "n_shared_experts"),
+        (c.MUSE_GLIMMER, "head_dim"),
+        (c.MUSE_GLIMMER, "sliding_window"),
         (c.FALCON_H1_34B, "mamba_d_ssm"),
         (c.MIMO_PRO, "hybrid_layer_pattern"),
         (c.STEP_3_5, "moe_num_experts"),

@@ -287,3 +287,17 @@ def test_patterns_that_together_take_too_long_are_refused(load, monkeypatch):
 def test_a_quantization_that_cannot_be_costed_is_refused(load, settings, message):
     with pytest.raises(DataError, match=message):
         load(c.LLAMA_70B, quantization_config=settings)
+
+
+@pytest.mark.parametrize("gate", ["gate_proj", "output_gate_proj"])
+def test_an_attention_gate_that_is_left_out_keeps_its_share_of_16_bits(load, gate):
+    model = load(c.MUSE_GLIMMER, quantization_config=NVFP4 | {"ignore": [f"*self_attn.{gate}"]})
+    wide_layers = sum(n for kind, n in model.mixers.items() if kind.dtype == "bf16")
+    assert wide_layers == pytest.approx(52 * 4096 / (3 * 4096 + 2 * 256), abs=1)
+    assert model.dtype == "nvfp4"
+
+
+def test_glm5_nexts_linear_layers_are_named_as_attention(load):
+    skipped = [f"model.layers.{n}.self_attn" for n in range(45) if n % 4 != 3]
+    model = load(c.GLM_5_3_FLASH, quantization_config=FP8 | {"modules_to_not_convert": skipped})
+    assert [kind.dtype for kind in (*model.recurrent, *model.attention)] == ["bf16", "fp8"]

@@ -128,7 +128,7 @@ def _mixer(mixer: Mixer, hidden: int) -> list[Matrix]:
 def _attention(mixer: Attention, hidden: int) -> list[Matrix]:
     kv_dim = mixer.head_dim + (0 if mixer.keys_are_values else mixer.value_dim)
     kv = 0 if mixer.reuses_kv else mixer.kv_heads * kv_dim
-    outputs = mixer.heads * mixer.head_dim + _gates(mixer) + kv
+    outputs = mixer.heads * mixer.head_dim + gate_outputs(mixer) + kv
     return [
         Matrix("QKV projection", hidden, outputs, "outputs", mixer.dtype, 1, kv, mixer.kv_heads),
         *_indexer(mixer, hidden, hidden),
@@ -144,7 +144,7 @@ def _latent_attention(mixer: LatentAttention, hidden: int) -> list[Matrix]:
         Matrix("latent down", hidden, compressed, "nothing", dtype, 1),
         Matrix("query up", query_inputs, mixer.heads * mixer.head_dim, "outputs", dtype),
         Matrix("KV up", mixer.kv_rank, expanded, "outputs", dtype),
-        Matrix("output gate", hidden, _gates(mixer), "outputs", dtype),
+        Matrix("output gate", hidden, gate_outputs(mixer), "outputs", dtype),
         *_indexer(mixer, query_inputs, hidden),
         _output("output projection", mixer, mixer.heads * mixer.value_dim, hidden),
     ]
@@ -205,7 +205,7 @@ def _recurrent(mixer: DeltaNet | Kda | Mamba | Mamba2, hidden: int) -> list[Matr
     ]
 
 
-def _gates(mixer: Attention | LatentAttention) -> int:
+def gate_outputs(mixer: Attention | LatentAttention) -> int:
     return mixer.heads * {"none": 0, "head": 1, "value": mixer.value_dim}[mixer.gate]
 
 

@@ -71,7 +71,7 @@ class LatentAttention(_CachesTokens, frozen=True, kw_only=True, tag="latent"):
     """Multi-head latent attention (MLA). `head_dim` includes `rope_dim`."""
 
     kv_rank: Count
-    rope_dim: Count
+    rope_dim: CountOrZero
     value_dim: Count
     query_rank: Annotated[CountOrZero, Meta(description="0: queries are not compressed.")] = 0
 

@@ -53,7 +53,7 @@ class FlatLatent(Part, frozen=True, kw_only=True):
     """Multi-head latent attention (MLA). The model's `head_dim` includes `rope_dim`."""
 
     kv_rank: Count
-    rope_dim: Count
+    rope_dim: CountOrZero
     value_dim: Count
     query_rank: Annotated[CountOrZero, Meta(description="0: queries are not compressed.")] = 0
 

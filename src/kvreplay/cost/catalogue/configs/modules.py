@@ -29,6 +29,7 @@ class ModuleNames:
     routed: tuple[str, ...] = ("mlp.experts",)
     shared: tuple[str, ...] = ("mlp.shared_experts", "mlp.shared_expert")
     head: tuple[str, ...] = ("lm_head", "language_model.lm_head")
+    gate: tuple[str, ...] = ()  # attention's output gate, if the queries' matrix does not hold it
     renamed: Mapping[str, str] = field(default_factory=dict)  # a usual matrix's other name
 
     def matrix(self, layer: int, parents: Iterable[str], usual: Sequence[str]) -> "Module":

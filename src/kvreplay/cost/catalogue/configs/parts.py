@@ -119,7 +119,7 @@ def overridden(config: Config, base: Attention, layer: int) -> Attention:
 
 
 def latent_attention(config: Config) -> LatentAttention:
-    rope_dim = config.positive("qk_rope_head_dim")
+    rope_dim = config.count("qk_rope_head_dim")
     return LatentAttention(
         heads=config.positive("num_attention_heads"),
         head_dim=config.count("qk_nope_head_dim") + rope_dim,

@@ -30,7 +30,7 @@ from kvreplay.cost.catalogue.layers import (
 )
 from kvreplay.cost.catalogue.model import Model, stacked
 from kvreplay.cost.dtypes import Dtype
-from kvreplay.cost.weights import layer_matrices
+from kvreplay.cost.weights import gate_outputs, layer_matrices
 from kvreplay.errors import DataError
 
 # Each mixer's large matrices as `layer_matrices` names them, and their usual names in checkpoints.
@@ -112,6 +112,9 @@ class _DtypeChooser:
         self._parameters = Counter[str]()
         for matrix in layer_matrices(model):
             self._parameters[matrix.name] += matrix.parameters
+        gates = (n * gate_outputs(m) for m, n in model.mixers.items() if isinstance(m, Attention))
+        self._gate_parameters = model.hidden_size * sum(gates) if names.gate else 0
+        self._parameters["QKV projection"] -= self._gate_parameters
         self._layers_due: dict[tuple[Hashable, Dtype], float] = defaultdict(float)
 
     def layer(self, layer: Layer, number: int) -> Layer:
@@ -126,6 +129,8 @@ class _DtypeChooser:
             (names.matrix(number, parents, leaves), self._parameters[name])
             for name, leaves in _MIXER_MATRICES[type(mixer)].items()
         ]
+        if isinstance(mixer, Attention) and self._gate_parameters:
+            matrices.append((names.matrix(number, parents, names.gate), self._gate_parameters))
         return replace(mixer, dtype=self._choose(mixer, matrices))
 
     def _feed_forward(self, part: FeedForward, number: int) -> FeedForward:

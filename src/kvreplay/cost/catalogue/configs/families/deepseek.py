@@ -15,6 +15,7 @@ from kvreplay.cost.catalogue.layers import (
     Indexer,
     Kda,
     Layer,
+    Mixer,
     Projection,
 )
 
@@ -65,15 +66,20 @@ def _glm4_moe(config: Config) -> list[Layer]:
 
 def _deepseek_v4(config: Config) -> list[Layer]:
     """Layers that route by a hash of the token still weigh their experts with a router."""
-    streams = config.positive("hc_mult")
-    residual = streams * config.positive("hidden_size")
-    hyper = Projection(inputs=residual, outputs=(2 + streams) * streams)
+    hyper = _hyper_connections(config)
     config.each_layer("mlp_layer_types", ("moe", "hash_moe"))
     experts = parts.experts(config)
     return [
-        Layer(mixers=(_compressed(config, kind),), feed_forward=experts, projections=(hyper, hyper))
+        Layer(mixers=(_compressed(config, kind),), feed_forward=experts, projections=hyper)
         for kind in _compression_kinds(config)
     ]
+
+
+def _hyper_connections(config: Config) -> tuple[Projection, ...]:
+    """One for each of a layer's two blocks."""
+    streams = config.positive("hc_mult")
+    residual = streams * config.positive("hidden_size")
+    return (Projection(inputs=residual, outputs=(2 + streams) * streams),) * 2
 
 
 def _compression_kinds(config: Config) -> list[str]:
@@ -100,13 +106,17 @@ def _compressed(config: Config, kind: str) -> CompressedAttention:
     )
 
 
-def _kimi_linear(config: Config) -> list[Layer]:
-    linear = Kda(
+def _kda(config: Config) -> Kda:
+    return Kda(
         heads=config.positive("linear_num_heads"),
         head_dim=config.positive("linear_head_dim"),
         conv_width=config.positive("linear_conv_kernel_dim"),
-        full_rank_gate=config.flag("linear_attn_config.use_full_rank_gate"),
     )
+
+
+def _kimi_linear(config: Config) -> list[Layer]:
+    full_rank_gate = config.flag("linear_attn_config.use_full_rank_gate")
+    linear = replace(_kda(config), full_rank_gate=full_rank_gate)
     gate = "value" if config.flag("mla_use_output_gate") else "none"
     latent = replace(parts.latent_attention(config), gate=gate)
     from_one = config.numbers("linear_attn_config.kda_layers")
@@ -124,8 +134,50 @@ def _kimi_linear(config: Config) -> list[Layer]:
     return parts.paired(mixers, feed_forwards)
 
 
+def _glm5_next(config: Config) -> list[Layer]:
+    """All its attention is sparse, whatever the config calls those layers."""
+    linear, latent = _kda(config), parts.latent_attention(config)
+    indexer = replace(_indexer(config), ratio=config.positive("index_kpool"))
+    # A gate weighs the tokens that are pooled into each of the indexer's keys.
+    pool_gate = Projection(inputs=config.positive("hidden_size"), outputs=indexer.head_dim)
+    hyper = _hyper_connections(config)
+
+    def layer(kind: str, reuses_choice: bool, part: FeedForward) -> Layer:
+        mixer: Mixer = linear
+        projections = hyper if config.flag("mhc", True) else ()
+        if kind != LINEAR:
+            mixer = replace(latent, indexer=replace(indexer, reuses_choice=reuses_choice))
+            projections += () if reuses_choice else (pool_gate,)
+        return Layer(mixers=(mixer,), feed_forward=part, projections=projections)
+
+    return list(map(layer, _glm5_kinds(config), _reuses_choice(config), _feed_forwards(config)))
+
+
+def _glm5_kinds(config: Config) -> list[str]:
+    """Unlike Kimi's, its `kda_layers` count from 0."""
+    key = "linear_attn_config.kda_layers"
+    listed = config.numbers(key)
+
+    def kind(layer: int) -> str:
+        if config.value(key) is None:
+            return parts.full_every(4, layer, LINEAR)
+        return LINEAR if layer in listed else FULL
+
+    return parts.layer_types(config, (FULL, INDEXED, LINEAR), kind)
+
+
 _KEYS = ConfigKeys(
     {"indexer_types": ("index_topk_pattern",)}, required=("q_lora_rank", "n_shared_experts")
+)
+_KDA_SPELLINGS = {
+    "linear_num_heads": ("linear_attn_config.num_heads",),
+    "linear_head_dim": ("linear_attn_config.head_dim",),
+    "linear_conv_kernel_dim": ("linear_attn_config.short_conv_kernel_size",),
+}
+_GLM5_NEXT = Family(
+    _glm5_next,
+    ConfigKeys({**_KEYS.spellings, **_KDA_SPELLINGS}, {"first_k_dense_replace": 3}, _KEYS.required),
+    ModuleNames(recurrent=("self_attn",)),
 )
 _V4 = Family(
     _deepseek_v4,
@@ -156,6 +208,7 @@ DEEPSEEK_FAMILIES = {
     **dict.fromkeys(("deepseek_v4", "deepseek_ref"), _V4),
     "glm4_moe": Family(_glm4_moe, ConfigKeys(required=("num_key_value_heads", "n_shared_experts"))),
     "glm4_moe_lite": Family(_latent, _KEYS),
+    **dict.fromkeys(("glm5_next", "glm5_next_text"), _GLM5_NEXT),
     "kimi_linear": Family(
         _kimi_linear,
         ConfigKeys(
@@ -163,9 +216,7 @@ DEEPSEEK_FAMILIES = {
                 "max_position_embeddings": ("model_max_length",),
                 "num_experts_per_tok": ("num_experts_per_token",),
                 "n_shared_experts": ("num_shared_experts",),
-                "linear_num_heads": ("linear_attn_config.num_heads",),
-                "linear_head_dim": ("linear_attn_config.head_dim",),
-                "linear_conv_kernel_dim": ("linear_attn_config.short_conv_kernel_size",),
+                **_KDA_SPELLINGS,
             },
             required=("n_shared_experts",),
         ),

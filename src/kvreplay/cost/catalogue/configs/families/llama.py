@@ -1,4 +1,4 @@
-"""Llama and Mixtral, and the families that differ from them only in their windows."""
+"""Llama and Mixtral, and the families that differ from them only in their windows and gates."""
 
 from kvreplay.cost.catalogue.configs import parts
 from kvreplay.cost.catalogue.configs.config import Config, ConfigKeys
@@ -22,6 +22,16 @@ def alternating_windows(config: Config) -> list[Layer]:
         return parts.full_every(config.positive("sliding_window_pattern"), layer, SLIDING)
 
     mixers = parts.mixers(config, parts.attention(config), kind)
+    return parts.paired(mixers, parts.all_dense(config))
+
+
+def _muse_glimmer(config: Config) -> list[Layer]:
+    """Every fourth layer has full attention, counting back from the last."""
+
+    def kind(layer: int) -> str:
+        return SLIDING if (config.layers[-1] - layer) % 4 else FULL
+
+    mixers = parts.mixers(config, parts.attention(config, usually_gated=True), kind)
     return parts.paired(mixers, parts.all_dense(config))
 
 
@@ -81,6 +91,11 @@ GRANITE_MODULES = ModuleNames(
     renamed={"up_proj": "input_linear", "down_proj": "output_linear"},
 )
 _GRANITE_MOE = Family(_mixtral, ConfigKeys(ONE_WIDTH), GRANITE_MODULES)
+_MUSE_GLIMMER = Family(
+    _muse_glimmer,
+    ConfigKeys({"attn_output_gate": ("use_attn_output_gate",)}, required=HEAD_SIZES),
+    ModuleNames(gate=("gate_proj", "output_gate_proj")),
+)
 
 LLAMA_FAMILIES = {
     "llama": Family(_llama),
@@ -97,6 +112,7 @@ LLAMA_FAMILIES = {
         alternating_windows,
         ConfigKeys(defaults=TIED | {"sliding_window_pattern": 4, "sliding_window": 4096}),
     ),
+    **dict.fromkeys(("muse_glimmer", "muse_glimmer_text"), _MUSE_GLIMMER),
     "mixtral": Family(_mixtral, ConfigKeys(ONE_WIDTH, required=KV_HEADS), MIXTRAL_MODULES),
     "minimax_m2": Family(_mixtral, ConfigKeys(ONE_WIDTH, required=HEAD_SIZES), MIXTRAL_MODULES),
     "granitemoe": _GRANITE_MOE,
