@@ -1,13 +1,19 @@
 """Each part of a quantized checkpoint has the number type that its settings give it."""
 
 import json
+import shutil
+import sys
 import time
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
 from cost import sample_configs as c
+from cost.builders import deployment_of
 from kvreplay.cost.catalogue.layers import Dense
+from kvreplay.cost.catalogue.lookup import load_model
+from kvreplay.cost.catalogue.model_file import file_of
 from kvreplay.cost.weights import layer_matrices
 from kvreplay.errors import DataError
 
@@ -54,8 +60,6 @@ def load(tmp_path):
 
 
 def test_awq_weights_have_a_scale_and_a_zero_for_128(load):
-    from cost.builders import deployment_of
-
     vocabulary = 2 * 128256 * 8192
     layers = 80 * 8192 * (2 * 8192 + 2 * 1024 + 3 * 28672)
     expected = 2 * vocabulary + layers / 2 + layers / 128 * (2 + 1 / 2)
@@ -87,6 +91,49 @@ def test_a_declared_kv_type_is_read_from_either_file(declared, kv_dtype, load, t
     assert load(c.LLAMA_70B, quantization_config=settings).kv_dtype == kv_dtype
     (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": settings}))
     assert load(c.LLAMA_70B).kv_dtype == kv_dtype
+
+
+FP8_KV, NO_KV = {"kv_cache_quant_algo": "FP8"}, {"kv_cache_quant_algo": None}
+MIXED = mixed(NVFP4=["mlp"], FP8=["self_attn"])
+MIXED_BY_NAME = {"quant_method": "modelopt_mixed", "quant_algo": "MIXED_PRECISION"}
+
+
+@pytest.mark.parametrize(
+    ("own", "beside", "in_vllm", "in_sglang"),
+    [
+        (None, NVFP4 | FP8_KV, "fp8", "fp8"),
+        (NVFP4, NVFP4 | FP8_KV, "bf16", "bf16"),
+        (NVFP4 | FP8_KV, NVFP4 | NO_KV, "fp8", "fp8"),
+        (NVFP4 | FP8_KV, NVFP4 | {"kv_cache_quant_algo": "NVFP4"}, "fp8", "fp8"),
+        (MIXED, MIXED | FP8_KV, "bf16", "fp8"),
+        (MIXED | NO_KV, MIXED | FP8_KV, "bf16", "bf16"),
+        (MIXED | FP8_KV, MIXED | NO_KV, "fp8", "fp8"),
+        (MIXED_BY_NAME, MIXED | FP8_KV, "bf16", "fp8"),
+        (MIXED_BY_NAME | FP8_KV, MIXED | NO_KV, "fp8", "bf16"),
+    ],
+)
+def test_with_two_files_the_kv_has_the_type_that_the_engine_takes(
+    own, beside, in_vllm, in_sglang, load, tmp_path, monkeypatch
+):
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": beside}))
+    from_folder = load(c.LLAMA_70B, quantization_config=own)
+    cache = tmp_path / "cache"
+    cache.mkdir()
+    hub = SimpleNamespace(hf_hub_download=lambda _, file: shutil.copy(tmp_path / file, cache))
+    monkeypatch.setitem(sys.modules, "huggingface_hub", hub)
+    printed = tmp_path / "printed.json"
+    printed.write_text(json.dumps(file_of(from_folder)))
+    for model in (from_folder, *map(load_model, (tmp_path / "config.json", "org/name", printed))):
+        found = [deployment_of(model, engine=e).sharding.kv_dtype for e in ("vllm", "sglang")]
+        assert found == [in_vllm, in_sglang]
+
+
+def test_only_mixed_layers_that_the_config_does_not_list_come_from_the_file_beside(load, tmp_path):
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": MIXED}))
+    unlisted = c.without(MIXED, "quantized_layers")
+    assert dtypes(load(c.LLAMA_70B, quantization_config=unlisted)) == "fp8 nvfp4 - -"
+    assert dtypes(load(c.LLAMA_70B, quantization_config=mixed(FP8=["mlp"]))) == "bf16 fp8 - -"
+    assert dtypes(load(c.LLAMA_70B, quantization_config=FP8)) == "fp8 fp8 - -"
 
 
 def test_a_null_in_the_text_config_does_not_hide_the_quantization(load):

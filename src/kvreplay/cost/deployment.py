@@ -320,8 +320,10 @@ def _in_dtype(model: Model, asked: str | None) -> Model:
 def _kv_dtype(model: Model, options: HardwareOptions) -> Dtype:
     if options.kv_dtype is not None:
         return parse_dtype(options.kv_dtype, "--kv-dtype")
-    if model.kv_dtype and model.kv_dtype in engine_rules(options.engine).declared_kv_dtypes:
-        return model.kv_dtype
+    rules = engine_rules(options.engine)
+    declared = (model.sglang_kv_dtype if rules.name == "sglang" else None) or model.kv_dtype
+    if declared and declared in rules.declared_kv_dtypes:
+        return declared
     return "bf16"
 
 

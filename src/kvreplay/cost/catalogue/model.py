@@ -34,6 +34,7 @@ class Model(Part, frozen=True, kw_only=True, dict=True):
     max_context_tokens: int
     stack: tuple[Layer, ...]
     kv_dtype: Dtype | None = None  # if the checkpoint declares one
+    sglang_kv_dtype: Dtype | None = None  # if SGLang finds another declared there
     tied_embeddings: bool = False
     head_dtype: Dtype = "bf16"
     lookup_parameters: int = 0  # in 16-bit tables other than the embedding

@@ -95,6 +95,9 @@ class ModelFile(Part, frozen=True, kw_only=True):
     vocab_size: Count
     max_context_tokens: Count
     kv_dtype: Annotated[Dtype | None, Meta(description="If the checkpoint declares one.")] = None
+    sglang_kv_dtype: Annotated[
+        Dtype | None, Meta(description="If SGLang finds another type in the checkpoint.")
+    ] = None
     tied_embeddings: bool = False
     head_dtype: Annotated[Dtype, Meta(description="Of the LM head.")] = "bf16"
     lookup_parameters: Annotated[

@@ -24,6 +24,7 @@ _NAMED: dict[str, Dtype] = {
     "mxfp4": "mxfp4",
 }
 _KV_NAMED: dict[str, Dtype] = {"fp8": "fp8", "float8": "fp8", "nvfp4": "nvfp4", "float4": "nvfp4"}
+_KV_KEYS = ("kv_cache_scheme", "kv_cache_quant_algo")
 _SKIP_LISTS = ("modules_to_not_convert", "ignored_layers")
 _MODELOPT_SKIP_LISTS = ("ignore", "exclude_modules")  # compressed-tensors has the first too
 _REQUANTIZING_KEYS = ("quantized_layers", "moe_quant_algo")
@@ -60,18 +61,61 @@ class Quantization:
 
 def find_settings(config: Config) -> tuple[Any, Path]:
     """The quantization settings, if there are any, and the file that has them."""
-    settings = config.value("quantization_config") or config.value("compression_config")
-    beside = config.path.with_name(MODELOPT_FILE)
-    if not settings and config.path.name == "config.json" and beside.exists():
-        return read_fields(beside, "quantization"), beside
-    return settings, config.path
+    own = _own_settings(config)
+    # Older mixed-precision checkpoints list their layers only in the file beside the config.
+    lacks_layers = _is_mixed(own) and "quantized_layers" not in _flat(own)
+    if (not own or lacks_layers) and (beside := _settings_beside(config)):
+        return beside, config.path.with_name(MODELOPT_FILE)
+    return own, config.path
 
 
 def read_kv_dtype(config: Config) -> Dtype | None:
-    """None if it declares no type, or one for which the engines keep 16 bits."""
-    settings = _table(find_settings(config)[0])
-    settings = settings | _table(settings.get("quantization"))
-    declared = settings.get("kv_cache_scheme") or settings.get("kv_cache_quant_algo")
+    """None if it declares no type, or one for which the engines keep 16 bits.
+
+    If the config has any settings, vLLM 0.36.0 takes no KV type from the file beside it.
+    """
+    return _declared_kv_dtype(_own_settings(config) or _settings_beside(config))
+
+
+def read_sglang_kv_dtype(config: Config) -> Dtype | None:
+    """None unless it differs from `read_kv_dtype`. SGLang 1.0.1 turns to the file beside the
+    config where a mixed-precision checkpoint's settings lack the layers or any key for KV."""
+    own = _flat(_own_settings(config))
+    is_complete = "quantized_layers" in own and any(key in own for key in _KV_KEYS)
+    if is_complete or not _is_mixed_to_sglang(own) or not (beside := _settings_beside(config)):
+        return None
+    declared = _declared_kv_dtype(beside)
+    return None if declared == _declared_kv_dtype(own) else declared or "bf16"
+
+
+def _own_settings(config: Config) -> Any:
+    return config.value("quantization_config") or config.value("compression_config")
+
+
+def _settings_beside(config: Config) -> Fields:
+    path = config.path.with_name(MODELOPT_FILE)
+    is_there = config.path.name == "config.json" and path.exists()
+    return read_fields(path, "quantization") if is_there else {}
+
+
+def _flat(settings: object) -> Fields:
+    """Model Optimizer may nest its settings."""
+    return _table(settings) | _table(_table(settings).get("quantization"))
+
+
+def _is_mixed(settings: object) -> bool:
+    return str(_flat(settings).get("quant_algo")).lower() == "mixed_precision"
+
+
+def _is_mixed_to_sglang(settings: Fields) -> bool:
+    """Without an NVFP4 layer or this method's name, it takes them for another quantization."""
+    layers = _table(settings.get("quantized_layers")).values()
+    has_nvfp4 = any("nvfp4" in str(_table(each).get("quant_algo")).lower() for each in layers)
+    return settings.get("quant_method") == "modelopt_mixed" or (_is_mixed(settings) and has_nvfp4)
+
+
+def _declared_kv_dtype(settings: object) -> Dtype | None:
+    declared = next(filter(None, map(_flat(settings).get, _KV_KEYS)), None)
     if isinstance(declared, dict):
         declared = f"{declared.get('type')}{declared.get('num_bits')}"
     return _KV_NAMED.get(str(declared).lower())

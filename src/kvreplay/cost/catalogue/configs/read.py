@@ -8,7 +8,7 @@ from kvreplay.cost.catalogue.configs.families import FAMILIES
 from kvreplay.cost.catalogue.configs.families.mistral import PARAMS_KIND, is_params
 from kvreplay.cost.catalogue.configs.family import Family
 from kvreplay.cost.catalogue.configs.precision import with_checkpoint_dtypes
-from kvreplay.cost.catalogue.configs.quantization import read_kv_dtype
+from kvreplay.cost.catalogue.configs.quantization import read_kv_dtype, read_sglang_kv_dtype
 from kvreplay.cost.catalogue.model import Model, stacked
 from kvreplay.cost.catalogue.model_file import ModelFile, file_of
 from kvreplay.errors import DataError
@@ -69,6 +69,7 @@ def _model(config: Config, family: Family, name: str) -> Model:
         max_context_tokens=config.max_context_tokens,
         stack=stacked(layers),
         kv_dtype=read_kv_dtype(config) or family.kv_dtype,
+        sglang_kv_dtype=read_sglang_kv_dtype(config),
         tied_embeddings=config.flag("tie_word_embeddings"),
         lookup_parameters=lookup_parameters,
         lookups_on_host=family.lookups_on_host,
