@@ -348,3 +348,17 @@ def test_glm5_nexts_linear_layers_are_named_as_attention(load):
     skipped = [f"model.layers.{n}.self_attn" for n in range(45) if n % 4 != 3]
     model = load(c.GLM_5_3_FLASH, quantization_config=FP8 | {"modules_to_not_convert": skipped})
     assert [kind.dtype for kind in (*model.recurrent, *model.attention)] == ["bf16", "fp8"]
+
+
+@pytest.mark.parametrize(
+    ("gpu", "options", "latent_bytes"),
+    [
+        ("h200", {}, 1024),
+        ("b200", {}, 512),
+        ("b200", {"engine": "sglang"}, 512),
+        ("b200", {"kv_dtype": "bf16"}, 1024),
+    ],
+)
+def test_glm5_next_has_fp8_kv_unasked_on_blackwell(load, gpu, options, latent_bytes):
+    deployment = deployment_of(load(c.GLM_5_3_FLASH), gpu, tp=8, **options)
+    assert deployment.sharding.kv_bytes_per_token == 11 * (latent_bytes + 132 / 4)

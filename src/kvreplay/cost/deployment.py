@@ -10,6 +10,7 @@ from typing import Any
 from kvreplay.config.units import Size, parse_bandwidth, parse_size
 from kvreplay.cost.calibration import shipped
 from kvreplay.cost.catalogue.gpu import FAMILIES, Gpu
+from kvreplay.cost.catalogue.layers import AnyAttention, LatentAttention
 from kvreplay.cost.catalogue.lookup import load_gpu, load_model
 from kvreplay.cost.catalogue.model import Model
 from kvreplay.cost.dtypes import Dtype, parse_dtype
@@ -248,7 +249,7 @@ def deploy_on(
         ep=options.ep,
         cp=options.cp,
         attention_dp=options.attention_dp,
-        kv=KvLayout(_kv_dtype(model, options), scales_latents=scales_latents),
+        kv=KvLayout(_kv_dtype(model, gpu, options), scales_latents=scales_latents),
         redundant_experts=options.redundant_experts,
         drafts=options.draft_tokens > 0,
     )
@@ -317,14 +318,20 @@ def _in_dtype(model: Model, asked: str | None) -> Model:
     return model.with_dtype(dtype, routed_experts_only=bool(model.experts) and "4" in dtype)
 
 
-def _kv_dtype(model: Model, options: HardwareOptions) -> Dtype:
+def _kv_dtype(model: Model, gpu: Gpu, options: HardwareOptions) -> Dtype:
     if options.kv_dtype is not None:
         return parse_dtype(options.kv_dtype, "--kv-dtype")
     rules = engine_rules(options.engine)
     declared = (model.sglang_kv_dtype if rules.name == "sglang" else None) or model.kv_dtype
     if declared and declared in rules.declared_kv_dtypes:
         return declared
-    return "bf16"
+    # There, vLLM 0.36.0 and SGLang 1.0.1 keep GLM-5.3-Flash's kind of latents in FP8 unasked.
+    may_narrow = gpu.family == "blackwell" and rules.name in ("vllm", "sglang")
+    return "fp8" if may_narrow and any(map(_is_sparse_without_rope, model.attention)) else "bf16"
+
+
+def _is_sparse_without_rope(kind: AnyAttention) -> bool:
+    return isinstance(kind, LatentAttention) and kind.indexer is not None and not kind.rope_dim
 
 
 def _is_name(given: str) -> bool:
