@@ -50,6 +50,7 @@ def all_cases() -> list[Case]:
     hybrid = f"{REPLAY} --model qwen3.5-35b-a3b"
     wide = "--model deepseek-v3 --gpu h200 --gpus 512 --tp 8 --ep 8 --attention-dp --speedup 4"
     wide += " --layout colocated"
+    agents = "--layout colocated --rate 1"
     plan, sessions = (*kvreplay, "plan"), "--sessions 3000 --duration 10min --model deepseek-v3.2"
     sessions += " --gpu h200 --gpu b200 --gpu gb200 --gpus 512 --slo-ttft 10s --attainment 0.9"
     plugin = f"{COLOCATED} --router examples.least_prefill.LeastPrefill"
@@ -107,9 +108,7 @@ def all_cases() -> list[Case]:
         Case("512 GPUs in ranks of 8", run, quarter, wide),
         # Twice the size: a quadratic step would take four times as long.
         *pair(
-            Case(
-                "agents, 50M blocks", run, partial(big.weka_tiled, 50 * 10**6), "--layout colocated"
-            ),
+            Case("agents, 50M blocks", run, partial(big.weka_tiled, 50 * 10**6), agents),
             "agents, 100M blocks",
             2.4,
             trace=big.weka_tiled,

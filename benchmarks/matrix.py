@@ -89,7 +89,7 @@ def runs() -> Iterator[str]:
     ):
         yield f"{T} {flags}"
     yield f"{TALK} {LLAMA} --layout colocated --layout 6p2d --spread-ties"
-    yield f"{WEKA} --layout colocated --layout 4p4d-conditional --follow-turns --growth 2"
+    yield f"{WEKA} --layout colocated --layout 4p4d-conditional --follow-turns --growth 2 --rate 1"
     yield f"shared/traces/azure {LLAMA} --gpus 2"
 
 

@@ -98,7 +98,7 @@ def layout_rows(
 
 def read_traces(folder: Path) -> tuple[kvreplay.Trace, kvreplay.Trace]:
     mooncake = kvreplay.read_trace(folder / "mooncake" / "synthetic_trace.jsonl")
-    return mooncake, kvreplay.read_trace(folder / "weka")
+    return mooncake, kvreplay.read_trace(folder / "weka", rate=1)
 
 
 if __name__ == "__main__":

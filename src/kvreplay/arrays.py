@@ -22,6 +22,12 @@ class Lists(NamedTuple):
     def where(self, keep: Bools) -> "Lists":
         return Lists(self.items[np.repeat(keep, self.counts)], self.counts[keep])
 
+    def first(self, most_items: int) -> "Lists":
+        """A copy of its start. The last list may be cut short."""
+        ends = np.minimum(np.cumsum(self.counts), most_items)
+        counts = np.diff(ends, prepend=0)
+        return Lists(self.items[:most_items].copy(), counts[counts > 0])
+
     def split(self) -> list[Ints]:
         return np.split(self.items, np.cumsum(self.counts)[:-1]) if len(self.counts) else []
 

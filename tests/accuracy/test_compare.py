@@ -187,9 +187,13 @@ def test_a_miss_that_the_engine_left_out_is_a_miss(log):
     assert "engines leave a 0 out" in summary.warnings[0]
 
 
-def test_observed_hits_without_block_ids_are_off(log):
+def test_a_log_without_block_ids_is_given_the_hits_that_it_observed(log):
     rewritten(served(log), without("hash_ids", "block_size"))
-    assert off(kvreplay.compare(log, **DEPLOYMENT))[0] == "hits"
+    result = kvreplay.compare(log, **DEPLOYMENT)
+    assert (off(result), "sharing_assumed" in [n.code for n in result.summary.notices]) == (
+        [],
+        True,
+    )
 
 
 def test_made_up_arrivals_are_not_taken_as_observed(log):
@@ -197,7 +201,7 @@ def test_made_up_arrivals_are_not_taken_as_observed(log):
     summary = kvreplay.compare(log, concurrency=8, **DEPLOYMENT).summary
     assert summary.by.in_flight[-1].most == 8
     assert summary.metrics.ttft_ms.p90_error < 1e-6
-    assert "made up" in " ".join(kvreplay.compare(log, **DEPLOYMENT).summary.warnings)
+    assert "made up" in " ".join(kvreplay.compare(log, rate=2, **DEPLOYMENT).summary.warnings)
 
 
 def test_a_saturated_log_does_not_blame_the_prefill(log):

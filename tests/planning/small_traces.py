@@ -22,6 +22,7 @@ def chat_rows(seed, requests=40, per_s=24.0, turn_tokens=(300, 6000), output_tok
         rows.append(
             {
                 "timestamp": round(now_s * 1000),
+                "timestamp_in_ms": True,  # some are over within a second
                 "input_length": length,
                 "output_length": generator.randint(*output_tokens),
                 "hash_ids": [*ids, *range(next_id, next_id + fresh)],

@@ -41,6 +41,7 @@ def test_each_notice_is_made_somewhere_with_just_the_fields_that_its_words_have(
 def test_code_asks_only_for_notices_that_exist():
     asked = {call.args[0].value for call in calls("has_notice") if hasattr(call.args[0], "value")}
     assert {code for code in asked if isinstance(code, str)} == {
+        "all_at_once",
         "arrivals_made_up",
         "replies_assumed",
     }

@@ -37,7 +37,7 @@ def folder(tmp_path, monkeypatch):
         ("report.html", "sweep s.toml --workers 1 --out .", ""),
         ("x.jsonl", "synth --conversations 2 --out x.jsonl", "--seed 1"),
         ("x.parquet", "convert t.jsonl --out x.parquet", "--rate 3"),
-        ("x.jsonl.gz", "convert t.jsonl --out x.jsonl.gz", "t.jsonl"),
+        ("x.jsonl.gz", "convert t.jsonl --out x.jsonl.gz", "t.jsonl --copies keep --merge append"),
         ("profile.json", "calibrate m.csv", ""),
         ("x.svg", "roofline threshold --plot x.svg", "--gpu h100"),
     ],
@@ -66,9 +66,8 @@ def test_our_own_file_is_known_wherever_it_is_copied(cli, folder, name):
     )
     cli(*command, name)
     copy = Path(shutil.copy(name, f"copy-{name}"))
-    assert (
-        cli(*command, copy, *(["t.jsonl"] if "parquet" in name else ["--gpu", "h100"])).status == 0
-    )
+    change = ["--rate", "3"] if "parquet" in name else ["--gpu", "h100"]
+    assert cli(*command, copy, *change).status == 0
     assert copy.read_bytes() != Path(name).read_bytes()
 
 

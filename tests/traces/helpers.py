@@ -36,6 +36,20 @@ def arrivals_s(trace):
     return (trace.arrival_ns / 1e9).tolist()
 
 
+def unknown(trace):
+    return [each.code for each in trace.unknowns]
+
+
+def totals(trace):
+    """Requests, tokens in, tokens out, and seconds."""
+    tokens = (int(column.sum()) for column in (trace.input_tokens, trace.output_tokens))
+    return len(trace), *tokens, round(trace.duration_s, 3)
+
+
+def ceiling_tokens(trace):
+    return hit_blocks(trace) * trace.block_size if trace.block_size else None
+
+
 def contents(trace):
     """Everything that a run depends on. Equal prompts in equal order give equal trees."""
     arrays = {name: getattr(trace, name).tolist() for name in ARRAYS}

@@ -106,6 +106,53 @@ def litellm(second, tokens, **more):
     return {"call_type": "acompletion", "messages": "{}"} | times | counts | more
 
 
+def bedrock(second, new, read, written, **more):
+    counts = {"inputTokenCount": new, "cacheReadInputTokenCount": read}
+    record = {"timestamp": at(second), "requestId": f"r{second}", "operation": "Converse"}
+    record |= {"modelId": "m", "input": counts | {"cacheWriteInputTokenCount": written}}
+    return record | {"output": {"outputTokenCount": 20}, "schemaType": "ModelInvocationLog"} | more
+
+
+def langfuse(second, usage, kind="GENERATION", **more):
+    times = {"startTime": at(second), "endTime": at(second + 2)}
+    record = {"id": f"o{second}", "traceId": "t", "type": kind, "level": "DEFAULT"}
+    return record | times | {"usageDetails": usage} | more
+
+
+def gemini(second, name, tokens=None, **more):
+    message = {"id": name, "timestamp": at(second), "type": "user" if name[0] == "u" else "gemini"}
+    names = ("input", "output", "thoughts", "tool")
+    counts = tokens and dict(zip(names, tokens, strict=True)) | {"total": sum(tokens)}
+    return message | {"tokens": counts} | more
+
+
+def pi(second, usage=None, **more):
+    counts = usage and dict(zip(("input", "cacheRead", "cacheWrite", "output"), usage, strict=True))
+    message = {"role": "assistant", "usage": counts} if usage else {"role": "user"}
+    return {"type": "message", "parentId": "p", "timestamp": at(second), "message": message | more}
+
+
+def atif(*steps, **more):
+    return {"schema_version": "ATIF-v1.7", "steps": list(steps)} | more
+
+
+def step(second, tokens=None, **more):
+    metrics = {"metrics": {"prompt_tokens": tokens, "completion_tokens": 6}} if tokens else {}
+    return {"timestamp": at(second), "source": "agent" if tokens else "user"} | metrics | more
+
+
+def agentic(name, tokens, **more):
+    lengths = {"input_length": tokens, "output_length": 4, "hash_ids": list(range(tokens // 512))}
+    return {"request_id": name} | lengths | more
+
+
+BLIS = (
+    "request_id,session_id,round_index,prefix_group,prefix_length,input_tokens,output_tokens,"
+    "server_input_tokens,arrival_time_us,send_time_us,first_chunk_time_us,last_chunk_time_us,status\n"
+    "0,,0,docs,640,50,5,0,0,1790000000000000,1790000000090000,1790000000700000,ok\n"
+    "1,,0,,0,70,6,72,1500000,1790000001500000,0,1790000001900000,ok\n"
+    "2,,0,docs,640,30,7,0,4000000,1790000004000000,1790000004050000,1790000004500000,ok\n"
+)
 EPOCH_MS = 1_800_000_000_000
 SECRET = "a secret that is long enough to fill several blocks of sixteen tokens. " * 4
 SAMPLES = {
@@ -189,6 +236,50 @@ SAMPLES = {
     "ragpulse": lines(
         row(3000 + n, {"passages_ids": [n]}, str(n), session_id="a") for n in (5, 45)
     ),
+    "bedrock": lines([bedrock(0, 3, 0, 500), bedrock(9, 4, 500, 96)]),
+    "langfuse": lines(
+        [
+            langfuse(0, {"input": 100, "output": 10, "total": 110}),
+            langfuse(3, {"input": 100, "output": 10, "total": 110}, "AGENT"),
+            langfuse(7, {"input": 60, "input_cached_tokens": 96, "output": 15, "total": 171}),
+        ]
+    ),
+    "gemini-cli": lines(
+        [
+            {"sessionId": "s", "projectHash": "h"},
+            *(gemini(0, "u0"), gemini(3, "g0", (700, 20, 30, 0))),
+            *(gemini(10, "u1"), gemini(14, "g1", (800, 5, 45, 100))),
+        ]
+    ),
+    "pi": lines(
+        [
+            {"type": "session", "id": "s", "timestamp": at(0), "cwd": "/"},
+            *(pi(1), pi(4, (2, 0, 298, 9)), pi(8), pi(9, (3, 298, 99, 11))),
+        ]
+    ),
+    "atif": json.dumps(atif(step(0), step(3, 200), step(20), step(24, 260))),
+    "dynamo-agentic": lines(
+        [
+            agentic("a", 1024, timestamp=0, session_id="s", prefix_reset=True),
+            agentic("b", 1536, wait_for=["a"], session_id="s", delay=200, tool_wait_ms=4000),
+        ]
+    ),
+    "blis": BLIS,
+    "aibrix": lines(
+        {"timestamp": ms, "requests": [{"prompt": SECRET, "prompt_length": n, "output_length": 8}]}
+        for ms, n in ((40, 60), (2540, 61))
+    ),
+    "multi-round-qa": "prompt_tokens,generation_tokens,ttft,user_id,question_id,launch_time,"
+    "finish_time\n800,70,0.25,1,1,1790000000.0,1790000002.0\n900,30,0.125,1,2,1790000005.5,1790000007\n",
+    "aiperf-payload": lines(
+        {"timestamp": ms, "output_length": 9, "payload": {"messages": chat(SECRET + str(ms))}}
+        for ms in (0, 4500)
+    ),
+    "swe-agent": json.dumps({"trajectory": [], "history": chat(SECRET, "yes", "and?", "no")}),
+    "messages": json.dumps(chat(SECRET, "yes", "and?", "no")),
+    "text": lines({"timestamp": at(n), "input": SECRET * n, "output": "fine"} for n in (1, 2)),
+    "usage": "timestamp,input_tokens,cache_creation_input_tokens,cache_read_input_tokens,"
+    f"output_tokens\n{at(0)},7,300,0,11\n{at(16)},5,60,300,13\n",
     "sharegpt": lines(
         [{"conversations": [{"from": who, "value": SECRET} for who in ("human", "gpt") * 2]}]
     ),

@@ -51,11 +51,10 @@ def test_the_settings_name_the_time_unit(save, more, unit):
     [
         (renamed("timestamp", "arrival_time"), {}, "--column timestamp=arrival_time"),
         (renamed("timestamp", "ts"), {}, "--column timestamp=ts"),
-        (renamed("hash_ids", "block_hashes"), {}, "--column hash_ids=block_hashes"),
         (
             [one | {"input": "a key"} for one in renamed("hash_ids", "x")],
             {},
-            "taken as microseconds",
+            "what unit timestamp counts",
         ),
         (renamed("hash_ids", "other"), {"block_size": 32}, "--block-size is not used"),
         (renamed("timestamp", "delay"), {}, "delay is not used"),
@@ -95,12 +94,11 @@ def test_separately_converted_files_never_share_ids(cli, save, tmp_path):
     converted = [tmp_path / "a.parquet", tmp_path / "b.parquet"]
     for original, out in zip(originals, converted, strict=True):
         assert cli("convert", original, "--out", out).status == 0
-    apart = read_trace(converted)
-    assert hit_blocks(apart) == 2
-    assert "convert the originals together" in apart.warnings[0]
+    assert hit_blocks(read_trace(converted, shared_ids=False)) == 2
     for paths in (converted, [originals[0], converted[1]]):
-        with pytest.raises(DataError, match=r"b\.parquet: --shared-ids cannot hold"):
-            read_trace(paths, shared_ids=True)
+        for shared_ids in (None, True):
+            with pytest.raises(DataError, match=r"b\.parquet: .*Convert the originals together"):
+                read_trace(paths, shared_ids=shared_ids)
 
     whole = pq.read_table(converted[0])
     for number, part in enumerate(converted):

@@ -2,6 +2,7 @@ import bz2
 import gzip
 import lzma
 import pickle
+import threading
 
 import pytest
 import zstandard
@@ -73,7 +74,10 @@ def test_a_late_bad_line_is_named(read, bad):
         ("arrived_at,num_prefill_tokens,num_decode_tokens\n", "no requests"),
         ('{"a": 1, "b": 2}\n', "line 1: these fields fit no known format: 'a', 'b'.*--column"),
         ("when,size\n1,2\n", "fit no known format: 'when', 'size'"),
-        ('{"input_length": 1}\n', "line 1: there is no output_length; name it with --column"),
+        (
+            '{"input_length": 1, "osl": 5}\n',
+            "line 1: 'osl' is not read.*--column output_length=osl",
+        ),
         (SAMPLES["vidur"] + b"1.5,20\n", "line 5: found 2 fields; the header has 3"),
         (SAMPLES["vidur"] + b'"1.5,20,1\n2,3,4\n', "line 5: a quote is not closed"),
         ("timestamp;input_length;output_length\n2;4.000;1", "line 2: .*decimals or thousands"),
@@ -110,7 +114,7 @@ def test_the_rows_before_a_cut_can_be_kept(read, copies):
     cut = gzip.compress(CLEAN.encode() * copies + b'{"timest')[:-8]
     with pytest.raises(DataError, match=f"line {4 * copies + 1}: the gzip data is cut off"):
         read(cut)
-    trace = read(cut, skip_bad=True)
+    trace = read(cut, skip_bad=True, copies="keep")
     assert (len(trace), trace.skipped) == (4 * copies, 1)
 
 
@@ -158,7 +162,7 @@ PACKERS = {"gzip": gzip, "zstd": zstandard, "bzip2": bz2, "xz": lzma}
 @pytest.mark.parametrize("kind", PACKERS)
 def test_no_compressed_frame_is_lost_silently(read, kind):
     frame = PACKERS[kind].compress(CLEAN.encode())
-    assert len(read(frame + bytes(8) + frame + bytes(512))) == 8
+    assert len(read(frame + bytes(8) + frame + bytes(512), copies="keep")) == 8
     for second, cause in ((frame[:20], "cut off"), (b"x" + frame[1:], "damaged")):
         with pytest.raises(DataError, match=f"line 5: the {kind} data is {cause}"):
             read(frame + second)
@@ -204,3 +208,10 @@ def test_a_column_path_may_first_appear_in_a_late_row(read):
     late = NESTED[0] | {"meta": {"started": 0, "user": "ann"}}
     trace = read(NESTED * 3000 + [late] * 2, column=PATHS | {"session_id": "meta.user"})
     assert trace.conversation.max() == 9000
+
+
+def test_a_refused_parquet_file_leaves_no_thread_behind(read):
+    before = threading.active_count()
+    with pytest.raises(DataError, match="input_length is -5") as refusal:
+        read(parquet([row(-5, [1])]))
+    assert (threading.active_count(), refusal.type) == (before, DataError)

@@ -57,7 +57,9 @@ def test_public_traces_survive_parquet(convert, shared, name):
 @pytest.mark.parametrize("suffix", ["jsonl", "jsonl.gz", "jsonl.zst"])
 def test_mooncake_jsonl_keeps_all_but_conversations(convert, save, name, suffix):
     source = save(SAMPLES[name])
-    original, converted = read_trace(source), read_trace(convert(source, f"out.{suffix}"))
+    original = read_trace(source, rate=1 if read_trace(source).unknowns else None)
+    answers = ["--only-prefill", *(["--rate", "1"] if read_trace(source).unknowns else [])]
+    converted = read_trace(convert(source, f"out.{suffix}", *answers))
     lost = dict.fromkeys(("conversation", "previous_turn", "think_ns"))
     assert (converted.format, contents(converted) | lost) == ("mooncake", contents(original) | lost)
 
@@ -77,7 +79,8 @@ def test_our_parquet_has_a_version_and_a_newer_one_is_refused(convert, w600, tmp
 
 def test_converted_files_in_one_directory_keep_their_own_ids(convert, w600, tmp_path):
     convert(w600, "both/a.parquet"), convert(w600, "both/b.parquet")
-    assert hit_blocks(read_trace(tmp_path / "both")) == 2 * hit_blocks(read_trace(w600))
+    both = read_trace(tmp_path / "both", copies="keep", shared_ids=False)
+    assert hit_blocks(both) == 2 * hit_blocks(read_trace(w600))
 
 
 def test_a_window_keeps_the_requests_in_it(convert, w600):
@@ -152,6 +155,6 @@ def test_a_stored_warning_goes_once_an_option_answers_it(cli, save, tmp_path, ro
     out = tmp_path / "out.parquet"
     assert "changes nothing" in cli("convert", save(rows), "--prompts", "new", "--out", out).err
     (warning,) = read_trace(out).warnings
-    assert "sets it" in warning
+    assert f"--{next(iter(answer))}".replace("_", "-") in warning
     assert read_trace(out, **answer).warnings == ()
     assert "convert it again" in read_trace(out, time_unit="us").warnings[-1]

@@ -6,6 +6,7 @@ import pytest
 
 from kvreplay.errors import DataError, UsageError
 from kvreplay.library.reading import read_trace
+from kvreplay.trace.read.formats.history import ResponseStore
 from kvreplay.trace.read.formats.table import FORMATS
 from kvreplay.trace.read.formats.unpacking import Unpacking
 from traces.helpers import arrivals_s, contents, hit_blocks, row
@@ -201,5 +202,5 @@ def test_a_weka_conversation_is_freed_without_the_collector():
     while gc.collect():  # freeing what earlier tests left can leave more
         pass
     conversation = {"block_size": 64, "requests": [{"t": 0, "in": 64, "hash_ids": [1]}]}
-    FORMATS["weka"].unpack(conversation, Unpacking(0, print, frozenset()))
+    FORMATS["weka"].unpack(conversation, Unpacking(0, print, frozenset(), ResponseStore()))
     assert gc.collect() == 0

@@ -170,7 +170,7 @@ def test_litellm_has_a_ttft_only_when_streamed_and_skips_what_no_model_served(re
 def test_spans_of_other_operations_are_counted(read):
     operations = ("chat", "embeddings", "rerank")
     trace = read([span(0, {"operation.name": one, "usage.input_tokens": 9}) for one in operations])
-    assert (len(trace), trace.skipped, warns(trace, "prefill only")) == (1, 2, True)
+    assert (len(trace), trace.skipped, warns(trace, "--only-prefill")) == (1, 2, True)
 
 
 def test_a_duration_is_in_the_unit_that_its_dates_show(read):
@@ -188,7 +188,7 @@ def test_a_codex_count_without_its_input_is_a_bad_row(read):
 def test_the_smaller_formats(read):
     hashes = read(SAMPLES["lmcache-hashes"])
     assert (hashes.block_size, hit_blocks(hashes), lengths(hashes)) == (256, 1, [(600, 0)] * 2)
-    assert warns(hashes, "prefill only")
+    assert warns(hashes, "--only-prefill")
     agents = read(SAMPLES["llmservingsim"])
     assert agents.think_ns.tolist() == [-1, 50 * 10**6] * 2
     rag = read(SAMPLES["ragpulse"])

@@ -39,11 +39,11 @@ def test_a_column_of_nulls_is_no_observation(read):
 
 @pytest.mark.parametrize(
     ("name", "options", "ms"),
-    [("wait_s", {}, 2000), ("wait", {}, 2), ("wait", {"time_unit": "s"}, 2000)],
+    [("wait_s", {}, 20_000), ("wait", {}, 20), ("wait", {"time_unit": "s"}, 20_000)],
 )
 @pytest.mark.parametrize("field", ["ttft_ms", "e2e_ms", "duration"])
 def test_units_are_those_of_other_durations(read, field, name, options, ms):
-    trace = read([row(600, [0, 1], **{name: 2})], column={field: name}, **options)
+    trace = read([row(600, [0, 1], **{name: 20})], column={field: name}, **options)
     assert list(trace.observations().values()) == [[ms]]
 
 

@@ -41,4 +41,4 @@ def test_a_trace_with_a_results_name_is_read(save, name, content):
     save("<html>", "logs/report.html")
     trace = read_trace(path.parent)
     assert contents(trace) == contents(read_trace(path))
-    assert trace.warnings == ("skipped 1 file with no trace suffix: report.html",)
+    assert trace.warnings == ("skipped 1 file in no format of trace: report.html",)

@@ -137,20 +137,22 @@ def test_a_type_may_change_late_in_a_long_array(read, monkeypatch):
     assert contents(read(changed)) == contents(read(json.dumps(changed))) == contents(read(rows))
 
 
-def test_each_file_has_its_own_ids_unless_they_are_shared(save, tmp_path):
+def test_the_user_is_asked_whether_small_files_share_their_ids(save, tmp_path):
     paths = [save([row(1025, [1, 2])], f"day/{day}.jsonl") for day in (1, 2)]
     save("not a trace", "day/README.md")
     for source in (paths, tmp_path / "day", str(tmp_path / "d*" / "*.jsonl")):
-        assert hit_blocks(read_trace(source)) == 0
-        assert "--shared-ids" in read_trace(source).warnings[-1]
+        with pytest.raises(DataError, match=r"--shared-ids if .* --no-shared-ids"):
+            read_trace(source)
+        assert hit_blocks(read_trace(source, shared_ids=False)) == 0
         assert hit_blocks(read_trace(source, shared_ids=True)) == 2
 
 
 def test_a_file_passed_over_in_a_directory_is_named(save, tmp_path):
-    for name in ("a.jsonl", "a.jsonl.1", "LICENSE", ".hidden"):
+    for name in ("a.jsonl", "LICENSE", ".hidden"):
         save(CLEAN, f"logs/{name}")
+    save("Ask the platform team, first.", "logs/notes.txt")
     assert read_trace(tmp_path / "logs").warnings == (
-        "skipped 1 file with no trace suffix: a.jsonl.1",
+        "skipped 1 file in no format of trace: notes.txt",
     )
 
 

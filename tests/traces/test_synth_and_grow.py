@@ -116,7 +116,7 @@ def test_a_request_keeps_its_source_row_through_skipping_sorting_and_growth(tmp_
     rows = [(30, 11), (10, 0), (20, 13), (0, 14)]
     lines = (json.dumps({"timestamp": t, "input_length": n, "output_length": 1}) for t, n in rows)
     (path := tmp_path / "rows.jsonl").write_text("\n".join(lines))
-    trace = read_trace([path, path])
+    trace = read_trace([path, path], copies="keep")
     assert trace.source_row.tolist() == [3, 7, 2, 6, 0, 4]
     grown = grow(trace, 2.5)
     assert [rows[row % 4][1] for row in grown.source_row] == grown.input_tokens.tolist()

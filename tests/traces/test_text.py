@@ -95,7 +95,7 @@ def test_a_longer_conversation_extends_the_shorter_one(read, word_tokenizer, tok
 def test_max_tokens_is_not_an_output_length(read):
     trace = read(SAMPLES["openai"])
     assert trace.output_tokens.tolist() == [0, 0]
-    assert "max_tokens is a cap" in str(trace.warnings)
+    assert "max_tokens is only a cap" in str(trace.warnings)
     asked = read(SAMPLES["openai"], column="output_length=body.max_tokens")
     assert asked.output_tokens.tolist() == [900, 900]
 

@@ -7,7 +7,7 @@ import pytest
 
 from kvreplay.errors import DataError
 from kvreplay.library.reading import read_trace
-from traces.helpers import arrivals_s, contents, row
+from traces.helpers import arrivals_s, contents, row, unknown
 from traces.samples import EPOCH_MS, turn, weka
 
 
@@ -48,7 +48,7 @@ def test_a_guessed_unit_is_warned_of(read):
     assert "seconds since the epoch" in read(at(1_800_000_000)).warnings[0]
     assert "--time-unit s" in read(at(*(i / 2 for i in range(50)))).warnings[0]
     rows = [{"at": 5, "input_length": 9, "output_length": 1}]
-    assert "taken as milliseconds" in read(rows, column="timestamp=at").warnings[0]
+    assert "what unit at counts" in read(rows, column="timestamp=at").warnings[0]
 
 
 def test_a_stray_time_is_warned_of(read):
@@ -68,11 +68,12 @@ def test_tables_may_hold_dates_and_durations(start):
 
 
 def test_files_are_merged_by_time(save):
-    trace = read_trace([save(at(EPOCH_MS + 1000, EPOCH_MS + 3000)), save(at(EPOCH_MS * 1000))])
+    dated = [save(at(EPOCH_MS + 1000, EPOCH_MS + 3000)), save(at(EPOCH_MS * 1000))]
+    trace = read_trace(dated, shared_ids=False)
     assert arrivals_s(trace) == [0, 1, 3]
-    mixed = read_trace([save(at(EPOCH_MS, EPOCH_MS + 3000)), save(at(500, 1500))])
-    assert arrivals_s(mixed) == [0, 0, 1, 3]
-    assert "both kinds start at 0" in mixed.warnings[0]
+    mixed = [save(at(EPOCH_MS, EPOCH_MS + 3000)), save(at(500, 1500))]
+    assert unknown(read_trace(mixed, shared_ids=False)) == ["clocks_unknown"]
+    assert arrivals_s(read_trace(mixed, shared_ids=False, merge="overlay")) == [0, 0, 1, 3]
 
 
 def test_conversations_without_a_clock_start_at_the_rate_and_keep_their_gaps(read):
@@ -84,7 +85,7 @@ def test_conversations_without_a_clock_start_at_the_rate_and_keep_their_gaps(rea
     }
     assert 400 / (trace.duration_s - 7) == pytest.approx(20, rel=0.15)
     assert trace.warnings == ()
-    assert "--rate sets it" in read(conversations).warnings[0]
+    assert unknown(read(conversations)) == ["no_common_clock"]
     assert contents(read(conversations, rate=20)) == contents(trace)
     assert contents(read(conversations, rate=20, seed=1)) != contents(trace)
 
@@ -106,23 +107,26 @@ def test_tied_arrivals_are_warned_of_and_can_be_spread(read):
 @pytest.mark.parametrize(
     ("gap", "count", "more", "warning"),
     [
-        (2.5, 41, {}, "41 requests arrive in 100 ms, 410 a second; .* --time-unit s"),
+        (2.5, 41, {}, "41 requests arrive in 100 ms .* makes 100 s; .* --time-unit s"),
         (60, 12, {}, "--time-unit s"),
         (5, 700, {}, "--time-unit s"),
         (0.25, 500_000, {}, "--time-unit s"),
-        (200_000, 500, {}, "one every .*; if it counts microseconds, give --time-unit us"),
-        (500, 500, {"chat_id": 1}, "in seconds, .* --time-unit ms"),
+        (200_000, 500, {}, "more like microseconds, .* --time-unit us"),
+        (500, 500, {"chat_id": 1}, "counts seconds, .* --time-unit ms"),
+        (250.5, 1000, {}, "--time-unit s"),
+        (250.123, 1000, {}, None),
         (100, 41, {}, None),
         (2, 20_000, {}, None),
         (2.5, 41, {"chat_id": 1}, None),
         (30, 5000, {"chat_id": 1}, None),
     ],
 )
-def test_an_implausible_pace_in_an_assumed_unit_is_warned_of(gap, count, more, warning):
+def test_an_implausible_pace_in_an_assumed_unit_leaves_the_load_unknown(gap, count, more, warning):
     rows = pl.DataFrame({"timestamp": 500 + gap * np.arange(count)})
     rows = rows.with_columns(input_length=9, output_length=1, **more)
     warnings = read_trace(rows).warnings
     assert re.search(warning, warnings[0]) if warning else warnings == ()
+    assert unknown(read_trace(rows)) == (["implausible_pace"] if warning else [])
     assert read_trace(rows, time_unit="ms").warnings == ()
     assert read_trace(rows.rename({"timestamp": "timestamp_ms"})).warnings == ()
 

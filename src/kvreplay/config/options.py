@@ -37,6 +37,7 @@ class Topic(Enum):
     PREFILL = "The prefill pool"
     DECODE = "The decode pool"
     READING = "Reading the trace"
+    FILES = "Several files, and copies"
     WORKERS = "Where the work runs"
 
     def __call__(

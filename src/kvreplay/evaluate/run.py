@@ -1,6 +1,7 @@
 """The main job: replay the caches, cost each request, and simulate each layout."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -53,6 +54,8 @@ def evaluate(
 ) -> Evaluation:
     """Steps that overlap `steps_window_s` are logged in each layout's `Outcome.steps`."""
     traffic = read_traffic(source, experiment.load, progress)
+    if traffic.trace.unknowns:  # hits and bounds need no clock
+        experiment = replace(experiment, layouts=())
     scenario, layouts = Scenario(experiment, traffic.block_size), experiment.layouts
     replica, sources = scenario.phases(*layouts)[0], source_names(source)
     notices = [*traffic.trace.doubts, *replica_notices(scenario, *layouts), *experiment.notices]

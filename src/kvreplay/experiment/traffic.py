@@ -137,6 +137,8 @@ class Traffic:
     ) -> Ints:
         """Each request's hit tokens in one cache that sees them all."""
         trace, prompts, size = self.trace, self.prompts, self.block_size
+        if ttl_s:  # it needs the time between a conversation's turns, and no more
+            trace.require_load(apart_from=("no_common_clock", "outputs_unknown"))
         # The trace's own clock is kept, so the time to live is stretched instead.
         ns_per_s = 1e9 * self.load.speedup
         ttl_ns = min(int(np.ceil(round(ttl_s * ns_per_s, 3))), 2**62)
@@ -192,6 +194,7 @@ class Traffic:
     def workload(self, target: Target, routers: Iterable[object]) -> Workload:
         """Conversations are inferred only if one of the routers needs them."""
         trace = self.trace
+        trace.require_load()
         days = trace.duration_s / self.load.speedup * TICKS_PER_S / DAY
         if days > LAST_TICK / DAY and self.load.clients is None:
             raise DeploymentError(

@@ -26,6 +26,9 @@ class _TRCPF(TypedDict, total=False):
     prompts: str | None
     tokenizer: PathLike | None
     shared_ids: bool | None
+    merge: str | None
+    copies: str | None
+    only_prefill: bool | None
     skip_bad: bool | None
     rate: float | None
     spread_ties: bool | None

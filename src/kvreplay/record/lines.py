@@ -11,8 +11,8 @@ from kvreplay.record.exchange import Exchange
 from kvreplay.record.hashing import BlockHasher
 from kvreplay.record.prompts import SentPrompt, conversation_of, prompts_of
 from kvreplay.record.replies import SeenReply
-from kvreplay.trace.limits import MAX_TOKENS
-from kvreplay.trace.read.content import BYTES_PER_TOKEN, Tokens, read_tokens
+from kvreplay.trace.limits import BYTES_PER_TOKEN, MAX_TOKENS
+from kvreplay.trace.read.content import Tokens, read_tokens
 
 LINE_START = b'{"kvreplay_record":1,"block_size":'
 

@@ -10,8 +10,6 @@ from kvreplay.trace.read.content import Tokens, chat_pieces, read_tokens
 # Requests that differ in one of these share no KV. vLLM names an adapter as a model, and has
 # `cache_salt`; `extra_key` and `lora_path` are SGLang's, and `lora` is llama.cpp's.
 _CACHE_SCOPE = ("model", "cache_salt", "extra_key", "lora_path", "lora")
-# Claude Code starts its system prompt with this and a hash of the request. vLLM 0.35.0 removes it.
-_BILLING_BLOCK = "x-anthropic-billing-header"
 
 
 @dataclass
@@ -42,19 +40,13 @@ def prompts_of(api: Api, request: dict[str, Any]) -> list[SentPrompt]:
         history = conversation_of(request) or request.get("previous_response_id")
         return [SentPrompt(scope, opening, history, chat_pieces(_as_messages(request["input"])))]
     messages = request["messages"]
-    pieces = chat_pieces(messages, tools, _as_served(request.get("system")))
+    pieces = chat_pieces(messages, tools, request.get("system"))
     return [SentPrompt(scope, pieces=pieces, has_media=any(map(_has_media, messages)))]
 
 
 def conversation_of(request: dict[str, Any]) -> str | None:
     conversation = request.get("conversation")
     return conversation.get("id") if isinstance(conversation, dict) else conversation
-
-
-def _as_served(system: Any) -> Any:
-    if not isinstance(system, list):
-        return system
-    return [block for block in system if not block.get("text", "").startswith(_BILLING_BLOCK)]
 
 
 def _as_messages(items: Any) -> list[Any]:

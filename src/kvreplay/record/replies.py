@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kvreplay.record.exchange import Exchange
-from kvreplay.trace.read.formats.responses import read_usage
+from kvreplay.trace.read.formats.usage import read_usage
 
 # The members of a message, a delta or a content block that hold no generated text.
 _NOT_GENERATED = {"role", "type", "id", "index", "signature", "status", "call_id"}
@@ -70,7 +70,7 @@ def _read_chat(reply: SeenReply, event: dict[str, Any]) -> None:
     if event.get("prompt_token_ids"):
         reply.choices[0].prompt_token_ids = event["prompt_token_ids"]
     if usage := event.get("usage"):
-        _take_usage(reply, usage, "completion_tokens")
+        _take_usage(reply, usage)
 
 
 def _read_responses(reply: SeenReply, event: dict[str, Any]) -> None:
@@ -84,12 +84,12 @@ def _read_responses(reply: SeenReply, event: dict[str, Any]) -> None:
         reply.id, choice.is_finished = response.get("id"), True
         if response is event:
             choice.text_bytes = _text_bytes(response["output"])
-        _take_usage(reply, response.get("usage") or {}, "output_tokens")
+        _take_usage(reply, response.get("usage") or {})
 
 
-def _take_usage(reply: SeenReply, usage: dict[str, Any], outputs: str) -> None:
-    reply.input_tokens, reply.output_tokens, reply.cached_tokens = read_usage(usage)
-    reply.reasoning_tokens = (usage.get(f"{outputs}_details") or {}).get("reasoning_tokens")
+def _take_usage(reply: SeenReply, usage: dict[str, Any]) -> None:
+    found = read_usage(usage)
+    reply.input_tokens, reply.output_tokens, reply.cached_tokens, reply.reasoning_tokens = found
 
 
 def _read_messages(reply: SeenReply, event: dict[str, Any]) -> None:
@@ -100,7 +100,7 @@ def _read_messages(reply: SeenReply, event: dict[str, Any]) -> None:
     elif kind == "message":
         choice.text_bytes = _text_bytes(event.get("content"))
     choice.is_finished |= kind in ("message", "message_stop")
-    prompt, output, cached = read_usage((event.get("message") or event).get("usage"))
+    prompt, output, cached, _ = read_usage((event.get("message") or event).get("usage"))
     if kind != "message_start" and output is not None:  # the first count is a placeholder
         reply.output_tokens = output
     # A stream's last event may repeat the cache's counts, or give only the tokens beyond them.

@@ -18,7 +18,7 @@ _FORMS = (
     r"(?:[a-z]+, )?(?P<month>[a-z]{3})[a-z]* (?P<day>\d\d?),? (?P<year>\d{4})",
 )
 # `fromisoformat` takes any character for the T, and would read a date's zone as its time of day.
-_ISO = re.compile(r"\d{4}-?\d\d-?\d\d[T ]\d\d:?\d\d:?\d\d(?:[.,]\d+)?(?:Z|[+-][\d:]+)?")
+_ISO = re.compile(r"\d{4}-?\d\d-?\d\d[T _]\d\d:?\d\d:?\d\d(?:[.,]\d+)?(?:Z|[+-][\d:]+)?")
 _NANOSECONDS = re.compile(r"[.,]\d{6}(\d{1,3})")  # which a datetime does not hold
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 

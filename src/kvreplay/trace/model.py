@@ -8,11 +8,13 @@ import numpy as np
 
 from kvreplay.arrays import Ints, Prompts
 from kvreplay.cache.hit_rule import block_limits
+from kvreplay.errors import DataError
 from kvreplay.plugins.facts import Tag
 from kvreplay.tables.cells import plain_name
 from kvreplay.words.notices import Notice
 
 NONE = -1
+DATES, RELATIVE = "dates", "relative"  # clocks: since the epoch, or from a start of its own
 DEFAULT_BLOCK_SIZE = 16  # tokens: for prompts that we hash, and for KV where a trace has no ids
 
 
@@ -59,6 +61,13 @@ REQUEST_COLUMNS = (
 OBSERVED_COLUMNS = tuple(each.name for each in REQUEST_COLUMNS if each.name.startswith("observed_"))
 
 
+class Start(NamedTuple):
+    """When a trace's first request arrived. Traces of one clock can be put in order."""
+
+    clock: str  # DATES, RELATIVE, or the name of one that hides its dates
+    ns: int
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Trace:
     """Requests in arrival order, one array element each. `kvreplay.read_trace` makes one."""
@@ -78,6 +87,7 @@ class Trace:
     time_unit: str | None = None  # that the source counted in; None for dates, or several units
     notices: tuple[Notice, ...] = ()
     drawn_per_s: float | None = None  # given: reading drew every conversation's start at this rate
+    start: Start | None = None  # None where the arrivals are on no one clock of the source's
     explanations: tuple[str, ...] = ()  # what was detected or assumed in reading, and why
     source_row: Ints | None = None  # its place among the requests read, the skipped ones included
     # Where the trace has the replies' tokens or text: a later request whose prompt goes on with
@@ -112,6 +122,15 @@ class Trace:
     def doubts(self) -> list[Notice]:
         """The notices that are warnings."""
         return [each for each in self.notices if each.group != "assumed"]
+
+    @property
+    def unknowns(self) -> list[Notice]:
+        """The doubts that leave its load unknown, so that no latency can be projected."""
+        return [each for each in self.notices if each.group == "unknown"]
+
+    def require_load(self, apart_from: Collection[str] = ()) -> None:
+        if unknowns := [each for each in self.unknowns if each.code not in apart_from]:
+            raise DataError("; and ".join(map(str, unknowns)))
 
     @property
     def warnings(self) -> tuple[str, ...]:

@@ -17,6 +17,7 @@ NS_PER_UNIT = {
     "s": 10**9,
     "min": 60 * 10**9,
     "h": 3600 * 10**9,
+    "d": 86400 * 10**9,
 }
 
 
@@ -38,7 +39,7 @@ class TraceOptions(Options, frozen=True, kw_only=True):
     column: Annotated[
         tuple[str, ...],
         Topic.READING(
-            "Read a field from your own column, as in input_length=n_prompt.",
+            "Read a field from your own column, as in input_length=n_prompt, or from none.",
             "FIELD=NAME",
             keyword="Mapping[str, str]",
         ),
@@ -58,14 +59,30 @@ class TraceOptions(Options, frozen=True, kw_only=True):
         ),
     ] = None
     shared_ids: Annotated[
-        bool, Topic.READING("Block and session ids mean the same in every file.")
+        bool | None,
+        Topic.FILES("Block and session ids mean the same in every file. [default: as they show]"),
+    ] = None
+    merge: Annotated[
+        str | None,
+        Topic.FILES(
+            "Files with clocks of their own ran at once, or one after another.", "overlay|append"
+        ),
+    ] = None
+    copies: Annotated[
+        str | None,
+        Topic.FILES(
+            "Whether rows or files that are there twice count twice. [default: as they show]",
+            "keep|drop",
+        ),
+    ] = None
+    only_prefill: Annotated[
+        bool, Topic.READING("Requests that give no output length generate nothing.")
     ] = False
     skip_bad: Annotated[bool, Topic.READING("Skip and count bad rows.")] = False
     rate: Annotated[
         Annotated[float, Meta(ge=1e-6, le=1e9)] | None,
         Topic.READING(
-            "Start conversations at random, this many a second. "
-            "[default: the trace's clock; 1 if it has none]",
+            "Start conversations at random, this many a second. [default: the trace's clock]",
             "PER_S",
         ),
     ] = None
@@ -85,6 +102,8 @@ class TraceOptions(Options, frozen=True, kw_only=True):
             ("--format", self.format, FORMATS),
             ("--time-unit", self.unit, NS_PER_UNIT),
             ("--prompts", self.prompts, ("whole", "new")),
+            ("--merge", self.merge, ("overlay", "append")),
+            ("--copies", self.copies, ("keep", "drop")),
         ):
             if value is not None and value.lower() not in known:
                 raise unknown_name(kind, value, known)

@@ -34,6 +34,7 @@ from kvreplay.report.sections.stated import (
     traffic_words,
 )
 from kvreplay.words.formatting import amount, counted, latency, share, size
+from kvreplay.words.notices import restored
 
 CACHE, ROOFLINE = "How much cache is enough?", "Compute or memory?"
 LATENCY, LOAD = "How long do requests wait?", "How does the load move?"
@@ -52,6 +53,9 @@ def run_report(summary: Summary, room: Room) -> Report:
     subject = f"{stated.model} on {_hardware(summary, stated)} · {traffic_words(summary, stated)}"
     if verdict is None:
         answer, tiles = _replay_answer(summary), _replay_tiles(summary)
+        unknowns = (each for each in map(restored, summary.notices) if each.group == "unknown")
+        if why := "; and ".join(map(str, unknowns)):
+            answer += f" No latency is projected: {why}."
         return Report(
             "Cache replay", answer, subject, tiles, assumptions, sections, summary.settings
         )

@@ -43,7 +43,9 @@ def find_frontier(
     replicas, notices = usable_replicas(asked)
     base = asked.base.experiment
     with closing(open_executor(asked.executor)) as executor:
-        trace = read_source(source, base.load, progress)
+        asked_load = replace(base.load, clients=max(own.concurrency, default=None))
+        trace = read_source(source, asked_load, progress)
+        trace.require_load()
         loads = list(_loads(trace, own, base.load))
         space = Space(asked, replicas, loads[0].traffic.block_size)
         sweep = LoadSweep(space, executor, progress)

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from kvreplay.errors import DataError
 from kvreplay.evaluate.judge import Judge
 from kvreplay.executors.executor import Executor, values
 from kvreplay.experiment.experiment import LoadSettings
@@ -23,6 +24,12 @@ class Draws:
 
     def __init__(self, source: Any, load: LoadSettings, progress: Progress) -> None:
         self._trace, self._load = read_source(source, load, progress), load
+        self._trace.require_load()
+        if self._trace.has_notice("all_at_once") and not load.reading.time_unit:
+            raise DataError(
+                "every request has the same time, so the trace shows no load to plan for. Give "
+                "--rate or --concurrency or, if they really came at once, --time-unit ms"
+            )
         # `run` takes a `Trace` as it is, whatever its seed.
         self._redraws = self._trace.drawn_per_s is not None and not isinstance(source, Trace)
         draws_more = bool(load.sessions or load.resample or load.growth != 1)

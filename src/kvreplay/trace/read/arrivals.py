@@ -33,8 +33,9 @@ def place_arrivals(rows: Rows, conversation: Ints, options: TraceOptions, log: L
         model = f"conversations start at random (Poisson), {rate:g} a second, seed {options.seed}"
         why = "--rate is given" if options.rate else "the trace has no common clock"
         log.note(notice("arrivals_made_up", rate=rate), f"{why}, so {model}")
-        if options.rate is None and count > 1:
-            log.warn(notice("no_common_clock", rate=rate, seed=options.seed))
+        is_told = any(each.code == "times_not_read" for each in log.notices)
+        if options.rate is None and count > 1 and not is_told:
+            log.warn(notice("no_common_clock"))
     if int(rows["time"].max()) - int(rows["time"].min()) >= MAX_TIME_NS:
         raise DataError(_TOO_LONG)
     return rate if floating.all() else None
@@ -54,7 +55,7 @@ def _follow_delays(rows: Rows, conversation: Ints, default_gap_ns: int, log: Log
         if time[row] >= MAX_TIME_NS:
             raise DataError(_TOO_LONG)
         if delays[row] == MISSING:
-            log.warn(notice("turn_gap_made_up", gap_s=gap / 1e9))
+            log.warn(notice("turn_gaps_unknown"))
         else:
             log.warn(notice("delay_from_arrival"))
     rows["time"] = np.array(time, dtype=np.int64)

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kvreplay.arrays import Bools, Ints
+from kvreplay.arrays import Bools
 from kvreplay.trace.limits import MAX_BLOCK_SIZE
 from kvreplay.trace.read.log import Log
-from kvreplay.trace.read.rows import FileRows, select
+from kvreplay.trace.read.rows import FileRows, select, sizes_that_fit
 from kvreplay.words.formatting import counted
 from kvreplay.words.notices import notice
 
@@ -22,8 +22,6 @@ def settle_block_size(files: Sequence[FileRows], given: int | None, log: Log) ->
     """Rows that do not fit are rejected. None if no file has ids."""
     with_ids = [source for source in files if source.rows["id_count"].any()]
     if not with_ids:
-        files[0].suggest("hash_ids", r"hash(es|.?ids?)|block.?ids|^(blocks|ids)$")
-        files[0].suggest("token_ids", r"(tok(en)?|input).?ids")
         return None
     size, origin = _stated(with_ids, given)
     if size is None:
@@ -60,18 +58,11 @@ def _misfits(source: FileRows, size: int) -> Bools:
     return misfit
 
 
-def _sizes_that_fit(tokens: Ints, ids: Ints) -> tuple[Ints, Ints]:
-    """The least and the greatest block size for each row."""
-    least = tokens // (ids + 1) + 1
-    greatest = np.where(ids > 1, (tokens - 1) // np.maximum(ids - 1, 1), MAX_BLOCK_SIZE)
-    return least, greatest
-
-
 def _inferred(files: Sequence[FileRows], log: Log) -> tuple[int, str]:
     low, high = 1, MAX_BLOCK_SIZE
     for source in files:
         tokens, ids = source.rows["input"], source.rows["id_count"]
-        least, greatest = _sizes_that_fit(tokens[:_SAMPLE], ids[:_SAMPLE])
+        least, greatest = sizes_that_fit(tokens[:_SAMPLE], ids[:_SAMPLE])
         low, high = max(low, int(least.max())), min(high, int(greatest.min()))
     # The first rows leave few candidates, and trying one is quicker than dividing every row.
     fitting = [
@@ -91,7 +82,7 @@ def _inferred(files: Sequence[FileRows], log: Log) -> tuple[int, str]:
         )
     tokens = np.concatenate([source.rows["input"] for source in files])
     ids = np.concatenate([source.rows["id_count"] for source in files])
-    least, greatest = _sizes_that_fit(tokens, ids)
+    least, greatest = sizes_that_fit(tokens, ids)
     low, high = int(least.max()), int(greatest.min())
     if low <= high:
         sizes = f"only {low}" if low == high else f"any from {low} to {high}"
@@ -123,7 +114,7 @@ def _check(source: FileRows, size: int, origin: str, one_with_ids: FileRows) -> 
         f"{counted(tokens[row], 'token')} with {counted(ids[row], 'id')}; expected {expected} "
         f"at block size {size} ({origin})"
     )
-    least, greatest = _sizes_that_fit(tokens, ids)
+    least, greatest = sizes_that_fit(tokens, ids)
     low, high = int(least.max()), int(greatest.min())
     if low <= high:
         fitting = [other for other in _POWERS if low <= other <= high] or sorted({low, high})

@@ -1,4 +1,4 @@
-"""A file's times as nanoseconds, and several files on one clock."""
+"""A file's times as nanoseconds."""
 
 from collections.abc import Sequence
 
@@ -11,12 +11,13 @@ from kvreplay.trace.read.formats.format import unit_in_name
 from kvreplay.trace.read.formats.native import NATIVE
 from kvreplay.trace.read.log import Log
 from kvreplay.trace.read.rows import FileRows, select
-from kvreplay.words.formatting import amount, duration
+from kvreplay.trace.read.serial_dates import numbers_as_dates
+from kvreplay.trace.read.stored import IN_MS_KEY
 from kvreplay.words.notices import notice
 
-_LIKE_A_TIME = r"time(?!out)|arriv|^(t|ts|date|sent|start|created|received)(\b|_)"
 # Seconds read as milliseconds give a short, fast trace: over this rate, within this duration.
 _TOO_FAST = ((0, 1), (100, 10), (1000, 100))  # requests a second, seconds
+_LONGEST_IN_SECONDS = 31 * 86400
 _FEWEST_TO_JUDGE = 10  # requests
 _UNIT_NAMES = {
     "ns": "nanoseconds",
@@ -25,6 +26,7 @@ _UNIT_NAMES = {
     "s": "seconds",
     "min": "minutes",
     "h": "hours",
+    "d": "days",
 }
 
 
@@ -41,14 +43,22 @@ def settle_times(source: FileRows, options: TraceOptions) -> None:
     name = source.time_column
     if not timed.any():
         rows["time"] = np.full(len(timed), MISSING)
-        if name is None:
-            source.suggest("timestamp", _LIKE_A_TIME)
+        if source.likely_time:
+            source.file.log.warn(notice("times_not_read", name=source.likely_time[:40]))
         return
 
     whole, fraction = rows["time"], rows.pop("time_fraction", None)
     is_ns = rows.pop("time_is_ns", np.zeros(len(whole), dtype=np.bool_))
     numeric = timed & ~is_ns
     too_large = np.zeros(len(whole), dtype=np.bool_)
+    if numeric.any() and not unit_in_name(str(name)):
+        parts = whole[numeric], np.zeros(numeric.sum()) if fraction is None else fraction[numeric]
+        if found := numbers_as_dates(*parts, options.unit, layout.name == "azure"):
+            source.file.log.note(
+                notice("dates_as_numbers", kind=found[1]), f"{name} has their size"
+            )
+            rows["time"] = whole = whole.copy()
+            whole[numeric], is_ns, numeric = found[0], timed, np.zeros_like(numeric)
     if numeric.any():
         has_fractions = fraction is not None and bool(fraction.any())
         unit = _unit(source, whole if numeric.all() else whole[numeric], has_fractions, options)
@@ -101,6 +111,8 @@ def _unit(source: FileRows, times: Ints, has_fractions: bool, options: TraceOpti
                     usual=_UNIT_NAMES[usual],
                 )
             )
+    elif usual == "ms" and IN_MS_KEY in source.unused_columns:
+        unit, reason = usual, "`kvreplay convert` wrote them so"
     elif usual:
         unit, reason = usual, f"as usual for {source.format.name}'s {name}"
         source.time_unit_is_usual = True
@@ -110,7 +122,7 @@ def _unit(source: FileRows, times: Ints, has_fractions: bool, options: TraceOpti
             f"a guess, as nothing says what {name} counts",
         )
         if has_fractions or times.any():  # 0 is the same in every unit
-            log.warn(notice("time_unit_guessed", unit=_UNIT_NAMES[unit]))
+            log.warn(notice("time_unit_unknown", column=name))
     log.note(notice("time_unit", unit=_UNIT_NAMES[unit]), reason)
     return unit
 
@@ -158,53 +170,41 @@ def _origins_ns(source: FileRows, scale: int) -> Ints | int:
 
 
 def check_pace(files: Sequence[FileRows], log: Log) -> None:
-    """Warn where a format's usual unit gives a rate or a duration that real traffic has not."""
+    """A format's usual unit does not hold where it gives a pace that real traffic has not."""
     usual = [one for one in files if one.time_unit_is_usual and "unclocked" not in one.rows]
     times = [one.rows["time"] for one in usual]
     time = times[0] if len(times) == 1 else np.concatenate([np.empty(0, np.int64), *times])
     if len(time) and time.min() == MISSING:
         time = time[time != MISSING]
-    if len(time) < _FEWEST_TO_JUDGE or not (span_s := float(np.ptp(time)) / 1e9):
-        return
-    rate = len(time) / span_s
-    in_fractions_of_ms = rate > 1000 and (time % NS_PER_UNIT["ms"]).any()
-    if in_fractions_of_ms or any(rate > least and span_s < most for least, most in _TOO_FAST):
-        pace, step = f"{amount(rate)} a second", 1
-    elif span_s > 365 * 86400 or (span_s > 86400 and rate < 1 / 120):
-        pace, step = f"one every {duration(1 / rate)}", -1
-    else:
-        return
-    unit = str(usual[0].format and usual[0].format.time_unit)
-    units = list(_UNIT_NAMES)
-    other = units[max(units.index(unit) + step, 0)]
-    log.warn(
-        notice(
-            "implausible_pace",
-            column=usual[0].time_column,
-            unit=_UNIT_NAMES[unit],
-            count=len(time),
-            span_s=span_s,
-            pace=pace,
-            other=_UNIT_NAMES[other],
-            flag_value=other,
-        )
-    )
-
-
-def align_clocks(files: Sequence[FileRows], log: Log) -> None:
-    """Make the earliest time 0. Files that count from the epoch keep their distances."""
-    starts: dict[bool, list[tuple[FileRows, int]]] = {True: [], False: []}
-    for source in files:
-        if "unclocked" not in source.rows:
-            time = source.rows["time"]
-            start = int(time.min(where=time != MISSING, initial=MAX_TIME_NS))
-            starts[start >= EPOCH_NS[0]].append((source, start))
-    if all(starts.values()):
-        log.warn(notice("mixed_clocks"))
-    for group in filter(None, starts.values()):
-        earliest = min(start for _, start in group)
-        for source, _ in group:
-            time = source.rows["time"]
-            source.rows["time"] = (
-                np.where(time == MISSING, MISSING, time - earliest) if earliest else time
+    unit = str(usual and usual[0].format and usual[0].format.time_unit)
+    if other := likelier_unit(time, unit):
+        span_s = float(np.ptp(time)) / 1e9
+        log.warn(
+            notice(
+                "implausible_pace",
+                column=usual[0].time_column,
+                count=len(time),
+                span_s=span_s,
+                other_span_s=span_s * NS_PER_UNIT[other] / NS_PER_UNIT[unit],
+                flags=f"--time-unit {unit} or --time-unit {other}",
+                unit=_UNIT_NAMES[unit],
+                other=_UNIT_NAMES[other],
             )
+        )
+
+
+def likelier_unit(time_ns: Ints, unit: str) -> str | None:
+    """Another unit that these times may well have counted, if they were read in this one."""
+    if len(time_ns) < _FEWEST_TO_JUDGE or not (span_s := float(np.ptp(time_ns)) / 1e9):
+        return None
+    rate, units = len(time_ns) / span_s, list(_UNIT_NAMES)
+    if span_s > 365 * 86400 or (span_s > 86400 and rate < 1 / 120):
+        return units[max(units.index(unit) - 1, 0)]
+    if NS_PER_UNIT[unit] >= NS_PER_UNIT["s"]:
+        return None
+    is_too_fast = any(rate > least and span_s < most for least, most in _TOO_FAST)
+    if not is_too_fast and (rate > 1000 or 1000 * span_s < _LONGEST_IN_SECONDS):
+        # A clock ticks in milliseconds or in microseconds. Tenths and hundredths are of seconds.
+        fractions_ns = time_ns % NS_PER_UNIT[unit]
+        is_too_fast = bool(fractions_ns.any()) and (rate > 1000 or not (fractions_ns % 10**4).any())
+    return units[units.index(unit) + 1] if is_too_fast else None

@@ -16,11 +16,13 @@ from kvreplay.arrays import MISSING, Bools, Floats, Ints, Lists
 from kvreplay.tables.cells import is_null, shown
 from kvreplay.tables.notation import Notation
 from kvreplay.trace.limits import MAX_TIME_NS, MAX_TOKENS
+from kvreplay.trace.read.formats.usage import as_count
 from kvreplay.trace.read.packing import pack_ids, pack_ints
 from kvreplay.trace.read.pages import Column, as_list
 from kvreplay.trace.read.values import (
     EXACT_FLOATS,
     Time,
+    hash_bytes,
     read_count,
     read_id,
     read_ids,
@@ -81,6 +83,14 @@ class Field:
         if (whole := self._integers(-(2**63), 2**63 - 1, from_text=False)) is not None:
             return whole
         return np.array(self.each(read_id, MISSING), dtype=np.int64)
+
+    def labels(self) -> Ints:
+        """A number for each value of any kind, equal where they are. A null or empty one is 0."""
+        texts = (
+            "" if is_null(v) or v in ([], {}) else str(as_count(v)) for v in as_list(self.column)
+        )
+        hashes = (text and hash_bytes(text.encode(errors="surrogatepass")) for text in texts)
+        return np.array([each or 0 for each in hashes], dtype=np.int64)
 
     def id_lists(self) -> Lists:
         """A null reads as an empty list."""

@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from kvreplay.arrays import MISSING, Ints, Lists
 from kvreplay.errors import DataError, UsageError
 from kvreplay.tables.cells import is_null
-from kvreplay.trace.limits import MAX_STRETCH
+from kvreplay.trace.limits import BYTES_PER_TOKEN, MAX_STRETCH
 from kvreplay.trace.read.columns import Field
-from kvreplay.trace.read.formats.format import CACHE_KEYS, embedded_json, member
+from kvreplay.trace.read.formats.records import embedded_json, listed, member, nested
 from kvreplay.trace.read.log import FileLog
 from kvreplay.trace.read.pages import as_list
 from kvreplay.trace.read.pictures import MEDIA, Pictures, has_pictures, mark
@@ -24,13 +24,14 @@ from kvreplay.trace.read.rows import Rows
 from kvreplay.trace.read.values import hash_bytes, read_ids
 from kvreplay.words.notices import notice
 
-BYTES_PER_TOKEN = 4  # the estimate; it makes four bytes of text one 32-bit "token"
 Tokens = NDArray[np.uint32]
 
 # Clients move these from one message to another between turns, and the model never sees them.
 _NOT_PROMPT = {"cache_control"}
 # The engine cached these before the answer, and chat templates leave them out of the next turn.
 _REASONING = ("reasoning_content", "reasoning")
+# Claude Code starts its system prompt with this and a hash of the request. vLLM drops the block.
+_BILLING_BLOCK = "x-anthropic-billing-header"
 _NO_TOKENS: Tokens = np.empty(0, np.uint32)
 
 
@@ -152,14 +153,20 @@ def reply_message(value: Any) -> Any:
 
 def _message_body(message: Any) -> str:
     calls = [member(message, name) for name in ("name", "tool_calls", "function_call")]
-    return _content(member(message, "content")) + "".join(_canonical(c) for c in calls if c)
+    return _content(nested(message, "content", "parts")) + "".join(
+        _canonical(c) for c in calls if c
+    )
 
 
 def _content(content: Any) -> str:
     if isinstance(content, list):
         return "".join(map(_content, content))
     if isinstance(text := member(content, "text"), str):
+        return "" if text.startswith(_BILLING_BLOCK) else text
+    if member(content, "type") == "text" and isinstance(text := member(content, "content"), str):
         return text
+    if member(content, "cachePoint"):  # Bedrock's cache_control
+        return ""
     if isinstance(kind := member(content, "type"), str) and kind in MEDIA:
         return mark(kind, _canonical(content))
     if kind == "tool_result" and has_pictures([inner := _content(member(content, "content"))]):
@@ -178,17 +185,6 @@ def _canonical(value: Any) -> str:
         return list(map(cleaned, part)) if isinstance(part, list) else part
 
     return json.dumps(cleaned(value), sort_keys=True, ensure_ascii=False, default=str)
-
-
-def _salts(fields: Mapping[str, Field], rows: int) -> Ints:
-    """What each row's ids are mixed with, so that models, adapters and salts share no prefix."""
-    salts = np.zeros(rows, dtype=np.int64)
-    for name in fields.keys() & CACHE_KEYS:
-        texts = (
-            "" if is_null(value) else f"{name} {value!r}" for value in as_list(fields[name].column)
-        )
-        salts ^= np.array([hash_bytes(text.encode()) if text else 0 for text in texts], np.int64)
-    return salts
 
 
 class ContentReader:
@@ -224,31 +220,29 @@ class ContentReader:
         if "logged" in rows and self.encoder.estimates:
             self.file.log.warn(notice("tokens_estimated", bytes=BYTES_PER_TOKEN))
         for row, tokens in enumerate(prompts):
-            if tokens is None:
+            if tokens is None and stated[row] == MISSING:
                 faults.setdefault(row, "the prompt is missing or null")
         known = [_NO_TOKENS if tokens is None else tokens for tokens in prompts]
-        rows["input"] = np.array(list(map(len, known)), dtype=np.int64)
+        lengths = (stated[row] if each is None else len(each) for row, each in enumerate(prompts))
+        rows["input"] = np.fromiter(lengths, np.int64)
         rows["output"] = self._output_lengths(fields, rows["output"])
         both = self._with_replies(fields, known, rows)
-        salts = _salts(fields, len(known))
         if not any(map(len, both)):
-            return self._ids(known, salts), None
+            return self._ids(known), None
         size = self.block_size
         rows["reply_tokens"] = np.array(list(map(len, both)), dtype=np.int64) - rows["input"]
         for row, (prompt, longer) in enumerate(zip(known, both, strict=True)):
             if len(longer) and len(prompt) % size == 0:  # so that no padding ends a full block
                 known[row] = longer[: len(prompt)]
         # The last token has no KV.
-        return self._ids(known, salts), self._ids(
-            [each[: (len(each) - 1) // size * size] for each in both], salts
+        return self._ids(known), self._ids(
+            [each[: (len(each) - 1) // size * size] for each in both]
         )
 
-    def _ids(self, prompts: list[Tokens], salts: Ints) -> Lists:
+    def _ids(self, prompts: list[Tokens]) -> Lists:
         ids = [block_ids(tokens, self.block_size) for tokens in prompts]
         counts = np.array(list(map(len, ids)), dtype=np.int64)
-        return Lists(
-            np.fromiter(chain.from_iterable(ids), np.int64) ^ np.repeat(salts, counts), counts
-        )
+        return Lists(np.fromiter(chain.from_iterable(ids), np.int64), counts)
 
     def _with_replies(
         self, fields: Mapping[str, Field], prompts: list[Tokens], rows: Rows
@@ -276,7 +270,9 @@ class ContentReader:
             # A reply that cannot be read is a fault only where its length depends on it.
             with suppress(ValueError, RecursionError):
                 tokens = joined(row)
-                if 0 < output <= MAX_STRETCH * (len(tokens) - len(prompts[row])):
+                if len(prompts[row]) and 0 < output <= MAX_STRETCH * (
+                    len(tokens) - len(prompts[row])
+                ):
                     both[row] = tokens
         return both
 
@@ -292,7 +288,9 @@ class ContentReader:
         return whole.each(lambda chat: self._chat(*chat), None)
 
     def _chat(self, messages: Any, tools: Any, system: Any, logged_tokens: int) -> Tokens:
-        pieces = chat_pieces(messages, tools, system)
+        pieces, said = chat_pieces(messages, tools, system), listed(messages)
+        if said and all(member(one, key) is None for one in said for key in ("content", "parts")):
+            raise ValueError("messages that have a content")
         if not has_pictures(pieces):
             return self.encoder.pieces(pieces)
         if logged_tokens > 0:
@@ -319,6 +317,4 @@ class ContentReader:
             if name in fields and (lengths == MISSING).any():
                 found = fields[name].each(length_of, MISSING, words_are_null=False)
                 lengths = np.where(lengths == MISSING, found, lengths)
-        if (lengths == MISSING).any():
-            self.file.log.warn(notice("no_output_length"))
-        return np.maximum(lengths, 0)
+        return lengths

@@ -1,5 +1,6 @@
 """Which format a file is in, and which of its columns holds each field."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from typing import NamedTuple
@@ -9,19 +10,25 @@ import numpy as np
 from kvreplay.arrays import Ints
 from kvreplay.errors import DataError, UnknownFormatError
 from kvreplay.tables.cells import plain_name
+from kvreplay.trace.model import Start
 from kvreplay.trace.options import TraceOptions
 from kvreplay.trace.read.columns import Field
 from kvreplay.trace.read.formats.format import (
+    CACHE_KEYS,
     CONTENT,
     FIELDS,
+    NO_COLUMN,
     OBSERVED,
     Format,
-    Record,
     unit_in_name,
 )
+from kvreplay.trace.read.formats.history import ResponseStore
 from kvreplay.trace.read.formats.mooncake import CUSTOM
+from kvreplay.trace.read.formats.native import NATIVE
+from kvreplay.trace.read.formats.records import Record
 from kvreplay.trace.read.formats.table import FORMATS
 from kvreplay.trace.read.formats.unpacking import Unpacking
+from kvreplay.trace.read.formats.usage import Counts, count_columns
 from kvreplay.trace.read.log import PER_ITEM
 from kvreplay.trace.read.pages import Page, page_of_records
 from kvreplay.trace.read.paths import (
@@ -36,11 +43,12 @@ from kvreplay.trace.read.paths import (
 from kvreplay.trace.read.rows import FileRows
 from kvreplay.trace.read.stored import METADATA_KEY, read_facts
 from kvreplay.trace.read.tags import TAG
+from kvreplay.trace.read.unread import is_suspect, likely_time, why_unsure
 from kvreplay.words.formatting import first_few
 from kvreplay.words.notices import notice, restored
 
 _PROMPT_FIELDS = ("input_length", *CONTENT)
-_COUNT_FIELDS = ("input_length", "output_length", "block_size")
+_COUNT_FIELDS = (*Counts._fields[:2], *Counts._fields[3:-1], "prefix_length", "block_size")
 _TIME_FIELDS = ("timestamp", "delay")
 _UNIT_FIELDS = (*_TIME_FIELDS, "ttft_ms", "e2e_ms")
 
@@ -58,13 +66,21 @@ class FieldPage(NamedTuple):
 class Detector:
     """Settles one file's format at its first page, and finds the fields of each page."""
 
-    def __init__(self, source: FileRows, options: TraceOptions) -> None:
+    def __init__(self, source: FileRows, options: TraceOptions, responses: ResponseStore) -> None:
         self.source = source
         self.file = source.file
         self.options = options
         self.given_format = options.format
-        self.renamed = options.renamed_fields()
-        self._unpacking = Unpacking(source.number, self.file.log.warn, frozenset(self.renamed))
+        named = options.renamed_fields()
+        self.renamed = {name: column for name, column in named.items() if column != NO_COLUMN}
+        self._absent = named.keys() - self.renamed.keys()
+        if not self._absent.isdisjoint(("hash_ids", *CONTENT)):
+            self._absent |= {"hash_ids", *CONTENT}.difference(self.renamed)
+        warn = self.file.log.warn
+        self._unpacking = Unpacking(
+            source.number, warn, frozenset(self.renamed), responses, bool(options.format)
+        )
+        self._unread: dict[tuple[str, ...], list[str]] = {}  # by the names of a page
         self._unseen: dict[str, DataError] = {}  # fields whose --column no row has had so far
         self._kept = {name: name for name in options.keep}  # the column of each tag
         self._stored_tags: set[str] = set()  # in our own Parquet, those columns hold no field
@@ -73,11 +89,10 @@ class Detector:
     def is_header(self, names: Sequence[str]) -> bool:
         if (name := self.given_format) is None:
             return _detect(names, self.renamed) is not None
-        return (
-            not _locate_fields(FORMATS[name.lower()], names, self.renamed)
-            .keys()
-            .isdisjoint(_PROMPT_FIELDS)
-        )
+        layout = FORMATS[name.lower()]
+        if layout.unpack and any(find_paths(each, names) for mark in layout.marks for each in mark):
+            return True
+        return not _locate_fields(layout, names, self.renamed).keys().isdisjoint(_PROMPT_FIELDS)
 
     def columns_to_read(self, sample: Page, metadata: dict[bytes, bytes]) -> Sequence[str]:
         if METADATA_KEY in metadata:
@@ -85,12 +100,15 @@ class Detector:
             self._kept |= facts.tags
             self._stored_tags = set(facts.tags.values())
             self.source.block_size = max(facts.block_size or 0, 0) or None
+            self.source.start = Start(facts.clock, facts.start_ns)
             self.file.log.stored += map(restored, facts.notices)
         layout = self._choose_format(sample)
         if layout.unpack:
             return sample.names
         used = {path[0] for paths in self._field_paths(layout, sample).values() for path in paths}
-        return [name for name in sample.names if name in used]
+        if "timestamp" not in self._field_paths(layout, sample):
+            self.source.likely_time = likely_time(sample, self._unread[tuple(sample.names)])
+        return [name for name in sample.names if name in used or is_suspect(name)]
 
     def fields(self, pages: Iterable[Page]) -> Iterator[FieldPage]:
         """The pages that hold requests. They wait while a later row may say how to read them."""
@@ -204,7 +222,8 @@ class Detector:
         rows: list[Record] = []
         places: list[int] = []
         # A record's own observations, and whatever --column names in it, go with its requests.
-        wanted = (*OBSERVED, *self.renamed.values(), *self._kept.values())
+        salts = (name for key in CACHE_KEYS for name in (key, *FIELDS[key]))
+        wanted = (*OBSERVED, *salts, *self.renamed.values(), *self._kept.values())
         carried = [path[0] for name in wanted for path in find_paths(name, page.names)]
         for record, place in zip(page.records(), page.places.tolist(), strict=True):
             self._unpacking.number += 1
@@ -238,9 +257,13 @@ class Detector:
                 for name in CONTENT:
                     places.pop(name, None)
             used = {path[0] for paths in places.values() for path in paths}
-            self.source.unused_columns.update(
-                dict.fromkeys(name for name in names if name not in used)
-            )
+            unused = [name for name in free if name not in used]
+            self.source.unused_columns.update(dict.fromkeys(unused))
+            is_read = re.compile(layout.also_reads or "$^", re.IGNORECASE).match
+            known = count_columns(dict.fromkeys(unused)) if layout.unpack else ()
+            self._unread[names] = [n for n in unused if not (is_read(n) or n in known)]
+            for name in self._absent:
+                places.pop(name, None)
         return self._paths[names]
 
     def _refuse_another_clock(self, layout: Format, page: Page) -> None:
@@ -258,7 +281,7 @@ class Detector:
             try:
                 found = fetch(page, paths)
             except DataError as error:  # such as two columns of one name
-                if name not in OBSERVED or name in self.renamed:
+                if name not in (*OBSERVED, "request_id") or name in self.renamed:
                     raise
                 self.file.log.warn(notice("skipped_column", field=name, why=str(error)))
                 continue
@@ -271,7 +294,7 @@ class Detector:
             if name in _UNIT_FIELDS:
                 # Columns in other units cannot fill the first one's gaps.
                 found = [one for one in found if unit_in_name(one[0]) == unit_in_name(label)]
-            own_faults = {} if name in OBSERVED else faults
+            own_faults = {} if name in (*OBSERVED, "request_id") else faults
             for row, cause in conflicts(found):
                 own_faults.setdefault(row, cause)
             column = merged([column for _, column in found])
@@ -279,7 +302,21 @@ class Detector:
         has_lengths = "input_length" in fields and "output_length" in fields
         if not (has_lengths or fields.keys() & CONTENT or self.file.log.skip_bad):
             self._refuse_unseen()  # rather than each row, for what it lacks
+        self._check_unread(layout, page, fields)
         return fields
+
+    def _check_unread(self, layout: Format, page: Page, fields: Mapping[str, Field]) -> None:
+        unread, times = self._unread[tuple(page.names)], fields.get("timestamp")
+        if not unread:
+            return
+        if times is None and "timestamp" not in self._absent:
+            self.source.likely_time = self.source.likely_time or likely_time(page, unread)
+        if self.given_format or layout is NATIVE or (layout.unpack and not layout.also_reads):
+            return
+        has_all_times = times and not (isinstance(times.column, list) and None in times.column)
+        settled = {*fields, *self._absent}
+        if why := why_unsure(page, unread, settled, bool(has_all_times), layout.name):
+            raise self.file.error(why, page.places[0])
 
     def _check_time_column(self, name: str) -> None:
         """Columns that stand in for each other, from page to page, must count in the same unit."""

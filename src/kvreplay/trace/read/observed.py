@@ -39,6 +39,7 @@ class ObservedReader:
                 values = field.counts()
             else:
                 values = spans_ns(field, source, self._time_unit)
+                source.latency_columns[key] = field.name
             if field.faults:
                 first = min(field.faults)
                 example = f"{source.file.where(places[first])}: {field.faults[first]}"
@@ -66,11 +67,6 @@ class ObservedReader:
         if cached is not None and (too_many := cached > trace.input_tokens).any():
             cached[too_many] = NONE
             log.warn(notice("cached_above_prompt", count=int(too_many.sum())))
-        # Two clocks can differ a little, but not for most requests.
-        if ttft is not None and e2e is not None:
-            both = (ttft != NONE) & (e2e != NONE)
-            if 2 * (ttft > e2e)[both].sum() > both.sum():
-                log.warn(notice("ttft_above_e2e"))
         return replace(
             trace,
             observed_ttft_ns=ttft,

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 from numpy.typing import NDArray
 
 from kvreplay.arrays import Ints, Lists
-from kvreplay.trace.read.formats.format import Record
+from kvreplay.trace.read.formats.records import Record
 
 # An array holds int64, float64 or datetime64[ns] and no nulls.
 Column: TypeAlias = list[Any] | NDArray[Any] | Lists

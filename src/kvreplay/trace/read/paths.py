@@ -5,11 +5,7 @@ from itertools import combinations
 from typing import Any
 
 from kvreplay.tables.cells import is_null, plain_name
-from kvreplay.trace.read.formats.format import (
-    embedded_json,
-    member,
-)
-from kvreplay.trace.read.formats.unpacking import first_given
+from kvreplay.trace.read.formats.records import embedded_json, first_given, member, plain_key
 from kvreplay.trace.read.pages import Column, Page, as_list
 
 Path = tuple[str, ...]
@@ -22,7 +18,7 @@ def find_paths(name: str, columns: Sequence[str]) -> list[Path]:
         (column, *parts[end:])
         for end in range(len(parts), 0, -1)
         for column in columns
-        if plain_name(column) == plain_name(".".join(parts[:end]))
+        if plain_key(column) == plain_key(".".join(parts[:end]))
     ]
     return sorted(paths, key=lambda path: ".".join(path) != name)
 

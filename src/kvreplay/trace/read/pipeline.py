@@ -4,17 +4,19 @@
 |---|---|---|
 | sources | paths | files |
 | containers/ | a file's bytes | pages of records |
-| detection, formats/ | records | fields, by the format's names for them |
-| reader, observed | fields | rows of numbers, and a tree of block ids |
-| clock, block_size | each file's rows | rows in nanoseconds and in one block size |
-| conversations, arrivals | all rows | conversations, in order of arrival |
+| detection, unread, formats/ | records | fields, by the format's names for them |
+| reader, counts, observed | fields | rows of numbers, and a tree of block ids |
+| evidence, clock, block_size | each file's rows | rows in nanoseconds and in one block size |
+| parts, repeats | several files' rows | one history, with each request once |
+| conversations, arrivals, assumed | all rows | conversations, in order of arrival |
 """
 
-import os
 import sys
 from collections.abc import Iterable, Mapping
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -22,26 +24,44 @@ import numpy as np
 from kvreplay.arrays import MISSING, Ints, numbered_by_first_row
 from kvreplay.errors import DataError, UsageError
 from kvreplay.progress import Progress, ignore_progress
-from kvreplay.trace.model import DEFAULT_BLOCK_SIZE, NONE, BlockTree, Trace
+from kvreplay.trace.model import DATES, NONE, BlockTree, Start, Trace
 from kvreplay.trace.options import TraceOptions
 from kvreplay.trace.read import conversations
 from kvreplay.trace.read.arrivals import check_ticks, place_arrivals
+from kvreplay.trace.read.assumed import assume_prefixes
 from kvreplay.trace.read.block_size import settle_block_size
-from kvreplay.trace.read.clock import align_clocks, check_pace, settle_times
+from kvreplay.trace.read.clock import check_pace, settle_times
 from kvreplay.trace.read.containers.opening import file_pages
 from kvreplay.trace.read.containers.records import record_pages
 from kvreplay.trace.read.detection import Detector
+from kvreplay.trace.read.evidence import (
+    check_cached_tokens,
+    hits_far_above_ceiling,
+    settle_latencies,
+)
+from kvreplay.trace.read.formats.history import ResponseStore
 from kvreplay.trace.read.formats.native import NATIVE
 from kvreplay.trace.read.log import FileLog, Log
+from kvreplay.trace.read.parts import align_clocks, separate_conversions, settle_ids
 from kvreplay.trace.read.reader import RowReader
-from kvreplay.trace.read.repeats import merge_repeats
+from kvreplay.trace.read.repeats import (
+    drop_copied_rows,
+    drop_nested,
+    mend_placeholders,
+    merge_repeats,
+    without_copied_files,
+)
 from kvreplay.trace.read.rows import FileRows, Rows, join, select
 from kvreplay.trace.read.sources import STDIN, list_files
-from kvreplay.trace.read.stored import MADE_UP, MADE_UP_KEY, unanswered
+from kvreplay.trace.read.stored import MADE_UP, MADE_UP_KEY, ONLY_PREFILL, unanswered
 from kvreplay.trace.tree import lineage
+from kvreplay.trace.tree.blocks import parted, recut
 from kvreplay.trace.tree.replies import link_replies
 from kvreplay.words.formatting import counted, first_few, flag
 from kvreplay.words.notices import notice, restored
+
+_CANCELLED = 0.05  # of the requests, which may well have ended before their output was counted
+_PAGES_TO_JUDGE = 4
 
 
 def load_trace(given: Any, options: TraceOptions, progress: Progress | None = None) -> Trace:
@@ -50,26 +70,17 @@ def load_trace(given: Any, options: TraceOptions, progress: Progress | None = No
         return given
     log = Log(options.skip_bad)
     reader = RowReader(options)
-    everything = _read_files(given, reader, log, progress or ignore_progress)
-    for source in _with_rows(everything, log):
-        settle_times(source, options)
-    block_size = settle_block_size(_with_rows(everything, log), options.block_size, log)
-    files = _with_rows(everything, log)
-    align_clocks(files, log)
-    check_pace(files, log)
-    if block_size:
-        _check_id_scopes(files, options.shared_ids, log)
+    with closing(reader.responses):
+        everything = _read_files(given, reader, log, progress or ignore_progress)
     _warn_of_mixtures(everything, reader, log)
-    if any("lengths_estimated" in source.unused_columns for source in files):
-        log.warn(notice("lengths_estimated"))
-    if any(MADE_UP_KEY in source.unused_columns for source in files):
-        log.stored.append(restored(MADE_UP))
-    formats = dict.fromkeys(source.format.name for source in files if source.format)
+    files, block_size, first = _settle_files(everything, options, log)
+    formats = [source.format for source in files if source.format]
     units = {unit for source in files for unit in source.time_units}
 
     rows = join([source.rows for source in files])
     del rows["place"]  # no row is refused from here on
-    merge_repeats(rows, log)
+    _count_each_once(rows, first, options, files[0].file)
+    _settle_outputs(rows, options, log)
     conversation = conversations.label_conversations(rows, log)
     drawn_per_s = place_arrivals(rows, conversation, options, log)
     if (np.diff(rows["time"]) < 0).any():
@@ -102,20 +113,94 @@ def load_trace(given: Any, options: TraceOptions, progress: Progress | None = No
         source_row=rows["source_row"],
         tags=reader.tags.tags(rows),
         block_size=block_size,
-        format="+".join(formats),
+        format="+".join(dict.fromkeys(each.name for each in formats)),
+        start=None if drawn_per_s else first,
         skipped=log.bad.count + log.empty.count + log.left_out.total(),
         drawn_per_s=drawn_per_s,
         time_unit=units.pop() if len(units) == 1 else None,
     )
     trace = _with_replies(trace, rows, reply_chain, log)
-    trace = _whole_prompts(trace, rows, previous, options, files[0].file)
-    if block_size is None:
-        may_extend = all(source.format and source.format.turns_extend for source in files)
-        trace = _without_ids(trace, previous if may_extend else None, options.block_size, log)
+    if log.left_out:  # the tree was cut as if those requests were there
+        trace = recut(trace)
+    if "owner" in rows:
+        trace = parted(trace, np.maximum(rows["owner"], 0))
+    prompts = options.prompts or ("new" if {each.prompts for each in formats} == {"new"} else None)
+    trace = _whole_prompts(trace, rows, previous, prompts, files[0].file)
+    if (options.prompts or "").lower() == "new" and (previous == NONE).all():
+        log.warn(notice("prompts_new_unused"))
     trace = reader.observed.attach(trace, rows, log)
-    stored = unanswered(log.stored, options.to_dict())
-    notices = dict.fromkeys([*log.skips(), *stored, *log.notices])
-    return replace(trace, notices=tuple(notices), explanations=tuple(log.explanations))
+    if block_size is None:
+        may_extend = all(each.turns_extend for each in formats)
+        trace = assume_prefixes(
+            trace, rows, previous if may_extend else None, options.block_size, log
+        )
+    elif NATIVE not in formats:  # a converted one may be a sample, with the whole trace's hits
+        _check_hits(trace, files[0].file)
+    stored = [each for each in log.stored if not (drawn_per_s and each.code == MADE_UP.code)]
+    has_turns = int(conversation.max()) + 1 < len(conversation)
+    notices = unanswered([*log.skips(), *stored, *log.notices], options.to_dict(), has_turns)
+    return replace(
+        trace, notices=tuple(dict.fromkeys(notices)), explanations=tuple(log.explanations)
+    )
+
+
+def _settle_files(
+    everything: list[FileRows], options: TraceOptions, log: Log
+) -> tuple[list[FileRows], int | None, Start | None]:
+    """Those that have requests, their block size, and when the first request arrived."""
+    for source in _with_rows(everything, log):
+        settle_latencies(source, options)
+        check_cached_tokens(source)
+        settle_times(source, options)
+    block_size = settle_block_size(_with_rows(everything, log), options.block_size, log)
+    files = _with_rows(everything, log)
+    if (options.copies or "").lower() != "keep":
+        files = without_copied_files(files, log)
+    settle_ids(files, separate_conversions(files), options.shared_ids, log)
+    start = align_clocks(files, options, log)
+    check_pace(files, log)
+    if any("lengths_estimated" in source.unused_columns for source in files):
+        log.warn(notice("lengths_estimated"))
+    if any(MADE_UP_KEY in source.unused_columns for source in files):
+        log.stored.append(restored(MADE_UP))
+    return files, block_size, start
+
+
+def _count_each_once(rows: Rows, start: Start | None, options: TraceOptions, file: FileLog) -> None:
+    merge_repeats(rows, file.log)
+    if (copies := (options.copies or "").lower()) != "keep":
+        is_dated = start is not None and start.clock == DATES
+        drop_copied_rows(rows, is_dated, copies, file.name, file.log)
+    drop_nested(rows, file.log)
+    if "padded" in rows and rows["padded"].any():
+        file.log.warn(notice("prompts_in_part", count=int(rows["padded"].sum())))
+
+
+def _settle_outputs(rows: Rows, options: TraceOptions, log: Log) -> None:
+    mend_placeholders(rows, log)
+    output = rows["output"]
+    if output.min() > 0:
+        return
+    unknown = int((output == MISSING).sum()) if output.max() > 0 else len(output)
+    rows["output"] = np.maximum(output, 0)
+    if unknown and (options.only_prefill or ONLY_PREFILL.code in (n.code for n in log.stored)):
+        log.note(notice("only_prefill"), "from --only-prefill")
+    elif any(each.code == "outputs_unknown" for each in log.stored):
+        return
+    elif unknown > _CANCELLED * len(output):
+        log.warn(notice("outputs_unknown", count=unknown, requests=len(output)))
+    elif unknown:
+        log.warn(notice("few_outputs_unknown", count=unknown))
+
+
+def _check_hits(trace: Trace, file: FileLog) -> None:
+    cached = trace.observed_cached_tokens
+    if cached is not None and (why := hits_far_above_ceiling(trace, cached)):
+        raise file.error(
+            f"{why}. So the prompts are not as the server saw them, or the log lacks the requests "
+            "that warmed its cache. Give --column hash_ids=none to take the hits from the log, or "
+            "--column cached_tokens=none to take them from the prompts"
+        )
 
 
 def _refuse_changes(trace: Trace, options: TraceOptions) -> None:
@@ -146,34 +231,50 @@ def _read_files(given: Any, reader: RowReader, log: Log, progress: Progress) -> 
         from kvreplay.trace.read.containers.arrow_pages import table_pages
 
         table = FileRows(FileLog("the table", log, unit="row"))
-        reader.read(table, Detector(table, reader.options).fields(table_pages(given, table.file)))
+        reader.read(
+            table,
+            Detector(table, reader.options, reader.responses).fields(
+                table_pages(given, table.file)
+            ),
+        )
         return [table]
     is_many = isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping)
     items = list(given) if is_many else [given]
     if is_many and items and isinstance(items[0], Mapping):
         table = FileRows(FileLog("the list", log, unit="row"))
-        reader.read(table, Detector(table, reader.options).fields(record_pages(items)))
+        reader.read(
+            table, Detector(table, reader.options, reader.responses).fields(record_pages(items))
+        )
         return [table]
-    files, ignored = list_files(items)
+    files, ignored = list_files(items, partial(_is_trace, reader.options))
     if ignored:
         log.warn(notice("skipped_files", count=len(ignored), names=first_few(ignored, 5)))
-    real_paths = [os.path.realpath(file.path) for file in files]
-    if len(set(real_paths)) < len(files):
-        log.warn(notice("file_given_twice"))
 
     def report(index: int, done: float) -> None:
         progress("reading", (index + done) / len(files))
 
     sources = []
-    for index, (path, directory) in enumerate(files):
+    for index, path in enumerate(files):
         file = FileLog("standard input" if path == STDIN else path, log)
-        source = FileRows(file, index, directory)
-        detector = Detector(source, reader.options)
-        pages = file_pages(path, file, detector, partial(report, index))
-        reader.read(source, detector.fields(pages))
+        source = FileRows(file, index)
+        detector = Detector(source, reader.options, reader.responses)
+        # Left to the collector after an error, a reader's thread could be joined from any other.
+        with closing(file_pages(path, file, detector, partial(report, index))) as pages:
+            reader.read(source, detector.fields(pages))
         sources.append(source)
         report(index, 1.0)
     return sources
+
+
+def _is_trace(options: TraceOptions, path: str) -> bool:
+    """By its first records."""
+    source = FileRows(FileLog(path, Log(skip_bad=True)))
+    with suppress(DataError), closing(ResponseStore()) as responses:
+        detector = Detector(source, options, responses)
+        pages = file_pages(path, source.file, detector, lambda done: None)
+        with closing(pages):
+            next(detector.fields(islice(pages, _PAGES_TO_JUDGE)), None)
+    return source.format is not None
 
 
 def _with_rows(files: list[FileRows], log: Log) -> list[FileRows]:
@@ -186,20 +287,6 @@ def _with_rows(files: list[FileRows], log: Log) -> list[FileRows]:
             why = f"it has no {files[0].format.name} record of a request"
         raise files[0].file.error(f"no requests{others}: {why}")
     return with_rows
-
-
-def _check_id_scopes(files: list[FileRows], shared_ids: bool, log: Log) -> None:
-    # `convert` numbers blocks from 0. Of the parts that its output is cut into, one starts at 0.
-    parts = [source for source in files if source.format is NATIVE]
-    outputs = [source for source in parts if source.rows["time"].min() == 0]
-    renumbered = len(outputs) > 1 or (bool(outputs) and len(parts) < len(files))
-    if shared_ids and renumbered:
-        raise outputs[-1].file.error(
-            "--shared-ids cannot hold, as `kvreplay convert` gave this file block numbers of its "
-            "own; convert the originals together"
-        )
-    if not shared_ids and len({source.id_owner for source in files} - {None}) > 1:
-        log.warn(notice("ids_per_converted_file" if renumbered else "ids_per_file"))
 
 
 def _warn_of_mixtures(files: list[FileRows], reader: RowReader, log: Log) -> None:
@@ -224,28 +311,8 @@ def _with_replies(trace: Trace, rows: Rows, reply_chain: Ints, log: Log) -> Trac
     return trace
 
 
-def _without_ids(trace: Trace, previous: Ints | None, block_size: int | None, log: Log) -> Trace:
-    """Where there are only lengths, a turn that is longer than the one before extends it."""
-    if previous is not None and (later := previous != NONE).any():
-        grows = later & (trace.input_tokens > trace.input_tokens[previous])
-        if grows.any():
-            log.note(
-                notice("turns_extend"),
-                f"the trace has conversations but no prompts; {grows.sum():,} of {later.sum():,} "
-                "later turns are longer than the one before, and the others, as after a "
-                "compaction, share nothing",
-            )
-            log.warn(notice("hits_assumed"))
-            extended = np.where(grows, previous, NONE)
-            return lineage.extend_turns(trace, extended, block_size or DEFAULT_BLOCK_SIZE)
-    log.explain("hit rates unknown", "the trace has no block ids")
-    if block_size is not None:
-        log.warn(notice("block_size_unused"))
-    return trace
-
-
 def _whole_prompts(
-    trace: Trace, rows: Rows, previous: Ints, options: TraceOptions, file: FileLog
+    trace: Trace, rows: Rows, previous: Ints, prompts: str | None, file: FileLog
 ) -> Trace:
     if "logged" in rows:
         logged = np.where(rows["logged"] == MISSING, trace.input_tokens, rows["logged"])
@@ -254,16 +321,15 @@ def _whole_prompts(
                 file.log.warn(notice("text_unlike_lengths", ratio=float(ratio)))
             trace = lineage.rescale_to_logged(trace, logged)
             file.log.note(notice("lengths_as_logged"), "the text only says what prompts share")
-    if options.prompts is not None:
-        if options.prompts.lower() == "whole":
+    if prompts is not None:
+        if prompts.lower() == "whole" or (previous == NONE).all():
             return trace
-        if (previous == NONE).all():
-            file.log.warn(notice("prompts_new_unused"))
-        file.log.note(
-            notice("rows_are_new_tokens"),
-            "from --prompts; a prompt is the one before, its reply and those",
+        why = "a prompt is the one before, its reply and those"
+        file.log.note(notice("rows_are_new_tokens"), why)
+        again = np.maximum(rows.get("prefix", 0), 0) * (previous != NONE)
+        return lineage.accumulate_turns(
+            replace(trace, input_tokens=trace.input_tokens - again), previous
         )
-        return lineage.accumulate_turns(trace, previous)
     if "maybe_new" in rows and (unsure := rows["maybe_new"] & (previous != NONE)).any():
         if trace.block_size is None and lineage.mostly_grow(trace, previous, unsure):
             file.log.note(

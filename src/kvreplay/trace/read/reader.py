@@ -5,23 +5,28 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from kvreplay.arrays import MISSING, Bools, Ints, Lists
+from kvreplay.tables.cells import plain_name
 from kvreplay.trace.limits import MAX_BLOCK_SIZE
 from kvreplay.trace.model import DEFAULT_BLOCK_SIZE
 from kvreplay.trace.options import TraceOptions
 from kvreplay.trace.read.columns import Field
 from kvreplay.trace.read.content import ContentReader, Encoder
 from kvreplay.trace.read.conversations import bridge_gaps
+from kvreplay.trace.read.counts import read_counts, settle_counts
 from kvreplay.trace.read.detection import FieldPage
-from kvreplay.trace.read.formats.format import CONTENT, Format
-from kvreplay.trace.read.formats.native import NATIVE
+from kvreplay.trace.read.formats.format import CACHE_KEYS, CONTENT, Format
+from kvreplay.trace.read.formats.history import ResponseStore
 from kvreplay.trace.read.observed import ObservedReader
 from kvreplay.trace.read.pages import as_list
-from kvreplay.trace.read.rows import FileRows, Rows, join, select
+from kvreplay.trace.read.rows import FileRows, Rows, join, rekey, select, sizes_that_fit
 from kvreplay.trace.read.spans import spans_ns
 from kvreplay.trace.read.tags import TagReader
-from kvreplay.trace.read.values import hash_bytes
+from kvreplay.trace.tree.blocks import counting_runs
 from kvreplay.trace.tree.chaining import Chainer
+from kvreplay.words.notices import notice
 
+SAMPLE_IDS = 2**14  # of each file, to tell whether its ids mean the same as another's
+_FIRST_OWN_ID, _MOST_OWN_IDS = 2**61, 2**17  # the second, for one prompt
 _NO_PARENT = -1
 _SUBAGENT_ROUNDING = 1.0  # seconds: WEKA's requests are timed to the second, sub-agents finer
 
@@ -36,6 +41,7 @@ class FieldReader:
         self.options = options
         self.content = ContentReader(source.file, encoder, options.block_size or DEFAULT_BLOCK_SIZE)
         self.models = models
+        self._renamed = options.renamed_fields()
 
     def read(
         self, layout: Format, fields: Mapping[str, Field], places: Ints, faults: dict[int, str]
@@ -58,14 +64,15 @@ class FieldReader:
 
         rows: Rows = {"place": places}
         rows |= self._times(fields)
-        rows["input"], rows["output"] = counts("input_length"), counts("output_length")
+        rows |= read_counts(fields, len(places), self._renamed, layout.unpack is None)
         with_replies = None
         if self.source.hashes_content or not fields.keys().isdisjoint(CONTENT):
             self.source.hashes_content, self.source.block_size = True, self.content.block_size
             ids, with_replies = self.content.read(fields, rows, faults)
         else:
             require("input_length", rows["input"])
-            require("output_length", rows["output"])
+            if "output_length" in fields and layout.unpack is None:
+                require("output_length", rows["output"])
             no_ids = Lists(np.empty(0, np.int64), np.zeros(len(places), np.int64))
             ids = fields["hash_ids"].id_lists() if "hash_ids" in fields else no_ids
             if "block_size" in fields:
@@ -78,6 +85,14 @@ class FieldReader:
             self.models.update(m for m in as_list(fields["model"].column) if isinstance(m, str))
         if "repeated_by" in rows:
             rows["repeated_tokens"] = counts("repeated_tokens")
+        if "output_estimate" in fields:
+            rows["output_estimate"] = counts("output_estimate")
+        names = fields.keys() & {"request_id", "inside", "prefix_group"}
+        rows |= {name: fields[name].labels() for name in names}
+        # Ids that a trace gives are taken to be those of one model, whatever it names.
+        for place, name in enumerate((*CACHE_KEYS, "model")[: 2 + self.source.hashes_content]):
+            if name in fields:
+                rows["salt"] = rows.get("salt", 0) + (2 * place + 1) * fields[name].labels()
         return rows, ids, with_replies
 
     def _check_block_sizes(self, field: Field, faults: dict[int, str]) -> None:
@@ -105,6 +120,10 @@ class FieldReader:
             rows = {key: part for key, part in zip(keys, times, strict=True) if part is not None}
         if "delay" in fields:
             rows["delay"] = spans_ns(fields["delay"], self.source, self.options.unit)
+            name = fields["delay"].name
+            is_guess = name in self.source.assumed_units and not self.options.unit
+            if is_guess and plain_name(name) != "delay":  # which is AIPerf's, in milliseconds
+                self.source.file.log.warn(notice("time_unit_unknown", column=name))
         if "origin" in fields and "time" in rows:
             starts = as_list(fields["origin"].column)
             time = rows["time"] + rows.get("time_fraction", 0.0)
@@ -124,8 +143,8 @@ class FieldReader:
         rows |= {name: fields[name].keys() for name in ("request_key", "follows") if name in fields}
         if "parent" in rows:
             rows["parent"] = np.where(rows["parent"] == _NO_PARENT, MISSING, rows["parent"])
-        if "session" in rows and not layout.whole_prompts:
-            rows["maybe_new"] = np.ones(len(rows["session"]), dtype=np.bool_)
+        if "session" in rows and layout.prompts is None:
+            rows["maybe_new"] = rows["session"] != MISSING
         return rows
 
 
@@ -148,7 +167,9 @@ class RowReader:
         self.observed = ObservedReader(options.unit)
         self.tags = TagReader()
         self.models: set[str] = set()
+        self.responses = ResponseStore()
         self._scopes: dict[object, int] = {}
+        self._next_own_id = _FIRST_OWN_ID
         self._requests = 0
 
     def read(self, source: FileRows, pages: Iterable[FieldPage]) -> None:
@@ -162,6 +183,7 @@ class RowReader:
             rows["source_row"] = np.delete(numbers, left_out.rows) if left_out.rows else numbers
             if left_out.parents and "parent" in rows:
                 bridge_gaps(rows["parent"], left_out.parents)
+            settle_counts(source)
         self._requests += left_out.requests_read
 
     def _read_page(
@@ -170,6 +192,8 @@ class RowReader:
         file, places, faults = source.file, page.places, page.faults
         rows, ids, with_replies = fields.read(page.format, page.fields, places, faults)
         rows |= self.observed.read(source, page.fields, places)
+        if (read := rows.pop("cache_read", None)) is not None:
+            rows["cached"] = np.maximum(read, rows.get("cached", MISSING))
         rows |= self.tags.read(source, page.fields)
         if "e2e" in rows and page.format.states_waits:
             rows["states_waits"] = np.ones(len(places), dtype=np.bool_)
@@ -190,6 +214,10 @@ class RowReader:
             ids, scopes = ids.where(keep), scopes[keep]
             with_replies = with_replies and with_replies.where(keep)
         left_out.requests_read += len(places)
+        if source.has_own_ids and sum(len(each.items) for each in source.first_ids) < SAMPLE_IDS:
+            source.first_ids.append(ids.first(SAMPLE_IDS))
+        if source.block_size and (source.hashes_content or page.format.short_ids):
+            ids = self._padded(ids, rows, source.block_size)
         rows["id_count"] = ids.counts
         rows["node"] = self.chainer.add(ids.items, ids.counts, scopes)
         if with_replies:
@@ -197,26 +225,40 @@ class RowReader:
             rows["reply_node"] = self.chainer.add(*with_replies, scopes)
         return rows
 
-    def _id_scopes(self, source: FileRows, layout: Format, rows: Rows) -> Ints:
-        """Each row's id scope. Also makes the keys of its session and chats distinct."""
-        # WEKA numbers its conversations within the file, and gives each row's scope.
-        numbers = rows.pop("scope", None)
-        is_dataset = source.file.container == "Parquet" and layout is not NATIVE
-        if layout.global_ids or source.hashes_content or numbers is not None:
-            source.id_owner = None
-        else:
-            source.id_owner = source.directory if source.directory and is_dataset else source.number
-        scope = self._scope(source.id_owner)
-        salt = hash_bytes(f"scope {scope}".encode() if numbers is None else b"%d" % source.number)
-        for name in rows.keys() & {"session", "chat", "parent", "repeated_by"}:
-            rows[name] = np.where(rows[name] == MISSING, MISSING, rows[name] ^ salt)
-        if numbers is None:
-            return np.full(len(rows["place"]), scope)
-        owners = [(source.number, number) if number else None for number in numbers.tolist()]
-        return np.array(list(map(self._scope, owners)), dtype=np.int64)
+    def _padded(self, ids: Lists, rows: Rows, block_size: int) -> Lists:
+        """What no id covers of a prompt is shared with nothing, as in AIPerf's replay."""
+        lacking = np.maximum(rows["input"] // block_size - ids.counts, 0)
+        lacking[lacking > _MOST_OWN_IDS] = 0
+        if not lacking.any():
+            return ids
+        least, greatest = sizes_that_fit(rows["input"], ids.counts)
+        if ids.counts.min() > 1 and 1 << (int(least.max()) - 1).bit_length() <= greatest.min():
+            return ids  # they cover every prompt, so it is the stated block size that is wrong
+        rows["padded"], counts = lacking > 0, ids.counts + lacking
+        items = self._next_own_id + np.arange(counts.sum())
+        items[counting_runs(np.cumsum(counts) - counts, ids.counts)] = ids.items
+        self._next_own_id += len(items)
+        return Lists(items, counts)
 
-    def _scope(self, owner: object) -> int:
-        """A number for whatever has ids of its own. 0 is for ids that are global."""
-        if self.options.shared_ids or owner is None:
-            return 0
-        return self._scopes.setdefault(owner, len(self._scopes) + 1)
+    def _id_scopes(self, source: FileRows, layout: Format, rows: Rows) -> Ints:
+        """A number for each row. Rows of different scopes share no prefix, whatever their ids.
+
+        Files with ids of their own are one scope for now: `parts.py` may part them later.
+        """
+        # WEKA numbers its conversations within the file, and gives each row's scope.
+        numbers, salts = rows.pop("scope", None), rows.get("salt")
+        source.has_own_ids = not (layout.global_ids or source.hashes_content or numbers is not None)
+        is_own = source.has_own_ids and not self.options.shared_ids
+        if numbers is not None:
+            rekey(rows, f"file {source.number}")
+        size = len(rows["place"])
+        if numbers is None and salts is None:
+            return np.full(size, self._scope((is_own, 0)))
+        owners: list[object] = [is_own] * size
+        if numbers is not None and not self.options.shared_ids:
+            owners = [(source.number, number) if number else False for number in numbers.tolist()]
+        keys = zip(owners, [0] * size if salts is None else salts.tolist(), strict=True)
+        return np.array(list(map(self._scope, keys)), dtype=np.int64)
+
+    def _scope(self, key: object) -> int:
+        return self._scopes.setdefault(key, len(self._scopes))

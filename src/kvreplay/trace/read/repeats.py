@@ -1,11 +1,22 @@
-"""Requests that a log wrote more than once: a reply in parts, or a copied history."""
+"""Requests that a log has more than once: a reply in parts, a copied history, a row or a file."""
+
+import os
+from collections.abc import Sequence
 
 import numpy as np
 
-from kvreplay.arrays import MISSING, first_with
+from kvreplay.arrays import MISSING, Bools, Ints, first_with, times_seen
+from kvreplay.errors import DataError
 from kvreplay.trace.read.log import Log
-from kvreplay.trace.read.rows import Rows, select
+from kvreplay.trace.read.rows import FileRows, Rows, select
 from kvreplay.words.formatting import counted
+from kvreplay.words.notices import notice
+
+_FEWEST_ROWS = 3  # that two files, or two stretches of rows, have alike only if one is a copy
+_STRETCH = 8  # requests in a row
+_RARE = 0.05  # of the requests
+_PLACEHOLDER = 4  # a count this many times smaller than its text's is no count
+_NOT_OF_THE_REQUEST = ("place", "source_row")
 
 
 def merge_repeats(rows: Rows, log: Log) -> None:
@@ -19,10 +30,11 @@ def merge_repeats(rows: Rows, log: Log) -> None:
     is_kept = kept == np.arange(len(kept))
     if is_kept.all():
         return
-    output = rows["output"].copy()
-    np.maximum.at(output, kept, rows["output"])
-    rows["output"] = output
-    if "e2e" in rows:
+    for name in rows.keys() & {"output", "output_estimate"}:
+        longest = rows[name].copy()
+        np.maximum.at(longest, kept, rows[name])
+        rows[name] = longest
+    if "e2e" in rows and "session" in rows:
         # A copy in another session may have been given a new time.
         is_part = (rows["e2e"] != MISSING) & (rows["e2e"][kept] != MISSING)
         is_part &= rows["session"] == rows["session"][kept]
@@ -32,3 +44,111 @@ def merge_repeats(rows: Rows, log: Log) -> None:
     select(rows, is_kept)
     merged = counted(int((~is_kept).sum()), "row")
     log.explain(f"{merged} merged into others", "they are parts or copies of the same request")
+
+
+def mend_placeholders(rows: Rows, log: Log) -> None:
+    """Some releases of Claude Code log a reply's count as it was when the reply began."""
+    if (estimate := rows.pop("output_estimate", None)) is not None:
+        is_placeholder = estimate > _PLACEHOLDER * np.maximum(rows["output"], _PLACEHOLDER)
+        if is_placeholder.any():
+            rows["output"] = np.where(is_placeholder, estimate, rows["output"])
+            log.warn(notice("outputs_from_text", count=int(is_placeholder.sum())))
+
+
+def drop_nested(rows: Rows, log: Log) -> None:
+    """A span around one other with its counts is the same request. Around several, it is their sum.
+
+    The outer one of a pair is kept, as it is the client's and has the messages.
+    """
+    if (inside := rows.pop("inside", None)) is None or not {"request_id", "e2e"} <= rows.keys():
+        return
+    names, first = np.unique(rows["request_id"], return_index=True)
+    outer = first[np.searchsorted(names, inside).clip(max=len(names) - 1)]
+    # Some traces name as its parent the span that a request follows.
+    is_inner = (rows["request_id"][outer] == inside) & (inside != 0) & (inside != MISSING)
+    is_inner &= rows["time"] - rows["time"][outer] < rows["e2e"][outer]
+    spans = np.bincount(outer, is_inner, len(outer))
+    is_sum = np.bincount(outer, np.where(is_inner, rows["output"], 0), len(outer)) == rows["output"]
+    is_again = (is_inner & (is_sum & (spans == 1))[outer]) | (is_sum & (spans > 1))
+    if is_again.any():
+        select(rows, ~is_again)
+        count = counted(int(is_again.sum()), "span")
+        log.explain(f"{count} left out", "a span inside or around each has its request")
+
+
+def without_copied_files(files: Sequence[FileRows], log: Log) -> list[FileRows]:
+    kept: dict[object, FileRows] = {}
+    for source in files:
+        rows = source.rows
+        # WEKA's conversations have ids of their own, so equal prompts are apart in the tree.
+        is_weka = "unclocked" in rows and not source.hashes_content
+        keys = ["time", "input", "output", "request_id", "id_count" if is_weka else "node"]
+        mark: object = os.path.realpath(source.file.name)
+        if len(files) > 1 and len(rows["input"]) >= _FEWEST_ROWS:
+            mark = _fingerprints({key: rows[key] for key in keys if key in rows}).tobytes()
+        if (first := kept.setdefault(mark, source)) is not source:
+            log.warn(notice("skipped_copied_file", name=source.file.name, first=first.file.name))
+    return list(kept.values())
+
+
+def drop_copied_rows(rows: Rows, is_dated: bool, given: str, name: str, log: Log) -> None:
+    """In place. Twins are alike in every field. They are copies unless a client may have sent both.
+
+    `given` is that of --copies.
+    """
+    node = rows["node"] + 1
+    maybe = np.flatnonzero(np.bincount(node)[node] > 1)
+    key = _fingerprints({k: v[maybe] for k, v in rows.items() if k not in _NOT_OF_THE_REQUEST})
+    if np.diff(np.sort(key)).all():
+        return
+    first, rank = np.arange(len(node)), np.zeros(len(node), np.int64)
+    first[maybe], rank[maybe] = maybe[first_with(key)], times_seen(key)
+    twins = np.bincount(first, minlength=len(first))  # of the first of each, itself included
+    copies = twins if given == "drop" else _copies_of_each(rows, twins, is_dated)
+    has_id = rows.get("request_id", 0 * rank) != 0
+    has_id &= rows.get("request_id", rank) != MISSING
+    has_id |= rows.get("chat", MISSING) != MISSING
+    is_copy = (rank >= (twins // np.maximum(copies, 1))[first]) | (has_id & (rank > 0))
+    if not is_copy.any():
+        return
+    # A made-up trace may repeat its rows on purpose, and a client may sample a prompt many times.
+    if not (given or has_id[is_copy].all() or (is_dated and copies.max() <= 2)):
+        raise DataError(
+            f"{name}: {is_copy.sum():,} of {len(rank):,} requests are copies of others, down to "
+            "the time and the output's length. Give --copies drop if they were logged again, or "
+            "--copies keep if they were all sent"
+        )
+    select(rows, ~is_copy)
+    log.left_out["that are copies of others (--copies keep counts them)"] += int(is_copy.sum())
+
+
+def _copies_of_each(rows: Rows, twins: Ints, is_dated: bool) -> Ints:
+    """For the first of each set of twins: how many times over its requests were logged.
+
+    A benchmark that repeats a prompt has one output length, or a new one each time. Only copying
+    gives a stretch of unlike requests that each come again with the same output.
+    """
+    copies, time, output = np.ones_like(twins), rows["time"], rows["output"]
+    distinct = np.flatnonzero((twins > 0) & (time != MISSING))
+    distinct = distinct[np.argsort(time[distinct], kind="stable")]
+    has_twin: Bools = twins[distinct] > 1
+    edges = np.flatnonzero(np.diff(has_twin, prepend=False, append=False)).reshape(-1, 2)
+    for start, end in edges[np.diff(edges)[:, 0] >= min(_STRETCH, len(distinct))].tolist():
+        stretch = distinct[start:end]
+        outputs, prompts = (len(np.unique(rows[key][stretch])) for key in ("output", "input"))
+        if outputs >= _FEWEST_ROWS and prompts >= min(len(stretch) / 2, _STRETCH**2):
+            copies[stretch] = twins[stretch].min()
+    if is_dated and (np.diff(time[distinct]) == 0).sum() < _RARE * len(distinct):
+        # On a clock so fine that requests hardly ever tie, a single pair is no chance either.
+        _, group, alike = np.unique(output[distinct], return_inverse=True, return_counts=True)
+        copies[distinct[(twins[distinct] == 2) & (alike[group] < _RARE * len(distinct))]] = 2
+    return copies
+
+
+def _fingerprints(rows: Rows) -> Ints:
+    """A number for each row, equal where the rows are."""
+    mixed = np.zeros(len(rows["input"]), np.int64)
+    for column in rows.values():
+        mixed = (mixed ^ (mixed >> 29) ^ column.astype(np.int64)) * 0x2545F4914F6CDD1D
+        mixed += mixed >> 32
+    return mixed

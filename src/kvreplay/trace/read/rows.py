@@ -13,7 +13,13 @@
 | delay | nanoseconds |
 | ttft, e2e, cached, replica | what was observed: nanoseconds, tokens, and a number for each name |
 | states_waits | its format says which turns waited, so `e2e` does not |
-| session, chat, parent | keys that are distinct across id scopes |
+| session, chat, parent | keys, which are equal only where they name the same thing |
+| salt | a number for its adapter and cache salt |
+| prefix, prefix_group | how many of its first tokens it shares with the others of its group |
+| padded | its ids or its prompt were not all there, and ids of its own fill it up |
+| request_id, inside | numbers for its name and, for a span, for that of the one around it |
+| output_estimate | tokens, from the text of a reply whose count may be a placeholder |
+| owner | the number of the file whose own ids it has, where each has its own |
 | reply_blocks, reply_node | as id_count and node, for the full blocks of prompt + reply |
 | reply_tokens | our count of the reply's tokens |
 | repeated_by, repeated_tokens | in our Parquet: as in Trace, with the request as a chat key |
@@ -23,17 +29,18 @@
 | maybe_new | the format does not say whether the row is a whole prompt |
 """
 
-import re
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kvreplay.arrays import MISSING
+from kvreplay.arrays import MISSING, Ints, Lists
+from kvreplay.trace.limits import MAX_BLOCK_SIZE
+from kvreplay.trace.model import Start
 from kvreplay.trace.read.formats.format import Format
 from kvreplay.trace.read.log import FileLog
-from kvreplay.words.notices import notice
+from kvreplay.trace.read.values import hash_bytes
 
 Rows: TypeAlias = dict[str, NDArray[Any]]
 
@@ -44,23 +51,20 @@ class FileRows:
 
     file: FileLog
     number: int = 0  # among the trace's files
-    directory: str | None = None  # that the user named, if the file was found in one
     format: Format | None = None
     unused_columns: dict[str, None] = field(default_factory=dict)  # a set, in order
     block_size: int | None = None  # that the file states, or that we hashed with
     hashes_content: bool = False  # it holds text or tokens, and we made the ids
     time_column: str | None = None
     time_units: set[str] = field(default_factory=set)  # of the columns that --time-unit applies to
+    likely_time: str | None = None  # an unread column that looks like the times it lacks
     time_unit_is_usual: bool = False  # only its format's custom speaks for it
-    id_owner: int | str | None = None  # the file or directory whose own ids it has; None: global
+    start: Start | None = None  # of a converted trace: what its time 0 stands for
+    latency_columns: dict[str, str] = field(default_factory=dict)  # their names, by key of `rows`
+    assumed_units: dict[str, str] = field(default_factory=dict)  # of durations, by column
+    has_own_ids: bool = False  # another file's may or may not mean the same
+    first_ids: list[Lists] = field(default_factory=list)  # of its first requests
     rows: Rows = field(default_factory=dict)
-
-    def suggest(self, field: str, likely_name: str) -> None:
-        """Warn of a column that was passed over, and may hold a field that the file lacks."""
-        for name in self.unused_columns:
-            if re.search(likely_name, name, re.IGNORECASE):
-                self.file.log.warn(notice("column_not_read", field=field, name=name[:40]))
-                return
 
 
 def join(pieces: list[Rows]) -> Rows:
@@ -82,7 +86,21 @@ def join(pieces: list[Rows]) -> Rows:
     }
 
 
+def rekey(rows: Rows, owner: str) -> None:
+    """In place: make its sessions and chats differ from those of the same names of other owners."""
+    mask = hash_bytes(owner.encode())
+    for name in rows.keys() & {"session", "chat", "parent", "repeated_by"}:
+        rows[name] = np.where(rows[name] == MISSING, MISSING, rows[name] ^ mask)
+
+
 def select(rows: Rows, which: NDArray[Any]) -> None:
     """Keep, or reorder, in place: one array at a time, to spare memory."""
     for key in rows:
         rows[key] = rows[key][which]
+
+
+def sizes_that_fit(tokens: Ints, ids: Ints) -> tuple[Ints, Ints]:
+    """The least and the greatest block size for each row."""
+    least = tokens // (ids + 1) + 1
+    greatest = np.where(ids > 1, (tokens - 1) // np.maximum(ids - 1, 1), MAX_BLOCK_SIZE)
+    return least, greatest

@@ -7,10 +7,10 @@ from kvreplay.tables.cells import shown
 from kvreplay.trace.limits import MAX_DELAY_NS
 from kvreplay.trace.options import NS_PER_UNIT
 from kvreplay.trace.read.columns import Field
-from kvreplay.trace.read.formats.format import member, unit_in_name
+from kvreplay.trace.read.formats.format import unit_in_name
+from kvreplay.trace.read.formats.records import member
 from kvreplay.trace.read.pages import as_list
 from kvreplay.trace.read.rows import FileRows
-from kvreplay.words.notices import notice
 
 
 def spans_ns(field: Field, source: FileRows, given_unit: str | None) -> Ints:
@@ -20,10 +20,8 @@ def spans_ns(field: Field, source: FileRows, given_unit: str | None) -> Ints:
     unit = unit_in_name(field.name) or member(source.format.span_units, field.name)
     if unit is None:
         unit = given_unit or "ms"
-        source.time_units.add(unit)
         if is_ns is None or not is_ns.all():
-            why = "from --time-unit" if given_unit else "as in AIPerf; --time-unit sets the unit"
-            source.file.log.note(notice("span_unit", column=field.name, unit=unit), why)
+            source.assumed_units[field.name] = unit
     scale = np.where(False if is_ns is None else is_ns, 1, NS_PER_UNIT[unit])
     bad = (whole != MISSING) & ((whole < 0) | (whole >= MAX_DELAY_NS // scale))
     if bad.any():

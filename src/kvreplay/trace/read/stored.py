@@ -6,23 +6,36 @@ from typing import Any
 
 import msgspec
 
-from kvreplay.trace.model import Trace
+from kvreplay.trace.hidden_clock import hidden
+from kvreplay.trace.model import DATES, RELATIVE, Trace
 from kvreplay.trace.read.log import FileLog
-from kvreplay.words.notices import UNCODED, Notice, SavedNotice
+from kvreplay.words.notices import UNCODED, Notice, SavedNotice, notice
 
 METADATA_KEY = b"kvreplay"
 VERSION = 3
 MADE_UP = SavedNotice("arrivals_made_up", "arrivals made up before it was converted")
-MADE_UP_KEY = "arrival_made_up"  # in each row of JSONL, which has no other place for it
+ONLY_PREFILL = SavedNotice("only_prefill", "prefill only")
+# In each row of JSONL, which has no other place for them.
+MADE_UP_KEY, IN_MS_KEY = "arrival_made_up", "timestamp_in_ms"
 
-# The options that make a notice untrue. Others, such as --time-unit, cannot change what was stored.
+_OWN_LOAD = ("rate", "sessions", "clients")
+# The options, of reading or of the load, that make a notice untrue.
 _ANSWERED_BY = {
-    "all_at_once": ("sessions",),
-    "arrivals_made_up": ("rate",),
+    "all_at_once": ("sessions", "clients"),
     "block_size_ambiguous": ("block_size",),
+    "clocks_unknown": _OWN_LOAD,
     "delay_from_arrival": ("follow_turns",),
-    "no_common_clock": ("rate", "sessions"),
+    "implausible_pace": ("clients",),
+    "no_common_clock": _OWN_LOAD,
+    "outputs_unknown": ("only_prefill",),
+    "time_unit_unknown": ("clients",),
+    "times_not_read": _OWN_LOAD,
+    "turn_gaps_unknown": _OWN_LOAD,
 }
+# --rate replaces the conversations' starts, but the gaps within them keep their unit.
+_OF_THE_UNIT = ("implausible_pace", "time_unit_unknown")
+# Those that our Parquet can leave open. Others, such as a unit, are fixed by what is stored.
+ANSWERED_LATER = ("no_common_clock", "outputs_unknown", "turn_gaps_unknown")
 # Versions 1 and 2 stored only the words of a warning. Those with a code above end like this.
 _CODES_BY_ENDING = {
     "(--block-size sets it)": "block_size_ambiguous",
@@ -38,12 +51,15 @@ class StoredFacts(msgspec.Struct, frozen=True):
     block_size: int | None = None
     notices: list[SavedNotice] = []
     tags: dict[str, str] = {}  # the column of each
+    clock: str = RELATIVE
+    start_ns: int = 0  # of the first arrival, on that clock
 
 
 def facts_of(trace: Trace, tags: dict[str, str]) -> bytes:
-    lasting = [each.saved() for each in trace.notices if each.group == "trace"]
-    lasting += [MADE_UP] if trace.has_notice(MADE_UP.code) else []
-    facts = StoredFacts(VERSION, trace.block_size, lasting, tags)
+    lasting = [each.saved() for each in trace.notices if each.group in ("trace", "unknown")]
+    lasting += [each for each in (MADE_UP, ONLY_PREFILL) if trace.has_notice(each.code)]
+    start = trace.start and (hidden(trace.start) if trace.start.clock == DATES else trace.start)
+    facts = StoredFacts(VERSION, trace.block_size, lasting, tags, *start or (RELATIVE, 0))
     return json.dumps(msgspec.to_builtins(facts)).encode()
 
 
@@ -65,11 +81,14 @@ def read_facts(metadata: bytes, file: FileLog) -> StoredFacts:
 def _migrated(warnings: Iterable[object]) -> Iterator[SavedNotice]:
     for words in map(str, warnings):
         codes = [code for ending, code in _CODES_BY_ENDING.items() if words.endswith(ending)]
-        if not words.startswith("--"):  # those were about the options of `convert`
-            yield SavedNotice(codes[0] if codes else UNCODED, words)
         if codes == ["no_common_clock"]:
-            yield MADE_UP
+            yield from (notice("no_common_clock").saved(), MADE_UP)
+        elif not words.startswith("--"):  # those were about the options of `convert`
+            yield SavedNotice(codes[0] if codes else UNCODED, words)
 
 
-def unanswered(notices: Iterable[Notice], options: Mapping[str, Any]) -> list[Notice]:
-    return [each for each in notices if not any(map(options.get, _ANSWERED_BY.get(each.code, ())))]
+def unanswered(
+    notices: Iterable[Notice], options: Mapping[str, Any], has_turns: bool = True
+) -> list[Notice]:
+    answers = _ANSWERED_BY | ({} if has_turns else dict.fromkeys(_OF_THE_UNIT, ("rate", "clients")))
+    return [each for each in notices if not any(map(options.get, answers.get(each.code, ())))]

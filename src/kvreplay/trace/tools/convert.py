@@ -16,6 +16,7 @@ from kvreplay.trace.model import Trace
 from kvreplay.trace.options import TraceOptions
 from kvreplay.trace.read.pipeline import load_trace
 from kvreplay.trace.read.sources import STDIN, list_files
+from kvreplay.trace.read.stored import ANSWERED_LATER
 from kvreplay.trace.tools.options import ConvertOptions
 from kvreplay.trace.tools.subset import sample_groups, take
 from kvreplay.trace.tools.write import STDOUT, mooncake_lines, write_lines, write_parquet
@@ -40,7 +41,10 @@ def convert(
             f"--out: expected a .parquet, .jsonl, .jsonl.gz or .jsonl.zst file, got {out!r}"
         )
     _protect_inputs(paths, out)
-    trace = _chosen(load_trace(paths, reading, progress), options, reading.seed)
+    trace = load_trace(paths, reading, progress)
+    # What is converted must not seem surer than it was.
+    trace.require_load(apart_from=ANSWERED_LATER if is_parquet else ())
+    trace = _chosen(trace, options, reading.seed)
     if options.regroup is not None:
         trace = regroup(trace, options.regroup)
     if is_parquet:
@@ -54,7 +58,7 @@ def convert(
 
 
 def _protect_inputs(paths: Sequence[str], out: str) -> None:
-    for path, _ in list_files(paths)[0]:
+    for path in list_files(paths)[0]:
         with suppress(OSError, ValueError):
             if os.path.samestat(os.stat(0 if path == STDIN else path), os.stat(out)):
                 raise UsageError(f"--out {out} is also an input, and would be lost; choose another")

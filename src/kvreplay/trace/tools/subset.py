@@ -17,6 +17,7 @@ def take(trace: Trace, requests: Ints) -> Trace:
     kept = replace(
         kept,
         arrival_ns=kept.arrival_ns - kept.arrival_ns[0],
+        start=kept.start and kept.start._replace(ns=kept.start.ns + int(kept.arrival_ns[0])),
         conversation=numbered_by_first_row(kept.conversation),
         think_ns=np.where(kept.previous_turn == NONE, NONE, kept.think_ns),
         lead_in=min(int((requests < trace.lead_in).sum()), len(requests) - 1),

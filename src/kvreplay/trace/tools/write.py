@@ -13,6 +13,7 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 from kvreplay.files.outputs import output_file
 from kvreplay.trace.limits import MAX_BLOCK_SIZE, MAX_TOKENS
 from kvreplay.trace.model import NONE, OBSERVED_COLUMNS, REQUEST_COLUMNS, Trace
+from kvreplay.trace.read.clock import likelier_unit
 from kvreplay.trace.read.formats.format import FIELDS
 from kvreplay.trace.read.formats.mooncake import MOONCAKE
 from kvreplay.trace.read.stored import METADATA_KEY, facts_of
@@ -29,7 +30,7 @@ Milliseconds = Annotated[float, Meta(ge=0)]
 
 
 class TraceRow(Struct, kw_only=True, gc=False):
-    """One request: a line of a JSONL trace. Other keys are allowed, and ignored."""
+    """One request: a line of a JSONL trace. Other keys are allowed."""
 
     chat_id: Annotated[
         int | str | UnsetType, Meta(description="Names this request, and makes the row Bailian's.")
@@ -70,6 +71,9 @@ class TraceRow(Struct, kw_only=True, gc=False):
     ] = UNSET
     arrival_made_up: Annotated[
         bool | UnsetType, Meta(description="`convert` drew the timestamp: no log observed it.")
+    ] = UNSET
+    timestamp_in_ms: Annotated[
+        bool | UnsetType, Meta(description="The timestamp is milliseconds, whatever its pace.")
     ] = UNSET
 
 
@@ -125,6 +129,7 @@ def mooncake_lines(trace: Trace) -> Iterator[bytes]:
     size = trace.block_size
     tags = trace.tag_columns([name for name in FIELDS if name not in _MAY_BE_TAGS])
     is_made_up = trace.has_notice("arrivals_made_up")
+    looks_otherwise = likelier_unit(trace.arrival_ns, "ms") is not None
     stated = msgspec.UNSET if size is None or size == MOONCAKE.usual_block_size else size
     for rows, ids in block_numbers(trace):
         columns = (trace.arrival_ns, trace.input_tokens, trace.output_tokens)
@@ -137,6 +142,7 @@ def mooncake_lines(trace: Trace) -> Iterator[bytes]:
                 output_length=output_tokens,
                 block_size=stated,
                 arrival_made_up=is_made_up or msgspec.UNSET,
+                timestamp_in_ms=looks_otherwise or msgspec.UNSET,
                 hash_ids=msgspec.UNSET if size is None else blocks.tolist(),
                 **{field: values[request] for field, values in observed.items()},
             )

@@ -58,6 +58,18 @@ def with_prompts(trace: Trace, prompts: Iterable[Lists]) -> Trace:
     )
 
 
+def parted(trace: Trace, owners: Ints) -> Trace:
+    """The same prompts, where those of different owners share nothing."""
+    span = int((chain_ends(trace) - trace.tree.start).sum())
+    return with_prompts(
+        trace,
+        (
+            Lists(ids.items + span * np.repeat(owners[rows], ids.counts), ids.counts)
+            for rows, ids in block_numbers(trace)
+        ),
+    )
+
+
 def recut(trace: Trace) -> Trace:
     """The same prompts, where the tree has unused blocks or is not cut along its heavy paths."""
     return with_prompts(trace, (ids for _, ids in block_numbers(trace)))

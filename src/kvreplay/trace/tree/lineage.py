@@ -60,13 +60,12 @@ def mostly_grow(trace: Trace, previous: Ints, later_turns: Bools) -> bool:
     return len(grows) >= 20 and bool(grows.mean() > 0.8)
 
 
-def extend_turns(trace: Trace, extended: Ints, block_size: int) -> Trace:
-    """Blocks for a trace without any: a prompt begins with the one that it has `extended`."""
-    tokens = trace.input_tokens.tolist()
+def share_prefixes(trace: Trace, sources: Ints, shared_tokens: Ints, block_size: int) -> Trace:
+    """Blocks for a trace without any: a prompt begins with so many tokens of an earlier one."""
     grafts = _Grafts(replace(trace, block_size=block_size))
-    for request, before in enumerate(extended.tolist()):
-        shared = 0 if before == NONE else tokens[before] // block_size
-        grafts.graft(request, before, shared, -(-tokens[request] // block_size))
+    counts = (sources, shared_tokens // block_size, -(-trace.input_tokens // block_size))
+    for request, each in enumerate(zip(*(column.tolist() for column in counts), strict=True)):
+        grafts.graft(request, *each)
     return grafts.finish(trace.input_tokens)
 
 

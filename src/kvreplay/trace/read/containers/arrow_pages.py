@@ -2,9 +2,9 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -59,9 +59,10 @@ def parquet_pages(
         values = sum(values_in[name.partition(".")[0]] for name in names)
         rows = max(1, PAGE_VALUES * facts.num_rows // max(values, 1))
         batches = parquet.iter_batches(rows, columns=names, use_threads=False)
-    for page in _pages(_read_ahead(batches), file, "Parquet file"):
-        yield page
-        report(page.places[-1] / max(facts.num_rows, 1))
+    with closing(_read_ahead(batches)) as ahead:
+        for page in _pages(ahead, file, "Parquet file"):
+            yield page
+            report(page.places[-1] / max(facts.num_rows, 1))
 
 
 def _open_parquet(path: str) -> Any:
@@ -118,7 +119,7 @@ def _sliced(batches: Iterable[Any]) -> Iterator[Any]:
             yield batch.slice(start, rows)
 
 
-def _read_ahead(batches: Iterator[Any]) -> Iterator[Any]:
+def _read_ahead(batches: Iterator[Any]) -> Generator[Any, None, None]:
     """pyarrow decodes without the GIL, so the next batches are read while this one is chained."""
     with ThreadPoolExecutor(1) as reader:
         coming = [reader.submit(next, batches, None) for _ in range(3)]

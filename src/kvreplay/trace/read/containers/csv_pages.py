@@ -6,7 +6,7 @@ import numpy as np
 
 from kvreplay.tables.cells import plain_name
 from kvreplay.tables.delimited import Delimited
-from kvreplay.trace.read.formats.format import Record
+from kvreplay.trace.read.formats.records import Record
 from kvreplay.trace.read.log import FileLog
 from kvreplay.trace.read.pages import Column, Page
 

@@ -21,7 +21,7 @@ from kvreplay.tables.streams import (
     Stream,
 )
 from kvreplay.trace.read.containers.scanning import scan
-from kvreplay.trace.read.formats.format import Record
+from kvreplay.trace.read.formats.records import Record
 from kvreplay.trace.read.log import PER_ITEM, FileLog
 from kvreplay.trace.read.pages import Column, Page, as_list, page_of_records
 
@@ -32,20 +32,15 @@ _PAIR = re.compile(
     rb'(?P<key> *(?P<mark>[{,]) *"(?P<name>[ !#-\[\]-~]*)" *: *)'
     rb'(?:(?P<list>\[[\d, ]*\])|"[^"\\\n]*"|[-.\w]+)'
 )
-_LOGGED_AT = re.compile(rb"^\[\d{4}-\d\d-\d\d \d\d:[^\]\n]{0,60}\] (?=\{)", re.MULTILINE)
 _LINE_END = re.compile(rb" *} *\r?\n")
 _BETWEEN_OBJECTS = re.compile(r"[\s,\ufeff\x1a\x1e]*")
 _TOO_DEEP = "the JSON is nested too deeply (the limit is about 1,000 levels)"
 
 
-def has_dated_lines(text: Stream) -> bool:
-    """Whether a logger put the date before each object, as SGLang's does."""
-    return _LOGGED_AT.match(text.head.lstrip()) is not None
-
-
 def json_pages(text: Stream, file: FileLog) -> Iterator[Page]:
-    if (is_dated := has_dated_lines(text)) or _is_an_object_a_line(text.head):
-        return _line_pages(Lines(text, file.reject), is_dated)
+    if _is_an_object_a_line(text.head):
+        lines = Lines(text, file.reject)
+        return line_pages(lines, lines.blocks())
     return _Document(text.pieces(), file).pages()
 
 
@@ -59,11 +54,10 @@ def _is_an_object_a_line(head: bytes) -> bool:
     return first[-1:] not in b"[{" and next(filter(None, others)).startswith(b'{"')
 
 
-def _line_pages(lines: Lines, is_dated: bool) -> Iterator[Page]:
+def line_pages(lines: Lines, blocks: Iterator[bytes]) -> Iterator[Page]:
     # Interpreted, the scanner is far slower than the parser that it stands in for.
     can_scan = not isinstance(scan, FunctionType)
-    for block in lines.blocks():
-        block = _LOGGED_AT.sub(b"", block) if is_dated else block
+    for block in blocks:
         if can_scan and (page := scan_lines(lines.number, block)):
             lines.number += len(page.places)
         else:

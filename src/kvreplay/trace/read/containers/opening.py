@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack
 from tempfile import TemporaryDirectory
 from typing import Protocol
@@ -14,7 +14,8 @@ from kvreplay.tables.delimited import Delimited
 from kvreplay.tables.notation import Notation
 from kvreplay.tables.streams import BrokenStream, Lines, Stream, as_text, is_json, unpacked
 from kvreplay.trace.read.containers.csv_pages import csv_pages
-from kvreplay.trace.read.containers.json_pages import has_dated_lines, json_pages
+from kvreplay.trace.read.containers.framing import framed_pages, is_framed
+from kvreplay.trace.read.containers.json_pages import json_pages
 from kvreplay.trace.read.log import FileLog
 from kvreplay.trace.read.pages import Page, page_of_records
 from kvreplay.trace.read.sources import STDIN
@@ -35,7 +36,7 @@ class Chooser(Protocol):
 
 def file_pages(
     path: str, file: FileLog, chooser: Chooser, report: Callable[[float], None]
-) -> Iterator[Page]:
+) -> Generator[Page, None, None]:
     try:
         with ExitStack() as stack:
             source = sys.stdin.buffer if path == STDIN else stack.enter_context(open(path, "rb"))
@@ -79,8 +80,17 @@ def _binary_pages(
     return "Arrow", ipc_pages(path, file, is_stream=head.startswith(_ARROW_STREAM))
 
 
+def _has_header(text: Stream, chooser: Chooser) -> bool:
+    head = Stream(text.name, iter([text.head]))
+    return (
+        not is_json(text) and Delimited(Lines(head, lambda *_: None), chooser.is_header).has_header
+    )
+
+
 def _text_pages(text: Stream, file: FileLog, chooser: Chooser) -> tuple[str, Iterator[Page]]:
-    if is_json(text) or has_dated_lines(text):
+    if is_framed(text) and not _has_header(text, chooser):
+        return "JSON", framed_pages(text, file)
+    if is_json(text):
         return "JSON", json_pages(text, file)
     table = Delimited(Lines(text, file.reject), chooser.is_header)
     if not table.has_header:

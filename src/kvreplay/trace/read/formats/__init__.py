@@ -1,1 +1,1 @@
-"""A module for each trace format; table.py lists them."""
+"""The trace formats, a module for each family of them; table.py lists them."""

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from kvreplay.tables.cells import shown
-from kvreplay.trace.read.formats.format import Format, Record, member, nested
-from kvreplay.trace.read.formats.unpacking import Unpacking, elapsed_ns, given
+from kvreplay.trace.read.formats.format import Format
+from kvreplay.trace.read.formats.records import Record, given, member, nested
+from kvreplay.trace.read.formats.unpacking import Unpacking, elapsed_ns
 
 
 def _requests(record: Record, file: Unpacking) -> Iterator[Record]:
@@ -24,6 +25,7 @@ def _requests(record: Record, file: Unpacking) -> Iterator[Record]:
         input_length=value("usage_prompt_tokens", "input_sequence_length"),
         output_length=value("usage_completion_tokens", "output_sequence_length"),
         session_id=member(facts, "x_correlation_id"),  # a conversation_id may be sent many times
+        request_id=member(facts, "x_request_id"),
         cached_tokens=value("usage_prompt_cache_read_tokens"),
     )
     for field, name in (("ttft", "time_to_first_token"), ("e2e", "request_latency")):

@@ -3,48 +3,73 @@
 from collections.abc import Iterator
 from typing import Any
 
-from kvreplay.trace.read.formats.format import Format, Record, member, nested
-from kvreplay.trace.read.formats.unpacking import OWN_NAMES, Unpacking, elapsed_ns, given
+from kvreplay.trace.read.formats.format import Format
+from kvreplay.trace.read.formats.records import Record, given, member, nested
+from kvreplay.trace.read.formats.responses import requests_of
+from kvreplay.trace.read.formats.unpacking import OWN_NAMES, Unpacking, elapsed_ns
+from kvreplay.trace.read.formats.usage import read_usage
 from kvreplay.words.notices import notice
+
+_COPYING_NS = 500 * 10**6  # a fork writes its parent's lines within milliseconds of each other
 
 
 def _requests(record: Record, file: Unpacking) -> Iterator[Record]:
     kind, payload = member(record, "type"), member(record, "payload")
     time, memory = member(record, "timestamp"), file.memory
-    if kind == "session_meta":  # a fork's own comes before the copy of its parent's
-        memory.setdefault("session", member(payload, "id"))
-        memory.setdefault("origin", nested(payload, "forked_from_id", "id"))
-    elif kind == "turn_context":
+    is_copied = _is_copied(record, memory)
+    if kind == "turn_context":
         memory["model"] = member(payload, "model")
     elif kind == "response_item":
         _follow(payload, time, memory)
-    elif member(payload, "type") == "token_count":
-        usage = nested(payload, "info.last_token_usage")
-        total = nested(payload, "info.total_token_usage")
-        # The event is also sent, with the counts unchanged, when only the rate limits change.
-        if (
-            usage is None
-            or member(usage, "input_tokens") == 0
-            or (total and total == memory.get("total"))
-        ):
-            return
-        memory["total"] = total
+    elif (usage := _new_usage(kind, payload, memory)) is not None:
         sent = memory.pop("sent", None) or memory.pop("input", None)
         ended = memory.pop("ended", None) or time
+        if is_copied:
+            file.left_out["that a fork copied from its parent"] += 1
+            return
         if sent is None:
             file.warn(notice("timed_by_reply"))
-        # A fork copies its parent's events. Unrelated sessions may well begin with equal counts.
-        key = f"{memory.get('origin') if total == usage else ''} {total} {usage}"
-        yield given(
+        row = given(
             timestamp=sent or time,
-            input_length=member(usage, "input_tokens"),
-            output_length=member(usage, "output_tokens"),  # with the reasoning
-            session_id=memory.get("session") or f"file {file.file_number}",
-            request_key=key if total else None,
+            session_id=nested(memory, "meta.id") or f"file {file.file_number}",
             model=memory.get("model"),
             e2e_ns=elapsed_ns(sent, ended),
-            cached_tokens=member(usage, "cached_input_tokens"),
+            cache_inside=1,
         )
+        yield from requests_of(row, usage, 1, file)
+
+
+def _is_copied(record: Record, memory: dict[Any, Any]) -> bool:
+    """A fork has its own session_meta, then its parent's lines, stamped with the fork's time."""
+    time, ordinal = member(record, "timestamp"), member(record, "ordinal")
+    if "meta" not in memory and member(record, "type") == "session_meta":
+        memory["meta"] = member(record, "payload")
+        memory["copied_at"] = nested(memory, "meta.forked_from_id") and time
+    first_own = nested(memory, "meta.subagent_history_start_ordinal")
+    if isinstance(first_own, int) and isinstance(ordinal, int):
+        return ordinal < first_own
+    gap_ns = elapsed_ns(memory.get("copied_at"), time)
+    memory["copied_at"] = time if gap_ns is not None and gap_ns < _COPYING_NS else None
+    return memory["copied_at"] is not None
+
+
+def _new_usage(kind: Any, payload: Any, memory: dict[Any, Any]) -> Any:
+    """Newer releases log a request in two ways, and a compaction only in the second."""
+    if member(payload, "type") == "token_count":
+        usage, total = (nested(payload, f"info.{name}_token_usage") for name in ("last", "total"))
+        # The event is also sent, with the counts unchanged, when only the rate limits change.
+        if total and total == memory.get("total"):
+            return None
+        memory["total"] = total or memory.get("total")
+    else:
+        usage = member(payload, "usage") if kind == "token_usage_record" else None
+    if usage is None or (counts := read_usage(usage)).prompt == 0:
+        return None
+    last_kind, last_counts = memory.get("last", (kind, ()))
+    if last_kind != kind and last_counts[:2] == counts[:2]:
+        return None
+    memory["last"] = kind, counts
+    return usage
 
 
 def _follow(item: Any, time: Any, memory: dict[Any, Any]) -> None:

@@ -1,24 +1,29 @@
 """What a format says about itself, and the field names that all formats understand."""
 
-import json
 import re
 from collections.abc import Callable, Iterable, Mapping
-from functools import lru_cache
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple
 
-from kvreplay.tables.cells import plain_name
+from kvreplay.trace.read.formats.records import Record
 from kvreplay.trace.read.formats.unpacking import Unpacking
-
-Record: TypeAlias = dict[str, Any]
+from kvreplay.trace.read.formats.usage import USAGE_NAMES
 
 # The fields that --column can name, each with the other names that are taken for it unasked.
 FIELDS: dict[str, tuple[str, ...]] = {
     "timestamp": ("timestamp_ns", "timestamp_us", "timestamp_ms", "timestamp_s", "created_time"),
     "input_length": ("input_tokens",),
     "output_length": ("output_tokens",),
+    "cache_read_tokens": (),  # these two, input_length leaves out
+    "cache_write_tokens": (),
+    "reasoning_tokens": (),  # part of output_length
+    "thought_tokens": (),  # reasoning that output_length leaves out
+    "total_tokens": (),
+    "prefix_length": (),  # tokens before those of input_length
+    "prefix_group": (),  # requests of one group have the same such tokens
     "hash_ids": (),
     "block_size": (),
     "session_id": (),
+    "request_id": (),  # it tells a copy of a row from a request that is alike
     "chat_id": (),  # of one request
     "parent_chat_id": (),  # the request that this one follows
     "delay": ("delay_ms",),  # from the previous turn's reply to this request
@@ -27,8 +32,8 @@ FIELDS: dict[str, tuple[str, ...]] = {
     "cached_tokens": (),
     "replica": (),  # that prefilled the request
     "model": (),
-    "cache_salt": (),
-    "lora": ("lora_name", "lora_path"),
+    "cache_salt": ("extra_key", "cache_namespace"),
+    "lora": ("lora_name", "lora_path", "lora_id", "adapter", "adapter_name", "adapter_id"),
     "token_ids": (),
     "output_token_ids": (),
     "text": (),
@@ -40,8 +45,9 @@ FIELDS: dict[str, tuple[str, ...]] = {
 FIELD_SYNONYMS = {"duration": "e2e_ms"}
 # What happened to a request. A replay does not need it, so a bad value here does not stop a read.
 OBSERVED = ("ttft_ms", "e2e_ms", "cached_tokens", "replica")
-# Where we hash the prompts, requests that differ in one of these share no prefix.
-CACHE_KEYS = ("model", "lora", "cache_salt")
+# Requests that differ in one of these share no prefix.
+CACHE_KEYS = ("lora", "cache_salt")
+NO_COLUMN = "none"  # as in --column total_tokens=none
 # Fields that hold the prompt itself, from which we make block ids.
 CONTENT = ("token_ids", "messages", "text")
 
@@ -59,7 +65,9 @@ class Format(NamedTuple):
     usual_block_size: int | None = None
     global_ids: bool = False  # its ids mean the same in every file, as those that we hash do
     common_clock: bool = True  # False: each conversation counts time from its own start
-    whole_prompts: bool = True  # False: a session's later rows may hold only their new tokens
+    prompts: str | None = "whole"  # as --prompts; None: a session's later rows may hold either
+    short_ids: bool = False  # a prompt's ids may cover only its start
+    also_reads: str | None = None  # with `unpack`: its rows keep their columns, and it read these
     turns_extend: bool = True  # without prompts or ids, a turn is taken to extend the one before
     states_waits: bool = False  # it says which turn waited for which, whatever the durations imply
     # Turns one record into any number of flat rows.
@@ -69,44 +77,14 @@ class Format(NamedTuple):
         """The names that a field may have."""
         # Names such as `text` and `system` are too common to be trusted where a format is silent.
         plain = () if field in _ONLY_IF_NAMED else (field,)
-        return (*self.names.get(field, ()), *plain, *FIELDS.get(field, ()))
+        # A format that unpacks its records has read their counts itself.
+        counts = () if self.unpack else USAGE_NAMES.get(field, ())
+        within = (place + name for place in ("", "usage.", "usageMetadata.") for name in counts)
+        return (*self.names.get(field, ()), *plain, *FIELDS.get(field, ()), *within)
 
 
 _ONLY_IF_NAMED = {*CONTENT, "output_text", "tools", "system", "origin", "scope"}
-
-
-def member(record: object, name: str) -> Any:
-    """`record[name]` however the key is spelled, or None."""
-    if not isinstance(record, dict):
-        return None
-    if name in record:
-        return record[name]
-    wanted = _plain_key(name)
-    return next((value for key, value in record.items() if _plain_key(key) == wanted), None)
-
-
-_plain_key = lru_cache(maxsize=4096)(plain_name)  # every record has much the same keys
-
-
-def embedded_json(value: Any) -> Any:
-    """A list or object that a CSV cell or a log line holds as a string."""
-    if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
-        try:
-            return json.loads(value)
-        except (ValueError, RecursionError):
-            pass
-    return value
-
-
-def nested(record: object, *paths: str) -> Any:
-    """The value at the first of these dotted paths that has one, or None."""
-    for path in paths:
-        value = record
-        for key in path.split("."):
-            value = member(embedded_json(value), key)
-        if value is not None and value != "":
-            return value
-    return None
+_ONLY_IF_NAMED |= {"prefix_length", "prefix_group"}
 
 
 _UNIT_SUFFIX = re.compile(r"(?:[_ (\[-](?i:(ns|us|ms|s|sec|secs|seconds))|[a-z](Ns|Us|Ms))[)\]]?$")

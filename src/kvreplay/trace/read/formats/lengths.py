@@ -1,6 +1,7 @@
 """Traces of times and lengths, with no prompts and no block ids."""
 
 from kvreplay.trace.read.formats.format import Format
+from kvreplay.trace.read.formats.usage import USAGE_NAMES
 
 # The Azure LLM inference traces: dates and lengths, no ids.
 AZURE = Format(
@@ -32,4 +33,16 @@ BURSTGPT = Format(
     },
     span_units={"Elapsed time": "s"},
     time_unit="s",
+)
+
+# Any table that has a provider's names for its counts. Nothing says what its numeric times count.
+USAGE = Format(
+    "usage",
+    marks=tuple(
+        (place + name,)
+        for place in ("", "usage.", "usageMetadata.")
+        for name in USAGE_NAMES["input_length"]
+    ),
+    usual_block_size=512,
+    prompts=None,
 )

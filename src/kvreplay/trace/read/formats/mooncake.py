@@ -8,13 +8,13 @@ MOONCAKE = Format(
     marks=(("input_length",),),
     time_unit="ms",
     usual_block_size=512,
-    whole_prompts=False,  # with a session_id it is AIPerf's
+    prompts=None,  # with a session_id it is AIPerf's
 )
 
 # Qwen-Bailian: Mooncake's fields with time in seconds, and conversations as trees of chat ids.
 BAILIAN = Format(
     "bailian",
-    marks=(("chat_id", "input_length"), ("chat_id", "hash_ids")),
+    marks=(("chat_id", "input_length"), ("chat_id", "hash_ids"), ("parent_chat_id", "hash_ids")),
     time_unit="s",
     usual_block_size=16,
 )
@@ -26,13 +26,13 @@ AIPERF = Format(
         ("input_length", "session_id"),
         ("input_length", "delay"),
         ("input_length", "delay_ms"),
-        ("input_tokens",),
+        *(("input_tokens", name) for name in ("hash_ids", "created_time", "delay", "delay_ms")),
         ("text_input",),
     ),
     names={"text": ("text_input",)},
     time_unit="ms",
     usual_block_size=512,
-    whole_prompts=False,
+    prompts=None,
 )
 
 # Baseten's Parquet exports.

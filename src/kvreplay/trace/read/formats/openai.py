@@ -3,18 +3,25 @@
 `max_tokens` is a cap, so it is not read.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from typing import Any
 
-from kvreplay.trace.read.formats.format import Format, Record, embedded_json, member, nested
-from kvreplay.trace.read.formats.responses import Reply, as_count, read_reply
-from kvreplay.trace.read.formats.sharegpt import turns
-from kvreplay.trace.read.formats.unpacking import Unpacking, first_given, given
+from kvreplay.trace.read.formats.format import Format
+from kvreplay.trace.read.formats.records import (
+    Record,
+    embedded_json,
+    first_given,
+    given,
+    member,
+    nested,
+)
+from kvreplay.trace.read.formats.responses import Reply, read_reply, requests_of
+from kvreplay.trace.read.formats.transcripts import turns
+from kvreplay.trace.read.formats.unpacking import Unpacking
+from kvreplay.trace.read.formats.usage import as_count, count_columns
 from kvreplay.words.notices import notice
 
-_MOST_CHOICES = 10_000
-_RESPONSES_KEPT = 2000  # each with its whole conversation, in memory
 _BODIES = ("response.body", "response.body_raw", "response.events", "response.chunks", "response")
 # A request that has one of these, and ends with the assistant, asks to go on from those words.
 _OF_A_REQUEST = ("max_tokens", "max_completion_tokens", "continue_final_message", "stream")
@@ -22,7 +29,7 @@ _OF_A_REQUEST = ("max_tokens", "max_completion_tokens", "continue_final_message"
 
 @cache
 def _in_request(*names: str) -> tuple[str, ...]:
-    places = ("", "body.", "request.", "request.body.")
+    places = ("", "body.", "request.", "request.body.", "payload.")
     return tuple(place + name for name in names for place in places)
 
 
@@ -38,30 +45,27 @@ def _requests(record: Record, file: Unpacking) -> Iterator[Record]:
         file.left_out["that failed"] += 1
         return
     reply = _reply(record)
+    usage = reply.usage or count_columns(record) or None
     row = record | given(
-        logged_prompt_tokens=reply.prompt_tokens,
-        logged_output_tokens=reply.output_tokens,
-        logged_cached_tokens=reply.cached_tokens,
+        model=None if "model" in file.renamed else nested(record, *_in_request("model")),
         reply_created=reply.created,
-        reply_choices=reply.choices or None,
+        output_text=None if "output_text" in file.renamed else reply.choices or None,
     )
     messages = embedded_json(nested(record, *_in_request("messages")))
     if messages is None and nested(record, *_in_request("prompt")) is None:
-        row |= given(input_items=_input_items(record, reply, file))
-    elif _is_a_conversation(row, messages, file):
-        for turn in turns(messages, {}, file):
-            session = first_given(member(record, "session_id"), turn.pop("session_id"))
-            yield (
-                row | {"turn_" + name: value for name, value in turn.items()} | {"turn_of": session}
-            )
+        row |= given(input_items=input_items(record, _in_request, reply, file))
+    elif usage is None and _is_a_conversation(row, messages, file):
+        session = first_given(member(record, "session_id"), file.record_name)
+        for turn in turns(messages, session, file):
+            yield row | {"turn_messages": turn.pop("messages")} | turn
         return
-    yield from _each_choice(row, reply, file)
+    yield from requests_of(row, usage, nested(record, *_in_request("n")), file)
 
 
 def _as_objects(record: Record) -> Record:
     """Tables hold an object as JSON text, or as a column for each path, such as `usage.x`."""
     whole = {
-        k: embedded_json(v) if k in ("request", "response", "body") else v
+        k: embedded_json(v) if k in ("request", "response", "body", "payload") else v
         for k, v in record.items()
     }
     for path, value in record.items():
@@ -92,8 +96,8 @@ def _reply(record: Record) -> Reply:
 def _is_a_conversation(row: Record, messages: Any, file: Unpacking) -> bool:
     if not (isinstance(messages, list) and len(messages) > 1):
         return False
-    answers = ("logged_prompt_tokens", "logged_output_tokens", "reply_choices", "response")
-    lengths = ("input_length", "input_tokens", "output_length", "output_tokens")
+    answers = ("output_text", "response")
+    lengths = ("input_length", "output_length")
     return (
         member(messages[-1], "role") == "assistant"
         and file.renamed.isdisjoint({"messages", "output_text", *lengths})
@@ -101,23 +105,26 @@ def _is_a_conversation(row: Record, messages: Any, file: Unpacking) -> bool:
     )
 
 
-def _input_items(record: Record, reply: Reply, file: Unpacking) -> list[Any] | None:
-    """A Responses request as messages, after those of the response that it goes on from."""
-    items = embedded_json(nested(record, *_in_request("input")))
+def input_items(
+    record: Record, paths: Callable[[str], Iterable[str]], reply: Reply, file: Unpacking
+) -> list[Any] | None:
+    """A Responses request as messages, after those of the response that it goes on from.
+
+    `paths` gives the places in the record where a parameter may be.
+    """
+    items = embedded_json(nested(record, *paths("input")))
     if items is None:
         return None
     if not (isinstance(items, list) and all(isinstance(item, dict) for item in items)):
         items = [{"role": "user", "content": items}]
     messages = list(map(_as_message, items))
-    if (previous := nested(record, *_in_request("previous_response_id"))) is not None:
-        if str(previous) not in file.memory:
-            file.warn(notice("previous_response_unknown", kept=_RESPONSES_KEPT))
-        messages = [*file.memory.get(str(previous), ()), *messages]
-    if reply.id is not None and nested(record, *_in_request("store")) is not False:
-        file.memory[str(reply.id)] = [*messages, *map(_as_message, reply.output_items)]
-        if len(file.memory) > _RESPONSES_KEPT:
-            del file.memory[next(iter(file.memory))]
-    return messages
+    previous = nested(record, *paths("previous_response_id"))
+    history = [] if previous is None else file.responses.messages_up_to(previous)
+    if history is None:
+        file.warn(notice("previous_response_unknown"))
+    if reply.id is not None and nested(record, *paths("store")) is not False:
+        file.responses.add(reply.id, previous, [*messages, *map(_as_message, reply.output_items)])
+    return [*(history or ()), *messages]
 
 
 def _as_message(item: Any) -> Any:
@@ -128,33 +135,6 @@ def _as_message(item: Any) -> Any:
         k: v for k, v in item.items() if k not in ("id", "status", "encrypted_content", "output")
     }
     return {"role": member(item, "type"), "content": [kept, member(item, "output")]}
-
-
-def _each_choice(row: Record, reply: Reply, file: Unpacking) -> Iterator[Record]:
-    """With `n` above 1, each choice is a sequence of its own, and usage counts them all."""
-    count = len(reply.choices) or as_count(nested(row, *_in_request("n")))
-    if reply.output_tokens is not None and len(reply.choices) == 1:
-        count = as_count(nested(row, *_in_request("n")))  # the log may keep only the first choice
-    if not isinstance(count, int) or count <= 1:
-        yield row
-        return
-    if count > _MOST_CHOICES:
-        raise ValueError(f"n is {count:,}; expected at most {_MOST_CHOICES:,}")
-    total = as_count(reply.output_tokens)
-    own_length = nested(row, "output_length", "output_tokens") is not None
-    if "output_length" in file.renamed or not (
-        isinstance(total, int) or (total is None and not own_length)
-    ):
-        file.warn(notice("choices_as_one"))
-        yield row
-        return
-    file.warn(notice("choices_split"))
-    for index in range(count):
-        choice = row | given(reply_choices=reply.choices[index : index + 1] or None)
-        if total is not None:
-            choice["logged_output_tokens"] = total // count + (index < total % count)
-        # The choices run side by side, so only the first is a turn of its session.
-        yield choice | {"turn_of": f"{file.record_name}, {index}"} if index else choice
 
 
 OPENAI = Format(
@@ -180,12 +160,18 @@ OPENAI = Format(
             *_in_response("created"),
             "reply_created",
         ),
-        "session_id": ("turn_of",),
-        "follows": ("turn_follows",),
-        "input_length": ("logged_prompt_tokens",),
-        "output_length": ("logged_output_tokens",),
-        "cached_tokens": ("logged_cached_tokens",),
-        "output_text": ("turn_choices", "reply_choices", *_in_response("choices")),
+        "request_id": ("custom_id",),
+        "follows": ("follows",),
+        "cache_inside": ("cache_inside",),
+        "output_text": ("output_text",),
     },
     unpack=_requests,
+    also_reads=r"(n|usage.*|request|response|body|payload|turn.*|reply.*|instructions|.*response_id)$",
+)
+
+# AIPerf's rows of whole requests have Mooncake's clock.
+AIPERF_PAYLOAD = OPENAI._replace(
+    name="aiperf-payload",
+    marks=(("payload.messages",), ("payload.prompt",), ("messages", "output_length")),
+    time_unit="ms",
 )

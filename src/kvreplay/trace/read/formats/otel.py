@@ -1,22 +1,30 @@
 """OpenTelemetry's GenAI spans, vLLM's and SGLang's among them: in OTLP's JSON, or plain."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
-from kvreplay.trace.read.formats.format import Format, Record, embedded_json, member, nested
-from kvreplay.trace.read.formats.unpacking import (
-    OWN_NAMES,
-    Unpacking,
-    elapsed_ns,
+from kvreplay.trace.read.formats.format import Format
+from kvreplay.trace.read.formats.records import (
+    Record,
+    embedded_json,
     first_given,
     given,
+    listed,
+    member,
+    nested,
 )
-from kvreplay.words.notices import notice
+from kvreplay.trace.read.formats.responses import requests_of
+from kvreplay.trace.read.formats.unpacking import OWN_NAMES, Unpacking, elapsed_ns
+from kvreplay.trace.read.formats.usage import read_usage
 
 _NESTING = ("resourceSpans", "scopeSpans", "spans")
+# Of the conventions, OpenLLMetry, OpenInference and Vercel's SDK.
+_USAGE = ("gen_ai.usage.", "llm.usage.", "llm.token_count.", "ai.usage.")
 # These report the sum of the requests within them.
-_ENCLOSING = ("invoke_agent", "create_agent", "invoke_workflow", "execute_tool")
-_GENERATION = (None, "chat", "text_completion", "generate_content")
+_ENCLOSING = re.compile(r"agent|workflow|tool|chain|^ai\.(generate|stream)[a-z]+$")
+_GENERATION = re.compile(r"chat|completion|generate|messages|responses|llm|dostream")
+_INDEXED = r"{}\.(\d+)\.(?:message\.)?(.+)"
 
 
 def _requests(record: Record, file: Unpacking) -> Iterator[Record]:
@@ -38,40 +46,74 @@ def _request(span: Any, file: Unpacking) -> Iterator[Record]:
     def value(*names: str) -> Any:
         return first_given(*(attributes.get(f"gen_ai.{name}") for name in names))
 
-    operation, length = value("operation.name"), value("usage.input_tokens", "usage.prompt_tokens")
-    if operation not in _GENERATION:
-        if length is not None and operation not in _ENCLOSING:
-            file.left_out["of other operations than generation"] += 1
+    def other(*names: str) -> Any:
+        return first_given(*map(attributes.get, names))
+
+    usage = {
+        name.removeprefix(start): count
+        for name, count in attributes.items()
+        for start in _USAGE
+        if name.startswith(start)
+    }
+    usage |= given(prompt_tokens=usage.pop("prompt", None))
+    messages = value("input.messages", "prompt") or other("ai.prompt.messages")
+    messages = messages or _indexed(attributes, r"(?:gen_ai\.prompt|llm\.input_messages)")
+    operation = value("operation.name") or other("openinference.span.kind", "ai.operationId")
+    operation, has_counts = str(operation or "").lower(), read_usage(usage).prompt is not None
+    if _ENCLOSING.search(operation):
         return
-    if length is None:
-        if operation is not None:
-            file.left_out["whose span has no token counts"] += 1
+    if operation and not _GENERATION.search(operation):
+        file.left_out["of other operations than generation"] += has_counts
         return
-    if str(value("request.n", "request.choice.count") or 1) != "1":
-        file.warn(notice("span_choices_as_one"))
-    if (output := value("usage.output_tokens", "usage.completion_tokens")) is None:
-        file.warn(notice("span_has_no_output"))
+    if not (has_counts or messages):
+        file.left_out["whose span has no token counts or messages"] += bool(operation)
+        return
+    if other("error.type") or str(nested(span, "status.code", "status.status_code")).endswith(
+        ("2", "ERROR")
+    ):
+        file.left_out["that failed"] += 1
+        return
     start = nested(span, "startTimeUnixNano", "start_time")
     end = nested(span, "endTimeUnixNano", "end_time")
     e2e_s, elapsed = value("latency.e2e"), elapsed_ns(start, end, 1)
+    trace = nested(span, "traceId", "context.trace_id")
+    own, parent = (
+        nested(span, "spanId", "context.span_id"),
+        nested(span, "parentSpanId", "parent_id"),
+    )
     row = given(
         timestamp=start,
-        input_length=length,
-        output_length=first_given(output, 0),
-        session_id=value("conversation.id"),
-        model=value("request.model", "response.model"),
+        session_id=value("conversation.id") or other("session.id"),
+        model=value("request.model", "response.model") or other("llm.model_name", "ai.model.id"),
         ttft_s=value("latency.time_to_first_token", "response.time_to_first_chunk"),
         e2e_s=elapsed / 1e9 if e2e_s is None and elapsed is not None else e2e_s,
-        cached_tokens=value("usage.cache_read.input_tokens", "usage.cached_tokens"),
+        request_id=trace and own and f"{trace} {own}",
+        inside=trace and parent and f"{trace} {parent}",
+        cache_inside=1,  # as the conventions ask
     )
-    if messages := value("input.messages"):
+    if messages:
+        reply = value("output.messages", "output.text", "completion", "output")
+        reply = reply or _indexed(attributes, r"(?:gen_ai\.completion|llm\.output_messages)")
         row |= given(
             messages=_messages(messages),
             system=_parts(value("system_instructions")),
             tools=value("tool.definitions"),
-            output_text=_messages(value("output.messages")),
+            output_text=_messages(reply)[0] if reply else None,
         )
-    yield row
+    yield from requests_of(row, usage, value("request.n", "request.choice.count"), file)
+
+
+def _indexed(attributes: Record, start: str) -> list[Record]:
+    """Messages that are spread over attributes, such as `gen_ai.prompt.0.content`."""
+    messages: dict[int, Record] = {}
+    for name, part in sorted(attributes.items()):
+        if match := re.fullmatch(_INDEXED.format(start), name):
+            message = messages.setdefault(int(match[1]), {"content": []})
+            if match[2] == "role":
+                message["role"] = part
+            elif not match[2].endswith(("type", "finish_reason")):
+                message["content"].append(part)
+    return [messages[index] for index in sorted(messages)]
 
 
 def _attributes(attributes: Any) -> Record:
@@ -90,14 +132,15 @@ def _plain(value: Any) -> Any:
     return _attributes(member(inner, "values")) if kind == "kvlistValue" else inner
 
 
-def _messages(messages: Any) -> Any:
-    if not isinstance(messages := embedded_json(messages), list):
-        return messages
+def _messages(messages: Any) -> list[Any]:
+    """Bare text is one message."""
+    if not (found := listed(messages)):
+        return [{"role": "user", "content": messages}]
     return [
         {"role": member(one, "role"), "content": _parts(parts)}
         if (parts := member(one, "parts"))
         else one
-        for one in messages
+        for one in found
     ]
 
 
@@ -115,7 +158,7 @@ OTEL = Format(
         *(("attributes", name) for name in ("span_id", "context.span_id")),
     ),
     unless=("input_length", "input_tokens", "messages"),
-    names=OWN_NAMES,
+    names=OWN_NAMES | {"inside": ("inside",)},
     time_unit="ns",
     global_ids=True,
     unpack=_requests,

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from kvreplay.tables.cells import plain_name
-from kvreplay.trace.read.formats.format import Format, Record
+from kvreplay.trace.read.formats.format import Format
+from kvreplay.trace.read.formats.records import Record
 from kvreplay.trace.read.formats.unpacking import Unpacking
 from kvreplay.words.notices import notice
 

@@ -5,14 +5,16 @@ from typing import Any
 from zlib import crc32
 
 from kvreplay.trace.limits import MAX_TOKENS
-from kvreplay.trace.read.formats.format import Format, Record, embedded_json, member, nested
-from kvreplay.trace.read.formats.unpacking import (
-    OWN_NAMES,
-    Unpacking,
-    elapsed_ns,
+from kvreplay.trace.read.formats.format import Format
+from kvreplay.trace.read.formats.records import (
+    Record,
+    embedded_json,
     first_given,
     given,
+    member,
+    nested,
 )
+from kvreplay.trace.read.formats.unpacking import OWN_NAMES, Unpacking, elapsed_ns
 from kvreplay.words.notices import notice
 
 _CUT = "..."  # replaces the middle of a long prompt at --log-requests-level 2
@@ -36,6 +38,7 @@ def _requests(record: Record, file: Unpacking) -> Iterator[Record]:
         input_length=length,
         output_length=output,
         session_id=nested(request, "session_id", "session_params.id"),
+        request_id=nested(facts, "id"),
         lora=nested(request, "lora_path", "lora_id"),
         cache_salt=salts if any(salts) else None,
         ttft_s=nested(facts, "first_token_latency"),

@@ -1,20 +1,26 @@
 """For formats whose records must be taken apart to give a flat row a request."""
 
+import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from datetime import date
 from typing import Any
 
-from kvreplay.tables.cells import is_null
+from kvreplay.tables.cells import shown
 from kvreplay.tables.dates import date_ns
 from kvreplay.trace.limits import EPOCH_NS
+from kvreplay.trace.read.formats.history import ResponseStore
+from kvreplay.trace.read.formats.records import Record, plain_key
 from kvreplay.words.notices import Notice
 
 # For the formats that unpack to rows with the fields' own names.
 OWN_NAMES = {
     name: (name,)
-    for name in ("token_ids", "messages", "text", "output_text", "tools", "system", "request_key")
+    for name in (
+        *("token_ids", "messages", "text", "output_text", "tools", "system", "request_key"),
+        *("cache_inside", "follows", "output_estimate", "prefix_length", "prefix_group"),
+    )
 }
 
 
@@ -25,23 +31,28 @@ class Unpacking:
     file_number: int
     warn: Callable[[Notice], None]
     renamed: frozenset[str]  # the fields that --column names
+    responses: ResponseStore  # of all the trace's files
+    has_given_format: bool = False
     number: int = 0  # of the record, from 1
     memory: dict[Any, Any] = field(default_factory=dict)  # what a format keeps for later records
     left_out: Counter[str] = field(default_factory=Counter)  # requests, by why
+
+    def refuse_others(self, record: Record, pattern: str, known: Collection[str]) -> None:
+        """A field whose name fits the pattern changes the requests, so it must be one of these."""
+        for name, value in record.items():
+            is_unknown = re.search(pattern, plain_key(name)) and plain_key(name) not in map(
+                plain_key, known
+            )
+            if is_unknown and value and not self.has_given_format:
+                raise ValueError(
+                    f"{shown(name)} is not read, and could change the requests. If it changes "
+                    "nothing, give --format"
+                )
 
     @property
     def record_name(self) -> str:
         """Distinct among all of a trace's records."""
         return f"record {self.number} of file {self.file_number}"
-
-
-def given(**values: Any) -> dict[str, Any]:
-    """A row without its nulls, so that a field which no row has is absent from the file."""
-    return {name: value for name, value in values.items() if value is not None}
-
-
-def first_given(*values: Any) -> Any:
-    return next((value for value in values if not is_null(value)), None)
 
 
 def elapsed_ns(start: Any, end: Any, unit_ns: int = 10**9) -> int | None:

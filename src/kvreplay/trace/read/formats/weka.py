@@ -1,14 +1,14 @@
 """WEKA's agent traces: an object for each conversation, with sub-agents nested in its requests."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from kvreplay.tables.cells import shown
 from kvreplay.trace.limits import MAX_SUBAGENT_DEPTH
-from kvreplay.trace.read.formats.format import OBSERVED, Format, Record, member
+from kvreplay.trace.read.formats.format import CACHE_KEYS, OBSERVED, Format
+from kvreplay.trace.read.formats.records import Record, member, objects_in
 from kvreplay.trace.read.formats.unpacking import Unpacking
 
-_COPIED = ("t", "in", "out", "hash_ids", "model", "api_time", "ttft", *OBSERVED)
+_COPIED = ("t", "in", "out", "hash_ids", "model", "api_time", "ttft", *OBSERVED, *CACHE_KEYS)
 
 
 def _requests(conversation: Record, file: Unpacking) -> list[Record]:
@@ -19,6 +19,7 @@ def _requests(conversation: Record, file: Unpacking) -> list[Record]:
     common = {
         "block_size": member(conversation, "block_size"),
         "session_id": number,
+        "request_id": member(conversation, "id"),  # it tells files that are alike from copies
         "scope": number if scope == "local" else 0,
     }
     rows: list[Record] = []
@@ -37,7 +38,7 @@ def _add_agent(
     if len(starts) > MAX_SUBAGENT_DEPTH:
         raise ValueError(f"sub-agents are nested more than {MAX_SUBAGENT_DEPTH} deep")
     is_first = True
-    for entry in _entries(agent):
+    for entry in objects_in(agent, "requests"):
         if member(entry, "type") == "subagent":
             _add_agent(rows, common, entry, (*starts, _start(entry)), previous)
             continue
@@ -71,13 +72,6 @@ def _think_time(entry: Record) -> Any:
     return 0 if isinstance(seconds, int | float) and seconds < 0 else seconds
 
 
-def _entries(agent: Record) -> Iterator[Record]:
-    entries = member(agent, "requests")
-    if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
-        raise ValueError("requests is missing or malformed; expected a list of objects")
-    return iter(entries)
-
-
 WEKA = Format(
     "weka",
     marks=(("requests", "block_size"), ("requests", "hash_id_scope"), ("requests.in",)),
@@ -94,6 +88,7 @@ WEKA = Format(
     time_unit="s",
     span_units={"ttft": "s", "api_time": "s"},
     states_waits=True,
+    short_ids=True,
     usual_block_size=64,
     common_clock=False,
     unpack=_requests,
