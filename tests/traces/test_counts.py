@@ -148,3 +148,17 @@ def test_a_latency_is_read_in_the_one_unit_that_is_possible(read, values, ms):
     else:
         with pytest.raises(DataError, match=ms):
             read(text, column=column)
+
+
+def test_cache_read_tokens_may_be_in_the_input_or_beside_it(read):
+    text = "input_tokens,output_tokens,cache_read_tokens\n900,1,600\n"
+    with pytest.raises(DataError, match="--column cached_tokens=NAME if so"):
+        read(text)
+    assert lengths(read(text, column="cached_tokens=cache_read_tokens")) == [(900, 1)]
+    assert lengths(read(text, column="cache_read_tokens=cache_read_tokens")) == [(1500, 1)]
+    assert lengths(read(text + "4,1,1500\n")) == [(1500, 1), (1504, 1)]
+
+
+def test_anthropics_writes_may_be_counted_only_by_their_lifetimes():
+    writes = {"ephemeral_5m_input_tokens": 100, "ephemeral_1h_input_tokens": 20}
+    assert read_usage({"input_tokens": 3, "cache_creation": writes}).prompt == 123

@@ -66,7 +66,8 @@ def test_clocks_of_their_own_are_one_only_where_they_follow_each_other(save):
     following = read_trace(files((7000, 9000), (0, 4000)))
     assert (arrivals_s(following), unknown(following)) == ([0, 4, 7, 9], [])
     restarted = files((0, 4000), (1000, 2000))
-    assert unknown(read_trace(restarted)) == ["clocks_unknown"]
+    for shared_ids in (None, True):
+        assert unknown(read_trace(restarted, shared_ids=shared_ids)) == ["clocks_unknown"]
     for merge, seconds in (("overlay", [0, 1, 2, 4]), ("append", [0, 4, 8, 9])):
         trace = read_trace(restarted, merge=merge)
         assert (arrivals_s(trace), unknown(trace)) == (seconds, [])
@@ -119,15 +120,56 @@ def test_copies_that_may_be_meant_are_asked_about(read, rows):
     "rows",
     [
         [row(1100, [0, 1, 2], EPOCH_MS + 1000 * (n // 2), 128) for n in range(60)],
-        [each | {"output_length": 128} for each in history()] * 2,
+        [each | {"output_length": 128} for each in history() for _ in (0, 1)],
         [each | {"output_length": each["output_length"] + n} for each in history() for n in (0, 7)],
         [each | {"request_id": f"{each['timestamp']} {n}"} for each in history() for n in (0, 1)],
+        [each | {"call_uuid": f"{each['timestamp']} {n}"} for each in history() for n in (0, 1)],
         [each | {"e2e_ms": 900 + n} for each in history() for n in (0, 1)],
     ],
-    ids=["one prompt", "a fixed output", "two samples", "two ids", "two latencies"],
+    ids=[
+        "one prompt",
+        "a fixed output",
+        "two samples",
+        "two ids",
+        "ids of another name",
+        "two latencies",
+    ],
 )
 def test_a_benchmark_that_repeats_a_prompt_is_no_copy(read, rows):
     assert len(read(rows)) == len(rows)
+
+
+def test_a_log_that_is_joined_to_itself_counts_once_even_with_a_fixed_output(read):
+    assert len(read([each | {"output_length": 128} for each in history()] * 2)) == 60
+
+
+@pytest.mark.parametrize("name", ["request_id", "chat_id"])
+def test_exports_that_overlap_count_each_named_request_once(save, name):
+    lengths = ({"input_length": 99 + n, "output_length": 8} for n in range(10))
+    rows = [each | {name: n, "timestamp": at(n)} for n, each in enumerate(lengths)]
+    later = [each | {"ttft_ms": 70} for each in rows[3:]]
+    assert len(read_trace([save(rows[:7]), save(later)])) == 10
+
+
+@pytest.mark.parametrize("name", ["hash_ids", "session_id", "replica"])
+def test_files_of_the_same_lengths_are_no_copies_if_anything_else_differs(save, name):
+    def file(word):
+        values = ([f"{word}{n}", "x"] if name == "hash_ids" else f"{word}{n}" for n in range(5))
+        return save([{"input_length": 1024, "output_length": 8, name: v} for v in values])
+
+    assert len(read_trace([file("a"), file("b")])) == 10
+
+
+def test_one_id_on_several_rows_is_asked_about(read):
+    chunks = [
+        {"id": name, "timestamp": at(start + n), "prompt_tokens": 50, "completion_tokens": 10 * n}
+        for name, start in (("a", 0), ("b", 20))
+        for n in (1, 2, 3)
+    ]
+    with pytest.raises(DataError, match="4 of 6 rows have the id and the prompt of another"):
+        read(chunks)
+    assert totals(read(chunks, copies="drop")) == (2, 100, 60, 20)
+    assert len(read(chunks, copies="keep")) == 6
 
 
 def test_a_request_id_shows_a_copy_for_sure(read):

@@ -2,6 +2,7 @@
 
 import json
 
+import pyarrow.parquet as pq
 import pytest
 
 import kvreplay
@@ -72,6 +73,8 @@ def test_a_rate_does_not_mend_the_unit_of_the_gaps_between_turns(read):
 def test_a_time_to_live_needs_a_clock():
     with pytest.raises(DataError, match="--time-unit s"):
         kvreplay.curve(UNKNOWN["seconds"][0], ttl="5s")
+    with pytest.raises(DataError, match="--rate"):
+        kvreplay.curve(UNKNOWN["no times"][0], ttl="5s")
 
 
 def test_no_plan_is_made_for_a_placeholder_of_a_time():
@@ -89,6 +92,30 @@ def test_a_few_requests_may_have_been_cancelled(read):
     trace = read(calls)
     assert (unknown(trace), trace.output_tokens.sum()) == ([], 39 * 9)
     assert trace.has_notice("few_outputs_unknown")
+
+
+def test_one_file_without_outputs_among_others_leaves_them_unknown(save):
+    silent = [
+        each | {"output_length": 0, "timestamp": 20_000 + each["timestamp"]} for each in KNOWN
+    ]
+    trace = kvreplay.read_trace([save(KNOWN), save(silent)], shared_ids=True)
+    assert unknown(trace) == ["outputs_unknown"]
+
+
+def test_a_unit_that_an_older_release_guessed_is_still_a_guess(cli, save, tmp_path):
+    cli("convert", save(KNOWN), "--out", path := tmp_path / "old.parquet")
+    warning = "the timestamps are taken as milliseconds; --time-unit sets the unit"
+    facts = json.dumps({"version": 2, "block_size": 512, "warnings": [warning]})
+    pq.write_table(pq.read_table(path).replace_schema_metadata({"kvreplay": facts}), path)
+    assert unknown(kvreplay.read_trace(path)) == ["converted_unit_unknown"]
+    assert kvreplay.read_trace(path, time_unit="ns").warnings == ()
+
+
+@pytest.mark.parametrize("step", [7.25, 1.125, 0.0412345678])
+def test_seconds_since_midnight_are_not_taken_for_days(read, step):
+    lines = (f"{40_000 + step * n},9,1" for n in range(40))
+    trace = read("\n".join(["timestamp,input_tokens,output_tokens", *lines]))
+    assert unknown(trace) == ["time_unit_unknown"]
 
 
 @pytest.mark.parametrize("case", UNKNOWN)
@@ -113,7 +140,7 @@ def test_what_the_user_said_stays_known(cli, save, tmp_path):
 @pytest.mark.parametrize(
     ("column", "times", "seconds"),
     [
-        ("TIMESTAMP,ContextTokens,GeneratedTokens", ("45246.75", "45247.5"), 64_800),
+        ("TIMESTAMP,ContextTokens,GeneratedTokens", ("45246.7500001", "45247.5000001"), 64_800),
         ("timestamp,input_length,output_length", ("45246.7618518519", "45249.7625"), 259_256),
         ("timestamp,input_length,output_length", ("20250228235950", "20250301000020"), 30),
         ("timestamp,input_length,output_length", ("202503011059", "202503011101"), 120),

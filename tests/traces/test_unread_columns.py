@@ -70,3 +70,43 @@ def test_a_providers_names_do_not_say_what_a_time_counts(read):
     rows = [{"timestamp": time, "input_tokens": 9, "output_tokens": 1} for time in (0, 250)]
     assert (read(rows).format, unknown(read(rows))) == ("usage", ["time_unit_unknown"])
     assert unknown(read(rows, time_unit="s")) == []
+
+
+@pytest.mark.parametrize("container", [lines, parquet])
+def test_a_count_inside_an_object_is_found_too(read, container):
+    content = container(table(metadata=[{"team": "a", "cache": {"read": 900}}] * 3))
+    with pytest.raises(DataError, match=r"--column cache_read_tokens=metadata\.cache\.read"):
+        read(content)
+    assert totals(read(content, column="cache_read_tokens=metadata.cache.read"))[1] == 3003
+
+
+def test_columns_can_be_added_or_joined(read):
+    text = "date,time,input_tokens,output_tokens,cache_write_5m,cache_write_1h\n"
+    text += "2026-06-01,23:59:58,5,1,100,\n2026-06-02,00:00:03,5,1,20,3000\n"
+    with pytest.raises(DataError, match="'cache_write_1h' is not read"):
+        read(text, column="cache_write_tokens=cache_write_5m")
+    column = {"cache_write_tokens": "cache_write_5m+cache_write_1h"}
+    assert "--column timestamp=date+time" in read(text, column=column).warnings[0]
+    assert totals(read(text, column=column | {"timestamp": "date+time"})) == (2, 3130, 2, 5)
+
+
+def test_a_count_of_messages_is_no_prompt(read):
+    rows = table(messages=[2, 4, 6], prompt=[{"id": "greeting", "version": 3}] * 3)
+    assert contents(read(rows)) == contents(read(table()))
+
+
+def test_calls_that_failed_or_generate_nothing_are_skipped(read):
+    rows = table(status=[200, 429, 200], path=["/v1/chat", "/v1/chat", "/v1/embeddings"])
+    rows[1]["input_tokens"] = None
+    assert (totals(read(rows)), read(rows).skipped) == ((1, 100, 5, 0), 2)
+
+
+def test_a_row_of_totals_is_no_request(read):
+    with pytest.raises(DataError, match="line 4: this is a row of totals"):
+        read("user,input_tokens,output_tokens\na,5,1\nb,6,1\nTotal,11,2\n")
+
+
+def test_dates_without_a_time_of_day_show_no_load(read):
+    rows = [table()[0] | {"timestamp": f"2026-06-0{1 + n % 3}", "id": n} for n in range(30)]
+    assert unknown(read(rows)) == ["clock_too_coarse"]
+    assert unknown(read(rows, spread_ties=True)) == []

@@ -33,7 +33,7 @@ from kvreplay.trace.tools.sessions import LONGEST_GAP_NS, steady_sessions
 from kvreplay.trace.tools.starts import resample
 from kvreplay.trace.tools.subset import take
 from kvreplay.trace.tree.replies import assume_replies, prompts_with_replies
-from kvreplay.trace.tree.sharing import common_depths, families
+from kvreplay.trace.tree.sharing import common_depths, families, names_conversations
 from kvreplay.words.notices import Notice, notice
 
 _NOTABLE_REUSE = 0.25  # of the prompt tokens
@@ -137,8 +137,9 @@ class Traffic:
     ) -> Ints:
         """Each request's hit tokens in one cache that sees them all."""
         trace, prompts, size = self.trace, self.prompts, self.block_size
-        if ttl_s:  # it needs the time between a conversation's turns, and no more
-            trace.require_load(apart_from=("no_common_clock", "outputs_unknown"))
+        if ttl_s:  # where there are conversations, the time between their turns is what counts
+            starts = ["no_common_clock"] if names_conversations(trace) else []
+            trace.require_load(apart_from=[*starts, "outputs_unknown"])
         # The trace's own clock is kept, so the time to live is stretched instead.
         ns_per_s = 1e9 * self.load.speedup
         ttl_ns = min(int(np.ceil(round(ttl_s * ns_per_s, 3))), 2**62)

@@ -7,7 +7,7 @@ EXPECTED = "a number, or a date such as 2024-05-31 18:00:03.25"
 
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _CLOCK = (
-    r"(?:[T_:, ]+(?P<hour>\d\d?):(?P<minute>\d\d)(?P<seconds>:\d\d(?:[.,]\d+)?)?"
+    r"(?:[T_:,@ ]+(?P<hour>\d\d?):(?P<minute>\d\d)(?P<seconds>:\d\d(?:[.,]\d+)?)?"
     r" ?(?P<half>[AP]M)? ?(?:Z|UTC|GMT)?(?P<zone>[+-]\d\d(?::?\d\d)?)?(?: UTC)?)?"
 )
 _FORMS = (

@@ -9,6 +9,7 @@ from kvreplay.tables.streams import MAX_RECORD_BYTES, Lines
 from kvreplay.words.formatting import counted
 
 MAX_TITLE_LINES = 100
+SUMS = {"total", "totals", "grand total", "sum", "average"}  # label a last row that is no data
 _DELIMITERS = ",;\t|"
 
 

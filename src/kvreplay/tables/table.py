@@ -7,12 +7,10 @@ from typing import NamedTuple, NoReturn
 
 from kvreplay.errors import DataError
 from kvreplay.tables.cells import plain_name, shown
-from kvreplay.tables.delimited import Delimited
+from kvreplay.tables.delimited import SUMS, Delimited
 from kvreplay.tables.notation import Notation
 from kvreplay.tables.streams import BrokenStream, Lines, Stream, as_text, unpacked
 from kvreplay.words.notices import Notice, notice
-
-_SUMS = {"total", "totals", "grand total", "sum", "average"}
 
 
 class TableKind(NamedTuple):
@@ -91,7 +89,7 @@ def read_table(text: Stream, kind: TableKind) -> SmallTable:
     placed = [TableRow(f"{text.name}, {line}", row, notation) for line, row in rows.items()]
     unknown = [_tidied(name) for name in file.names if name and not known([name])]
     warnings = [warning.about(text.name) for warning in notation.warnings()]
-    if placed and _SUMS.intersection(cell.lower() for cell in placed[-1].cells.values()):
+    if placed and SUMS.intersection(cell.lower() for cell in placed[-1].cells.values()):
         warnings.append(notice("row_of_totals").about(placed[-1].place))
     return SmallTable(placed, columns, unknown, warnings)
 

@@ -6,7 +6,6 @@ off from the true one by a secret of their own, of up to 73 years.
 
 import os
 from contextlib import suppress
-from hashlib import sha256
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 
@@ -17,6 +16,8 @@ _KEY_BYTES = 32
 
 def hidden(start: Start) -> Start:
     """From a date. Its clock's name is the same for all that this user converts."""
+    from hashlib import sha256  # it loads OpenSSL, which no other command needs
+
     key = _key()
     offset_ns = int.from_bytes(sha256(b"offset" + key).digest()) % 2**61
     return Start(sha256(b"name" + key).hexdigest()[:16], start.ns - offset_ns)

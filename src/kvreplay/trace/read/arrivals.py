@@ -14,6 +14,7 @@ from kvreplay.words.notices import notice
 
 DEFAULT_RATE = 1.0
 _TOO_LONG = "the arrivals span more than 146 years; check --time-unit and --rate"
+_LONGEST_TICK_NS = 600 * 10**9
 _YEAR_NS = 365 * 86400 * 10**9
 
 
@@ -110,7 +111,9 @@ def check_ticks(arrival_ns: Ints, spread: bool, log: Log) -> Ints:
     firsts = np.flatnonzero(np.concatenate([[True], gaps > 0]))
     sizes = np.diff(firsts, append=len(arrival_ns))
     if not spread:
-        if tick_ns > 10**7:
+        if tick_ns > _LONGEST_TICK_NS:
+            log.warn(notice("clock_too_coarse", tick_s=tick_ns / 1e9))
+        elif tick_ns > 10**7:
             log.warn(notice("coarse_clock", tick_s=tick_ns / 1e9, most=int(sizes.max())))
         return arrival_ns
     log.note(

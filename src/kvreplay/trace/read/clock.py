@@ -52,7 +52,8 @@ def settle_times(source: FileRows, options: TraceOptions) -> None:
     numeric = timed & ~is_ns
     too_large = np.zeros(len(whole), dtype=np.bool_)
     if numeric.any() and not unit_in_name(str(name)):
-        parts = whole[numeric], np.zeros(numeric.sum()) if fraction is None else fraction[numeric]
+        chosen = slice(None) if numeric.all() else numeric
+        parts = whole[chosen], np.zeros(1) if fraction is None else fraction[chosen]
         if found := numbers_as_dates(*parts, options.unit, layout.name == "azure"):
             source.file.log.note(
                 notice("dates_as_numbers", kind=found[1]), f"{name} has their size"
@@ -64,9 +65,13 @@ def settle_times(source: FileRows, options: TraceOptions) -> None:
         unit = _unit(source, whole if numeric.all() else whole[numeric], has_fractions, options)
         source.time_units.add(unit)
         scale = NS_PER_UNIT[unit]
-        too_large = numeric & (np.abs(whole) >= MAX_TIME_NS // scale)
-        ns = whole * scale + (0 if fraction is None else _fraction_ns(whole, fraction, scale))
-        rows["time"] = np.where(numeric, ns + _origins_ns(source, scale), whole)
+        most = MAX_TIME_NS // scale
+        too_large = numeric & ((whole >= most) | (whole <= -most))
+        ns = whole * scale
+        ns += _origins_ns(source, scale)
+        if fraction is not None:
+            ns += _fraction_ns(whole, fraction, scale)
+        rows["time"] = ns if numeric.all() else np.where(numeric, ns, whole)
         _reject(source, too_large, f"{name} is past 146 years in {unit}; --time-unit sets the unit")
     if is_ns.any():
         source.file.log.explain("times need no unit", f"{name} holds dates or durations")

@@ -8,11 +8,12 @@ import numpy as np
 from kvreplay.arrays import MISSING, Ints
 from kvreplay.trace.read.columns import Field
 from kvreplay.trace.read.formats.records import plain_key
-from kvreplay.trace.read.formats.usage import WHOLE_INPUT, Counts, whole_counts
+from kvreplay.trace.read.formats.usage import EITHER_WAY, WHOLE_INPUT, Counts, whole_counts
 from kvreplay.trace.read.rows import FileRows, Rows
 from kvreplay.words.notices import notice
 
 _PARTS = {*Counts._fields[3:-1], "prefix_length"}
+_CACHES = ("cache_read_tokens", "cache_write_tokens")
 _WHOLE = tuple(map(plain_key, (*WHOLE_INPUT, "input_length")))
 # Some servers count a stop token or a template's in the total alone.
 _SLACK_TOKENS, _SLACK_SHARE = 2, 0.01
@@ -33,18 +34,25 @@ def read_counts(
     if "cached_tokens" in fields:  # an observation, so a bad value is no fault of the row
         parts["cached_tokens"] = replace(fields["cached_tokens"], faults={}).counts()
     rows: Rows = {"cache_read": parts["cache_read_tokens"]}
-    if "cache_write_tokens" in fields and {"cache_read_tokens", "cache_write_tokens"}.isdisjoint(
-        renamed
-    ):
+    if "cache_write_tokens" in fields and set(_CACHES).isdisjoint(renamed):
         rows["writes"] = parts["cache_write_tokens"] > 0
     parts = {name: np.maximum(values, 0) for name, values in parts.items()}
     prefix, total = parts.pop("prefix_length"), parts["total_tokens"]
     if "prefix_length" in fields:
         rows["prefix"] = prefix
-    if is_flat and {"cache_read_tokens", "cache_write_tokens"}.isdisjoint(renamed):
-        parts["cache_inside"] += plain_key(fields["input_length"].name).endswith(_WHOLE)
+    caches = [fields[name] for name in _CACHES if name in fields]
+    if is_flat and set(_CACHES).isdisjoint(renamed):
+        is_whole = "cached_tokens" in renamed or plain_key(fields["input_length"].name).endswith(
+            _WHOLE
+        )
+        is_open = not is_whole and any(plain_key(each.name).endswith(EITHER_WAY) for each in caches)
+        parts["cache_inside"] += is_whole or is_open
+        if is_open:
+            rows["cache_is_open"] = total == 0
     has_prompt, own = prompt != MISSING, np.maximum(prompt, 0) + prefix
     is_plain = parts["cache_read_tokens"] + parts["cache_write_tokens"] == 0
+    # Beside our own names, a total may be something else, such as a limit.
+    is_plain &= not is_flat or plain_key(fields["input_length"].name) != "inputlength"
     implied = has_prompt & (output == MISSING) & is_plain & (total >= own) & (total > 0)
     output = np.where(implied, total - own, output)
     parts["total_tokens"] = total * (has_prompt & (output != MISSING))
@@ -80,6 +88,12 @@ def settle_counts(source: FileRows) -> None:
     ):
         left, is_beside = rows.pop(f"{part}_left"), rows.pop(f"{part}_is_beside")
         adds = np.isin(model, model[is_beside]) & (left > 0) & (rows[key] != MISSING)
+        if part == "cache" and (rows.pop("cache_is_open", np.False_) & (left > 0) & ~adds).any():
+            raise source.file.error(
+                "nothing shows whether its input count has the cached tokens in it. Name their "
+                "column with --column cached_tokens=NAME if so, or else with --column "
+                "cache_read_tokens=NAME"
+            )
         if adds.any():
             rows[key] = rows[key] + np.where(adds, left, 0)
             side = "output" if key == "output" else "input"

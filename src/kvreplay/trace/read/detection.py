@@ -23,30 +23,33 @@ from kvreplay.trace.read.formats.format import (
     unit_in_name,
 )
 from kvreplay.trace.read.formats.history import ResponseStore
-from kvreplay.trace.read.formats.mooncake import CUSTOM
 from kvreplay.trace.read.formats.native import NATIVE
 from kvreplay.trace.read.formats.records import Record
 from kvreplay.trace.read.formats.table import FORMATS
 from kvreplay.trace.read.formats.unpacking import Unpacking
 from kvreplay.trace.read.formats.usage import Counts, count_columns
 from kvreplay.trace.read.log import PER_ITEM
+from kvreplay.trace.read.matching import detect, locate_fields
 from kvreplay.trace.read.pages import Page, page_of_records
 from kvreplay.trace.read.paths import (
     Path,
     conflicts,
     fetch,
     find_paths,
-    leads_somewhere,
     merged,
     paths_in,
+    sums_among,
+    with_sums,
 )
 from kvreplay.trace.read.rows import FileRows
 from kvreplay.trace.read.stored import METADATA_KEY, read_facts
 from kvreplay.trace.read.tags import TAG
-from kvreplay.trace.read.unread import is_suspect, likely_time, why_unsure
+from kvreplay.trace.read.unread import is_a_name, likely_time, suspects_in, why_unsure
 from kvreplay.words.formatting import first_few
 from kvreplay.words.notices import notice, restored
 
+NAME = "name "  # before a column of ids that no field is read from
+_ONE_LIFETIME = re.compile(r"[^+]*cache[^+]*(5_?m|1_?h)[^+]*$", re.IGNORECASE)
 _PROMPT_FIELDS = ("input_length", *CONTENT)
 _COUNT_FIELDS = (*Counts._fields[:2], *Counts._fields[3:-1], "prefix_length", "block_size")
 _TIME_FIELDS = ("timestamp", "delay")
@@ -81,18 +84,20 @@ class Detector:
             source.number, warn, frozenset(self.renamed), responses, bool(options.format)
         )
         self._unread: dict[tuple[str, ...], list[str]] = {}  # by the names of a page
+        self._suspects: dict[tuple[str, ...], list[str]] = {}  # columns or paths, likewise
         self._unseen: dict[str, DataError] = {}  # fields whose --column no row has had so far
         self._kept = {name: name for name in options.keep}  # the column of each tag
         self._stored_tags: set[str] = set()  # in our own Parquet, those columns hold no field
         self._paths: dict[tuple[str, ...], dict[str, list[Path]]] = {}
 
     def is_header(self, names: Sequence[str]) -> bool:
+        names = [*names, *sums_among(self.renamed.values(), names)]
         if (name := self.given_format) is None:
-            return _detect(names, self.renamed) is not None
+            return detect(names, self.renamed) is not None
         layout = FORMATS[name.lower()]
         if layout.unpack and any(find_paths(each, names) for mark in layout.marks for each in mark):
             return True
-        return not _locate_fields(layout, names, self.renamed).keys().isdisjoint(_PROMPT_FIELDS)
+        return not locate_fields(layout, names, self.renamed).keys().isdisjoint(_PROMPT_FIELDS)
 
     def columns_to_read(self, sample: Page, metadata: dict[bytes, bytes]) -> Sequence[str]:
         if METADATA_KEY in metadata:
@@ -102,13 +107,17 @@ class Detector:
             self.source.block_size = max(facts.block_size or 0, 0) or None
             self.source.start = Start(facts.clock, facts.start_ns)
             self.file.log.stored += map(restored, facts.notices)
+        if sums_among(self.renamed.values(), sample.names):
+            return sample.names
         layout = self._choose_format(sample)
         if layout.unpack:
             return sample.names
         used = {path[0] for paths in self._field_paths(layout, sample).values() for path in paths}
         if "timestamp" not in self._field_paths(layout, sample):
             self.source.likely_time = likely_time(sample, self._unread[tuple(sample.names)])
-        return [name for name in sample.names if name in used or is_suspect(name)]
+        suspects = self._suspects[tuple(sample.names)]
+        used |= {path[0] for name in suspects for path in find_paths(name, sample.names)}
+        return [name for name in sample.names if name in used]
 
     def fields(self, pages: Iterable[Page]) -> Iterator[FieldPage]:
         """The pages that hold requests. They wait while a later row may say how to read them."""
@@ -141,6 +150,7 @@ class Detector:
         for page in pages:
             if len(page.places) or page.names:
                 page = self._unwrapped(page) if self.file.container == "JSON" else page
+                page = with_sums(page, self.renamed.values())
                 layout = self._choose_format(page)
                 page = self._unpacked(page, layout.unpack) if layout.unpack else page
                 if len(page.places):
@@ -152,7 +162,7 @@ class Detector:
 
     def _unwrapped(self, page: Page) -> Page:
         """The rows of a file such as {"data": [rows]}."""
-        if len(page.places) != 1 or _detect(page.names, self.renamed, page):
+        if len(page.places) != 1 or detect(page.names, self.renamed, page):
             return page
         wrapper = page.records()[0]
         lists = [v for v in wrapper.values() if isinstance(v, list) and v]
@@ -162,13 +172,13 @@ class Detector:
         places = page.places[0] % PER_ITEM + PER_ITEM * np.arange(1, len(lists[0]) + 1)
         stated = {key: value for key, value in wrapper.items() if key.lower() == "block_size"}
         inner = page_of_records([stated | row for row in lists[0]], places, page.broken)
-        return inner if _detect(inner.names, self.renamed, inner) else page
+        return inner if detect(inner.names, self.renamed, inner) else page
 
     def _choose_format(self, page: Page) -> Format:
         if self.source.format is not None:
             return self.source.format
         if (given := self.given_format) is None:
-            found = _detect(page.names, self.renamed, page)
+            found = detect(page.names, self.renamed, page)
         else:
             layout = FORMATS[given.lower()]
             fits = layout.unpack is not None or self.is_header(page.names)
@@ -249,7 +259,7 @@ class Detector:
             elif not (layout.unpack or self.given_format):
                 self._refuse_another_clock(layout, page)
             free = [name for name in names if name not in self._stored_tags]
-            places = self._paths[names] = _locate_fields(layout, free, self.renamed)
+            places = self._paths[names] = locate_fields(layout, free, self.renamed)
             for name, column in self._kept.items():
                 if paths := find_paths(column, names)[:1]:
                     places[TAG + name] = paths
@@ -262,12 +272,17 @@ class Detector:
             is_read = re.compile(layout.also_reads or "$^", re.IGNORECASE).match
             known = count_columns(dict.fromkeys(unused)) if layout.unpack else ()
             self._unread[names] = [n for n in unused if not (is_read(n) or n in known)]
+            read = [".".join(path) for paths in places.values() for path in paths]
+            judged = self._unread[names] if layout.unpack else free
+            self._suspects[names] = suspects_in(page, judged, read) if self._judges(layout) else []
+            if "request_id" not in places and self._judges(layout):
+                places |= {NAME + n: [(n,)] for n in unused if is_a_name(n) and names.count(n) == 1}
             for name in self._absent:
                 places.pop(name, None)
         return self._paths[names]
 
     def _refuse_another_clock(self, layout: Format, page: Page) -> None:
-        other, evidence = _detect(page.names, self.renamed, page) or (layout, "")
+        other, evidence = detect(page.names, self.renamed, page) or (layout, "")
         if other.time_unit and layout.time_unit not in (None, other.time_unit):
             raise self.file.error(
                 f"the file began as {layout.name}, but near here it turns into {other.name} "
@@ -307,67 +322,26 @@ class Detector:
 
     def _check_unread(self, layout: Format, page: Page, fields: Mapping[str, Field]) -> None:
         unread, times = self._unread[tuple(page.names)], fields.get("timestamp")
-        if not unread:
-            return
-        if times is None and "timestamp" not in self._absent:
+        if unread and times is None and "timestamp" not in self._absent:
             self.source.likely_time = self.source.likely_time or likely_time(page, unread)
-        if self.given_format or layout is NATIVE or (layout.unpack and not layout.also_reads):
+        if self.given_format or not (suspects := self._suspects[tuple(page.names)]):
             return
         has_all_times = times and not (isinstance(times.column, list) and None in times.column)
-        settled = {*fields, *self._absent}
-        if why := why_unsure(page, unread, settled, bool(has_all_times), layout.name):
+        # Anthropic counts the writes of each time to live apart, and one of them is not all.
+        settled = {name for name, field in fields.items() if not _ONE_LIFETIME.match(field.name)}
+        settled |= self._absent
+        if why := why_unsure(page, suspects, settled, bool(has_all_times), layout.name):
             raise self.file.error(why, page.places[0])
+
+    def _judges(self, layout: Format) -> bool:
+        """Whether its rows have the user's own columns."""
+        return layout is not NATIVE and (layout.unpack is None or layout.also_reads is not None)
 
     def _check_time_column(self, name: str) -> None:
         """Columns that stand in for each other, from page to page, must count in the same unit."""
         first = self.source.time_column = self.source.time_column or name
         if unit_in_name(name) != unit_in_name(first):
             raise self.file.error(f"the time is first in {first}, then in {name}")
-
-
-def _detect(
-    columns: Sequence[str], renamed: Mapping[str, str], page: Page | None = None
-) -> tuple[Format, str] | None:
-    """The format and the evidence for it. Without a page, nothing is known of nested objects."""
-    taken = set(map(plain_name, renamed.values()))
-    free = [column for column in columns if plain_name(column) not in taken]
-
-    def has(name: str) -> bool:
-        return any(
-            len(path) == 1 or (page and leads_somewhere(page, path))
-            for path in find_paths(name, free)
-        )
-
-    for candidate in FORMATS.values():
-        if any(has(name) or name in renamed for name in candidate.unless):
-            continue
-        for mark in candidate.marks:
-            if all(map(has, mark)):
-                return candidate, f"it has {' and '.join(mark)}"
-    if any(
-        find_paths(renamed[field], columns)
-        for field in ("input_length", *CONTENT)
-        if field in renamed
-    ):
-        return CUSTOM, "from --column"
-    return None
-
-
-def _locate_fields(
-    layout: Format, columns: Sequence[str], renamed: Mapping[str, str]
-) -> dict[str, list[Path]]:
-    """Where to look for each field, best place first."""
-    taken = set(map(plain_name, renamed.values()))
-    free = [column for column in columns if plain_name(column) not in taken]
-    places = {}
-    for field in dict.fromkeys([*FIELDS, *layout.names]):
-        if field in renamed:
-            paths = find_paths(renamed[field], columns)
-        else:
-            paths = [path for name in layout.columns(field) for path in find_paths(name, free)]
-        if paths:
-            places[field] = list(dict.fromkeys(paths))
-    return places
 
 
 def _listed(names: Sequence[str]) -> str:

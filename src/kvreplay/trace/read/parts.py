@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from kvreplay.arrays import MISSING, Ints
+from kvreplay.arrays import MISSING, Ints, first_with
 from kvreplay.errors import DataError
 from kvreplay.trace.limits import EPOCH_NS, MAX_TIME_NS
 from kvreplay.trace.model import DATES, RELATIVE, Start
@@ -56,8 +56,7 @@ def align_clocks(files: Sequence[FileRows], options: TraceOptions, log: Log) -> 
             _shift(source, first - earliest)
     spans = sorted(clocks.get(RELATIVE, ()), key=lambda span: span[:2])
     overlaps = any(b[0] < a[1] or b[0] == a[0] for a, b in pairwise(spans))
-    is_said = options.shared_ids or is_one_output  # that they are parts of one trace
-    if not merge and (len(clocks) > 1 or (overlaps and not is_said)):
+    if not merge and (len(clocks) > 1 or (overlaps and not is_one_output)):
         log.warn(notice("clocks_unknown", names=_names(clocked)))
     return Start(next(iter(clocks)), earliest) if len(clocks) == 1 and clocked == files else None
 
@@ -127,7 +126,7 @@ def _depths(source: FileRows) -> tuple[Ints, Ints]:
 
 
 def _sessions_agree(files: Sequence[FileRows]) -> bool | None:
-    """A chat id names one request, so files that have the same one each number their own."""
+    """A chat id names one request, so files that give one to two each number their own."""
 
     def distinct(key: str) -> list[Ints]:
         columns = (source.rows[key] for source in files if key in source.rows)
@@ -136,8 +135,10 @@ def _sessions_agree(files: Sequence[FileRows]) -> bool | None:
     def have_any_in_common(each: list[Ints]) -> bool:
         return len(each) > 1 and len(np.unique(keys := np.concatenate(each))) < len(keys)
 
+    chats = [source.rows for source in files if "chat" in source.rows]
     if have_any_in_common(distinct("chat")):
-        return False
+        name, length = (np.concatenate([rows[key] for rows in chats]) for key in ("chat", "input"))
+        return bool((length == length[first_with(name)]).all())  # then the files overlap
     sessions = distinct("session")
     if not have_any_in_common(sessions):
         return True

@@ -2,7 +2,7 @@
 
 | stage | turns | into |
 |---|---|---|
-| sources | paths | files |
+| inputs, sources | paths | files |
 | containers/ | a file's bytes | pages of records |
 | detection, unread, formats/ | records | fields, by the format's names for them |
 | reader, counts, observed | fields | rows of numbers, and a tree of block ids |
@@ -11,12 +11,8 @@
 | conversations, arrivals, assumed | all rows | conversations, in order of arrival |
 """
 
-import sys
-from collections.abc import Iterable, Mapping
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import replace
-from functools import partial
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -31,37 +27,33 @@ from kvreplay.trace.read.arrivals import check_ticks, place_arrivals
 from kvreplay.trace.read.assumed import assume_prefixes
 from kvreplay.trace.read.block_size import settle_block_size
 from kvreplay.trace.read.clock import check_pace, settle_times
-from kvreplay.trace.read.containers.opening import file_pages
-from kvreplay.trace.read.containers.records import record_pages
-from kvreplay.trace.read.detection import Detector
 from kvreplay.trace.read.evidence import (
     check_cached_tokens,
     hits_far_above_ceiling,
     settle_latencies,
 )
-from kvreplay.trace.read.formats.history import ResponseStore
 from kvreplay.trace.read.formats.native import NATIVE
+from kvreplay.trace.read.inputs import read_files
 from kvreplay.trace.read.log import FileLog, Log
 from kvreplay.trace.read.parts import align_clocks, separate_conversions, settle_ids
 from kvreplay.trace.read.reader import RowReader
 from kvreplay.trace.read.repeats import (
     drop_copied_rows,
     drop_nested,
+    key_by_request_id,
     mend_placeholders,
     merge_repeats,
     without_copied_files,
 )
 from kvreplay.trace.read.rows import FileRows, Rows, join, select
-from kvreplay.trace.read.sources import STDIN, list_files
 from kvreplay.trace.read.stored import MADE_UP, MADE_UP_KEY, ONLY_PREFILL, unanswered
 from kvreplay.trace.tree import lineage
 from kvreplay.trace.tree.blocks import parted, recut
 from kvreplay.trace.tree.replies import link_replies
-from kvreplay.words.formatting import counted, first_few, flag
+from kvreplay.words.formatting import counted, flag
 from kvreplay.words.notices import notice, restored
 
 _CANCELLED = 0.05  # of the requests, which may well have ended before their output was counted
-_PAGES_TO_JUDGE = 4
 
 
 def load_trace(given: Any, options: TraceOptions, progress: Progress | None = None) -> Trace:
@@ -71,7 +63,7 @@ def load_trace(given: Any, options: TraceOptions, progress: Progress | None = No
     log = Log(options.skip_bad)
     reader = RowReader(options)
     with closing(reader.responses):
-        everything = _read_files(given, reader, log, progress or ignore_progress)
+        everything = read_files(given, reader, log, progress or ignore_progress)
     _warn_of_mixtures(everything, reader, log)
     files, block_size, first = _settle_files(everything, options, log)
     formats = [source.format for source in files if source.format]
@@ -152,6 +144,10 @@ def _settle_files(
         settle_latencies(source, options)
         check_cached_tokens(source)
         settle_times(source, options)
+        if (
+            output := source.rows["output"]
+        ).size and output.max() <= 0:  # as Baseten's exports have
+            source.rows["output"] = np.full(len(output), MISSING)
     block_size = settle_block_size(_with_rows(everything, log), options.block_size, log)
     files = _with_rows(everything, log)
     if (options.copies or "").lower() != "keep":
@@ -167,10 +163,12 @@ def _settle_files(
 
 
 def _count_each_once(rows: Rows, start: Start | None, options: TraceOptions, file: FileLog) -> None:
-    merge_repeats(rows, file.log)
     if (copies := (options.copies or "").lower()) != "keep":
         is_dated = start is not None and start.clock == DATES
-        drop_copied_rows(rows, is_dated, copies, file.name, file.log)
+        if "request_key" not in rows:  # the format says which rows are one
+            drop_copied_rows(rows, is_dated, copies, file.name, file.log)
+            key_by_request_id(rows, copies, file.name)
+    merge_repeats(rows, file.log)
     drop_nested(rows, file.log)
     if "padded" in rows and rows["padded"].any():
         file.log.warn(notice("prompts_in_part", count=int(rows["padded"].sum())))
@@ -181,7 +179,7 @@ def _settle_outputs(rows: Rows, options: TraceOptions, log: Log) -> None:
     output = rows["output"]
     if output.min() > 0:
         return
-    unknown = int((output == MISSING).sum()) if output.max() > 0 else len(output)
+    unknown = int((output == MISSING).sum())
     rows["output"] = np.maximum(output, 0)
     if unknown and (options.only_prefill or ONLY_PREFILL.code in (n.code for n in log.stored)):
         log.note(notice("only_prefill"), "from --only-prefill")
@@ -219,62 +217,6 @@ def _refuse_changes(trace: Trace, options: TraceOptions) -> None:
             raise UsageError(
                 f"{flag(name)} cannot change a trace that has been read; give it to read_trace"
             )
-
-
-def _read_files(given: Any, reader: RowReader, log: Log, progress: Progress) -> list[FileRows]:
-    polars = sys.modules.get("polars")  # whoever has a frame has imported it
-    if polars and isinstance(given, polars.DataFrame | polars.LazyFrame):
-        from kvreplay.trace.read.containers.frames import exportable
-
-        given = exportable(given)
-    if hasattr(given, "__arrow_c_stream__"):
-        from kvreplay.trace.read.containers.arrow_pages import table_pages
-
-        table = FileRows(FileLog("the table", log, unit="row"))
-        reader.read(
-            table,
-            Detector(table, reader.options, reader.responses).fields(
-                table_pages(given, table.file)
-            ),
-        )
-        return [table]
-    is_many = isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping)
-    items = list(given) if is_many else [given]
-    if is_many and items and isinstance(items[0], Mapping):
-        table = FileRows(FileLog("the list", log, unit="row"))
-        reader.read(
-            table, Detector(table, reader.options, reader.responses).fields(record_pages(items))
-        )
-        return [table]
-    files, ignored = list_files(items, partial(_is_trace, reader.options))
-    if ignored:
-        log.warn(notice("skipped_files", count=len(ignored), names=first_few(ignored, 5)))
-
-    def report(index: int, done: float) -> None:
-        progress("reading", (index + done) / len(files))
-
-    sources = []
-    for index, path in enumerate(files):
-        file = FileLog("standard input" if path == STDIN else path, log)
-        source = FileRows(file, index)
-        detector = Detector(source, reader.options, reader.responses)
-        # Left to the collector after an error, a reader's thread could be joined from any other.
-        with closing(file_pages(path, file, detector, partial(report, index))) as pages:
-            reader.read(source, detector.fields(pages))
-        sources.append(source)
-        report(index, 1.0)
-    return sources
-
-
-def _is_trace(options: TraceOptions, path: str) -> bool:
-    """By its first records."""
-    source = FileRows(FileLog(path, Log(skip_bad=True)))
-    with suppress(DataError), closing(ResponseStore()) as responses:
-        detector = Detector(source, options, responses)
-        pages = file_pages(path, source.file, detector, lambda done: None)
-        with closing(pages):
-            next(detector.fields(islice(pages, _PAGES_TO_JUDGE)), None)
-    return source.format is not None
 
 
 def _with_rows(files: list[FileRows], log: Log) -> list[FileRows]:

@@ -1,5 +1,7 @@
 """Fields to rows, a page at a time: it chains each request's ids, and keeps a few numbers."""
 
+import re
+from collections import Counter
 from collections.abc import Iterable, Mapping
 
 import numpy as np
@@ -13,9 +15,11 @@ from kvreplay.trace.read.columns import Field
 from kvreplay.trace.read.content import ContentReader, Encoder
 from kvreplay.trace.read.conversations import bridge_gaps
 from kvreplay.trace.read.counts import read_counts, settle_counts
-from kvreplay.trace.read.detection import FieldPage
+from kvreplay.trace.read.detection import NAME, FieldPage
+from kvreplay.trace.read.formats.calls import FAILED
 from kvreplay.trace.read.formats.format import CACHE_KEYS, CONTENT, Format
 from kvreplay.trace.read.formats.history import ResponseStore
+from kvreplay.trace.read.log import Log
 from kvreplay.trace.read.observed import ObservedReader
 from kvreplay.trace.read.pages import as_list
 from kvreplay.trace.read.rows import FileRows, Rows, join, rekey, select, sizes_that_fit
@@ -27,6 +31,14 @@ from kvreplay.words.notices import notice
 
 SAMPLE_IDS = 2**14  # of each file, to tell whether its ids mean the same as another's
 _FIRST_OWN_ID, _MOST_OWN_IDS = 2**61, 2**17  # the second, for one prompt
+_UNSERVED = (
+    ("status", re.compile(r"^([45]\d\d(\.0)?|error|failed|failure)$", re.IGNORECASE), FAILED),
+    (
+        "endpoint",
+        re.compile(r"/(embeddings|rerank|moderations)\b"),
+        "of other calls than generation",
+    ),
+)
 _NO_PARENT = -1
 _SUBAGENT_ROUNDING = 1.0  # seconds: WEKA's requests are timed to the second, sub-agents finer
 
@@ -89,6 +101,9 @@ class FieldReader:
             rows["output_estimate"] = counts("output_estimate")
         names = fields.keys() & {"request_id", "inside", "prefix_group"}
         rows |= {name: fields[name].labels() for name in names}
+        for name in fields:
+            if name.startswith(NAME):
+                rows["names"] = 3 * rows.get("names", 0) + fields[name].labels()
         # Ids that a trace gives are taken to be those of one model, whatever it names.
         for place, name in enumerate((*CACHE_KEYS, "model")[: 2 + self.source.hashes_content]):
             if name in fields:
@@ -148,6 +163,19 @@ class FieldReader:
         return rows
 
 
+def _unserved(fields: Mapping[str, Field], log: Log) -> set[int]:
+    """The rows of calls that failed or generate nothing, which this counts."""
+    rows: set[int] = set()
+    for name, pattern, why in _UNSERVED:
+        if name in fields:
+            values = list(map(str, as_list(fields[name].column)))
+            fitting = set(filter(pattern.search, set(values)))
+            found = {row for row, value in enumerate(values) if value in fitting} - rows
+            log.left_out += Counter({why: len(found)})
+            rows |= found
+    return rows
+
+
 class _LeftOut:
     """The bad and empty requests of one file, so far."""
 
@@ -197,9 +225,11 @@ class RowReader:
         rows |= self.tags.read(source, page.fields)
         if "e2e" in rows and page.format.states_waits:
             rows["states_waits"] = np.ones(len(places), dtype=np.bool_)
+        unserved = _unserved(page.fields, file.log)
+        faults = {row: why for row, why in faults.items() if row not in unserved}
         file.reject_all(page.broken + [(int(places[row]), why) for row, why in faults.items()])
         is_sound = np.ones(len(places), dtype=np.bool_)
-        is_sound[list(faults)] = False
+        is_sound[[*faults, *unserved]] = False
         if len(empty := places[is_sound & (rows["input"] == 0)]):
             file.log.empty.add(len(empty), file.where(empty[0]))
         keep = is_sound & (rows["input"] > 0)

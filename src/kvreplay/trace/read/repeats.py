@@ -16,6 +16,7 @@ _FEWEST_ROWS = 3  # that two files, or two stretches of rows, have alike only if
 _STRETCH = 8  # requests in a row
 _RARE = 0.05  # of the requests
 _PLACEHOLDER = 4  # a count this many times smaller than its text's is no count
+_SENT = ("time", "input", "output", "node", "session", "chat", "request_id")
 _NOT_OF_THE_REQUEST = ("place", "source_row")
 
 
@@ -44,6 +45,24 @@ def merge_repeats(rows: Rows, log: Log) -> None:
     select(rows, is_kept)
     merged = counted(int((~is_kept).sum()), "row")
     log.explain(f"{merged} merged into others", "they are parts or copies of the same request")
+
+
+def key_by_request_id(rows: Rows, given: str, name: str) -> None:
+    """One id and prompt on several rows may be a stream's chunks, two hops, or a retry."""
+    if "request_id" not in rows:
+        return
+    key = _fingerprints(
+        {k: rows[k] for k in ("request_id", "input", "node", "session") if k in rows}
+    )
+    key[np.isin(rows["request_id"], (0, MISSING))] = MISSING
+    again = int((first_with(key) != np.arange(len(key))).sum())
+    if given == "drop":
+        rows["request_key"] = key
+    elif again > _RARE * len(key):
+        raise DataError(
+            f"{name}: {again:,} of {len(key):,} rows have the id and the prompt of another. Give "
+            "--copies drop if such rows are one request, or --copies keep if each was served"
+        )
 
 
 def mend_placeholders(rows: Rows, log: Log) -> None:
@@ -80,15 +99,24 @@ def without_copied_files(files: Sequence[FileRows], log: Log) -> list[FileRows]:
     kept: dict[object, FileRows] = {}
     for source in files:
         rows = source.rows
-        # WEKA's conversations have ids of their own, so equal prompts are apart in the tree.
-        is_weka = "unclocked" in rows and not source.hashes_content
-        keys = ["time", "input", "output", "request_id", "id_count" if is_weka else "node"]
         mark: object = os.path.realpath(source.file.name)
         if len(files) > 1 and len(rows["input"]) >= _FEWEST_ROWS:
-            mark = _fingerprints({key: rows[key] for key in keys if key in rows}).tobytes()
+            keys = sorted(rows.keys() - _of_the_file(source))
+            mark = source.start, _fingerprints({key: rows[key] for key in keys}).tobytes()
         if (first := kept.setdefault(mark, source)) is not source:
             log.warn(notice("skipped_copied_file", name=source.file.name, first=first.file.name))
     return list(kept.values())
+
+
+def _of_the_file(source: FileRows) -> set[str]:
+    """The keys of rows that differ between a file and its copy."""
+    assert source.format is not None
+    keys = {*_NOT_OF_THE_REQUEST}
+    if source.format.unpack:  # it may name a session by the file's number
+        keys |= {"session", "chat", "parent"}
+    if source.format.short_ids or "padded" in source.rows:  # some ids are the file's alone
+        keys |= {"node", "reply_node"}
+    return keys
 
 
 def drop_copied_rows(rows: Rows, is_dated: bool, given: str, name: str, log: Log) -> None:
@@ -96,18 +124,28 @@ def drop_copied_rows(rows: Rows, is_dated: bool, given: str, name: str, log: Log
 
     `given` is that of --copies.
     """
-    node = rows["node"] + 1
-    maybe = np.flatnonzero(np.bincount(node)[node] > 1)
-    key = _fingerprints({k: v[maybe] for k, v in rows.items() if k not in _NOT_OF_THE_REQUEST})
-    if np.diff(np.sort(key)).all():
+    node = rows["node"]
+    maybe = np.flatnonzero(_is_repeated(node))
+    some = {key: rows[key][maybe] for key in rows if key not in _NOT_OF_THE_REQUEST}
+    is_named = ~np.isin(some.get("request_id", 0), (0, MISSING)) | (
+        some.get("chat", MISSING) != MISSING
+    )
+    # Two exports of one named request need not have the same observations.
+    key = _fingerprints({k: v if k in _SENT else np.where(is_named, 0, v) for k, v in some.items()})
+    in_order = np.sort(key)
+    twinned = maybe[np.isin(key, in_order[1:][in_order[1:] == in_order[:-1]])]
+    # Without dates or names, only a stretch of twins can be copies.
+    length = min(_STRETCH, len(node)) - 1
+    has_stretch = length and (twinned[length:] - twinned[:-length] == length).any()
+    may_be_single = given or is_dated or not rows.keys().isdisjoint(("request_id", "chat"))
+    if not (len(twinned) and (has_stretch or may_be_single)):
         return
     first, rank = np.arange(len(node)), np.zeros(len(node), np.int64)
     first[maybe], rank[maybe] = maybe[first_with(key)], times_seen(key)
     twins = np.bincount(first, minlength=len(first))  # of the first of each, itself included
-    copies = twins if given == "drop" else _copies_of_each(rows, twins, is_dated)
-    has_id = rows.get("request_id", 0 * rank) != 0
-    has_id &= rows.get("request_id", rank) != MISSING
-    has_id |= rows.get("chat", MISSING) != MISSING
+    copies = twins if given == "drop" else _copies_of_each(rows, first, twins, is_dated)
+    has_id = np.zeros(len(node), np.bool_)
+    has_id[maybe] = is_named
     is_copy = (rank >= (twins // np.maximum(copies, 1))[first]) | (has_id & (rank > 0))
     if not is_copy.any():
         return
@@ -122,21 +160,34 @@ def drop_copied_rows(rows: Rows, is_dated: bool, given: str, name: str, log: Log
     log.left_out["that are copies of others (--copies keep counts them)"] += int(is_copy.sum())
 
 
-def _copies_of_each(rows: Rows, twins: Ints, is_dated: bool) -> Ints:
+def _is_repeated(node: Ints) -> Bools:
+    """Whether another row may have the same prompt. NONE takes the last place."""
+    row = np.empty(int(node.max()) + 2, np.int32)
+    row[node] = numbers = np.arange(len(node), dtype=np.int32)
+    has_several = np.zeros(len(row), np.bool_)
+    has_several[node[row[node] != numbers]] = True
+    return has_several[node]
+
+
+def _copies_of_each(rows: Rows, first: Ints, twins: Ints, is_dated: bool) -> Ints:
     """For the first of each set of twins: how many times over its requests were logged.
 
     A benchmark that repeats a prompt has one output length, or a new one each time. Only copying
-    gives a stretch of unlike requests that each come again with the same output.
+    gives a stretch of unlike requests that each come again with the same output, or much later
+    in the file.
     """
     copies, time, output = np.ones_like(twins), rows["time"], rows["output"]
     distinct = np.flatnonzero((twins > 0) & (time != MISSING))
     distinct = distinct[np.argsort(time[distinct], kind="stable")]
+    last = np.zeros_like(first)
+    last[first] = np.arange(len(first))
     has_twin: Bools = twins[distinct] > 1
     edges = np.flatnonzero(np.diff(has_twin, prepend=False, append=False)).reshape(-1, 2)
     for start, end in edges[np.diff(edges)[:, 0] >= min(_STRETCH, len(distinct))].tolist():
         stretch = distinct[start:end]
         outputs, prompts = (len(np.unique(rows[key][stretch])) for key in ("output", "input"))
-        if outputs >= _FEWEST_ROWS and prompts >= min(len(stretch) / 2, _STRETCH**2):
+        is_far = np.median((last[stretch] - stretch) / (twins[stretch] - 1)) >= _STRETCH
+        if (outputs >= _FEWEST_ROWS or is_far) and prompts >= min(len(stretch) / 2, _STRETCH**2):
             copies[stretch] = twins[stretch].min()
     if is_dated and (np.diff(time[distinct]) == 0).sum() < _RARE * len(distinct):
         # On a clock so fine that requests hardly ever tie, a single pair is no chance either.

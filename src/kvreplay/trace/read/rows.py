@@ -18,6 +18,7 @@
 | prefix, prefix_group | how many of its first tokens it shares with the others of its group |
 | padded | its ids or its prompt were not all there, and ids of its own fill it up |
 | request_id, inside | numbers for its name and, for a span, for that of the one around it |
+| names | a number for its other ids, which only tell it from a copy |
 | output_estimate | tokens, from the text of a reply whose count may be a placeholder |
 | owner | the number of the file whose own ids it has, where each has its own |
 | reply_blocks, reply_node | as id_count and node, for the full blocks of prompt + reply |

@@ -18,13 +18,12 @@ def numbers_as_dates(
     """
     least, most = int(whole.min()), int(whole.max())
     if _SERIALS[0] <= least and most < _SERIALS[1] and unit in (None, "d"):
-        # Seconds since midnight have this size too. They would not all be within one second, nor
-        # would their fractions, as parts of a day, all fall on whole seconds.
+        # Seconds since midnight have this size too. They are seldom finer than microseconds, would
+        # not all be within one second, and as parts of a day would not fall on whole seconds.
         seconds = fraction * 86400
-        is_finer_than_ms = (np.abs(fraction * 1000 - np.rint(fraction * 1000)) > 1e-4).any()
+        is_fine = (np.abs(fraction * 1e6 - np.rint(fraction * 1e6)) > 1e-3).any()
         on_seconds = (np.abs(seconds - np.rint(seconds)) < 1e-3).all()
-        is_sure = expects_dates or (is_finer_than_ms and (on_seconds or most - least <= 1))
-        if unit or (is_sure and fraction.any()):
+        if unit or (is_fine and (expects_dates or on_seconds or np.ptp(whole + fraction) < 1)):
             within_ns = np.rint(seconds * 1e5).astype(np.int64) * 10**4  # as exact as 15 digits are
             return (whole - _SERIAL_OF_EPOCH) * _DAY_NS + within_ns, "a spreadsheet's dates"
     digits = len(str(most))

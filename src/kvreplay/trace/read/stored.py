@@ -1,6 +1,7 @@
 """What a converted trace remembers of how it was first read."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -23,7 +24,9 @@ _OWN_LOAD = ("rate", "sessions", "clients")
 _ANSWERED_BY = {
     "all_at_once": ("sessions", "clients"),
     "block_size_ambiguous": ("block_size",),
+    "clock_too_coarse": (*_OWN_LOAD, "spread_ties", "time_unit"),
     "clocks_unknown": _OWN_LOAD,
+    "converted_unit_unknown": ("time_unit", "clients"),
     "delay_from_arrival": ("follow_turns",),
     "implausible_pace": ("clients",),
     "no_common_clock": _OWN_LOAD,
@@ -42,6 +45,7 @@ _CODES_BY_ENDING = {
     "--follow-turns waits for the reply": "delay_from_arrival",
     "--rate sets it": "no_common_clock",
 }
+_GUESSED_UNIT = re.compile(r"^the timestamps are taken as |; if it counts \w+, give --time-unit")
 
 
 class StoredFacts(msgspec.Struct, frozen=True):
@@ -81,7 +85,9 @@ def read_facts(metadata: bytes, file: FileLog) -> StoredFacts:
 def _migrated(warnings: Iterable[object]) -> Iterator[SavedNotice]:
     for words in map(str, warnings):
         codes = [code for ending, code in _CODES_BY_ENDING.items() if words.endswith(ending)]
-        if codes == ["no_common_clock"]:
+        if _GUESSED_UNIT.search(words):
+            yield notice("converted_unit_unknown").saved()
+        elif codes == ["no_common_clock"]:
             yield from (notice("no_common_clock").saved(), MADE_UP)
         elif not words.startswith("--"):  # those were about the options of `convert`
             yield SavedNotice(codes[0] if codes else UNCODED, words)

@@ -13,9 +13,10 @@ from kvreplay.tables.cells import is_null
 from kvreplay.tables.dates import date_ns
 from kvreplay.trace.limits import EPOCH_NS
 from kvreplay.trace.read.formats.format import CONTENT
-from kvreplay.trace.read.formats.records import embedded_json
+from kvreplay.trace.read.formats.records import embedded_json, nested
 from kvreplay.trace.read.formats.usage import as_count
 from kvreplay.trace.read.pages import Page, as_list
+from kvreplay.trace.read.paths import fetch, find_paths, paths_in
 
 _Values = list[Any]  # a column's, without the nulls
 
@@ -42,8 +43,12 @@ def _has_objects(values: _Values) -> bool:
     return any(isinstance(each := embedded_json(v), dict) and each for v in values)
 
 
-def _differs(values: _Values) -> bool:
-    return len(set(map(str, values))) > 1
+def _has_names(values: _Values) -> bool:
+    return any(str(value).lower() not in ("0", "false", "true", "base") for value in values)
+
+
+def _asks_for_several(values: _Values) -> bool:
+    return max(_counts([nested(value, "n") for value in values]), default=0) > 1
 
 
 class _Suspect(NamedTuple):
@@ -94,18 +99,27 @@ _SUSPECTS = (
     ),
     _Suspect(r"usage|^tokens$", "lengths", "input_length", _has_objects),
     _Suspect(
-        r"^(n|best of|(n|num|number of) (choices|requests|model requests)|request count)$",
+        r"^(n|best of|count|requests|calls|(request|call) count"
+        r"|(n|num|number of) (choices|samples|return sequences|calls|(model )?requests))$",
         "number of requests",
         None,
         _has_several,
     ),
     _Suspect(
+        r"\bcache tokens$",
+        "prompts' lengths",
+        "cache_read_tokens",
+        _has_counts,
+        (*_CHECKED, "cached_tokens"),
+    ),
+    _Suspect(r"param", "number of requests", None, _asks_for_several),
+    _Suspect(
         r"hash(es| ?ids?)|block ?ids|^(blocks|ids)$", "prefixes", "hash_ids", _has_lists, _PROMPTS
     ),
     _Suspect(r"(tok(en)?|input|prompt) ?ids", "prefixes", "token_ids", _has_lists, _PROMPTS),
     _Suspect(r"prefix (id|group|key|hash|name)", "prefixes", "prefix_group", bool, _PROMPTS),
-    _Suspect(r"\b(lora|adapter)\b", "prefixes", "lora", _differs, only_with=_PROMPTS),
-    _Suspect(r"\bsalt\b", "prefixes", "cache_salt", _differs, only_with=_PROMPTS),
+    _Suspect(r"\b(lora|adapter)\b", "prefixes", "lora", _has_names, only_with=_PROMPTS),
+    _Suspect(r"\bsalt\b", "prefixes", "cache_salt", _has_names, only_with=_PROMPTS),
     _Suspect(
         r"^(instruction|system( prompt)?|context|history)$",
         "prompts",
@@ -115,9 +129,17 @@ _SUSPECTS = (
         ("text",),
     ),
 )
+_LEFT_OUT: dict[str | None, str] = {
+    "cache_read_tokens": "the prompt's count leaves these tokens out",
+    "cache_write_tokens": "the prompt's count leaves these tokens out",
+    "prefix_length": "the prompt's count leaves these tokens out",
+    "thought_tokens": "the output's count leaves these tokens out",
+}
 _HARMLESS = re.compile(
-    r"\b(max|min|limit|budget|cost|price|usd|time|ms|s|sec|seconds|per|rate|ratio|rank|bytes|hit|cached)\b"
+    r"\b(max|min|limit|budget|cost|price|usd|time|latency|disk|ms|s"
+    r"|sec|seconds|per|rate|ratio|rank|bytes|hit|cached|details)\b"
 )
+_OBJECTS_TO_JUDGE = 20
 _WAIT = _Suspect(r"\b(wait|think|sleep|delay|dependencies|depends)\b", "times", "delay", bool)
 _LIKE_A_TIME = re.compile(r"time(?!out)|arriv|^(t|ts|date|sent|start|created|received)\b| at$")
 
@@ -135,9 +157,23 @@ def _suspects_for(name: str) -> list[_Suspect]:
     return [each for each in (*fitting, _WAIT) if re.search(each.name, words)]
 
 
-def is_suspect(name: str) -> bool:
-    """By its name alone."""
-    return bool(_suspects_for(name))
+def suspects_in(page: Page, columns: Iterable[str], read: Collection[str]) -> list[str]:
+    """By their names alone: these columns, and the paths into their first objects. Not `read`."""
+    names: dict[str, None] = {}
+    for name in columns:
+        names[name] = None
+        if page.names.count(name) == 1 and isinstance(values := page.column(name), list):
+            names |= dict.fromkeys(paths_in(values[:_OBJECTS_TO_JUDGE], f"{name}."))
+    return [
+        name
+        for name in names
+        if _suspects_for(name) and not any(f"{path}.".startswith(f"{name}.") for path in read)
+    ]
+
+
+def is_a_name(column: str) -> bool:
+    """Whether rows that differ in it are of different requests."""
+    return re.search(r"\b(id|uuid|guid)$", _words(column)) is not None
 
 
 def why_unsure(
@@ -153,8 +189,10 @@ def why_unsure(
                 continue
             applies = not suspect.only_with or any(field in fields for field in suspect.only_with)
             if applies and suspect.has_effect(_values(page, column)):
-                shown = column[:40]
-                read = f"If it is the {suspect.field}, give --column {suspect.field}={shown}. "
+                shown = column[:80]
+                case = _LEFT_OUT.get(suspect.field, f"it is the {suspect.field}")
+                others = " (A+B adds two columns)" if suspect.field in _LEFT_OUT else ""
+                read = f"If {case}, give --column {suspect.field}={shown}{others}. "
                 return (
                     f"{shown!r} is not read, and could change the {suspect.changes}. "
                     f"{read if suspect.field else ''}If it changes nothing, give --format {name}"
@@ -166,7 +204,10 @@ def likely_time(page: Page, unread: Collection[str]) -> str | None:
     """The column that looks most like the arrivals: by its values, or else by its name."""
     dated = [name for name in unread if any(map(_is_date, _values(page, name)[:1]))]
     named = [name for name in dated or unread if _LIKE_A_TIME.search(_words(name))]
-    return next(iter(named or dated), None)
+    first = [name for name in named if re.search(r"start|arriv|sent|receiv", name, re.IGNORECASE)]
+    if not first and {"date", "time"} <= set(words := {_words(name): name for name in unread}):
+        return f"{words['date']}+{words['time']}"
+    return next(iter(first or named or dated), None)
 
 
 def _is_date(value: Any) -> bool:
@@ -180,6 +221,6 @@ def _is_date(value: Any) -> bool:
 
 
 def _values(page: Page, name: str) -> _Values:
-    if page.names.count(name) > 1:
-        return []
-    return [value for value in as_list(page.column(name)) if not is_null(value) and value != []]
+    paths = [path for path in find_paths(name, page.names)[:1] if page.names.count(path[0]) == 1]
+    values = (value for _, column in fetch(page, paths) for value in as_list(column))
+    return [value for value in values if not is_null(value) and value != []]

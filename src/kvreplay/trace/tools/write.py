@@ -22,7 +22,10 @@ from kvreplay.trace.tree.blocks import block_numbers
 STDOUT = "-"
 _PARQUET_MARK = rb'\{"version": \d+, "block_size": '  # of the facts in its metadata
 # Fields that do not change how a Mooncake row is read.
-_MAY_BE_TAGS = ("model", "lora", "cache_salt", "system", "tools", "text", "messages")
+_MAY_BE_TAGS = (
+    *("model", "lora", "cache_salt", "system", "tools", "text", "messages"),
+    *("request_id", "status", "endpoint"),
+)
 
 
 Tokens = Annotated[int, Meta(ge=0, le=MAX_TOKENS)]

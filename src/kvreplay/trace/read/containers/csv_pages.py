@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from kvreplay.tables.cells import plain_name
-from kvreplay.tables.delimited import Delimited
+from kvreplay.tables.delimited import SUMS, Delimited
 from kvreplay.trace.read.formats.records import Record
 from kvreplay.trace.read.log import FileLog
 from kvreplay.trace.read.pages import Column, Page
@@ -17,12 +17,14 @@ def csv_pages(table: Delimited, file: FileLog) -> Iterator[Page]:
     broken: list[tuple[int, str]] = []
     page_start = table.bytes_read  # which grows by a block of lines at a time
     for line, row in table.rows(lambda line, cause: broken.append((line, cause))):
-        rows.append(row)
-        places.append(line)
-        if table.bytes_read != page_start:
+        if rows and table.bytes_read != page_start:
             yield _page(table.names, rows, places, broken.copy(), file)
             rows, places, page_start = [], [], table.bytes_read
             broken.clear()
+        rows.append(row)
+        places.append(line)
+    if rows and rows[-1][0].strip().lower() in SUMS:
+        broken.append((places.pop(), f"this is a row of totals, by its {rows.pop()[0].strip()!r}"))
     yield _page(table.names, rows, places, broken, file)
 
 

@@ -70,7 +70,7 @@ def _gemini_entries(record: Record, file: Unpacking) -> Iterator[Record]:
     """The older file is one object. The newer has a line for each change to a message."""
     session = file.memory["session"] = member(record, "sessionId") or file.memory.get("session")
     for entry in listed(nested(record, "messages", "$set.messages")) or [record]:
-        if member(entry, "type") in ("user", "gemini"):
+        if member(entry, "type") not in (None, "info", "warning", "error"):
             name = member(entry, "id")
             yield entry | {"sessionId": session, "key": name and f"{session} {name}"}
 
@@ -94,7 +94,7 @@ GEMINI_CLI = _AGENT._replace(
 def _pi_entries(record: Record, file: Unpacking) -> Iterator[Record]:
     if member(record, "type") == "session":
         file.memory["header"] = record
-    elif member(record, "type") == "message" or member(record, "usage"):
+    elif nested(record, "message", "usage"):
         yield record | {"header": file.memory.get("header")}
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from kvreplay.tables.cells import is_null
 from kvreplay.trace.read.formats.records import Record, embedded_json, given, nested
 from kvreplay.trace.read.formats.responses import read_reply, requests_of
 from kvreplay.trace.read.formats.unpacking import Unpacking, elapsed_ns
@@ -42,12 +43,12 @@ class Calls:
             before = None if self.start and _at(entry, self.start) else self._before(entry, file)
             if not self.is_call(entry):
                 continue
-            if lacking := [path for path in self.needs.split() if nested(entry, path) is None]:
+            if lacking := [path for path in self.needs.split() if is_null(nested(entry, path))]:
                 raise ValueError(f"{lacking[0]} is missing or null")
             usage = self.usage(entry) if callable(self.usage) else _at(entry, self.usage)
             request = _prompt(embedded_json(_at(entry, self.request)))
-            why = self.why_left_out(entry)
-            if why or not (request or read_usage(usage).prompt is not None):
+            why, counts = self.why_left_out(entry), read_usage(usage)
+            if why or not (request or counts.prompt is not None or counts.output):
                 file.left_out[why or UNCOUNTED] += 1
                 continue
             start = before if (own := _at(entry, self.start)) is None else own

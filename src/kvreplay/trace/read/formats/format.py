@@ -31,6 +31,8 @@ FIELDS: dict[str, tuple[str, ...]] = {
     "e2e_ms": ("duration_ms", "e2e_ns", "e2e_us", "e2e_s"),  # from the request to its reply's end
     "cached_tokens": (),
     "replica": (),  # that prefilled the request
+    "status": ("status_code", "http_status"),  # a call that failed is skipped
+    "endpoint": ("path", "url", "route"),  # and so is one for an embedding
     "model": (),
     "cache_salt": ("extra_key", "cache_namespace"),
     "lora": ("lora_name", "lora_path", "lora_id", "adapter", "adapter_name", "adapter_id"),

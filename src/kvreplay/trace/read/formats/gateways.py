@@ -131,7 +131,13 @@ def _blis_entries(record: Record, _file: object) -> list[Record]:
     """A time or a count of 0 was not recorded. An observed trace sends by another clock."""
     unset = ("first_chunk_time_us", "last_chunk_time_us", "think_time_us")
     entry = record | {name: as_count(member(record, name)) or None for name in unset}
-    return [entry if nested(entry, "prefix_group") else entry | {"prefix_length": 0}]
+    if nested(entry, "prefix_group"):
+        return [entry]
+    if as_count(nested(entry, "prefix_length")) and not as_count(
+        nested(entry, "server_input_tokens")
+    ):
+        raise ValueError("it has a prefix_length, and no prefix_group")
+    return [entry | {"prefix_length": 0}]
 
 
 def _blis_usage(entry: Record) -> Record:

@@ -43,6 +43,7 @@ USAGE = Format(
         for place in ("", "usage.", "usageMetadata.")
         for name in USAGE_NAMES["input_length"]
     ),
+    names={"request_id": ("request_id", "id")},
     usual_block_size=512,
     prompts=None,
 )

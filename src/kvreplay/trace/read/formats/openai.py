@@ -151,7 +151,7 @@ OPENAI = Format(
         "system": _in_request("system", "instructions"),
         "text": _in_request("prompt"),
         "model": _in_request("model"),
-        "cache_salt": _in_request("cache_salt", "extra_body.cache_salt"),
+        "cache_salt": _in_request("cache_salt", "extra_body.cache_salt", "extra_key"),
         "lora": _in_request("lora_path"),
         "timestamp": (
             "timestamp",
@@ -160,7 +160,7 @@ OPENAI = Format(
             *_in_response("created"),
             "reply_created",
         ),
-        "request_id": ("custom_id",),
+        "request_id": ("request_id", "custom_id", "id"),
         "follows": ("follows",),
         "cache_inside": ("cache_inside",),
         "output_text": ("output_text",),

@@ -10,10 +10,12 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from kvreplay.tables.cells import is_null, shown
-from kvreplay.trace.read.formats.records import Record, embedded_json, given, member, plain_key
+from kvreplay.trace.read.formats.records import Record, embedded_json, member, plain_key
 
 # An input count of one of these names has the cached tokens in it, whatever stands beside it.
 WHOLE_INPUT = ("prompt_tokens", "promptTokenCount", "prompt_eval_count")
+# Some libraries mean a part of the input by these, and some gateways what is beside it.
+EITHER_WAY = ("cachereadtokens", "cachewritetokens", "cachecreationtokens")
 # By field, best first. A dot goes into an object.
 USAGE_NAMES = {
     "input_length": (*WHOLE_INPUT, "input_tokens", "inputTokenCount"),
@@ -26,6 +28,7 @@ USAGE_NAMES = {
         *("input_token_details.cache_read", "inputTokenDetails.cacheReadTokens"),
         *("prompt_details.cache_read", "prompt_cache_hit_tokens", "cached_tokens"),
         *("cached_input_tokens", "cachedContentTokenCount", "cachedContentTokens"),
+        *("num_cached_tokens", "cache_hit_tokens"),
     ),
     "cache_read_tokens": (
         *("cache_read_input_tokens", "cacheReadInputTokenCount", "cache_read_tokens"),
@@ -183,8 +186,13 @@ def _named(usage: Any) -> tuple[Record, list[str]]:
             unknown.append(name)
     fields = {field: value for field, (_, _, value) in found.items()}
     tools = fields.pop("tool_prompt", 0)
+    by_lifetime = member(embedded_json(usage), "cache_creation")
+    if "cache_write_tokens" not in fields and isinstance(by_lifetime, dict):
+        fields["cache_write_tokens"] = sum(n for n in by_lifetime.values() if type(n) is int)
     if "input_length" in found:
-        fields |= given(cache_inside=int(found["input_length"][1] in _WHOLE_INPUT) or None)
+        names = {name for _, name, _ in found.values()}
+        if found["input_length"][1] in _WHOLE_INPUT or not names.isdisjoint(EITHER_WAY):
+            fields["cache_inside"] = 1
         if isinstance(tools, int) and type(fields["input_length"]) is int:
             fields["input_length"] += tools
     return fields, unknown

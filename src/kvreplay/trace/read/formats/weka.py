@@ -19,7 +19,7 @@ def _requests(conversation: Record, file: Unpacking) -> list[Record]:
     common = {
         "block_size": member(conversation, "block_size"),
         "session_id": number,
-        "request_id": member(conversation, "id"),  # it tells files that are alike from copies
+        "name": member(conversation, "id"),
         "scope": number if scope == "local" else 0,
     }
     rows: list[Record] = []
@@ -44,6 +44,7 @@ def _add_agent(
             continue
         row = common | {name: member(entry, name) for name in _COPIED}
         row["origin"] = starts
+        row["request_id"] = f"{row.pop('name')} {len(rows)}"  # it tells files alike from copies
         # An agent's first request answers nothing, whatever its think_time says.
         row["think_time_s"] = None if is_first else _think_time(entry)
         row["parent_chat_id"] = previous
