@@ -87,7 +87,7 @@ def all_cases() -> list[Case]:
         ),
         Case("BIG, a Python router", run, whole, plugin, 2, against="BIG, colocated"),
         Case("BIG, a router that hears all", run, whole, listener, 2.5, against="BIG, colocated"),
-        Case("the README's command", run, Path("traces/w600.jsonl"), "--cache lru:64GB", 0.2),
+        Case("the README's command", run, Path("traces/w600.jsonl"), "--cache lru:64GB", 0.15),
         Case("--help", kvreplay, None, "--help", 0.06),
         Case("BIG, curve", (*kvreplay, "curve"), whole, "", 1.5),
         Case("conversation, plan", plan, talk, f"{LLAMA} --gpus 32", 1),

@@ -117,10 +117,12 @@ def test_sglangs_result_says_that_it_ran_under_pd(tmp_path):
 
 def test_a_ramp_or_a_shared_prefix_is_not_taken_for_a_burst_of_random_prompts(tmp_path):
     ramp = {"ramp_up_strategy": "linear", "max_concurrency": None, "duration": 10.0}
-    inputs = read(tmp_path, VLLM | ramp | {"endpoint_type": "openai"}, tp=1)
-    assert (inputs.rows[0].load, inputs.rows[0].rate_rps) == ("poisson", 2.0)
-    assert "its rate ramped up" in str(inputs.warnings[0])
-    assert "give --shared-prefix" in str(inputs.warnings[1])
+    with pytest.raises(DataError, match="its rate ramped up"):
+        read(tmp_path, VLLM | ramp, tp=1)
+    with pytest.raises(DataError, match="its burstiness is not 1"):
+        read(tmp_path, VLLM | {"max_concurrency": None, "request_rate": 2, "burstiness": 0.2}, tp=1)
+    [warning] = read(tmp_path, VLLM | {"endpoint_type": "openai"}, tp=1).warnings
+    assert "give --shared-prefix" in str(warning)
     inputs = read(tmp_path, VLLM | {"endpoint_type": "openai"}, tp=1, shared_prefix=512)
     assert (inputs.rows[0].shared_prefix_len, inputs.warnings) == (512, [])
 

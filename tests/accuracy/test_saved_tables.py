@@ -7,6 +7,7 @@ import re
 import pytest
 from msgspec.structs import replace
 
+import kvreplay
 from kvreplay.errors import DataError
 from kvreplay.fit.calibration.inputs import read_inputs
 from kvreplay.roofline.measured import read_measurements
@@ -76,9 +77,9 @@ def test_timings(save, way):
     assert read_measurements(save(WAYS[way](TIMINGS))) == clean
 
 
-def test_a_row_of_totals_is_warned_of(save):
-    (warning,) = read_measurements(save(TIMINGS + "Total,5,8200,48,23.625,\n"))[1]
-    assert "line 5: this looks like a row of totals" in str(warning)
+def test_a_row_of_totals_is_refused(save):
+    with pytest.raises(kvreplay.DataError, match="line 5: this is a row of totals"):
+        read_measurements(save(TIMINGS + "Total,5,8200,48,23.625,\n"))
 
 
 def test_a_number_style_that_no_row_shows_is_warned_of(cli, save):

@@ -28,20 +28,20 @@ def rerun(rows, winner, **options):
     return kvreplay.run(rows, **winner.options | options).summary.serving[0]
 
 
-def test_a_peak_that_the_average_hides_is_reported_and_leaves_no_headroom():
-    summary = plan(rows := peaked(), attainment=0.93)
+def test_a_plan_holds_at_the_peak_that_the_average_hides():
+    summary = plan(rows := peaked(), attainment=0.93, window="none")
     winner = summary.winner
     assert winner.serving.worst_window_attainment < 0.93 <= winner.slo_attainment
-    assert any("--window 5min plans for every window" in each for each in summary.warnings)
-    assert winner.headroom.holds_at < 1
-    assert rerun(rows, winner, speedup=winner.headroom.holds_at).worst_window_attainment >= 0.93
+    default = plan(rows, attainment=0.93).winner
+    assert default.gpus > winner.gpus
+    assert rerun(rows, default, speedup=default.headroom.holds_at).worst_window_attainment >= 0.93
 
 
 @pytest.mark.parametrize("exhaustive", [False, True])
 def test_with_a_window_every_one_meets_the_target_and_the_day_is_sized(exhaustive):
     rows = peaked()
     average, summary = (
-        plan(rows, attainment=0.93),
+        plan(rows, attainment=0.93, window="none"),
         plan(rows, attainment=0.93, window="5min", exhaustive=exhaustive),
     )
     winner = summary.winner

@@ -34,17 +34,17 @@ def test_with_headroom_the_spare_is_lost_when_the_faster_peak_begins():
 
 @BOTH_SEARCHES
 def test_each_class_must_meet_the_target_in_each_window(exhaustive):
-    # On one replica, only the second of the two paid requests at 0 s misses. That leaves 19 of 20
-    # in its class and 19 of 20 in its minute, but 1 of 2 in its class in that minute.
-    rows = requests_at([0], each=2, tenant="paid") + requests_at(range(1, 19), tenant="free")
-    rows += requests_at(range(60, 78), tenant="paid") + requests_at([80, 81], tenant="free")
+    # On one replica, only the second of two paid requests that come together misses, twice. That
+    # leaves 28 of 30 in its class and in its minute, but 8 of 10 in its class in that minute.
+    rows = requests_at([0, 1], each=2, tenant="paid") + requests_at(range(2, 8), tenant="paid")
+    rows += requests_at(range(10, 30), tenant="free") + requests_at(range(60, 80), tenant="paid")
 
     def winner(**options):
         found = planned(rows, attainment=0.9, exhaustive=exhaustive, **options).winner
         return found.gpus, found.slo_attainment, found.worst_attainment
 
-    assert winner(class_by="tenant") == (1, 19 / 20, None)
-    assert winner(window="1min") == (1, 39 / 40, 19 / 20)
+    assert winner(class_by="tenant") == (1, 28 / 30, 28 / 30)
+    assert winner(window="1min") == (1, 48 / 50, 28 / 30)
     assert winner(class_by="tenant", window="1min") == (2, 1, 1)
 
 

@@ -194,7 +194,7 @@ def test_a_saved_folder_is_drawn_with_its_figures_and_commands(cli, copy, kind):
     (copy / "chat.parquet").unlink()
     assert cli("report", kind).status == 0
     page, summary = Page(copy / kind), summary_in(FROZEN / kind)
-    assert HEADLINES[kind] in page.texts("h1")[0]
+    assert HEADLINES[kind] in page.texts("header")[0]
     assert [cells for cells in ROWS[kind] if not has_row(page, cells)] == []
     assert [each for each in summary["warnings"] if each not in page.text] == []
     commands = page.texts("code")

@@ -28,8 +28,10 @@ def drawn(folder, title):
 
 def test_a_runs_answer_comes_first(run_result, run_folder):
     page, verdict = Page(run_folder), run_result.summary.verdict
-    assert verdict.sentence.lower().startswith(page.texts("h1")[0].lower())
-    assert "too close to call" in page.text
+    lead = page.texts("header")[0]
+    assert (
+        lead.index("saves computing") < lead.index("compute-bound") < lead.index(verdict.sentence)
+    )
     assert verdict.accuracy in page.text
     assert all(warning in page.texts("aside")[0] for warning in run_result.summary.warnings)
     assert "the first 6 requests are warm-up" in page.text

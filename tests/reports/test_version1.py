@@ -23,7 +23,7 @@ def test_a_saved_folder_is_drawn(cli, tmp_path, no_charts, kind):
     assert summary_in(folder)["schema_version"] == 1
     assert cli("report", folder).status == 0
     page = Page(folder)
-    assert HEADLINES[kind] in page.texts("h1")[0]
+    assert HEADLINES[kind] in page.texts("header")[0]
     assert page.texts("code")[0].startswith(f"kvreplay {kind} ")
 
 

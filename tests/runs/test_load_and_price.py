@@ -78,14 +78,11 @@ def test_a_peak_is_overload_though_idle_days_follow_and_the_report_gives_the_pla
         rows, time_unit="ms", **LLAMA | {"gpus": 2, "layout": ["colocated", "pd"]}
     ).summary
     assert all(layout.overloaded and layout.busy < 0.1 for layout in summary.serving)
-    assert not any("raise --speedup" in warning for warning in summary.warnings)
     assert summary.verdict.sentence.startswith("These GPUs cannot carry the trace")
     words = shlex.split(summary.verdict.plan_command)
-    assert (words[1], words[words.index("--gpus") + 1], "--layout" in words) == (
-        "plan",
-        "32",
-        False,
-    )
+    assert (words[1], "--layout" in words) == ("plan", False)
+    needed = 2 / summary.serving[0].max_load
+    assert 2 * needed <= int(words[words.index("--gpus") + 1]) <= 2 * needed + 2
 
 
 @pytest.mark.parametrize("at_s", [200, 500])
@@ -164,7 +161,7 @@ def test_the_terminal_has_the_sections_of_the_page_in_their_order(cli, tmp_path)
     out = cli(
         "run", "traces/w600.jsonl", "--layout", "colocated", "--details", "--out", tmp_path
     ).out
-    assert out.startswith("With colocated")
+    assert out.startswith("One lru cache of")
     page, charts_only = Page(tmp_path), ["Before you rely on this", "How does the load move?"]
     titles = [title for title in page.texts("h2")[:-1] if title not in charts_only]
     assert [line for line in out.splitlines() if line.endswith("?")] == titles

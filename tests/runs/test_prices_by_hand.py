@@ -57,9 +57,10 @@ def test_a_token_is_priced_within_2_percent_of_the_most_load_that_the_slo_allows
     assert serving.price_per_million_tokens == pytest.approx(0.001 * seconds / (100 * 101) * 1e6)
 
 
-def test_requests_that_miss_at_any_rate_do_not_count_against_their_window():
+def test_requests_that_miss_at_any_rate_count_against_the_target():
     # Two prompts take 0.2 s even alone. They are 9% of a late window, but 2 of 122 in all. Of the
-    # 6 misses allowed, that leaves 4 to the queue, so requests 0 to 95 may wait 50 ms.
+    # 6 misses allowed in all, that leaves 4 to the queue, so requests 0 to 95 may wait 50 ms.
     late = requests_at(range(10_000, 10_100, 5)) + requests_at([10_105, 10_110], prompt=200)
     most = 0.7 / (0.1 - 0.05 / 95)
-    assert most / 1.02 <= served(STEADY + late, **TARGET).priced_at_speedup <= most
+    assert most / 1.02 <= served(STEADY + late, **TARGET, window="none").max_load <= most
+    assert served(STEADY + late, **TARGET).max_load is None

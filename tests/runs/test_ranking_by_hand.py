@@ -22,19 +22,26 @@ def test_layouts_are_ranked_by_all_their_requests():
 
 
 @pytest.mark.parametrize(
-    ("options", "group"), [({"class_by": "kind"}, "class"), ({"window": "1min"}, "60 s")]
+    ("options", "group"),
+    [({"class_by": "kind"}, "5 min of any class"), ({"window": "1min"}, "60 s")],
 )
 def test_with_classes_or_windows_they_are_ranked_by_the_worst(options, group):
-    summary = kvreplay.run(BLOCKED + BURSTS, **TWO_LAYOUTS | options).summary
+    summary = kvreplay.run(BLOCKED + BURSTS, **TWO_LAYOUTS | options, attainment=0.5).summary
     assert [each.slo_attainment for each in summary.serving] == [22 / 28, 18 / 28]
     assert [each.judged_attainment for each in summary.serving] == [2 / 8, 10 / 20]
-    assert summary.verdict.sentence == (
-        f"1p1d is better: in its worst {group}, 50.0% meet the SLO, against 25.0% with colocated."
+    assert summary.verdict.sentence.startswith(
+        f"1p1d is better: in its worst {group}, 50.0% meet the SLO, against 25.0% with colocated"
     )
 
 
+@pytest.mark.parametrize(("attainment", "judged"), [(0.875, 2 / 8), (0.9, 22 / 28)])
+def test_a_window_in_which_one_miss_is_too_many_goes_with_the_next(attainment, judged):
+    options = TWO_LAYOUTS | {"window": "1min", "attainment": attainment}
+    assert kvreplay.run(BLOCKED + BURSTS, **options).summary.serving[0].judged_attainment == judged
+
+
 def test_a_sweep_shows_the_figure_that_it_ranks_by():
-    study = {"traces": BLOCKED + BURSTS, "options": TWO_LAYOUTS | {"window": "1min"}}
-    sweep = kvreplay.sweep(study, workers=1)
+    options = TWO_LAYOUTS | {"window": "1min", "attainment": 0.5}
+    sweep = kvreplay.sweep({"traces": BLOCKED + BURSTS, "options": options}, workers=1)
     assert sweep.table["judged_attainment"].to_list() == [2 / 8, 10 / 20]
     assert sweep.summary.sentence.startswith("The best SLO attainment is 50.0% in the worst 60 s")

@@ -41,13 +41,16 @@ def test_a_plan_tries_every_router_that_looks_at_the_caches(hot_prefixes):
 def test_a_run_names_a_router_that_loses_fewer_hits(hot_prefixes, most_requests, monkeypatch):
     monkeypatch.setattr("kvreplay.evaluate.advice._MOST_REQUESTS", most_requests)
     blind = kvreplay.run(hot_prefixes, **QWEN, gpus=16, router="round-robin").summary
-    [advice] = (warning for warning in blind.warnings if "does better" in warning)
+    said = [blind.verdict.sentence, *blind.warnings]
+    [advice] = (each for each in said if "--router " in each)
     named = advice.partition("--router ")[2].split()[0]
     better = kvreplay.run(hot_prefixes, **QWEN, gpus=16, router=named).summary
     assert better.serving[0].slo_attainment > blind.serving[0].slo_attainment
     assert not any("does better" in warning for warning in better.warnings)
     if most_requests > len(hot_prefixes):
-        assert f"a hit rate of {better.serving[0].hit_rate:.1%} against" in advice
+        assert advice.startswith("The router overloads these GPUs")
+        assert f"{better.serving[0].slo_attainment:.1%} do" in advice
+        assert blind.verdict.plan_command is None
     else:
         assert "on the first 1,500 requests" in advice
 

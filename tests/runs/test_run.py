@@ -17,12 +17,21 @@ def table(*rows):
     return pl.DataFrame(list(rows), schema=names, orient="row")
 
 
-def test_the_readme_command_reports_every_part(cli, demo_path):
+def test_the_first_screen_is_short_and_answers_in_order(cli, demo_path):
     status, out, _ = cli("run", demo_path, "--cache", "lru:64GB")
-    assert status == 0
+    lines, prose = out.splitlines(), " ".join(out.split())
+    assert (status, len(lines) <= 30, max(map(len, lines)) <= 100) == (0, True, True)
+    asked = [line for line in lines if line.endswith("?")]
+    assert asked == ["What does the cache save?", "Compute or memory?", "Colocated or split?"]
+    assert "The ceiling, with a cache that never evicts" in prose
+    assert "5p3d is 5 replicas for reading prompts (prefill) and 3 for generating" in prose
+    assert "1p7d" not in out
+
+
+def test_the_details_have_every_part(cli, demo_path):
+    out = cli("run", demo_path, "--cache", "lru:64GB", "--details").out
     for part in ("lru:64GB", "1,271", "ceiling", "colocated", "1p7d", "7p1d", "HBM", "host"):
         assert part in out
-    assert len(out.splitlines()) < 35
 
 
 def test_json_has_the_promised_keys(cli, demo_path):
@@ -136,7 +145,7 @@ def test_a_trace_without_ids_has_no_hit_rate():
     [
         ({"gpus": 1}, "PD is skipped: it needs two replicas, which is --gpus 2"),
         ({"layout": "1p1d"}, "of the 8 GPUs, 1p1d uses 2"),
-        ({"layout": "colocated", "speedup": 0.01}, "raise --speedup"),
+        ({"layout": "colocated", "concurrency": 1, "gpus": 16}, "raise --concurrency"),
         ({"layout": "colocated", "gpus": 1, "speedup": 20}, "overloaded: colocated"),
         ({"layout": "colocated", "model": "llama-2-7b"}, "exceed the model's context of 4,096"),
         ({"layout": "colocated", "kv_pool": "1GB"}, "can never fit a replica's KV pool"),
@@ -186,8 +195,8 @@ def test_rejected_requests_miss_even_when_idle(demo):
 def test_the_report_names_what_was_changed_and_stays_short(cli, demo_path):
     # SGLang keeps 512 + 128 + 1.5 × 8,192 + 2 × 256 + 8 × 58 = 13,904 MiB of an H20's 97,871.
     out = cli("run", demo_path, "--gpus", "16", "--ttl", "10s", "--scheduler", "sglang").out
-    assert "with --engine sglang --gpu-memory-utilization 0.858 --ttl 10s\n" in out
-    assert "the 6 layouts that do worse" in out
+    assert "with --engine sglang --gpu-memory-utilization 0.858 --ttl 10s " in " ".join(out.split())
+    assert len(out.splitlines()) <= 30
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
@@ -214,13 +223,12 @@ def test_a_lead_within_the_error_is_too_close_to_call(demo):
     idle = table(*((60_000 * n, 600, 500) for n in range(8)))
     close = kvreplay.run(idle, layout=["colocated", "4p4d"]).summary.verdict
     assert (close.layout, close.too_close) == ("colocated", True)
-    assert "too close to call" in close.sentence
+    assert close.sentence.startswith("Either will do, so take colocated, the simpler")
     # With one token a request, the hand-over more than doubles the whole time.
     short = table(*((60_000 * n, 16, 1) for n in range(8)))
-    for trace, rival in ((short, "4p4d"), (demo, "1p7d")):
-        clear = kvreplay.run(trace, layout=["colocated", rival], speedup=4).summary.verdict
-        assert not clear.too_close
-        assert "too close" not in clear.sentence
+    for trace, rival, load in ((short, "4p4d", {"concurrency": 1}), (demo, "1p7d", {"speedup": 4})):
+        clear = kvreplay.run(trace, layout=["colocated", rival], **load).summary.verdict
+        assert (clear.too_close, clear.sentence.startswith("colocated is better")) == (False, True)
 
 
 def test_a_receive_interval_without_sglang_is_warned_of(demo):

@@ -201,7 +201,7 @@ def test_pool_options_without_a_pd_layout_are_warned_of(trace):
 
 def test_the_terminal_and_the_page_name_each_pool(trace, cli, tmp_path):
     flags = "--layout 1p1d --prefill-gpu h200 --decode-gpu h100 --decode-ep 4 --decode-attention-dp"
-    printed = cli("run", trace, *flags.split(), "--out", tmp_path / "out").out
+    printed = cli("run", trace, *flags.split(), "--details", "--out", tmp_path / "out").out
     page = (tmp_path / "out" / "report.html").read_text("utf-8")
     for text in (printed, page):
         assert "h200 at TP 1; steps of 8,192 tokens" in text

@@ -47,10 +47,11 @@ def test_parquet_and_tables_equal_jsonl(shared, tmp_path, name):
         assert contents(read_trace(source)) == expected
 
 
-def test_only_the_coarse_clock_is_warned_of(shared):
-    (warning,) = read_trace(shared / "traces" / CONVERSATION).warnings
-    assert "every 3 s, and up to 28 requests tie" in warning
-    assert read_trace(shared / "traces" / SYNTHETIC).warnings == ()
+def test_only_the_coarse_clock_is_spread(shared):
+    for name, is_coarse in ((CONVERSATION, True), (SYNTHETIC, False)):
+        read, kept = (read_trace(shared / "traces" / name, spread_ties=s) for s in (None, False))
+        assert read.warnings == ()
+        assert (read.arrival_ns != kept.arrival_ns).any() == is_coarse
 
 
 def test_lmcache_sessions_extend_their_own_text(shared):

@@ -96,12 +96,30 @@ def test_a_rate_replaces_the_clock_and_keeps_the_order(read):
     assert (np.diff(trace.input_tokens) == -1).all()
 
 
-def test_tied_arrivals_are_warned_of_and_can_be_spread(read):
+def test_a_benchmarks_bursts_are_spread_only_if_asked(read):
     rows = at(*(tick * 3000 for tick in (0, 1, 2, 9) for _ in range(4)))
-    assert "--spread-ties" in read(rows).warnings[0]
+    assert arrivals_s(read(rows)) == [t * 3 for t in (0, 1, 2, 9) for _ in range(4)]
     spread = read(rows, spread_ties=True)
     assert arrivals_s(spread) == [t * 3 + k * 0.75 for t in (0, 1, 2, 9) for k in range(4)]
     assert spread.warnings == ()
+
+
+def test_bursts_that_grow_in_stages_or_come_at_any_times_are_left_alone(read):
+    stages = [10_000 * n for n in range(30) for _ in range(2 ** (n // 10 + 1))]
+    starts = np.random.default_rng(0).integers(1000, 9000, 30).cumsum().tolist()
+    uneven = [start - starts[0] for n, start in enumerate(starts) for _ in range(2 + n % 5)]
+    for times in (stages, uneven):
+        assert arrivals_s(read(at(*times))) == [each / 1000 for each in times]
+
+
+@pytest.mark.parametrize("rate", [0.7, 3, 40])
+def test_a_coarse_clocks_ties_are_spread_over_its_tick(read, rate):
+    seconds = np.random.default_rng(0).exponential(1 / rate, 600).cumsum().astype(int)
+    seconds -= seconds[0]
+    rows = at(*(1000 * seconds).tolist())
+    spread = np.array(arrivals_s(read(rows)))
+    assert (spread.astype(int).tolist(), len(set(spread))) == (seconds.tolist(), 600)
+    assert arrivals_s(read(rows, spread_ties=False)) == seconds.tolist()
 
 
 @pytest.mark.parametrize(

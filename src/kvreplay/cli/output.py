@@ -44,6 +44,7 @@ class ResultOutput(_Printing, frozen=True, kw_only=True):
         result: "Analysis[Any]",
         report: "Report",
         write_timeline: Callable[[Path], None] | None = None,
+        columns: int | None = None,
     ) -> None:
         """Print it, and then save it. Neither failure costs the other."""
         try:
@@ -51,7 +52,7 @@ class ResultOutput(_Printing, frozen=True, kw_only=True):
             if self.json:
                 show_json(result.to_dict())
             else:
-                show(*laid_out(report))
+                show(*laid_out(report), columns=columns)
         finally:
             if self.out is not None:
                 from kvreplay.library.save import save_with

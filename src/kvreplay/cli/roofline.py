@@ -124,8 +124,8 @@ def _answer(ask: Callable[..., "Sheet"], options: dict[str, Any], output: TableO
 
     sheet = ask(**options)
     warn(sheet.warnings)
+    output.show(sheet.to_dict, sheet.to_frame, sheet_report(sheet))
     if output.plot:
         from kvreplay.report.charts.roofline import sheet_plot
 
         output.draw(sheet_plot(sheet))
-    output.show(sheet.to_dict, sheet.to_frame, sheet_report(sheet))

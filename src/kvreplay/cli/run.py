@@ -11,6 +11,8 @@ from kvreplay.experiment.options import RUN_OPTIONS
 from kvreplay.files.saved import REQUESTS, TIMELINE
 from kvreplay.report.terminal.console import progress_bar
 
+_SCREEN_COLUMNS = 100
+
 
 class RunOutput(ResultOutput, frozen=True, kw_only=True):
     details: Annotated[bool, Topic.OUTPUT("Also show where hits, latency and GPU time went.")] = (
@@ -45,4 +47,5 @@ def command(traces: TracePaths, output: RunOutput, **options: Any) -> None:
     with progress_bar() as progress:
         found = evaluate(traces, experiment, progress, window or (0.0, 0.0))
     report = run_report(found.summary, IN_FULL if output.details else BRIEF)
-    output.deliver(Result(found), report, window and partial(write_timeline, found, window))
+    timeline = window and partial(write_timeline, found, window)
+    output.deliver(Result(found), report, timeline, None if output.details else _SCREEN_COLUMNS)

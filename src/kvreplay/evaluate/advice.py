@@ -1,6 +1,6 @@
-"""Where routing loses many hits, the router that would lose fewer."""
+"""Where routing loses many hits or overloads the cluster, the router that would do better."""
 
-from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 from msgspec import structs
@@ -23,18 +23,27 @@ _LEAST_GAIN = 0.05  # of the same
 _MOST_REQUESTS = 20_000  # simulated again for each router, after the warm-up of --sessions
 
 
+class Advice(NamedTuple):
+    rival: Serving  # the best layout under another router
+    scope: str  # the part of the trace that it ran, in words
+    notice: Notice
+    ends_overload: bool
+
+
 def router_advice(
     traffic: Traffic,
     scenario: Scenario,
     figures: list[Serving],
     progress: Progress,
-) -> Iterator[Notice]:
+) -> Advice | None:
     """The other cache-aware routers are tried on the best layout, and named only if they win."""
     layouts = scenario.experiment.layouts
     layout, best = min(zip(layouts, figures, strict=True), key=lambda pair: merit(pair[1]))
     lost = best.lost_tokens.routing / max(1, traffic.ceiling_tokens) if best.lost_tokens else 0.0
-    if lost < _MUCH_LOST:
-        return
+    # An overload hides what routing costs: requests wait until their prefixes are evicted.
+    has_choice = max(pool.replicas for pool in best.pools) > 1 and traffic.reuses_prefixes
+    if lost < _MUCH_LOST and not (best.overloaded and has_choice):
+        return None
     experiment, spec, scope = scenario.experiment, scenario.spec(layout), ""
     stop = traffic.trace.lead_in + _MOST_REQUESTS
     is_cut = len(traffic.trace) > stop
@@ -54,21 +63,24 @@ def router_advice(
     others = (tried(router) for router in CACHE_AWARE_ROUTERS if router != experiment.router)
     enough_hits = own.hit_tokens + _LEAST_GAIN * traffic.ceiling_tokens
     better = [
-        each for each in others if each.hit_tokens >= enough_hits and merit(each) < merit(own)
+        each
+        for each in others
+        if merit(each) < merit(own)
+        and (each.hit_tokens >= enough_hits or each.overloaded < own.overloaded)
     ]
-    if better:
-        rival = min(better, key=merit)
-        yield (
-            notice(
-                "better_router",
-                router=own.router,
-                lost=lost,
-                layout=layout.name,
-                rival=rival.router,
-                scope=scope,
-                rival_hits=rival.hit_rate,
-                hits=own.hit_rate,
-                rival_met=rival.slo_attainment,
-                met=own.slo_attainment,
-            )
-        )
+    if not better:
+        return None
+    rival = min(better, key=merit)
+    words = notice(
+        "better_router",
+        router=own.router,
+        lost=lost,
+        layout=layout.name,
+        rival=rival.router,
+        scope=scope,
+        rival_hits=rival.hit_rate,
+        hits=own.hit_rate,
+        rival_met=rival.slo_attainment,
+        met=own.slo_attainment,
+    )
+    return Advice(rival, scope, words, own.overloaded and not rival.overloaded)

@@ -1,6 +1,6 @@
 """The most load that a deployment bears within the SLO, as a multiple of the trace's."""
 
-from fractions import Fraction
+from bisect import bisect_left
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +9,7 @@ from kvreplay.arrays import Bools
 from kvreplay.evaluate.idle import IdleReplicas
 from kvreplay.evaluate.judge import Judge, score
 from kvreplay.evaluate.summary import Headroom
-from kvreplay.evaluate.windows import LEAST_IN_WINDOW, busiest, completed_rows, worst_window
+from kvreplay.evaluate.windows import busiest, completed_rows
 from kvreplay.experiment.layouts import Layout
 from kvreplay.experiment.scenario import Scenario
 from kvreplay.experiment.target import USUAL_WINDOW_S, Target
@@ -18,6 +18,7 @@ from kvreplay.serving.clock import LAST_TICK, TICKS_PER_S
 from kvreplay.serving.spec import ClusterSpec, Outcome
 
 _FASTER = (1.1, 1.25, 1.5, 2.0, 3.0, 5.0, 10.0, 20.0, 50.0, 100.0, 200.0, 500.0, 1000.0)
+MOST_LOAD = _FASTER[-1]  # no more is tried
 _SLOWER = (0.9, 0.8, 0.65, 0.5, 0.3, 0.2, 0.1, 0.03, 0.01)
 _PRECISION = 1.02
 
@@ -46,40 +47,45 @@ class Stress(NamedTuple):
         misses = IdleReplicas(traffic).misses(scenario, layout).any
         return cls(traffic, scenario.experiment.target, scenario.spec(layout), misses)
 
+    @property
+    def has_a_rate(self) -> bool:
+        """A closed loop has none, and a fleet that changes follows its own."""
+        return not (self.traffic.load.clients or self.spec.failures or self.spec.autoscale)
+
     def judge(self, speedup: float) -> Judge:
         return Judge(self.traffic.sped_up(speedup), self.target, [self.spec.router])
 
     def holds(self, run: Outcome) -> bool:
-        """The worst window counts too, but not for the requests that would miss at any rate."""
-        if run.gave_up:
-            return False
-        traffic, target = self.traffic, self.target
-        rows = np.flatnonzero(~self.misses_when_idle[traffic.measured]) + traffic.warmup
-        start = int(run.arrival[traffic.measured].min())
-        worst = worst_window(run, rows, start, target.shown_window_s, LEAST_IN_WINDOW)
-        whole = score(traffic, target, run)
-        missed = max(whole.missed, Fraction(worst.missed, worst.requests or 1))
-        return target.meets(whole._replace(missed=missed))
+        return not run.gave_up and self.target.meets(score(self.traffic, self.target, run))
+
+    def run_at(self, speedup: float) -> Outcome:
+        """It gives up as soon as it cannot hold."""
+        return self.judge(speedup).simulate(self.spec, self.target.allowed_missed)
 
 
-def load_limit(stress: Stress, planned: Outcome) -> LoadLimit | None:
-    """Step away from the `planned` run to the first change, and bisect the last step.
+def load_limit(stress: Stress, planned: Outcome, speedup: float = 1.0) -> LoadLimit | None:
+    """Find two steps from the `planned` run between which it changes, and bisect those.
 
+    That run may be at a `speedup` above 1, if it holds there. The limit is
     None in a closed loop, which has no rate, and if no rate holds.
     """
-    if stress.traffic.load.clients or stress.spec.failures or stress.spec.autoscale:
+    if not stress.has_a_rate:
         return None
     allowed, held = stress.target.allowed_missed, planned
 
     def holds(speedup: float) -> bool:
         nonlocal held
-        if is_held := stress.holds(run := stress.judge(speedup).simulate(stress.spec, allowed)):
+        if is_held := stress.holds(run := stress.run_at(speedup)):
             held = run
         return is_held
 
     if stress.holds(planned):
-        high = next((speedup for speedup in _FASTER if not holds(speedup)), None)
-        low = max(each for each in (1.0, *_FASTER) if high is None or each < high)
+        steps = [each for each in _FASTER if each > speedup]
+        if speedup > 1:  # it is known to be near
+            high = next((each for each in steps if not holds(each)), None)
+        else:
+            high = next(iter(steps[bisect_left(steps, True, key=lambda s: not holds(s)) :]), None)
+        low = max(each for each in (speedup, *steps) if high is None or each < high)
     else:
         hopeless = stress.misses_when_idle[stress.traffic.measured]
         slowest = 2 * int(planned.arrival.max()) / LAST_TICK

@@ -7,7 +7,13 @@ from fractions import Fraction
 import numpy as np
 
 from kvreplay.arrays import Bools, Ints
-from kvreplay.evaluate.windows import completed_rows, is_overloaded, window_numbers
+from kvreplay.evaluate.windows import (
+    completed_rows,
+    dense,
+    is_overloaded,
+    merged_windows,
+    window_numbers,
+)
 from kvreplay.experiment.target import ALL, Score, Target
 from kvreplay.experiment.traffic import Traffic
 from kvreplay.serving.simulate import simulate
@@ -29,7 +35,7 @@ def worst_missed(
 ) -> Fraction:
     """The share of the group that fares worst. Without `arrival`, groups are whole classes."""
     judged = slice(max(first, traffic.warmup), None)
-    return worst_share(is_missed[judged], _groups(traffic, target, arrival)[judged])
+    return worst_share(is_missed[judged], _groups(traffic, target, arrival, judged.start)[judged])
 
 
 def worst_share(is_missed: Bools, group_of: Ints) -> Fraction:
@@ -38,14 +44,17 @@ def worst_share(is_missed: Bools, group_of: Ints) -> Fraction:
     return Fraction(int(misses[worst]), int(sizes[worst]))
 
 
-def _groups(traffic: Traffic, target: Target, arrival: Ints | None) -> Ints:
+def _groups(traffic: Traffic, target: Target, arrival: Ints | None, first: int) -> Ints:
+    """From row `first` on. Each class has its own windows, merged by its own requests."""
     class_of = class_numbers(traffic.classes(target), len(traffic.trace))
     if target.window_s is None or arrival is None:
         return class_of
-    measured, groups = traffic.measured, np.zeros_like(arrival)
-    windows = window_numbers(arrival[measured], target.window_s)
-    keys = windows * (int(class_of.max()) + 1) + class_of[measured]
-    groups[measured] = np.unique(keys, return_inverse=True)[1]
+    groups, count = np.zeros_like(arrival), 0
+    windows = window_numbers(arrival[traffic.measured], target.window_s)[first - traffic.warmup :]
+    order = np.argsort(class_of[first:], kind="stable")
+    for rows in np.split(order, np.flatnonzero(np.diff(class_of[first:][order])) + 1):
+        numbers, place = dense(merged_windows(windows[rows], target.fewest_in_window))
+        groups[first + rows], count = count + place, count + len(numbers)
     return groups
 
 
@@ -59,7 +68,9 @@ class Judge:
         self.workload = workload = traffic.workload(target, routers)
         # Where clients wait for replies, a request's window is known only when it is sent.
         is_clocked = workload.clients == 0 and workload.previous_turn is None
-        self._group_of = _groups(traffic, target, workload.arrival if is_clocked else None).copy()
+        self._group_of = _groups(
+            traffic, target, workload.arrival if is_clocked else None, self.first
+        ).copy()
         self._group_sizes: list[int] = np.bincount(self._group_of[self.first :]).tolist()
         self._group_of[: self.first] = len(self._group_sizes)  # a group that may all miss
 

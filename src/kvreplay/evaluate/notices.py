@@ -90,7 +90,7 @@ def serving_notices(
     shares = best.latency_shares
     if shares and shares.transfer > shares.prefill + shares.decode:
         yield notice("transfer_dominates", layout=best.layout)
-    elif best.completed and not best.overloaded and best.peak_busy < _LEAST_BUSY:
+    elif best.completed and not (best.overloaded or best.max_load) and best.peak_busy < _LEAST_BUSY:
         load = experiment.load
         option = "sessions" if load.sessions else "concurrency" if load.clients else "speedup"
         yield notice("nearly_idle", busy=best.peak_busy, option=option)

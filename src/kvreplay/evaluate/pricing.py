@@ -30,8 +30,9 @@ def priced(
     run: Outcome,
     limit: LoadLimit | None,
 ) -> Serving:
-    """A closed loop and a fleet that changes are priced as they ran."""
+    """With its most load. That of a closed loop, or of a fleet that changes, is the one it ran."""
     experiment = scenario.experiment
+    figures = structs.replace(figures, max_load=limit and limit.headroom.holds_at)
     if not experiment.prices:
         return figures
     cost = scenario.hourly_cost(layout)
@@ -44,20 +45,20 @@ def priced(
             for pool, each in enumerate(cost.replicas)
         )
         hourly = sum(spent) / figures.duration_s + float(cost.shared)
+    mean_gpus = 3600 * (figures.gpu_hours or 0) / (figures.duration_s or 1)
+    as_run = throughput_of(figures, mean_gpus if figures.fleet_changes else figures.gpus)
     speedup, rate = None, Throughput(0.0, 0.0)
     if limit is not None:
         speedup, rate = limit.headroom.holds_at, limit.throughput
     elif figures.completed and (
         traffic.load.clients or experiment.failures or experiment.autoscale
     ):
-        mean_gpus = 3600 * (figures.gpu_hours or 0) / figures.duration_s
-        speedup, rate = (
-            1.0,
-            throughput_of(figures, mean_gpus if figures.fleet_changes else figures.gpus),
-        )
+        speedup, rate = 1.0, as_run
     return structs.replace(
         figures,
         price_per_hour=hourly,
+        cost=hourly * figures.duration_s / 3600,
+        price_per_million_tokens_as_run=per_million(hourly, as_run.tokens_per_s),
         price_per_million_tokens=per_million(hourly, rate.tokens_per_s),
         price_per_million_output_tokens=per_million(hourly, rate.output_tokens_per_s),
         priced_at_speedup=speedup,

@@ -9,8 +9,8 @@ import numpy as np
 from kvreplay.arrays import Ints
 from kvreplay.cost.deployment import Deployment
 from kvreplay.evaluate.advice import router_advice
+from kvreplay.evaluate.contest import load_limits
 from kvreplay.evaluate.figures import serving_figures
-from kvreplay.evaluate.headroom import Stress, load_limit
 from kvreplay.evaluate.inputs import resolved_settings, source_names, trace_figures
 from kvreplay.evaluate.notices import option_notices, replica_notices, serving_notices
 from kvreplay.evaluate.pricing import price_notices, priced
@@ -24,7 +24,7 @@ from kvreplay.evaluate.summary import (
     Serving,
     Summary,
 )
-from kvreplay.evaluate.verdict import verdict
+from kvreplay.evaluate.verdict import ranked, verdict
 from kvreplay.experiment.caches import CacheChoice
 from kvreplay.experiment.experiment import Experiment
 from kvreplay.experiment.layouts import Layout
@@ -51,8 +51,12 @@ def evaluate(
     experiment: Experiment,
     progress: Progress = ignore_progress,
     steps_window_s: tuple[float, float] = (0.0, 0.0),
+    sizes_one_layout: bool = True,
 ) -> Evaluation:
-    """Steps that overlap `steps_window_s` are logged in each layout's `Outcome.steps`."""
+    """Steps that overlap `steps_window_s` are logged in each layout's `Outcome.steps`.
+
+    Without `sizes_one_layout`, the most load is found only to rank layouts or to price a token.
+    """
     traffic = read_traffic(source, experiment.load, progress)
     if traffic.trace.unknowns:  # hits and bounds need no clock
         experiment = replace(experiment, layouts=())
@@ -65,13 +69,17 @@ def evaluate(
     caches = [first, *(_replay(traffic, replica, c, progress)[1] for c in experiment.caches[1:])]
     notices += _cache_notices(replica, caches)
 
-    runs, figures = dict[Layout, Outcome](), list[Serving]()
+    outcomes, figures, judged = dict[str, Outcome](), list[Serving](), None
     if layouts:
-        runs, figures, found = _serve(traffic, scenario, progress, steps_window_s)
-        notices += found
+        runs, figures, thin = _serve(traffic, scenario, progress, steps_window_s, sizes_one_layout)
+        outcomes = {layout.name: run for layout, run in runs.items()}
+        figures = ranked(traffic, scenario, figures)
+        advice = router_advice(traffic, scenario, figures, progress)
+        judged = verdict(traffic, scenario, figures, outcomes, sources, advice)
+        notices += [*serving_notices(traffic, scenario, runs, figures), *thin[:1]]
+        notices += [advice.notice] if advice and not advice.ends_overload else []
     else:
         notices += traffic.ttl_notices(experiment.ttl_s)
-    outcomes = {layout.name: run for layout, run in runs.items()}
     summary = Summary(
         version=VERSION,
         sources=sources,
@@ -82,29 +90,37 @@ def evaluate(
         caches=caches,
         roofline=_roofline(traffic, scenario, cached_tokens, first.memory_bound_prefills),
         serving=figures,
-        verdict=verdict(traffic, scenario, figures, outcomes, sources) if layouts else None,
+        verdict=judged,
     )
     return Evaluation(summary, traffic, scenario, cached_tokens, outcomes)
 
 
 def _serve(
-    traffic: Traffic, scenario: Scenario, progress: Progress, steps_window_s: tuple[float, float]
+    traffic: Traffic,
+    scenario: Scenario,
+    progress: Progress,
+    steps_window_s: tuple[float, float],
+    sizes_one_layout: bool,
 ) -> tuple[dict[Layout, Outcome], list[Serving], list[Notice]]:
     experiment, target = scenario.experiment, scenario.experiment.target
     workload = traffic.workload(target, [experiment.router])
     watch = Watch(target.slo, (), *steps_window_s, load_window_s=target.load_window_s)
-    runs, figures, thin = {}, [], list[Notice]()
+    runs = {}
     for layout in experiment.layouts:
-        stage = f"Simulating {layout.name}"
-        runs[layout] = run = simulate(workload, scenario.spec(layout), watch, progress, stage)
-        figures.append(serving_figures(traffic, scenario, layout, run))
-        if experiment.prices:
-            progress(f"Finding the load that {layout.name} bears", 0.0)
-            limit = load_limit(Stress.of(traffic, scenario, layout), run)
-            figures[-1] = priced(figures[-1], traffic, scenario, layout, run, limit)
-            thin += price_notices(layout, limit)
-    notices = [*serving_notices(traffic, scenario, runs, figures), *thin[:1]]
-    return runs, figures, [*notices, *router_advice(traffic, scenario, figures, progress)]
+        run = simulate(
+            workload, scenario.spec(layout), watch, progress, f"Simulating {layout.name}"
+        )
+        runs[layout] = serving_figures(traffic, scenario, layout, run), run
+    # A user's class is run again only where a ranking or a price needs it.
+    is_wanted = (
+        len(runs) > 1 or experiment.prices or (sizes_one_layout and not experiment.has_plugins)
+    )
+    limits = load_limits(traffic, scenario, runs, progress) if is_wanted else {}
+    figures = [
+        priced(own, traffic, scenario, la, run, limits.get(la)) for la, (own, run) in runs.items()
+    ]
+    thin = [each for pair in limits.items() if experiment.prices for each in price_notices(*pair)]
+    return {layout: run for layout, (_, run) in runs.items()}, figures, thin
 
 
 def _cache_notices(replica: ReplicaModel, caches: list[CacheHits]) -> Iterator[Notice]:

@@ -237,7 +237,7 @@ class Serving(Served, frozen=True, kw_only=True):
     router: str
     overloaded: bool
     judged_attainment: Annotated[
-        float, Meta(description="That of the worst class and, if it is given, --window.")
+        float, Meta(description="That of the worst class, in the worst --window.")
     ]
     duration_s: Annotated[float, Meta(description="From the first arrival to the last token.")]
     memory_bound_prefills: int
@@ -259,6 +259,16 @@ class Serving(Served, frozen=True, kw_only=True):
     priced_at_speedup: Annotated[
         float | None, Meta(description="That load, as a multiple of this run's.")
     ] = None
+
+    cost: Annotated[float | None, Meta(description="Of this run, over duration_s.")] = None
+    price_per_million_tokens_as_run: Annotated[
+        float | None, Meta(description="That cost, over the tokens in and out.")
+    ] = None
+    max_load: Annotated[
+        float | None,
+        Meta(description="The most load that meets the target, as a multiple of this run's."),
+    ] = None
+    rank: Annotated[int, Meta(description="Among the layouts of a run; the verdict's is 0.")] = 0
 
     @property
     def score(self) -> Score:
@@ -343,4 +353,4 @@ def gpu_names(layouts: Iterable[Serving]) -> list[str]:
 
 def merit(layout: Serving) -> tuple[Any, ...]:
     """The key by which the layouts of one run are sorted, the best first."""
-    return *rank(layout.score), layout.score.e2e_p90
+    return layout.rank, *rank(layout.score), layout.score.e2e_p90

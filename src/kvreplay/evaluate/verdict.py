@@ -1,8 +1,13 @@
 """Which layout is better and why."""
 
+import math
+
 import numpy as np
+from msgspec import structs
 
 from kvreplay.config.slo import Slo
+from kvreplay.evaluate.advice import Advice
+from kvreplay.evaluate.headroom import MOST_LOAD
 from kvreplay.evaluate.idle import IdleReplicas
 from kvreplay.evaluate.margin import is_too_close
 from kvreplay.evaluate.summary import Serving, Verdict, gpu_names, merit
@@ -13,10 +18,40 @@ from kvreplay.experiment.scenario import Scenario
 from kvreplay.experiment.target import Target
 from kvreplay.experiment.traffic import Traffic
 from kvreplay.serving.spec import Outcome
-from kvreplay.words.formatting import format_seconds, latency, share
+from kvreplay.words.formatting import amount, format_seconds, latency, price, share
 
 _NARROW = 0.005  # of the requests
 _MORE_GPUS = 16  # times those of an overloaded run, for its plan to look within
+
+
+def ranked(traffic: Traffic, scenario: Scenario, figures: list[Serving]) -> list[Serving]:
+    """By meeting the target, then by what they carry. Colocated leads where it is as good."""
+    target = scenario.experiment.target
+    order = sorted(figures, key=lambda e: (not target.meets(e.score), -_worth(e), *merit(e)))
+    colocated = [each for each in order[1:] if len(each.pools) == 1]
+    if colocated and _either_will_do(traffic, scenario, order[0], colocated[0]):
+        order.sort(key=lambda each: each is not colocated[0])
+    ranks = {each.layout: place for place, each in enumerate(order)}
+    return [structs.replace(each, rank=ranks[each.layout]) for each in figures]
+
+
+def _worth(layout: Serving) -> float:
+    """The tokens that money buys at its most load or, without prices, that load. 0 if unknown."""
+    if layout.max_load is None:
+        return 0.0
+    return 1 / cost if (cost := layout.price_per_million_tokens) else layout.max_load
+
+
+def _either_will_do(traffic: Traffic, scenario: Scenario, one: Serving, other: Serving) -> bool:
+    """Whether both meet the target, and carry the same to within the cost model's error."""
+    experiment, (less, more) = scenario.experiment, sorted(map(_worth, (one, other)))
+    if not (less and experiment.target.meets(one.score) and experiment.target.meets(other.score)):
+        return False
+    pair = [layout for layout in experiment.layouts if layout.name in (one.layout, other.layout)]
+    margin = scenario.margin(pair, traffic.reuses_prefixes)
+    # Either phase may be the one that limits the load.
+    error = 0 if experiment.cost_plugin else max(margin.ttft, margin.tpot)
+    return more <= less * (1 + error)
 
 
 def verdict(
@@ -25,7 +60,9 @@ def verdict(
     figures: list[Serving],
     outcomes: dict[str, Outcome],
     sources: list[str],
+    advice: Advice | None,
 ) -> Verdict:
+    """`figures` are ranked."""
     idle, experiment = IdleReplicas(traffic), scenario.experiment
     layouts = experiment.layouts
     one_of_each_kind = {(layout.decode > 0, layout.conditional): layout for layout in layouts}
@@ -34,8 +71,25 @@ def verdict(
     )
     best, reuse = min(figures, key=merit), traffic.reuses_prefixes
     rival, too_close = _rival(best, figures), False
-    sentence = _sentence(best, rival, experiment.target)
-    if rival and best.completed and not best.overloaded and not experiment.cost_plugin:
+    target, blames_router = experiment.target, advice is not None and advice.ends_overload
+    sentence = _sentence(best, rival, target)
+    if advice and blames_router:
+        sentence = (
+            f"The router overloads these GPUs: with {best.router}, {share(best.slo_attainment)} of "
+            f"requests meet the SLO under {best.layout}, but with --router {advice.rival.router} "
+            f"{share(advice.rival.slo_attainment)} do{advice.scope}."
+        )
+    elif rival and _worth(rival) and target.meets(best.score) and target.meets(rival.score):
+        too_close = _either_will_do(traffic, scenario, best, rival)
+        sentence = _by_load(best, rival, too_close)
+    elif (
+        rival
+        and _worth(best) > _worth(rival) > 0
+        and best.score.missed >= rival.score.missed
+        and not best.overloaded
+    ):
+        sentence = f"No layout meets the target. {_by_load(best, rival, False)}"
+    elif rival and best.completed and not best.overloaded and not experiment.cost_plugin:
         pair = [layout for layout in layouts if layout.name in (best.layout, rival.layout)]
         margin = scenario.margin(pair, reuse)
         runs = ((each, outcomes[each.layout]) for each in (best, rival))
@@ -43,22 +97,56 @@ def verdict(
             sentence += " The lead is within the cost model's error, so it is too close to call."
     return Verdict(
         layout=best.layout if best.completed else None,
-        sentence=sentence,
+        sentence=sentence if blames_router else sentence + _size(best),
         idle_slo_misses=float(misses[traffic.measured].mean()),
         accuracy=scenario.accuracy_statement(layouts, reuse),
         too_close=too_close,
-        plan_command=_plan_command(experiment, sources) if best.overloaded else None,
+        plan_command=_plan_command(experiment, sources, best)
+        if best.overloaded and not blames_router
+        else None,
     )
 
 
-def _plan_command(experiment: Experiment, sources: list[str]) -> str:
+def _by_load(best: Serving, rival: Serving, is_close: bool) -> str:
+    ours, theirs = (
+        f"{'at least ' * (e.max_load == MOST_LOAD)}{amount(e.max_load)}" for e in (best, rival)
+    )
+    why = f"it carries {ours} times this load within the SLO, against {theirs} for {rival.layout}"
+    if best.price_per_million_tokens:
+        ours, theirs = (price(each.price_per_million_tokens) for each in (best, rival))
+        why = f"at full load a million tokens cost {ours}, against {theirs} with {rival.layout}"
+    other_gpus = _other_gpus(best, rival)
+    if best.gpus != rival.gpus and not other_gpus:
+        why += f", on {best.gpus} GPUs against {rival.gpus}"
+    if not is_close:
+        return f"{best.layout} is better: {why}.{other_gpus}"
+    simpler = ", the simpler" if len(best.pools) < len(rival.pools) else ""
+    return (
+        f"Either will do, so take {best.layout}{simpler}: {why}. That is within the cost model's "
+        f"error.{other_gpus}"
+    )
+
+
+def _size(best: Serving) -> str:
+    """Capacity is taken to grow with the GPUs, which `plan` checks."""
+    if not (load := best.max_load):
+        return ""
+    times = amount(float(f"{max(load, 1 / load):.2g}"))
+    if load >= 1:
+        about = "at least" if load == MOST_LOAD else "about"
+        return f" The cluster is {about} {times} times as large as the traffic needs."
+    return f" It carries {amount(load)} of this load, so it needs about {times} times the GPUs."
+
+
+def _plan_command(experiment: Experiment, sources: list[str], best: Serving) -> str:
     given = dict(experiment.options)
+    more = math.ceil(2 / best.max_load) if best.max_load else _MORE_GPUS
     deployments, tiers = (
         (p.deployment for p in experiment.pools),
         (t.name for t in experiment.tiers),
     )
     given["price"] = experiment.prices.pairs_for(deployments, tiers)
-    given |= {"gpus": min(_MORE_GPUS * given["gpus"], MOST_GPUS), "cache": given["cache"][:1]}
+    given |= {"gpus": min(more * given["gpus"], MOST_GPUS), "cache": given["cache"][:1]}
     kept = {name: v for name, v in given.items() if name not in ("layout", *CHANGE_THE_FLEET)}
     return command_line("plan", sources, worth_naming(kept, *RUN_OPTIONS, always=ALWAYS_NAMED))
 
@@ -82,8 +170,10 @@ def _sentence(best: Serving, rival: Serving | None, target: Target) -> str:
             "`kvreplay plan` finds how many can."
         )
     if rival is None:
-        return f"With {best.layout}, {meets}."
-    if merit(rival) == merit(best):
+        worst = f", and {share(best.judged_attainment)} in its worst {target.groups}"
+        is_worse = best.judged_attainment < min(best.slo_attainment, target.attainment)
+        return f"With {best.layout}, {meets}{worst if is_worse else ''}."
+    if rival.score == best.score:
         return f"{best.layout} and {rival.layout} tie: {meets}.{_other_gpus(best, rival)}"
     requests = best.requests
     margin = round((best.slo_attainment - rival.slo_attainment) * requests)
@@ -94,7 +184,7 @@ def _sentence(best: Serving, rival: Serving | None, target: Target) -> str:
         )
     elif rival.overloaded:
         why = f"{rival.layout} is overloaded, and here {meets}"
-    elif target.groups:
+    elif any(each.judged_attainment != each.slo_attainment for each in (best, rival)):
         why = _at_worst(best, rival, target)
     elif margin > _NARROW * requests:
         why = f"{meets}, against {share(rival.slo_attainment)} with {rival.layout}"
@@ -114,7 +204,8 @@ def _at_worst(best: Serving, rival: Serving, target: Target) -> str:
     meets = f"in its worst {target.groups}, {share(best.judged_attainment)} meet the SLO"
     if best.judged_attainment == rival.judged_attainment:
         return f"{meets}, {_as_fast(best, rival)}"
-    return f"{meets}, against {share(rival.judged_attainment)} with {rival.layout}"
+    theirs = f"{share(rival.judged_attainment)} with {rival.layout}"
+    return f"{meets}, against {theirs}{_gap(best, rival, target.slo)}"
 
 
 def _as_fast(best: Serving, rival: Serving) -> str:

@@ -30,19 +30,39 @@ def window_numbers(arrival: Ints, window_s: float) -> Ints:
     return numbers
 
 
-def worst_window(run: Outcome, rows: Ints, start: int, window_s: float, least: int = 1) -> Window:
-    """Of those from `start` on in which at least so many of these requests arrive."""
-    length = round(window_s * TICKS_PER_S)
-    place = (run.arrival[rows] - start) // length
-    if len(rows) and place.max() > len(rows):  # most windows are empty
-        numbers, place = np.unique(place, return_inverse=True)
-    else:
-        numbers = np.arange(len(rows) + 1)
-    requests, missed = np.bincount(place), np.bincount(place, ~run.met_slo[rows])
-    if not (requests >= least).any():
+def merged_windows(windows: Ints, fewest: int) -> Ints:
+    """Each request's window, as the first of a run of them that holds so many requests.
+
+    A window with too few goes with those after it, and the last such with the one before.
+    """
+    numbers, place = dense(windows)
+    sizes = np.bincount(place, minlength=len(numbers))
+    firsts, first, held, left = [], None, 0, len(windows)
+    for number, size in zip(numbers.tolist(), sizes.tolist(), strict=True):
+        if size and (first is None or min(held, left) >= fewest):
+            first, held = number, 0
+        firsts.append(first or 0)
+        held, left = held + size, left - size
+    return np.array(firsts, dtype=np.int64)[place]
+
+
+def worst_window(run: Outcome, rows: Ints, start: int, window_s: float, fewest: int = 1) -> Window:
+    """Of those from `start` on, merged to hold so many of these requests."""
+    if not len(rows):
         return Window(start, 0, 0)
-    worst = int(np.argmax(np.where(requests >= least, missed / np.maximum(requests, 1), -1)))
+    length = round(window_s * TICKS_PER_S)
+    windows = merged_windows((run.arrival[rows] - start) // length, fewest)
+    numbers, place = dense(windows)
+    requests, missed = np.bincount(place), np.bincount(place, ~run.met_slo[rows])
+    worst = int(np.argmax(np.where(requests > 0, missed / np.maximum(requests, 1), -1)))
     return Window(start + int(numbers[worst]) * length, int(requests[worst]), int(missed[worst]))
+
+
+def dense(numbers: Ints) -> tuple[Ints, Ints]:
+    """A table of these that is no longer than they are, and each one's place in it."""
+    if len(numbers) and numbers.max() > len(numbers):
+        return np.unique(numbers, return_inverse=True)
+    return np.arange(numbers.max(initial=0) + 1), numbers
 
 
 def busiest(times: Ints, amounts: Ints, length: int) -> tuple[int, int]:

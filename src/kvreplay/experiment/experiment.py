@@ -78,6 +78,11 @@ class Experiment:
     def cost_plugin(self) -> Plugin[CostModel] | None:
         return self.cost if isinstance(self.cost, Plugin) else None
 
+    @property
+    def has_plugins(self) -> bool:
+        parts = (self.cost, self.router, self.queue, self.caches[0].policy)
+        return any(isinstance(part, Plugin) for part in parts)
+
     def pools_of(self, *layouts: Layout) -> list[Pool]:
         """Those that any of these layouts has, in the order of their replicas' numbers."""
         return [pool for pool in self.pools if any(pool.name in each.roles for each in layouts)]

@@ -149,7 +149,9 @@ class ServingOptions(Options, frozen=True, kw_only=True):
     window: Annotated[
         str | float | None,
         Topic.TARGET(
-            "Every window of this length must reach --attainment. Reports use 5min.", "TIME"
+            "Every window of this length must reach --attainment; none: the whole trace must. "
+            "[default: 5min]",
+            "TIME|none",
         ),
     ] = None
     price: Annotated[

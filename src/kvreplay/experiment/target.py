@@ -25,6 +25,12 @@ class Score(NamedTuple):
     e2e_p90: float  # infinite if no request completed
 
 
+def window_seconds(given: str | float | None) -> float | None:
+    if given is None:
+        return USUAL_WINDOW_S
+    return None if str(given).strip().lower() == "none" else parse_seconds(given, "--window")
+
+
 def missed_at(attainment: float) -> Fraction:
     return 1 - Fraction(repr(attainment))
 
@@ -33,7 +39,7 @@ def missed_at(attainment: float) -> Fraction:
 class Target:
     slo: Slo
     allowed_missed: Fraction
-    window_s: float | None  # given: it must be met in every window of this length
+    window_s: float | None  # it must be met in every window of this length; None: in the whole
     class_by: str | None  # given: it must be met in each class of this column
     classes: Mapping[str, ServiceClass]  # those with an SLO or a priority of their own
 
@@ -41,7 +47,7 @@ class Target:
     def of(cls, given: ServingOptions) -> "Target":
         if min(slo := Slo.parse(given.slo_ttft, given.slo_tpot)) <= 0:
             raise UsageError("--slo-ttft and --slo-tpot must be above 0")
-        window_s = None if given.window is None else parse_seconds(given.window, "--window")
+        window_s = window_seconds(given.window)
         if window_s is not None and not 0.1 <= window_s <= 30 * LONGEST_S:
             raise UsageError(f"--window: expected from 100ms to 30 days, got {given.window!r}")
         classes = parse_classes(given.class_, slo)
@@ -55,6 +61,11 @@ class Target:
     def shown_window_s(self) -> float:
         """Reports give the worst window, whether or not it counts."""
         return self.window_s or USUAL_WINDOW_S
+
+    @property
+    def fewest_in_window(self) -> int:
+        """Of fewer requests, a single miss would be too many."""
+        return math.ceil(1 / self.allowed_missed) if self.allowed_missed else 1
 
     @property
     def load_window_s(self) -> float:

@@ -10,7 +10,7 @@ from kvreplay.tables.cells import plain_name, shown
 from kvreplay.tables.delimited import SUMS, Delimited
 from kvreplay.tables.notation import Notation
 from kvreplay.tables.streams import BrokenStream, Lines, Stream, as_text, unpacked
-from kvreplay.words.notices import Notice, notice
+from kvreplay.words.notices import Notice
 
 
 class TableKind(NamedTuple):
@@ -90,7 +90,7 @@ def read_table(text: Stream, kind: TableKind) -> SmallTable:
     unknown = [_tidied(name) for name in file.names if name and not known([name])]
     warnings = [warning.about(text.name) for warning in notation.warnings()]
     if placed and SUMS.intersection(cell.lower() for cell in placed[-1].cells.values()):
-        warnings.append(notice("row_of_totals").about(placed[-1].place))
+        raise DataError(f"{placed[-1].place}: this is a row of totals; delete it")
     return SmallTable(placed, columns, unknown, warnings)
 
 

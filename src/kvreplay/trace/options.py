@@ -87,8 +87,12 @@ class TraceOptions(Options, frozen=True, kw_only=True):
         ),
     ] = None
     spread_ties: Annotated[
-        bool, Topic.READING("Spread requests that share a timestamp over the clock's tick.")
-    ] = False
+        bool | None,
+        Topic.READING(
+            "Spread requests that share a timestamp over the clock's tick. [default: on a coarse "
+            "clock]"
+        ),
+    ] = None
     seed: Annotated[int, Topic.READING("Seed of every random choice.", ge=0, le=2**63 - 1)] = 0
     keep: Annotated[
         tuple[str, ...],

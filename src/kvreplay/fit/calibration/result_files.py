@@ -77,10 +77,12 @@ def from_result(place: str, result: Result, options: BenchOptions) -> Measuremen
     warnings = []
     if result.get("failed") or result.get("num_prompts", completed) != completed:
         warnings.append(notice("some_requests_failed", count=completed).about(place))
-    if result.get("burstiness", 1) != 1:
-        warnings.append(notice("burstiness_ignored").about(place))
-    if result.get("ramp_up_strategy"):
-        warnings.append(notice("ramp_ignored").about(place))
+    is_bursty = result.get("burstiness", 1) != 1 and row.load == "poisson"
+    if is_bursty or result.get("ramp_up_strategy"):
+        raise DataError(
+            f"{place}: its {'burstiness is not 1' if is_bursty else 'rate ramped up'}, and only "
+            "steady Poisson arrivals can be rebuilt; run it at a steady rate, or give its log"
+        )
     if options.shared_prefix is None:
         if not (dataset := str(result.get("dataset_name", "random"))).startswith("random"):
             warnings.append(notice("dataset_rebuilt", dataset=dataset).about(place))
@@ -118,8 +120,6 @@ def _length_ratio(result: Result) -> float:
 
 def _load(place: str, result: Result, output_tokens: float) -> Result:
     limit, rate = result.get("max_concurrency"), result.get("request_rate")
-    if result.get("ramp_up_strategy"):
-        rate = _positive(place, result, "completed") / _positive(place, result, "duration")
     try:
         rate = math.inf if rate is None else float(rate)
     except (TypeError, ValueError):

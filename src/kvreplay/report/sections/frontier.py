@@ -11,7 +11,8 @@ CURVES = "What can these GPUs give?"
 
 def frontier_report(summary: FrontierSummary, room: Room) -> Report:
     stated, points = Stated.of(summary.settings), summary.points
-    most = max(point.output_tokens_per_s_per_gpu for point in points)
+    meeting = [point for point in points if point.meets_slo]
+    most = max(point.output_tokens_per_s_per_gpu for point in meeting or points)
     fastest = max(point.tokens_per_s_per_user for point in points)
     finding = (
         "A heavier load gets more from each GPU, and gives each user less. On each line, no "
@@ -28,7 +29,11 @@ def frontier_report(summary: FrontierSummary, room: Room) -> Report:
         answer=summary.sentence,
         subject=f"{stated.model} on {stated.gpus} GPUs · {trace_name(summary.sources)}",
         tiles=[
-            Tile("Most for each GPU", amount(most), "output tokens/s"),
+            Tile(
+                "Most for each GPU",
+                amount(most),
+                f"output tokens/s, {'within' if meeting else 'outside'} the SLO",
+            ),
             Tile("Most for each user", amount(fastest), "tokens/s"),
         ],
         assumptions=[
@@ -55,7 +60,7 @@ def pareto_table(frontier: FrontierSummary) -> Table:
             share(point.slo_attainment),
             price(point.price_per_million_tokens),
         ]
-        for number, point in enumerate(frontier.points, 1)
+        for number, point in sorted(enumerate(frontier.points, 1), key=lambda p: not p[1].meets_slo)
     ]
     load, a_million = "sessions" if frontier.load == "sessions" else "clients", "a million\ntokens"
     header = ["", "deployment", load, "output\ntokens/s\na GPU", "tokens/s\na user", "TTFT\np99"]

@@ -14,10 +14,10 @@ from kvreplay.report.sections.plan_tables import (
     plan_class_tables,
 )
 from kvreplay.report.sections.report import Report, Room, Section, ShellCommand, Tile
-from kvreplay.report.sections.stated import Stated, trace_assumptions, traffic_words
+from kvreplay.report.sections.stated import Stated, price_tile, trace_assumptions, traffic_words
 from kvreplay.report.tables import Meter, Row, Table
 from kvreplay.search.plan.summary import Choice, PlanSummary, SearchCounts, Sensitivity
-from kvreplay.words.formatting import amount, counted, given_share, listed, price, share
+from kvreplay.words.formatting import amount, counted, given_share, listed, share
 
 COSTS, PERIODS = "What does more or less buy?", "What does each part of the day need?"
 LIMITS = "What limits it?"
@@ -139,8 +139,7 @@ def _tiles(plan: PlanSummary, stated: Stated, lead: Choice) -> Iterator[Tile]:
     if lead.headroom is not None:
         yield _headroom_tile(lead.headroom)
     if lead.price_per_million_tokens is not None:
-        hourly = f"and {price(lead.price_per_hour)} an hour, in the currency of --price"
-        yield Tile("Price of a million tokens", price(lead.price_per_million_tokens), hourly)
+        yield price_tile(lead.serving)
     else:
         yield stated.latency_tile("ttft", lead.serving.ttft_ms.p99)
 

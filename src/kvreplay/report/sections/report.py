@@ -18,7 +18,7 @@ class Room(NamedTuple):
     points: int  # of a sweep
 
 
-BRIEF, PAGE = Room(False, 10, 2, 60), Room(True, 64, 4, 200)
+BRIEF, PAGE = Room(False, 3, 2, 60), Room(True, 64, 4, 200)
 IN_FULL = Room(True, sys.maxsize, sys.maxsize, sys.maxsize)
 
 

@@ -16,6 +16,7 @@ from kvreplay.report.sections.run_tables import (
     GOODPUT,
     cache_table,
     class_tables,
+    contenders,
     fleet_tables,
     gpu_time_table,
     hits_tables,
@@ -30,13 +31,14 @@ from kvreplay.report.sections.stated import (
     Stated,
     has_own_pools,
     model_assumption,
+    price_tile,
     trace_assumptions,
     traffic_words,
 )
-from kvreplay.words.formatting import amount, counted, latency, share, size
+from kvreplay.words.formatting import amount, counted, latency, price, share, size
 from kvreplay.words.notices import restored
 
-CACHE, ROOFLINE = "How much cache is enough?", "Compute or memory?"
+CACHE, ROOFLINE = "What does the cache save?", "Compute or memory?"
 LATENCY, LOAD = "How long do requests wait?", "How does the load move?"
 FLEET, TIME = "How does the fleet change?", "Where does the time go?"
 
@@ -49,7 +51,7 @@ def run_report(summary: Summary, room: Room) -> Report:
         *replicas.items(),
         *([("Hits", stated.hits_sentence())] if room.details else []),
     ]
-    sections = [_cache(summary, stated, room), _roofline(summary, stated, bool(replicas))]
+    sections = [_cache(summary, stated, room), _roofline(summary, stated, bool(replicas), room)]
     subject = f"{stated.model} on {_hardware(summary, stated)} · {traffic_words(summary, stated)}"
     if verdict is None:
         answer, tiles = _replay_answer(summary), _replay_tiles(summary)
@@ -63,21 +65,62 @@ def run_report(summary: Summary, room: Room) -> Report:
     if room.details:
         assumptions += [("Cluster", _cluster(summary, stated)), ("SLO", stated.slo_sentence())]
     more_gpus = ShellCommand("To find how many GPUs can carry it", verdict.plan_command or "")
+    answers = (_money(best), _cache_answer(summary), _bound_answer(summary), verdict.sentence)
+    layouts = leading(summary.serving, room.layouts)
     return Report(
         kind="Serving projection",
-        answer=verdict.sentence,
+        # In brief, the sections are short enough to be the answer.
+        answer=" ".join(filter(None, answers if room.details else answers[:1])),
         subject=subject,
         tiles=_tiles(summary, stated, best),
         assumptions=assumptions,
         sections=[
-            _comparison(summary, stated, verdict, room),
             *sections,
-            *_serving_sections(leading(summary.serving, room.layouts), stated, room),
+            _comparison(summary, stated, verdict, room),
+            *_serving_sections(layouts, stated, room),
         ],
         settings=summary.settings,
-        caveat=verdict.accuracy,
+        caveat=verdict.accuracy if room.details else "",
         commands=[more_gpus] if verdict.plan_command else [],
     )
+
+
+def _money(best: Serving) -> str:
+    if best.cost is None:
+        return ""
+    as_run, full = best.price_per_million_tokens_as_run, best.price_per_million_tokens
+    return (
+        f"With {best.layout}, the run costs {price(best.cost)}: {price(as_run)} a million tokens "
+        f"as run{f', and {price(full)} at full load' if full else ''}."
+    )
+
+
+def _cache_answer(summary: Summary) -> str:
+    cache, ceiling = summary.caches[0], summary.ceiling
+    if cache.hit_rate is None:
+        return "The trace has no block ids, so what a cache saves is unknown."
+    if not ceiling.hit_tokens:
+        return NO_REUSE
+    room = (
+        ""
+        if ":" in cache.spec or cache.capacity_bytes is None
+        else f" of {size(cache.capacity_bytes)}"
+    )
+    return (
+        f"One {cache.spec} cache{room} saves computing {share(cache.hit_rate)} of prompt tokens. "
+        f"The ceiling, with a cache that never evicts, is {share(ceiling.hit_rate)}."
+    )
+
+
+def _bound_answer(summary: Summary) -> str:
+    shares = summary.roofline.memory_bound_shares()
+    answer = (
+        f"Run alone, {share(1 - shares['prefills'])} of prefills (reading a prompt) are "
+        f"compute-bound and {share(shares['prefills'])} memory-bound"
+    )
+    if "decodes" in shares:
+        answer += f"; {share(shares['decodes'])} of decodes (writing a reply) are memory-bound"
+    return f"{answer}."
 
 
 def _hardware(summary: Summary, stated: Stated) -> str:
@@ -124,6 +167,8 @@ def _tiles(summary: Summary, stated: Stated, best: Serving) -> list[Tile]:
     tiles = [Tile("Meet the SLO", share(best.slo_attainment), note)]
     tiles += [stated.latency_tile("ttft", best.ttft_ms.p99)]
     tiles += [stated.latency_tile("tpot", best.tpot_ms.p99)]
+    if best.price_per_hour:
+        return [price_tile(best), *tiles]
     if best.hit_rate is None:
         return [*tiles, Tile("Goodput", amount(best.goodput_rps), "requests a second")]
     ceiling = f"the ceiling is {share(summary.ceiling.hit_rate)}"
@@ -165,19 +210,35 @@ def _comparison(summary: Summary, stated: Stated, verdict: Verdict, room: Room) 
         f"The SLO is {slo}; {share(verdict.idle_slo_misses)} miss it even on an idle replica with "
         "every hit.",
     ]
-    compared, notes = layout_table(shown), []
+    notes = (
+        ["Most load is the multiple of this one that still meets the target."]
+        if any(e.max_load for e in shown)
+        else []
+    )
     if room.details:
         findings.insert(0, _meaning(min(shown, key=merit)))
         notes.append("Goodput is requests a second that meet the SLO.")
-    else:  # to fit 80 columns; the verdict names the best
-        rows = [
-            row._replace(tag="overloaded" if row.tone == "bad" else "") for row in compared.rows
+        compared = layout_table(shown)
+    else:  # the verdict names the best
+        shown = contenders(summary.serving, room.layouts)
+        meanings = {len(each.pools): _meaning(each) for each in sorted(shown, key=merit)[::-1]}
+        findings = [
+            verdict.sentence + "\n" + " ".join(meanings[count] for count in sorted(meanings))
         ]
-        compared = compared._replace(rows=rows).without(GOODPUT)
-    if hidden := len(summary.serving) - len(shown):
-        notes.append(f"--details and --json have the {hidden:,} layouts that do worse.")
+        whole = layout_table(shown).without(GOODPUT, "end to\nend p90", "mem-bound\nprefills")
+        rows = [row._replace(tag="overloaded" if row.tone == "bad" else "") for row in whole.rows]
+        compared = whole._replace(rows=rows)
+        notes = [
+            f"On {stated.gpus} GPUs with the {stated.router} router. The SLO is {slo}: the time to "
+            "the first token, and for each later one.",
+            verdict.accuracy,
+        ]
+    hidden = len(summary.serving) - len(shown)
+    if hidden or not room.details:
+        others = f"{counted(hidden, 'other layout')}, and " if hidden else ""
+        notes.append(f"--details has {others}more figures.")
     by_class = class_tables({each.layout: each for each in leading(shown, room.featured)})
-    title = "How do the layouts compare?" if len(shown) > 1 else "How does it perform?"
+    title = "Colocated or split?" if len(shown) > 1 else "How does it perform?"
     return Section(title, findings, [compared._replace(caption=" ".join(notes)), *by_class])
 
 
@@ -209,6 +270,8 @@ def _cluster_bytes(pool: PoolFigures) -> int | None:
 
 def _cache(summary: Summary, stated: Stated, room: Room) -> Section:
     ceiling, findings, tables = summary.ceiling, [], [cache_table(summary)]
+    if summary.verdict and not room.details:
+        return Section(CACHE, [_cache_answer(summary)], tables if len(summary.caches) > 1 else [])
     if ceiling.hit_rate is not None:
         reuse = f"{share(ceiling.hit_rate)} of prompt tokens repeat an earlier prefix"
         findings.append(f"{reuse}; that is the ceiling." if ceiling.hit_tokens else NO_REUSE)
@@ -227,7 +290,9 @@ def _cache(summary: Summary, stated: Stated, room: Room) -> Section:
     return Section(CACHE, findings, tables)
 
 
-def _roofline(summary: Summary, stated: Stated, pools_differ: bool) -> Section:
+def _roofline(summary: Summary, stated: Stated, pools_differ: bool, room: Room) -> Section:
+    if summary.verdict and not room.details:
+        return Section(ROOFLINE, [_bound_answer(summary)])
     roofline, blur = summary.roofline, summary.roofline.block_blur
     shares = {name: share(each) for name, each in roofline.memory_bound_shares().items()}
     findings = [
@@ -291,7 +356,10 @@ def _serving_sections(layouts: list[Serving], stated: Stated, room: Room) -> Ite
         findings.append(f"At the peak, {'; '.join(loads)}.")
     has_more = room.details or stated.price or stated.tier
     tables = throughput_tables(featured, stated) if has_more else []
-    yield Section("How hard do the GPUs work?", findings, [each for each in tables if each.rows])
+    if has_more:
+        yield Section(
+            "How hard do the GPUs work?", findings, [each for each in tables if each.rows]
+        )
     if tables := fleet_tables(layouts):
         finding = (
             f"With {best.layout}, the run takes {amount(best.gpu_hours)} GPU-hours. A replica "

@@ -18,6 +18,7 @@ from kvreplay.report.tables import Row, Table, latencies, meter, table
 from kvreplay.words.formatting import amount, count, latency, price, share, size
 
 _MOST_CLASSES = 12
+_MOST_LOAD = "most\nload"
 AT_WORST = "at\nworst"
 GOODPUT = "goodput,\nrequests/s"
 
@@ -55,6 +56,15 @@ def leading(layouts: Sequence[Serving], most: int) -> list[Serving]:
     return [layout for layout in layouts if layout.layout in chosen]
 
 
+def contenders(layouts: Sequence[Serving], few: int) -> list[Serving]:
+    """All of a few layouts. Of more, the best of each kind."""
+    kinds = {
+        (len(each.pools), each.layout.endswith("conditional")): each.layout
+        for each in sorted(layouts, key=merit, reverse=True)
+    }
+    return [each for each in layouts if len(layouts) <= few or each.layout in kinds.values()]
+
+
 def layout_table(layouts: Sequence[Serving]) -> Table:
     best, rows = min(layouts, key=merit), []
     for layout in layouts:
@@ -63,6 +73,7 @@ def layout_table(layouts: Sequence[Serving]) -> Table:
             layout.layout,
             meter(layout.slo_attainment),
             share(layout.judged_attainment),
+            "" if layout.max_load is None else f"{amount(layout.max_load)}×",
             *map(latency, (ttft.p50, ttft.p99, tpot.p50, tpot.p99, layout.e2e_ms.p90)),
             share(layout.hit_rate),
             share(layout.memory_bound_prefills / completed if completed else None),
@@ -75,9 +86,18 @@ def layout_table(layouts: Sequence[Serving]) -> Table:
         else:
             rows.append(Row(cells))
     times = ["TTFT\np50", "TTFT\np99", "TPOT\np50", "TPOT\np99", "end to\nend p90"]
-    header = ["layout", "meet the\nSLO", AT_WORST, *times, "hit\nrate", "mem-bound\nprefills"]
+    header = [
+        "layout",
+        "meet the\nSLO",
+        AT_WORST,
+        _MOST_LOAD,
+        *times,
+        "hit\nrate",
+        "mem-bound\nprefills",
+    ]
     whole = Table([*header, GOODPUT], rows)
     has_groups = any(each.judged_attainment != each.slo_attainment for each in layouts)
+    whole = whole if any(each.max_load for each in layouts) else whole.without(_MOST_LOAD)
     return whole if has_groups else whole.without(AT_WORST)
 
 
@@ -85,7 +105,7 @@ def price_note(layouts: Iterable[Serving]) -> str:
     """Empty without prices."""
     speedups = {each.priced_at_speedup for each in layouts if each.price_per_hour}
     load = "this run's load" if speedups - {None} == {1} else "the most load that the SLO allows"
-    note = f"Prices are in the currency of --price. Tokens, in and out, are priced at {load}."
+    note = f"Prices are in the currency of --price. Tokens are in and out. Full load is {load}."
     return note if speedups else ""
 
 
@@ -103,8 +123,10 @@ def throughput_tables(layouts: Sequence[Serving], stated: Stated) -> list[Table]
     if any(each.price_per_hour for each in layouts):
         measures |= {
             "price\nan hour": lambda s: price(s.price_per_hour),
-            "price of\na million\ntokens": lambda s: price(s.price_per_million_tokens),
-            "priced at\nthis many\ntimes the load": lambda s: amount(s.priced_at_speedup),
+            "cost of\nthe run": lambda s: price(s.cost),
+            "a million\ntokens,\nas run": lambda s: price(s.price_per_million_tokens_as_run),
+            "at full\nload": lambda s: price(s.price_per_million_tokens),
+            "which is\nthis many\ntimes the load": lambda s: amount(s.priced_at_speedup),
         }
     for tier in dict.fromkeys(name for each in layouts for name in each.written_bytes_by_tier):
         measures[f"written\nto {tier}"] = partial(_written, tier)

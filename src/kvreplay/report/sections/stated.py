@@ -7,14 +7,21 @@ from typing import Any, Literal
 import msgspec
 
 from kvreplay.config.slo import Slo
-from kvreplay.config.units import parse_seconds
 from kvreplay.engines.rules import DEFAULT_ENGINE, engine_rules
-from kvreplay.evaluate.summary import TraceFigures, TraceSummary
+from kvreplay.evaluate.summary import Serving, TraceFigures, TraceSummary
 from kvreplay.experiment.command import worth_naming
 from kvreplay.experiment.options import RUN_OPTIONS, PoolOptions
-from kvreplay.experiment.target import USUAL_WINDOW_S
+from kvreplay.experiment.target import USUAL_WINDOW_S, window_seconds
 from kvreplay.report.sections.report import Tile
-from kvreplay.words.formatting import counted, duration, flag, format_seconds, latency, listed
+from kvreplay.words.formatting import (
+    counted,
+    duration,
+    flag,
+    format_seconds,
+    latency,
+    listed,
+    price,
+)
 
 # Options that change the figures, and that no other line of a report shows.
 _ALSO_NAMED = (
@@ -68,7 +75,7 @@ class Stated(msgspec.Struct, frozen=True):
 
     @property
     def window_words(self) -> str:
-        return duration(parse_seconds(self.window or USUAL_WINDOW_S, "--window"))
+        return duration(window_seconds(self.window) or USUAL_WINDOW_S)
 
     def slo_sentence(self) -> str:
         ttft, tpot = map(format_seconds, self.slo)
@@ -94,6 +101,12 @@ class Stated(msgspec.Struct, frozen=True):
         is_over = p99_ms is not None and p99_ms > limit_ms
         note = f"{'over' if is_over else 'within'} the limit of {latency(limit_ms)}"
         return Tile(label, latency(p99_ms), "" if p99_ms is None else note, is_over)
+
+
+def price_tile(layout: Serving) -> Tile:
+    as_run, full = layout.price_per_million_tokens_as_run, layout.price_per_million_tokens
+    hourly = f"{price(layout.price_per_hour)} an hour, in the currency of --price"
+    return Tile("A million tokens, as run", price(as_run), f"{price(full)} at full load; {hourly}")
 
 
 def has_own_pools(options: Mapping[str, Any]) -> bool:

@@ -4,6 +4,7 @@ import json
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from textwrap import wrap
 from time import monotonic
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -24,19 +25,24 @@ class Pasteable(str):
     """A command, which is never wrapped."""
 
 
-def show(*parts: Part) -> None:
-    """Print each part on its own lines."""
+def show(*parts: Part, columns: int | None = None) -> None:
+    """Print each part on its own lines. With `columns`, prose is wrapped in a pipe too."""
     from rich.console import Console
 
     width = None if sys.stdout.isatty() else 120
     console = Console(markup=False, highlight=False, emoji=False, width=width)
     for part in parts:
-        if isinstance(part, str):
+        if columns and type(part) is str:
+            lines = wrap(printable(part), min(columns, console.width), break_on_hyphens=False)
+            console.print("\n".join(lines), soft_wrap=True)
+        elif isinstance(part, str):
             console.print(
                 printable(part), soft_wrap=isinstance(part, Pasteable) or not console.is_terminal
             )
         else:
-            console.print(*_drawn(part))
+            drawn, *notes = _drawn(part)
+            console.print(drawn)
+            show(*map(str, notes), columns=columns)
 
 
 def show_json(value: object) -> None:
@@ -46,7 +52,7 @@ def show_json(value: object) -> None:
 def laid_out(report: "Report") -> Iterator[Part]:
     """Its commands come last, where they can be pasted into a shell together."""
     yield from filter(None, [report.answer, report.caveat])
-    yield from [""] if report.assumptions else []
+    yield from [""] if report.assumptions and (report.answer or report.caveat) else []
     yield from (f"{name}: {statement}" for name, statement in report.assumptions)
     for section in report.sections:
         if section.findings or section.tables:

@@ -152,12 +152,13 @@ def _sentence(points: list[FrontierPoint], target: Target) -> str:
 
     most = max(points, key=lambda point: point.output_tokens_per_s_per_gpu)
     fastest = max(points, key=lambda point: point.tokens_per_s_per_user)
-    sentence = (
-        f"The most throughput is {words(most)}. The most that a user gets is "
-        f"{amount(fastest.tokens_per_s_per_user)} tokens a second ({fastest.name})."
-    )
+    wanted = given_share(target.attainment)
+    lead = f"No point has {wanted} of its requests within the SLO."
     if meeting := [point for point in points if point.meets_slo]:
         best = max(meeting, key=lambda point: point.output_tokens_per_s_per_gpu)
-        wanted = given_share(target.attainment)
-        sentence += f" Of these points, the most with {wanted} in the SLO is {words(best)}."
-    return sentence
+        lead = f"The most throughput with {wanted} in the SLO is {words(best)}."
+    beyond = "" if most.meets_slo else f" Outside the SLO, the most is {words(most)}."
+    return (
+        f"{lead}{beyond} The most that a user gets is {amount(fastest.tokens_per_s_per_user)} "
+        f"tokens a second ({fastest.name})."
+    )

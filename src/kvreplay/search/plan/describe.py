@@ -28,11 +28,6 @@ def risks(
     search: Search, winner: Choice, spread: SeedSpread | None, periods: list[Period]
 ) -> Iterator[Notice]:
     """What the plan was not asked to survive, and does not."""
-    target, worst = search.target, winner.serving.worst_window_attainment
-    if target.window_s is None and worst is not None and worst < target.attainment:
-        window_s, count = target.shown_window_s, winner.serving.worst_window_requests
-        figure = attained(search, worst)
-        yield notice("misses_worst_window", window_s=window_s, attained=figure, count=count)
     if spread and (count := spread.meets_slo.count(False)):
         least = attained(search, min(spread.slo_attainment))
         yield notice("misses_on_other_seeds", count=count, seeds=len(spread.meets_slo), least=least)

@@ -10,13 +10,13 @@ import numpy as np
 
 from kvreplay.arrays import Bools, Floats
 from kvreplay.cost.cost import Cost
+from kvreplay.evaluate.peak import peak_length_ns, peak_rows
 from kvreplay.experiment.layouts import Layout
 from kvreplay.experiment.target import Target
 from kvreplay.experiment.traffic import Traffic
 from kvreplay.progress import ignore_progress
 from kvreplay.search.curve.lru import OnePassCurve
 from kvreplay.search.plan.bounds import least_prefill_s
-from kvreplay.search.plan.peak import peak_length_ns, peak_rows
 from kvreplay.search.plan.space import Design
 from kvreplay.serving.replica.footprint import never_fits
 from kvreplay.serving.spec import ReplicaSpec

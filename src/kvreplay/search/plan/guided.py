@@ -12,11 +12,11 @@ from itertools import islice, takewhile
 from typing import TypeVar
 
 from kvreplay.evaluate.idle import IdleReplicas
+from kvreplay.evaluate.peak import sample_rows
 from kvreplay.executors.executor import Executor, values
 from kvreplay.experiment.target import ALL
 from kvreplay.progress import Progress
 from kvreplay.search.plan.estimate import Estimator
-from kvreplay.search.plan.peak import sample_rows
 from kvreplay.search.plan.scaling import EXACT, Factors
 from kvreplay.search.plan.search import FRONTIER_REACH, Answer, Found, Search, extended
 from kvreplay.search.plan.sizes import A_LITTLE, unlikeness

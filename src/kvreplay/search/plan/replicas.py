@@ -33,14 +33,14 @@ def usable_replicas(asked: SpaceSettings) -> tuple[list[ReplicaKinds], list[Noti
     found, warnings = list[ReplicaKinds](), list[str]()
     for kv_dtype in dict.fromkeys(asked.own.kv_dtype or [None]):
         found += _Lister(asked, kv_dtype, warnings).kinds()
-    notices = list(_kv_pool_notices(asked, found))
+    _check_kv_pools(asked, found)
     warnings = list(dict.fromkeys(warnings))
     lacks_pd = asked.kinds != ("colocated",) and all(each.kind == "colocated" for each in found)
     if lacks_pd and (found or not warnings):
         warnings.append(f"PD needs two replicas, which is more than --gpus {asked.own.gpus}")
     if not found:
         raise DeploymentError("no deployment is possible: " + "; ".join(warnings))
-    return found, [*(notice("not_searched", why=why) for why in warnings), *notices]
+    return found, [notice("not_searched", why=why) for why in warnings]
 
 
 class _Lister:
@@ -144,8 +144,8 @@ def _shape(deployment: Deployment) -> dict[str, Any]:
     return {name: getattr(deployment.options, name) for name in ("gpu", "tp", "ep", "attention_dp")}
 
 
-def _kv_pool_notices(asked: SpaceSettings, found: list[ReplicaKinds]) -> Iterator[Notice]:
-    """Raises where one figure would be the KV pool of unlike replicas on the same GPU."""
+def _check_kv_pools(asked: SpaceSettings, found: list[ReplicaKinds]) -> None:
+    """Raises where one figure would be the KV pool of unlike replicas."""
     sharing: dict[tuple[str, Gpu], list[Deployment]] = {}  # by the option's owner, and the GPU
     for _, experiment in found:
         for pool in experiment.pools[1:] or experiment.pools:
@@ -153,5 +153,5 @@ def _kv_pool_notices(asked: SpaceSettings, found: list[ReplicaKinds]) -> Iterato
             sharing.setdefault((owner, pool.deployment.gpu), []).append(pool.deployment)
     for alike in sharing.values():
         check_kv_pool(alike, remedy="give that --tp to every replica")
-    if len({gpu for _, gpu in sharing}) > 1 and asked.base.hardware.kv_pool:
-        yield notice("kv_pool_for_every_gpu")
+    if len({gpu for owner, gpu in sharing if not owner}) > 1 and asked.base.hardware.kv_pool:
+        raise UsageError("--kv-pool is that of one kind of GPU; plan each --gpu with its own")

@@ -7,11 +7,11 @@ from functools import cached_property
 from typing import NamedTuple
 
 from kvreplay.evaluate.judge import Judge, worst_missed
+from kvreplay.evaluate.peak import peak_rows
 from kvreplay.experiment.target import ALL, Score, Target
 from kvreplay.experiment.traffic import Traffic
 from kvreplay.plugins.interfaces import Router
 from kvreplay.plugins.loading import Plugin
-from kvreplay.search.plan.peak import peak_rows
 from kvreplay.search.plan.scaling import EXACT, Factors, scaled
 from kvreplay.search.plan.space import Point, Space
 from kvreplay.serving.clock import TICKS_PER_S

@@ -49,6 +49,9 @@ class SweepRow(Figures, frozen=True, kw_only=True):
     input_tokens_per_s_per_gpu: float | None = None
     tokens_per_s_per_user: float | None = None
     worst_window_attainment: float | None = None
+    max_load: float | None = None
+    cost: float | None = None
+    price_per_million_tokens_as_run: float | None = None
     price_per_hour: float | None = None
     price_per_million_tokens: float | None = None
     price_per_million_output_tokens: float | None = None

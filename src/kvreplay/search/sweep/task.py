@@ -20,7 +20,7 @@ class Task(NamedTuple):
 
 def run_point(trace: Trace, task: Task) -> list[SweepRow]:
     """The rows do not yet say which point they are of, so another grid can use them too."""
-    summary = evaluate(trace, task.experiment).summary
+    summary = evaluate(trace, task.experiment, sizes_one_layout=False).summary
     common = _replay_figures(summary)
     each = [_serving_figures(summary, layout) for layout in summary.serving] or [{}]
     rows = (SweepRow(point=0, trace="", options={}, **common, **own) for own in each)

@@ -14,6 +14,8 @@ from kvreplay.words.notices import notice
 
 DEFAULT_RATE = 1.0
 _TOO_LONG = "the arrivals span more than 146 years; check --time-unit and --rate"
+_FINE_TICK_NS = 10**7
+_FEWEST_TICKS = 5
 _LONGEST_TICK_NS = 600 * 10**9
 _YEAR_NS = 365 * 86400 * 10**9
 
@@ -93,8 +95,16 @@ def redrawn_arrivals_ns(trace: Trace, rate: float, seed: int) -> Ints:
     return arrival_ns
 
 
-def check_ticks(arrival_ns: Ints, spread: bool, log: Log) -> Ints:
-    """Warn of a coarse clock or a stray time. With `spread`, ties share their tick evenly."""
+def _are_bursts(steps: Ints, tick_ns: int, sizes: Ints) -> bool:
+    """A benchmark's bursts come at any times, or in set sizes. A clock cuts traffic by chance."""
+    ticks = steps / tick_ns
+    is_on_the_tick = np.abs(ticks - np.rint(ticks)) < 0.02
+    keeps_its_size = (np.diff(sizes) == 0).mean() > 0.75
+    return bool(len(sizes) < _FEWEST_TICKS or is_on_the_tick.mean() < 0.8 or keeps_its_size)
+
+
+def check_ticks(arrival_ns: Ints, spread: bool | None, log: Log) -> Ints:
+    """Ties share their tick evenly: with `spread`, or by default if the clock is coarse."""
     gaps = np.diff(arrival_ns)
     steps = gaps[gaps > 0]
     tied = len(gaps) - len(steps)
@@ -105,21 +115,20 @@ def check_ticks(arrival_ns: Ints, spread: bool, log: Log) -> Ints:
             log.warn(notice("all_at_once"))
         return arrival_ns
     is_coarse = tied >= max(10, len(arrival_ns) // 5)
-    if not (is_coarse or (spread and tied)):
+    if spread is False or not (is_coarse or (spread and tied)):
         return arrival_ns
-    tick_ns = int(np.partition(steps, (len(steps) - 1) // 2)[(len(steps) - 1) // 2])
+    tick_ns = int(np.quantile(steps, 0.25, method="lower"))  # light traffic skips most ticks
     firsts = np.flatnonzero(np.concatenate([[True], gaps > 0]))
     sizes = np.diff(firsts, append=len(arrival_ns))
     if not spread:
         if tick_ns > _LONGEST_TICK_NS:
             log.warn(notice("clock_too_coarse", tick_s=tick_ns / 1e9))
-        elif tick_ns > 10**7:
-            log.warn(notice("coarse_clock", tick_s=tick_ns / 1e9, most=int(sizes.max())))
-        return arrival_ns
-    log.note(
-        notice("ties_spread", tick_s=tick_ns / 1e9),
-        "from --spread-ties; that is the clock's usual tick",
+        if not _FINE_TICK_NS < tick_ns <= _LONGEST_TICK_NS or _are_bursts(steps, tick_ns, sizes):
+            return arrival_ns
+    why = (
+        "from --spread-ties" if spread else "many requests tie, and --no-spread-ties keeps them so"
     )
+    log.note(notice("ties_spread", tick_s=tick_ns / 1e9), f"{why}; that is the clock's usual tick")
     share_ns = np.minimum(np.append(steps, tick_ns), tick_ns) // sizes
     rank = np.arange(len(arrival_ns)) - np.repeat(firsts, sizes)
     spread_ns: Ints = arrival_ns + rank * np.repeat(share_ns, sizes)

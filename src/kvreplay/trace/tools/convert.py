@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
+from msgspec import structs
 
 from kvreplay.arrays import Lists
 from kvreplay.errors import DataError, UsageError
@@ -41,6 +42,8 @@ def convert(
             f"--out: expected a .parquet, .jsonl, .jsonl.gz or .jsonl.zst file, got {out!r}"
         )
     _protect_inputs(paths, out)
+    # Whoever reads the output spreads its ties, and can choose not to.
+    reading = structs.replace(reading, spread_ties=bool(reading.spread_ties))
     trace = load_trace(paths, reading, progress)
     # What is converted must not seem surer than it was.
     trace.require_load(apart_from=ANSWERED_LATER if is_parquet else ())

@@ -1,0 +1,94 @@
+"""The most load that a run's contenders carry: the best layout of each kind."""
+
+from collections.abc import Sequence
+from functools import cache
+
+from kvreplay.evaluate.headroom import LoadLimit, Stress, load_limit
+from kvreplay.evaluate.peak import peak_rows, sample_rows
+from kvreplay.evaluate.summary import Headroom, Serving, merit
+from kvreplay.experiment.layouts import Layout
+from kvreplay.experiment.scenario import Scenario
+from kvreplay.experiment.traffic import Traffic
+from kvreplay.progress import Progress
+from kvreplay.serving.spec import Outcome
+
+_FEWEST_SAMPLED = 4000  # requests
+_FEW_LAYOUTS = 3  # then each is a contender
+_JUST_UNDER = 0.99
+
+
+def load_limits(
+    traffic: Traffic,
+    scenario: Scenario,
+    runs: dict[Layout, tuple[Serving, Outcome]],
+    progress: Progress,
+) -> dict[Layout, LoadLimit | None]:
+    """Of the contenders; with prices, of all, since a token is priced at that load."""
+    target, peak = scenario.experiment.target, _peak_of(traffic)
+    stress = cache(lambda layout: Stress.of(peak, scenario, layout))
+    limits: dict[Layout, LoadLimit | None] = {}
+
+    def meets(layout: Layout) -> bool:
+        return target.meets(runs[layout][0].score)
+
+    def find(layout: Layout, least: float = 1.0) -> Headroom | None:
+        """None if it does not hold at `least`, where that is not 1."""
+        progress(f"Finding the load that {layout.name} bears", 0.0)
+        run = runs[layout][1] if peak is traffic and least == 1 else stress(layout).run_at(least)
+        if least != 1 and not stress(layout).holds(run):
+            return None
+        if least < 1:
+            return find(layout)
+        limit = limits[layout] = _in_step(load_limit(stress(layout), run, least), meets(layout))
+        return limit and limit.headroom
+
+    def climb(splits: Sequence[Layout]) -> None:
+        """From the one that does best now. A split must hold where the leader breaks to lead."""
+        place = min(range(len(splits)), key=lambda each: merit(runs[splits[each]][0]))
+        room, step, tried = find(splits[place]), max(len(splits) // 4, 1), {place}
+        while step and room and room.breaks_at:
+            near = [
+                n for n in (place + step, place - step) if 0 <= n < len(splits) and n not in tried
+            ]
+            if not near:
+                step //= 2
+                continue
+            tried.add(near[0])
+            found = find(splits[near[0]], room.breaks_at)
+            if found and found.holds_at > room.holds_at:
+                place, room = near[0], found
+
+    if not stress(next(iter(runs))).has_a_rate:
+        return limits
+    if scenario.experiment.prices or len(runs) <= _FEW_LAYOUTS:
+        for layout in runs:
+            find(layout)
+        return limits
+    for kind in dict.fromkeys(map(_kind, runs)):
+        alike = sorted((each for each in runs if _kind(each) == kind), key=lambda each: each.counts)
+        climb(list(filter(meets, alike)) or alike)
+    return limits
+
+
+def _kind(layout: Layout) -> tuple[bool, bool]:
+    return layout.decode > 0, layout.conditional
+
+
+def _peak_of(traffic: Traffic) -> Traffic:
+    """A long trace's busiest five minutes, or more, after a warm-up. A short trace itself."""
+    if len(traffic.trace) <= 2 * _FEWEST_SAMPLED or traffic.load.clients:
+        return traffic
+    lead_in, rows = sample_rows(traffic, max(_FEWEST_SAMPLED, len(peak_rows(traffic))))
+    return traffic.part(lead_in, rows) if 2 * len(rows) < len(traffic.trace) else traffic
+
+
+def _in_step(limit: LoadLimit | None, meets: bool) -> LoadLimit | None:
+    """The whole trace's run says better than its peak's on which side of 1 the limit is."""
+    if limit is None or meets == (limit.headroom.holds_at >= 1):
+        return limit
+    room = (
+        Headroom(holds_at=1.0, breaks_at=1 / _JUST_UNDER)
+        if meets
+        else Headroom(holds_at=_JUST_UNDER, breaks_at=1.0)
+    )
+    return limit._replace(headroom=room)
