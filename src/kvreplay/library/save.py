@@ -9,11 +9,14 @@ from typing import Any
 
 from kvreplay.errors import DataError, UsageError
 from kvreplay.files.saved import REPORT, SUMMARY, TABLE, TABLE_CSV, TIMELINE
+from kvreplay.files.turns import turn_in
 from kvreplay.library.result import Analysis
 from kvreplay.progress import Progress, ignore_progress
+from kvreplay.report.charts.render import ChartError
 from kvreplay.report.files import folder as saved
 from kvreplay.report.files.csv import to_csv
-from kvreplay.report.html.page import page_html
+from kvreplay.report.html.page import page_html, without_charts
+from kvreplay.report.terminal.console import warn
 
 
 def save(result: Analysis[Any], folder: str | os.PathLike[str], force: bool = False) -> Path:
@@ -21,6 +24,7 @@ def save(result: Analysis[Any], folder: str | os.PathLike[str], force: bool = Fa
 
     The files replace those of an earlier run together; after an error the folder is as it was.
     With `force` they also replace files of the same names that are not known to be ours.
+    If only the charts fail, all the rest is saved before the error is raised.
     """
     if not isinstance(folder, str | os.PathLike):
         raise UsageError(f"save: expected the path of a folder, got {type(folder).__name__}")
@@ -29,7 +33,9 @@ def save(result: Analysis[Any], folder: str | os.PathLike[str], force: bool = Fa
             "save: expected what run, compare, curve, plan, frontier or sweep returned, "
             f"got {type(result).__name__}"
         )
-    return save_with(result, Path(folder), force)
+    if failure := _write(result, Path(folder), force):
+        raise without_charts(Path(folder), failure) from failure
+    return Path(folder) / REPORT
 
 
 def save_with(
@@ -39,9 +45,28 @@ def save_with(
     progress: Progress = ignore_progress,
     write_timeline: Callable[[Path], None] | None = None,
 ) -> Path:
+    """For `--out`, which has done its job even on a machine where the chart library cannot run."""
+    failure = _write(result, folder, force, progress, write_timeline)
+    if isinstance(failure, ChartError):
+        warn([without_charts(folder, failure)])
+    elif failure:
+        raise without_charts(folder, failure) from failure
+    return folder / REPORT
+
+
+def _write(
+    result: Analysis[Any],
+    folder: Path,
+    force: bool,
+    progress: Progress = ignore_progress,
+    write_timeline: Callable[[Path], None] | None = None,
+) -> Exception | None:
+    """Gives what kept the charts off the page, if anything did."""
+    failure = None
     figures, tables = result.to_dict(), result.saved_tables(progress)
     check_folder(folder, tables, force)
     with saved.whole_folder(folder, force) as new:
+        _check_contents(folder, tables, force)  # another run may have saved there meanwhile
         progress("Saving", 0.0)
         for name, table in tables.items():
             saved.write_parquet(table, new / name, saved.stamp_of(figures, result.command))
@@ -51,8 +76,12 @@ def save_with(
             write_timeline(new / TIMELINE)
         (new / SUMMARY).write_bytes(f"{json.dumps(figures, indent=2)}\n".encode())
         progress("Drawing the report", 0.5)
-        (new / REPORT).write_bytes(page_html(saved.Saved(new)).encode())
-    return folder / REPORT
+        try:
+            page = page_html(saved.Saved(new))
+        except Exception as error:
+            page, failure = page_html(saved.Saved(new), error), error
+        (new / REPORT).write_bytes(page.encode())
+    return failure
 
 
 def check_folder(folder: Path, tables: Collection[str], force: bool) -> None:
@@ -62,6 +91,12 @@ def check_folder(folder: Path, tables: Collection[str], force: bool) -> None:
         raise DataError(f"{folder}: cannot write: {nearest} is not a folder")
     if not os.access(nearest, os.W_OK | os.X_OK):
         raise DataError(f"{folder}: cannot write: no permission to write in {nearest}")
+    if folder.is_dir():
+        with turn_in(folder):
+            _check_contents(folder, tables, force)
+
+
+def _check_contents(folder: Path, tables: Collection[str], force: bool) -> None:
     with suppress(DataError):  # what is damaged or missing can be replaced
         if TABLE not in tables and saved.Saved(folder).kind == "sweep":
             raise UsageError(f"{folder} holds a sweep, which saving there would spoil")

@@ -14,6 +14,7 @@ import altair as alt
 
 from kvreplay.errors import UsageError
 from kvreplay.files.outputs import write_output
+from kvreplay.report.charts.render import ChartError, render
 
 Chart: TypeAlias = (
     alt.Chart
@@ -78,9 +79,7 @@ def themed(chart: Chart) -> dict[str, Any]:
 
 
 def to_svg(chart: Chart) -> str:
-    import vl_convert
-
-    return vl_convert.vegalite_to_svg(themed(chart), allowed_base_urls=[])
+    return render("svg", themed(chart)).decode()
 
 
 def image_format(path: str | os.PathLike[str]) -> str:
@@ -93,12 +92,14 @@ def image_format(path: str | os.PathLike[str]) -> str:
 
 def save_chart(chart: Chart, path: str | os.PathLike[str], force: bool = False) -> None:
     """Write a PNG or an SVG, whole or not at all, with a comment that marks it as ours."""
-    import vl_convert
-
-    if image_format(path) == "svg":
-        image = to_svg(chart).encode() + b"<!-- %s -->" % _MARK
+    kind = image_format(path)
+    try:
+        image = render(kind, themed(chart))
+    except ChartError as error:
+        raise ChartError(f"{os.fspath(path)}: cannot draw: {error}") from error
+    if kind == "svg":
+        image += b"<!-- %s -->" % _MARK
     else:
-        image = vl_convert.vegalite_to_png(themed(chart), scale=2, allowed_base_urls=[])
         chunk = b"tEXtComment\0" + _MARK
         chunk = (len(chunk) - 4).to_bytes(4) + chunk + zlib.crc32(chunk).to_bytes(4)
         image = image[:-_PNG_END_BYTES] + chunk + image[-_PNG_END_BYTES:]

@@ -17,6 +17,7 @@ from kvreplay.errors import DataError
 from kvreplay.evaluate.summary import SCHEMA_VERSION, SavedSummary, Summary
 from kvreplay.files.outputs import check_output, has_mark
 from kvreplay.files.saved import CURVE, LATENCIES, MARKS, REQUESTS, SUMMARY, TIMELINE, VERSION_KEY
+from kvreplay.files.turns import turn_in
 from kvreplay.fit.compare.summary import CompareSummary
 from kvreplay.report.files.migration import migrated
 from kvreplay.search.curve.summary import CurveSummary
@@ -56,26 +57,28 @@ def whole_folder(folder: Path, force: bool = False) -> Iterator[Path]:
     """Give an empty folder to write to, whose files replace the results in `folder` together.
 
     Files of an earlier run or curve go, even those with no successor. Any other file stays.
+    Whoever else saves there waits until the block ends.
     """
     is_new = not os.path.lexists(folder)
-    work = None
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        _clear_leftovers(folder)
-        work = Path(tempfile.mkdtemp(prefix=".partial.", dir=folder))
-        new, old = work / "new", work / "old"
-        new.mkdir()
-        old.mkdir()
-        yield new
-        if not force:
-            check_replaceable(folder, os.listdir(new))
-        _swap(folder, new, old)
+        with turn_in(folder):
+            _clear_leftovers(folder)
+            work = Path(tempfile.mkdtemp(prefix=".partial.", dir=folder))
+            try:
+                new, old = work / "new", work / "old"
+                new.mkdir()
+                old.mkdir()
+                yield new
+                if not force:
+                    check_replaceable(folder, os.listdir(new))
+                _swap(folder, new, old)
+            finally:
+                shutil.rmtree(work, ignore_errors=True)
     except OSError as error:
         why = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
         raise DataError(f"{folder}: cannot write: {why or error}") from error
     finally:
-        if work is not None:
-            shutil.rmtree(work, ignore_errors=True)
         if is_new:
             with suppress(OSError):
                 folder.rmdir()  # only if it stayed empty

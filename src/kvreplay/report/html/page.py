@@ -15,7 +15,9 @@ from kvreplay.evaluate.summary import SavedSummary, Summary
 from kvreplay.experiment.command import NO_SOURCE
 from kvreplay.files.outputs import write_whole
 from kvreplay.files.saved import REPORT
+from kvreplay.files.turns import turn_in
 from kvreplay.fit.compare.summary import CompareSummary
+from kvreplay.report.charts.render import ChartError
 from kvreplay.report.charts.theme import to_svg
 from kvreplay.report.files.folder import Saved, check_replaceable
 from kvreplay.report.html.compare_charts import compare_charts
@@ -52,11 +54,22 @@ _LONG_FRACTION = re.compile(r"(\.\d\d)\d+(?![\de])")
 
 def write_report(folder: str | os.PathLike[str], force: bool = False) -> Path:
     """Write the page of the result that is saved in `folder`; give its path."""
-    saved = Saved(folder)
+    if not os.path.isdir(folder):
+        raise DataError(f"{Path(folder)}: no such folder; expected what --out saved")
+    with turn_in(Path(folder)):
+        return _redraw(Saved(folder), force)
+
+
+def _redraw(saved: Saved, force: bool) -> Path:
     if not force:
         check_replaceable(saved.folder, [REPORT])
     try:
         html = page_html(saved)
+    except ChartError as error:
+        if (saved.folder / REPORT).exists():  # it may have charts, from another machine
+            raise ChartError(f"{saved.folder / REPORT} is left as it was: {error}") from error
+        write_whole(saved.folder / REPORT, page_html(saved, error))
+        raise without_charts(saved.folder, error) from error
     # Types do not say which figures must agree with each other.
     except (ArithmeticError, LookupError, TypeError, ValueError, UsageError, PolarsError) as error:
         why = f"{type(error).__name__}: {error}".partition("\n")[0]
@@ -67,10 +80,22 @@ def write_report(folder: str | os.PathLike[str], force: bool = False) -> Path:
     return saved.folder / REPORT
 
 
-def page_html(saved: Saved) -> str:
+def without_charts(folder: Path, failure: Exception) -> ChartError:
+    return ChartError(
+        f"the results are saved, but {folder / REPORT} has no charts: {_reason(failure)}. "
+        "`kvreplay report` adds them on a machine where they can be drawn"
+    )
+
+
+def _reason(failure: Exception) -> str:
+    return str(failure) if isinstance(failure, ChartError) else f"drawing them raised {failure!r}"
+
+
+def page_html(saved: Saved, chart_failure: Exception | None = None) -> str:
+    """After a `chart_failure`, the page has its text and tables, and says why it has no charts."""
     summary = saved.summary()
     report_of, charts_of = _KINDS[type(summary)]
-    report, charts = report_of(summary, PAGE), charts_of(summary, saved)
+    report, charts = report_of(summary, PAGE), {} if chart_failure else charts_of(summary, saved)
     headline, *rest = re.split(r"(?<=\.) ", report.answer, maxsplit=1)
     return _template("page.html.jinja").render(
         report=report,
@@ -82,6 +107,7 @@ def page_html(saved: Saved) -> str:
         commands=[*_reproduce(saved.command(), summary.sources), *report.commands],
         settings=[(flag(n), listed(v)) for n, v in report.settings.items() if v not in (None, [])],
         svg=inline_svg,
+        why_no_charts=_reason(chart_failure) if chart_failure else "",
     )
 
 
