@@ -46,7 +46,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.plugin = value.name
             for module in plugin_modules(value):
                 is_new = module.__name__ not in cloudpickle.list_registry_pickle_by_value()
-                if is_new and _is_users(module):
+                if is_new and is_users(module):
                     cloudpickle.register_pickle_by_value(module)
                     self.by_value.append(module)
         return super().reducer_override(value)
@@ -60,12 +60,12 @@ def plugin_modules(plugin: Plugin[Any]) -> list[ModuleType]:
         for value in list(vars(module).values()):
             home = getattr(value, "__module__", None)
             other = sys.modules.get(home) if isinstance(home, str) else value
-            if isinstance(other, ModuleType) and other not in found and _is_users(other):
+            if isinstance(other, ModuleType) and other not in found and is_users(other):
                 found.append(other)
     return found
 
 
-def _is_users(module: ModuleType) -> bool:
+def is_users(module: ModuleType) -> bool:
     file = getattr(module, "__file__", None) or ""
     if not file.endswith(".py") or module.__name__.partition(".")[0] in ("kvreplay", "__main__"):
         return False

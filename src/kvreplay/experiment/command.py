@@ -7,11 +7,13 @@ from typing import Any
 
 from kvreplay.config.options import Options, field_of
 from kvreplay.engines.rules import DEFAULT_ENGINE, engine_rules
+from kvreplay.plugins.loading import is_loadable
 from kvreplay.words.formatting import flag
 
 NO_SOURCE = "TRACE"
 # A command names these even at their defaults: a reader looks for them, and defaults can change.
 ALWAYS_NAMED = ("model", "gpu", "gpus")
+_TAKE_PLUGINS = ("router", "queue", "cost", "cache")
 
 
 def worth_naming(
@@ -33,18 +35,30 @@ def worth_naming(
     }
 
 
-def command_line(command: str, sources: Sequence[str], options: Mapping[str, Any]) -> str:
-    words = []
+def command_line(
+    command: str, sources: Sequence[str], options: Mapping[str, Any], objects: Sequence[str] = ()
+) -> str:
+    """Where no command can give a plug-in, a shell comment that says so, and shows the options.
+
+    `objects` names plug-ins that were given as Python objects, where their names do not show it.
+    """
+    words, unloadable = [], list(objects)
     for name, value in options.items():
         for item in value if isinstance(value, list | tuple) else [value]:
             if isinstance(item, bool):  # off is worth naming only where it is not the default
                 words.append(flag(name if item else f"no_{name}"))
             elif item is not None:
                 words += [flag(name), item]
+                if name in _TAKE_PLUGINS and not is_loadable(str(item)):
+                    unloadable.append(str(item).partition(":")[0])
     paths = list(sources) or [NO_SOURCE]
     looks_like_a_flag = any(path.startswith("-") and path != "-" for path in paths)
     words = [*words, "--", *paths] if looks_like_a_flag else [*paths, *words]
-    return shell_line(["kvreplay", command, *words])
+    line = shell_line(["kvreplay", command, *words])
+    if not unloadable:
+        return line
+    names = ", ".join(map(_quoted, dict.fromkeys(unloadable)))
+    return f"# No command can pass what was given from Python as {names}. The options: {line}"
 
 
 def shell_line(words: Iterable[object]) -> str:

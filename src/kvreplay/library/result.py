@@ -18,7 +18,7 @@ class Analysis(Generic[SummaryType]):
 
     @property
     def command(self) -> str:
-        """The shell command that gives this result."""
+        """The shell command that gives this result, or a shell comment that says why none does."""
         return str(getattr(self.summary, "command", ""))
 
     def to_dict(self) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from kvreplay.files.saved import CURVE, LATENCIES, REQUESTS
 from kvreplay.library.keywords import RunKeywords
 from kvreplay.library.result import Analysis
 from kvreplay.plugins.interfaces import Plugins
+from kvreplay.plugins.loading import Plugin
 from kvreplay.progress import Progress, ignore_progress
 from kvreplay.search.curve.replayed import lru_curve
 from kvreplay.serving.clock import TICKS_PER_MS, TICKS_PER_S
@@ -49,7 +50,7 @@ class Result(Analysis[Summary]):
         self.summary, self._traffic, scenario, self._cached_tokens, outcomes = evaluation
         self.trace = self._traffic.trace  # after `growth`
         self.outcomes = outcomes  # the simulator's own records, whose form may change
-        self._options = scenario.experiment.options
+        self._experiment = scenario.experiment
         self._replica, self._decode_replica = scenario.phases(*scenario.experiment.layouts)
 
     def __repr__(self) -> str:
@@ -59,8 +60,12 @@ class Result(Analysis[Summary]):
     @property
     def command(self) -> str:
         # As given, not as resolved: a block size that is given is no longer an assumption.
-        options = worth_naming(self._options, *RUN_OPTIONS, always=ALWAYS_NAMED)
-        return command_line("run", self.summary.sources, options)
+        given = self._experiment
+        options = worth_naming(given.options, *RUN_OPTIONS, always=ALWAYS_NAMED)
+        # Even a class that can be imported may have been changed since it was.
+        parts = (given.router, given.queue, given.cost, *(cache.policy for cache in given.caches))
+        objects = [part.name for part in parts if isinstance(part, Plugin) and not part.is_by_name]
+        return command_line("run", self.summary.sources, options, objects)
 
     def saved_tables(self, progress: Progress = ignore_progress) -> "dict[str, pl.DataFrame]":
         import polars as pl

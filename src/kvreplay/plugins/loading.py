@@ -3,10 +3,11 @@
 import copy
 import math
 import os
+import re
 import sys
 import traceback
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 from inspect import isabstract, isfunction
 from numbers import Real
@@ -19,11 +20,16 @@ T = TypeVar("T")
 
 ENTRY_POINT_GROUP = "kvreplay.plugins"
 
+# After the name of an object that loading its class by that name would not give.
+_MADE_IN_PYTHON = "(...)"
+_UNLOADABLE = re.compile(rf"^__main__\.|\.<locals>\.|{re.escape(_MADE_IN_PYTHON)}")
+
 
 @dataclass(frozen=True)
 class Plugin(Generic[T]):
     name: str
     source: Any  # a class or an instance
+    is_by_name: bool = field(default=False, compare=False)  # as the command line gives it
 
     def __str__(self) -> str:
         return self.name
@@ -48,7 +54,32 @@ def choose(given: object, base: type, built_in: Collection[str]) -> str | Plugin
     methods = [each for each, value in vars(base).items() if isfunction(value)]
     if not (isabstract(base) or any(overrides(source, base, each) for each in methods)):
         raise PluginError(f"{name}: cannot make an instance: it has none of {', '.join(methods)}")
-    return Plugin(name, source)
+    if not isinstance(given, str) and (_has_state(source) or _is_misnamed(source)):
+        name += _MADE_IN_PYTHON
+    return Plugin(name, source, isinstance(given, str))
+
+
+def is_loadable(name: str) -> bool:
+    """Whether another process can load a plug-in by this name, which a cache's size may follow."""
+    return not _UNLOADABLE.search(name)
+
+
+def _has_state(source: object) -> bool:
+    """Whether it is an instance that may differ from what its class makes with no arguments."""
+    if isinstance(source, type):
+        return False
+    has_constructor = any(
+        {"__init__", "__new__"} & vars(k).keys() for k in type(source).__mro__[:-1]
+    )
+    return has_constructor or bool(object.__getstate__(source))
+
+
+def _is_misnamed(source: object) -> bool:
+    """Whether its class's name looks loadable, but leads to no file or to another class."""
+    kind = source if isinstance(source, type) else type(source)
+    module = sys.modules.get(kind.__module__)
+    is_there = hasattr(module, "__file__") and getattr(module, kind.__qualname__, None) is kind
+    return is_loadable(name_of(kind)) and not is_there
 
 
 def overrides(plugin: object, base: type, method: str) -> bool:

@@ -1,15 +1,13 @@
 """Finished points on disk, each under a digest of the trace, settings and code that made it."""
 
 import dataclasses
-import marshal
-import pickle
 import secrets
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from types import CodeType, ModuleType
+from types import ModuleType
 from typing import Any
 
 import msgspec
@@ -19,9 +17,11 @@ import xxhash
 from kvreplay.config.options import option_names
 from kvreplay.errors import DataError, PluginError
 from kvreplay.evaluate.summary import SCHEMA_VERSION
+from kvreplay.executors.fingerprint import fingerprint
 from kvreplay.executors.pickling import plugin_modules
 from kvreplay.experiment.experiment import Experiment
 from kvreplay.files.outputs import write_whole
+from kvreplay.files.turns import turn_in
 from kvreplay.plugins.loading import Plugin
 from kvreplay.search.sweep.summary import SweepRow
 from kvreplay.trace.model import Trace
@@ -41,7 +41,7 @@ class _SavedPoint(msgspec.Struct, frozen=True):
 
 
 class PointStore:
-    """With no folder, nothing is kept."""
+    """With no folder, nothing is kept. Nor is a point that has no key."""
 
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder
@@ -49,23 +49,25 @@ class PointStore:
             return
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            for unfinished in folder.glob(".*.partial.*.json"):  # left by a SIGKILL
-                unfinished.unlink(missing_ok=True)
+            with turn_in(folder):
+                for unfinished in folder.glob(".*.partial.*.json"):  # left by a SIGKILL
+                    unfinished.unlink(missing_ok=True)
         except OSError as error:
             raise DataError(f"{folder}: cannot write: {error.strerror}") from error
 
-    def load(self, key: str) -> list[SweepRow] | None:
+    def load(self, key: str | None) -> list[SweepRow] | None:
         """A point that cannot be read, as after a power cut, is run again."""
-        if self._folder is not None:
+        if self._folder is not None and key is not None:
             with suppress(OSError, ValueError, msgspec.DecodeError):
                 content = (self._folder / f"{key}.json").read_bytes()
                 return msgspec.json.decode(content, type=_SavedPoint).rows or None
         return None
 
-    def save(self, key: str, rows: list[SweepRow]) -> None:
-        if self._folder is not None:
+    def save(self, key: str | None, rows: list[SweepRow]) -> None:
+        if self._folder is not None and key is not None:
             content = msgspec.json.encode(_SavedPoint(SCHEMA_VERSION, rows))
-            write_whole(self._folder / f"{key}.json", content)
+            with turn_in(self._folder):
+                write_whole(self._folder / f"{key}.json", content)
 
 
 def trace_digest(trace: Trace) -> str:
@@ -83,38 +85,33 @@ def trace_digest(trace: Trace) -> str:
     return digest.hexdigest()
 
 
-def point_key(trace: str, experiment: Experiment, code: Sequence[str]) -> str:
-    """The options of reading are left out, as the trace's digest has their effect."""
+def point_key(trace: str, experiment: Experiment, code: Sequence[str]) -> str | None:
+    """None if a plug-in may read what no digest covers. Take it just before the point starts.
+
+    The options of reading are left out, as the trace's digest has their effect.
+    """
+    if None in (plugins := plugin_states(experiment)):
+        return None
     options = {k: v for k, v in experiment.options.items() if k not in option_names(TraceOptions)}
     loaded = [(p.deployment.model, p.deployment.gpu, p.profile) for p in experiment.pools]
     parts = [VERSION, trace, options, experiment.load.seed, experiment.load.resample, loaded, code]
-    return xxhash.xxh3_128_hexdigest(msgspec.json.encode(parts, order="sorted"))
+    return xxhash.xxh3_128_hexdigest(msgspec.json.encode([*parts, plugins], order="sorted"))
 
 
 def code_digests(experiment: Experiment) -> tuple[str, ...]:
     """Take these as the plug-ins load: an edit made later is not in the code that runs."""
+    modules = [module for plugin in _plugins(experiment) for module in plugin_modules(plugin)]
+    return _own_digest(), *map(_module_digest, modules)
+
+
+def plugin_states(experiment: Experiment) -> tuple[str | None, ...]:
+    """As they are now: a point that runs in this process can change a class or a global."""
+    return tuple(map(fingerprint, _plugins(experiment)))
+
+
+def _plugins(experiment: Experiment) -> list[Plugin[Any]]:
     parts = (experiment.router, experiment.queue, experiment.cost, experiment.caches[0].policy)
-    plugins = [part for part in parts if isinstance(part, Plugin)]
-    modules = [module for plugin in plugins for module in plugin_modules(plugin)]
-    return _own_digest(), *map(_module_digest, modules), *map(_class_digest, plugins)
-
-
-def _class_digest(plugin: Plugin[Any]) -> str:
-    """Of its methods and plain attributes, which may have been set after its module was read."""
-    kind = plugin.source if isinstance(plugin.source, type) else type(plugin.source)
-    members = [member for each in kind.__mro__ for member in sorted(vars(each).items())]
-    parts = [(name, getattr(value, "__code__", value)) for name, value in members]
-    plain = [part for part in parts if type(part[1]) in (CodeType, str, int, float, bool)]
-    code = marshal.dumps(plain, 2)  # later formats vary with refcounts
-    return xxhash.xxh3_128_hexdigest(code + _state(plugin.source))
-
-
-def _state(source: object) -> bytes:
-    """An instance's attributes. Where they cannot be pickled, its points are never reused."""
-    try:
-        return b"" if isinstance(source, type) else pickle.dumps(source.__getstate__())
-    except Exception:
-        return secrets.token_bytes()
+    return [part for part in parts if isinstance(part, Plugin)]
 
 
 def _module_digest(module: ModuleType) -> str:

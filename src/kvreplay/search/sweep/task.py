@@ -14,7 +14,7 @@ from kvreplay.trace.model import Trace
 class Task(NamedTuple):
     point: int
     repeat: int  # which of its seeds
-    key: str
+    key: str | None  # None if it must not be saved
     experiment: Experiment
 
 
