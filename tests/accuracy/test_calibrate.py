@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from accuracy.made_up import DEFAULT, measured, row, write_csv
-from cost.builders import warnings_of
 from kvreplay.cost.calibration import load_profile
 from kvreplay.cost.catalogue.lookup import load_gpu
 from kvreplay.cost.cost import Cost
@@ -61,8 +60,8 @@ def test_three_points_predict_the_other_loads_of_a_deployment(cli, tmp_path):
     assert max(abs(point.error) for point in validate(others, profile).points) < 0.06
 
     elsewhere = deploy(HardwareOptions(model="qwen3-8b", gpu="h200", cost=profile))
-    assert "made for h100" in warnings_of(elsewhere)[0]
-    assert "has not been measured" in Cost(elsewhere, profile).accuracy.statement_for(**NO_REUSE)
+    with pytest.raises(UsageError, match="made for h100, and cannot time h200"):
+        Cost(elsewhere, profile)
     at_home = deploy(HardwareOptions(model="qwen3-8b", gpu="h100", cost=profile))
     accuracy = Cost(at_home, profile).accuracy
     assert "calibrated on three points" in accuracy.statement_for(**NO_REUSE)

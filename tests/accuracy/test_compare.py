@@ -146,8 +146,21 @@ def test_what_cannot_be_compared_is_refused(cli, log, keep, flags, status, messa
     assert (outcome.status, message in outcome.err) == (status, True)
 
 
-def test_a_deployment_that_is_only_the_default_is_warned_of(cli, log):
-    assert "--gpu h20; --gpus 8, as 8 replicas" in cli("compare", served(log)).err
+def test_times_are_never_compared_with_a_default_deployment(log):
+    with pytest.raises(
+        kvreplay.UsageError, match=r"what served it: give --model and --gpu and --gpus$"
+    ):
+        kvreplay.compare(served(log, keep=["ttft_ms"]))
+    with pytest.raises(kvreplay.UsageError, match=r"what served it: give --gpus$"):
+        kvreplay.compare(served(log), model="qwen3-8b", gpu="h100")
+
+
+def test_on_unknown_hardware_only_the_hits_are_compared(cli, log, tmp_path):
+    summary = kvreplay.compare(served(log), gpus=1).summary
+    assert list(summary.metrics.known()) == ["cached_tokens"]
+    assert summary.metrics.cached_tokens.median_error == 0
+    assert [each.code for each in summary.notices] == ["deployment_assumed"]
+    assert cli("compare", log, "--out", tmp_path / "out").status == 0
 
 
 def test_the_report_is_in_the_terminal_on_a_page_and_in_a_notebook(cli, log, tmp_path):

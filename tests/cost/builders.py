@@ -94,7 +94,7 @@ def deployment_of(model="qwen3-coder-30b-a3b", gpu="h20", **options):
 
 
 def warnings_of(deployment):
-    return tuple(map(str, deployment.notices(Cost(deployment, deployment.options.cost).profile)))
+    return tuple(map(str, deployment.notices()))
 
 
 def cost_of(model="qwen3-coder-30b-a3b", gpu="h20", kind="roofline", **options):

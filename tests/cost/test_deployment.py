@@ -105,7 +105,7 @@ def test_the_pool_is_what_the_weights_leave_less_the_copies():
     expected = (8 * usable - 61.06e9) / 2 / 98304
     assert blocks(1, tp=8) == pytest.approx(expected, rel=1e-3)
     assert blocks(512, tp=1, cp=2) // 2 == blocks(512, tp=1)
-    assert deployment_of(kv_pool="64GB").pool_blocks(512) == 1271
+    assert deployment_of(kv_pool="32GB").pool_blocks(512) == 635
 
 
 def test_data_parallel_attention_keeps_one_copy_of_the_latents():

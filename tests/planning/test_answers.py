@@ -152,11 +152,6 @@ def test_the_frontier_shows_what_fewer_gpus_attain(chat):
     assert (first.slo_attainment, first.overloaded) == (run.slo_attainment, run.overloaded)
 
 
-def test_a_bandwidth_that_looks_like_bits_gets_runs_warning(chat):
-    warnings = plan(chat, gpus=2, link="400Gb/s", tier="ssd:1TB:7Gb/s").warnings
-    assert [w.split()[0] for w in warnings if "for bits, write" in w] == ["400Gb/s", "7Gb/s"]
-
-
 def test_a_near_miss_does_not_read_as_the_target():
     shown = [formatting.share(each, 0.95) for each in (0.9496, 0.95, 0.951, 0.9996, 0.0004, 0, 1)]
     assert shown == ["94.96%", "95.0%", "95.1%", "99.96%", "0.04%", "0.0%", "100.0%"]

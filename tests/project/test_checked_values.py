@@ -86,21 +86,3 @@ def test_a_flag_takes_an_exponent(replay):
 def test_an_option_that_is_given_twice_is_warned_of_unless_it_repeats(replay, again):
     outcome = replay("--tp", "2", again, "4", "--cache", "lru", "--cache", "fifo")
     assert outcome.err == "warning: --tp is given 2 times, and only the last counts, 4\n"
-
-
-@pytest.mark.parametrize(
-    ("options", "shown"),
-    [
-        ({"slo_tpot": 15}, ["write 15ms"]),
-        ({"slo_ttft": "500"}, ["write 500ms"]),
-        ({"slo_ttft": 30, "slo_tpot": 0.05}, []),
-        ({"slo_ttft": "500s", "slo_tpot": "15s"}, []),
-    ],
-)
-def test_an_implausible_bare_number_of_seconds_is_warned_of(root, options, shown):
-    options = options | {"gpus": 1, "layout": "colocated"}
-    trace = kvreplay.read_trace(root / "traces/w600.jsonl")
-    for result in (kvreplay.run(trace, **options), kvreplay.plan(trace, **options, workers=1)):
-        found = [each for each in result.summary.warnings if "seconds; if" in each]
-        assert len(found) == len(shown)
-        assert all(words in each for words, each in zip(shown, found, strict=True))

@@ -57,10 +57,12 @@ def test_counts_shares_and_flags_are_put_in_words_last():
     one, two = (notice("parent_arrives_later", count=count) for count in (1, 2000))
     assert (str(one)[:13], str(two)[:18]) == ("1 request did", "2,000 requests did")
     assert "12.5% busy" in str(notice("nearly_idle", busy=0.125, option="speedup"))
-    large = notice("kv_pool_above_hbm", pool="{--tp}", hbm=8e10)
-    assert str(large).startswith("--kv-pool {--tp} is more than the replica's HBM can hold (80 GB)")
-    of_a_pool = str(structs.replace(large, pool="decode").about("log"))
-    assert of_a_pool.startswith("log: the decode pool: --decode-kv-pool {--tp} is more")
+    small = notice("kv_pool_in_doubt", tp="{--tp}", pool=8e10, times="")
+    assert str(small).startswith("at TP {--tp} the KV pool is only 80 GB")
+    assert str(small).endswith(" --kv-pool")
+    of_a_pool = str(structs.replace(small, pool="decode").about("log"))
+    assert of_a_pool.startswith("log: the decode pool: at TP {--tp}")
+    assert of_a_pool.endswith(" --decode-kv-pool")
 
 
 @pytest.mark.parametrize(

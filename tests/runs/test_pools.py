@@ -181,7 +181,7 @@ def test_an_idle_prefill_is_the_prefill_pools_and_a_decode_the_decode_pools(
 @pytest.mark.parametrize("lengths", [(19_000, 3000), (25_000, 10)], ids=["the reply", "the prompt"])
 def test_a_plan_does_not_advise_more_gpus_for_what_fits_at_no_size(lengths, lone):
     plan = kvreplay.plan(
-        lone(*[lengths] * 3), tp=1, kv_pool="20ktok", gpus=4, slo_ttft=60, workers=1
+        lone(*[lengths] * 3), tp=1, kv_pool="20ktok", gpus=4, slo_ttft="60s", workers=1
     ).summary
     assert "--gpus" not in plan.sentence
     assert "100.0% of requests exceed the model's context or the KV pool" in plan.sentence

@@ -35,7 +35,7 @@ def test_the_details_have_every_part(cli, demo_path):
 
 
 def test_json_has_the_promised_keys(cli, demo_path):
-    summary = json.loads(cli("run", demo_path, "--json", "--cache", "LRU:64gb").out)
+    summary = json.loads(cli("run", demo_path, "--json", "--cache", "LRU:64GB").out)
     hits = {"hit_blocks", "hit_tokens", "hit_rate", "memory_bound_prefills"}
     assert {"schema_version", "version", "settings", "warnings"} <= summary.keys()
     trace = {"format", "requests", "skipped", "block_size", "duration_s", "input_tokens"}
@@ -49,7 +49,7 @@ def test_json_has_the_promised_keys(cli, demo_path):
     assert {"hit_rate", "slo_attainment", "goodput_rps", "memory_bound_prefills"} <= layout.keys()
     for latency in ("ttft_ms", "tpot_ms", "e2e_ms"):
         assert layout[latency].keys() == {"mean", "p50", "p90", "p99"}
-    assert summary == kvreplay.run(demo_path, cache="LRU:64gb").to_dict()
+    assert summary == kvreplay.run(demo_path, cache="LRU:64GB").to_dict()
 
 
 def test_the_resolved_settings_give_the_same_run(demo_path):
@@ -153,7 +153,6 @@ def test_a_trace_without_ids_has_no_hit_rate():
         ({"layout": "none", "tier": "host:1TB"}, "no effect from --tier"),
         ({"layout": "colocated", "prefill_tp": 2}, "no effect from --prefill-tp"),
         ({"layout": "2p6d", "conditional_tokens": 9}, "no effect from --conditional-tokens"),
-        ({"layout": "2p6d", "link": "400Gb/s"}, "for bits, write 400Gbit/s"),
         ({"layout": "4p4d", "link": "0.1GB/s"}, "check --link"),
         ({"gpus": 1, "kv_pool": "6GB", "tier": "nas:1TB:1MB/s"}, "slower than recomputing"),
     ],

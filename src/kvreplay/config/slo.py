@@ -5,9 +5,11 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from kvreplay.config.options import key_values
-from kvreplay.config.units import parse_seconds
+from kvreplay.config.units import BARE_LATENCY, BARE_STEP, parse_seconds
 from kvreplay.errors import UsageError
 from kvreplay.words.formatting import format_seconds
+
+_BARE = {"ttft": BARE_LATENCY, "tpot": BARE_STEP}
 
 
 class Slo(NamedTuple):
@@ -18,7 +20,10 @@ class Slo(NamedTuple):
 
     @classmethod
     def parse(cls, ttft: str | float, tpot: str | float) -> "Slo":
-        return cls(parse_seconds(ttft, "--slo-ttft"), parse_seconds(tpot, "--slo-tpot"))
+        return cls(
+            parse_seconds(ttft, "--slo-ttft", _BARE["ttft"]),
+            parse_seconds(tpot, "--slo-tpot", _BARE["tpot"]),
+        )
 
     def __str__(self) -> str:
         return f"TTFT {format_seconds(self.ttft_s)} and TPOT {format_seconds(self.tpot_s)}"
@@ -43,7 +48,9 @@ def parse_classes(specs: Iterable[str], default: Slo) -> dict[str, ServiceClass]
             raise UsageError(f"{owner} is given twice")
         given = key_values(pairs, owner, ("ttft", "tpot", "priority"))
         limits = {
-            f"{key}_s": parse_seconds(given[key], owner) for key in given.keys() - {"priority"}
+            f"{key}_s": parse_seconds(given[key], f"{owner} {key}", _BARE[key])
+            for key in _BARE
+            if key in given
         }
         if 0 in limits.values():
             raise UsageError(f"{owner}: ttft and tpot must be above 0")

@@ -77,7 +77,7 @@ class Accuracy:
 def accuracy_of(deployment: Deployment, kind: str, profile: Profile | None) -> Accuracy:
     """`kind` is what `--cost` was given."""
     errors: Errors | None = shipped().errors[kind] if profile is None else profile.errors
-    if errors is None or (profile is not None and profile.gpu != deployment.gpu.name):
+    if errors is None:
         errors = shipped().errors["new-gpu"]
         subject = "This profile's error has not been measured. The default cost is"
     else:

@@ -19,7 +19,7 @@ from kvreplay.cost.profile import (
     Overheads,
     Profile,
 )
-from kvreplay.errors import unknown_name
+from kvreplay.errors import MismatchError, unknown_name
 from kvreplay.files.fields import convert_fields, read_fields
 
 CALIBRATION_FILE = Path(__file__).with_name("calibration.json")
@@ -109,14 +109,23 @@ def load_profile(gpu: Gpu, kind: str) -> Profile | None:
     """None for the costs that take the datasheet at its word."""
     if kind.lower() in COST_KINDS:
         return calibrated(gpu) if kind.lower() == "calibrated" else None
-    path = Path(kind).expanduser()
-    if not os.path.exists(path) and path.suffix.lower() not in (".json", ".toml"):
-        raise unknown_name("--cost", kind, COST_KINDS)
-    profile = convert_fields(
-        read_fields(path, "profile"), Profile, PROFILE_FILE_VERSION, path, "profile"
-    )
+    profile = read_profile(kind)
+    if profile.gpu.lower() != gpu.name.lower():
+        raise MismatchError(
+            f"--cost {kind} was made for {profile.gpu}, and cannot time {gpu.name}: use it with "
+            f"--gpu {profile.gpu} in every pool, or leave it out"
+        )
     kernels = _mxfp4_as_other_types(profile.kernels) | profile.kernels  # as version 1 has them
     return replace(profile, kernels=calibrated(gpu).kernels | kernels)
+
+
+def read_profile(file: str) -> Profile:
+    path = Path(file).expanduser()
+    if not os.path.exists(path) and path.suffix.lower() not in (".json", ".toml"):
+        raise unknown_name("--cost", file, COST_KINDS)
+    return convert_fields(
+        read_fields(path, "profile"), Profile, PROFILE_FILE_VERSION, path, "profile"
+    )
 
 
 def _mxfp4_as_other_types(kernels: Kernels) -> Kernels:

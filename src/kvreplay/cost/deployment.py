@@ -17,7 +17,6 @@ from kvreplay.cost.dtypes import Dtype, parse_dtype
 from kvreplay.cost.kv import KvLayout
 from kvreplay.cost.memory import GpuMemory, StepSize, gpu_memory
 from kvreplay.cost.options import COST_KINDS, HardwareOptions, for_ranks
-from kvreplay.cost.profile import Profile
 from kvreplay.cost.sharding import Sharding
 from kvreplay.cost.timing import PCIE_COLLECTIVE_BYTES_PER_S
 from kvreplay.engines.rules import EngineRules, engine_rules
@@ -155,6 +154,8 @@ class Deployment:
             if size.unit == "tokens" and self.full_attention_share < 1:
                 blocks = math.ceil(blocks / self.full_attention_share)  # it logs that pool alone
             room = f"{flag('kv_pool', self.pool)} {self.options.kv_pool}"
+            if blocks * block_size * self.kv_bytes_per_token > self._most_pool_bytes:
+                raise DeploymentError(self._why_pool_overflows(room, blocks * block_size))
         if blocks < 1:
             remedy = "it" if size else f"{flag('tp', self.pool)} or --gpu-memory-utilization"
             raise DeploymentError(
@@ -163,9 +164,8 @@ class Deployment:
             )
         return blocks
 
-    def notices(self, profile: Profile | None) -> Iterator[Notice]:
-        """`profile` is the one that `--cost` names."""
-        gpu, size = self.gpu, self.kv_pool
+    def notices(self) -> Iterator[Notice]:
+        gpu = self.gpu
         if not self.sharding.context_layers:
             yield notice("no_full_attention", model=self.model.name)
         if self.dtype in ("fp8", "nvfp4", "mxfp4") and gpu.compute_dtype(self.dtype) == "bf16":
@@ -173,16 +173,10 @@ class Deployment:
         if self.pool_is_in_doubt:
             pool = self.memory.pool_bytes
             yield notice("kv_pool_in_doubt", tp=self.tp, pool=pool, times=self._times_the_ranks)
-        if size and size.unit != "blocks":
-            hbm = gpu.memory_bytes * self.gpus / self.sharding.kv_copies
-            if size.blocks(1, self.kv_bytes_per_token) * self.kv_bytes_per_token > hbm:
-                yield notice("kv_pool_above_hbm", pool=self.options.kv_pool, hbm=hbm)
         if self.gpus > 1 and gpu.links_are_pcie and self.gpu_link_bytes_per_s is None:
             yield notice("links_are_pcie", gpus=self.gpus, most=PCIE_COLLECTIVE_BYTES_PER_S)
-        if (kind := self.options.cost).lower() == "calibrated":
+        if self.options.cost.lower() == "calibrated":
             yield from _calibration_notices(gpu)
-        elif profile and profile.gpu != gpu.name:
-            yield notice("profile_of_another_gpu", name=kind, made_for=profile.gpu, gpu=gpu.name)
 
     def settings(self) -> dict[str, Any]:
         """Every option, resolved so that passing them again gives the same deployment."""
@@ -203,6 +197,23 @@ class Deployment:
     def _times_the_ranks(self) -> str:
         ranks = self.sharding.attention_ranks
         return f"{ranks} times " if ranks > 1 else ""
+
+    @property
+    def _most_pool_bytes(self) -> float:
+        """All the HBM beside the weights, for one copy of the KV. No engine can log more."""
+        rank_bytes = self.gpu.memory_bytes - self.sharding.rank_weight_bytes
+        return rank_bytes * self.gpus / self.sharding.kv_copies
+
+    def _why_pool_overflows(self, given: str, tokens: int) -> str:
+        tp, token_bytes = flag("tp", self.pool), self.kv_bytes_per_token
+        in_bytes = self.kv_pool is not None and self.kv_pool.unit == "bytes"
+        size = "" if in_bytes else f" ({format_bytes(tokens * token_bytes)})"
+        return (
+            f"{given}{size} is more than the HBM can hold: at {tp} {self.tp} on {self.gpu.name}, "
+            f"the weights of {self.model.name} leave a replica at most "
+            f"{format_bytes(self._most_pool_bytes)} for {self.sharding.kv_dtype} KV. Give one "
+            f"replica's pool, with its {tp} and --kv-dtype; host memory is a --tier."
+        )
 
     def _default_limits(self) -> tuple[int, int]:
         gpu = self.gpu

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, TypeAlias
 from msgspec import Meta
 
 from kvreplay.config.options import PD_ROLES, Options, Topic, per_pool
-from kvreplay.config.units import parse_seconds
+from kvreplay.config.units import BARE_PERIOD, parse_seconds
 from kvreplay.cost.options import HardwareOptions
 from kvreplay.errors import UsageError, unknown_name
 from kvreplay.serving.routing.options import DEFAULT_ROUTER
@@ -215,7 +215,7 @@ RUN_OPTIONS = (ReplayOptions, HardwareOptions, ServingOptions, PoolOptions, Trac
 
 
 def parse_ttl(ttl: str | float) -> float:
-    if not 1e-9 <= (seconds := parse_seconds(ttl, "--ttl")) <= 1e9:
+    if not 1e-9 <= (seconds := parse_seconds(ttl, "--ttl", BARE_PERIOD)) <= 1e9:
         raise UsageError(f"--ttl: expected a time from 1ns to 30 years, got {ttl!r}")
     return seconds
 

@@ -41,7 +41,8 @@ def deploy_pools(
     """The colocated pool, and then each PD pool. `most_gpus` bounds a default TP."""
     model = catalogue.model(hardware.model)
     first = deploy_on(model, catalogue.gpu(hardware.gpu), hardware, most_gpus)
-    known, pools = {_identity(first): first}, [("colocated", first, dict[str, Any]())]
+    known = {_identity(first): first}
+    pools = [Pool("colocated", first, catalogue.profile(first.gpu, hardware.cost), {})]
     for role, own in own_by_role.items():
         with errors_of_pool(role):
             options = hardware.of_pool(own, role)
@@ -54,11 +55,9 @@ def deploy_pools(
                 tp = options.tp or (first.tp if is_alike else None)
                 options = structs.replace(options, gpu=hardware.gpu, tp=tp)
             each = deploy_on(model, gpu, options, most_gpus, role)
-        pools.append((role, known.setdefault(_identity(each), each), dict(own)))
-    return tuple(
-        Pool(name, each, catalogue.profile(each.gpu, hardware.cost), own)
-        for name, each, own in pools
-    )
+            profile = catalogue.profile(gpu, hardware.cost)
+        pools.append(Pool(role, known.setdefault(_identity(each), each), profile, dict(own)))
+    return tuple(pools)
 
 
 def _identity(deployment: Deployment) -> object:

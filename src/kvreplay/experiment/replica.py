@@ -38,7 +38,7 @@ class ReplicaModel:
         self.experiment = experiment
         self.block_size = block_size
         self.block_bytes = block_size * deployment.kv_bytes_per_token
-        self._profile, cost = pool.profile, experiment.cost
+        cost = experiment.cost
         if (key := (deployment.options, deployment.tp)) not in costs:
             costs[key] = (
                 PluginCost(deployment, cost.fresh())
@@ -73,7 +73,7 @@ class ReplicaModel:
             yield notice("hit_rule_cost", rule=self.hit_rule_statement(), own=own, prefix=prefix)
 
     def notices(self) -> Iterator[Notice]:
-        yield from self.deployment.notices(self._profile)
+        yield from self.deployment.notices()
         if self.deployment.is_hybrid and self.hybrid is None:
             yield notice("prefix_rule_on_hybrid", model=self.deployment.model.name)
         elif self.hybrid and any(cache.policy == "optimal" for cache in self.experiment.caches):

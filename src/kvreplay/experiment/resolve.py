@@ -1,15 +1,14 @@
 """Keywords to an `Experiment`: the one place where options are parsed, and names loaded."""
 
 import os
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from msgspec import structs
 
 from kvreplay.config.options import PD_ROLES, known_options, of_pool, settings_of
-from kvreplay.config.units import bare_seconds, parse_bandwidth, parse_seconds
+from kvreplay.config.units import BARE_PERIOD, BARE_STEP, parse_bandwidth, parse_seconds
 from kvreplay.cost.catalogue.lookup import gpu_names
 from kvreplay.cost.options import COST_KINDS, PER_RANK_LIMITS, HardwareOptions, for_ranks
 from kvreplay.engines.rules import engine_rules
@@ -40,9 +39,7 @@ from kvreplay.serving.build import QUEUES, SCHEDULERS
 from kvreplay.serving.fleet.options import LONGEST_S, AutoscaleOptions, Failure
 from kvreplay.serving.routing.options import ROUTER_OPTIONS, parse_router, router_name
 from kvreplay.trace.options import TraceOptions
-from kvreplay.words.notices import Notice, notice
-
-_LIKE_BITS = re.compile(r"[^:]*[KMGT]b/s")
+from kvreplay.words.notices import notice
 
 
 def resolve(keywords: Mapping[str, Any], catalogue: Catalogue | None = None) -> Experiment:
@@ -62,7 +59,7 @@ def resolve(keywords: Mapping[str, Any], catalogue: Catalogue | None = None) -> 
     ]
     unused = prices.by_name.keys() - {*priced, *tiers, *gpu_names()}
     notices += [notice("price_unused", name=name) for name in sorted(unused)]
-    notices += [*prices.notices(tiers), *experiment.notices]
+    notices += prices.notices(tiers)
     for layout in layouts:
         _check_failures(experiment, layout)
     return replace(experiment, layouts=tuple(layouts), notices=tuple(notices))
@@ -100,7 +97,8 @@ class Draft:
         options = settings_of(replay, hardware, serving, pools, reading)
         options |= {"router": str(router), "queue": str(queue)}
         options |= {"scheduler": engine.scheduler, "layout": check_layouts(serving.layout)}
-        if (delay_s := parse_seconds(serving.router_delay, "--router-delay")) > LONGEST_S:
+        delay_s = parse_seconds(serving.router_delay, "--router-delay", BARE_STEP)
+        if delay_s > LONGEST_S:
             raise UsageError(
                 f"--router-delay: expected at most a day, got {serving.router_delay!r}"
             )
@@ -128,7 +126,7 @@ class Draft:
             autoscale=None
             if serving.autoscale is None
             else AutoscaleOptions.parse(serving.autoscale),
-            notices=tuple(_unit_notices(serving)),
+            notices=(),
         )
         return cls(
             experiment, hardware, {role: of_pool(pools, role) for role in PD_ROLES}, catalogue
@@ -179,7 +177,7 @@ def _cost(given: object, catalogue: Catalogue) -> str | Plugin[CostModel]:
 def _load(replay: ReplayOptions, serving: ServingOptions, reading: TraceOptions) -> LoadSettings:
     check_one_load(replay.sessions, serving.concurrency)
     duration_s = parse_seconds(
-        "30min" if replay.duration is None else replay.duration, "--duration"
+        "30min" if replay.duration is None else replay.duration, "--duration", BARE_PERIOD
     )
     if not 1 <= duration_s <= 30 * LONGEST_S:
         raise UsageError(f"--duration: expected from 1s to 30 days, got {replay.duration!r}")
@@ -199,13 +197,6 @@ def _load(replay: ReplayOptions, serving: ServingOptions, reading: TraceOptions)
         partial_blocks=replay.partial_blocks,
         reuse_replies=replay.reuse_replies,
     )
-
-
-def _unit_notices(serving: ServingOptions) -> Iterator[Notice]:
-    yield from bare_seconds(serving.slo_ttft, "slo_ttft", 100, "ms")
-    yield from bare_seconds(serving.slo_tpot, "slo_tpot", 1, "ms")
-    for text in _LIKE_BITS.findall(":".join([serving.link, *serving.tier])):
-        yield notice("bandwidth_in_bytes", text=text, as_bits=f"{text[:-2]}it/s")
 
 
 def _check_failures(experiment: Experiment, layout: Layout) -> None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from kvreplay.config.options import known_options
-from kvreplay.config.units import parse_seconds
+from kvreplay.config.units import BARE_INTERVAL, parse_seconds
 from kvreplay.cost.catalogue.gpu import Gpu
 from kvreplay.cost.catalogue.lookup import load_gpu
 from kvreplay.errors import DeploymentError, UsageError, unknown_name
@@ -61,7 +61,7 @@ def measure(
     backend: Backend, sizes: Sizes, options: ProbeOptions, progress: Progress = ignore_progress
 ) -> Probe:
     started = monotonic()
-    deadline = started + parse_seconds(options.time_limit, "--time-limit")
+    deadline = started + parse_seconds(options.time_limit, "--time-limit", BARE_INTERVAL)
     like = None if options.like is None else load_gpu(options.like)
     try:
         timer = OperationTimer(backend, sizes.stream, options.repeats)

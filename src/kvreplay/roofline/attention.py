@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import polars as pl
 
 from kvreplay.config.options import known_options
-from kvreplay.config.units import bare_seconds, parse_seconds
+from kvreplay.config.units import BARE_KERNEL, parse_seconds
 from kvreplay.cost.catalogue.lookup import load_gpu
 from kvreplay.cost.dtypes import kv_bytes, parse_dtype
 from kvreplay.cost.timing import ACTIVATION_BYTES, PARTIAL_BYTES
@@ -104,7 +104,7 @@ def attention(**given: Any) -> Sheet:
     kv_dtype = parse_dtype(options.kv_dtype, "--kv-dtype")
     batches = parse_counts(options.batch, "--batch")
     tokens = parse_count(options.tokens, "--tokens")
-    launch_s = parse_seconds(options.launch, "--launch")
+    launch_s = parse_seconds(options.launch, "--launch", BARE_KERNEL)
     kv_heads = _kv_heads(options)
     context = parse_count(options.context, "--context")
     if context < options.ranks * options.splits:
@@ -140,8 +140,7 @@ def attention(**given: Any) -> Sheet:
         "context": context,
     }
     sweep = _sweep(multi_head, tokens, batches, roof, launch_s)
-    warnings = bare_seconds(options.launch, "launch", 0.1, "us")
-    return Sheet(settings, roof, {"sweep": sweep, "gqa": pl.DataFrame(panels)}, tuple(warnings))
+    return Sheet(settings, roof, {"sweep": sweep, "gqa": pl.DataFrame(panels)})
 
 
 def _kv_heads(options: AttentionOptions) -> list[int]:

@@ -98,7 +98,7 @@ class _Tabulator:
         self.roof = Roof(
             gpu.name, gpu.compute_dtype(dtype), peak, gpu.memory_bytes_per_s, deployment.gpus
         )
-        self.warnings = list(deployment.notices(self.cost.profile))
+        self.warnings = list(deployment.notices())
         try:
             self.pool_tokens = deployment.pool_blocks(1)
         except DeploymentError as error:

@@ -15,7 +15,7 @@ from kvreplay.fit.calibration.measurement import Measurement
 from kvreplay.fit.calibration.measurement_rows import from_csv
 from kvreplay.fit.calibration.options import BenchOptions
 from kvreplay.fit.calibration.result_files import from_result, read_results
-from kvreplay.fit.compare.log import ServedLog
+from kvreplay.fit.compare.log import ServedLog, UntoldDeploymentError
 from kvreplay.probe.result import PROBE_FILE_VERSION, Probe
 from kvreplay.progress import Progress, ignore_progress
 from kvreplay.tables.streams import is_json
@@ -55,7 +55,7 @@ def read_inputs(
         used.update(_read_measurements(Path(path), BenchOptions.take(given), inputs))
 
     def add_log(path: _Path) -> None:
-        inputs.logs.append(log := ServedLog(path, of_run, progress))
+        inputs.logs.append(log := ServedLog(path, of_run, progress, needs_times=True))
         inputs.warnings.extend(log.notices)
 
     for path in paths:
@@ -81,6 +81,8 @@ def _measurements_first(path: _Path, add_measurements: _Add, add_log: _Add) -> N
     except DataError as as_measurements:
         try:
             add_log(path)
+        except UntoldDeploymentError:
+            raise
         except KvreplayError:
             raise as_measurements from None
 

@@ -3,14 +3,13 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import chain, combinations
+from itertools import combinations
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from kvreplay.cost.calibration import load_profile, shipped
-from kvreplay.cost.catalogue.lookup import load_gpu
-from kvreplay.cost.options import HardwareOptions
+from kvreplay.cost.calibration import read_profile, shipped
+from kvreplay.cost.options import COST_KINDS
 from kvreplay.cost.profile import Profile
 from kvreplay.errors import DeploymentError
 from kvreplay.fit.calibration.benchmark import Benchmark, build_benchmarks, engine_notices
@@ -129,10 +128,11 @@ def validate(
     logs: Sequence[ServedLog] = (),
 ) -> Validation:
     """A log counts as one row, and brings its own --cost."""
-    load_profile(load_gpu(HardwareOptions().gpu), cost)  # a bad --cost is no reason to skip rows
+    if cost.lower() not in COST_KINDS:
+        read_profile(cost)  # a bad --cost is no reason to skip rows
     benchmarks, skipped = build_benchmarks(rows)
     points, failed = compare(benchmarks, lambda _: cost, progress)
-    warnings = _warnings(benchmarks, logs, cost)
+    warnings = _warnings(benchmarks, cost)
     for row, predicted, rejections in map(as_measurement, logs):
         warnings += rejections
         points += [Comparison(row, m, value, predicted[m]) for m, value in row.figures.items()]
@@ -172,9 +172,7 @@ def _by_metric(points: Sequence[Comparison]) -> dict[str, ErrorStats]:
     return {metric: score(found) for metric, found in groups.items() if found}
 
 
-def _warnings(
-    benchmarks: Sequence[Benchmark], logs: Sequence[ServedLog], cost: str
-) -> list[Notice]:
+def _warnings(benchmarks: Sequence[Benchmark], cost: str) -> list[Notice]:
     rows = [row for benchmark in benchmarks for row in benchmark.rows]
     found = engine_notices(benchmarks)
     seen = sum(row.source in shipped().fitted_sources for row in rows)
@@ -184,8 +182,4 @@ def _warnings(
         found.append(
             notice("rows_filled_in", count=len(filled), sources=" and ".join(sorted(set(filled))))
         )
-    deployed = [pool.deployment for each in benchmarks for pool in each.experiment.pools]
-    for gpu in {each.gpu: None for each in chain(deployed, *(log.deployments for log in logs))}:
-        if (profile := load_profile(gpu, cost)) and profile.gpu != gpu.name:
-            found.append(notice("profile_gpu_differs", made_for=profile.gpu, gpu=gpu.name))
     return found

@@ -24,12 +24,26 @@ from kvreplay.words.formatting import counted, first_few, flag
 from kvreplay.words.notices import Notice, notice
 
 
+class UntoldDeploymentError(UsageError):
+    """The file is a log, and the options do not say what served it."""
+
+
 class ServedLog:
     def __init__(
-        self, source: Any, options: Mapping[str, Any], progress: Progress = ignore_progress
+        self,
+        source: Any,
+        options: Mapping[str, Any],
+        progress: Progress = ignore_progress,
+        *,
+        needs_times: bool = False,
     ) -> None:
-        """`options` are those of `run`."""
+        """`options` are those of `run`.
+
+        Without `--gpu`, as for a hosted API, only the hits are kept, unless `needs_times`.
+        """
         given = {name: value for name, value in options.items() if value is not None}
+        if "gpu" not in given:
+            given.pop("cost", None)  # no time is compared, and a profile is not the default GPU's
         experiment = resolve({"layout": "colocated"} | given)
         self.sources = source_names(source)
         self.name = first_few(self.sources, 3) or "the log"
@@ -46,6 +60,15 @@ class ServedLog:
                 "column holds one, name it, as in --column ttft_ms=NAME"
             )
         self.layout = layout = self._recorded(experiment.layouts[0], "gpus" in given)
+        untold = self._untold(given)
+        has_hits = not np.isnan(self.observed.cached_tokens).all()
+        if untold and (needs_times or "gpu" in given or not has_hits):
+            raise UntoldDeploymentError(
+                f"{self.name} does not say what served it: give " + " and ".join(map(flag, untold))
+            )
+        if untold:
+            unknown = np.full(len(trace), np.nan)
+            self.observed = self.observed._replace(ttft_ms=unknown, tpot_ms=unknown, e2e_ms=unknown)
         self.experiment = experiment = replace(experiment, layouts=(layout,))
         self.scenario = Scenario(experiment, self.traffic.block_size)
         self.deployments = [pool.deployment for pool in experiment.pools_of(layout)]
@@ -85,12 +108,17 @@ class ServedLog:
             )
         return layout
 
+    def _untold(self, given: Mapping[str, Any]) -> list[str]:
+        """The options that describe the deployment, and that nothing but a default would set."""
+        knows_replicas = self.trace.replica_names or self.layout.decode
+        names = ("model", "gpu") if knows_replicas else ("model", "gpu", "gpus")
+        return [name for name in names if name not in given]
+
     def _assumptions(self, given: Mapping[str, Any]) -> Iterator[Notice]:
         deployment, trace = self.scenario.first.deployment, self.trace
         assumed = {"model": deployment.model.name, "gpu": deployment.gpu.name}
-        if not trace.replica_names and not self.layout.decode:
-            assumed["gpus"] = f"{self.gpus}, as {counted(self.layout.prefill, 'replica')}"
-        if words := [f"{flag(n)} {value}" for n, value in assumed.items() if n not in given]:
+        assumed["gpus"] = f"{self.gpus}, as {counted(self.layout.prefill, 'replica')}"
+        if words := [f"{flag(name)} {assumed[name]}" for name in self._untold(given)]:
             yield notice("deployment_assumed", defaults="; ".join(words))
         if trace.replica_names:
             if (idle := self.layout.prefill - len(trace.replica_names)) > 0:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kvreplay.arrays import Ints
-from kvreplay.config.units import parse_seconds
+from kvreplay.config.units import BARE_INTERVAL, parse_seconds
 from kvreplay.errors import UsageError
 from kvreplay.evaluate.run import Evaluation
 from kvreplay.evaluate.summary import SCHEMA_VERSION, Serving
@@ -43,7 +43,7 @@ class TimeWindow(NamedTuple):
         start, colon, end = text.partition(":")
         if not colon or not start.strip() or not end.strip():
             raise UsageError(f"--timeline: expected FROM:UNTIL, such as 60s:70s, got {text!r}")
-        window = cls(parse_seconds(start, "--timeline"), parse_seconds(end, "--timeline"))
+        window = cls(*(parse_seconds(each, "--timeline", BARE_INTERVAL) for each in (start, end)))
         if window.until_s <= window.from_s:
             raise UsageError(f"--timeline: the window must end after it starts, got {text!r}")
         return window

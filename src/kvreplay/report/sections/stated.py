@@ -7,6 +7,7 @@ from typing import Any, Literal
 import msgspec
 
 from kvreplay.config.slo import Slo
+from kvreplay.config.units import BARE_SAVED
 from kvreplay.engines.rules import DEFAULT_ENGINE, engine_rules
 from kvreplay.evaluate.summary import Serving, TraceFigures, TraceSummary
 from kvreplay.experiment.command import worth_naming
@@ -71,11 +72,12 @@ class Stated(msgspec.Struct, frozen=True):
 
     @property
     def slo(self) -> Slo:
-        return Slo.parse(self.slo_ttft, self.slo_tpot)
+        ttft_s = parse_seconds(self.slo_ttft, "--slo-ttft", BARE_SAVED)
+        return Slo(ttft_s, parse_seconds(self.slo_tpot, "--slo-tpot", BARE_SAVED))
 
     @property
     def window_words(self) -> str:
-        return duration(window_seconds(self.window) or USUAL_WINDOW_S)
+        return duration(window_seconds(self.window, BARE_SAVED) or USUAL_WINDOW_S)
 
     def slo_sentence(self) -> str:
         ttft, tpot = map(format_seconds, self.slo)

@@ -7,7 +7,7 @@ from msgspec import Meta
 
 from kvreplay.config.checking import converted
 from kvreplay.config.options import key_values
-from kvreplay.config.units import parse_seconds
+from kvreplay.config.units import BARE_INTERVAL, BARE_LATENCY, parse_seconds
 from kvreplay.errors import UsageError
 
 LEAST_TICK_S = 0.001
@@ -29,7 +29,9 @@ class Failure(NamedTuple):
                 "--fail: expected TIME:REPLICA or TIME:REPLICA:DOWNTIME, as in 5min:0:90s, with "
                 f"replicas numbered from 0; got {spec!r}"
             )
-        time_s, *downtime_s = (parse_seconds(each, "--fail") for each in (time, *rest[1:]))
+        time_s, *downtime_s = (
+            parse_seconds(each, "--fail", BARE_INTERVAL) for each in (time, *rest[1:])
+        )
         return cls(time_s, int(rest[0]), *downtime_s)
 
 
@@ -46,8 +48,12 @@ class AutoscaleOptions(msgspec.Struct, frozen=True, kw_only=True):
     @classmethod
     def parse(cls, spec: str) -> "AutoscaleOptions":
         given = key_values(spec, "--autoscale", cls.__struct_fields__)
-        times = given.keys() & {"every", "startup", "cooldown"}
-        seconds = {key: parse_seconds(given[key], f"--autoscale {key}") for key in times}
+        times = {"every": BARE_LATENCY, "startup": BARE_INTERVAL, "cooldown": BARE_INTERVAL}
+        seconds = {
+            key: parse_seconds(given[key], f"--autoscale {key}", bare)
+            for key, bare in times.items()
+            if key in given
+        }
         try:
             options: AutoscaleOptions = converted(given | seconds, cls)
         except ValueError as error:

@@ -5,7 +5,7 @@ from typing import Annotated
 from msgspec import Meta
 
 from kvreplay.config.options import Options, Topic
-from kvreplay.config.units import parse_seconds
+from kvreplay.config.units import BARE_PERIOD, parse_seconds
 from kvreplay.errors import UsageError, unknown_name
 from kvreplay.trace.limits import MAX_BLOCK_SIZE
 
@@ -38,8 +38,8 @@ class ConvertOptions(Options, frozen=True, kw_only=True):
     @property
     def window_s(self) -> tuple[float, float]:
         return (
-            0.0 if self.start is None else parse_seconds(self.start, "--start"),
-            float("inf") if self.end is None else parse_seconds(self.end, "--end"),
+            0.0 if self.start is None else parse_seconds(self.start, "--start", BARE_PERIOD),
+            float("inf") if self.end is None else parse_seconds(self.end, "--end", BARE_PERIOD),
         )
 
 
@@ -66,4 +66,4 @@ class SynthOptions(Options, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if self.workload.lower() not in WORKLOAD_NAMES:
             raise unknown_name("workload", self.workload, WORKLOAD_NAMES)
-        parse_seconds(self.duration, "--duration")
+        parse_seconds(self.duration, "--duration", BARE_PERIOD)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from kvreplay.config.units import parse_seconds
+from kvreplay.config.units import BARE_PERIOD, parse_seconds
 from kvreplay.trace.tools.options import SynthOptions
 from kvreplay.trace.tools.write import TraceRow
 
@@ -127,7 +127,7 @@ def _requests(options: SynthOptions) -> Iterator[_DrawnRequest]:
         workload.prefix_tokens if options.prefix_tokens is None else options.prefix_tokens
     )
     prefix_blocks = prefix_tokens // size
-    duration_s = parse_seconds(options.duration, "--duration")
+    duration_s = parse_seconds(options.duration, "--duration", BARE_PERIOD)
     starts_s = sorted(dice.uniform() * duration_s for _ in range(options.conversations))
     next_id = prefixes * prefix_blocks
     for session, start_s in enumerate(starts_s):
