@@ -96,7 +96,9 @@ def test_over_a_day_the_autoscaler_meets_the_slo_on_fewer_gpu_hours(shared, tmp_
 def test_compare_says_that_shed_requests_are_left_out():
     row = {"input_length": 100, "output_length": 5, "ttft_ms": 50}
     log = [row | {"timestamp": 1000 * n} for n in range(20)]
-    found = kvreplay.compare(log, gpus=1, layout="colocated", fail="9.5s:0").summary.warnings
+    found = kvreplay.compare(
+        log, model="qwen3-8b", gpu="h100", gpus=1, fail="9.5s:0"
+    ).summary.warnings
     assert "sheds 10 requests" in " ".join(found)
 
 
