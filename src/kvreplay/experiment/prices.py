@@ -12,7 +12,7 @@ from kvreplay.errors import MismatchError, UsageError
 from kvreplay.experiment.layouts import Layout
 from kvreplay.words.notices import Notice, notice
 
-_PER_TB = re.compile(r"\s*/\s*tb$", re.IGNORECASE)
+_PER_TB = re.compile(r"\s*/\s*[Tt]B$")
 
 
 class Price(NamedTuple):

@@ -7,7 +7,7 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 from kvreplay.config.slo import ServiceClass, Slo, parse_classes
-from kvreplay.config.units import BARE_INTERVAL, parse_seconds
+from kvreplay.config.units import BARE_INTERVAL, Bare, parse_seconds
 from kvreplay.errors import UsageError
 from kvreplay.experiment.options import ServingOptions
 from kvreplay.serving.fleet.options import LONGEST_S
@@ -25,7 +25,7 @@ class Score(NamedTuple):
     e2e_p90: float  # infinite if no request completed
 
 
-def window_seconds(given: str | float | None, bare: float = BARE_INTERVAL) -> float | None:
+def window_seconds(given: str | float | None, bare: Bare = BARE_INTERVAL) -> float | None:
     if given is None:
         return USUAL_WINDOW_S
     return None if str(given).strip().lower() == "none" else parse_seconds(given, "--window", bare)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import msgspec
 
 from kvreplay.config.slo import Slo
-from kvreplay.config.units import BARE_SAVED
+from kvreplay.config.units import BARE_SAVED, parse_seconds
 from kvreplay.engines.rules import DEFAULT_ENGINE, engine_rules
 from kvreplay.evaluate.summary import Serving, TraceFigures, TraceSummary
 from kvreplay.experiment.command import worth_naming
