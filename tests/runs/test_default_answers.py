@@ -1,5 +1,7 @@
 """With no options, the answer is one to act on."""
 
+import re
+
 import pytest
 
 import kvreplay
@@ -36,6 +38,55 @@ def test_a_long_traces_most_load_is_found_on_its_peak():
     times = [*range(0, 10_000, 2), *(10_000 + 0.4 * n for n in range(4000))]
     serving = served(requests_at(times), gpus=1, slo_ttft="150ms", attainment=0.95, price="h100=1")
     assert 4 / 1.02 <= serving.max_load <= 4.01
+
+
+@pytest.mark.parametrize("most_run_whole", [100_000, 0])
+def test_the_most_load_holds_where_the_target_fails_before_the_peak(most_run_whole, monkeypatch):
+    # The peak in tokens could go four times as fast, but 400 early requests come 0.15 s apart.
+    monkeypatch.setattr("kvreplay.evaluate.contest._MOST_RUN_WHOLE", most_run_whole)
+    times = [*(0.15 * n for n in range(400)), *range(1000, 21_000, 2)]
+    rows = requests_at([*times, *(21_000 + 0.4 * n for n in range(4000))])
+    rows[1] = rows[1] | {"timestamp": rows[0]["timestamp"] + 60}  # so that one waits already
+    serving = served(rows, gpus=1, slo_ttft="150ms", attainment=0.95, price="h100=1")
+    assert 1.5 / 1.02 <= serving.max_load <= 1.51
+
+
+def test_azures_most_load_is_borne_by_the_whole_trace(shared):
+    def colocated(**options):
+        path = shared / "traces" / "azure"
+        return kvreplay.run(path, layout="colocated", **options).summary.serving[0]
+
+    for gpus in (6, 16):
+        most = colocated(gpus=gpus).max_load
+        held, broken = (colocated(gpus=gpus, speedup=most * k).judged_attainment for k in (1, 1.5))
+        assert broken < 0.95 <= held
+
+
+def test_a_closed_loops_layouts_are_ranked_by_the_price_of_a_token(demo):
+    summary = kvreplay.run(demo, gpus=4, concurrency=8, price="h20=2").summary
+    prices = {each.layout: each.price_per_million_tokens for each in summary.serving}
+    first, *others = (each.layout for each in sorted(summary.serving, key=lambda e: e.rank))
+    assert (first, others) == ("colocated", sorted(others, key=prices.get))
+    assert "as run, a million tokens cost" in summary.verdict.sentence
+
+
+def test_a_router_that_meets_the_target_is_named_before_more_gpus(demo):
+    sentence = kvreplay.run(demo, speedup=3, router="round-robin").summary.verdict.sentence
+    assert sentence.startswith("The router misses the target, and not the GPUs")
+    assert "times the GPUs" not in sentence
+
+
+def test_a_target_that_idle_replicas_miss_is_said_to_be_out_of_reach(demo):
+    verdict = kvreplay.run(demo, slo_ttft="200ms").summary.verdict
+    assert verdict.sentence.startswith("No layout meets the target.")
+    assert f"{verdict.idle_slo_misses:.1%} of requests miss the SLO even on" in verdict.sentence
+
+
+def test_the_gpus_are_blamed_where_no_router_comes_near_the_target(demo):
+    asked = {"gpus": 4, "layout": "colocated", "speedup": 5, "router": "round-robin"}
+    verdict = kvreplay.run(demo, **asked).summary.verdict
+    assert verdict.sentence.startswith("These GPUs cannot carry the trace")
+    assert verdict.plan_command.startswith("kvreplay plan")
 
 
 def test_a_token_is_priced_as_run_and_at_full_load():
@@ -78,3 +129,13 @@ def test_a_plan_buys_no_gpus_for_the_ticks_of_a_clock(shared):
     [path] = (shared / "traces" / "mooncake").glob("conversation*")
     asked = {"slo_ttft": "5s", "gpus": 128, "layout": "colocated", "router": "cache-aware"}
     assert kvreplay.plan(path, **LLAMA_70B, **asked, window="none").summary.winner.gpus == 32
+
+
+def test_the_router_is_blamed_for_an_overload_that_another_ends(shared):
+    asked = {"model": "kimi-k2.5", "gpu": "b200", "gpus": 128, "sessions": 500, "slo_ttft": "10s"}
+    layouts = ["colocated", "19p13d"]
+    result = kvreplay.run(shared / "traces" / "weka", **asked, tier="host:1TB", layout=layouts)
+    verdict = result.summary.verdict
+    assert verdict.sentence.startswith("The router overloads these GPUs: with kv-aware,")
+    assert float(re.search(r"([\d.]+)% do", verdict.sentence)[1]) > 85
+    assert verdict.plan_command is None

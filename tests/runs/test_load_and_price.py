@@ -161,7 +161,7 @@ def test_the_terminal_has_the_sections_of_the_page_in_their_order(cli, tmp_path)
     out = cli(
         "run", "traces/w600.jsonl", "--layout", "colocated", "--details", "--out", tmp_path
     ).out
-    assert out.startswith("One lru cache of")
+    assert out.startswith("With colocated, caching saves")
     page, charts_only = Page(tmp_path), ["Before you rely on this", "How does the load move?"]
     titles = [title for title in page.texts("h2")[:-1] if title not in charts_only]
     assert [line for line in out.splitlines() if line.endswith("?")] == titles

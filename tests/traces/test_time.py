@@ -108,7 +108,8 @@ def test_bursts_that_grow_in_stages_or_come_at_any_times_are_left_alone(read):
     stages = [10_000 * n for n in range(30) for _ in range(2 ** (n // 10 + 1))]
     starts = np.random.default_rng(0).integers(1000, 9000, 30).cumsum().tolist()
     uneven = [start - starts[0] for n, start in enumerate(starts) for _ in range(2 + n % 5)]
-    for times in (stages, uneven):
+    ramp = [60_000 * n for n in range(12) for _ in range(4 + 4 * n)]
+    for times in (stages, uneven, ramp):
         assert arrivals_s(read(at(*times))) == [each / 1000 for each in times]
 
 

@@ -7,6 +7,7 @@ from msgspec import structs
 
 from kvreplay.evaluate.figures import serving_figures
 from kvreplay.evaluate.summary import Serving, merit
+from kvreplay.experiment.layouts import Layout
 from kvreplay.experiment.scenario import Scenario
 from kvreplay.experiment.traffic import Traffic
 from kvreplay.plugins.interfaces import Router
@@ -20,14 +21,16 @@ from kvreplay.words.notices import Notice, notice
 
 _MUCH_LOST = 0.25  # of the ceiling's hits
 _LEAST_GAIN = 0.05  # of the same
+_NEAR_THE_TARGET = 0.9  # of its attainment; a router that gives less leaves the GPUs to blame
 _MOST_REQUESTS = 20_000  # simulated again for each router, after the warm-up of --sessions
 
 
 class Advice(NamedTuple):
-    rival: Serving  # the best layout under another router
+    own: Serving
+    rival: Serving  # the same layout under another router
     scope: str  # the part of the trace that it ran, in words
     notice: Notice
-    ends_overload: bool
+    is_to_blame: bool  # the rival meets the target, or ends an overload and nearly does
 
 
 def router_advice(
@@ -36,13 +39,30 @@ def router_advice(
     figures: list[Serving],
     progress: Progress,
 ) -> Advice | None:
-    """The other cache-aware routers are tried on the best layout, and named only if they win."""
-    layouts = scenario.experiment.layouts
-    layout, best = min(zip(layouts, figures, strict=True), key=lambda pair: merit(pair[1]))
+    """The other cache-aware routers are tried on the best layout, and named only if they win.
+
+    Where that leaves an overload, they are tried on the best of the other kind too.
+    """
+    order = sorted(
+        zip(scenario.experiment.layouts, figures, strict=True), key=lambda p: merit(p[1])
+    )
+    advice = _advice(traffic, scenario, *order[0], progress)
+    best = order[0][1]
+    rival = next((pair for pair in order if len(pair[1].pools) != len(best.pools)), None)
+    if rival and best.overloaded and not (advice and advice.is_to_blame):
+        second = _advice(traffic, scenario, *rival, progress)
+        return second if second and second.is_to_blame else advice
+    return advice
+
+
+def _advice(
+    traffic: Traffic, scenario: Scenario, layout: Layout, best: Serving, progress: Progress
+) -> Advice | None:
     lost = best.lost_tokens.routing / max(1, traffic.ceiling_tokens) if best.lost_tokens else 0.0
     # An overload hides what routing costs: requests wait until their prefixes are evicted.
     has_choice = max(pool.replicas for pool in best.pools) > 1 and traffic.reuses_prefixes
-    if lost < _MUCH_LOST and not (best.overloaded and has_choice):
+    meets = scenario.experiment.target.meets
+    if lost < _MUCH_LOST and (meets(best.score) or not has_choice):
         return None
     experiment, spec, scope = scenario.experiment, scenario.spec(layout), ""
     stop = traffic.trace.lead_in + _MOST_REQUESTS
@@ -62,11 +82,16 @@ def router_advice(
     own = tried(experiment.router) if is_cut else best
     others = (tried(router) for router in CACHE_AWARE_ROUTERS if router != experiment.router)
     enough_hits = own.hit_tokens + _LEAST_GAIN * traffic.ceiling_tokens
+
+    def mends(rival: Serving) -> bool:
+        is_near = rival.slo_attainment >= _NEAR_THE_TARGET * experiment.target.attainment
+        ends_overload = own.overloaded and not rival.overloaded and is_near
+        return not meets(best.score) and (ends_overload or meets(rival.score) > meets(own.score))
+
     better = [
         each
         for each in others
-        if merit(each) < merit(own)
-        and (each.hit_tokens >= enough_hits or each.overloaded < own.overloaded)
+        if merit(each) < merit(own) and (each.hit_tokens >= enough_hits or mends(each))
     ]
     if not better:
         return None
@@ -83,4 +108,4 @@ def router_advice(
         rival_met=rival.slo_attainment,
         met=own.slo_attainment,
     )
-    return Advice(rival, scope, words, own.overloaded and not rival.overloaded)
+    return Advice(own, rival, scope, words, mends(rival))

@@ -1,10 +1,12 @@
 """The most load that a run's contenders carry: the best layout of each kind."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 
+import numpy as np
+
 from kvreplay.evaluate.headroom import LoadLimit, Stress, load_limit
-from kvreplay.evaluate.peak import peak_rows, sample_rows
+from kvreplay.evaluate.peak import peak_rows, rows_from, sample_rows
 from kvreplay.evaluate.summary import Headroom, Serving, merit
 from kvreplay.experiment.layouts import Layout
 from kvreplay.experiment.scenario import Scenario
@@ -13,8 +15,9 @@ from kvreplay.progress import Progress
 from kvreplay.serving.spec import Outcome
 
 _FEWEST_SAMPLED = 4000  # requests
+_MOST_RUN_WHOLE = 100_000  # requests, to confirm what their peak bears
+_WORST_PARTS = 3  # of a longer trace, which confirm it instead
 _FEW_LAYOUTS = 3  # then each is a contender
-_JUST_UNDER = 0.99
 
 
 def load_limits(
@@ -39,8 +42,23 @@ def load_limits(
             return None
         if least < 1:
             return find(layout)
-        limit = limits[layout] = _in_step(load_limit(stress(layout), run, least), meets(layout))
+        limit = load_limit(stress(layout), run, least)
+        limit = limits[layout] = limit if peak is traffic else confirmed(layout, limit)
         return limit and limit.headroom
+
+    def confirmed(layout: Layout, limit: LoadLimit | None) -> LoadLimit | None:
+        """The peak in tokens need not be where the target fails first."""
+        whole = runs[layout][1]
+        for part in _checks(traffic, whole):
+            other = Stress.of(part, scenario, layout)
+            if limit and not other.holds(other.run_at(limit.headroom.holds_at)):
+                found = load_limit(other, whole if part is traffic else other.run_at(1.0))
+                limit = found and min(found, limit, key=lambda each: each.headroom.holds_at)
+        if meets(layout) != bool(limit and limit.headroom.holds_at >= 1) and (
+            limit or meets(layout)
+        ):
+            return load_limit(Stress.of(traffic, scenario, layout), whole)
+        return limit
 
     def climb(splits: Sequence[Layout]) -> None:
         """From the one that does best now. A split must hold where the leader breaks to lead."""
@@ -82,13 +100,12 @@ def _peak_of(traffic: Traffic) -> Traffic:
     return traffic.part(lead_in, rows) if 2 * len(rows) < len(traffic.trace) else traffic
 
 
-def _in_step(limit: LoadLimit | None, meets: bool) -> LoadLimit | None:
-    """The whole trace's run says better than its peak's on which side of 1 the limit is."""
-    if limit is None or meets == (limit.headroom.holds_at >= 1):
-        return limit
-    room = (
-        Headroom(holds_at=1.0, breaks_at=1 / _JUST_UNDER)
-        if meets
-        else Headroom(holds_at=_JUST_UNDER, breaks_at=1.0)
-    )
-    return limit._replace(headroom=room)
+def _checks(traffic: Traffic, run: Outcome) -> Iterator[Traffic]:
+    """The whole trace or, of a very long one, the parts with the most misses and queueing."""
+    if len(traffic.trace) <= _MOST_RUN_WHOLE:
+        yield traffic
+    elif not traffic.trace.lead_in:  # a steady load is alike throughout
+        firsts = np.arange(traffic.warmup, len(traffic.trace), _FEWEST_SAMPLED)
+        waits, misses = (np.add.reduceat(e, firsts, dtype=float) for e in (run.queue, ~run.met_slo))
+        for first in firsts[np.lexsort((waits, misses))[-_WORST_PARTS:]].tolist():
+            yield traffic.part(*rows_from(traffic, first, _FEWEST_SAMPLED))

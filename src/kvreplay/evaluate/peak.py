@@ -26,5 +26,10 @@ def sample_rows(traffic: Traffic, count: int) -> tuple[Ints, Ints]:
     """A lead-in, and so many requests after it: from the peak on, unless the load is steady."""
     if steady := traffic.trace.lead_in:
         return np.arange(steady), np.arange(steady, min(steady + count, len(traffic.trace)))
-    first = max(0, min(peak_rows(traffic).start, len(traffic.trace) - count))
+    return rows_from(traffic, peak_rows(traffic).start, count)
+
+
+def rows_from(traffic: Traffic, first: int, count: int) -> tuple[Ints, Ints]:
+    """A lead-in, and so many requests after it: from `first` on, or the last ones."""
+    first = max(0, min(first, len(traffic.trace) - count))
     return np.arange(max(0, first - count // 2), first), np.arange(first, first + count)

@@ -77,7 +77,7 @@ def evaluate(
         advice = router_advice(traffic, scenario, figures, progress)
         judged = verdict(traffic, scenario, figures, outcomes, sources, advice)
         notices += [*serving_notices(traffic, scenario, runs, figures), *thin[:1]]
-        notices += [advice.notice] if advice and not advice.ends_overload else []
+        notices += [advice.notice] if advice and not advice.is_to_blame else []
     else:
         notices += traffic.ttl_notices(experiment.ttl_s)
     summary = Summary(

@@ -21,37 +21,44 @@ from kvreplay.serving.spec import Outcome
 from kvreplay.words.formatting import amount, format_seconds, latency, price, share
 
 _NARROW = 0.005  # of the requests
+_FEWEST_TO_SIZE = 100  # requests
 _MORE_GPUS = 16  # times those of an overloaded run, for its plan to look within
 
 
 def ranked(traffic: Traffic, scenario: Scenario, figures: list[Serving]) -> list[Serving]:
     """By meeting the target, then by what they carry. Colocated leads where it is as good."""
     target = scenario.experiment.target
-    order = sorted(figures, key=lambda e: (not target.meets(e.score), -_worth(e), *merit(e)))
+
+    def place(layout: Serving) -> tuple[object, ...]:
+        meets = target.meets(layout.score)
+        return not meets, -_worth(layout) if meets or layout.max_load else 0.0, *merit(layout)
+
+    order = sorted(figures, key=place)
     colocated = [each for each in order[1:] if len(each.pools) == 1]
     if colocated and _either_will_do(traffic, scenario, order[0], colocated[0]):
         order.sort(key=lambda each: each is not colocated[0])
-    ranks = {each.layout: place for place, each in enumerate(order)}
+    ranks = {each.layout: rank for rank, each in enumerate(order)}
     return [structs.replace(each, rank=ranks[each.layout]) for each in figures]
 
 
 def _worth(layout: Serving) -> float:
     """The tokens that money buys at its most load or, without prices, that load. 0 if unknown."""
-    if layout.max_load is None:
-        return 0.0
-    return 1 / cost if (cost := layout.price_per_million_tokens) else layout.max_load
+    return 1 / cost if (cost := layout.price_per_million_tokens) else layout.max_load or 0.0
 
 
 def _either_will_do(traffic: Traffic, scenario: Scenario, one: Serving, other: Serving) -> bool:
-    """Whether both meet the target, and carry the same to within the cost model's error."""
+    meets = scenario.experiment.target.meets
+    return meets(one.score) and meets(other.score) and _carry_alike(traffic, scenario, one, other)
+
+
+def _carry_alike(traffic: Traffic, scenario: Scenario, one: Serving, other: Serving) -> bool:
+    """To within the cost model's error."""
     experiment, (less, more) = scenario.experiment, sorted(map(_worth, (one, other)))
-    if not (less and experiment.target.meets(one.score) and experiment.target.meets(other.score)):
-        return False
     pair = [layout for layout in experiment.layouts if layout.name in (one.layout, other.layout)]
     margin = scenario.margin(pair, traffic.reuses_prefixes)
     # Either phase may be the one that limits the load.
     error = 0 if experiment.cost_plugin else max(margin.ttft, margin.tpot)
-    return more <= less * (1 + error)
+    return 0 < more <= less * (1 + error)
 
 
 def verdict(
@@ -71,34 +78,32 @@ def verdict(
     )
     best, reuse = min(figures, key=merit), traffic.reuses_prefixes
     rival, too_close = _rival(best, figures), False
-    target, blames_router = experiment.target, advice is not None and advice.ends_overload
-    sentence = _sentence(best, rival, target)
+    target, blames_router = experiment.target, advice is not None and advice.is_to_blame
+    sentence, idle_misses = _sentence(best, rival, target), float(misses[traffic.measured].mean())
+    falls_short = bool(best.completed) and not (best.overloaded or target.meets(best.score))
     if advice and blames_router:
-        sentence = (
-            f"The router overloads these GPUs: with {best.router}, {share(best.slo_attainment)} of "
-            f"requests meet the SLO under {best.layout}, but with --router {advice.rival.router} "
-            f"{share(advice.rival.slo_attainment)} do{advice.scope}."
-        )
+        sentence = _blame(advice, target)
     elif rival and _worth(rival) and target.meets(best.score) and target.meets(rival.score):
         too_close = _either_will_do(traffic, scenario, best, rival)
         sentence = _by_load(best, rival, too_close)
-    elif (
-        rival
-        and _worth(best) > _worth(rival) > 0
-        and best.score.missed >= rival.score.missed
-        and not best.overloaded
-    ):
-        sentence = f"No layout meets the target. {_by_load(best, rival, False)}"
-    elif rival and best.completed and not best.overloaded and not experiment.cost_plugin:
-        pair = [layout for layout in layouts if layout.name in (best.layout, rival.layout)]
-        margin = scenario.margin(pair, reuse)
-        runs = ((each, outcomes[each.layout]) for each in (best, rival))
-        if too_close := is_too_close(traffic, experiment.target, margin, *runs):
+    elif rival and best.completed and not best.overloaded:
+        if falls_short and rival.max_load and _worth(best) > _worth(rival):
+            sentence = _by_load(best, rival, False)
+            too_close = _carry_alike(traffic, scenario, best, rival)
+        elif not experiment.cost_plugin:
+            pair = [layout for layout in layouts if layout.name in (best.layout, rival.layout)]
+            runs = ((each, outcomes[each.layout]) for each in (best, rival))
+            too_close = is_too_close(traffic, target, scenario.margin(pair, reuse), *runs)
+        if too_close:
             sentence += " The lead is within the cost model's error, so it is too close to call."
+        if falls_short:
+            sentence = f"No layout meets the target. {sentence}"
+    if not blames_router:
+        sentence += _size(best, target, idle_misses)
     return Verdict(
         layout=best.layout if best.completed else None,
-        sentence=sentence if blames_router else sentence + _size(best),
-        idle_slo_misses=float(misses[traffic.measured].mean()),
+        sentence=sentence,
+        idle_slo_misses=idle_misses,
         accuracy=scenario.accuracy_statement(layouts, reuse),
         too_close=too_close,
         plan_command=_plan_command(experiment, sources, best)
@@ -114,7 +119,8 @@ def _by_load(best: Serving, rival: Serving, is_close: bool) -> str:
     why = f"it carries {ours} times this load within the SLO, against {theirs} for {rival.layout}"
     if best.price_per_million_tokens:
         ours, theirs = (price(each.price_per_million_tokens) for each in (best, rival))
-        why = f"at full load a million tokens cost {ours}, against {theirs} with {rival.layout}"
+        load = "at full load" if best.max_load else "as run,"
+        why = f"{load} a million tokens cost {ours}, against {theirs} with {rival.layout}"
     other_gpus = _other_gpus(best, rival)
     if best.gpus != rival.gpus and not other_gpus:
         why += f", on {best.gpus} GPUs against {rival.gpus}"
@@ -127,15 +133,37 @@ def _by_load(best: Serving, rival: Serving, is_close: bool) -> str:
     )
 
 
-def _size(best: Serving) -> str:
+def _blame(advice: Advice, target: Target) -> str:
+    own, other = advice.own, advice.rival
+    if own.overloaded:
+        fault, where = "The router overloads these GPUs", ""
+        ours, theirs = own.slo_attainment, other.slo_attainment
+    else:
+        fault = "The router misses the target, and not the GPUs"
+        where = f" in the worst {target.groups}" if target.groups else ""
+        ours, theirs = own.judged_attainment, other.judged_attainment
+    return (
+        f"{fault}: with {own.router}, {share(ours)} of requests{where} meet the SLO under "
+        f"{own.layout}, but with --router {other.router} {share(theirs)} do{advice.scope}."
+    )
+
+
+def _size(best: Serving, target: Target, idle_misses: float) -> str:
     """Capacity is taken to grow with the GPUs, which `plan` checks."""
-    if not (load := best.max_load):
+    if best.completed and idle_misses > target.allowed_missed:
+        return (
+            f" More replicas cannot meet the target: {share(idle_misses)} of requests miss the SLO "
+            "even on an idle one. `kvreplay plan` tries larger replicas."
+        )
+    if not (load := best.max_load) or best.requests < _FEWEST_TO_SIZE:
         return ""
     times = amount(float(f"{max(load, 1 / load):.2g}"))
+    if times == "1":
+        return f" The cluster is {'just large enough' if load >= 1 else 'a little too small'}."
     if load >= 1:
         about = "at least" if load == MOST_LOAD else "about"
         return f" The cluster is {about} {times} times as large as the traffic needs."
-    return f" It carries {amount(load)} of this load, so it needs about {times} times the GPUs."
+    return f" The traffic needs about {times} times the GPUs."
 
 
 def _plan_command(experiment: Experiment, sources: list[str], best: Serving) -> str:
@@ -166,8 +194,7 @@ def _sentence(best: Serving, rival: Serving | None, target: Target) -> str:
         which = f"every layout is overloaded, and with {best.layout}, the best,"
         return (
             "These GPUs cannot carry the trace: "
-            f"{which if rival else f'{best.layout} is overloaded, and'} {meets}. "
-            "`kvreplay plan` finds how many can."
+            f"{which if rival else f'{best.layout} is overloaded, and'} {meets}."
         )
     if rival is None:
         worst = f", and {share(best.judged_attainment)} in its worst {target.groups}"

@@ -14,7 +14,13 @@ from kvreplay.report.sections.plan_tables import (
     plan_class_tables,
 )
 from kvreplay.report.sections.report import Report, Room, Section, ShellCommand, Tile
-from kvreplay.report.sections.stated import Stated, price_tile, trace_assumptions, traffic_words
+from kvreplay.report.sections.stated import (
+    Stated,
+    money_sentence,
+    price_tile,
+    trace_assumptions,
+    traffic_words,
+)
 from kvreplay.report.tables import Meter, Row, Table
 from kvreplay.search.plan.summary import Choice, PlanSummary, SearchCounts, Sensitivity
 from kvreplay.words.formatting import amount, counted, given_share, listed, share
@@ -45,9 +51,10 @@ def plan_report(plan: PlanSummary, room: Room) -> Report:
     if winner or room.details:
         which = "the chosen deployment" if winner else "the best one found"
         commands.append(ShellCommand(f"To simulate {which} alone", lead.command))
+    money = money_sentence(winner.serving) if winner else ""
     return Report(
         kind="Capacity plan",
-        answer=f"{_headline(winner)}{plan.sentence} {risk(plan)}".strip(),
+        answer=" ".join(filter(None, [_headline(winner) + plan.sentence, money, risk(plan)])),
         subject=f"{stated.model} · {traffic_words(plan, stated)}",
         tiles=list(_tiles(plan, stated, lead)),
         assumptions=assumptions,

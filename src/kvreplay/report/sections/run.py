@@ -31,11 +31,12 @@ from kvreplay.report.sections.stated import (
     Stated,
     has_own_pools,
     model_assumption,
+    money_sentence,
     price_tile,
     trace_assumptions,
     traffic_words,
 )
-from kvreplay.words.formatting import amount, counted, latency, price, share, size
+from kvreplay.words.formatting import amount, counted, latency, share, size
 from kvreplay.words.notices import restored
 
 CACHE, ROOFLINE = "What does the cache save?", "Compute or memory?"
@@ -65,7 +66,12 @@ def run_report(summary: Summary, room: Room) -> Report:
     if room.details:
         assumptions += [("Cluster", _cluster(summary, stated)), ("SLO", stated.slo_sentence())]
     more_gpus = ShellCommand("To find how many GPUs can carry it", verdict.plan_command or "")
-    answers = (_money(best), _cache_answer(summary), _bound_answer(summary), verdict.sentence)
+    answers = (
+        money_sentence(best),
+        _cache_answer(summary),
+        _bound_answer(summary),
+        verdict.sentence,
+    )
     layouts = leading(summary.serving, room.layouts)
     return Report(
         kind="Serving projection",
@@ -85,16 +91,6 @@ def run_report(summary: Summary, room: Room) -> Report:
     )
 
 
-def _money(best: Serving) -> str:
-    if best.cost is None:
-        return ""
-    as_run, full = best.price_per_million_tokens_as_run, best.price_per_million_tokens
-    return (
-        f"With {best.layout}, the run costs {price(best.cost)}: {price(as_run)} a million tokens "
-        f"as run{f', and {price(full)} at full load' if full else ''}."
-    )
-
-
 def _cache_answer(summary: Summary) -> str:
     cache, ceiling = summary.caches[0], summary.ceiling
     if cache.hit_rate is None:
@@ -106,10 +102,14 @@ def _cache_answer(summary: Summary) -> str:
         if ":" in cache.spec or cache.capacity_bytes is None
         else f" of {size(cache.capacity_bytes)}"
     )
-    return (
-        f"One {cache.spec} cache{room} saves computing {share(cache.hit_rate)} of prompt tokens. "
-        f"The ceiling, with a cache that never evicts, is {share(ceiling.hit_rate)}."
-    )
+    one, saved = f"One {cache.spec} cache{room}", share(cache.hit_rate)
+    answer = f"{one} saves computing {saved} of prompt tokens."
+    if (best := min(summary.serving, key=merit)).completed:
+        answer = (
+            f"With {best.layout}, caching saves computing {share(best.hit_rate)} of prompt tokens. "
+            f"{one} for all the traffic saves {saved}."
+        )
+    return f"{answer} The ceiling, with a cache that never evicts, is {share(ceiling.hit_rate)}."
 
 
 def _bound_answer(summary: Summary) -> str:
@@ -228,16 +228,21 @@ def _comparison(summary: Summary, stated: Stated, verdict: Verdict, room: Room) 
         whole = layout_table(shown).without(GOODPUT, "end to\nend p90", "mem-bound\nprefills")
         rows = [row._replace(tag="overloaded" if row.tone == "bad" else "") for row in whole.rows]
         compared = whole._replace(rows=rows)
+        group = f"{stated.window_words}{' of any class' if first.classes else ''}"
+        is_shown = any(each.judged_attainment != each.slo_attainment for each in shown)
+        worst = [f"At worst is in the worst {group}."] if is_shown else []
         notes = [
-            f"On {stated.gpus} GPUs with the {stated.router} router. The SLO is {slo}: the time to "
-            "the first token, and for each later one.",
-            verdict.accuracy,
+            f"On {counted(stated.gpus, 'GPU')} with the {stated.router} router. The SLO is {slo}: "
+            "the time to the first token, and for each later one.",
+            *worst,
+            *notes,
         ]
     hidden = len(summary.serving) - len(shown)
     if hidden or not room.details:
-        others = f"{counted(hidden, 'other layout')}, and " if hidden else ""
-        notes.append(f"--details has {others}more figures.")
-    by_class = class_tables({each.layout: each for each in leading(shown, room.featured)})
+        others = f"{counted(hidden, 'other layout')}, " if hidden else ""
+        notes.append(f"--details has {others}more figures and their error.")
+    featured = leading(shown, room.featured) if room.details else []
+    by_class = class_tables({each.layout: each for each in featured}) if featured else []
     title = "Colocated or split?" if len(shown) > 1 else "How does it perform?"
     return Section(title, findings, [compared._replace(caption=" ".join(notes)), *by_class])
 
@@ -354,18 +359,15 @@ def _serving_sections(layouts: list[Serving], stated: Stated, room: Room) -> Ite
     ]
     if loads := [pool.describe_load() for pool in best.pools if pool.peak_load]:
         findings.append(f"At the peak, {'; '.join(loads)}.")
-    has_more = room.details or stated.price or stated.tier
-    tables = throughput_tables(featured, stated) if has_more else []
-    if has_more:
-        yield Section(
-            "How hard do the GPUs work?", findings, [each for each in tables if each.rows]
-        )
+    if room.details:
+        tables = [each for each in throughput_tables(featured, stated) if each.rows]
+        yield Section("How hard do the GPUs work?", findings, tables)
     if tables := fleet_tables(layouts):
         finding = (
             f"With {best.layout}, the run takes {amount(best.gpu_hours)} GPU-hours. A replica "
             "counts while it starts, serves or drains."
         )
-        yield Section(FLEET, [finding], tables)
+        yield Section(FLEET, [finding], tables if room.details else [])
     if room.details and (phases := best.phase_shares()):
         longest = max(phases, key=lambda phase: phases[phase])
         finding = (

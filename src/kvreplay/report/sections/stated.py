@@ -167,3 +167,13 @@ def model_assumption(settings: Mapping[str, Any], names_replica: bool = True) ->
         flag(name) if v is True else f"{flag(name)} {v}" for name, v in shown.items()
     )
     return "Model", f"{line}, {stated.cost} cost" + (changed and f"; with {changed}")
+
+
+def money_sentence(best: Serving) -> str:
+    if best.cost is None:
+        return ""
+    as_run, full = best.price_per_million_tokens_as_run, best.price_per_million_tokens
+    return (
+        f"With {best.layout}, the run costs {price(best.cost)}: {price(as_run)} a million tokens "
+        f"as run{f', and {price(full)} at full load' if full else ''}."
+    )

@@ -15,7 +15,9 @@ from kvreplay.words.notices import notice
 DEFAULT_RATE = 1.0
 _TOO_LONG = "the arrivals span more than 146 years; check --time-unit and --rate"
 _FINE_TICK_NS = 10**7
+_BATCH_TICK_NS = 30 * 10**9  # a timer may send work so seldom
 _FEWEST_TICKS = 5
+_MOST_STAGES = 100  # of a benchmark's ramp
 _LONGEST_TICK_NS = 600 * 10**9
 _YEAR_NS = 365 * 86400 * 10**9
 
@@ -99,8 +101,12 @@ def _are_bursts(steps: Ints, tick_ns: int, sizes: Ints) -> bool:
     """A benchmark's bursts come at any times, or in set sizes. A clock cuts traffic by chance."""
     ticks = steps / tick_ns
     is_on_the_tick = np.abs(ticks - np.rint(ticks)) < 0.02
-    keeps_its_size = (np.diff(sizes) == 0).mean() > 0.75
-    return bool(len(sizes) < _FEWEST_TICKS or is_on_the_tick.mean() < 0.8 or keeps_its_size)
+    changes = np.sign(np.diff(sizes))
+    keeps_its_size = (changes == 0).mean() > 0.75
+    ways = changes[changes != 0]  # by chance, two in three are unlike the one before
+    is_a_ramp = len(sizes) <= _MOST_STAGES and np.count_nonzero(np.diff(ways)) < len(ways) / 4
+    is_few = len(sizes) < _FEWEST_TICKS
+    return bool(is_few or is_on_the_tick.mean() < 0.8 or keeps_its_size or is_a_ramp)
 
 
 def check_ticks(arrival_ns: Ints, spread: bool | None, log: Log) -> Ints:
@@ -125,6 +131,8 @@ def check_ticks(arrival_ns: Ints, spread: bool | None, log: Log) -> Ints:
             log.warn(notice("clock_too_coarse", tick_s=tick_ns / 1e9))
         if not _FINE_TICK_NS < tick_ns <= _LONGEST_TICK_NS or _are_bursts(steps, tick_ns, sizes):
             return arrival_ns
+        if tick_ns >= _BATCH_TICK_NS:
+            log.warn(notice("ties_may_be_batches", tick_s=tick_ns / 1e9))
     why = (
         "from --spread-ties" if spread else "many requests tie, and --no-spread-ties keeps them so"
     )
