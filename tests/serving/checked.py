@@ -1,5 +1,7 @@
 """Runs the simulator an event at a time, and recounts every block pool after each."""
 
+from collections import Counter
+
 from kvreplay.serving.simulate import Simulation
 
 
@@ -16,7 +18,27 @@ def simulate_checked(workload, spec, watch):
     assert not any(
         any(pool.load.requests) or any(pool.load.prefill_tokens) for pool in cluster.pools
     )
-    return simulation.outcome()
+    outcome = simulation.outcome()
+    check_hits(simulation.workload, outcome)
+    return outcome
+
+
+def check_hits(workload, outcome):
+    """Of the requests that have a block, one computed it and did not hit it."""
+    prompts, size = workload.prompts, workload.block_size
+
+    def blocks(row, depth):
+        chain = prompts.chain[row]
+        for block in reversed(range(depth)):
+            while prompts.start[chain] > block:
+                chain = prompts.parent[chain]
+            yield chain, block
+
+    users, hits = Counter(), Counter()
+    for row, tokens in enumerate(outcome.cached_tokens.tolist()):
+        users.update(blocks(row, prompts.inserted[row]))
+        hits.update(blocks(row, -(-tokens // size)))
+    assert all(count < users[block] for block, count in hits.items())
 
 
 def check(cluster, rank, handed_over):

@@ -44,7 +44,7 @@ def compare(rows, workload, spec, script=None):
     for sequence in filter(lambda sequence: sequence.finish, twin.sequences):
         row, times = sequence.index, sequence.token_times
         assert fast.finish[row] - fast.first_token[row] == times[-1] - times[0]
-        assert fast.cached_tokens[row] == sequence.cached_tokens
+        assert fast.cached_tokens[row] == (sequence.first_attempt or sequence).cached_tokens
         assert fast.replica[row] == sequence.replicas[0].group.index
         assert fast.decode_replica[row] == sequence.replicas[-1].group.index
         waits = (fast.queue[row], fast.transfer[row], fast.prefill[row])

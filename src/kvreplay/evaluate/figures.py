@@ -186,13 +186,27 @@ def _lost_tokens(
         in_whole_blocks = (
             int((np.minimum(ceiling, traffic.trace.input_tokens - 1)[rows] // size).sum()) * size
         )
-    return LostTokens(
+    lost = LostTokens(
         routing=run.elsewhere_tokens,
         capacity=run.once_cached_tokens - run.elsewhere_tokens - traffic.total(run.cached_tokens),
         timing=in_whole_blocks - run.once_computed_tokens,
         rejected=traffic.total(ceiling) - possible,
         hit_rule=possible - in_whole_blocks + run.once_computed_tokens - run.once_cached_tokens,
     )
+    return net_of_gains(lost)
+
+
+def net_of_gains(lost: LostTokens) -> LostTokens:
+    """Set what was gained by serving requests out of order against the other causes.
+
+    The ceiling gives a shared prefix's hits to the later request. If that one computes the prefix
+    and is then shed, the earlier one has those hits instead, and they are not lost.
+    """
+    gained, net = max(0, -lost.timing), {"timing": max(0, lost.timing)}
+    for cause in ("rejected", "hit_rule", "capacity", "routing"):
+        made_up = min(gained, max(0, getattr(lost, cause)))
+        net[cause], gained = getattr(lost, cause) - made_up, gained - made_up
+    return LostTokens(**net)
 
 
 def _latency_shares(run: Outcome, rows: Ints) -> LatencyShares | None:

@@ -155,7 +155,7 @@ class SimulatedCluster:
         self.recorder.restarted(sequence)
         sequence.rank = lost_at.index
         self.news.hear(ON_RESTARTED, sequence, now)
-        self.route(Sequence(self.requests, sequence.request, sequence.arrival), now)
+        self.route(sequence.again(self.requests), now)
 
     def may_get_replica(self, sequence: Sequence) -> bool:
         if self.news.subscribers and self.expects_replicas:  # a listener may start one

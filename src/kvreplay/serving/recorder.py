@@ -75,6 +75,7 @@ class Recorder:
     def unserved(self, sequence: Sequence) -> None:
         """It has been rejected or shed."""
         self._forget_attempt(sequence.request)
+        self.cached_tokens[sequence.request] = 0
         self.status[sequence.request] = u8(sequence.status)
         self._close(sequence, met_slo=False)
 
@@ -85,7 +86,7 @@ class Recorder:
 
     def _forget_attempt(self, row: i64) -> None:
         self.first_token[row] = NONE
-        self.queue[row] = self.transfer[row] = self.cached_tokens[row] = 0
+        self.queue[row] = self.transfer[row] = 0
 
     def changed(self, replica: i64, number: i64, state: i64, now: i64) -> None:
         self.number[replica] = number
@@ -104,7 +105,8 @@ class Recorder:
         if sequence.status != PREEMPTED:
             self.queue[row] += now - sequence.queued_at
             self.transfer[row] += sequence.ready_at - now
-        if sequence.status == WAITING:
+        # A later attempt may hit the prompt that the first computed, which is no reuse.
+        if sequence.status == WAITING and sequence.first_attempt is None:
             self.cached_tokens[row] = self._tokens(sequence, sequence.num_cached_blocks)
 
     def preempted(self, sequence: Sequence) -> None:
@@ -149,7 +151,7 @@ class Recorder:
         self.decode_replica[row] = self.replica_of[sequence.rank]
         if sequence.measured:
             self.front_end_s += float(front_end) / 1e12
-            self._count_hits(sequence)
+            self._count_hits(sequence.first_attempt or sequence)
         ttft = float(self.first_token[row] - sequence.arrival)
         decode = float(self.finish[row] - self.first_token[row])
         gaps = float(max(0, sequence.num_output_tokens - 1))

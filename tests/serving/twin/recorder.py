@@ -28,6 +28,7 @@ class TwinRecorder:
             sequence.admitted, sequence.cached_tokens = now, self.tokens(sequence, sequence.hit)
 
     def finished(self, sequence):
+        sequence = sequence.first_attempt or sequence
         if sequence.measured:
             self.once_computed_tokens += self.tokens(sequence, sequence.once_computed)
             self.once_cached_tokens += self.tokens(sequence, sequence.once_cached)

@@ -29,6 +29,7 @@ class TwinSequence:
     admitted: int | None = None
     prefill: int | None = None
     finish: int | None = None
+    first_attempt: object = None  # the first that was admitted, if this is a later one
     cached_tokens: int = 0
     queue: int = 0
     transfer: int = 0
@@ -45,6 +46,7 @@ class TwinSequence:
         known = self.index, self.path, self.hittable, self.prompt, self.output, self.measured
         fresh = TwinSequence(*known, self.conversation, self.reply, self.priority)
         fresh.arrival = fresh.queued_at = self.arrival
+        fresh.first_attempt = self.first_attempt or (None if self.admitted is None else self)
         return fresh
 
     def path_with_reply(self, blocks):

@@ -93,6 +93,16 @@ class Sequence:
         self.last_checkpoint: i64 = 0  # the depth of the last that it resumed from or saved
         self.ready_at: i64 = 0  # when that hit is all here
         self.remote: RemoteKV | None = None  # while it is PREFILLED or PULLING
+        self.first_attempt: Sequence | None = None  # the first admitted, if it has been restarted
+
+    def again(self, requests: Requests) -> Sequence:
+        """The request's next attempt, which starts from its prompt."""
+        fresh = Sequence(requests, self.request, self.arrival)
+        if self.first_attempt is not None:
+            fresh.first_attempt = self.first_attempt
+        elif self.num_admissions > 0:
+            fresh.first_attempt = self
+        return fresh
 
     def has_first_token(self) -> bool:
         return self.num_tokens > self.num_prompt_tokens

@@ -1,0 +1,43 @@
+"""Figures that once passed their bounds. A step is 10 ms, plus 1 ms a prefill token."""
+
+import pytest
+from msgspec import structs
+
+import kvreplay
+from kvreplay.evaluate.figures import net_of_gains
+from kvreplay.evaluate.summary import LostTokens
+from kvreplay.serving.fleet.options import Failure
+from serving.scenarios import replicas
+from serving.test_by_hand import A, ms, run
+
+
+@pytest.fixture
+def cases(shared):
+    return shared / "cases" / "defaults"
+
+
+def test_a_restarted_request_reuses_its_own_prompt_but_that_is_no_hit():
+    outcome = run([(0, 17, 4, A)], replicas(), replicas(), failures=(Failure(0.04, 1, 0.0),))
+    assert ms(outcome.prefill) == [11]  # of the one token beyond its four blocks
+    assert outcome.restarted.tolist() == [0]
+    assert (outcome.cached_tokens.tolist(), outcome.once_computed_tokens) == ([0], 0)
+
+
+def test_a_restarted_request_keeps_the_hits_of_its_first_admission():
+    requests = [(0, 9, 1, A[:2]), (100, 17, 4, A)]
+    outcome = run(requests, replicas(), replicas(), failures=(Failure(0.13, 1, 0.0),))
+    assert outcome.restarted.tolist() == [1]
+    assert outcome.cached_tokens.tolist() == [0, 8]
+
+
+def test_hits_gained_out_of_order_are_taken_off_the_other_losses():
+    lost = LostTokens(routing=5, capacity=7, timing=-10, rejected=8, hit_rule=0)
+    assert net_of_gains(lost) == LostTokens(routing=5, capacity=5, timing=0, rejected=0, hit_rule=0)
+
+
+def test_a_failure_does_not_lift_hits_above_the_ceiling(cases):
+    result = kvreplay.run(cases / "m120.jsonl.gz", layout="3p1d", gpus=4, fail="20s:3:10s")
+    (serving,) = result.summary.serving
+    assert serving.restarts > 0
+    assert serving.hit_rate < 0.0345
+    assert min(structs.astuple(serving.lost_tokens)) >= 0
