@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+from kvreplay.evaluate.fleet import PoolHistory
+from kvreplay.serving.clock import TICKS_PER_S
 from kvreplay.serving.simulate import Simulation
 
 
@@ -20,7 +22,16 @@ def simulate_checked(workload, spec, watch):
     )
     outcome = simulation.outcome()
     check_hits(simulation.workload, outcome)
+    check_busy(outcome)
     return outcome
+
+
+def check_busy(outcome):
+    """No pool spends more time in steps than its replicas are on."""
+    for pool in set(outcome.pool.tolist()):
+        busy = (outcome.compute_bound + outcome.memory_bound)[outcome.pool == pool].sum()
+        on_s = PoolHistory(outcome, pool).replica_s(0, outcome.last_step_end)
+        assert busy / TICKS_PER_S <= on_s + 1e-9
 
 
 def check_hits(workload, outcome):

@@ -7,7 +7,7 @@ import kvreplay
 from kvreplay.evaluate.figures import net_of_gains
 from kvreplay.evaluate.summary import LostTokens
 from kvreplay.serving.fleet.options import Failure
-from serving.scenarios import replicas
+from serving.scenarios import MS, replicas
 from serving.test_by_hand import A, ms, run
 
 
@@ -41,3 +41,29 @@ def test_a_failure_does_not_lift_hits_above_the_ceiling(cases):
     assert serving.restarts > 0
     assert serving.hit_rate < 0.0345
     assert min(structs.astuple(serving.lost_tokens)) >= 0
+
+
+def test_work_goes_on_after_the_last_token_if_its_request_is_then_shed():
+    requests = [(0, 4, 1, [1]), (100, 17, 4, [5, 6, 7, 8])]
+    failures = (Failure(0.11, 1, None),)
+    outcome = run(requests, replicas(), replicas(), failures=failures)
+    assert outcome.shed.tolist() == [False, True]
+    assert ms(outcome.finish)[0] == pytest.approx(14 + 10)
+    assert outcome.last_step_end == (100 + 27) * MS
+
+
+KIMI = {"model": "kimi-linear-48b-a3b", "gpu": "h200", "tp": 2, "kv_pool": "30ktok", "seed": 6}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"layout": "1p1d", "gpus": 2, "fail": "10s:1", "concurrency": 50},
+        KIMI | {"layout": "2p2d", "sessions": 20, "duration": "1min", "follow_turns": True},
+    ],
+)
+def test_no_pool_is_more_than_always_busy(cases, options):
+    (serving,) = kvreplay.run(cases / "t150.jsonl.gz", **options).summary.serving
+    for pool in serving.pools:
+        shares = [each.busy for each in (pool, pool.load, pool.peak_load) if each]
+        assert 0 <= min(shares) <= max(shares) <= 1 + 1e-9

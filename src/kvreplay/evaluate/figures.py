@@ -234,7 +234,7 @@ def _pools(
     rows: Ints,
     histories: list[PoolHistory],
 ) -> Iterator[PoolFigures]:
-    last_tick = max(int(run.finish.max()), int(run.changes[:, 1].max()), 1)
+    last_tick = max(_end_of_work(run), int(run.changes[:, 1].max()), 1)
     prefilled_in = run.pool[run.replica[rows]]
     for number, (role, replica, count) in enumerate(scenario.pools(layout)):
         here = rows[prefilled_in == number]
@@ -247,7 +247,7 @@ def _pools(
         )
         deployment, gpus = replica.deployment, replica.deployment.gpus
         history = histories[number]
-        load, peak_load = _loads(traffic, scenario, run, number, history)
+        load, peak_load = _loads(scenario, run, number, history)
         yield PoolFigures(
             role=role,
             replicas=count,
@@ -270,14 +270,18 @@ def _pools(
         )
 
 
+def _end_of_work(run: Outcome) -> int:
+    return max(int(run.finish.max()), run.last_step_end)
+
+
 def _loads(
-    traffic: Traffic, scenario: Scenario, run: Outcome, pool: int, history: PoolHistory
+    scenario: Scenario, run: Outcome, pool: int, history: PoolHistory
 ) -> tuple[PoolLoad | None, PoolLoad | None]:
     """Over the run, and in the window where it is busiest and nearest to its roofs."""
     if run.load is None or not run.load[:, pool].any():
         return None, None
     sums, length = run.load[:, pool], round(scenario.experiment.target.load_window_s * TICKS_PER_S)
-    first, last = int(run.arrival[traffic.trace.lead_in]), int(run.finish.max())
+    first, last = run.load_start, _end_of_work(run)
 
     def load(total: Floats, start: int, end: int) -> PoolLoad:
         replica_s, busy_s = history.replica_s(start, end) or math.inf, float(total[meter.BUSY])

@@ -56,6 +56,7 @@ class Recorder:
         self.memory_bound = filled(replicas, 0)
         self.tier_tokens = filled(len(spec.pools[0].tiers), 0)
         self.largest_batch: i64 = 0
+        self.last_step_end: i64 = 0
         self.front_end_s = 0.0
         self.preempted_rows = vec[i64]()
         self.restarted_rows = vec[i64]()
@@ -130,6 +131,7 @@ class Recorder:
             self.gaps.add(run.base, self.num_unstalled)
         self.gaps.add_series(run.base + run.slope, run.slope, run.steps - 1, self.num_generating)
         self.num_generating = self.num_unstalled = 0
+        self.last_step_end = now
         self.largest_batch = max(self.largest_batch, batch.decodes)
         if run.memory_bound:
             self.memory_bound[replica] += now - run.start
@@ -203,6 +205,7 @@ class Recorder:
             compute_bound=as_array(self.compute_bound),
             memory_bound=as_array(self.memory_bound),
             largest_batch=self.largest_batch,
+            last_step_end=self.last_step_end,
             front_end_s=self.front_end_s,
             preempted=as_array(self.preempted_rows),
             restarted=as_array(self.restarted_rows),

@@ -70,6 +70,7 @@ class Simulation:
             redirected=sum(pool.redirected for pool in self.shown),
             plugins=self.plugins,
             load=meter.table() if meter else None,
+            load_start=meter.start if meter else 0,
             written_tokens=tuple(block_size * sum(t.written for t in each) for each in self.tiers),
         )
 

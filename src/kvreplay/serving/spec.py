@@ -142,6 +142,7 @@ class Outcome(NamedTuple):
     compute_bound: Ints
     memory_bound: Ints
     largest_batch: int  # decodes in a step
+    last_step_end: int  # after the last token, if that step's requests were then shed
     # Over the requests after the warm-up.
     front_end_s: float
     preempted: Ints  # a request's row, each time
@@ -156,7 +157,8 @@ class Outcome(NamedTuple):
     changes: Ints  # rows of (replica, time, its new state); each is STOPPED before its first
     redirected: int = 0  # requests that a plug-in sent to a replica that was not active
     plugins: Plugins = {}  # noqa: RUF012
-    load: Floats | None = None  # from the end of the lead-in; see `LoadMeter.table`
+    load: Floats | None = None  # see `LoadMeter.table`
+    load_start: int = 0  # of its first window: the end of the lead-in, by the trace's clock
     written_tokens: tuple[int, ...] = ()  # to each tier, over the whole run
 
     @property
