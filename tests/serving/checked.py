@@ -9,9 +9,10 @@ from kvreplay.serving.simulate import Simulation
 
 def simulate_checked(workload, spec, watch):
     simulation = Simulation(workload, spec, watch)
-    cluster = simulation.cluster
+    cluster, pulls = simulation.cluster, {}
     while cluster.events.size:
         cluster.next_event()
+        note_pulls(cluster, pulls)
         everyone = [each for rank in cluster.ranks for each in rank.scheduler.sequences()]
         handed_over = [each for each in (*everyone, *cluster.stranded.values()) if each.remote]
         for rank in cluster.ranks:
@@ -23,7 +24,26 @@ def simulate_checked(workload, spec, watch):
     outcome = simulation.outcome()
     check_hits(simulation.workload, outcome)
     check_busy(outcome)
+    check_links(cluster, pulls)
     return outcome
+
+
+def check_links(cluster, pulls):
+    """From the end of any prefill on, a rank pulls no more KV than its own link can carry."""
+    for index, since, _, _ in pulls.values():
+        later = [each[2:] for each in pulls.values() if each[0] == index and each[1] >= since]
+        link = cluster.ranks[index].kv_cache.inbound
+        assert sum(link.duration(tokens) for _, tokens in later) <= max(later)[0] - since
+
+
+def note_pulls(cluster, pulls):
+    """Each one's rank, earliest start, end, and the tokens that it surely lacked."""
+    for each in cluster.receiving.values():
+        if each.remote and each not in pulls:
+            here = each.tip.end + 1 if each.tip else 0
+            lacking = each.num_prompt_tokens - here * cluster.ranks[each.rank].kv_cache.block_size
+            early = each.prefill_ticks if cluster.spec.overlap_layers > 1 else 0
+            pulls[each] = each.rank, each.queued_at - early, each.ready_at, max(0, lacking)
 
 
 def check_busy(outcome):

@@ -6,9 +6,10 @@ from msgspec import structs
 import kvreplay
 from kvreplay.evaluate.figures import net_of_gains
 from kvreplay.evaluate.summary import LostTokens
+from kvreplay.serving.clock import REMEMBERED_SPELLS, Link, ReceivingLink
 from kvreplay.serving.fleet.options import Failure
 from serving.scenarios import MS, replicas
-from serving.test_by_hand import A, ms, run
+from serving.test_by_hand import A, B, ms, run
 
 
 @pytest.fixture
@@ -67,3 +68,29 @@ def test_no_pool_is_more_than_always_busy(cases, options):
     for pool in serving.pools:
         shares = [each.busy for each in (pool, pool.load, pool.peak_load) if each]
         assert 0 <= min(shares) <= max(shares) <= 1 + 1e-9
+
+
+def test_transfers_from_two_senders_queue_at_their_receiver():
+    prefill, decode = replicas(2, transfer_token_s=0.001), replicas(transfer_token_s=0.001)
+    outcome = run([(0, 16, 1, A), (0, 16, 1, B)], prefill, decode, router="round-robin")
+    assert ms(outcome.transfer) == [16, 32]
+
+
+def test_a_transfer_goes_at_the_speed_of_the_slower_end():
+    prefill, decode = replicas(transfer_token_s=0.001), replicas(transfer_token_s=0.004)
+    assert ms(run([(0, 16, 1, A)], prefill, decode).transfer) == [64]
+
+
+def test_a_transfer_that_waits_at_its_sender_does_not_hold_up_the_receiver():
+    receiver, busy = ReceivingLink(0.001), Link(0.001)
+    busy.free_at = 100 * MS
+    assert receiver.receive(busy, 10, 0, 0) == 110 * MS
+    assert receiver.receive(Link(0.001), 30, 0, 0) == 30 * MS
+    assert receiver.receive(Link(0.001), 80, 0, 0) == (110 + 80 - 70) * MS
+
+
+def test_a_receiver_forgets_only_its_distant_past():
+    receiver, sender = ReceivingLink(0.001), Link(0.0)
+    for now in range(0, 30_000 * MS, 10 * MS):
+        assert receiver.receive(sender, 4, now, now) == now + 4 * MS
+    assert len(receiver.starts) == len(receiver.ends) <= 2 * REMEMBERED_SPELLS + 1

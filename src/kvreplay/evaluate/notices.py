@@ -129,11 +129,6 @@ def _fleet_notices(scenario: Scenario, runs: Mapping[Layout, Outcome]) -> Iterat
 
 def _transfer_notices(prefill: Deployment, decode: Deployment) -> Iterator[Notice]:
     """What the link's model leaves out between unlike pools."""
-    senders, receivers = (each.gpus // each.sharding.attention_ranks for each in (prefill, decode))
-    if senders > receivers:
-        yield notice(
-            "receiver_link", senders=senders, receivers=receivers, ratio=senders / receivers
-        )
     if prefill.kv_bytes_per_token != decode.kv_bytes_per_token:
         yield notice("kv_layouts_differ", prefill=prefill.gpu.name, decode=decode.gpu.name)
 

@@ -15,7 +15,7 @@ from kvreplay.cache.tier import Tier
 from kvreplay.plugins.facts import RequestFacts
 from kvreplay.plugins.interfaces import Plugins, QueueOrder
 from kvreplay.plugins.loading import Plugin, overrides
-from kvreplay.serving.clock import LAST_TICK, TICKS_PER_S, Link
+from kvreplay.serving.clock import LAST_TICK, TICKS_PER_S, Link, ReceivingLink
 from kvreplay.serving.cluster import SimulatedCluster
 from kvreplay.serving.pool import ReplicaPool
 from kvreplay.serving.recorder import Recorder
@@ -114,7 +114,8 @@ class Builder:
             if not (tier.shared and made):
                 made.append(Tier(tier.capacity_blocks))
         levels = [TierLink(n, self.tiers[n][-1], tier) for n, tier in enumerate(kind.tiers)]
-        parts = footprint, TierStack(blocks, levels), spec.overlap_layers, timer, self.recorder
+        tiers, inbound = TierStack(blocks, levels), ReceivingLink(kind.transfer_token_s)
+        parts = footprint, tiers, inbound, spec.overlap_layers, timer, self.recorder
         if checkpoints is None:
             kv_cache = KVCacheManager(*parts)
         else:

@@ -83,7 +83,7 @@ class ReplicaSpec(NamedTuple):
     tiers: tuple[TierSpec, ...] = ()
     state_tokens: int = 0  # what a running sequence holds besides its blocks, in tokens' worth
     window_tokens: int = 0  # the same, reached once its length fills the table's window
-    transfer_token_s: float = 0.0  # on its outgoing link
+    transfer_token_s: float = 0.0  # on its link, which sends and receives at once
     gpus: int = 1
     caches_prefixes: bool = True
     hybrid: Hybrid | None = None  # given: its pages take the place of the state's and window's

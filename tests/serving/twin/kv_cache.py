@@ -1,5 +1,7 @@
 """One replica's KV, block by block, with its tiers and links."""
 
+import math
+
 from caches.twin_checkpoints import twin_cache
 from serving.twin.timer import step_ticks, ticks
 
@@ -23,6 +25,7 @@ class TwinKVCache:
                 above.below = tier
         self.tier_free_at = [0] * len(tiers)
         self.link_free_at = 0
+        self.received = []  # each (start, end) in which its link brought KV
 
     def blocks(self, tokens):
         return -(-tokens // self.size)
@@ -202,19 +205,28 @@ class TwinKVCache:
     def pull(self, sequence, path, hit, now):
         source = sequence.source.kv_cache
         tokens = max(0, sequence.prompt - hit * self.size) + self.state(sequence.prompt)
-        duration = ticks(source.kind.transfer_token_s * tokens)
+        duration = max(ticks(each.kind.transfer_token_s * tokens) for each in (source, self))
         early = min(duration - duration // self.overlap_layers, sequence.prefill)
-        source.link_free_at = max(source.link_free_at, now - early) + duration
-        return len(path), max(source.link_free_at, now + 1)
+        return len(path), max(self.transfer(source, tokens, now - early), now + 1)
+
+    def transfer(self, source, tokens, ready_at):
+        time = max(source.link_free_at, ready_at)
+        source.link_free_at = time + ticks(source.kind.transfer_token_s * tokens)
+        left = ticks(self.kind.transfer_token_s * tokens)
+        for start, end in [*sorted(self.received), (math.inf, math.inf)]:
+            if (part := min(left, start - time)) > 0:
+                self.received.append((time, time + part))
+                time, left = time + part, left - part
+            if left > 0:
+                time = max(time, end)
+        return max(source.link_free_at, time)
 
     def fetch_from_peer(self, sequence, path):
         peer, sequence.fetch_from = sequence.fetch_from.kv_cache, None
         if (depth := peer.hbm_hit(sequence)) > sequence.hit:
             tokens = self.to_send(path[:depth], sequence.hit) * self.size
-            duration = ticks(peer.kind.transfer_token_s * tokens)
-            peer.link_free_at = max(peer.link_free_at, sequence.ready_at) + duration
             self.recorder.loaded(sequence, None, sequence.hit, depth)
-            sequence.hit, sequence.ready_at = depth, peer.link_free_at
+            sequence.hit, sequence.ready_at = depth, self.transfer(peer, tokens, sequence.ready_at)
 
     def to_send(self, path, hit):
         return len(path) - hit

@@ -23,6 +23,7 @@ class TwinReplica:
         new.pool.advance(getattr(self.cluster, "now", 0))
         if old:
             new.tier_free_at, new.link_free_at = old.tier_free_at, old.link_free_at
+            new.received = old.received
         self.preempted, self.waiting, self.receiving, self.running = [], [], [], []
         self.batch = {}  # sequence -> new tokens
         self.left_waiting = 0

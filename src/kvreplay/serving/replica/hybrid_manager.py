@@ -8,6 +8,7 @@ from mypy_extensions import i64
 
 from kvreplay.cache.checkpoints import Checkpoints, SavedDepths, checkpoint_key, next_checkpoint
 from kvreplay.cache.extent import NONE, Extent
+from kvreplay.serving.clock import ReceivingLink
 from kvreplay.serving.events import DECODING, PREFILLING, PULLING
 from kvreplay.serving.recorder import Recorder
 from kvreplay.serving.replica.footprint import Footprint
@@ -24,13 +25,14 @@ class HybridKVCacheManager(KVCacheManager):
         self,
         footprint: Footprint,
         tiers: TierStack,
+        inbound: ReceivingLink,
         overlap_layers: i64,
         timer: StepTimer,
         recorder: Recorder,
         checkpoints: Checkpoints,
         ever_saved: SavedDepths,
     ) -> None:
-        super().__init__(footprint, tiers, overlap_layers, timer, recorder)
+        super().__init__(footprint, tiers, inbound, overlap_layers, timer, recorder)
         self.checkpoints: Final = checkpoints
         self.pages = checkpoints.pages
         self.state_pool = checkpoints.store

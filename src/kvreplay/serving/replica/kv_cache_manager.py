@@ -9,6 +9,7 @@ from mypy_extensions import i64
 
 from kvreplay.cache.extent import NONE, Extent
 from kvreplay.cache.pool import BlockPool
+from kvreplay.serving.clock import ReceivingLink
 from kvreplay.serving.events import PREFILLED, WAITING
 from kvreplay.serving.recorder import Recorder
 from kvreplay.serving.replica.footprint import Footprint
@@ -24,6 +25,7 @@ class KVCacheManager:
         self,
         footprint: Footprint,
         tiers: TierStack,
+        inbound: ReceivingLink,
         overlap_layers: i64,
         timer: StepTimer,
         recorder: Recorder,
@@ -37,6 +39,7 @@ class KVCacheManager:
         self.has_tiers = bool(tiers.levels) and footprint.caches_prefixes
         has_ids = len(tiers.pool.directory.start) > 0
         self.caches_prefixes = has_ids and footprint.caches_prefixes
+        self.inbound = inbound
         self.overlap_layers = overlap_layers
         self.timer: Final = timer
         self.recorder: Final = recorder
@@ -256,11 +259,12 @@ class KVCacheManager:
         assert remote is not None
         lacking = max(0, prompt - sequence.num_cached_blocks * self.block_size)
         tokens = lacking + self.footprint.state_tokens(prompt)
-        duration = remote.link.duration(tokens)
+        duration = max(remote.link.duration(tokens), self.inbound.duration(tokens))
         last_piece = duration // self.overlap_layers
         head_start = min(duration - last_piece, sequence.prefill_ticks)
         sequence.num_cached_blocks = sequence.cacheable
-        sequence.ready_at = max(remote.link.send(tokens, now - head_start), now + 1)
+        arrives_at = self.inbound.receive(remote.link, tokens, now - head_start, now)
+        sequence.ready_at = max(arrives_at, now + 1)
 
     def _load(self, sequence: Sequence, limit: i64) -> None:
         """Fetch from tier after tier, for as long as that beats recomputing."""
@@ -284,7 +288,7 @@ class KVCacheManager:
         hit, depth = sequence.num_cached_blocks, source.held_blocks(sequence, now)
         if depth > hit:
             tokens = self.blocks_to_send(sequence.chain, hit, depth) * self.block_size
-            sequence.ready_at = source.link.send(tokens, sequence.ready_at)
+            sequence.ready_at = self.inbound.receive(source.link, tokens, sequence.ready_at, now)
             sequence.num_cached_blocks = depth
             self.recorder.loaded(sequence, NONE, hit, depth)
 
