@@ -89,6 +89,13 @@ def test_a_transfer_that_waits_at_its_sender_does_not_hold_up_the_receiver():
     assert receiver.receive(Link(0.001), 80, 0, 0) == (110 + 80 - 70) * MS
 
 
+def test_a_transfer_that_just_fills_a_gap_ends_with_it():
+    receiver = ReceivingLink(0.001)
+    assert receiver.receive(Link(0.0), 10, 30 * MS, 0) == 40 * MS
+    assert receiver.receive(Link(0.0), 30, 0, 0) == 30 * MS
+    assert receiver.receive(Link(0.0), 5, 0, 0) == 45 * MS
+
+
 def test_a_receiver_forgets_only_its_distant_past():
     receiver, sender = ReceivingLink(0.001), Link(0.0)
     for now in range(0, 30_000 * MS, 10 * MS):

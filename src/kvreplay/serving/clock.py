@@ -60,7 +60,7 @@ class ReceivingLink:
 
     def __init__(self, unit_s: float) -> None:
         self.unit_s = unit_s
-        # The spells in which it is busy, in order. No two touch.
+        # The spells in which it is busy, in order.
         self.starts: list[int] = []
         self.ends: list[int] = []
 
@@ -84,7 +84,7 @@ class ReceivingLink:
         while place > 0 and i64(ends[place - 1]) >= start:
             place -= 1
         end = start + duration
-        while place < len(starts) and i64(starts[place]) <= end:
+        while place < len(starts) and i64(starts[place]) < end:
             busy_from, busy_until = i64(starts.pop(place)), i64(ends.pop(place))
             end += busy_until - max(busy_from, start)
             start = min(start, busy_from)
