@@ -1,6 +1,7 @@
 """The slow, obvious cache: one entry a block, and a block is its whole prefix as a tuple."""
 
-from dataclasses import dataclass
+import itertools
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 
@@ -51,6 +52,12 @@ class TwinTier:
         self.blocks = {}  # block -> when it was last used, oldest write first
         self.below = None
 
+    def take(self, pages, block, now):
+        self.put_pages(pages, block.used_at)
+
+    def trim(self, now):
+        pass
+
     def put_pages(self, pages, used_at):
         for page in pages:
             self.blocks.pop(page, None)
@@ -67,6 +74,67 @@ class TwinTier:
                 self.below.put(oldest, used_at)
 
 
+class TwinRankedTier:
+    """`blocks` is as a TwinTier's, and says what is held. `history` has a Block for each."""
+
+    def __init__(self, capacity, policy, ttl):
+        self.capacity, self.policy, self.ttl = capacity, policy, ttl
+        self.blocks, self.history, self.below = {}, {}, None
+        self.ghosts = TwinTier(capacity - capacity // 10)
+
+    def expire(self, now):
+        self.blocks = {k: at for k, at in self.blocks.items() if not 0 < self.ttl <= now - at}
+
+    def take(self, pages, block, now, new_uses=0):
+        self.expire(now)
+        for page in pages:
+            new = replace(block)
+            if page in self.blocks:
+                old = self.history[page]
+                new.uses, new.created = (
+                    max(new.uses, old.uses + new_uses),
+                    min(new.created, old.created),
+                )
+            elif self.ghosts.blocks.pop(page, None) is not None:
+                new.uses = max(new.uses, 2)
+            self.blocks[page], self.history[page] = new.used_at, new
+
+    def trim(self, now):
+        self.expire(now)
+        while len(self.blocks) > self.capacity:
+            parents = {place_of(page)[0] for page in self.blocks}
+            is_full = sum(self.history[k].uses <= 1 for k in self.blocks) >= self.capacity // 10
+            orders = {k: self.order(k, now, is_full) for k in self.blocks if k not in parents}
+            del self.blocks[victim := min(orders, key=orders.get)]
+            if self.policy == "s3fifo" and self.history[victim].uses <= 1:
+                self.ghosts.put(victim, 0)
+            if self.below:
+                self.below.take([victim], self.history[victim], now)
+        if self.below:
+            self.below.trim(now)
+
+    def order(self, page, now, small_is_full):
+        block, depth = self.history[page], place_of(page)[1]
+        if self.policy == "s3fifo":
+            return (block.uses <= 1) != small_is_full, block.used, -depth
+        return *order_of(self.policy, block, now), -depth
+
+
+def place_of(page):
+    """The parent and the depth of a block, or of a checkpoint's page."""
+    if not isinstance(page[0], tuple) or isinstance(page[0], Checkpoint | Reply):
+        return page[:-1], len(page)
+    return page[0] if page[1] == 1 else (page[0], page[1] - 1), page[1] + 1
+
+
+def order_of(policy, block, now):
+    if policy == "keeps-the-reused":
+        return now < block.used_at + block.uses % 3 * 50 * 10**9, block.used
+    if policy.endswith("fifo"):
+        return block.created, block.used
+    return block.uses if policy.endswith("lfu") else 0, block.used
+
+
 class TwinPool:
     def __init__(self, policy, capacity, idle_limit=None, ttl=0):
         self.policy = policy
@@ -76,7 +144,7 @@ class TwinPool:
         self.ttl = ttl
         self.blocks = {}
         self.private = 0
-        self.clock = 0
+        self.clock = itertools.count(1)
         self.now = 0
         self.below = None
         self.store = self  # of its checkpoints
@@ -93,8 +161,7 @@ class TwinPool:
         return sum(block.size for block in self.blocks.values() if block.pins == 0)
 
     def tick(self):
-        self.clock += 1
-        return self.clock
+        return next(self.clock)
 
     def match(self, path):
         return next((n for n, block in enumerate(path) if block not in self.blocks), len(path))
@@ -127,6 +194,7 @@ class TwinPool:
     def allocate(self, count):
         while self.free < count:
             self.evict()
+        self.trim_tiers()
         self.private += count
 
     def commit(self, path, held):
@@ -153,6 +221,11 @@ class TwinPool:
             block.used, block.used_at = now, self.now
         while self.idle > self.idle_limit:
             self.evict()
+        self.trim_tiers()
+
+    def trim_tiers(self):
+        if self.below:
+            self.below.trim(self.now)
 
     def advance(self, now):
         self.now = now
@@ -176,7 +249,7 @@ class TwinPool:
     def drop(self, key):
         block = self.blocks.pop(key)
         if self.below and block.in_prompt:
-            self.below.put_pages(pages_of(key, block.size), block.used_at)
+            self.below.take(pages_of(key, block.size), block, self.now)
         if self.policy == "s3fifo" and not block.in_main:
             self.ghosts.put_pages(pages_of(key, block.size), 0)
 
@@ -184,11 +257,7 @@ class TwinPool:
         block = self.blocks[key]
         if self.policy == "optimal":
             return -block.next_use, -len(key)
-        if self.policy == "keeps-the-reused":
-            return self.now < block.used_at + block.uses % 3 * 50 * 10**9, block.used
-        if self.policy.endswith("fifo"):
-            return block.created, block.used
-        return block.uses if self.policy.endswith("lfu") else 0, block.used
+        return order_of(self.policy, block, self.now)
 
     def s3fifo(self, leaves):
         while True:

@@ -103,6 +103,7 @@ class TwinCheckpoints:
             for above in reversed(prefixes(key[:-1])):
                 if self.has(above) and sum(k[:-1] == above for k in self.pool.blocks) == 1:
                     store.drop(checkpoint_of(above))
+                    store.trim_tiers()
                     self.forgets_in.discard(above)
         return True
 

@@ -70,6 +70,9 @@ def check_hits(workload, outcome):
         users.update(blocks(row, prompts.inserted[row]))
         hits.update(blocks(row, -(-tokens // size)))
     assert all(count < users[block] for block, count in hits.items())
+    hit_tokens = outcome.cached_tokens[workload.warmup_requests :].sum()
+    anywhere = hit_tokens + outcome.elsewhere_tokens
+    assert hit_tokens <= anywhere <= outcome.once_cached_tokens <= outcome.once_computed_tokens
 
 
 def check(cluster, rank, handed_over):
@@ -80,5 +83,6 @@ def check(cluster, rank, handed_over):
     tips = [each.tip for each in holders if each.tip]
     blocks = sum(each.num_slots for each in holders) // rank.kv_cache.block_size
     blocks += sum(each.num_copied_blocks for each in here)
+    assert all(level.tier.held <= level.tier.capacity for level in rank.kv_cache.tiers.levels)
     state_blocks = sum(each.num_state_blocks for each in holders)
     rank.block_pool.check_integrity(tips, blocks - sum(tip.end for tip in tips), state_blocks)

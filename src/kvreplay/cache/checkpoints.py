@@ -154,6 +154,7 @@ class Checkpoints:
             checkpoint = extent.checkpoint
             if checkpoint is not None and extent.children == 1:
                 self.pool.evict_checkpoint(checkpoint)
+                self.store.trim_tiers()
                 if self.forgets_in is not None:
                     self.forgets_in.discard(extent.chain, extent.end)
             extent = extent.parent

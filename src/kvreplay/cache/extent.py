@@ -18,6 +18,13 @@ NONE: Final[i64] = -1
 LONGEST_WALK: Final = 4  # along a chain's holders, before they are indexed by pool
 
 
+class Operations:
+    """A count that puts events in order. Pools share one if a tier compares their blocks."""
+
+    def __init__(self) -> None:
+        self.count: i64 = 0
+
+
 @mypyc_attr(free_list_len=1)
 class Extent:
     """Blocks `start` to `end` of one chain in one pool, all with the same history."""
@@ -36,7 +43,7 @@ class Extent:
         # A hybrid model's checkpoint at `end`; and, on that checkpoint, the way back here.
         self.checkpoint: Extent | None = None
         self.anchor: Extent | None = None
-        # History. `created` and `used` are readings of the pool's operation counter.
+        # History. `created` and `used` are readings of the pool's `Operations`.
         self.created: i64 = 0
         self.used: i64 = 0
         self.uses: i64 = 0
@@ -48,6 +55,11 @@ class Extent:
         self.slot: i64 = NONE
         self.queue: i64 = 0  # which of its queues, for a policy that has several
         self.frequency: i64 = 0
+
+    def inherit(self, earlier: Extent) -> None:
+        """Take on the history that these blocks had in a tier."""
+        self.uses = max(self.uses, earlier.uses)
+        self.created = min(self.created, earlier.created)
 
     def split(self, depth: i64) -> Extent:
         """Cut off and return the part above `depth`. References to this extent stay right."""

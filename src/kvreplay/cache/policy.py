@@ -109,6 +109,10 @@ class Policy:
         """The lowest goes first. Asked when the extent becomes an idle leaf."""
         return 0.0
 
+    def kept_until(self, extent: Extent) -> int:
+        """Until this time it is evicted only if nothing else can be."""
+        return 0
+
     def add(self, extent: Extent) -> None:
         """The extent has become an idle leaf."""
         extent.rank = self.rank(extent)

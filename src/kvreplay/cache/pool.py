@@ -9,7 +9,7 @@ from typing import Final
 
 from mypy_extensions import i64
 
-from kvreplay.cache.extent import NONE, Directory, Extent
+from kvreplay.cache.extent import NONE, Directory, Extent, Operations
 from kvreplay.cache.policy import Policy
 from kvreplay.cache.tier import Tier
 
@@ -21,7 +21,14 @@ class BlockPool:
     count. A request's hold on the cache is its `tip`, the deepest extent that it pins.
     """
 
-    def __init__(self, directory: Directory, index: i64, policy: Policy, capacity: i64) -> None:
+    def __init__(
+        self,
+        directory: Directory,
+        index: i64,
+        policy: Policy,
+        capacity: i64,
+        operations: Operations | None = None,
+    ) -> None:
         self.directory: Final = directory
         self.index = index
         self.policy: Final = policy
@@ -33,7 +40,7 @@ class BlockPool:
         self.checkpoint_store: BlockPool | None = None  # this pool, or one for checkpoints alone
         self.ttl: i64 = 0  # in the unit of `now`; 0 for none
         self.now: i64 = 0
-        self.operations: i64 = 0
+        self.operations: Final = operations or Operations()
         self.expiring: list[tuple[int, int, Extent]] = []
         self.queued_to_expire: i64 = 0
 
@@ -98,8 +105,8 @@ class BlockPool:
 
     def adopt(self, checkpoint: Extent) -> None:
         """Turn private blocks into a pinned extent that is no part of a prefix."""
-        self.operations += 1
-        checkpoint.created = self.operations
+        self.operations.count += 1
+        checkpoint.created = self.operations.count
         self.policy.inserted(checkpoint)
 
     def leave_copies(self, blocks: i64, request: i64) -> None:
@@ -117,8 +124,10 @@ class BlockPool:
 
     def allocate(self, blocks: i64) -> None:
         """Take private blocks, evicting as needed. There must be `free + idle` of them."""
-        while self.free < blocks:
-            self._evict(blocks - self.free)
+        if self.free < blocks:
+            while self.free < blocks:
+                self._evict(blocks - self.free)
+            self.trim_tiers()
         self.free -= blocks
 
     def commit(self, tip: Extent | None, chain: i64, depth: i64) -> Extent | None:
@@ -132,7 +141,7 @@ class BlockPool:
                 tip = self.pin(chain, present, tip)
                 self.free += present - held
                 held = present
-        self.operations += 1
+        self.operations.count += 1
         same_node = False
         while held < depth:
             end = self.directory.run_end(chain, held, depth)
@@ -147,12 +156,12 @@ class BlockPool:
         if tip is None:
             return
         self.policy.released(tip)
-        self.operations += 1
+        self.operations.count = used = self.operations.count + 1
         if tip.anchor is None:
             prompt_blocks = min(prompt_blocks, tip.end)
         extent: Extent | None = tip
         while extent is not None:
-            extent.used = self.operations
+            extent.used = used
             extent.used_at = self.now
             extent.uses += 1
             extent.request = request
@@ -163,8 +172,26 @@ class BlockPool:
             extent = extent.parent
         if tip.pins == 0 and tip.children == 0:
             self._offer(tip)
-        while self.idle > self.idle_limit:
-            self._evict(self.idle - self.idle_limit)
+        if self.idle > self.idle_limit:
+            while self.idle > self.idle_limit:
+                self._evict(self.idle - self.idle_limit)
+            self.trim_tiers()
+
+    def trim_tiers(self) -> None:
+        if self.below is not None:
+            self.below.trim(self.now)
+
+    def inherit(self, tip: Extent | None, start: i64, earlier: Extent) -> None:
+        """Give the pinned blocks from `start` to `tip` the history that some had in a tier."""
+        start, extent = max(start, earlier.start), tip
+        while extent is not None and min(extent.end, earlier.end) > start:
+            if extent.start < earlier.end:
+                if extent.end > earlier.end:
+                    extent = self._split_history(extent, earlier.end)
+                if extent.start < start:
+                    self._split_history(extent, start)
+                extent.inherit(earlier)
+            extent = extent.parent
 
     def advance(self, now: i64) -> None:
         """Move the clock, and drop what has been idle for the time to live."""
@@ -242,18 +269,25 @@ class BlockPool:
             extent.pins += 1
             extent = extent.parent
 
+    def _split_history(self, extent: Extent, depth: i64) -> Extent:
+        """Returns the upper part, which stays in the same radix node."""
+        upper = extent.split(depth)
+        if self.policy.whole_nodes:
+            upper.node_child = extent
+        return upper
+
     def _split_node(self, upper: Extent, lower: Extent) -> None:
         """As in SGLang, the upper half is a new node and the lower half counts as touched."""
-        self.operations += 1
+        self.operations.count += 1
         upper.node_child = None
-        upper.created = self.operations
+        upper.created = self.operations.count
         while upper.parent is not None and upper.parent.node_child is upper:
             upper = upper.parent
-            upper.created = self.operations
-        lower.used = self.operations
+            upper.created = self.operations.count
+        lower.used = self.operations.count
         while lower.node_child is not None:
             lower = lower.node_child
-            lower.used = self.operations
+            lower.used = self.operations.count
         if lower.slot != NONE:
             self.policy.remove(lower)
             self.policy.add(lower)
@@ -270,7 +304,7 @@ class BlockPool:
                 return tip
             directory.leave(tip)
         extent = Extent(self.index, chain, start, end, tip)
-        extent.created = self.operations
+        extent.created = self.operations.count
         directory.enter(extent)
         if tip is not None:
             tip.children += 1
@@ -304,14 +338,14 @@ class BlockPool:
         anchor, store = checkpoint.anchor, self.checkpoint_store or self
         assert anchor is not None
         if store.below is not None and anchor.end <= checkpoint.prompt_blocks:
-            store.below.put(checkpoint.chain, 0, checkpoint.end, checkpoint.used_at)
+            store.below.take(checkpoint, 0, checkpoint.end, self.now)
         store._drop(checkpoint, checkpoint.end, expired=False)
 
     def _demote(self, leaf: Extent, blocks: i64) -> None:
         # As vLLM's offloading does by default, a tier stores prompts only.
         start, end = leaf.end - blocks, min(leaf.end, leaf.prompt_blocks)
         if self.below is not None and start < end:
-            self.below.put(leaf.chain, start, end, leaf.used_at)
+            self.below.take(leaf, start, end, self.now)
         self._drop(leaf, blocks, expired=False)
 
     def _drop(self, leaf: Extent, blocks: i64, expired: bool) -> None:

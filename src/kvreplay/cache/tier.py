@@ -5,6 +5,8 @@ from __future__ import annotations
 
 from mypy_extensions import i64
 
+from kvreplay.cache.extent import Extent
+
 
 class Span:
     """Blocks `start` to `end` of one chain. The deepest counts as written first."""
@@ -57,6 +59,13 @@ class Tier:
             if self.below is not None:
                 self.below.put(span.chain, cut, span.end, span.used_at)
             self.discard(span.chain, cut, span.end)
+
+    def take(self, extent: Extent, start: i64, end: i64, now: i64) -> None:
+        """These blocks of an extent are evicted from the level above, which then calls `trim`."""
+        self.put(extent.chain, start, end, extent.used_at)
+
+    def trim(self, now: i64) -> None:
+        """Evict what no longer fits, unless that was done as it was written."""
 
     def renew(self, chain: i64, start: i64, end: i64) -> None:
         """Discard blocks that are about to be put again, which then writes nothing."""

@@ -122,9 +122,6 @@ def _fleet_notices(scenario: Scenario, runs: Mapping[Layout, Outcome]) -> Iterat
     for spec, failure in zip(experiment.options["fail"], experiment.failures, strict=True):
         if failure.time_s > end_s:
             yield notice("failure_after_end", failure=spec, end_s=end_s)
-    tiers = dict.fromkeys(name for layout in runs for name in scenario.tier_names(layout))
-    if tiers and isinstance(policy := experiment.caches[0].policy, Plugin):
-        yield notice("policy_governs_hbm", policy=policy.name, tiers=" and ".join(tiers))
 
 
 def _transfer_notices(prefill: Deployment, decode: Deployment) -> Iterator[Notice]:

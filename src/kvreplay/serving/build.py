@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from kvreplay.cache.build import build_cache
+from kvreplay.cache.build import build_cache, build_tier
 from kvreplay.cache.checkpoints import SavedDepths
-from kvreplay.cache.extent import Directory
+from kvreplay.cache.extent import Directory, Operations
 from kvreplay.cache.policies.plugin import PluginPolicy
 from kvreplay.cache.policies.table import make_policy
 from kvreplay.cache.tier import Tier
@@ -71,6 +71,7 @@ class Builder:
         self.facts = RequestFacts(workload.prompts, workload.conversation, workload.tags, *slos)
         self.requests = Requests(workload, self.facts)
         self.tiers: list[list[Tier]] = [[] for _ in spec.pools[0].tiers]  # by level
+        self.operations = Operations() if self.tiers else None
         self.rank_indices = count()
         self.plugins: Plugins = {}
 
@@ -107,12 +108,13 @@ class Builder:
             kind.idle_limit_blocks,
             min(round(spec.ttl_s * TICKS_PER_S), LAST_TICK),
             kind.hybrid,
+            self.operations,
         )
         if isinstance(blocks.policy, PluginPolicy):
             self.plugins.setdefault("cache", []).append(blocks.policy.plugin)
         for tier, made in zip(kind.tiers, self.tiers, strict=True):
             if not (tier.shared and made):
-                made.append(Tier(tier.capacity_blocks))
+                made.append(build_tier(tier.capacity_blocks, blocks))
         levels = [TierLink(n, self.tiers[n][-1], tier) for n, tier in enumerate(kind.tiers)]
         tiers, inbound = TierStack(blocks, levels), ReceivingLink(kind.transfer_token_s)
         parts = footprint, tiers, inbound, spec.overlap_layers, timer, self.recorder

@@ -1,6 +1,8 @@
 """The slow, obvious simulator: every step is run, and every quantity is counted afresh."""
 
-from caches.twin_cache import TwinTier, prefixes
+from itertools import count
+
+from caches.twin_cache import TwinRankedTier, TwinTier, prefixes
 from serving.twin.fleet import TwinFleet
 from serving.twin.recorder import TwinRecorder
 from serving.twin.replica import TwinReplica
@@ -38,7 +40,9 @@ class TwinCluster:
             each.priority = classes.priorities[classes.of_request[each.index]]
         self.recorder = TwinRecorder(self.size, len(spec.pools[0].tiers))
         self.replicas, self.groups, self.ever_held, self.ever_saved = [], [], set(), set()
-        self.shared = [TwinTier(tier.capacity_blocks) for tier in spec.pools[0].tiers]
+        self.policy = spec.policy if isinstance(spec.policy, str) else "keeps-the-reused"
+        self.clock, self.is_ranked = count(1), self.policy not in ("lru", "radix")
+        self.shared = [self.new_tier(tier) for tier in spec.pools[0].tiers]
         self.prefill, self.decode, self.script = [], [], script
         self.fleet = TwinFleet(self)
         self.router = TwinRouter(spec, self.prefill)
@@ -52,11 +56,16 @@ class TwinCluster:
             sequence.due = 0 if workload.clients else int(workload.arrival[sequence.index])
         del self.openers[: workload.clients or None]
 
+    def new_tier(self, tier):
+        if self.is_ranked:
+            return TwinRankedTier(tier.capacity_blocks, self.policy, round(self.spec.ttl_s * 1e12))
+        return TwinTier(tier.capacity_blocks)
+
     def add_group(self, pool, index):
         kind, ranks = self.spec.pools[pool], []
         for _ in range(kind.ranks):
             pairs = zip(kind.tiers, self.shared, strict=True)
-            tiers = [common if t.shared else TwinTier(t.capacity_blocks) for t, common in pairs]
+            tiers = [common if t.shared else self.new_tier(t) for t, common in pairs]
             scheduler = TwinSglangReplica if self.spec.scheduler == "sglang" else TwinReplica
             ranks.append(scheduler(self, kind, tiers, pool == 1 or len(self.spec.pools) == 1))
         self.replicas += ranks

@@ -116,11 +116,17 @@ class TwinHybridKVCache(TwinKVCache):
         sequence.last_checkpoint = depth
         self.ever_saved.add(key)
         name = checkpoint_of(key)
+        pages = pages_of(name, self.checkpoints.of_checkpoint(depth, last))
+        if depth <= len(sequence.path) and self.checkpoints.has(key):
+            self.inherit(self.pool.store.blocks[name], self.history(name), new_uses=1)
         for spec, tier in self.tiers if depth <= len(sequence.path) else ():
+            if spec.write_through and self.is_ranked:
+                tier.blocks = {k: at for k, at in tier.blocks.items() if k[0] != name or k in pages}
+                self.write_ranked(tier, pages)
+                continue
             if spec.write_through or (self.checkpoints.has(key) and not spec.shared):
                 tier.blocks = {k: at for k, at in tier.blocks.items() if name not in (k, k[0])}
             if spec.write_through:
-                pages = pages_of(name, self.checkpoints.of_checkpoint(depth, last))
                 tier.put_pages(pages, self.pool.now)
         return True
 

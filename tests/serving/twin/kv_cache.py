@@ -2,6 +2,7 @@
 
 import math
 
+from caches.twin_cache import Block
 from caches.twin_checkpoints import twin_cache
 from serving.twin.timer import step_ticks, ticks
 
@@ -16,9 +17,10 @@ class TwinKVCache:
         self.caches_prefixes = kind.caches_prefixes and len(cluster.workload.prompts.start) > 0
         self.has_replies = cluster.workload.prompts.with_reply is not None
         ttl = round(spec.ttl_s * 10**12)
-        policy = spec.policy if isinstance(spec.policy, str) else "keeps-the-reused"
         sizes = kind.capacity_blocks, kind.idle_limit_blocks
-        self.pool, self.checkpoints = twin_cache(policy, *sizes, ttl, kind.hybrid)
+        self.pool, self.checkpoints = twin_cache(cluster.policy, *sizes, ttl, kind.hybrid)
+        self.pool.clock = self.pool.store.clock = cluster.clock
+        self.is_ranked = cluster.is_ranked
         self.tiers = list(zip(kind.tiers, tiers, strict=True)) if kind.caches_prefixes else []
         for above, (tier_spec, tier) in zip([self.pool, *tiers], self.tiers, strict=False):
             if not tier_spec.write_through:
@@ -151,6 +153,7 @@ class TwinKVCache:
         sequence.hit, sequence.ready_at = fetch(sequence, path, hit, now)
         if sequence.fetch_from:
             self.fetch_from_peer(sequence, path)
+        sequence.history = {key: self.history(key) for key in sequence.path}
         for spec, tier in self.tiers:
             if not spec.shared and not spec.write_through:
                 forget(tier, sequence.path)
@@ -159,6 +162,20 @@ class TwinKVCache:
         if sequence.ready_at > now or sequence.hit > hit:
             self.allocate_slots(sequence, sequence.tokens, arriving=True)
         return True
+
+    def history(self, key):
+        tiers = [tier for _, tier in self.tiers if self.is_ranked]
+        return [tier.history[key] for tier in tiers if self.is_fresh(tier.blocks.get(key))]
+
+    def inherit(self, block, history, new_uses=0):
+        for earlier in history:
+            block.uses = max(block.uses, earlier.uses + new_uses)
+            block.created = min(block.created, earlier.created)
+
+    def write_ranked(self, tier, pages):
+        pool, order = self.pool, self.pool.tick()
+        tier.take(pages, Block(order, used=order, used_at=pool.now, uses=1), pool.now, 1)
+        tier.trim(pool.now)
 
     def allocate_slots(self, sequence, tokens, arriving=False):
         more = max(0, self.blocks(tokens) - sequence.blocks)
@@ -183,6 +200,8 @@ class TwinKVCache:
             return
         path = sequence.path_with_reply(depth)[:depth]
         self.pool.commit(path, sequence.pinned)
+        for key in path[sequence.pinned :]:
+            self.inherit(self.pool.blocks[key], sequence.history.get(key, []))
         sequence.pinned = max(sequence.pinned, len(path))
         self.ever_held.update(path)
 
@@ -253,7 +272,9 @@ class TwinKVCache:
 
     def write_through(self, sequence, now):
         for spec, tier in self.tiers:
-            if spec.write_through:
+            if spec.write_through and self.is_ranked:
+                self.write_ranked(tier, sequence.path)
+            elif spec.write_through:
                 forget(tier, sequence.path)
                 for key in reversed(sequence.path):
                     tier.put(key, now)

@@ -18,6 +18,8 @@ class TwinReplica:
         for spec, tier in zip(self.kind.tiers, self.tiers, strict=True):
             if not spec.shared:
                 tier.blocks = {}
+                if self.cluster.is_ranked:
+                    tier.ghosts.blocks = {}
         manager = TwinHybridKVCache if self.kind.hybrid else TwinKVCache
         self.kv_cache = new = manager(self.cluster, self.kind, self.tiers)
         new.pool.advance(getattr(self.cluster, "now", 0))

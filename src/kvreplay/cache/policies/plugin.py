@@ -26,11 +26,42 @@ class PluginPolicy(Policy):
         self.whole_nodes = bool(plugin.whole_nodes)
         self.reads_clock = overrides(plugin, EvictionPolicy, "keep_s")
         self.kept = Leaves()
-        self.kept_until: list[tuple[int, int, Extent]] = []  # a heap, with each one's ticket
+        self.deadlines: list[tuple[int, int, Extent]] = []  # a heap, with each one's ticket
         self.tickets: i64 = 0
 
+    def rank(self, extent: Extent) -> float:
+        return self._ask(self.plugin.rank, self._shown(extent))
+
+    def kept_until(self, extent: Extent) -> int:
+        if not self.reads_clock:
+            return 0
+        keep_s = self._ask(self.plugin.keep_s, self._shown(extent))
+        if keep_s < 0.0:
+            raise illegal(self.plugin, extent.request, keep_s, "seconds, from 0")
+        return int(extent.used_at) + round(min(keep_s, 1e18) * self.ticks_per_s)
+
     def add(self, extent: Extent) -> None:
-        prefix = CachedPrefix(
+        extent.rank, extent.queue = self.rank(extent), 0
+        if self.reads_clock and (until := self.kept_until(extent)) > int(self.now):
+            self.tickets += 1
+            extent.queue = self.tickets
+            heappush(self.deadlines, (until, self.tickets, extent))
+        (self.kept if extent.queue > 0 else self.leaves).add(extent)
+
+    def remove(self, extent: Extent) -> None:
+        (self.kept if extent.queue > 0 else self.leaves).remove(extent)
+
+    def victim(self) -> Extent:
+        while self.deadlines and self.deadlines[0][0] <= int(self.now):
+            _, ticket, extent = heappop(self.deadlines)
+            if extent.slot != NONE and extent.queue == ticket:
+                self.kept.remove(extent)
+                extent.queue = 0
+                self.leaves.add(extent)
+        return (self.leaves if self.leaves.size > 0 else self.kept).first()
+
+    def _shown(self, extent: Extent) -> CachedPrefix:
+        return CachedPrefix(
             extent.created,
             extent.used,
             float(extent.used_at) / self.ticks_per_s,
@@ -39,29 +70,6 @@ class PluginPolicy(Policy):
             extent.prompt_blocks,
             self.facts,
         )
-        extent.rank, extent.queue = self._ask(self.plugin.rank, prefix), 0
-        if self.reads_clock:
-            keep_s = self._ask(self.plugin.keep_s, prefix)
-            if keep_s < 0.0:
-                raise illegal(self.plugin, extent.request, keep_s, "seconds, from 0")
-            until = int(extent.used_at) + round(min(keep_s, 1e18) * self.ticks_per_s)
-            if until > int(self.now):
-                self.tickets += 1
-                extent.queue = self.tickets
-                heappush(self.kept_until, (until, self.tickets, extent))
-        (self.kept if extent.queue > 0 else self.leaves).add(extent)
-
-    def remove(self, extent: Extent) -> None:
-        (self.kept if extent.queue > 0 else self.leaves).remove(extent)
-
-    def victim(self) -> Extent:
-        while self.kept_until and self.kept_until[0][0] <= int(self.now):
-            _, ticket, extent = heappop(self.kept_until)
-            if extent.slot != NONE and extent.queue == ticket:
-                self.kept.remove(extent)
-                extent.queue = 0
-                self.leaves.add(extent)
-        return (self.leaves if self.leaves.size > 0 else self.kept).first()
 
     def _ask(self, method: Callable[[CachedPrefix], float], prefix: CachedPrefix) -> float:
         ask: Callable[[CachedPrefix], object] = method  # so that a wrong type is ours to name

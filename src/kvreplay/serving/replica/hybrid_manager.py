@@ -204,9 +204,20 @@ class HybridKVCacheManager(KVCacheManager):
         self.ever_saved.add(tip.chain, depth)
         if self.has_tiers and depth <= sequence.cacheable:
             key = checkpoint_key(self.block_pool.directory, tip.chain, depth)
-            is_in_hbm = self.checkpoints.find(tip.chain, depth) is not None
-            self.tiers.saved_checkpoint(key, self.pages.of_checkpoint(depth, last), is_in_hbm)
+            checkpoint = self.checkpoints.find(tip.chain, depth)
+            if checkpoint is not None and self.tiers.are_ranked:
+                self._inherit(checkpoint)
+            pages = self.pages.of_checkpoint(depth, last)
+            self.tiers.saved_checkpoint(sequence, key, pages, checkpoint is not None)
         return True
+
+    def _inherit(self, checkpoint: Extent) -> None:
+        """It is a leaf already, so it is ranked again."""
+        for earlier in self.tiers.history(checkpoint.chain, 0, 1):
+            self.state_pool.policy.remove(checkpoint)
+            checkpoint.inherit(earlier)
+            checkpoint.uses = max(checkpoint.uses, earlier.uses + 1)  # saving it was a use
+            self.state_pool.policy.add(checkpoint)
 
     def _is_in_tiers(self, chain: i64, depth: i64, furthest: i64) -> bool:
         key = checkpoint_key(self.block_pool.directory, chain, depth)

@@ -43,11 +43,13 @@ class KVCacheManager:
         self.overlap_layers = overlap_layers
         self.timer: Final = timer
         self.recorder: Final = recorder
-        # Skipped steps evict late. That is exact unless time or other replicas can interfere.
+        # Skipped steps evict late. That is exact unless time or other replicas can interfere,
+        # or a tier ranks together the blocks that come together.
         self.may_evict_late = not (
             self.block_pool.ttl > 0
             or self.block_pool.policy.reads_clock
             or tiers.shares_evictions()
+            or tiers.are_ranked
         )
 
     def blocks_for_skipped_steps(self, running: list[Sequence]) -> i64:
@@ -246,7 +248,12 @@ class KVCacheManager:
 
     def _commit(self, sequence: Sequence, depth: i64) -> None:
         if self.caches_prefixes:
-            sequence.tip = self.block_pool.commit(sequence.tip, sequence.chain, depth)
+            before = sequence.tip
+            sequence.tip = self.block_pool.commit(before, sequence.chain, depth)
+            if sequence.tier_history is not None:
+                start = i64(0) if before is None else before.end
+                for earlier in sequence.tier_history:
+                    self.block_pool.inherit(sequence.tip, start, earlier)
 
     def _named(self, sequence: Sequence, tokens: i64) -> i64:
         """The full blocks in its first `tokens`, as far as its reply's chain goes."""

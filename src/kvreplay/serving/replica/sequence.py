@@ -89,6 +89,7 @@ class Sequence:
         self.num_longest_hit_blocks: i64 = 0  # the most of that which any replica then had
         self.loads: list[tuple[int, int]] | None = None  # hit tokens from outside HBM, by source
         self.source: PrefixSource | None = None  # from which its router has it fetch its prefix
+        self.tier_history: list[Extent] | None = None  # for its blocks, once they are in HBM
         self.fork_blocks: i64 = 0  # what the replica held at admission, checkpoint or not
         self.last_checkpoint: i64 = 0  # the depth of the last that it resumed from or saved
         self.ready_at: i64 = 0  # when that hit is all here
