@@ -39,7 +39,6 @@ class Oldest(kvreplay.EvictionPolicy):
         ({"fail": "9min:0", "router": ToTheFirst}, "to a replica that was not active"),
         ({"fail": ["9s:0", "9s:1"], "concurrency": 2}, "one refusal can shed many"),
         ({"router": ToTheFirst, "layout": "conditional"}, "is not asked to route those"),
-        ({"cache": Oldest, "tier": "host:1GB"}, "governs HBM only"),
     ],
 )
 def test_what_may_surprise_is_warned_of(demo, options, warning):

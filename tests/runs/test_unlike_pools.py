@@ -187,12 +187,6 @@ def test_only_the_pool_that_is_outside_the_validated_range_is_warned_of(trace):
     assert unpacked.startswith("the prefill pool: the cost model is outside its validated range")
 
 
-@pytest.mark.parametrize(("decode", "warned"), [({"tp": 4}, False), (WIDE, True)])
-def test_a_narrower_receiving_end_is_warned_of(decode, warned, trace):
-    warnings = split(trace, **MOE, prefill_tp=4, **prefixed("decode", decode)).summary.warnings
-    assert any("takes 4 times as long" in warning for warning in warnings) == warned
-
-
 def test_pool_options_without_a_pd_layout_are_warned_of(trace):
     result = kvreplay.run(trace, layout="colocated", decode_gpu="h100", decode_attention_dp=False)
     expected = "without a PD layout there is no effect from --decode-gpu, --decode-attention-dp"

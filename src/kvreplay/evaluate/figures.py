@@ -44,7 +44,7 @@ class _MeasuredTime(NamedTuple):
     start: int
     duration_s: float
     gpu_s: float
-    window_s: float
+    target: Target
 
 
 def serving_figures(traffic: Traffic, scenario: Scenario, layout: Layout, run: Outcome) -> Serving:
@@ -61,7 +61,7 @@ def serving_figures(traffic: Traffic, scenario: Scenario, layout: Layout, run: O
         history.replica_s(first_tick, last_tick) * replica.deployment.gpus
         for history, (_, replica, _) in zip(histories, scenario.pools(layout), strict=True)
     )
-    span = _MeasuredTime(first_tick, duration_s, gpu_s, target.shown_window_s)
+    span = _MeasuredTime(first_tick, duration_s, gpu_s, target)
     served = _served(traffic, run, np.arange(traffic.warmup, len(run.finish)), span)
     token_bytes = scenario.pools(layout)[0][1].deployment.kv_bytes_per_token
     written = zip(tiers, run.written_tokens, strict=True)
@@ -88,7 +88,7 @@ def served_figures(traffic: Traffic, target: Target, run: Outcome, gpus: int) ->
     """Of a fleet that does not change."""
     first_tick, last_tick = _ends(traffic, run)
     duration_s = (last_tick - first_tick) / TICKS_PER_S
-    span = _MeasuredTime(first_tick, duration_s, gpus * duration_s, target.shown_window_s)
+    span = _MeasuredTime(first_tick, duration_s, gpus * duration_s, target)
     return _served(traffic, run, np.arange(traffic.warmup, len(run.finish)), span)
 
 
@@ -104,7 +104,8 @@ def _served(traffic: Traffic, run: Outcome, requests: Ints, span: _MeasuredTime)
     hit_tokens, met = int(run.cached_tokens[rows].sum()), int(run.met_slo[rows].sum())
     prompt_tokens = int(trace.input_tokens[requests].sum())
     tpot_ms = _spread(((finish - first_token) / TICKS_PER_MS)[gaps > 0] / gaps[gaps > 0])
-    worst, gpu_s = worst_window(run, requests, span.start, span.window_s), span.gpu_s or math.inf
+    window = span.target.shown_window_s, span.target.fewest_in_window
+    worst, gpu_s = worst_window(run, requests, span.start, *window), span.gpu_s or math.inf
     return Served(
         completed=len(rows),
         rejected=int(run.rejected[requests].sum()),

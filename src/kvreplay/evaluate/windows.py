@@ -46,7 +46,7 @@ def merged_windows(windows: Ints, fewest: int) -> Ints:
     return np.array(firsts, dtype=np.int64)[place]
 
 
-def worst_window(run: Outcome, rows: Ints, start: int, window_s: float, fewest: int = 1) -> Window:
+def worst_window(run: Outcome, rows: Ints, start: int, window_s: float, fewest: int) -> Window:
     """Of those from `start` on, merged to hold so many of these requests."""
     if not len(rows):
         return Window(start, 0, 0)
