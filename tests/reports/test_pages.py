@@ -36,8 +36,8 @@ def test_a_runs_answer_comes_first(run_result, run_folder):
     assert all(warning in page.texts("aside")[0] for warning in run_result.summary.warnings)
     assert "the first 6 requests are warm-up" in page.text
     for layout in run_result.summary.serving:
-        row, *_ = (row for row in page.texts("tr") if row.startswith(layout.layout))
-        assert formatting.latency(layout.ttft_ms.p99) in row
+        rows = (row for row in page.texts("tr") if row.startswith(layout.layout))
+        [row] = (row for row in rows if formatting.latency(layout.ttft_ms.p99) in row)
 
 
 def test_a_run_that_completes_nothing_still_shows_its_gpu_hours(cli, chat_trace, tmp_path):

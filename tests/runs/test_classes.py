@@ -148,7 +148,7 @@ def test_classes_have_their_own_figures_and_priority_helps_the_first(cli, tmp_pa
     kvreplay.save(ranked, tmp_path / "out")
     assert "paid" in (tmp_path / "out/report.html").read_text().partition("Assumptions")[0]
     (tmp_path / "t.jsonl").write_text("\n".join(map(json.dumps, BUSY)))
-    flags = ranked.command.split()[3:]
+    flags = [*ranked.command.split()[3:], "--details"]
     assert "\npaid" in cli("run", tmp_path / "t.jsonl", *flags).out.replace("colocated  ", "")
 
 

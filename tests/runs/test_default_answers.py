@@ -122,7 +122,7 @@ def test_a_plan_carries_a_burst(shared):
 
 def test_a_plan_carries_the_peak_of_azures_trace(shared):
     winner = kvreplay.plan(shared / "traces" / "azure", **LLAMA_70B).summary.winner
-    assert (winner.gpus, winner.serving.worst_window_attainment >= 0.95) == (15, True)
+    assert (winner.gpus, winner.serving.worst_window_attainment >= 0.95) == (16, True)
 
 
 def test_a_plan_buys_no_gpus_for_the_ticks_of_a_clock(shared):

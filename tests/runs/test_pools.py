@@ -69,10 +69,10 @@ def test_each_pool_runs_as_a_colocated_replica_of_its_own_tp(options, prefill_tp
 
 
 @pytest.mark.parametrize("prefill_tp", [1, 4])
-def test_each_prefill_gpu_has_a_link_of_its_own(prefill_tp, lone):
+def test_each_gpu_has_a_link_of_its_own_and_the_narrower_end_binds(prefill_tp, lone):
     split = {"layout": "1p1d", "prefill_tp": prefill_tp, "decode_tp": 2, "link": "10GB/s"}
     sent_ms = only_row(lone((8000, 2)), **LLAMA, **split)["transfer_ms"]
-    assert sent_ms == pytest.approx(1000 * 8000 * KV_BYTES / (10e9 * prefill_tp))
+    assert sent_ms == pytest.approx(1000 * 8000 * KV_BYTES / (10e9 * min(prefill_tp, 2)))
 
 
 def test_an_overlapped_transfer_leaves_one_layers_share(lone):

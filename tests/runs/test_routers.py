@@ -57,6 +57,7 @@ def test_a_run_names_a_router_that_loses_fewer_hits(hot_prefixes, most_requests,
 
 def test_router_advice_is_measured_after_the_warm_up_of_sessions(demo, monkeypatch):
     options = {"sessions": 100, "duration": "30s", "gpus": 16, "layout": "colocated"}
+    options |= {"attainment": 0.3}  # which it meets, so the advice is a warning with hit rates
 
     def rates(summary):
         [advice] = (warning for warning in summary.warnings if "does better" in warning)

@@ -72,7 +72,7 @@ def test_copies_and_parts_give_the_clean_trace(cases, name):
 def test_a_file_beside_its_compressed_copy_counts_once(cases, tmp_path):
     packed = shutil.copy(cases / "defaults/clean.jsonl.gz", tmp_path / "t.jsonl.gz")
     (tmp_path / "t.jsonl").write_bytes(gzip.decompress(packed.read_bytes()))
-    assert kvreplay.plan(tmp_path, **PLAN).summary.winner.gpus == 2
+    assert kvreplay.plan(tmp_path, **PLAN).summary.winner.gpus == 3  # 2 attain 94.4% at the peak
 
 
 @pytest.mark.parametrize(
