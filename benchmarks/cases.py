@@ -19,6 +19,11 @@ DYNAMO = """import os, sys
 os.environ["DYN_LOG"] = "error"
 from dynamo._core import run_mocker_trace_replay as replay
 replay([sys.argv[1]], num_workers=8, router_mode="kv_router", trace_block_size=512)"""
+NO_LOAD_SEARCH = """import sys
+from kvreplay.cli.app import main
+from kvreplay.evaluate import run
+run.load_limits, run.router_advice = lambda *_: {}, lambda *_: None
+main(sys.argv[1:])"""
 
 REPLAY = "--cache lru:64GB --layout none"
 LLAMA = "--model llama-3.1-8b --gpu h100 --max-seqs 256"
@@ -53,6 +58,8 @@ def all_cases() -> list[Case]:
     agents = "--layout colocated --rate 1"
     plan, sessions = (*kvreplay, "plan"), "--sessions 3000 --duration 10min --model deepseek-v3.2"
     sessions += " --gpu h200 --gpu b200 --gpu gb200 --gpus 512 --slo-ttft 10s --attainment 0.9"
+    unsized = (sys.executable, "-c", NO_LOAD_SEARCH, "run")
+    two = f"{COLOCATED} --layout 6p2d --slo-ttft 5s"
     plugin = f"{COLOCATED} --router examples.least_prefill.LeastPrefill"
     listener = f"{COLOCATED} --router benchmarks.listener.CountsItsOwn"
 
@@ -84,6 +91,12 @@ def all_cases() -> list[Case]:
             12,
             trace=partial(big.big_jsonl, 840),
             once=True,
+        ),
+        *pair(
+            Case("BIG, two layouts, no load search", unsized, whole, two),
+            "BIG, two layouts",
+            1.15,
+            program=run,
         ),
         Case("BIG, a Python router", run, whole, plugin, 2, against="BIG, colocated"),
         Case("BIG, a router that hears all", run, whole, listener, 2.5, against="BIG, colocated"),

@@ -62,7 +62,8 @@ def _advice(
     # An overload hides what routing costs: requests wait until their prefixes are evicted.
     has_choice = max(pool.replicas for pool in best.pools) > 1 and traffic.reuses_prefixes
     meets = scenario.experiment.target.meets
-    if lost < _MUCH_LOST and (meets(best.score) or not has_choice):
+    is_strained = best.overloaded or (best.max_load or 1) < 1
+    if lost < _MUCH_LOST and not (is_strained and has_choice):
         return None
     experiment, spec, scope = scenario.experiment, scenario.spec(layout), ""
     stop = traffic.trace.lead_in + _MOST_REQUESTS

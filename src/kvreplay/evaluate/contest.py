@@ -1,5 +1,6 @@
 """The most load that a run's contenders carry: the best layout of each kind."""
 
+import math
 from collections.abc import Iterator, Sequence
 from functools import cache
 
@@ -63,7 +64,7 @@ def load_limits(
     def climb(splits: Sequence[Layout]) -> None:
         """From the one that does best now. A split must hold where the leader breaks to lead."""
         place = min(range(len(splits)), key=lambda each: merit(runs[splits[each]][0]))
-        room, step, tried = find(splits[place]), max(len(splits) // 4, 1), {place}
+        room, step, tried = find(splits[place]), math.ceil(len(splits) / 4), {place}
         while step and room and room.breaks_at:
             near = [
                 n for n in (place + step, place - step) if 0 <= n < len(splits) and n not in tried
