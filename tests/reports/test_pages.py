@@ -37,7 +37,7 @@ def test_a_runs_answer_comes_first(run_result, run_folder):
     assert "the first 6 requests are warm-up" in page.text
     for layout in run_result.summary.serving:
         rows = (row for row in page.texts("tr") if row.startswith(layout.layout))
-        [row] = (row for row in rows if formatting.latency(layout.ttft_ms.p99) in row)
+        assert sum(formatting.latency(layout.ttft_ms.p99) in row for row in rows) == 1
 
 
 def test_a_run_that_completes_nothing_still_shows_its_gpu_hours(cli, chat_trace, tmp_path):
