@@ -55,9 +55,7 @@ def load_limits(
             if limit and not other.holds(other.run_at(limit.headroom.holds_at)):
                 found = load_limit(other, whole if part is traffic else other.run_at(1.0))
                 limit = found and min(found, limit, key=lambda each: each.headroom.holds_at)
-        if meets(layout) != bool(limit and limit.headroom.holds_at >= 1) and (
-            limit or meets(layout)
-        ):
+        if meets(layout) != bool(limit and limit.headroom.holds_at >= 1):
             return load_limit(Stress.of(traffic, scenario, layout), whole)
         return limit
 
@@ -83,14 +81,10 @@ def load_limits(
         for layout in runs:
             find(layout)
         return limits
-    for kind in dict.fromkeys(map(_kind, runs)):
-        alike = sorted((each for each in runs if _kind(each) == kind), key=lambda each: each.counts)
+    for kind in dict.fromkeys(layout.kind for layout in runs):
+        alike = sorted((each for each in runs if each.kind == kind), key=lambda each: each.counts)
         climb(list(filter(meets, alike)) or alike)
     return limits
-
-
-def _kind(layout: Layout) -> tuple[bool, bool]:
-    return layout.decode > 0, layout.conditional
 
 
 def _peak_of(traffic: Traffic) -> Traffic:

@@ -13,6 +13,7 @@ from kvreplay.evaluate.margin import is_too_close
 from kvreplay.evaluate.summary import Serving, Verdict, gpu_names, merit
 from kvreplay.experiment.command import ALWAYS_NAMED, command_line, worth_naming
 from kvreplay.experiment.experiment import Experiment
+from kvreplay.experiment.layouts import Layout
 from kvreplay.experiment.options import CHANGE_THE_FLEET, MOST_GPUS, RUN_OPTIONS
 from kvreplay.experiment.scenario import Scenario
 from kvreplay.experiment.target import Target
@@ -53,12 +54,15 @@ def _either_will_do(traffic: Traffic, scenario: Scenario, one: Serving, other: S
 
 def _carry_alike(traffic: Traffic, scenario: Scenario, one: Serving, other: Serving) -> bool:
     """To within the cost model's error."""
-    experiment, (less, more) = scenario.experiment, sorted(map(_worth, (one, other)))
-    pair = [layout for layout in experiment.layouts if layout.name in (one.layout, other.layout)]
-    margin = scenario.margin(pair, traffic.reuses_prefixes)
+    less, more = sorted(map(_worth, (one, other)))
+    margin = scenario.margin(_layouts_of(scenario, one, other), traffic.reuses_prefixes)
     # Either phase may be the one that limits the load.
-    error = 0 if experiment.cost_plugin else max(margin.ttft, margin.tpot)
+    error = 0 if scenario.experiment.cost_plugin else max(margin.ttft, margin.tpot)
     return 0 < more <= less * (1 + error)
+
+
+def _layouts_of(scenario: Scenario, one: Serving, other: Serving) -> list[Layout]:
+    return [each for each in scenario.experiment.layouts if each.name in (one.layout, other.layout)]
 
 
 def verdict(
@@ -72,7 +76,7 @@ def verdict(
     """`figures` are ranked."""
     idle, experiment = IdleReplicas(traffic), scenario.experiment
     layouts = experiment.layouts
-    one_of_each_kind = {(layout.decode > 0, layout.conditional): layout for layout in layouts}
+    one_of_each_kind = {layout.kind: layout for layout in layouts}
     misses = np.logical_and.reduce(
         [idle.misses(scenario, each).any for each in one_of_each_kind.values()]
     )
@@ -91,7 +95,7 @@ def verdict(
             sentence = _by_load(best, rival, False)
             too_close = _carry_alike(traffic, scenario, best, rival)
         elif not experiment.cost_plugin:
-            pair = [layout for layout in layouts if layout.name in (best.layout, rival.layout)]
+            pair = _layouts_of(scenario, best, rival)
             runs = ((each, outcomes[each.layout]) for each in (best, rival))
             too_close = is_too_close(traffic, target, scenario.margin(pair, reuse), *runs)
         if too_close:
@@ -121,9 +125,7 @@ def _by_load(best: Serving, rival: Serving, is_close: bool) -> str:
         ours, theirs = (price(each.price_per_million_tokens) for each in (best, rival))
         load = "at full load" if best.max_load else "as run,"
         why = f"{load} a million tokens cost {ours}, against {theirs} with {rival.layout}"
-    other_gpus = _other_gpus(best, rival)
-    if best.gpus != rival.gpus and not other_gpus:
-        why += f", on {best.gpus} GPUs against {rival.gpus}"
+    why, other_gpus = why + _fewer_or_more_gpus(best, rival), _other_gpus(best, rival)
     if not is_close:
         return f"{best.layout} is better: {why}.{other_gpus}"
     simpler = ", the simpler" if len(best.pools) < len(rival.pools) else ""
@@ -221,10 +223,7 @@ def _sentence(best: Serving, rival: Serving | None, target: Target) -> str:
         why = f"{meets}, {margin:,} more of {requests:,} than with {rival.layout}"
     else:
         why = f"{meets}, {_as_fast(best, rival)}"
-    other_gpus = _other_gpus(best, rival)
-    if best.gpus != rival.gpus and not other_gpus:
-        why += f", on {best.gpus} GPUs against {rival.gpus}"
-    return f"{opening} {why}.{other_gpus}"
+    return f"{opening} {why}{_fewer_or_more_gpus(best, rival)}.{_other_gpus(best, rival)}"
 
 
 def _at_worst(best: Serving, rival: Serving, target: Target) -> str:
@@ -238,6 +237,12 @@ def _at_worst(best: Serving, rival: Serving, target: Target) -> str:
 def _as_fast(best: Serving, rival: Serving) -> str:
     ours, theirs = (latency(layout.e2e_ms.p90) for layout in (best, rival))
     return f"as with {rival.layout}, and p90 end to end is {ours} against {theirs}"
+
+
+def _fewer_or_more_gpus(best: Serving, rival: Serving) -> str:
+    if best.gpus == rival.gpus or _other_gpus(best, rival):
+        return ""
+    return f", on {best.gpus} GPUs against {rival.gpus}"
 
 
 def _other_gpus(best: Serving, rival: Serving) -> str:

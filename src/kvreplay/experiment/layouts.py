@@ -32,6 +32,10 @@ class Layout(NamedTuple):
         return PD_ROLES if self.decode else ("colocated",)
 
     @property
+    def kind(self) -> str:
+        return "conditional" if self.conditional else "pd" if self.decode else "colocated"
+
+    @property
     def counts(self) -> tuple[int, ...]:
         """The replicas of each of its pools."""
         return (self.prefill, self.decode) if self.decode else (self.prefill,)

@@ -202,21 +202,22 @@ def _replay_tiles(summary: Summary) -> list[Tile]:
 
 def _comparison(summary: Summary, stated: Stated, verdict: Verdict, room: Room) -> Section:
     shown, first = leading(summary.serving, room.layouts), summary.serving[0]
-    owner = "prefill replica" if (pool := first.pools[0]).role == "prefill" else "replica"
     slo = "each class's own" if stated.class_ else stated.slo
-    findings = [
-        f"A cluster of {stated.gpus} GPUs, {stated.router} router. Each {owner} has its own cache, "
-        f"{_stores(pool)}; {size(_cluster_bytes(pool))} in all for {first.layout}.",
-        f"The SLO is {slo}; {share(verdict.idle_slo_misses)} miss it even on an idle replica with "
-        "every hit.",
-    ]
     notes = (
         ["Most load is the multiple of this one that still meets the target."]
         if any(e.max_load for e in shown)
         else []
     )
     if room.details:
-        findings.insert(0, _meaning(min(shown, key=merit)))
+        owner = "prefill replica" if (pool := first.pools[0]).role == "prefill" else "replica"
+        findings = [
+            _meaning(min(shown, key=merit)),
+            f"A cluster of {stated.gpus} GPUs, {stated.router} router. Each {owner} has its own "
+            f"cache, {_stores(pool)}; {size(_cluster_bytes(pool))} in all for {first.layout}.",
+            f"The SLO is {slo}; {share(verdict.idle_slo_misses)} miss it even on an idle replica "
+            "with every hit.",
+        ]
+        by_class = class_tables({each.layout: each for each in leading(shown, room.featured)})
         notes.append("Goodput is requests a second that meet the SLO.")
         compared = layout_table(shown)
     else:  # the verdict names the best
@@ -227,7 +228,7 @@ def _comparison(summary: Summary, stated: Stated, verdict: Verdict, room: Room) 
         ]
         whole = layout_table(shown).without(GOODPUT, "end to\nend p90", "mem-bound\nprefills")
         rows = [row._replace(tag="overloaded" if row.tone == "bad" else "") for row in whole.rows]
-        compared = whole._replace(rows=rows)
+        compared, by_class = whole._replace(rows=rows), []
         group = f"{stated.window_words}{' of any class' if first.classes else ''}"
         is_shown = any(each.judged_attainment != each.slo_attainment for each in shown)
         worst = [f"At worst is in the worst {group}."] if is_shown else []
@@ -241,8 +242,6 @@ def _comparison(summary: Summary, stated: Stated, verdict: Verdict, room: Room) 
     if hidden or not room.details:
         others = f"{counted(hidden, 'other layout')}, " if hidden else ""
         notes.append(f"--details has {others}more figures and their error.")
-    featured = leading(shown, room.featured) if room.details else []
-    by_class = class_tables({each.layout: each for each in featured}) if featured else []
     title = "Colocated or split?" if len(shown) > 1 else "How does it perform?"
     return Section(title, findings, [compared._replace(caption=" ".join(notes)), *by_class])
 
@@ -342,6 +341,19 @@ def _ridge(roofline: Roofline) -> str:
     return words if prefill == decode else f"{words} for prefill and {decode} for decode"
 
 
+def _work(best: Serving, featured: list[Serving], stated: Stated) -> Section:
+    findings = [
+        f"{best.layout} gives {amount(best.output_tokens_per_s_per_gpu)} output tokens a second "
+        f"for each GPU and {amount(best.tokens_per_s_per_user)} for each user, in "
+        f"{amount(best.gpu_hours)} GPU-hours. In its worst {stated.window_words}, "
+        f"{share(best.worst_window_attainment)} meet the SLO."
+    ]
+    if loads := [pool.describe_load() for pool in best.pools if pool.peak_load]:
+        findings.append(f"At the peak, {'; '.join(loads)}.")
+    tables = [each for each in throughput_tables(featured, stated) if each.rows]
+    return Section("How hard do the GPUs work?", findings, tables)
+
+
 def _serving_sections(layouts: list[Serving], stated: Stated, room: Room) -> Iterator[Section]:
     best, featured = min(layouts, key=merit), leading(layouts, room.featured)
     if room.details and best.completed:
@@ -351,17 +363,8 @@ def _serving_sections(layouts: list[Serving], stated: Stated, room: Room) -> Ite
             f"Nine in ten are complete within {latency(best.e2e_ms.p90)}."
         )
         yield from (Section(LATENCY, [finding]), Section(LOAD))
-    findings = [
-        f"{best.layout} gives {amount(best.output_tokens_per_s_per_gpu)} output tokens a second "
-        f"for each GPU and {amount(best.tokens_per_s_per_user)} for each user, in "
-        f"{amount(best.gpu_hours)} GPU-hours. In its worst {stated.window_words}, "
-        f"{share(best.worst_window_attainment)} meet the SLO."
-    ]
-    if loads := [pool.describe_load() for pool in best.pools if pool.peak_load]:
-        findings.append(f"At the peak, {'; '.join(loads)}.")
     if room.details:
-        tables = [each for each in throughput_tables(featured, stated) if each.rows]
-        yield Section("How hard do the GPUs work?", findings, tables)
+        yield _work(best, featured, stated)
     if tables := fleet_tables(layouts):
         finding = (
             f"With {best.layout}, the run takes {amount(best.gpu_hours)} GPU-hours. A replica "
