@@ -1,5 +1,6 @@
 """The array types that cross module boundaries."""
 
+from collections.abc import Iterable
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -32,6 +33,42 @@ class Lists(NamedTuple):
         return np.split(self.items, np.cumsum(self.counts)[:-1]) if len(self.counts) else []
 
 
+class Waits(NamedTuple):
+    """An element for each wait of one request for another, which is an earlier one."""
+
+    request: Ints
+    other: Ints
+    delay: Ints
+    from_send: Bools  # the delay counts from when the other is sent, and not from its reply's end
+
+    @classmethod
+    def of(cls, request: Ints, other: Ints, delay: Ints | int, from_send: bool = False) -> "Waits":
+        delays = np.broadcast_to(delay, len(request))
+        return cls(request, other, delays, np.full(len(request), from_send))
+
+    @classmethod
+    def listed(cls, waits: Iterable[tuple[int, int, int, bool]]) -> "Waits":
+        request, other, delay, from_send = np.array([*waits], dtype=np.int64).reshape(-1, 4).T
+        return cls(request, other, delay, from_send.astype(np.bool_))
+
+    @classmethod
+    def joined(cls, *parts: "Waits | None") -> "Waits | None":
+        """In order of request. None if there is no wait."""
+        if not (given := [part for part in parts if part and len(part.request)]):
+            return None
+        whole = cls(*map(np.concatenate, zip(*given, strict=True)))
+        return whole.where(np.argsort(whole.request, kind="stable"))
+
+    def where(self, which: Bools | Ints) -> "Waits":
+        return Waits(*(column[which] for column in self))  # type: ignore[arg-type]
+
+    def by_request(self) -> dict[int, list[tuple[int, int, bool]]]:
+        found: dict[int, list[tuple[int, int, bool]]] = {}
+        for request, other, delay, from_send in zip(*(c.tolist() for c in self), strict=True):
+            found.setdefault(request, []).append((other, delay, from_send))
+        return found
+
+
 class Prompts(NamedTuple):
     """What a cache needs to know of a trace: the tree of chains, then one element a request."""
 
@@ -53,6 +90,22 @@ def first_with(keys: Ints) -> Ints:
     """The first row with each row's key. A row without a key stands alone."""
     _, first, group = np.unique(keys, return_index=True, return_inverse=True)
     return np.where(keys == MISSING, np.arange(len(keys)), first[group])
+
+
+def row_before(group: Ints) -> Ints:
+    """The row before each one in its group, or -1."""
+    order = np.argsort(group, kind="stable")
+    before = np.full(len(order), -1)
+    same = group[order[1:]] == group[order[:-1]]
+    before[order[1:][same]] = order[:-1][same]
+    return before
+
+
+def counting_runs(firsts: Ints, lengths: Ints) -> Ints:
+    """first, first + 1, ... for each run, end to end."""
+    run_starts = np.cumsum(lengths) - lengths
+    runs: Ints = np.arange(lengths.sum()) + np.repeat(firsts - run_starts, lengths)
+    return runs
 
 
 def times_seen(values: Ints) -> Ints:

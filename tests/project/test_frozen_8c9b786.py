@@ -101,10 +101,10 @@ def test_starts_that_were_drawn_in_converting_are_not_drawn_again(seed):
         ("no-clock.parquet", "--follow-turns --block-size 512", [NO_CLOCK]),
         ("no-clock.parquet", "--rate 3", []),
         ("no-clock.parquet", "--sessions 2 --duration 10s", []),
-        ("delays.parquet", "", [DELAYS, BLOCK_SIZES]),
-        ("delays.parquet", "--rate 3", [DELAYS, BLOCK_SIZES]),
+        ("delays.parquet", "", [BLOCK_SIZES]),
+        ("delays.parquet", "--rate 3", [BLOCK_SIZES]),
         ("delays.parquet", "--follow-turns", [BLOCK_SIZES]),
-        ("delays.parquet", "--block-size 512", [DELAYS]),
+        ("delays.parquet", "--block-size 512", []),
         ("delays.parquet", "--follow-turns --block-size 512", []),
     ],
 )
@@ -117,7 +117,13 @@ def test_a_stored_warning_is_shown_until_its_option_is_given(cli, name, flags, s
 
 def test_the_library_gives_the_stored_warnings_whole():
     name = "delays.parquet"
-    assert list(kvreplay.read_trace(FROZEN / name).warnings) == stored_metadata(name)["warnings"]
+    trace, (block_sizes, delays) = (
+        kvreplay.read_trace(FROZEN / name),
+        stored_metadata(name)["warnings"],
+    )
+    assert trace.warnings == (block_sizes,)
+    # Its turns now wait for their replies, which is what that warning advised.
+    assert (DELAYS in delays, "turns timed by their delays" in trace.notes) == (True, True)
 
 
 def test_a_stored_warning_about_an_option_of_convert_is_not_shown():
@@ -213,6 +219,8 @@ def test_a_saved_plans_command_and_options_still_give_its_winner(cli, copy):
 
 
 def test_a_saved_sweep_can_be_run_again_in_its_folder(cli, copy):
+    text = (copy / "sweep.toml").read_text()  # its trace has think times, which were not followed
+    (copy / "sweep.toml").write_text(text.replace("[options]", "[options]\nfollow_turns = false"))
     assert cli("sweep", "sweep.toml", "--workers", 1, "--out", "sweep").status == 0
     table = pl.read_parquet(copy / "sweep" / "table.parquet")
     assert table.select("gpus", "slo_attainment").rows() == [(1, 12 / 32), (2, 14 / 32)]

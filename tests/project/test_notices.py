@@ -43,6 +43,7 @@ def test_code_asks_only_for_notices_that_exist():
     assert {code for code in asked if isinstance(code, str)} == {
         "all_at_once",
         "arrivals_made_up",
+        "delay_from_arrival",
         "replies_assumed",
     }
 
@@ -54,8 +55,8 @@ def test_no_code_takes_a_message_apart():
 
 
 def test_counts_shares_and_flags_are_put_in_words_last():
-    one, two = (notice("parent_arrives_later", count=count) for count in (1, 2000))
-    assert (str(one)[:13], str(two)[:18]) == ("1 request did", "2,000 requests did")
+    one, two = (notice("moved_after_waits", count=count) for count in (1, 2000))
+    assert (str(one)[:13], str(two)[:18]) == ("1 request mov", "2,000 requests mov")
     assert "12.5% busy" in str(notice("nearly_idle", busy=0.125, option="speedup"))
     small = notice("kv_pool_in_doubt", tp="{--tp}", pool=8e10, times="")
     assert str(small).startswith("at TP {--tp} the KV pool is only 80 GB")

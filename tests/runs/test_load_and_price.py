@@ -165,7 +165,7 @@ def test_the_terminal_has_the_sections_of_the_page_in_their_order(cli, tmp_path)
     page, charts_only = Page(tmp_path), ["Before you rely on this", "How does the load move?"]
     titles = [title for title in page.texts("h2")[:-1] if title not in charts_only]
     assert [line for line in out.splitlines() if line.endswith("?")] == titles
-    assert len(titles) == 6
+    assert len(titles) == 7
     for title in titles:
         assert out.partition(f"{title}\n")[2].splitlines()[0] in page.text
 

@@ -71,7 +71,7 @@ def test_copies_and_converted_files_keep_their_replies(chat, tmp_path):
     assert hits(converted("coarse.parquet", regroup=64)[0]) == [0, 320, 640]
     assert hits(converted("late.parquet", start="30s")[0]) == [0, 688]
     assert hits(converted("early.parquet", end="90s")[0]) == [0, 336]
-    assert "repeat a reply" in converted("rows.jsonl")[1].warnings[-1]
+    assert hits(converted("rows.jsonl")[0]) == [0, 336, 688]
 
 
 def chat_log(reply, logged=None, **message):

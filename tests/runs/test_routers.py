@@ -65,7 +65,7 @@ def test_router_advice_is_measured_after_the_warm_up_of_sessions(demo, monkeypat
 
     whole = kvreplay.run(demo, **options, router="round-robin").summary
     # Fewer than the warm-up has, and all but one of those that follow it.
-    most_requests = whole.serving[0].completed - 1
+    most_requests = whole.trace.measured_requests - 1
     monkeypatch.setattr("kvreplay.evaluate.advice._MOST_REQUESTS", most_requests)
     advice, cut_rates = rates(kvreplay.run(demo, **options, router="round-robin").summary)
     assert f"on the first {most_requests:,} requests" in advice

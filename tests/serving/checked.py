@@ -70,7 +70,7 @@ def check_hits(workload, outcome):
         users.update(blocks(row, prompts.inserted[row]))
         hits.update(blocks(row, -(-tokens // size)))
     assert all(count < users[block] for block, count in hits.items())
-    hit_tokens = outcome.cached_tokens[workload.warmup_requests :].sum()
+    hit_tokens = outcome.cached_tokens[outcome.measured].sum()
     anywhere = hit_tokens + outcome.elsewhere_tokens
     assert hit_tokens <= anywhere <= outcome.once_cached_tokens <= outcome.once_computed_tokens
 

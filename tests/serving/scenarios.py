@@ -3,13 +3,22 @@
 import numpy as np
 
 from caches.prompt_rows import as_prompts, random_hybrid, random_prompts, with_replies
+from kvreplay.arrays import Waits
+from kvreplay.cache.absences import Absences, Distances
 from kvreplay.config.slo import Slo
 from kvreplay.cost.table import AttentionTerms, DataParallel, DecodeTerms, StepTable, StepTerms
 from kvreplay.plugins.loading import Plugin
 from kvreplay.serving.build import QUEUES, SCHEDULERS
 from kvreplay.serving.fleet.options import Failure
 from kvreplay.serving.routing.options import ROUTER_OPTIONS
-from kvreplay.serving.spec import Classes, ClusterSpec, ReplicaSpec, TierSpec, Workload
+from kvreplay.serving.spec import (
+    Classes,
+    ClusterSpec,
+    MeasuredPeriod,
+    ReplicaSpec,
+    TierSpec,
+    Workload,
+)
 from serving.twin.script import ByTheClock, KeepsTheReused, ScriptedRouter, TwinScript
 
 MS = 10**9  # ticks
@@ -91,6 +100,16 @@ def random_table(rng):
     )
 
 
+def random_waits(rng, count):
+    """Chains, forks and joins, some of them from when the other request is sent."""
+    waits = (
+        (request, rng.randrange(request), rng.choice([0, 0, 7 * MS, 30 * MS]), rng.random() < 0.2)
+        for request in range(1, count)
+        for _ in range(rng.choice([0, 1, 1, 2, 4]))
+    )
+    return Waits.joined(Waits.listed(waits))
+
+
 def random_scenario(rng):
     """The twin's rows, a workload and a cluster, with each mechanism on some of the time."""
     count, size = rng.randint(1, 30), rng.choice([2, 4, 4, 16])
@@ -114,11 +133,18 @@ def random_scenario(rng):
         warmup_requests=rng.choice([0, count // 3]),
         has_exact_lengths=rng.random() < 0.4,
     )
-    if rng.random() < 0.25:
-        workload = workload._replace(
-            previous_turn=ints([rng.choice([-1, rng.randint(-1, i - 1)]) for i in range(count)]),
-            think=ints([rng.choice([-1, 0, 30 * MS]) for _ in rows]),
-        )
+    if rng.random() < 0.35:
+        workload = workload._replace(waits=random_waits(rng, count))
+        if not workload.clients and rng.random() < 0.4:
+            workload = workload._replace(
+                period=MeasuredPeriod(50 * MS, rng.choice([100, 900]) * MS)
+            )
+    if rng.random() < 0.1:  # as after a pause that --max-think cut
+        cold = {rng.randrange(count): rng.randrange(3) for _ in range(1 + count // 4)}
+        rows = [(ids, min(n, cold.get(i, n)), a) for i, (ids, n, a) in enumerate(rows)]
+        nothing = Distances(*[ints([])] * 3)
+        away = Absences(ints([*cold]), np.ones(len(cold)), ints([*cold.values()]), nothing, size)
+        workload = workload._replace(absences=away)
     sharing = sorted(rng.random() < 0.4 for _ in range(rng.choice([0, 0, 1, 1, 2])))
     tiers = tuple(
         TierSpec(rng.randint(1, 30), rng.choice([0.0, 0.001, 0.004]), shared, rng.random() < 0.35)

@@ -32,13 +32,15 @@ def compare(rows, workload, spec, script=None):
 
     if script:
         assert fast.plugins["router"].script.seen == script.seen
-    assert all(sequence.closed for sequence in twin.sequences)
+    assert fast.sent.tolist() == [sequence.closed for sequence in twin.sequences]
+    assert fast.sent.all() or workload.period
+    assert fast.measured.tolist() == [each.closed and each.measured for each in twin.sequences]
     rejected = never_fits(spec, workload.block_size, workload.input_tokens, workload.output_tokens)
-    assert rejected.tolist() == fast.rejected.tolist()
+    assert (rejected & fast.sent).tolist() == fast.rejected.tolist()
     assert fast.shed.tolist() == [sequence.is_shed for sequence in twin.sequences]
-    assert (fast.completed ^ fast.rejected ^ fast.shed).all()
+    assert (fast.completed ^ fast.rejected ^ fast.shed).tolist() == fast.sent.tolist()
     assert fast.restarted.tolist() == [each.index for each in twin.abandoned if each.measured]
-    assert fast.arrival.tolist() == [sequence.arrival for sequence in twin.sequences]
+    assert fast.arrival.tolist() == [each.arrival if each.closed else -1 for each in twin.sequences]
     assert fast.finish.tolist() == [sequence.finish or -1 for sequence in twin.sequences]
     gaps = Histogram()
     for sequence in filter(lambda sequence: sequence.finish, twin.sequences):
@@ -145,7 +147,7 @@ def check_late_and_changing(seed):
         autoscale=None if is_lasting else rng.choice([None, scaling]),
     )
     outcome = simulate_checked(workload, spec, Watch(Slo(1.0, 1.0)))
-    assert (outcome.completed ^ outcome.rejected ^ outcome.shed).all()
+    assert (outcome.completed ^ outcome.rejected ^ outcome.shed).all() or workload.period
 
 
 @settings(max_examples=200)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from kvreplay.arrays import Waits
 from kvreplay.config.slo import Slo
 from kvreplay.errors import DeploymentError
 from kvreplay.serving.simulate import simulate
@@ -195,7 +196,8 @@ def test_a_client_sends_its_next_request_when_it_has_the_reply():
 
 
 def test_a_turn_waits_for_the_reply_and_the_think_time():
-    turns = {"previous_turn": ints([-1, 0, 1]), "think": ints([-1, 50 * MS, -1])}
+    waits = [(1, 0, 50 * MS, False), (2, 1, 0, False)]
+    turns = {"waits": Waits.listed(waits)}
     outcome = run([(0, 16, 2, A), (1, 16, 1, B), (2, 16, 1, C)], workload=turns)
     assert ms(outcome.arrival) == [0, 36 + 50, 86 + 26]
 

@@ -53,6 +53,9 @@ def ceiling_tokens(trace):
 def contents(trace):
     """Everything that a run depends on. Equal prompts in equal order give equal trees."""
     arrays = {name: getattr(trace, name).tolist() for name in ARRAYS}
+    arrays["also_waits"] = trace.also_waits and trace.also_waits.by_request()
+    for name in ("from_person", "waits_for_tool"):
+        arrays[name] = None if getattr(trace, name) is None else getattr(trace, name).tolist()
     return arrays | {"tree": [part.tolist() for part in trace.tree], "block_size": trace.block_size}
 
 

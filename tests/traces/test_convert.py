@@ -55,25 +55,26 @@ def test_public_traces_survive_parquet(convert, shared, name):
 
 @pytest.mark.parametrize("name", SAMPLES)
 @pytest.mark.parametrize("suffix", ["jsonl", "jsonl.gz", "jsonl.zst"])
-def test_mooncake_jsonl_keeps_all_but_conversations(convert, save, name, suffix):
+def test_jsonl_keeps_everything_in_rows_that_are_mooncakes_too(convert, save, name, suffix):
     source = save(SAMPLES[name])
     original = read_trace(source, rate=1 if read_trace(source).unknowns else None)
     answers = ["--only-prefill", *(["--rate", "1"] if read_trace(source).unknowns else [])]
     converted = read_trace(convert(source, f"out.{suffix}", *answers))
-    lost = dict.fromkeys(("conversation", "previous_turn", "think_ns"))
-    assert (converted.format, contents(converted) | lost) == ("mooncake", contents(original) | lost)
+    assert contents(converted) == contents(original)
+    as_others_do = read_trace(convert(source, f"too.{suffix}", *answers), format="mooncake")
+    assert contents(as_others_do)["tree"] == contents(original)["tree"]
 
 
 def test_our_parquet_has_a_version_and_a_newer_one_is_refused(convert, w600, tmp_path):
     table = pq.read_table(convert(w600, "out.parquet"))
     facts = json.loads(table.schema.metadata[b"kvreplay"])
-    assert (facts["version"], facts["block_size"]) == (3, 512)
+    assert (facts["version"], facts["block_size"]) == (4, 512)
     assert contents(read_trace(pl.read_parquet(tmp_path / "out.parquet"))) == contents(
         read_trace(w600)
     )
-    newer = table.replace_schema_metadata({"kvreplay": json.dumps(facts | {"version": 4})})
+    newer = table.replace_schema_metadata({"kvreplay": json.dumps(facts | {"version": 5})})
     pq.write_table(newer, tmp_path / "newer.parquet")
-    with pytest.raises(DataError, match=r"version 4 .* upgrade"):
+    with pytest.raises(DataError, match=r"version 5 .* upgrade"):
         read_trace(tmp_path / "newer.parquet")
 
 

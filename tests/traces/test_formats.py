@@ -24,7 +24,7 @@ from traces.samples import (
 
 
 def test_every_format_has_a_sample():
-    assert set(FORMATS) - set(SAMPLES) == {"kvreplay", "custom"}
+    assert set(FORMATS) - set(SAMPLES) == {"kvreplay", "kvreplay-jsonl", "custom"}
 
 
 @pytest.mark.parametrize("name", SAMPLES)
@@ -44,12 +44,6 @@ def test_a_bailian_conversation_is_the_tree_under_its_root(read):
     trace = read([row(32, [1, 2], i, chat_id=i, parent_chat_id=up) for i, up in family.items()])
     assert trace.conversation.tolist() == [0, 1, 0, 0, 0, 2, 2]
     assert trace.previous_turn.tolist() == [-1, -1, 0, 0, 3, -1, -1]
-
-
-def test_parents_in_a_loop_are_one_conversation(read):
-    trace = read([row(32, [1, 2], i, chat_id=i, parent_chat_id=(i + 1) % 3) for i in range(3)])
-    assert trace.conversation.tolist() == [0, 0, 0]
-    assert "did not arrive after the parent" in trace.warnings[0]
 
 
 def test_mooncake_and_bailian_rows_do_not_mix(read):

@@ -25,5 +25,4 @@ def test_version_1_parquet_opens_whole():
     ]
     assert prompts == [[0, 1, 2], [0, 3], [0, 1, 4, 5], [0, 3, 6, 7]]
     assert hit_blocks(trace) == 5
-    (warning,) = trace.warnings
-    assert warning.startswith("a turn with a delay and no time")
+    assert (trace.warnings, "turns timed by their delays" in trace.notes) == ((), True)

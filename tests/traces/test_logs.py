@@ -81,7 +81,8 @@ def test_a_claude_code_reply_in_parts_is_one_request_and_a_copy_is_none(save):
     copy = [line | {"sessionId": "resumed"} for line in history]
     trace = read_trace([save(history + later), save(copy), save([{"type": "x", "leafUuid": "u"}])])
     assert (arrivals_s(trace), lengths(trace)) == ([0, 7, 20], [(100, 30), (500, 3), (150, 7)])
-    assert (trace.previous_turn.tolist(), trace.think_ns[2]) == ([-1, -1, 0], 14 * 10**9)
+    assert (trace.previous_turn.tolist(), trace.think_ns[2]) == ([-1, 0, 0], 12 * 10**9)
+    assert trace.also_waits.by_request() == {2: [(1, 12 * 10**9, False)]}
     assert trace.observations() == {"e2e_ms": [6000, 1000, 1000], "cached_tokens": [0, 0, 98]}
 
 

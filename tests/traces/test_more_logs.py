@@ -113,19 +113,20 @@ def test_a_fork_of_pi_counts_only_its_own_requests(read):
 def test_atif_has_subagents_and_copied_steps(read):
     inner = atif(step(5, 200, is_copied_context=True), step(6), step(8, 90))
     trace = read([atif(step(0), step(3, 200), subagent_trajectories=[inner])])
-    assert (totals(trace), trace.conversation.tolist()) == ((2, 290, 12, 6), [0, 1])
+    assert (totals(trace), trace.conversation.tolist()) == ((2, 290, 12, 6), [0, 0])
     with pytest.raises(DataError, match="a step sums 3 calls"):
         read([atif(step(3, 200, llm_call_count=3))])
 
 
-def test_an_agentic_request_follows_the_last_that_it_waits_for(read):
+def test_an_agentic_request_follows_its_own_session_and_joins_the_others(read):
     rows = [agentic("a", 512, timestamp=0, session_id="main", prefix_reset=True)]
     rows += [agentic("sub", 1024, wait_for=["a"], session_id="other", delay=3000)]
     rows += [agentic("b", 1536, wait_for=["sub", "a"], session_id="main", tool_wait_ms=500)]
     trace = read(rows)
-    assert (arrivals_s(trace), trace.previous_turn.tolist()) == ([0, 3, 3.5], [-1, 0, 1])
+    assert (arrivals_s(trace), trace.previous_turn.tolist()) == ([0, 3, 3.5], [-1, 0, 0])
+    assert trace.also_waits.by_request() == {2: [(1, 5 * 10**8, False)]}
     assert trace.think_ns.tolist() == [-1, 3 * 10**9, 5 * 10**8]
-    with pytest.raises(DataError, match="waits for 'sub', which no earlier row is"):
+    with pytest.raises(DataError, match="line 2: it waits for 'sub', and no request has that id"):
         read([rows[0], rows[2]])
 
 

@@ -80,8 +80,9 @@ def test_think_time_is_the_gap_less_the_duration_unless_a_delay_states_it(read):
     turns = [(0, 100.4, None), (100, 50, None), (400, 900, None), (500, 900, None), (600, 1, 7)]
     rows = [row(600, [0, 1], ms, session_id=1, e2e_ms=e2e, delay=delay) for ms, e2e, delay in turns]
     trace = read(rows)
-    assert trace.previous_turn.tolist() == [-1, 0, 1, -1, 3]
-    assert trace.think_ns.tolist() == [-1, 0, 250 * 10**6, -1, 7 * 10**6]
+    assert trace.previous_turn.tolist() == [-1, 0, 1, 1, 3]
+    # The second turn is logged 0.4 ms too early, which comes off the next think time.
+    assert trace.think_ns.tolist() == [-1, 0, 249_600_000, 349_600_000, 7 * 10**6]
 
 
 def test_formats_give_what_they_log(read):
@@ -101,11 +102,13 @@ def test_formats_give_what_they_log(read):
     assert trace.observations() == {"cached_tokens": [32]}
 
 
-def test_weka_states_its_own_waits(read, cli, save, tmp_path):
+def test_a_subagent_that_starts_in_mid_reply_counts_from_its_parents_request(
+    read, cli, save, tmp_path
+):
     path = save([weka([turn(0, api_time=30, ttft=1.5), subagent(10, [turn(0)])])])
     trace = read_trace(path)
     assert trace.observations() == {"ttft_ms": [1500, None], "e2e_ms": [30_000, None]}
-    assert trace.previous_turn.tolist() == [-1, 0]
+    assert trace.also_waits.by_request() == {1: [(0, 10 * 10**9, True)]}
     cli("convert", path, "--out", tmp_path / "out.parquet")
     assert contents(read_trace(tmp_path / "out.parquet")) == contents(trace)
 

@@ -41,13 +41,13 @@ def test_copies_follow_the_traces_own_rate():
 
 
 def test_the_load_is_steady_from_the_start_and_long_gaps_are_cut():
-    trace = steady_sessions(conversations(range(5), (10, 10, 86_400)), 500, 1800, seed=0)
+    trace = steady_sessions(conversations(range(5), (10, 10, 86_400)), 500, 1800, 0, 300 * 10**9)
     check_invariants(trace)
-    arrival_s = trace.arrival_ns[trace.lead_in :] / 1e9
+    arrival_s = trace.arrival_ns[trace.lead_in : -trace.spare] / 1e9
     counts = np.histogram(arrival_s, 6)[0]
     assert trace.duration_s == pytest.approx(1800, abs=2)
     assert counts == pytest.approx([500 * 300 / ((10 + 10 + 300) / 3)] * 6, rel=0.1)
-    later = trace.previous_turn >= 0
+    later = trace.arrival_ns[trace.previous_turn] * (trace.previous_turn >= 0) > 0
     assert set((trace.arrival_ns - trace.arrival_ns[trace.previous_turn])[later] // 10**9) == {
         10,
         300,
@@ -99,9 +99,3 @@ def test_a_trace_without_conversations_has_no_sessions():
     rows = [{"timestamp": 1000 * n, "input_length": 9, "output_length": 1} for n in range(9)]
     with pytest.raises(kvreplay.DataError, match="needs conversations"):
         kvreplay.run(rows, sessions=3)
-
-
-@pytest.mark.parametrize("command", [kvreplay.curve, kvreplay.run])
-def test_a_time_to_live_above_the_longest_gap_is_warned_of(demo, command):
-    summary = command(demo, sessions=5, duration="2min", ttl="1h").summary
-    assert sum("seems to bridge them all" in each for each in summary.warnings) == 1

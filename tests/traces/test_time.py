@@ -148,11 +148,3 @@ def test_an_implausible_pace_in_an_assumed_unit_leaves_the_load_unknown(gap, cou
     assert unknown(read_trace(rows)) == (["implausible_pace"] if warning else [])
     assert read_trace(rows, time_unit="ms").warnings == ()
     assert read_trace(rows.rename({"timestamp": "timestamp_ms"})).warnings == ()
-
-
-def test_follow_turns_answers_the_warning_that_advises_it(cli, tmp_path):
-    row = '{"session_id": 1, "input_length": 9, "output_length": 2, %s}\n'
-    (tmp_path / "t.jsonl").write_text(row % '"timestamp": 0' + row % '"delay": 5')
-    run = "run", tmp_path / "t.jsonl", "--prompts", "whole"
-    assert "--follow-turns waits" in cli(*run).err
-    assert "--follow-turns" not in cli(*run, "--follow-turns").err

@@ -6,6 +6,7 @@ import numpy as np
 from msgspec import structs
 
 from kvreplay.evaluate.figures import serving_figures
+from kvreplay.evaluate.judge import Judge
 from kvreplay.evaluate.summary import Serving, merit
 from kvreplay.experiment.layouts import Layout
 from kvreplay.experiment.scenario import Scenario
@@ -14,9 +15,7 @@ from kvreplay.plugins.interfaces import Router
 from kvreplay.plugins.loading import Plugin
 from kvreplay.progress import Progress
 from kvreplay.serving.routing.options import CACHE_AWARE_ROUTERS
-from kvreplay.serving.simulate import simulate
 from kvreplay.serving.spec import Watch
-from kvreplay.trace.tools.subset import take
 from kvreplay.words.notices import Notice, notice
 
 _MUCH_LOST = 0.25  # of the ceiling's hits
@@ -67,15 +66,15 @@ def _advice(
         return None
     experiment, spec, scope = scenario.experiment, scenario.spec(layout), ""
     stop = traffic.trace.lead_in + _MOST_REQUESTS
-    is_cut = len(traffic.trace) > stop
-    if is_cut:
-        traffic = traffic.of_trace(take(traffic.trace, np.arange(stop)))
+    if is_cut := traffic.end > stop:
+        lead_in = max(traffic.trace.lead_in, int(traffic.load.warmup * stop))
+        traffic = traffic.part(np.arange(lead_in), np.arange(lead_in, stop))
         scope = f" on the first {_MOST_REQUESTS:,} requests"
-    workload = traffic.workload(experiment.target, [experiment.router])
+    judge = Judge(traffic, experiment.target, [experiment.router])
 
     def tried(router: str | Plugin[Router]) -> Serving:
         watch, stage = Watch(experiment.target.slo), f"Trying {router}"
-        outcome = simulate(workload, spec._replace(router=router), watch, progress, stage)
+        outcome = judge.watched(spec._replace(router=router), watch, progress, stage)
         return structs.replace(
             serving_figures(traffic, scenario, layout, outcome), router=str(router)
         )

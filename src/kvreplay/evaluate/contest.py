@@ -6,7 +6,7 @@ from functools import cache
 
 import numpy as np
 
-from kvreplay.evaluate.headroom import LoadLimit, Stress, load_limit
+from kvreplay.evaluate.headroom import LoadLimit, Stress, Tried, load_limit
 from kvreplay.evaluate.peak import peak_rows, rows_from, sample_rows
 from kvreplay.evaluate.summary import Headroom, Serving, merit
 from kvreplay.experiment.layouts import Layout
@@ -38,7 +38,8 @@ def load_limits(
     def find(layout: Layout, least: float = 1.0) -> Headroom | None:
         """None if it does not hold at `least`, where that is not 1."""
         progress(f"Finding the load that {layout.name} bears", 0.0)
-        run = runs[layout][1] if peak is traffic and least == 1 else stress(layout).run_at(least)
+        is_known = peak is traffic and least == 1
+        run = Tried(traffic, runs[layout][1]) if is_known else stress(layout).run_at(least)
         if least != 1 and not stress(layout).holds(run):
             return None
         if least < 1:
@@ -49,8 +50,8 @@ def load_limits(
 
     def confirmed(layout: Layout, limit: LoadLimit | None) -> LoadLimit | None:
         """The peak in tokens need not be where the target fails first."""
-        whole = runs[layout][1]
-        for part in _checks(traffic, whole):
+        whole = Tried(traffic, runs[layout][1])
+        for part in _checks(traffic, whole.run):
             other = Stress.of(part, scenario, layout)
             if limit and not other.holds(other.run_at(limit.headroom.holds_at)):
                 found = load_limit(other, whole if part is traffic else other.run_at(1.0))
@@ -89,10 +90,10 @@ def load_limits(
 
 def _peak_of(traffic: Traffic) -> Traffic:
     """A long trace's busiest five minutes, or more, after a warm-up. A short trace itself."""
-    if len(traffic.trace) <= 2 * _FEWEST_SAMPLED or traffic.load.clients:
+    if traffic.end <= 2 * _FEWEST_SAMPLED or traffic.load.clients:
         return traffic
     lead_in, rows = sample_rows(traffic, max(_FEWEST_SAMPLED, len(peak_rows(traffic))))
-    return traffic.part(lead_in, rows) if 2 * len(rows) < len(traffic.trace) else traffic
+    return traffic.part(lead_in, rows) if 2 * len(rows) < traffic.end else traffic
 
 
 def _checks(traffic: Traffic, run: Outcome) -> Iterator[Traffic]:

@@ -10,7 +10,8 @@ from msgspec import structs
 from kvreplay.arrays import Floats, Ints
 from kvreplay.cache.policies.table import ENDLESS_BLOCKS
 from kvreplay.evaluate.fleet import PoolHistory
-from kvreplay.evaluate.judge import worst_missed
+from kvreplay.evaluate.judge import missed_at_worst
+from kvreplay.evaluate.spreads import gap_spread, spread
 from kvreplay.evaluate.summary import (
     ClassFigures,
     LatencyShares,
@@ -19,9 +20,9 @@ from kvreplay.evaluate.summary import (
     PoolLoad,
     Served,
     Serving,
-    Spread,
     Store,
 )
+from kvreplay.evaluate.tasks import task_figures
 from kvreplay.evaluate.windows import completed_rows, is_overloaded, worst_window
 from kvreplay.experiment.layouts import Layout
 from kvreplay.experiment.replica import ReplicaModel
@@ -31,11 +32,7 @@ from kvreplay.experiment.traffic import Traffic
 from kvreplay.serving import meter
 from kvreplay.serving.blocks import engine_block_size
 from kvreplay.serving.clock import TICKS_PER_MS, TICKS_PER_S
-from kvreplay.serving.histogram import middle
 from kvreplay.serving.spec import ClusterSpec, Outcome
-
-_PERCENTILES = (50, 90, 99)
-_UNKNOWN = Spread(mean=None, p50=None, p90=None, p99=None)
 
 
 class _MeasuredTime(NamedTuple):
@@ -48,8 +45,8 @@ class _MeasuredTime(NamedTuple):
 
 
 def serving_figures(traffic: Traffic, scenario: Scenario, layout: Layout, run: Outcome) -> Serving:
-    rows, target = completed_rows(run, traffic.warmup), scenario.experiment.target
-    first_tick, last_tick = _ends(traffic, run)
+    rows, target = completed_rows(run), scenario.experiment.target
+    first_tick, last_tick = _ends(run)
     duration_s = (last_tick - first_tick) / TICKS_PER_S
     tiers = scenario.tier_names(layout)
     from_outside = dict(zip(tiers, run.tier_tokens.tolist(), strict=True))
@@ -62,7 +59,7 @@ def serving_figures(traffic: Traffic, scenario: Scenario, layout: Layout, run: O
         for history, (_, replica, _) in zip(histories, scenario.pools(layout), strict=True)
     )
     span = _MeasuredTime(first_tick, duration_s, gpu_s, target)
-    served = _served(traffic, run, np.arange(traffic.warmup, len(run.finish)), span)
+    served = _served(traffic, run, np.flatnonzero(run.measured), span)
     token_bytes = scenario.pools(layout)[0][1].deployment.kv_bytes_per_token
     written = zip(tiers, run.written_tokens, strict=True)
     return Serving(
@@ -71,13 +68,14 @@ def serving_figures(traffic: Traffic, scenario: Scenario, layout: Layout, run: O
         gpus=scenario.experiment.gpus(layout),
         router=str(scenario.experiment.router),
         overloaded=is_overloaded(run, traffic, target),
-        judged_attainment=float(1 - worst_missed(traffic, target, ~run.met_slo, run.arrival)),
+        judged_attainment=float(1 - missed_at_worst(traffic, target, run)),
         duration_s=duration_s,
         memory_bound_prefills=sum(pool.memory_bound_prefills for pool in pools),
-        token_gap_ms=_gap_spread(run.gap_counts),
+        token_gap_ms=gap_spread(run.gap_counts),
         hit_tokens_by_tier={"hbm": served.hit_tokens - sum(from_outside.values())} | from_outside,
         lost_tokens=_lost_tokens(traffic, scenario.spec(layout), run, rows),
         latency_shares=_latency_shares(run, rows),
+        **task_figures(traffic, run, served.e2e_ms),
         pools=pools,
         classes=dict(_classes(traffic, target, run, span)),
         written_bytes_by_tier={name: round(tokens * token_bytes) for name, tokens in written},
@@ -86,15 +84,15 @@ def serving_figures(traffic: Traffic, scenario: Scenario, layout: Layout, run: O
 
 def served_figures(traffic: Traffic, target: Target, run: Outcome, gpus: int) -> Served:
     """Of a fleet that does not change."""
-    first_tick, last_tick = _ends(traffic, run)
+    first_tick, last_tick = _ends(run)
     duration_s = (last_tick - first_tick) / TICKS_PER_S
     span = _MeasuredTime(first_tick, duration_s, gpus * duration_s, target)
-    return _served(traffic, run, np.arange(traffic.warmup, len(run.finish)), span)
+    return _served(traffic, run, np.flatnonzero(run.measured), span)
 
 
-def _ends(traffic: Traffic, run: Outcome) -> tuple[int, int]:
-    last = max(int(run.finish[traffic.measured].max()), int(run.arrival.max()))
-    return int(run.arrival[traffic.measured].min()), last
+def _ends(run: Outcome) -> tuple[int, int]:
+    last = max(int(run.finish[run.measured].max()), int(run.arrival.max()))
+    return int(run.arrival[run.measured].min()), last
 
 
 def _served(traffic: Traffic, run: Outcome, requests: Ints, span: _MeasuredTime) -> Served:
@@ -103,7 +101,7 @@ def _served(traffic: Traffic, run: Outcome, requests: Ints, span: _MeasuredTime)
     arrival, first_token, finish = run.arrival[rows], run.first_token[rows], run.finish[rows]
     hit_tokens, met = int(run.cached_tokens[rows].sum()), int(run.met_slo[rows].sum())
     prompt_tokens = int(trace.input_tokens[requests].sum())
-    tpot_ms = _spread(((finish - first_token) / TICKS_PER_MS)[gaps > 0] / gaps[gaps > 0])
+    tpot_ms = spread(((finish - first_token) / TICKS_PER_MS)[gaps > 0] / gaps[gaps > 0])
     window = span.target.shown_window_s, span.target.fewest_in_window
     worst, gpu_s = worst_window(run, requests, span.start, *window), span.gpu_s or math.inf
     return Served(
@@ -116,9 +114,9 @@ def _served(traffic: Traffic, run: Outcome, requests: Ints, span: _MeasuredTime)
         goodput_rps=met / span.duration_s if span.duration_s else 0.0,
         preemptions=_count_among(run.preempted, requests),
         restarts=_count_among(run.restarted, requests),
-        ttft_ms=_spread((first_token - arrival) / TICKS_PER_MS),
+        ttft_ms=spread((first_token - arrival) / TICKS_PER_MS),
         tpot_ms=tpot_ms,
-        e2e_ms=_spread((finish - arrival) / TICKS_PER_MS),
+        e2e_ms=spread((finish - arrival) / TICKS_PER_MS),
         gpu_hours=span.gpu_s / 3600,
         output_tokens_per_s_per_gpu=int(trace.output_tokens[rows].sum()) / gpu_s,
         input_tokens_per_s_per_gpu=int(trace.input_tokens[rows].sum()) / gpu_s,
@@ -140,7 +138,7 @@ def _classes(
     classes = traffic.classes(target)
     for number, name in enumerate(classes.names if classes else ()):
         assert classes is not None
-        requests = np.flatnonzero(classes.of_request[traffic.measured] == number) + traffic.warmup
+        requests = np.flatnonzero((classes.of_request == number) & run.measured)
         if len(requests):
             figures = ClassFigures(
                 **structs.asdict(_served(traffic, run, requests, span)),
@@ -149,30 +147,6 @@ def _classes(
                 priority=classes.priorities[number],
             )
             yield name, figures
-
-
-def _spread(values: Floats) -> Spread:
-    if len(values) == 0:
-        return _UNKNOWN
-    found, upper, passed = [], values.copy(), 0
-    for place in (percentile / 100 * (len(values) - 1) for percentile in _PERCENTILES):
-        upper.partition(int(place) - passed)  # several times as fast as sorting
-        upper, passed = upper[int(place) - passed :], int(place)
-        above = upper[1:].min() if place % 1 else upper[0]
-        found.append(float(upper[0] + (above - upper[0]) * (place % 1)))
-    p50, p90, p99 = found
-    return Spread(mean=float(values.mean()), p50=p50, p90=p90, p99=p99)
-
-
-def _gap_spread(counts: Ints) -> Spread:
-    buckets = np.flatnonzero(counts)
-    if len(buckets) == 0:
-        return _UNKNOWN
-    gaps_ms = np.array([middle(bucket) for bucket in buckets.tolist()]) / TICKS_PER_MS
-    so_far = np.cumsum(counts[buckets])
-    p50, p90, p99 = gaps_ms[np.searchsorted(so_far, np.array(_PERCENTILES) / 100 * so_far[-1])]
-    mean = float((gaps_ms * counts[buckets]).sum() / so_far[-1])
-    return Spread(mean=mean, p50=float(p50), p90=float(p90), p99=float(p99))
 
 
 def _lost_tokens(
@@ -187,11 +161,17 @@ def _lost_tokens(
         in_whole_blocks = (
             int((np.minimum(ceiling, traffic.trace.input_tokens - 1)[rows] // size).sum()) * size
         )
+    gone = 0  # in the part of a pause that --max-think cut
+    if away := traffic.absences:
+        kept = away.kept_blocks(spec.room_blocks, spec.ttl_s) * traffic.block_size
+        is_served = (run.completed & run.measured)[away.request]
+        gone = int(np.maximum(ceiling[away.request] - kept, 0)[is_served].sum())
+    hit_tokens = int(run.cached_tokens[rows].sum())
     lost = LostTokens(
         routing=run.elsewhere_tokens,
-        capacity=run.once_cached_tokens - run.elsewhere_tokens - traffic.total(run.cached_tokens),
-        timing=in_whole_blocks - run.once_computed_tokens,
-        rejected=traffic.total(ceiling) - possible,
+        capacity=run.once_cached_tokens - run.elsewhere_tokens - hit_tokens + gone,
+        timing=in_whole_blocks - run.once_computed_tokens - gone,
+        rejected=int(ceiling[run.measured].sum()) - possible,
         hit_rule=possible - in_whole_blocks + run.once_computed_tokens - run.once_cached_tokens,
     )
     return net_of_gains(lost)

@@ -1,5 +1,6 @@
 """The most load that a deployment bears within the SLO, as a multiple of the trace's."""
 
+import math
 from bisect import bisect_left
 from typing import NamedTuple
 
@@ -18,7 +19,8 @@ from kvreplay.serving.clock import LAST_TICK, TICKS_PER_S
 from kvreplay.serving.spec import ClusterSpec, Outcome
 
 _FASTER = (1.1, 1.25, 1.5, 2.0, 3.0, 5.0, 10.0, 20.0, 50.0, 100.0, 200.0, 500.0, 1000.0)
-MOST_LOAD = _FASTER[-1]  # no more is tried
+_FEWEST_LEFT = 100  # requests; fewer could pass by luck
+_MOST_GROWN = 400_000  # requests, beyond which no more users are tried
 _SLOWER = (0.9, 0.8, 0.65, 0.5, 0.3, 0.2, 0.1, 0.03, 0.01)
 _PRECISION = 1.02
 
@@ -32,6 +34,11 @@ class LoadLimit(NamedTuple):
     headroom: Headroom
     throughput: Throughput  # in the busiest five minutes, where it holds
     requests: int  # in those
+
+
+class Tried(NamedTuple):
+    traffic: Traffic
+    run: Outcome
 
 
 class Stress(NamedTuple):
@@ -52,43 +59,48 @@ class Stress(NamedTuple):
         """A closed loop has none, and a fleet that changes follows its own."""
         return not (self.traffic.load.clients or self.spec.failures or self.spec.autoscale)
 
-    def judge(self, speedup: float) -> Judge:
-        return Judge(self.traffic.sped_up(speedup), self.target, [self.spec.router])
+    def judge(self, load: float) -> Judge:
+        return Judge(self.traffic.times(load), self.target, [self.spec.router])
 
-    def holds(self, run: Outcome) -> bool:
-        return not run.gave_up and self.target.meets(score(self.traffic, self.target, run))
-
-    def run_at(self, speedup: float) -> Outcome:
+    def run_at(self, load: float) -> Tried:
         """It gives up as soon as it cannot hold."""
-        return self.judge(speedup).simulate(self.spec, self.target.allowed_missed)
+        judge = self.judge(load)
+        return Tried(judge.traffic, judge.simulate(self.spec, self.target.allowed_missed))
+
+    def holds(self, tried: Tried) -> bool:
+        traffic, run = tried
+        return not run.gave_up and self.target.meets(score(traffic, self.target, run))
 
 
-def load_limit(stress: Stress, planned: Outcome, speedup: float = 1.0) -> LoadLimit | None:
+def load_limit(stress: Stress, planned: Tried, load: float = 1.0) -> LoadLimit | None:
     """Find two steps from the `planned` run between which it changes, and bisect those.
 
-    That run may be at a `speedup` above 1, if it holds there. The limit is
-    None in a closed loop, which has no rate, and if no rate holds.
+    That run may be at a `load` above 1, if it holds there. The limit is None in a closed loop,
+    which has no rate, and if no rate holds.
     """
     if not stress.has_a_rate:
         return None
-    allowed, held = stress.target.allowed_missed, planned
+    allowed, held, traffic = stress.target.allowed_missed, planned, stress.traffic
 
-    def holds(speedup: float) -> bool:
+    def holds(load: float) -> bool:
         nonlocal held
-        if is_held := stress.holds(run := stress.run_at(speedup)):
-            held = run
+        if is_held := stress.holds(tried := stress.run_at(load)):
+            held = tried
         return is_held
 
     if stress.holds(planned):
-        steps = [each for each in _FASTER if each > speedup]
-        if speedup > 1:  # it is known to be near
+        most = max(2, _MOST_GROWN / len(traffic.trace)) if traffic.grows_by_users else math.inf
+        steps = [each for each in _FASTER if load < each <= most]
+        if load > 1 or traffic.grows_by_users:  # it is near, or each step takes longer
             high = next((each for each in steps if not holds(each)), None)
         else:
             high = next(iter(steps[bisect_left(steps, True, key=lambda s: not holds(s)) :]), None)
-        low = max(each for each in (speedup, *steps) if high is None or each < high)
+        low = max(each for each in (load, *steps) if high is None or each < high)
     else:
-        hopeless = stress.misses_when_idle[stress.traffic.measured]
-        slowest = 2 * int(planned.arrival.max()) / LAST_TICK
+        hopeless = stress.misses_when_idle[traffic.measured]
+        slowest = 2 * int(planned.run.arrival.max()) / LAST_TICK
+        if traffic.grows_by_users and not traffic.load.sessions:  # it leaves conversations out
+            slowest = _FEWEST_LEFT / traffic.requests
         rates = [] if hopeless.mean() > allowed else [s for s in _SLOWER if s > slowest]
         if not (low := next(filter(holds, rates), 0.0)):
             return None
@@ -97,15 +109,15 @@ def load_limit(stress: Stress, planned: Outcome, speedup: float = 1.0) -> LoadLi
         middle = float(f"{(low + high) / 2:.3g}")
         low, high = (middle, high) if holds(middle) else (low, middle)
     headroom = Headroom(holds_at=low, breaks_at=high)
-    return LoadLimit(headroom, *_peak_throughput(stress.traffic, held))
+    return LoadLimit(headroom, *_peak_throughput(*held))
 
 
 def _peak_throughput(traffic: Traffic, run: Outcome) -> tuple[Throughput, int]:
     """Each rate in the window where most of those tokens end, and the requests of the first."""
-    rows = completed_rows(run, traffic.warmup)
+    rows = completed_rows(run)
     rows = rows[np.argsort(run.finish[rows], kind="stable")]
     output = traffic.trace.output_tokens[rows]
-    whole = int(run.finish[rows[-1]] - run.arrival[traffic.measured].min())
+    whole = int(run.finish[rows[-1]] - run.arrival[run.measured].min())
     length = min(whole, round(USUAL_WINDOW_S * TICKS_PER_S))
     kinds = traffic.trace.input_tokens[rows] + output, output
     peaks = [each[slice(*busiest(run.finish[rows], each, length))] for each in kinds]

@@ -8,6 +8,7 @@ from kvreplay.experiment.experiment import Experiment
 from kvreplay.experiment.traffic import Traffic
 from kvreplay.trace.model import Trace
 from kvreplay.trace.read.formats.table import FORMATS
+from kvreplay.words.notices import notice
 
 
 def source_names(source: Any) -> list[str]:
@@ -22,16 +23,16 @@ def resolved_settings(experiment: Experiment, trace: Trace) -> dict[str, Any]:
     return resolved | {"block_size": trace.block_size, "time_unit": trace.time_unit}
 
 
-def trace_figures(traffic: Traffic) -> TraceFigures:
+def trace_figures(traffic: Traffic, is_served: bool = True) -> TraceFigures:
     trace = traffic.trace
     return TraceFigures(
         format=trace.format,
-        requests=len(trace),
+        requests=traffic.end,
         skipped=trace.skipped,
         block_size=trace.block_size,
         duration_s=trace.duration_s,
-        input_tokens=int(trace.input_tokens.sum()),
-        output_tokens=int(trace.output_tokens.sum()),
-        measured_requests=len(trace) - traffic.warmup,
-        notes=list(trace.notes),
+        input_tokens=int(trace.input_tokens[: traffic.end].sum()),
+        output_tokens=int(trace.output_tokens[: traffic.end].sum()),
+        measured_requests=traffic.requests,
+        notes=[*trace.notes, *[str(notice("turns_follow"))] * (is_served and traffic.clients_wait)],
     )

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from fractions import Fraction
+from functools import cached_property
 
 import numpy as np
 
@@ -11,31 +12,41 @@ from kvreplay.evaluate.windows import (
     completed_rows,
     dense,
     is_overloaded,
+    lags,
     merged_windows,
     window_numbers,
 )
 from kvreplay.experiment.target import ALL, Score, Target
 from kvreplay.experiment.traffic import Traffic
+from kvreplay.progress import Progress, ignore_progress
 from kvreplay.serving.simulate import simulate
 from kvreplay.serving.spec import ClusterSpec, Outcome, Watch, class_numbers
 
 
 def score(traffic: Traffic, target: Target, run: Outcome, first: int = 0) -> Score:
     """The requests before row `first` are not held against it."""
-    rows = completed_rows(run, traffic.warmup)
+    rows = completed_rows(run)
     return Score(
         is_overloaded(run, traffic, target),
-        worst_missed(traffic, target, ~run.met_slo, run.arrival, first),
+        missed_at_worst(traffic, target, run, first),
         float(np.percentile(run.finish[rows] - run.arrival[rows], 90)) if len(rows) else math.inf,
     )
 
 
-def worst_missed(
-    traffic: Traffic, target: Target, is_missed: Bools, arrival: Ints | None = None, first: int = 0
+def missed_at_worst(
+    traffic: Traffic, target: Target, run: Outcome, first: int = 0, by_window: bool = True
 ) -> Fraction:
-    """The share of the group that fares worst. Without `arrival`, groups are whole classes."""
-    judged = slice(max(first, traffic.warmup), None)
-    return worst_share(is_missed[judged], _groups(traffic, target, arrival, judged.start)[judged])
+    """The share of the group that fares worst: a class, or its part of a window."""
+    rows = np.flatnonzero(run.measured)
+    if rows[-1] < first:  # its users never got so far
+        return ALL
+    groups = _groups(traffic, target, rows, run.arrival if by_window else None, first)
+    return worst_share(~run.met_slo[rows[-len(groups) :]], groups)
+
+
+def worst_class_share(traffic: Traffic, target: Target, is_missed: Bools) -> Fraction:
+    class_of = class_numbers(traffic.classes(target), len(is_missed))
+    return worst_share(is_missed[traffic.measured], class_of[traffic.measured])
 
 
 def worst_share(is_missed: Bools, group_of: Ints) -> Fraction:
@@ -44,17 +55,18 @@ def worst_share(is_missed: Bools, group_of: Ints) -> Fraction:
     return Fraction(int(misses[worst]), int(sizes[worst]))
 
 
-def _groups(traffic: Traffic, target: Target, arrival: Ints | None, first: int) -> Ints:
-    """From row `first` on. Each class has its own windows, merged by its own requests."""
-    class_of = class_numbers(traffic.classes(target), len(traffic.trace))
+def _groups(traffic: Traffic, target: Target, rows: Ints, arrival: Ints | None, first: int) -> Ints:
+    """Of these rows, from `first` on. Each class has its own windows, merged by its requests."""
+    judged = slice(int(np.searchsorted(rows, first)), None)
+    class_of = class_numbers(traffic.classes(target), len(traffic.trace))[rows[judged]]
     if target.window_s is None or arrival is None:
         return class_of
-    groups, count = np.zeros_like(arrival), 0
-    windows = window_numbers(arrival[traffic.measured], target.window_s)[first - traffic.warmup :]
-    order = np.argsort(class_of[first:], kind="stable")
-    for rows in np.split(order, np.flatnonzero(np.diff(class_of[first:][order])) + 1):
-        numbers, place = dense(merged_windows(windows[rows], target.fewest_in_window))
-        groups[first + rows], count = count + place, count + len(numbers)
+    groups, count = np.zeros_like(class_of), 0
+    windows = window_numbers(arrival[rows], target.window_s)[judged]
+    order = np.argsort(class_of, kind="stable")
+    for own in np.split(order, np.flatnonzero(np.diff(class_of[order])) + 1):
+        numbers, place = dense(merged_windows(windows[own], target.fewest_in_window))
+        groups[own], count = count + place, count + len(numbers)
     return groups
 
 
@@ -64,26 +76,47 @@ class Judge:
     def __init__(
         self, traffic: Traffic, target: Target, routers: Iterable[object], first: int = 0
     ) -> None:
-        self.traffic, self.target, self.first = traffic, target, max(first, traffic.warmup)
-        self.workload = workload = traffic.workload(target, routers)
+        self.traffic, self.target, self.first = traffic, target, first
+        self.workload = traffic.workload(target, routers)
+
+    @cached_property
+    def _grouping(self) -> tuple[Ints, list[int]]:
+        """Each request's group, and the most that each can have. A last one may all miss."""
+        workload = self.workload
         # Where clients wait for replies, a request's window is known only when it is sent.
-        is_clocked = workload.clients == 0 and workload.previous_turn is None
-        self._group_of = _groups(
-            traffic, target, workload.arrival if is_clocked else None, self.first
-        ).copy()
-        self._group_sizes: list[int] = np.bincount(self._group_of[self.first :]).tolist()
-        self._group_of[: self.first] = len(self._group_sizes)  # a group that may all miss
+        is_clocked = not (workload.clients or workload.waits or workload.period)
+        rows = np.arange(0 if workload.period else workload.warmup_requests, len(workload.arrival))
+        arrival = workload.arrival if is_clocked else None
+        groups = _groups(self.traffic, self.target, rows, arrival, self.first)
+        sizes: list[int] = np.bincount(groups).tolist()
+        return np.append(np.full(len(workload.arrival) - len(groups), len(sizes)), groups), sizes
 
     def simulate(self, spec: ClusterSpec, most_missed: Fraction = ALL) -> Outcome:
         """It gives up as soon as a larger share of some group has missed the SLO."""
-        most_misses = [math.floor(most_missed * size) for size in self._group_sizes]
-        watch = Watch(self.target.slo, [*most_misses, len(self._group_of)], group_of=self._group_of)
-        return simulate(self.workload, spec, watch)
+        group_of, sizes = self._grouping
+        most_misses = [*(math.floor(most_missed * size) for size in sizes), len(group_of)]
+        return self.watched(spec, Watch(self.target.slo, most_misses, group_of=group_of))
 
     def in_full(self, spec: ClusterSpec) -> Outcome:
         """As `run` simulates it."""
         watch = Watch(self.target.slo, load_window_s=self.target.load_window_s)
-        return simulate(self.workload, spec, watch)._replace(plugins={})
+        return self.watched(spec, watch)._replace(plugins={})
+
+    def watched(
+        self, spec: ClusterSpec, watch: Watch, progress: Progress = ignore_progress, stage: str = ""
+    ) -> Outcome:
+        """Conversations start at their own rate, however slowly they are served. So where a log's
+        clients fall behind its pace, a longer log would have more of them at once, and the
+        deployment is overloaded if it could not take the requests at their logged times.
+        """
+        traffic, workload = self.traffic, self.workload
+        run = simulate(workload, spec, watch, progress, stage)
+        if run.gave_up or not (traffic.has_logged_pace and lags(run, workload.arrival)):
+            return run
+        by_clock = workload._replace(waits=None, absences=None)
+        other = simulate(by_clock, spec, Watch(watch.slo), progress, stage)
+        is_behind = is_overloaded(other, traffic.with_load(follow_turns=False), self.target)
+        return run._replace(falls_behind=is_behind)
 
     def score(self, run: Outcome) -> Score:
         return score(self.traffic, self.target, run, self.first)

@@ -20,7 +20,6 @@ from kvreplay.serving.clock import TICKS_PER_S
 from kvreplay.serving.events import DECODE_POOL
 from kvreplay.serving.replica.footprint import never_fits
 from kvreplay.serving.spec import Outcome
-from kvreplay.trace.model import NONE
 from kvreplay.trace.tree.sharing import names_conversations
 from kvreplay.words.formatting import first_few, flag
 from kvreplay.words.notices import Notice, notice
@@ -38,6 +37,7 @@ def option_notices(experiment: Experiment) -> Iterator[Notice]:
     layouts, is_sglang = experiment.layouts, experiment.engine.scheduler == "sglang"
     needs = {
         "a simulated layout": (_CLUSTER_OPTIONS, bool(layouts)),
+        "a simulated layout or --sessions": (["max_think"], layouts or experiment.load.sessions),
         "a PD layout": (_PD_OPTIONS, any(layout.decode for layout in layouts)),
         "--scheduler sglang": (["scheduler_recv_interval"], bool(layouts) and is_sglang),
         "a conditional layout": (["conditional_tokens"], any(la.conditional for la in layouts)),
@@ -92,7 +92,8 @@ def serving_notices(
         yield notice("transfer_dominates", layout=best.layout)
     elif best.completed and not (best.overloaded or best.max_load) and best.peak_busy < _LEAST_BUSY:
         load = experiment.load
-        option = "sessions" if load.sessions else "concurrency" if load.clients else "speedup"
+        option = "growth" if traffic.clients_wait else "speedup"
+        option = "sessions" if load.sessions else "concurrency" if load.clients else option
         yield notice("nearly_idle", busy=best.peak_busy, option=option)
     for tier in experiment.tiers:
         lost_to_capacity = best.lost_tokens is not None and best.lost_tokens.capacity > 0
@@ -103,9 +104,12 @@ def serving_notices(
         yield (
             notice("sticky_infers", count=count) if count < len(trace) else notice("sticky_unused")
         )
-    if experiment.load.follow_turns and (trace.previous_turn == NONE).all():
-        yield notice("follow_turns_unused")
-    yield from traffic.ttl_notices(experiment.ttl_s)
+    for option in ("follow_turns", "max_think"):
+        if experiment.options[option] and traffic.agents is None:
+            yield notice("follow_turns_unused", option=option)
+    count, clients = int(trace.conversation.max()) + 1, traffic.load.clients or 0
+    if traffic.clients_wait and count < clients:
+        yield notice("clients_idle", count=count, clients=clients)
     yield from range_notices(traffic, scenario, runs)
 
 
@@ -136,8 +140,8 @@ def unserved_notices(
     """For the layout that rejects the most requests, and for the one that sheds the most."""
     layout = max(runs, key=lambda each: runs[each].rejected.sum())
     if count := int(runs[layout].rejected.sum()):
-        why = " and ".join(_why_rejected(traffic, scenario, layout, count))
-        yield notice("rejected", count=count, requests=len(traffic.trace), why=why)
+        why = " and ".join(_why_rejected(traffic, scenario, layout, runs[layout]))
+        yield notice("rejected", count=count, requests=int(runs[layout].sent.sum()), why=why)
     layout = max(runs, key=lambda each: runs[each].shed.sum())
     if count := int(runs[layout].shed.sum()):
         why = "their pool had no replica left"
@@ -149,16 +153,17 @@ def unserved_notices(
 
 
 def _why_rejected(
-    traffic: Traffic, scenario: Scenario, layout: Layout, count: int
+    traffic: Traffic, scenario: Scenario, layout: Layout, run: Outcome
 ) -> Iterator[str]:
     trace, pools, spec = traffic.trace, scenario.experiment.pools_of(layout), scenario.spec(layout)
     context = pools[0].deployment.model.max_context_tokens
-    if too_long := int((trace.input_tokens + trace.output_tokens > context).sum()):
+    count, prompt, output = int(run.rejected.sum()), trace.input_tokens, trace.output_tokens
+    if too_long := int((prompt + output > context)[run.rejected].sum()):
         yield f"{too_long:,} exceed the model's context of {context:,} tokens"
     if too_large := count - too_long:
         # The decode pool is named if it alone would reject as many requests as the layout does.
         alone = spec._replace(pools=spec.pools[-1:] * len(pools))
-        unfit = never_fits(alone, traffic.block_size, trace.input_tokens, trace.output_tokens)
+        unfit = never_fits(alone, traffic.block_size, prompt, output)[run.rejected]
         deployment = (pool := pools[-1 if unfit.sum() >= count else 0]).deployment
         owner = "one rank's" if deployment.sharding.attention_dp else "a replica's"
         remedy = flag("kv_pool" if deployment.kv_pool else "tp", deployment.pool and pool.name)

@@ -32,13 +32,15 @@ def priced(
 ) -> Serving:
     """With its most load. That of a closed loop, or of a fleet that changes, is the one it ran."""
     experiment = scenario.experiment
-    figures = structs.replace(figures, max_load=limit and limit.headroom.holds_at)
+    if limit is not None:
+        holds_at, breaks_at = structs.astuple(limit.headroom)
+        figures = structs.replace(figures, max_load=holds_at, max_load_is_least=breaks_at is None)
     if not experiment.prices:
         return figures
     cost = scenario.hourly_cost(layout)
     hourly = float(cost.of(layout))
     if figures.fleet_changes and figures.duration_s:
-        start = int(run.arrival[traffic.measured].min())
+        start = int(run.arrival[run.measured].min())
         end = start + round(figures.duration_s * TICKS_PER_S)
         spent = (
             float(each) * PoolHistory(run, pool).replica_s(start, end)

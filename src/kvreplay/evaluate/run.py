@@ -12,6 +12,7 @@ from kvreplay.evaluate.advice import router_advice
 from kvreplay.evaluate.contest import load_limits
 from kvreplay.evaluate.figures import serving_figures
 from kvreplay.evaluate.inputs import resolved_settings, source_names, trace_figures
+from kvreplay.evaluate.judge import Judge
 from kvreplay.evaluate.notices import option_notices, replica_notices, serving_notices
 from kvreplay.evaluate.pricing import price_notices, priced
 from kvreplay.evaluate.summary import (
@@ -32,7 +33,6 @@ from kvreplay.experiment.replica import ReplicaModel
 from kvreplay.experiment.scenario import Scenario
 from kvreplay.experiment.traffic import Traffic, read_traffic
 from kvreplay.progress import Progress, ignore_progress
-from kvreplay.serving.simulate import simulate
 from kvreplay.serving.spec import Outcome, Watch
 from kvreplay.version import VERSION
 from kvreplay.words.notices import Notice, notice, worded
@@ -78,14 +78,12 @@ def evaluate(
         judged = verdict(traffic, scenario, figures, outcomes, sources, advice)
         notices += [*serving_notices(traffic, scenario, runs, figures), *thin[:1]]
         notices += [advice.notice] if advice and not advice.is_to_blame else []
-    else:
-        notices += traffic.ttl_notices(experiment.ttl_s)
     summary = Summary(
         version=VERSION,
         sources=sources,
         settings=resolved_settings(experiment, traffic.trace) | {"layout": [*outcomes] or ["none"]},
         **worded(notices),
-        trace=trace_figures(traffic),
+        trace=trace_figures(traffic, bool(layouts)),
         ceiling=_hits(traffic, replica, traffic.tokens(traffic.ceiling)),
         caches=caches,
         roofline=_roofline(traffic, scenario, cached_tokens, first.memory_bound_prefills),
@@ -103,13 +101,11 @@ def _serve(
     sizes_one_layout: bool,
 ) -> tuple[dict[Layout, Outcome], list[Serving], list[Notice]]:
     experiment, target = scenario.experiment, scenario.experiment.target
-    workload = traffic.workload(target, [experiment.router])
+    judge = Judge(traffic, target, [experiment.router])
     watch = Watch(target.slo, (), *steps_window_s, load_window_s=target.load_window_s)
     runs = {}
     for layout in experiment.layouts:
-        run = simulate(
-            workload, scenario.spec(layout), watch, progress, f"Simulating {layout.name}"
-        )
+        run = judge.watched(scenario.spec(layout), watch, progress, f"Simulating {layout.name}")
         runs[layout] = serving_figures(traffic, scenario, layout, run), run
     # A user's class is run again only where a ranking or a price needs it.
     is_wanted = (
@@ -179,7 +175,7 @@ def _roofline(traffic: Traffic, scenario: Scenario, cached: Ints, memory_bound: 
             median_prompt_tokens=median,
             threshold_tokens=replica.cost.memory_bound_below(median),
         )
-    prefills = len(trace) - traffic.warmup
+    prefills = traffic.requests
     roofs = [_roof("prefill", replica.deployment), _roof("decode", decode_replica.deployment)]
     return Roofline(
         ridge=roofs[0].ridge,

@@ -103,6 +103,21 @@ class Spread(Figures, frozen=True, kw_only=True):
     p99: float | None
 
 
+UNKNOWN_SPREAD = Spread(mean=None, p50=None, p90=None, p99=None)
+
+
+class TaskFigures(Figures, frozen=True, kw_only=True):
+    """The last three are shares of the tasks' time."""
+
+    count: Annotated[int, Meta(description="Those that began after the warm-up, and ended.")]
+    are_conversations: Annotated[
+        bool, Meta(description="The trace cannot tell a tool's wait from a person's.")
+    ]
+    model: float
+    queue: float
+    think: Annotated[float, Meta(description="Tools and, in whole conversations, people.")]
+
+
 class Store(Figures, frozen=True, kw_only=True):
     """Room for idle prefixes: one replica's, unless it is shared. A null capacity is endless."""
 
@@ -228,7 +243,7 @@ class Headroom(Figures, frozen=True, kw_only=True):
     """Multiples of the planned rate of arrivals. Each window must hold, so it can be below 1."""
 
     holds_at: float
-    breaks_at: Annotated[float | None, Meta(description="Null if no speed-up tried breaks it.")]
+    breaks_at: Annotated[float | None, Meta(description="Null if no load tried breaks it.")]
 
 
 class Serving(Served, frozen=True, kw_only=True):
@@ -268,6 +283,13 @@ class Serving(Served, frozen=True, kw_only=True):
         float | None,
         Meta(description="The most load that meets the target, as a multiple of this run's."),
     ] = None
+    max_load_is_least: Annotated[bool, Meta(description="No more than that was tried.")] = False
+    task_s: Annotated[
+        Spread, Meta(description="From a task's first request to its last reply's end.")
+    ] = UNKNOWN_SPREAD
+    tasks: Annotated[TaskFigures | None, Meta(description="Null where each request is a task.")] = (
+        None
+    )
     rank: Annotated[int, Meta(description="Among the layouts of a run; the verdict's is 0.")] = 0
 
     @property

@@ -7,7 +7,6 @@ from msgspec import structs
 
 from kvreplay.config.slo import Slo
 from kvreplay.evaluate.advice import Advice
-from kvreplay.evaluate.headroom import MOST_LOAD
 from kvreplay.evaluate.idle import IdleReplicas
 from kvreplay.evaluate.margin import is_too_close
 from kvreplay.evaluate.summary import Serving, Verdict, gpu_names, merit
@@ -118,7 +117,7 @@ def verdict(
 
 def _by_load(best: Serving, rival: Serving, is_close: bool) -> str:
     ours, theirs = (
-        f"{'at least ' * (e.max_load == MOST_LOAD)}{amount(e.max_load)}" for e in (best, rival)
+        f"{'at least ' * e.max_load_is_least}{amount(e.max_load)}" for e in (best, rival)
     )
     why = f"it carries {ours} times this load within the SLO, against {theirs} for {rival.layout}"
     if best.price_per_million_tokens:
@@ -163,7 +162,7 @@ def _size(best: Serving, target: Target, idle_misses: float) -> str:
     if times == "1":
         return f" The cluster is {'just large enough' if load >= 1 else 'a little too small'}."
     if load >= 1:
-        about = "at least" if load == MOST_LOAD else "about"
+        about = "at least" if best.max_load_is_least else "about"
         return f" The cluster is {about} {times} times as large as the traffic needs."
     return f" The traffic needs about {times} times the GPUs."
 

@@ -20,8 +20,9 @@ class Window(NamedTuple):
     missed: int
 
 
-def completed_rows(run: Outcome, warmup: int) -> Ints:
-    return np.flatnonzero(run.completed[warmup:]) + warmup
+def completed_rows(run: Outcome) -> Ints:
+    """Of the measured requests."""
+    return np.flatnonzero(run.completed & run.measured)
 
 
 def window_numbers(arrival: Ints, window_s: float) -> Ints:
@@ -73,9 +74,19 @@ def busiest(times: Ints, amounts: Ints, length: int) -> tuple[int, int]:
     return int(firsts[last]), last + 1
 
 
+def lags(run: Outcome, logged: Ints) -> bool:
+    """Whether the requests of some window were sent much later than at these times."""
+    length = min(USUAL_WINDOW_S * TICKS_PER_S, int(np.ptp(logged)))
+    place = dense(window_numbers(logged, USUAL_WINDOW_S))[1]
+    lag = np.bincount(place, run.arrival - logged) / np.maximum(np.bincount(place), 1)
+    return bool(lag.max() > _MOST_BACKLOG * length)
+
+
 def is_overloaded(run: Outcome, traffic: Traffic, target: Target) -> bool:
     """Whether requests come faster than they are served. A closed loop bounds its own queue."""
-    rows = completed_rows(run, traffic.trace.lead_in)
+    rows = np.flatnonzero(run.completed[traffic.trace.lead_in :]) + traffic.trace.lead_in
+    if run.falls_behind:
+        return True
     if len(rows) < 4 or traffic.load.clients:
         return False
     rows = rows[np.argsort(run.arrival[rows], kind="stable")]
@@ -84,7 +95,9 @@ def is_overloaded(run: Outcome, traffic: Traffic, target: Target) -> bool:
     limit = target.slo.ttft_s * TICKS_PER_S
 
     place = window_numbers(arrival, USUAL_WINDOW_S)
-    is_long = wait > max(limit, _MOST_BACKLOG * USUAL_WINDOW_S * TICKS_PER_S)
+    # Clients who wait send less as the queue grows, so it stands still where it would have grown.
+    backlog_s = 0 if traffic.clients_wait else _MOST_BACKLOG * USUAL_WINDOW_S
+    is_long = wait > max(limit, backlog_s * TICKS_PER_S)
     if (2 * np.bincount(place, is_long) > np.maximum(np.bincount(place), LEAST_IN_WINDOW)).any():
         return True
 

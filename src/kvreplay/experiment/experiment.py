@@ -32,7 +32,8 @@ class LoadSettings:
     sessions: int | None
     duration_s: float  # how long `sessions` run
     clients: int | None  # given: a closed loop
-    follow_turns: bool
+    follow_turns: bool | None  # None until the trace is known
+    max_think_s: float | None
     partial_blocks: bool
     reuse_replies: bool
 

@@ -60,11 +60,18 @@ class ReplayOptions(Options, frozen=True, kw_only=True):
     sessions: Annotated[
         Annotated[int, Meta(ge=1, le=10**7)] | None,
         Topic.LOAD(
-            "A steady load of so many conversations at a time, drawn from the trace's.", "N"
+            "A steady load of so many users, each holding one conversation after another.", "N"
         ),
     ] = None
     duration: Annotated[
         str | float | None, Topic.LOAD("How long --sessions runs. [default: 30min]", "TIME")
+    ] = None
+    max_think: Annotated[
+        str | float | None,
+        Topic.LOAD(
+            "Cut longer pauses between turns to this. [default: 5min under --sessions, or none]",
+            "TIME|none",
+        ),
     ] = None
 
     def __post_init__(self) -> None:
@@ -167,8 +174,12 @@ class ServingOptions(Options, frozen=True, kw_only=True):
         Topic.LOAD("A closed loop of this many clients, instead of the trace's clock.", "CLIENTS"),
     ] = None
     follow_turns: Annotated[
-        bool, Topic.LOAD("A turn waits for the last reply, plus the think time.")
-    ] = False
+        bool | None,
+        Topic.LOAD(
+            "A turn waits for the replies before it, plus the think time. [default: if the trace "
+            "has think times, and under --sessions]"
+        ),
+    ] = None
     class_by: Annotated[
         str | None,
         Topic.CLASSES("Give figures for each value of this column of the trace.", "COLUMN"),

@@ -38,6 +38,7 @@ from kvreplay.plugins.loading import Plugin, choose, is_object
 from kvreplay.serving.build import QUEUES, SCHEDULERS
 from kvreplay.serving.fleet.options import LONGEST_S, AutoscaleOptions, Failure
 from kvreplay.serving.routing.options import ROUTER_OPTIONS, parse_router, router_name
+from kvreplay.trace.limits import MAX_DELAY_NS
 from kvreplay.trace.options import TraceOptions
 from kvreplay.words.notices import notice
 
@@ -194,9 +195,18 @@ def _load(replay: ReplayOptions, serving: ServingOptions, reading: TraceOptions)
         duration_s=duration_s,
         clients=serving.concurrency,
         follow_turns=serving.follow_turns,
+        max_think_s=_max_think_s(replay),
         partial_blocks=replay.partial_blocks,
         reuse_replies=replay.reuse_replies,
     )
+
+
+def _max_think_s(replay: ReplayOptions) -> float | None:
+    usual = "5min" if replay.sessions else "none"
+    given = usual if replay.max_think is None else replay.max_think
+    if str(given).strip().lower() == "none":
+        return None
+    return min(parse_seconds(given, "--max-think", BARE_PERIOD), MAX_DELAY_NS / 1e9)
 
 
 def _check_failures(experiment: Experiment, layout: Layout) -> None:

@@ -1,6 +1,7 @@
 """A trace as caches and the simulator see it."""
 
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Iterable
 from copy import copy
 from dataclasses import replace
 from functools import cached_property
@@ -8,8 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from kvreplay.arrays import Floats, Ints, Prompts
+from kvreplay.arrays import Floats, Ints, Prompts, row_before
+from kvreplay.cache.absences import Absences, Distances
 from kvreplay.cache.build import build_cache
+from kvreplay.cache.distances import stack_distances
 from kvreplay.cache.extent import Directory
 from kvreplay.cache.hit_rule import Hybrid, hit_tokens, in_blocks_of
 from kvreplay.cache.policies.plugin import PluginPolicy
@@ -19,22 +22,28 @@ from kvreplay.errors import DeploymentError
 from kvreplay.experiment.classes import classes_of
 from kvreplay.experiment.experiment import LoadSettings
 from kvreplay.experiment.target import Target
-from kvreplay.plugins.facts import RequestFacts
+from kvreplay.plugins.facts import Agents, RequestFacts
 from kvreplay.plugins.interfaces import EvictionPolicy
 from kvreplay.plugins.loading import Plugin
 from kvreplay.progress import Progress, ignore_progress
 from kvreplay.serving.clock import DAY, LAST_TICK, TICKS_PER_S
-from kvreplay.serving.spec import Classes, Workload, limits_s
-from kvreplay.trace.model import DEFAULT_BLOCK_SIZE, NONE, Trace
+from kvreplay.serving.spec import Classes, MeasuredPeriod, Workload, limits_s
+from kvreplay.trace.model import DEFAULT_BLOCK_SIZE, Trace
 from kvreplay.trace.read.pipeline import load_trace
 from kvreplay.trace.read.stored import unanswered
 from kvreplay.trace.tools.grow import grow
-from kvreplay.trace.tools.sessions import LONGEST_GAP_NS, steady_sessions
+from kvreplay.trace.tools.sessions import steady_sessions
 from kvreplay.trace.tools.starts import resample
 from kvreplay.trace.tools.subset import take
+from kvreplay.trace.tools.turns import (
+    all_waits,
+    clock_waits,
+    parents,
+    task_numbers,
+    with_short_pauses,
+)
 from kvreplay.trace.tree.replies import assume_replies, prompts_with_replies
-from kvreplay.trace.tree.sharing import common_depths, families, names_conversations
-from kvreplay.words.notices import Notice, notice
+from kvreplay.trace.tree.sharing import common_blocks, common_depths, families, names_conversations
 
 _NOTABLE_REUSE = 0.25  # of the prompt tokens
 
@@ -43,19 +52,25 @@ class Traffic:
     def __init__(self, trace: Trace, load: LoadSettings) -> None:
         if load.reuse_replies:
             trace = assume_replies(trace)
+        if load.follow_turns is None:
+            load = replace(load, follow_turns=bool(load.sessions) or trace.has_think_times)
+        most_ns = None if load.max_think_s is None else round(load.max_think_s * 1e9)
+        self._drawn_from = trace if load.sessions else None
         if load.sessions:
             users = max(1, round(load.sessions * load.growth))
-            trace = steady_sessions(trace, users, load.duration_s, load.seed)
+            trace = steady_sessions(trace, users, load.duration_s, load.seed, most_ns)
         else:
             trace = resample(trace, load.seed) if load.resample else trace
             trace = grow(trace, load.growth, load.seed)
+            trace = trace if most_ns is None else with_short_pauses(trace, most_ns)
         self.trace = trace
         self.load = load
         self.block_size = trace.block_size or DEFAULT_BLOCK_SIZE
         # Rounded first, so that 0.29 of 100 is 29.
-        warmup = trace.lead_in + int(round(load.warmup * (len(trace) - trace.lead_in), 6))
-        self.warmup = min(warmup, len(trace) - 1)
-        self.measured = slice(self.warmup, None)
+        self.end = end = len(trace) - trace.spare
+        warmup = trace.lead_in + int(round(load.warmup * (end - trace.lead_in), 6))
+        self.warmup = min(warmup, end - 1)
+        self.measured, self.requests = slice(self.warmup, end), end - self.warmup
         self._most_hits: dict[Hybrid, Ints] = {}
         self.policies_replayed: list[EvictionPolicy] = []  # the instances of users' classes
         self._classes: dict[object, Classes | None] = {}
@@ -70,6 +85,62 @@ class Traffic:
     def ceiling(self) -> Ints:
         """Each request's hit blocks under a cache that never evicts."""
         return ceiling_blocks(self.prompts)
+
+    def distances(self, progress: Progress = ignore_progress) -> Distances:
+        """In an LRU cache, with the blocks that would have come in the cut part of a pause."""
+        trace, found = self.trace, Distances(*stack_distances(self.prompts, progress))
+        if trace.away_ns is None or not self.load.sessions:  # only those arrivals have moved
+            return found
+        seen_ns = trace.arrival_ns - trace.arrival_ns[row_before(trace.conversation)]
+        new_blocks = self.total(self.prompts.inserted - self.ceiling)
+        more = np.maximum(trace.away_ns - seen_ns, 0) * (trace.away_ns > 0) / 1e9
+        more *= new_blocks / (self.load.duration_s * (1 - self.load.warmup))
+        ends = np.cumsum(found.blocks)
+        depth = ends - (ends - found.blocks)[np.searchsorted(found.request, found.request)]
+        is_own = depth > self._common_blocks[found.request]
+        return found._replace(first=found.first + is_own * more.astype(np.int64)[found.request])
+
+    @cached_property
+    def _common_blocks(self) -> Ints:
+        return common_blocks(self.trace)
+
+    @cached_property
+    def _absences(self) -> Absences | None:
+        """On the trace's own clock."""
+        if (away_ns := self.trace.away_ns) is None or self.trace.block_size is None:
+            return None
+        rows, (request, first, blocks) = np.flatnonzero(away_ns), self.distances()
+        own = away_ns[request] > 0
+        distances = Distances(np.searchsorted(rows, request[own]), first[own], blocks[own])
+        common = self._common_blocks[rows]
+        return Absences(rows, away_ns[rows] / 1e9, common, distances, self.block_size)
+
+    @property
+    def absences(self) -> Absences | None:
+        found = self._absences
+        return found and found._replace(away_s=found.away_s / self.load.speedup)
+
+    @cached_property
+    def agents(self) -> Agents | None:
+        trace = self.trace
+        if not names_conversations(trace):
+            return None
+        return Agents(task_numbers(trace), parents(trace), trace.waits_for_tool)
+
+    @property
+    def task(self) -> Ints:
+        return self.agents.task if self.agents else self.trace.conversation
+
+    @property
+    def clients_wait(self) -> bool:
+        return bool(self.load.follow_turns) and self.agents is not None
+
+    @property
+    def has_logged_pace(self) -> bool:
+        """Whether clients who wait were logged on a real clock, with every turn's time."""
+        trace, load = self.trace, self.load
+        is_made_up = trace.has_notice("arrivals_made_up") or trace.has_notice("delay_from_arrival")
+        return self.clients_wait and not (load.sessions or load.clients or is_made_up)
 
     @cached_property
     def prompt_tokens(self) -> int:
@@ -94,8 +165,24 @@ class Traffic:
     def blocks(self, tokens: Ints) -> Ints:
         return -(-tokens // self.block_size)
 
-    def sped_up(self, factor: float) -> "Traffic":
-        return self.with_load(speedup=self.load.speedup * factor)
+    @property
+    def grows_by_users(self) -> bool:
+        """Otherwise more load is the same requests in less time."""
+        return bool(self.load.sessions) or (self.clients_wait and not self.load.clients)
+
+    def times(self, factor: float) -> "Traffic":
+        """At least this many times the load."""
+        load = self.load
+        if factor == 1 or not self.grows_by_users:
+            return self.with_load(speedup=load.speedup * factor)
+        if self._drawn_from is not None and load.sessions:
+            now = max(1, round(load.sessions * load.growth))
+            users = math.ceil(round(now * factor, 6))
+            duration_s = load.duration_s * max(1, now / users)  # or a few would pass by luck
+            more = replace(load, sessions=users, growth=1.0, duration_s=duration_s)
+            return Traffic(self._drawn_from, more)
+        count = int(self.trace.conversation.max()) + 1
+        return self.of_trace(self.trace, growth=math.ceil(round(count * factor, 6)) / count)
 
     def with_load(self, **changes: Any) -> "Traffic":
         """For changes that leave the trace as it is."""
@@ -105,22 +192,17 @@ class Traffic:
 
     def of_trace(self, trace: Trace, **changes: Any) -> "Traffic":
         """For a trace that is made from this one's, and so is not grown or drawn again."""
-        return Traffic(
-            trace, replace(self.load, growth=1.0, resample=False, sessions=None, **changes)
-        )
+        as_it_is = replace(self.load, growth=1.0, resample=False, max_think_s=None)
+        return Traffic(trace, replace(as_it_is, **changes))
 
     def part(self, lead_in: Ints, measured: Ints) -> "Traffic":
-        """Some of its requests, in order."""
+        """Some of its requests, in order. Of a steady load, it is a run with about as many."""
+        if self._drawn_from is not None:
+            share = len(measured) / (self.end - self.trace.lead_in)
+            shorter = replace(self.load, duration_s=self.load.duration_s * share, warmup=0.0)
+            return Traffic(self._drawn_from, shorter)
         trace = replace(take(self.trace, np.append(lead_in, measured)), lead_in=len(lead_in))
         return self.of_trace(trace, warmup=0.0)
-
-    def ttl_notices(self, ttl_s: float) -> Iterator[Notice]:
-        """How `--sessions` distorts the hits under this time to live."""
-        trace, ttl_ns = self.trace, ttl_s * 1e9 * self.load.speedup
-        if trace.lead_in and ttl_ns > LONGEST_GAP_NS:
-            yield notice("ttl_above_session_gaps")
-        if 0 < ttl_ns < trace.arrival_ns[trace.lead_in]:
-            yield notice("ttl_below_warmup")
 
     def rate(self, tokens: int) -> float | None:
         """Unknown for a trace without ids."""
@@ -150,10 +232,13 @@ class Traffic:
         if hybrid:
             size, lengths = hybrid.block_size, (trace.input_tokens, trace.output_tokens)
             prompts = in_blocks_of(size, prompts, self.block_size, *lengths)
+        if self.load.sessions and (absences := self.absences):  # only those arrivals have moved
+            room = ENDLESS_BLOCKS if capacity_blocks is None else capacity_blocks
+            prompts = absences.applied(prompts, size, room, ttl_s)
         capacity = ENDLESS_BLOCKS
         if capacity_blocks is not None:
             capacity = min(capacity_blocks * self.block_size // size, capacity)
-        facts = RequestFacts(prompts, trace.conversation, trace.tags)
+        facts = RequestFacts(prompts, trace.conversation, trace.tags, self.agents)
         cache = build_cache(
             Directory(prompts.parent, prompts.start),
             0,
@@ -214,13 +299,18 @@ class Traffic:
             lead_in=trace.lead_in,
             tags=trace.tags,
             classes=self.classes(target),
+            absences=self.absences,
+            agents=self.agents,
         )
+        if self.load.sessions:
+            start, last = workload.arrival[[self.warmup, self.end - 1]].tolist()
+            workload = workload._replace(period=MeasuredPeriod(start, last - start))
         if "sticky" in routers:
             workload = workload._replace(inferred_conversation=self.inferred_conversations)
-        if not self.load.follow_turns:
-            return workload
-        think = np.where(trace.think_ns == NONE, NONE, self._ticks(trace.think_ns))
-        return workload._replace(previous_turn=trace.previous_turn, think=think)
+        waits = None if trace.cut_ns is None else clock_waits(trace)
+        if self.load.follow_turns:
+            waits = all_waits(trace, keeps_gaps=not self.load.clients)
+        return workload._replace(waits=waits and waits._replace(delay=self._ticks(waits.delay)))
 
     def _ticks(self, ns: Ints) -> Ints:
         ticks_per_ns = TICKS_PER_S // 10**9

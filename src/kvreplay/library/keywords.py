@@ -46,6 +46,7 @@ class _RCPF(TypedDict, total=False):
     growth: float | None
     resample: bool | None
     duration: str | float | None
+    max_think: str | float | None
     model: PathLike | None
     engine: str | None
     cp: int | None

@@ -9,11 +9,12 @@ from kvreplay.arrays import Bools
 from kvreplay.cost.work import Phase
 from kvreplay.evaluate.run import Evaluation, evaluate
 from kvreplay.evaluate.summary import Summary
+from kvreplay.evaluate.tasks import task_times
 from kvreplay.experiment.command import ALWAYS_NAMED, command_line, worth_naming
 from kvreplay.experiment.options import RUN_OPTIONS
 from kvreplay.experiment.replica import ReplicaModel
 from kvreplay.experiment.resolve import resolve
-from kvreplay.files.saved import CURVE, LATENCIES, REQUESTS
+from kvreplay.files.saved import CURVE, LATENCIES, REQUESTS, TASKS
 from kvreplay.library.keywords import RunKeywords
 from kvreplay.library.result import Analysis
 from kvreplay.plugins.interfaces import Plugins
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 _LATENCY_COLUMNS = (
     *("layout", "sent_s", "rejected", "met_slo", "replica", "decode_replica", "hit_tokens"),
     *("queue_ms", "prefill_ms", "transfer_ms", "ttft_ms", "tpot_ms", "e2e_ms", "shed", "restarts"),
+    "measured",
 )
 
 
@@ -71,11 +73,10 @@ class Result(Analysis[Summary]):
         import polars as pl
 
         tables = {REQUESTS: self.requests}
-        if self.latencies:
-            tables[LATENCIES] = pl.concat(
-                frame.select(pl.lit(layout).alias("layout"), pl.all())
-                for layout, frame in self.latencies.items()
-            )
+        by_layout = {LATENCIES: self.latencies, TASKS: self.tasks if self._traffic.agents else {}}
+        for name, frames in by_layout.items():
+            if named := [f.select(pl.lit(k).alias("layout"), pl.all()) for k, f in frames.items()]:
+                tables[name] = pl.concat(named)
         if self.trace.block_size is not None:
             lru = lru_curve(self._traffic, self._replica.hybrid, progress)
             tables[CURVE] = lru.table(self._replica.block_bytes)
@@ -92,7 +93,7 @@ class Result(Analysis[Summary]):
             {
                 "request": index,
                 "conversation": trace.conversation,
-                "warmup": index < self._traffic.warmup,
+                "warmup": (index < self._traffic.warmup) | (index >= self._traffic.end),
                 "arrival_s": trace.arrival_ns / (1e9 * self._traffic.load.speedup),
                 "input_tokens": trace.input_tokens,
                 "output_tokens": trace.output_tokens,
@@ -112,13 +113,17 @@ class Result(Analysis[Summary]):
             ),
             pl.Series("source_row", trace.source_row if trace.source_row is not None else index),
         )
+        if "task" not in trace.tags:  # the user's own column keeps its name
+            frame = frame.with_columns(task=pl.Series(self._traffic.task))
         columns = trace.tag_columns([*frame.columns, *_LATENCY_COLUMNS])
-        return frame.with_columns(
+        frame = frame.with_columns(
             pl.Series(columns[name], tag.values, pl.DataType.from_python(tag.kind)).gather(
                 tag.codes
             )
             for name, tag in trace.tags.items()
         )
+        shown = [index < self._traffic.end, *(run.sent for run in self.outcomes.values())]
+        return frame.filter(np.logical_or.reduce(shown)) if trace.spare else frame
 
     @property
     def plugins(self) -> dict[str, Plugins]:
@@ -132,6 +137,14 @@ class Result(Analysis[Summary]):
     def latencies(self) -> "dict[str, pl.DataFrame]":
         """By layout. Each joins `requests` on `request`; one that was not served has nulls."""
         return {layout: self._latencies(run) for layout, run in self.outcomes.items()}
+
+    @cached_property
+    def tasks(self) -> "dict[str, pl.DataFrame]":
+        """By layout, a row a task: what an agent does between two inputs from a person."""
+        import polars as pl
+
+        runs = self.outcomes.items()
+        return {name: pl.DataFrame(task_times(self._traffic, run)._asdict()) for name, run in runs}
 
     def _phase(self, name: str, replica: ReplicaModel, phase: Phase) -> "list[pl.Expr]":
         import polars as pl
@@ -155,7 +168,7 @@ class Result(Analysis[Summary]):
 
         served, gaps = run.completed, self.trace.output_tokens - 1
         tpot_ms = (run.finish - run.first_token) / TICKS_PER_MS / np.maximum(gaps, 1)
-        return pl.DataFrame(
+        frame = pl.DataFrame(
             {
                 "request": np.arange(len(served)),
                 "sent_s": run.arrival / TICKS_PER_S,
@@ -172,5 +185,7 @@ class Result(Analysis[Summary]):
                 "e2e_ms": where(served, (run.finish - run.arrival) / TICKS_PER_MS),
                 "shed": run.shed,
                 "restarts": np.bincount(run.restarted, minlength=len(served)),
+                "measured": run.measured,
             }
         )
+        return frame.filter(run.sent) if self.trace.spare else frame

@@ -28,11 +28,20 @@ class Tag(NamedTuple):
         return next((type(value) for value in self.values if value is not None), str)
 
 
+class Agents(NamedTuple):
+    """An element a request."""
+
+    task: Ints
+    parent: Ints  # -1 for none
+    waits_for_tool: Ints | None
+
+
 @dataclass(frozen=True, eq=False)
 class RequestFacts:
     prompts: Prompts
     conversation: Ints
     tags: Mapping[str, Tag]
+    agents: Agents | None = None
     slos: tuple[Slo, ...] = field(default=())  # by class
     class_of: Ints | None = None  # by request
 
@@ -41,6 +50,17 @@ class RequestFacts:
 
     def tags_of(self, request: int) -> dict[str, Any]:
         return {name: tag.values[tag.codes[request]] for name, tag in self.tags.items()}
+
+    def task_of(self, request: int) -> int:
+        return int((self.agents.task if self.agents else self.conversation)[request])
+
+    def parent_of(self, request: int) -> int | None:
+        parent = int(self.agents.parent[request]) if self.agents else -1
+        return None if parent < 0 else parent
+
+    def waits_for_tool(self, request: int) -> bool | None:
+        calls = self.agents and self.agents.waits_for_tool
+        return None if calls is None else bool(calls[request])
 
     def slo_of(self, request: int) -> Slo:
         return self.slos[0 if self.class_of is None else self.class_of[request]]

@@ -14,6 +14,14 @@ if TYPE_CHECKING:
     from kvreplay.config.slo import Slo
     from kvreplay.plugins.facts import RequestFacts
 
+    class _HasFacts(Protocol):
+        @property
+        def request(self) -> int: ...
+        @property
+        def conversation(self) -> int: ...
+        @property
+        def _facts(self) -> RequestFacts | None: ...
+
 
 class _Shown(Struct, frozen=True, order=True, gc=False):
     """What a plug-in is shown. `_facts` looks up the rest of a request, when that is read."""
@@ -23,7 +31,31 @@ class _Shown(Struct, frozen=True, order=True, gc=False):
         return f"{type(self).__name__}({', '.join(f'{n}={getattr(self, n)!r}' for n in names)})"
 
 
-class CachedPrefix(_Shown, frozen=True):
+class _OfRequest(_Shown, frozen=True):
+    """What can be looked up about a request. A prefix has that of the last one to use it."""
+
+    @property
+    def tags(self: "_HasFacts") -> Mapping[str, Any]:
+        """Its value in each column of `--keep` and `--class-by`; None if it has none."""
+        return {} if self._facts is None else self._facts.tags_of(self.request)
+
+    @property
+    def task(self: "_HasFacts") -> int:
+        """Its task's number, as in `Result.tasks`."""
+        return self.conversation if self._facts is None else self._facts.task_of(self.request)
+
+    @property
+    def parent(self: "_HasFacts") -> int | None:
+        """The request that it follows: its agent's last, or the one that started its agent."""
+        return None if self._facts is None else self._facts.parent_of(self.request)
+
+    @property
+    def waits_for_tool(self: "_HasFacts") -> bool | None:
+        """Whether its reply calls a tool, so that its agent will be back. None if unknown."""
+        return None if self._facts is None else self._facts.waits_for_tool(self.request)
+
+
+class CachedPrefix(_OfRequest, frozen=True):
     """The end of a cached prefix, which no request is using and nothing cached extends."""
 
     created: int  # an order, not a time: higher is later
@@ -33,11 +65,6 @@ class CachedPrefix(_Shown, frozen=True):
     request: int  # the last of them
     prompt_blocks: int  # the length of that request's cached prompt
     _facts: "RequestFacts | None" = None
-
-    @property
-    def tags(self) -> Mapping[str, Any]:
-        """Those of the last request to use it."""
-        return {} if self._facts is None else self._facts.tags_of(self.request)
 
     @property
     def conversation(self) -> int:
@@ -62,7 +89,7 @@ class EvictionPolicy(ABC):  # noqa: B024
         return 0.0
 
 
-class Request(_Shown, frozen=True):
+class Request(_OfRequest, frozen=True):
     """A request as it reaches a router or a queue."""
 
     request: int  # its row in `Result.requests`
@@ -71,11 +98,6 @@ class Request(_Shown, frozen=True):
     output_tokens: int  # a real scheduler does not know this
     conversation: int
     _facts: "RequestFacts | None" = None
-
-    @property
-    def tags(self) -> Mapping[str, Any]:
-        """Its value in each column of `--keep` and `--class-by`; None if it has none."""
-        return {} if self._facts is None else self._facts.tags_of(self.request)
 
     @property
     def turn(self) -> int:

@@ -1,4 +1,4 @@
-"""When requests arrive: by the trace's clock, or in answer to completions."""
+"""When requests arrive: by the trace's clock, or when their waits for others are over."""
 
 # Compiled by mypyc.
 from librt.vecs import vec
@@ -8,14 +8,15 @@ from kvreplay.cache.extent import NONE
 from kvreplay.cache.vectors import filled
 from kvreplay.serving.clock import LAST_TICK
 from kvreplay.serving.events import ARRIVAL, EventQueue
+from kvreplay.serving.replica.sequence import Sequence
 from kvreplay.serving.spec import Workload
 
 
 class Arrivals:
     """Schedules each request's ARRIVAL.
 
-    An opener is a request that waits for no other, and a follower is a later turn that does. In a
-    closed loop, a client sends an opener and all its followers before it takes the next opener.
+    An opener is a request that waits for no other. In a closed loop, a client sends an opener and
+    all that follows from it before it takes the next opener.
     """
 
     def __init__(self, workload: Workload, events: EventQueue) -> None:
@@ -24,60 +25,87 @@ class Arrivals:
         self.clients: i64 = workload.clients
         self.events = events
         self.next_opener: i64 = 0
-        self.has_turns = workload.previous_turn is not None
-        linked = self.total if self.has_turns else 0
-        self.previous = filled(linked, NONE)
-        self.think = filled(linked, NONE)
+        self.num_open: i64 = 0  # scheduled or under way; with none, no other can come
+        self.period: i64 = NONE if workload.period is None else workload.period.length
+        self.last_send: i64 = LAST_TICK + 1  # set by the first measured request
+        waits = workload.waits
+        self.has_waits = waits is not None
+        linked = self.total if self.has_waits else 0
+        # By request.
+        self.due = filled(linked, 0)
+        self.waits_left = filled(linked, 0)
         self.opener = filled(linked, NONE)
-        self.unfinished = filled(linked, 0)  # by opener
-        self.first_follower = filled(linked, NONE)
-        self.next_follower = filled(linked, NONE)
-        if workload.previous_turn is not None and workload.think is not None:
-            self.previous = vec[i64](workload.previous_turn)
-            self.think = vec[i64](workload.think)
-            self._link_turns()
+        self.unfinished = filled(linked, 0)  # of an opener's
+        self.first_wait = filled(2 * linked, NONE)  # for its end, and then for its sending
+        # By wait.
+        self.waiter = vec[i64]([] if waits is None else waits.request)
+        self.delay = vec[i64]([] if waits is None else waits.delay)
+        self.next_wait = filled(len(self.waiter), NONE)
+        if waits is not None:
+            self._link(vec[i64](2 * waits.other + waits.from_send))
         for _ in range(min(max(self.clients, 1), self.total)):
             self._open(0)
 
-    def arrived(self, request: i64) -> None:
-        """By the trace's clock, each opener's arrival schedules the next one's."""
-        if self.clients == 0 and not self._follows(request):
+    def arrived(self, sequence: Sequence, now: i64) -> bool:
+        """Whether it is sent. By the trace's clock, each opener schedules the next one."""
+        if now > self.last_send:
+            self.num_open -= 1
+            return False
+        if self.period != NONE and sequence.measured:
+            self.last_send, self.period = now + min(self.period, LAST_TICK - now), NONE
+        if self.has_waits:
+            self._release(2 * sequence.request + 1, now)
+        if self.clients == 0 and not self._waits(sequence.request):
             self._open(0)
+        return True
 
     def finished(self, request: i64, now: i64) -> None:
         """The client has the whole reply, or the rejection."""
-        if self.has_turns:
-            follower = self.first_follower[request]
-            while follower != NONE:
-                think = self.think[follower]
-                if think != NONE:
-                    due = now + min(think, LAST_TICK + 1 - now)
-                else:
-                    due = now if self.clients else max(now, self.time[follower])
-                self.events.push(due, ARRIVAL, follower)
-                follower = self.next_follower[follower]
+        self.num_open -= 1
+        if self.has_waits:
+            self._release(2 * request, now)
             self.unfinished[self.opener[request]] -= 1
             if self.unfinished[self.opener[request]] > 0:
                 return
         if self.clients > 0:
             self._open(now)
 
-    def _follows(self, request: i64) -> bool:
-        return self.has_turns and self.previous[request] != NONE
+    def _release(self, happening: i64, now: i64) -> None:
+        wait = self.first_wait[happening]
+        while wait != NONE:
+            request, delay = self.waiter[wait], min(self.delay[wait], LAST_TICK + 1 - now)
+            self.due[request] = max(self.due[request], now + delay)
+            self.waits_left[request] -= 1
+            if self.waits_left[request] == 0:
+                self._schedule(request, self.due[request])
+            wait = self.next_wait[wait]
+
+    def _waits(self, request: i64) -> bool:
+        return self.has_waits and self.opener[request] != request
 
     def _open(self, now: i64) -> None:
-        while self.next_opener < self.total and self._follows(self.next_opener):
+        while self.next_opener < self.total and self._waits(self.next_opener):
             self.next_opener += 1
         if self.next_opener < self.total:
-            due = now if self.clients else self.time[self.next_opener]
-            self.events.push(due, ARRIVAL, self.next_opener)
+            self._schedule(self.next_opener, now if self.clients else self.time[self.next_opener])
             self.next_opener += 1
 
-    def _link_turns(self) -> None:
+    def _schedule(self, request: i64, due: i64) -> None:
+        if due <= self.last_send:
+            self.num_open += 1
+            self.events.push(due, ARRIVAL, request)
+
+    def _link(self, happenings: vec[i64]) -> None:
+        """A request goes with the last of the openers that it depends on, so none waits in vain."""
+        wait: i64 = 0
         for request in range(self.total):
-            previous = self.previous[request]
-            self.opener[request] = request if previous == NONE else self.opener[previous]
+            while wait < len(self.waiter) and self.waiter[wait] == request:
+                happening = happenings[wait]
+                self.next_wait[wait] = self.first_wait[happening]
+                self.first_wait[happening] = wait
+                self.waits_left[request] += 1
+                self.opener[request] = max(self.opener[request], self.opener[happening >> 1])
+                wait += 1
+            if self.waits_left[request] == 0:
+                self.opener[request] = request
             self.unfinished[self.opener[request]] += 1
-            if previous != NONE:
-                self.next_follower[request] = self.first_follower[previous]
-                self.first_follower[previous] = request

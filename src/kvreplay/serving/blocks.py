@@ -35,9 +35,10 @@ def spec_in_engine_blocks(spec: ClusterSpec, trace_block_size: int) -> ClusterSp
 
 
 def workload_in_engine_blocks(workload: Workload, spec: ClusterSpec) -> Workload:
-    if spec.pools[0].hybrid is None:
-        return workload
-    size = engine_block_size(spec, workload.block_size)
-    lengths = workload.input_tokens, workload.output_tokens
-    prompts = in_blocks_of(size, workload.prompts, workload.block_size, *lengths)
+    size, prompts = engine_block_size(spec, workload.block_size), workload.prompts
+    if spec.pools[0].hybrid:
+        lengths = workload.input_tokens, workload.output_tokens
+        prompts = in_blocks_of(size, prompts, workload.block_size, *lengths)
+    if workload.absences:
+        prompts = workload.absences.applied(prompts, size, spec.room_blocks, spec.ttl_s)
     return workload._replace(prompts=prompts, block_size=size)

@@ -68,7 +68,8 @@ class Builder:
         self.recorder = Recorder(workload, spec, watch, np.array(self.pool_of))
         classes = workload.classes
         slos = (classes.slos, classes.of_request) if classes else ((watch.slo,), None)
-        self.facts = RequestFacts(workload.prompts, workload.conversation, workload.tags, *slos)
+        known = workload.prompts, workload.conversation, workload.tags, workload.agents
+        self.facts = RequestFacts(*known, *slos)
         self.requests = Requests(workload, self.facts)
         self.tiers: list[list[Tier]] = [[] for _ in spec.pools[0].tiers]  # by level
         self.operations = Operations() if self.tiers else None

@@ -112,13 +112,14 @@ class SimulatedCluster:
             self.receive(subject, now)
         elif kind == NEWS:
             self.news.deliver(now)
-        elif self.recorder.num_closed < self.arrivals.total:
+        elif self.arrivals.num_open > 0:
             self.change_fleet(kind, subject, now)
         if self.events.size == 0:
             self.stop_waiting(now)
 
     def arrive(self, sequence: Sequence, now: i64) -> None:
-        self.arrivals.arrived(sequence.request)
+        if not self.arrivals.arrived(sequence, now):
+            return
         if self.size_limit.allows(sequence.num_prompt_tokens, sequence.num_output_tokens):
             self.route(sequence, now)
         else:

@@ -52,6 +52,7 @@ class Recorder:
         self.replica = filled(requests, NONE)
         self.decode_replica = filled(requests, NONE)
         self.met_slo = vec[u8](np.zeros(requests, dtype=np.uint8))
+        self.measured = vec[u8](np.zeros(requests, dtype=np.uint8))
         self.compute_bound = filled(replicas, 0)
         self.memory_bound = filled(replicas, 0)
         self.tier_tokens = filled(len(spec.pools[0].tiers), 0)
@@ -176,6 +177,7 @@ class Recorder:
     def _close(self, sequence: Sequence, met_slo: bool) -> None:
         self.arrival[sequence.request] = sequence.arrival
         self.num_closed += 1
+        self.measured[sequence.request] = 1 if sequence.measured else 0
         if met_slo:
             self.met_slo[sequence.request] = 1
         elif sequence.measured:
@@ -190,6 +192,7 @@ class Recorder:
         return Outcome(
             gave_up=self.has_given_up,
             status=np.frombuffer(memoryview(self.status), dtype=np.uint8),
+            measured=np.frombuffer(memoryview(self.measured), dtype=np.bool_),
             arrival=as_array(self.arrival),
             first_token=as_array(self.first_token),
             finish=as_array(self.finish),

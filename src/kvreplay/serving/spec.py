@@ -6,14 +6,15 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kvreplay.arrays import Bools, Floats, Ints, Prompts
+from kvreplay.arrays import Bools, Floats, Ints, Prompts, Waits
+from kvreplay.cache.absences import Absences
 from kvreplay.cache.hit_rule import Hybrid
 from kvreplay.config.slo import Slo
 from kvreplay.cost.table import StepTable
-from kvreplay.plugins.facts import Tag
+from kvreplay.plugins.facts import Agents, Tag
 from kvreplay.plugins.interfaces import CostModel, EvictionPolicy, Plugins, QueueOrder, Router
 from kvreplay.plugins.loading import Plugin
-from kvreplay.serving.events import FINISHED, REJECTED, SHED
+from kvreplay.serving.events import FINISHED, REJECTED, SHED, WAITING
 from kvreplay.serving.fleet.options import AutoscaleOptions, Failure
 from kvreplay.serving.routing.options import DEFAULT_ROUTER
 
@@ -39,6 +40,13 @@ def limits_s(slo: Slo, classes: Classes | None) -> tuple[Floats, Floats]:
     return ttft_s, tpot_s
 
 
+class MeasuredPeriod(NamedTuple):
+    """The measured part of a load that has more requests than may be sent."""
+
+    start: int  # requests that are sent from then on are measured
+    length: int  # none is sent later than this after the first of those
+
+
 class Workload(NamedTuple):
     """Requests in trace order. Times are in ticks."""
 
@@ -48,8 +56,7 @@ class Workload(NamedTuple):
     input_tokens: Ints
     output_tokens: Ints
     conversation: Ints
-    previous_turn: Ints | None = None  # given: a turn waits for this one's reply, then `think`
-    think: Ints | None = None
+    waits: Waits | None = None  # in order of request; one that has any ignores its `arrival`
     clients: int = 0  # above 0: a closed loop, which ignores `arrival`
     warmup_requests: int = 0
     inferred_conversation: Ints | None = None  # for `sticky`, where the trace names none
@@ -58,6 +65,9 @@ class Workload(NamedTuple):
     tags: Mapping[str, Tag] = {}
     classes: Classes | None = None  # given: their SLOs take the place of the `Watch`'s
     lead_in: int = 0  # as a `Trace`'s; these are among the warm-up
+    period: MeasuredPeriod | None = None  # given: it takes the place of `warmup_requests`
+    absences: Absences | None = None
+    agents: Agents | None = None
 
 
 class TierSpec(NamedTuple):
@@ -90,6 +100,15 @@ class ReplicaSpec(NamedTuple):
     ranks: int = 1  # of data-parallel attention, in a replica
     recv_interval: int = 1  # SGLang's scheduler looks for new requests every so many decode steps
 
+    def room_blocks(self, replicas: int) -> int:
+        """For idle prefixes, in so many replicas. A write-through tier repeats what is above it."""
+        ranks = replicas * self.ranks
+        room = ranks * self.idle_limit_blocks
+        for tier in self.tiers:
+            own = tier.capacity_blocks * (1 if tier.shared else ranks)
+            room = max(room, own) if tier.write_through else room + own
+        return min(room, 2**60)
+
 
 class ClusterSpec(NamedTuple):
     pools: tuple[ReplicaSpec, ...]  # the first prefills and the last decodes, so one does both
@@ -108,6 +127,12 @@ class ClusterSpec(NamedTuple):
     autoscale: AutoscaleOptions | None = None
     pools_share_gpus: bool = True  # so a replica can change from one role to the other
 
+    @property
+    def room_blocks(self) -> int:
+        """For the prefixes that a prefill can hit."""
+        pools = self.pools if self.local_prefill else self.pools[:1]
+        return sum(pool.room_blocks(pool.replicas) for pool in pools)
+
 
 class Watch(NamedTuple):
     """What to judge and record, beyond the usual."""
@@ -125,7 +150,8 @@ class Outcome(NamedTuple):
 
     gave_up: bool
     # One element a request.
-    status: NDArray[np.uint8]  # FINISHED, REJECTED or SHED, unless the simulation gave up
+    status: NDArray[np.uint8]  # FINISHED, REJECTED or SHED; WAITING if it ended before then
+    measured: Bools  # it was sent, and after the warm-up
     arrival: Ints
     first_token: Ints
     finish: Ints
@@ -160,6 +186,12 @@ class Outcome(NamedTuple):
     load: Floats | None = None  # see `LoadMeter.table`
     load_start: int = 0  # of its first window: the end of the lead-in, by the trace's clock
     written_tokens: tuple[int, ...] = ()  # to each tier, over the whole run
+    falls_behind: bool = False  # its clients wait, and it could not keep to their logged pace
+
+    @property
+    def sent(self) -> Bools:
+        was_sent: Bools = self.status != WAITING
+        return was_sent
 
     @property
     def preemptions(self) -> int:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kvreplay.arrays import Ints, Prompts
+from kvreplay.arrays import Ints, Prompts, Waits, counting_runs
 from kvreplay.cache.hit_rule import block_limits
 from kvreplay.errors import DataError
 from kvreplay.plugins.facts import Tag
@@ -50,6 +50,10 @@ REQUEST_COLUMNS = (
     RequestColumn("conversation", "conversation"),
     RequestColumn("previous_turn", "previous_turn", names_requests=True),
     RequestColumn("think_ns", "think_ns"),
+    RequestColumn("from_person", "from_person"),
+    RequestColumn("waits_for_tool", "waits_for_tool"),
+    RequestColumn("away_ns"),
+    RequestColumn("cut_ns"),
     RequestColumn("source_row"),
     RequestColumn("repeated_by", "reply_repeated_by", names_requests=True),
     RequestColumn("repeated_tokens", "reply_repeated_tokens"),
@@ -80,7 +84,7 @@ class Trace:
     tree: BlockTree
     conversation: Ints  # numbered by first arrival; a request that names none has its own
     previous_turn: Ints  # an earlier request whose reply this one waited for, or NONE
-    think_ns: Ints  # from that reply's end to this arrival; NONE where the trace does not say
+    think_ns: Ints  # the least time after that reply's end; NONE where the trace does not say
     block_size: int | None  # None in a trace without ids
     format: str
     skipped: int = 0
@@ -101,7 +105,17 @@ class Trace:
     observed_replica: Ints | None = None  # that prefilled it, as an index into replica_names
     replica_names: tuple[str, ...] = ()
     tags: Mapping[str, Tag] = field(default_factory=dict)  # the user's own columns, by name
+    also_waits: Waits | None = None  # in nanoseconds: what requests wait for besides that turn
+    # Where the trace tells a tool's wait from a person's, 1 or 0: whether the request brings a
+    # person's input, and whether its reply calls a tool.
+    from_person: Ints | None = None
+    waits_for_tool: Ints | None = None
+    # Under --max-think: how long a request's prefix was really idle, if a pause in that time has
+    # been cut, and else 0; and how much earlier the cuts make it than `arrival_ns` says.
+    away_ns: Ints | None = None
+    cut_ns: Ints | None = None
     lead_in: int = 0  # the first requests, which only bring the caches to a steady state
+    spare: int = 0  # the last ones, which only users who are ahead of the log's pace get to send
 
     def __len__(self) -> int:
         return len(self.arrival_ns)
@@ -111,7 +125,11 @@ class Trace:
 
     @property
     def duration_s(self) -> float:
-        return int(self.arrival_ns[-1] - self.arrival_ns[self.lead_in]) / 1e9
+        return int(self.arrival_ns[-1 - self.spare] - self.arrival_ns[self.lead_in]) / 1e9
+
+    @property
+    def has_think_times(self) -> bool:
+        return self.also_waits is not None or bool(self.think_ns.max() != NONE)
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -151,10 +169,25 @@ class Trace:
         found = {column.name: getattr(self, column.name) for column in REQUEST_COLUMNS}
         return {name: array for name, array in found.items() if array is not None}
 
-    def map_columns(self, change: Callable[[Ints], Ints]) -> "Trace":
-        """The caller then calls `renumbered`."""
-        changed: dict[str, Any] = {name: change(array) for name, array in self.columns().items()}
-        tags = {name: Tag(change(tag.codes), tag.values) for name, tag in self.tags.items()}
+    def select(self, rows: Ints, new_number: Callable[[Ints, Ints], Ints]) -> "Trace":
+        """These requests. A wait for one that is left out is dropped.
+
+        `new_number` is given requests of the result, and the old numbers of those that they name.
+        It returns the new numbers of those, or NONE.
+        """
+        changed: dict[str, Any] = {name: array[rows] for name, array in self.columns().items()}
+        for name in (each.name for each in REQUEST_COLUMNS if each.names_requests):
+            if name in changed:
+                naming = np.flatnonzero(changed[name] != NONE)
+                changed[name][naming] = new_number(naming, changed[name][naming])
+        changed["think_ns"][changed["previous_turn"] == NONE] = NONE
+        if waits := self.also_waits:
+            first, end = (np.searchsorted(waits.request, rows + step) for step in (0, 1))
+            waits = waits.where(counting_runs(first, end - first))
+            request = np.repeat(np.arange(len(rows)), end - first)
+            waits = waits._replace(request=request, other=new_number(request, waits.other))
+            changed["also_waits"] = Waits.joined(waits.where(waits.other != NONE))
+        tags = {name: Tag(tag.codes[rows], tag.values) for name, tag in self.tags.items()}
         return replace(self, **changed, tags=tags)
 
     def tag_columns(self, taken: Collection[str]) -> dict[str, str]:
@@ -166,17 +199,6 @@ class Trace:
                 column = f"tag_{column}"
             names[name] = column
         return names
-
-    def renumbered(self, change: Callable[[Ints], Ints]) -> "Trace":
-        """With each reference to another request changed. NONE stays."""
-        arrays = self.columns()
-        names = (each.name for each in REQUEST_COLUMNS if each.names_requests)
-        changed: dict[str, Any] = {
-            name: np.where(arrays[name] == NONE, NONE, change(arrays[name]))
-            for name in names
-            if name in arrays
-        }
-        return replace(self, **changed)
 
     def observations(self) -> dict[str, list[float | str | None]]:
         """What the log observed, by `--column` field: milliseconds, tokens and names, or None."""

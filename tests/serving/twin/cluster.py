@@ -1,5 +1,6 @@
 """The slow, obvious simulator: every step is run, and every quantity is counted afresh."""
 
+import math
 from itertools import count
 
 from caches.twin_cache import TwinRankedTier, TwinTier, prefixes
@@ -49,9 +50,9 @@ class TwinCluster:
         self.decode_router = TwinRouter(spec, self.decode)
         self.held, self.stranded, self.news, self.abandoned = [], [], [], []
         self.next_tick = 0 if script and script.tick else None
-        turns = workload.previous_turn
-        self.previous = [-1] * len(rows) if turns is None else turns.tolist()
-        self.openers = [each for each in self.sequences if self.previous[each.index] < 0]
+        self.waits = workload.waits.by_request() if workload.waits else {}
+        self.sent_at, self.closed_at, self.scheduled, self.last_send = {}, {}, set(), None
+        self.openers = [each for each in self.sequences if each.index not in self.waits]
         for sequence in self.openers[: workload.clients or None]:
             sequence.due = 0 if workload.clients else int(workload.arrival[sequence.index])
         del self.openers[: workload.clients or None]
@@ -87,7 +88,8 @@ class TwinCluster:
             self.instant(min(times))
 
     def is_open(self):
-        return not all(each.closed for each in self.sequences)
+        due = [each.due for each in self.sequences if each.due is not None]
+        return len(self.closed_at) < len(self.sent_at) or bool(due)
 
     def instant(self, now):
         self.woken, self.now = set(), now
@@ -142,7 +144,17 @@ class TwinCluster:
             self.explain_miss(sequence, rank)
 
     def arrive(self, sequence, now):
-        sequence.due, sequence.arrival, sequence.queued_at = None, now, now
+        sequence.due = None
+        if self.last_send is not None and now > self.last_send:
+            self.drop_late_openers(sequence)
+            return
+        sequence.arrival = sequence.queued_at = self.sent_at[sequence.index] = now
+        if period := self.workload.period:
+            sequence.measured = now >= period.start or sequence is self.sequences[-1]
+            if sequence.measured and self.last_send is None:
+                self.last_send = now + period.length
+        self.end_waits()
+        self.drop_late_openers(sequence)
         pools = [self.prefill, self.decode] if self.decode and sequence.output else [self.prefill]
         if not all(pool[0].kv_cache.fits(sequence, pool[0].decodes) for pool in pools):
             self.close(sequence, now)
@@ -251,19 +263,38 @@ class TwinCluster:
             sequence.source = None
 
     def close(self, sequence, now):
-        sequence.closed, workload = True, self.workload
-        for later in self.sequences:
-            if self.previous[later.index] == sequence.index:
-                think, stamp = int(workload.think[later.index]), int(workload.arrival[later.index])
-                keeps_its_time = think < 0 and not workload.clients
-                later.due = max(now, stamp) if keeps_its_time else now + max(think, 0)
-        opener = self.opener(sequence.index)
-        family = [each for each in self.sequences if self.opener(each.index) == opener]
-        if self.openers and all(member.closed for member in family):
-            self.openers.pop(0).due = now
+        sequence.closed, self.closed_at[sequence.index] = True, now
+        self.end_waits()
+        if self.openers:
+            opener = self.opener(sequence.index)
+            if all(each.closed for each in self.sequences if self.opener(each.index) == opener):
+                self.openers.pop(0).due = now
+
+    def drop_late_openers(self, sequence):
+        """Each opener looks at the next one's time, so that no tick follows the load's end."""
+        later = [e for e in self.sequences[sequence.index + 1 :] if e.index not in self.waits]
+        is_opener = sequence.index not in self.waits
+        if is_opener and later and self.last_send is not None and later[0].due > self.last_send:
+            for each in later:
+                each.due = None
+
+    def end_waits(self):
+        for index in self.waits.keys() - self.scheduled:
+            times = [
+                (self.sent_at if from_send else self.closed_at).get(other, math.inf) + delay
+                for other, delay, from_send in self.waits[index]
+            ]
+            if max(times) < math.inf:
+                self.scheduled.add(index)
+                if self.last_send is None or max(times) <= self.last_send:
+                    self.sequences[index].due = max(times)
 
     def opener(self, index):
-        return index if self.previous[index] < 0 else self.opener(self.previous[index])
+        """The last of those that it waits for, through any others."""
+        found = {index}
+        for later in range(index, -1, -1):
+            found |= {other for other, *_ in self.waits.get(later, ()) if later in found}
+        return max(found - self.waits.keys())
 
     def explain_miss(self, sequence, replica):
         has_replies = self.workload.prompts.with_reply is not None

@@ -10,11 +10,14 @@ from kvreplay.cost.profile import Profile
 from kvreplay.errors import DataError, UsageError
 from kvreplay.evaluate.inputs import source_names
 from kvreplay.evaluate.notices import option_notices, replica_notices, unserved_notices
+from kvreplay.experiment.command import worth_naming
 from kvreplay.experiment.experiment import Experiment, LoadSettings
 from kvreplay.experiment.layouts import Layout
+from kvreplay.experiment.options import RUN_OPTIONS
 from kvreplay.experiment.resolve import resolve
 from kvreplay.experiment.scenario import Scenario
 from kvreplay.experiment.traffic import read_traffic
+from kvreplay.fit.compare.options import OTHER_TRAFFIC
 from kvreplay.fit.compare.service import COMPARED_METRICS, Service
 from kvreplay.progress import Progress, ignore_progress
 from kvreplay.serving.simulate import simulate
@@ -44,7 +47,7 @@ class ServedLog:
         given = {name: value for name, value in options.items() if value is not None}
         if "gpu" not in given:
             given.pop("cost", None)  # no time is compared, and a profile is not the default GPU's
-        experiment = resolve({"layout": "colocated"} | given)
+        experiment = resolve({"layout": "colocated", "follow_turns": False} | given)
         self.sources = source_names(source)
         self.name = first_few(self.sources, 3) or "the log"
         _refuse_other_traffic(experiment)
@@ -145,8 +148,8 @@ def _as_observed(trace: Trace, load: LoadSettings) -> tuple[Service, list[Notice
 
 
 def _refuse_other_traffic(experiment: Experiment) -> None:
-    for name, default in (("speedup", 1), ("growth", 1), ("resample", False), ("sessions", None)):
-        if getattr(experiment.load, name) != default:
+    for name in worth_naming(experiment.options, *RUN_OPTIONS):
+        if name in OTHER_TRAFFIC:
             raise UsageError(f"{flag(name)} makes traffic that the log did not observe")
     if len(experiment.caches) > 1:
         raise UsageError("--cache: give the one that served the log")

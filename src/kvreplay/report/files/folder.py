@@ -16,10 +16,19 @@ import polars as pl
 from kvreplay.errors import DataError
 from kvreplay.evaluate.summary import SCHEMA_VERSION, SavedSummary, Summary
 from kvreplay.files.outputs import check_output, has_mark
-from kvreplay.files.saved import CURVE, LATENCIES, MARKS, REQUESTS, SUMMARY, TIMELINE, VERSION_KEY
+from kvreplay.files.saved import (
+    CURVE,
+    LATENCIES,
+    MARKS,
+    REQUESTS,
+    SUMMARY,
+    TASKS,
+    TIMELINE,
+    VERSION_KEY,
+)
 from kvreplay.files.turns import turn_in
 from kvreplay.fit.compare.summary import CompareSummary
-from kvreplay.report.files.migration import migrated
+from kvreplay.report.files.migration import migrated, migrated_table
 from kvreplay.search.curve.summary import CurveSummary
 from kvreplay.search.frontier.summary import FrontierSummary
 from kvreplay.search.plan.summary import PlanSummary
@@ -99,7 +108,7 @@ def _swap(folder: Path, new: Path, old: Path) -> None:
     coming = sorted((path.name for path in new.iterdir()), key=lambda name: name == SUMMARY)
     stale = [
         name
-        for name in (REQUESTS, LATENCIES, CURVE, TIMELINE)
+        for name in (REQUESTS, LATENCIES, TASKS, CURVE, TIMELINE)
         if has_mark(folder / name, MARKS[name])
     ]
     leaving = [n for n in dict.fromkeys([*reversed(coming), *stale]) if os.path.lexists(folder / n)]
@@ -152,7 +161,8 @@ class Saved:
         self._metadata(name)
         try:
             with (self.folder / name).open("rb") as file:  # a path would be read as a glob
-                return pl.read_parquet(file, columns=None if columns is None else list(columns))
+                frame = migrated_table(name, pl.scan_parquet(file), self._figures)
+                return frame.select(pl.all() if columns is None else columns).collect()
         except _READ_ERRORS as error:
             raise self.damaged(name, error) from None
 

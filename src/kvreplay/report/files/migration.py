@@ -1,8 +1,11 @@
-"""Gives a summary that an earlier release saved the figures that reports now read."""
+"""Gives what an earlier release saved the figures that reports now read."""
 
 from copy import deepcopy
 from typing import Any
 
+import polars as pl
+
+from kvreplay.files.saved import LATENCIES
 from kvreplay.words.notices import UNCODED
 
 
@@ -21,6 +24,13 @@ def migrated(saved: dict[str, Any]) -> dict[str, Any]:
     if "window" in (settings := summary.get("settings") or {}) and settings["window"] is None:
         settings["window"] = "none"  # the default then
     return summary
+
+
+def migrated_table(name: str, frame: pl.LazyFrame, summary: dict[str, Any]) -> pl.LazyFrame:
+    if name != LATENCIES or "measured" in frame.collect_schema():
+        return frame
+    warmup = summary["trace"]["requests"] - summary["trace"]["measured_requests"]
+    return frame.with_columns(measured=pl.col("request") >= warmup)
 
 
 def _migrate_layout(layout: dict[str, Any], gpu: str) -> None:

@@ -16,7 +16,7 @@ from kvreplay.report.sections.stated import Stated
 from kvreplay.words.formatting import amount, duration, latency
 
 LATENCY_COLUMNS = (
-    *("layout", "request", "sent_s", "rejected", "met_slo"),
+    *("layout", "measured", "sent_s", "rejected", "met_slo"),
     *("queue_ms", "ttft_ms", "tpot_ms", "e2e_ms"),
 )
 
@@ -34,11 +34,10 @@ def _featured(layouts: Sequence[Serving]) -> dict[str, str]:
 
 def latency_charts(summary: Summary, layouts: list[Serving], latencies: pl.DataFrame) -> Charts:
     slo, colors = Stated.of(summary.settings).slo, _featured(layouts)
-    warmup = summary.trace.requests - summary.trace.measured_requests
     names = [*colors, *(layout.layout for layout in layouts if layout.layout not in colors)]
     spreads: dict[str, list[plots.Series]] = {"ttft": [], "tpot": []}
     for name in names:
-        rows = latencies.filter(pl.col("layout") == name, pl.col("request") >= warmup)
+        rows = latencies.filter(pl.col("layout") == name, "measured")
         label, color = (name, colors[name]) if name in colors else ("other splits", plots.PALE)
         for measure, series in spreads.items():
             found = quantiles(rows[f"{measure}_ms"].drop_nulls().to_numpy()).filter(

@@ -24,6 +24,7 @@ from kvreplay.report.sections.run_tables import (
     layout_table,
     leading,
     lost_shares,
+    task_table,
     throughput_tables,
 )
 from kvreplay.report.sections.stated import (
@@ -36,11 +37,12 @@ from kvreplay.report.sections.stated import (
     trace_assumptions,
     traffic_words,
 )
-from kvreplay.words.formatting import amount, counted, latency, share, size
+from kvreplay.words.formatting import amount, counted, duration, latency, share, size
 from kvreplay.words.notices import restored
 
 CACHE, ROOFLINE = "What does the cache save?", "Compute or memory?"
 LATENCY, LOAD = "How long do requests wait?", "How does the load move?"
+TASKS = "How long does a task take?"
 FLEET, TIME = "How does the fleet change?", "Where does the time go?"
 
 
@@ -354,6 +356,21 @@ def _work(best: Serving, featured: list[Serving], stated: Stated) -> Section:
     return Section("How hard do the GPUs work?", findings, tables)
 
 
+def _task_answer(best: Serving) -> str:
+    assert best.tasks is not None
+    tasks, times = best.tasks, best.task_s
+    known = {"on average": times.mean, "at the median": times.p50, "at p90": times.p90}
+    takes = ", ".join(f"{duration(each)} {name}" for name, each in known.items() if each)
+    what, others = "what an agent does between two inputs from a person", "tools"
+    if tasks.are_conversations:
+        what, others = "a conversation, as the trace does not tell tools from people", "pauses"
+    return (
+        f"A task is {what}. With {best.layout}, one takes {takes or 'longer than the run'}. "
+        f"Of that time, {share(tasks.model)} is in the model, {share(tasks.think)} "
+        f"in {others} and {share(tasks.queue)} in queues."
+    )
+
+
 def _serving_sections(layouts: list[Serving], stated: Stated, room: Room) -> Iterator[Section]:
     best, featured = min(layouts, key=merit), leading(layouts, room.featured)
     if room.details and best.completed:
@@ -363,6 +380,8 @@ def _serving_sections(layouts: list[Serving], stated: Stated, room: Room) -> Ite
             f"Nine in ten are complete within {latency(best.e2e_ms.p90)}."
         )
         yield from (Section(LATENCY, [finding]), Section(LOAD))
+    if best.tasks and (room.details or not best.tasks.are_conversations):
+        yield Section(TASKS, [_task_answer(best)], [task_table(featured)] if room.details else [])
     if room.details:
         yield _work(best, featured, stated)
     if tables := fleet_tables(layouts):

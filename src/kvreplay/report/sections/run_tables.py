@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 
+from msgspec import structs
+
 from kvreplay.evaluate.summary import (
     Hits,
     LatencyShares,
@@ -15,7 +17,7 @@ from kvreplay.evaluate.summary import (
 )
 from kvreplay.report.sections.stated import Stated
 from kvreplay.report.tables import Row, Table, latencies, meter, table
-from kvreplay.words.formatting import amount, count, latency, price, share, size
+from kvreplay.words.formatting import amount, count, duration, latency, price, share, size
 
 _MOST_CLASSES = 12
 _MOST_LOAD = "most\nload"
@@ -73,7 +75,7 @@ def layout_table(layouts: Sequence[Serving]) -> Table:
             layout.layout,
             meter(layout.slo_attainment),
             share(layout.judged_attainment),
-            "" if layout.max_load is None else f"{amount(layout.max_load)}×",
+            "" if layout.max_load is None else _most_load(layout),
             *map(latency, (ttft.p50, ttft.p99, tpot.p50, tpot.p99, layout.e2e_ms.p90)),
             share(layout.hit_rate),
             share(layout.memory_bound_prefills / completed if completed else None),
@@ -99,6 +101,10 @@ def layout_table(layouts: Sequence[Serving]) -> Table:
     has_groups = any(each.judged_attainment != each.slo_attainment for each in layouts)
     whole = whole if any(each.max_load for each in layouts) else whole.without(_MOST_LOAD)
     return whole if has_groups else whole.without(AT_WORST)
+
+
+def _most_load(layout: Serving) -> str:
+    return f"{'>' * layout.max_load_is_least}{amount(layout.max_load)}×"
 
 
 def price_note(layouts: Iterable[Serving]) -> str:
@@ -243,6 +249,28 @@ def latency_table(layouts: Sequence[Serving]) -> Table:
     header = ["layout", *(phase.replace("_", " ") for phase in phases), "end to end\np50 / p99"]
     header += ["token gap\np50 / p99", "preemptions"]
     return table(header, rows, caption="Where the latency went.")
+
+
+def _task_time(seconds: float | None) -> str:
+    return "unknown" if seconds is None else duration(seconds)
+
+
+def task_table(layouts: Sequence[Serving]) -> Table:
+    rows = [
+        [
+            each.layout,
+            count(tasks.count),
+            *map(_task_time, structs.astuple(each.task_s)),
+            *map(share, (tasks.model, tasks.think, tasks.queue)),
+        ]
+        for each in layouts
+        if (tasks := each.tasks)
+    ]
+    others = "pauses" if any(e.tasks and e.tasks.are_conversations for e in layouts) else "tools"
+    times = [structs.astuple(each.task_s) for each in layouts if each.tasks]
+    caption = "A time is unknown where the run is too short to show it: raise --duration."
+    header = ["layout", "tasks", "mean", "p50", "p90", "p99", "model", others, "queues"]
+    return table(header, rows, caption=caption if any(None in each for each in times) else "")
 
 
 def gpu_time_table(layouts: Sequence[Serving]) -> Table:

@@ -164,7 +164,8 @@ def model_assumption(settings: Mapping[str, Any], names_replica: bool = True) ->
     if shown.get("gpu_memory_utilization") == usual_share:
         shown.pop("gpu_memory_utilization", None)
     changed = " ".join(
-        flag(name) if v is True else f"{flag(name)} {v}" for name, v in shown.items()
+        flag(name if v else f"no_{name}") if isinstance(v, bool) else f"{flag(name)} {v}"
+        for name, v in shown.items()
     )
     return "Model", f"{line}, {stated.cost} cost" + (changed and f"; with {changed}")
 

@@ -81,14 +81,13 @@ def find_curve(
     ttls = [scale.lifetime(ttl_s, progress) for ttl_s in sorted(map(parse_ttl, own.ttl))]
     notices = [*traffic.trace.doubts, *replica.notices()]
     notices += [notice("hit_rule_cost_of_curve", cost=c) for c in replica.hit_rule_cost(traffic)]
-    notices += dict.fromkeys(n for each in ttls for n in traffic.ttl_notices(each.ttl_s))
     summary = CurveSummary(
         version=VERSION,
         sources=source_names(source),
         settings=resolved | ({"cache": []} if others is None else {}),
         replayed=replica.hybrid is not None,
         **worded(notices),
-        trace=trace_figures(traffic),
+        trace=trace_figures(traffic, is_served=False),
         uncached_prefill_gpu_s=scale.uncached_gpu_s,
         ceiling=scale.point("infinite", None, endless),
         targets=[CurveTarget(share=target, point=least_for(target)) for target in own.target],
@@ -138,7 +137,7 @@ class _Scale:
 
     def lifetime(self, ttl_s: float, progress: Progress) -> Lifetime:
         traffic, hybrid = self.traffic, self.replica.hybrid
-        start_ns, end_ns = traffic.trace.arrival_ns[[traffic.warmup, -1]].tolist()
+        start_ns, end_ns = traffic.trace.arrival_ns[[traffic.warmup, traffic.end - 1]].tolist()
         held = Residency(start_ns)
         point = self.point("lru", None, traffic.replay("lru", None, hybrid, progress, ttl_s, held))
         block_size = hybrid.block_size if hybrid else traffic.block_size

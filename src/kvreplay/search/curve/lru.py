@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from kvreplay.arrays import Ints
-from kvreplay.cache.distances import stack_distances
 from kvreplay.experiment.traffic import Traffic
 from kvreplay.progress import Progress
 
@@ -53,22 +52,21 @@ class OnePassCurve(LruCurve):
 
     def __init__(self, traffic: Traffic, progress: Progress) -> None:
         super().__init__(traffic)
-        self._request, self._first, self._count = stack_distances(traffic.prompts, progress)
+        self._distances = traffic.distances(progress)
 
     def hit_tokens(self, capacity_blocks: int | None) -> Ints:
         traffic = self._traffic
         if capacity_blocks is None:
             return traffic.tokens(traffic.ceiling)
-        hits = np.clip(capacity_blocks + 1 - self._first, 0, self._count)
-        return traffic.tokens(np.bincount(self._request, hits, len(traffic.trace)).astype(np.int64))
+        return traffic.tokens(self._distances.hit_blocks(capacity_blocks, len(traffic.trace)))
 
     @cached_property
     def corners(self) -> tuple[Ints, Ints]:
         """The curve is straight between them."""
         traffic, size = self._traffic, self._traffic.block_size
-        measured = self._request >= traffic.warmup
-        request, first = self._request[measured], self._first[measured]
-        last = first + self._count[measured] - 1
+        measured = slice(*np.searchsorted(self._distances.request, [traffic.warmup, traffic.end]))
+        request, first, blocks = (column[measured] for column in self._distances)
+        last = first + blocks - 1
         # A partial last block is worth less than `size` tokens. It ends its request's last run.
         short = (traffic.ceiling * size - traffic.tokens(traffic.ceiling))[request]
         ends_short = np.flatnonzero((np.diff(request, append=-1) != 0) & (short > 0))

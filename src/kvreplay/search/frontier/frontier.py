@@ -33,6 +33,7 @@ from kvreplay.words.notices import Notice, notice, worded
 
 _MOST_LOADS, _MOST_CLIENTS_A_GPU = 10, 256
 _LEAST_TURNS = 4  # requests a client; with fewer, most of a run is its start and its end
+_USERS_A_GPU = (1, 2, 4, 8, 16, 32, 64)
 _SESSION_MULTIPLES = (1 / 8, 1 / 4, 1 / 2, 1, 2, 4)
 
 
@@ -46,6 +47,11 @@ def find_frontier(
         asked_load = replace(base.load, clients=max(own.concurrency, default=None))
         trace = read_source(source, asked_load, progress)
         trace.require_load()
+        # Clients in a closed loop are as many as the conversations at most, and mostly think.
+        waits = trace.has_think_times and base.load.follow_turns is not False
+        if waits and not (own.sessions or own.concurrency):
+            own, asked = _settings({**given, "sessions": [n * own.gpus for n in _USERS_A_GPU]})
+            base = asked.base.experiment
         loads = list(_loads(trace, own, base.load))
         space = Space(asked, replicas, loads[0].traffic.block_size)
         sweep = LoadSweep(space, executor, progress)

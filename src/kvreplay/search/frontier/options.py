@@ -24,6 +24,8 @@ class FrontierOptions(Options, frozen=True, kw_only=True):
     sessions: Annotated[
         tuple[Annotated[int, Meta(ge=1, le=10**7)], ...],
         Topic.LOAD(
-            "A steady load to try instead. Repeatable; one stands for 1/8 to 4 times it.", "N"
+            "A steady load to try instead. Repeatable; one stands for 1/8 to 4 times it. "
+            "[default: 1 to 64 a GPU, if the trace has think times]",
+            "N",
         ),
     ] = ()

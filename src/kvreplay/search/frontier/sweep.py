@@ -127,7 +127,7 @@ def _opening(load: OfferedLoad) -> OfferedLoad:
 def _figures(runner: TrialRunner, task: tuple[Point, int]) -> tuple[Served, bool] | None:
     point, gpus = task
     run = runner.plain.simulate(runner.spec(point))
-    done = completed_rows(run, runner.draws[0].warmup)
+    done = completed_rows(run)
     # A closed loop that is stuck in a queue decodes few requests at once, and so looks fast.
     queued, whole = (t[done].sum(dtype=np.float64) for t in (run.queue, run.finish - run.arrival))
     if queued > _MOST_QUEUED * whole or (score := runner.plain.score(run)).overloaded:

@@ -31,7 +31,7 @@ class Bound:
         prompt, output = workload.input_tokens, workload.output_tokens
         decoder, prefillers = spec.pools[-1], spec.pools if spec.local_prefill else spec.pools[:1]
         # With arrivals that depend on completions, the trace's order says nothing.
-        is_open_loop = workload.clients == 0 and workload.previous_turn is None
+        is_open_loop = not (workload.clients or workload.waits or workload.period)
         work_s = gap_s = front_end_s = np.zeros(len(prompt))
         if spec.cost is None:  # nothing is known of a plug-in's times
             cached = ceiling_tokens if is_open_loop else prompt
@@ -46,6 +46,8 @@ class Bound:
         too_slow = (work_s + front_end_s) * _ROUNDING > ttft_s
         too_slow |= gap_s * _ROUNDING > tpot_s
         self.hopeless = too_slow | self.rejected
+        if workload.period:  # which requests are sent depends on the deployment
+            self.hopeless, work_s = np.zeros_like(too_slow), np.zeros_like(work_s)
         measured = slice(workload.warmup_requests, None)
         self._requests = len(prompt[measured])
         class_of = class_numbers(workload.classes, len(prompt))

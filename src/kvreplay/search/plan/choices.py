@@ -5,7 +5,7 @@ from typing import NamedTuple
 from msgspec import structs
 
 from kvreplay.evaluate.figures import serving_figures
-from kvreplay.evaluate.headroom import LoadLimit, Stress, load_limit
+from kvreplay.evaluate.headroom import LoadLimit, Stress, Tried, load_limit
 from kvreplay.evaluate.notices import replica_notices, serving_notices
 from kvreplay.evaluate.pricing import price_notices, priced
 from kvreplay.executors.executor import values
@@ -20,7 +20,7 @@ from kvreplay.words.notices import Notice
 class _Examined(NamedTuple):
     planned: Outcome
     load_limit: LoadLimit | None
-    strained: Outcome  # at the rate that breaks it, if one does
+    strained: Tried  # at the rate that breaks it, if one does
 
 
 def candidate(search: Search, found: Found) -> Candidate:
@@ -59,11 +59,16 @@ def choices(
 
 def _examine(stresses: list[Stress], task: tuple[int, bool]) -> _Examined:
     stress, wants_limit = stresses[task[0]], task[1]
-    planned = strained = stress.judge(1.0).in_full(stress.spec)
+
+    def in_full(load: float) -> Tried:
+        judge = stress.judge(load)
+        return Tried(judge.traffic, judge.in_full(stress.spec))
+
+    planned = strained = in_full(1.0)
     found = load_limit(stress, planned) if wants_limit else None
     if found and (speedup := found.headroom.breaks_at or 1.0) > 1:
-        strained = stress.judge(speedup).in_full(stress.spec)
-    return _Examined(planned, found, strained)
+        strained = in_full(speedup)
+    return _Examined(planned.run, found, strained)
 
 
 def _choice(
@@ -81,7 +86,7 @@ def _choice(
         price_per_million_tokens=serving.price_per_million_tokens,
         price_per_million_output_tokens=serving.price_per_million_output_tokens,
         headroom=most_load.headroom if most_load and brief.meets_slo else None,
-        limit=limit(traffic, scenario, layout, strained, speedup),
+        limit=limit(strained.traffic, scenario, layout, strained.run, speedup),
     )
     notices = [*replica_notices(scenario, layout), *scenario.first.hit_rule_cost(traffic)]
     notices += serving_notices(traffic, scenario, {layout: run}, [serving])

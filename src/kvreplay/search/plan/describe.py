@@ -107,7 +107,7 @@ def _goal(search: Search) -> str:
     conditions = {
         f"in every {duration(target.shown_window_s)}": target.window_s is not None,
         f"on {len(runner.draws)} seeds": len(runner.draws) > 1,
-        f"at {runner.headroom:g} times the rate": runner.headroom > 1,
+        f"at {runner.headroom:g} times the load": runner.headroom > 1,
         f"with {counted(runner.spare, 'replica')} lost at the peak": runner.spare > 0,
     }
     if asked := [words for words, is_asked in conditions.items() if is_asked]:

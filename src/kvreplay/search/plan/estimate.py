@@ -39,8 +39,8 @@ class Estimator:
     def __init__(self, traffic: Traffic, target: Target, speedup: float = 1.0) -> None:
         trace = traffic.trace
         self._traffic, self._target = traffic, target
-        count = min(_SAMPLE, len(trace) - traffic.warmup)
-        self._rows = rows = np.linspace(traffic.warmup, len(trace) - 1, count).astype(np.int64)
+        count = min(_SAMPLE, traffic.requests)
+        self._rows = rows = np.linspace(traffic.warmup, traffic.end - 1, count).astype(np.int64)
         self._prompt, self._output = trace.input_tokens[rows], trace.output_tokens[rows]
         self._ttft_s, self._tpot_s = (limits[rows] for limits in traffic.limits_s(target))
         self._context = float(np.average(self._prompt + self._output / 2, weights=self._output + 1))
@@ -128,6 +128,4 @@ class Estimator:
 
 def _room(kind: ReplicaSpec, replicas: int) -> int:
     """All the pool's blocks for prefixes, down to a power of two, as no router is perfect."""
-    ranks = replicas * kind.ranks
-    tiers = sum(tier.capacity_blocks * (1 if tier.shared else ranks) for tier in kind.tiers)
-    return 1 << min(max(1, ranks * kind.idle_limit_blocks + tiers).bit_length() - 1, 50)
+    return 1 << min(max(1, kind.room_blocks(replicas)).bit_length() - 1, 50)

@@ -5,7 +5,7 @@ import numpy as np
 from kvreplay.arrays import Bools
 from kvreplay.evaluate.figures import serving_figures
 from kvreplay.evaluate.idle import IdleReplicas
-from kvreplay.evaluate.judge import worst_missed
+from kvreplay.evaluate.judge import worst_class_share
 from kvreplay.experiment.layouts import Layout
 from kvreplay.experiment.scenario import Scenario
 from kvreplay.experiment.target import Score
@@ -29,7 +29,7 @@ _WORDS: dict[Cause, tuple[str, str]] = {
 def limit(
     traffic: Traffic, scenario: Scenario, layout: Layout, run: Outcome, speedup: float
 ) -> Limit:
-    """`run` is at `speedup` times the planned rate."""
+    """The traffic is `speedup` times the planned load."""
     rejected, missed = run.rejected, run.completed & ~run.met_slo
     ttft_limit_s, _ = traffic.limits_s(target := scenario.experiment.target)
     late = missed & (run.first_token - run.arrival > ttft_limit_s * TICKS_PER_S)
@@ -46,16 +46,16 @@ def limit(
     }
     if run.shed.any():
         by_cause["shed"] = run.shed
-    requests = len(rejected) - traffic.warmup
-    shares = {cause: traffic.total(each) / requests for cause, each in by_cause.items()}
+    shares = {cause: float(each[run.measured].mean()) for cause, each in by_cause.items()}
     ranked = sorted((cause for cause in shares if shares[cause]), key=lambda c: -shares[c])
     if not ranked:
         return Limit(cause=None, misses=shares, sentence="No request misses the SLO.")
     figures = serving_figures(traffic, scenario, layout, run)
     # Misses that no rate changes are the limit only if they alone are too many.
-    if target.meets(Score(False, worst_missed(traffic, target, idle.any), 0.0)):
-        ranked.sort(key=lambda cause: -traffic.total(by_cause[cause] & ~idle.any))
-        if not traffic.total(~run.met_slo & ~idle.any):
+    if target.meets(Score(False, worst_class_share(traffic, target, idle.any), 0.0)):
+        by_load = run.measured & ~idle.any
+        ranked.sort(key=lambda cause: -int((by_cause[cause] & by_load).sum()))
+        if not (~run.met_slo & by_load).any():
             words = f"{share(sum(shares.values()))} of requests miss the SLO, and would at any rate"
             return Limit(cause=None, misses=shares, sentence=f"No load limits it: {words}.")
     state = [pool.describe_load() for pool in figures.pools]
@@ -64,7 +64,11 @@ def limit(
     if figures.overloaded:
         state.append("the queue keeps growing")
     first, *rest = ranked
-    when = "" if speedup == 1 else f"at {speedup:g} times the rate, "
+    when = (
+        ""
+        if speedup == 1
+        else f"at {speedup:g} times the {'users' if traffic.grows_by_users else 'rate'}, "
+    )
     parts = [f"{share(shares[first])} of requests {_WORDS[first][1]}"]
     parts += [f"{share(shares[cause])} {_WORDS[cause][1]}" for cause in rest]
     if rest:

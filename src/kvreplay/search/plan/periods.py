@@ -24,7 +24,7 @@ def periods(search: Search, winner: Found) -> list[Period]:
     """Each that has requests is sized alone, with the one before it as a warm-up."""
     window_s, traffic, space = search.target.window_s, search.traffic, search.space
     is_asked = space.asked.base.experiment.options["window"] is not None
-    if not is_asked or window_s is None or traffic.load.clients:
+    if not is_asked or window_s is None or traffic.load.clients or traffic.load.sessions:
         return []
     arrival = search.runner.plain.workload.arrival[traffic.measured]
     windows = window_numbers(arrival, window_s)

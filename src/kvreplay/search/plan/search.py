@@ -42,7 +42,7 @@ class Search(ABC):
         self.traffic = runner.draws[0]
         self.executor = executor
         self.progress = progress
-        self.requests = len(self.traffic.trace) - self.traffic.warmup
+        self.requests = self.traffic.requests
         self.target = runner.target
         self.floor = min(FLOOR, self.target.attainment)
         self.bound = cache(self._bound)

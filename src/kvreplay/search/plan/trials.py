@@ -6,7 +6,7 @@ from fractions import Fraction
 from functools import cached_property
 from typing import NamedTuple
 
-from kvreplay.evaluate.judge import Judge, worst_missed
+from kvreplay.evaluate.judge import Judge, missed_at_worst
 from kvreplay.evaluate.peak import peak_rows
 from kvreplay.experiment.target import ALL, Score, Target
 from kvreplay.experiment.traffic import Traffic
@@ -15,7 +15,6 @@ from kvreplay.plugins.loading import Plugin
 from kvreplay.search.plan.scaling import EXACT, Factors, scaled
 from kvreplay.search.plan.space import Point, Space
 from kvreplay.serving.clock import TICKS_PER_S
-from kvreplay.serving.events import WAITING
 from kvreplay.serving.fleet.options import Failure
 from kvreplay.serving.spec import ClusterSpec
 
@@ -77,9 +76,9 @@ class TrialRunner:
     def _strained(self) -> list[tuple[Judge, float]]:
         """With the time at which spares are lost: only the requests from then on are judged."""
         found = []
-        for traffic in self.draws:
+        for traffic in (each.times(self.headroom) for each in self.draws):
             first = peak_rows(traffic).start if self.spare and not traffic.load.clients else 0
-            judge = Judge(traffic.sped_up(self.headroom), self.target, self.routers, first)
+            judge = Judge(traffic, self.target, self.routers, first)
             found.append((judge, int(judge.workload.arrival[first]) / TICKS_PER_S))
         return found
 
@@ -89,7 +88,7 @@ def attempt(runner: TrialRunner, trial: Trial) -> Attempt:
     for judge, spec in runner.runs(trial):
         run = judge.simulate(spec, trial.most_missed)
         if run.gave_up or (score := judge.score(run)).missed > trial.most_missed:
-            return Attempt(None, ALL, len(scores) + float((run.status != WAITING).mean()))
+            return Attempt(None, ALL, len(scores) + float(run.sent.mean()))
         scores.append(score)
     worst = scores[-1]._replace(
         overloaded=any(each.overloaded for each in scores),
@@ -97,5 +96,5 @@ def attempt(runner: TrialRunner, trial: Trial) -> Attempt:
     )
     if min(trial.point.layout.counts) <= runner.spare:  # a whole pool is lost
         worst = worst._replace(missed=ALL)
-    overall = worst_missed(judge.traffic, judge.target, ~run.met_slo, first=judge.first)
+    overall = missed_at_worst(judge.traffic, judge.target, run, judge.first, by_window=False)
     return Attempt(worst if worst.missed <= trial.most_missed else None, overall, len(scores))

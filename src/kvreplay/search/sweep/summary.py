@@ -70,6 +70,10 @@ class SweepRow(Figures, frozen=True, kw_only=True):
     e2e_p50_ms: float | None = None
     e2e_p90_ms: float | None = None
     e2e_p99_ms: float | None = None
+    task_mean_s: float | None = None
+    task_p50_s: float | None = None
+    task_p90_s: float | None = None
+    task_p99_s: float | None = None
     token_gap_p99_ms: float | None = None
     pools: Annotated[
         str | None, Meta(description="A replica of each pool in words, prefill first.")

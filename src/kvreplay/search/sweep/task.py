@@ -41,9 +41,9 @@ def _replay_figures(summary: Summary) -> dict[str, Any]:
 
 def _serving_figures(summary: Summary, layout: Serving) -> dict[str, Any]:
     figures = {k: v for k, v in structs.asdict(layout).items() if k in SweepRow.__struct_fields__}
-    for latency in ("ttft", "tpot", "e2e"):
-        spread = structs.asdict(getattr(layout, f"{latency}_ms"))
-        figures |= {f"{latency}_{statistic}_ms": ms for statistic, ms in spread.items()}
+    for time, unit in (("ttft", "ms"), ("tpot", "ms"), ("e2e", "ms"), ("task", "s")):
+        spread = structs.asdict(getattr(layout, f"{time}_{unit}"))
+        figures |= {f"{time}_{statistic}_{unit}": value for statistic, value in spread.items()}
     for pool in layout.pools if len(layout.pools) > 1 else ():
         figures |= {f"{pool.role}_pool_gpu": pool.gpu, f"{pool.role}_pool_gpus": pool.gpus}
     return figures | {

@@ -11,7 +11,7 @@ from kvreplay.arrays import Ints
 from kvreplay.cache.extent import NONE, Extent
 from kvreplay.plugins.facts import RequestFacts
 from kvreplay.plugins.interfaces import Request
-from kvreplay.serving.clock import Link
+from kvreplay.serving.clock import LAST_TICK, Link
 from kvreplay.serving.events import PREFILLED, PREFILLING, WAITING
 from kvreplay.serving.spec import Workload
 
@@ -31,6 +31,9 @@ class Requests:
         self.conversation = vec[i64](workload.conversation)
         self.have_exact_lengths: bool = workload.has_exact_lengths
         self.warmup: i64 = workload.warmup_requests
+        self.measured_from: i64 = LAST_TICK + 1
+        if workload.period is not None:  # the last request counts, so that some always does
+            self.warmup, self.measured_from = len(self.chain) - 1, workload.period.start
         # Numbered from 0, the first to go.
         classes = workload.classes
         ranked = sorted(set(classes.priorities)) if classes else [0]
@@ -54,7 +57,7 @@ class Sequence:
         self.with_reply = requests.with_reply[request] if requests.has_replies else NONE
         self.conversation = requests.conversation[request]
         self.has_exact_length = requests.have_exact_lengths
-        self.measured = request >= requests.warmup
+        self.measured = request >= requests.warmup or arrival >= requests.measured_from
         self.priority = requests.priority[request] if requests.priority_levels > 1 else i64(0)
         self.facts = requests.facts
         self.shown: Request | None = None

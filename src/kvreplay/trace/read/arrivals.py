@@ -1,15 +1,17 @@
 """Arrival times for requests that the trace does not place on a common clock."""
 
+from graphlib import CycleError, TopologicalSorter
+
 import numpy as np
 
-from kvreplay.arrays import MISSING, Bools, Ints
+from kvreplay.arrays import MISSING, Bools, Ints, Waits, row_before
 from kvreplay.errors import DataError
 from kvreplay.trace.limits import MAX_TIME_NS
 from kvreplay.trace.model import NONE, Trace
 from kvreplay.trace.options import TraceOptions
-from kvreplay.trace.read.conversations import row_before
 from kvreplay.trace.read.log import Log
-from kvreplay.trace.read.rows import Rows
+from kvreplay.trace.read.rows import RowFaults, Rows
+from kvreplay.words.formatting import first_few
 from kvreplay.words.notices import notice
 
 DEFAULT_RATE = 1.0
@@ -22,15 +24,17 @@ _LONGEST_TICK_NS = 600 * 10**9
 _YEAR_NS = 365 * 86400 * 10**9
 
 
-def place_arrivals(rows: Rows, conversation: Ints, options: TraceOptions, log: Log) -> float | None:
-    """Give every row a time. `conversation` labels the rows, which are in file order.
+def place_arrivals(
+    rows: Rows, conversation: Ints, named: Waits | None, options: TraceOptions, faults: RowFaults
+) -> float | None:
+    """Give every row a time, after those that it names. The rows are in file order.
 
     Returns the rate of the conversations' starts, if they were all drawn.
     """
-    rate = options.rate or DEFAULT_RATE
+    rate, log = options.rate or DEFAULT_RATE, faults.log
     floating = rows.pop("unclocked", np.zeros(len(conversation), dtype=np.bool_))
-    if (rows["time"] == MISSING).any():
-        floating |= _follow_delays(rows, conversation, round(1e9 / rate), log)
+    if (rows["time"] == MISSING).any() or (named and _is_out_of_order(rows, named)):
+        floating |= _follow_delays(rows, conversation, named, round(1e9 / rate), faults)
     if options.rate is not None:
         floating[:] = True
     if floating.any():
@@ -46,25 +50,64 @@ def place_arrivals(rows: Rows, conversation: Ints, options: TraceOptions, log: L
     return rate if floating.all() else None
 
 
-def _follow_delays(rows: Rows, conversation: Ints, default_gap_ns: int, log: Log) -> Bools:
-    """Put each row without a time after the one before it. Says whose first turn had no time."""
+def _is_out_of_order(rows: Rows, named: Waits) -> bool:
+    time, (request, other, _, _) = rows["time"], named
+    return "not_before" in rows or bool((time[request] < time[other] + (other >= request)).any())
+
+
+def _follow_delays(
+    rows: Rows, conversation: Ints, named: Waits | None, default_gap_ns: int, faults: RowFaults
+) -> Bools:
+    """Put each row after those that it names or, if it has no time, after the one before it.
+
+    Says whose first turn had no time.
+    """
     time, before = rows["time"].tolist(), row_before(conversation).tolist()
-    delays = rows["delay"].tolist() if "delay" in rows else [MISSING] * len(time)
-    floating = np.zeros(len(time), dtype=np.bool_)
+    delays, took, floors = (
+        rows[key].tolist() if key in rows else [MISSING] * len(time)
+        for key in ("delay", "e2e", "not_before")
+    )
+    floating, waits = np.zeros(len(time), dtype=np.bool_), named.by_request() if named else {}
     for row in np.flatnonzero(rows["time"] == MISSING).tolist():
-        if before[row] == NONE:
+        if row not in waits and before[row] == NONE:
             time[row], floating[row] = 0, True
-            continue
-        gap = default_gap_ns if delays[row] == MISSING else delays[row]
-        time[row], floating[row] = time[before[row]] + gap, floating[before[row]]
+        elif row not in waits:
+            waits[row] = [(before[row], delays[row], False)]
+    moved, delays_used = 0, set[bool]()
+    for row in _in_order(waits, faults):
+        is_untimed, logged = time[row] == MISSING, time[row]
+        for other, delay, from_send in waits[row]:
+            gap = max(delay, 0) if floors[row] > 0 else 0
+            if is_untimed:
+                gap = default_gap_ns if delay == MISSING else delay
+                gap += 0 if from_send else max(took[other], 0)
+                delays_used.add(delay != MISSING)
+                floating[row] |= floating[other]
+            # Sorting keeps the file's order among equal times.
+            time[row] = max(time[row], time[other] + max(gap, other > row))
         if time[row] >= MAX_TIME_NS:
             raise DataError(_TOO_LONG)
-        if delays[row] == MISSING:
-            log.warn(notice("turn_gaps_unknown"))
-        else:
-            log.warn(notice("delay_from_arrival"))
+        moved += not is_untimed and floors[row] <= 0 and time[row] > logged + len(time)
+    for has_delay in sorted(delays_used):
+        faults.log.warn(notice("delay_from_arrival" if has_delay else "turn_gaps_unknown"))
+    if moved:
+        why = "the trace has them arrive before a request that they name"
+        faults.log.note(notice("moved_after_waits", count=moved), why)
     rows["time"] = np.array(time, dtype=np.int64)
     return floating
+
+
+def _in_order(waits: dict[int, list[tuple[int, int, bool]]], faults: RowFaults) -> list[int]:
+    """The rows that wait, each after those that it waits for."""
+    if all(other < row for row, own in waits.items() for other, _, _ in own):
+        return sorted(waits)
+    graph = {row: [other for other, _, _ in own] for row, own in waits.items()}
+    try:
+        return [row for row in TopologicalSorter(graph).static_order() if row in waits]
+    except CycleError as error:
+        first, *others = error.args[1][:0:-1]
+        through = f", through {first_few([faults.within(row) for row in others], 4)}"
+        raise faults.error(first, f"it waits for itself{through if others else ''}") from None
 
 
 def _start_at_random(time: Ints, conversation: Ints, which: Bools, rate: float, seed: int) -> int:

@@ -82,6 +82,8 @@ def settle_times(source: FileRows, options: TraceOptions) -> None:
     untimed = ~timed & ~follows
     if untimed.any() and "delay" in rows and "session" in rows and layout.common_clock:
         untimed &= (rows["delay"] == MISSING) | (rows["session"] == MISSING)
+    if "waits" in rows:
+        untimed &= rows["waits"] == MISSING
     _reject(source, untimed, f"{name} is missing or null, though other rows have one")
     if (too_large | untimed).any():
         select(rows, ~(too_large | untimed))

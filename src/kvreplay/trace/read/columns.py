@@ -86,11 +86,7 @@ class Field:
 
     def labels(self) -> Ints:
         """A number for each value of any kind, equal where they are. A null or empty one is 0."""
-        texts = (
-            "" if is_null(v) or v in ([], {}) else str(as_count(v)) for v in as_list(self.column)
-        )
-        hashes = (text and hash_bytes(text.encode(errors="surrogatepass")) for text in texts)
-        return np.array([each or 0 for each in hashes], dtype=np.int64)
+        return np.array(list(map(label, as_list(self.column))), dtype=np.int64)
 
     def id_lists(self) -> Lists:
         """A null reads as an empty list."""
@@ -124,6 +120,12 @@ class Field:
             if digits.isascii() and digits.isdigit() and lengths <= set(range(1, 19)):
                 column = list(map(int, column))
         return pack_ints(column, least, most, MISSING)
+
+
+def label(value: Any) -> int:
+    if is_null(value) or value in ([], {}):
+        return 0
+    return hash_bytes(str(as_count(value)).encode(errors="surrogatepass"))
 
 
 def _plain_times(values: list[Any], notation: Notation) -> Column:

@@ -24,9 +24,9 @@ from kvreplay.trace.read.formats.format import (
 )
 from kvreplay.trace.read.formats.history import ResponseStore
 from kvreplay.trace.read.formats.native import NATIVE
-from kvreplay.trace.read.formats.records import Record
+from kvreplay.trace.read.formats.records import Record, first_given, member, nested
 from kvreplay.trace.read.formats.table import FORMATS
-from kvreplay.trace.read.formats.unpacking import Unpacking
+from kvreplay.trace.read.formats.unpacking import SOURCES, Unpacking
 from kvreplay.trace.read.formats.usage import Counts, count_columns
 from kvreplay.trace.read.log import PER_ITEM
 from kvreplay.trace.read.matching import detect, locate_fields
@@ -50,6 +50,7 @@ from kvreplay.words.notices import notice, restored
 
 NAME = "name "  # before a column of ids that no field is read from
 _ONE_LIFETIME = re.compile(r"[^+]*cache[^+]*(5_?m|1_?h)[^+]*$", re.IGNORECASE)
+_ROWS_TO_NAME = 20
 _PROMPT_FIELDS = ("input_length", *CONTENT)
 _COUNT_FIELDS = (*Counts._fields[:2], *Counts._fields[3:-1], "prefix_length", "block_size")
 _TIME_FIELDS = ("timestamp", "delay")
@@ -83,10 +84,12 @@ class Detector:
         self._unpacking = Unpacking(
             source.number, warn, frozenset(self.renamed), responses, bool(options.format)
         )
+        source.spans = self._unpacking.spans
         self._unread: dict[tuple[str, ...], list[str]] = {}  # by the names of a page
         self._suspects: dict[tuple[str, ...], list[str]] = {}  # columns or paths, likewise
         self._unseen: dict[str, DataError] = {}  # fields whose --column no row has had so far
         self._kept = {name: name for name in options.keep}  # the column of each tag
+        self._own_names: dict[str, None] = {}  # that --keep could give, if records are unpacked
         self._stored_tags: set[str] = set()  # in our own Parquet, those columns hold no field
         self._paths: dict[tuple[str, ...], dict[str, list[Path]]] = {}
 
@@ -128,6 +131,9 @@ class Detector:
             if not self.file.notation.in_doubt:
                 yield from waiting
                 waiting.clear()
+        if self._own_names:  # another file may have the field, as one with sub-agents does
+            tags = [name for name in self._unseen if name.startswith(TAG)]
+            self.source.unseen_tags = {name: self._unseen.pop(name) for name in tags}
         self._refuse_unseen()
         yield from waiting
         self.file.log.left_out += self._unpacking.left_out
@@ -206,10 +212,11 @@ class Detector:
         """A column must be on the first page. A path into one, or a tag, may come later."""
         kept = {TAG + name: column for name, column in self._kept.items()}
         for name, column in (self.renamed | kept).items():
-            paths = find_paths(column, page.names)
+            paths = find_paths(name if name in kept and self._own_names else column, page.names)
             if paths and len(paths[0]) == 1:
                 continue
             known = list(dict.fromkeys(paths_in(page.records()[:100])))
+            known = list(self._own_names) if name in kept and self._own_names else known
             if plain_name(column) in map(plain_name, known):
                 continue
             nearest = get_close_matches(column.lower(), map(str.lower, known), n=1)
@@ -233,7 +240,7 @@ class Detector:
         places: list[int] = []
         # A record's own observations, and whatever --column names in it, go with its requests.
         salts = (name for key in CACHE_KEYS for name in (key, *FIELDS[key]))
-        wanted = (*OBSERVED, *salts, *self.renamed.values(), *self._kept.values())
+        wanted = (*OBSERVED, *salts, *self.renamed.values())
         carried = [path[0] for name in wanted for path in find_paths(name, page.names)]
         for record, place in zip(page.records(), page.places.tolist(), strict=True):
             self._unpacking.number += 1
@@ -242,10 +249,14 @@ class Detector:
             except ValueError as error:
                 page.broken.append((place, str(error)))
                 continue
-            for name in carried:
-                for row in found:
-                    if row.get(name) is None:
-                        row[name] = record.get(name)
+            for row in found:
+                row |= {name: record.get(name) for name in carried if row.get(name) is None}
+                sources = (*row.pop(SOURCES, ()), row, record)
+                if self._kept and not self._paths and len(rows) < _ROWS_TO_NAME:
+                    self._own_names |= dict.fromkeys(paths_in(sources[:-2] or [record]))
+                for name, column in self._kept.items():
+                    if (value := _first_value(sources, column)) is not None:
+                        row[TAG + name] = value
             rows += found
             numbered = range(place % PER_ITEM + PER_ITEM, (len(found) + 1) * PER_ITEM, PER_ITEM)
             places += numbered if len(found) > 1 else [place] * len(found)
@@ -261,7 +272,7 @@ class Detector:
             free = [name for name in names if name not in self._stored_tags]
             places = self._paths[names] = locate_fields(layout, free, self.renamed)
             for name, column in self._kept.items():
-                if paths := find_paths(column, names)[:1]:
+                if paths := find_paths(TAG + name if layout.unpack else column, names)[:1]:
                     places[TAG + name] = paths
             if "hash_ids" in places and self.renamed.keys().isdisjoint(CONTENT):
                 for name in CONTENT:
@@ -342,6 +353,11 @@ class Detector:
         first = self.source.time_column = self.source.time_column or name
         if unit_in_name(name) != unit_in_name(first):
             raise self.file.error(f"the time is first in {first}, then in {name}")
+
+
+def _first_value(sources: Sequence[object], column: str) -> object:
+    """A name with dots may be one key, as a span's attributes are."""
+    return first_given(*(first_given(member(e, column), nested(e, column)) for e in sources))
 
 
 def _listed(names: Sequence[str]) -> str:

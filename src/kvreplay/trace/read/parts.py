@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from kvreplay.arrays import MISSING, Ints, first_with
+from kvreplay.arrays import MISSING, Ints, counting_runs, first_with
 from kvreplay.errors import DataError
 from kvreplay.trace.limits import EPOCH_NS, MAX_TIME_NS
 from kvreplay.trace.model import DATES, RELATIVE, Start
@@ -16,7 +16,6 @@ from kvreplay.trace.options import TraceOptions
 from kvreplay.trace.read.formats.native import NATIVE
 from kvreplay.trace.read.log import Log
 from kvreplay.trace.read.rows import FileRows, rekey
-from kvreplay.trace.tree.blocks import counting_runs
 from kvreplay.words.formatting import first_few
 from kvreplay.words.notices import notice
 

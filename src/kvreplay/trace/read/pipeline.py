@@ -8,7 +8,7 @@
 | reader, counts, observed | fields | rows of numbers, and a tree of block ids |
 | evidence, clock, block_size | each file's rows | rows in nanoseconds and in one block size |
 | parts, repeats | several files' rows | one history, with each request once |
-| conversations, arrivals, assumed | all rows | conversations, in order of arrival |
+| conversations, arrivals, waits, agents, assumed | all rows | conversations, in order of arrival |
 """
 
 from contextlib import closing
@@ -17,12 +17,13 @@ from typing import Any
 
 import numpy as np
 
-from kvreplay.arrays import MISSING, Ints, numbered_by_first_row
+from kvreplay.arrays import MISSING, Ints, Waits, numbered_by_first_row
 from kvreplay.errors import DataError, UsageError
 from kvreplay.progress import Progress, ignore_progress
 from kvreplay.trace.model import DATES, NONE, BlockTree, Start, Trace
 from kvreplay.trace.options import TraceOptions
 from kvreplay.trace.read import conversations
+from kvreplay.trace.read.agents import settle_prompters
 from kvreplay.trace.read.arrivals import check_ticks, place_arrivals
 from kvreplay.trace.read.assumed import assume_prefixes
 from kvreplay.trace.read.block_size import settle_block_size
@@ -32,7 +33,7 @@ from kvreplay.trace.read.evidence import (
     hits_far_above_ceiling,
     settle_latencies,
 )
-from kvreplay.trace.read.formats.native import NATIVE
+from kvreplay.trace.read.formats.native import NATIVE, NATIVE_JSONL
 from kvreplay.trace.read.inputs import read_files
 from kvreplay.trace.read.log import FileLog, Log
 from kvreplay.trace.read.parts import align_clocks, separate_conversions, settle_ids
@@ -45,8 +46,9 @@ from kvreplay.trace.read.repeats import (
     merge_repeats,
     without_copied_files,
 )
-from kvreplay.trace.read.rows import FileRows, Rows, join, select
+from kvreplay.trace.read.rows import FileRows, RowFaults, Rows, join, select
 from kvreplay.trace.read.stored import MADE_UP, MADE_UP_KEY, ONLY_PREFILL, unanswered
+from kvreplay.trace.read.waits import Turns, settle_waits
 from kvreplay.trace.tree import lineage
 from kvreplay.trace.tree.blocks import parted, recut
 from kvreplay.trace.tree.replies import link_replies
@@ -65,29 +67,23 @@ def load_trace(given: Any, options: TraceOptions, progress: Progress | None = No
     with closing(reader.responses):
         everything = read_files(given, reader, log, progress or ignore_progress)
     _warn_of_mixtures(everything, reader, log)
+    for key, error in (pair for source in everything for pair in source.unseen_tags.items()):
+        if not any(key in source.rows for source in everything):
+            raise error
     files, block_size, first = _settle_files(everything, options, log)
     formats = [source.format for source in files if source.format]
     units = {unit for source in files for unit in source.time_units}
 
-    rows = join([source.rows for source in files])
-    del rows["place"]  # no row is refused from here on
+    faults = RowFaults(files)
+    rows = faults.rows = join([source.rows for source in files])
+    if rows.keys().isdisjoint(("parent", "waits", "inside")):
+        del rows["place"]  # no row can be refused from here on
     _count_each_once(rows, first, options, files[0].file)
     _settle_outputs(rows, options, log)
-    conversation = conversations.label_conversations(rows, log)
-    drawn_per_s = place_arrivals(rows, conversation, options, log)
-    if (np.diff(rows["time"]) < 0).any():
-        order = np.argsort(rows["time"], kind="stable")
-        select(rows, order)
-        conversation = conversation[order]
-        log.note(notice("rows_sorted"), "they were not in order of arrival")
-    if "session" in rows or "parent" in rows:
-        conversation = numbered_by_first_row(conversation)
-    else:
-        conversation = np.arange(len(conversation))
-    previous = conversations.previous_turns(rows, conversation, log)
-    if "delay" in rows and (previous == NONE).all() and (rows["delay"] > 0).any():
+    conversation, turns, drawn_per_s = _in_conversations(rows, reader, faults)
+    previous = turns.extended
+    if "delay" in rows and (rows["delay"] > 0).any() and previous.max() == NONE:
         log.warn(notice("delay_unused"))
-    waited_for, think_ns = conversations.think_times(rows, previous)
     nodes = np.concatenate([rows.pop(key) for key in ("node", "reply_node") if key in rows])
     chains, parent, start = reader.chainer.cut(nodes)
     chain, reply_chain = np.split(chains, [len(conversation)])
@@ -100,8 +96,9 @@ def load_trace(given: Any, options: TraceOptions, progress: Progress | None = No
         chain=chain,
         tree=BlockTree(parent, start),
         conversation=conversation,
-        previous_turn=waited_for,
-        think_ns=think_ns,
+        previous_turn=turns.previous,
+        think_ns=turns.think_ns,
+        also_waits=turns.also_waits,
         source_row=rows["source_row"],
         tags=reader.tags.tags(rows),
         block_size=block_size,
@@ -111,7 +108,8 @@ def load_trace(given: Any, options: TraceOptions, progress: Progress | None = No
         drawn_per_s=drawn_per_s,
         time_unit=units.pop() if len(units) == 1 else None,
     )
-    trace = _with_replies(trace, rows, reply_chain, log)
+    prompters: dict[str, Any] = settle_prompters(rows, turns.previous)
+    trace = _with_replies(replace(trace, **prompters), rows, reply_chain, log)
     if log.left_out:  # the tree was cut as if those requests were there
         trace = recut(trace)
     if "owner" in rows:
@@ -126,7 +124,9 @@ def load_trace(given: Any, options: TraceOptions, progress: Progress | None = No
         trace = assume_prefixes(
             trace, rows, previous if may_extend else None, options.block_size, log
         )
-    elif NATIVE not in formats:  # a converted one may be a sample, with the whole trace's hits
+    elif (
+        NATIVE not in formats and NATIVE_JSONL not in formats
+    ):  # a converted one may be a sample, with the whole trace's hits
         _check_hits(trace, files[0].file)
     stored = [each for each in log.stored if not (drawn_per_s and each.code == MADE_UP.code)]
     has_turns = int(conversation.max()) + 1 < len(conversation)
@@ -160,6 +160,39 @@ def _settle_files(
     if any(MADE_UP_KEY in source.unused_columns for source in files):
         log.stored.append(restored(MADE_UP))
     return files, block_size, start
+
+
+def _in_conversations(
+    rows: Rows, reader: RowReader, faults: RowFaults
+) -> tuple[Ints, Turns, float | None]:
+    """Sorts the rows by arrival. Also returns the rate of the starts, if they were drawn."""
+    stated = reader.stated_waits.resolve(rows, faults.error)
+    parent = conversations.named_parents(rows, faults.log)
+    conversation = conversations.label_conversations(rows, parent, stated)
+    named = stated
+    if parent is not None:
+        child = np.flatnonzero(parent != NONE)
+        delay = rows["delay"][child] if "delay" in rows else MISSING
+        named = Waits.joined(Waits.of(child, parent[child], delay), stated)
+    drawn_per_s = place_arrivals(rows, conversation, named, reader.options, faults)
+    del named
+    rows.pop("place", None)
+    if (np.diff(rows["time"]) < 0).any():
+        order = np.argsort(rows["time"], kind="stable")
+        select(rows, order)
+        conversation = conversation[order]
+        faults.log.note(notice("rows_sorted"), "they were not in order of arrival")
+        if parent is not None or stated:
+            place = np.append(np.argsort(order), NONE)
+            parent = None if parent is None else place[parent[order]]
+            stated = stated and stated._replace(
+                request=place[stated.request], other=place[stated.other]
+            )
+    if "session" in rows or parent is not None or stated:
+        conversation = numbered_by_first_row(conversation)
+    else:
+        conversation = np.arange(len(conversation))
+    return conversation, settle_waits(rows, conversation, parent, stated), drawn_per_s
 
 
 def _count_each_once(rows: Rows, start: Start | None, options: TraceOptions, file: FileLog) -> None:

@@ -6,11 +6,12 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from kvreplay.arrays import MISSING, Bools, Ints, Lists
+from kvreplay.arrays import MISSING, Bools, Ints, Lists, counting_runs
 from kvreplay.tables.cells import plain_name
 from kvreplay.trace.limits import MAX_BLOCK_SIZE
 from kvreplay.trace.model import DEFAULT_BLOCK_SIZE
 from kvreplay.trace.options import TraceOptions
+from kvreplay.trace.read.agents import place_in_spans, read_prompters
 from kvreplay.trace.read.columns import Field
 from kvreplay.trace.read.content import ContentReader, Encoder
 from kvreplay.trace.read.conversations import bridge_gaps
@@ -24,8 +25,8 @@ from kvreplay.trace.read.observed import ObservedReader
 from kvreplay.trace.read.pages import as_list
 from kvreplay.trace.read.rows import FileRows, Rows, join, rekey, select, sizes_that_fit
 from kvreplay.trace.read.spans import spans_ns
+from kvreplay.trace.read.stated_waits import StatedWaits
 from kvreplay.trace.read.tags import TagReader
-from kvreplay.trace.tree.blocks import counting_runs
 from kvreplay.trace.tree.chaining import Chainer
 from kvreplay.words.notices import notice
 
@@ -150,6 +151,9 @@ class FieldReader:
 
     def _conversations(self, layout: Format, fields: Mapping[str, Field]) -> Rows:
         names = {"session": "session_id", "chat": "chat_id", "parent": "parent_chat_id"}
+        names |= {"parent_session": "parent_session_id", "not_before": "not_before"}
+        if "wait_for" in fields and "chat_id" not in fields:
+            names["chat"] = "request_id"
         rows: Rows = {
             key: fields[name].keys()
             for key, name in (names | {"scope": "scope", "repeated_by": "repeated_by"}).items()
@@ -160,7 +164,7 @@ class FieldReader:
             rows["parent"] = np.where(rows["parent"] == _NO_PARENT, MISSING, rows["parent"])
         if "session" in rows and layout.prompts is None:
             rows["maybe_new"] = rows["session"] != MISSING
-        return rows
+        return rows | read_prompters(fields) if rows else rows
 
 
 def _unserved(fields: Mapping[str, Field], log: Log) -> set[int]:
@@ -194,6 +198,7 @@ class RowReader:
         self.chainer = Chainer()
         self.observed = ObservedReader(options.unit)
         self.tags = TagReader()
+        self.stated_waits = StatedWaits()
         self.models: set[str] = set()
         self.responses = ResponseStore()
         self._scopes: dict[object, int] = {}
@@ -211,6 +216,8 @@ class RowReader:
             rows["source_row"] = np.delete(numbers, left_out.rows) if left_out.rows else numbers
             if left_out.parents and "parent" in rows:
                 bridge_gaps(rows["parent"], left_out.parents)
+            self.stated_waits.end_file(rows)
+            place_in_spans(rows, source.spans)
             settle_counts(source)
         self._requests += left_out.requests_read
 
@@ -223,8 +230,14 @@ class RowReader:
         if (read := rows.pop("cache_read", None)) is not None:
             rows["cached"] = np.maximum(read, rows.get("cached", MISSING))
         rows |= self.tags.read(source, page.fields)
-        if "e2e" in rows and page.format.states_waits:
+        if page.format.states_waits:
             rows["states_waits"] = np.ones(len(places), dtype=np.bool_)
+        if page.format.clock_step_ns:
+            rows["slack"] = np.full(len(places), page.format.clock_step_ns)
+        unnamed = np.broadcast_to(MISSING, len(places))
+        if "wait_for" in page.fields:
+            chat = rows.setdefault("chat", unnamed)
+            rows["waits"] = self.stated_waits.read(page.fields["wait_for"], chat)
         unserved = _unserved(page.fields, file.log)
         faults = {row: why for row, why in faults.items() if row not in unserved}
         file.reject_all(page.broken + [(int(places[row]), why) for row, why in faults.items()])
@@ -239,6 +252,8 @@ class RowReader:
                 gone = ~keep & (rows["chat"] != MISSING) & (rows["parent"] != MISSING)
                 chats, parents = rows["chat"][gone].tolist(), rows["parent"][gone].tolist()
                 left_out.parents.update(zip(chats, parents, strict=True))
+            if "chat" in rows:
+                self.stated_waits.leave_out(rows["chat"][~keep], rows.get("waits", unnamed)[~keep])
             left_out.rows += (left_out.requests_read + np.flatnonzero(~keep)).tolist()
             select(rows, keep)
             ids, scopes = ids.where(keep), scopes[keep]

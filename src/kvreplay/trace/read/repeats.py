@@ -8,7 +8,7 @@ import numpy as np
 from kvreplay.arrays import MISSING, Bools, Ints, first_with, times_seen
 from kvreplay.errors import DataError
 from kvreplay.trace.read.log import Log
-from kvreplay.trace.read.rows import FileRows, Rows, select
+from kvreplay.trace.read.rows import NAMING_KEYS, FileRows, Rows, select
 from kvreplay.words.formatting import counted
 from kvreplay.words.notices import notice
 
@@ -17,7 +17,7 @@ _STRETCH = 8  # requests in a row
 _RARE = 0.05  # of the requests
 _PLACEHOLDER = 4  # a count this many times smaller than its text's is no count
 _SENT = ("time", "input", "output", "node", "session", "chat", "request_id")
-_NOT_OF_THE_REQUEST = ("place", "source_row")
+_NOT_OF_THE_REQUEST = ("place", "source_row", "waits")
 
 
 def merge_repeats(rows: Rows, log: Log) -> None:
@@ -79,7 +79,7 @@ def drop_nested(rows: Rows, log: Log) -> None:
 
     The outer one of a pair is kept, as it is the client's and has the messages.
     """
-    if (inside := rows.pop("inside", None)) is None or not {"request_id", "e2e"} <= rows.keys():
+    if (inside := rows.get("inside")) is None or not {"request_id", "e2e"} <= rows.keys():
         return
     names, first = np.unique(rows["request_id"], return_index=True)
     outer = first[np.searchsorted(names, inside).clip(max=len(names) - 1)]
@@ -113,7 +113,7 @@ def _of_the_file(source: FileRows) -> set[str]:
     assert source.format is not None
     keys = {*_NOT_OF_THE_REQUEST}
     if source.format.unpack:  # it may name a session by the file's number
-        keys |= {"session", "chat", "parent"}
+        keys.update(NAMING_KEYS)
     if source.format.short_ids or "padded" in source.rows:  # some ids are the file's alone
         keys |= {"node", "reply_node"}
     return keys

@@ -13,7 +13,11 @@
 | delay | nanoseconds |
 | ttft, e2e, cached, replica | what was observed: nanoseconds, tokens, and a number for each name |
 | states_waits | its format says which turns waited, so `e2e` does not |
-| session, chat, parent | keys, which are equal only where they name the same thing |
+| slack | nanoseconds by which its time may be too early |
+| session, parent_session, chat, parent | keys, which are equal only for the same thing |
+| waits | its place in the reader's `stated_waits` |
+| not_before | it is sent no earlier in its conversation than its time |
+| from_person, calls_tool | 1 or 0 |
 | salt | a number for its adapter and cache salt |
 | prefix, prefix_group | how many of its first tokens it shares with the others of its group |
 | padded | its ids or its prompt were not all there, and ids of its own fill it up |
@@ -30,6 +34,7 @@
 | maybe_new | the format does not say whether the row is a whole prompt |
 """
 
+from bisect import bisect_right
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -37,13 +42,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvreplay.arrays import MISSING, Ints, Lists
+from kvreplay.errors import DataError
 from kvreplay.trace.limits import MAX_BLOCK_SIZE
 from kvreplay.trace.model import Start
 from kvreplay.trace.read.formats.format import Format
+from kvreplay.trace.read.formats.unpacking import OtelSpan
 from kvreplay.trace.read.log import FileLog
 from kvreplay.trace.read.values import hash_bytes
 
 Rows: TypeAlias = dict[str, NDArray[Any]]
+NAMING_KEYS = ("session", "parent_session", "chat", "parent")
 
 
 @dataclass
@@ -65,7 +73,29 @@ class FileRows:
     assumed_units: dict[str, str] = field(default_factory=dict)  # of durations, by column
     has_own_ids: bool = False  # another file's may or may not mean the same
     first_ids: list[Lists] = field(default_factory=list)  # of its first requests
+    spans: dict[str, OtelSpan] = field(default_factory=dict)  # of OpenTelemetry's, by name
+    unseen_tags: dict[str, DataError] = field(default_factory=dict)  # by key of `rows`
     rows: Rows = field(default_factory=dict)
+
+
+class RowFaults:
+    """Names the places of rows that have been joined."""
+
+    def __init__(self, files: list[FileRows]) -> None:
+        """Before they are joined."""
+        self._files = [source.file for source in files]
+        self._firsts = [int(source.rows["source_row"][0]) for source in files]
+        self.log = self._files[0].log
+        self.rows: Rows = {}
+
+    def within(self, row: int) -> str:
+        return self._file(row).within(self.rows["place"][row])
+
+    def error(self, row: int, cause: str) -> DataError:
+        return self._file(row).error(cause, self.rows["place"][row])
+
+    def _file(self, row: int) -> FileLog:
+        return self._files[bisect_right(self._firsts, self.rows["source_row"][row]) - 1]
 
 
 def join(pieces: list[Rows]) -> Rows:
@@ -90,7 +120,7 @@ def join(pieces: list[Rows]) -> Rows:
 def rekey(rows: Rows, owner: str) -> None:
     """In place: make its sessions and chats differ from those of the same names of other owners."""
     mask = hash_bytes(owner.encode())
-    for name in rows.keys() & {"session", "chat", "parent", "repeated_by"}:
+    for name in rows.keys() & {*NAMING_KEYS, "repeated_by"}:
         rows[name] = np.where(rows[name] == MISSING, MISSING, rows[name] ^ mask)
 
 

@@ -13,9 +13,10 @@ from kvreplay.trace.read.log import FileLog
 from kvreplay.words.notices import UNCODED, Notice, SavedNotice, notice
 
 METADATA_KEY = b"kvreplay"
-VERSION = 3
+VERSION = 4
 MADE_UP = SavedNotice("arrivals_made_up", "arrivals made up before it was converted")
 ONLY_PREFILL = SavedNotice("only_prefill", "prefill only")
+BY_DELAYS = SavedNotice("delay_from_arrival", "turns timed by their delays")
 # In each row of JSONL, which has no other place for them.
 MADE_UP_KEY, IN_MS_KEY = "arrival_made_up", "timestamp_in_ms"
 
@@ -27,7 +28,6 @@ _ANSWERED_BY = {
     "clock_too_coarse": (*_OWN_LOAD, "spread_ties", "time_unit"),
     "clocks_unknown": _OWN_LOAD,
     "converted_unit_unknown": ("time_unit", "clients"),
-    "delay_from_arrival": ("follow_turns",),
     "implausible_pace": ("clients",),
     "no_common_clock": _OWN_LOAD,
     "outputs_unknown": ("only_prefill",),
@@ -61,7 +61,7 @@ class StoredFacts(msgspec.Struct, frozen=True):
 
 def facts_of(trace: Trace, tags: dict[str, str]) -> bytes:
     lasting = [each.saved() for each in trace.notices if each.group in ("trace", "unknown")]
-    lasting += [each for each in (MADE_UP, ONLY_PREFILL) if trace.has_notice(each.code)]
+    lasting += [each for each in (MADE_UP, ONLY_PREFILL, BY_DELAYS) if trace.has_notice(each.code)]
     start = trace.start and (hidden(trace.start) if trace.start.clock == DATES else trace.start)
     facts = StoredFacts(VERSION, trace.block_size, lasting, tags, *start or (RELATIVE, 0))
     return json.dumps(msgspec.to_builtins(facts)).encode()
@@ -89,6 +89,8 @@ def _migrated(warnings: Iterable[object]) -> Iterator[SavedNotice]:
             yield notice("converted_unit_unknown").saved()
         elif codes == ["no_common_clock"]:
             yield from (notice("no_common_clock").saved(), MADE_UP)
+        elif codes == [BY_DELAYS.code]:
+            yield BY_DELAYS
         elif not words.startswith("--"):  # those were about the options of `convert`
             yield SavedNotice(codes[0] if codes else UNCODED, words)
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 from msgspec import structs
 
-from kvreplay.arrays import Lists
+from kvreplay.arrays import Lists, counting_runs
 from kvreplay.errors import DataError, UsageError
 from kvreplay.progress import Progress, ignore_progress
 from kvreplay.trace.limits import MAX_TIME_NS
@@ -21,10 +21,9 @@ from kvreplay.trace.read.stored import ANSWERED_LATER
 from kvreplay.trace.tools.options import ConvertOptions
 from kvreplay.trace.tools.subset import sample_groups, take
 from kvreplay.trace.tools.write import STDOUT, mooncake_lines, write_lines, write_parquet
-from kvreplay.trace.tree.blocks import block_numbers, counting_runs, with_prompts
-from kvreplay.trace.tree.sharing import common_depths, families, names_conversations
+from kvreplay.trace.tree.blocks import block_numbers, with_prompts
+from kvreplay.trace.tree.sharing import common_depths, families
 from kvreplay.words.formatting import format_seconds
-from kvreplay.words.notices import notice
 
 
 def convert(
@@ -52,12 +51,9 @@ def convert(
         trace = regroup(trace, options.regroup)
     if is_parquet:
         write_parquet(trace, out, force)
-        return trace
-    write_lines(mooncake_lines(trace), out, force)
-    lost = ["conversations or think times"] if names_conversations(trace) else []
-    if trace.repeats_replies:
-        lost.append("which prompts repeat a reply")
-    return trace.noting(*(notice("lost_in_jsonl", what=what) for what in lost))
+    else:
+        write_lines(mooncake_lines(trace), out, force)
+    return trace
 
 
 def _protect_inputs(paths: Sequence[str], out: str) -> None:

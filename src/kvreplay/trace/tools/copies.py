@@ -14,19 +14,20 @@ MAX_REQUESTS = 10**8
 def copied(trace: Trace, common_depth: Ints, copy: Ints, row: Ints, arrival_ns: Ints) -> Trace:
     """Each request is that `row` in that `copy`. They come in order of copy, and then of row.
 
-    Copy 0 has the trace's own blocks. Each other has fresh ones, below the common prefixes.
+    Copy 0 has the trace's own blocks. Each other has fresh ones, below the common prefixes. The
+    result is in the stable order of `arrival_ns`.
     """
     keys = copy * len(trace) + row
 
-    def in_same_copy(other_row: Ints) -> Ints:
-        wanted = copy * len(trace) + other_row
+    def in_same_copy(request: Ints, other_row: Ints) -> Ints:
+        wanted = copy[request] * len(trace) + other_row
         place = np.minimum(np.searchsorted(keys, wanted), len(keys) - 1)
         return np.where(keys[place] == wanted, place, NONE)
 
-    chosen = trace.without_observations().map_columns(lambda column: column[row])
+    chosen = trace.without_observations().select(row, in_same_copy)
     is_common = chosen.id_count <= np.append(common_depth, 0)[chosen.chain]  # NONE indexes the 0
     everything = replace(
-        chosen.renumbered(in_same_copy),
+        chosen,
         arrival_ns=arrival_ns,
         chain=np.where(is_common, chosen.chain, chosen.chain + copy * len(common_depth)),
         tree=_copied_tree(trace.tree, common_depth, int(copy.max()) + 1),

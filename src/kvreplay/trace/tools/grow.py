@@ -1,6 +1,7 @@
 """More traffic of the same kind: copies of a trace's conversations, at its own rate over time."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -37,5 +38,7 @@ def grow(trace: Trace, factor: float, seed: int = 0) -> Trace:
     starts = Starts(trace, family)
     arrivals = [trace.arrival_ns, *(starts.arrivals_ns(generator) for _ in range(copies - 1))]
     copy, row = np.nonzero(keep)
-    grown = copied(trace, common_depth, copy, row, np.array(arrivals)[keep])
+    arrival_ns = np.array(arrivals)[keep]
+    lead_in = min(int((arrival_ns < trace.arrival_ns[trace.lead_in]).sum()), len(row) - 1)
+    grown = replace(copied(trace, common_depth, copy, row, arrival_ns), lead_in=lead_in)
     return grown.noting(notice("grown", factor=factor, seed=seed))

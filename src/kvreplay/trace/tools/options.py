@@ -58,6 +58,12 @@ class SynthOptions(Options, frozen=True, kw_only=True):
     prefix_tokens: Annotated[
         Annotated[int, Meta(ge=0, le=10**6)] | None, Topic.COMMON("Tokens in each." + _OWN)
     ] = None
+    subagents: Annotated[
+        float, Topic.COMMON("The share of tool calls that start 1 to 3 sub-agents.", ge=0, le=1)
+    ] = 0.0
+    parallel_calls: Annotated[
+        float, Topic.COMMON("The share that make 2 to 4 calls at once, on that prompt.", ge=0, le=1)
+    ] = 0.0
     block_size: Annotated[
         int, Topic.COMMON("Tokens that one block id stands for.", ge=1, le=MAX_BLOCK_SIZE)
     ] = 512
@@ -66,4 +72,10 @@ class SynthOptions(Options, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if self.workload.lower() not in WORKLOAD_NAMES:
             raise unknown_name("workload", self.workload, WORKLOAD_NAMES)
+        if (self.subagents or self.parallel_calls) and self.workload.lower() != "agentic":
+            raise UsageError("--subagents and --parallel-calls are for --workload agentic")
+        if self.subagents + self.parallel_calls > 1:
+            raise UsageError(
+                "--subagents and --parallel-calls: expected shares that add up to 1 or less"
+            )
         parse_seconds(self.duration, "--duration", BARE_PERIOD)

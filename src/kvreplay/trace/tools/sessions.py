@@ -1,88 +1,144 @@
 """A steady load: so many users, each holding one of the trace's conversations after another."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
-from kvreplay.arrays import Bools, Ints, times_seen
+from kvreplay.arrays import Bools, Ints, Waits, counting_runs, row_before, times_seen
 from kvreplay.errors import DataError, UsageError
 from kvreplay.trace.model import NONE, Trace
 from kvreplay.trace.tools.copies import MAX_REQUESTS, copied
-from kvreplay.trace.tree.blocks import counting_runs
-from kvreplay.trace.tree.sharing import common_depths, families
+from kvreplay.trace.tools.turns import paced_ns, pauses_ns, with_short_pauses
+from kvreplay.trace.tree.sharing import common_depths, families, names_conversations
 from kvreplay.words.notices import notice
 
-LONGEST_GAP_NS = 300 * 10**9  # a user who is away for longer is no longer in a session
-RUN_UP_NS = 60 * 10**9  # of warm-up at the full load, so that replies are under way at the start
+# Of warm-up at the full load. With the usual cap on a pause, every user takes a turn in it.
+RUN_UP_NS = 300 * 10**9
+MOST_SPEED = 16  # a user's requests last out if the cluster replies up to this much faster
+
+
+class _Holdings(NamedTuple):
+    """An element for each conversation that a user holds."""
+
+    which: Ints
+    shift_ns: Ints  # from the conversations' clock to the load's
+    end: Ints  # the place of the first request that even the fastest cluster would not reach
+    before: Ints  # the same user's draw before it, or NONE
 
 
 class _Conversations:
-    """Their requests end to end on one clock, with long gaps cut, and the mean gap between two."""
+    """Their requests end to end on one clock, with the mean gap between one and the next.
 
-    def __init__(self, trace: Trace, family: Ints) -> None:
-        self.rows = np.argsort(family, kind="stable")
-        is_turn = np.diff(family[self.rows]) == 0
-        gaps = np.minimum(np.diff(trace.arrival_ns[self.rows]), LONGEST_GAP_NS)
-        if not gaps[is_turn].any():
+    A second clock has them at their fastest, with replies that take next to no time.
+    """
+
+    def __init__(self, trace: Trace) -> None:
+        self.rows = np.argsort(trace.conversation, kind="stable")
+        is_turn = np.diff(trace.conversation[self.rows], prepend=NONE) == 0
+        gaps, idle = (each[self.rows] for each in pauses_ns(trace))
+        if not gaps.any():
             raise DataError(
                 "--sessions needs conversations with time between their turns, and the trace has "
                 "none: name them with --column session_id=NAME, or use --concurrency"
             )
         self.gap_ns = max(1, round(float(gaps[is_turn].mean())))
-        self.time_ns = np.cumsum(np.concatenate(([0], np.where(is_turn, gaps, self.gap_ns))))
-        self.first = np.flatnonzero(np.concatenate(([True], ~is_turn)))
-        self.start_ns = self.time_ns[self.first]
-        self.length_ns = np.diff(self.start_ns, append=self.time_ns[-1] + self.gap_ns)
+        self.pause_ns = round(float(idle[is_turn].mean()))
+        gaps = np.append(np.where(is_turn, gaps, self.gap_ns), self.gap_ns)
+        idle = np.append(np.where(is_turn, idle, self.pause_ns), self.pause_ns)
+        self.time_ns = np.cumsum(gaps) - gaps[0]
+        self.fast_ns = np.cumsum(np.maximum(idle, -(-gaps // MOST_SPEED)))
+        self.first = np.flatnonzero(~is_turn)
         self.end = np.append(self.first[1:], len(self.rows))
 
-    def drawn(
-        self, users: int, until_ns: int, generator: "np.random.Generator"
-    ) -> tuple[Ints, Ints]:
-        """Each conversation that someone holds between 0 and then, and when it starts."""
+    @property
+    def most_per_ns(self) -> float:
+        """A user's requests."""
+        return len(self.rows) / int(self.fast_ns[-1] - self.fast_ns[0])
+
+    def drawn(self, users: int, until_ns: int, generator: "np.random.Generator") -> _Holdings:
+        """Each conversation that someone may hold between 0 and then."""
         # Moments spread evenly over that clock find each conversation as often as it is long.
-        whole_ns = int(self.length_ns.sum())
+        whole_ns = int(self.time_ns[-1])
         moment = ((np.arange(users) + generator.random(users)) * (whole_ns / users)).astype(int)
-        which = np.searchsorted(self.start_ns, moment, side="right") - 1
-        start_ns = self.start_ns[which] - moment
-        found = []
+        which = np.searchsorted(self.time_ns[self.first], moment, side="right") - 1
+        # Until its next request, a user keeps to the log's pace.
+        following = np.searchsorted(self.time_ns, moment)
+        shift_ns, before = -moment, np.full(users, NONE)
+        fast_shift_ns = self.time_ns[following] - moment - self.fast_ns[following]
+        found, count = [], 0
         while len(which):
-            found.append((which, start_ns))
-            start_ns = start_ns + self.length_ns[which]
-            start_ns = start_ns[start_ns < until_ns]
-            which = generator.integers(len(self.first), size=len(start_ns))
-        which, start_ns = map(np.concatenate, zip(*found, strict=True))
-        return which, start_ns
+            # It ends with one request more, which shows that its task has not.
+            beyond = np.searchsorted(self.fast_ns, until_ns - fast_shift_ns) + 1
+            end, goes_on = self.end[which], beyond > self.end[which]
+            found.append((which, shift_ns, np.minimum(beyond, end), before))
+            before, count = count + np.flatnonzero(goes_on), count + len(which)
+            which, end = generator.integers(len(self.first), size=len(before)), end[goes_on]
+            first = self.first[which]
+            shift_ns = shift_ns[goes_on] + self.time_ns[end] - self.time_ns[first]
+            fast_shift_ns = fast_shift_ns[goes_on] + self.fast_ns[end] - self.fast_ns[first]
+        return _Holdings(*map(np.concatenate, zip(*found, strict=True)))
 
 
-def steady_sessions(trace: Trace, users: int, duration_s: float, seed: int) -> Trace:
-    """Its `lead_in` is the latest turn of each conversation under way, and then a run-up."""
+def steady_sessions(
+    trace: Trace, users: int, duration_s: float, seed: int, most_think_ns: int | None
+) -> Trace:
+    """Its arrivals are at the log's pace, and its waits make each user's requests one series.
+
+    Its `lead_in` is the latest turn of each conversation under way, and then a run-up.
+    """
     common_depth = common_depths(trace)
-    talks = _Conversations(trace, families(trace, common_depth))
-    until_ns = RUN_UP_NS + round(duration_s * 1e9)
-    if users * (1 + until_ns / talks.gap_ns) > MAX_REQUESTS:
+    if not names_conversations(trace):
+        family = families(trace, common_depth)
+        trace = replace(trace, conversation=family, previous_turn=row_before(family))
+    trace = trace if most_think_ns is None else with_short_pauses(trace, most_think_ns)
+    trace = replace(trace, arrival_ns=paced_ns(trace), cut_ns=None)
+    talks, until_ns = _Conversations(trace), RUN_UP_NS + round(duration_s * 1e9)
+    if users * (2 + until_ns * talks.most_per_ns) > MAX_REQUESTS:
         raise UsageError(f"--sessions and --duration give more than {MAX_REQUESTS:,} requests")
-    which, start_ns = talks.drawn(users, until_ns, np.random.default_rng([seed, 2]))
-    shift_ns = start_ns - talks.start_ns[which]
+    draws = talks.drawn(users, until_ns, np.random.default_rng([seed, 2]))
     # From the last request before the run-up: in a steady state, its prompt would be cached.
-    low = np.maximum(np.searchsorted(talks.time_ns, -shift_ns) - 1, talks.first[which])
-    high = np.minimum(np.searchsorted(talks.time_ns, until_ns - shift_ns), talks.end[which])
-    place, draw = counting_runs(low, high - low), np.repeat(np.arange(len(which)), high - low)
-    time_ns = talks.time_ns[place] + shift_ns[draw]
-    if not (time_ns >= RUN_UP_NS).any():
+    low = np.maximum(np.searchsorted(talks.time_ns, -draws.shift_ns) - 1, talks.first[draws.which])
+    counts = np.maximum(draws.end - low, 1)
+    place, draw = counting_runs(low, counts), np.repeat(np.arange(len(low)), counts)
+    time_ns, row = talks.time_ns[place] + draws.shift_ns[draw], talks.rows[place]
+    lead_in, spare = int((time_ns < RUN_UP_NS).sum()), int((time_ns >= until_ns).sum())
+    if lead_in + spare == len(row):
         raise UsageError("no request arrives in that --duration: raise it, or --sessions")
-    copy, row = times_seen(which)[draw], talks.rows[place]
-    fill_ns = _fill_ns(trace.input_tokens[row], draw, time_ns < 0, until_ns)
+    is_due = time_ns < until_ns
+    fill_ns = _fill_ns(trace.input_tokens[row[is_due]], draw[is_due], time_ns[is_due] < 0, until_ns)
+    copy = times_seen(draws.which)[draw]
     order = np.lexsort((row, copy))
     arrival_ns = np.where(time_ns < 0, 0, time_ns + fill_ns)[order]
     steady = copied(trace, common_depth, copy[order], row[order], arrival_ns)
-    # No turn waits for one that only fills the caches.
-    previous = np.where(steady.previous_turn < (time_ns < 0).sum(), NONE, steady.previous_turn)
-    think_ns = np.where(previous == NONE, NONE, np.minimum(steady.think_ns, LONGEST_GAP_NS))
-    lead_in = int((time_ns < RUN_UP_NS).sum())
+    draw = draw[order][np.argsort(arrival_ns, kind="stable")]
+    steady = _in_series(steady, draw, draws.before, talks.pause_ns)
+    steady = replace(_after_fill(steady, int((time_ns < 0).sum())), lead_in=lead_in, spare=spare)
     warmup_s = float(steady.arrival_ns[lead_in] / 1e9)
-    return replace(steady, previous_turn=previous, think_ns=think_ns, lead_in=lead_in).noting(
-        notice("sessions", users=users, seed=seed, gap_min=LONGEST_GAP_NS / 6e10, warmup_s=warmup_s)
-    )
+    return steady.noting(notice("sessions", users=users, seed=seed, warmup_s=warmup_s))
+
+
+def _in_series(trace: Trace, draw: Ints, before: Ints, pause_ns: int) -> Trace:
+    """A user's next conversation waits for every loose end of the last."""
+    after, later = np.full(len(before), NONE), np.flatnonzero(before != NONE)
+    after[before[later]] = np.unique(draw, return_index=True)[1][later]
+    is_end = after[draw] != NONE
+    is_end[trace.previous_turn[trace.previous_turn != NONE]] = False
+    ends = np.flatnonzero(is_end)
+    series = Waits.of(after[draw[ends]], ends, pause_ns)
+    return replace(trace, also_waits=Waits.joined(trace.also_waits, series))
+
+
+def _after_fill(trace: Trace, filling: int) -> Trace:
+    """What follows one of the first requests, which only fill the caches, keeps to the clock."""
+    think_ns = np.where(trace.previous_turn < filling, NONE, trace.think_ns)
+    if (waits := trace.also_waits) is None:
+        return replace(trace, think_ns=think_ns)
+    is_first = waits.other < filling
+    request, other, _, _ = waits.where(is_first)
+    waits = waits._replace(delay=np.where(is_first, 0, waits.delay))
+    by_clock = Waits.of(request, other, trace.arrival_ns[request], from_send=True)
+    return replace(trace, think_ns=think_ns, also_waits=Waits.joined(waits, by_clock))
 
 
 def _fill_ns(tokens: Ints, draw: Ints, is_earlier: Bools, until_ns: int) -> int:

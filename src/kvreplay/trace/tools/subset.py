@@ -13,13 +13,12 @@ def take(trace: Trace, requests: Ints) -> Trace:
     """These requests, which must be in order of arrival. Time starts again from the first."""
     new_number = np.full(len(trace), NONE)
     new_number[requests] = np.arange(len(requests))
-    kept = trace.map_columns(lambda column: column[requests]).renumbered(new_number.take)
+    kept = trace.select(requests, lambda _, named: new_number[named])
     kept = replace(
         kept,
         arrival_ns=kept.arrival_ns - kept.arrival_ns[0],
         start=kept.start and kept.start._replace(ns=kept.start.ns + int(kept.arrival_ns[0])),
         conversation=numbered_by_first_row(kept.conversation),
-        think_ns=np.where(kept.previous_turn == NONE, NONE, kept.think_ns),
         lead_in=min(int((requests < trace.lead_in).sum()), len(requests) - 1),
     )
     return recut(kept.with_tidy_observations())

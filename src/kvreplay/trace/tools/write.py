@@ -4,12 +4,13 @@ import gzip
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 import numpy as np
 from msgspec import UNSET, Meta, Struct, UnsetType
 
+from kvreplay.arrays import Ints
 from kvreplay.files.outputs import output_file
 from kvreplay.trace.limits import MAX_BLOCK_SIZE, MAX_TOKENS
 from kvreplay.trace.model import NONE, OBSERVED_COLUMNS, REQUEST_COLUMNS, Trace
@@ -18,18 +19,34 @@ from kvreplay.trace.read.formats.format import FIELDS
 from kvreplay.trace.read.formats.mooncake import MOONCAKE
 from kvreplay.trace.read.stored import METADATA_KEY, facts_of
 from kvreplay.trace.tree.blocks import block_numbers
+from kvreplay.trace.tree.sharing import names_conversations
 
 STDOUT = "-"
 _PARQUET_MARK = rb'\{"version": \d+, "block_size": '  # of the facts in its metadata
 # Fields that do not change how a Mooncake row is read.
 _MAY_BE_TAGS = (
     *("model", "lora", "cache_salt", "system", "tools", "text", "messages"),
-    *("request_id", "status", "endpoint"),
+    *("request_id", "status", "endpoint", "stop_reason"),
 )
-
+# The Parquet's columns that a line of JSONL has under Mooncake's names, or in milliseconds.
+_IN_EVERY_ROW = (
+    *("arrival_ns", "input_length", "output_length"),
+    *(each.stored_as for each in REQUEST_COLUMNS if each.name in OBSERVED_COLUMNS),
+)
 
 Tokens = Annotated[int, Meta(ge=0, le=MAX_TOKENS)]
 Milliseconds = Annotated[float, Meta(ge=0)]
+
+
+class Wait(Struct, gc=False):
+    """A wait with a delay of its own."""
+
+    request_id: int | str
+    delay_ns: Annotated[int, Meta(ge=0)]
+    trigger: Annotated[
+        Literal["completion", "dispatch"],
+        Meta(description="Whether the delay counts from that request's end or from its sending."),
+    ] = "completion"
 
 
 class TraceRow(Struct, kw_only=True, gc=False):
@@ -60,6 +77,16 @@ class TraceRow(Struct, kw_only=True, gc=False):
         list[int | str] | UnsetType,
         Meta(description="An id for each block of the prompt; a partial last block may have one."),
     ] = UNSET
+    wait_for: Annotated[
+        list[int | str | Wait] | UnsetType,
+        Meta(description="The requests that it waits for, by chat_id or else request_id."),
+    ] = UNSET
+    delay_ms: Annotated[
+        Milliseconds | UnsetType, Meta(description="From the last reply that it waits for.")
+    ] = UNSET
+    stop_reason: Annotated[
+        str | UnsetType, Meta(description="One that names a tool makes the next wait a tool's.")
+    ] = UNSET
     ttft_ms: Annotated[
         Milliseconds | UnsetType | None, Meta(description="Observed: arrival to the first token.")
     ] = UNSET
@@ -80,25 +107,42 @@ class TraceRow(Struct, kw_only=True, gc=False):
     ] = UNSET
 
 
+def _stored_columns(trace: Trace) -> dict[str, Ints]:
+    arrays = trace.columns()
+    stored = (each for each in REQUEST_COLUMNS if each.name in arrays)
+    own = {each.stored_as: arrays[each.name] for each in stored if each.stored_as}
+    return {"request": np.arange(len(trace))} | own
+
+
+def _other_waits(trace: Trace) -> dict[int, list[Any]]:
+    """The `wait_for` of each request that has one."""
+    waits = trace.also_waits.by_request() if trace.also_waits else {}
+    return {
+        request: msgspec.to_builtins(
+            [Wait(other, ns, "dispatch" if is_sent else "completion") for other, ns, is_sent in own]
+        )
+        for request, own in waits.items()
+    }
+
+
 def write_parquet(trace: Trace, path: str, force: bool = False) -> None:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    arrays = trace.columns()
-    columns = {"request": np.arange(len(trace))}
-    stored = (each for each in REQUEST_COLUMNS if each.name in arrays)
-    columns |= {each.stored_as: arrays[each.name] for each in stored if each.stored_as}
+    arrays, columns, waits = trace.columns(), _stored_columns(trace), _other_waits(trace)
+    wait = pa.struct({"request_id": pa.int64(), "delay_ns": pa.int64(), "trigger": pa.string()})
     observed = [each for each in REQUEST_COLUMNS if each.name in arrays.keys() & OBSERVED_COLUMNS]
     unknown = {each.stored_as: arrays[each.name] == NONE for each in observed}
     unknown["think_ns"] = trace.think_ns == NONE
     if trace.observed_replica is not None:
         columns["replica"] = np.array(trace.replica_names, dtype=object)[trace.observed_replica]
-    tags = trace.tag_columns([*columns, "hash_ids"])
+    tags = trace.tag_columns([*columns, "hash_ids", *["wait_for"] * bool(waits)])
     kinds = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string()}
     schema = pa.schema(
         [
             *((name, pa.string() if name == "replica" else pa.int64()) for name in columns),
             ("hash_ids", pa.list_(pa.int64())),
+            *[("wait_for", pa.list_(wait))] * bool(waits),
             *((tags[name], kinds[tag.kind]) for name, tag in trace.tags.items()),
         ],
         metadata={METADATA_KEY: facts_of(trace, tags)},
@@ -122,15 +166,21 @@ def write_parquet(trace: Trace, path: str, force: bool = False) -> None:
                 for name, column in columns.items()
             ]
             cells.append(pa.ListArray.from_arrays(offsets, ids.items))
+            if waits:
+                cells.append(pa.array(map(waits.get, range(len(trace))[rows]), pa.list_(wait)))
             cells += [pa.array(tag.listed(rows), kinds[tag.kind]) for tag in trace.tags.values()]
             writer.write_table(pa.table(cells, schema=schema))
 
 
 def mooncake_lines(trace: Trace) -> Iterator[bytes]:
-    """Mooncake's four fields, a block size that is not Mooncake's, observations and tags."""
+    """Mooncake's four fields, a block size that is not Mooncake's, and all else that is known."""
     observed: dict[str, list[Any]] = trace.observations()
     size = trace.block_size
-    tags = trace.tag_columns([name for name in FIELDS if name not in _MAY_BE_TAGS])
+    turns, waits = {}, _other_waits(trace)
+    if names_conversations(trace) or trace.repeats_replies:
+        stored = _stored_columns(trace).items()
+        turns = {name: column.tolist() for name, column in stored if name not in _IN_EVERY_ROW}
+    tags = trace.tag_columns([*(name for name in FIELDS if name not in _MAY_BE_TAGS), *turns])
     is_made_up = trace.has_notice("arrivals_made_up")
     looks_otherwise = likelier_unit(trace.arrival_ns, "ms") is not None
     stated = msgspec.UNSET if size is None or size == MOONCAKE.usual_block_size else size
@@ -149,7 +199,11 @@ def mooncake_lines(trace: Trace) -> Iterator[bytes]:
                 hash_ids=msgspec.UNSET if size is None else blocks.tolist(),
                 **{field: values[request] for field, values in observed.items()},
             )
-            own = {tags[name]: tag.values[tag.codes[request]] for name, tag in trace.tags.items()}
+            own = {name: column[request] for name, column in turns.items()}
+            if own.get("think_ns") == NONE:
+                del own["think_ns"]
+            own |= {"wait_for": waits[request]} if request in waits else {}
+            own |= {tags[name]: tag.values[tag.codes[request]] for name, tag in trace.tags.items()}
             yield msgspec.json.encode(msgspec.to_builtins(row) | own if own else row) + b"\n"
 
 

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from kvreplay.arrays import Ints, Lists
+from kvreplay.arrays import Ints, Lists, counting_runs
 from kvreplay.trace.model import NONE, BlockTree, Trace
 from kvreplay.trace.tree.chaining import Chainer
 from kvreplay.trace.tree.walks import crossings
@@ -22,13 +22,6 @@ def chain_ends(trace: Trace) -> Ints:
     np.maximum.at(end, trace.chain[has_ids], trace.id_count[has_ids])
     np.maximum.at(end, parent[parent != NONE], start[parent != NONE])
     return end
-
-
-def counting_runs(firsts: Ints, lengths: Ints) -> Ints:
-    """first, first + 1, ... for each run, end to end."""
-    run_starts = np.cumsum(lengths) - lengths
-    runs: Ints = np.arange(lengths.sum()) + np.repeat(firsts - run_starts, lengths)
-    return runs
 
 
 def block_numbers(trace: Trace) -> Iterator[tuple[slice, Lists]]:

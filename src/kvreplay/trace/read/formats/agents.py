@@ -25,7 +25,18 @@ def _claude_entries(record: Record, file: Unpacking) -> Iterator[Record]:
         size = _generated_bytes(record) + (size if key is not None and key == last_key else 0)
         if key is not None:
             file.memory["reply"] = key, size
-        yield record | {"agent": f"{session} {agent}", "estimate": size // BYTES_PER_TOKEN}
+        names = {
+            "own_session": f"{session} {agent}",
+            "parent_session": None if agent == "" else f"{session} ",
+        }
+        yield record | names | {"estimate": size // BYTES_PER_TOKEN}
+
+
+def _is_typed(entry: Record) -> bool:
+    """The client writes tools' results, summaries and reminders in the user's name."""
+    kinds = [member(part, "type") for part in listed(nested(entry, "message.content"))]
+    is_ours = member(entry, "isMeta") or member(entry, "isCompactSummary") or "tool_result" in kinds
+    return member(entry, "type") == "user" and not is_ours
 
 
 def _generated_bytes(record: Record) -> int:
@@ -58,10 +69,12 @@ CLAUDE_CODE = _AGENT._replace(
         is_call=lambda entry: (
             member(entry, "type") == "assistant" and nested(entry, "message.model") != "<synthetic>"
         ),
+        is_person=_is_typed,
         end="timestamp",
-        session="agent",
+        session="own_session",
         key="message.id requestId",
-        fields="model=message.model output_estimate=estimate",
+        fields="model=message.model output_estimate=estimate parent_session_id=parent_session "
+        "stop_reason=message.stop_reason",
     ),
 )
 
@@ -82,6 +95,7 @@ GEMINI_CLI = _AGENT._replace(
         usage="tokens",
         entries=_gemini_entries,
         is_call=lambda entry: member(entry, "tokens"),
+        is_person=lambda entry: member(entry, "type") == "user",
         end="timestamp",
         complete="toolCalls.-1.timestamp",
         session="sessionId",
@@ -115,11 +129,12 @@ PI = _AGENT._replace(
         is_call=lambda entry: (
             nested(entry, "message.role") == "assistant" or member(entry, "usage")
         ),
+        is_person=lambda entry: nested(entry, "message.role") == "user",
         why_left_out=_pi_left_out,
         start="message.timestamp",
         end="timestamp",
         session="header.id",
-        fields="model=message.model",
+        fields="model=message.model stop_reason=message.stopReason",
     ),
 )
 
@@ -129,6 +144,7 @@ def _atif_steps(record: Record, file: Unpacking, place: tuple[int, ...] = ()) ->
         raise ValueError(f"sub-agents are nested more than {MAX_SUBAGENT_DEPTH} deep")
     # Sub-agents may share their parent's session_id.
     own = {"session": f"{file.record_name} {place}", "model": nested(record, "agent.model_name")}
+    own |= {"parent_session": f"{file.record_name} {place[:-1]}"} if place else {}
     for step in objects_in(record, "steps"):
         if isinstance(calls := as_count(member(step, "llm_call_count")), int) and calls > 1:
             raise ValueError(f"a step sums {calls:,} calls, so their lengths are unknown")
@@ -146,8 +162,9 @@ ATIF = _AGENT._replace(
         usage="metrics",
         entries=_atif_steps,
         is_call=lambda step: member(step, "source") == "agent",
+        is_person=lambda step: member(step, "source") == "user",
         end="timestamp",
         session="session",
-        fields="model=model_name model=model",
+        fields="model=model_name model=model parent_session_id=parent_session",
     ),
 )

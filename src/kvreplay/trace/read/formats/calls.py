@@ -7,7 +7,7 @@ from typing import Any
 from kvreplay.tables.cells import is_null
 from kvreplay.trace.read.formats.records import Record, embedded_json, given, nested
 from kvreplay.trace.read.formats.responses import read_reply, requests_of
-from kvreplay.trace.read.formats.unpacking import Unpacking, elapsed_ns
+from kvreplay.trace.read.formats.unpacking import SOURCES, Unpacking, elapsed_ns
 from kvreplay.trace.read.formats.usage import read_usage
 
 FAILED, UNCOUNTED = "that failed", "that have no token counts"
@@ -24,6 +24,7 @@ class Calls:
     usage: str | Callable[[Record], Any]
     entries: Callable[[Record, Unpacking], Iterable[Record]] = _itself  # of one record, in order
     is_call: Callable[[Record], object] = lambda entry: True
+    is_person: Callable[[Record], object] | None = None  # of an entry that is no call
     why_left_out: Callable[[Record], str | None] = lambda entry: None
     start: str = ""  # without one, a request left when the entry before it was complete
     first_token: str = ""
@@ -41,7 +42,10 @@ class Calls:
         for entry in self.entries(record, file):
             session, key, end = (_at(entry, each) for each in (self.session, self.key, self.end))
             before = None if self.start and _at(entry, self.start) else self._before(entry, file)
+            heard = "a person in", str(session)
             if not self.is_call(entry):
+                if self.is_person and self.is_person(entry):
+                    file.memory[heard] = True
                 continue
             if lacking := [path for path in self.needs.split() if is_null(nested(entry, path))]:
                 raise ValueError(f"{lacking[0]} is missing or null")
@@ -59,11 +63,12 @@ class Calls:
                 e2e_ns=elapsed_ns(start, end, self.unit_ns),
                 session_id=session,
                 request_key=key,
+                from_person=self.is_person and file.memory.pop(heard, False),
                 output_text=reply and (read_reply(reply).choices or embedded_json(reply)),
             )
             for name, _, path in (pair.partition("=") for pair in self.fields.split()):
                 row = given(**{name: nested(entry, path)}) | row
-            yield from requests_of(row | request, usage, 1, file)
+            yield from requests_of(row | request | {SOURCES: (entry,)}, usage, 1, file)
 
     def _before(self, entry: Record, file: Unpacking) -> Any:
         """When the entry before it in its session was complete."""

@@ -6,7 +6,7 @@ from typing import Any
 from kvreplay.trace.read.formats.format import Format
 from kvreplay.trace.read.formats.records import Record, given, member, nested
 from kvreplay.trace.read.formats.responses import requests_of
-from kvreplay.trace.read.formats.unpacking import OWN_NAMES, Unpacking, elapsed_ns
+from kvreplay.trace.read.formats.unpacking import OWN_NAMES, SOURCES, Unpacking, elapsed_ns
 from kvreplay.trace.read.formats.usage import read_usage
 from kvreplay.words.notices import notice
 
@@ -32,11 +32,13 @@ def _requests(record: Record, file: Unpacking) -> Iterator[Record]:
         row = given(
             timestamp=sent or time,
             session_id=nested(memory, "meta.id") or f"file {file.file_number}",
+            parent_session_id=nested(memory, "meta.source.subagent.thread_spawn.parent_thread_id"),
+            from_person=memory.pop("heard a person", False),
             model=memory.get("model"),
             e2e_ns=elapsed_ns(sent, ended),
             cache_inside=1,
         )
-        yield from requests_of(row, usage, 1, file)
+        yield from requests_of(row | {SOURCES: (payload, memory.get("meta"))}, usage, 1, file)
 
 
 def _is_copied(record: Record, memory: dict[Any, Any]) -> bool:
@@ -76,6 +78,7 @@ def _follow(item: Any, time: Any, memory: dict[Any, Any]) -> None:
     """A request leaves with the last input before the model's first item, and ends at its last."""
     if member(item, "role") in ("user", "developer", "system"):
         memory |= {"input": time, "sent": None, "ended": None}  # the last may have been cancelled
+        memory["heard a person"] = memory.get("heard a person") or member(item, "role") == "user"
     elif str(member(item, "type")).endswith("_output"):
         memory["input"] = time
     elif memory.get("sent"):

@@ -3,12 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
-from kvreplay.tables.cells import shown
+from kvreplay.tables.cells import is_null, shown
 from kvreplay.trace.read.formats.format import Format
-from kvreplay.trace.read.formats.records import Record, given, listed, member, nested
-from kvreplay.trace.read.formats.unpacking import Unpacking
+from kvreplay.trace.read.formats.records import Record, embedded_json, given, member, nested
+from kvreplay.trace.read.formats.unpacking import SOURCES, Unpacking
 from kvreplay.trace.read.formats.usage import as_count
-from kvreplay.words.notices import notice
 
 
 def _requests(record: Record, _file: Unpacking) -> Iterator[Record]:
@@ -20,7 +19,7 @@ def _requests(record: Record, _file: Unpacking) -> Iterator[Record]:
         return
     request = member(event, "request")
     replay = member(request, "replay")
-    worker = member(request, "worker")
+    worker, agent = member(request, "worker"), member(event, "agent_context")
     # The hashes cover replay.input_length, so that is the length to check them against.
     length = member(replay, "input_length")
     yield {
@@ -34,7 +33,10 @@ def _requests(record: Record, _file: Unpacking) -> Iterator[Record]:
         "cached_tokens": member(request, "cached_tokens"),
         "prefill_worker_id": member(worker, "prefill_worker_id"),
         "decode_worker_id": member(worker, "decode_worker_id"),
-        "session_id": member(member(event, "agent_context"), "session_id"),
+        "session_id": member(agent, "session_id"),
+        **given(parent_session_id=member(agent, "parent_session_id")),
+        **given(stop_reason=nested(request, "finish_reason_metadata.finish_reason")),
+        SOURCES: (request, agent, worker, event),
         "model": member(request, "model"),
         "request_id": member(request, "request_id"),
         **{name: member(request, name) for name in ("lora_name", "cache_salt")},
@@ -74,43 +76,27 @@ def _agentic(record: Record, file: Unpacking) -> Iterator[Record]:
         file.memory["block size"] = member(record, "block_size")
         return
     file.refuse_others(record, "wait|delay|depend|think|notbefore", _AGENTIC_WAITS)
-    delay_ms = _milliseconds(record, "delay", "delay_ms") + _milliseconds(record, "tool_wait_ms")
-    waits = {str(name): delay_ms for name in listed(member(record, "wait_for"))}
-    for each in listed(member(record, "dependencies")):
-        if member(each, "trigger") != "dispatch":
-            waits[str(member(each, "request_id"))] = _milliseconds(each, "delay_ms")
-    name, time_ms = str(member(record, "request_id")), nested(record, *_AGENTIC_TIMES)
-    known = {other: file.memory["row", other] for other in waits if ("row", other) in file.memory}
-    # It waits for the last of them.
-    parent = max(
-        known, key=lambda other: known[other][0] + waits[other], default=max(waits, default=None)
-    )
-    if time_ms is None and waits:
-        if unknown := waits.keys() - known.keys():
-            raise ValueError(
-                f"it has no time, and waits for {shown(min(unknown))}, which no earlier row is"
-            )
-        file.warn(notice("delay_from_arrival"))
-    elif time_ms is None and delay_ms:
+    tool_ms = _milliseconds(record, "tool_wait_ms")
+    delay_ms = _milliseconds(record, "delay", "delay_ms") + tool_ms
+    waits = member(record, "wait_for") or member(record, "dependencies")
+    has_waits = not is_null(waits) and embedded_json(waits) != []
+    time_ms = nested(record, *_AGENTIC_TIMES)
+    if time_ms is None and delay_ms and not has_waits:
         raise ValueError("it has a delay, but no time and nothing to wait for")
-    time_ms = _milliseconds(record, *_AGENTIC_TIMES)
-    session = nested(record, "play_id")
-    if parent in known:
-        time_ms = max(time_ms, known[parent][0] + waits[parent])
-        session = session or known[parent][1]  # a sub-agent is part of its parent's conversation
-    session = session or nested(record, "session_id") or f"request {name}"
-    file.memory["row", name] = time_ms, session
+    session, play = nested(record, "session_id"), nested(record, "play_id")
     kept = ("input_length", "input_tokens", "output_length", "output_tokens", "hash_ids", "model")
     yield given(
-        **{field: member(record, field) for field in kept},
-        timestamp_ms=time_ms,
+        **{field: member(record, field) for field in (*kept, "stop_reason", "from_person")},
+        timestamp_ms=_milliseconds(record, *_AGENTIC_TIMES) if time_ms or not has_waits else None,
+        not_before=1 if nested(record, "not_before_ms") else None,
         block_size=file.memory.get("block size") or member(record, "block_size"),
-        session_id=session,
+        session_id=session if play is None else f"{play} {session}",
+        parent_session_id=None if play is None else f"play {play}",
         chat_id=member(record, "request_id"),
-        parent_chat_id=parent,
-        delay_ms=None if parent is None else waits[parent],
+        wait_for=waits if has_waits else None,
+        delay_ms=delay_ms if has_waits else None,
         e2e_ms=member(record, "recorded_api_time_ms"),
-    )
+    ) | ({"from_person": False} if tool_ms else {})
 
 
 _AGENTIC_WAITS = ("wait_for", "dependencies", "delay", "delay_ms", "tool_wait_ms", "not_before_ms")
@@ -124,6 +110,7 @@ DYNAMO_AGENTIC = Format(
             for name in ("wait_for", "tool_wait_ms", "prefix_reset", "branches", "not_before_ms")
         ),
     ),
+    names={"not_before": ("not_before",)},
     time_unit="ms",
     usual_block_size=512,
     states_waits=True,

@@ -26,7 +26,12 @@ FIELDS: dict[str, tuple[str, ...]] = {
     "request_id": (),  # it tells a copy of a row from a request that is alike
     "chat_id": (),  # of one request
     "parent_chat_id": (),  # the request that this one follows
-    "delay": ("delay_ms",),  # from the previous turn's reply to this request
+    "wait_for": (),  # all the requests that it waits for, by chat_id or else request_id
+    "parent_session_id": (),  # the session that started this one, as its sub-agent
+    "delay": ("delay_ms",),  # from the last reply that it waits for to this request
+    "stop_reason": ("finish_reason",),  # it says whether the reply calls a tool
+    "waits_for_tool": (),  # the same, as true or false
+    "from_person": (),  # true if it brings a person's input, and false for a tool's result
     "ttft_ms": ("ttft_ns", "ttft_us", "ttft_s"),
     "e2e_ms": ("duration_ms", "e2e_ns", "e2e_us", "e2e_s"),  # from the request to its reply's end
     "cached_tokens": (),
@@ -72,6 +77,7 @@ class Format(NamedTuple):
     also_reads: str | None = None  # with `unpack`: its rows keep their columns, and it read these
     turns_extend: bool = True  # without prompts or ids, a turn is taken to extend the one before
     states_waits: bool = False  # it says which turn waited for which, whatever the durations imply
+    clock_step_ns: int = 0  # its arrivals are rounded down to this, and its durations are not
     # Turns one record into any number of flat rows.
     unpack: Callable[[Record, Unpacking], Iterable[Record]] | None = None
 
@@ -86,7 +92,7 @@ class Format(NamedTuple):
 
 
 _ONLY_IF_NAMED = {*CONTENT, "output_text", "tools", "system", "origin", "scope"}
-_ONLY_IF_NAMED |= {"prefix_length", "prefix_group"}
+_ONLY_IF_NAMED |= {"prefix_length", "prefix_group", "not_before"}
 
 
 _UNIT_SUFFIX = re.compile(r"(?:[_ (\[-](?i:(ns|us|ms|s|sec|secs|seconds))|[a-z](Ns|Us|Ms))[)\]]?$")

@@ -15,7 +15,13 @@ from kvreplay.trace.read.formats.records import (
     nested,
 )
 from kvreplay.trace.read.formats.responses import requests_of
-from kvreplay.trace.read.formats.unpacking import OWN_NAMES, Unpacking, elapsed_ns
+from kvreplay.trace.read.formats.unpacking import (
+    OWN_NAMES,
+    SOURCES,
+    OtelSpan,
+    Unpacking,
+    elapsed_ns,
+)
 from kvreplay.trace.read.formats.usage import read_usage
 
 _NESTING = ("resourceSpans", "scopeSpans", "spans")
@@ -60,6 +66,13 @@ def _request(span: Any, file: Unpacking) -> Iterator[Record]:
     messages = messages or _indexed(attributes, r"(?:gen_ai\.prompt|llm\.input_messages)")
     operation = value("operation.name") or other("openinference.span.kind", "ai.operationId")
     operation, has_counts = str(operation or "").lower(), read_usage(usage).prompt is not None
+    trace = nested(span, "traceId", "context.trace_id")
+    own, parent = (
+        trace and (name := nested(span, *paths)) and f"{trace} {name}"
+        for paths in (("spanId", "context.span_id"), ("parentSpanId", "parent_id"))
+    )
+    if own:
+        file.spans[own] = OtelSpan(parent or None, "agent" in operation, "tool" in operation)
     if _ENCLOSING.search(operation):
         return
     if operation and not _GENERATION.search(operation):
@@ -76,19 +89,15 @@ def _request(span: Any, file: Unpacking) -> Iterator[Record]:
     start = nested(span, "startTimeUnixNano", "start_time")
     end = nested(span, "endTimeUnixNano", "end_time")
     e2e_s, elapsed = value("latency.e2e"), elapsed_ns(start, end, 1)
-    trace = nested(span, "traceId", "context.trace_id")
-    own, parent = (
-        nested(span, "spanId", "context.span_id"),
-        nested(span, "parentSpanId", "parent_id"),
-    )
     row = given(
         timestamp=start,
-        session_id=value("conversation.id") or other("session.id"),
+        session_id=value("conversation.id") or other("session.id") or (trace and f"trace {trace}"),
+        stop_reason=value("response.finish_reasons") or other("ai.response.finishReason"),
         model=value("request.model", "response.model") or other("llm.model_name", "ai.model.id"),
         ttft_s=value("latency.time_to_first_token", "response.time_to_first_chunk"),
         e2e_s=elapsed / 1e9 if e2e_s is None and elapsed is not None else e2e_s,
-        request_id=trace and own and f"{trace} {own}",
-        inside=trace and parent and f"{trace} {parent}",
+        request_id=own,
+        inside=parent,
         cache_inside=1,  # as the conventions ask
     )
     if messages:
@@ -100,6 +109,7 @@ def _request(span: Any, file: Unpacking) -> Iterator[Record]:
             tools=value("tool.definitions"),
             output_text=_messages(reply)[0] if reply else None,
         )
+    row[SOURCES] = attributes, span
     yield from requests_of(row, usage, value("request.n", "request.choice.count"), file)
 
 

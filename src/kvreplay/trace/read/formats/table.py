@@ -10,7 +10,7 @@ from kvreplay.trace.read.formats.litellm import LITELLM
 from kvreplay.trace.read.formats.llmservingsim import LLMSERVINGSIM
 from kvreplay.trace.read.formats.lmcache import LMCACHE, LMCACHE_HASHES, TEXT
 from kvreplay.trace.read.formats.mooncake import AIPERF, BAILIAN, BASETEN, CUSTOM, MOONCAKE
-from kvreplay.trace.read.formats.native import NATIVE
+from kvreplay.trace.read.formats.native import NATIVE, NATIVE_JSONL
 from kvreplay.trace.read.formats.openai import AIPERF_PAYLOAD, OPENAI
 from kvreplay.trace.read.formats.otel import OTEL
 from kvreplay.trace.read.formats.ragpulse import RAGPULSE
@@ -23,6 +23,7 @@ FORMATS = {
     each.name: each
     for each in (
         NATIVE,
+        NATIVE_JSONL,
         WEKA,
         DYNAMO,
         DYNAMO_AGENTIC,

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from datetime import date
-from typing import Any
+from typing import Any, NamedTuple
 
 from kvreplay.tables.cells import shown
 from kvreplay.tables.dates import date_ns
@@ -24,6 +24,18 @@ OWN_NAMES = {
 }
 
 
+# The key of a row under which it has the objects that it came from, the innermost first.
+SOURCES = "its sources"
+
+
+class OtelSpan(NamedTuple):
+    """One of OpenTelemetry's, which may have requests inside it."""
+
+    inside: str | None
+    is_agent: bool
+    is_tool: bool
+
+
 @dataclass
 class Unpacking:
     """One file, while its records are unpacked in order."""
@@ -36,6 +48,7 @@ class Unpacking:
     number: int = 0  # of the record, from 1
     memory: dict[Any, Any] = field(default_factory=dict)  # what a format keeps for later records
     left_out: Counter[str] = field(default_factory=Counter)  # requests, by why
+    spans: dict[str, OtelSpan] = field(default_factory=dict)  # by name
 
     def refuse_others(self, record: Record, pattern: str, known: Collection[str]) -> None:
         """A field whose name fits the pattern changes the requests, so it must be one of these."""
