@@ -21,14 +21,11 @@ MODELS: dict[str, kvreplay.RunKeywords] = {
     HYBRID: {"model": "qwen3.5-397b-a17b", "dtype": "fp8", "tp": 8, "gpus": 8 * REPLICAS},
     "DeepSeek-V3": {"model": "deepseek-v3", "tp": 8, "gpus": 8 * REPLICAS},
 }
-SERVED: kvreplay.RunKeywords = {
-    "cache": "lru:1TB",
-    "reuse_replies": True,
-    "layout": ["colocated", "4p4d", "4p4d-conditional", "6p2d", "6p2d-conditional"],
-}
-WEKA_LOAD: kvreplay.RunKeywords = {"follow_turns": True, "speedup": 1000}
+LAYOUTS = ["colocated", "4p4d", "4p4d-conditional", "6p2d", "6p2d-conditional"]
+SERVED: kvreplay.RunKeywords = {"cache": "lru:1TB", "reuse_replies": True}
 # Faster clusters get more load, so that each one misses the SLO now and then.
 MOONCAKE_SPEEDUPS = {(CODER, "h20"): 0.6, (CODER, "h200"): 2.0, (HYBRID, "h200"): 4.0}
+WEKA_USERS = {(CODER, "h20"): 16, (CODER, "h200"): 40, (HYBRID, "h200"): 160}
 
 
 def row(*cells: str) -> str:
@@ -68,7 +65,7 @@ def prefill_pool(serving: kvreplay.Serving) -> str:
 
 def attainments(trace: kvreplay.Trace, options: kvreplay.RunKeywords) -> dict[str, str]:
     """By layout, the mean over draws of the arrivals, and half the width of its 95% interval."""
-    study = {"traces": [trace], "options": options, "seeds": DRAWS}
+    study = {"traces": [trace], "options": options, "grid": {"layout": LAYOUTS}, "seeds": DRAWS}
     cells = {}
     for point in kvreplay.sweep(study, workers=1).table.iter_rows(named=True):
         mean, high = 100 * point["slo_attainment"], 100 * point["slo_attainment_high"]
@@ -82,10 +79,11 @@ def layout_rows(
 ) -> Iterator[str]:
     """What the memory-bound requests and the others wait for, in each layout."""
     options: kvreplay.RunKeywords = {**SERVED, **MODELS[model], **load, "gpu": gpu}
-    result = kvreplay.run(trace, **options)
+    result = kvreplay.run(trace, **options | {"layout": LAYOUTS})
     attainment = attainments(trace, options)
     for serving in result.summary.serving:
         served = result.requests.join(result.latencies[serving.layout], on="request")
+        served, task_s = served.filter("measured"), serving.task_s.mean if serving.tasks else None
         yield row(
             f"`{serving.layout}`",
             prefill_pool(serving),
@@ -93,12 +91,13 @@ def layout_rows(
             ttft(served.filter(prefill_bound="compute")),
             f"{serving.tpot_ms.p99:.0f}",
             attainment[serving.layout],
+            *([f"{task_s:.0f}"] if task_s else []),
         )
 
 
 def read_traces(folder: Path) -> tuple[kvreplay.Trace, kvreplay.Trace]:
     mooncake = kvreplay.read_trace(folder / "mooncake" / "synthetic_trace.jsonl")
-    return mooncake, kvreplay.read_trace(folder / "weka", rate=1)
+    return mooncake, kvreplay.read_trace(folder / "weka")
 
 
 if __name__ == "__main__":
@@ -107,6 +106,6 @@ if __name__ == "__main__":
     for (model, gpu), speedup in MOONCAKE_SPEEDUPS.items():
         print(f"\nMooncake: {model} on {gpu}")
         print(*layout_rows(mooncake, model, gpu, {"speedup": speedup}), sep="\n")
-    for model, gpu in MOONCAKE_SPEEDUPS:
+    for (model, gpu), users in WEKA_USERS.items():
         print(f"\nWEKA: {model} on {gpu}")
-        print(*layout_rows(weka, model, gpu, WEKA_LOAD), sep="\n")
+        print(*layout_rows(weka, model, gpu, {"sessions": users}), sep="\n")

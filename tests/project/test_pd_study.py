@@ -30,4 +30,5 @@ def test_each_clusters_tables_are_as_published(study, traces, page, cluster):
     mooncake, weka = traces
     (model, gpu), speedup = list(study.MOONCAKE_SPEEDUPS.items())[cluster]
     assert "\n".join(study.layout_rows(mooncake, model, gpu, {"speedup": speedup})) in page
-    assert "\n".join(study.layout_rows(weka, model, gpu, study.WEKA_LOAD)) in page
+    users = {"sessions": study.WEKA_USERS[model, gpu]}
+    assert "\n".join(study.layout_rows(weka, model, gpu, users)) in page

@@ -83,13 +83,14 @@ def verdict(
     rival, too_close = _rival(best, figures), False
     target, blames_router = experiment.target, advice is not None and advice.is_to_blame
     sentence, idle_misses = _sentence(best, rival, target), float(misses[traffic.measured].mean())
-    falls_short = bool(best.completed) and not (best.overloaded or target.meets(best.score))
+    all_overloaded = best.overloaded and (rival is None or rival.overloaded)
+    falls_short = bool(best.completed) and not (all_overloaded or target.meets(best.score))
     if advice and blames_router:
         sentence = _blame(advice, target)
     elif rival and _worth(rival) and target.meets(best.score) and target.meets(rival.score):
         too_close = _either_will_do(traffic, scenario, best, rival)
         sentence = _by_load(best, rival, too_close)
-    elif rival and best.completed and not best.overloaded:
+    elif rival and best.completed and not all_overloaded:
         if falls_short and rival.max_load and _worth(best) > _worth(rival):
             sentence = _by_load(best, rival, False)
             too_close = _carry_alike(traffic, scenario, best, rival)
@@ -192,11 +193,10 @@ def _sentence(best: Serving, rival: Serving | None, target: Target) -> str:
         return "No layout completes a request."
     meets = f"{share(best.slo_attainment)} of requests meet the SLO"
     if best.overloaded:
-        which = f"every layout is overloaded, and with {best.layout}, the best,"
-        return (
-            "These GPUs cannot carry the trace: "
-            f"{which if rival else f'{best.layout} is overloaded, and'} {meets}."
-        )
+        which = f"{best.layout} is overloaded, and"
+        if rival and rival.overloaded:
+            which = f"every layout is overloaded, and with {best.layout}, the best,"
+        return f"These GPUs cannot carry the trace: {which} {meets}."
     if rival is None:
         worst = f", and {share(best.judged_attainment)} in its worst {target.groups}"
         is_worse = best.judged_attainment < min(best.slo_attainment, target.attainment)

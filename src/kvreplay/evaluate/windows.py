@@ -85,6 +85,8 @@ def lags(run: Outcome, logged: Ints) -> bool:
 def is_overloaded(run: Outcome, traffic: Traffic, target: Target) -> bool:
     """Whether requests come faster than they are served. A closed loop bounds its own queue."""
     rows = np.flatnonzero(run.completed[traffic.trace.lead_in :]) + traffic.trace.lead_in
+    if traffic.load.sessions:  # its users may get no further than the rows of the warm-up
+        rows = completed_rows(run)
     if run.falls_behind:
         return True
     if len(rows) < 4 or traffic.load.clients:

@@ -36,6 +36,8 @@ class LoadSettings:
     max_think_s: float | None
     partial_blocks: bool
     reuse_replies: bool
+    # Of `sessions`, at the full load. With the usual cap on a pause, every user takes a turn in it.
+    run_up_s: float = 300.0
 
 
 @dataclass(frozen=True)

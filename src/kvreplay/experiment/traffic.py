@@ -45,6 +45,7 @@ from kvreplay.trace.tools.turns import (
 from kvreplay.trace.tree.replies import assume_replies, prompts_with_replies
 from kvreplay.trace.tree.sharing import common_blocks, common_depths, families, names_conversations
 
+_LEAST_RUN_UP_S = 60.0
 _NOTABLE_REUSE = 0.25  # of the prompt tokens
 
 
@@ -58,7 +59,9 @@ class Traffic:
         self._drawn_from = trace if load.sessions else None
         if load.sessions:
             users = max(1, round(load.sessions * load.growth))
-            trace = steady_sessions(trace, users, load.duration_s, load.seed, most_ns)
+            trace = steady_sessions(
+                trace, users, load.run_up_s, load.duration_s, load.seed, most_ns
+            )
         else:
             trace = resample(trace, load.seed) if load.resample else trace
             trace = grow(trace, load.growth, load.seed)
@@ -198,8 +201,9 @@ class Traffic:
     def part(self, lead_in: Ints, measured: Ints) -> "Traffic":
         """Some of its requests, in order. Of a steady load, it is a run with about as many."""
         if self._drawn_from is not None:
-            share = len(measured) / (self.end - self.trace.lead_in)
-            shorter = replace(self.load, duration_s=self.load.duration_s * share, warmup=0.0)
+            duration_s = self.load.duration_s * len(measured) / (self.end - self.trace.lead_in)
+            run_up_s = min(self.load.run_up_s, max(duration_s, _LEAST_RUN_UP_S))
+            shorter = replace(self.load, duration_s=duration_s, run_up_s=run_up_s, warmup=0.0)
             return Traffic(self._drawn_from, shorter)
         trace = replace(take(self.trace, np.append(lead_in, measured)), lead_in=len(lead_in))
         return self.of_trace(trace, warmup=0.0)

@@ -13,8 +13,6 @@ from kvreplay.trace.tools.turns import paced_ns, pauses_ns, with_short_pauses
 from kvreplay.trace.tree.sharing import common_depths, families, names_conversations
 from kvreplay.words.notices import notice
 
-# Of warm-up at the full load. With the usual cap on a pause, every user takes a turn in it.
-RUN_UP_NS = 300 * 10**9
 MOST_SPEED = 16  # a user's requests last out if the cluster replies up to this much faster
 
 
@@ -81,7 +79,12 @@ class _Conversations:
 
 
 def steady_sessions(
-    trace: Trace, users: int, duration_s: float, seed: int, most_think_ns: int | None
+    trace: Trace,
+    users: int,
+    run_up_s: float,
+    duration_s: float,
+    seed: int,
+    most_think_ns: int | None,
 ) -> Trace:
     """Its arrivals are at the log's pace, and its waits make each user's requests one series.
 
@@ -93,7 +96,8 @@ def steady_sessions(
         trace = replace(trace, conversation=family, previous_turn=row_before(family))
     trace = trace if most_think_ns is None else with_short_pauses(trace, most_think_ns)
     trace = replace(trace, arrival_ns=paced_ns(trace), cut_ns=None)
-    talks, until_ns = _Conversations(trace), RUN_UP_NS + round(duration_s * 1e9)
+    talks, run_up_ns = _Conversations(trace), round(run_up_s * 1e9)
+    until_ns = run_up_ns + round(duration_s * 1e9)
     if users * (2 + until_ns * talks.most_per_ns) > MAX_REQUESTS:
         raise UsageError(f"--sessions and --duration give more than {MAX_REQUESTS:,} requests")
     draws = talks.drawn(users, until_ns, np.random.default_rng([seed, 2]))
@@ -102,7 +106,7 @@ def steady_sessions(
     counts = np.maximum(draws.end - low, 1)
     place, draw = counting_runs(low, counts), np.repeat(np.arange(len(low)), counts)
     time_ns, row = talks.time_ns[place] + draws.shift_ns[draw], talks.rows[place]
-    lead_in, spare = int((time_ns < RUN_UP_NS).sum()), int((time_ns >= until_ns).sum())
+    lead_in, spare = int((time_ns < run_up_ns).sum()), int((time_ns >= until_ns).sum())
     if lead_in + spare == len(row):
         raise UsageError("no request arrives in that --duration: raise it, or --sessions")
     is_due = time_ns < until_ns
