@@ -33,8 +33,8 @@ def traffic() -> Iterator[dict[str, Any]]:
 
 if __name__ == "__main__":
     paths = sys.argv[1:]
-    load: kvreplay.RunKeywords = {"sessions": 12, "gpu": "b200"} if paths else {}
+    sessions, gpu, size = (12, "b200", "500ktok") if paths else (None, "h20", "200blocks")
     for policy in (KeepThroughToolCall, "lru"):
-        cache = (policy, "500ktok" if paths else "200blocks")
-        summary = kvreplay.run(paths or list(traffic()), cache=cache, gpus=1, **load).summary
+        trace, cache = paths or list(traffic()), (policy, size)
+        summary = kvreplay.run(trace, cache=cache, sessions=sessions, gpu=gpu, gpus=1).summary
         print(f"{summary.caches[0].spec}: hit rate {summary.serving[0].hit_rate:.1%}")

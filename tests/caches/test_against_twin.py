@@ -91,7 +91,7 @@ def test_stack_distances_give_lru_at_every_capacity(seed, partial):
     rng = random.Random(seed)
     _, rows = random_prompts(rng, 50, 2, partial)
     prompts = as_prompts(rows, rng)
-    request, first, count = stack_distances(prompts, ignore_progress)
+    request, first, count, _ = stack_distances(prompts, ignore_progress)
     for capacity in range(50):
         hits = np.bincount(request, np.clip(capacity - first + 1, 0, count), len(rows))
         assert hits.tolist() == fast_replay(prompts, "lru", capacity)

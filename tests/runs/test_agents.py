@@ -1,5 +1,7 @@
 """Users who wait for their replies, and the tasks that they time."""
 
+import re
+
 import numpy as np
 import polars as pl
 import pytest
@@ -13,6 +15,11 @@ from kvreplay.trace.tools.synth import synthetic_lines
 class Tenth(kvreplay.CostModel):
     def seconds(self, step):
         return 0.1
+
+
+class Hundredth(kvreplay.CostModel):
+    def seconds(self, step):
+        return 0.01
 
 
 ONE = {"model": "llama-3.1-8b", "gpu": "h100", "gpus": 1, "layout": "colocated"}
@@ -158,8 +165,10 @@ def test_tasks_that_the_end_of_a_run_cuts_off_do_not_make_the_rest_look_short(ag
 
 def test_percentiles_of_values_that_are_cut_off():
     # A quarter ends at 1. Of the two that are followed past 2, one ends at 3: 62.5% by then.
-    found = cut_off_spread(np.array([1.0, 2, 3, 4]), np.array([True, False, True, False]), None)
-    assert (found.p50, found.p90) == (3, None)
+    found = cut_off_spread(np.array([1.0, 2, 3, 4]), np.array([True, False, True, False]))
+    assert (found.p50, found.p90, found.mean) == (3, None, None)
+    found = cut_off_spread(np.array([1.0, 2, 3, 4]), np.array([True, False, True, True]))
+    assert found.mean == 0.25 * 1 + 0.375 * 3 + 0.375 * 4
 
 
 def pauses(gap_s, conversations=20, blocks=4):
@@ -181,6 +190,19 @@ def test_a_pause_that_is_cut_short_still_outlasts_a_time_to_live(load, ttl, hits
     [serving] = summary.serving
     assert (summary.caches[0].hit_tokens > 0, serving.hit_tokens > 0) == (hits, hits)
     assert (serving.lost_tokens.capacity > 0, serving.lost_tokens.timing) == (not hits, 0)
+
+
+@pytest.mark.parametrize("load", [{"sessions": 5, "max_think": "1min"}, {"max_think": "1min"}])
+def test_so_do_several_that_pass_between_two_uses_of_a_prefix(load):
+    rows = [
+        row | {"input_length": 2048, "hash_ids": [n % 2] * 4}
+        for n, row in enumerate(pauses(240, 1))
+    ]
+    short, long = (
+        kvreplay.run(rows, ttl=t, prompts="whole", **load, **ONE) for t in ("6min", "9min")
+    )
+    assert (short.summary.serving[0].hit_tokens, short.summary.caches[0].hit_tokens) == (0, 0)
+    assert long.summary.serving[0].hit_tokens > 0
 
 
 def test_a_pause_that_is_cut_short_still_outlasts_a_small_cache():
@@ -235,6 +257,44 @@ def test_clients_who_fall_behind_a_logged_pace_do_not_hide_an_overload():
     assert plan.summary.winner.gpus == 2
 
 
+def test_nor_does_a_pause_that_is_cut_short_hide_it():
+    rows = [
+        {"timestamp_s": turn + client / 3 + 1000 * (turn > 0), "session_id": client, "e2e_s": 0.9}
+        | {"input_length": 40, "output_length": 5}
+        for turn in range(200)
+        for client in range(3)
+    ]
+    options = {"cost": Tenth, "max_seqs": 1, "slo_tpot": "1s", "prompts": "whole", **ONE}
+    assert kvreplay.run(rows, max_think="1s", **options).summary.serving[0].overloaded
+
+
+@pytest.mark.parametrize("helpers", [0, 5])
+def test_users_of_a_slow_log_do_not_run_out_on_a_fast_cluster(helpers):
+    def row(at_s, **more):
+        return {"timestamp_s": at_s, "e2e_s": 20, "input_length": 40, "output_length": 100} | more
+
+    rows = [row(21 * turn, session_id=0) for turn in range(1 if helpers else 20)]
+    rows += [
+        row(21 * turn + n / 5, session_id=n, parent_session_id=0)
+        for n in range(1, helpers + 1)
+        for turn in range(1, 20)
+    ]
+    options = {"sessions": 3, "duration": "5min", "prompts": "whole", "cost": Hundredth, **ONE}
+    result = kvreplay.run(rows, **options)
+    sent = result.latencies["colocated"].filter("measured")["sent_s"].to_numpy()
+    counts = np.histogram(sent, 3, (sent.min(), sent.min() + 270))[0]
+    assert counts.min() > 0.85 * counts.max()
+    assert result.summary.serving[0].completed > 5 * result.summary.trace.measured_requests
+
+
+def test_a_layouts_hits_are_shares_of_what_it_was_sent(cli, tmp_path):
+    rows = [row | {"e2e_s": 59, "hash_ids": list(row["hash_ids"])} for row in pauses(60)]
+    pl.DataFrame(rows).write_ndjson(path := tmp_path / "slow.jsonl")
+    flags = "--sessions 4 --duration 3min --layout colocated --router round-robin --details"
+    shares = re.findall(r"([\d.]+)%", "".join(cli("run", path, *flags.split())[1:]))
+    assert max(map(float, shares)) <= 100
+
+
 def test_a_log_is_compared_at_its_own_times():
     rows = [
         {
@@ -251,5 +311,7 @@ def test_a_log_is_compared_at_its_own_times():
 
 
 def test_a_frontier_of_agents_varies_the_users(agents):
-    summary = kvreplay.frontier(agents, model="llama-3.1-8b", gpu="h100", gpus=1, workers=1).summary
+    summary = kvreplay.frontier(
+        agents, model="llama-3.1-8b", gpu="h100", gpus=1, workers=1, duration="5min"
+    ).summary
     assert (summary.load, summary.points[-1].load) == ("sessions", 1)

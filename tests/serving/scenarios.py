@@ -142,8 +142,8 @@ def random_scenario(rng):
     if rng.random() < 0.1:  # as after a pause that --max-think cut
         cold = {rng.randrange(count): rng.randrange(3) for _ in range(1 + count // 4)}
         rows = [(ids, min(n, cold.get(i, n)), a) for i, (ids, n, a) in enumerate(rows)]
-        nothing = Distances(*[ints([])] * 3)
-        away = Absences(ints([*cold]), np.ones(len(cold)), ints([*cold.values()]), nothing, size)
+        runs = Distances(ints([*cold]), *[ints([10**9] * len(cold))] * 3)
+        away = Absences(runs, np.ones(len(cold)), ints([*cold.values()]), size)
         workload = workload._replace(absences=away)
     sharing = sorted(rng.random() < 0.4 for _ in range(rng.choice([0, 0, 1, 1, 2])))
     tiers = tuple(

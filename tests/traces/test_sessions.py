@@ -42,7 +42,7 @@ def test_copies_follow_the_traces_own_rate():
 
 def test_the_load_is_steady_from_the_start_and_long_gaps_are_cut():
     trace = steady_sessions(
-        conversations(range(5), (10, 10, 86_400)), 500, 300, 1800, 0, 300 * 10**9
+        conversations(range(5), (10, 10, 86_400)), 500, 300, 1800, 0, 300 * 10**9, 1
     )
     check_invariants(trace)
     arrival_s = trace.arrival_ns[trace.lead_in : -trace.spare] / 1e9

@@ -51,7 +51,7 @@ def test_a_subagent_ends_with_its_own_subagents():
     outer = {"session_id": "outer", "parent_session_id": "s"}
     rows = [call(0, 1), call(1, 1, **outer), call(2, 5, **inner), call(3, 1), call(8, 1)]
     found = waits(read_trace(rows, prompts="whole"))
-    assert (found[3], found[4]) == ({0: 2}, {1: 1, 2: 1, 3: 1})
+    assert (found[3], found[4]) == ({0: 2}, {2: 1, 3: 1})
 
 
 def test_sessions_that_name_each_other_as_parents_do_not_hang():
@@ -127,9 +127,36 @@ def test_a_cycle_or_a_missing_parent_is_an_error_that_names_the_row(rows, words)
         read_trace(rows)
 
 
+def test_a_name_is_looked_for_in_the_rows_own_session_first():
+    rows = [named("plan", timestamp=1000 * n, session_id=n) for n in range(2)]
+    acts = [named("act", "plan", session_id=n) for n in range(3)]
+    assert waits(read_trace(rows + acts[:2], prompts="whole")) == {1: {0: 0}, 3: {2: 0}}
+    with pytest.raises(DataError, match="row 5: it waits for 'plan', and 2 requests have that id"):
+        read_trace(rows + acts, prompts="whole")
+
+
+def test_a_stated_wait_is_followed_even_with_no_think_time():
+    assert read_trace([named("a", timestamp=0), named("b", "a", timestamp=1000)]).has_think_times
+
+
+def test_subagents_in_series_each_wait_for_the_last_alone():
+    helpers = [call(2 * n, 1, session_id=n, parent_session_id="s") for n in range(1, 4)]
+    assert waits(read_trace([call(0, 1), *helpers], prompts="whole"))[3] == {0: 1, 2: 1}
+
+
 def test_a_wait_for_a_skipped_request_passes_to_what_that_waited_for():
     rows = [named("a", timestamp=0), named("b", "a", status=500), named("c", "b", delay=2000)]
     assert waits(read_trace(rows)) == {1: {0: 2}}
+
+
+def test_a_request_with_no_time_and_nothing_left_to_wait_for_is_refused():
+    with pytest.raises(DataError, match="row 3: it has no time, and all that it waits for was"):
+        read_trace([named("a", timestamp=0), named("x", timestamp=9, status=500), named("b", "x")])
+
+
+def test_dynamos_tool_events_show_which_replies_called_a_tool(shared):
+    trace = read_trace(shared / "traces" / "dynamo")
+    assert trace.waits_for_tool.sum() == 12
 
 
 def test_a_request_that_is_logged_before_its_parent_comes_after_it():

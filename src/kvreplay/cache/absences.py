@@ -1,8 +1,8 @@
 """Cutting a pause short must not turn a miss into a hit.
 
-So a request that follows a cut pause looks up only what the whole pause would have left: nothing
-of its own once the time to live has passed, and no more than an LRU cache of that size would have
-kept while other requests came. Prefixes that conversations share are left to the cache.
+So blocks that were idle through a cut pause are looked up only if the whole pause would have left
+them: not once the time to live has passed, nor beyond what an LRU cache of that size would have
+kept while other requests came.
 """
 
 from typing import NamedTuple
@@ -18,30 +18,36 @@ class Distances(NamedTuple):
     request: Ints
     first: Ints
     blocks: Ints
+    last_user: Ints
 
-    def hit_blocks(self, capacity_blocks: int, requests: int) -> Ints:
-        hits = np.clip(capacity_blocks + 1 - self.first, 0, self.blocks)
-        return np.bincount(self.request, hits, requests).astype(np.int64)
+    def kept(self, capacity_blocks: int) -> Ints:
+        return np.clip(capacity_blocks + 1 - self.first, 0, self.blocks)
+
+    def depths(self) -> Ints:
+        """At which each run begins in its prompt."""
+        starts = np.cumsum(self.blocks) - self.blocks
+        depths: Ints = starts - starts[np.searchsorted(self.request, self.request)]
+        return depths
 
 
 class Absences(NamedTuple):
-    """An element for each request that follows a cut pause. Blocks are the trace's."""
+    """An element for each such run of a prompt's blocks, which are the trace's."""
 
-    request: Ints
-    away_s: Floats  # since its prefix was last used, with the whole pause
-    common_blocks: Ints
-    distances: Distances  # with the whole pause; a request is its place here
+    runs: Distances  # with the whole pause, as is the next
+    idle_s: Floats
+    depth: Ints
     block_size: int
 
-    def kept_blocks(self, capacity_blocks: int, ttl_s: float) -> Ints:
-        kept = self.distances.hit_blocks(capacity_blocks, len(self.request))
-        kept[self.away_s >= (ttl_s or np.inf)] = 0
-        return np.maximum(kept, self.common_blocks)
+    def limited(self, blocks: Ints, block_size: int, capacity_blocks: int, ttl_s: float) -> Ints:
+        """Each request's blocks of this size, up to the first that would have been lost."""
+        kept = self.runs.kept(capacity_blocks) * (self.idle_s < (ttl_s or np.inf))
+        lost, blocks = kept < self.runs.blocks, blocks.copy()
+        limits = (self.depth + kept)[lost] * self.block_size // block_size
+        np.minimum.at(blocks, self.runs.request[lost], limits)
+        return blocks
 
     def applied(
         self, prompts: Prompts, block_size: int, capacity_blocks: int, ttl_s: float
     ) -> Prompts:
-        """To prompts in blocks of this size."""
-        hittable, kept = prompts.hittable.copy(), self.kept_blocks(capacity_blocks, ttl_s)
-        np.minimum.at(hittable, self.request, kept * self.block_size // block_size)
+        hittable = self.limited(prompts.hittable, block_size, capacity_blocks, ttl_s)
         return prompts._replace(hittable=hittable)

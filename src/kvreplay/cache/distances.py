@@ -9,7 +9,8 @@ reuse, plus 1 if it has not grown since the last request with a tail.
 from librt.vecs import append, vec
 from mypy_extensions import i64
 
-from kvreplay.arrays import Ints, Prompts
+from kvreplay.arrays import Prompts
+from kvreplay.cache.absences import Distances
 from kvreplay.cache.extent import NONE
 from kvreplay.cache.marks import Marks
 from kvreplay.cache.replay import BATCH
@@ -38,8 +39,8 @@ class Stack:
         return blocks
 
 
-def stack_distances(prompts: Prompts, progress: Progress) -> tuple[Ints, Ints, Ints]:
-    """Runs of references that can hit: (request, distance of the first, how many).
+def stack_distances(prompts: Prompts, progress: Progress) -> Distances:
+    """Runs of references that can hit, each with the distance of its first.
 
     The distances in a run are consecutive, and a request's runs come in the prompt's order.
     """
@@ -49,7 +50,7 @@ def stack_distances(prompts: Prompts, progress: Progress) -> tuple[Ints, Ints, I
     allocated = vec[i64](prompts.allocated)
     marks = Marks(prompts.parent, prompts.start)
     stack = Stack(len(chain))
-    requests, firsts, counts = vec[i64](), vec[i64](), vec[i64]()
+    requests, firsts, counts, users = vec[i64](), vec[i64](), vec[i64](), vec[i64]()
     last_tail: i64 = NONE
     oldest_moved: i64 = NONE  # since that tail, the earliest last use of any block used
     for request in range(len(chain)):
@@ -64,6 +65,7 @@ def stack_distances(prompts: Prompts, progress: Progress) -> tuple[Ints, Ints, I
                 requests = append(requests, request)
                 firsts = append(firsts, stack.newer_than(user) + 1 + tail)
                 counts = append(counts, end - start)
+                users = append(users, user)
             start = end
         start = 0
         for piece in range(marks.pieces):
@@ -74,4 +76,4 @@ def stack_distances(prompts: Prompts, progress: Progress) -> tuple[Ints, Ints, I
         stack.add(request, cacheable[request])
         if allocated[request] > cacheable[request]:
             last_tail = oldest_moved = request
-    return as_array(requests), as_array(firsts), as_array(counts)
+    return Distances(as_array(requests), as_array(firsts), as_array(counts), as_array(users))

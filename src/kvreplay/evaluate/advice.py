@@ -57,7 +57,7 @@ def router_advice(
 def _advice(
     traffic: Traffic, scenario: Scenario, layout: Layout, best: Serving, progress: Progress
 ) -> Advice | None:
-    lost = best.lost_tokens.routing / max(1, traffic.ceiling_tokens) if best.lost_tokens else 0.0
+    lost = best.lost_tokens.routing / max(1, best.ceiling_tokens) if best.lost_tokens else 0.0
     # An overload hides what routing costs: requests wait until their prefixes are evicted.
     has_choice = max(pool.replicas for pool in best.pools) > 1 and traffic.reuses_prefixes
     meets = scenario.experiment.target.meets
@@ -81,7 +81,7 @@ def _advice(
 
     own = tried(experiment.router) if is_cut else best
     others = (tried(router) for router in CACHE_AWARE_ROUTERS if router != experiment.router)
-    enough_hits = own.hit_tokens + _LEAST_GAIN * traffic.ceiling_tokens
+    enough_hits = (own.hit_rate or 0) + _LEAST_GAIN * (traffic.rate(traffic.ceiling_tokens) or 0)
 
     def mends(rival: Serving) -> bool:
         is_near = rival.slo_attainment >= _NEAR_THE_TARGET * experiment.target.attainment
@@ -91,7 +91,7 @@ def _advice(
     better = [
         each
         for each in others
-        if merit(each) < merit(own) and (each.hit_tokens >= enough_hits or mends(each))
+        if merit(each) < merit(own) and ((each.hit_rate or 0) >= enough_hits or mends(each))
     ]
     if not better:
         return None

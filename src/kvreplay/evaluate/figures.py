@@ -163,9 +163,8 @@ def _lost_tokens(
         )
     gone = 0  # in the part of a pause that --max-think cut
     if away := traffic.absences:
-        kept = away.kept_blocks(spec.room_blocks, spec.ttl_s) * traffic.block_size
-        is_served = (run.completed & run.measured)[away.request]
-        gone = int(np.maximum(ceiling[away.request] - kept, 0)[is_served].sum())
+        kept = away.limited(traffic.ceiling, traffic.block_size, spec.room_blocks, spec.ttl_s)
+        gone = int((ceiling - traffic.tokens(kept))[rows].sum())
     hit_tokens = int(run.cached_tokens[rows].sum())
     lost = LostTokens(
         routing=run.elsewhere_tokens,

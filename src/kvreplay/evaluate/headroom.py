@@ -89,7 +89,7 @@ def load_limit(stress: Stress, planned: Tried, load: float = 1.0) -> LoadLimit |
         return is_held
 
     if stress.holds(planned):
-        most = max(2, _MOST_GROWN / len(traffic.trace)) if traffic.grows_by_users else math.inf
+        most = max(2, _MOST_GROWN / traffic.end) if traffic.grows_by_users else math.inf
         steps = [each for each in _FASTER if load < each <= most]
         if load > 1 or traffic.grows_by_users:  # it is near, or each step takes longer
             high = next((each for each in steps if not holds(each)), None)

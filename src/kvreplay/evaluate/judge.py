@@ -84,9 +84,8 @@ class Judge:
         """Each request's group, and the most that each can have. A last one may all miss."""
         workload = self.workload
         # Where clients wait for replies, a request's window is known only when it is sent.
-        is_clocked = not (workload.clients or workload.waits or workload.period)
         rows = np.arange(0 if workload.period else workload.warmup_requests, len(workload.arrival))
-        arrival = workload.arrival if is_clocked else None
+        arrival = workload.arrival if workload.is_clocked else None
         groups = _groups(self.traffic, self.target, rows, arrival, self.first)
         sizes: list[int] = np.bincount(groups).tolist()
         return np.append(np.full(len(workload.arrival) - len(groups), len(sizes)), groups), sizes
@@ -111,12 +110,12 @@ class Judge:
         """
         traffic, workload = self.traffic, self.workload
         run = simulate(workload, spec, watch, progress, stage)
-        if run.gave_up or not (traffic.has_logged_pace and lags(run, workload.arrival)):
+        if run.gave_up or not (traffic.has_logged_pace and lags(run, traffic.paced_ticks)):
             return run
-        by_clock = workload._replace(waits=None, absences=None)
-        other = simulate(by_clock, spec, Watch(watch.slo), progress, stage)
-        is_behind = is_overloaded(other, traffic.with_load(follow_turns=False), self.target)
-        return run._replace(falls_behind=is_behind)
+        by_clock = traffic.with_load(follow_turns=False)
+        workload = workload._replace(waits=by_clock.waits())
+        other = simulate(workload, spec, Watch(watch.slo), progress, stage)
+        return run._replace(falls_behind=is_overloaded(other, by_clock, self.target))
 
     def score(self, run: Outcome) -> Score:
         return score(self.traffic, self.target, run, self.first)

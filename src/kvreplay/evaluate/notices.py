@@ -84,8 +84,11 @@ def serving_notices(
         yield notice("gpus_differ", where=where, names=" and ".join(names))
     yield from unserved_notices(traffic, scenario, runs)
     yield from _fleet_notices(scenario, runs)
-    if overloaded := [layout.layout for layout in figures if layout.overloaded]:
+    behind = [layout.name for layout, run in runs.items() if run.falls_behind]
+    if overloaded := [e.layout for e in figures if e.overloaded and e.layout not in behind]:
         yield notice("overloaded", layouts=first_few(overloaded, 8))
+    if behind:
+        yield notice("behind_the_log", layouts=first_few(behind, 8))
     best = min(figures, key=merit)
     shares = best.latency_shares
     if shares and shares.transfer > shares.prefill + shares.decode:

@@ -25,7 +25,10 @@ def peak_length_ns(traffic: Traffic) -> int:
 def sample_rows(traffic: Traffic, count: int) -> tuple[Ints, Ints]:
     """A lead-in, and so many requests after it: from the peak on, unless the load is steady."""
     if steady := traffic.trace.lead_in:
-        return np.arange(steady), np.arange(steady, min(steady + count, traffic.end))
+        lead_in = max(steady // 5, min(steady, count))  # a minute of the run-up, at least
+        return np.arange(steady - lead_in, steady), np.arange(
+            steady, min(steady + count, traffic.end)
+        )
     return rows_from(traffic, peak_rows(traffic).start, count)
 
 

@@ -34,13 +34,14 @@ def gap_spread(counts: Ints) -> Spread:
     return Spread(mean=mean, p50=float(p50), p90=float(p90), p99=float(p99))
 
 
-def cut_off_spread(values: Floats, has_ended: Bools, mean: float | None) -> Spread:
-    """Kaplan and Meier's percentiles, where some values are only known to be at least so large.
+def cut_off_spread(values: Floats, has_ended: Bools) -> Spread:
+    """Kaplan and Meier's, where some values are only known to be at least so large.
 
-    One that the ended values do not reach is unknown.
+    A percentile that the ended values do not reach is unknown, and so then is the mean.
     """
     order = np.lexsort((~has_ended, values))
     below = 1 - np.cumprod(1 - has_ended[order] / np.arange(len(order), 0, -1))
     places = np.searchsorted(below, np.array(_PERCENTILES) / 100 - 1e-9).tolist()
     p50, p90, p99 = (float(values[order[at]]) if at < len(order) else None for at in places)
+    mean = float(np.diff(below, prepend=0) @ values[order]) if has_ended[order[-1]] else None
     return Spread(mean=mean, p50=p50, p90=p90, p99=p99)

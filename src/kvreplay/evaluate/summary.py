@@ -298,6 +298,11 @@ class Serving(Served, frozen=True, kw_only=True):
         return Score(self.overloaded, missed_at(self.judged_attainment), e2e_p90)
 
     @property
+    def ceiling_tokens(self) -> int:
+        """Of the requests that it was sent."""
+        return self.hit_tokens + sum(structs.astuple(self.lost_tokens) if self.lost_tokens else ())
+
+    @property
     def fleet_changes(self) -> bool:
         return any(pool.replicas_over_time for pool in self.pools)
 

@@ -12,6 +12,8 @@ from kvreplay.experiment.traffic import Traffic
 from kvreplay.serving.clock import TICKS_PER_S
 from kvreplay.serving.spec import Outcome
 
+_FEWEST_ENDED = 20
+
 
 class TaskTimes(NamedTuple):
     """The columns of `Result.tasks`: an element for each task that sent a request."""
@@ -97,12 +99,16 @@ def task_figures(traffic: Traffic, run: Outcome, e2e_ms: Spread) -> dict[str, An
 def _steady_spread(times: TaskTimes, run: Outcome, counted: Bools) -> Spread:
     """The run's end cuts off the long tasks most often, so those that ended are no fair sample.
 
-    The mean is all the time spent in tasks over the number that end, as by Little's law.
+    Where some task outlasts them all, the mean is the time spent in tasks over the number that end,
+    as by Little's law.
     """
     first_s, last_s = (end(run.arrival[run.measured]) / TICKS_PER_S for end in (np.min, np.max))
     until_s = np.where(times.ended, times.end_s, np.maximum(times.end_s, last_s))
-    served = times.unserved == 0
-    spent_s = np.clip(until_s, first_s, last_s) - np.clip(times.start_s, first_s, last_s)
+    seconds, served = (until_s - times.start_s)[counted], times.unserved == 0
+    found = cut_off_spread(seconds, times.ended[counted])
+    spent_s = (np.clip(until_s, first_s, last_s) - np.clip(times.start_s, first_s, last_s))[served]
+    if found.mean is not None and spent_s.max() <= seconds.max() + 1e-6:
+        return found
     ending = int((served & times.ended & (first_s < until_s) & (until_s <= last_s)).sum())
-    mean = float(spent_s[served].sum()) / ending if ending else None
-    return cut_off_spread((until_s - times.start_s)[counted], times.ended[counted], mean)
+    is_known = ending >= _FEWEST_ENDED and found.p50 is not None
+    return structs.replace(found, mean=float(spent_s.sum()) / ending if is_known else None)

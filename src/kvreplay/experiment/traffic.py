@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from kvreplay.arrays import Floats, Ints, Prompts, row_before
+from kvreplay.arrays import Floats, Ints, Prompts, Waits
 from kvreplay.cache.absences import Absences, Distances
 from kvreplay.cache.build import build_cache
 from kvreplay.cache.distances import stack_distances
@@ -38,14 +38,14 @@ from kvreplay.trace.tools.subset import take
 from kvreplay.trace.tools.turns import (
     all_waits,
     clock_waits,
+    paced_ns,
     parents,
     task_numbers,
     with_short_pauses,
 )
 from kvreplay.trace.tree.replies import assume_replies, prompts_with_replies
-from kvreplay.trace.tree.sharing import common_blocks, common_depths, families, names_conversations
+from kvreplay.trace.tree.sharing import common_depths, families, names_conversations
 
-_LEAST_RUN_UP_S = 60.0
 _NOTABLE_REUSE = 0.25  # of the prompt tokens
 
 
@@ -60,7 +60,7 @@ class Traffic:
         if load.sessions:
             users = max(1, round(load.sessions * load.growth))
             trace = steady_sessions(
-                trace, users, load.run_up_s, load.duration_s, load.seed, most_ns
+                trace, users, load.run_up_s, load.duration_s, load.seed, most_ns, load.speedup
             )
         else:
             trace = resample(trace, load.seed) if load.resample else trace
@@ -91,37 +91,37 @@ class Traffic:
 
     def distances(self, progress: Progress = ignore_progress) -> Distances:
         """In an LRU cache, with the blocks that would have come in the cut part of a pause."""
-        trace, found = self.trace, Distances(*stack_distances(self.prompts, progress))
-        if trace.away_ns is None or not self.load.sessions:  # only those arrivals have moved
-            return found
-        seen_ns = trace.arrival_ns - trace.arrival_ns[row_before(trace.conversation)]
+        runs = stack_distances(self.prompts, progress)
+        if self.trace.moved_ns is None:
+            return runs
         new_blocks = self.total(self.prompts.inserted - self.ceiling)
-        more = np.maximum(trace.away_ns - seen_ns, 0) * (trace.away_ns > 0) / 1e9
-        more *= new_blocks / (self.load.duration_s * (1 - self.load.warmup))
-        ends = np.cumsum(found.blocks)
-        depth = ends - (ends - found.blocks)[np.searchsorted(found.request, found.request)]
-        is_own = depth > self._common_blocks[found.request]
-        return found._replace(first=found.first + is_own * more.astype(np.int64)[found.request])
+        per_ns = new_blocks / (1e9 * self.load.duration_s * (1 - self.load.warmup))
+        return runs._replace(first=runs.first + (self._moved_ns(runs) * per_ns).astype(np.int64))
 
-    @cached_property
-    def _common_blocks(self) -> Ints:
-        return common_blocks(self.trace)
+    def _moved_ns(self, runs: Distances) -> Ints:
+        """By how much --sessions has brought each run nearer to its last use."""
+        moved, conversation = self.trace.moved_ns, self.trace.conversation
+        if moved is None:
+            return np.zeros_like(runs.request)
+        is_own = conversation[runs.request] == conversation[runs.last_user]
+        return np.where(is_own, moved[runs.request] - moved[runs.last_user], 0)
 
     @cached_property
     def _absences(self) -> Absences | None:
         """On the trace's own clock."""
-        if (away_ns := self.trace.away_ns) is None or self.trace.block_size is None:
+        trace, cut = self.trace, self.trace.cut_ns
+        if cut is None and trace.moved_ns is None:
             return None
-        rows, (request, first, blocks) = np.flatnonzero(away_ns), self.distances()
-        own = away_ns[request] > 0
-        distances = Distances(np.searchsorted(rows, request[own]), first[own], blocks[own])
-        common = self._common_blocks[rows]
-        return Absences(rows, away_ns[rows] / 1e9, common, distances, self.block_size)
+        moved = self._moved_ns(runs := self.distances())
+        idle_ns = trace.arrival_ns[runs.request] - trace.arrival_ns[runs.last_user] + moved
+        away = moved > 0 if cut is None else cut[runs.request] > cut[runs.last_user]
+        chosen = Distances(*(column[away] for column in runs))
+        return Absences(chosen, idle_ns[away] / 1e9, runs.depths()[away], self.block_size)
 
     @property
     def absences(self) -> Absences | None:
         found = self._absences
-        return found and found._replace(away_s=found.away_s / self.load.speedup)
+        return found and found._replace(idle_s=found.idle_s / self.load.speedup)
 
     @cached_property
     def agents(self) -> Agents | None:
@@ -202,7 +202,7 @@ class Traffic:
         """Some of its requests, in order. Of a steady load, it is a run with about as many."""
         if self._drawn_from is not None:
             duration_s = self.load.duration_s * len(measured) / (self.end - self.trace.lead_in)
-            run_up_s = min(self.load.run_up_s, max(duration_s, _LEAST_RUN_UP_S))
+            run_up_s = self.load.run_up_s * max(1, len(lead_in)) / max(1, self.trace.lead_in)
             shorter = replace(self.load, duration_s=duration_s, run_up_s=run_up_s, warmup=0.0)
             return Traffic(self._drawn_from, shorter)
         trace = replace(take(self.trace, np.append(lead_in, measured)), lead_in=len(lead_in))
@@ -236,7 +236,7 @@ class Traffic:
         if hybrid:
             size, lengths = hybrid.block_size, (trace.input_tokens, trace.output_tokens)
             prompts = in_blocks_of(size, prompts, self.block_size, *lengths)
-        if self.load.sessions and (absences := self.absences):  # only those arrivals have moved
+        if trace.moved_ns is not None and (absences := self.absences):
             room = ENDLESS_BLOCKS if capacity_blocks is None else capacity_blocks
             prompts = absences.applied(prompts, size, room, ttl_s)
         capacity = ENDLESS_BLOCKS
@@ -303,6 +303,7 @@ class Traffic:
             lead_in=trace.lead_in,
             tags=trace.tags,
             classes=self.classes(target),
+            waits=self.waits(),
             absences=self.absences,
             agents=self.agents,
         )
@@ -311,10 +312,20 @@ class Traffic:
             workload = workload._replace(period=MeasuredPeriod(start, last - start))
         if "sticky" in routers:
             workload = workload._replace(inferred_conversation=self.inferred_conversations)
-        waits = None if trace.cut_ns is None else clock_waits(trace)
-        if self.load.follow_turns:
-            waits = all_waits(trace, keeps_gaps=not self.load.clients)
-        return workload._replace(waits=waits and waits._replace(delay=self._ticks(waits.delay)))
+        return workload
+
+    def waits(self) -> Waits | None:
+        """In ticks."""
+        trace, load, waits = self.trace, self.load, None
+        if load.follow_turns:
+            waits = all_waits(trace, keeps_gaps=not load.clients)
+        elif trace.cut_ns is not None and not load.clients:
+            waits = clock_waits(trace)
+        return waits and waits._replace(delay=self._ticks(waits.delay))
+
+    @property
+    def paced_ticks(self) -> Ints:
+        return self._ticks(paced_ns(self.trace))
 
     def _ticks(self, ns: Ints) -> Ints:
         ticks_per_ns = TICKS_PER_S // 10**9

@@ -69,6 +69,11 @@ class Workload(NamedTuple):
     absences: Absences | None = None
     agents: Agents | None = None
 
+    @property
+    def is_clocked(self) -> bool:
+        """Whether every request is sent, and at its `arrival`."""
+        return not (self.clients or self.waits or self.period)
+
 
 class TierSpec(NamedTuple):
     """Under PD, both pools list the same tiers in the same order."""

@@ -52,7 +52,7 @@ REQUEST_COLUMNS = (
     RequestColumn("think_ns", "think_ns"),
     RequestColumn("from_person", "from_person"),
     RequestColumn("waits_for_tool", "waits_for_tool"),
-    RequestColumn("away_ns"),
+    RequestColumn("moved_ns"),
     RequestColumn("cut_ns"),
     RequestColumn("source_row"),
     RequestColumn("repeated_by", "reply_repeated_by", names_requests=True),
@@ -110,10 +110,9 @@ class Trace:
     # person's input, and whether its reply calls a tool.
     from_person: Ints | None = None
     waits_for_tool: Ints | None = None
-    # Under --max-think: how long a request's prefix was really idle, if a pause in that time has
-    # been cut, and else 0; and how much earlier the cuts make it than `arrival_ns` says.
-    away_ns: Ints | None = None
-    cut_ns: Ints | None = None
+    # Under --max-think, what has been cut from the pauses before each request in its conversation:
+    cut_ns: Ints | None = None  # if `arrival_ns` still has them whole
+    moved_ns: Ints | None = None  # if it has been changed to match
     lead_in: int = 0  # the first requests, which only bring the caches to a steady state
     spare: int = 0  # the last ones, which only users who are ahead of the log's pace get to send
 

@@ -210,20 +210,29 @@ def lost_shares(summary: Summary, layout: Serving) -> dict[str, str]:
     ceiling, lost = summary.ceiling, layout.lost_tokens
     if lost is None or not ceiling.hit_rate:
         return {}
-    per_token = ceiling.hit_rate / ceiling.hit_tokens
+    per_token = _per_token(summary, layout)
     return {c: share(getattr(lost, c) * per_token) for c in loss_causes(summary.serving)}
+
+
+def _per_token(summary: Summary, layout: Serving) -> float:
+    """A token's share of its prompts. Under --sessions, each layout is sent its own."""
+    if layout.hit_rate:
+        return layout.hit_rate / layout.hit_tokens
+    return (summary.ceiling.hit_rate or 0) / max(1, layout.ceiling_tokens)
 
 
 def hits_tables(summary: Summary, layouts: Sequence[Serving]) -> list[Table]:
     """One table, or none where nothing could hit."""
     if not (causes := lost_shares(summary, layouts[0])):
         return []
-    per_token = (summary.ceiling.hit_rate or 0) / summary.ceiling.hit_tokens
     tiers = max((list(layout.hit_tokens_by_tier) for layout in layouts), key=len)
     rows = [
         [
             layout.layout,
-            *(share(layout.hit_tokens_by_tier.get(name, 0) * per_token) for name in tiers),
+            *(
+                share(layout.hit_tokens_by_tier.get(name, 0) * _per_token(summary, layout))
+                for name in tiers
+            ),
             *lost_shares(summary, layout).values(),
         ]
         for layout in layouts

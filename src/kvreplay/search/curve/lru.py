@@ -58,14 +58,15 @@ class OnePassCurve(LruCurve):
         traffic = self._traffic
         if capacity_blocks is None:
             return traffic.tokens(traffic.ceiling)
-        return traffic.tokens(self._distances.hit_blocks(capacity_blocks, len(traffic.trace)))
+        request, hits = self._distances.request, self._distances.kept(capacity_blocks)
+        return traffic.tokens(np.bincount(request, hits, len(traffic.trace)).astype(np.int64))
 
     @cached_property
     def corners(self) -> tuple[Ints, Ints]:
         """The curve is straight between them."""
         traffic, size = self._traffic, self._traffic.block_size
         measured = slice(*np.searchsorted(self._distances.request, [traffic.warmup, traffic.end]))
-        request, first, blocks = (column[measured] for column in self._distances)
+        request, first, blocks, _ = (column[measured] for column in self._distances)
         last = first + blocks - 1
         # A partial last block is worth less than `size` tokens. It ends its request's last run.
         short = (traffic.ceiling * size - traffic.tokens(traffic.ceiling))[request]

@@ -40,7 +40,7 @@ _SESSION_MULTIPLES = (1 / 8, 1 / 4, 1 / 2, 1, 2, 4)
 def find_frontier(
     source: Any, given: Mapping[str, Any], progress: Progress = ignore_progress
 ) -> FrontierSummary:
-    own, asked = _settings(given)
+    own, asked = _settings(given, by_users=given.get("duration") is not None)
     replicas, notices = usable_replicas(asked)
     base = asked.base.experiment
     with closing(open_executor(asked.executor)) as executor:
@@ -48,9 +48,8 @@ def find_frontier(
         trace = read_source(source, asked_load, progress)
         trace.require_load()
         # Clients in a closed loop are as many as the conversations at most, and mostly think.
-        waits = trace.has_think_times and base.load.follow_turns is not False
-        if waits and not (own.sessions or own.concurrency):
-            own, asked = _settings({**given, "sessions": [n * own.gpus for n in _USERS_A_GPU]})
+        if trace.has_think_times and base.load.follow_turns is not False:
+            own, asked = _settings(given, by_users=True)
             base = asked.base.experiment
         loads = list(_loads(trace, own, base.load))
         space = Space(asked, replicas, loads[0].traffic.block_size)
@@ -83,10 +82,12 @@ def find_frontier(
     )
 
 
-def _settings(given: Mapping[str, Any]) -> tuple[FrontierOptions, SpaceSettings]:
+def _settings(given: Mapping[str, Any], by_users: bool) -> tuple[FrontierOptions, SpaceSettings]:
     options = known_options(given, FrontierOptions, *SPACE_OPTIONS)
     own = FrontierOptions.take(options | {"router": None})
     check_one_load(own.sessions, own.concurrency)
+    if by_users and not (own.sessions or own.concurrency):
+        own = structs.replace(own, sessions=tuple(each * own.gpus for each in _USERS_A_GPU))
     routers = own.router if options.get("router") is None else options["router"]
     options |= {"gpus": own.gpus, "layout": own.layout, "router": routers, "concurrency": None}
     asked = SpaceSettings.take(options | {"sessions": max(own.sessions, default=None)})

@@ -31,10 +31,9 @@ class Bound:
         prompt, output = workload.input_tokens, workload.output_tokens
         decoder, prefillers = spec.pools[-1], spec.pools if spec.local_prefill else spec.pools[:1]
         # With arrivals that depend on completions, the trace's order says nothing.
-        is_open_loop = not (workload.clients or workload.waits or workload.period)
         work_s = gap_s = front_end_s = np.zeros(len(prompt))
         if spec.cost is None:  # nothing is known of a plug-in's times
-            cached = ceiling_tokens if is_open_loop else prompt
+            cached = ceiling_tokens if workload.is_clocked else prompt
             work_s = np.min(
                 [least_prefill_s(each.table, prompt, cached) for each in prefillers], axis=0
             )

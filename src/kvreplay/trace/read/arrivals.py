@@ -60,7 +60,7 @@ def _follow_delays(
 ) -> Bools:
     """Put each row after those that it names or, if it has no time, after the one before it.
 
-    Says whose first turn had no time.
+    Says whose conversation began with no time.
     """
     time, before = rows["time"].tolist(), row_before(conversation).tolist()
     delays, took, floors = (
@@ -82,7 +82,6 @@ def _follow_delays(
                 gap = default_gap_ns if delay == MISSING else delay
                 gap += 0 if from_send else max(took[other], 0)
                 delays_used.add(delay != MISSING)
-                floating[row] |= floating[other]
             # Sorting keeps the file's order among equal times.
             time[row] = max(time[row], time[other] + max(gap, other > row))
         if time[row] >= MAX_TIME_NS:
@@ -94,7 +93,7 @@ def _follow_delays(
         why = "the trace has them arrive before a request that they name"
         faults.log.note(notice("moved_after_waits", count=moved), why)
     rows["time"] = np.array(time, dtype=np.int64)
-    return floating
+    return np.isin(conversation, conversation[floating])
 
 
 def _in_order(waits: dict[int, list[tuple[int, int, bool]]], faults: RowFaults) -> list[int]:

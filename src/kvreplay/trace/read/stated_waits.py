@@ -58,22 +58,33 @@ class StatedWaits:
                 self._stated[place] = own, list(_bridged(waits, skipped))
 
     def resolve(self, rows: Rows, fault: Callable[[int, str], DataError]) -> Waits | None:
-        """Between these rows. A delay that the wait and its row both lack is MISSING."""
+        """Between these rows. A delay is MISSING where the row's time must give it."""
         if (places := rows.pop("waits", None)) is None:
             return None
         chats, found = rows["chat"].tolist(), []
-        row_of = dict(zip(chats[::-1], range(len(chats) - 1, -1, -1), strict=True))
-        delays = rows["delay"].tolist() if "delay" in rows else [MISSING] * len(chats)
+        sessions, delays = (
+            rows[key].tolist() if key in rows else [MISSING] * len(chats)
+            for key in ("session", "delay")
+        )
+        named: dict[object, list[int]] = {}  # by chat, and by chat and session
+        for row, chat in enumerate(chats):
+            named.setdefault(chat, []).append(row)
+            named.setdefault((chat, sessions[row]), []).append(row)
         for row in np.flatnonzero(places != MISSING).tolist():
             own, waits = self._stated[places[row]]
             if own == MISSING:
                 raise fault(row, "it has wait_for, but no chat_id or request_id of its own")
+            if not waits and rows["time"][row] == MISSING:
+                raise fault(row, "it has no time, and all that it waits for was skipped")
+            usual_ns = max(delays[row], 0) if rows["time"][row] == MISSING else delays[row]
             for name, key, delay_ns, from_send in waits:
-                # `rekey` may have changed the file's keys since, and all by the same mask.
-                if (other := row_of.get(key ^ own ^ chats[row])) is None:
-                    raise fault(row, f"it waits for {shown(name)}, and no request has that id")
+                key ^= own ^ chats[row]  # `rekey` may have changed all the file's by one mask
+                others = named.get((key, sessions[row])) or named.get(key, [])
+                if len(others) != 1:
+                    have = f"{len(others):,} requests have" if others else "no request has"
+                    raise fault(row, f"it waits for {shown(name)}, and {have} that id")
                 found.append(
-                    (row, other, delays[row] if delay_ns == MISSING else delay_ns, from_send)
+                    (row, others[0], usual_ns if delay_ns == MISSING else delay_ns, from_send)
                 )
         return Waits.joined(Waits.listed(found))
 

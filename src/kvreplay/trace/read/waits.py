@@ -9,6 +9,7 @@ The think time counts from the last of these to end.
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from heapq import heappop, heappush
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -95,7 +96,8 @@ def _with_stated(rows: Rows, turns: Turns, stated: Waits, parent: Ints | int) ->
     main = order[np.diff(request[order], append=NONE) != 0]
     extended[request[main]] = previous[request[main]] = other[main]
     think[request[main]] = stated.delay[main]
-    is_other = from_send | (other != previous[request])
+    # A wait with no known think time stays among them, as the mark of a trace that states waits.
+    is_other = from_send | (other != previous[request]) | (think[request] == NONE)
     rest = stated._replace(delay=np.maximum(stated.delay, 0)).where(is_other)
     return Turns(extended, previous, think, Waits.joined(rest))
 
@@ -106,6 +108,7 @@ class _Agent:
     left: int = 0  # its requests and sub-agents that have not ended
     last_sent: tuple[int, int] | None = None  # its request, and when
     latest: int = NONE  # of its own requests that have ended
+    began_after: list[int] = field(default_factory=list)  # what its first request waited for
     ended: dict[int, None] = field(default_factory=dict)  # and that none of those waited for
 
     def finish(self) -> Iterator["_Agent"]:
@@ -162,7 +165,7 @@ class _Timeline:
             waited, start = [int(previous[row])], time
             if not self._is_settled[row]:
                 seen = agent if agent.latest != NONE or not agent.parent else agent.parent
-                waited = [*seen.ended][-MOST_INFERRED:]
+                waited = [*islice(reversed(seen.ended), MOST_INFERRED)][::-1]
                 main = seen.latest if seen.latest != NONE else next(reversed(waited), NONE)
                 known = [end for other in waited if (end := ends[other]) is not None]
                 start = max([time, *known])
@@ -171,6 +174,7 @@ class _Timeline:
                 yield from ((row, other, max(pause, 0), False) for other in waited if other != main)
                 if not waited and seen is not agent and seen.last_sent:  # started in mid-reply
                     yield row, seen.last_sent[0], max(time - seen.last_sent[1], 0), True
+            agent.began_after = agent.began_after if agent.last_sent else waited
             agent.last_sent = row, start
             ends[row] = None if e2e == MISSING else start + e2e
             heappush(running, (time + max(e2e, 0), row, waited, agent))
@@ -182,4 +186,6 @@ def _end(row: int, waited: list[int], agent: _Agent) -> None:
     agent.ended[row], agent.latest = None, row
     for done in agent.finish():
         assert done.parent is not None
+        for other in done.began_after:
+            done.parent.ended.pop(other, None)
         done.parent.ended |= done.ended

@@ -5,15 +5,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvreplay.arrays import Bools, Ints, Waits, counting_runs, row_before, times_seen
+from kvreplay.arrays import Bools, Floats, Ints, Waits, counting_runs, row_before, times_seen
 from kvreplay.errors import DataError, UsageError
 from kvreplay.trace.model import NONE, Trace
 from kvreplay.trace.tools.copies import MAX_REQUESTS, copied
-from kvreplay.trace.tools.turns import paced_ns, pauses_ns, with_short_pauses
+from kvreplay.trace.tools.turns import all_waits, paced_ns, pauses_ns, with_short_pauses
 from kvreplay.trace.tree.sharing import common_depths, families, names_conversations
 from kvreplay.words.notices import notice
 
-MOST_SPEED = 16  # a user's requests last out if the cluster replies up to this much faster
+# No reply is taken to be faster than this, so that users' requests last until the load ends.
+_LEAST_REPLY_NS, _LEAST_TOKEN_NS = 5 * 10**6, 10**6
 
 
 class _Holdings(NamedTuple):
@@ -28,10 +29,10 @@ class _Holdings(NamedTuple):
 class _Conversations:
     """Their requests end to end on one clock, with the mean gap between one and the next.
 
-    A second clock has them at their fastest, with replies that take next to no time.
+    A second clock has them at their fastest, with replies as fast as any can be.
     """
 
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: Trace, speedup: float) -> None:
         self.rows = np.argsort(trace.conversation, kind="stable")
         is_turn = np.diff(trace.conversation[self.rows], prepend=NONE) == 0
         gaps, idle = (each[self.rows] for each in pauses_ns(trace))
@@ -43,9 +44,16 @@ class _Conversations:
         self.gap_ns = max(1, round(float(gaps[is_turn].mean())))
         self.pause_ns = round(float(idle[is_turn].mean()))
         gaps = np.append(np.where(is_turn, gaps, self.gap_ns), self.gap_ns)
-        idle = np.append(np.where(is_turn, idle, self.pause_ns), self.pause_ns)
         self.time_ns = np.cumsum(gaps) - gaps[0]
-        self.fast_ns = np.cumsum(np.maximum(idle, -(-gaps // MOST_SPEED)))
+        least_ns = (_LEAST_REPLY_NS + _LEAST_TOKEN_NS * trace.output_tokens) * speedup
+        # Without a think time, the idle part of a gap has the reply in it.
+        reply_ns = np.roll(least_ns[self.rows], 1) * (trace.think_ns[self.rows] != NONE)
+        fast: Floats = np.where(is_turn, idle + reply_ns, 0.0)
+        fast *= _longest_path_shares(
+            trace, least_ns, np.bincount(trace.conversation[self.rows], fast).astype(np.float64)
+        )
+        fast = np.append(np.where(is_turn, fast, self.pause_ns), self.pause_ns)
+        self.fast_ns = np.cumsum(np.minimum(np.ceil(fast).astype(np.int64), gaps) + 1)
         self.first = np.flatnonzero(~is_turn)
         self.end = np.append(self.first[1:], len(self.rows))
 
@@ -64,18 +72,37 @@ class _Conversations:
         following = np.searchsorted(self.time_ns, moment)
         shift_ns, before = -moment, np.full(users, NONE)
         fast_shift_ns = self.time_ns[following] - moment - self.fast_ns[following]
-        found, count = [], 0
+        found, count, user = [], 0, np.arange(users)
         while len(which):
             # It ends with one request more, which shows that its task has not.
             beyond = np.searchsorted(self.fast_ns, until_ns - fast_shift_ns) + 1
             end, goes_on = self.end[which], beyond > self.end[which]
             found.append((which, shift_ns, np.minimum(beyond, end), before))
             before, count = count + np.flatnonzero(goes_on), count + len(which)
-            which, end = generator.integers(len(self.first), size=len(before)), end[goes_on]
+            # All draw, so that what one holds does not depend on how far the others go.
+            user, end = user[goes_on], end[goes_on]
+            which = generator.integers(len(self.first), size=users)[user]
             first = self.first[which]
             shift_ns = shift_ns[goes_on] + self.time_ns[end] - self.time_ns[first]
             fast_shift_ns = fast_shift_ns[goes_on] + self.fast_ns[end] - self.fast_ns[first]
         return _Holdings(*map(np.concatenate, zip(*found, strict=True)))
+
+
+def _longest_path_shares(trace: Trace, took_ns: Floats, in_series_ns: Floats) -> Floats:
+    """For the rows by conversation: the share of that time which it takes, as branches overlap."""
+    conversation, shares = trace.conversation, np.ones(len(in_series_ns))
+    branches = np.isin(conversation, conversation[trace.previous_turn != row_before(conversation)])
+    if branches.any() and (waits := all_waits(trace, keeps_gaps=True)):
+        sent_ns, took = [0.0] * len(trace), took_ns.tolist()
+        for row, own in waits.where(branches[waits.request]).by_request().items():
+            sent_ns[row] = max(sent_ns[n] + took[n] * (not is_sent) + ns for n, ns, is_sent in own)
+        longest_ns = np.zeros(len(shares))
+        np.maximum.at(longest_ns, conversation, sent_ns)
+        # Half of it, since the branches are not spread evenly over a conversation.
+        shares[conversation[branches]] = (longest_ns / (1 + 2 * in_series_ns))[
+            conversation[branches]
+        ]
+    return shares[np.sort(conversation)]
 
 
 def steady_sessions(
@@ -85,6 +112,7 @@ def steady_sessions(
     duration_s: float,
     seed: int,
     most_think_ns: int | None,
+    speedup: float,
 ) -> Trace:
     """Its arrivals are at the log's pace, and its waits make each user's requests one series.
 
@@ -95,8 +123,8 @@ def steady_sessions(
         family = families(trace, common_depth)
         trace = replace(trace, conversation=family, previous_turn=row_before(family))
     trace = trace if most_think_ns is None else with_short_pauses(trace, most_think_ns)
-    trace = replace(trace, arrival_ns=paced_ns(trace), cut_ns=None)
-    talks, run_up_ns = _Conversations(trace), round(run_up_s * 1e9)
+    trace = replace(trace, arrival_ns=paced_ns(trace), cut_ns=None, moved_ns=trace.cut_ns)
+    talks, run_up_ns = _Conversations(trace, speedup), round(run_up_s * 1e9)
     until_ns = run_up_ns + round(duration_s * 1e9)
     if users * (2 + until_ns * talks.most_per_ns) > MAX_REQUESTS:
         raise UsageError(f"--sessions and --duration give more than {MAX_REQUESTS:,} requests")

@@ -19,17 +19,12 @@ def parents(trace: Trace) -> Ints:
     return np.where(trace.previous_turn == NONE, others, trace.previous_turn)
 
 
-def _before(trace: Trace) -> Ints:
-    """Each request's parent or, without one, the request before it in its conversation."""
-    parent = parents(trace)
-    return np.where(parent == NONE, row_before(trace.conversation), parent)
-
-
 def task_numbers(trace: Trace) -> Ints:
     """A person's input begins a task, and every other request is in that of its parent."""
     if trace.from_person is None:
         return trace.conversation
-    before = _before(trace)
+    parent = parents(trace)
+    before = np.where(parent == NONE, row_before(trace.conversation), parent)
     first = np.where((before == NONE) | (trace.from_person == 1), np.arange(len(trace)), before)
     while (first != (earlier := first[first])).any():
         first = earlier
@@ -45,15 +40,15 @@ def pauses_ns(trace: Trace) -> tuple[Ints, Ints]:
 
 def with_short_pauses(trace: Trace, most_ns: int) -> Trace:
     """No think time is longer than this. The arrivals stay: `cut_ns` says how they would move."""
-    excess, waits = np.maximum(pauses_ns(trace)[1] - most_ns, 0), trace.also_waits
+    (gap, idle), waits = pauses_ns(trace), trace.also_waits
+    # A long think time beside another branch's requests leaves no idle time, and is only marked.
+    excess = np.maximum(idle - most_ns, np.minimum(gap, trace.think_ns > most_ns))
     if not (excess.any() or trace.think_ns.max() > most_ns):
         return trace
     order = np.argsort(trace.conversation, kind="stable")
     cut = np.empty_like(excess)
     cut[order] = np.cumsum(excess[order])
     cut -= cut[first_with(trace.conversation)]
-    before, arrival = _before(trace), trace.arrival_ns
-    was_away = (before != NONE) & ((cut > cut[before]) | (trace.think_ns > most_ns))
     if waits:
         between = np.maximum(waits.delay - (cut[waits.request] - cut[waits.other]), 0)
         delay = np.where(waits.from_send, between, np.minimum(waits.delay, most_ns))
@@ -62,7 +57,6 @@ def with_short_pauses(trace: Trace, most_ns: int) -> Trace:
         trace,
         think_ns=np.minimum(trace.think_ns, most_ns),
         also_waits=waits,
-        away_ns=np.where(was_away, arrival - arrival[before], 0),
         cut_ns=cut,
     ).noting(notice("think_cut", cap_s=most_ns / 1e9))
 

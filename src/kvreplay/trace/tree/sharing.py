@@ -34,14 +34,6 @@ def common_depths(trace: Trace) -> Ints:
     return depths
 
 
-def common_blocks(trace: Trace) -> Ints:
-    """How many of each prompt's first blocks are common to conversations."""
-    request, chain, stop = crossings(*trace.tree, trace.chain, trace.cacheable_blocks(False))
-    depth, blocks = common_depths(trace)[chain], np.zeros(len(trace), dtype=np.int64)
-    np.maximum.at(blocks, request, np.minimum(stop, depth) * (depth > trace.tree.start[chain]))
-    return blocks
-
-
 def families(trace: Trace, common_depth: Ints) -> Ints:
     """Each request's conversation; where none are named, requests that share an uncommon block."""
     if names_conversations(trace):

@@ -10,16 +10,23 @@ from kvreplay.trace.read.formats.unpacking import SOURCES, Unpacking
 from kvreplay.trace.read.formats.usage import as_count
 
 
-def _requests(record: Record, _file: Unpacking) -> Iterator[Record]:
+def _requests(record: Record, file: Unpacking) -> Iterator[Record]:
     event = member(record, "event") or record
     kind = member(event, "event_type")
     if not isinstance(kind, str):
         raise ValueError("event_type is missing; expected a Dynamo event")
+    agent = member(event, "agent_context")
+    session = str(member(agent, "session_id"))
+    if kind.startswith("tool_"):
+        file.memory[session] = True  # it has used a tool since its last request
     if kind != "request_end":
         return
+    # Only some harnesses report their tools.
+    from_person = not file.memory[session] if session in file.memory else None
+    file.memory |= {session: False} if session in file.memory else {}
     request = member(event, "request")
     replay = member(request, "replay")
-    worker, agent = member(request, "worker"), member(event, "agent_context")
+    worker = member(request, "worker")
     # The hashes cover replay.input_length, so that is the length to check them against.
     length = member(replay, "input_length")
     yield {
@@ -34,7 +41,7 @@ def _requests(record: Record, _file: Unpacking) -> Iterator[Record]:
         "prefill_worker_id": member(worker, "prefill_worker_id"),
         "decode_worker_id": member(worker, "decode_worker_id"),
         "session_id": member(agent, "session_id"),
-        **given(parent_session_id=member(agent, "parent_session_id")),
+        **given(parent_session_id=member(agent, "parent_session_id"), from_person=from_person),
         **given(stop_reason=nested(request, "finish_reason_metadata.finish_reason")),
         SOURCES: (request, agent, worker, event),
         "model": member(request, "model"),
