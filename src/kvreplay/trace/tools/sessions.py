@@ -50,7 +50,7 @@ class _Conversations:
         reply_ns = np.roll(least_ns[self.rows], 1) * (trace.think_ns[self.rows] != NONE)
         fast: Floats = np.where(is_turn, idle + reply_ns, 0.0)
         fast *= _longest_path_shares(
-            trace, least_ns, np.bincount(trace.conversation[self.rows], fast).astype(np.float64)
+            trace, least_ns, np.bincount(trace.conversation[self.rows], fast)
         )
         fast = np.append(np.where(is_turn, fast, self.pause_ns), self.pause_ns)
         self.fast_ns = np.cumsum(np.minimum(np.ceil(fast).astype(np.int64), gaps) + 1)
@@ -88,7 +88,7 @@ class _Conversations:
         return _Holdings(*map(np.concatenate, zip(*found, strict=True)))
 
 
-def _longest_path_shares(trace: Trace, took_ns: Floats, in_series_ns: Floats) -> Floats:
+def _longest_path_shares(trace: Trace, took_ns: np.ndarray, in_series_ns: np.ndarray) -> Floats:
     """For the rows by conversation: the share of that time which it takes, as branches overlap."""
     conversation, shares = trace.conversation, np.ones(len(in_series_ns))
     branches = np.isin(conversation, conversation[trace.previous_turn != row_before(conversation)])
