@@ -55,7 +55,7 @@ class ReplicaPool:
             chain, depth = directory.parent[chain], min(depth, directory.start[chain])
 
     def longest_hit_elsewhere(self, sequence: Sequence, now: i64, longest: i64) -> i64:
-        """On any rank but its own, which is starting a step; `longest` if none has more."""
+        """On any active rank but its own, which is starting a step; `longest` if none has more."""
         bounds = self._bounds
         if not self.has_tiers:
             self.bound_hits(sequence, bounds, longest)
@@ -63,7 +63,7 @@ class ReplicaPool:
             if not self.has_tiers and bounds[place] <= longest:
                 continue
             rank = self.ranks[place]
-            if rank.index != sequence.rank:
+            if rank.index != sequence.rank and self.active[place]:
                 rank.catch_up_for(sequence, now)
                 hit = rank.kv_cache.lookup(sequence)
                 longest = min(max(longest, hit), sequence.num_once_cached_blocks)

@@ -299,6 +299,6 @@ class TwinCluster:
     def explain_miss(self, sequence, replica):
         has_replies = self.workload.prompts.with_reply is not None
         others = self.replicas if self.spec.local_prefill or has_replies else self.prefill
-        hits = [other.kv_cache.hit(sequence) for other in others if other is not replica]
+        hits = [each.kv_cache.hit(sequence) for each in others if each.active and each != replica]
         longest = min(max(hits, default=0), sequence.once_cached)
         sequence.longest_hit = max(sequence.hit, longest)

@@ -146,13 +146,14 @@ class TwinKVCache:
         sequence.pinned = sequence.blocks = len(shared)
         sequence.state, sequence.copies = state, copies
         self.start(sequence, path[:hit], cached)
-        if sequence.admitted is None:
-            sequence.once_computed = sum(key in self.ever_held for key in path)
-            sequence.once_cached = max(hit, self.once_resumable(path[: sequence.once_computed]))
         fetch = self.pull if sequence.source else self.load_from_tiers
         sequence.hit, sequence.ready_at = fetch(sequence, path, hit, now)
         if sequence.fetch_from:
             self.fetch_from_peer(sequence, path)
+        if sequence.admitted is None:
+            sequence.once_computed = sum(key in self.ever_held for key in path)
+            once_cached = self.once_resumable(path[: sequence.once_computed])
+            sequence.once_cached = max(sequence.hit, once_cached)
         sequence.history = {key: self.history(key) for key in sequence.path}
         for spec, tier in self.tiers:
             if not spec.shared and not spec.write_through:

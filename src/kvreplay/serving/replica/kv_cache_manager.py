@@ -136,15 +136,17 @@ class KVCacheManager:
         sequence.num_cached_blocks = hit
         sequence.ready_at = now
         self.start(sequence, chain, hit, cached)
-        if sequence.status == WAITING:
-            sequence.num_once_computed_blocks = held = pool.directory.ever_held(chain, limit)
-            sequence.num_once_cached_blocks = max(hit, self.once_resumable(chain, held))
         if sequence.status == PREFILLED:
             self._pull(sequence, now)
         elif self.has_tiers:
             self._load(sequence, limit)
         if sequence.source is not None:
             self._fetch(sequence, sequence.source, now)
+        if sequence.status == WAITING:
+            # One replica may have dropped a state that another still has.
+            sequence.num_once_computed_blocks = held = pool.directory.ever_held(chain, limit)
+            once_cached = self.once_resumable(chain, held)
+            sequence.num_once_cached_blocks = max(sequence.num_cached_blocks, once_cached)
         if self.has_tiers:
             self.tiers.claim(sequence)
         self.state_pool.allocate(sequence.num_state_blocks)
