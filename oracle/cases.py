@@ -22,6 +22,8 @@ class Case(NamedTuple):
     repeats_replies: bool = False
     # No prompt ends on a block boundary, so full attention never computes a cached block again.
     ragged: bool = False
+    shortest_reply: int = 1
+    priorities: int = 1  # so many, drawn evenly
 
 
 class Turn(NamedTuple):
@@ -65,7 +67,9 @@ def conversations(case: Case, rng: random.Random) -> list[Turn]:
             prompt = rng.choice(turns[-RECENT:]).prompt
         if len(prompt) <= LONGEST_PROMPT:
             longest_reply = rng.choice([3, 30, 80, 160]) if case.mean_gap_ms else 1
-            turns.append(Turn(prompt, text(1, longest_reply)))
+            turns.append(
+                Turn(prompt, text(case.shortest_reply, case.shortest_reply - 1 + longest_reply))
+            )
             open_turns.append(turns[-1])
     return turns
 
@@ -94,9 +98,10 @@ def requests_of(case: Case) -> list[Request]:
     requests = []
     for turn, arrival_ms in zip(conversations(case, rng), arrivals_ms(case, rng), strict=True):
         tokens = turn.prompt + turn.reply
-        ends = range(BLOCK_SIZE, len(tokens) + 1, BLOCK_SIZE)
+        ends = range(case.settings.block_size, len(tokens) + 1, case.settings.block_size)
         ids = [names.setdefault(tuple(tokens[:end]), len(names)) for end in ends]
-        requests.append(Request(arrival_ms, len(turn.prompt), len(turn.reply), ids))
+        priority = rng.randrange(case.priorities)
+        requests.append(Request(arrival_ms, len(turn.prompt), len(turn.reply), ids, priority))
     return requests
 
 
@@ -105,8 +110,15 @@ FULL = Settings(BLOCK_SIZE, ROOMY, max_batch_tokens=120, max_seqs=8)
 WINDOW = FULL._replace(window=2 * BLOCK_SIZE, window_groups=1)
 WINDOW3 = FULL._replace(window=41, window_groups=3)
 STATE = FULL._replace(state_groups=3)
+SPLIT = STATE._replace(splits_tail=True)
+BOTH = WINDOW._replace(state_groups=2)
 
-CASES = {
+
+def ahead(settings: Settings, pages: int, exact_lengths: bool = False) -> Settings:
+    return settings._replace(pages=pages, schedules_ahead=True, exact_lengths=exact_lengths)
+
+
+VLLM = {
     "full-roomy": Case(FULL, 1, 60),
     "full-tight": Case(FULL._replace(pages=100), 2, 160),
     "full-preempting": Case(FULL._replace(pages=48), 3, 120),
@@ -129,4 +141,43 @@ CASES = {
     "state-roomy-replies": Case(STATE, 20, 100, repeats_replies=True),
     "state-preempting": Case(STATE._replace(pages=104), 17, 170),
     "state-preempting-replies": Case(STATE._replace(pages=128), 18, 170, repeats_replies=True),
+    "state-overloaded-replies": Case(STATE._replace(pages=200, max_seqs=16), 21, 15, True),
+    "window-overloaded": Case(WINDOW._replace(pages=150, max_seqs=16), 22, 30),
+    "both-preempting": Case(BOTH._replace(pages=140, max_seqs=16), 23, 60),
+    "state-short-steps": Case(STATE._replace(pages=120, max_batch_tokens=12), 24, 250),
+    "state-split-roomy": Case(SPLIT, 25, 60),
+    "state-split-preempting": Case(SPLIT._replace(pages=104), 26, 120),
+    "full-priorities": Case(FULL._replace(pages=48), 27, 100, priorities=3),
+    "state-priorities": Case(STATE._replace(pages=104), 28, 120, priorities=3),
+    "full-ahead-roomy": Case(ahead(FULL, ROOMY), 29, 60),
+    "full-ahead-preempting": Case(ahead(FULL, 48), 30, 120),
+    "full-ahead-exact-replies": Case(ahead(FULL, 64, True), 31, 50, repeats_replies=True),
+    "full-ahead-priorities": Case(ahead(FULL, 48), 32, 100, priorities=3),
+    "window3-ahead-preempting": Case(ahead(WINDOW3, 150), 33, 90),
+    "state-ahead-preempting-replies": Case(ahead(STATE, 110), 34, 60, repeats_replies=True),
+    "state-split-ahead-exact": Case(ahead(SPLIT, 110, True), 35, 120),
 }
+
+# A page is a token. A request reserves what its context leaves, so a short one reserves too little.
+TOKENS = Settings(1, 40_000, max_batch_tokens=120, max_seqs=8, max_context_tokens=1024)
+REFUSING = TOKENS._replace(pages=3000)
+RETRACTING = TOKENS._replace(pages=4000, max_seqs=32, max_context_tokens=820, attention_ranks=2)
+EXACT = TOKENS._replace(pages=900, max_seqs=16, exact_lengths=True)
+
+SGLANG = {
+    "roomy": Case(TOKENS, 1, 60),
+    "roomy-replies": Case(TOKENS, 2, 100, repeats_replies=True),
+    "refusing": Case(REFUSING, 3, 100),
+    "refusing-replies": Case(REFUSING, 4, 60, repeats_replies=True),
+    "ranks-refusing": Case(REFUSING._replace(attention_ranks=2, pages=2000), 5, 100),
+    "ranks-retracting": Case(RETRACTING, 6, 100, shortest_reply=250),
+    "retracting": Case(RETRACTING._replace(attention_ranks=1), 7, 100, shortest_reply=250),
+    "retracting-priorities": Case(RETRACTING, 8, 100, shortest_reply=250, priorities=3),
+    "exact": Case(EXACT, 9, 60),
+    "ahead-roomy": Case(ahead(TOKENS, TOKENS.pages), 10, 60),
+    "ahead-refusing-replies": Case(ahead(REFUSING, 3000), 11, 60, repeats_replies=True),
+    "ahead-retracting": Case(ahead(RETRACTING, 4000), 12, 100, shortest_reply=250),
+    "ahead-exact": Case(ahead(EXACT, 900, True), 13, 60),
+}
+
+CASES = {"vllm": VLLM, "sglang": SGLANG}

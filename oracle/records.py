@@ -14,6 +14,11 @@ class Settings(NamedTuple):
     window_groups: int = 0
     state_groups: int = 0
     full_groups: int = 1
+    schedules_ahead: bool = False  # vLLM's async scheduling, or SGLang's overlap
+    exact_lengths: bool = False  # `ignore_eos` with a limit; otherwise a reply ends with EOS
+    max_context_tokens: int = 1 << 20
+    splits_tail: bool = False  # vLLM: state layers cannot save a checkpoint inside a chunk
+    attention_ranks: int = 1  # SGLang: above 1, the reservation is that of one such rank
 
 
 class Request(NamedTuple):
@@ -23,14 +28,11 @@ class Request(NamedTuple):
     # One for each full block of prompt + reply. An id stands for the whole prefix that its block
     # ends. Blocks past the end of the list are shared with no other request.
     ids: list[int]
+    priority: int = 0  # the lowest goes first
 
 
 class Result(NamedTuple):
     hit_tokens: int  # when it was first admitted
     ttft_ms: float
     e2e_ms: float
-
-
-class Outcome(NamedTuple):
     preemptions: int
-    results: list[Result]  # in the order of the requests

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import torch
 from vllm.config import CacheConfig, ObservabilityConfig, SchedulerConfig
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.core.single_type_kv_cache_manager import (
     FullAttentionManager,
@@ -26,12 +27,12 @@ def cache_groups(settings: Settings) -> list[KVCacheGroup]:
     kv = AttentionSpec(block_size=size, num_kv_heads=1, head_size=1, dtype=torch.float16)
     state = MambaSpec(block_size=size, shapes=((2 * size,),), dtypes=(torch.float16,))
     window_layer = SlidingWindowManager.layer_config(kv, sliding_window=settings.window)
-    # Like Qwen3.5's layers, these can save one state from inside a prompt's last chunk.
+    # Like Qwen3.5's layers, most can save one state from inside a prompt's last chunk.
     state_layer = MambaManager.layer_config(
         state,
         enable_prefix_caching=True,
-        num_prefill_checkpoint_blocks=1,
-        prefill_checkpoint_alignment=size,
+        num_prefill_checkpoint_blocks=0 if settings.splits_tail else 1,
+        prefill_checkpoint_alignment=None if settings.splits_tail else size,
     )
     layers = (
         [window_layer] * settings.window_groups
@@ -41,8 +42,9 @@ def cache_groups(settings: Settings) -> list[KVCacheGroup]:
     return [KVCacheGroup.from_layers({f"layer{i}": layer}) for i, layer in enumerate(layers)]
 
 
-def build_scheduler(settings: Settings) -> Scheduler:
-    """Synchronous, with prefix caching, and otherwise with vLLM's defaults."""
+def build_scheduler(settings: Settings, has_priorities: bool) -> Scheduler:
+    """With vLLM's defaults but for the settings."""
+    steps_in_flight = 2 if settings.schedules_ahead else 1
     blocks = settings.pages + 1  # the null block holds nothing
     cache = CacheConfig(block_size=settings.block_size, enable_prefix_caching=True)
     cache.num_gpu_blocks = blocks
@@ -54,7 +56,8 @@ def build_scheduler(settings: Settings) -> Scheduler:
             is_encoder_decoder=False,
             max_num_batched_tokens=settings.max_batch_tokens,
             max_num_seqs=settings.max_seqs,
-            async_scheduling=False,
+            async_scheduling=settings.schedules_ahead,
+            policy="priority" if has_priorities else "fcfs",
         ),
         model_config=SimpleNamespace(
             max_model_len=MAX_MODEL_LEN,
@@ -84,8 +87,8 @@ def build_scheduler(settings: Settings) -> Scheduler:
         speculative_config=None,
         watermark_config=None,
         is_mm_encoder_only=False,
-        max_concurrent_batches=1,
-        max_in_flight_tokens=settings.max_batch_tokens,
+        max_concurrent_batches=steps_in_flight,
+        max_in_flight_tokens=steps_in_flight * settings.max_batch_tokens,
         num_hash_lookahead_tokens=0,
         num_lookahead_tokens=0,
         num_prefill_lookahead_tokens=0,
@@ -98,4 +101,5 @@ def build_scheduler(settings: Settings) -> Scheduler:
         prefix_cache_retention_interval=cache.prefix_cache_retention_interval,
     )
     no_grammars = SimpleNamespace(accept_tokens=lambda *_: True)
-    return Scheduler(config, pool, no_grammars, settings.block_size)
+    kind = AsyncScheduler if settings.schedules_ahead else Scheduler
+    return kind(config, pool, no_grammars, settings.block_size)
