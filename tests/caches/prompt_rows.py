@@ -41,7 +41,7 @@ def random_hybrid(rng, block_size, step_tokens):
         window = rng.choice([2, 5, 2 * block_size, 30])
         hybrid = hybrid._replace(window=window, window_pages=rng.choice([1, 1, 2]))
     if kind in ("state", "both"):
-        hybrid = hybrid._replace(state_pages=rng.choice([1, 3]))
+        hybrid = hybrid._replace(state_pages=rng.choice([1, 3]), splits_tail=rng.random() < 0.3)
     if kind != "chunks" and rng.random() < 0.3:
         return hybrid._replace(own_pool=0.5, full_pool=0.6)
     return hybrid._replace(chunked=kind == "chunks")

@@ -1,7 +1,7 @@
 """The slow, obvious cache: one entry a block, and a block is its whole prefix as a tuple."""
 
 import itertools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 
@@ -30,6 +30,14 @@ def pages_of(key, size):
     return [key if page == 0 else (key, page) for page in reversed(range(size))]
 
 
+@dataclass(eq=False)
+class Copy:
+    pins: int
+    used: int
+    used_at: int
+    owner: int | None = None  # the request that computed it, while that holds it
+
+
 @dataclass
 class Block:
     created: int
@@ -44,6 +52,14 @@ class Block:
     next_use: int = 0
     size: int = 1
     in_prompt: bool = True  # of its last user, rather than in the reply
+    copies: list = field(default_factory=list)  # once it has had two; a hit takes the first
+    name: tuple = ()  # of one of vLLM's window or state pages, whose key is its own
+
+    @property
+    def spares(self):
+        """The idle copies, but for the last to be used if none is held."""
+        idle = sorted((each for each in self.copies if each.pins == 0), key=lambda each: each.used)
+        return idle if self.pins else idle[:-1]
 
 
 class TwinTier:
@@ -144,6 +160,7 @@ class TwinPool:
         self.ttl = ttl
         self.blocks = {}
         self.private = 0
+        self.defers_evictions = False
         self.clock = itertools.count(1)
         self.now = 0
         self.below = None
@@ -154,11 +171,13 @@ class TwinPool:
 
     @property
     def free(self):
-        return self.capacity - sum(block.size for block in self.blocks.values()) - self.private
+        cached = sum(block.size + len(block.spares) for block in self.blocks.values())
+        pinned = (sum(copy.pins > 0 for copy in block.copies) for block in self.blocks.values())
+        return self.capacity - cached - sum(max(0, n - 1) for n in pinned) - self.private
 
     @property
     def idle(self):
-        return sum(block.size for block in self.blocks.values() if block.pins == 0)
+        return sum(b.size * (b.pins == 0) + len(b.spares) for b in self.blocks.values())
 
     def tick(self):
         return next(self.clock)
@@ -175,9 +194,29 @@ class TwinPool:
             node.append(node[-1][:-1])
         return node
 
-    def pin(self, path, held=0):
-        for key in path[held:]:
-            self.blocks[key].pins += 1
+    def is_found_pinned(self, key):
+        return (self.blocks[key].copies or [self.blocks[key]])[0].pins > 0
+
+    def refresh(self, path):
+        if path and self.policy in ("lru", "radix"):
+            self.end_node_at(path[-1])
+            now = self.tick()
+            for key in path:
+                self.blocks[key].used = now
+
+    def make_free(self, count):
+        self.defers_evictions, count = False, min(count, self.free + self.idle)
+        self.allocate(count)
+        self.private -= count
+
+    def pin(self, path, held=0, copier=None):
+        for block in (self.blocks[key] for key in path[held:]):
+            if copier is not None:
+                block.copies = block.copies or [Copy(block.pins, block.used, block.used_at)]
+                block.copies.append(Copy(1, 0, 0, copier))
+            elif block.copies:
+                block.copies[0].pins += 1
+            block.pins += 1
         if path:
             self.end_node_at(path[-1])
 
@@ -192,24 +231,24 @@ class TwinPool:
                 lower = self.heir(lower)
 
     def allocate(self, count):
-        while self.free < count:
+        while self.free < count and not self.defers_evictions:
             self.evict()
         self.trim_tiers()
         self.private += count
 
-    def commit(self, path, held):
+    def commit(self, path, held, copier=None):
         if len(path) <= held:
             return
         present = self.match(path)
         if present > held:
-            self.pin(path[:present], held)
+            self.pin(path[:present], held, copier)
         self.private -= len(path) - held
         now, known = self.tick(), True
         for number, key in enumerate(path[present:]):
             known = self.ghosts.blocks.pop(key, None) is not None and known
             self.blocks[key] = Block(now, self.radix and number > 0, in_main=known, place=now)
 
-    def release(self, path, private, prompt_blocks=None):
+    def release(self, path, private, prompt_blocks=None, request=-1):
         self.private -= private
         now = self.tick()
         for key in path:
@@ -219,6 +258,9 @@ class TwinPool:
             block.uses += 1
             block.in_prompt = prompt_blocks is None or len(key) <= prompt_blocks
             block.used, block.used_at = now, self.now
+            for copy in [c for c in block.copies if c.owner == request] or block.copies[:1]:
+                copy.pins, copy.used, copy.used_at = copy.pins - 1, now, self.now
+                copy.owner = None if copy.owner == request else copy.owner
         while self.idle > self.idle_limit:
             self.evict()
         self.trim_tiers()
@@ -232,6 +274,9 @@ class TwinPool:
         if self.store is not self:
             self.store.advance(now)
         for key, block in list(self.blocks.items()):
+            for copy in block.spares:
+                if self.ttl and copy.used_at + self.ttl <= now:
+                    block.copies.remove(copy)
             if self.ttl and block.pins == 0 and block.used_at + self.ttl <= now:
                 self.blocks.pop(key, None)
                 self.store.blocks.pop(checkpoint_of(key), None)
@@ -239,6 +284,12 @@ class TwinPool:
     def evict(self):
         parents = {key[:-1] for key in self.blocks}
         leaves = [k for k, b in self.blocks.items() if b.pins == 0 and k not in parents]
+        spares = [(c.used, -len(k), k, c) for k, b in self.blocks.items() for c in b.spares]
+        if spares:
+            used, _, key, copy = min(spares, key=lambda spare: spare[:2])
+            if self.policy != "lru" or all(used < self.blocks[leaf].used for leaf in leaves):
+                self.blocks[key].copies.remove(copy)
+                return
         victim = self.s3fifo(leaves) if self.policy == "s3fifo" else min(leaves, key=self.order)
         if checkpoint_of(victim) in self.store.blocks:
             self.store.drop(checkpoint_of(victim))
@@ -248,6 +299,7 @@ class TwinPool:
 
     def drop(self, key):
         block = self.blocks.pop(key)
+        key = block.name or key
         if self.below and block.in_prompt:
             self.below.take(pages_of(key, block.size), block, self.now)
         if self.policy == "s3fifo" and not block.in_main:

@@ -20,6 +20,7 @@ class TwinCheckpoints:
         self.pool, self.store, self.hybrid = pool, pool.store, hybrid
         self.size, self.is_sglang = hybrid.block_size, hybrid.own_pool > 0
         self.forgets_in = set()
+        self.steps_in_flight = 1
 
     def blocks(self, tokens):
         return -(-tokens // self.size)
@@ -52,9 +53,10 @@ class TwinCheckpoints:
         return self.held(len(states), min(usual, self.blocks(tokens)))
 
     def to_admit(self, start, end):
-        one_step = 1 + self.blocks(self.hybrid.window - 1 + self.hybrid.step_tokens)
+        in_flight = self.steps_in_flight * self.hybrid.step_tokens
+        one_step = 1 + self.blocks(self.hybrid.window - 1 + in_flight)
         window_blocks = min(one_step, self.blocks(end) - self.first_seen(start))
-        prefill = self.held(3 if self.blocks(end) > 1 else 1, window_blocks)
+        prefill = self.held(1 + 2 * self.steps_in_flight * (self.blocks(end) > 1), window_blocks)
         return max(prefill, self.in_decode(end, end))
 
     def to_resume(self, depth):

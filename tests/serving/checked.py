@@ -76,13 +76,14 @@ def check_hits(workload, outcome):
 
 
 def check(cluster, rank, handed_over):
-    arriving = [each for each in cluster.receiving.values() if each.rank == rank.index]
-    here = [*rank.scheduler.running, *arriving]
+    here = [*rank.scheduler.running, *rank.scheduler.receiving]
     remote = [each.remote for each in handed_over if each.prefill_rank == rank.index]
     holders = [*here, *remote]
     tips = [each.tip for each in holders if each.tip]
     blocks = sum(each.num_slots for each in holders) // rank.kv_cache.block_size
-    blocks += sum(each.num_copied_blocks for each in here)
+    blocks -= sum(tip.end for tip in tips)
+    for held in filter(None, (each.pages for each in holders)):
+        tips += [page for slot in held.window + held.states for page in slot.named]
     assert all(level.tier.held <= level.tier.capacity for level in rank.kv_cache.tiers.levels)
     state_blocks = sum(each.num_state_blocks for each in holders)
-    rank.block_pool.check_integrity(tips, blocks - sum(tip.end for tip in tips), state_blocks)
+    rank.block_pool.check_integrity(tips, blocks, state_blocks)

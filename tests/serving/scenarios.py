@@ -36,9 +36,9 @@ def ints(values):
     return np.array(values, dtype=np.int64)
 
 
-def terms(step=0.0, token=0.0, context=0.0, local=0.0):
+def terms(step=0.0, token=0.0, context=0.0, local=0.0, largest=0):
     """A step takes `step`, `token` for each prefill token, and so much for each key read."""
-    count = np.arange(MOST_RANKS * LARGEST_BATCH + 1.0)
+    count = np.arange(max(largest, MOST_RANKS * LARGEST_BATCH) + 1.0)
     flat = np.ones_like(count)
     return StepTerms(
         decode=DecodeTerms(step * flat, context * flat, local * flat),
@@ -174,6 +174,7 @@ def random_scenario(rng):
             hybrid=hybrid and hybrid._replace(step_tokens=step_tokens),
             ranks=rng.choice([1, 1, 2, MOST_RANKS]),
             recv_interval=rng.choice([1, 1, 2, 7]),
+            schedules_ahead=rng.random() < 0.4,
         )
 
     policies = ["lru", "lru", "lru", "fifo", "lfu", "s3fifo", "radix", "radix-fifo", "radix-lfu"]

@@ -2,18 +2,19 @@
 
 A checkpoint is an extent with no parent, tied to the extent that ends its prefix. So the eviction
 policy, the time to live and the tiers treat it as they do any leaf. No request pins one: a running
-sequence holds pages of its own, and a checkpoint counts as a copy of those.
+sequence holds pages of its own, and a checkpoint counts as a copy of those. A vLLM replica shares
+them instead, page by page; see `NamedPages`.
 """
 
 # Compiled by mypyc.
 from __future__ import annotations
 
-from bisect import bisect_right
 from typing import Final
 
 from mypy_extensions import i64
 
-from kvreplay.cache.extent import NONE, Directory, Extent
+from kvreplay.cache.depths import SavedDepths
+from kvreplay.cache.extent import Directory, Extent
 from kvreplay.cache.hit_rule import Hybrid
 from kvreplay.cache.pool import BlockPool
 
@@ -23,7 +24,7 @@ SGLANG_RUNNING_STATES: Final = 3  # its own, and two from which checkpoints are 
 class Pages:
     """The room that the window and recurrent layers take."""
 
-    def __init__(self, hybrid: Hybrid) -> None:
+    def __init__(self, hybrid: Hybrid, schedules_ahead: bool = False) -> None:
         self.block_size: i64 = hybrid.block_size
         self.window: i64 = hybrid.window
         self.window_pages: i64 = hybrid.window_pages
@@ -31,10 +32,15 @@ class Pages:
         self.state_pages: i64 = hybrid.state_pages
         self.step_tokens: i64 = hybrid.step_tokens
         self.has_own_pool: bool = hybrid.own_pool > 0  # and with it the rest of SGLang's rules
-        has_states = self.state_pages > 0
-        fits_block = self.block_size <= self.step_tokens
-        self.aligns_chunks = has_states and fits_block and not self.has_own_pool
-        self.drops_superseded = has_states and self.has_own_pool
+        self.are_named = not (self.has_own_pool or self.chunked)
+        self.splits_tail: bool = hybrid.splits_tail
+        self.drops_superseded = self.state_pages > 0 and self.has_own_pool
+        # vLLM frees a page only when the step that last reads it has ended.
+        lag: i64 = 1 if schedules_ahead and self.are_named else 0
+        self.most_window_blocks = self.blocks(self.window - 1 + (1 + lag) * self.step_tokens) + 1
+        self.most_states = 3 + 2 * lag  # a chunk's first, its last, and a checkpoint's
+        decode_blocks = self.blocks(self.window + lag) + 1
+        self.most_in_decode = self.window_pages * decode_blocks + self.state_pages * (2 + lag)
         self.least_states: i64 = SGLANG_RUNNING_STATES if self.has_own_pool else 1
 
     def saves_after_reply(self, has_reply_ids: bool) -> bool:
@@ -80,9 +86,8 @@ class Pages:
 
     def to_admit(self, start: i64, end: i64) -> i64:
         """The most in any step that computes some of these tokens."""
-        states: i64 = 3 if end > self.block_size else 1  # first, last, and a checkpoint's
-        in_one_step = self.blocks(self.window - 1 + self.step_tokens) + 1
-        window_blocks = min(self.blocks(end) - self.behind_window(start), in_one_step)
+        states: i64 = self.most_states if end > self.block_size else 1
+        window_blocks = min(self.blocks(end) - self.behind_window(start), self.most_window_blocks)
         return max(self._held(states, window_blocks), self.in_decode(end, end))
 
     def _held(self, states: i64, window_blocks: i64) -> i64:
@@ -158,33 +163,6 @@ class Checkpoints:
                 if self.forgets_in is not None:
                     self.forgets_in.discard(extent.chain, extent.end)
             extent = extent.parent
-
-
-class SavedDepths:
-    """Where there would be checkpoints, given endless room."""
-
-    def __init__(self, directory: Directory) -> None:
-        self.directory = directory
-        self.by_chain: dict[int, list[int]] = {}  # in order
-
-    def add(self, chain: i64, depth: i64) -> None:
-        depths = self.by_chain.setdefault(self.directory.chain_at(chain, depth - 1), [])
-        if depth not in depths:
-            depths.insert(bisect_right(depths, depth), depth)
-
-    def discard(self, chain: i64, depth: i64) -> None:
-        depths = self.by_chain.get(chain)
-        if depths is not None and depth in depths:
-            depths.remove(depth)
-
-    def deepest(self, chain: i64, depth: i64) -> i64:
-        """In a prefix; 0 if there was none."""
-        while chain != NONE:
-            depths = self.by_chain.get(chain)
-            if depths and depths[0] <= depth:
-                return depths[bisect_right(depths, depth) - 1]
-            chain, depth = self.directory.parent[chain], min(depth, self.directory.start[chain])
-        return 0
 
 
 def next_checkpoint(last: i64, fork: i64, hittable: i64, cacheable: i64) -> i64:

@@ -43,6 +43,7 @@ class Extent:
         # A hybrid model's checkpoint at `end`; and, on that checkpoint, the way back here.
         self.checkpoint: Extent | None = None
         self.anchor: Extent | None = None
+        self.copies: list[Extent] | None = None  # if there are several; see `Copies`
         # History. `created` and `used` are readings of the pool's `Operations`.
         self.created: i64 = 0
         self.used: i64 = 0

@@ -42,6 +42,9 @@ class Hybrid(NamedTuple):
     # are its pages, and the blocks left to full attention, for each block of room.
     own_pool: float = 0.0
     full_pool: float = 1.0
+    # vLLM's kernels for these states cannot save one from inside a chunk. So a prefill stops at
+    # its last full block, and its tail is another step.
+    splits_tail: bool = False
 
 
 def in_blocks_of(

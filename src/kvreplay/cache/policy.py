@@ -102,6 +102,7 @@ class Policy:
         self.whole_nodes = False
         # True where the last use is all that counts, so that an extent can simply grow.
         self.forgets_history = False
+        self.is_lru = False  # the engines' own order, for which they have further rules
         self.reads_clock = False  # its choice of victim depends on `now`
         self.now: i64 = 0
 

@@ -9,9 +9,13 @@ from typing import Final
 
 from mypy_extensions import i64
 
+from kvreplay.cache.copies import Copies
 from kvreplay.cache.extent import NONE, Directory, Extent, Operations
+from kvreplay.cache.named_pages import NamedPages
 from kvreplay.cache.policy import Policy
 from kvreplay.cache.tier import Tier
+
+LONG_AGO: Final = 1 << 60  # in operations
 
 
 class BlockPool:
@@ -36,8 +40,11 @@ class BlockPool:
         self.free = capacity
         self.idle: i64 = 0
         self.idle_limit = capacity
+        self.defers_evictions = False  # so that `free` can fall below 0, until `make_free`
         self.below: Tier | None = None  # receives what is evicted
         self.checkpoint_store: BlockPool | None = None  # this pool, or one for checkpoints alone
+        self.named_pages: NamedPages | None = None
+        self.copies: Final = Copies()
         self.ttl: i64 = 0  # in the unit of `now`; 0 for none
         self.now: i64 = 0
         self.operations: Final = operations or Operations()
@@ -73,6 +80,11 @@ class BlockPool:
             extent = extent.parent
         return i64(0) if extent is None else min(depth, extent.end)
 
+    def free_to_pin(self, chain: i64, depth: i64) -> i64:
+        """How many blocks of a prefix that is here a hit would find pinned. Changes nothing."""
+        depth = self.pinned_part(chain, depth)
+        return depth - self.copies.found_idle(self.locate(chain, depth), depth)
+
     def lookup(self, chain: i64, hittable: i64, cacheable: i64) -> tuple[i64, i64]:
         """A request's hit blocks, and the blocks that it would pin. Changes nothing.
 
@@ -96,12 +108,33 @@ class BlockPool:
             return None
         if depth < tip.end:
             lower = tip
-            tip = lower.split(depth)
+            tip = self._split(lower, depth)
             if self.policy.whole_nodes:
                 self._split_node(tip, lower)
         elif tip.node_child is not None:
             self._split_node(tip, tip.node_child)
         return tip
+
+    def refresh(self, chain: i64, depth: i64) -> None:
+        """Under LRU, make a prefix that is here the newest, as any look-up does in SGLang."""
+        tip = self.cut(chain, depth) if self.policy.is_lru else None
+        if tip is None:
+            return
+        self.operations.count += 1
+        extent: Extent | None = tip
+        while extent is not None:
+            extent.used = self.operations.count
+            extent = extent.parent
+        if tip.slot != NONE:
+            self.policy.remove(tip)
+            self.policy.add(tip)
+
+    def make_free(self, blocks: i64) -> None:
+        """Evict until so many blocks are free, or none is idle."""
+        self.defers_evictions = False
+        blocks = min(blocks, self.free + self.idle)
+        self.allocate(blocks)
+        self.free += blocks
 
     def adopt(self, checkpoint: Extent) -> None:
         """Turn private blocks into a pinned extent that is no part of a prefix."""
@@ -109,8 +142,19 @@ class BlockPool:
         checkpoint.created = self.operations.count
         self.policy.inserted(checkpoint)
 
+    def pin_page(self, page: Extent) -> None:
+        self._pin(page, None)
+
+    def put_first(self, page: Extent) -> None:
+        """Under LRU, make an idle page older than any that has not been put first."""
+        if page.pins == 0 and self.policy.is_lru:
+            self.policy.remove(page)
+            self.operations.count += 1
+            page.used = self.operations.count - LONG_AGO
+            self.policy.add(page)
+
     def leave_copies(self, blocks: i64, request: i64) -> None:
-        """Cache blocks that were here and were computed again. They take room, and never hit."""
+        """Replay's stand-in for `Copies`: blocks that take room, and never hit."""
         blocks = min(blocks, self.free + self.idle)
         if blocks > 0:
             self.allocate(blocks)
@@ -124,22 +168,28 @@ class BlockPool:
 
     def allocate(self, blocks: i64) -> None:
         """Take private blocks, evicting as needed. There must be `free + idle` of them."""
-        if self.free < blocks:
+        if self.free < blocks and not self.defers_evictions:
             while self.free < blocks:
                 self._evict(blocks - self.free)
             self.trim_tiers()
         self.free -= blocks
 
-    def commit(self, tip: Extent | None, chain: i64, depth: i64) -> Extent | None:
-        """Turn private blocks into the prefix from `tip` down to `depth`; return the new tip."""
+    def commit(
+        self, tip: Extent | None, chain: i64, depth: i64, copier: i64 = NONE
+    ) -> Extent | None:
+        """Turn private blocks into the prefix from `tip` down to `depth`; return the new tip.
+
+        Those that are here already are freed, unless they are to be the copies of a request.
+        """
         held = 0 if tip is None else tip.end
         if depth <= held:
             return tip
         if tip is None or tip.children > 0:
             present = self.match(chain, depth)
-            if present > held:  # another request computed these meanwhile: keep one copy
-                tip = self.pin(chain, present, tip)
-                self.free += present - held
+            if present > held:
+                above, tip = tip, self.cut(chain, present)
+                self._pin(tip, above, copier)
+                self.free += present - held if copier == NONE else 0
                 held = present
         self.operations.count += 1
         same_node = False
@@ -169,6 +219,8 @@ class BlockPool:
             extent.pins -= 1
             if extent.pins == 0:
                 self.idle += extent.end - extent.start
+            if extent.copies is not None:
+                self.idle += self.copies.release(extent, request)
             extent = extent.parent
         if tip.pins == 0 and tip.children == 0:
             self._offer(tip)
@@ -199,7 +251,12 @@ class BlockPool:
         store = self.checkpoint_store
         if store is not None and store is not self:
             store.advance(now)
-        while self.ttl > 0 and self.expiring and self.expiring[0][0] <= now - self.ttl:
+        if self.ttl == 0:
+            return
+        spares = self.copies.spares
+        while spares.size > 0 and spares.first().used_at <= now - self.ttl:
+            self._evict_spare(self.idle)
+        while self.expiring and self.expiring[0][0] <= now - self.ttl:
             extent = heappop(self.expiring)[2]
             if extent.slot != NONE and extent.used_at <= now - self.ttl:
                 self._drop(extent, extent.end - extent.start, expired=True)
@@ -213,8 +270,16 @@ class BlockPool:
     def clear(self, tips: list[Extent]) -> None:
         """Lose everything, with what requests hold down to these tips. No tier gets any of it."""
         idle_limit, self.idle_limit = self.idle_limit, self.capacity
+        while self.copies.spares.size > 0:
+            self._evict_spare(self.idle)
         for tip in tips:
+            extent: Extent | None = tip
+            while extent is not None:
+                extent.copies, extent = None, extent.parent
             self.release(tip, 0, max(0, tip.request), 0)
+        for page in self._pages():
+            while page.pins > 0:
+                self.release(page, 0, max(0, page.request), 0)
         while self.idle > 0:
             victim = self.policy.victim()
             self._drop(victim, victim.end - victim.start, expired=True)
@@ -228,15 +293,16 @@ class BlockPool:
         """Recount everything, given the tips and other blocks that requests hold. For tests."""
         extents = self.directory.extents_of(self.index)
         children = Counter([extent.parent for extent in extents])
+        pages = self._pages()
         pins: Counter[Extent] = Counter()
         for tip in tips:
             pinned: Extent | None = tip
             while pinned is not None:
                 pins[pinned] += 1
                 pinned = pinned.parent
-        present = set(extents)
+        present = {*extents, *pages}
         assert set(pins) <= present, "a request pins blocks that have been evicted"
-        for extent in extents:
+        for extent in extents + pages:
             parent = extent.parent
             assert extent.start < extent.end, "an extent is empty"
             assert parent is None or parent in present, "a block has outlived its parent"
@@ -245,8 +311,13 @@ class BlockPool:
             assert extent.pins == pins[extent], "a count of pins is wrong"
             is_evictable = extent.pins == 0 and extent.children == 0
             assert (extent.slot != NONE) == is_evictable, "the policy lists the wrong leaves"
-        cached = sum([int(extent.end - extent.start) for extent in extents])
-        idle = sum([int(extent.end - extent.start) for extent in extents if extent.pins == 0])
+            copies = extent.copies or [extent]
+            assert sum([int(copy.pins) for copy in copies]) == extent.pins, (
+                "a copy's pins are wrong"
+            )
+        held = [copy for extent in extents + pages for copy in extent.copies or [extent]]
+        cached = sum([int(extent.end - extent.start) for extent in held])
+        idle = sum([int(extent.end - extent.start) for extent in held if extent.pins == 0])
         checkpoints = [extent.checkpoint for extent in extents if extent.checkpoint is not None]
         assert all(each.slot != NONE for each in checkpoints), "a checkpoint cannot be evicted"
         saved, store = sum([int(each.end) for each in checkpoints]), self.checkpoint_store or self
@@ -260,8 +331,15 @@ class BlockPool:
         assert self.idle == idle <= self.idle_limit, "the count of idle blocks is wrong"
         assert 0 <= self.free == self.capacity - in_use, "blocks are lost or invented"
 
-    def _pin(self, extent: Extent | None, held: Extent | None) -> None:
+    def _pages(self) -> list[Extent]:
+        return [] if self.named_pages is None else self.named_pages.pages()
+
+    def _pin(self, extent: Extent | None, held: Extent | None, copier: i64 = NONE) -> None:
         while extent is not None and extent is not held:
+            if copier != NONE:
+                self.idle += self.copies.hold(extent, self.copies.add(extent, copier))
+            elif extent.copies is not None:
+                self._hold_first_copy(extent)
             if extent.pins == 0:
                 self.idle -= extent.end - extent.start
                 if extent.children == 0:
@@ -269,9 +347,22 @@ class BlockPool:
             extent.pins += 1
             extent = extent.parent
 
+    def _hold_first_copy(self, extent: Extent) -> None:
+        while (copies := extent.copies) is not None:
+            if copies[0].end == extent.end:
+                self.idle += self.copies.hold(extent, copies[0])
+                return
+            self._split(extent, copies[0].end)
+
+    def _split(self, extent: Extent, depth: i64) -> Extent:
+        upper = extent.split(depth)
+        if extent.copies is not None:
+            self.copies.split(upper, extent)
+        return upper
+
     def _split_history(self, extent: Extent, depth: i64) -> Extent:
         """Returns the upper part, which stays in the same radix node."""
-        upper = extent.split(depth)
+        upper = self._split(extent, depth)
         if self.policy.whole_nodes:
             upper.node_child = extent
         return upper
@@ -299,7 +390,7 @@ class BlockPool:
         directory.reached[chain] = max(directory.reached[chain], end)
         if tip is not None and tip.chain == chain:
             is_open = tip.pins == 1 and tip.children == 0 and tip.checkpoint is None
-            if self.policy.forgets_history and is_open:
+            if self.policy.forgets_history and is_open and tip.copies is None:
                 tip.end = end
                 return tip
             directory.leave(tip)
@@ -320,6 +411,9 @@ class BlockPool:
             heappush(self.expiring, (leaf.used_at, self.queued_to_expire, leaf))
 
     def _evict(self, needed: i64) -> None:
+        if self.copies.spares.size > 0 and self._is_spare_next():
+            self._evict_spare(needed)
+            return
         victim = self.policy.victim()
         checkpoint = victim if victim.anchor is not None else victim.checkpoint
         if checkpoint is not None:  # it goes whole, and before the block that it ends on
@@ -333,6 +427,18 @@ class BlockPool:
             self._demote(victim, victim.end - victim.start)
             victim = parent
         self._demote(victim, victim.end - victim.start)
+
+    def _is_spare_next(self) -> bool:
+        """Any policy but LRU takes spare copies first."""
+        policy = self.policy
+        if not policy.is_lru or policy.leaves.size == 0:
+            return True
+        return self.copies.spares.first().rank < float(policy.victim().used)
+
+    def _evict_spare(self, needed: i64) -> None:
+        blocks = self.copies.evict(needed)
+        self.free += blocks
+        self.idle -= blocks
 
     def evict_checkpoint(self, checkpoint: Extent) -> None:
         anchor, store = checkpoint.anchor, self.checkpoint_store or self
@@ -361,6 +467,9 @@ class BlockPool:
         self.policy.remove(leaf)
         if leaf.anchor is not None:
             leaf.anchor.checkpoint = None
+            return
+        if leaf.chain < NONE and self.named_pages is not None:
+            self.named_pages.remove(leaf)
             return
         self.directory.leave(leaf)
         parent = leaf.parent

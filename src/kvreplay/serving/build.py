@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from kvreplay.cache.build import build_cache, build_tier
-from kvreplay.cache.checkpoints import SavedDepths
+from kvreplay.cache.depths import SavedDepths
 from kvreplay.cache.extent import Directory, Operations
 from kvreplay.cache.policies.plugin import PluginPolicy
 from kvreplay.cache.policies.table import make_policy
@@ -19,9 +19,10 @@ from kvreplay.serving.clock import LAST_TICK, TICKS_PER_S, Link, ReceivingLink
 from kvreplay.serving.cluster import SimulatedCluster
 from kvreplay.serving.pool import ReplicaPool
 from kvreplay.serving.recorder import Recorder
+from kvreplay.serving.replica.checkpoint_manager import CheckpointKVCacheManager
 from kvreplay.serving.replica.footprint import Footprint
-from kvreplay.serving.replica.hybrid_manager import HybridKVCacheManager
 from kvreplay.serving.replica.kv_cache_manager import KVCacheManager
+from kvreplay.serving.replica.paged_manager import PagedKVCacheManager
 from kvreplay.serving.replica.queues import (
     ByPriority,
     LongestPrefix,
@@ -81,7 +82,7 @@ class Builder:
         ranks: list[list[Rank]] = [[] for _ in self.kinds]
         for index, pool in enumerate(self.pool_of):
             kind, decodes = self.kinds[pool], pool == len(self.kinds) - 1
-            footprint = Footprint(kind, self.workload.block_size, decodes)
+            footprint = Footprint(kind, self.workload.block_size, pool == 0, decodes)
             schedulers = [self._scheduler(kind, footprint, timers[pool]) for _ in range(kind.ranks)]
             replica = Replica(index, schedulers)
             for scheduler in schedulers:
@@ -119,10 +120,12 @@ class Builder:
         levels = [TierLink(n, self.tiers[n][-1], tier) for n, tier in enumerate(kind.tiers)]
         tiers, inbound = TierStack(blocks, levels), ReceivingLink(kind.transfer_token_s)
         parts = footprint, tiers, inbound, spec.overlap_layers, timer, self.recorder
-        if checkpoints is None:
+        if checkpoints is None or footprint.pages is None:
             kv_cache = KVCacheManager(*parts)
+        elif footprint.pages.are_named:
+            kv_cache = PagedKVCacheManager(*parts, footprint.pages, self.ever_saved)
         else:
-            kv_cache = HybridKVCacheManager(*parts, checkpoints, self.ever_saved)
+            kv_cache = CheckpointKVCacheManager(*parts, checkpoints, self.ever_saved)
         return SCHEDULERS[spec.scheduler](kind, kv_cache, self._queue(kv_cache))
 
     def _queue(self, kv_cache: KVCacheManager) -> Queue:

@@ -15,6 +15,7 @@ from kvreplay.serving.events import (
     ARRIVAL,
     DECODE_POOL,
     FAILURE,
+    FINISHED,
     FLEET_CHANGE,
     KV_READY,
     NEWS,
@@ -22,6 +23,7 @@ from kvreplay.serving.events import (
     PREFILLED,
     RECOVERY,
     REJECTED,
+    RESERVED,
     SHED,
     STEP_END,
     STEP_START,
@@ -68,6 +70,8 @@ class SimulatedCluster:
         self.size_limit: Final = SizeLimit(spec, workload.block_size)
         # A decode pool's hits count as lost to routing if it can prefill, or has replies to hit.
         self.decode_pool_hits = len(pools) > 1 and (spec.local_prefill != 0 or requests.has_replies)
+        # SGLang's PD: the decode replica keeps room first, and the prefill samples the first token.
+        self.reserves_first = len(pools) > 1 and spec.scheduler == "sglang"
         self.pools = pools
         self.recorder: Final = recorder
         self.ranks = sorted([rank for pool in pools for rank in pool.ranks], key=_index)
@@ -131,7 +135,11 @@ class SimulatedCluster:
     def send(self, sequence: Sequence, choice: i64, now: i64) -> None:
         """Act on a choice of the dispatcher's, or of a plug-in's for a request that it held."""
         if choice >= 0:
-            self.dispatch(sequence, self.ranks[choice], now)
+            rank = self.ranks[choice]
+            if self.reserves_first and not rank.scheduler.samples(sequence):
+                self.reserve_room(sequence, rank, now)
+            else:
+                self.dispatch(sequence, rank, now)
         elif choice == HELD:
             self.held[sequence.request] = sequence
         elif choice == TURNED_AWAY or not self.may_get_replica(sequence):
@@ -140,6 +148,21 @@ class SimulatedCluster:
             self.unblock_source(sequence, now)
         else:
             self.stranded[sequence.request] = sequence
+
+    def reserve_room(self, sequence: Sequence, prefill_rank: Rank, now: i64) -> None:
+        """The request is the load of both its ranks at once, but queues for room first."""
+        room = sequence.new_room(self.requests)
+        choice = self.dispatcher.choose(room, now)
+        if choice >= 0:
+            sequence.partner, room.partner = room, sequence
+            room.prefill_rank = prefill_rank.index
+            self.assign(sequence, prefill_rank, now)
+            self.dispatch(room, self.ranks[choice], now)
+        elif self.may_get_replica(room):
+            sequence.source = None
+            self.stranded[sequence.request] = sequence
+        else:
+            self.turn_away(sequence, SHED, now)
 
     def unblock_source(self, sequence: Sequence, now: i64) -> None:
         """Restart the request: its pinned KV stops its prefill replica from switching to decode."""
@@ -161,7 +184,7 @@ class SimulatedCluster:
     def may_get_replica(self, sequence: Sequence) -> bool:
         if self.news.subscribers and self.expects_replicas:  # a listener may start one
             return True
-        return self.fleet.will_have(DECODE_POOL if sequence.status == PREFILLED else PREFILL_POOL)
+        return self.fleet.will_have(DECODE_POOL if sequence.is_pulling() else PREFILL_POOL)
 
     def send_held(self, request: i64, choice: i64, source: i64) -> None:
         sequence = self.held.pop(request)
@@ -176,6 +199,10 @@ class SimulatedCluster:
 
     def dispatch(self, sequence: Sequence, rank: Rank, now: i64) -> None:
         """Put a sequence in a rank's queue."""
+        rank.scheduler.waiting.add(sequence, self.assign(sequence, rank, now))
+
+    def assign(self, sequence: Sequence, rank: Rank, now: i64) -> i64:
+        """Count it in the rank's load. Returns the tokens that it would hit there."""
         self.wake(rank, now)
         cached = rank.kv_cache.hit_tokens(sequence)
         if sequence.status == WAITING:
@@ -187,7 +214,7 @@ class SimulatedCluster:
             replica.decode_step_ticks(), sequence.was_handed_over()
         )
         self.pools[rank.pool].load.assigned(rank.place, sequence)
-        rank.scheduler.waiting.add(sequence, cached)
+        return cached
 
     def start_step(self, replica: Replica, now: i64) -> None:
         replica.is_starting = False
@@ -197,8 +224,7 @@ class SimulatedCluster:
         for scheduler in replica.schedulers:
             for sequence in scheduler.admitted:
                 if sequence.ready_at > now:
-                    self.receiving[sequence.request] = sequence
-                    self.events.push(sequence.ready_at, KV_READY, sequence.request)
+                    self.expect(sequence)
                 if sequence.num_admissions == 1 and sequence.measured:
                     sequence.num_longest_hit_blocks = self.longest_hit(sequence, now)
 
@@ -228,34 +254,72 @@ class SimulatedCluster:
 
     def take_output(self, rank: Rank, now: i64) -> None:
         leaving, prefilled_tokens = rank.scheduler.update_from_output(rank.replica.run, now)
-        timer = rank.replica.timer
         self.pools[rank.pool].load.prefilled(rank.place, prefilled_tokens)
         for sequence in leaving:
             if sequence.status == PREFILLED:
                 self.hand_over(sequence, rank, now)
-                continue
-            self.unload(sequence, rank)
-            front_end = timer.front_end(sequence.num_prompt_tokens, sequence.was_handed_over())
-            front_end += sequence.unseen_ticks
-            self.recorder.finished(sequence, front_end)
-            self.arrivals.finished(sequence.request, now + front_end)
+            else:
+                self.complete(sequence, rank, now)
+
+    def complete(self, sequence: Sequence, rank: Rank, now: i64) -> None:
+        self.unload(sequence, rank)
+        timer = rank.replica.timer
+        front_end = timer.front_end(sequence.num_prompt_tokens, sequence.was_handed_over())
+        front_end += sequence.unseen_ticks
+        self.recorder.finished(sequence, front_end)
+        self.arrivals.finished(sequence.request, now + front_end)
 
     def hand_over(self, sequence: Sequence, source: Rank, now: i64) -> None:
-        """It queues at a decode replica, and its KV stays pinned at the source."""
+        """Its KV stays pinned at the source. Unless it has room, it queues at a decode replica."""
         source.kv_cache.hand_over(sequence)
         sequence.remote = RemoteKV(source.link, sequence)
         sequence.queued_at = now
-        self.route(sequence, now)
+        room = sequence.partner
+        if room is None:
+            self.route(sequence, now)
+            return
+        room.take_over(sequence)
+        self.ranks[room.rank].kv_cache.pull(room, now)
+        self.recorder.handed_over(room, now)
+        self.expect(room)
+
+    def expect(self, sequence: Sequence) -> None:
+        self.receiving[sequence.request] = sequence
+        self.events.push(sequence.ready_at, KV_READY, sequence.request)
 
     def receive(self, request: i64, now: i64) -> None:
         sequence = self.receiving.get(request)
         if sequence is None or sequence.ready_at != now:
             return  # it has been restarted since
         del self.receiving[request]
+        if sequence.status == RESERVED and sequence.partner is not None:
+            self.begin_prefill(sequence.partner, now)
+            return
         rank = self.ranks[sequence.rank]
         self.wake(rank, now)
-        rank.scheduler.receive(sequence)
         self.release_remote(sequence, now)
+        if self.reserves_first and sequence.is_pulling():
+            self.send_first_token(sequence, rank, now)
+        else:
+            rank.scheduler.receive(sequence)
+
+    def begin_prefill(self, sequence: Sequence, now: i64) -> None:
+        rank = self.ranks[sequence.rank]
+        self.wake(rank, now)
+        sequence.queued_at = now
+        rank.scheduler.waiting.add(sequence, rank.kv_cache.hit_tokens(sequence))
+
+    def send_first_token(self, sequence: Sequence, rank: Rank, now: i64) -> None:
+        """The decode replica does so when it next looks, which is between two steps."""
+        if rank.replica.is_busy:
+            sequence.ready_at = rank.replica.busy_until
+            self.recorder.waited(sequence, sequence.ready_at - now)
+            self.expect(sequence)
+            return
+        rank.scheduler.receive(sequence)
+        rank.scheduler.receive_first_token(sequence, now)
+        if sequence.status == FINISHED:
+            self.complete(sequence, rank, now)
 
     def release_remote(self, sequence: Sequence, now: i64) -> None:
         """Free what its prefill replica still keeps for it."""
@@ -263,7 +327,7 @@ class SimulatedCluster:
         if remote is not None:
             source = self.ranks[sequence.prefill_rank]
             self.wake(source, now)
-            source.kv_cache.release(sequence, remote.tip, remote.num_slots, remote.num_state_blocks)
+            source.kv_cache.release_remote(sequence, remote)
             self.unload(sequence, source)
 
     def unload(self, sequence: Sequence, rank: Rank) -> None:
@@ -311,29 +375,39 @@ class SimulatedCluster:
 
     def fail(self, machine: Machine, now: i64) -> None:
         """Every request that has KV there, or waits there, starts again from its prompt."""
-        here = [each for rank in machine.ranks for each in rank.scheduler.sequences()]
-        others = [each for rank in self.ranks for each in rank.scheduler.sequences()]
-        sent = [
-            each
-            for each in others + list(self.stranded.values())
-            if each.remote is not None and self.ranks[each.prefill_rank] in machine.ranks
-        ]
-        self.fleet.stop(machine, [each.remote for each in sent if each.remote is not None], now)
-        lost = sorted(here + sent, key=_request)
+        everyone = [each for rank in self.ranks for each in rank.scheduler.sequences()]
+        lost = [each for each in everyone if self.depends_on(each, machine)]
+        lost += [each for each in self.stranded.values() if self.depends_on(each, machine)]
+        lost.sort(key=_request)
+        self.fleet.stop(machine, [each.remote for each in lost if each.remote is not None], now)
         for sequence in lost:
             self.receiving.pop(sequence.request, None)
-            rank = self.ranks[sequence.rank]
             if self.stranded.pop(sequence.request, None) is None:
-                self.unload(sequence, rank)
-                if rank not in machine.ranks:
-                    self.wake(rank, now)
-                    rank.scheduler.withdraw(sequence)
+                self.take_back(sequence, machine, now)
+            if sequence.partner is not None:
+                self.take_back(sequence.partner, machine, now)
             if sequence.remote is not None and self.ranks[sequence.prefill_rank] in machine.ranks:
                 sequence.remote = None
                 self.unload(sequence, self.ranks[sequence.prefill_rank])
             self.release_remote(sequence, now)
         for sequence in lost:
-            self.restart(sequence, machine.ranks[0], now)
+            self.restart(sequence.partner or sequence, machine.ranks[0], now)
+
+    def depends_on(self, sequence: Sequence, machine: Machine) -> bool:
+        """Of a request that has two sequences, the room answers for both."""
+        if sequence.rank == NONE or (sequence.partner is not None and not sequence.is_pulling()):
+            return False
+        is_split = sequence.remote is not None or sequence.partner is not None
+        if is_split and self.ranks[sequence.prefill_rank] in machine.ranks:
+            return True
+        return self.ranks[sequence.rank] in machine.ranks
+
+    def take_back(self, sequence: Sequence, failed: Machine, now: i64) -> None:
+        rank = self.ranks[sequence.rank]
+        self.unload(sequence, rank)
+        if rank not in failed.ranks:
+            self.wake(rank, now)
+            rank.scheduler.withdraw(sequence)
 
     def tick(self, listener: i64, now: i64) -> None:
         self.news.tick(listener, now)

@@ -31,6 +31,9 @@ PREEMPTED: Final = 6
 FINISHED: Final = 7
 REJECTED: Final = 8  # it exceeds the model's context or a replica's whole KV cache
 SHED: Final = 9  # by the router, or as no replica was left
+# Under SGLang's PD, a request has a second sequence, which keeps its room on the decode replica.
+RESERVING: Final = 10  # waiting to be admitted there
+RESERVED: Final = 11  # admitted, so that the prefill can begin
 
 PREFILL_POOL: Final = 0  # which also decodes, in a colocated cluster
 DECODE_POOL: Final = 1

@@ -111,6 +111,17 @@ class Recorder:
         if sequence.status == WAITING and sequence.first_attempt is None:
             self.cached_tokens[row] = self._tokens(sequence, sequence.num_cached_blocks)
 
+    def handed_over(self, sequence: Sequence, now: i64) -> None:
+        """Its KV sets out for room that was kept for it."""
+        self.transfer[sequence.request] += sequence.ready_at - now
+
+    def waited(self, sequence: Sequence, ticks: i64) -> None:
+        self.queue[sequence.request] += ticks
+
+    def first_token_sent(self, sequence: Sequence, now: i64) -> None:
+        """Between two steps."""
+        self.first_token[sequence.request] = now
+
     def preempted(self, sequence: Sequence) -> None:
         if sequence.measured:
             self.preempted_rows = append(self.preempted_rows, sequence.request)

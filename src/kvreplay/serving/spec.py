@@ -104,6 +104,8 @@ class ReplicaSpec(NamedTuple):
     hybrid: Hybrid | None = None  # given: its pages take the place of the state's and window's
     ranks: int = 1  # of data-parallel attention, in a replica
     recv_interval: int = 1  # SGLang's scheduler looks for new requests every so many decode steps
+    # vLLM's async scheduling, or SGLang's overlap: each step is planned as the one before starts.
+    schedules_ahead: bool = False
 
     def room_blocks(self, replicas: int) -> int:
         """For idle prefixes, in so many replicas. A write-through tier repeats what is above it."""

@@ -101,9 +101,10 @@ class TwinCluster:
                 self.woken.add(replica)
                 for sequence in replica.finish_step(now):
                     self.leave(sequence, replica, now)
-        for each in self.sequences:
-            if each.replicas and each in each.replicas[-1].receiving and each.ready_at == now:
-                self.receive(each)
+        arriving = [each for replica in self.replicas for each in replica.receiving]
+        for each in sorted(arriving, key=lambda each: each.index):
+            if each.ready_at == now:
+                self.receive(each, now)
         while self.between_steps(now):
             pass
         for group in self.groups:
@@ -132,12 +133,20 @@ class TwinCluster:
             self.news.append((due, kind, self.now, sequence.index, group.machine.number))
 
     def start_step(self, group, now):
-        admitted = [(each, rank) for rank in group.ranks for each in rank.schedule(now)]
+        def schedule():
+            return [(each, rank) for rank in group.ranks for each in rank.schedule(now)]
+
+        is_ahead = group.ranks[0].kind.schedules_ahead
+        admitted = [] if is_ahead and any(rank.batch for rank in group.ranks) else schedule()
         if any(rank.batch for rank in group.ranks):
-            work = [(rank.chunks, rank.contexts) for rank in group.ranks]
+            work = [rank.work for rank in group.ranks]
+            if is_ahead:
+                for rank in group.ranks:
+                    rank.launch()
+                admitted += schedule()
             duration, memory_bound = ranks_step_ticks(group.ranks[0].kind.table, work)
             group.step_end, group.is_memory_bound = now + duration, bool(memory_bound)
-            if not any(rank.chunks for rank in group.ranks):
+            if not any(chunks for chunks, _ in work):
                 group.decode_ticks = duration
             self.recorder.busy[group.index, bool(memory_bound)] += duration
         for sequence, rank in admitted:
@@ -182,6 +191,8 @@ class TwinCluster:
             self.held.append(sequence)
         elif choice == "reject" or not (choice or self.script or self.fleet.will_have(sequence)):
             self.shed(sequence, now)
+        elif choice and self.spec.scheduler == "sglang" and not choice.samples(sequence):
+            self.reserve_room(sequence, choice, now)
         elif choice:
             self.dispatch(sequence, choice, now)
         elif sequence.source and (group := sequence.source.group).machine.role == 1:
@@ -189,6 +200,20 @@ class TwinCluster:
             self.start_again(sequence, group, now)
         else:
             self.stranded.append(sequence)
+
+    def reserve_room(self, sequence, replica, now):
+        room = sequence.again()
+        room.is_room, room.admitted = True, now
+        if choice := any(each.active for each in self.decode) and self.route_decode(room):
+            sequence.partner, room.partner, room.replicas = room, sequence, [replica]
+            self.dispatch(sequence, replica, now)
+            replica.waiting.remove(sequence)
+            self.dispatch(room, choice, now)
+        elif self.script or self.fleet.will_have(room):
+            sequence.fetch_from = None
+            self.stranded.append(sequence)
+        else:
+            self.shed(sequence, now)
 
     def take_stranded(self):
         stranded, self.stranded = self.stranded, []
@@ -205,10 +230,11 @@ class TwinCluster:
             if sequence in self.stranded:
                 self.stranded.remove(sequence)
             else:
-                (replica := sequence.replicas[-1]).load.remove(sequence)
-                if replica.group is not group:
-                    self.woken.add(replica)
-                    replica.withdraw(sequence)
+                for each in filter(None, [sequence.partner, sequence]):
+                    (replica := each.replicas[-1]).load.remove(each)
+                    if replica.group is not group:
+                        self.woken.add(replica)
+                        replica.withdraw(each)
             if sequence.source and sequence.source.group is group:
                 sequence.source.load.remove(sequence)
                 sequence.source = None
@@ -225,8 +251,7 @@ class TwinCluster:
     def dispatch(self, sequence, replica, now):
         cached = replica.kv_cache.hit(sequence) * self.size
         sequence.size_on_joining = max(0, sequence.prompt - cached)
-        if not sequence.replicas:
-            sequence.queued_tokens = sequence.size_on_joining
+        sequence.queued_tokens = 0 if sequence.replicas else sequence.size_on_joining
         if any(rank.running for rank in replica.group.ranks):
             table = replica.kind.table
             steps = table.hand_over_steps if sequence.replicas else table.arrival_steps
@@ -241,7 +266,10 @@ class TwinCluster:
             replica.kv_cache.hand_over(sequence)
             sequence.source, sequence.held_at_source = replica, replica.kv_cache.held(sequence)
             sequence.queued_at = now
-            self.route(sequence, now)
+            if sequence.partner:
+                self.send_to_room(sequence, sequence.partner, now)
+            else:
+                self.route(sequence, now)
             return
         replica.load.remove(sequence)
         handed_over = len(sequence.replicas) > 1
@@ -250,10 +278,41 @@ class TwinCluster:
         self.recorder.finished(sequence)
         self.close(sequence, sequence.finish)
 
-    def receive(self, sequence):
-        sequence.replicas[-1].receive(sequence)
-        self.woken.add(sequence.replicas[-1])
-        self.release_source(sequence)
+    def send_to_room(self, sequence, room, now):
+        """The room becomes the request."""
+        self.sequences[sequence.index], room.partner = room, None
+        room.source, room.held_at_source = sequence.source, sequence.held_at_source
+        room.source.load[room.source.load.index(sequence)] = room
+        room.first_attempt, room.prefill = sequence.first_attempt or sequence, sequence.prefill
+        room.ready_at = room.replicas[-1].kv_cache.pull(room, now)
+        room.queue += sequence.queue
+        room.transfer += sequence.transfer + room.ready_at - now
+        room.unseen += sequence.unseen
+
+    def receive(self, sequence, now):
+        replica = sequence.replicas[-1]
+        if sequence.is_room and (waiter := sequence.partner):
+            sequence.ready_at, waiter.queued_at, replica = None, now, waiter.replicas[0]
+            waiter.size_on_joining = max(
+                0, waiter.prompt - replica.kv_cache.hit(waiter) * self.size
+            )
+            replica.waiting.append(waiter)
+        elif sequence.is_room:
+            self.release_source(sequence)
+            self.send_first_token(sequence, replica, now)
+        else:
+            replica.receive(sequence)
+            self.release_source(sequence)
+        self.woken.add(replica)
+
+    def send_first_token(self, sequence, replica, now):
+        if (step_end := replica.group.step_end) is not None:
+            sequence.ready_at, sequence.queue = step_end, sequence.queue + step_end - now
+            return
+        replica.receive(sequence)
+        sequence.is_room, sequence.computed = False, sequence.prompt
+        if replica.add_token(sequence, now):
+            self.leave(sequence, replica, now)
 
     def release_source(self, sequence):
         if source := sequence.source:

@@ -28,7 +28,7 @@ class TwinFleet:
         return [time for time, _, _ in self.due]
 
     def will_have(self, sequence):
-        return any(m.role == bool(sequence.source) and not m.is_lost for m in self.machines)
+        return any(m.role == sequence.pulls and not m.is_lost for m in self.machines)
 
     def set_role(self, number, role, startup, now):
         machine = self.machines[number]
@@ -64,7 +64,8 @@ class TwinFleet:
             self.due.append((now + round(failure.downtime_s * 1e12), 0, subject))
         if machine.pool is not None:
             group = machine.groups[machine.pool]
-            lost = {each for rank in group.ranks for each in rank.load}
+            here = [each for rank in group.ranks for each in rank.load]
+            lost = {self.cluster.sequences[each.index] for each in here}
             self.stop(machine, now)
             self.cluster.restart(sorted(lost, key=lambda each: each.index), group, now)
         return True

@@ -1,4 +1,4 @@
-"""One replica's KV for a hybrid model."""
+"""One replica's KV for a hybrid model whose checkpoints are copies."""
 
 from caches.twin_cache import checkpoint_of, pages_of
 from serving.twin.kv_cache import TwinKVCache
@@ -11,16 +11,12 @@ class TwinHybridKVCache(TwinKVCache):
         if not self.tiers:
             self.checkpoints.forgets_in = self.ever_saved
         self.pool.store.below = self.pool.below
-        self.keeps_copies = not self.checkpoints.is_sglang
-        is_vllms_state = self.hybrid.state_pages and not self.checkpoints.is_sglang
-        self.aligns = is_vllms_state and self.size <= self.hybrid.step_tokens
-        self.saved_at = {}  # by the prefill steps that began then
 
     def state_to_fit(self, sequence, tokens):
         return self.checkpoints.to_admit(0, tokens)
 
-    def state_to_admit(self, sequence, hit):
-        return self.checkpoints.to_admit(hit * self.size, sequence.tokens)
+    def state_to_admit(self, sequence, path):
+        return self.checkpoints.to_admit(len(path) * self.size, sequence.tokens)
 
     def resumable(self, path):
         return self.checkpoints.deepest(path)
@@ -38,23 +34,19 @@ class TwinHybridKVCache(TwinKVCache):
 
             while reach < len(path) and is_near(path[reach]):
                 reach += 1
-            found = [k for k in path[hit:reach] if self.hybrid.chunked or is_near(checkpoint_of(k))]
+            found = [key for key in path[hit:reach] if self.can_load(key, is_near)]
             if found:
                 end = len(found[-1])
                 sent = max(0, end - here) + self.checkpoints.to_resume(end)
                 return [(number, end, sent), *self.tier_runs(path, end)]
         return []
 
+    def can_load(self, key, is_near):
+        return self.hybrid.chunked or is_near(checkpoint_of(key))
+
     def to_send(self, path, hit):
         lacking = len(path) - max(hit, self.pool.match(path))
         return lacking + self.checkpoints.to_resume(len(path))
-
-    def can_start(self, sequence, path, budget):
-        if not self.aligns or sequence.source:
-            return True
-        if path and self.saved_at.get(path[-1]) == self.pool.now:
-            return False
-        return self.aligned(sequence, len(path) * self.size, budget) > 0
 
     def start(self, sequence, path, fork):
         self.checkpoints.resume(path, len(sequence.path))
@@ -64,23 +56,9 @@ class TwinHybridKVCache(TwinKVCache):
         super().receive(sequence)
         if sequence.hit <= sequence.last_checkpoint or not self.caches_prefixes:
             return
-        if not sequence.source:
-            self.free_copies(sequence)
-        if not (sequence.source and self.hybrid.state_pages):
+        if not (sequence.pulls and self.hybrid.state_pages):
             first = self.checkpoints.first_seen(sequence.hit * self.size) * self.hybrid.chunked
             self.save(sequence, sequence.hit, max(first, sequence.last_checkpoint))
-
-    def aligned(self, sequence, start, budget):
-        ends = range(start, min(start + budget, sequence.tokens) + 1)
-        allowed = [end for end in ends if end % self.size == 0 or end == sequence.tokens]
-        return max([start, *allowed]) - start
-
-    def chunk(self, sequence, budget):
-        if not self.aligns or sequence.decoding:
-            return super().chunk(sequence, budget)
-        new = self.aligned(sequence, sequence.computed, budget)
-        to_fork = sequence.fork * self.size - sequence.computed
-        return min(new, to_fork) if to_fork > 0 else new
 
     def allocate_slots(self, sequence, tokens, arriving=False):
         if arriving or sequence.decoding:
@@ -104,36 +82,35 @@ class TwinHybridKVCache(TwinKVCache):
         for depth in sorted({sequence.fork, sequence.hittable, len(sequence.path)}):
             is_due = sequence.last_checkpoint < depth <= sequence.computed // self.size
             if is_due and self.caches_prefixes:
-                key = sequence.path_with_reply(depth)[depth - 1]
-                is_new = not self.checkpoints.has(key)
-                if self.save(sequence, depth, sequence.last_checkpoint) and is_new:
-                    self.saved_at[key] = self.pool.now
+                self.save(sequence, depth, sequence.last_checkpoint)
 
     def save(self, sequence, depth, last):
         key = sequence.path_with_reply(depth)[depth - 1]
         if not self.checkpoints.save(key, last, len(sequence.path)):
-            return False
+            return
         sequence.last_checkpoint = depth
         self.ever_saved.add(key)
         name = checkpoint_of(key)
         pages = pages_of(name, self.checkpoints.of_checkpoint(depth, last))
         if depth <= len(sequence.path) and self.checkpoints.has(key):
             self.inherit(self.pool.store.blocks[name], self.history(name), new_uses=1)
-        for spec, tier in self.tiers if depth <= len(sequence.path) else ():
+        if depth <= len(sequence.path):
+            self.tell_tiers(name, pages, self.checkpoints.has(key))
+
+    def tell_tiers(self, name, pages, is_in_hbm):
+        for spec, tier in self.tiers:
             if spec.write_through and self.is_ranked:
                 tier.blocks = {k: at for k, at in tier.blocks.items() if k[0] != name or k in pages}
                 self.write_ranked(tier, pages)
                 continue
-            if spec.write_through or (self.checkpoints.has(key) and not spec.shared):
+            if spec.write_through or (is_in_hbm and not spec.shared):
                 tier.blocks = {k: at for k, at in tier.blocks.items() if name not in (k, k[0])}
             if spec.write_through:
                 tier.put_pages(pages, self.pool.now)
-        return True
 
     def hand_over(self, sequence):
         steady = self.checkpoints.in_decode(sequence.prompt, sequence.prompt)
         self.hold(sequence, min(steady, sequence.state))
-        self.leave_copies(sequence)
 
     def before_release(self, sequence):
         self.hold(sequence, 0)
@@ -141,13 +118,3 @@ class TwinHybridKVCache(TwinKVCache):
         in_reply = last < sequence.pinned <= sequence.computed // self.size
         if in_reply and self.checkpoints.saves_after_reply(self.has_replies):
             self.save(sequence, sequence.pinned, sequence.last_checkpoint)
-        self.leave_copies(sequence)
-
-    def free_copies(self, sequence):
-        self.pool.private -= sequence.copies
-        sequence.copies = 0
-
-    def leave_copies(self, sequence):
-        self.free_copies(sequence)
-        recomputed = min(sequence.fork, sequence.computed // self.size) - sequence.hit
-        self.checkpoints.leave_copies(recomputed)

@@ -8,8 +8,6 @@ from serving.twin.timer import step_ticks, ticks
 
 
 class TwinKVCache:
-    keeps_copies = False
-
     def __init__(self, cluster, kind, tiers):
         spec = cluster.spec
         self.kind, self.size, self.overlap_layers = kind, cluster.size, spec.overlap_layers
@@ -19,6 +17,8 @@ class TwinKVCache:
         ttl = round(spec.ttl_s * 10**12)
         sizes = kind.capacity_blocks, kind.idle_limit_blocks
         self.pool, self.checkpoints = twin_cache(cluster.policy, *sizes, ttl, kind.hybrid)
+        has_own_pool = kind.hybrid and kind.hybrid.own_pool
+        self.keeps_copies = not (self.pool.radix or has_own_pool or spec.scheduler == "sglang")
         self.pool.clock = self.pool.store.clock = cluster.clock
         self.is_ranked = cluster.is_ranked
         self.tiers = list(zip(kind.tiers, tiers, strict=True)) if kind.caches_prefixes else []
@@ -48,7 +48,7 @@ class TwinKVCache:
     def state_to_fit(self, sequence, tokens):
         return self.blocks(self.state(sequence.prompt + sequence.output))
 
-    def state_to_admit(self, sequence, hit):
+    def state_to_admit(self, sequence, path):
         return self.state_to_fit(sequence, None)
 
     def has_room(self, blocks, state):
@@ -63,7 +63,10 @@ class TwinKVCache:
     def once_resumable(self, path):
         return len(path)
 
-    def can_start(self, sequence, path, budget):
+    def new_step(self):
+        pass
+
+    def can_start(self, sequence, path, fork, budget):
         return True
 
     def start(self, sequence, path, fork):
@@ -76,7 +79,7 @@ class TwinKVCache:
         pass
 
     def chunk(self, sequence, budget):
-        return min(sequence.tokens - sequence.computed, budget)
+        return min(1 if sequence.decoding else sequence.tokens - sequence.computed, budget)
 
     def tier_runs(self, path, depth):
         """(tier number, end depth, blocks sent) for each run that continues the prefix."""
@@ -117,39 +120,45 @@ class TwinKVCache:
     def match(self, sequence):
         """The path that it looks up, the blocks of it that are here, its hit, and what it pins."""
         pool = self.pool
-        is_fresh = not sequence.token_times and not sequence.source
+        is_fresh = not sequence.token_times and not sequence.pulls
         own = sequence.path_with_reply((sequence.tokens - 1) // self.size)
         path = own[: sequence.hittable] if is_fresh else own
         cached = pool.match(path)
         hit = self.resumable(path[:cached])
-        return path, cached, hit, own[: cached if pool.radix else pool.match(own)]
+        shared = hit if self.keeps_copies else cached if pool.radix else pool.match(own)
+        return path, cached, hit, own[:shared]
 
     def in_use(self, keys):
-        return sum(self.pool.blocks[key].pins > 0 for key in keys)
+        return sum(map(self.pool.is_found_pinned, keys))
 
     def has_room_for(self, sequence, spare_tokens=0):
-        _, _, hit, shared = self.match(sequence)
-        blocks = self.blocks(sequence.tokens) + self.blocks(spare_tokens)
-        blocks -= self.in_use(shared[:hit] if self.keeps_copies else shared)
-        return self.has_room(blocks, self.state_to_admit(sequence, hit))
+        path, _, hit, shared = self.match(sequence)
+        blocks = self.blocks(sequence.tokens) + self.blocks(spare_tokens) - self.in_use(shared)
+        return self.has_room(blocks, self.state_to_admit(sequence, path[:hit]))
 
     def admit(self, sequence, now, budget):
         pool = self.pool
         path, cached, hit, shared = self.match(sequence)
-        state = self.state_to_admit(sequence, hit)
-        copies = self.in_use(shared[hit:cached]) if self.keeps_copies else 0
+        state = self.state_to_admit(sequence, path[:hit])
         if not self.has_room_for(sequence):
             return False
-        if not self.can_start(sequence, path[:hit], budget):
+        if not self.can_start(sequence, path[:hit], cached, budget):
             return False
         pool.pin(shared)
         sequence.pinned = sequence.blocks = len(shared)
-        sequence.state, sequence.copies = state, copies
+        sequence.state = state
         self.start(sequence, path[:hit], cached)
-        fetch = self.pull if sequence.source else self.load_from_tiers
-        sequence.hit, sequence.ready_at = fetch(sequence, path, hit, now)
+        if sequence.pulls:
+            lacking = max(0, sequence.prompt - hit * self.size)
+            sequence.to_pull = lacking + self.state(sequence.prompt)
+            sequence.hit, sequence.ready_at = len(path), self.pull(sequence, now)
+        else:
+            sequence.hit, sequence.ready_at = self.load_from_tiers(sequence, path, hit, now)
         if sequence.fetch_from:
             self.fetch_from_peer(sequence, path)
+        if (here := min(cached, sequence.hit)) > len(shared):
+            pool.pin(path[:here], len(shared))
+            sequence.pinned = sequence.blocks = here
         if sequence.admitted is None:
             sequence.once_computed = sum(key in self.ever_held for key in path)
             once_cached = self.once_resumable(path[: sequence.once_computed])
@@ -159,7 +168,6 @@ class TwinKVCache:
             if not spec.shared and not spec.write_through:
                 forget(tier, sequence.path)
         pool.store.allocate(sequence.state)
-        pool.allocate(copies)
         if sequence.ready_at > now or sequence.hit > hit:
             self.allocate_slots(sequence, sequence.tokens, arriving=True)
         return True
@@ -187,7 +195,7 @@ class TwinKVCache:
         return True
 
     def receive(self, sequence):
-        self.cache_blocks(sequence, sequence.hit)
+        self.cache_blocks(sequence, sequence.hit, computed=False)
 
     def scheduled(self, sequence):
         """A chunk of its prefill is in the step."""
@@ -196,11 +204,12 @@ class TwinKVCache:
             depth = min(depth, sequence.computed // self.size)
         self.cache_blocks(sequence, depth)
 
-    def cache_blocks(self, sequence, depth):
+    def cache_blocks(self, sequence, depth, computed=True):
         if not self.caches_prefixes:
             return
         path = sequence.path_with_reply(depth)[:depth]
-        self.pool.commit(path, sequence.pinned)
+        copier = sequence.index if computed and self.keeps_copies else None
+        self.pool.commit(path, sequence.pinned, copier)
         for key in path[sequence.pinned :]:
             self.inherit(self.pool.blocks[key], sequence.history.get(key, []))
         sequence.pinned = max(sequence.pinned, len(path))
@@ -209,25 +218,41 @@ class TwinKVCache:
     def held(self, sequence):
         """Its pinned prefix, and the counts of its other blocks, its prompt's and its state's."""
         path = sequence.path_with_reply(sequence.pinned)[: sequence.pinned]
-        return path, sequence.blocks - sequence.pinned, len(sequence.path), sequence.state
+        private = sequence.blocks - sequence.pinned
+        return sequence.index, path, private, len(sequence.path), self.other_layers(sequence)
 
-    def release(self, path, private, prompt_blocks, state):
+    def other_layers(self, sequence):
+        return sequence.state
+
+    def release_other_layers(self, state):
         self.pool.store.private -= state
-        self.pool.release(path, private, prompt_blocks)
+
+    def release(self, request, path, private, prompt_blocks, other_layers):
+        self.release_other_layers(other_layers)
+        self.pool.release(path, private, prompt_blocks, request)
+
+    def named(self, sequence, tokens):
+        listed = len(sequence.path) + len(sequence.reply) if self.has_replies else math.inf
+        return min(tokens // self.size, listed)
+
+    def cache_reply(self, sequence, tokens):
+        if (blocks := self.named(sequence, tokens)) > len(sequence.path):
+            self.cache_blocks(sequence, blocks)
 
     def free(self, sequence, keeps_reply=True):
-        if keeps_reply and sequence.computed // self.size > len(sequence.path):
-            self.cache_blocks(sequence, sequence.computed // self.size)
+        if keeps_reply:
+            self.cache_reply(sequence, sequence.computed)
         self.before_release(sequence)
         self.release(*self.held(sequence))
-        sequence.computed = 0
+        sequence.computed = sequence.hashed = 0
 
-    def pull(self, sequence, path, hit, now):
-        source = sequence.source.kv_cache
-        tokens = max(0, sequence.prompt - hit * self.size) + self.state(sequence.prompt)
+    def pull(self, sequence, now):
+        if not sequence.source:
+            return now + 1
+        source, tokens = sequence.source.kv_cache, sequence.to_pull
         duration = max(ticks(each.kind.transfer_token_s * tokens) for each in (source, self))
         early = min(duration - duration // self.overlap_layers, sequence.prefill)
-        return len(path), max(self.transfer(source, tokens, now - early), now + 1)
+        return max(self.transfer(source, tokens, now - early), now + 1)
 
     def transfer(self, source, tokens, ready_at):
         time = max(source.link_free_at, ready_at)

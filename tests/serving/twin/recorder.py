@@ -26,6 +26,7 @@ class TwinRecorder:
             sequence.transfer += sequence.ready_at - now
         if sequence.admitted is None:
             sequence.admitted, sequence.cached_tokens = now, self.tokens(sequence, sequence.hit)
+            sequence.prefill_from = sequence.ready_at
 
     def finished(self, sequence):
         sequence = sequence.first_attempt or sequence

@@ -2,6 +2,7 @@
 
 from serving.twin.hybrid import TwinHybridKVCache
 from serving.twin.kv_cache import TwinKVCache
+from serving.twin.paged import TwinPagedKVCache
 
 
 class TwinReplica:
@@ -20,7 +21,9 @@ class TwinReplica:
                 tier.blocks = {}
                 if self.cluster.is_ranked:
                     tier.ghosts.blocks = {}
-        manager = TwinHybridKVCache if self.kind.hybrid else TwinKVCache
+        manager, hybrid = TwinKVCache, self.kind.hybrid
+        if hybrid:
+            manager = TwinHybridKVCache if hybrid.own_pool or hybrid.chunked else TwinPagedKVCache
         self.kv_cache = new = manager(self.cluster, self.kind, self.tiers)
         new.pool.advance(getattr(self.cluster, "now", 0))
         if old:
@@ -28,14 +31,18 @@ class TwinReplica:
             new.received = old.received
         self.preempted, self.waiting, self.receiving, self.running = [], [], [], []
         self.batch = {}  # sequence -> new tokens
+        self.launched = None  # where steps are scheduled ahead: sequence -> its chunk's end, or 0
         self.left_waiting = 0
 
     def withdraw(self, sequence):
-        if sequence in self.receiving:
-            self.receiving.remove(sequence)
-            self.kv_cache.free(sequence, keeps_reply=False)
-        else:
-            self.waiting.remove(sequence)
+        for holders in (self.receiving, self.running):
+            if sequence in holders:
+                holders.remove(sequence)
+                self.kv_cache.free(sequence, keeps_reply=False)
+                sequence.in_flight = 0
+        for queue in (self.preempted, self.waiting):
+            if sequence in queue:
+                queue.remove(sequence)
 
     def distinct_blocks(self, sequence):
         together = [*self.load, sequence]
@@ -57,9 +64,38 @@ class TwinReplica:
     def schedule(self, now):
         """The sequences admitted for the first time."""
         self.batch, self.may_admit = {}, True
+        self.kv_cache.new_step()
         first_admitted = self.fill_batch(now)
+        self.work = self.chunks, self.contexts
         self.left_waiting = len(self.preempted) + len(self.waiting)
         return first_admitted
+
+    def step_ends(self):
+        scheduled = [each for each in self.running if each in self.batch]
+        return {each: 0 if each.decoding else each.computed for each in scheduled}
+
+    def launch(self):
+        self.launched = self.step_ends()
+        for each, end in self.launched.items():
+            each.in_flight = self.batch[each]
+            if end:
+                self.launch_chunk(each)
+
+    def launch_chunk(self, sequence):
+        sequence.decoding = sequence.computed == sequence.tokens and self.samples(sequence)
+
+    def samples(self, sequence):
+        return self.decodes or sequence.output == 0
+
+    def knows_length(self, sequence):
+        return self.cluster.workload.has_exact_lengths or sequence.output == 0
+
+    def is_ending(self, sequence):
+        is_last = len(sequence.token_times) + 1 >= sequence.output
+        return sequence.decoding and sequence.in_flight and is_last and self.knows_length(sequence)
+
+    def budget_for(self, sequence):
+        return 0 if self.is_ending(sequence) else self.budget()
 
     def fill_batch(self, now):
         self.run([*self.running])
@@ -67,7 +103,8 @@ class TwinReplica:
 
     def run(self, sequences):
         for sequence in sequences:
-            new = self.kv_cache.chunk(sequence, self.budget())
+            budget = self.budget_for(sequence) if sequence in self.running else 0
+            new = budget > 0 and self.kv_cache.chunk(sequence, budget)
             while new and sequence in self.running:
                 if self.kv_cache.allocate_slots(sequence, sequence.computed + new):
                     self.add_to_batch(sequence, new)
@@ -81,8 +118,12 @@ class TwinReplica:
     def add_to_batch(self, sequence, new):
         self.batch[sequence] = new
         sequence.computed += new
+        sequence.hashed = min(sequence.computed, sequence.tokens)
         if not sequence.decoding:
-            self.kv_cache.scheduled(sequence)
+            self.chunk_scheduled(sequence)
+
+    def chunk_scheduled(self, sequence):
+        self.kv_cache.scheduled(sequence)
 
     def preempt(self, victim):
         victim.computed -= self.batch.pop(victim, 0)
@@ -92,11 +133,16 @@ class TwinReplica:
         self.recorder.preemptions += victim.measured
 
     def requeue(self, victim):
-        self.kv_cache.free(victim)
+        self.kv_cache.cache_reply(victim, max(victim.hashed, victim.computed - victim.in_flight))
+        self.kv_cache.free(victim, keeps_reply=False)
         self.preempted.insert(0, victim)
+        victim.in_flight *= victim.decoding
 
-    def leaves_enough_room(self, sequence):
-        return True
+    def takes_more(self):
+        return len(self.running) + len(self.receiving) < self.kind.max_seqs
+
+    def try_to_admit(self, sequence, now):
+        return self.kv_cache.admit(sequence, now, self.budget())
 
     def head(self):
         first = min(each.priority for each in self.preempted + self.waiting)
@@ -116,12 +162,9 @@ class TwinReplica:
         first_admitted = []
         while (self.preempted or self.waiting) and self.may_admit and self.budget():
             sequence = self.head()
-            is_full = len(self.running) + len(self.receiving) >= self.kind.max_seqs
-            if is_full or not self.leaves_enough_room(sequence):
+            if not (self.takes_more() and self.try_to_admit(sequence, now)):
                 break
-            if not self.kv_cache.admit(sequence, now, self.budget()):
-                break
-            was_preempted = sequence.admitted is not None and not sequence.source
+            was_preempted = sequence.admitted is not None and not sequence.pulls
             (self.preempted if sequence in self.preempted else self.waiting).remove(sequence)
             if sequence.admitted is None:
                 first_admitted.append(sequence)
@@ -139,30 +182,54 @@ class TwinReplica:
         self.running.append(sequence)
         self.kv_cache.receive(sequence)
         sequence.computed = min(sequence.hit * self.size, sequence.tokens - 1)
-        if sequence.source:
+        if sequence.pulls:
             sequence.computed, sequence.decoding = sequence.prompt - 1, True
 
     def finish_step(self, now):
         """The sequences that leave."""
-        leaving = []
-        for sequence in [each for each in self.running if each in self.batch]:
-            if sequence.prefill is None:
-                sequence.queued_tokens = sequence.prompt - sequence.computed
-            if sequence.computed < sequence.tokens:
+        ends, self.launched, leaving = self.launched, None, []
+        is_ahead = ends is not None
+        for sequence, end in (ends if is_ahead else self.step_ends()).items():
+            if is_ahead and not sequence.in_flight:
                 continue
-            if sequence.prefill is None:
-                sequence.prefill = now - sequence.admitted - sequence.transfer
-            if not sequence.decoding:
-                self.kv_cache.write_through(sequence, now)
-            sequence.decoding = self.decodes or sequence.output == 0
-            if sequence.decoding:
-                sequence.token_times.append(now)
-                if len(sequence.token_times) == 1:
-                    self.cluster.tell("first_token", sequence, self.group)
-                if len(sequence.token_times) < sequence.output:
-                    continue
-                self.cluster.tell("finished", sequence, self.group)
-                self.kv_cache.free(sequence)
-            self.running.remove(sequence)
-            leaving.append(sequence)
+            sequence.in_flight = 0
+            if not is_ahead:
+                del self.batch[sequence]
+            if end:
+                self.finish_chunk(sequence, end, now)
+            if end and end < sequence.tokens:
+                continue
+            if not self.samples(sequence):
+                self.running.remove(sequence)
+                leaving.append(sequence)
+            elif self.add_token(sequence, now):
+                leaving.append(sequence)
         return leaving
+
+    def finish_chunk(self, sequence, end, now):
+        if sequence.prefill is None:
+            sequence.queued_tokens = sequence.prompt - end
+        if end == sequence.tokens:
+            if sequence.prefill is None:
+                sequence.prefill = now - sequence.prefill_from
+            self.kv_cache.write_through(sequence, now)
+            sequence.decoding = self.samples(sequence) and sequence in self.running
+
+    def add_token(self, sequence, now):
+        """True if it was the last."""
+        sequence.token_times.append(now)
+        if len(sequence.token_times) == 1:
+            self.cluster.tell("first_token", sequence, self.group)
+        if len(sequence.token_times) < sequence.output:
+            return False
+        self.cluster.tell("finished", sequence, self.group)
+        if sequence in self.preempted:
+            self.preempted.remove(sequence)
+        else:
+            self.running.remove(sequence)
+            self.finish(sequence)
+        return True
+
+    def finish(self, sequence):
+        sequence.computed -= self.batch.get(sequence, 0)
+        self.kv_cache.free(sequence)

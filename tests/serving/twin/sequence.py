@@ -22,8 +22,12 @@ class TwinSequence:
     closed: bool = False
     replicas: list = field(default_factory=list)
     source: object = None  # the prefill replica that still holds its KV
+    partner: object = None  # under SGLang's PD, its room on the decode replica, and the way back
+    is_room: bool = False  # until its KV has come
     decoding: bool = False
     computed: int = 0
+    hashed: int = 0
+    in_flight: int = 0
     # The record.
     arrival: int | None = None
     admitted: int | None = None
@@ -40,6 +44,10 @@ class TwinSequence:
     @property
     def tokens(self):
         return self.prompt + len(self.token_times)
+
+    @property
+    def pulls(self):
+        return bool(self.source) or self.is_room
 
     def again(self):
         """After a failure."""

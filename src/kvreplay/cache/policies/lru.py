@@ -9,4 +9,4 @@ class Lru(Policy):
 
     def __init__(self) -> None:
         super().__init__()
-        self.forgets_history = True
+        self.forgets_history = self.is_lru = True

@@ -55,6 +55,13 @@ class Batch:
                 self.growing += 1
                 self.linear_steps = min(self.linear_steps, self.window - seen + 1)
 
+    def skip(self, steps: i64) -> None:
+        """Become the same decodes so many steps later, which is less than `linear_steps`."""
+        self.context += self.decodes * steps
+        self.local += self.growing * steps
+        if self.growing > 0:
+            self.linear_steps -= steps
+
     def add_chunk(self, cached: i64, new: i64, prompt: i64) -> None:
         self.new += new
         self.prefills_done += 1 if cached + new == prompt else 0

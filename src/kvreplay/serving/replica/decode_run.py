@@ -5,7 +5,6 @@ import math
 
 from mypy_extensions import i64
 
-from kvreplay.cache.pool import BlockPool
 from kvreplay.serving.clock import DAY
 from kvreplay.serving.replica.sequence import Sequence
 
@@ -70,16 +69,3 @@ class DecodeRun:
         while steps < self.steps and self.end_of(steps) < time:
             steps += 1
         return steps
-
-    def grow(self, more: i64, running: list[Sequence], pool: BlockPool) -> None:
-        """Account for `more` steps on one rank, evicting for all their growth at once."""
-        blocks: i64 = 0
-        for sequence in running:
-            sequence.num_computed_tokens += more
-            if sequence.num_computed_tokens > sequence.num_slots:
-                grown = (
-                    sequence.num_computed_tokens - sequence.num_slots + self.block_size - 1
-                ) // self.block_size
-                sequence.num_slots += grown * self.block_size
-                blocks += grown
-        pool.allocate(blocks)

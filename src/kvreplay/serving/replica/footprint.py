@@ -17,9 +17,10 @@ from kvreplay.serving.spec import ClusterSpec, ReplicaSpec
 class Footprint:
     """Of a sequence on one kind of replica."""
 
-    def __init__(self, spec: ReplicaSpec, block_size: i64, decodes: bool) -> None:
+    def __init__(self, spec: ReplicaSpec, block_size: i64, prefills: bool, decodes: bool) -> None:
         self.block_size = block_size
         self.caches_prefixes: bool = spec.caches_prefixes
+        self.pulls = not prefills  # in a decode pool
         self.decodes = decodes  # False in a prefill pool
         self.capacity_blocks: i64 = spec.capacity_blocks
         self.max_context_tokens: i64 = spec.max_context_tokens
@@ -29,7 +30,7 @@ class Footprint:
         self.pages: Pages | None = None
         self.own_pool_pages: i64 = NONE
         if hybrid := spec.hybrid:
-            self.pages = Pages(hybrid)
+            self.pages = Pages(hybrid, spec.schedules_ahead)
             self.capacity_blocks = share_of(spec.capacity_blocks, hybrid.full_pool)
             if hybrid.own_pool:
                 self.own_pool_pages = share_of(spec.capacity_blocks, hybrid.own_pool)
@@ -61,8 +62,8 @@ class SizeLimit:
 
     def __init__(self, spec: ClusterSpec, block_size: i64) -> None:
         self.is_split = len(spec.pools) > 1
-        self.prefill = Footprint(spec.pools[0], block_size, not self.is_split)
-        self.decode = Footprint(spec.pools[-1], block_size, True)
+        self.prefill = Footprint(spec.pools[0], block_size, True, not self.is_split)
+        self.decode = Footprint(spec.pools[-1], block_size, not self.is_split, True)
 
     def allows(self, prompt: i64, output: i64) -> bool:
         if self.is_split and output > 0 and not self.decode.fits(prompt, output):

@@ -10,10 +10,12 @@ from mypy_extensions import i64
 from kvreplay.cache.extent import NONE, Extent
 from kvreplay.cache.pool import BlockPool
 from kvreplay.serving.clock import ReceivingLink
-from kvreplay.serving.events import PREFILLED, WAITING
+from kvreplay.serving.events import WAITING
 from kvreplay.serving.recorder import Recorder
+from kvreplay.serving.replica.batch import ENDLESS
 from kvreplay.serving.replica.footprint import Footprint
-from kvreplay.serving.replica.sequence import PrefixSource, Sequence
+from kvreplay.serving.replica.held_pages import HeldPages
+from kvreplay.serving.replica.sequence import PrefixSource, RemoteKV, Sequence
 from kvreplay.serving.replica.tiers import TierStack
 from kvreplay.serving.replica.timer import StepTimer
 
@@ -34,7 +36,8 @@ class KVCacheManager:
         self.block_size = footprint.block_size
         self.block_pool: Final = tiers.pool
         self.state_pool: BlockPool = tiers.pool  # from which `num_state_blocks` are taken
-        self.keeps_copies = False  # of cached blocks that could not be hit, and are computed again
+        # Of cached blocks that could not be hit, and are computed again. A radix tree has none.
+        self.keeps_copies = not tiers.pool.policy.whole_nodes
         self.tiers = tiers
         self.has_tiers = bool(tiers.levels) and footprint.caches_prefixes
         has_ids = len(tiers.pool.directory.start) > 0
@@ -55,8 +58,24 @@ class KVCacheManager:
     def blocks_for_skipped_steps(self, running: list[Sequence]) -> i64:
         return self.block_pool.free + (self.block_pool.idle if self.may_evict_late else i64(0))
 
-    def settle_state(self, running: list[Sequence]) -> None:
-        """Skipped steps have lengthened these sequences."""
+    def quiet_steps(self, running: list[Sequence], head: Sequence | None) -> i64:
+        """How many steps of decodes can be taken at once, while `head` is refused."""
+        return ENDLESS
+
+    def new_step(self) -> None:
+        """One is about to be scheduled."""
+
+    def grow(self, running: list[Sequence], steps: i64) -> None:
+        """Account for so many skipped decode steps, evicting for all their growth at once."""
+        size = self.block_size
+        blocks: i64 = 0
+        for sequence in running:
+            sequence.num_computed_tokens += steps
+            if sequence.num_computed_tokens > sequence.num_slots:
+                grown = (sequence.num_computed_tokens - sequence.num_slots + size - 1) // size
+                sequence.num_slots += grown * size
+                blocks += grown
+        self.block_pool.allocate(blocks)
 
     def resumable(self, chain: i64, depth: i64) -> i64:
         """The part of a prefix in HBM that is a hit. Changes nothing."""
@@ -114,34 +133,53 @@ class KVCacheManager:
     def spare_tokens(self, sequence: Sequence) -> i64:
         """The room that admitting it would leave; negative if it does not fit. Changes nothing."""
         chain, _, shared, hit = self._match(sequence)
-        state_blocks = self.state_blocks_to_admit(sequence, hit)
+        state_blocks = self.state_blocks_to_admit(sequence, chain, hit)
         lacking = self.lacking(self.footprint.blocks(sequence.num_tokens), state_blocks)
-        return (self._in_use(chain, shared, hit) - lacking) * self.block_size
+        return (self.in_use(chain, shared, hit) - lacking) * self.block_size
+
+    def cached_prefix(self, sequence: Sequence) -> tuple[i64, i64]:
+        """The chain and depth of what it would look up and find in HBM. Changes nothing."""
+        chain, cached, _, _ = self._match(sequence)
+        return chain, cached
+
+    def refresh(self, sequence: Sequence) -> None:
+        """Count as used all that is cached of a waiting sequence."""
+        chain, depth = sequence.chain, sequence.cacheable
+        if sequence.reply_chain != NONE and sequence.has_first_token():
+            chain, depth = sequence.reply_chain, self._named(sequence, sequence.num_tokens)
+        self.block_pool.refresh(chain, self.block_pool.match(chain, depth))
 
     def admit(self, sequence: Sequence, now: i64, budget: i64) -> bool:
         """If all its tokens fit: pin its prefix, start to fetch the rest, and set `ready_at`."""
         pool, limit = self.block_pool, sequence.prompt_hit_limit()
         chain, cached, shared, hit = self._match(sequence)
-        state_blocks = self.state_blocks_to_admit(sequence, hit)
+        state_blocks = self.state_blocks_to_admit(sequence, chain, hit)
         lacking = self.lacking(self.footprint.blocks(sequence.num_tokens), state_blocks)
-        if lacking > 0 and lacking > self._in_use(chain, shared, hit):
+        if lacking > 0 and lacking > self.in_use(chain, shared, hit):
             return False
-        if not self.can_start(sequence, chain, hit, budget):
+        if not self.can_start(sequence, chain, hit, cached, budget):
             return False
-        in_use = pool.pinned_part(chain, cached) if self.keeps_copies else i64(0)
+        shared = hit if self.keeps_copies else shared
         sequence.tip = pool.pin(chain, shared)
-        sequence.num_copied_blocks = max(0, in_use - hit)
         sequence.num_slots = shared * self.block_size
         sequence.num_state_blocks = state_blocks
         sequence.num_cached_blocks = hit
         sequence.ready_at = now
         self.start(sequence, chain, hit, cached)
-        if sequence.status == PREFILLED:
-            self._pull(sequence, now)
+        if sequence.is_pulling():
+            prompt = sequence.num_prompt_tokens
+            lacking = max(0, prompt - hit * self.block_size)
+            sequence.num_tokens_to_pull = lacking + self.footprint.state_tokens(prompt)
+            sequence.num_cached_blocks = sequence.cacheable
+            self.pull(sequence, now)
         elif self.has_tiers:
             self._load(sequence, limit)
         if sequence.source is not None:
             self._fetch(sequence, sequence.source, now)
+        if shared < cached and shared < sequence.num_cached_blocks:  # these need not be sent
+            shared = min(cached, sequence.num_cached_blocks)
+            sequence.tip = pool.pin(chain, shared, sequence.tip)
+            sequence.num_slots = shared * self.block_size
         if sequence.status == WAITING:
             # One replica may have dropped a state that another still has.
             sequence.num_once_computed_blocks = held = pool.directory.ever_held(chain, limit)
@@ -150,12 +188,11 @@ class KVCacheManager:
         if self.has_tiers:
             self.tiers.claim(sequence)
         self.state_pool.allocate(sequence.num_state_blocks)
-        pool.allocate(sequence.num_copied_blocks)
         if sequence.ready_at > now or sequence.num_cached_blocks > hit:
             self.allocate_slots(sequence, sequence.num_tokens)
         return True
 
-    def state_blocks_to_admit(self, sequence: Sequence, hit: i64) -> i64:
+    def state_blocks_to_admit(self, sequence: Sequence, chain: i64, hit: i64) -> i64:
         length = sequence.num_prompt_tokens + sequence.num_output_tokens
         state = self.footprint.state_tokens(length)
         return self.footprint.blocks(state) if state > 0 else i64(0)
@@ -169,7 +206,7 @@ class KVCacheManager:
             return blocks + 1
         return blocks - pool.free - pool.idle
 
-    def can_start(self, sequence: Sequence, chain: i64, hit: i64, budget: i64) -> bool:
+    def can_start(self, sequence: Sequence, chain: i64, hit: i64, fork: i64, budget: i64) -> bool:
         """Whether its first chunk can run in this step, which has `budget` tokens left."""
         return True
 
@@ -182,7 +219,7 @@ class KVCacheManager:
     def receive(self, sequence: Sequence) -> None:
         """All that it hit is here now, and counts as computed."""
         blocks = sequence.num_cached_blocks
-        self._commit(sequence, blocks)
+        self._commit(sequence, blocks, NONE)
         sequence.num_computed_tokens = min(blocks * self.block_size, sequence.num_tokens - 1)
 
     def allocate_slots(self, sequence: Sequence, tokens: i64) -> bool:
@@ -201,7 +238,27 @@ class KVCacheManager:
         depth = sequence.cacheable
         if sequence.num_computed_tokens < sequence.num_prompt_tokens:
             depth = min(depth, sequence.num_computed_tokens // self.block_size)
-        self._commit(sequence, depth)
+        self._commit(sequence, depth, self._copier(sequence))
+
+    def cache_reply(self, sequence: Sequence, tokens: i64) -> None:
+        """Cache the full blocks of its reply that lie in its first `tokens`."""
+        pool, full_blocks = self.block_pool, self._named(sequence, tokens)
+        if self.caches_prefixes and full_blocks > sequence.cacheable:
+            if sequence.reply_chain == NONE:
+                sequence.reply_chain = pool.directory.add_chain(sequence.chain, sequence.cacheable)
+            copier = self._copier(sequence)
+            sequence.tip = pool.commit(sequence.tip, sequence.reply_chain, full_blocks, copier)
+
+    def pull(self, sequence: Sequence, now: i64) -> None:
+        """Set `ready_at` to when its KV will have come or, if none is ready, to the next tick."""
+        remote, tokens = sequence.remote, sequence.num_tokens_to_pull
+        sequence.ready_at = now + 1
+        if remote is not None:
+            duration = max(remote.link.duration(tokens), self.inbound.duration(tokens))
+            last_piece = duration // self.overlap_layers
+            head_start = min(duration - last_piece, sequence.prefill_ticks)
+            arrives_at = self.inbound.receive(remote.link, tokens, now - head_start, now)
+            sequence.ready_at = max(arrives_at, now + 1)
 
     def hand_over(self, sequence: Sequence) -> None:
         """Its prefill is done, and what it holds waits to be sent."""
@@ -209,24 +266,21 @@ class KVCacheManager:
     def before_release(self, sequence: Sequence) -> None:
         """It has ended or been preempted, and all its full blocks are cached."""
 
-    def release(
-        self, sequence: Sequence, tip: Extent | None, slots: i64, state_blocks: i64
-    ) -> None:
-        private_blocks = slots // self.block_size - (i64(0) if tip is None else tip.end)
-        self.state_pool.free += state_blocks
-        self.block_pool.release(tip, private_blocks, sequence.request, sequence.cacheable)
+    def release_pages(self, sequence: Sequence, held: HeldPages) -> None:
+        """Those of them that are cached."""
+
+    def release_remote(self, sequence: Sequence, remote: RemoteKV) -> None:
+        self._release(sequence, remote.tip, remote.num_slots, remote.num_state_blocks, remote.pages)
 
     def free(self, sequence: Sequence, keeps_reply: bool) -> None:
         """Its full blocks stay cached as the most recently used."""
-        pool, full_blocks = self.block_pool, self._named(sequence, sequence.num_computed_tokens)
-        if keeps_reply and self.caches_prefixes and full_blocks > sequence.cacheable:
-            if sequence.reply_chain == NONE:
-                sequence.reply_chain = pool.directory.add_chain(sequence.chain, sequence.cacheable)
-            sequence.tip = pool.commit(sequence.tip, sequence.reply_chain, full_blocks)
+        if keeps_reply:
+            self.cache_reply(sequence, sequence.num_computed_tokens)
         self.before_release(sequence)
-        self.release(sequence, sequence.tip, sequence.num_slots, sequence.num_state_blocks)
-        sequence.tip = None
-        sequence.num_slots = sequence.num_computed_tokens = 0
+        tip, slots = sequence.tip, sequence.num_slots
+        self._release(sequence, tip, slots, sequence.num_state_blocks, sequence.pages)
+        sequence.tip = sequence.pages = None
+        sequence.num_slots = sequence.num_computed_tokens = sequence.num_hashed_tokens = 0
 
     def clear(self, tips: list[Extent]) -> None:
         """Lose the HBM, with what requests hold down to these tips, and the unshared tiers."""
@@ -234,6 +288,23 @@ class KVCacheManager:
         for level in self.tiers.levels:
             if not level.shared:
                 level.tier.clear()
+
+    def _release(
+        self,
+        sequence: Sequence,
+        tip: Extent | None,
+        slots: i64,
+        state_blocks: i64,
+        pages: HeldPages | None,
+    ) -> None:
+        private_blocks = slots // self.block_size - (i64(0) if tip is None else tip.end)
+        self.state_pool.free += state_blocks
+        if pages is not None:
+            self.release_pages(sequence, pages)
+        self.block_pool.release(tip, private_blocks, sequence.request, sequence.cacheable)
+
+    def _copier(self, sequence: Sequence) -> i64:
+        return sequence.request if self.keeps_copies else NONE
 
     def _match(self, sequence: Sequence) -> tuple[i64, i64, i64, i64]:
         """Its chain, and the blocks of that in HBM: to look up, to pin, and to resume from."""
@@ -244,14 +315,14 @@ class KVCacheManager:
         cached, shared = self.block_pool.lookup(chain, limit, named)
         return chain, cached, shared, self.resumable(chain, cached)
 
-    def _in_use(self, chain: i64, shared: i64, hit: i64) -> i64:
+    def in_use(self, chain: i64, shared: i64, hit: i64) -> i64:
         """The blocks of a match that take no more room, as others pin them."""
-        return self.block_pool.pinned_part(chain, hit if self.keeps_copies else shared)
+        return self.block_pool.free_to_pin(chain, hit if self.keeps_copies else shared)
 
-    def _commit(self, sequence: Sequence, depth: i64) -> None:
+    def _commit(self, sequence: Sequence, depth: i64, copier: i64) -> None:
         if self.caches_prefixes:
             before = sequence.tip
-            sequence.tip = self.block_pool.commit(before, sequence.chain, depth)
+            sequence.tip = self.block_pool.commit(before, sequence.chain, depth, copier)
             if sequence.tier_history is not None:
                 start = i64(0) if before is None else before.end
                 for earlier in sequence.tier_history:
@@ -261,19 +332,6 @@ class KVCacheManager:
         """The full blocks in its first `tokens`, as far as its reply's chain goes."""
         blocks = tokens // self.block_size
         return min(blocks, sequence.with_reply) if sequence.has_reply_ids() else blocks
-
-    def _pull(self, sequence: Sequence, now: i64) -> None:
-        """Fetch what is lacking from the prefill replica."""
-        remote, prompt = sequence.remote, sequence.num_prompt_tokens
-        assert remote is not None
-        lacking = max(0, prompt - sequence.num_cached_blocks * self.block_size)
-        tokens = lacking + self.footprint.state_tokens(prompt)
-        duration = max(remote.link.duration(tokens), self.inbound.duration(tokens))
-        last_piece = duration // self.overlap_layers
-        head_start = min(duration - last_piece, sequence.prefill_ticks)
-        sequence.num_cached_blocks = sequence.cacheable
-        arrives_at = self.inbound.receive(remote.link, tokens, now - head_start, now)
-        sequence.ready_at = max(arrives_at, now + 1)
 
     def _load(self, sequence: Sequence, limit: i64) -> None:
         """Fetch from tier after tier, for as long as that beats recomputing."""

@@ -50,8 +50,13 @@ class Queue:
     def sequences(self) -> list[Sequence]:
         return self.front + self.back
 
+    def first_come(self, count: i64) -> list[Sequence]:
+        """The next so many, from the head on; none if they are not served as they came."""
+        leading = self.front[-count:]
+        leading.reverse()
+        return leading + self.back[: count - len(leading)]
+
     def remove(self, sequence: Sequence) -> None:
-        """One that has never been admitted here."""
         (self.front if sequence in self.front else self.back).remove(sequence)
         self.size -= 1
 
@@ -88,7 +93,12 @@ class ShortestJob(Queue):
     def sequences(self) -> list[Sequence]:
         return self.front + [entry[2] for entry in self.heap]
 
+    def first_come(self, count: i64) -> list[Sequence]:
+        return []
+
     def remove(self, sequence: Sequence) -> None:
+        if sequence in self.front:
+            self.front.remove(sequence)
         self.heap = [entry for entry in self.heap if entry[2] is not sequence]
         heapify(self.heap)
         self.size -= 1
@@ -141,6 +151,9 @@ class ChosenEachTime(Queue):
 
     def head_may_change(self) -> bool:
         return not self.front and self.size > 1
+
+    def first_come(self, count: i64) -> list[Sequence]:
+        return []
 
 
 class LongestPrefix(ChosenEachTime):
@@ -209,6 +222,9 @@ class ByPriority(Queue):
 
     def sequences(self) -> list[Sequence]:
         return [sequence for level in self.levels for sequence in level.sequences()]
+
+    def first_come(self, count: i64) -> list[Sequence]:
+        return [sequence for level in self.levels for sequence in level.first_come(count)][:count]
 
     def remove(self, sequence: Sequence) -> None:
         self.levels[sequence.priority].remove(sequence)

@@ -21,7 +21,8 @@ class Replica:
         self.schedulers: Final = schedulers
         self.first_rank: i64 = schedulers[0].kv_cache.block_pool.index
         self.timer: Final = schedulers[0].kv_cache.timer
-        self.batch: Batch = schedulers[0].batch
+        self.schedules_ahead = schedulers[0].schedules_ahead
+        self.batch: Batch = schedulers[0].batch  # on the GPU
         if len(schedulers) > 1:
             self.batch = self.timer.new_batch()
             self.batch.parts = [scheduler.batch for scheduler in schedulers]
@@ -35,11 +36,17 @@ class Replica:
         """Start a step if there is work, with the like steps after it."""
         for scheduler in self.schedulers:
             scheduler.kv_cache.block_pool.advance(now)
-            scheduler.schedule(now)
+            if scheduler.admitted:
+                scheduler.admitted.clear()
+        if not (self.schedules_ahead and self._has_plan()):
+            self._schedule(now)
+            if not self._has_plan():
+                return
+        if self.schedules_ahead:
+            self._launch()
+            self._schedule(now)
         if len(self.schedulers) > 1:
             self.batch.add_up_parts()
-        if self.batch.tokens() == 0:
-            return
         run = self.run
         base, slope, steps, memory_bound = self.timer.time_of(self.batch)
         run.begin(now, base, slope, memory_bound)
@@ -64,11 +71,10 @@ class Replica:
 
     def decode_step_ticks(self) -> i64:
         """Of its latest step of decodes alone, once it has caught up; 0 if nothing is running."""
-        if self.is_busy and self.batch.new == 0:
-            return self.run.last_settled_ticks()
         for scheduler in self.schedulers:
             if scheduler.running:
-                return self._decode_ticks
+                is_decoding = self.is_busy and self.batch.new == 0
+                return self.run.last_settled_ticks() if is_decoding else self._decode_ticks
         return 0
 
     def settle_before(self, cutoff: i64) -> None:
@@ -101,12 +107,29 @@ class Replica:
     def clear(self) -> None:
         self._decode_ticks = 0
 
+    def _schedule(self, now: i64) -> None:
+        for scheduler in self.schedulers:
+            scheduler.schedule(now)
+
+    def _has_plan(self) -> bool:
+        tokens: i64 = 0
+        for scheduler in self.schedulers:
+            tokens += scheduler.batch.tokens()
+        return tokens > 0
+
+    def _launch(self) -> None:
+        for scheduler in self.schedulers:
+            scheduler.launch()
+        if len(self.schedulers) > 1:
+            self.batch.parts = [scheduler.launched for scheduler in self.schedulers]
+        else:
+            self.batch = self.schedulers[0].launched
+
     def _settle(self, steps: i64) -> None:
         run = self.run
         if steps > run.settled:
             for scheduler in self.schedulers:
-                run.grow(steps - run.settled, scheduler.running, scheduler.kv_cache.block_pool)
-                scheduler.kv_cache.settle_state(scheduler.running)
+                scheduler.skip(steps - run.settled)
             run.settled = steps
 
 

@@ -12,7 +12,8 @@ from kvreplay.cache.extent import NONE, Extent
 from kvreplay.plugins.facts import RequestFacts
 from kvreplay.plugins.interfaces import Request
 from kvreplay.serving.clock import LAST_TICK, Link
-from kvreplay.serving.events import PREFILLED, PREFILLING, WAITING
+from kvreplay.serving.events import PREFILLED, PREFILLING, PULLING, RESERVED, RESERVING, WAITING
+from kvreplay.serving.replica.held_pages import HeldPages
 from kvreplay.serving.spec import Workload
 
 
@@ -64,10 +65,14 @@ class Sequence:
         # Its progress.
         self.status: i64 = WAITING
         self.num_tokens = self.num_prompt_tokens  # the prompt and what has been generated
-        self.num_computed_tokens: i64 = 0  # those with KV, counting the step in flight
+        self.num_computed_tokens: i64 = 0  # those with KV, counting the steps that are planned
+        self.num_hashed_tokens: i64 = 0  # those of them that were known when it was last scheduled
         self.num_admissions: i64 = 0
-        self.is_scheduled = False  # in the step in flight
+        self.is_scheduled = False  # in the scheduler's `batch`
         self.num_scheduled_tokens: i64 = 0  # there
+        # In the step before that, where steps are scheduled ahead. A decode has no chunk.
+        self.num_in_flight_tokens: i64 = 0
+        self.in_flight_chunk_end: i64 = 0
         self.has_prefilled = False  # stays true while it is recomputed after a preemption
         self.queued_at = arrival
         self.queue_key = 0.0  # in a queue that a plug-in picks from
@@ -85,7 +90,7 @@ class Sequence:
         self.reply_chain = self.chain if requests.has_replies else NONE
         self.num_slots: i64 = 0  # the tokens that its blocks have room for
         self.num_state_blocks: i64 = 0
-        self.num_copied_blocks: i64 = 0  # of blocks that others pin, and that it could not hit
+        self.pages: HeldPages | None = None  # of a hybrid model under vLLM
         self.num_cached_blocks: i64 = 0  # its hit at admission, with what is still on its way
         self.num_once_computed_blocks: i64 = 0  # what some replica had held by its first admission
         self.num_once_cached_blocks: i64 = 0  # the part of that which could have been hit
@@ -97,7 +102,10 @@ class Sequence:
         self.last_checkpoint: i64 = 0  # the depth of the last that it resumed from or saved
         self.ready_at: i64 = 0  # when that hit is all here
         self.remote: RemoteKV | None = None  # while it is PREFILLED or PULLING
-        self.first_attempt: Sequence | None = None  # the first admitted, if it has been restarted
+        self.num_tokens_to_pull: i64 = 0
+        self.partner: Sequence | None = None  # its room on a decode replica, and the way back
+        # The first of the request's sequences to be admitted for a prefill, if that is another.
+        self.first_attempt: Sequence | None = None
 
     def again(self, requests: Requests) -> Sequence:
         """The request's next attempt, which starts from its prompt."""
@@ -108,6 +116,21 @@ class Sequence:
             fresh.first_attempt = self
         return fresh
 
+    def new_room(self, requests: Requests) -> Sequence:
+        room = Sequence(requests, self.request, self.arrival)
+        room.status = RESERVING
+        room.num_admissions = 1  # the request's hits are those of its prefill
+        return room
+
+    def take_over(self, prefilled: Sequence) -> None:
+        """The room becomes the request."""
+        self.partner = prefilled.partner = None
+        self.first_attempt = prefilled.first_attempt or prefilled
+        self.has_prefilled, self.prefill_ticks = True, prefilled.prefill_ticks
+        self.unseen_ticks += prefilled.unseen_ticks
+        self.remote, self.queued_at = prefilled.remote, prefilled.queued_at
+        self.status = PULLING
+
     def has_first_token(self) -> bool:
         return self.num_tokens > self.num_prompt_tokens
 
@@ -117,13 +140,38 @@ class Sequence:
     def is_scheduled_to_prefill(self) -> bool:
         return self.is_scheduled and self.status == PREFILLING
 
+    def tokens_to_prefill(self) -> i64:
+        """Of a running sequence, those that are yet to be scheduled."""
+        return self.num_tokens - self.num_computed_tokens if self.status == PREFILLING else i64(0)
+
+    def unschedule(self) -> None:
+        if self.is_scheduled:
+            self.is_scheduled = False
+            self.num_computed_tokens -= self.num_scheduled_tokens
+
     def was_handed_over(self) -> bool:
         return self.rank != self.prefill_rank
 
     def prompt_hit_limit(self) -> i64:
         """Once a token has been sampled from the prompt, its last block can be hit too."""
-        was_sampled = self.status == PREFILLED or self.has_first_token()
+        was_sampled = self.is_pulling() or self.has_first_token()
         return self.cacheable if was_sampled else self.hittable
+
+    def is_pulling(self) -> bool:
+        """Whether its prompt's KV is to come from a prefill replica."""
+        return self.status in (PREFILLED, PULLING, RESERVING, RESERVED)
+
+    def prefill_end(self) -> i64:
+        """After a preemption, the last of its tokens counts as a decode."""
+        return max(self.num_prompt_tokens, self.num_tokens - 1)
+
+    def path(self) -> i64:
+        """The chain of its prompt and of as much of its reply as has been cached."""
+        return self.chain if self.reply_chain == NONE else self.reply_chain
+
+    def held_pages(self) -> HeldPages:
+        assert self.pages is not None
+        return self.pages
 
     def has_reply_ids(self) -> bool:
         return self.with_reply != NONE
@@ -166,3 +214,4 @@ class RemoteKV:
         self.tip = sequence.tip
         self.num_slots = sequence.num_slots
         self.num_state_blocks = sequence.num_state_blocks
+        self.pages = sequence.pages

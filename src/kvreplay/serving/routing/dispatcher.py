@@ -5,7 +5,7 @@
 from mypy_extensions import i64
 
 from kvreplay.cache.extent import NONE
-from kvreplay.serving.events import DECODE_POOL, PREFILL_POOL, PREFILLED
+from kvreplay.serving.events import DECODE_POOL, PREFILL_POOL
 from kvreplay.serving.replica.sequence import Sequence
 from kvreplay.serving.routing.routers import PoolRouter
 
@@ -17,7 +17,7 @@ class Dispatcher:
 
     def choose(self, sequence: Sequence, now: i64) -> i64:
         """A rank's index, HELD or TURNED_AWAY; NONE if the pool has no active replica."""
-        if sequence.status == PREFILLED:
+        if sequence.is_pulling():
             return self._routed(DECODE_POOL, sequence, now)
         if self.local_prefill != 0:
             local = self._local_rank(sequence, now)

@@ -1,0 +1,155 @@
+"""One rank's window and state groups: their pages are found, cached and freed here."""
+
+# Compiled by mypyc.
+from typing import Final
+
+from mypy_extensions import i64
+
+from kvreplay.cache.checkpoints import Pages
+from kvreplay.cache.extent import NONE, Extent
+from kvreplay.cache.named_pages import NamedPages
+from kvreplay.serving.replica.held_pages import HeldPages, Slot
+from kvreplay.serving.replica.lineage import Lineage
+from kvreplay.serving.replica.sequence import Sequence
+from kvreplay.serving.replica.tiers import TierStack
+
+
+class PageGroups:
+    """The window groups are numbered first. As in vLLM, each frees its deepest page first."""
+
+    def __init__(self, pages: Pages, tiers: TierStack, has_tiers: bool) -> None:
+        self.pages: Final = pages
+        self.tiers = tiers
+        self.has_tiers = has_tiers
+        self.pool: Final = tiers.pool
+        self.named: Final = NamedPages(tiers.pool.directory)
+        self.pool.named_pages = self.named
+        self.lineage = Lineage(self.named, self.pool.capacity + 1)
+        self.windows = pages.window_pages
+        self.count = pages.window_pages + pages.state_pages
+
+    def state_key(self, chain: i64, depth: i64) -> i64:
+        return NONE if depth == 0 else self.named.key(self.windows, chain, depth)
+
+    def deepest(self, chain: i64, depth: i64) -> i64:
+        """Where a hit ends, in a prefix whose full attention is here. Changes nothing."""
+        while (depth := self.named.of_first_group.deepest(chain, depth)) > 0:
+            lacking = self.lacking_at(chain, depth, NONE)
+            if lacking == 0:
+                break
+            depth = lacking - 1
+        return depth
+
+    def lacking_at(self, chain: i64, depth: i64, furthest: i64) -> i64:
+        """The depth of a page that a hit needs, and neither HBM nor a tier that near has; or 0."""
+        for group in range(self.count):
+            page = depth
+            while page > self._before_first(group, depth):
+                key = self.named.key(group, chain, page)
+                if key not in self.named.copies and not self.tiers.has_checkpoint(key, furthest):
+                    return page
+                page -= 1
+        return 0
+
+    def idle_at(self, chain: i64, depth: i64) -> i64:
+        """The pages of a hit that no request holds. Changes nothing."""
+        idle: i64 = 0
+        for group in range(self.count):
+            for before in range(self._before_first(group, depth), depth):
+                idle += 1 if self._found(group, chain, before + 1).pins == 0 else 0
+        return idle
+
+    def resume(self, held: HeldPages, chain: i64) -> None:
+        """Pin the pages of its hit."""
+        if self.windows > 0:
+            held.window = [Slot(before + 1) for before in range(held.window_start, held.hit)]
+        if self.count > self.windows and held.hit > 0:
+            held.states = [Slot(held.hit)]
+        for group in range(self.count):
+            for slot in held.window if group < self.windows else held.states:
+                slot.named.append(page := self._found(group, chain, slot.depth))
+                self.pool.pin_page(page)
+
+    def name_window(self, sequence: Sequence, start: i64, end: i64) -> None:
+        held = sequence.held_pages()
+        start = max(start, held.window[-1].depth if held.window else held.window_start)
+        for before in range(start, end if self.windows > 0 else start):
+            held.window.append(slot := Slot(before + 1))
+            self._name(sequence, slot, 0, self.windows)
+
+    def name_state(self, sequence: Sequence, slot: Slot) -> None:
+        self._name(sequence, slot, self.windows, self.count)
+        sequence.held_pages().last_state = slot.depth
+
+    def slide(self, sequence: Sequence, start: i64) -> None:
+        """Free the window's pages before this block."""
+        held = sequence.held_pages()
+        if start <= held.window_start:
+            return
+        unnamed = max(0, min(start, held.end) - held.window_start)
+        held.window_start = start
+        if held.window and held.window[0].depth <= start:
+            gone = [slot for slot in held.window if slot.depth <= start]
+            held.window = held.window[len(gone) :]
+            unnamed -= len(gone)
+            self._unpin(sequence, gone, self.windows)
+        self._free_unnamed(sequence, self.windows * unnamed)
+
+    def drop_states(self, sequence: Sequence, depth: i64) -> None:
+        """Free the states before this depth."""
+        held, groups = sequence.held_pages(), self.pages.state_pages
+        if held.states and held.states[0].depth < depth:
+            gone = [slot for slot in held.states if slot.depth < depth]
+            held.states = held.states[len(gone) :]
+            self._unpin(sequence, gone, groups)
+            self._free_unnamed(sequence, groups * len([slot for slot in gone if not slot.named]))
+
+    def release(self, sequence: Sequence, held: HeldPages) -> None:
+        """Its cached pages. A state that it supersedes becomes the first to be evicted."""
+        self._unpin(sequence, held.window, self.windows)
+        if held.has_finished and self.count > self.windows:
+            chain = sequence.path()
+            superseded = self.lineage.turn_ended(
+                self.state_key(chain, held.hit),
+                self.state_key(chain, held.fork),
+                self.state_key(chain, held.last_state),
+            )
+            for group in range(self.pages.state_pages if superseded != NONE else 0):
+                page = self.named.find(self.named.key_in_later_group(superseded, group))
+                if page is not None:
+                    self.pool.put_first(page)
+        self._unpin(sequence, held.states, self.pages.state_pages)
+
+    def clear(self) -> None:
+        self.lineage.before = {}
+
+    def _before_first(self, group: i64, depth: i64) -> i64:
+        if group < self.windows:
+            return self.pages.behind_window(depth * self.pages.block_size)
+        return max(0, depth - 1)
+
+    def _found(self, group: i64, chain: i64, depth: i64) -> Extent:
+        return self.named.copies[self.named.key(group, chain, depth)][0]
+
+    def _name(self, sequence: Sequence, slot: Slot, first_group: i64, end_group: i64) -> None:
+        for group in range(first_group, end_group):
+            key = self.named.key(group, sequence.path(), slot.depth)
+            slot.named.append(page := Extent(self.pool.index, key, 0, 1, None))
+            self.pool.adopt(page)
+            self.named.add(page)
+            if self.has_tiers and slot.depth <= sequence.cacheable:
+                for earlier in self.tiers.history(key, 0, 1):
+                    page.inherit(earlier)
+                self.tiers.saved_checkpoint(sequence, key, 1, True)
+        sequence.num_state_blocks -= end_group - first_group
+
+    def _unpin(self, sequence: Sequence, slots: list[Slot], groups: i64) -> None:
+        for group in range(groups):
+            for slot in reversed(slots):
+                if slot.named:
+                    prompt_blocks = sequence.cacheable if slot.depth <= sequence.cacheable else 0
+                    self.pool.release(slot.named[group], 0, sequence.request, prompt_blocks)
+
+    def _free_unnamed(self, sequence: Sequence, pages: i64) -> None:
+        sequence.num_state_blocks -= pages
+        self.pool.free += pages
