@@ -32,7 +32,8 @@ schemas: $(VENV)/installed
 	$(BIN)/python schemas/generate.py
 
 oracle: $(ORACLE_VENV)/installed
-	$(ORACLE_VENV)/bin/python -m oracle tests/serving/vllm
+	$(ORACLE_VENV)/bin/python -m oracle vllm tests/serving
+	$(ORACLE_VENV)/bin/python -m oracle sglang tests/serving
 
 clean:
 	rm -rf $(VENV) $(ORACLE_VENV) benchmarks/data

@@ -176,6 +176,8 @@ SGLANG = {
     "exact": Case(EXACT, 9, 60),
     "ahead-roomy": Case(ahead(TOKENS, TOKENS.pages), 10, 60),
     "ahead-refusing-replies": Case(ahead(REFUSING, 3000), 11, 60, repeats_replies=True),
+    # Here the KV of a reply's last token, which only the step too many computes, decides a hit.
+    "ahead-evicting-replies": Case(ahead(REFUSING, 3000), 111, 60, repeats_replies=True),
     "ahead-retracting": Case(ahead(RETRACTING, 4000), 12, 100, shortest_reply=250),
     "ahead-exact": Case(ahead(EXACT, 900, True), 13, 60),
 }

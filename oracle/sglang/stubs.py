@@ -1,4 +1,4 @@
-"""Stands in for the GPU and vision packages that SGLang imports and its scheduler never calls."""
+"""Stands in for the GPU, vision and grammar packages that SGLang imports and never calls here."""
 
 import sys
 from importlib.abc import Loader, MetaPathFinder
@@ -8,10 +8,10 @@ from unittest.mock import MagicMock
 
 PACKAGES = {
     "compressed_tensors",
-    "gguf",
     "dill",
-    "referencing",
+    "gguf",
     "jsonschema",
+    "referencing",
     "sentencepiece",
     "sgl_kernel",
     "sglang.srt.managers.multimodal_processor",

@@ -3,11 +3,12 @@
 import pytest
 
 import kvreplay
+from kvreplay.cache.hit_rule import Hybrid
 from kvreplay.config.slo import Slo
 from kvreplay.evaluate.fleet import PoolHistory
 from kvreplay.plugins.loading import Plugin
 from kvreplay.serving.fleet.options import AutoscaleOptions, Failure
-from kvreplay.serving.spec import Classes
+from kvreplay.serving.spec import Classes, TierSpec
 from serving.scenarios import ints, replicas
 from serving.test_by_hand import A, B, C, ms, run
 
@@ -79,6 +80,23 @@ def test_a_prefix_is_fetched_over_its_holders_link():
     assert ms(outcome.transfer) == [0, 8, 16]  # 16 tokens each, one after the other
     assert ms(outcome.first_token) == [27, 100 + 8 + 11, 100 + 16 + 11]
     assert outcome.fetched_tokens == 32
+
+
+def test_a_fetched_state_has_been_cached_even_if_another_replica_has_dropped_its_own():
+    # Replica 0 supersedes the first turn's state, which replica 1 keeps and then sends to 2.
+    places = [0, 1, 0, kvreplay.Place(2, fetch_from=1)]
+    turns = [(0, 9, 1, A[:2]), (100, 9, 1, A[:2]), (200, 17, 1, A), (300, 9, 1, A[:2])]
+    pool = replicas(3, hybrid=Hybrid(4, state_pages=3, own_pool=0.5, full_pool=0.5))
+    outcome = run(turns, pool, router=router(lambda request, _: places[request.request]))
+    assert outcome.cached_tokens.tolist() == [0, 0, 8, 8]
+    assert outcome.once_cached_tokens == 24
+
+
+def test_a_replica_that_is_down_is_no_better_route_for_seeing_a_shared_tier():
+    # Loading takes 20 ms to save 16, so the second request is computed again.
+    pool = replicas(2, idle_limit_blocks=0, tiers=(TierSpec(100, 0.005, True, True),))
+    outcome = run([(10, 17, 1, A), (100, 17, 1, A)], pool, failures=(Failure(0, 1, None),))
+    assert (outcome.cached_tokens.tolist(), outcome.elsewhere_tokens) == ([0, 0], 0)
 
 
 def test_a_router_can_pick_the_decode_replica():

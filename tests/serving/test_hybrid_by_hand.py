@@ -44,6 +44,21 @@ def test_a_chunk_with_states_ends_on_a_block():
     assert ms(run([(0, 14, 1, A[:3])], pool).first_token) == [14 + 14 + 16]
 
 
+def test_kernels_that_cannot_save_inside_a_chunk_run_the_tail_as_a_second_step():
+    whole, split = (replicas(hybrid=STATE._replace(splits_tail=each)) for each in (False, True))
+    assert ms(run([(0, 18, 1, A)], whole).first_token) == [28]
+    assert ms(run([(0, 18, 1, A)], split).first_token) == [26 + 12]
+
+
+@pytest.mark.parametrize("hybrid", [WINDOW, STATE, STATE._replace(splits_tail=True)])
+@pytest.mark.parametrize("step_tokens", [6, 128])
+def test_a_checkpoint_is_rounded_down_to_the_blocks_that_the_trace_names(hybrid, step_tokens):
+    # The engine's third block of 6 ends in the trace's partial one, so a next turn hits two.
+    hybrid = hybrid._replace(block_size=6, step_tokens=step_tokens)
+    requests = [(0, 19, 1, A), (1000, 25, 1, [*A, 5, 6])]
+    assert hits(requests, hybrid, max_batch_tokens=step_tokens) == [0, 12]
+
+
 def test_a_router_sees_only_what_can_be_resumed():
     # Replica 0 holds all of A, but no checkpoint at its end. Replica 1 has one halfway.
     requests = [(0, 21, 1, [*A, 20]), (0, 9, 1, A[:2]), (100, 21, 1, [*A, 21])]

@@ -1,7 +1,7 @@
 """SGLang's scheduler. A step is 10 ms, plus 1 ms a prefill token, and a block is 4 tokens."""
 
 from serving.scenarios import replicas
-from serving.test_by_hand import A, B, ms, run
+from serving.test_by_hand import ms, run
 
 EXACT = {"has_exact_lengths": True}
 
@@ -29,38 +29,40 @@ def test_outputs_of_a_known_length_are_reserved_in_full():
     assert run(requests, pool, workload=EXACT).preemptions == 1
 
 
-def test_the_reservation_falls_until_the_next_request_fits():
-    # After 58 decode steps, 6,800 - 68 - 8 tokens are spare, and the reservation has come down to
-    # that: 4,096 + 4,096 × (0.7 - 58 × 0.602 / 600).
+def test_after_a_refusal_no_request_is_tried_until_one_leaves():
+    # The reservation has fallen far enough after 59 decode steps, but nothing looks.
     outcome = sglang([(0, 8, 100, [1, 2]), (1, 8, 1, [5, 6])], replicas(capacity_blocks=1700))
-    assert ms(outcome.queue) == [0, 18 + 580 - 1]
+    assert ms(outcome.queue) == [0, 18 + 990 - 1]
 
 
-def test_the_ratio_starts_again_once_the_replica_is_idle():
-    pair = [(0, 8, 100, [1, 2]), (1, 8, 1, [5, 6])]
-    later = [(2000, 8, 100, [3, 4]), (2001, 8, 1, [7, 8])]
-    assert ms(sglang([*pair, *later], replicas(capacity_blocks=1700)).queue) == [0, 597] * 2
+def test_the_reservation_falls_with_each_step_and_starts_again_once_the_replica_is_idle():
+    # After 60 decode steps, 6,800 - 68 - 8 tokens are spare, and the reservation is below that:
+    # 4,096 + 4,096 × (0.7 - 60 × 0.602 / 600). After 50 it is not.
+    pool = replicas(capacity_blocks=1700)
+    late = [(0, 8, 100, [1, 2]), (18 + 600, 8, 1, [5, 6])]
+    early = [(2000, 8, 100, [3, 4]), (2018 + 500, 8, 1, [7, 8])]
+    assert ms(sglang([*late, *early], pool).queue) == [0, 0, 0, 490]
+
+
+def test_a_rank_of_data_parallel_attention_reserves_three_tenths_as_much():
+    # 4,096 + 4,096 × 0.21 tokens fit in 5,200. Round robin sends the third to the first's rank.
+    requests = [(0, 8, 100, [1, 2]), (0, 8, 1, [3, 4]), (26, 8, 1, [5, 6])]
+    pool = replicas(capacity_blocks=1300, ranks=2)
+    assert ms(sglang(requests, pool, router="round-robin").queue) == [0, 0, 0]
+
+
+def test_a_known_length_counts_on_the_room_that_a_shorter_reply_gives_up():
+    # Of 48 tokens, the prompts take 24 and the replies 4 + 24, but never all at once.
+    requests = [(0, 16, 4, [1, 2, 3, 4]), (0, 8, 24, [5, 6])]
+    assert ms(sglang(requests, replicas(capacity_blocks=12), workload=EXACT).queue) == [0, 0]
 
 
 def test_of_equal_outputs_the_longest_prompt_is_retracted_and_its_reply_recomputed():
-    # The prefills end at 42, and the 19th decode step would need 16 blocks.
+    # The prefills end at 43, and the 18th decode step would need 16 blocks.
     pool = replicas(capacity_blocks=15, max_context_tokens=32)
-    outcome = sglang([(0, 12, 20, [1, 2, 3]), (1, 10, 22, [5, 6])], pool)
+    outcome = sglang([(0, 12, 20, [1, 2, 3]), (1, 11, 21, [5, 6])], pool)
     assert outcome.preemptions == 1
-    assert ms(outcome.finish) == [42 + 210 + 10 + 19, 42 + 210]
-
-
-def test_a_decode_server_keeps_512_tokens_for_each_request():
-    requests = [(0, 16, 3, A), (0, 16, 3, B)]
-    roomy, tight = (sglang(requests, replicas(), replicas(capacity_blocks=n)) for n in (264, 263))
-    assert ms(roomy.finish.round(-3)) == [42 + 30] * 2
-    assert ms(tight.finish.round(-3)) == [42 + 30, 42 + 60]
-
-
-def test_a_decode_server_without_a_prefix_cache_pulls_the_whole_prompt():
-    requests = [(0, 16, 3, A), (100, 20, 1, [*A, 5])]
-    outcome = sglang(requests, replicas(transfer_token_s=5e-4), replicas(caches_prefixes=False))
-    assert ms(outcome.transfer) == [8, 10]
+    assert ms(outcome.finish) == [43 + 200 + (10 + 18) + 10, 43 + 200]
 
 
 def test_a_decoding_replica_looks_for_requests_only_every_few_steps():

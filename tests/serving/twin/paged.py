@@ -227,7 +227,7 @@ class TwinPagedKVCache(TwinHybridKVCache):
             earlier, before[resumed], before[last] = before[resumed], "fallback", resumed
             for group in self.states if before.pop(earlier, None) else ():
                 block = self.pool.blocks.get(self.find(group, earlier))
-                if block and block.pins == 0 and self.pool.policy == "lru":
+                if block and block.pins == 0 and self.pool.policy in ("lru", "radix"):
                     block.used = self.pool.tick() - 2**60
         if len(before) > self.pool.capacity + 1:
             self.before = {k: each for k, each in before.items() if self.find(self.states[0], k)}

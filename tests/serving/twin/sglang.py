@@ -3,6 +3,7 @@
 import math
 from fractions import Fraction
 
+from caches.twin_cache import Reply
 from serving.twin.replica import TwinReplica
 
 
@@ -132,6 +133,12 @@ class TwinSglangReplica(TwinReplica):
             self.waiting.append(victim)
 
     def finish(self, sequence):
+        listed = len(sequence.path) + len(sequence.reply)
+        if (
+            sequence.computed == sequence.tokens == (listed + 1) * self.size
+            and not self.kind.hybrid
+        ):
+            sequence.reply = [*sequence.reply, Reply(sequence.index)]
         self.kv_cache.free(sequence)
         self.is_full = False
 

@@ -22,6 +22,7 @@ class HeldPages:
         self.end = hit
         self.window: list[Slot] = []  # those of them that are cached, in order
         self.states: list[Slot] = []  # in order
+        self.frees_at: i64 = 0  # no page is freed until so many of its tokens are done
         self.hit = hit
         self.fork = fork  # where its cached full attention ended, if beyond the hit; or 0
         self.named_to = hit
@@ -29,4 +30,7 @@ class HeldPages:
         self.has_finished = False  # here, and was not preempted
 
     def has_named(self) -> bool:
-        return bool(self.window) or any(bool(slot.named) for slot in self.states)
+        named: i64 = len(self.window)
+        for slot in self.states:
+            named += len(slot.named)
+        return named > 0

@@ -249,6 +249,15 @@ class KVCacheManager:
             copier = self._copier(sequence)
             sequence.tip = pool.commit(sequence.tip, sequence.reply_chain, full_blocks, copier)
 
+    def name_last_token(self, sequence: Sequence) -> None:
+        """A reply's last token has been computed, and may fill a block that has no id."""
+        blocks = sequence.num_tokens // self.block_size
+        fills_block = sequence.num_tokens == blocks * self.block_size
+        is_only_gap = sequence.has_reply_ids() and sequence.with_reply == blocks - 1
+        if fills_block and is_only_gap and self.footprint.pages is None:
+            sequence.reply_chain = self.block_pool.directory.add_chain(sequence.chain, blocks - 1)
+            sequence.with_reply = blocks
+
     def pull(self, sequence: Sequence, now: i64) -> None:
         """Set `ready_at` to when its KV will have come or, if none is ready, to the next tick."""
         remote, tokens = sequence.remote, sequence.num_tokens_to_pull

@@ -145,7 +145,8 @@ class PageGroups:
 
     def _unpin(self, sequence: Sequence, slots: list[Slot], groups: i64) -> None:
         for group in range(groups):
-            for slot in reversed(slots):
+            for place in range(len(slots) - 1, -1, -1):
+                slot = slots[place]
                 if slot.named:
                     prompt_blocks = sequence.cacheable if slot.depth <= sequence.cacheable else 0
                     self.pool.release(slot.named[group], 0, sequence.request, prompt_blocks)

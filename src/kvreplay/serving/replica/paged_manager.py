@@ -2,11 +2,12 @@
 
 # Compiled by mypyc.
 
+from heapq import heappop, heappush
 from typing import Final
 
 from mypy_extensions import i64
 
-from kvreplay.cache.checkpoints import Pages
+from kvreplay.cache.checkpoints import Pages, next_checkpoint
 from kvreplay.cache.depths import SavedDepths
 from kvreplay.cache.extent import Extent
 from kvreplay.serving.clock import ReceivingLink
@@ -84,11 +85,14 @@ class PagedKVCacheManager(HybridKVCacheManager):
     def allocate_slots(self, sequence: Sequence, tokens: i64) -> bool:
         """Pages behind the window, and states that are done with, are freed first."""
         held, pages, size = sequence.held_pages(), self.pages, self.block_size
+        if sequence.status == DECODING and self._steps_unchanged(sequence) > 0:
+            return True
         inner: i64 = 0
         if sequence.status == DECODING or sequence.status == PREFILLING:
             start, end = sequence.num_computed_tokens, pages.blocks(tokens)
             done = start - sequence.num_in_flight_tokens
             self._free_before(sequence, pages.behind_window(done), self._kept_state(sequence, done))
+            held.frees_at = self._next_to_free(sequence, done)
             if sequence.status == PREFILLING:
                 inner = self._inner_checkpoint(sequence, start, tokens)
         else:  # its KV is on its way
@@ -125,8 +129,9 @@ class PagedKVCacheManager(HybridKVCacheManager):
         super().cache_blocks(sequence)
         held = sequence.held_pages()
         full = min(sequence.num_computed_tokens, sequence.num_tokens) // self.block_size
-        for depth in sorted({self._repeat_depth(sequence), sequence.cacheable, held.fork}):
-            if depth > held.named_to and self._save(sequence, depth, full):
+        depth, repeat = held.named_to, self._repeat_depth(sequence)
+        while (depth := next_checkpoint(depth, held.fork, repeat, sequence.cacheable)) > 0:
+            if self._save(sequence, depth, full):
                 self.unwritten.append(self.groups.state_key(sequence.path(), depth))
         held.named_to = max(held.named_to, full)
 
@@ -165,9 +170,10 @@ class PagedKVCacheManager(HybridKVCacheManager):
         is_timely = not (self.may_evict_late and self.block_pool.policy.is_lru)
         is_watched = head is not None and not self._surely_lacks_room(head, running)
         steps: i64 = ENDLESS
-        for each in running:
-            if is_watched or (is_timely and each.held_pages().has_named()):
-                steps = min(steps, 1 + self._steps_unchanged(each, each.num_computed_tokens))
+        if is_watched or is_timely:
+            for each in running:
+                if is_watched or each.held_pages().has_named():
+                    steps = min(steps, 1 + self._steps_unchanged(each))
         return steps
 
     def grow(self, running: list[Sequence], steps: i64) -> None:
@@ -175,35 +181,43 @@ class PagedKVCacheManager(HybridKVCacheManager):
         count: i64 = len(running)
         blocks = count * (steps // self.block_size + 1) + self._most_growth(running)
         is_roomy = blocks <= self.block_pool.free
-        changes: list[int] = []
+        changes: list[int] = []  # a heap, by step and then by place
         for place in range(count):
             each = running[place]
-            step = self._steps_unchanged(each, each.num_computed_tokens)
-            if is_roomy and not each.held_pages().has_named():
+            step = self._steps_unchanged(each)
+            if step < steps and is_roomy and not each.held_pages().has_named():
                 step = max(step, steps - 2 * self.block_size - 1)
-            while step < steps:
-                changes.append(step * count + place)
-                step += 1 + self._steps_unchanged(each, each.num_computed_tokens + step + 1)
-        changes.sort()
-        for change in changes:
-            each, step = running[i64(change) % count], i64(change) // count
+            if step < steps:
+                heappush(changes, step * count + place)
+        while changes:
+            change = i64(heappop(changes))
+            each, step = running[change % count], change // count
             each.num_computed_tokens += step
             self.allocate_slots(each, each.num_computed_tokens + 1)
+            later = max(1, self._steps_unchanged(each))
             each.num_computed_tokens -= step
+            if step + later < steps:
+                heappush(changes, change + later * count)
         for each in running:
             each.num_computed_tokens += steps
 
-    def _steps_unchanged(self, sequence: Sequence, computed: i64) -> i64:
-        """The decodes that can be planned from there on before one takes or frees a page."""
-        size, done = self.block_size, computed - sequence.num_in_flight_tokens
-        steps = -computed % size
+    def _steps_unchanged(self, sequence: Sequence) -> i64:
+        """The decodes that can be planned before one may take or free a page."""
+        held, computed = sequence.held_pages(), sequence.num_computed_tokens
+        to_free = held.frees_at - computed + sequence.num_in_flight_tokens
+        return max(0, min(held.end * self.block_size - computed, to_free))
+
+    def _next_to_free(self, sequence: Sequence, done: i64) -> i64:
+        """The least count of done tokens, above this, at which a page is no longer needed."""
+        size, later = self.block_size, done + 1
+        steps: i64 = size
         if self.pages.window_pages > 0:
-            steps = min(steps, (self.pages.window - 1 - done) % size)
+            steps = (self.pages.window - 1 - later) % size
         if self.pages.state_pages > 0:
-            steps = min(steps, -done % size)
-            if done <= sequence.num_prompt_tokens + 1:
-                steps = min(steps, (1 - done) % size)
-        return steps
+            steps = min(steps, -later % size)
+            if done <= sequence.num_prompt_tokens:
+                steps = min(steps, (1 - later) % size)
+        return later + steps
 
     def _most_growth(self, running: list[Sequence]) -> i64:
         """Of the pages that they hold as they decode. A cached page may stay in others' hands."""

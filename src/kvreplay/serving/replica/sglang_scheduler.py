@@ -45,8 +45,7 @@ class SglangScheduler(Scheduler):
         pool = self.kv_cache.block_pool
         pool.defers_evictions = True  # until every prefill of the step has pinned its prefix
         self.schedule_running()
-        is_stalled = any(_has_chunk(each) and not each.is_scheduled for each in self.running)
-        if is_looking and not is_stalled:
+        if is_looking and not self.is_stalled():
             self.schedule_waiting(now)
         pool.make_free(0)
         if self.batch.tokens() == 0:
@@ -61,7 +60,17 @@ class SglangScheduler(Scheduler):
 
     def has_chunk(self) -> bool:
         """Whether some prefill has tokens that are yet to be scheduled."""
-        return any(_has_chunk(sequence) for sequence in self.running)
+        tokens: i64 = 0
+        for sequence in self.running:
+            tokens += sequence.tokens_to_prefill()
+        return tokens > 0
+
+    def is_stalled(self) -> bool:
+        """Whether some prefill that has begun has no part in this step."""
+        tokens: i64 = 0
+        for sequence in self.running:
+            tokens += i64(0) if sequence.is_scheduled else sequence.tokens_to_prefill()
+        return tokens > 0
 
     def decoding(self) -> list[Sequence]:
         return [sequence for sequence in self.running if sequence.status == DECODING]
@@ -189,6 +198,8 @@ class SglangScheduler(Scheduler):
     def finish(self, sequence: Sequence) -> None:
         """It is cached with the token of a step that has been planned for it."""
         sequence.status = FINISHED
+        if sequence.is_scheduled:
+            self.kv_cache.name_last_token(sequence)
         self.kv_cache.free(sequence, keeps_reply=True)
         self.batch_is_full = False
 
