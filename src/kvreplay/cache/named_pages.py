@@ -13,47 +13,70 @@ from kvreplay.cache.depths import SavedDepths
 from kvreplay.cache.extent import Directory, Extent
 
 DEPTH_BITS: Final = 24
+DEPTH_MASK: Final = (1 << DEPTH_BITS) - 1
 GROUP_BITS: Final = 10
 
 
 class NamedPages:
-    def __init__(self, directory: Directory) -> None:
+    """Like the directory, it links a page's copies by `next_holder`. A hit takes the first."""
+
+    def __init__(self, directory: Directory, groups: i64) -> None:
         self.directory: Final = directory
-        self.copies: Final[dict[int, list[Extent]]] = {}  # by key; a hit takes the first
-        self.of_first_group: Final = SavedDepths(directory)  # where a hit may end
+        self.groups = groups
+        self.by_name: Final[dict[int, list[Extent | None]]] = {}  # and then by group
+        self.depths: Final = SavedDepths(directory)  # at which some group has a page
 
-    def key(self, group: i64, chain: i64, depth: i64) -> i64:
-        """Stands for a chain where a tier or a policy files the page. No real chain has it."""
-        own_chain = self.directory.chain_at(chain, depth - 1)
-        return -2 - ((own_chain << GROUP_BITS | group) << DEPTH_BITS | depth)
+    def name(self, chain: i64, depth: i64) -> i64:
+        return self.directory.chain_at(chain, depth - 1) << DEPTH_BITS | depth
 
-    def key_in_later_group(self, key: i64, groups: i64) -> i64:
-        return key - (groups << DEPTH_BITS)
+    def entry(self, name: i64) -> list[Extent | None]:
+        """To which pages must then be added."""
+        firsts = self.by_name.get(name)
+        if firsts is None:
+            firsts = self.by_name[name] = [None] * self.groups
+            self.depths.add(name >> DEPTH_BITS, name & DEPTH_MASK)
+        return firsts
 
-    def find(self, key: i64) -> Extent | None:
-        copies = self.copies.get(key)
-        return None if copies is None else copies[0]
-
-    def add(self, page: Extent) -> None:
-        self.copies.setdefault(page.chain, []).append(page)
-        group, chain, depth = _named(page.chain)
-        if group == 0:
-            self.of_first_group.add(chain, depth)
+    def add(self, page: Extent, entry: list[Extent | None]) -> None:
+        page.crowd, last = entry, entry[_group(page)]
+        if last is None:
+            entry[_group(page)] = page
+            return
+        while last.next_holder is not None:
+            last = last.next_holder
+        last.next_holder = page
 
     def remove(self, page: Extent) -> None:
-        copies = self.copies[page.chain]
-        copies.remove(page)
-        if not copies:
-            del self.copies[page.chain]
-            group, chain, depth = _named(page.chain)
-            if group == 0:
-                self.of_first_group.discard(chain, depth)
+        entry, page.crowd = page.crowd, None
+        assert entry is not None
+        before = entry[_group(page)]
+        if before is page:
+            entry[_group(page)] = page.next_holder
+        while before is not None:
+            if before.next_holder is page:
+                before.next_holder = page.next_holder
+            before = before.next_holder
+        for first in entry:
+            if first is not None:
+                return
+        name = (-2 - page.chain) >> GROUP_BITS
+        del self.by_name[name]
+        self.depths.discard(name >> DEPTH_BITS, name & DEPTH_MASK)
 
     def pages(self) -> list[Extent]:
-        return [page for copies in self.copies.values() for page in copies]
+        pages = []
+        for entry in self.by_name.values():
+            for page in entry:
+                while page is not None:
+                    pages.append(page)
+                    page = page.next_holder
+        return pages
 
 
-def _named(key: i64) -> tuple[i64, i64, i64]:
-    bits = -2 - key
-    depth, bits = bits & ((1 << DEPTH_BITS) - 1), bits >> DEPTH_BITS
-    return bits & ((1 << GROUP_BITS) - 1), bits >> GROUP_BITS, depth
+def page_key(name: i64, group: i64) -> i64:
+    """Stands for a chain where a tier or a policy files the page. No real chain has it."""
+    return -2 - (name << GROUP_BITS | group)
+
+
+def _group(page: Extent) -> i64:
+    return (-2 - page.chain) & ((1 << GROUP_BITS) - 1)

@@ -1,11 +1,12 @@
 """The window and state pages of one sequence, as in vLLM's block tables."""
 
 # Compiled by mypyc.
-from mypy_extensions import i64
+from mypy_extensions import i64, mypyc_attr
 
 from kvreplay.cache.extent import Extent
 
 
+@mypyc_attr(acyclic=True)
 class Slot:
     """A page in each group of one kind, for the block that ends at `depth`."""
 
@@ -14,6 +15,7 @@ class Slot:
         self.named: list[Extent] = []  # by group, once they are cached
 
 
+@mypyc_attr(acyclic=True)
 class HeldPages:
     """Depths count blocks. Pages that are not cached are only a count, `num_state_blocks`."""
 

@@ -8,17 +8,18 @@ from mypy_extensions import i64
 from kvreplay.cache.extent import NONE
 from kvreplay.cache.named_pages import NamedPages
 
-FALLBACK: Final = 0  # a later turn has resumed from it
+FALLBACK: Final = -2  # a later turn has resumed from it
 
 
 class Lineage:
     """When a turn ends, the state before the one that it resumed from is superseded.
 
-    States are known by their keys. A fork, or one that two turns resume from, is left alone.
+    States are known by their names. A fork, or one that two turns resume from, is left alone.
     """
 
-    def __init__(self, pages: NamedPages, most_states: i64) -> None:
+    def __init__(self, pages: NamedPages, group: i64, most_states: i64) -> None:
         self.pages = pages
+        self.group = group  # one that holds states
         self.most_states = most_states
         self.before: dict[int, int] = {}  # the state that each turn's last follows, or NONE
 
@@ -36,5 +37,9 @@ class Lineage:
             if before.pop(earlier, NONE) != NONE:
                 superseded = earlier
         if len(before) > self.most_states:
-            self.before = {key: each for key, each in before.items() if key in self.pages.copies}
+            self.before = {name: each for name, each in before.items() if self._is_cached(name)}
         return superseded
+
+    def _is_cached(self, name: i64) -> bool:
+        entry = self.pages.by_name.get(name)
+        return entry is not None and entry[self.group] is not None

@@ -7,7 +7,7 @@ from mypy_extensions import i64
 
 from kvreplay.cache.checkpoints import Pages
 from kvreplay.cache.extent import NONE, Extent
-from kvreplay.cache.named_pages import NamedPages
+from kvreplay.cache.named_pages import NamedPages, page_key
 from kvreplay.serving.replica.held_pages import HeldPages, Slot
 from kvreplay.serving.replica.lineage import Lineage
 from kvreplay.serving.replica.sequence import Sequence
@@ -22,18 +22,18 @@ class PageGroups:
         self.tiers = tiers
         self.has_tiers = has_tiers
         self.pool: Final = tiers.pool
-        self.named: Final = NamedPages(tiers.pool.directory)
-        self.pool.named_pages = self.named
-        self.lineage = Lineage(self.named, self.pool.capacity + 1)
         self.windows = pages.window_pages
         self.count = pages.window_pages + pages.state_pages
+        self.named: Final = NamedPages(tiers.pool.directory, self.count)
+        self.pool.named_pages = self.named
+        self.lineage = Lineage(self.named, self.windows, self.pool.capacity + 1)
 
-    def state_key(self, chain: i64, depth: i64) -> i64:
-        return NONE if depth == 0 else self.named.key(self.windows, chain, depth)
+    def name_of(self, chain: i64, depth: i64) -> i64:
+        return NONE if depth == 0 else self.named.name(chain, depth)
 
     def deepest(self, chain: i64, depth: i64) -> i64:
         """Where a hit ends, in a prefix whose full attention is here. Changes nothing."""
-        while (depth := self.named.of_first_group.deepest(chain, depth)) > 0:
+        while (depth := self.named.depths.deepest(chain, depth)) > 0:
             lacking = self.lacking_at(chain, depth, NONE)
             if lacking == 0:
                 break
@@ -42,33 +42,31 @@ class PageGroups:
 
     def lacking_at(self, chain: i64, depth: i64, furthest: i64) -> i64:
         """The depth of a page that a hit needs, and neither HBM nor a tier that near has; or 0."""
-        for group in range(self.count):
-            page = depth
-            while page > self._before_first(group, depth):
-                key = self.named.key(group, chain, page)
-                if key not in self.named.copies and not self.tiers.has_checkpoint(key, furthest):
+        for page in range(depth, self._before_first(depth), -1):
+            name = self.named.name(chain, page)
+            entry = self.named.by_name.get(name)
+            for group in range(self.count if page == depth else self.windows):
+                is_here = entry is not None and entry[group] is not None
+                if not is_here and not self.tiers.has_checkpoint(page_key(name, group), furthest):
                     return page
-                page -= 1
         return 0
 
     def idle_at(self, chain: i64, depth: i64) -> i64:
         """The pages of a hit that no request holds. Changes nothing."""
         idle: i64 = 0
-        for group in range(self.count):
-            for before in range(self._before_first(group, depth), depth):
-                idle += 1 if self._found(group, chain, before + 1).pins == 0 else 0
+        for page in range(depth, self._before_first(depth), -1):
+            entry = self.named.by_name[self.named.name(chain, page)]
+            for group in range(self.count if page == depth else self.windows):
+                idle += 1 if _first(entry, group).pins == 0 else 0
         return idle
 
     def resume(self, held: HeldPages, chain: i64) -> None:
         """Pin the pages of its hit."""
         if self.windows > 0:
-            held.window = [Slot(before + 1) for before in range(held.window_start, held.hit)]
+            for before in range(held.window_start, held.hit):
+                held.window.append(self._pinned(chain, before + 1, 0, self.windows))
         if self.count > self.windows and held.hit > 0:
-            held.states = [Slot(held.hit)]
-        for group in range(self.count):
-            for slot in held.window if group < self.windows else held.states:
-                slot.named.append(page := self._found(group, chain, slot.depth))
-                self.pool.pin_page(page)
+            held.states.append(self._pinned(chain, held.hit, self.windows, self.count))
 
     def name_window(self, sequence: Sequence, start: i64, end: i64) -> None:
         held = sequence.held_pages()
@@ -110,12 +108,12 @@ class PageGroups:
         if held.has_finished and self.count > self.windows:
             chain = sequence.path()
             superseded = self.lineage.turn_ended(
-                self.state_key(chain, held.hit),
-                self.state_key(chain, held.fork),
-                self.state_key(chain, held.last_state),
+                self.name_of(chain, held.hit),
+                self.name_of(chain, held.fork),
+                self.name_of(chain, held.last_state),
             )
-            for group in range(self.pages.state_pages if superseded != NONE else 0):
-                page = self.named.find(self.named.key_in_later_group(superseded, group))
+            entry = None if superseded == NONE else self.named.by_name.get(superseded)
+            for page in [] if entry is None else entry[self.windows :]:
                 if page is not None:
                     self.pool.put_first(page)
         self._unpin(sequence, held.states, self.pages.state_pages)
@@ -123,20 +121,25 @@ class PageGroups:
     def clear(self) -> None:
         self.lineage.before = {}
 
-    def _before_first(self, group: i64, depth: i64) -> i64:
-        if group < self.windows:
-            return self.pages.behind_window(depth * self.pages.block_size)
-        return max(0, depth - 1)
+    def _before_first(self, depth: i64) -> i64:
+        """A hit needs the pages from there on: those of its window, and its last state."""
+        return max(0, min(depth - 1, self.pages.behind_window(depth * self.pages.block_size)))
 
-    def _found(self, group: i64, chain: i64, depth: i64) -> Extent:
-        return self.named.copies[self.named.key(group, chain, depth)][0]
+    def _pinned(self, chain: i64, depth: i64, first_group: i64, end_group: i64) -> Slot:
+        slot, entry = Slot(depth), self.named.by_name[self.named.name(chain, depth)]
+        for group in range(first_group, end_group):
+            slot.named.append(page := _first(entry, group))
+            self.pool.pin_page(page)
+        return slot
 
     def _name(self, sequence: Sequence, slot: Slot, first_group: i64, end_group: i64) -> None:
+        name = self.named.name(sequence.path(), slot.depth)
+        entry = self.named.entry(name)
         for group in range(first_group, end_group):
-            key = self.named.key(group, sequence.path(), slot.depth)
+            key = page_key(name, group)
             slot.named.append(page := Extent(self.pool.index, key, 0, 1, None))
             self.pool.adopt(page)
-            self.named.add(page)
+            self.named.add(page, entry)
             if self.has_tiers and slot.depth <= sequence.cacheable:
                 for earlier in self.tiers.history(key, 0, 1):
                     page.inherit(earlier)
@@ -154,3 +157,9 @@ class PageGroups:
     def _free_unnamed(self, sequence: Sequence, pages: i64) -> None:
         sequence.num_state_blocks -= pages
         self.pool.free += pages
+
+
+def _first(entry: list[Extent | None], group: i64) -> Extent:
+    page = entry[group]
+    assert page is not None
+    return page

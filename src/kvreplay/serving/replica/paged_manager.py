@@ -64,7 +64,7 @@ class PagedKVCacheManager(HybridKVCacheManager):
     def can_start(self, sequence: Sequence, chain: i64, hit: i64, fork: i64, budget: i64) -> bool:
         if sequence.is_pulling():
             return True
-        if hit > 0 and self.unwritten and self.groups.state_key(chain, hit) in self.unwritten:
+        if hit > 0 and self.unwritten and self.groups.name_of(chain, hit) in self.unwritten:
             return False
         start = hit * self.block_size
         end = self._chunk_end(sequence, start, budget, fork)
@@ -132,7 +132,7 @@ class PagedKVCacheManager(HybridKVCacheManager):
         depth, repeat = held.named_to, self._repeat_depth(sequence)
         while (depth := next_checkpoint(depth, held.fork, repeat, sequence.cacheable)) > 0:
             if self._save(sequence, depth, full):
-                self.unwritten.append(self.groups.state_key(sequence.path(), depth))
+                self.unwritten.append(self.groups.name_of(sequence.path(), depth))
         held.named_to = max(held.named_to, full)
 
     def hand_over(self, sequence: Sequence) -> None:

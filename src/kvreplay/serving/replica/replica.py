@@ -99,7 +99,9 @@ class Replica:
         run.steps = run.settled = run.settled - (1 if run.end_of(run.settled) > now else 0)
         for scheduler in self.schedulers:
             for sequence in scheduler.running:
-                if run.steps > 0:
+                is_ahead = self.schedules_ahead
+                is_in_run = sequence.num_in_flight_tokens > 0 if is_ahead else sequence.is_scheduled
+                if run.steps > 0 and is_in_run:  # and has not just received its KV
                     recorder.generated(sequence, run)
         recorder.stepped(self.index, self.batch, run, now)
         self.is_busy = False
