@@ -3,6 +3,7 @@
     python calibration/fit_engine.py ../shared/measurements
 
 Run fit_kernels.py first. Rewrites the engine in the package's calibration file, and folds.json.
+It starts from the values that are installed, so run it again if those move far.
 """
 
 import random
@@ -14,7 +15,7 @@ import numpy as np
 import public
 from msgspec.structs import replace
 from parallel import mapped
-from store import save, save_folds, with_values
+from store import save, save_folds, values_of, with_values
 
 from kvreplay.cost.calibration import shipped
 from kvreplay.fit.calibration.overheads import SLOPE_STEP, OverheadsFit
@@ -37,7 +38,8 @@ GUESSES = {
     "launch_layer_s": (600e-6, 0.7),
     "launch_moe_layer_s": (300e-6, 0.7),
     "launch_mixer_s": (800e-6, 0.7),
-    "arrival_steps": (1.0, 0.7),
+    "launch_eager_s": (800e-6, 0.7),
+    "arrival_steps": (0.3, 0.7),
     "front_end_s": (10e-3, 0.7),
     "front_end_token_s": (2e-6, 0.7),
     "hand_over_s": (30e-3, 0.7),
@@ -45,13 +47,16 @@ GUESSES = {
     "hand_over_steps": (2.0, 0.7),
     "sglang_latency": (1.0, 0.3),
     "trtllm_latency": (1.0, 0.3),
+    "sglang_launch": (1.2, 0.3),
+    "trtllm_launch": (1.2, 0.3),
     "blackwell_latency": (1.0, 0.3),
     "grace_launch": (1.3, 0.3),
 }
 # Rows come in series that share their errors, so ten of them count as one independent point.
 ROW_WEIGHT = 0.1
 LARGEST_CONCURRENCY = 128  # to keep the fit to minutes; scoring leaves nothing out
-ROUNDS = 2
+AGENT_WEIGHT = 3.0  # of a run of agents' turns, which is the traffic that most users size for
+AGENT_CLIENTS_UNDER_PD = 8  # those runs are slow to simulate, and alike at each load
 DOUBTFUL_ERROR = 0.2
 
 
@@ -76,7 +81,10 @@ def fit_to(benchmarks):
         return with_values(shipped(), values).profile(gpu)
 
     guesses, spreads = ({name: pair[n] for name, pair in GUESSES.items()} for n in (0, 1))
-    return OverheadsFit(benchmarks, profile_of, guesses, spreads)
+    fit = OverheadsFit(benchmarks, profile_of, guesses, spreads)
+    of_agents = np.array([each.row.source in public.AGENT_SOURCES for each in benchmarks])
+    fit.weights *= np.where(of_agents[fit.owners], AGENT_WEIGHT, 1.0)
+    return fit
 
 
 def improved(fit, moved, errors, jacobian):
@@ -87,13 +95,18 @@ def improved(fit, moved, errors, jacobian):
 
 
 def main(measurements):
-    benchmarks = sample(public.rows(measurements)) + public.reuse_runs(measurements)
-    fit, moved = fit_to(benchmarks), np.zeros(len(GUESSES))
-    for _ in range(ROUNDS):
-        errors, *nudged = mapped(fit.errors, [moved, *(moved + SLOPE_STEP * np.eye(len(moved)))])
-        jacobian = (np.stack(nudged, axis=1) - errors[:, None]) / SLOPE_STEP
-        moved = improved(fit, moved, errors, jacobian)
-        print(f"{len(benchmarks)} benchmarks: {fit.values(moved)}", flush=True)
+    benchmarks = sample(public.rows(measurements)) + [
+        each
+        for each in public.reuse_runs(measurements)
+        if each.row.layout != "pd" or each.row.concurrency == AGENT_CLIENTS_UNDER_PD
+    ]
+    fit, last = fit_to(benchmarks), values_of(shipped())
+    moved = np.log([last.get(name) or guess for name, guess in fit.guesses.items()])
+    moved -= np.log(list(fit.guesses.values()))
+    errors, *nudged = mapped(fit.errors, [moved, *(moved + SLOPE_STEP * np.eye(len(moved)))])
+    jacobian = (np.stack(nudged, axis=1) - errors[:, None]) / SLOPE_STEP
+    moved = improved(fit, moved, errors, jacobian)
+    print(f"{len(benchmarks)} benchmarks: {fit.values(moved)}", flush=True)
     save(
         replace(
             with_values(shipped(), fit.values(moved)),

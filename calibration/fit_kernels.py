@@ -1,7 +1,8 @@
 """Fits each GPU's kernel efficiencies to timings of single calls.
 
-    python calibration/fit_kernels.py ../shared/measurements
+    python calibration/fit_kernels.py ../shared/measurements WHEEL
 
+WHEEL is aiconfigurator-core's, for `fit_layers`.
 Rewrites the kernels in the package's calibration file, and prints the errors on held-out timings.
 """
 
@@ -11,10 +12,11 @@ from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
+from fit_layers import fit_layers
 from msgspec.structs import asdict, replace
 from store import save
 
-from kvreplay.cost.attention import FP8_ATTENTION_FAMILIES
+from kvreplay.cost.attention import FP8_ATTENTION_FAMILIES, latent_tile_reads
 from kvreplay.cost.calibration import shipped
 from kvreplay.cost.catalogue.lookup import load_gpu
 from kvreplay.cost.collectives import Links, kernel_name
@@ -89,7 +91,12 @@ def decode_law(gpu, rows):
         flops, values = 2 * heads * (2 * 512 + 64), 512 + 64  # DeepSeek's latent and rotary sizes
     kv_dtype = rows[0]["kv_dtype"]
     peak = attention_peak(decode_kernel("kv_heads" not in rows[0], kv_dtype))
-    return laws.decode_law(gpu, reads * flops, reads * values * kv_bytes(kv_dtype), peak)
+    moved = reads * values * kv_bytes(kv_dtype)
+    plain = laws.decode_law(gpu, reads * flops, moved, peak)
+    if "kv_heads" in rows[0]:
+        return plain
+    tiled = laws.decode_law(gpu, 0 * reads, moved * latent_tile_reads(gpu.family, heads), peak)
+    return lambda kernel: np.maximum(plain(kernel), tiled(kernel))
 
 
 def collective_law(gpu, rows):
@@ -166,17 +173,28 @@ def fit_file(path, kernel_of, law, prior, variant):
         yield gpu, name, kernel, held_out_errors(gpu, rows, law, prior)
 
 
-def main(measurements):
+def rounded(kernel):
+    return Kernel(**{field: float(f"{value:.3g}") for field, value in asdict(kernel).items()})
+
+
+def show(name, errors):
+    median, p90 = np.quantile(np.abs(errors), [0.5, 0.9])
+    print(f"| {name} | {len(errors):,} | {median:.0%} | {p90:.0%} |")
+
+
+def main(measurements, wheel):
     kernels, gpus = defaultdict(dict), {}
     print("| timings | calls | median error | p90 |\n|---|--:|--:|--:|")
     for file, recipe in FILES.items():
         errors = []
         for gpu, name, kernel, found in fit_file(measurements / f"kernels/{file}.csv", *recipe):
-            rounded = {field: float(f"{value:.3g}") for field, value in asdict(kernel).items()}
-            kernels[gpu.name][name], gpus[gpu.name] = Kernel(**rounded), gpu
+            kernels[gpu.name][name], gpus[gpu.name] = rounded(kernel), gpu
             errors += found
-        median, p90 = np.quantile(np.abs(errors), [0.5, 0.9])
-        print(f"| {file} | {len(errors):,} | {median:.0%} | {p90:.0%} |")
+        show(file, errors)
+    for name, fitted, errors in fit_layers(wheel, measurements, kernels):
+        for gpu, found in fitted.items():
+            kernels[gpu] |= {each: rounded(kernel) for each, kernel in found.items()}
+        show(name, errors)
     save(
         replace(
             shipped(),
@@ -188,4 +206,4 @@ def main(measurements):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(*map(Path, sys.argv[1:]))

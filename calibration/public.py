@@ -1,18 +1,24 @@
 """The public measurements, as benchmarks: rows of a table, and runs of a whole trace."""
 
+import csv
 import json
-from contextlib import chdir
+import shlex
+from contextlib import chdir, suppress
+from dataclasses import replace as changed
 from functools import cache
+from itertools import pairwise
 
 import numpy as np
+from msgspec import convert
 from msgspec.structs import replace
 
 from kvreplay.experiment.resolve import resolve
 from kvreplay.experiment.traffic import read_traffic
 from kvreplay.fit.calibration.benchmark import Benchmark, build_benchmarks
 from kvreplay.fit.calibration.inputs import read_inputs
-from kvreplay.fit.calibration.measurement import Measurement
+from kvreplay.fit.calibration.measurement import METRICS, Measurement
 from kvreplay.progress import ignore_progress
+from kvreplay.serving.clock import TICKS_PER_S
 
 AGENT_LOADS = (4, 8, 16, 32, 64, 128)
 TABLES = (
@@ -25,6 +31,16 @@ TABLES = (
 )
 # Each folder's model as the tables spell it, so that one fold leaves out all of a model.
 OFFLOADS = {"qwen3-32b_h100": "Qwen3-32B", "gpt-oss-120b_h100": "gpt-oss-120b"}
+NEWER_MODELS = {"qwen3.5-397b-a17b": "Qwen3.5-397B-A17B", "glm-5": "GLM-5"}
+AGENT_SOURCES = ("agentic_kimi", "agentx", "dsv4")
+AGENT_MODELS = {"agentx": "DeepSeek-R1", "dsv4": "DeepSeek-V4-Pro"}
+# What that table leaves unsaid. The KV's type and the default acceptance rate are assumed.
+MTP_RUNS = {
+    "source": "inferencex_mtp",
+    "model": "DeepSeek-R1",
+    "kv_dtype": "fp8",
+    "len_range_ratio": 0.8,
+}
 LOGS = {
     "RTX4090_Llama-3.1-8B": ("rtx4090", "Llama-3.1-8B"),
     "RTXPRO6000_Llama-3.1-8B": ("rtxpro6000", "Llama-3.1-8B"),
@@ -33,10 +49,15 @@ LOGS = {
 
 
 class TraceBenchmark(Benchmark):
-    """A trace under the options of `run`. Its `stages` are measured apart, by arrival time."""
+    """A trace under the options of `run`. Its `stages` are measured apart, by arrival time.
 
-    def __init__(self, trace, options, source, stages, stage_s=None):
-        self.experiment = experiment = resolve({"layout": "colocated"} | options)
+    With a `horizon_s`, only the requests that end by then are measured.
+    """
+
+    def __init__(self, trace, options, source, stages, stage_s=None, horizon_s=None, **labels):
+        experiment, self.horizon_s = resolve({"layout": "colocated"} | options), horizon_s
+        engine = experiment.engine.of_release(labels.get("engine_version", ""))
+        self.experiment = experiment = changed(experiment, engine=engine)
         (self.layout,) = experiment.layouts
         traffic = read_traffic(trace, experiment.load, ignore_progress)
         self.workload = traffic.workload(experiment.target, [experiment.router])
@@ -54,11 +75,18 @@ class TraceBenchmark(Benchmark):
             gpu=self.gpu.name.upper(),
             engine=self.decode.options.engine,
             replicas=self.layout.prefill,
+            mode="disagg" if self.layout.decode else "colocated",
             load="trace",
             isl=float(traffic.trace.input_tokens.mean()),
             osl=float(traffic.trace.output_tokens.mean()),
         )
+        self.row = replace(self.row, **labels)
         self.rows = [replace(self.row, **stage) for stage in stages]
+
+    def measured(self, outcome):
+        if self.horizon_s is None:
+            return self.spans
+        return [np.flatnonzero(outcome.finish <= self.horizon_s * TICKS_PER_S)]
 
 
 def checked_benchmarks(rows):
@@ -78,9 +106,21 @@ def new_rows(measurements):
         return checked_benchmarks(read_inputs([f"{name}.csv" for name in TABLES]).rows)
 
 
+@cache
+def newer_rows(measurements):
+    folder = measurements / "newer"
+    found = read_inputs([folder / "inferencex_glm_qwen.csv", folder / "dstack_pd_ratio.csv"]).rows
+    found = [replace(row, model=NEWER_MODELS.get(row.model, row.model)) for row in found]
+    with (folder / "inferencex_mtp.csv").open(newline="") as file:
+        for row in csv.DictReader(file):
+            row |= MTP_RUNS | {"weight_dtype": row["dtype"], "gpu": row["gpu"].upper()}
+            found.append(convert(row, Measurement, strict=False))
+    return checked_benchmarks([replace(row, gpu=row.gpu.upper()) for row in found])
+
+
 def rows(measurements):
     """All but the routing ladder."""
-    found = old_rows(measurements) + new_rows(measurements)
+    found = old_rows(measurements) + new_rows(measurements) + newer_rows(measurements)
     return [each for each in found if each.row.load != "poisson"]
 
 
@@ -98,16 +138,52 @@ def agent_options(folder, engine):
 
 
 @cache
-def agent_runs(measurements):
+def kimi_runs(measurements):
     found = []
     for engine in ("sglang", "vllm"):
         for load in AGENT_LOADS:
             folder = measurements / "agentic_kimi" / f"c{load}"
             options, observed = agent_options(folder, engine)
             stage = {name: observed[name] for name in ("ttft_mean_ms", "tpot_mean_ms")}
-            stages = [stage | {"id": f"{engine}, {load} clients"}]
-            found.append(TraceBenchmark(folder / "trace.jsonl.gz", options, "agentic_kimi", stages))
+            trace, labels = folder / "trace.jsonl.gz", {"id": engine, "concurrency": load}
+            found.append(TraceBenchmark(trace, options, "agentic_kimi", [stage], **labels))
     return found
+
+
+@cache
+def agent_runs(measurements):
+    """The rows of one deployment have the same `source` and `id`."""
+    found = list(kimi_runs(measurements))
+    with chdir(measurements / "agents"), open("runs.csv", newline="") as file:
+        for row in csv.DictReader(file):
+            options = _keywords(row["options"])
+            stage = {name: float(row[name]) for name in METRICS if row.get(name)}
+            if row["output_tok_s"]:
+                stage["out_tok_s_per_gpu"] = float(row["output_tok_s"]) / options["gpus"]
+            run = TraceBenchmark(
+                row["trace"],
+                options,
+                row["set"],
+                [stage],
+                horizon_s=float(row["horizon_s"]) if row["horizon_s"] else None,
+                id=row["deployment"],
+                model=AGENT_MODELS[row["set"]],
+                engine_version=row["engine_version"],
+                concurrency=int(row["clients"]),
+            )
+            found.append(run)
+    return found
+
+
+def _keywords(command):
+    keywords = {}
+    for word, after in pairwise([*shlex.split(command), "--"]):
+        if word.startswith("--"):
+            value = True if after.startswith("--") else after
+            with suppress(ValueError, TypeError):
+                value = json.loads(value)
+            keywords[word[2:].replace("-", "_")] = value
+    return keywords
 
 
 @cache

@@ -5,10 +5,12 @@
 Run the two fits first. Stores the errors that reports state, and draws docs/accuracy.png.
 """
 
+import math
 import sys
 from collections import defaultdict
 from pathlib import Path
 
+import capacity
 import numpy as np
 import public
 from held_out import (
@@ -37,6 +39,7 @@ from kvreplay.report.charts.validation import validation_plot
 
 SATURATED_TTFT_MS = 5000
 LEAST_POINTS = 6  # of a deployment, so that as many are scored as are calibrated on
+ONE_RUN_SAMPLE = 12  # of the series without reuse, one in so many is scored
 TTFT_PARTS = {
     "kernel launches": LAUNCH_FIELDS,
     "front end": ("front_end_s", "front_end_token_s"),
@@ -64,10 +67,16 @@ def errors_of(points, benchmarks, basis):
 def reuse_errors(measurements, cost_of, method):
     runs = public.reuse_runs(measurements)
     points = validation("", runs, cost_of).points
-    ttft, tpot = pick(points, TTFT), pick(points, TPOT)
-    print("with reuse: TPOT", cell(tpot), "TTFT", cell(ttft))
-    basis = f"{len(tpot)} public measurements with prefix reuse{method}"
-    return ReuseErrors(basis=basis, ttft=median(ttft), tpot=median(tpot))
+    ttft, tpot = (pick(points, metric, layout="colocated") for metric in (TTFT, TPOT))
+    split = [pick(points, metric, layout="pd") for metric in (TPOT, TTFT)]
+    print("with reuse: TPOT", cell(tpot), "TTFT", cell(ttft), "under PD", *map(cell, split))
+    return ReuseErrors(
+        basis=f"{len(pick(points, TPOT))} public measurements with prefix reuse{method}",
+        ttft=median(ttft),
+        tpot=median(tpot),
+        pd=tuple(map(median, split)),
+        stretch=capacity.describe("agents", capacity.series_of(points)),
+    )
 
 
 def headline(measurements, name, cost_of, key=None, method=""):
@@ -85,7 +94,13 @@ def headline(measurements, name, cost_of, key=None, method=""):
     if key:
         measured = rows + public.reuse_runs(measurements)
         basis = f"{len(rows):,} public benchmarks without prefix reuse{method}"
-        save_errors(key, replace(errors_of(result.points, measured, basis), reuse=reuse))
+        series = capacity.series_of(result.points)
+        whole, split = (
+            capacity.describe(layout, [each for each in series if each.rows[0].layout == layout])
+            for layout in ("colocated", "pd")
+        )
+        errors = errors_of(result.points, measured, basis)
+        save_errors(key, replace(errors, reuse=reuse, stretch=whole, pd_stretch=split))
     return result
 
 
@@ -162,8 +177,48 @@ def three_points(measurements):
     for metric in (TPOT, TTFT):
         print(metric, "before", cell(pick(before, metric)), "after", cell(pick(after, metric)))
     basis = f"other loads of {len(splits)} public deployments, each calibrated on three points"
-    reuse = reuse_errors(measurements, without_model, ", before calibrating")
-    save_errors("three-points", replace(errors_of(after, scored, basis), reuse=reuse))
+    save_errors("three-points", errors_of(after, scored, basis))
+
+
+def one_run(measurements):
+    """Calibrate on the middle load of each series of agents, and of some others; score the rest."""
+    groups = defaultdict(dict)
+    for each in public.agent_runs(measurements) + public.old_rows(measurements):
+        if capacity.is_in_series(row := each.rows[0]):
+            groups[capacity.series_key(row)].setdefault(row.concurrency, each)
+    series = [
+        [loads[n] for n in sorted(loads)]
+        for loads in groups.values()
+        if len(loads) >= capacity.LEAST_LOADS
+    ]
+    agents = [each for each in series if each[0].row.source in public.AGENT_SOURCES]
+    series = agents + series[len(agents) :: ONE_RUN_SAMPLE]
+
+    def after(runs):
+        given = runs[len(runs) // 2]
+        profile = fit_profile([given], without_model(given))
+        return predicted(runs, lambda _: profile)
+
+    fits, others, errors, misses = mapped(after, series), [], [], []
+    for runs, points in zip(series, fits, strict=True):
+        given = runs[len(runs) // 2]
+        errors.append(capacity.series_of(points)[0].error(without=given.row.concurrency))
+        others += [point for point in points if point.row != given.rows[0]]
+        misses += [
+            abs(math.log1p(point.error)) / (1 + run.load.doublings_from(given.load))
+            for run, point in zip(runs, pick(points, TPOT), strict=True)
+            if run is not given
+        ]
+    print(f"\n## one run: {len(series)} series\n")
+    print("TPOT", cell(pick(others, TPOT)), "TTFT", cell(pick(others, TTFT)))
+    for name, own in (("agents", errors[: len(agents)]), ("others", errors[len(agents) :])):
+        print(f"capacity, {name}: {np.median(np.abs(own)):.0%}, bias {np.median(own):+.0%}")
+    widening = round(float(np.quantile(misses, 1 - 2 * capacity.OUTSIDE)), 3)
+    stretch = round(math.exp(-widening), 3), round(math.exp(widening), 3)
+    print(f"stretch {stretch}, and as much again for each doubling")
+    basis = f"other loads of {len(series)} public deployments, each calibrated on one run"
+    found = errors_of(others, [run for runs in series for run in runs], basis)
+    save_errors("one-run", replace(found, stretch=stretch, widening=widening))
 
 
 def _split(loads):
@@ -191,7 +246,8 @@ def ladder(measurements):
 
 
 SECTIONS = {
-    f.__name__: f for f in (targets, models, three_points, ladder, gpus, datasheet, assumptions)
+    f.__name__: f
+    for f in (targets, models, one_run, three_points, ladder, gpus, datasheet, assumptions)
 }
 
 if __name__ == "__main__":

@@ -26,12 +26,23 @@ def save(calibration):
 
 
 def with_values(calibration, values):
-    """`values` are the engine's fields, the calibration's own, and `ENGINE_latency`."""
+    """`values` are fields of the engine or the calibration, or as in `sglang_launch`."""
     engine = {k: v for k, v in values.items() if k in Overheads.__struct_fields__}
     own = {k: v for k, v in values.items() if k in Calibration.__struct_fields__}
-    by_engine = {e: values[f"{e}_latency"] for e in ENGINES if f"{e}_latency" in values}
-    overheads = Overheads(graph_tokens=VLLM_GRAPH_TOKENS, **engine)
-    return msgspec.structs.replace(calibration, engine=overheads, engine_latency=by_engine, **own)
+    for kind in ("latency", "launch"):
+        own[f"engine_{kind}"] = {
+            e: values[f"{e}_{kind}"] for e in ENGINES if f"{e}_{kind}" in values
+        }
+    overheads = Overheads(graph_tokens=VLLM_GRAPH_TOKENS, schedules_ahead=True, **engine)
+    return msgspec.structs.replace(calibration, engine=overheads, **own)
+
+
+def values_of(calibration):
+    """Among others, those that `with_values` takes."""
+    values = msgspec.structs.asdict(calibration) | msgspec.structs.asdict(calibration.engine)
+    for kind in ("latency", "launch"):
+        values |= {f"{engine}_{kind}": v for engine, v in values[f"engine_{kind}"].items()}
+    return values
 
 
 def save_folds(folds):

@@ -75,21 +75,20 @@ def test_the_error_is_that_of_like_traffic():
         tpot=0.1,
         tpot_p90=0.3,
         pd=(0.15, 0.4),
-        reuse=ReuseErrors(basis="agent runs", ttft=0.5, tpot=0.05),
+        reuse=ReuseErrors(basis="agent runs", ttft=0.5, tpot=0.05, pd=(0.25, 0.6)),
         max_context_tokens=1,
         max_batch=1,
     )
     found = Accuracy("It is", errors, 1, ())
     cases = [(reuse, pd) for reuse in (False, True) for pd in (False, True)]
     margins = [tuple(found.margin(*case)) for case in cases]
-    assert margins == [(0.2, 0.1), (0.4, 0.15), (0.5, 0.05), (0.5, 0.15)]
+    assert margins == [(0.2, 0.1), (0.4, 0.15), (0.5, 0.05), (0.6, 0.25)]
     start = "It is off by a median of "
     assert [found.statement_for(reuse, not pd, pd).removeprefix(start) for reuse, pd in cases] == [
         "10% in TPOT and 20% in TTFT, on rows.",
         "15% in TPOT and 40% in TTFT under PD, on rows.",
         "5% in TPOT and 50% in TTFT, on agent runs.",
-        "5% in TPOT and 50% in TTFT, on agent runs; under PD, measured only without reuse, by "
-        "15% in TPOT and 40% in TTFT.",
+        "25% in TPOT and 60% in TTFT under PD, on agent runs.",
     ]
 
 
@@ -110,13 +109,13 @@ def test_a_run_outside_the_validated_range_is_warned_of():
     assert "a context of 900,000 tokens" in str(accuracy().notices(900_000, 256)[0])
     assert "a batch of 50,000" in str(accuracy().notices(1000, 50_000)[0])
     assert "context parallelism" in str(accuracy(cp=2).notices(1000, 1)[0])
-    assert "sparse attention" in str(accuracy(model="glm-5").notices(1000, 1)[0])
+    assert "KDA layers" in str(accuracy(model="kimi-linear-48b-a3b").notices(1000, 1)[0])
 
 
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"version": 3}, "version 3"),
+        ({"version": 4}, "version 4"),
         ({"gpu": "h20", "engine": {"step_s": -1}}, "step_s"),
         ({"gpu": "h20", "engine": {}, "kernels": {"gemm": {}}}, "'gemm'"),
         ({"format": "kvreplay-probe"}, "not a valid profile"),

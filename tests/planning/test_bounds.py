@@ -6,12 +6,12 @@ import pytest
 
 import kvreplay
 from kvreplay.config.slo import Slo
+from kvreplay.evaluate.stretch import scaled
 from kvreplay.experiment.layouts import Layout
 from kvreplay.experiment.resolve import Draft
 from kvreplay.experiment.scenario import Scenario
 from kvreplay.experiment.traffic import Traffic
 from kvreplay.search.plan.bounds import Bound
-from kvreplay.search.plan.scaling import Factors, scaled
 from kvreplay.serving.simulate import simulate
 from kvreplay.serving.spec import Watch
 from planning.small_traces import LLAMA, chat_file
@@ -84,7 +84,7 @@ def test_scaling_multiplies_a_lone_requests_ttft_and_tpot(tmp_path):
     traffic, spec, target = prepare(path, Layout(1), **options)
     plain, slow = (
         simulate(traffic.workload(target, [spec.router]), scaled(spec, factors), Watch(Slo(1, 1)))
-        for factors in (Factors(1, 1), Factors(1.5, 3))
+        for factors in (1, 3)
     )
     ttft = [run.first_token - run.arrival for run in (plain, slow)]
     decode = [run.finish - run.first_token for run in (plain, slow)]

@@ -103,8 +103,8 @@ def cluster(case, engine):
     time = terms(case.step_ms / 1000, case.token_ms / 1000, largest=case.max_batch_tokens)
     zeros = np.zeros_like(time.tokens)
     time = time._replace(
-        decode=DecodeTerms(time.tokens, zeros, zeros),
-        beside_prefill=DecodeTerms(zeros, zeros, zeros),
+        decode=DecodeTerms(time.tokens, zeros, zeros, zeros),
+        beside_prefill=DecodeTerms(zeros, zeros, zeros, zeros),
     )
     replica = replicas(
         table=plain_table(time=time, excess=time),

@@ -36,15 +36,15 @@ def ints(values):
     return np.array(values, dtype=np.int64)
 
 
-def terms(step=0.0, token=0.0, context=0.0, local=0.0, largest=0):
+def terms(step=0.0, token=0.0, context=0.0, local=0.0, largest=0, longest=0.0):
     """A step takes `step`, `token` for each prefill token, and so much for each key read."""
     count = np.arange(max(largest, MOST_RANKS * LARGEST_BATCH) + 1.0)
     flat = np.ones_like(count)
     return StepTerms(
-        decode=DecodeTerms(step * flat, context * flat, local * flat),
+        decode=DecodeTerms(step * flat, context * flat, local * flat, longest * count),
         tokens=step + token * count,
         sampled=0 * flat,
-        beside_prefill=DecodeTerms(-token * count, context * flat, local * flat),
+        beside_prefill=DecodeTerms(-token * count, context * flat, local * flat, longest * count),
         full=AttentionTerms(context / 4, context, context / 2, context / 8),
         local=AttentionTerms(local / 4, local, local / 2),
     )
@@ -83,7 +83,13 @@ def random_table(rng):
     drift = rng.choice([-1, 1])
     pooled = terms(token=1e-3), terms(2e-3, 1e-4), terms(token=2e-3), terms(6e-3, 1e-3)
     return plain_table(
-        time=terms(0.01 * rng.random(), 0.001 * rng.random(), 3e-5 * rng.random(), local),
+        time=terms(
+            0.01 * rng.random(),
+            0.001 * rng.random(),
+            3e-5 * rng.random(),
+            local,
+            longest=rng.choice([0.0, 2e-6]),
+        ),
         excess=terms(-0.01 * drift, 0.001 * drift, 1e-4 * drift, local),
         window=window,
         chunked=rng.random() < 0.5,
@@ -95,6 +101,7 @@ def random_table(rng):
         arrival_steps=rng.choice([0.0, 1.5]),
         hand_over_steps=rng.choice([0.0, 2.5]),
         graph_tokens=rng.choice([0, 6]),
+        graph_floor_s=rng.choice([0.0, 0.013]),
         causal=rng.random() < 0.8,
         data_parallel=rng.choice([None, DataParallel(2, *(each.tokens for each in pooled))]),
     )
@@ -151,7 +158,7 @@ def random_scenario(rng):
         for shared in sharing
     )
     tiers = tuple(tier._replace(is_host=rng.random() < 0.5) for tier in tiers)
-    table = random_table(rng)
+    table, scheduler = random_table(rng), rng.choice([*SCHEDULERS, "vllm"])
 
     hybrid = random_hybrid(rng, size, 0) if not is_partial and rng.random() < 0.4 else None
 
@@ -175,6 +182,7 @@ def random_scenario(rng):
             ranks=rng.choice([1, 1, 2, MOST_RANKS]),
             recv_interval=rng.choice([1, 1, 2, 7]),
             schedules_ahead=rng.random() < 0.4,
+            chunks_prefills=rng.random() < 0.85 or scheduler != "vllm",
         )
 
     policies = ["lru", "lru", "lru", "fifo", "lfu", "s3fifo", "radix", "radix-fifo", "radix-lfu"]
@@ -183,7 +191,7 @@ def random_scenario(rng):
         rng.choice(policies),
         rng.choice([*ROUTER_OPTIONS, *TUNED_ROUTERS, "kv-aware", "kv-aware", "llm-d"]),
         rng.choice([*QUEUES, "fcfs"]),
-        rng.choice([*SCHEDULERS, "vllm"]),
+        scheduler,
         ttl_s=rng.choice([0.0, 0.0, 0.0, 0.2]),
         local_prefill=rng.choice([0, 0, -1, 6]),
         overlap_layers=rng.choice([1, 8]),

@@ -1,21 +1,33 @@
 """What a report says about how far its latencies can be trusted."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from kvreplay.cost.calibration import shipped
-from kvreplay.cost.catalogue.layers import CompressedAttention, DeltaNet, Kda, Mamba, Mamba2
+from kvreplay.cost.catalogue.layers import Kda, Mamba, Mamba2
 from kvreplay.cost.deployment import Deployment
-from kvreplay.cost.profile import Errors, Profile
+from kvreplay.cost.profile import Errors, Load, Profile, ReuseErrors
 from kvreplay.cost.weights import layer_matrices
 from kvreplay.words.notices import Notice, notice
 
-_UNTIMED: dict[type | tuple[type, ...], str] = {
-    CompressedAttention: "compressed attention",
-    DeltaNet: "Gated DeltaNet layers",
-    Kda: "KDA layers",
-    (Mamba, Mamba2): "Mamba layers",
-}
+# Assumptions: how much wider a stretch's log is for each thing that was never measured, and for
+# each doubling past the longest context or the largest batch; and the most that it is multiplied.
+_WIDER_EACH, _WIDEST = 0.25, 2.5
+_UNTIMED: dict[type | tuple[type, ...], str] = {Kda: "KDA layers", (Mamba, Mamba2): "Mamba layers"}
+
+
+class Stretch(NamedTuple):
+    """Real times, as multiples of the predicted ones, at the ends of what is likely."""
+
+    fast: float
+    slow: float
+
+    def __or__(self, other: "Stretch") -> "Stretch":
+        return Stretch(min(self.fast, other.fast), max(self.slow, other.slow))
+
+    def widened(self, power: float = 1.0, by: float = 0.0) -> "Stretch":
+        return Stretch(self.fast**power / math.exp(by), self.slow**power * math.exp(by))
 
 
 class Margin(NamedTuple):
@@ -39,27 +51,39 @@ class Accuracy:
     untested: tuple[str, ...]  # what this deployment has that no measurement had
 
     def margin(self, reuse: bool, pd: bool) -> Margin:
-        """The error on like traffic. PD was never measured with reuse, so it takes the larger."""
+        """The error on like traffic."""
+        like = self._like(reuse)
+        return Margin(*like.pd[::-1]) if pd and like.pd else Margin(like.ttft, like.tpot)
+
+    def stretch(self, reuse: bool, load: Load) -> Stretch:
+        """On like traffic, and wider for a load that is unlike any that was measured."""
         errors = self.errors
-        like = errors.reuse if reuse and errors.reuse else errors
-        colocated = Margin(like.ttft, like.tpot)
-        if not (pd and errors.pd):
-            return colocated
-        split = Margin(ttft=errors.pd[1], tpot=errors.pd[0])
-        return split if like is errors else split | colocated
+        if errors.loads and errors.stretch and not self.untested:
+            doublings = min(map(load.doublings_from, errors.loads))
+            return Stretch(*errors.stretch).widened(by=errors.widening * doublings)
+        if errors.loads or not errors.stretch:  # it says nothing of this deployment
+            errors = shipped().errors["new-gpu"]
+        own = errors.reuse.stretch if reuse and errors.reuse else errors.stretch
+        split = errors.pd_stretch if load.pd else own
+        assert own
+        assert split
+        stretch = Stretch(*own) | Stretch(*split) if reuse else Stretch(*split)
+        ratios = load.context / errors.max_context_tokens, load.batch / errors.max_batch
+        beyond = len(self.untested) + sum(max(0.0, math.log2(ratio)) for ratio in ratios)
+        return stretch.widened(power=min(_WIDEST, 1 + _WIDER_EACH * beyond))
 
     def statement_for(self, reuse: bool, colocated: bool, pd: bool) -> str:
         """One sentence, for traffic with or without reuse on these kinds of layout."""
-        errors, start = self.errors, f"{self.subject} off by a median of"
-        own, split = self.margin(reuse, False), self.margin(False, True)
-        pd = pd and errors.pd is not None
-        if reuse and errors.reuse:
-            under_pd = f"; under PD, measured only without reuse, by {split}" if pd else ""
-            return f"{start} {own}, on {errors.reuse.basis}{under_pd}."
+        like, start = self._like(reuse), f"{self.subject} off by a median of"
+        own, split = self.margin(reuse, False), self.margin(reuse, True)
+        pd = pd and like.pd is not None
         if pd and not colocated:
-            return f"{start} {split} under PD, on {errors.basis}."
+            return f"{start} {split} under PD, on {like.basis}."
         under_pd = f" (under PD, {split.tpot:.0%} and {split.ttft:.0%})" if pd else ""
-        return f"{start} {own}{under_pd}, on {errors.basis}."
+        return f"{start} {own}{under_pd}, on {like.basis}."
+
+    def _like(self, reuse: bool) -> Errors | ReuseErrors:
+        return self.errors.reuse if reuse and self.errors.reuse else self.errors
 
     def notices(self, max_context_tokens: int, max_batch: int) -> list[Notice]:
         """For a run that reached this context, and so many sequences on a replica at once."""
@@ -95,12 +119,10 @@ def _untested(deployment: Deployment, profile: Profile | None) -> list[str]:
     measured = profile.models if profile else ()
     features = {
         "context parallelism": sharding.cp > 1,
-        "speculative decoding": deployment.options.draft_tokens > 0,
     }
     mixers, gpu = model.mixers, deployment.gpu
     dense_dtypes = {matrix.dtype for matrix in layer_matrices(model)} - {"bf16", "fp16"}
     of_the_model = {
-        "sparse attention": any(kind.indexer for kind in model.attention),
         "chunked attention": model.window[1],
         **{name: any(isinstance(m, kind) for m in mixers) for kind, name in _UNTIMED.items()},
         "4-bit KV": sharding.kv_dtype not in ("bf16", "fp16", "fp8"),

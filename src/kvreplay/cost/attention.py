@@ -7,7 +7,7 @@ import numpy as np
 from kvreplay.arrays import Floats
 from kvreplay.cost.catalogue.layers import AnyAttention, Attention, LatentAttention
 from kvreplay.cost.dtypes import Dtype
-from kvreplay.cost.kv import KvStream, kv_streams
+from kvreplay.cost.kv import KvStream, Reach, kv_streams
 from kvreplay.cost.profile import KernelName
 from kvreplay.cost.sharding import Sharding
 from kvreplay.cost.table import AttentionTerms
@@ -15,6 +15,7 @@ from kvreplay.cost.timing import (
     ACTIVATION_BYTES,
     PARTIAL_BYTES,
     KernelTimes,
+    Size,
     decode_kernel,
     prefill_kernel,
 )
@@ -22,6 +23,22 @@ from kvreplay.cost.work import Parts, Phase, PrefillAttention, bytes_only, secon
 
 # On these, vLLM 0.35.0 and SGLang 1.0.1 quantize the queries too, and multiply in FP8.
 FP8_ATTENTION_FAMILIES = ("hopper", "blackwell")
+# Blackwell's kernel for few heads of MLA runs 16 at a time, and each of those tiles reads all the
+# KV. The SMs take this share of the time that HBM needs for it. Each sequence of the graph gets as
+# many of them, so they wait for the longest.
+_LATENT_TILE_HEADS, _LATENT_TILE_SHARE, _BLACKWELL_SMS = 16, 0.75, 148
+_WIDE_TILE_HEADS = 64  # from here, one tile has them all. Sparse kernels have no narrower one.
+_OWN_KERNELS: dict[str, tuple[KernelName, KernelName]] = {
+    "sparse": ("sparse_prefill_attention", "sparse_decode_attention"),
+    "compressed": ("compressed_prefill_attention", "compressed_decode_attention"),
+    "indexer": ("indexer_prefill_attention", "indexer_decode_attention"),
+}
+
+
+def latent_tile_reads(family: str | None, heads: Size) -> Floats:
+    """A decode's least time in the SMs, as a multiple of its time to read the latents."""
+    is_tiled = (family == "blackwell") & (heads < _WIDE_TILE_HEADS)
+    return np.where(is_tiled, np.ceil(heads / _LATENT_TILE_HEADS) * _LATENT_TILE_SHARE, 0.0)
 
 
 class AttentionCosts:
@@ -37,20 +54,25 @@ class AttentionCosts:
 
     def prefill_overhead(self, rows: Floats) -> Parts:
         """What does not grow with the pairs: the calls, and passes over each token's heads."""
-        stream, ranks = self.streams[0], self.sharding.attention_tp
+        stream = next(each for each in self.streams if each.kind != "indexer")
+        ranks = self.sharding.attention_tp
         kernel = self.timing.kernel(self._kernel(stream, decoding=False))
         values = sum(n * _head_values(kind, ranks) for kind, n in self.model.attention.items())
         token_s = kernel.activation_passes * self.timing.memory_s(values * ACTIVATION_BYTES)
-        calls = sum(each.layers for each in self.streams)
-        return [(stream.name, seconds_only(rows * token_s + calls * kernel.latency_s))]
+        calls_s = sum(each.layers * self._latency_s(each, decoding=False) for each in self.streams)
+        return [(stream.name, seconds_only(rows * token_s + calls_s))]
 
     def decode_attention(self, decodes: Floats, each: int) -> list[Phase]:
         return [self._decode(stream, decodes, each) for stream in self.streams]
 
+    def longest_s(self, decodes: Floats, each: int) -> Floats:
+        waits = (self._wait_s(stream, decodes, each) for stream in self.streams)
+        return sum(waits, np.zeros_like(decodes)) / self.sharding.cp
+
     def decode_extras(self, decodes: Floats, each: int) -> Parts:
         sharding, tokens, parts = self.sharding, decodes * each, []
         for stream in self.streams:
-            latency_s = self.timing.kernel(self._kernel(stream, decoding=True)).latency_s
+            latency_s = self._latency_s(stream, decoding=True)
             written = self._rank_written_bytes(stream)
             write_s = self._read_s(stream, each * written / sharding.cp)
             moved = tokens * (written * sharding.attention_tp)
@@ -62,10 +84,6 @@ class AttentionCosts:
             parts.append(("context merge", seconds_only(self._merge_s(tokens))))
         return parts
 
-    def state_seconds(self, rank_bytes: float) -> float:
-        """No recurrent kernel was timed, so a state is taken to move as fast as KV does."""
-        return self._read_s(self.streams[0], rank_bytes)
-
     def _dtype(self, stream: KvStream, decoding: bool) -> Dtype:
         """What it multiplies in. Expanded latents have 16 bits."""
         is_supported = stream.kind == "indexer" or self.timing.gpu.family in FP8_ATTENTION_FAMILIES
@@ -75,6 +93,8 @@ class AttentionCosts:
 
     def _kernel(self, stream: KvStream, decoding: bool) -> KernelName:
         dtype = self._dtype(stream, decoding)
+        if stream.kind in _OWN_KERNELS:
+            return _OWN_KERNELS[stream.kind][decoding]
         if not decoding:
             return prefill_kernel(dtype)
         is_latent = stream.kind != "heads"
@@ -82,9 +102,28 @@ class AttentionCosts:
 
     def _flop_s(self, stream: KvStream, decoding: bool) -> float:
         """On the busiest rank. An indexer runs whole on each."""
-        ranks = 1 if stream.kind == "indexer" else self.sharding.attention_tp
+        ranks: float = 1 if stream.kind == "indexer" else self.sharding.attention_tp
+        if stream.kind in ("sparse", "compressed") and self.timing.profile:
+            ranks = min(ranks, stream.heads / _WIDE_TILE_HEADS)
         name, dtype = self._kernel(stream, decoding), self._dtype(stream, decoding)
         return self.timing.attention_s(name, 1 / ranks, dtype)
+
+    def _latency_s(self, stream: KvStream, decoding: bool) -> float:
+        return self.timing.kernel(self._kernel(stream, decoding)).latency_s
+
+    def _tiles_s(self, stream: KvStream, each: int) -> float:
+        """The SMs' time for an entry of KV."""
+        if stream.kind != "latent" or stream.reach != Reach() or self.timing.profile is None:
+            return 0.0
+        heads = each * stream.heads / self.sharding.attention_tp
+        reads = float(latent_tile_reads(self.timing.gpu.family, heads))
+        return reads * self._read_s(stream, self._rank_entry_bytes(stream))
+
+    def _wait_s(self, stream: KvStream, decodes: Floats, each: int) -> Floats:
+        """For each token of the longest context. A tile has at least one SM."""
+        tiles = math.ceil(each * stream.heads / self.sharding.attention_tp / _LATENT_TILE_HEADS)
+        sequences = self.timing.padded(self.sharding.busiest(decodes))
+        return np.minimum(sequences, _BLACKWELL_SMS / tiles) * self._tiles_s(stream, each)
 
     def _read_s(self, stream: KvStream, rank_bytes: float) -> float:
         kernel = self.timing.kernel(self._kernel(stream, decoding=True))
@@ -141,10 +180,13 @@ class AttentionCosts:
             if stream.kind == "heads":
                 # A row takes two FLOPs for each two bytes; FP8 has twice the values and the peak.
                 roof_s = max(roof_s, self.timing.compute_s(profile.attention_tile_rows * read))
+        busiest = sharding.busiest(decodes)
+        waited_s = self._wait_s(stream, decodes, each) / self.timing.padded(busiest)
+        entry_s = np.maximum(0, max(roof_s, self._tiles_s(stream, each)) - waited_s)
         return Phase(
             np.full_like(decodes, flops),
             np.full_like(decodes, read * sharding.attention_tp),
-            sharding.busiest(decodes) / decodes * (roof_s / sharding.cp),
+            busiest / decodes * (entry_s / sharding.cp),
             np.full_like(decodes, flops * self.timing.bf16_share(self._dtype(stream, True))),
         )
 

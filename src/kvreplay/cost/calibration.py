@@ -38,11 +38,12 @@ class Calibration(msgspec.Struct, frozen=True, kw_only=True):
     bf16_flops_per_s: dict[str, float]  # the same
     engine: Overheads  # of vLLM, with an x86 host, on a GPU that reaches its power limit
     engine_latency: dict[str, float] = {}  # as in a profile
+    engine_launch: dict[str, float] = {}
     blackwell_latency: float = 1.0  # there a kernel can start before the last one has ended
     grace_launch: float = 1.0
     validated_gpus: tuple[str, ...] = ()  # those with end-to-end measurements
     fitted_sources: tuple[str, ...] = ()
-    errors: dict[str, Errors] = {}  # new-model, new-gpu, three-points, roofline, simple
+    errors: dict[str, Errors] = {}  # new-model, new-gpu, one-run, three-points, roofline, simple
 
     def profile(self, gpu: Gpu) -> Profile:
         engine = self._engine(gpu)
@@ -56,6 +57,7 @@ class Calibration(msgspec.Struct, frozen=True, kw_only=True):
             attention_tile_rows=TILE_ROWS if gpu.family == "hopper" else 0,
             engine=engine,
             engine_latency=self.engine_latency,
+            engine_launch=self.engine_launch,
             errors=self.errors.get("new-model" if gpu.name in self.validated_gpus else "new-gpu"),
         )
 

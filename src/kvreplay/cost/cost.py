@@ -6,6 +6,7 @@ from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import ArrayLike, NDArray
 
 from kvreplay.arrays import Bools, Floats, Ints
@@ -16,11 +17,11 @@ from kvreplay.cost.deployment import Deployment
 from kvreplay.cost.kv import Reach
 from kvreplay.cost.operators import OperatorSteps
 from kvreplay.cost.options import COST_KINDS
-from kvreplay.cost.profile import Overheads, Profile
+from kvreplay.cost.profile import Profile
 from kvreplay.cost.simple import SimpleSteps
 from kvreplay.cost.step_table import step_table
 from kvreplay.cost.table import StepTable
-from kvreplay.cost.timing import KernelTimes, launch_s
+from kvreplay.cost.timing import KernelTimes, eager_launch_s, launch_s
 from kvreplay.cost.work import (
     Operator,
     Parts,
@@ -57,18 +58,23 @@ class Cost:
             profile = named.run_by(deployment.engine)
         self.profile = profile
         self._kind = kind.lower() if kind.lower() in COST_KINDS else ""
-        self._engine = profile.engine if profile else Overheads()
+        timing = KernelTimes(
+            gpu, profile, deployment.gpu_link_bytes_per_s, deployment.engine.graph_sizes
+        )
+        self._engine = timing.engine
+        if each := deployment.engine.graph_tokens_per_seq:
+            most = each * deployment.rank_seqs * (options.draft_tokens + 1)
+            self._engine = replace(self._engine, graph_tokens=min(self._engine.graph_tokens, most))
         self._steps: Steps = SimpleSteps(sharding, gpu)
         self._ranks, draft = 1, None
         if self._kind != "simple":
-            timing = KernelTimes(gpu, profile, deployment.gpu_link_bytes_per_s)
             self._steps = OperatorSteps(sharding, timing, overlaps=not options.no_ep_overlap)
             self._ranks = sharding.attention_ranks
             if sharding.drafts:
                 of_draft = dataclasses.replace(sharding, model=sharding.draft_model, drafts=False)
                 draft = OperatorSteps(of_draft, timing, overlaps=False)
         speculation = options.draft_tokens, options.acceptance_rate
-        self._decoding = Decoding(self._steps, self._ranks, draft, *speculation)
+        self._decoding = Decoding(self._steps, self._ranks, timing.padded, draft, *speculation)
         self.tokens_per_step = self._decoding.tokens_per_step
 
     @cached_property
@@ -117,7 +123,7 @@ class Cost:
                 "a step needs at least 1 new token, 0 cached tokens and 1 sequence; "
                 f"got {new}, {cached} and {batch}"
             )
-        step = self._decode_step if new == 1 else self._prefill_step
+        step = self.decode_step if new == 1 else self.prefill_step
         sums: dict[str, Floats] = {}
         for name, part in step(*(np.array([float(n)]) for n in (new, cached, batch))):
             sums[name] = sums.get(name, 0) + np.concatenate(part)
@@ -144,16 +150,18 @@ class Cost:
     def _table(self) -> StepTable:
         return step_table(self.deployment, self._steps, self._decoding, self._engine)
 
-    def _decode_step(self, new: Floats, cached: Floats, batch: Floats) -> Parts:
+    def decode_step(self, new: Floats, cached: Floats, batch: Floats) -> Parts:
+        """As `operators`, of many steps at once."""
         decoding = self._decoding
         parts = [
             (name, scaled(read, batch * pairs_and_reads(new, cached, reach)[1]))
             for name, reach, read in decoding.reads(batch)
         ]
+        parts.append(("attention", seconds_only(decoding.longest_s(batch) * (cached + new))))
         parts += decoding.own(batch) + decoding.pooled(batch)
         return _at_least(parts, decoding.overlapped_s(batch), "all-to-all")
 
-    def _prefill_step(self, new: Floats, cached: Floats, batch: Floats) -> Parts:
+    def prefill_step(self, new: Floats, cached: Floats, batch: Floats) -> Parts:
         steps, parts, busiest = self._steps, [], np.ceil(batch / self._ranks)
         for kind, pairs, reads in self._counts(new, cached, cached + new):
             attention = Phase(
@@ -164,7 +172,7 @@ class Cost:
             )
             parts.append((kind.name, attention))
         parts += self._prefill_tokens(new * batch, new * busiest) + steps.sampled(batch, 1)
-        parts = _at_least(parts, steps.overlapped_s(new * busiest), "all-to-all")
+        parts = _at_least(parts, steps.overlapped_s(new * busiest, decoding=False), "all-to-all")
         return _at_least(parts, self._launch_s(new * busiest), "kernel launches")
 
     def _prefill_tokens(self, tokens: Floats, busiest: Floats) -> Parts:
@@ -246,13 +254,15 @@ class Cost:
 
     def _launch_s(self, tokens: Floats) -> Floats:
         """Outside a CUDA graph, a step takes at least as long as launching its kernels."""
-        least_s = launch_s(self.deployment.model, self._engine)
-        return np.where(tokens > self._engine.graph_tokens, least_s, 0.0)
+        model, engine = self.deployment.model, self._engine
+        in_graph_s = eager_launch_s(model, engine)
+        return np.where(tokens > engine.graph_tokens, launch_s(model, engine), in_graph_s)
 
     @cached_property
     def _lone_decode(self) -> tuple[Phase, list[tuple[str, Reach, Phase]]]:
         one, decoding = np.ones(1), self._decoding
-        return total_of(decoding.own(one) + decoding.pooled(one), one), decoding.reads(one)
+        reads = [*decoding.reads(one), ("", Reach(), seconds_only(decoding.longest_s(one)))]
+        return total_of(decoding.own(one) + decoding.pooled(one), one), reads
 
     def _decode(self, prompt: Floats, output: Floats) -> Phase:
         steps, (fixed, reads) = np.maximum(output - 1, 0), self._lone_decode

@@ -1,5 +1,7 @@
 """A step of decodes alone, by the token that it yields."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from kvreplay.arrays import Floats
@@ -15,9 +17,16 @@ class Decoding:
     """
 
     def __init__(
-        self, steps: Steps, ranks: int, draft: Steps | None, drafted: int, acceptance_rate: float
+        self,
+        steps: Steps,
+        ranks: int,
+        padded: Callable[[Floats], Floats],
+        draft: Steps | None,
+        drafted: int,
+        acceptance_rate: float,
     ) -> None:
-        self.ranks = ranks
+        """`padded` gives the sequences that a rank computes, from those that it has."""
+        self.ranks, self.padded = ranks, padded
         self.tokens_per_step = sum(acceptance_rate**position for position in range(drafted + 1))
         share = 1 / self.tokens_per_step
         # What runs, under what name, the tokens of a sequence in a pass, and its passes' share.
@@ -27,7 +36,7 @@ class Decoding:
 
     def own(self, decodes: Floats) -> Parts:
         """What the busiest rank does for its own sequences, but for reading their KV."""
-        busiest = np.ceil(decodes / self.ranks)
+        busiest = self.padded(np.ceil(decodes / self.ranks))
         return [
             (label or name, scaled(phase, share))
             for steps, label, each, share in self._passes
@@ -55,9 +64,15 @@ class Decoding:
             )
         ]
 
+    def longest_s(self, decodes: Floats) -> Floats:
+        """For each token of the longest context."""
+        passes = (steps.longest_s(decodes, each) * share for steps, _, each, share in self._passes)
+        return sum(passes, np.zeros_like(decodes))
+
     def overlapped_s(self, decodes: Floats) -> Floats:
         busiest = np.ceil(decodes / self.ranks)
         passes = (
-            steps.overlapped_s(busiest * each) * share for steps, _, each, share in self._passes
+            steps.overlapped_s(busiest * each, decoding=True) * share
+            for steps, _, each, share in self._passes
         )
         return sum(passes, np.zeros_like(decodes))

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from msgspec import structs
+
 from kvreplay.config.units import Size, parse_bandwidth, parse_size
 from kvreplay.cost.calibration import shipped
 from kvreplay.cost.catalogue.gpu import FAMILIES, Gpu
@@ -217,7 +219,12 @@ class Deployment:
 
     def _default_limits(self) -> tuple[int, int]:
         gpu = self.gpu
-        return self.engine.step_limits(gpu.name, gpu.memory_bytes, self.sharding.attention_ranks)
+        ranks, most = self.sharding.attention_ranks, self.engine.low_latency_tokens
+        tokens, seqs = self.engine.step_limits(gpu.name, gpu.memory_bytes, ranks)
+        if most and self.sharding.is_wide and self.pool != "prefill":
+            tokens = most * ranks
+            seqs = min(seqs, self.options.max_batch_tokens or tokens)
+        return tokens, seqs
 
     def _why_weights_overflow(self) -> str:
         weight_bytes, room_bytes = self.sharding.rank_weight_bytes, max(0, self.memory.room_bytes)
@@ -253,6 +260,8 @@ def deploy_on(
     model: Model, gpu: Gpu, options: HardwareOptions, max_gpus: int | None = None, pool: str = ""
 ) -> Deployment:
     """As `deploy`, with a model and a GPU already in hand."""
+    if options.max_model_len:
+        model = structs.replace(model, max_context_tokens=options.max_model_len)
     scales_latents = gpu.family not in _PLAIN_LATENT_FAMILIES
     sharding = Sharding(
         model=_in_dtype(model, options.dtype),

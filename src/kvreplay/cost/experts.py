@@ -6,9 +6,10 @@ import numpy as np
 
 from kvreplay.arrays import Floats
 from kvreplay.cost.catalogue.layers import Experts
+from kvreplay.cost.collectives import Links
 from kvreplay.cost.dtypes import activation_bytes, weight_bytes
 from kvreplay.cost.sharding import Sharding
-from kvreplay.cost.timing import ACTIVATION_BYTES, KernelTimes
+from kvreplay.cost.timing import ACTIVATION_BYTES, KernelTimes, Size
 from kvreplay.cost.weights import expert_inputs, expert_parameters
 from kvreplay.cost.work import Phase
 
@@ -40,6 +41,12 @@ def busiest_ranks_experts(slots: int, touched: Floats, ep: int) -> Floats:
     return np.minimum(mean + spread, math.ceil(slots / ep))
 
 
+def direct_exchange_s(links: Links, ranks: int, active: Size, *token_bytes: Floats) -> Floats:
+    """There and back, with a copy of each token for each of its `active` experts."""
+    seconds: Floats = np.sum([links.exchange_s(ranks, active * each) for each in token_bytes], 0)
+    return seconds
+
+
 class ExpertCosts:
     """Of `layers` layers that are alike."""
 
@@ -67,7 +74,7 @@ class ExpertCosts:
         flops = tokens * token_flops
         return Phase(flops, group_bytes * sharding.cp, seconds, flops * timing.bf16_share(dtype))
 
-    def exchange_s(self, rows: Floats) -> Floats:
+    def exchange_s(self, rows: Floats, decoding: bool) -> Floats:
         """A rank sends its `rows` tokens in the type that the experts multiply, and gets the
         results back in 16 bits.
         """
@@ -80,6 +87,10 @@ class ExpertCosts:
         returned = rows * (self.inputs * ACTIVATION_BYTES)
         near = min(tp, links.gpus_per_node)
         copies = ranks_reached * (near - 1) / tp, ranks_reached * (tp - near) / tp
+        if sharding.is_wide and decoding and self.timing.profile:
+            # DeepEP's low-latency kernels send it straight to each of its experts.
+            links = Links.of(gpu, self.timing.kernel("all_to_experts"))
+            return self.layers * direct_exchange_s(links, tp, self.experts.active, sent, returned)
         if sharding.is_wide:
             # It crosses the network once for each other node, which passes it on to its ranks.
             nodes = math.ceil(tp / near)

@@ -33,7 +33,7 @@ class KvStream(NamedTuple):
     """One sort of cached entry, in each of `layers` layers. FLOPs and bytes are one layer's."""
 
     name: str
-    kind: Literal["heads", "latent", "indexer"]
+    kind: Literal["heads", "latent", "sparse", "compressed", "indexer"]
     reach: Reach
     kept: Literal["context", "window", "elsewhere"]
     entry_bytes: float
@@ -42,6 +42,7 @@ class KvStream(NamedTuple):
     expand_flops: int = 0  # for each cached entry that a prefill chunk reads
     kv_heads: int = 1  # an entry cannot be split finer than one a rank
     is_fp8: bool = False  # and so can be multiplied at that peak
+    heads: int = 1  # of queries, where they all share one entry
     layers: int = 1
 
     @property
@@ -121,7 +122,7 @@ def _latent(mixer: LatentAttention, layout: KvLayout, name: str, reach: Reach) -
         entry_bytes = scaled_fp8_bytes(mixer.kv_rank) + mixer.rope_dim * kv_bytes("bf16")
     return KvStream(
         name=name,
-        kind="latent",
+        kind="sparse" if mixer.indexer else "latent",
         reach=reach,
         kept="window" if mixer.window else "context",
         entry_bytes=entry_bytes,
@@ -129,6 +130,7 @@ def _latent(mixer: LatentAttention, layout: KvLayout, name: str, reach: Reach) -
         decode_pair_flops=absorbed_flops,
         expand_flops=0 if mixer.indexer else 2 * mixer.kv_rank * expanded,
         is_fp8=layout.dtype == "fp8" and not is_scaled,
+        heads=mixer.heads,
     )
 
 
@@ -140,7 +142,16 @@ def _compressed(mixer: CompressedAttention, layout: KvLayout, reach: Reach) -> I
         plain = mixer.head_dim - mixer.rope_dim
         entry_bytes = plain + 8 * math.ceil(plain / 64 / 8) + mixer.rope_dim * kv_bytes("bf16")
     window = Reach(mixer.window)
-    stream = KvStream("window attention", "latent", window, "window", entry_bytes, flops, flops)
+    stream = KvStream(
+        "window attention",
+        "compressed",
+        window,
+        "window",
+        entry_bytes,
+        flops,
+        flops,
+        heads=mixer.heads,
+    )
     yield stream
     if mixer.ratio:
         name = "sparse attention" if mixer.indexer else "compressed attention"

@@ -11,6 +11,12 @@ from kvreplay.cost.timing import ACTIVATION_BYTES, KernelTimes
 from kvreplay.cost.weights import SHARED_EXPERTS, Matrix, layer_matrices, lm_head
 from kvreplay.cost.work import Parts, Phase, bytes_only, seconds_only, total_of
 
+# A scan runs along its sequence, one head to a block of threads, so fewer than this state's 16
+# heads take as long.
+_LEAST_SCANNED_VALUES = 16 * 128 * 128
+# Of what a perfect overlap would hide in a decode, from SGLang's published step on 72 H100s.
+_DECODE_OVERLAP = 0.54
+
 
 class OperatorSteps(AttentionCosts):
     """The `Steps` of every cost but the simple one. Without a profile, it is the roofline."""
@@ -28,9 +34,12 @@ class OperatorSteps(AttentionCosts):
         model, engine = self.model, self.timing.engine
         group, rows = self._of_group(tokens, decoding), self._of_group(busiest, decoding)
         parts = self._gemms(tokens, group, rows)
-        parts += [self._recurrence(kind, n, tokens, rows) for kind, n in model.recurrent.items()]
+        parts += [
+            self._recurrence(kind, n, tokens, rows, decoding) for kind, n in model.recurrent.items()
+        ]
+        parts += [self._mixing(*each, group, rows) for each in model.hyper_connections.items()]
         if self.sharding.tp > 1:
-            parts.append(self._collective(rows, parts))
+            parts.append(self._collective(rows, parts, decoding))
         if self.timing.profile:
             norm_bytes = model.depth * engine.norm_passes * model.hidden_size * ACTIVATION_BYTES
             small_s = rows * self.timing.memory_s(norm_bytes) + model.depth * engine.layer_s
@@ -46,15 +55,18 @@ class OperatorSteps(AttentionCosts):
             parts.append(("scheduling", seconds_only(step_s)))
         return parts
 
-    def overlapped_s(self, busiest: Floats) -> Floats:
-        return self._exchange_s(busiest) if self.runs_in_halves else np.zeros_like(busiest)
+    def overlapped_s(self, busiest: Floats, decoding: bool) -> Floats:
+        return (
+            self._exchange_s(busiest, decoding) if self.runs_in_halves else np.zeros_like(busiest)
+        )
 
     def sampled(self, sequences: Floats, each: int) -> Parts:
         sharding, tokens = self.sharding, sequences * each
         busiest = sharding.busiest(sequences)
         parts = [("LM head", self._gemm(lm_head(self.model), tokens, tokens, busiest * each))]
         if moved := 2 * self.model.state_bytes:  # read and written back
-            seconds = busiest * self.state_seconds(moved / sharding.attention_tp)
+            state_s = self.timing.memory_s(moved / sharding.attention_tp)
+            seconds = busiest * (state_s / self.timing.kernel("state_update").bandwidth)
             parts.append(
                 ("recurrent state", bytes_only(sequences * (moved * sharding.cp), seconds))
             )
@@ -91,7 +103,7 @@ class OperatorSteps(AttentionCosts):
         )
 
     def _recurrence(
-        self, kind: Recurrent, layers: int, tokens: Floats, rows: Floats
+        self, kind: Recurrent, layers: int, tokens: Floats, rows: Floats, decoding: bool
     ) -> tuple[str, Phase]:
         # Each updates its state and reads it by the query. The delta rule also reads it by the key.
         name, products = (
@@ -99,30 +111,46 @@ class OperatorSteps(AttentionCosts):
         )
         convolution = 2 * kind.conv_width * kind.conv_channels
         token_flops = layers * (products * 2 * kind.state_values + convolution)
-        # No such kernel was timed, so it is taken to do as well as attention does.
-        kernel, ranks = self.timing.kernel("prefill_attention"), self.sharding.attention_tp
+        # Mamba's scan has no timings, and is taken to do as well as Gated DeltaNet's.
+        scan = self.timing.kernel("kda_scan" if isinstance(kind, Kda) else "delta_scan")
+        kernel, ranks = (
+            self.timing.kernel("state_update") if decoding else scan,
+            self.sharding.attention_tp,
+        )
+        share = 1 / ranks
+        if self.timing.profile and not decoding:
+            share = max(share, _LEAST_SCANNED_VALUES / kind.state_values)
         token_bytes = layers * 2 * kind.conv_channels * ACTIVATION_BYTES
-        token_s = self.timing.compute_s(token_flops / ranks) / kernel.compute
+        token_s = self.timing.compute_s(token_flops * share) / kernel.compute
         token_s += kernel.activation_passes * self.timing.memory_s(token_bytes / ranks)
-        flops, seconds = tokens * token_flops, rows * token_s + layers * 2 * kernel.latency_s
+        flops, seconds = tokens * token_flops, rows * token_s + layers * kernel.latency_s
         return name, Phase(flops, np.zeros_like(tokens), seconds, flops)
 
-    def _collective(self, rows: Floats, beside: Parts) -> tuple[str, Phase]:
+    def _mixing(self, streams: int, calls: int, group: Floats, rows: Floats) -> tuple[str, Phase]:
+        """Every rank reads the residual streams and writes them back, around each block."""
+        kernel, sharding = self.timing.kernel("hyper_connections"), self.sharding
+        moved = calls * 2 * streams * self.model.hidden_size * ACTIVATION_BYTES
+        seconds = calls * kernel.latency_s + rows * (self.timing.memory_s(moved) / kernel.bandwidth)
+        ranks = sharding.attention_tp * sharding.cp
+        return "hyper-connections", bytes_only(group * (moved * ranks), seconds)
+
+    def _collective(self, rows: Floats, beside: Parts, decoding: bool) -> tuple[str, Phase]:
         sharding, model = self.sharding, self.model
         if not sharding.attention_dp:
             links = self.timing.links(reduces=True, ranks=sharding.tp)
             one_s = links.all_reduce_s(sharding.tp, rows * (model.hidden_size * ACTIVATION_BYTES))
             return "all-reduce", seconds_only(2 * model.depth * one_s)
-        seconds = self._exchange_s(rows)
+        seconds = self._exchange_s(rows, decoding)
         if self.overlaps:  # in vLLM 0.35.0 and SGLang 1.0.1, at any EP
             shared = [part for part in beside if part[0].startswith(SHARED_EXPERTS)]
             seconds = np.maximum(0, seconds - total_of(shared, rows).seconds)
         if self.runs_in_halves:
-            seconds = np.minimum(seconds, self._halving_s(rows))
+            hidden = _DECODE_OVERLAP if decoding and self.timing.profile else 1.0
+            seconds = seconds - hidden * np.maximum(0, seconds - self._halving_s(rows))
         return "all-to-all", seconds_only(seconds)
 
-    def _exchange_s(self, rows: Floats) -> Floats:
-        return sum((each.exchange_s(rows) for each in self.experts), np.zeros_like(rows))
+    def _exchange_s(self, rows: Floats, decoding: bool) -> Floats:
+        return sum((each.exchange_s(rows, decoding) for each in self.experts), np.zeros_like(rows))
 
     def _halving_s(self, rows: Floats) -> Floats:
         """What it adds to run a batch in halves, so that one computes while the other is sent."""

@@ -111,6 +111,10 @@ class HardwareOptions(Options, frozen=True, kw_only=True):
             "The most sequences in a replica's step. Default: the engine's.", per_pool=True
         ),
     ] = None
+    max_model_len: Annotated[
+        Annotated[int, Meta(ge=2, le=2**31)] | None,
+        Topic.ENGINE("The most tokens in a request, prompt and output. Default: the model's."),
+    ] = None
     max_num_batched_tokens: Annotated[
         StepTokens | None,
         Topic.ENGINE(

@@ -1,5 +1,6 @@
 """How far real kernels and engines fall short of the datasheet. Also the profile file's format."""
 
+import math
 from collections.abc import Iterable
 from typing import Annotated, Literal, TypeAlias
 
@@ -8,10 +9,10 @@ import numpy as np
 from msgspec import Meta
 from msgspec.structs import replace
 
-from kvreplay.arrays import Floats
+from kvreplay.arrays import Floats, Ints
 from kvreplay.engines.rules import EngineRules
 
-PROFILE_FILE_VERSION = 2
+PROFILE_FILE_VERSION = 3
 TILE_ROWS = 64  # of a tensor core
 
 # "unpacked" weights are narrower than the GPU can multiply. Collectives are named by their ranks.
@@ -31,6 +32,17 @@ KernelName: TypeAlias = Literal[
     "decode_attention_fp8",
     "latent_attention",
     "latent_attention_fp8",
+    "sparse_prefill_attention",
+    "sparse_decode_attention",
+    "compressed_prefill_attention",
+    "compressed_decode_attention",
+    "indexer_prefill_attention",
+    "indexer_decode_attention",
+    "delta_scan",
+    "kda_scan",
+    "state_update",
+    "hyper_connections",
+    "all_to_experts",
     "all_reduce_2",
     "all_reduce_4",
     "all_reduce_8",
@@ -119,14 +131,49 @@ class Overheads(_Values, frozen=True, kw_only=True):
     hand_over_token_s: Annotated[
         _Amount, Meta(description="What each prompt token adds to `hand_over_s`.")
     ] = 0.0
+    # Since version 3.
+    launch_eager_s: Annotated[
+        _Amount, Meta(description="An indexer, compressor or scan, which no prefill's graph holds.")
+    ] = 0.0
+    schedules_ahead: Annotated[
+        bool, Meta(description="Each step is planned while the one before it runs.")
+    ] = False
 
     def scaled(self, fields: Iterable[str], factor: float) -> "Overheads":
         return replace(self, **{field: getattr(self, field) * factor for field in fields})
 
 
 # What one cause moves together: the host's speed, and how closely small kernels follow each other.
-LAUNCH_FIELDS = ("launch_layer_s", "launch_moe_layer_s", "launch_mixer_s")
+LAUNCH_FIELDS = ("launch_layer_s", "launch_moe_layer_s", "launch_mixer_s", "launch_eager_s")
 LATENCY_FIELDS = ("latency_scale", "link_latency_scale", "layer_s", "step_s")
+
+
+_Stretch = Annotated[
+    tuple[_Scale, _Scale] | None,
+    Meta(description="Real times over predicted: 80% of the deployments lay between these."),
+]
+_Pair = Annotated[
+    tuple[float, float] | None, Meta(description="TPOT's and TTFT's medians under PD alone.")
+]
+
+
+class Load(_Values, frozen=True, kw_only=True):
+    """What a replica ran."""
+
+    context: Annotated[int, Meta(ge=1, description="The mean, half way through a reply.")]
+    batch: Annotated[int, Meta(ge=1, description="The most sequences on one attention rank.")]
+    gpus: Annotated[int, Meta(ge=1)]
+    pd: bool = False
+
+    @classmethod
+    def of(cls, prompts: Ints, outputs: Ints, batch: int, gpus: int, pd: bool) -> "Load":
+        context = round(float(prompts.mean() + outputs.mean() / 2))
+        return cls(context=max(1, context), batch=max(1, batch), gpus=gpus, pd=pd)
+
+    def doublings_from(self, other: "Load") -> float:
+        """Going from one kind of layout to the other counts as one."""
+        ratios = self.context / other.context, self.batch / other.batch, self.gpus / other.gpus
+        return sum(abs(math.log2(ratio)) for ratio in ratios) + (self.pd != other.pd)
 
 
 class ReuseErrors(_Values, frozen=True, kw_only=True):
@@ -135,6 +182,8 @@ class ReuseErrors(_Values, frozen=True, kw_only=True):
     basis: Annotated[str, Meta(description="What was measured, to follow 'on'.")]
     ttft: Annotated[float, Meta(ge=0)]
     tpot: Annotated[float, Meta(ge=0)]
+    pd: _Pair = None
+    stretch: _Stretch = None
 
 
 class Errors(_Values, frozen=True, kw_only=True):
@@ -144,12 +193,17 @@ class Errors(_Values, frozen=True, kw_only=True):
     ttft: Annotated[float, Meta(ge=0, description="The median.")]
     tpot: Annotated[float, Meta(ge=0, description="The median.")]
     tpot_p90: Annotated[float, Meta(ge=0)]
-    pd: Annotated[
-        tuple[float, float] | None, Meta(description="TPOT's and TTFT's medians under PD alone.")
-    ] = None
+    pd: _Pair = None
     reuse: ReuseErrors | None = None
     max_context_tokens: int
     max_batch: Annotated[int, Meta(description="Sequences at once on one attention rank.")]
+    # Since version 3.
+    stretch: _Stretch = None
+    pd_stretch: _Stretch = None
+    loads: Annotated[tuple[Load, ...], Meta(description="Those that it was calibrated on.")] = ()
+    widening: Annotated[
+        _Amount, Meta(description="Of the log of `stretch`, for each doubling from the nearest.")
+    ] = 0.0
 
 
 class Profile(_Values, frozen=True, kw_only=True):
@@ -171,17 +225,21 @@ class Profile(_Values, frozen=True, kw_only=True):
         dict[str, _Scale],
         Meta(description="By --engine: multiplies both latency scales, `layer_s` and `step_s`."),
     ] = {}
+    engine_launch: Annotated[
+        dict[str, _Scale], Meta(description="By --engine: multiplies the launch times.")
+    ] = {}
     errors: Errors | None = None
 
     def run_by(self, rules: EngineRules) -> "Profile":
         """With what that engine does its own way. Doing it again changes nothing."""
         engine = self.engine.scaled(LATENCY_FIELDS, self.engine_latency.get(rules.name, 1.0))
+        engine = engine.scaled(LAUNCH_FIELDS, self.engine_launch.get(rules.name, 1.0))
         if rules.graph_tokens is not None:
             engine = replace(engine, graph_tokens=rules.graph_tokens)
         kernels = self.kernels
         if rules.mxfp4_by_marlin and (marlin := kernels.get("experts_unpacked")):
             kernels = kernels | {"experts_unpacked_mxfp4": marlin}
-        return replace(self, kernels=kernels, engine=engine, engine_latency={})
+        return replace(self, kernels=kernels, engine=engine, engine_latency={}, engine_launch={})
 
     def kernel(self, name: KernelName) -> Kernel:
         """As it runs inside the engine. Nothing beats the datasheet."""

@@ -58,7 +58,10 @@ class SimpleSteps:
         moved = self.weight_bytes + tokens * self.token_bytes
         return [("weights", self._timed(tokens * self.token_flops, moved))]
 
-    def overlapped_s(self, busiest: Floats) -> Floats:
+    def longest_s(self, decodes: Floats, each: int) -> Floats:
+        return np.zeros_like(decodes)
+
+    def overlapped_s(self, busiest: Floats, decoding: bool) -> Floats:
         return np.zeros_like(busiest)
 
     def sampled(self, sequences: Floats, each: int) -> Parts:

@@ -11,8 +11,8 @@ from kvreplay.cost.deployment import Deployment
 from kvreplay.cost.kv import Reach
 from kvreplay.cost.profile import Overheads
 from kvreplay.cost.table import AttentionTerms, DataParallel, DecodeTerms, StepTable, StepTerms
-from kvreplay.cost.timing import launch_s
-from kvreplay.cost.work import Phase, Steps, scaled, total, total_of
+from kvreplay.cost.timing import eager_launch_s, launch_s
+from kvreplay.cost.work import Phase, Steps, scaled, seconds_only, total, total_of
 
 Quantity = Callable[[Phase], Floats]
 
@@ -23,6 +23,7 @@ class _Decodes(NamedTuple):
     fixed: Phase
     full: Phase
     local: Phase
+    longest: Phase
 
 
 class _Columns(NamedTuple):
@@ -53,7 +54,7 @@ def step_table(
             ranks,
             tokens=_from_zero(pooled.seconds),
             decodes=_from_zero(total_of(decoding.pooled(decodes), decodes).seconds),
-            least_prefill=_from_zero(steps.overlapped_s(tokens[:rank_tokens])),
+            least_prefill=_from_zero(steps.overlapped_s(tokens[:rank_tokens], decoding=False)),
             least_decode=_from_zero(decoding.overlapped_s(even)),
         )
 
@@ -71,6 +72,8 @@ def step_table(
         front_end_token_s=engine.front_end_token_s,
         hand_over_s=engine.hand_over_s,
         graph_tokens=engine.graph_tokens,
+        graph_floor_s=eager_launch_s(model, engine),
+        schedules_ahead=engine.schedules_ahead,
         causal=steps.causal,
         data_parallel=data_parallel,
         hand_over_token_s=engine.hand_over_token_s,
@@ -105,11 +108,17 @@ class _TableMaker:
                 pairs = tokens * kind.reach.window
                 own = total([own, Phase(*(terms.pair * pairs for terms in kind[2:]))], tokens)
         return _Columns(
-            decode=self._decodes(total_of(fixed, decodes), reads, decodes, ranks),
+            decode=self._decodes(
+                total_of(fixed, decodes), reads, decoding.longest_s(decodes), decodes, ranks
+            ),
             tokens=own,
             sampled=total_of(steps.sampled(decodes, 1), decodes),
             beside_prefill=self._decodes(
-                total_of(steps.decode_extras(decodes, 1), decodes), beside, decodes, ranks
+                total_of(steps.decode_extras(decodes, 1), decodes),
+                beside,
+                steps.longest_s(decodes, 1),
+                decodes,
+                ranks,
             ),
         )
 
@@ -133,7 +142,12 @@ class _TableMaker:
         )
 
     def _decodes(
-        self, fixed: Phase, reads: list[tuple[Reach, Phase]], decodes: Floats, ranks: int
+        self,
+        fixed: Phase,
+        reads: list[tuple[Reach, Phase]],
+        longest_s: Floats,
+        decodes: Floats,
+        ranks: int,
     ) -> _Decodes:
         """A read's seconds are a share of the step's, which one of `ranks` ranks bears alone."""
         always = [fixed]
@@ -144,7 +158,8 @@ class _TableMaker:
                 always.append(scaled(phase, decodes * reach.window))
             else:
                 (local if reach.window else full).append(scaled(phase, ranks / reach.ratio))
-        return _Decodes(*(total(parts, decodes) for parts in (always, full, local)))
+        longest = [seconds_only(longest_s)]
+        return _Decodes(*(total(parts, decodes) for parts in (always, full, local, longest)))
 
     def _is_taken_as_full(self, reach: Reach) -> bool:
         widest = self.local.window_tokens, self.local.chunked

@@ -15,11 +15,14 @@ from kvreplay.arrays import Floats
 
 
 class DecodeTerms(NamedTuple):
-    """fixed[d] + context[d] * (sum of contexts) + local[d] * (sum of local reads), d decodes."""
+    """For d decodes: fixed[d] + context[d] * (sum of contexts) + local[d] * (sum of local reads)
+    + longest[d] * (the longest context).
+    """
 
     fixed: Floats
     context: Floats
     local: Floats
+    longest: Floats
 
 
 class AttentionTerms(NamedTuple):
@@ -75,7 +78,8 @@ class StepTable(NamedTuple):
     front_end_s: float  # outside the GPU, added to each request's first and last token
     front_end_token_s: float  # the same, for each prompt token
     hand_over_s: float = 0.0  # the same, for a request that one replica hands to another
-    graph_tokens: int = 0  # steps of at most so many tokens run in a CUDA graph, without the floor
+    graph_tokens: int = 0  # steps of at most so many tokens run in a CUDA graph
+    graph_floor_s: float = 0.0  # and have this floor instead
     causal: bool = True  # if not, a chunk's pairs are its new tokens times its whole prompt
     data_parallel: DataParallel | None = None
     hand_over_token_s: float = 0.0  # as `hand_over_s`, for each prompt token
@@ -83,3 +87,4 @@ class StepTable(NamedTuple):
     arrival_steps: float = 0.0
     hand_over_steps: float = 0.0
     moved: StepTerms | None = None  # bytes / datasheet bandwidth alone, as in `excess`
+    schedules_ahead: bool = False  # as in `ReplicaSpec`

@@ -1,14 +1,17 @@
 """The time of one rank's kernels, from their shapes. The kernel fits use these same laws."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from kvreplay.arrays import Floats
 from kvreplay.cost.catalogue.gpu import Gpu
-from kvreplay.cost.catalogue.layers import Attention
+from kvreplay.cost.catalogue.layers import Attention, CompressedAttention
 from kvreplay.cost.catalogue.model import Model
 from kvreplay.cost.collectives import Links, kernel_name
 from kvreplay.cost.dtypes import Dtype, weight_bytes
 from kvreplay.cost.profile import Kernel, KernelName, Overheads, Profile
+from kvreplay.engines.rules import GraphSizes
 
 ACTIVATION_BYTES = 2
 PARTIAL_BYTES = 4  # unfinished attention outputs and their log-sum-exp are merged in FP32
@@ -51,22 +54,43 @@ def attention_peak(name: KernelName) -> Dtype:
     return "fp8" if name in ("prefill_attention_fp8", "latent_attention_fp8") else "bf16"
 
 
+def eager_launch_s(model: Model, engine: Overheads) -> float:
+    """The host's time for what depends on each chunk's length, and so stays outside any graph."""
+    launches = sum(model.recurrent.values())
+    for kind, layers in model.attention.items():
+        indexes = kind.indexer is not None and not kind.indexer.reuses_choice
+        launches += layers * (indexes + (isinstance(kind, CompressedAttention) and kind.ratio > 0))
+    return launches * engine.launch_eager_s
+
+
 def launch_s(model: Model, engine: Overheads) -> float:
     """The host's time to launch a prefill's kernels one by one, outside a CUDA graph."""
     other_mixers = sum(n for mixer, n in model.mixers.items() if not isinstance(mixer, Attention))
     layers_s = model.depth * engine.launch_layer_s + model.moe_layers * engine.launch_moe_layer_s
-    return layers_s + other_mixers * engine.launch_mixer_s
+    return layers_s + other_mixers * engine.launch_mixer_s + eager_launch_s(model, engine)
 
 
 class KernelTimes:
     """Without a profile, every kernel runs at the datasheet's rates and overlaps them perfectly."""
 
     def __init__(
-        self, gpu: Gpu, profile: Profile | None, link_bytes_per_s: float | None = None
+        self,
+        gpu: Gpu,
+        profile: Profile | None,
+        link_bytes_per_s: float | None = None,
+        graph_sizes: Sequence[GraphSizes] = (),
     ) -> None:
         """`link_bytes_per_s` is what collectives are known to achieve within a node."""
         self.gpu, self.profile, self.link_bytes_per_s = gpu, profile, link_bytes_per_s
         self.engine = profile.engine if profile else Overheads()
+        self.graph_sizes = graph_sizes if profile else ()
+
+    def padded(self, decodes: Floats) -> Floats:
+        """The size of the CUDA graph that runs so many."""
+        sizes = decodes
+        for up_to, step in reversed(self.graph_sizes):
+            sizes = np.where(decodes <= up_to, np.ceil(decodes / step) * step, sizes)
+        return sizes
 
     def links(self, reduces: bool, ranks: int) -> Links:
         links = Links.of(self.gpu, self.kernel(kernel_name(reduces, ranks)))

@@ -56,7 +56,7 @@ class Steps(Protocol):
     def pooled_tokens(self, tokens: Floats, decoding: bool) -> Parts:
         """What all ranks do for all of a step's tokens."""
 
-    def overlapped_s(self, busiest: Floats) -> Floats:
+    def overlapped_s(self, busiest: Floats, decoding: bool) -> Floats:
         """What is sent while the rest is computed. A step takes at least as long."""
 
     def sampled(self, sequences: Floats, each: int) -> Parts:
@@ -64,6 +64,9 @@ class Steps(Protocol):
 
     def decode_attention(self, decodes: Floats, each: int) -> list[Phase]:
         """For each entry read of each `attention`, when `decodes` sequences run `each` queries."""
+
+    def longest_s(self, decodes: Floats, each: int) -> Floats:
+        """What the busiest rank adds to that, for each token of its longest context."""
 
     def decode_extras(self, decodes: Floats, each: int) -> Parts:
         """What decoding costs besides, whatever the contexts."""

@@ -1,10 +1,12 @@
 """An engine's rules, read from the TOML file of its name."""
 
+import re
 from functools import cache
 from pathlib import Path
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import msgspec
+from msgspec.structs import replace
 
 from kvreplay.errors import unknown_name
 
@@ -25,6 +27,13 @@ class StepLimits(_Rules, frozen=True, kw_only=True):
     tokens: int
     seqs: int
     not_on: tuple[str, ...] = ()  # parts of GPUs' names
+
+
+class GraphSizes(NamedTuple):
+    """Decode batches of up to so many are padded to a multiple of the step."""
+
+    up_to: int
+    step: int
 
 
 class MeasuredMemoryRule(_Rules, frozen=True, kw_only=True, tag_field="kind", tag="measured"):
@@ -77,6 +86,10 @@ MemoryRule: TypeAlias = MeasuredMemoryRule | FreeMemoryRule | StaticMemoryRule
 class CacheRules(_Rules, frozen=True, kw_only=True):
     policy: str  # the default --cache
     host_writes_through: bool  # by default, rather than taking what HBM evicts
+    # From this release, a node's ranks keep one host copy of MLA's latents. Empty: one for each.
+    shares_host_latents_since: str = ""
+    # Before this release, a prefill with recurrent state stops at its last full block.
+    saves_states_in_chunks_since: str = ""
     on_decode_servers: bool  # whether a PD decode server has a prefix cache
     # A hybrid model's other layers have a pool of their own where these are above 0.
     window_pool_ratio: float = 0.0  # its tokens for each of full attention
@@ -88,6 +101,10 @@ class EngineRules(_Rules, frozen=True, kw_only=True):
     release: str  # the one that is mirrored
     scheduler: str  # a key of `serving.build.SCHEDULERS`
     graph_tokens: int | None = None  # the largest prefill in a CUDA graph; None for the profile's
+    graph_tokens_per_seq: int = 0  # that is at most so many for each of --max-seqs
+    graph_sizes: tuple[GraphSizes, ...] = ()  # rising
+    low_latency_tokens: int | None = None  # both limits' default, where wide EP decodes
+    chunks_prefills: bool = True  # if not, a prompt above a step's tokens is rejected
     mxfp4_by_marlin: bool = False  # it unpacks MXFP4 experts as it does other narrow types
     declared_kv_dtypes: tuple[str, ...]  # the KV types that it takes from a checkpoint
     ranks_share_tokens: bool  # attention ranks divide a step's tokens, rather than each having them
@@ -100,6 +117,19 @@ class EngineRules(_Rules, frozen=True, kw_only=True):
         """The default share of the HBM, if it is the same for every deployment."""
         return self.memory.utilization if isinstance(self.memory, MeasuredMemoryRule) else None
 
+    @property
+    def shares_host_latents(self) -> bool:
+        since = self.cache.shares_host_latents_since
+        return bool(since) and _numbers(self.release) >= _numbers(since)
+
+    @property
+    def splits_tail(self) -> bool:
+        return _numbers(self.release) < _numbers(self.cache.saves_states_in_chunks_since)
+
+    def of_release(self, version: str) -> "EngineRules":
+        """As in that release, where the text names one."""
+        return replace(self, release=version) if _numbers(version) else self
+
     def step_limits(self, gpu_name: str, memory_bytes: int, ranks: int) -> tuple[int, int]:
         """The default tokens and sequences of a step, for a replica of so many attention ranks."""
         limits = next(
@@ -110,6 +140,11 @@ class EngineRules(_Rules, frozen=True, kw_only=True):
         )
         rank_tokens = limits.tokens // ranks if self.ranks_share_tokens else limits.tokens
         return rank_tokens * ranks, limits.seqs * ranks
+
+
+def _numbers(release: str) -> tuple[int, ...]:
+    found = re.search(r"(\d+)\.(\d+)", release)
+    return tuple(map(int, found.groups())) if found else ()
 
 
 @cache

@@ -5,9 +5,11 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 
 import numpy as np
+from msgspec import structs
 
-from kvreplay.evaluate.headroom import LoadLimit, Stress, Tried, load_limit
+from kvreplay.evaluate.headroom import LoadLimit, Stress, Tried, load_limit, stretched_limit
 from kvreplay.evaluate.peak import peak_rows, rows_from, sample_rows
+from kvreplay.evaluate.stretch import stretch_of
 from kvreplay.evaluate.summary import Headroom, Serving, merit
 from kvreplay.experiment.layouts import Layout
 from kvreplay.experiment.scenario import Scenario
@@ -86,6 +88,21 @@ def load_limits(
         alike = sorted((each for each in runs if each.kind == kind), key=lambda each: each.counts)
         climb(list(filter(meets, alike)) or alike)
     return limits
+
+
+def with_load_range(
+    traffic: Traffic, scenario: Scenario, layout: Layout, run: Outcome, figures: Serving
+) -> Serving:
+    """It is found on the peak alone."""
+    if not (load := figures.max_load) or figures.max_load_is_least:
+        return figures
+    batch = math.ceil(run.largest_batch * load)
+    fast, slow = stretch_of(
+        traffic, scenario, layout, min(batch, scenario.phases(layout)[1].deployment.max_seqs)
+    )
+    stress = Stress.of(_peak_of(traffic), scenario, layout)
+    low, high = (stretched_limit(stress, load, f) if f != 1 else load for f in (slow, fast))
+    return structs.replace(figures, max_load_range=(min(low, load), max(high, load)))
 
 
 def _peak_of(traffic: Traffic) -> Traffic:

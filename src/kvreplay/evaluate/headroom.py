@@ -9,6 +9,7 @@ import numpy as np
 from kvreplay.arrays import Bools
 from kvreplay.evaluate.idle import IdleReplicas
 from kvreplay.evaluate.judge import Judge, score
+from kvreplay.evaluate.stretch import scaled
 from kvreplay.evaluate.summary import Headroom
 from kvreplay.evaluate.windows import busiest, completed_rows
 from kvreplay.experiment.layouts import Layout
@@ -22,7 +23,7 @@ _FASTER = (1.1, 1.25, 1.5, 2.0, 3.0, 5.0, 10.0, 20.0, 50.0, 100.0, 200.0, 500.0,
 _FEWEST_LEFT = 100  # requests; fewer could pass by luck
 _MOST_GROWN = 400_000  # requests, beyond which no more users are tried
 _SLOWER = (0.9, 0.8, 0.65, 0.5, 0.3, 0.2, 0.1, 0.03, 0.01)
-_PRECISION = 1.02
+_PRECISION, _RANGE_PRECISION = 1.02, 1.05
 
 
 class Throughput(NamedTuple):
@@ -110,6 +111,37 @@ def load_limit(stress: Stress, planned: Tried, load: float = 1.0) -> LoadLimit |
         low, high = (middle, high) if holds(middle) else (low, middle)
     headroom = Headroom(holds_at=low, breaks_at=high)
     return LoadLimit(headroom, *_peak_throughput(*held))
+
+
+def stretched_limit(stress: Stress, holds_at: float, factor: float) -> float:
+    """The most load if steps took `factor` times as long, to within 5%; 0 if none holds.
+
+    It moves by that factor at least, and by more where the SLO leaves little room.
+    """
+    stress = stress._replace(spec=scaled(stress.spec, factor))
+    traffic, is_slower = stress.traffic, factor > 1
+    least, most = _SLOWER[-1], _FASTER[-1]
+    if traffic.grows_by_users:
+        most = max(holds_at, 2, _MOST_GROWN / traffic.end)
+        least = least if traffic.load.sessions else min(holds_at, _FEWEST_LEFT / traffic.requests)
+    least = max(least * min(1.0, holds_at), 2 * _span_ticks(traffic) / LAST_TICK)
+
+    def is_past(load: float) -> bool:
+        return stress.holds(stress.run_at(load)) == is_slower
+
+    near, step = holds_at / factor, 1 / factor
+    while not is_past(far := min(max(near * step, least), most)):
+        if far in (least, most):
+            return 0.0 if is_slower else float(f"{most:.3g}")
+        near, step = far, step * step
+    while max(near, far) > min(near, far) * _RANGE_PRECISION:
+        middle = math.sqrt(near * far)
+        near, far = (near, middle) if is_past(middle) else (middle, far)
+    return float(f"{min(near, far):.3g}")
+
+
+def _span_ticks(traffic: Traffic) -> float:
+    return int(traffic.trace.arrival_ns.max()) / 1e9 / traffic.load.speedup * TICKS_PER_S
 
 
 def _peak_throughput(traffic: Traffic, run: Outcome) -> tuple[Throughput, int]:

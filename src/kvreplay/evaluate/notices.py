@@ -161,8 +161,18 @@ def _why_rejected(
     trace, pools, spec = traffic.trace, scenario.experiment.pools_of(layout), scenario.spec(layout)
     context = pools[0].deployment.model.max_context_tokens
     count, prompt, output = int(run.rejected.sum()), trace.input_tokens, trace.output_tokens
-    if too_long := int((prompt + output > context)[run.rejected].sum()):
-        yield f"{too_long:,} exceed the model's context of {context:,} tokens"
+    is_too_long, first = prompt + output > context, pools[0].deployment
+    if too_long := int(is_too_long[run.rejected].sum()):
+        limit = "--max-model-len" if first.options.max_model_len else "the model's context"
+        yield f"{too_long:,} exceed {limit} of {context:,} tokens"
+    if not spec.pools[0].chunks_prefills:
+        step, remedy = first.rank_batch_tokens, flag("max_batch_tokens", first.pool)
+        if unchunked := int(((prompt > step) & ~is_too_long)[run.rejected].sum()):
+            too_long += unchunked
+            yield (
+                f"{unchunked:,} have prompts above a step's {step:,} tokens, which "
+                f"{first.options.engine} does not chunk (raise {remedy})"
+            )
     if too_large := count - too_long:
         # The decode pool is named if it alone would reject as many requests as the layout does.
         alone = spec._replace(pools=spec.pools[-1:] * len(pools))

@@ -9,7 +9,7 @@ import numpy as np
 from kvreplay.arrays import Ints
 from kvreplay.cost.deployment import Deployment
 from kvreplay.evaluate.advice import router_advice
-from kvreplay.evaluate.contest import load_limits
+from kvreplay.evaluate.contest import load_limits, with_load_range
 from kvreplay.evaluate.figures import serving_figures
 from kvreplay.evaluate.inputs import resolved_settings, source_names, trace_figures
 from kvreplay.evaluate.judge import Judge
@@ -74,6 +74,11 @@ def evaluate(
         runs, figures, thin = _serve(traffic, scenario, progress, steps_window_s, sizes_one_layout)
         outcomes = {layout.name: run for layout, run in runs.items()}
         figures = ranked(traffic, scenario, figures)
+        if sizes_one_layout and not experiment.has_plugins:
+            figures = [
+                each if each.rank else with_load_range(traffic, scenario, *pair, each)
+                for pair, each in zip(runs.items(), figures, strict=True)
+            ]
         advice = router_advice(traffic, scenario, figures, progress)
         judged = verdict(traffic, scenario, figures, outcomes, sources, advice)
         notices += [*serving_notices(traffic, scenario, runs, figures), *thin[:1]]

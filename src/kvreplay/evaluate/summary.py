@@ -284,6 +284,10 @@ class Serving(Served, frozen=True, kw_only=True):
         Meta(description="The most load that meets the target, as a multiple of this run's."),
     ] = None
     max_load_is_least: Annotated[bool, Meta(description="No more than that was tried.")] = False
+    max_load_range: Annotated[
+        tuple[float, float] | None,
+        Meta(description="Of the verdict's layout: allowing for the cost model's measured error."),
+    ] = None
     task_s: Annotated[
         Spread, Meta(description="From a task's first request to its last reply's end.")
     ] = UNKNOWN_SPREAD

@@ -9,6 +9,7 @@ from kvreplay.config.slo import Slo
 from kvreplay.evaluate.advice import Advice
 from kvreplay.evaluate.idle import IdleReplicas
 from kvreplay.evaluate.margin import is_too_close
+from kvreplay.evaluate.stretch import TO_NARROW
 from kvreplay.evaluate.summary import Serving, Verdict, gpu_names, merit
 from kvreplay.experiment.command import ALWAYS_NAMED, command_line, worth_naming
 from kvreplay.experiment.experiment import Experiment
@@ -99,7 +100,7 @@ def verdict(
             runs = ((each, outcomes[each.layout]) for each in (best, rival))
             too_close = is_too_close(traffic, target, scenario.margin(pair, reuse), *runs)
         if too_close:
-            sentence += " The lead is within the cost model's error, so it is too close to call."
+            sentence += " The lead is within the cost model's error."
         if falls_short:
             sentence = f"No layout meets the target. {sentence}"
     if not blames_router:
@@ -159,11 +160,25 @@ def _size(best: Serving, target: Target, idle_misses: float) -> str:
         )
     if not (load := best.max_load) or best.requests < _FEWEST_TO_SIZE:
         return ""
+    return _size_at(load, best.max_load_is_least) + _load_range(best)
+
+
+def _load_range(best: Serving) -> str:
+    if best.max_load_range is None:
+        return ""
+    low, high = (amount(float(f"{end:.2g}")) for end in best.max_load_range)
+    return (
+        f" Allowing for the cost model's measured error, it carries from {low} to {high} times "
+        f"this load. {TO_NARROW}"
+    )
+
+
+def _size_at(load: float, is_least: bool) -> str:
     times = amount(float(f"{max(load, 1 / load):.2g}"))
     if times == "1":
         return f" The cluster is {'just large enough' if load >= 1 else 'a little too small'}."
     if load >= 1:
-        about = "at least" if best.max_load_is_least else "about"
+        about = "at least" if is_least else "about"
         return f" The cluster is {about} {times} times as large as the traffic needs."
     return f" The traffic needs about {times} times the GPUs."
 

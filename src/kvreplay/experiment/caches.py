@@ -14,8 +14,8 @@ from kvreplay.plugins.loading import Plugin, is_object, told_apart
 _TIER_FLAGS = {"shared", "write-through", "write-back"}
 
 
-def blocks_in(size: Size, deployment: Deployment, block_size: int) -> int:
-    return min(size.blocks(block_size, deployment.kv_bytes_per_token), ENDLESS_BLOCKS)
+def blocks_in(size: Size, deployment: Deployment, block_size: int, copies: float = 1.0) -> int:
+    return min(size.blocks(block_size, deployment.kv_bytes_per_token * copies), ENDLESS_BLOCKS)
 
 
 class CacheChoice(NamedTuple):

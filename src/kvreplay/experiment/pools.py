@@ -61,7 +61,8 @@ def deploy_pools(
 
 
 def _identity(deployment: Deployment) -> object:
-    return deployment.gpu, structs.replace(deployment.options, tp=deployment.tp)
+    options = structs.replace(deployment.options, tp=deployment.tp)
+    return deployment.gpu, options, deployment.max_batch_tokens
 
 
 @contextmanager

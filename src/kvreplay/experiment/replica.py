@@ -39,7 +39,7 @@ class ReplicaModel:
         self.block_size = block_size
         self.block_bytes = block_size * deployment.kv_bytes_per_token
         cost = experiment.cost
-        if (key := (deployment.options, deployment.tp)) not in costs:
+        if (key := (deployment.options, deployment.tp, deployment.max_batch_tokens)) not in costs:
             costs[key] = (
                 PluginCost(deployment, cost.fresh())
                 if isinstance(cost, Plugin)
@@ -51,7 +51,8 @@ class ReplicaModel:
     def hybrid(self) -> Hybrid | None:
         """None where any cached prefix is a hit."""
         if self.deployment.is_hybrid and not self.experiment.hits_any_prefix:
-            return hybrid_of(self.deployment, self.block_size)
+            splits_tail = self.experiment.engine.splits_tail and self.deployment.state_tokens > 0
+            return hybrid_of(self.deployment, self.block_size)._replace(splits_tail=splits_tail)
         return None
 
     def hit_rule_statement(self) -> str:
@@ -107,11 +108,24 @@ class ReplicaModel:
             hybrid=self.hybrid,
             ranks=ranks,
             recv_interval=self.experiment.recv_interval,
+            schedules_ahead=self.cost.table().schedules_ahead,
+            chunks_prefills=self.experiment.engine.chunks_prefills,
         )
 
     def stores(self) -> dict[str, TierSpec]:
         """Where one replica can keep prefixes: HBM, then its tiers."""
         return {"hbm": TierSpec(min(self._hbm_blocks, self._cache_blocks), 0.0)} | self._tiers
+
+    def copies_in(self, tier_name: str, shared: bool = False) -> float:
+        """Of a block. Each rank offloads its own KV, even where other ranks have the same."""
+        sharding = self.deployment.sharding
+        is_one_copy = (
+            self.experiment.engine.shares_host_latents
+            and sharding.kv_copies == sharding.attention_tp
+            and sharding.model.has_latent_attention
+            and sharding.gpus <= self.deployment.gpu.gpus_per_host
+        )
+        return sharding.kv_copies if tier_name == "host" and not (shared or is_one_copy) else 1.0
 
     @cached_property
     def _hbm_blocks(self) -> int:
@@ -144,7 +158,9 @@ class ReplicaModel:
                     "or give --tier host another name"
                 )
             tiers[tier.name] = TierSpec(
-                blocks_in(tier.size, deployment, self.block_size),
+                blocks_in(
+                    tier.size, deployment, self.block_size, self.copies_in(tier.name, tier.shared)
+                ),
                 self.block_bytes / (tier.bytes_per_s or pcie_bytes_per_s),
                 tier.shared,
                 tier.write_through,

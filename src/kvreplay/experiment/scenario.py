@@ -71,7 +71,8 @@ class Scenario:
             for tier in self.experiment.tiers:
                 size_bytes = tier.size.amount
                 if tier.size.unit != "bytes":
-                    size_bytes = round(replica.stores()[tier.name][0] * replica.block_bytes)
+                    block_bytes = replica.block_bytes * replica.copies_in(tier.name, tier.shared)
+                    size_bytes = round(replica.stores()[tier.name][0] * block_bytes)
                 own = prices.of_tier(tier.name, size_bytes)
                 cost, shared = (cost, shared + own) if tier.shared else (cost + own, shared)
             replicas.append(cost)

@@ -16,9 +16,8 @@ class Server(NamedTuple):
 
     @property
     def nodes(self) -> int:
-        """A rack's link joins many GPUs, but a Grace host has four of them."""
-        deployment, gpu = self.replica.deployment, self.replica.deployment.gpu
-        return -(-deployment.gpus // min(gpu.gpus_per_node, 4 if gpu.grace_host else 8))
+        deployment = self.replica.deployment
+        return -(-deployment.gpus // deployment.gpu.gpus_per_host)
 
     @property
     def redundant_experts(self) -> int:
@@ -36,7 +35,7 @@ class Server(NamedTuple):
         replica, host = self.replica, self.replica.stores().get("host")
         if host is None or host.shared or replica.experiment.caches[0].policy == "infinite":
             return 0.0
-        return host.capacity_blocks * replica.block_bytes * replica.deployment.sharding.kv_copies
+        return host.capacity_blocks * replica.block_bytes * replica.copies_in("host")
 
     def sets_limit(self, option: str) -> bool:
         """An engine's own default is left to it, as giving it can change the memory it reserves."""

@@ -23,6 +23,8 @@ def server_words(server: Server, model: str, node: int) -> Iterator[object]:
         yield from ("--chunked-prefill-size", deployment.max_batch_tokens)
     if server.sets_limit("max_seqs"):
         yield from ("--max-running-requests", deployment.max_seqs)
+    if length := deployment.options.max_model_len:
+        yield from ("--context-length", length)
     if interval > 1:
         yield from ("--scheduler-recv-interval", interval)
     yield from _policies(server)
@@ -63,6 +65,7 @@ def _policies(server: Server) -> Iterator[object]:
         server.notes.append(f"SGLang's flags have no queue that is {queue} as simulated.")
     if server.has_priorities:
         yield from ("--enable-priority-scheduling", "--schedule-low-priority-values-first")
+        yield "--disable-priority-preemption"
     if server.host_bytes and server.role != "decode":  # a decode server keeps no prefixes
         gpu_gb = max(1, round(server.host_bytes / replica.deployment.gpus / 1e9))
         mode = "write_through" if replica.stores()["host"].write_through else "write_back"

@@ -22,6 +22,8 @@ def server_words(server: Server, model: str, node: int) -> Iterator[object]:
         yield from ("--max-num-batched-tokens", deployment.rank_batch_tokens)
     if server.sets_limit("max_seqs"):
         yield from ("--max-num-seqs", deployment.rank_seqs)
+    if length := deployment.options.max_model_len:
+        yield from ("--max-model-len", length)
     yield "--enable-prefix-caching"
     if server.host_bytes:
         rank_gib = server.host_bytes / deployment.sharding.attention_ranks / 2**30

@@ -106,6 +106,7 @@ class ReplicaSpec(NamedTuple):
     recv_interval: int = 1  # SGLang's scheduler looks for new requests every so many decode steps
     # vLLM's async scheduling, or SGLang's overlap: each step is planned as the one before starts.
     schedules_ahead: bool = False
+    chunks_prefills: bool = True  # if not, a prompt runs in one step, or is rejected
 
     def room_blocks(self, replicas: int) -> int:
         """For idle prefixes, in so many replicas. A write-through tier repeats what is above it."""

@@ -43,6 +43,9 @@ class TwinKVCache:
         if pool.store is pool:
             blocks += state
         fits = blocks <= pool.capacity and state <= pool.store.capacity
+        is_whole = not self.kind.chunks_prefills
+        if is_whole and sequence.prompt > self.kind.max_batch_tokens:
+            return False
         return fits and length <= self.kind.max_context_tokens
 
     def state_to_fit(self, sequence, tokens):

@@ -162,6 +162,9 @@ class TwinReplica:
         first_admitted = []
         while (self.preempted or self.waiting) and self.may_admit and self.budget():
             sequence = self.head()
+            is_new = sequence.admitted is None and not sequence.pulls
+            if is_new and not self.kind.chunks_prefills and sequence.tokens > self.budget():
+                break
             if not (self.takes_more() and self.try_to_admit(sequence, now)):
                 break
             was_preempted = sequence.admitted is not None and not sequence.pulls

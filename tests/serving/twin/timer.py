@@ -31,8 +31,8 @@ def ranks_step_ticks(table, ranks):
     seconds = max(_mixed(table, table.time, *rank, max) for rank in timed)
     if pooled:
         seconds = max(seconds + pooled.tokens[sum(tokens)], pooled.least_prefill[max(tokens)])
-    if max(tokens) > table.graph_tokens:
-        seconds = max(seconds, table.prefill_floor_s)
+    is_eager = max(tokens) > table.graph_tokens
+    seconds = max(seconds, table.prefill_floor_s if is_eager else table.graph_floor_s)
     return max(1, ticks(seconds)), _mixed(table, table.excess, chunks, contexts, sum) <= 0
 
 
@@ -42,7 +42,8 @@ def front_end_ticks(table, prompt, handed_over=False):
 
 
 def _decodes(table, terms, contexts):
-    fixed, full, local = (ticks(column[len(contexts)]) for column in terms.decode)
+    fixed, full, local, longest = (ticks(column[len(contexts)]) for column in terms.decode)
+    fixed += longest * max(contexts, default=0)
     return fixed + sum(full * context + local * seen(table, context) for context in contexts)
 
 
@@ -56,7 +57,7 @@ def _mixed(table, terms, chunks, contexts, combine):
 
     local_reads = sum(seen(table, cached + 1) + size - 1 for cached, size, _ in chunks)
     local_pairs = sum(seen(table, position) for position in positions)
-    fixed, full, local = (column[len(contexts)] for column in terms.beside_prefill)
+    fixed, full, local, longest = (column[len(contexts)] for column in terms.beside_prefill)
     sampled = len(contexts) + sum(cached + size == prompt for cached, size, prompt in chunks)
     pairs = sum(positions) if table.causal else sum(size * prompt for _, size, prompt in chunks)
     both = attention(terms.full, pairs, sum(cached + size for cached, size, _ in chunks))
@@ -64,6 +65,11 @@ def _mixed(table, terms, chunks, contexts, combine):
     return (
         terms.tokens[new + len(contexts)]
         + terms.sampled[sampled]
-        + (fixed + full * sum(contexts) + local * sum(seen(table, c) for c in contexts))
+        + (
+            fixed
+            + full * sum(contexts)
+            + local * sum(seen(table, c) for c in contexts)
+            + longest * max(contexts, default=0)
+        )
         + both
     )

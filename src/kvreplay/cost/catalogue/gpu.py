@@ -67,6 +67,11 @@ class Gpu(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
             return self.fp4_flops_per_s or self.bf16_flops_per_s
         return self.bf16_flops_per_s
 
+    @property
+    def gpus_per_host(self) -> int:
+        """A rack's link joins many GPUs, but a Grace host has four of them."""
+        return min(self.gpus_per_node, 4 if self.grace_host else 8)
+
     def ridge(self, dtype: Dtype = "bf16") -> float:
         """The FLOPs a byte above which work is compute-bound."""
         return self.peak_flops_per_s(dtype) / self.memory_bytes_per_s

@@ -86,6 +86,16 @@ class Model(Part, frozen=True, kw_only=True, dict=True):
     def experts(self) -> dict[Experts, int]:
         return {kind: n for kind, n in self.feed_forwards.items() if isinstance(kind, Experts)}
 
+    @cached_property
+    def hyper_connections(self) -> dict[int, int]:
+        """By the residual streams that they mix. Each reads those with one narrow projection."""
+        found, hidden = Counter[int](), self.hidden_size
+        for projection, layers in self.projections.items():
+            streams, rest = divmod(projection.inputs, hidden)
+            if streams > 1 and not rest and projection.outputs < hidden:
+                found[streams] += layers
+        return found
+
     @property
     def moe_layers(self) -> int:
         return sum(self.experts.values())

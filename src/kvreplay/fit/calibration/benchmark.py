@@ -9,10 +9,11 @@ from functools import cache
 import numpy as np
 from msgspec import structs
 
+from kvreplay.arrays import Ints
 from kvreplay.config.options import PD_ROLES
 from kvreplay.cost.calibration import load_profile
 from kvreplay.cost.catalogue.lookup import load_model
-from kvreplay.cost.profile import Profile
+from kvreplay.cost.profile import Load, Profile
 from kvreplay.engines.rules import ENGINES
 from kvreplay.errors import DataError, DeploymentError, KvreplayError
 from kvreplay.experiment.experiment import Experiment
@@ -73,6 +74,8 @@ class Benchmark:
         """The most sequences that the load, the pool and the limit let one attention rank run."""
         row, deployment = self.row, self.decode
         at_once = self.workload.clients or len(self.workload.arrival)
+        if row.load == "trace" and row.concurrency:
+            at_once = row.concurrency
         if row.load == "poisson" and row.e2e_mean_ms and row.rate_rps:
             at_once = min(at_once, math.ceil(2 * row.rate_rps * row.e2e_mean_ms / 1e3))
         fit = (
@@ -82,6 +85,11 @@ class Benchmark:
         )
         batch = min(at_once / row.replicas, deployment.max_seqs, fit)
         return math.ceil(batch / deployment.sharding.attention_ranks)
+
+    @property
+    def load(self) -> Load:
+        lengths = self.workload.input_tokens, self.workload.output_tokens
+        return Load.of(*lengths, self.largest_batch, self.decode.gpus, self.layout.decode > 0)
 
     def predict(self, cost: str | Profile) -> list[Metrics]:
         """Every metric that the workload has, for each row."""
@@ -97,9 +105,13 @@ class Benchmark:
         outcome = simulate(self.workload, spec, Watch(experiment.target.slo))
         if not outcome.completed.all():
             raise DeploymentError("a request does not fit in the KV pool that the weights leave")
-        return [self._figures(outcome, span) for span in self.spans]
+        return [self._figures(outcome, span) for span in self.measured(outcome)]
 
-    def _figures(self, outcome: Outcome, span: slice) -> Metrics:
+    def measured(self, outcome: Outcome) -> Sequence[slice | Ints]:
+        """The requests of each row."""
+        return self.spans
+
+    def _figures(self, outcome: Outcome, span: slice | Ints) -> Metrics:
         arrival, first, last = (
             outcome.arrival[span],
             outcome.first_token[span],
@@ -154,6 +166,8 @@ def _draft(row: Measurement, catalogue: Catalogue) -> Draft:
         "max_batch_tokens": row.max_batch_tokens,
         "max_seqs": row.max_seqs,
         "scheduler_recv_interval": row.recv_interval,
+        "draft_tokens": row.draft_tokens,
+        "acceptance_rate": row.acceptance_rate,
         "router": row.router and _LLMD_SETUPS.get(row.router.lower(), row.router),
     }
     if row.layout == "pd":
@@ -170,6 +184,10 @@ def _draft(row: Measurement, catalogue: Catalogue) -> Draft:
             given[f"{role}_kv_pool"] = _as_size(capacity)
     draft = Draft.of(given, catalogue)
     engine = structs.replace(draft.experiment.engine, mxfp4_by_marlin=row.moe_kernel == "marlin")
+    # Its prompts were served, so they were chunked if they had to be.
+    engine = structs.replace(engine, chunks_prefills=True)
+    if row.shared_prefix_len:  # releases differ in how they cache
+        engine = engine.of_release(row.engine_version)
     if row.graph_tokens is not None or not row.known_engine:
         engine = structs.replace(engine, graph_tokens=row.graph_tokens or 0)
     return replace(draft, experiment=replace(draft.experiment, engine=engine))
@@ -237,7 +255,7 @@ def _check(row: Measurement) -> None:
         raise DataError(f"it has more than {_MOST_REPLICAS:,} replicas")
     if (row.recv_interval or 1) > 1 and row.known_engine != "sglang":
         raise DataError("recv_interval is SGLang's, and its engine is not")
-    if not row.spec_decode.startswith("none"):
-        raise DataError("it used speculative decoding, and gives no acceptance rate")
+    if not (row.spec_decode.startswith("none") or row.draft_tokens):
+        raise DataError("it used speculative decoding, and gives no draft_tokens")
     if row.router and router_name(row.router) not in (*ROUTER_OPTIONS, *_LLMD_SETUPS):
         raise DataError(f"the router {row.router!r} is unknown")

@@ -5,15 +5,14 @@ from itertools import count
 from typing import NamedTuple
 
 import msgspec
-import numpy as np
 from msgspec.structs import asdict, replace
 
 from kvreplay.arrays import Floats
 from kvreplay.config.checking import converted
-from kvreplay.cost.calibration import calibrated, shipped
+from kvreplay.cost.calibration import calibrated
 from kvreplay.cost.catalogue.gpu import Gpu
 from kvreplay.cost.catalogue.lookup import load_gpu
-from kvreplay.cost.profile import LAUNCH_FIELDS, Errors, KernelName, Overheads, Profile
+from kvreplay.cost.profile import LAUNCH_FIELDS, KernelName, Overheads, Profile
 from kvreplay.errors import DataError, UsageError
 from kvreplay.fit.calibration.benchmark import Benchmark, build_benchmarks, engine_notices
 from kvreplay.fit.calibration.inputs import Inputs
@@ -21,7 +20,8 @@ from kvreplay.fit.calibration.kernels import fit_probes
 from kvreplay.fit.calibration.logs import LogFit, LogScore
 from kvreplay.fit.calibration.measurement import Measurement
 from kvreplay.fit.calibration.overheads import SLOPE_STEP, OverheadsFit, Values
-from kvreplay.fit.calibration.solve import linear_step, minimise, polish, slopes
+from kvreplay.fit.calibration.own_errors import POOR_FIT, errors_on_logs, errors_on_points
+from kvreplay.fit.calibration.solve import minimise, polish
 from kvreplay.fit.calibration.validate import Comparison, compare
 from kvreplay.fit.compare.service import LATENCY_METRICS
 from kvreplay.progress import Progress, ignore_progress
@@ -45,9 +45,6 @@ SPREADS = {
 LOG_SPREADS = SPREADS | {"front_end_token_s": 1.0}
 _POINT_WEIGHT = 10.0  # one deployment's points repeat to about 3%, well within TYPICAL_ERROR
 _ROUNDS, _LAST_ROUNDS = 6, 2
-_LEAST_POINTS = 3
-_ENOUGH_TO_HOLD_OUT = 6
-_POOR_FIT = {"tpot": 0.15, "ttft": 0.6, "e2e_": 0.3}  # by the first letters of a metric
 
 
 class Calibrated(NamedTuple):
@@ -85,17 +82,19 @@ def calibrate(
         raise DataError(f"no plausible cost fits these times; are they in ms? {error}") from None
     after, _ = compare(benchmarks, lambda _: profile)
     scores = [log.score(profile) for log in logs]
+    if not benchmarks and sum(s.misfit(fitted=True) - s.misfit(fitted=False) for s in scores) > 0:
+        profile = replace(start, models=profile.models)
+        scores = [log.score(profile) for log in logs]
+        warnings.append(notice("fit_is_no_better"))
     if scores:
-        profile = replace(profile, errors=_held_out_errors(scores))
+        profile = replace(profile, errors=errors_on_logs(scores))
         warnings += [warning for score in scores for warning in _log_warnings(score)]
-    elif len(set(map(_load_of, benchmarks))) < _LEAST_POINTS:
-        warnings.append(notice("few_points"))
     warnings += [
         notice(
             "fit_is_off", metric=point.metric.partition("_")[0].upper(), error=point.error
         ).about(point.row.id)
         for point in after
-        if point.metric.endswith("_mean_ms") and abs(point.error) > _POOR_FIT[point.metric[:4]]
+        if point.metric.endswith("_mean_ms") and abs(point.error) > POOR_FIT[point.metric[:4]]
     ]
     return Calibrated(profile, before, after, probed, warnings, start.engine, scores)
 
@@ -128,7 +127,7 @@ def fit_profile(
     return replace(
         _with_values(start, fit.values(moved)),
         models=tuple(sorted(models)),
-        errors=None if logs else _errors(fit, moved, weights),
+        errors=None if logs else errors_on_points(fit, moved, weights),
     )
 
 
@@ -155,75 +154,13 @@ def _with_values(start: Profile, values: Values) -> Profile:
     return replace(start, engine=replace(engine, **values))
 
 
-def _load_of(benchmark: Benchmark) -> tuple[object, ...]:
-    """What was run, without what was measured: repeats of one point are equal."""
-    fields = asdict(benchmark.row)
-    figures = ("id", "ttft_", "tpot_", "e2e_", "out_tok_")
-    return tuple(value for name, value in fields.items() if not name.startswith(figures))
-
-
-def _errors(fit: OverheadsFit, moved: Floats, weights: Floats) -> Errors | None:
-    """On the user's own points, each left out in turn, if there are enough. Else the usual.
-
-    None where the fit is too thin or too poor for the usual error to hold.
-    """
-    benchmarks, usual = fit.benchmarks, shipped().errors.get("three-points")
-    metrics = np.array([metric[:4] for targets in fit.targets for _, metric, _, _ in targets])
-    loads = list(map(_load_of, benchmarks))
-    load = np.array([loads.index(each) for each in loads])[fit.owners]
-    fewest = min(len(set(load[metrics == name])) for name in ("ttft", "tpot"))
-    if usual is None or fewest < _LEAST_POINTS:
-        return None
-    errors = fit.errors(moved)
-    for name in ("ttft", "tpot"):
-        if np.median(np.abs(np.expm1(errors[metrics == name]))) > _POOR_FIT[name]:
-            return None
-    usual = replace(
-        usual,
-        max_context_tokens=max(benchmark.longest_context for benchmark in benchmarks),
-        max_batch=max(benchmark.largest_batch for benchmark in benchmarks),
-    )
-    if fewest < _ENOUGH_TO_HOLD_OUT:
-        return usual
-    jacobian, left_out = slopes(fit.errors, moved, errors, SLOPE_STEP), errors.copy()
-    for each in set(load):
-        own = load == each
-        step = linear_step(errors[~own], jacobian[~own], weights[~own], moved, fit.stiffness)
-        left_out[own] += jacobian[own] @ step
-    ttft, tpot = (np.abs(np.expm1(left_out[metrics == name])) for name in ("ttft", "tpot"))
-    return replace(
-        usual,
-        basis=f"its own {len(benchmarks)} measurements, each left out of the fit in turn",
-        pd=None,
-        ttft=float(np.median(ttft)),
-        tpot=float(np.median(tpot)),
-        tpot_p90=float(np.quantile(tpot, 0.9)),
-    )
-
-
-def _held_out_errors(scores: Sequence[LogScore]) -> Errors | None:
-    """By request, on the log where each is worst."""
-    ttfts = [found for score in scores if (found := score.after.ttft_ms)]
-    tpots = [found for score in scores if (found := score.after.tpot_ms)]
-    if not (ttfts and tpots):
-        return None
-    return Errors(
-        basis=f"each of {sum(s.held_out for s in scores):,} logged requests after those fitted",
-        ttft=max(each.median_error for each in ttfts),
-        tpot=max(each.median_error for each in tpots),
-        tpot_p90=max(each.p90_error for each in tpots),
-        max_context_tokens=max(score.longest_context for score in scores),
-        max_batch=max(score.largest_batch for score in scores),
-    )
-
-
 def _log_warnings(score: LogScore) -> Iterator[Notice]:
     if score.hits_are_off:
         yield (notice("fit_takes_hits_for_speed").about(score.name))
     if score.after.ttft_ms is None:
         yield notice("log_has_no_ttft", log=score.name)
     for metric, found in score.after.known().items():
-        if metric in LATENCY_METRICS and abs(error := found.error_of_mean) > _POOR_FIT[metric[:4]]:
+        if metric in LATENCY_METRICS and abs(error := found.error_of_mean) > POOR_FIT[metric[:4]]:
             yield (notice("fit_is_off_on_held_out", metric=metric, error=error).about(score.name))
 
 

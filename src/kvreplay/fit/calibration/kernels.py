@@ -30,21 +30,34 @@ _TILE_ROWS = (1, 4, 16, 64, 128)
 
 
 def fit_kernel(law: Law, seconds: Floats, prior: Kernel) -> Kernel:
-    def kernel(moved: Floats) -> Kernel:
-        compute, bandwidth, latency, passes = np.exp(moved).tolist()
-        return Kernel(
-            compute=min(1.0, prior.compute * compute),
-            bandwidth=min(1.0, prior.bandwidth * bandwidth),
-            latency_s=prior.latency_s * latency,
-            activation_passes=prior.activation_passes * passes,
-        )
+    return fit_kernels(lambda tried: law(tried[""]), seconds, {"": prior})[""]
+
+
+def fit_kernels(
+    law: Callable[[dict[str, Kernel]], Floats], seconds: Floats, priors: dict[str, Kernel]
+) -> dict[str, Kernel]:
+    """Those that were timed together."""
+
+    def kernels(moved: Floats) -> dict[str, Kernel]:
+        factors = np.exp(moved).reshape(-1, 4).tolist()
+        return {
+            name: Kernel(
+                compute=min(1.0, prior.compute * compute),
+                bandwidth=min(1.0, prior.bandwidth * bandwidth),
+                latency_s=prior.latency_s * latency,
+                activation_passes=prior.activation_passes * passes,
+            )
+            for (name, prior), (compute, bandwidth, latency, passes) in zip(
+                priors.items(), factors, strict=True
+            )
+        }
 
     def errors(moved: Floats) -> Floats:
-        return np.log(law(kernel(moved)) / seconds)
+        return np.log(law(kernels(moved)) / seconds)
 
     # The slopes are taken downwards, since a share cannot rise above 1.
-    weights, stiffness = np.ones_like(seconds), np.full(4, _STIFFNESS)
-    return kernel(minimise(errors, weights, stiffness, rounds=50, step=-0.02))
+    weights, stiffness = np.ones_like(seconds), np.full(4 * len(priors), _STIFFNESS)
+    return kernels(minimise(errors, weights, stiffness, rounds=50, step=-0.02))
 
 
 def gemm_law(

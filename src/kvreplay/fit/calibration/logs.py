@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kvreplay.arrays import Bools, Floats, Ints
-from kvreplay.cost.profile import Profile
+from kvreplay.cost.profile import Load, Profile
 from kvreplay.errors import DataError
 from kvreplay.fit.calibration.measurement import METRICS, Measurement
 from kvreplay.fit.compare.agreement import (
@@ -83,7 +83,8 @@ class LogFit:
         log, trace = self.log, self.log.trace
         after = log.predict(profile)
         busiest = best_known_load(log.observed, after)[self.fitted].max()
-        ranks = log.deployments[-1].sharding.attention_ranks
+        decoder, lengths = log.deployments[-1], (trace.input_tokens, trace.output_tokens)
+        ranks = (log.layout.decode or log.layout.prefill) * decoder.sharding.attention_ranks
         return LogScore(
             name=log.name,
             fitted=int(self.fitted.sum()),
@@ -92,7 +93,7 @@ class LogFit:
             after=agreements(log.observed, after, self.held_out),
             hits_are_off=bool(check_hits(log, after, self.fitted).is_off),
             longest_context=int((trace.input_tokens + trace.output_tokens)[self.fitted].max()),
-            largest_batch=-(-int(busiest) // ((log.layout.decode or log.layout.prefill) * ranks)),
+            load=Load.of(*lengths, -(-int(busiest) // ranks), decoder.gpus, log.layout.decode > 0),
         )
 
 
@@ -104,7 +105,13 @@ class LogScore(NamedTuple):
     after: Agreements
     hits_are_off: bool
     longest_context: int
-    largest_batch: int
+    load: Load
+
+    def misfit(self, fitted: bool) -> float:
+        """The mean of the logs by which the held-out means are off."""
+        known = (self.after if fitted else self.before).known()
+        errors = [found.error_of_mean for name, found in known.items() if name in LATENCY_METRICS]
+        return float(np.abs(np.log1p(errors)).mean()) if errors else 0.0
 
 
 def as_measurement(log: ServedLog) -> tuple[Measurement, dict[str, float], list[Notice]]:

@@ -63,6 +63,8 @@ class Measurement(msgspec.Struct, frozen=True, kw_only=True):
     graph_tokens: _CountOrZero | None = None
     moe_kernel: Literal["default", "marlin"] | None = None
     spec_decode: str = "none"
+    draft_tokens: Annotated[int, Meta(ge=0, le=64)] = 0
+    acceptance_rate: Annotated[float, Meta(ge=0, le=1)] | None = None
     prefix_cache: str = "unknown"
     router: str | None = None
     load: str = "closed_loop"  # or burst, static_batch, poisson

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from itertools import chain
 
+from kvreplay.evaluate.stretch import TO_NARROW
 from kvreplay.evaluate.summary import Headroom, gpu_names
 from kvreplay.launch.summary import Launch
 from kvreplay.report.sections.plan_tables import (
@@ -114,17 +115,24 @@ def _gpus(choice: Choice) -> str:
 
 def risk(plan: PlanSummary) -> str:
     """For a reader who stops at the answer."""
-    if plan.seeds and not all(plan.seeds.meets_slo):
-        return _seeds_sentence(plan)
-    for case in plan.sensitivity:
-        if case.direction == "slower" and not case.meets_slo:
-            other = case.cheapest
-            need = "nothing in the search does" if other is None else f"{other.name} does"
-            return (
-                "If the GPUs are slower than modelled by the median error, it does not meet the "
-                f"target, and {need}."
-            )
-    return ""
+    seeds = _seeds_sentence(plan) if plan.seeds and not all(plan.seeds.meets_slo) else ""
+    return f"{_range_sentence(plan)} {seeds}".strip()
+
+
+def _range_sentence(plan: PlanSummary) -> str:
+    if plan.gpus_range is None:
+        return ""
+    (low, high), start = plan.gpus_range, "Allowing for the cost model's measured error,"
+    if low == high:
+        return f"{start} it still takes {counted(low, 'GPU')}."
+    return f"{start} it takes {_range_words(plan)} GPUs. {TO_NARROW}"
+
+
+def _range_words(plan: PlanSummary) -> str:
+    assert plan.gpus_range
+    low, high = plan.gpus_range
+    most = f"{high:,}" if high else f"more than {Stated.of(plan.settings).gpus:,}"
+    return f"from {low:,} to {most}"
 
 
 def _headroom_tile(room: Headroom) -> Tile:
@@ -190,7 +198,6 @@ def _sensitivity_table(plan: PlanSummary) -> Table:
             [
                 f"Steps are {case.direction}",
                 _cheapest_then(case),
-                f"{case.prefill_factor:.2f}×",
                 f"{case.decode_factor:.2f}×",
                 Meter(attained(plan, case.slo_attainment), case.slo_attainment),
             ],
@@ -199,7 +206,7 @@ def _sensitivity_table(plan: PlanSummary) -> Table:
         )
         for case in plan.sensitivity
     ]
-    header = ["Case", "Cheapest then", "Prefill time", "Decode time", "The choice meets the SLO"]
+    header = ["Case", "Cheapest then", "Its steps' time", "The choice meets the SLO"]
     return Table(header, rows, labels=2)
 
 

@@ -83,5 +83,6 @@ def _gap_s(table: StepTable, prompt: Ints, output: Ints) -> Floats:
     fixed_s = min(time.decode.fixed[1:].min(), mixed_s)
     if pooled := table.data_parallel:
         fixed_s += min(pooled.tokens[1:].min(), pooled.decodes[1:].min())
-    read_s = min(time.decode.context[1:].min(), time.beside_prefill.context[1:].min()) - _TICK_S
+    reads_s = (each.context[1:] + each.longest[1:] for each in (time.decode, time.beside_prefill))
+    read_s = min(each.min() for each in reads_s) - 2 * _TICK_S
     return np.where(output > 1, fixed_s + read_s * (prompt + output / 2), 0.0)

@@ -17,6 +17,12 @@ from kvreplay.serving.spec import Outcome
 from kvreplay.words.notices import Notice
 
 
+class Chosen(NamedTuple):
+    choice: Choice
+    notices: list[Notice]  # of its run
+    largest_batch: int
+
+
 class _Examined(NamedTuple):
     planned: Outcome
     load_limit: LoadLimit | None
@@ -43,10 +49,8 @@ def candidate(search: Search, found: Found) -> Candidate:
     )
 
 
-def choices(
-    search: Search, chosen: list[Found], sources: list[str]
-) -> list[tuple[Choice, list[Notice]]]:
-    """Each in full, with the warnings of its run."""
+def choices(search: Search, chosen: list[Found], sources: list[str]) -> list[Chosen]:
+    """Each in full."""
     traffic, space = search.traffic, search.space
     stresses = [Stress.of(traffic, space.scenario(f.point), f.point.layout) for f in chosen]
     tasks = [
@@ -71,9 +75,7 @@ def _examine(stresses: list[Stress], task: tuple[int, bool]) -> _Examined:
     return _Examined(planned.run, found, strained)
 
 
-def _choice(
-    search: Search, found: Found, examined: _Examined, sources: list[str]
-) -> tuple[Choice, list[Notice]]:
+def _choice(search: Search, found: Found, examined: _Examined, sources: list[str]) -> Chosen:
     traffic, layout, brief = search.traffic, found.point.layout, candidate(search, found)
     scenario, (run, most_load, strained) = search.space.scenario(found.point), examined
     serving = serving_figures(traffic, scenario, layout, run)
@@ -91,4 +93,4 @@ def _choice(
     notices = [*replica_notices(scenario, layout), *scenario.first.hit_rule_cost(traffic)]
     notices += serving_notices(traffic, scenario, {layout: run}, [serving])
     notices += price_notices(layout, most_load) if serving.price_per_hour else []
-    return choice, list(dict.fromkeys(notices))
+    return Chosen(choice, list(dict.fromkeys(notices)), run.largest_batch)

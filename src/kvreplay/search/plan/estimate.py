@@ -100,8 +100,12 @@ class Estimator:
         held = context + kind.state_tokens + kind.window_tokens
         fitting = int(_USABLE * kind.capacity_blocks * self._traffic.block_size / held)
         batch = np.arange(1, max(1, min(kind.max_seqs, fitting)) + 1)
-        fixed, per_token, per_local = (term[batch] for term in table.time.decode)
-        step_s = fixed + batch * (per_token * context + per_local * min(context, table.window))
+        fixed, per_token, per_local, per_longest = (term[batch] for term in table.time.decode)
+        step_s = (
+            fixed
+            + per_longest * context
+            + batch * (per_token * context + per_local * min(context, table.window))
+        )
         if pooled := table.data_parallel:
             step_s = np.maximum(
                 step_s + pooled.decodes[batch * kind.ranks], pooled.least_decode[batch]

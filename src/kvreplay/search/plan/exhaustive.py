@@ -13,8 +13,7 @@ from itertools import takewhile
 
 from kvreplay.experiment.layouts import Layout
 from kvreplay.experiment.target import ALL, missed_at
-from kvreplay.search.plan.scaling import Factors
-from kvreplay.search.plan.search import FRONTIER_REACH, Answer, Found, Search, extended
+from kvreplay.search.plan.search import FRONTIER_REACH, Answer, Factors, Found, Search, extended
 from kvreplay.search.plan.sizes import A_LITTLE
 from kvreplay.search.plan.space import Group, Point
 from kvreplay.search.plan.summary import SearchCounts
@@ -75,7 +74,7 @@ class ExhaustiveSearch(Search):
             winner = None
             for wave in self._waves(points, "Allowing for the cost model's error"):
                 most = winner.score.missed - A_LITTLE if winner else self.target.allowed_missed
-                ended = self._try(Trial(point, most, factors) for point in wave)
+                ended = self._try(Trial(point, most, factors(point.design)) for point in wave)
                 winner = min(filter(self.meets, ended), default=winner)
             if winner is not None:
                 return winner
@@ -100,9 +99,9 @@ class ExhaustiveSearch(Search):
     def _try(self, wave: Iterable[Trial]) -> list[Found]:
         """Those that have no more misses than they may."""
         hopeful = []
-        for point, most_missed, factors in wave:
-            if self.bound(point.design, factors).least_missed(point.layout) <= most_missed:
-                hopeful.append(Trial(point, most_missed, factors))
+        for point, most_missed, factor in wave:
+            if self.bound(point.design, factor).least_missed(point.layout) <= most_missed:
+                hopeful.append(Trial(point, most_missed, factor))
             else:
                 self._outcomes["pruned"] += 1
         attempts = self.attempts(hopeful)

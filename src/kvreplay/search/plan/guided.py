@@ -17,8 +17,7 @@ from kvreplay.executors.executor import Executor, values
 from kvreplay.experiment.target import ALL
 from kvreplay.progress import Progress
 from kvreplay.search.plan.estimate import Estimator
-from kvreplay.search.plan.scaling import EXACT, Factors
-from kvreplay.search.plan.search import FRONTIER_REACH, Answer, Found, Search, extended
+from kvreplay.search.plan.search import FRONTIER_REACH, Answer, Factors, Found, Search, extended
 from kvreplay.search.plan.sizes import A_LITTLE, unlikeness
 from kvreplay.search.plan.sizing import Sizing, least_size
 from kvreplay.search.plan.space import Group, Point, Space
@@ -94,20 +93,31 @@ class GuidedSearch(Search):
         return Answer(best, frontier, counts)
 
     def cheapest(self, cases: list[Factors]) -> list[Found | None]:
-        """Of the designs that lead, or nearly."""
+        """Of each group's leading design, and then of its likeliest others.
+
+        Each wave is tried only where those before it fail at any size.
+        """
         whole, groups = self._whole, self.space.groups
-        near = [self._best(whole, [group]) for group in groups if self._is_near(whole, group)]
-        leading = sorted(filter(None, near), key=self.space.cost)[: 2 if self._checks > 8 else 1]
-        sizings = [
-            self._sizing(whole, point, self._checks > 8)._replace(factors=factors)
-            for factors in cases
+        leading = sorted((self._leading(whole, group) for group in groups), key=self.space.cost)
+        near = [p for p in leading if self._is_near(whole, self.space.group(p))]
+        first = near[: 2 if self._checks > 8 else 1]
+        others = [
+            each._replace(router=point.router)
             for point in leading
+            for each in self._guesses[self.space.group(point)][:_RIVALS]
+            if each.design != point.design
         ]
-        tried = values(self.executor, least_size, self.runner, sizings)
-        meeting: dict[Factors, list[Found]] = {factors: [] for factors in cases}
-        for sizing, attempts in zip(sizings, tried, strict=True):
-            meeting[sizing.factors] += filter(self.meets, self.found(attempts.items()))
-        return [self.leader(meeting[factors]) if meeting[factors] else None for factors in cases]
+        meeting: list[list[Found]] = [[] for _ in cases]
+        for wave in (first, [point for point in leading if point not in first], others):
+            tasks = [(n, point) for n, found in enumerate(meeting) if not found for point in wave]
+            sizings = [
+                self._sizing(whole, point, self._checks > 8)._replace(factor=cases[n](point.design))
+                for n, point in tasks
+            ]
+            tried = values(self.executor, least_size, self.runner, sizings)
+            for (n, _), attempts in zip(tasks, tried, strict=True):
+                meeting[n] += filter(self.meets, self.found(attempts.items()))
+        return [self.leader(found) if found else None for found in meeting]
 
     def _screen(self, bench: _Bench) -> None:
         groups, routers = self.space.groups, range(len(self.space.asked.routers))
@@ -243,7 +253,7 @@ class GuidedSearch(Search):
         for _, points in [*nearest[-2::-1], *nearest[-1:]] if len(nearest) < 64 else ():
             for point in points:
                 if space.group(point) in groups:
-                    least = self.bound(point.design, EXACT).least_missed(point.layout)
+                    least = self.bound(point.design, 1.0).least_missed(point.layout)
                     yield from [point] if least <= self.target.allowed_missed else ()
 
     def _frontier(self) -> list[Found]:

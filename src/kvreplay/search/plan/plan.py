@@ -20,7 +20,7 @@ from kvreplay.search.plan.periods import periods
 from kvreplay.search.plan.replicas import usable_replicas
 from kvreplay.search.plan.search import Found, Search
 from kvreplay.search.plan.seeds import Draws, seed_spread
-from kvreplay.search.plan.sensitivity import robustness, sensitivity
+from kvreplay.search.plan.sensitivity import gpus_range, robustness, sensitivity
 from kvreplay.search.plan.settings import SpaceSettings
 from kvreplay.search.plan.space import Space
 from kvreplay.search.plan.summary import PlanSummary
@@ -73,12 +73,12 @@ def _summary(
         announce(answer(search, candidate(search, winner)))
     progress("Finding the headroom", 0.0)
     chosen = dict(zip(families, choices(search, list(families.values()), sources), strict=True))
-    choice, run_notices = chosen[space.group(leader.point).family]
+    choice, run_notices, batch = chosen[space.group(leader.point).family]
     scenario, layout = space.scenario(leader.point), leader.point.layout
     cases, spread, needs = [], None, []
     if winner:
         progress("Allowing for the cost model's error", 0.3)
-        cases = sensitivity(search, winner)
+        cases = sensitivity(search, winner, batch)
         progress("Trying other seeds and windows", 0.7)
         spread = seed_spread(draws, own.seeds, space, winner.point, search.executor)
         needs = periods(search, winner)
@@ -101,6 +101,7 @@ def _summary(
         robustness=robustness(search, cases) if winner else "",
         accuracy=scenario.accuracy_statement([layout], search.traffic.reuses_prefixes),
         search=counts,
+        gpus_range=gpus_range(choice.gpus, cases),
         by_gpu=[candidate(search, found) for found in leaders("gpu").values()],
         searched=_searched(space),
         seeds=spread,

@@ -1,23 +1,26 @@
 """What the guided and the exhaustive search have in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from fractions import Fraction
 from functools import cache
 from typing import NamedTuple
 
+from kvreplay.evaluate.stretch import scaled
 from kvreplay.executors.executor import Executor, values
 from kvreplay.experiment.target import ALL, Score, rank
 from kvreplay.progress import Progress
 from kvreplay.search.plan.bounds import Bound
 from kvreplay.search.plan.options import LAYOUT_KINDS
-from kvreplay.search.plan.scaling import EXACT, Factors, scaled
 from kvreplay.search.plan.space import Group, Point, Space
 from kvreplay.search.plan.summary import SearchCounts
 from kvreplay.search.plan.trials import Attempt, Trial, TrialRunner, attempt
 
 FRONTIER_REACH = Fraction(3, 2)  # times the winner's cost
 FLOOR = 0.5  # of attainment, under which deployments are not told apart
+
+
+Factors = Callable[[int], float]  # of the time of a design's steps, by its number
 
 
 class Found(NamedTuple):
@@ -83,12 +86,12 @@ class Search(ABC):
 
     def is_hopeless(self) -> bool:
         """Whether no size of any design can meet the SLO."""
-        bounds = (self.bound(design, EXACT) for design in range(len(self.space.designs)))
+        bounds = (self.bound(design, 1.0) for design in range(len(self.space.designs)))
         return all(bound.least_missed_at_any_size > self.target.allowed_missed for bound in bounds)
 
-    def _bound(self, design: int, factors: Factors) -> Bound:
+    def _bound(self, design: int, factor: float) -> Bound:
         runner, ceiling = self.runner, self.traffic.tokens(self.traffic.ceiling)
-        spec = scaled(runner.specs[design], factors)
+        spec = scaled(runner.specs[design], factor)
         return Bound(runner.plain.workload, ceiling, spec, runner.target.slo)
 
 

@@ -1,56 +1,65 @@
-"""Whether the choice stands if the cost model is out by its measured error."""
+"""What is needed if the cost model is out by its measured error."""
 
+from functools import cache
 from typing import Literal
 
+from kvreplay.cost.accuracy import Stretch
+from kvreplay.evaluate.stretch import stretch_of
 from kvreplay.experiment.target import ALL
 from kvreplay.search.plan.choices import candidate
 from kvreplay.search.plan.describe import attained
-from kvreplay.search.plan.scaling import Factors
 from kvreplay.search.plan.search import Found, Search
 from kvreplay.search.plan.summary import Sensitivity
 from kvreplay.search.plan.trials import Trial
 
-_MOST_SHORTFALL = 0.9  # a prediction can be 100% too long, but not 100% too short
 
-
-def sensitivity(search: Search, winner: Found) -> list[Sensitivity]:
-    scenario = search.space.designs[winner.point.design].scenario
-    if scenario.experiment.cost_plugin:  # a plug-in's error is unknown
+def sensitivity(search: Search, winner: Found, batch: int) -> list[Sensitivity]:
+    """Each design is stretched by its own error, at the winner's largest `batch`."""
+    designs, point = search.space.designs, winner.point
+    if designs[point.design].scenario.experiment.cost_plugin:  # a plug-in's error is unknown
         return []
-    errors = scenario.margin([winner.point.layout], search.traffic.reuses_prefixes)
-    slower = Factors(*(1 / (1 - min(error, _MOST_SHORTFALL)) for error in errors))
-    faster = Factors(*(1 / (1 + error) for error in errors))
-    cases, point = [slower, faster], winner.point
-    attempts = search.attempts([Trial(point, ALL, factors) for factors in cases])
-    again = search.found((point, each) for each in attempts)
+
+    @cache
+    def stretch(design: int) -> Stretch:
+        own = designs[design]
+        return stretch_of(search.traffic, own.scenario, own.sizes.smallest, batch)
+
+    factors = stretch(point.design)[::-1]
+    again = search.found(
+        (point, e) for e in search.attempts([Trial(point, ALL, f) for f in factors])
+    )
+    cheapest = search.cheapest([lambda n: stretch(n).slow, lambda n: stretch(n).fast])
     directions: list[Literal["slower", "faster"]] = ["slower", "faster"]
     return [
         Sensitivity(
             direction=direction,
-            prefill_factor=factors.prefill,
-            decode_factor=factors.decode,
+            prefill_factor=factor,
+            decode_factor=factor,
             slo_attainment=float(1 - own.score.missed),
             meets_slo=search.meets(own),
-            survives=search.meets(own) and (cheapest is None or cheapest.cost >= winner.cost),
-            cheapest=cheapest and candidate(search, cheapest),
+            survives=search.meets(own) and (best is None or best.cost >= winner.cost),
+            cheapest=best and candidate(search, best),
         )
-        for direction, factors, own, cheapest in zip(
-            directions, cases, again, search.cheapest(cases), strict=True
-        )
+        for direction, factor, own, best in zip(directions, factors, again, cheapest, strict=True)
     ]
+
+
+def gpus_range(gpus: int, cases: list[Sensitivity]) -> tuple[int, int | None] | None:
+    """Around the winner's `gpus`."""
+    if not cases:
+        return None
+    needs = [gpus if c.survives else c.cheapest.gpus if c.cheapest else None for c in cases]
+    known = [gpus, *filter(None, needs)]
+    return min(known), max(known) if needs[0] else None
 
 
 def robustness(search: Search, cases: list[Sensitivity]) -> str:
     if not cases:
         return "The choice was not tested against the plug-in cost model's error, which is unknown."
-    verdict = (
-        "survives" if all(c.survives for c in cases) else "is too close to call: it depends on"
-    )
-    sentences = [f"The choice {verdict} the cost model's measured error."]
+    sentences = []
     for case in cases:
         sentence = (
-            f"If {case.direction} (prefill takes {case.prefill_factor:.2f} and decode "
-            f"{case.decode_factor:.2f} times as long), it attains "
+            f"If its steps take {case.decode_factor:.2f} times as long, the choice attains "
             f"{attained(search, case.slo_attainment)}"
         )
         if not case.meets_slo and case.slo_attainment >= search.target.attainment:

@@ -4,7 +4,6 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from kvreplay.experiment.layouts import Layout
-from kvreplay.search.plan.scaling import EXACT, Factors
 from kvreplay.search.plan.sizes import A_LITTLE, DesignSizes, unlikeness
 from kvreplay.search.plan.space import Point
 from kvreplay.search.plan.trials import Attempt, Trial, TrialRunner, attempt
@@ -18,7 +17,7 @@ class Sizing(NamedTuple):
     precision: Fraction  # as a share of the cost
     splits: int  # the most to try at one cost
     below: Fraction | None = None  # given: only what costs less is of interest
-    factors: Factors = EXACT
+    factor: float = 1.0
 
 
 def least_size(runner: TrialRunner, sizing: Sizing) -> dict[Point, Attempt]:
@@ -86,7 +85,7 @@ class _Bisection:
         sizing, target = self.sizing, self.runner.target
         if layout not in self.tried:
             point = sizing.guess._replace(layout=layout)
-            trial = Trial(point, target.allowed_missed, sizing.factors)
+            trial = Trial(point, target.allowed_missed, sizing.factor)
             self.tried[layout] = attempt(self.runner, trial)
         score = self.tried[layout].score
         return score is not None and target.meets(score)

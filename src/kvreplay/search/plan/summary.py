@@ -134,6 +134,10 @@ class PlanSummary(TraceSummary, frozen=True, kw_only=True):
     robustness: Annotated[str, Meta(description="`sensitivity` in words; empty without a winner.")]
     accuracy: Annotated[str, Meta(description="The cost model's measured error.")]
     search: SearchCounts
+    gpus_range: Annotated[
+        tuple[int, int | None] | None,
+        Meta(description="The GPUs needed in `sensitivity`'s cases. A null end is beyond --gpus."),
+    ] = None
     by_gpu: Annotated[
         list[Candidate], Meta(description="For each kind of GPU, as `colocated` is for its kind.")
     ] = field(default_factory=list)

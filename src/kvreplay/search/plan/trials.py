@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from kvreplay.evaluate.judge import Judge, missed_at_worst
 from kvreplay.evaluate.peak import peak_rows
+from kvreplay.evaluate.stretch import scaled
 from kvreplay.experiment.target import ALL, Score, Target
 from kvreplay.experiment.traffic import Traffic
 from kvreplay.plugins.interfaces import Router
 from kvreplay.plugins.loading import Plugin
-from kvreplay.search.plan.scaling import EXACT, Factors, scaled
 from kvreplay.search.plan.space import Point, Space
 from kvreplay.serving.clock import TICKS_PER_S
 from kvreplay.serving.fleet.options import Failure
@@ -22,7 +22,7 @@ from kvreplay.serving.spec import ClusterSpec
 class Trial(NamedTuple):
     point: Point
     most_missed: Fraction  # stop as soon as a larger share of some group has missed the SLO
-    factors: Factors = EXACT
+    factor: float = 1.0
 
 
 class Attempt(NamedTuple):
@@ -47,8 +47,8 @@ class TrialRunner:
         specs = [design.spec for design in space.designs]
         return cls(draws, space.asked.base.experiment.target, specs, space.asked.routers)
 
-    def spec(self, point: Point, factors: Factors = EXACT, draw: int = 0) -> ClusterSpec:
-        spec = scaled(self.specs[point.design], factors)
+    def spec(self, point: Point, factor: float = 1.0, draw: int = 0) -> ClusterSpec:
+        spec = scaled(self.specs[point.design], factor)
         pools = zip(spec.pools, point.layout.counts, strict=True)
         return spec._replace(
             pools=tuple(pool._replace(replicas=count) for pool, count in pools),
@@ -60,13 +60,13 @@ class TrialRunner:
         """The last is the plain one, which `run` repeats."""
         layout = trial.point.layout
         for draw, (judge, peak_s) in reversed(list(enumerate(self._strained))):
-            spec = self.spec(trial.point, trial.factors, draw)
+            spec = self.spec(trial.point, trial.factor, draw)
             pools = [range(layout.prefill), range(layout.prefill, layout.prefill + layout.decode)]
             for replicas in filter(None, pools) if self.spare else [range(0)]:
                 lost = tuple(Failure(peak_s, each, None) for each in replicas[: self.spare])
                 yield judge, spec._replace(failures=lost)
         if self.spare or self.headroom > 1:
-            yield self.plain, self.spec(trial.point, trial.factors)
+            yield self.plain, self.spec(trial.point, trial.factor)
 
     @cached_property
     def plain(self) -> Judge:

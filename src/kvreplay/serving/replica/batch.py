@@ -22,6 +22,7 @@ class Batch:
         self.request: i64 = 0  # one of its requests, to name in an error
         self.decodes: i64 = 0
         self.context: i64 = 0
+        self.longest: i64 = 0  # of those contexts
         self.local: i64 = 0
         self.growing: i64 = 0  # decodes whose local reads grow with each step
         self.new: i64 = 0
@@ -35,7 +36,7 @@ class Batch:
         self.parts: list[Batch] = [self]  # each rank's
 
     def clear(self) -> None:
-        self.decodes = self.context = self.local = self.growing = 0
+        self.decodes = self.context = self.longest = self.local = self.growing = 0
         self.new = self.prefills_done = self.reads = self.local_reads = 0
         self.pairs = self.local_pairs = 0.0
         self.linear_steps = ENDLESS
@@ -48,6 +49,7 @@ class Batch:
     def add_decode(self, context: i64) -> None:
         self.decodes += 1
         self.context += context
+        self.longest = max(self.longest, context)
         if self.window > 0:
             seen = self._seen(context)
             self.local += seen
@@ -58,6 +60,8 @@ class Batch:
     def skip(self, steps: i64) -> None:
         """Become the same decodes so many steps later, which is less than `linear_steps`."""
         self.context += self.decodes * steps
+        if self.decodes > 0:
+            self.longest += steps
         self.local += self.growing * steps
         if self.growing > 0:
             self.linear_steps -= steps
@@ -82,6 +86,7 @@ class Batch:
             self.request = part.request
             self.decodes += part.decodes
             self.context += part.context
+            self.longest = max(self.longest, part.longest)
             self.local += part.local
             self.growing += part.growing
             self.new += part.new

@@ -24,6 +24,9 @@ class Footprint:
         self.decodes = decodes  # False in a prefill pool
         self.capacity_blocks: i64 = spec.capacity_blocks
         self.max_context_tokens: i64 = spec.max_context_tokens
+        self.max_prompt_tokens: i64 = spec.max_context_tokens
+        if prefills and not spec.chunks_prefills:
+            self.max_prompt_tokens = spec.max_batch_tokens
         self.recurrent_tokens: i64 = spec.state_tokens
         self.window_tokens: i64 = spec.window_tokens
         self.window: i64 = spec.table.window
@@ -46,6 +49,8 @@ class Footprint:
 
     def fits(self, prompt: i64, output: i64) -> bool:
         """On a replica that runs nothing else. The last token needs no KV."""
+        if prompt > self.max_prompt_tokens:
+            return False
         tokens = prompt + max(0, output - 1) if self.decodes else prompt
         blocks, pages = self.blocks(tokens), self.pages
         if pages is None:

@@ -45,6 +45,7 @@ class Scheduler:
         self.recorder: Final = kv_cache.recorder
         self.max_batch_tokens: i64 = spec.max_batch_tokens
         self.max_seqs: i64 = spec.max_seqs
+        self.chunks_prefills: bool = spec.chunks_prefills
         self.decodes: bool = kv_cache.footprint.decodes
         self.waiting: Final = waiting
         self.has_priorities = isinstance(waiting, ByPriority)
@@ -185,6 +186,8 @@ class Scheduler:
 
     def admit(self, sequence: Sequence, now: i64, budget: i64) -> bool:
         """vLLM asks only that its tokens so far fit, which the KV cache manager checks."""
+        if not self.chunks_prefills and sequence.status == WAITING and sequence.num_tokens > budget:
+            return False
         return self.kv_cache.admit(sequence, now, budget)
 
     def receive(self, sequence: Sequence) -> None:

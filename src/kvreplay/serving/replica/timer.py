@@ -20,20 +20,32 @@ class DecodeSums:
         self.fixed = vec[float](terms.fixed)
         self.context = vec[float](terms.context)
         self.local = vec[float](terms.local)
+        self.longest = vec[float](terms.longest)
         # Each term is rounded, so that a step's time is the same in any decode run.
         self.fixed_ticks = _rounded(self.fixed)
         self.context_ticks = _rounded(self.context)
         self.local_ticks = _rounded(self.local)
+        self.longest_ticks = _rounded(self.longest)
 
     def seconds(self, batch: Batch) -> float:
         d = batch.decodes
         fixed, context = self.fixed[d], self.context[d] * float(batch.context)
-        return fixed + context + self.local[d] * float(batch.local)
+        return (
+            fixed
+            + context
+            + self.local[d] * float(batch.local)
+            + self.longest[d] * float(batch.longest)
+        )
 
     def base(self, batch: Batch) -> i64:
         d = batch.decodes
         fixed, context = self.fixed_ticks[d], self.context_ticks[d] * batch.context
-        return fixed + context + self.local_ticks[d] * batch.local
+        return (
+            fixed
+            + context
+            + self.local_ticks[d] * batch.local
+            + self.longest_ticks[d] * batch.longest
+        )
 
     def checked_base(self, batch: Batch) -> i64:
         ticks(self.seconds(batch))  # refuses what would overflow
@@ -42,12 +54,14 @@ class DecodeSums:
     def over(self, batch: Batch, steps: i64) -> float:
         """Summed over a run of steps, of which this is the first."""
         d = batch.decodes
-        slope = self.context[d] * float(d) + self.local[d] * float(batch.growing)
+        slope = self.context[d] * float(d) + self.local[d] * float(batch.growing) + self.longest[d]
         return float(steps) * (self.seconds(batch) + slope * float(steps - 1) / 2.0)
 
     def slope(self, batch: Batch) -> i64:
         d = batch.decodes
-        return self.context_ticks[d] * d + self.local_ticks[d] * batch.growing
+        return (
+            self.context_ticks[d] * d + self.local_ticks[d] * batch.growing + self.longest_ticks[d]
+        )
 
 
 def _rounded(times_s: vec[float]) -> vec[i64]:
@@ -95,6 +109,7 @@ class StepTimer:
         self.arrival_steps: float = table.arrival_steps
         self.hand_over_steps: float = table.hand_over_steps
         self.graph_tokens: i64 = table.graph_tokens
+        self.graph_floor_s: float = table.graph_floor_s
         pooled = table.data_parallel
         self.is_data_parallel = pooled is not None
         self.pooled_tokens = vec[float]([] if pooled is None else pooled.tokens)
@@ -168,7 +183,9 @@ class StepTimer:
             seconds = max(seconds, self.least_prefill[most_tokens])
         else:
             seconds, most_tokens = self.time.with_prefill(batch), batch.tokens()
-        return max(seconds, self.prefill_floor_s) if most_tokens > self.graph_tokens else seconds
+        return max(
+            seconds, self.prefill_floor_s if most_tokens > self.graph_tokens else self.graph_floor_s
+        )
 
     def _decode_line(self, batch: Batch) -> tuple[i64, i64, i64]:
         """(base, slope, steps) of the slowest rank or the exchange, while that is slowest."""
