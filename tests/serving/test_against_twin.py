@@ -79,6 +79,10 @@ def test_so_it_does_under_priorities_failures_holds_fetches_and_changes_of_role(
     check_changing(seed)
 
 
+def test_a_prefill_that_waits_for_a_decode_goes_on_when_that_is_retracted():
+    assert check(348048).preemptions > 0
+
+
 def test_the_changing_scenarios_reach_every_mechanism():
     outcomes = [check_changing(seed) for seed in range(120)]
     assert sum(len(outcome.restarted) > 0 for outcome in outcomes) >= 5
@@ -146,6 +150,10 @@ def check_late_and_changing(seed):
         router_delay_s=rng.choice([0, 0.01, 0.2]),
         autoscale=None if is_lasting else rng.choice([None, scaling]),
     )
+    if hybrid := spec.pools[0].hybrid:  # the engine's blocks need not be the trace's
+        size = rng.choice([hybrid.block_size, 3, 7, 24])
+        pools = (p._replace(hybrid=p.hybrid._replace(block_size=size)) for p in spec.pools)
+        spec = spec._replace(pools=tuple(pools))
     outcome = simulate_checked(workload, spec, Watch(Slo(1.0, 1.0)))
     assert (outcome.completed ^ outcome.rejected ^ outcome.shed).all() or workload.period
 

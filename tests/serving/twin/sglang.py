@@ -43,6 +43,8 @@ class TwinSglangReplica(TwinReplica):
         pool.make_free(0)
         if not self.batch:
             self.decode()
+            if not (self.may_admit or self.batch):
+                self.run([*self.running])
         elif (unfinished := self.unfinished()) or not (self.receiving or self.decoders()):
             self.running.sort(key=lambda each: each in unfinished)
             self.is_full = False

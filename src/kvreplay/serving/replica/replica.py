@@ -34,17 +34,19 @@ class Replica:
 
     def start_step(self, now: i64) -> None:
         """Start a step if there is work, with the like steps after it."""
+        is_planned = self.schedules_ahead and self._has_plan()
+        tokens: i64 = 0
         for scheduler in self.schedulers:
             scheduler.kv_cache.block_pool.advance(now)
             if scheduler.admitted:
                 scheduler.admitted.clear()
-        if not (self.schedules_ahead and self._has_plan()):
-            self._schedule(now)
-            if not self._has_plan():
-                return
+            if not is_planned:
+                scheduler.schedule(now)
+            tokens += scheduler.batch.tokens()
+        if tokens == 0:
+            return
         if self.schedules_ahead:
-            self._launch()
-            self._schedule(now)
+            self._launch(now)
         if len(self.schedulers) > 1:
             self.batch.add_up_parts()
         run = self.run
@@ -109,19 +111,18 @@ class Replica:
     def clear(self) -> None:
         self._decode_ticks = 0
 
-    def _schedule(self, now: i64) -> None:
-        for scheduler in self.schedulers:
-            scheduler.schedule(now)
-
     def _has_plan(self) -> bool:
         tokens: i64 = 0
         for scheduler in self.schedulers:
             tokens += scheduler.batch.tokens()
         return tokens > 0
 
-    def _launch(self) -> None:
+    def _launch(self, now: i64) -> None:
+        """The planned step starts, and the next is planned."""
         for scheduler in self.schedulers:
             scheduler.launch()
+        for scheduler in self.schedulers:
+            scheduler.schedule(now)
         if len(self.schedulers) > 1:
             self.batch.parts = [scheduler.launched for scheduler in self.schedulers]
         else:

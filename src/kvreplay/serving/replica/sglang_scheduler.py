@@ -50,6 +50,8 @@ class SglangScheduler(Scheduler):
         pool.make_free(0)
         if self.batch.tokens() == 0:
             self.schedule_decodes()
+            if self.has_preempted and self.batch.tokens() == 0:
+                self.schedule_running()  # a prefill that waited for those decodes goes on
         elif self.has_chunk():
             self.running.sort(key=_has_chunk)  # it joins the others with its last chunk
             self.batch_is_full = False
