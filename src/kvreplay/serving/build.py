@@ -82,7 +82,7 @@ class Builder:
         ranks: list[list[Rank]] = [[] for _ in self.kinds]
         for index, pool in enumerate(self.pool_of):
             kind, decodes = self.kinds[pool], pool == len(self.kinds) - 1
-            footprint = Footprint(kind, self.workload.block_size, pool == 0, decodes)
+            footprint = Footprint(kind, self.workload.block_size, decodes, pulls=pool > 0)
             schedulers = [self._scheduler(kind, footprint, timers[pool]) for _ in range(kind.ranks)]
             replica = Replica(index, schedulers)
             for scheduler in schedulers:

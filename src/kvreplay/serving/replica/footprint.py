@@ -17,10 +17,12 @@ from kvreplay.serving.spec import ClusterSpec, ReplicaSpec
 class Footprint:
     """Of a sequence on one kind of replica."""
 
-    def __init__(self, spec: ReplicaSpec, block_size: i64, prefills: bool, decodes: bool) -> None:
+    def __init__(
+        self, spec: ReplicaSpec, block_size: i64, decodes: bool, pulls: bool = False
+    ) -> None:
         self.block_size = block_size
         self.caches_prefixes: bool = spec.caches_prefixes
-        self.pulls = not prefills  # in a decode pool
+        self.pulls = pulls  # in a decode pool
         self.decodes = decodes  # False in a prefill pool
         self.capacity_blocks: i64 = spec.capacity_blocks
         self.max_context_tokens: i64 = spec.max_context_tokens
@@ -62,8 +64,8 @@ class SizeLimit:
 
     def __init__(self, spec: ClusterSpec, block_size: i64) -> None:
         self.is_split = len(spec.pools) > 1
-        self.prefill = Footprint(spec.pools[0], block_size, True, not self.is_split)
-        self.decode = Footprint(spec.pools[-1], block_size, not self.is_split, True)
+        self.prefill = Footprint(spec.pools[0], block_size, not self.is_split)
+        self.decode = Footprint(spec.pools[-1], block_size, True, self.is_split)
 
     def allows(self, prompt: i64, output: i64) -> bool:
         if self.is_split and output > 0 and not self.decode.fits(prompt, output):
