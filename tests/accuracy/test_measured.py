@@ -55,7 +55,7 @@ def test_the_median_error_does_not_regress(median_error, rows, wanted, every, me
 
 @pytest.mark.parametrize(("metric", "limit"), [("tpot_mean_ms", 0.08), ("ttft_mean_ms", 0.25)])
 def test_cached_agent_turns_are_within_their_targets(median_error, shared, metric, limit):
-    runs = import_module("public").agent_runs(shared / "measurements")
+    runs = import_module("public").kimi_runs(shared / "measurements")
     assert median_error(runs, metric) < limit
 
 

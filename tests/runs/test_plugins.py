@@ -165,6 +165,7 @@ def test_each_scheduler_beats_its_baseline_by_the_documented_figures(
     path = root / "examples" / f"{name}.py"
     assert len(path.read_text().splitlines()) < 50
     monkeypatch.chdir(root)
+    monkeypatch.setattr("sys.argv", [str(path)])
     runpy.run_path(str(path), run_name="__main__")
     own, baseline = re.findall(r"([\d.,]+)(?:%| ms)", capsys.readouterr().out)
     assert is_better(float(own.replace(",", "")), float(baseline.replace(",", "")))

@@ -27,7 +27,7 @@ class Footprint:
         self.capacity_blocks: i64 = spec.capacity_blocks
         self.max_context_tokens: i64 = spec.max_context_tokens
         self.max_prompt_tokens: i64 = spec.max_context_tokens
-        if prefills and not spec.chunks_prefills:
+        if not spec.chunks_prefills:
             self.max_prompt_tokens = spec.max_batch_tokens
         self.recurrent_tokens: i64 = spec.state_tokens
         self.window_tokens: i64 = spec.window_tokens
