@@ -120,6 +120,17 @@ def recurrent_kinds(wheel):
         yield Kind(f"{name} prefill", {kernel: scan}, own, shape, law)
 
 
+def without_launches(rows):
+    """Less what each release's smallest steps take beyond the fastest release's, which is up to as
+    long again: some were timed outside a CUDA graph.
+    """
+    is_small = (pl.col("batch") == 1) & (pl.col("cached") <= 8192)
+    least = pl.col("seconds").filter(is_small).median().over("file")
+    rows = rows.with_columns(least=least).drop_nulls("least")
+    seconds = pl.col("seconds") - pl.col("least") + pl.min("least").over("gpu")
+    return rows.with_columns(seconds=seconds).filter(pl.col("seconds") > 0)
+
+
 def attention_kinds(wheel, model_named):
     def law(gpu, rows, name, heads, kv_dtype, ratio):
         model = model_named(name)
@@ -145,6 +156,7 @@ def attention_kinds(wheel, model_named):
                 pl.col("num_heads").is_in([8, 16, 32, 64, 128]),
                 pl.col("num_heads") <= pl.col("model").replace_strict(heads),
                 ~pl.col("op_name").str.contains("skip_indexer"),
+                pl.col("gpu").is_in(["b200", "h100", "h200"]),  # the others time fallbacks
                 gemm_type="fp8_block",
             )
             .with_columns(
@@ -160,13 +172,14 @@ def attention_kinds(wheel, model_named):
         prior = plain if decoding else replace(plain, activation_passes=1.0)
         priors = {f"sparse_{phase}_attention": prior, f"indexer_{phase}_attention": plain}
         rows = modules(f"dsa_{table}_module", decoding=decoding)
+        rows = without_launches(rows) if decoding else rows
         yield Kind(f"sparse {phase}", priors, rows, shape, law)
         rows = modules(f"dsv4_csa_{table}_module", f"dsv4_hca_{table}_module", decoding=decoding)
         yield Kind(
             f"compressed {phase}", {f"compressed_{phase}_attention": prior}, rows, shape, law
         )
     rows = modules("mla_generation_module", decoding=True)
-    long = rows.filter(pl.col("cached") >= 32768, pl.col("gpu").is_in(["b200", "h100", "h200"]))
+    long = rows.filter(pl.col("cached") >= 32768)
     yield Kind("long MLA decode, not fitted", {}, long, shape, law)
 
 
