@@ -2,8 +2,11 @@
 
 import math
 from dataclasses import dataclass
+from functools import reduce
+from operator import or_
 from typing import NamedTuple
 
+from kvreplay.arrays import Ints
 from kvreplay.cost.calibration import shipped
 from kvreplay.cost.catalogue.layers import Kda, Mamba, Mamba2
 from kvreplay.cost.deployment import Deployment
@@ -14,6 +17,7 @@ from kvreplay.words.notices import Notice, notice
 # Assumptions: how much wider a stretch's log is for each thing that was never measured, and for
 # each doubling past the longest context or the largest batch; and the most that it is multiplied.
 _WIDER_EACH, _WIDEST = 0.25, 2.5
+_FURTHEST = 100.0  # a factor beyond which a range says nothing more
 _UNTIMED: dict[type | tuple[type, ...], str] = {Kda: "KDA layers", (Mamba, Mamba2): "Mamba layers"}
 
 
@@ -27,7 +31,8 @@ class Stretch(NamedTuple):
         return Stretch(min(self.fast, other.fast), max(self.slow, other.slow))
 
     def widened(self, power: float = 1.0, by: float = 0.0) -> "Stretch":
-        return Stretch(self.fast**power / math.exp(by), self.slow**power * math.exp(by))
+        fast, slow = self.fast**power / math.exp(by), self.slow**power * math.exp(by)
+        return Stretch(max(fast, 1 / _FURTHEST), min(slow, _FURTHEST))
 
 
 class Margin(NamedTuple):
@@ -53,7 +58,10 @@ class Accuracy:
     def margin(self, reuse: bool, pd: bool) -> Margin:
         """The error on like traffic."""
         like = self._like(reuse)
-        return Margin(*like.pd[::-1]) if pd and like.pd else Margin(like.ttft, like.tpot)
+        colocated = Margin(like.ttft, like.tpot)
+        if pd and like.pd:
+            return Margin(*like.pd[::-1])
+        return colocated | Margin(*self.errors.pd[::-1]) if pd and self.errors.pd else colocated
 
     def stretch(self, reuse: bool, load: Load) -> Stretch:
         """On like traffic, and wider for a load that is unlike any that was measured."""
@@ -61,13 +69,16 @@ class Accuracy:
         if errors.loads and errors.stretch and not self.untested:
             doublings = min(map(load.doublings_from, errors.loads))
             return Stretch(*errors.stretch).widened(by=errors.widening * doublings)
-        if errors.loads or not errors.stretch:  # it says nothing of this deployment
-            errors = shipped().errors["new-gpu"]
-        own = errors.reuse.stretch if reuse and errors.reuse else errors.stretch
-        split = errors.pd_stretch if load.pd else own
-        assert own
-        assert split
-        stretch = Stretch(*own) | Stretch(*split) if reuse else Stretch(*split)
+        usual = shipped().errors["new-gpu"]
+        if errors.loads:  # it says nothing of this deployment
+            errors = usual
+        kinds = (
+            [(True, False), (False, True)] if reuse and load.is_split else [(reuse, load.is_split)]
+        )
+        stretch = reduce(
+            or_,
+            (_stretch(errors, *kind) or _stretch(usual, *kind) or Stretch(1, 1) for kind in kinds),
+        )
         ratios = load.context / errors.max_context_tokens, load.batch / errors.max_batch
         beyond = len(self.untested) + sum(max(0.0, math.log2(ratio)) for ratio in ratios)
         return stretch.widened(power=min(_WIDEST, 1 + _WIDER_EACH * beyond))
@@ -76,7 +87,7 @@ class Accuracy:
         """One sentence, for traffic with or without reuse on these kinds of layout."""
         like, start = self._like(reuse), f"{self.subject} off by a median of"
         own, split = self.margin(reuse, False), self.margin(reuse, True)
-        pd = pd and like.pd is not None
+        pd = pd and bool(like.pd or self.errors.pd)
         if pd and not colocated:
             return f"{start} {split} under PD, on {like.basis}."
         under_pd = f" (under PD, {split.tpot:.0%} and {split.ttft:.0%})" if pd else ""
@@ -96,6 +107,30 @@ class Accuracy:
         if max_batch > self.max_batch:
             beyond.append(f"a batch of {max_batch:,} (measured up to {self.max_batch:,})")
         return [notice("outside_validated_range", what=" and ".join(beyond))] if beyond else []
+
+
+def _stretch(errors: Errors, reuse: bool, pd: bool) -> Stretch | None:
+    ends = errors.reuse and errors.reuse.stretch if reuse else None
+    ends = ends or (errors.pd_stretch if pd else errors.stretch)
+    return Stretch(*ends) if ends else None
+
+
+def load_of(decoder: Deployment, prompts: Ints, outputs: Ints, batch: int, pd: bool) -> Load:
+    """`batch` is one attention rank's."""
+    sharding, options = decoder.sharding, decoder.options
+    return Load(
+        context=max(1, round(float(prompts.mean() + outputs.mean() / 2))),
+        batch=max(1, batch),
+        gpus=decoder.gpus,
+        setup=(
+            "pd" if pd else "colocated",
+            options.engine,
+            f"{decoder.dtype} weights",
+            f"{sharding.kv_dtype} KV",
+            "DP attention" if sharding.attention_dp else "TP attention",
+            f"{options.draft_tokens} drafts",
+        ),
+    )
 
 
 def accuracy_of(deployment: Deployment, kind: str, profile: Profile | None) -> Accuracy:

@@ -6,6 +6,7 @@ import numpy as np
 
 from kvreplay.arrays import Floats
 from kvreplay.cost.catalogue.layers import AnyAttention, Attention, LatentAttention
+from kvreplay.cost.collectives import kernel_name
 from kvreplay.cost.dtypes import Dtype
 from kvreplay.cost.kv import KvStream, Reach, kv_streams
 from kvreplay.cost.profile import KernelName
@@ -140,7 +141,7 @@ class AttentionCosts:
     def _merge_s(self, tokens: Floats) -> Floats:
         """A rank merges its own splits of the KV, then the ranks merge what each has found."""
         sharding, seconds = self.sharding, np.zeros_like(tokens)
-        links = self.timing.links(reduces=False, ranks=sharding.cp)
+        links = self.timing.links(kernel_name(reduces=False, ranks=sharding.cp))
         for kind, layers in self.model.attention.items():
             partial_bytes = kind.heads / sharding.tp * (_merged_values(kind) + 1) * PARTIAL_BYTES
             send_s = tokens * links.ring_s((sharding.cp - 1) * partial_bytes, sharding.gpus)
@@ -152,7 +153,7 @@ class AttentionCosts:
         flop_s, ranks = self._flop_s(stream, decoding=False) / cp, sharding.attention_tp
         read, written = self._rank_entry_bytes(stream), self._rank_written_bytes(stream)
         # Around a ring every rank sees all the KV; sending overlaps with attending.
-        links = self.timing.links(reduces=False, ranks=cp)
+        links = self.timing.links(kernel_name(reduces=False, ranks=cp))
         ring_s = links.ring_s(read * (cp - 1) / cp, sharding.gpus)
         pair, expand = (stream.layers * n for n in (stream.prefill_pair_flops, stream.expand_flops))
         weight = self.timing.bf16_share(self._dtype(stream, decoding=False))

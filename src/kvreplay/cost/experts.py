@@ -6,7 +6,7 @@ import numpy as np
 
 from kvreplay.arrays import Floats
 from kvreplay.cost.catalogue.layers import Experts
-from kvreplay.cost.collectives import Links
+from kvreplay.cost.collectives import Links, kernel_name
 from kvreplay.cost.dtypes import activation_bytes, weight_bytes
 from kvreplay.cost.sharding import Sharding
 from kvreplay.cost.timing import ACTIVATION_BYTES, KernelTimes, Size
@@ -79,7 +79,7 @@ class ExpertCosts:
         results back in 16 bits.
         """
         sharding, tp = self.sharding, self.sharding.tp
-        links = self.timing.links(reduces=False, ranks=tp)
+        links = self.timing.links(kernel_name(reduces=False, ranks=tp))
         # A token goes once to each rank that holds a part of any of its experts.
         ranks_reached = self._reached(sharding.ep) * tp / sharding.ep
         gpu = self.timing.gpu
@@ -89,7 +89,7 @@ class ExpertCosts:
         copies = ranks_reached * (near - 1) / tp, ranks_reached * (tp - near) / tp
         if sharding.is_wide and decoding and self.timing.profile:
             # DeepEP's low-latency kernels send it straight to each of its experts.
-            links = Links.of(gpu, self.timing.kernel("all_to_experts"))
+            links = self.timing.links("all_to_experts")
             return self.layers * direct_exchange_s(links, tp, self.experts.active, sent, returned)
         if sharding.is_wide:
             # It crosses the network once for each other node, which passes it on to its ranks.

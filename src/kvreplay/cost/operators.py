@@ -5,6 +5,7 @@ import numpy as np
 from kvreplay.arrays import Floats
 from kvreplay.cost.attention import AttentionCosts
 from kvreplay.cost.catalogue.layers import DeltaNet, Kda, Recurrent
+from kvreplay.cost.collectives import kernel_name
 from kvreplay.cost.experts import ExpertCosts, all_touched
 from kvreplay.cost.sharding import Sharding
 from kvreplay.cost.timing import ACTIVATION_BYTES, KernelTimes
@@ -137,7 +138,7 @@ class OperatorSteps(AttentionCosts):
     def _collective(self, rows: Floats, beside: Parts, decoding: bool) -> tuple[str, Phase]:
         sharding, model = self.sharding, self.model
         if not sharding.attention_dp:
-            links = self.timing.links(reduces=True, ranks=sharding.tp)
+            links = self.timing.links(kernel_name(reduces=True, ranks=sharding.tp))
             one_s = links.all_reduce_s(sharding.tp, rows * (model.hidden_size * ACTIVATION_BYTES))
             return "all-reduce", seconds_only(2 * model.depth * one_s)
         seconds = self._exchange_s(rows, decoding)

@@ -9,7 +9,7 @@ import numpy as np
 from msgspec import Meta
 from msgspec.structs import replace
 
-from kvreplay.arrays import Floats, Ints
+from kvreplay.arrays import Floats
 from kvreplay.engines.rules import EngineRules
 
 PROFILE_FILE_VERSION = 3
@@ -163,17 +163,19 @@ class Load(_Values, frozen=True, kw_only=True):
     context: Annotated[int, Meta(ge=1, description="The mean, half way through a reply.")]
     batch: Annotated[int, Meta(ge=1, description="The most sequences on one attention rank.")]
     gpus: Annotated[int, Meta(ge=1)]
-    pd: bool = False
+    setup: Annotated[
+        tuple[str, ...],
+        Meta(description="The layout, engine, number types, parallelism and drafts."),
+    ] = ()
 
-    @classmethod
-    def of(cls, prompts: Ints, outputs: Ints, batch: int, gpus: int, pd: bool) -> "Load":
-        context = round(float(prompts.mean() + outputs.mean() / 2))
-        return cls(context=max(1, context), batch=max(1, batch), gpus=gpus, pd=pd)
+    @property
+    def is_split(self) -> bool:
+        return "pd" in self.setup
 
     def doublings_from(self, other: "Load") -> float:
-        """Going from one kind of layout to the other counts as one."""
+        """Each part of the setup that differs counts as one."""
         ratios = self.context / other.context, self.batch / other.batch, self.gpus / other.gpus
-        return sum(abs(math.log2(ratio)) for ratio in ratios) + (self.pd != other.pd)
+        return sum(abs(math.log2(ratio)) for ratio in ratios) + len({*self.setup} - {*other.setup})
 
 
 class ReuseErrors(_Values, frozen=True, kw_only=True):

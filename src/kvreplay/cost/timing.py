@@ -8,7 +8,7 @@ from kvreplay.arrays import Floats
 from kvreplay.cost.catalogue.gpu import Gpu
 from kvreplay.cost.catalogue.layers import Attention, CompressedAttention
 from kvreplay.cost.catalogue.model import Model
-from kvreplay.cost.collectives import Links, kernel_name
+from kvreplay.cost.collectives import Links
 from kvreplay.cost.dtypes import Dtype, weight_bytes
 from kvreplay.cost.profile import Kernel, KernelName, Overheads, Profile
 from kvreplay.engines.rules import GraphSizes
@@ -92,8 +92,8 @@ class KernelTimes:
             sizes = np.where(decodes <= up_to, np.ceil(decodes / step) * step, sizes)
         return sizes
 
-    def links(self, reduces: bool, ranks: int) -> Links:
-        links = Links.of(self.gpu, self.kernel(kernel_name(reduces, ranks)))
+    def links(self, name: KernelName) -> Links:
+        links = Links.of(self.gpu, self.kernel(name))
         near = links.near_bytes_per_s
         if self.profile and self.gpu.links_are_pcie:
             near = min(near, PCIE_COLLECTIVE_BYTES_PER_S / self.engine.link_scale)

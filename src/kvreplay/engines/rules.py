@@ -126,6 +126,10 @@ class EngineRules(_Rules, frozen=True, kw_only=True):
     def splits_tail(self) -> bool:
         return _numbers(self.release) < _numbers(self.cache.saves_states_in_chunks_since)
 
+    def as_measured(self) -> "EngineRules":
+        """Measured prompts were served, so they were chunked if they had to be."""
+        return replace(self, chunks_prefills=True)
+
     def of_release(self, version: str) -> "EngineRules":
         """As in that release, where the text names one."""
         return replace(self, release=version) if _numbers(version) else self

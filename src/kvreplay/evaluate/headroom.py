@@ -114,10 +114,7 @@ def load_limit(stress: Stress, planned: Tried, load: float = 1.0) -> LoadLimit |
 
 
 def stretched_limit(stress: Stress, holds_at: float, factor: float) -> float:
-    """The most load if steps took `factor` times as long, to within 5%; 0 if none holds.
-
-    It moves by that factor at least, and by more where the SLO leaves little room.
-    """
+    """The most load if steps took `factor` times as long, to within 5%; 0 if none holds."""
     stress = stress._replace(spec=scaled(stress.spec, factor))
     traffic, is_slower = stress.traffic, factor > 1
     least, most = _SLOWER[-1], _FASTER[-1]
@@ -129,7 +126,7 @@ def stretched_limit(stress: Stress, holds_at: float, factor: float) -> float:
     def is_past(load: float) -> bool:
         return stress.holds(stress.run_at(load)) == is_slower
 
-    near, step = holds_at / factor, 1 / factor
+    near, step = holds_at, factor**-2
     while not is_past(far := min(max(near * step, least), most)):
         if far in (least, most):
             return 0.0 if is_slower else float(f"{most:.3g}")

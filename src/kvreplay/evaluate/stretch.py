@@ -3,25 +3,24 @@
 from functools import reduce
 from operator import or_
 
-from kvreplay.cost.accuracy import Stretch
-from kvreplay.cost.profile import Load
+from kvreplay.cost.accuracy import Stretch, load_of
 from kvreplay.cost.table import AttentionTerms, DecodeTerms, StepTerms
 from kvreplay.experiment.layouts import Layout
 from kvreplay.experiment.scenario import Scenario
 from kvreplay.experiment.traffic import Traffic
 from kvreplay.serving.spec import ClusterSpec, ReplicaSpec
 
-TO_NARROW = "One measured run narrows that: see `kvreplay calibrate`."
+TO_NARROW = "One measured run like this narrows that: see `kvreplay calibrate`."
 
 
 def stretch_of(traffic: Traffic, scenario: Scenario, layout: Layout, batch: int) -> Stretch:
     """Over the layout's pools, where a replica runs up to `batch` sequences."""
     trace, decoder = traffic.trace, scenario.phases(layout)[1].deployment
-    load = Load.of(
+    load = load_of(
+        decoder,
         trace.input_tokens,
         trace.output_tokens,
         batch // decoder.sharding.attention_ranks,
-        decoder.gpus,
         layout.decode > 0,
     )
     replicas = scenario.replicas(layout).values()

@@ -167,9 +167,10 @@ def _load_range(best: Serving) -> str:
     if best.max_load_range is None:
         return ""
     low, high = (amount(float(f"{end:.2g}")) for end in best.max_load_range)
+    ends = f"from {low} to {high}" if best.max_load_range[0] else f"at most {high}"
     return (
-        f" Allowing for the cost model's measured error, it carries from {low} to {high} times "
-        f"this load. {TO_NARROW}"
+        f" Allowing for the cost model's measured error, it carries {ends} times this load. "
+        f"{TO_NARROW}"
     )
 
 

@@ -13,6 +13,7 @@ from kvreplay.cache.policies.table import ENDLESS_BLOCKS
 from kvreplay.cost.cost import Cost
 from kvreplay.cost.deployment import Deployment
 from kvreplay.cost.work import Phase
+from kvreplay.engines.rules import EngineRules
 from kvreplay.errors import UsageError
 from kvreplay.experiment.caches import blocks_in
 from kvreplay.experiment.experiment import Experiment, Pool
@@ -116,11 +117,13 @@ class ReplicaModel:
         """Where one replica can keep prefixes: HBM, then its tiers."""
         return {"hbm": TierSpec(min(self._hbm_blocks, self._cache_blocks), 0.0)} | self._tiers
 
-    def copies_in(self, tier_name: str, shared: bool = False) -> float:
+    def copies_in(
+        self, tier_name: str, shared: bool = False, engine: EngineRules | None = None
+    ) -> float:
         """Of a block. Each rank offloads its own KV, even where other ranks have the same."""
         sharding = self.deployment.sharding
         is_one_copy = (
-            self.experiment.engine.shares_host_latents
+            (engine or self.experiment.engine).shares_host_latents
             and sharding.kv_copies == sharding.attention_tp
             and sharding.model.has_latent_attention
             and sharding.gpus <= self.deployment.gpu.gpus_per_host

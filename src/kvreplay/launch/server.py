@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from kvreplay.engines.rules import engine_rules
 from kvreplay.experiment.replica import ReplicaModel
 
 PORT = 8000
@@ -35,7 +36,8 @@ class Server(NamedTuple):
         replica, host = self.replica, self.replica.stores().get("host")
         if host is None or host.shared or replica.experiment.caches[0].policy == "infinite":
             return 0.0
-        return host.capacity_blocks * replica.block_bytes * replica.copies_in("host")
+        copies = replica.copies_in("host", engine=engine_rules(self.engine))
+        return host.capacity_blocks * replica.block_bytes * copies
 
     def sets_limit(self, option: str) -> bool:
         """An engine's own default is left to it, as giving it can change the memory it reserves."""

@@ -60,6 +60,7 @@ class _RCPF(TypedDict, total=False):
     cost: PathLike | CostModel | type[CostModel] | None
     max_batch_tokens: int | None
     max_seqs: int | None
+    max_model_len: int | None
     max_num_batched_tokens: int | None
     max_num_seqs: int | None
     draft_tokens: int | None

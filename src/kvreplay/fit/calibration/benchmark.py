@@ -11,6 +11,7 @@ from msgspec import structs
 
 from kvreplay.arrays import Ints
 from kvreplay.config.options import PD_ROLES
+from kvreplay.cost.accuracy import load_of
 from kvreplay.cost.calibration import load_profile
 from kvreplay.cost.catalogue.lookup import load_model
 from kvreplay.cost.profile import Load, Profile
@@ -89,7 +90,7 @@ class Benchmark:
     @property
     def load(self) -> Load:
         lengths = self.workload.input_tokens, self.workload.output_tokens
-        return Load.of(*lengths, self.largest_batch, self.decode.gpus, self.layout.decode > 0)
+        return load_of(self.decode, *lengths, self.largest_batch, self.layout.decode > 0)
 
     def predict(self, cost: str | Profile) -> list[Metrics]:
         """Every metric that the workload has, for each row."""
@@ -184,8 +185,7 @@ def _draft(row: Measurement, catalogue: Catalogue) -> Draft:
             given[f"{role}_kv_pool"] = _as_size(capacity)
     draft = Draft.of(given, catalogue)
     engine = structs.replace(draft.experiment.engine, mxfp4_by_marlin=row.moe_kernel == "marlin")
-    # Its prompts were served, so they were chunked if they had to be.
-    engine = structs.replace(engine, chunks_prefills=True)
+    engine = engine.as_measured()
     if row.shared_prefix_len:  # releases differ in how they cache
         engine = engine.of_release(row.engine_version)
     if row.graph_tokens is not None or not row.known_engine:

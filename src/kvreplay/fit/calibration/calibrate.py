@@ -80,12 +80,12 @@ def calibrate(
         converted(msgspec.to_builtins(profile), Profile)
     except ValueError as error:
         raise DataError(f"no plausible cost fits these times; are they in ms? {error}") from None
-    after, _ = compare(benchmarks, lambda _: profile)
     scores = [log.score(profile) for log in logs]
-    if not benchmarks and sum(s.misfit(fitted=True) - s.misfit(fitted=False) for s in scores) > 0:
-        profile = replace(start, models=profile.models)
+    if sum(s.misfit(fitted=True) - s.misfit(fitted=False) for s in scores) > 0:
+        profile = replace(_as_its_engine_runs(default, benchmarks, logs), models=profile.models)
         scores = [log.score(profile) for log in logs]
         warnings.append(notice("fit_is_no_better"))
+    after, _ = compare(benchmarks, lambda _: profile)
     if scores:
         profile = replace(profile, errors=errors_on_logs(scores))
         warnings += [warning for score in scores for warning in _log_warnings(score)]

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kvreplay.arrays import Bools, Floats, Ints
+from kvreplay.cost.accuracy import load_of
 from kvreplay.cost.profile import Load, Profile
 from kvreplay.errors import DataError
 from kvreplay.fit.calibration.measurement import METRICS, Measurement
@@ -93,7 +94,7 @@ class LogFit:
             after=agreements(log.observed, after, self.held_out),
             hits_are_off=bool(check_hits(log, after, self.fitted).is_off),
             longest_context=int((trace.input_tokens + trace.output_tokens)[self.fitted].max()),
-            load=Load.of(*lengths, -(-int(busiest) // ranks), decoder.gpus, log.layout.decode > 0),
+            load=load_of(decoder, *lengths, -(-int(busiest) // ranks), log.layout.decode > 0),
         )
 
 

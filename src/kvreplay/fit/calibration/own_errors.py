@@ -35,7 +35,7 @@ def _anchored(errors: Errors, loads: Iterable[Load], before: float, after: float
     )
 
 
-def _load_of(benchmark: Benchmark) -> tuple[object, ...]:
+def _point_of(benchmark: Benchmark) -> tuple[object, ...]:
     """What was run, without what was measured: repeats of one point are equal."""
     fields = asdict(benchmark.row)
     figures = ("id", "ttft_", "tpot_", "e2e_", "out_tok_")
@@ -49,7 +49,7 @@ def errors_on_points(fit: OverheadsFit, moved: Floats, weights: Floats) -> Error
     """
     benchmarks = fit.benchmarks
     metrics = np.array([metric[:4] for targets in fit.targets for _, metric, _, _ in targets])
-    loads = list(map(_load_of, benchmarks))
+    loads = list(map(_point_of, benchmarks))
     load = np.array([loads.index(each) for each in loads])[fit.owners]
     fewest = min(len(set(load[metrics == name])) for name in ("ttft", "tpot"))
     errors = fit.errors(moved)
@@ -64,6 +64,7 @@ def errors_on_points(fit: OverheadsFit, moved: Floats, weights: Floats) -> Error
     )
     usual = replace(
         shipped().errors["one-run" if fewest < _LEAST_POINTS else "three-points"],
+        reuse=shipped().errors["new-model"].reuse,  # such points say nothing of that
         max_context_tokens=max(benchmark.longest_context for benchmark in benchmarks),
         max_batch=max(benchmark.largest_batch for benchmark in benchmarks),
     )

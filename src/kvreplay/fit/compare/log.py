@@ -72,7 +72,9 @@ class ServedLog:
         if untold:
             unknown = np.full(len(trace), np.nan)
             self.observed = self.observed._replace(ttft_ms=unknown, tpot_ms=unknown, e2e_ms=unknown)
-        self.experiment = experiment = replace(experiment, layouts=(layout,))
+        self.experiment = experiment = replace(
+            experiment, layouts=(layout,), engine=experiment.engine.as_measured()
+        )
         self.scenario = Scenario(experiment, self.traffic.block_size)
         self.deployments = [pool.deployment for pool in experiment.pools_of(layout)]
         self.gpu, self.gpus = self.deployments[-1].gpu, experiment.gpus(layout)

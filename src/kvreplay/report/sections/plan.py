@@ -23,7 +23,7 @@ from kvreplay.report.sections.stated import (
     traffic_words,
 )
 from kvreplay.report.tables import Meter, Row, Table
-from kvreplay.search.plan.summary import Choice, PlanSummary, SearchCounts, Sensitivity
+from kvreplay.search.plan.summary import Choice, PlanSummary, SearchCounts, Sensitivity, gpus_range
 from kvreplay.words.formatting import amount, counted, given_share, listed, share
 
 COSTS, PERIODS = "What does more or less buy?", "What does each part of the day need?"
@@ -120,19 +120,13 @@ def risk(plan: PlanSummary) -> str:
 
 
 def _range_sentence(plan: PlanSummary) -> str:
-    if plan.gpus_range is None:
+    if not (ends := plan.winner and gpus_range(plan.winner.gpus, plan.sensitivity)):
         return ""
-    (low, high), start = plan.gpus_range, "Allowing for the cost model's measured error,"
+    (low, high), start = ends, "Allowing for the cost model's measured error,"
     if low == high:
         return f"{start} it still takes {counted(low, 'GPU')}."
-    return f"{start} it takes {_range_words(plan)} GPUs. {TO_NARROW}"
-
-
-def _range_words(plan: PlanSummary) -> str:
-    assert plan.gpus_range
-    low, high = plan.gpus_range
     most = f"{high:,}" if high else f"more than {Stated.of(plan.settings).gpus:,}"
-    return f"from {low:,} to {most}"
+    return f"{start} it takes from {low:,} to {most} GPUs. {TO_NARROW}"
 
 
 def _headroom_tile(room: Headroom) -> Tile:
@@ -198,7 +192,9 @@ def _sensitivity_table(plan: PlanSummary) -> Table:
             [
                 f"Steps are {case.direction}",
                 _cheapest_then(case),
-                f"{case.decode_factor:.2f}×",
+                " and ".join(
+                    {f"{f:.2f}×": None for f in (case.prefill_factor, case.decode_factor)}
+                ),
                 Meter(attained(plan, case.slo_attainment), case.slo_attainment),
             ],
             "holds" if case.survives else "changes",

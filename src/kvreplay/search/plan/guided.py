@@ -93,9 +93,9 @@ class GuidedSearch(Search):
         return Answer(best, frontier, counts)
 
     def cheapest(self, cases: list[Factors]) -> list[Found | None]:
-        """Of each group's leading design, and then of its likeliest others.
+        """Of the designs that lead, then of those whose smaller error may put them ahead.
 
-        Each wave is tried only where those before it fail at any size.
+        If none will do at any size, each group's likeliest others are tried.
         """
         whole, groups = self._whole, self.space.groups
         leading = sorted((self._leading(whole, group) for group in groups), key=self.space.cost)
@@ -108,8 +108,18 @@ class GuidedSearch(Search):
             if each.design != point.design
         ]
         meeting: list[list[Found]] = [[] for _ in cases]
+
+        def may_lead(case: int, point: Point) -> bool:
+            cost = self.space.cost(point) * cases[case](point.design)
+            return all(cost < found.cost for found in meeting[case])
+
         for wave in (first, [point for point in leading if point not in first], others):
-            tasks = [(n, point) for n, found in enumerate(meeting) if not found for point in wave]
+            tasks = [
+                (n, point)
+                for n, found in enumerate(meeting)
+                for point in wave
+                if may_lead(n, point) and not (found and wave is others)
+            ]
             sizings = [
                 self._sizing(whole, point, self._checks > 8)._replace(factor=cases[n](point.design))
                 for n, point in tasks

@@ -20,10 +20,10 @@ from kvreplay.search.plan.periods import periods
 from kvreplay.search.plan.replicas import usable_replicas
 from kvreplay.search.plan.search import Found, Search
 from kvreplay.search.plan.seeds import Draws, seed_spread
-from kvreplay.search.plan.sensitivity import gpus_range, robustness, sensitivity
+from kvreplay.search.plan.sensitivity import robustness, sensitivity
 from kvreplay.search.plan.settings import SpaceSettings
 from kvreplay.search.plan.space import Space
-from kvreplay.search.plan.summary import PlanSummary
+from kvreplay.search.plan.summary import PlanSummary, gpus_range
 from kvreplay.search.plan.trials import TrialRunner
 from kvreplay.version import VERSION
 from kvreplay.words.notices import Notice, notice, worded

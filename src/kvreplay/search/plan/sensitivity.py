@@ -44,15 +44,6 @@ def sensitivity(search: Search, winner: Found, batch: int) -> list[Sensitivity]:
     ]
 
 
-def gpus_range(gpus: int, cases: list[Sensitivity]) -> tuple[int, int | None] | None:
-    """Around the winner's `gpus`."""
-    if not cases:
-        return None
-    needs = [gpus if c.survives else c.cheapest.gpus if c.cheapest else None for c in cases]
-    known = [gpus, *filter(None, needs)]
-    return min(known), max(known) if needs[0] else None
-
-
 def robustness(search: Search, cases: list[Sensitivity]) -> str:
     if not cases:
         return "The choice was not tested against the plug-in cost model's error, which is unknown."

@@ -80,6 +80,15 @@ class Sensitivity(Figures, frozen=True, kw_only=True):
     cheapest: Candidate | None
 
 
+def gpus_range(gpus: int, cases: list[Sensitivity]) -> tuple[int, int | None] | None:
+    """Around the winner's `gpus`."""
+    if not cases:
+        return None
+    needs = [gpus if c.survives else c.cheapest.gpus if c.cheapest else None for c in cases]
+    known = [gpus, *filter(None, needs)]
+    return min(known), max(known) if needs[0] else None
+
+
 class SearchCounts(Figures, frozen=True, kw_only=True):
     """What became of each deployment in the space. The next five add up to the first."""
 

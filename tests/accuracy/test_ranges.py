@@ -43,7 +43,11 @@ def profile_file(tmp_path, **errors):
 
 
 def test_the_stretch_is_that_of_like_traffic_and_layouts():
-    assert [stretch(reuse=reuse, pd=pd) for reuse in (False, True) for pd in (False, True)] == [
+    assert [
+        stretch(reuse=reuse, setup=(kind,))
+        for reuse in (False, True)
+        for kind in ("colocated", "pd")
+    ] == [
         (0.8, 1.25),
         (0.9, 1.5),
         (0.7, 1.1),
@@ -61,7 +65,7 @@ def test_a_profiles_stretch_widens_with_each_doubling_from_its_nearest_run():
     own = replace(ERRORS, stretch=(0.95, 1.05), loads=loads, widening=0.1)
     assert stretch(own, batch=64) == (0.95, 1.05)
     wider = math.exp(0.4)
-    far = stretch(own, context=500, batch=128, gpus=2, pd=True)
+    far = stretch(own, context=500, batch=128, gpus=2, setup=("pd",))
     assert far == pytest.approx((0.95 / wider, 1.05 * wider))
 
 
