@@ -133,7 +133,7 @@ def test_a_deployment_is_asked_for_and_never_guessed(cli, tmp_path):
     assert outcome.status == 2
     assert "give --model and --gpu and --tp" in outcome.err
     flags = ("--model", "qwen3-8b", "--gpu", "h100", "--tp", 1, "--out", out)
-    assert "at least three points" in cli("calibrate", tmp_path / "b.json", *flags).err
+    assert cli("calibrate", tmp_path / "b.json", *flags).status == 0
     assert load_profile(H100, str(out)).models == ("qwen3-8b",)
 
 
@@ -216,16 +216,16 @@ def calibrate_on(cli, tmp_path, points, more=("", "")):
     return cli("calibrate", tmp_path / "points.csv", "--out", tmp_path / "profile.json")
 
 
-@pytest.mark.parametrize(
-    ("points", "warning"),
-    [
-        ([(1, 0.03, 7), (4, 0.05, 7.5), (16, 0.1, 8)], "TTFT is still"),  # seconds, not ms
-        ([(4, 50, 7.5)] * 6, "at least three points"),
-    ],
-)
-def test_a_poor_or_thin_fit_claims_no_error(cli, tmp_path, points, warning):
-    assert warning in calibrate_on(cli, tmp_path, points).err
+def test_a_poor_fit_claims_no_error(cli, tmp_path):
+    in_seconds = [(1, 0.03, 7), (4, 0.05, 7.5), (16, 0.1, 8)]
+    assert "TTFT is still" in calibrate_on(cli, tmp_path, in_seconds).err
     assert json.loads((tmp_path / "profile.json").read_text()).get("errors") is None
+
+
+def test_repeats_of_one_point_claim_the_error_of_one_run(cli, tmp_path):
+    calibrate_on(cli, tmp_path, [(4, 50, 7.5)] * 6)
+    errors = json.loads((tmp_path / "profile.json").read_text())["errors"]
+    assert ("on one run" in errors["basis"], len(errors["loads"])) == (True, 1)
 
 
 @pytest.mark.parametrize(

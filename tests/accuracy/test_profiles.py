@@ -2,6 +2,7 @@
 
 import json
 
+import msgspec
 import pytest
 from msgspec.structs import replace
 
@@ -25,7 +26,8 @@ def accuracy(kind="calibrated", **options):
 
 def test_every_gpu_has_every_kernel_and_nothing_is_keyed_by_a_model():
     assert len({len(calibrated(load_gpu(name)).kernels) for name in gpu_names()}) == 1
-    assert not [name for name in model_names() if name in repr(shipped())]
+    values = repr(msgspec.structs.replace(shipped(), fitted_sources=()))
+    assert not [name for name in model_names() if name in values]
 
 
 def test_a_gpu_without_timings_takes_its_familys_and_says_so():

@@ -33,9 +33,14 @@ def test_a_row_is_predicted_as_run_predicts_it(tmp_path, described, options):
     request = {"timestamp": 0, "input_length": int(measurement.isl), "output_length": 32}
     (tmp_path / "trace.jsonl").write_text(f"{json.dumps(request)}\n" * 40)
     result = kvreplay.run(
-        tmp_path / "trace.jsonl", model="llama-3.1-8b", gpu="h100", concurrency=4, **options
+        tmp_path / "trace.jsonl",
+        model="llama-3.1-8b",
+        gpu="h100",
+        concurrency=4,
+        cost="roofline",
+        **options,
     )
-    served, (figures,) = result.to_dict()["serving"][0], predict(measurement)
+    served, (figures,) = result.to_dict()["serving"][0], predict(measurement, "roofline")
     for name in ("ttft", "tpot", "e2e"):
         assert figures[f"{name}_mean_ms"] == pytest.approx(served[f"{name}_ms"]["mean"], rel=1e-4)
 

@@ -83,7 +83,7 @@ TINY = {
         layer(MAMBA2, feed_forward=None),
         layer(feed_forward=replace(FFN, gated=False)),
     ),
-    "side-by-side": tiny(layer(GQA, MAMBA2, projections=(Projection(inputs=48, outputs=3),))),
+    "side-by-side": tiny(layer(GQA, MAMBA2, projections=(Projection(inputs=40, outputs=3),))),
 }
 
 

@@ -6,10 +6,9 @@ import pytest
 from msgspec import structs
 
 import kvreplay
-from kvreplay.cost.accuracy import Margin
+from kvreplay.cost.accuracy import Accuracy, Stretch
 from kvreplay.cost.calibration import calibrated, shipped
 from kvreplay.cost.catalogue.lookup import load_gpu
-from kvreplay.experiment.scenario import Scenario
 from kvreplay.words import formatting
 from planning.small_traces import LLAMA, chat_file, chat_rows, write_rows
 
@@ -54,7 +53,7 @@ def test_the_printed_command_reproduces_the_winner(cli, tmp_path, extra):
     program, *arguments = shlex.split(printed.out.splitlines()[-1])
     [rerun] = json.loads(cli(*arguments, "--json").out)["serving"]
     assert (printed.status, program) == (0, "kvreplay")
-    assert rerun == saved["winner"]["serving"]
+    assert rerun | {"max_load_range": None} == saved["winner"]["serving"]
     assert rerun["slo_attainment"] >= 0.9
     assert not rerun["overloaded"]
     again = cli(*shlex.split(saved["command"])[1:], "--workers", 1, "--json")
@@ -163,12 +162,12 @@ def test_a_near_miss_does_not_read_as_the_target():
 
 
 def test_a_choice_survives_a_tiny_error_and_not_a_large_one(chat, monkeypatch):
-    monkeypatch.setattr(Scenario, "margin", lambda *_: Margin(1e-6, 1e-6))
+    monkeypatch.setattr(Accuracy, "stretch", lambda *_: Stretch(1 - 1e-6, 1 + 1e-6))
     summary = plan(chat)
     assert [case.survives for case in summary.sensitivity] == [True, True]
-    assert "survives" in summary.robustness
+    assert summary.gpus_range == [summary.winner.gpus] * 2
 
-    monkeypatch.setattr(Scenario, "margin", lambda *_: Margin(0.5, 0.5))
+    monkeypatch.setattr(Accuracy, "stretch", lambda *_: Stretch(1 / 1.5, 2))
     summary = plan(chat, gpus=16, layout="colocated", slo_ttft="800ms", speedup=3)
     slower, faster = summary.sensitivity
     assert (slower.meets_slo, slower.survives) == (False, False)
@@ -176,14 +175,14 @@ def test_a_choice_survives_a_tiny_error_and_not_a_large_one(chat, monkeypatch):
     assert faster.cheapest.gpus < summary.winner.gpus < slower.cheapest.gpus
     assert (slower.prefill_factor, faster.prefill_factor) == (2, 1 / 1.5)
     assert slower.cheapest.name in summary.robustness
-    assert "too close to call" in summary.robustness
+    assert summary.gpus_range == [faster.cheapest.gpus, slower.cheapest.gpus]
 
 
-@pytest.mark.parametrize(("layout", "factors"), [("colocated", (1.25, 2)), ("pd", (4, 2.5))])
+@pytest.mark.parametrize(("layout", "factors"), [("colocated", (2, 2)), ("pd", (4, 4))])
 def test_a_split_winner_is_tested_against_the_error_under_pd(chat, tmp_path, layout, factors):
     profile = calibrated(load_gpu("h100"))
     errors = structs.replace(
-        shipped().errors["roofline"], ttft=0.2, tpot=0.5, pd=(0.6, 0.75), reuse=None
+        shipped().errors["roofline"], stretch=(1, 2), pd_stretch=(1, 4), reuse=None
     )
     file = tmp_path / "profile.json"
     file.write_bytes(msgspec.json.encode(structs.replace(profile, errors=errors)))

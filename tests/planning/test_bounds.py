@@ -88,5 +88,5 @@ def test_scaling_multiplies_a_lone_requests_ttft_and_tpot(tmp_path):
     )
     ttft = [run.first_token - run.arrival for run in (plain, slow)]
     decode = [run.finish - run.first_token for run in (plain, slow)]
-    np.testing.assert_allclose(ttft[1], 1.5 * ttft[0], rtol=1e-4)
+    np.testing.assert_allclose(ttft[1], 3 * ttft[0], rtol=1e-4)
     np.testing.assert_allclose(decode[1], 3 * decode[0], rtol=1e-4)

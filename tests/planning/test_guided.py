@@ -1,6 +1,7 @@
 """The guided search against the exhaustive one, and what each searches."""
 
 import pytest
+from msgspec.structs import replace
 
 import kvreplay
 from kvreplay.search.plan import guided
@@ -78,7 +79,8 @@ def test_each_pool_can_have_its_own_gpu_and_the_best_of_each_kind_is_shown(exhau
     assert plan.winner.price_per_hour == min(c.price_per_hour for c in plan.by_gpu if c.meets_slo)
     prefill, decode = plan.pd.serving.pools
     assert plan.pd.price_per_hour == 3 * prefill.gpus + decode.gpus
-    assert kvreplay.run(chat_rows(0), **plan.pd.options).summary.serving == [plan.pd.serving]
+    [rerun] = kvreplay.run(chat_rows(0), **plan.pd.options).summary.serving
+    assert replace(rerun, max_load_range=None) == plan.pd.serving
 
 
 def test_the_answer_is_printed_before_it_is_checked_and_progress_goes_to_a_log(

@@ -3,6 +3,7 @@
 import random
 
 import pytest
+from msgspec.structs import replace
 
 import kvreplay
 from planning.small_traces import LLAMA, chat_rows
@@ -25,7 +26,8 @@ def plan(rows, **options):
 
 
 def rerun(rows, winner, **options):
-    return kvreplay.run(rows, **winner.options | options).summary.serving[0]
+    served = kvreplay.run(rows, **winner.options | options).summary.serving[0]
+    return replace(served, max_load_range=None)
 
 
 def test_a_plan_holds_at_the_peak_that_the_average_hides():

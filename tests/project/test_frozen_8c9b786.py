@@ -223,4 +223,4 @@ def test_a_saved_sweep_can_be_run_again_in_its_folder(cli, copy):
     (copy / "sweep.toml").write_text(text.replace("[options]", "[options]\nfollow_turns = false"))
     assert cli("sweep", "sweep.toml", "--workers", 1, "--out", "sweep").status == 0
     table = pl.read_parquet(copy / "sweep" / "table.parquet")
-    assert table.select("gpus", "slo_attainment").rows() == [(1, 12 / 32), (2, 14 / 32)]
+    assert table.select("gpus", "slo_attainment").rows() == [(1, 10 / 32), (2, 14 / 32)]

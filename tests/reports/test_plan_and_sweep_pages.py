@@ -73,7 +73,7 @@ def test_a_plan_shows_what_the_cost_models_error_would_change(plan_folder, tmp_p
     case = {"prefill_factor": 1.25, "decode_factor": 1.1, "slo_attainment": 0.5, "cheapest": None}
     plan["sensitivity"] = [case | {"direction": "slower", "meets_slo": False, "survives": False}]
     page = page_of(plan, tmp_path)
-    assert "it does not meet the target, and nothing" in page.texts("header")[0]
+    assert "it takes from 2 to more than" in page.texts("header")[0]
     (row,) = (row for row in page.texts("tr") if "Steps are slower" in row)
     assert all(part in row for part in ("changes", "1.25×", "1.10×", "50.0%"))
 

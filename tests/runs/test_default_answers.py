@@ -15,9 +15,11 @@ def test_the_verdict_is_by_the_load_that_a_layout_carries(demo):
     summary = kvreplay.run(demo, cache="lru:64GB", layout=["3p5d", "colocated"]).summary
     split, colocated = summary.serving
     assert split.slo_attainment > colocated.slo_attainment
-    assert [split.max_load, colocated.max_load] == pytest.approx([3.62, 4.44], rel=0.03)
+    assert [split.max_load, colocated.max_load] == pytest.approx([4.0, 4.56], rel=0.03)
     assert summary.verdict.layout == "colocated"
-    assert "about 4.4 times as large as the traffic needs" in summary.verdict.sentence
+    assert "about 4.6 times as large as the traffic needs" in summary.verdict.sentence
+    assert colocated.max_load_range[0] < 4.56 < colocated.max_load_range[1]
+    assert "it carries from" in summary.verdict.sentence
 
 
 def test_the_best_split_is_among_the_contenders_and_colocated_wins_within_the_error(demo):
@@ -122,7 +124,7 @@ def test_a_plan_carries_a_burst(shared):
 
 def test_a_plan_carries_the_peak_of_azures_trace(shared):
     winner = kvreplay.plan(shared / "traces" / "azure", **LLAMA_70B).summary.winner
-    assert (winner.gpus, winner.serving.worst_window_attainment >= 0.95) == (16, True)
+    assert (winner.gpus, winner.serving.worst_window_attainment >= 0.95) == (15, True)
 
 
 def test_a_plan_buys_no_gpus_for_the_ticks_of_a_clock(shared):

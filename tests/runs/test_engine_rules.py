@@ -53,7 +53,7 @@ def requests(*prompts):
 
 def served(prompts, **options):
     return kvreplay.run(
-        requests(*prompts), time_unit="ms", warmup=0, no_spread_ties=True, **LLAMA | options
+        requests(*prompts), time_unit="ms", warmup=0, spread_ties=False, **LLAMA | options
     ).summary
 
 

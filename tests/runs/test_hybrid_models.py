@@ -47,9 +47,9 @@ def test_sglang_splits_the_pool_by_its_ratios():
 
 
 @pytest.mark.parametrize(("engine", "is_sglang"), [("vllm", False), ("sglang", True)])
-def test_sglang_writes_through_to_the_host_and_its_decode_servers_have_no_cache(engine, is_sglang):
+def test_both_write_through_to_the_host_and_sglangs_decoders_have_no_cache(engine, is_sglang):
     spec = scenario(**QWEN, engine=engine, tier="host:1TB").spec(Layout(1, 1))
-    assert spec.pools[0].tiers[0].write_through == is_sglang
+    assert spec.pools[0].tiers[0].write_through
     assert (spec.pools[0].caches_prefixes, spec.pools[1].caches_prefixes) == (True, not is_sglang)
     assert spec.policy == ("radix" if is_sglang else "lru")
 

@@ -48,7 +48,7 @@ def test_throughput_and_the_worst_window_are_those_of_the_requests(demo):
 
 
 def test_the_roofs_are_the_requests_own_flops_and_bytes_when_each_runs_alone():
-    result = kvreplay.run(rows_at([0, 20, 40], 3000, 500), **LLAMA)
+    result = kvreplay.run(rows_at([0, 20, 40], 3000, 500), **LLAMA | {"cost": "roofline"})
     [pool], requests = result.summary.serving[0].pools, result.requests
     seconds = result.summary.serving[0].duration_s
     flops, moved = (

@@ -106,5 +106,5 @@ def test_gpu_seconds_and_goodput_follow_from_the_requests(prompts):
     assert frame["met_slo"].to_list() == [False, True]
     assert layout.goodput_rps == pytest.approx(1 / (10 + frame["e2e_ms"][1] / 1000))
     assert pool.compute_bound_gpu_s == pytest.approx(2 * frame["prefill_ms"][0] / 1000)
-    rest_ms = frame["prefill_ms"][1] + frame["tpot_ms"].sum()
-    assert pool.memory_bound_gpu_s == pytest.approx(2 * rest_ms / 1000)
+    rest_ms = frame["prefill_ms"][1] + 2 * frame["tpot_ms"].sum()  # a step runs ahead of each EOS
+    assert pool.memory_bound_gpu_s == pytest.approx(2 * rest_ms / 1000, rel=1e-4)

@@ -119,7 +119,7 @@ def test_a_size_past_hbm_is_host_memory_and_infinite_loses_nothing_to_capacity(d
     spilled, endless = layout("lru:20GB"), layout("infinite")["serving"][0]
     stores = spilled["serving"][0]["pools"][0]["stores"]
     assert [store["name"] for store in stores] == ["hbm", "host"]
-    assert sum(s["capacity_blocks"] for s in stores) == spilled["caches"][0]["capacity_blocks"]
+    assert stores[1]["capacity_blocks"] == spilled["caches"][0]["capacity_blocks"]
     assert spilled["serving"][0]["hit_tokens_by_tier"]["host"] > 0
     assert endless["lost_tokens"]["capacity"] == 0
     assert endless["latency_shares"]["transfer"] == 0

@@ -1,5 +1,7 @@
 """Small clusters and workloads, made at random or by hand."""
 
+from random import Random
+
 import numpy as np
 
 from caches.prompt_rows import as_prompts, random_hybrid, random_prompts, with_replies
@@ -75,6 +77,11 @@ def workload_of(requests, block_size=4, **changes):
     return workload._replace(**changes)
 
 
+def aside(rng):
+    """Draws that leave the others as they are, so that a seed which a test names keeps its case."""
+    return Random(hash(rng.getstate()[1]))
+
+
 def random_table(rng):
     if rng.random() < 0.3:  # round times, so that events often share an instant
         return plain_table()
@@ -88,7 +95,7 @@ def random_table(rng):
             0.001 * rng.random(),
             3e-5 * rng.random(),
             local,
-            longest=rng.choice([0.0, 2e-6]),
+            longest=aside(rng).choice([0.0, 2e-6]),
         ),
         excess=terms(-0.01 * drift, 0.001 * drift, 1e-4 * drift, local),
         window=window,
@@ -101,7 +108,7 @@ def random_table(rng):
         arrival_steps=rng.choice([0.0, 1.5]),
         hand_over_steps=rng.choice([0.0, 2.5]),
         graph_tokens=rng.choice([0, 6]),
-        graph_floor_s=rng.choice([0.0, 0.013]),
+        graph_floor_s=aside(rng).choice([0.0, 0.013]),
         causal=rng.random() < 0.8,
         data_parallel=rng.choice([None, DataParallel(2, *(each.tokens for each in pooled))]),
     )
@@ -158,7 +165,7 @@ def random_scenario(rng):
         for shared in sharing
     )
     tiers = tuple(tier._replace(is_host=rng.random() < 0.5) for tier in tiers)
-    table, scheduler = random_table(rng), rng.choice([*SCHEDULERS, "vllm"])
+    table = random_table(rng)
 
     hybrid = random_hybrid(rng, size, 0) if not is_partial and rng.random() < 0.4 else None
 
@@ -182,7 +189,6 @@ def random_scenario(rng):
             ranks=rng.choice([1, 1, 2, MOST_RANKS]),
             recv_interval=rng.choice([1, 1, 2, 7]),
             schedules_ahead=rng.random() < 0.4,
-            chunks_prefills=rng.random() < 0.85 or scheduler != "vllm",
         )
 
     policies = ["lru", "lru", "lru", "fifo", "lfu", "s3fifo", "radix", "radix-fifo", "radix-lfu"]
@@ -191,12 +197,14 @@ def random_scenario(rng):
         rng.choice(policies),
         rng.choice([*ROUTER_OPTIONS, *TUNED_ROUTERS, "kv-aware", "kv-aware", "llm-d"]),
         rng.choice([*QUEUES, "fcfs"]),
-        scheduler,
+        rng.choice([*SCHEDULERS, "vllm"]),
         ttl_s=rng.choice([0.0, 0.0, 0.0, 0.2]),
         local_prefill=rng.choice([0, 0, -1, 6]),
         overlap_layers=rng.choice([1, 8]),
         seed=rng.randrange(100),
     )
+    if spec.scheduler == "vllm" and aside(rng).random() < 0.15:
+        spec = spec._replace(pools=tuple(p._replace(chunks_prefills=False) for p in spec.pools))
     return rows, workload, spec
 
 

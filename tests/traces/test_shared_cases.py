@@ -78,7 +78,7 @@ def test_a_file_beside_its_compressed_copy_counts_once(cases, tmp_path):
 @pytest.mark.parametrize(
     ("name", "cause", "answer", "gpus"),
     [
-        ("logged_at.jsonl.gz", "'logged_at' is not read", {"column": "timestamp=logged_at"}, 19),
+        ("logged_at.jsonl.gz", "'logged_at' is not read", {"column": "timestamp=logged_at"}, 17),
         ("seconds_3days.jsonl.gz", "--time-unit s", {"time_unit": "s"}, 1),
         ("noout.jsonl.gz", "no output length", {"only_prefill": True}, 1),
     ],

@@ -10,7 +10,7 @@ from kvreplay.arrays import Ints
 from kvreplay.cost.calibration import shipped
 from kvreplay.cost.catalogue.layers import Kda, Mamba, Mamba2
 from kvreplay.cost.deployment import Deployment
-from kvreplay.cost.profile import Errors, Load, Profile, ReuseErrors
+from kvreplay.cost.profile import Errors, Profile, ReplicaLoad, ReuseErrors
 from kvreplay.cost.weights import layer_matrices
 from kvreplay.words.notices import Notice, notice
 
@@ -63,7 +63,7 @@ class Accuracy:
             return Margin(*like.pd[::-1])
         return colocated | Margin(*self.errors.pd[::-1]) if pd and self.errors.pd else colocated
 
-    def stretch(self, reuse: bool, load: Load) -> Stretch:
+    def stretch(self, reuse: bool, load: ReplicaLoad) -> Stretch:
         """On like traffic, and wider for a load that is unlike any that was measured."""
         errors = self.errors
         if errors.loads and errors.stretch and not self.untested:
@@ -115,10 +115,10 @@ def _stretch(errors: Errors, reuse: bool, pd: bool) -> Stretch | None:
     return Stretch(*ends) if ends else None
 
 
-def load_of(decoder: Deployment, prompts: Ints, outputs: Ints, batch: int, pd: bool) -> Load:
+def load_of(decoder: Deployment, prompts: Ints, outputs: Ints, batch: int, pd: bool) -> ReplicaLoad:
     """`batch` is one attention rank's."""
     sharding, options = decoder.sharding, decoder.options
-    return Load(
+    return ReplicaLoad(
         context=max(1, round(float(prompts.mean() + outputs.mean() / 2))),
         batch=max(1, batch),
         gpus=decoder.gpus,

@@ -113,7 +113,7 @@ class HardwareOptions(Options, frozen=True, kw_only=True):
     ] = None
     max_model_len: Annotated[
         Annotated[int, Meta(ge=2, le=2**31)] | None,
-        Topic.ENGINE("The most tokens in a request, prompt and output. Default: the model's."),
+        Topic.MODEL("The most tokens in a request, prompt and output. Default: the model's."),
     ] = None
     max_num_batched_tokens: Annotated[
         StepTokens | None,

@@ -157,7 +157,7 @@ _Pair = Annotated[
 ]
 
 
-class Load(_Values, frozen=True, kw_only=True):
+class ReplicaLoad(_Values, frozen=True, kw_only=True):
     """What a replica ran."""
 
     context: Annotated[int, Meta(ge=1, description="The mean, half way through a reply.")]
@@ -172,7 +172,7 @@ class Load(_Values, frozen=True, kw_only=True):
     def is_split(self) -> bool:
         return "pd" in self.setup
 
-    def doublings_from(self, other: "Load") -> float:
+    def doublings_from(self, other: "ReplicaLoad") -> float:
         """Each part of the setup that differs counts as one."""
         ratios = self.context / other.context, self.batch / other.batch, self.gpus / other.gpus
         return sum(abs(math.log2(ratio)) for ratio in ratios) + len({*self.setup} - {*other.setup})
@@ -202,7 +202,9 @@ class Errors(_Values, frozen=True, kw_only=True):
     # Since version 3.
     stretch: _Stretch = None
     pd_stretch: _Stretch = None
-    loads: Annotated[tuple[Load, ...], Meta(description="Those that it was calibrated on.")] = ()
+    loads: Annotated[
+        tuple[ReplicaLoad, ...], Meta(description="Those that it was calibrated on.")
+    ] = ()
     widening: Annotated[
         _Amount, Meta(description="Of the log of `stretch`, for each doubling from the nearest.")
     ] = 0.0

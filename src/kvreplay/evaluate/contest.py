@@ -102,7 +102,7 @@ def with_load_range(
     )
     stress = Stress.of(_peak_of(traffic), scenario, layout)
     low, high = (stretched_limit(stress, load, f) if f != 1 else load for f in (slow, fast))
-    return structs.replace(figures, max_load_range=(min(low, load), max(high, load)))
+    return structs.replace(figures, max_load_range=[min(low, load), max(high, load)])
 
 
 def _peak_of(traffic: Traffic) -> Traffic:

@@ -285,7 +285,7 @@ class Serving(Served, frozen=True, kw_only=True):
     ] = None
     max_load_is_least: Annotated[bool, Meta(description="No more than that was tried.")] = False
     max_load_range: Annotated[
-        tuple[float, float] | None,
+        list[float] | None,
         Meta(description="Of the verdict's layout: allowing for the cost model's measured error."),
     ] = None
     task_s: Annotated[

@@ -14,7 +14,7 @@ from kvreplay.config.options import PD_ROLES
 from kvreplay.cost.accuracy import load_of
 from kvreplay.cost.calibration import load_profile
 from kvreplay.cost.catalogue.lookup import load_model
-from kvreplay.cost.profile import Load, Profile
+from kvreplay.cost.profile import Profile, ReplicaLoad
 from kvreplay.engines.rules import ENGINES
 from kvreplay.errors import DataError, DeploymentError, KvreplayError
 from kvreplay.experiment.experiment import Experiment
@@ -88,7 +88,7 @@ class Benchmark:
         return math.ceil(batch / deployment.sharding.attention_ranks)
 
     @property
-    def load(self) -> Load:
+    def load(self) -> ReplicaLoad:
         lengths = self.workload.input_tokens, self.workload.output_tokens
         return load_of(self.decode, *lengths, self.largest_batch, self.layout.decode > 0)
 

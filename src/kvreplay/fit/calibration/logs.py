@@ -6,7 +6,7 @@ import numpy as np
 
 from kvreplay.arrays import Bools, Floats, Ints
 from kvreplay.cost.accuracy import load_of
-from kvreplay.cost.profile import Load, Profile
+from kvreplay.cost.profile import Profile, ReplicaLoad
 from kvreplay.errors import DataError
 from kvreplay.fit.calibration.measurement import METRICS, Measurement
 from kvreplay.fit.compare.agreement import (
@@ -106,7 +106,7 @@ class LogScore(NamedTuple):
     after: Agreements
     hits_are_off: bool
     longest_context: int
-    load: Load
+    load: ReplicaLoad
 
     def misfit(self, fitted: bool) -> float:
         """The mean of the logs by which the held-out means are off."""

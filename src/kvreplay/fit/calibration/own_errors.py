@@ -8,7 +8,7 @@ from msgspec.structs import asdict, replace
 from kvreplay.arrays import Floats
 from kvreplay.cost.accuracy import Stretch
 from kvreplay.cost.calibration import shipped
-from kvreplay.cost.profile import Errors, Load
+from kvreplay.cost.profile import Errors, ReplicaLoad
 from kvreplay.fit.calibration.benchmark import Benchmark
 from kvreplay.fit.calibration.logs import LogScore
 from kvreplay.fit.calibration.overheads import SLOPE_STEP, OverheadsFit
@@ -21,7 +21,7 @@ _LEAST_POINTS, _ENOUGH_TO_HOLD_OUT = 3, 6
 _DOUBT_A_DOUBLING = 0.25
 
 
-def _anchored(errors: Errors, loads: Iterable[Load], before: float, after: float) -> Errors:
+def _anchored(errors: Errors, loads: Iterable[ReplicaLoad], before: float, after: float) -> Errors:
     """The fit took the log of the latencies' error from `before` to `after`."""
     usual = shipped().errors["one-run"]
     assert usual.stretch

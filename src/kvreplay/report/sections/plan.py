@@ -124,7 +124,7 @@ def _range_sentence(plan: PlanSummary) -> str:
         return ""
     (low, high), start = ends, "Allowing for the cost model's measured error,"
     if low == high:
-        return f"{start} it still takes {counted(low, 'GPU')}."
+        return f"{start} it still takes {counted(low or 0, 'GPU')}."
     most = f"{high:,}" if high else f"more than {Stated.of(plan.settings).gpus:,}"
     return f"{start} it takes from {low:,} to {most} GPUs. {TO_NARROW}"
 

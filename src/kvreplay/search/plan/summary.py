@@ -80,13 +80,13 @@ class Sensitivity(Figures, frozen=True, kw_only=True):
     cheapest: Candidate | None
 
 
-def gpus_range(gpus: int, cases: list[Sensitivity]) -> tuple[int, int | None] | None:
+def gpus_range(gpus: int, cases: list[Sensitivity]) -> list[int | None] | None:
     """Around the winner's `gpus`."""
     if not cases:
         return None
     needs = [gpus if c.survives else c.cheapest.gpus if c.cheapest else None for c in cases]
     known = [gpus, *filter(None, needs)]
-    return min(known), max(known) if needs[0] else None
+    return [min(known), max(known) if needs[0] else None]
 
 
 class SearchCounts(Figures, frozen=True, kw_only=True):
@@ -144,7 +144,7 @@ class PlanSummary(TraceSummary, frozen=True, kw_only=True):
     accuracy: Annotated[str, Meta(description="The cost model's measured error.")]
     search: SearchCounts
     gpus_range: Annotated[
-        tuple[int, int | None] | None,
+        list[int | None] | None,
         Meta(description="The GPUs needed in `sensitivity`'s cases. A null end is beyond --gpus."),
     ] = None
     by_gpu: Annotated[
