@@ -35,6 +35,6 @@ if __name__ == "__main__":
     paths = sys.argv[1:]
     sessions, gpu, size = (12, "b200", "500ktok") if paths else (None, "h20", "200blocks")
     for policy in (KeepThroughToolCall, "lru"):
-        trace, cache = paths or [*traffic()], (policy, size)
+        trace, cache = paths if paths else [*traffic()], (policy, size)
         summary = kvreplay.run(trace, cache=cache, sessions=sessions, gpu=gpu, gpus=1).summary
         print(f"{summary.caches[0].spec}: hit rate {summary.serving[0].hit_rate:.1%}")

@@ -204,8 +204,8 @@ def test_sglangs_server_settings_are_used_or_refused(tmp_path):
         assert (got.attn_dp, got.replicas, got.max_batch_tokens) == (True, 1, 2048)
     with pytest.raises(DataError, match="pipeline parallelism"):
         served_by(pp_size=4)
-    shared = read(tmp_path, SGLANG | {"dataset_name": "generated-shared-prefix"})
-    assert "no shared prefix" in str(shared.warnings[0])
+    with pytest.raises(DataError, match=r"'generated-shared-prefix' shared, .* --shared-prefix"):
+        read(tmp_path, SGLANG | {"dataset_name": "generated-shared-prefix"})
 
 
 def calibrate_on(cli, tmp_path, points, more=("", "")):

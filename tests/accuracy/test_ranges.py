@@ -73,12 +73,12 @@ def test_one_point_gives_a_usable_profile(cli, tmp_path):
     point, out = write_csv(tmp_path / "m.csv", [measured(concurrency=8)]), tmp_path / "p.json"
     outcome = cli("calibrate", point, "--out", out)
     assert (outcome.status, outcome.err) == (0, "")
-    others = [measured(concurrency=n) for n in (4, 16)]
-    before, after = (
-        [abs(p.error) for p in validate(others, cost).points if p.metric == "tpot_mean_ms"]
-        for cost in ("calibrated", str(out))
-    )
-    assert all(ours < default for ours, default in zip(after, before, strict=True))
+    for other in (measured(concurrency=4), measured(concurrency=16)):
+        before, after = (
+            max(abs(point.error) for point in validate([other], cost).points)
+            for cost in ("calibrated", str(out))
+        )
+        assert after < before / 2
     assert [load["batch"] for load in json.loads(out.read_text())["errors"]["loads"]] == [8]
 
 

@@ -40,7 +40,7 @@ def test_a_row_is_predicted_as_run_predicts_it(tmp_path, described, options):
         cost="roofline",
         **options,
     )
-    served, (figures,) = result.to_dict()["serving"][0], predict(measurement, "roofline")
+    served, (figures,) = result.to_dict()["serving"][0], predict(measurement, cost="roofline")
     for name in ("ttft", "tpot", "e2e"):
         assert figures[f"{name}_mean_ms"] == pytest.approx(served[f"{name}_ms"]["mean"], rel=1e-4)
 

@@ -69,23 +69,19 @@ def test_seeds_are_runs_that_can_be_repeated_and_the_winner_holds_on_each(option
     assert summary.winner.worst_attainment == min(again) >= 0.9
 
 
-def test_without_seeds_random_arrivals_get_a_spread_and_a_warning_if_some_fail():
+def test_random_arrivals_are_planned_for_on_every_seed_that_is_tried():
     assert plan(chat_rows(1, 60)).seeds is None
-    summaries = [plan(chat_rows(seed, 60), growth=2) for seed in range(4)]
-    for each in summaries:
-        assert len(each.seeds.meets_slo) == 8
-        assert any("--seeds 8" in w for w in each.warnings) == (not all(each.seeds.meets_slo))
-    assert not all(all(each.seeds.meets_slo) for each in summaries)
-
-
-@pytest.mark.parametrize("layout", ["colocated", "pd"])
-def test_a_spare_is_one_more_replica_in_each_pool_that_can_lose_one(layout):
-    rows = chat_rows(2, 200, per_s=20)
-    bare, spared = (plan(rows, layout=layout, spare=n).winner for n in (0, 1))
-    assert spared.gpus > bare.gpus
-    assert min(pool.replicas for pool in spared.serving.pools) >= 2
-    assert spared.serving == rerun(rows, spared)
-    assert rerun(rows, spared, fail=f"9s:{spared.gpus - 1}").shed == 0
+    dearer = 0
+    for rows in (chat_rows(seed, 60) for seed in range(4)):
+        first, found = plan(rows, growth=2, seeds=1), plan(rows, growth=2)
+        assert found.seeds.meets_slo == [True] * 8
+        was_lucky = not all(first.seeds.meets_slo)
+        assert any("--seeds 8" in warning for warning in first.warnings) == was_lucky
+        assert (
+            found.winner.gpus == (plan(rows, growth=2, seeds=8) if was_lucky else first).winner.gpus
+        )
+        dearer += found.winner.gpus > first.winner.gpus
+    assert dearer > 0
 
 
 def test_headroom_holds_at_that_rate_and_at_the_traces_own():

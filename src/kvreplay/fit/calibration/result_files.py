@@ -85,8 +85,11 @@ def from_result(place: str, result: Result, options: BenchOptions) -> Measuremen
         )
     if options.shared_prefix is None:
         if not (dataset := str(result.get("dataset_name", "random"))).startswith("random"):
-            warnings.append(notice("dataset_rebuilt", dataset=dataset).about(place))
-        elif "dataset_name" not in result and "endpoint_type" in result:
+            raise DataError(
+                f"{place}: the result does not say how much the prompts of the dataset {dataset!r} "
+                "shared, and hits would pass for speed; give --shared-prefix TOKENS, or 0"
+            )
+        if "dataset_name" not in result and "endpoint_type" in result:
             warnings.append(notice("dataset_unnamed"))
     return Measurements([row], warnings)
 

@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING, Annotated, TypeAlias
 
+from msgspec import Meta
+
 from kvreplay.config.options import Options, Topic, per_pool
 from kvreplay.cost.options import Ranks
 from kvreplay.errors import UsageError, unknown_name
@@ -86,8 +88,11 @@ SPACE_OPTIONS = (SpaceOptions, SearchedPools, ExecutorOptions, *RUN_OPTIONS)
 
 class PlanOptions(Options, frozen=True, kw_only=True):
     seeds: Annotated[
-        int, Topic.TARGET("It must hold for so many draws of the arrivals.", ge=1, le=100)
-    ] = 1
+        Annotated[int, Meta(ge=1, le=100)] | None,
+        Topic.TARGET(
+            "It must hold for so many draws of the arrivals. [default: 3 to 8 if they are random]"
+        ),
+    ] = None
     spare: Annotated[
         int, Topic.TARGET("It must hold if so many replicas fail at the peak.", ge=0, le=1000)
     ] = 0

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from kvreplay.config.options import settings_of
 from kvreplay.evaluate.inputs import source_names, trace_figures
+from kvreplay.executors.executor import Executor
 from kvreplay.executors.options import open_executor
 from kvreplay.experiment.command import command_line, worth_naming
 from kvreplay.launch.commands import launch
@@ -18,12 +19,12 @@ from kvreplay.search.plan.guided import GuidedSearch
 from kvreplay.search.plan.options import SPACE_OPTIONS, PlanOptions
 from kvreplay.search.plan.periods import periods
 from kvreplay.search.plan.replicas import usable_replicas
-from kvreplay.search.plan.search import Found, Search
+from kvreplay.search.plan.search import Answer, Found, Search
 from kvreplay.search.plan.seeds import Draws, seed_spread
 from kvreplay.search.plan.sensitivity import robustness, sensitivity
 from kvreplay.search.plan.settings import SpaceSettings
 from kvreplay.search.plan.space import Space
-from kvreplay.search.plan.summary import PlanSummary, gpus_range
+from kvreplay.search.plan.summary import PlanSummary, SeedSpread, gpus_range
 from kvreplay.search.plan.trials import TrialRunner
 from kvreplay.version import VERSION
 from kvreplay.words.notices import Notice, notice, worded
@@ -42,26 +43,44 @@ def find_plan(
     replicas, notices = usable_replicas(asked)  # what is impossible fails before a long read
     with closing(open_executor(asked.executor)) as executor:
         draws = Draws(source, asked.base.experiment.load, progress)
-        traffic, *_ = all_draws = draws.first(own.seeds)
+        (traffic,) = draws.first(1)
         space = Space(asked, replicas, traffic.block_size)
-        runner = replace(TrialRunner.of(space, all_draws), spare=own.spare, headroom=own.headroom)
-        search = (ExhaustiveSearch if own.exhaustive else GuidedSearch)(
-            space, runner, executor, progress
-        )
+        found = _search(space, own, draws, own.seeds or 1, executor, progress)
+        if own.seeds is None and found.spread and not all(found.spread.meets_slo):
+            found = _search(space, own, draws, len(found.spread.meets_slo), executor, progress)
         notices = [*traffic.trace.doubts, *notices, *_option_notices(asked)]
-        return _summary(search, own, draws, source_names(source), notices, announce)
+        return _summary(found, own, source_names(source), notices, announce)
+
+
+class _Searched(NamedTuple):
+    search: Search
+    answer: Answer
+    spread: SeedSpread | None  # of the winner
+
+
+def _search(
+    space: Space, own: PlanOptions, draws: Draws, seeds: int, executor: Executor, progress: Progress
+) -> _Searched:
+    runner = TrialRunner.of(space, draws.first(seeds))
+    runner = replace(runner, spare=own.spare, headroom=own.headroom)
+    kind = ExhaustiveSearch if own.exhaustive else GuidedSearch
+    search = kind(space, runner, executor, progress)
+    best, *_ = answered = search.answer()
+    if not search.meets(leader := search.leader(best.values())):
+        return _Searched(search, answered, None)
+    progress("Trying other seeds", 0.0)
+    return _Searched(search, answered, seed_spread(draws, seeds, space, leader.point, executor))
 
 
 def _summary(
-    search: Search,
+    searched: _Searched,
     own: PlanOptions,
-    draws: Draws,
     sources: list[str],
     notices: list[Notice],
     announce: Callable[[str], None],
 ) -> PlanSummary:
+    search, (best, frontier, counts), spread = searched
     space, progress = search.space, search.progress
-    best, frontier, counts = search.answer()
 
     def leaders(field: str) -> dict[str, Found]:
         names = dict.fromkeys(getattr(group, field) for group in best)
@@ -75,12 +94,11 @@ def _summary(
     chosen = dict(zip(families, choices(search, list(families.values()), sources), strict=True))
     choice, run_notices, batch = chosen[space.group(leader.point).family]
     scenario, layout = space.scenario(leader.point), leader.point.layout
-    cases, spread, needs = [], None, []
+    cases, needs = [], []
     if winner:
         progress("Allowing for the cost model's error", 0.3)
         cases = sensitivity(search, winner, batch)
-        progress("Trying other seeds and windows", 0.7)
-        spread = seed_spread(draws, own.seeds, space, winner.point, search.executor)
+        progress("Sizing each window", 0.7)
         needs = periods(search, winner)
         notices += risks(search, choice, spread, needs)
     settings = space.asked.options | settings_of(own)
