@@ -10,6 +10,7 @@ import msgspec
 from kvreplay.config.options import ALIASES, declared, field_of
 from kvreplay.cost.catalogue.gpu import Gpu
 from kvreplay.cost.catalogue.model_file import ModelFile
+from kvreplay.cost.options import HardwareOptions
 from kvreplay.cost.profile import Profile
 from kvreplay.evaluate.summary import Summary
 from kvreplay.executors.options import ExecutorOptions
@@ -51,6 +52,7 @@ KEYWORDS = {
     "Plan": [PlanOptions, *SPACE_OPTIONS],
     "Frontier": [FrontierOptions, *SPACE_OPTIONS],
     "Sweep": [ExecutorOptions],
+    "Step": [HardwareOptions],
 }
 KEYWORDS_HEAD = '''\
 """The keywords of the library's functions, so that editors complete them and mypy checks them.
@@ -64,6 +66,7 @@ from collections.abc import Mapping, Sequence
 from typing import TypeAlias, TypedDict, TypeVar
 
 from kvreplay.plugins.interfaces import CostModel, EvictionPolicy, QueueOrder, Router
+from kvreplay.plugins.scheduling import Scheduler
 
 T = TypeVar("T")
 Many: TypeAlias = T | Sequence[T]
@@ -87,6 +90,8 @@ def keyword_type(field) -> str:
     one = about["keyword"] or " | ".join(plain_types(about["type"]))
     if one.startswith("Mapping"):  # it stands for all of a flag's NAME=VALUE pairs
         return f"Many[str] | {one} | None"
+    if one == "object":
+        return one
     return f"Many[{one}] | None" if isinstance(field.default, tuple) else f"{one} | None"
 
 

@@ -1,4 +1,4 @@
-from .cache.prefix_cache import PrefixCache as PrefixCache
+from .cache.prefix_cache import Pin as Pin, PrefixCache as PrefixCache
 from .errors import (
     DataError as DataError,
     DeploymentError as DeploymentError,
@@ -24,6 +24,7 @@ from .library.keywords import (
     FrontierKeywords as FrontierKeywords,
     PlanKeywords as PlanKeywords,
     RunKeywords as RunKeywords,
+    StepKeywords as StepKeywords,
     SweepKeywords as SweepKeywords,
     TraceKeywords as TraceKeywords,
 )
@@ -31,15 +32,18 @@ from .library.planning import Frontier as Frontier, Plan as Plan, frontier as fr
 from .library.reading import read_trace as read_trace
 from .library.run import Result as Result, run as run
 from .library.save import save as save
+from .library.simulation import Simulation as Simulation, step_seconds as step_seconds
 from .library.sweep import Sweep as Sweep, sweep as sweep
 from .plugins.interfaces import (
     HOLD as HOLD,
     REJECT as REJECT,
+    ActiveRequest as ActiveRequest,
     CachedPrefix as CachedPrefix,
     Cluster as Cluster,
     CostModel as CostModel,
     Event as Event,
     EvictionPolicy as EvictionPolicy,
+    Order as Order,
     Place as Place,
     Plugins as Plugins,
     QueueOrder as QueueOrder,
@@ -48,6 +52,14 @@ from .plugins.interfaces import (
     Route as Route,
     Router as Router,
     Step as Step,
+)
+from .plugins.scheduling import (
+    DROP as DROP,
+    KEEP as KEEP,
+    SWAP as SWAP,
+    KvAction as KvAction,
+    ReplicaState as ReplicaState,
+    Scheduler as Scheduler,
 )
 from .search.curve.summary import CurvePoint as CurvePoint, CurveSummary as CurveSummary
 from .search.frontier.summary import (
@@ -59,6 +71,10 @@ from .search.plan.summary import (
     Choice as Choice,
     PlanSummary as PlanSummary,
 )
-from .search.sweep.summary import SweepRow as SweepRow, SweepSummary as SweepSummary
+from .search.sweep.summary import (
+    Difference as Difference,
+    SweepRow as SweepRow,
+    SweepSummary as SweepSummary,
+)
 from .trace.model import Trace as Trace
 from .version import __version__ as __version__

@@ -11,6 +11,7 @@ from kvreplay.cache.build import build_cache
 from kvreplay.cache.distances import stack_distances
 from kvreplay.cache.extent import Directory
 from kvreplay.cache.hit_rule import in_blocks_of
+from kvreplay.cache.policies.plugin import Units
 from kvreplay.cache.policies.table import ENDLESS_BLOCKS, ONLINE, make_policy
 from kvreplay.cache.pool import BlockPool
 from kvreplay.cache.prefix_cache import PrefixCache
@@ -20,10 +21,15 @@ from kvreplay.progress import ignore_progress
 
 seeds = st.integers(0, 2**32)
 
+UNITS = Units(1.0, 1, 1.0)
+
 
 def fast_replay(prompts, policy, capacity, times=None, ttl=0, hybrid=None):
     times = np.array(times or [0] * len(prompts.chain), dtype=np.int64)
-    directory, made = Directory(*prompts[:2]), lambda size: make_policy(policy, size, 1.0, prompts)
+    directory, made = (
+        Directory(*prompts[:2]),
+        lambda size: make_policy(policy, size, UNITS, prompts),
+    )
     cache = build_cache(directory, 0, made, capacity, capacity, ttl, hybrid)
     return replay(prompts, *cache, times, ignore_progress).tolist()
 
@@ -136,7 +142,7 @@ def test_the_block_pool_stays_whole_after_every_request(policy, seed, capacity, 
     rng = random.Random(seed)
     prompts = as_prompts(random_prompts(rng, 40, 4)[1], rng)
     directory = Directory(prompts.parent, prompts.start)
-    pool = BlockPool(directory, 0, make_policy(policy, capacity, 1.0, prompts), capacity)
+    pool = BlockPool(directory, 0, make_policy(policy, capacity, UNITS, prompts), capacity)
     pool.ttl = ttl
     for request, row in enumerate(zip(*(column.tolist() for column in prompts[2:6]), strict=True)):
         pool.advance(request)
@@ -157,7 +163,7 @@ def test_the_block_pool_stays_whole_after_every_request(policy, seed, capacity, 
 def test_the_integrity_check_finds_a_wrong_count(owner, field, message):
     prompts = as_prompts([([1, 2, 3], 2, 3)])
     directory = Directory(prompts.parent, prompts.start)
-    pool = BlockPool(directory, 0, make_policy("lru", 8, 1.0), 8)
+    pool = BlockPool(directory, 0, make_policy("lru", 8, UNITS), 8)
     access(pool, 0, 0, 3, 2, 3)
     broken = pool if owner == "pool" else directory.find(0, 0)
     setattr(broken, field, getattr(broken, field) + 1)

@@ -4,28 +4,38 @@ from collections import Counter
 
 from kvreplay.evaluate.fleet import PoolHistory
 from kvreplay.serving.clock import TICKS_PER_S
-from kvreplay.serving.simulate import Simulation
+from kvreplay.serving.simulate import Simulator
 
 
 def simulate_checked(workload, spec, watch):
-    simulation = Simulation(workload, spec, watch)
-    cluster, pulls = simulation.cluster, {}
+    simulator = Simulator(workload, spec, watch)
+    cluster, pulls = simulator.cluster, {}
     while cluster.events.size:
         cluster.next_event()
         note_pulls(cluster, pulls)
-        everyone = [each for rank in cluster.ranks for each in rank.scheduler.sequences()]
-        handed_over = [each for each in (*everyone, *cluster.stranded.values()) if each.remote]
-        for rank in cluster.ranks:
-            check(cluster, rank, handed_over)
-    assert not any([everyone, cluster.receiving, cluster.held, cluster.stranded])
-    assert not any(
-        any(pool.load.requests) or any(pool.load.prefill_tokens) for pool in cluster.pools
-    )
-    outcome = simulation.outcome()
-    check_hits(simulation.workload, outcome)
+        check_pools(cluster)
+    check_ended(cluster)
+    outcome = simulator.outcome()
+    check_hits(simulator.workload, outcome)
     check_busy(outcome)
     check_links(cluster, pulls)
     return outcome
+
+
+def check_pools(cluster):
+    handed_over = [each for each in cluster.everyone() if each.remote]
+    for rank in cluster.ranks:
+        check(cluster, rank, handed_over)
+
+
+def check_ended(cluster):
+    """No request is left anywhere, and no block is pinned."""
+    assert not any([cluster.everyone(), cluster.receiving, cluster.calls])
+    for pool in cluster.pools:
+        assert not any([*pool.load.requests, *pool.load.prefill_tokens, *pool.load.blocks])
+    for rank in cluster.ranks:
+        assert not rank.scheduler.sequences()
+        rank.block_pool.check_integrity([], 0)
 
 
 def check_links(cluster, pulls):
@@ -39,7 +49,7 @@ def check_links(cluster, pulls):
 def note_pulls(cluster, pulls):
     """Each one's rank, earliest start, end, and the tokens that it surely lacked."""
     for each in cluster.receiving.values():
-        if each.remote and each not in pulls:
+        if each.remote and each not in pulls and not each.has_first_token():
             here = each.tip.end + 1 if each.tip else 0
             lacking = each.num_prompt_tokens - here * cluster.ranks[each.rank].kv_cache.block_size
             early = each.prefill_ticks if cluster.spec.overlap_layers > 1 else 0
@@ -76,8 +86,8 @@ def check_hits(workload, outcome):
 
 
 def check(cluster, rank, handed_over):
-    here = [*rank.scheduler.running, *rank.scheduler.receiving]
-    remote = [each.remote for each in handed_over if each.prefill_rank == rank.index]
+    here = [*rank.scheduler.running, *rank.scheduler.receiving, *rank.kv_cache.carriers]
+    remote = [each.remote for each in handed_over if each.remote.source is rank]
     holders = [*here, *remote]
     tips = [each.tip for each in holders if each.tip]
     blocks = sum(each.num_slots for each in holders) // rank.kv_cache.block_size

@@ -21,6 +21,7 @@ from kvreplay.serving.spec import (
     TierSpec,
     Workload,
 )
+from serving.twin.moves import MovingRouter, Steerer, TwinMovingScript
 from serving.twin.script import ByTheClock, KeepsTheReused, ScriptedRouter, TwinScript
 
 MS = 10**9  # ticks
@@ -164,7 +165,7 @@ def random_scenario(rng):
         TierSpec(rng.randint(1, 30), rng.choice([0.0, 0.001, 0.004]), shared, rng.random() < 0.35)
         for shared in sharing
     )
-    tiers = tuple(tier._replace(is_host=rng.random() < 0.5) for tier in tiers)
+    tiers = tuple(t._replace(name="host" if rng.random() < 0.5 else "ssd") for t in tiers)
     table = random_table(rng)
 
     hybrid = random_hybrid(rng, size, 0) if not is_partial and rng.random() < 0.4 else None
@@ -232,3 +233,21 @@ def changing_scenario(rng):
     if rng.random() < 0.25:
         spec = spec._replace(policy=Plugin("keeps the reused", KeepsTheReused))
     return rows, workload, spec._replace(failures=failures), script
+
+
+def moving_scenario(rng):
+    """A changing scenario with a scheduler's plug-in, or a router that moves and aborts, or both."""
+    rows, workload, spec, script = changing_scenario(rng)
+    tiers = [tier._replace(name=f"tier{n}") for n, tier in enumerate(spec.pools[0].tiers)]
+    spec = spec._replace(pools=tuple(each._replace(tiers=tuple(tiers)) for each in spec.pools))
+    if steers := rng.random() < 0.6:
+        hooks = rng.choice(["finish", "budget", "preempt", "finish budget preempt"]).split()
+        spec = spec._replace(steering=Plugin("steerer", Steerer.with_only(hooks, bool(tiers))))
+    if not steers or rng.random() < 0.5:
+        known = rng.randrange(10**6), len(spec.pools), len(rows), bool(tiers)
+        failures = tuple(
+            each._replace(downtime_s=each.downtime_s or 0.03) for each in spec.failures
+        )
+        spec = spec._replace(router=Plugin("mover", MovingRouter(*known)), failures=failures)
+        script = TwinMovingScript(*known)
+    return rows, workload, spec, script

@@ -13,7 +13,7 @@ from kvreplay.serving.histogram import Histogram, middle
 from kvreplay.serving.replica.footprint import never_fits
 from kvreplay.serving.spec import Watch
 from serving.checked import simulate_checked
-from serving.scenarios import changing_scenario, random_scenario
+from serving.scenarios import changing_scenario, moving_scenario, random_scenario
 from serving.twin.cluster import TwinCluster
 from serving.twin.script import ScriptedRouter, look
 
@@ -24,6 +24,10 @@ def check(seed):
 
 def check_changing(seed):
     return compare(*changing_scenario(random.Random(seed)))
+
+
+def check_moving(seed):
+    return compare(*moving_scenario(random.Random(seed)))
 
 
 def compare(rows, workload, spec, script=None):
@@ -38,8 +42,10 @@ def compare(rows, workload, spec, script=None):
     rejected = never_fits(spec, workload.block_size, workload.input_tokens, workload.output_tokens)
     assert (rejected & fast.sent).tolist() == fast.rejected.tolist()
     assert fast.shed.tolist() == [sequence.is_shed for sequence in twin.sequences]
-    assert (fast.completed ^ fast.rejected ^ fast.shed).tolist() == fast.sent.tolist()
-    assert fast.restarted.tolist() == [each.index for each in twin.abandoned if each.measured]
+    assert fast.aborted.tolist() == [sequence.is_aborted for sequence in twin.sequences]
+    assert (fast.completed ^ fast.rejected ^ fast.shed ^ fast.aborted == fast.sent).all()
+    assert fast.migrated.tolist() == twin.migrated
+    assert fast.restarted.tolist() == [each.index for each in twin.abandoned]
     assert fast.arrival.tolist() == [each.arrival if each.closed else -1 for each in twin.sequences]
     assert fast.finish.tolist() == [sequence.finish or -1 for sequence in twin.sequences]
     gaps = Histogram()
@@ -47,8 +53,10 @@ def compare(rows, workload, spec, script=None):
         row, times = sequence.index, sequence.token_times
         assert fast.finish[row] - fast.first_token[row] == times[-1] - times[0]
         assert fast.cached_tokens[row] == (sequence.first_attempt or sequence).cached_tokens
-        assert fast.replica[row] == sequence.replicas[0].group.index
+        assert fast.replica[row] == sequence.prefilled_on.group.index
         assert fast.decode_replica[row] == sequence.replicas[-1].group.index
+        assert fast.longest_gap[row] == max((b - a for a, b in pairwise(times)), default=0)
+        assert (fast.preempted == row).sum() == sequence.preemptions
         waits = (fast.queue[row], fast.transfer[row], fast.prefill[row])
         assert waits == (sequence.queue, sequence.transfer, sequence.prefill)
     for sequence in twin.sequences + twin.abandoned:
@@ -77,6 +85,24 @@ def test_the_simulator_equals_the_step_by_step_twin_to_the_tick(seed):
 @given(st.integers(0, 2**32))
 def test_so_it_does_under_priorities_failures_holds_fetches_and_changes_of_role(seed):
     check_changing(seed)
+
+
+@settings(max_examples=500)
+@given(st.integers(0, 2**32))
+def test_and_under_aborts_migrations_prefetches_copies_and_a_schedulers_hooks(seed):
+    check_moving(seed)
+
+
+def test_the_moving_scenarios_reach_every_mechanism():
+    outcomes = [check_moving(seed) for seed in range(150)]
+    scripts = [o.plugins["router"].script.seen for o in outcomes if "router" in o.plugins]
+    done = [
+        {e[0] for e in seen if isinstance(e, tuple) and len(e) == 5 and e[4]} for seen in scripts
+    ]
+    assert min(sum(kind in each for each in done) for kind in ("migrate", "copy")) >= 5
+    assert sum("prefetch" in each for each in done) >= 2
+    assert sum(outcome.aborted.any() for outcome in outcomes) >= 5
+    assert sum(len(o.migrated) > 0 and len(o.restarted) > 0 for o in outcomes) >= 2
 
 
 def test_a_prefill_that_waits_for_a_decode_goes_on_when_that_is_retracted():

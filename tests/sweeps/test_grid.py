@@ -208,7 +208,7 @@ def test_a_damaged_point_runs_again(tmp_path):
 
 
 def test_the_example_table_has_the_example_files_points(root):
-    grid = grid_of(read_sweep_file(root / "reports" / "example.toml"))
+    grid = grid_of(read_sweep_file(root / "reports" / "example.toml"), kvreplay.Result)
     table = pl.read_csv(root / "reports" / "example" / "table.csv")
     points = table.unique("point", maintain_order=True).select(*grid.axes)
     assert points.to_dicts() == [setup.values for setup in grid.setups]

@@ -16,6 +16,7 @@ from mypy_extensions import i64
 from kvreplay.cache.depths import SavedDepths
 from kvreplay.cache.extent import Directory, Extent
 from kvreplay.cache.hit_rule import Hybrid
+from kvreplay.cache.named_pages import page_key, page_name
 from kvreplay.cache.pool import BlockPool
 
 SGLANG_RUNNING_STATES: Final = 3  # its own, and two from which checkpoints are taken in turn
@@ -95,8 +96,7 @@ class Pages:
 
 
 def checkpoint_key(directory: Directory, chain: i64, depth: i64) -> i64:
-    """Stands for a chain where a tier or a policy files the checkpoint. No real chain has it."""
-    return -2 - (directory.chain_at(chain, depth - 1) << 32 | depth)
+    return page_key(page_name(directory, chain, depth), 0)
 
 
 class Checkpoints:

@@ -90,6 +90,16 @@ class Copies:
             elif part.slot != NONE:
                 self.spares.add(copy)
 
+    def drop_all(self, extent: Extent) -> i64:
+        """The spares of an idle extent. Returns their blocks."""
+        blocks: i64 = 0
+        for copy in extent.copies or []:
+            if copy.slot != NONE:
+                self.spares.remove(copy)
+                blocks += copy.end - copy.start
+        extent.copies = None
+        return blocks
+
     def evict(self, needed: i64) -> i64:
         """Up to so many blocks of the first spare. Returns how many."""
         spare = self.spares.first()

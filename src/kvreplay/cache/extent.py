@@ -114,6 +114,14 @@ class Directory:
             chain = self.parent[chain]
         return end
 
+    def common(self, chain: i64, depth: i64, other: i64, other_depth: i64) -> i64:
+        """The blocks that two prefixes share."""
+        depth = min(depth, other_depth)
+        while chain != other:  # a parent has a lower number than its child
+            chain, other = max(chain, other), min(chain, other)
+            chain, depth = self.parent[chain], min(depth, self.start[chain])
+        return depth
+
     def ever_held(self, chain: i64, depth: i64) -> i64:
         """The longest part of a prefix that some pool has held at some time."""
         while chain != NONE:

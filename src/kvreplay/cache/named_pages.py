@@ -27,7 +27,7 @@ class NamedPages:
         self.depths: Final = SavedDepths(directory)  # at which some group has a page
 
     def name(self, chain: i64, depth: i64) -> i64:
-        return self.directory.chain_at(chain, depth - 1) << DEPTH_BITS | depth
+        return page_name(self.directory, chain, depth)
 
     def entry(self, name: i64) -> list[Extent | None]:
         """To which pages must then be added."""
@@ -76,6 +76,14 @@ class NamedPages:
 def page_key(name: i64, group: i64) -> i64:
     """Stands for a chain where a tier or a policy files the page. No real chain has it."""
     return -2 - (name << GROUP_BITS | group)
+
+
+def depth_of(key: i64) -> i64:
+    return (-2 - key) >> GROUP_BITS & DEPTH_MASK
+
+
+def page_name(directory: Directory, chain: i64, depth: i64) -> i64:
+    return directory.chain_at(chain, depth - 1) << DEPTH_BITS | depth
 
 
 def _group(page: Extent) -> i64:

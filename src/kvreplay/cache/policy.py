@@ -6,6 +6,7 @@ from typing import Final
 from mypy_extensions import i64
 
 from kvreplay.cache.extent import NONE, Extent
+from kvreplay.cache.leaf_heap import KeptLeaves
 
 FIRST_IN_LINE: Final = -2
 MOST_GAPS: Final = 256
@@ -110,8 +111,12 @@ class Policy:
         """The lowest goes first. Asked when the extent becomes an idle leaf."""
         return 0.0
 
-    def kept_until(self, extent: Extent) -> int:
-        """Until this time it is evicted only if nothing else can be."""
+    def list_in(self, leaves: KeptLeaves, leaf: Extent, now: i64) -> None:
+        """For a tier, which has leaves of its own."""
+        leaves.free.add(self.rank(leaf), leaf)
+
+    def round_at(self, now: i64) -> i64:
+        """When this changes, all leaves are ranked again."""
         return 0
 
     def add(self, extent: Extent) -> None:

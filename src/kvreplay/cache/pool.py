@@ -50,6 +50,8 @@ class BlockPool:
         self.operations: Final = operations or Operations()
         self.expiring: list[tuple[int, int, Extent]] = []
         self.queued_to_expire: i64 = 0
+        # If it is a list: the chain, start and end of blocks, and whether they came or went.
+        self.changes: list[tuple[int, int, int, bool]] | None = None
 
     def match(self, chain: i64, depth: i64) -> i64:
         """How many blocks of a prefix are here. Changes nothing."""
@@ -229,6 +231,33 @@ class BlockPool:
                 self._evict(self.idle - self.idle_limit)
             self.trim_tiers()
 
+    def own_from(self, chain: i64, depth: i64) -> i64:
+        """Of a prefix that is here: the depth beyond which nothing pins it or branches off."""
+        extent = self.locate(chain, depth)
+        children: i64 = 0
+        while extent is not None and extent.end <= depth:
+            if extent.pins > 0 or extent.children > children:
+                break
+            depth, extent, children = extent.start, extent.parent, 1
+        return depth
+
+    def let_go(self, chain: i64, depth: i64, tier: Tier | None, written_to: i64) -> None:
+        """Evict such a prefix from `own_from` on. A tier takes the blocks before `written_to`."""
+        start = self.own_from(chain, depth)
+        while depth > start:
+            leaf = self.locate(chain, depth)
+            assert leaf is not None
+            spare_blocks, depth = self.copies.drop_all(leaf), leaf.start
+            self.free += spare_blocks
+            self.idle -= spare_blocks
+            if tier is not None and leaf.checkpoint is not None:
+                self.evict_checkpoint(leaf.checkpoint)
+            if tier is not None and depth < written_to:
+                tier.take(leaf, depth, min(leaf.end, written_to), self.now)
+            self._drop(leaf, leaf.end - depth, expired=True)
+        if tier is not None:
+            tier.trim(self.now)
+
     def trim_tiers(self) -> None:
         if self.below is not None:
             self.below.trim(self.now)
@@ -388,6 +417,8 @@ class BlockPool:
     ) -> Extent:
         directory = self.directory
         directory.reached[chain] = max(directory.reached[chain], end)
+        if self.changes is not None:
+            self.changes.append((chain, start, end, True))
         if tip is not None and tip.chain == chain:
             is_open = tip.pins == 1 and tip.children == 0 and tip.checkpoint is None
             if self.policy.forgets_history and is_open and tip.copies is None:
@@ -459,6 +490,8 @@ class BlockPool:
         if checkpoint is not None:
             (self.checkpoint_store or self)._drop(checkpoint, checkpoint.end, expired)
         self.policy.dropping(leaf, blocks, expired)
+        if self.changes is not None and leaf.chain >= 0:
+            self.changes.append((leaf.chain, leaf.end - blocks, leaf.end, False))
         self.free += blocks
         self.idle -= blocks
         leaf.end -= blocks

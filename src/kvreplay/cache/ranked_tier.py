@@ -8,40 +8,14 @@ blocks that nothing in the same tier extends. A checkpoint's pages are a chain w
 from __future__ import annotations
 
 from bisect import bisect_left, insort
-from heapq import heapify, heappop, heappush
-from typing import Final
+from heapq import heappop, heappush
 
 from mypy_extensions import i64
 
 from kvreplay.cache.extent import NONE, Directory, Extent
+from kvreplay.cache.leaf_heap import KeptLeaves
 from kvreplay.cache.policy import Policy
 from kvreplay.cache.tier import Tier
-
-MOST_STALE: Final = 256  # entries in a heap, beyond as many as were live
-
-
-class LeafHeap:
-    """The lowest key first, then the least recently used, then the deepest.
-
-    A leaf's `slot` is a ticket, and an entry with another ticket is stale.
-    """
-
-    def __init__(self) -> None:
-        self.entries: list[tuple[float, int, int, int, Extent]] = []
-        self.longest: i64 = MOST_STALE
-
-    def add(self, key: float, leaf: Extent) -> None:
-        if len(self.entries) > self.longest:
-            self.entries = [each for each in self.entries if each[4].slot == each[3]]
-            heapify(self.entries)
-            self.longest = 2 * len(self.entries) + MOST_STALE
-        heappush(self.entries, (key, int(leaf.used), -int(leaf.end), int(leaf.slot), leaf))
-
-    def first(self) -> Extent | None:
-        entries = self.entries
-        while entries and entries[0][4].slot != entries[0][3]:
-            heappop(entries)
-        return entries[0][4] if entries else None
 
 
 class RankedTier(Tier):
@@ -50,13 +24,13 @@ class RankedTier(Tier):
     def __init__(self, capacity: i64, directory: Directory, policy: Policy, ttl: i64) -> None:
         super().__init__(capacity)
         self.directory = directory
-        self.policy = policy  # a pool's, of which only `rank` and `kept_until` are asked
+        self.policy = policy  # a pool's, of which only keys, deadlines and rounds are asked
         self.ttl = ttl
         self.runs: dict[int, list[Extent]] = {}  # by chain, in order of depth
         self.forks: dict[int, list[int]] = {}  # by chain: the depths at which held chains leave it
-        self.leaves = LeafHeap()
-        self.kept = LeafHeap()  # leaves that go only when no others are left
-        self.kept_until: list[tuple[int, int, Extent]] = []  # a heap, with each one's ticket
+        self.leaves = KeptLeaves()
+        self.round: i64 = 0  # the policy's, in which the leaves were last ranked
+        self.now: i64 = 0
         self.expiring: list[tuple[int, int, int, int]] = []  # a heap of (used_at, chain, range)
         self.tickets: i64 = 0
         self.used_once: i64 = 0  # blocks
@@ -70,6 +44,9 @@ class RankedTier(Tier):
                     break
                 start = run.end
         return min(start, end)
+
+    def has_any(self, chain: i64) -> bool:
+        return chain in self.runs
 
     def history(self, chain: i64, start: i64, end: i64, fresh_after: i64) -> list[Extent]:
         """Copies of what it holds of these blocks. Changes nothing."""
@@ -110,7 +87,7 @@ class RankedTier(Tier):
     def trim(self, now: i64) -> None:
         self._expire(now)
         while self.held > self.capacity:
-            self._stop_keeping(now)
+            self._rank_again()
             victim = self.victim()
             chain, end = victim.chain, victim.end
             start = max(victim.start, end - self.share(victim), self._last_fork(chain, end))
@@ -125,8 +102,7 @@ class RankedTier(Tier):
         self._remove(chain, start, end)
 
     def clear(self) -> None:
-        self.runs, self.forks, self.kept_until, self.expiring = {}, {}, [], []
-        self.leaves, self.kept = LeafHeap(), LeafHeap()
+        self.runs, self.forks, self.expiring, self.leaves = {}, {}, [], KeptLeaves()
         self.held = self.used_once = 0
 
     def admit(self, run: Extent) -> None:
@@ -134,17 +110,10 @@ class RankedTier(Tier):
         self.insert(run)
 
     def offer(self, leaf: Extent) -> None:
-        leaf.rank, until = self.policy.rank(leaf), self.policy.kept_until(leaf)
-        if until > int(leaf.used_at):
-            heappush(self.kept_until, (until, int(leaf.slot), leaf))
-            self.kept.add(leaf.rank, leaf)
-        else:
-            self.leaves.add(leaf.rank, leaf)
+        self.policy.list_in(self.leaves, leaf, self.now)
 
     def victim(self) -> Extent:
-        leaf = self.leaves.first() or self.kept.first()
-        assert leaf is not None
-        return leaf
+        return self.leaves.first(self.now)
 
     def share(self, victim: Extent) -> i64:
         """The most blocks to take before choosing again."""
@@ -227,14 +196,15 @@ class RankedTier(Tier):
             return 0
         return i64(forks[bisect_left(forks, int(before)) - 1])
 
-    def _stop_keeping(self, now: i64) -> None:
-        while self.kept_until and self.kept_until[0][0] <= int(now):
-            _, ticket, leaf = heappop(self.kept_until)
-            if leaf.slot == ticket:
-                self.leaves.add(leaf.rank, leaf)
+    def _rank_again(self) -> None:
+        if self.round != self.policy.round_at(self.now):
+            self.round = self.policy.round_at(self.now)
+            for leaf in self.leaves.take_all():
+                self.offer(leaf)
 
     def _expire(self, now: i64) -> None:
         """Or blocks with a high rank would keep their room when they can no longer hit."""
+        self.now = now
         while self.expiring and self.expiring[0][0] <= int(now - self.ttl):
             _, chain, start, end = heappop(self.expiring)
             for run in self.history(chain, start, end, -1):
@@ -243,7 +213,7 @@ class RankedTier(Tier):
 
 
 class S3FifoTier(RankedTier):
-    """The small queue is `leaves`, of blocks used once, and the main queue is `kept`.
+    """The small queue is `free`, of blocks used once, and the main queue is `kept`.
 
     A hit takes a block to HBM and back, to the end of the main queue: that is its second chance.
     """
@@ -273,17 +243,17 @@ class S3FifoTier(RankedTier):
             self.insert(_part(run, start, run.end))
 
     def offer(self, leaf: Extent) -> None:
-        (self.leaves if leaf.uses <= 1 else self.kept).add(0.0, leaf)
+        (self.leaves.free if leaf.uses <= 1 else self.leaves.kept).add(0.0, leaf)
 
     def victim(self) -> Extent:
-        main = self.kept.first()
+        main = self.leaves.kept.first()
         if main is not None and self.used_once < self.small_target:
             return main
         return super().victim()
 
     def share(self, victim: Extent) -> i64:
         needed = self.held - self.capacity
-        if victim.uses <= 1 and self.kept.first() is not None:
+        if victim.uses <= 1 and self.leaves.kept.first() is not None:
             return min(needed, self.used_once - self.small_target + 1)
         return needed
 

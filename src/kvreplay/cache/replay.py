@@ -22,8 +22,10 @@ def access(
 ) -> i64:
     """Run one request alone, and return its hit blocks. If it is too large, its head stays."""
     hit, shared = pool.lookup(chain, hittable, cacheable)
-    allocated = min(allocated, pool.capacity)
-    kept = min(cacheable, pool.capacity)
+    room = pool.free + pool.idle
+    if room < pool.capacity:
+        room += pool.pinned_part(chain, shared)
+    allocated, kept = min(allocated, room), min(cacheable, room)
     tip = pool.pin(chain, shared)
     pool.allocate(allocated - shared)
     tip = pool.commit(tip, chain, kept)

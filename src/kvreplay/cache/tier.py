@@ -42,6 +42,9 @@ class Tier:
             span = span.deeper
         return min(start, end)
 
+    def has_any(self, chain: i64) -> bool:
+        return chain in self.spans
+
     def put(self, chain: i64, start: i64, end: i64, used_at: i64) -> None:
         """Write blocks as the newest, and evict what no longer fits."""
         self.renew(chain, start, end)

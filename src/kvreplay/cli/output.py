@@ -43,7 +43,6 @@ class ResultOutput(_Printing, frozen=True, kw_only=True):
         self,
         result: "Analysis[Any]",
         report: "Report",
-        write_timeline: Callable[[Path], None] | None = None,
         columns: int | None = None,
     ) -> None:
         """Print it, and then save it. Neither failure costs the other."""
@@ -58,7 +57,7 @@ class ResultOutput(_Printing, frozen=True, kw_only=True):
                 from kvreplay.library.save import save_with
 
                 with progress_bar() as progress:
-                    save_with(result, Path(self.out), self.force, progress, write_timeline)
+                    save_with(result, Path(self.out), self.force, progress)
 
 
 class TableOutput(_Printing, frozen=True, kw_only=True):

@@ -1,6 +1,5 @@
 """`kvreplay run`."""
 
-from functools import partial
 from typing import Annotated, Any
 
 from kvreplay.cli.flags import TracePaths, with_options
@@ -32,20 +31,16 @@ def command(traces: TracePaths, output: RunOutput, **options: Any) -> None:
     """
     from kvreplay.evaluate.run import evaluate
     from kvreplay.experiment.resolve import resolve
-    from kvreplay.library.run import Result
+    from kvreplay.library.run import Result, timeline_window
     from kvreplay.report.sections.report import BRIEF, IN_FULL
     from kvreplay.report.sections.run import run_report
 
-    experiment, window = resolve(options), None
-    if output.timeline is not None:
-        from kvreplay.report.files.timeline import TimeWindow, write_timeline
-
-        if output.out is None or not experiment.layouts:
-            raise UsageError("--timeline needs --out DIR to save it in, and a --layout to simulate")
-        window = TimeWindow.parse(output.timeline)
+    experiment = resolve(options)
+    if output.timeline is not None and output.out is None:
+        raise UsageError("--timeline needs --out DIR to save it in")
+    window = timeline_window(output.timeline, experiment)
     output.check(REQUESTS, *([TIMELINE] if window else []))
     with progress_bar() as progress:
         found = evaluate(traces, experiment, progress, window or (0.0, 0.0))
     report = run_report(found.summary, IN_FULL if output.details else BRIEF)
-    timeline = window and partial(write_timeline, found, window)
-    output.deliver(Result(found), report, timeline, None if output.details else _SCREEN_COLUMNS)
+    output.deliver(Result(found, window), report, None if output.details else _SCREEN_COLUMNS)

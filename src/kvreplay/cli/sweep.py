@@ -25,6 +25,7 @@ def command(
 
     Example: kvreplay sweep reports/example.toml --out reports/example
     """
+    from kvreplay.library.run import Result
     from kvreplay.library.sweep import Sweep
     from kvreplay.report.sections.report import BRIEF
     from kvreplay.report.sections.sweep import sweep_report
@@ -33,7 +34,7 @@ def command(
     output.check(TABLE)
     with progress_bar() as progress:
         summary, reused = run_sweep(
-            file, Path(output.out) if output.out else None, executor, progress
+            file, Path(output.out) if output.out else None, executor, Result, progress
         )
     output.deliver(Sweep(summary, reused), sweep_report(summary, BRIEF, reused))
     if summary.failed == summary.points:

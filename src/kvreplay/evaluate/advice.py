@@ -11,8 +11,6 @@ from kvreplay.evaluate.summary import Serving, merit
 from kvreplay.experiment.layouts import Layout
 from kvreplay.experiment.scenario import Scenario
 from kvreplay.experiment.traffic import Traffic
-from kvreplay.plugins.interfaces import Router
-from kvreplay.plugins.loading import Plugin
 from kvreplay.progress import Progress
 from kvreplay.serving.routing.options import CACHE_AWARE_ROUTERS
 from kvreplay.serving.spec import Watch
@@ -72,14 +70,12 @@ def _advice(
         scope = f" on the first {_MOST_REQUESTS:,} requests"
     judge = Judge(traffic, experiment.target, [experiment.router])
 
-    def tried(router: str | Plugin[Router]) -> Serving:
+    def tried(router: str) -> Serving:
         watch, stage = Watch(experiment.target.slo), f"Trying {router}"
         outcome = judge.watched(spec._replace(router=router), watch, progress, stage)
-        return structs.replace(
-            serving_figures(traffic, scenario, layout, outcome), router=str(router)
-        )
+        return structs.replace(serving_figures(traffic, scenario, layout, outcome), router=router)
 
-    own = tried(experiment.router) if is_cut else best
+    own = tried(str(experiment.router)) if is_cut else best
     others = (tried(router) for router in CACHE_AWARE_ROUTERS if router != experiment.router)
     enough_hits = (own.hit_rate or 0) + _LEAST_GAIN * (traffic.rate(traffic.ceiling_tokens) or 0)
 

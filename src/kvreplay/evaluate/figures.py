@@ -108,6 +108,7 @@ def _served(traffic: Traffic, run: Outcome, requests: Ints, span: _MeasuredTime)
         completed=len(rows),
         rejected=int(run.rejected[requests].sum()),
         shed=int(run.shed[requests].sum()),
+        aborted=int(run.aborted[requests].sum()),
         hit_rate=None if trace.block_size is None else hit_tokens / prompt_tokens,
         hit_tokens=hit_tokens,
         slo_attainment=met / len(requests),

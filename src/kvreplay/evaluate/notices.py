@@ -43,7 +43,7 @@ def option_notices(experiment: Experiment) -> Iterator[Notice]:
         "a conditional layout": (["conditional_tokens"], any(la.conditional for la in layouts)),
     }
     given = worth_naming(experiment.options, *RUN_OPTIONS)
-    if isinstance(experiment.router, Plugin):  # it may fetch prefixes over the link
+    if isinstance(experiment.router, Plugin) or experiment.is_driven:  # it may move KV
         given.pop("link", None)
     for need, (names, is_there) in needs.items():
         if (unused := [flag(name) for name in names if name in given]) and not is_there:
@@ -153,6 +153,8 @@ def unserved_notices(
         if traffic.load.clients:
             why += ". A shed request's client sends its next at once, so one refusal can shed many"
         yield notice("shed", layout=layout.name, count=count, why=why)
+    if count := max(int(run.aborted.sum()) for run in runs.values()):
+        yield notice("aborted", count=count)
 
 
 def _why_rejected(

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,10 +53,12 @@ def evaluate(
     progress: Progress = ignore_progress,
     steps_window_s: tuple[float, float] = (0.0, 0.0),
     sizes_one_layout: bool = True,
+    outcome: Outcome | None = None,
 ) -> Evaluation:
     """Steps that overlap `steps_window_s` are logged in each layout's `Outcome.steps`.
 
     Without `sizes_one_layout`, the most load is found only to rank layouts or to price a token.
+    `outcome` is that of the one layout, where it has been simulated already.
     """
     traffic = read_traffic(source, experiment.load, progress)
     if traffic.trace.unknowns:  # hits and bounds need no clock
@@ -71,15 +74,20 @@ def evaluate(
 
     outcomes, figures, judged = dict[str, Outcome](), list[Serving](), None
     if layouts:
-        runs, figures, thin = _serve(traffic, scenario, progress, steps_window_s, sizes_one_layout)
+        # A user's class is run again only where a ranking or a price needs it.
+        is_plain = not (experiment.plugins or experiment.is_driven)
+        runs = (
+            {layouts[0]: outcome} if outcome else _runs(traffic, scenario, progress, steps_window_s)
+        )
+        figures, thin = _figures(traffic, scenario, runs, progress, sizes_one_layout and is_plain)
         outcomes = {layout.name: run for layout, run in runs.items()}
         figures = ranked(traffic, scenario, figures)
-        if sizes_one_layout and not experiment.has_plugins:
+        if sizes_one_layout and is_plain:
             figures = [
                 each if each.rank else with_load_range(traffic, scenario, *pair, each)
                 for pair, each in zip(runs.items(), figures, strict=True)
             ]
-        advice = router_advice(traffic, scenario, figures, progress)
+        advice = router_advice(traffic, scenario, figures, progress) if is_plain else None
         judged = verdict(traffic, scenario, figures, outcomes, sources, advice)
         notices += [*serving_notices(traffic, scenario, runs, figures), *thin[:1]]
         notices += [advice.notice] if advice and not advice.is_to_blame else []
@@ -98,30 +106,36 @@ def evaluate(
     return Evaluation(summary, traffic, scenario, cached_tokens, outcomes)
 
 
-def _serve(
-    traffic: Traffic,
-    scenario: Scenario,
-    progress: Progress,
-    steps_window_s: tuple[float, float],
-    sizes_one_layout: bool,
-) -> tuple[dict[Layout, Outcome], list[Serving], list[Notice]]:
+def _runs(
+    traffic: Traffic, scenario: Scenario, progress: Progress, steps_window_s: tuple[float, float]
+) -> dict[Layout, Outcome]:
     experiment, target = scenario.experiment, scenario.experiment.target
     judge = Judge(traffic, target, [experiment.router])
     watch = Watch(target.slo, (), *steps_window_s, load_window_s=target.load_window_s)
-    runs = {}
-    for layout in experiment.layouts:
-        run = judge.watched(scenario.spec(layout), watch, progress, f"Simulating {layout.name}")
-        runs[layout] = serving_figures(traffic, scenario, layout, run), run
-    # A user's class is run again only where a ranking or a price needs it.
+    return {
+        layout: judge.watched(scenario.spec(layout), watch, progress, f"Simulating {layout.name}")
+        for layout in experiment.layouts
+    }
+
+
+def _figures(
+    traffic: Traffic,
+    scenario: Scenario,
+    outcomes: dict[Layout, Outcome],
+    progress: Progress,
+    sizes_one_layout: bool,
+) -> tuple[list[Serving], list[Notice]]:
+    experiment = scenario.experiment
+    runs = {la: (serving_figures(traffic, scenario, la, run), run) for la, run in outcomes.items()}
     is_wanted = (
-        len(runs) > 1 or experiment.prices or (sizes_one_layout and not experiment.has_plugins)
-    )
+        len(runs) > 1 or experiment.prices or sizes_one_layout
+    ) and not experiment.is_driven
     limits = load_limits(traffic, scenario, runs, progress) if is_wanted else {}
     figures = [
         priced(own, traffic, scenario, la, run, limits.get(la)) for la, (own, run) in runs.items()
     ]
     thin = [each for pair in limits.items() if experiment.prices for each in price_notices(*pair)]
-    return {layout: run for layout, (_, run) in runs.items()}, figures, thin
+    return figures, thin
 
 
 def _cache_notices(replica: ReplicaModel, caches: list[CacheHits]) -> Iterator[Notice]:
@@ -148,10 +162,11 @@ def _replay(
 ) -> tuple[Ints, CacheHits]:
     capacity = cache.capacity_blocks(replica.deployment, traffic.block_size)
     ttl_s = replica.experiment.ttl_s
-    tokens = traffic.replay(cache.policy, capacity, replica.hybrid, progress, ttl_s)
+    replay = partial(traffic.replay, cache.policy, capacity, block_bytes=replica.block_bytes)
+    tokens = replay(replica.hybrid, progress, ttl_s)
     hits, prefix_hit_rate = _hits(traffic, replica, tokens), None
     if replica.hybrid:
-        any_prefix = traffic.replay(cache.policy, capacity, None, progress, ttl_s)
+        any_prefix = replay(None, progress, ttl_s)
         prefix_hit_rate = traffic.rate(traffic.total(any_prefix))
     return tokens, CacheHits(
         prefix_hit_rate=prefix_hit_rate,

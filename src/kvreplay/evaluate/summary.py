@@ -207,6 +207,7 @@ class Served(Figures, frozen=True, kw_only=True):
     completed: int
     rejected: Annotated[int, Meta(description="They exceed the context or the KV pool.")]
     shed: Annotated[int, Meta(description="By the router, or as no replica was left.")] = 0
+    aborted: Annotated[int, Meta(description="By their clients. They miss the SLO.")] = 0
     hit_rate: float | None
     hit_tokens: int
     slo_attainment: float
@@ -230,7 +231,7 @@ class Served(Figures, frozen=True, kw_only=True):
 
     @property
     def requests(self) -> int:
-        return self.completed + self.rejected + self.shed
+        return self.completed + self.rejected + self.shed + self.aborted
 
 
 class ClassFigures(Served, frozen=True, kw_only=True):

@@ -63,7 +63,7 @@ def fingerprint(plugin: Plugin[Any]) -> str | None:
     sent = {m.__name__ for m in plugin_modules(plugin) if is_users(m) or m.__name__ == "__main__"}
     walk = _Walk(sent)
     try:
-        walk.add(sys.version, np.__version__, plugin.source)
+        walk.add(sys.version, np.__version__, plugin.source, plugin.shared)
     except Exception:  # also an object that cannot be taken apart, or is nested too deeply
         return None
     return walk.digest.hexdigest()

@@ -56,6 +56,8 @@ def plugin_modules(plugin: Plugin[Any]) -> list[ModuleType]:
     """The plug-in's module, and the user's modules whose classes and functions that imports."""
     first = sys.modules.get(plugin.source.__module__)
     found = [] if first is None else [first]
+    of_shared = sys.modules.get(type(plugin.shared).__module__)
+    found += [of_shared] if of_shared and of_shared is not first and is_users(of_shared) else []
     for module in found:  # grows as it is read
         for value in list(vars(module).values()):
             home = getattr(value, "__module__", None)

@@ -63,13 +63,13 @@ class TierChoice(NamedTuple):
         )
 
 
-def caches_of(given: Any) -> tuple[CacheChoice, ...]:
+def caches_of(given: Any, shared: object = None) -> tuple[CacheChoice, ...]:
     """From text, a plug-in's class or instance, a pair of either and a size, or a list of those."""
     given = as_builtins(given)
     items = given if isinstance(given, tuple) and not _is_pair(given) else (given,)
     parts = [_parts(item) for item in items]
     caches = []
-    policies = told_apart(choose_policy(name) for name, _ in parts)
+    policies = told_apart(choose_policy(name, shared) for name, _ in parts)
     for item, (_, size), policy in zip(items, parts, policies, strict=True):
         spec = item if isinstance(item, str) else ":".join(filter(None, (str(policy), size)))
         if policy == "infinite" and size is not None:
@@ -88,6 +88,9 @@ def _is_pair(value: object) -> bool:
 def _parts(item: Any) -> tuple[object, str | None]:
     if isinstance(item, str):
         name, colon, size = (part.strip() for part in item.partition(":"))
+        if "=" in size:  # a plug-in's arguments come before any size
+            name, colon, size = item.rpartition(":")
+            return (item, None) if "=" in size else (name, size)
         return name, size if colon else None
     if not (_is_pair(item) or is_object(item)):
         raise UsageError(f"--cache: expected some text or an EvictionPolicy, got {item!r:.60}")

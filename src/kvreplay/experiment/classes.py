@@ -43,5 +43,18 @@ def classes_of(trace: Trace, target: Target) -> Classes | None:
     )
 
 
+def open_classes(target: Target) -> Classes | None:
+    """For requests that are yet to come: each that `--class` names, and then one for all others."""
+    if not target.classes:
+        return None
+    own = [*target.classes.values(), ServiceClass(target.slo)]
+    slos, priorities = zip(*own, strict=True)
+    return Classes(np.empty(0, dtype=np.int64), (*target.classes, ""), slos, priorities)
+
+
+def class_name(value: object) -> str:
+    return UNNAMED if value is None else _label(value)
+
+
 def _label(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value)

@@ -13,7 +13,7 @@ from kvreplay.words.formatting import flag
 NO_SOURCE = "TRACE"
 # A command names these even at their defaults: a reader looks for them, and defaults can change.
 ALWAYS_NAMED = ("model", "gpu", "gpus")
-_TAKE_PLUGINS = ("router", "queue", "cost", "cache")
+_TAKE_PLUGINS = ("router", "queue", "cost", "cache", "scheduler", "shared")
 
 
 def worth_naming(
@@ -26,7 +26,7 @@ def worth_naming(
         defaults["cache"] = (engine.cache.policy,)
     if scheduler := options.get("scheduler"):
         defaults["scheduler"] = engine.scheduler
-        if scheduler != defaults["scheduler"]:
+        if scheduler != defaults["scheduler"] and "." not in scheduler:
             defaults["engine"] = None  # without --engine, the scheduler would imply its own
     return {name: options[name] for name in always if name in options} | {
         name: value

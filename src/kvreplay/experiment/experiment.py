@@ -14,6 +14,7 @@ from kvreplay.experiment.prices import Prices
 from kvreplay.experiment.target import Target
 from kvreplay.plugins.interfaces import CostModel, QueueOrder, Router
 from kvreplay.plugins.loading import Plugin
+from kvreplay.plugins.scheduling import Scheduler
 from kvreplay.serving.fleet.options import AutoscaleOptions, Failure
 from kvreplay.trace.options import TraceOptions
 from kvreplay.words.notices import Notice
@@ -68,6 +69,8 @@ class Experiment:
     cost: str | Plugin[CostModel]
     router: str | Plugin[Router]
     queue: str | Plugin[QueueOrder]
+    steering: Plugin[Scheduler] | None
+    shared: Any  # what its plug-ins have a copy of
     recv_interval: int
     link_bytes_per_s: float
     overlaps_transfer: bool
@@ -76,15 +79,17 @@ class Experiment:
     failures: tuple[Failure, ...]
     autoscale: AutoscaleOptions | None
     notices: tuple[Notice, ...]  # about the options and the layouts
+    is_driven: bool = False  # a program placed, moved or aborted requests, so no rerun is like it
 
     @property
     def cost_plugin(self) -> Plugin[CostModel] | None:
         return self.cost if isinstance(self.cost, Plugin) else None
 
     @property
-    def has_plugins(self) -> bool:
-        parts = (self.cost, self.router, self.queue, self.caches[0].policy)
-        return any(isinstance(part, Plugin) for part in parts)
+    def plugins(self) -> list[Plugin[Any]]:
+        """Those that a cluster runs."""
+        parts = (self.cost, self.router, self.queue, self.steering, self.caches[0].policy)
+        return [part for part in parts if isinstance(part, Plugin)]
 
     def pools_of(self, *layouts: Layout) -> list[Pool]:
         """Those that any of these layouts has, in the order of their replicas' numbers."""

@@ -99,7 +99,7 @@ class ServingOptions(Options, frozen=True, kw_only=True):
         str,
         Topic.COMMON(
             "kv-aware, cache-aware, llm-d, lmetric, sticky, least-loaded, round-robin, random "
-            "or a plug-in. The first three take weights, as in llm-d:prefix=1,queue=2.",
+            "or a plug-in. The first three and plug-ins take values, as in llm-d:prefix=1,queue=2.",
             "NAME[:KEY=VALUE,...]",
             keyword="RouterChoice",
         ),
@@ -107,9 +107,10 @@ class ServingOptions(Options, frozen=True, kw_only=True):
     scheduler: Annotated[
         str | None,
         Topic.ENGINE(
-            "vllm, or sglang (prefill first), which without --engine implies --engine sglang. "
-            "[default: the engine's]",
+            "vllm; sglang (prefill first), which without --engine implies --engine sglang; or a "
+            "plug-in that steers the engine's. [default: the engine's]",
             "NAME",
+            keyword="str | Scheduler | type[Scheduler]",
         ),
     ] = None
     scheduler_recv_interval: Annotated[
@@ -192,6 +193,14 @@ class ServingOptions(Options, frozen=True, kw_only=True):
             "NAME:KEY=VALUE,...",
         ),
     ] = ()
+    shared: Annotated[
+        str | None,
+        Topic.FLEET(
+            "An object that all plug-ins see as self.shared, copied for each simulation.",
+            "MODULE.CLASS",
+            keyword="object",
+        ),
+    ] = None
     router_delay: Annotated[
         str | float, Topic.FLEET("The age of what a router knows of the replicas.", "TIME")
     ] = 0.0

@@ -1,6 +1,6 @@
 """One kind of replica: its deployment, its cost model, and its description for the simulator."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from kvreplay.cache.hit_rule import Hybrid
 from kvreplay.cache.policies.table import ENDLESS_BLOCKS
 from kvreplay.cost.cost import Cost
 from kvreplay.cost.deployment import Deployment
+from kvreplay.cost.profile import Profile
 from kvreplay.cost.work import Phase
 from kvreplay.engines.rules import EngineRules
 from kvreplay.errors import UsageError
@@ -21,7 +22,7 @@ from kvreplay.experiment.hybrid import hybrid_of
 from kvreplay.experiment.traffic import Traffic
 from kvreplay.plugins.interfaces import CostModel, Step
 from kvreplay.plugins.loading import Plugin
-from kvreplay.serving.replica.timer import plugin_seconds
+from kvreplay.serving.replica.timer import StepTimer, plugin_seconds
 from kvreplay.serving.spec import ReplicaSpec, TierSpec
 from kvreplay.words.notices import Notice, notice
 
@@ -41,10 +42,11 @@ class ReplicaModel:
         self.block_bytes = block_size * deployment.kv_bytes_per_token
         cost = experiment.cost
         if (key := (deployment.options, deployment.tp, deployment.max_batch_tokens)) not in costs:
+            profile = pool.profile and pool.profile.run_by(experiment.engine)
             costs[key] = (
-                PluginCost(deployment, cost.fresh())
+                PluginCost(deployment, profile, cost.fresh())
                 if isinstance(cost, Plugin)
-                else Cost(deployment, cost, pool.profile and pool.profile.run_by(experiment.engine))
+                else Cost(deployment, cost, profile)
             )
         self.cost = costs[key]
 
@@ -111,6 +113,7 @@ class ReplicaModel:
             recv_interval=self.experiment.recv_interval,
             schedules_ahead=self.cost.table().schedules_ahead,
             chunks_prefills=self.experiment.engine.chunks_prefills,
+            block_bytes=self.block_bytes,
         )
 
     def stores(self) -> dict[str, TierSpec]:
@@ -168,7 +171,7 @@ class ReplicaModel:
                 tier.shared,
                 tier.write_through,
             )
-        return {name: tier._replace(is_host=name == "host") for name, tier in tiers.items()}
+        return {name: tier._replace(name=name) for name, tier in tiers.items()}
 
 
 def _of_one_rank(tier: TierSpec, ranks: int) -> TierSpec:
@@ -177,11 +180,15 @@ def _of_one_rank(tier: TierSpec, ranks: int) -> TierSpec:
 
 
 class PluginCost(Cost):
-    """FLOPs and bytes are the roofline's."""
+    """The plug-in gives only the steps' times."""
 
-    def __init__(self, deployment: Deployment, plugin: CostModel) -> None:
-        super().__init__(deployment, "roofline")
+    def __init__(self, deployment: Deployment, profile: Profile | None, plugin: CostModel) -> None:
+        super().__init__(deployment, deployment.options.cost, profile)
         self.plugin = plugin
+
+    @cached_property
+    def _default(self) -> Callable[[Step], float]:
+        return StepTimer(self.table(), self.deployment.rank_batch_tokens).table_seconds
 
     def prefill(self, context: ArrayLike, cached: ArrayLike) -> Phase:
         budget = self.deployment.rank_batch_tokens
@@ -212,4 +219,4 @@ class PluginCost(Cost):
         self, request: int, prefills: tuple[tuple[int, int], ...], decodes: int, context: int
     ) -> float:
         step = Step(prefills, decodes, context, self.deployment.gpus)
-        return plugin_seconds(self.plugin, step, request)
+        return plugin_seconds(self.plugin, step, request, self._default)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,7 +13,7 @@ from kvreplay.config.units import BARE_PERIOD, BARE_STEP, parse_bandwidth, parse
 from kvreplay.cost.catalogue.lookup import gpu_names
 from kvreplay.cost.options import COST_KINDS, PER_RANK_LIMITS, HardwareOptions, for_ranks
 from kvreplay.engines.rules import engine_rules
-from kvreplay.errors import MismatchError, UsageError, unknown_name
+from kvreplay.errors import MismatchError, PluginError, UsageError
 from kvreplay.experiment.caches import caches_of, tiers_of
 from kvreplay.experiment.experiment import Experiment, LoadSettings
 from kvreplay.experiment.layouts import Layout, check_layouts, expand
@@ -33,14 +34,18 @@ from kvreplay.experiment.pools import (
 )
 from kvreplay.experiment.prices import Prices
 from kvreplay.experiment.target import Target
-from kvreplay.plugins.interfaces import CostModel, QueueOrder, Router
-from kvreplay.plugins.loading import Plugin, choose, is_object
+from kvreplay.plugins.interfaces import CostModel, QueueOrder, Router, Step
+from kvreplay.plugins.loading import Plugin, choose, is_object, shared_object
+from kvreplay.plugins.scheduling import Scheduler
 from kvreplay.serving.build import QUEUES, SCHEDULERS
 from kvreplay.serving.fleet.options import LONGEST_S, AutoscaleOptions, Failure
+from kvreplay.serving.replica.timer import plugin_seconds
 from kvreplay.serving.routing.options import ROUTER_OPTIONS, parse_router, router_name
 from kvreplay.trace.limits import MAX_DELAY_NS
 from kvreplay.trace.options import TraceOptions
 from kvreplay.words.notices import notice
+
+_TAKE_OBJECTS = ("router", "queue", "scheduler", "cost")
 
 
 def resolve(keywords: Mapping[str, Any], catalogue: Catalogue | None = None) -> Experiment:
@@ -79,25 +84,29 @@ class Draft:
     def of(cls, keywords: Mapping[str, Any], catalogue: Catalogue | None = None) -> "Draft":
         given = {k: v for k, v in known_options(keywords, *RUN_OPTIONS).items() if v is not None}
         catalogue = catalogue or Catalogue()
-        objects = {n: given.pop(n) for n in ("router", "queue", "cost") if is_object(given.get(n))}
+        objects = {n: given.pop(n) for n in _TAKE_OBJECTS if is_object(given.get(n))}
+        shared, given["shared"] = shared_object(given.get("shared"))
         serving, pools = ServingOptions.take(given), PoolOptions.take(given)
-        scheduler = serving.scheduler and serving.scheduler.lower()
-        if scheduler is not None and scheduler not in SCHEDULERS:
-            raise unknown_name("--scheduler", str(serving.scheduler), SCHEDULERS)
+        scheduler, steering = _scheduler(objects.get("scheduler", serving.scheduler), shared)
         hardware = HardwareOptions.take({"engine": scheduler} | given)  # it implies its engine
-        cost = _cost(objects.get("cost", hardware.cost), catalogue)
-        if isinstance(cost, Plugin):  # it gives times only: FLOPs and bytes are the roofline's
-            hardware = structs.replace(hardware, cost="roofline")
+        cost = _cost(objects.get("cost", hardware.cost), catalogue, shared)
+        if isinstance(cost, Plugin):  # the roofline has no time outside steps
+            hardware = structs.replace(
+                hardware, cost="calibrated" if _adjusts(cost) else "roofline"
+            )
         engine = engine_rules(hardware.engine)
         engine = structs.replace(engine, scheduler=scheduler or engine.scheduler)
-        caches = caches_of(given.get("cache", engine.cache.policy))
+        caches = caches_of(given.get("cache", engine.cache.policy), shared)
         replay = ReplayOptions.take(given | {"cache": [cache.spec for cache in caches]})
         reading = TraceOptions.take(given)
-        router = choose_router(objects.get("router", serving.router))
-        queue = choose(objects.get("queue", serving.queue), QueueOrder, QUEUES)
+        router = choose_router(objects.get("router", serving.router), shared)
+        queue = choose(objects.get("queue", serving.queue), QueueOrder, QUEUES, shared)
         options = settings_of(replay, hardware, serving, pools, reading)
         options |= {"router": str(router), "queue": str(queue)}
-        options |= {"scheduler": engine.scheduler, "layout": check_layouts(serving.layout)}
+        options |= {
+            "scheduler": str(steering or engine.scheduler),
+            "layout": check_layouts(serving.layout),
+        }
         delay_s = parse_seconds(serving.router_delay, "--router-delay", BARE_STEP)
         if delay_s > LONGEST_S:
             raise UsageError(
@@ -118,6 +127,8 @@ class Draft:
             cost=cost,
             router=router,
             queue=queue,
+            steering=steering,
+            shared=shared,
             recv_interval=serving.scheduler_recv_interval,
             link_bytes_per_s=parse_bandwidth(serving.link, "--link"),
             overlaps_transfer=serving.overlap_transfer,
@@ -129,6 +140,11 @@ class Draft:
             else AutoscaleOptions.parse(serving.autoscale),
             notices=(),
         )
+        if shared is not None and delay_s and any(p is not router for p in experiment.plugins):
+            raise MismatchError(
+                "--router-delay repeats each replica and its plug-ins later, when what they share "
+                "has changed; leave out that or --shared"
+            )
         return cls(
             experiment, hardware, {role: of_pool(pools, role) for role in PD_ROLES}, catalogue
         )
@@ -149,30 +165,42 @@ class Draft:
         return replace(self.experiment, options=self.options(), pools=pools)
 
 
-def choose_router(given: object) -> str | Plugin[Router]:
-    if not isinstance(given, str):
-        return choose(given, Router, ())
-    if router_name(given) in ROUTER_OPTIONS:
+def choose_router(given: object, shared: object) -> str | Plugin[Router]:
+    if isinstance(given, str) and router_name(given) in ROUTER_OPTIONS:
         parse_router(given)
         return "".join(given.lower().split()).rstrip(":,")
-    # A misspelt name is reported without its options.
-    choice = choose(
-        name := given.partition(":")[0] if "=" in given else given, Router, ROUTER_OPTIONS
-    )
-    if name != given:
-        raise UsageError(f"--router {given}: only a built-in router takes options")
-    return choice
+    return choose(given, Router, ROUTER_OPTIONS, shared)
 
 
-def _cost(given: object, catalogue: Catalogue) -> str | Plugin[CostModel]:
+def _scheduler(given: object, shared: object) -> tuple[str | None, Plugin[Scheduler] | None]:
+    """A built-in one, or a plug-in that steers the engine's."""
+    choice = None if given is None else choose(given, Scheduler, SCHEDULERS, shared)
+    return (None, choice) if isinstance(choice, Plugin) else (choice, None)
+
+
+def _adjusts(cost: Plugin[CostModel]) -> bool:
+    """Whether it calls `super().seconds`. Then it keeps what the default cost has besides steps."""
+    asked: list[Step] = []
+
+    def default(step: Step) -> float:
+        asked.append(step)
+        return 0.01
+
+    for step in (Step(((0, 512),), 0, 0, 1), Step((), 1, 512, 1)):
+        with suppress(PluginError):  # the run will name the request
+            plugin_seconds(cost.fresh(), step, 0, default)
+    return bool(asked)
+
+
+def _cost(given: object, catalogue: Catalogue, shared: object) -> str | Plugin[CostModel]:
     if isinstance(given, str):
         path = catalogue.locate(given)
         is_file = (
             os.path.isfile(path) or os.sep in path or path.lower().endswith((".json", ".toml"))
         )
-        if is_file or given.lower() in COST_KINDS:
+        if (is_file and "=" not in given) or os.path.isfile(path) or given.lower() in COST_KINDS:
             return given
-    return choose(given, CostModel, COST_KINDS)
+    return choose(given, CostModel, COST_KINDS, shared)
 
 
 def _load(replay: ReplayOptions, serving: ServingOptions, reading: TraceOptions) -> LoadSettings:

@@ -89,7 +89,7 @@ class Scenario:
         for role, kind, count in self.pools(layout):
             pool = kind.spec(count)
             # Every pool must list the same tiers, so one with no host memory gets an empty one.
-            padded = (TierSpec(0, 0.0),) * (tiers - len(pool.tiers)) + pool.tiers
+            padded = (TierSpec(0, 0.0, name="host"),) * (tiers - len(pool.tiers)) + pool.tiers
             pools.append(
                 pool._replace(tiers=padded, caches_prefixes=role != "decode" or caches_in_decode)
             )
@@ -106,6 +106,7 @@ class Scenario:
             overlap_layers=deployments[0].model.layers if experiment.overlaps_transfer else 1,
             seed=experiment.load.seed,
             router_delay_s=experiment.router_delay_s,
+            steering=experiment.steering,
             failures=experiment.failures,
             autoscale=experiment.autoscale,
             pools_share_gpus=len({(d.gpu, d.gpus) for d in deployments}) == 1,

@@ -15,7 +15,7 @@ from kvreplay.cache.build import build_cache
 from kvreplay.cache.distances import stack_distances
 from kvreplay.cache.extent import Directory
 from kvreplay.cache.hit_rule import Hybrid, hit_tokens, in_blocks_of
-from kvreplay.cache.policies.plugin import PluginPolicy
+from kvreplay.cache.policies.plugin import PluginPolicy, Units
 from kvreplay.cache.policies.table import ENDLESS_BLOCKS, make_policy
 from kvreplay.cache.replay import Residency, ceiling_blocks, replay
 from kvreplay.errors import DeploymentError
@@ -26,7 +26,7 @@ from kvreplay.plugins.facts import Agents, RequestFacts
 from kvreplay.plugins.interfaces import EvictionPolicy
 from kvreplay.plugins.loading import Plugin
 from kvreplay.progress import Progress, ignore_progress
-from kvreplay.serving.clock import DAY, LAST_TICK, TICKS_PER_S
+from kvreplay.serving.clock import DAY, LAST_TICK, TICKS_PER_NS, TICKS_PER_S
 from kvreplay.serving.spec import Classes, MeasuredPeriod, Workload, limits_s
 from kvreplay.trace.model import DEFAULT_BLOCK_SIZE, Trace
 from kvreplay.trace.read.pipeline import load_trace
@@ -220,6 +220,7 @@ class Traffic:
         progress: Progress,
         ttl_s: float = 0.0,
         residency: Residency | None = None,
+        block_bytes: float = 0.0,
     ) -> Ints:
         """Each request's hit tokens in one cache that sees them all."""
         trace, prompts, size = self.trace, self.prompts, self.block_size
@@ -242,11 +243,12 @@ class Traffic:
         capacity = ENDLESS_BLOCKS
         if capacity_blocks is not None:
             capacity = min(capacity_blocks * self.block_size // size, capacity)
+        units = Units(ns_per_s, size, block_bytes * size / self.block_size)
         facts = RequestFacts(prompts, trace.conversation, trace.tags, self.agents)
         cache = build_cache(
             Directory(prompts.parent, prompts.start),
             0,
-            lambda blocks: make_policy(policy, blocks, ns_per_s, prompts, facts),
+            lambda blocks: make_policy(policy, blocks, units, prompts, facts),
             capacity,
             capacity,
             ttl_ns,
@@ -328,10 +330,9 @@ class Traffic:
         return self._ticks(paced_ns(self.trace))
 
     def _ticks(self, ns: Ints) -> Ints:
-        ticks_per_ns = TICKS_PER_S // 10**9
         if self.load.speedup == 1:  # exact
-            return np.minimum(ns, LAST_TICK // ticks_per_ns) * ticks_per_ns
-        scaled: Floats = np.minimum(ns * (ticks_per_ns / self.load.speedup), LAST_TICK)
+            return np.minimum(ns, LAST_TICK // TICKS_PER_NS) * TICKS_PER_NS
+        scaled: Floats = np.minimum(ns * (TICKS_PER_NS / self.load.speedup), LAST_TICK)
         return np.rint(scaled).astype(np.int64)
 
 

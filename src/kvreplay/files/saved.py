@@ -8,6 +8,7 @@ from kvreplay.files.outputs import has_mark
 SUMMARY, REPORT, TIMELINE = "summary.json", "report.html", "timeline.json"
 REQUESTS, LATENCIES, CURVE = "requests.parquet", "latencies.parquet", "curve.parquet"
 TASKS = "tasks.parquet"
+SEEDS, DIFFERENCES = "seeds.parquet", "differences.parquet"
 TABLE, TABLE_CSV = "table.parquet", "table.csv"
 TIMELINE_START = '{"otherData":{"kvreplay.schema_version":'
 VERSION_KEY = "kvreplay.schema_version"  # of a Parquet file's metadata
@@ -17,7 +18,10 @@ MARKS = {
     REPORT: rb"<footer>Computed by kvreplay ",
     TIMELINE: rb"\A" + re.escape(TIMELINE_START.encode()),
     TABLE_CSV: rb"\Apoint,trace,",
-    **dict.fromkeys((REQUESTS, LATENCIES, TASKS, CURVE, TABLE), re.escape(VERSION_KEY.encode())),
+    **dict.fromkeys(
+        (REQUESTS, LATENCIES, TASKS, CURVE, TABLE, SEEDS, DIFFERENCES),
+        re.escape(VERSION_KEY.encode()),
+    ),
 }
 # Under any name: what `--json` printed, and a sweep's finished point.
 _JSON_MARK = rb'\A\{\s*"schema_version": ?\d+,\s*("version": "[^"]*",\s*"(sources|trace)"|"rows"):'

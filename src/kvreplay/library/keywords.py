@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import TypeAlias, TypedDict, TypeVar
 
 from kvreplay.plugins.interfaces import CostModel, EvictionPolicy, QueueOrder, Router
+from kvreplay.plugins.scheduling import Scheduler
 
 T = TypeVar("T")
 Many: TypeAlias = T | Sequence[T]
@@ -47,6 +48,48 @@ class _RCPF(TypedDict, total=False):
     resample: bool | None
     duration: str | float | None
     max_think: str | float | None
+
+
+class _RPF(TypedDict, total=False):
+    ttl: str | float | None
+    gpus: int | None
+    layout: Many[str] | None
+    scheduler: str | Scheduler | type[Scheduler] | None
+    scheduler_recv_interval: int | None
+    queue: str | QueueOrder | type[QueueOrder] | None
+    tier: Many[str] | None
+    link: str | None
+    overlap_transfer: bool | None
+    conditional_tokens: int | None
+    slo_ttft: str | float | None
+    slo_tpot: str | float | None
+    attainment: float | None
+    window: str | float | None
+    price: Many[str] | Mapping[str, float] | None
+    follow_turns: bool | None
+    class_by: str | None
+    class_: Many[str] | None
+    shared: object
+    router_delay: str | float | None
+    prefill_attention_dp: bool | None
+    prefill_kv_pool: str | None
+    prefill_max_batch_tokens: int | None
+    prefill_max_seqs: int | None
+    prefill_max_num_batched_tokens: int | None
+    prefill_max_num_seqs: int | None
+    decode_attention_dp: bool | None
+    decode_kv_pool: str | None
+    decode_max_batch_tokens: int | None
+    decode_max_seqs: int | None
+    decode_max_num_batched_tokens: int | None
+    decode_max_num_seqs: int | None
+
+
+class _RCP(TypedDict, total=False):
+    sessions: int | None
+
+
+class _RCPFS(TypedDict, total=False):
     model: PathLike | None
     engine: str | None
     cp: int | None
@@ -67,45 +110,7 @@ class _RCPF(TypedDict, total=False):
     acceptance_rate: float | None
 
 
-class _RPF(TypedDict, total=False):
-    ttl: str | float | None
-    gpus: int | None
-    layout: Many[str] | None
-    scheduler: str | None
-    scheduler_recv_interval: int | None
-    queue: str | QueueOrder | type[QueueOrder] | None
-    tier: Many[str] | None
-    link: str | None
-    overlap_transfer: bool | None
-    conditional_tokens: int | None
-    slo_ttft: str | float | None
-    slo_tpot: str | float | None
-    attainment: float | None
-    window: str | float | None
-    price: Many[str] | Mapping[str, float] | None
-    follow_turns: bool | None
-    class_by: str | None
-    class_: Many[str] | None
-    router_delay: str | float | None
-    prefill_attention_dp: bool | None
-    prefill_kv_pool: str | None
-    prefill_max_batch_tokens: int | None
-    prefill_max_seqs: int | None
-    prefill_max_num_batched_tokens: int | None
-    prefill_max_num_seqs: int | None
-    decode_attention_dp: bool | None
-    decode_kv_pool: str | None
-    decode_max_batch_tokens: int | None
-    decode_max_seqs: int | None
-    decode_max_num_batched_tokens: int | None
-    decode_max_num_seqs: int | None
-
-
-class _RCP(TypedDict, total=False):
-    sessions: int | None
-
-
-class _RC(TypedDict, total=False):
+class _RCS(TypedDict, total=False):
     gpu: PathLike | None
     tp: int | None
     ep: int | None
@@ -141,7 +146,7 @@ class TraceKeywords(_TRCPF, total=False):
     pass
 
 
-class RunKeywords(_TRCPF, _RCPF, _RPF, _RCP, _RC, _RP, total=False):
+class RunKeywords(_TRCPF, _RCPF, _RPF, _RCP, _RCPFS, _RCS, _RP, total=False):
     router: RouterChoice | None
     fail: Many[str] | None
     autoscale: str | None
@@ -153,13 +158,13 @@ class RunKeywords(_TRCPF, _RCPF, _RPF, _RCP, _RC, _RP, total=False):
     decode_ep: int | None
 
 
-class CurveKeywords(_TRCPF, _RCPF, _RCP, _RC, total=False):
+class CurveKeywords(_TRCPF, _RCPF, _RCP, _RCPFS, _RCS, total=False):
     target: Many[float] | None
     size: Many[str] | None
     ttl: Many[str | float] | None
 
 
-class PlanKeywords(_TRCPF, _RCPF, _RPF, _RCP, _RP, _PF, _PFS, total=False):
+class PlanKeywords(_TRCPF, _RCPF, _RPF, _RCP, _RCPFS, _RP, _PF, _PFS, total=False):
     seeds: int | None
     spare: int | None
     headroom: float | None
@@ -167,10 +172,14 @@ class PlanKeywords(_TRCPF, _RCPF, _RPF, _RCP, _RP, _PF, _PFS, total=False):
     emit: str | None
 
 
-class FrontierKeywords(_TRCPF, _RCPF, _RPF, _PF, _PFS, total=False):
+class FrontierKeywords(_TRCPF, _RCPF, _RPF, _RCPFS, _PF, _PFS, total=False):
     concurrency: Many[int] | None
     sessions: Many[int] | None
 
 
 class SweepKeywords(_PFS, total=False):
+    pass
+
+
+class StepKeywords(_RCPFS, _RCS, total=False):
     pass

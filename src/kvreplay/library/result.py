@@ -1,5 +1,6 @@
 """What the results of all the analyses have in common."""
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import msgspec
@@ -28,6 +29,10 @@ class Analysis(Generic[SummaryType]):
 
     def saved_tables(self, progress: Progress = ignore_progress) -> "dict[str, pl.DataFrame]":
         """What `--out` saves beside the summary, by the name of its file."""
+        return {}
+
+    def saved_texts(self) -> dict[str, Iterable[str]]:
+        """The same, for files of text, each in pieces."""
         return {}
 
     def _repr_html_(self) -> str:

@@ -1,28 +1,34 @@
 """`kvreplay.run`, and what it returns."""
 
+import json
+from collections.abc import Iterable
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any, TypeAlias, Unpack
 
 import numpy as np
 
 from kvreplay.arrays import Bools
 from kvreplay.cost.work import Phase
+from kvreplay.errors import UsageError
 from kvreplay.evaluate.run import Evaluation, evaluate
 from kvreplay.evaluate.summary import Summary
 from kvreplay.evaluate.tasks import task_times
 from kvreplay.experiment.command import ALWAYS_NAMED, command_line, worth_naming
+from kvreplay.experiment.experiment import Experiment
 from kvreplay.experiment.options import RUN_OPTIONS
 from kvreplay.experiment.replica import ReplicaModel
 from kvreplay.experiment.resolve import resolve
-from kvreplay.files.saved import CURVE, LATENCIES, REQUESTS, TASKS
+from kvreplay.files.saved import CURVE, LATENCIES, REQUESTS, TASKS, TIMELINE
 from kvreplay.library.keywords import RunKeywords
 from kvreplay.library.result import Analysis
 from kvreplay.plugins.interfaces import Plugins
 from kvreplay.plugins.loading import Plugin
 from kvreplay.progress import Progress, ignore_progress
+from kvreplay.report.files.timeline import TimeWindow, timeline_text
 from kvreplay.search.curve.replayed import lru_curve
 from kvreplay.serving.clock import TICKS_PER_MS, TICKS_PER_S
 from kvreplay.serving.spec import Outcome
+from kvreplay.serving.submitted import FORMAT
 
 if TYPE_CHECKING:
     import polars as pl
@@ -30,25 +36,35 @@ if TYPE_CHECKING:
 _LATENCY_COLUMNS = (
     *("layout", "sent_s", "rejected", "met_slo", "replica", "decode_replica", "hit_tokens"),
     *("queue_ms", "prefill_ms", "transfer_ms", "ttft_ms", "tpot_ms", "e2e_ms", "shed", "restarts"),
-    "measured",
+    *("measured", "aborted", "preemptions", "migrations", "longest_gap_ms"),
 )
+Window: TypeAlias = str | tuple[float | str, float | str]
 
 
-def run(trace: Any, **options: Unpack[RunKeywords]) -> "Result":
+def run(trace: Any, *, timeline: Window | None = None, **options: Unpack[RunKeywords]) -> "Result":
     """Replay a trace through prefix caches, cost each request, and simulate serving it.
 
     `trace` is a path, a list of paths, a polars or Arrow table, a list of dicts, or a `Trace`.
     The options are those of `kvreplay run`, with `_` for `-` and a list where a flag repeats.
     `router`, `queue`, `cost` and `cache` also take a class or an instance; a cache with a size is
-    the pair `(MyPolicy, "64GB")`.
+    the pair `(MyPolicy, "64GB")`. `timeline` is a window, as in "60s:70s" or (60, 70).
     """
-    return Result(evaluate(trace, resolve(options)))
+    experiment = resolve(options)
+    window = timeline_window(timeline, experiment)
+    return Result(evaluate(trace, experiment, steps_window_s=window or (0.0, 0.0)), window)
+
+
+def timeline_window(given: Window | None, experiment: Experiment) -> TimeWindow | None:
+    if given is not None and not experiment.layouts:
+        raise UsageError("--timeline needs a --layout to simulate")
+    return None if given is None else TimeWindow.parse(given)
 
 
 class Result(Analysis[Summary]):
     """A run's figures, and polars frames with a row a request, which are built when first read."""
 
-    def __init__(self, evaluation: Evaluation) -> None:
+    def __init__(self, evaluation: Evaluation, window: TimeWindow | None = None) -> None:
+        self._evaluation, self._window = evaluation, window
         self.summary, self._traffic, scenario, self._cached_tokens, outcomes = evaluation
         self.trace = self._traffic.trace  # after `growth`
         self.outcomes = outcomes  # the simulator's own records, whose form may change
@@ -61,11 +77,13 @@ class Result(Analysis[Summary]):
 
     @property
     def command(self) -> str:
+        if self.trace.format == FORMAT:
+            return "# No command repeats a kvreplay.Simulation."
         # As given, not as resolved: a block size that is given is no longer an assumption.
         given = self._experiment
         options = worth_naming(given.options, *RUN_OPTIONS, always=ALWAYS_NAMED)
         # Even a class that can be imported may have been changed since it was.
-        parts = (given.router, given.queue, given.cost, *(cache.policy for cache in given.caches))
+        parts = (*given.plugins, *(cache.policy for cache in given.caches))
         objects = [part.name for part in parts if isinstance(part, Plugin) and not part.is_by_name]
         return command_line("run", self.summary.sources, options, objects)
 
@@ -81,6 +99,17 @@ class Result(Analysis[Summary]):
             lru = lru_curve(self._traffic, self._replica.hybrid, progress)
             tables[CURVE] = lru.table(self._replica.block_bytes)
         return tables
+
+    def saved_texts(self) -> dict[str, Iterable[str]]:
+        return {TIMELINE: timeline_text(self._evaluation, self._window)} if self._window else {}
+
+    @cached_property
+    def timeline(self) -> dict[str, Any]:
+        """The window that was asked for, as Trace Events. `kvreplay.save` saves it too."""
+        if not self._window:
+            raise UsageError("no steps were kept: give the run a window, as in timeline='60s:70s'")
+        events: dict[str, Any] = json.loads("".join(self.saved_texts()[TIMELINE]))
+        return events
 
     @cached_property
     def requests(self) -> "pl.DataFrame":
@@ -186,6 +215,10 @@ class Result(Analysis[Summary]):
                 "shed": run.shed,
                 "restarts": np.bincount(run.restarted, minlength=len(served)),
                 "measured": run.measured,
+                "aborted": run.aborted,
+                "preemptions": np.bincount(run.preempted, minlength=len(served)),
+                "migrations": np.bincount(run.migrated, minlength=len(served)),
+                "longest_gap_ms": where(served & (gaps > 0), run.longest_gap / TICKS_PER_MS),
             }
         )
         return frame.filter(run.sent) if self.trace.spare else frame

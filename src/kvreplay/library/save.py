@@ -2,13 +2,13 @@
 
 import json
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from kvreplay.errors import DataError, UsageError
-from kvreplay.files.saved import REPORT, SUMMARY, TABLE, TABLE_CSV, TIMELINE
+from kvreplay.files.saved import REPORT, SUMMARY, TABLE, TABLE_CSV
 from kvreplay.files.turns import turn_in
 from kvreplay.library.result import Analysis
 from kvreplay.progress import Progress, ignore_progress
@@ -43,10 +43,9 @@ def save_with(
     folder: Path,
     force: bool,
     progress: Progress = ignore_progress,
-    write_timeline: Callable[[Path], None] | None = None,
 ) -> Path:
     """For `--out`, which has done its job even on a machine where the chart library cannot run."""
-    failure = _write(result, folder, force, progress, write_timeline)
+    failure = _write(result, folder, force, progress)
     if isinstance(failure, ChartError):
         warn([without_charts(folder, failure)])
     elif failure:
@@ -59,21 +58,22 @@ def _write(
     folder: Path,
     force: bool,
     progress: Progress = ignore_progress,
-    write_timeline: Callable[[Path], None] | None = None,
 ) -> Exception | None:
     """Gives what kept the charts off the page, if anything did."""
     failure = None
     figures, tables = result.to_dict(), result.saved_tables(progress)
-    check_folder(folder, tables, force)
+    texts = result.saved_texts()
+    check_folder(folder, [*tables, *texts], force)
     with saved.whole_folder(folder, force) as new:
-        _check_contents(folder, tables, force)  # another run may have saved there meanwhile
+        _check_contents(folder, [*tables, *texts], force)  # another run may have saved meanwhile
         progress("Saving", 0.0)
         for name, table in tables.items():
             saved.write_parquet(table, new / name, saved.stamp_of(figures, result.command))
         if TABLE in tables:
             (new / TABLE_CSV).write_bytes(to_csv(tables[TABLE]).encode())
-        if write_timeline is not None:
-            write_timeline(new / TIMELINE)
+        for name, pieces in texts.items():
+            with (new / name).open("w") as file:
+                file.writelines(pieces)
         (new / SUMMARY).write_bytes(f"{json.dumps(figures, indent=2)}\n".encode())
         progress("Drawing the report", 0.5)
         try:

@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any, Unpack
 from kvreplay.config.options import known_options
 from kvreplay.errors import UsageError
 from kvreplay.executors.options import ExecutorOptions
-from kvreplay.files.saved import TABLE
+from kvreplay.files.saved import DIFFERENCES, SEEDS, TABLE
 from kvreplay.library.keywords import SweepKeywords
 from kvreplay.library.result import Analysis
+from kvreplay.library.run import Result
 from kvreplay.progress import Progress, ignore_progress
-from kvreplay.search.sweep.summary import SweepSummary, tidy_table
+from kvreplay.search.sweep.summary import SweepSummary, differences_table, tidy_table
 from kvreplay.search.sweep.sweep import run_sweep
 
 if TYPE_CHECKING:
@@ -31,13 +32,24 @@ class Sweep(Analysis[SweepSummary]):
         return f"<Sweep: {self.summary.points:,} points, {self.summary.failed:,} failed>"
 
     def saved_tables(self, progress: Progress = ignore_progress) -> "dict[str, pl.DataFrame]":
-        return {TABLE: self.table}
+        tables = {TABLE: self.table}
+        tables |= {SEEDS: self.by_seed} if self.summary.seed_rows else {}
+        return tables | ({DIFFERENCES: self.differences} if self.summary.baseline else {})
 
     @cached_property
     def table(self) -> "pl.DataFrame":
         """A row for each layout of each point."""
-
         return tidy_table(self.summary)
+
+    @cached_property
+    def by_seed(self) -> "pl.DataFrame":
+        """The rows that `table` averages, with their `seed`."""
+        return tidy_table(self.summary, by_seed=True)
+
+    @cached_property
+    def differences(self) -> "pl.DataFrame":
+        """A row for each figure of each of `table`'s: its paired difference from the baseline."""
+        return differences_table(self.summary)
 
 
 def sweep(
@@ -47,8 +59,8 @@ def sweep(
 ) -> Sweep:
     """Run a sweep file. A point that fails has its reason in the table, and raises nothing.
 
-    In place of the file, a dict may have its keys: `traces`, `options`, `grid` and `seeds`. There
-    a trace or a value is anything that `run` takes, and a dict in place of a list gives labels.
+    In place of the file, a dict may have its keys. There a trace or a value is anything that
+    `run` takes, a metric is a function, and a dict in place of a list gives labels.
     Finished points are kept under the folder `resume`, as under `--out`, and are not run again.
     The options are `workers` and `dask`.
     """
@@ -60,4 +72,4 @@ def sweep(
         )
     given = file if isinstance(file, Mapping) else Path(file)
     folder = None if resume is None else Path(resume)
-    return Sweep(*run_sweep(given, folder, ExecutorOptions.take(known)))
+    return Sweep(*run_sweep(given, folder, ExecutorOptions.take(known), Result))

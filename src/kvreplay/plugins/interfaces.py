@@ -1,11 +1,13 @@
 """The classes that users subclass, and what each is shown. Not compiled, so they act as usual."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from enum import Enum
 from typing import TYPE_CHECKING, Any, Final, Literal, NamedTuple, Protocol, TypeAlias, TypedDict
 
 from msgspec import Struct
+
+from kvreplay.errors import UsageError
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -21,6 +23,15 @@ if TYPE_CHECKING:
         def conversation(self) -> int: ...
         @property
         def _facts(self) -> RequestFacts | None: ...
+
+
+Order: TypeAlias = float | tuple[float, ...]  # tuples compare item by item
+
+
+class Pluggable:
+    """What every plug-in has."""
+
+    shared: Any = None  # this simulation's copy of what was given as `shared=`
 
 
 class _Shown(Struct, frozen=True, order=True, gc=False):
@@ -65,6 +76,11 @@ class CachedPrefix(_OfRequest, frozen=True):
     request: int  # the last of them
     prompt_blocks: int  # the length of that request's cached prompt
     _facts: "RequestFacts | None" = None
+    depth_tokens: int = 0  # from the start of the prompt to its end
+    tokens: int = 0  # the last of those, which were cached and used together; 0 for a checkpoint
+    bytes: int = 0  # that evicting it frees
+    is_checkpoint: bool = False  # a hybrid model's state or window at `depth_tokens`
+    now_s: float = 0.0
 
     @property
     def conversation(self) -> int:
@@ -72,12 +88,13 @@ class CachedPrefix(_OfRequest, frozen=True):
         return self.request if self._facts is None else int(self._facts.conversation[self.request])
 
 
-class EvictionPolicy(ABC):  # noqa: B024
+class EvictionPolicy(Pluggable):
     """Decides which cached prefix loses its tail first. Write `rank`, `keep_s` or both."""
 
     whole_nodes = False  # True evicts all that one insert added at once, as SGLang does
+    rerank_s: float | None = None  # given: in each such period, the first eviction asks anew
 
-    def rank(self, prefix: CachedPrefix) -> float:
+    def rank(self, prefix: CachedPrefix) -> Order:
         """The lowest is evicted first; ties go to the least recently used.
 
         Asked when the prefix becomes evictable, not at each eviction.
@@ -117,6 +134,15 @@ class Request(_OfRequest, frozen=True):
         return self._facts.slo_of(self.request)
 
 
+class ActiveRequest(Request, frozen=True):
+    """A request on a replica, with its progress at the time of asking."""
+
+    prefill_tokens: int = 0  # that are yet to be scheduled, after a preemption too
+    generated_tokens: int = 0
+    last_token_s: float | None = None
+    preemptions: int = 0
+
+
 class Replicas(Protocol):
     """One pool's replicas, as they are now or, with `--router-delay`, as they were.
 
@@ -142,6 +168,14 @@ class Replicas(Protocol):
     @property
     def cached_tokens(self) -> "Ints":
         """The prompt tokens that would hit. A tier's count for the share of prefill they save."""
+
+    @property
+    def cached_tokens_by_tier(self) -> "Mapping[str, Ints]":
+        """For `hbm` and then each tier: the prompt tokens by which it lengthens the hit."""
+
+    @property
+    def would_evict(self) -> "Ints":
+        """The cached blocks that would leave HBM to make room for this prompt."""
 
     @property
     def waiting(self) -> "Ints":
@@ -203,7 +237,7 @@ HOLD: Final = Decision.HOLD
 
 
 class Place(NamedTuple):
-    """A replica, which takes what it lacks of the prefix from another's HBM, over `--link`."""
+    """A replica, which takes what it lacks of the prefix from another's caches, over `--link`."""
 
     replica: int
     fetch_from: int | None = None
@@ -214,13 +248,14 @@ Role: TypeAlias = Literal["colocated", "prefill", "decode", "off"]
 
 
 class Event(NamedTuple):
-    """Something that happened. A router hears `first_token`, `finished`, `preempted`, `restarted`
-    and `tick`; a queue hears `admitted` and the first three, on its own replica."""
+    """Something that happened. docs/plugins.md lists the kinds, and who hears each."""
 
     kind: str
-    now_s: float  # when it happened
+    now_s: float  # when it is heard
     request: Request | None = None  # None for a tick
     replica: int | None = None  # its number in the cluster
+    happened_s: float = 0.0  # `--router-delay` earlier
+    front_end_s: float = 0.0  # how much later the request's client gets each of its tokens
 
 
 class Cluster(Protocol):
@@ -249,11 +284,29 @@ class Cluster(Protocol):
     def dispatch(self, request: Request, replica: Route) -> None:
         """Give a held request any answer that `route` could. The views show the effect at once."""
 
+    def running(self, replica: int) -> Sequence[ActiveRequest]:
+        """The requests that the replica with this number has admitted."""
+
+    def waiting(self, replica: int) -> Sequence[ActiveRequest]:
+        """Those in its queue, in order of arrival."""
+
+    def migrate(self, request: Request | int, to: int) -> bool:
+        """Move a request that waits, or one that decodes, with its KV. False for any other.
+
+        One that decodes leaves when its step ends, and stays if the other replica has no room then.
+        """
+
+    def prefetch(self, request: Request | int, replica: int) -> int:
+        """Load its prefix from that replica's tiers into HBM. Returns the tokens on their way."""
+
+    def copy(self, request: Request | int, source: int, target: int) -> int:
+        """Send its prefix from one replica's caches to another's HBM. Returns the same."""
+
     def set_role(self, replica: int, role: Role, startup_s: float = 0.0) -> None:
         """It finishes its requests, loses its cache, and takes up the role `startup_s` later."""
 
 
-class Router(ABC):  # noqa: B024
+class Router(Pluggable):
     """Places requests and, through `on_event`, can run the fleet. Write any of its methods."""
 
     tick_s: float | None = None  # the time between `tick` events, from 0
@@ -265,17 +318,17 @@ class Router(ABC):  # noqa: B024
         raise NotImplementedError
 
     def route_decode(self, request: Request, replicas: Replicas) -> int:
-        """Under PD, an index into the decode pool. By default, the least loaded."""
+        """Under PD, an index into the decode pool. By default, `kv-aware`'s."""
         raise NotImplementedError
 
-    def on_event(self, event: Event, cluster: Cluster) -> None:  # noqa: B027
+    def on_event(self, event: Event, cluster: Cluster) -> None:
         """Called after the steps that end at an instant, and before its arrivals."""
 
 
-class QueueOrder(ABC):  # noqa: B024
+class QueueOrder(Pluggable):
     """Orders a replica's waiting requests. Write `priority`, `pick` or both."""
 
-    def priority(self, request: Request, cached_tokens: int) -> float:
+    def priority(self, request: Request, cached_tokens: int) -> Order:
         """The lowest is admitted first; ties go to the earliest. Asked once, on joining a queue."""
         return 0.0
 
@@ -286,25 +339,34 @@ class QueueOrder(ABC):  # noqa: B024
         """
         return 0
 
-    def on_event(self, event: Event, cluster: Cluster) -> None:  # noqa: B027
+    def on_event(self, event: Event, cluster: Cluster) -> None:
         """Called at once. A queue can look at the cluster, and cannot change it."""
 
 
 class Step(_Shown, frozen=True):
     """One forward pass of one replica."""
 
-    prefills: tuple[tuple[int, int], ...]  # (cached tokens, new tokens) of each chunk
-    decodes: int  # sequences that run one token
-    decode_context: int  # the sum of their contexts
-    gpus: int  # the replica's; under PD the two pools can differ
+    prefills: tuple[tuple[int, int], ...] = ()  # (cached tokens, new tokens) of each chunk
+    decodes: int = 0  # sequences that run one token
+    decode_context: int = 0  # the sum of their contexts
+    gpus: int = 0  # the replica's; under PD the two pools can differ
 
 
-class CostModel(ABC):
+# While a `CostModel` is asked: the default cost of the replica that asks.
+DEFAULT_SECONDS: ContextVar[Callable[[Step], float]] = ContextVar("default_seconds")
+
+
+class CostModel(Pluggable):
     """Says how long a step takes."""
 
-    @abstractmethod
     def seconds(self, step: Step) -> float:
-        """Above 0. Asked for every step, so decode steps are not skipped."""
+        """Above 0. Asked for every step, so decode steps are not skipped.
+
+        By default it is `kvreplay.step_seconds` of the run's replica, so `super()` gives that.
+        """
+        if (default := DEFAULT_SECONDS.get(None)) is None:
+            raise UsageError("outside a run, a step has no model or GPU: use kvreplay.step_seconds")
+        return default(step)
 
 
 class Plugins(TypedDict, total=False):
@@ -313,4 +375,6 @@ class Plugins(TypedDict, total=False):
     router: Any
     queue: list[Any]  # one for each replica or, under --attention-dp, each rank
     cache: list[Any]  # the same
+    scheduler: list[Any]  # the same
     cost: list[Any]  # one for each pool
+    shared: Any  # the copy that they all saw

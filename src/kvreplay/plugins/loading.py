@@ -1,18 +1,17 @@
-"""Finds users' classes, makes fresh instances of them, and blames them by name."""
+"""Finds users' classes, and makes fresh instances of them."""
 
+import ast
 import copy
-import math
 import os
 import re
 import sys
-import traceback
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from difflib import get_close_matches
 from importlib import import_module
-from inspect import isabstract, isfunction
-from numbers import Real
-from operator import index
-from typing import Any, Generic, TypeVar
+from inspect import isfunction
+from types import CodeType
+from typing import Any, Generic, TypeVar, cast
 
 from kvreplay.errors import PluginError, UsageError, unknown_name
 
@@ -20,6 +19,7 @@ T = TypeVar("T")
 
 ENTRY_POINT_GROUP = "kvreplay.plugins"
 
+_ALIKE = 0.8  # a name that is so close to one of the base's is taken for a misspelling
 # After the name of an object that loading its class by that name would not give.
 _MADE_IN_PYTHON = "(...)"
 _UNLOADABLE = re.compile(rf"^__main__\.|\.<locals>\.|{re.escape(_MADE_IN_PYTHON)}")
@@ -30,33 +30,111 @@ class Plugin(Generic[T]):
     name: str
     source: Any  # a class or an instance
     is_by_name: bool = field(default=False, compare=False)  # as the command line gives it
+    shared: Any = field(default=None, compare=False)  # the user's own object, which is only copied
+    shared_copy: Any = field(default=None, compare=False)  # that of one simulation
 
     def __str__(self) -> str:
         return self.name
 
     def fresh(self) -> T:
-        """An instance that shares no state with any other."""
+        """An instance that has nothing in common with any other, but for `shared_copy`."""
+        source, common = self.source, self.shared_copy
+        if common is None:
+            common = copy_of_shared(self.shared)
         try:
-            made: T = self.source() if isinstance(self.source, type) else copy.deepcopy(self.source)
+            if common is None:
+                made: T = source() if isinstance(source, type) else copy.deepcopy(source)
+            elif isinstance(source, type):
+                made = object.__new__(source)
+                object.__setattr__(made, "shared", common)  # before its constructor runs
+                cast(Any, made).__init__()
+            else:
+                made = copy.deepcopy(source, {id(self.shared): common})
+                object.__setattr__(made, "shared", common)
         except Exception as error:
             raise PluginError(f"{self.name}: cannot make an instance: {error!r}") from error
         return made
 
 
-def choose(given: object, base: type, built_in: Collection[str]) -> str | Plugin[Any]:
-    """A built-in name, or a plug-in from a dotted name, an entry point, a class or an instance."""
+def copy_of_shared(shared: object) -> Any:
+    try:
+        return copy.deepcopy(shared)
+    except Exception as error:
+        raise PluginError(f"shared: each simulation needs a copy, and got {error!r}") from error
+
+
+def shared_object(given: object) -> tuple[object, str | None]:
+    """From an object, a class or a class's dotted name; and how a command would give it."""
+    if given is None:
+        return None, None
+    name = given if isinstance(given, str) else name_of(given) + _MADE_IN_PYTHON
+    if isinstance(given, str):
+        given = load(given, "shared object")
+    return Plugin[object](name, given).fresh() if isinstance(given, type) else given, name
+
+
+def choose(
+    given: object, base: type, built_in: Collection[str], shared: object = None
+) -> str | Plugin[Any]:
+    """A built-in name, or a plug-in from a dotted name, an entry point, a class or an instance.
+
+    A name may be followed by the arguments of its class, as `:KEY=VALUE,...`.
+    """
     if isinstance(given, str) and given.lower() in built_in:
         return given.lower()
     name = name_of(given)
-    source = _load(given, base, built_in) if isinstance(given, str) else given
+    dotted, _, arguments = name.partition(":") if "=" in name else (name, "", "")
+    source = load(dotted, base.__name__, built_in) if isinstance(given, str) else given
     if not (isinstance(source, base) or (isinstance(source, type) and issubclass(source, base))):
         raise UsageError(f"{name} is not a kvreplay.{base.__name__}: write a subclass of that")
+    _check_spelling(name, source, base)
+    if arguments:
+        source = _with_arguments(dotted, source, arguments)
     methods = [each for each, value in vars(base).items() if isfunction(value)]
-    if not (isabstract(base) or any(overrides(source, base, each) for each in methods)):
+    if not any(overrides(source, base, each) for each in methods):
         raise PluginError(f"{name}: cannot make an instance: it has none of {', '.join(methods)}")
     if not isinstance(given, str) and (_has_state(source) or _is_misnamed(source)):
         name += _MADE_IN_PYTHON
-    return Plugin(name, source, isinstance(given, str))
+    return Plugin(name, source, isinstance(given, str), shared)
+
+
+def _with_arguments(name: str, source: Any, text: str) -> object:
+    """A value is a Python literal, or else text."""
+    arguments: dict[str, object] = {}
+    for pair in re.split(r",(?=\s*[\w-]+\s*=)", text.rstrip(", ")):
+        key, equals, value = (part.strip() for part in pair.partition("="))
+        if not equals or (key := key.replace("-", "_")) in arguments:
+            raise UsageError(f"{name}: expected KEY=VALUE,KEY=VALUE, each key once; got {text!r}")
+        try:
+            arguments[key] = ast.literal_eval({"true": "True", "false": "False"}.get(value, value))
+        except (ValueError, SyntaxError):
+            arguments[key] = value
+    try:
+        return source(**arguments)
+    except Exception as error:
+        raise PluginError(f"{name}: cannot make an instance with {text}: {error!r}") from error
+
+
+def _check_spelling(name: str, source: object, base: type) -> None:
+    """A member that is nearly one of the base's, and is never used, would be ignored."""
+    kind = source if isinstance(source, type) else type(source)
+    own = {n: v for k in kind.__mro__ if k not in base.__mro__ for n, v in vars(k).items()}
+    unwritten = [each for each in vars(base) if each not in own and not each.startswith("_")]
+    functions = (getattr(v, "__func__", None) or getattr(v, "fget", v) for v in own.values())
+    used = {each for f in functions if isfunction(f) for each in _names_in(f.__code__)}
+    for member in (n for n in own if not (n.startswith("_") or n in used or n in vars(base))):
+        if close := get_close_matches(member.lower(), unwritten, 1, _ALIKE):
+            raise PluginError(
+                f"{name} has {member}, which nothing uses; did you mean {close[0]}? "
+                "If not, begin its name with _"
+            )
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _names_in(inner)
 
 
 def is_loadable(name: str) -> bool:
@@ -88,13 +166,14 @@ def overrides(plugin: object, base: type, method: str) -> bool:
     return callable(own) and getattr(own, "__func__", own) is not getattr(base, method)
 
 
-def _load(name: str, base: type, built_in: Collection[str]) -> object:
+def load(name: str, kind: str, built_in: Collection[str] = ()) -> object:
+    """By a dotted name, or an entry point's."""
     from importlib.metadata import entry_points
 
     points = {point.name.lower(): point for point in entry_points(group=ENTRY_POINT_GROUP)}
     module, _, attribute = name.rpartition(".")
     if name.lower() not in points and not module:
-        raise unknown_name(base.__name__, name, [*built_in, *points, "module.Class"])
+        raise unknown_name(kind, name, [*built_in, *points, "module.Class"])
     # As with `python -m`, a module in the working directory can be named; it shadows nothing.
     sys.path.append(os.getcwd())
     try:
@@ -103,7 +182,7 @@ def _load(name: str, base: type, built_in: Collection[str]) -> object:
         return getattr(import_module(module), attribute)
     except Exception as error:
         raise UsageError(
-            f"cannot load the {base.__name__} {name}, expected as module.Class: {error!r}"
+            f"cannot load the {kind} {name}, expected as module.Class: {error!r}"
         ) from error
     finally:
         sys.path.reverse()
@@ -134,40 +213,3 @@ def name_of(source: object) -> str:
         return source
     kind = source if isinstance(source, type) else type(source)
     return f"{kind.__module__}.{kind.__qualname__}"
-
-
-def failure(plugin: object, request: int | str, error: Exception) -> PluginError:
-    """`request` is its row, or else says when it happened."""
-    frames = traceback.extract_tb(error.__traceback__)
-    # The first frame is our call; the second is the plug-in's method.
-    own = [frame for frame in frames[1:] if frame.filename == frames[1].filename]
-    place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
-    when = request if isinstance(request, str) else f"request {request}"
-    return PluginError(f"{name_of(plugin)} raised {error!r} at {when}{place}")
-
-
-def illegal(plugin: object, request: int, answer: object, expected: str) -> PluginError:
-    return PluginError(
-        f"{name_of(plugin)} answered {answer!r} at request {request}; expected {expected}"
-    )
-
-
-def whole(answer: object) -> int:
-    """The answer as an index, or -1."""
-    try:
-        return -1 if isinstance(answer, bool) else index(answer)  # type: ignore[arg-type]
-    except TypeError:
-        return -1
-
-
-def number(plugin: object, request: int, answer: object) -> float:
-    """The answer as a float that can be ordered."""
-    if getattr(answer, "shape", None) == ():  # a NumPy scalar, or an array of no dimensions
-        answer = getattr(answer, "item", lambda: None)()
-    if isinstance(answer, float | int | Real):
-        try:
-            if not math.isnan(answer):
-                return float(answer)
-        except OverflowError:
-            pass
-    raise illegal(plugin, request, answer, "a number")

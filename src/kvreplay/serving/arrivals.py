@@ -26,6 +26,7 @@ class Arrivals:
         self.events = events
         self.next_opener: i64 = 0
         self.num_open: i64 = 0  # scheduled or under way; with none, no other can come
+        self.expects_more = False  # from the program that drives an open cluster
         self.period: i64 = NONE if workload.period is None else workload.period.length
         self.last_send: i64 = LAST_TICK + 1  # set by the first measured request
         waits = workload.waits
@@ -45,6 +46,9 @@ class Arrivals:
             self._link(vec[i64](2 * waits.other + waits.from_send))
         for _ in range(min(max(self.clients, 1), self.total)):
             self._open(0)
+
+    def is_under_way(self) -> bool:
+        return self.num_open > 0 or self.expects_more
 
     def arrived(self, sequence: Sequence, now: i64) -> bool:
         """Whether it is sent. By the trace's clock, each opener schedules the next one."""

@@ -28,6 +28,7 @@ def spec_in_engine_blocks(spec: ClusterSpec, trace_block_size: int) -> ClusterSp
             capacity_blocks=blocks(pool.capacity_blocks),
             idle_limit_blocks=blocks(pool.idle_limit_blocks),
             tiers=tuple(tiers),
+            block_bytes=pool.block_bytes * size / trace_block_size,
             hybrid=pool.hybrid and pool.hybrid._replace(block_size=size),
         )
 

@@ -9,7 +9,7 @@ import numpy as np
 from kvreplay.cache.build import build_cache, build_tier
 from kvreplay.cache.depths import SavedDepths
 from kvreplay.cache.extent import Directory, Operations
-from kvreplay.cache.policies.plugin import PluginPolicy
+from kvreplay.cache.policies.plugin import PluginPolicy, Units
 from kvreplay.cache.policies.table import make_policy
 from kvreplay.cache.tier import Tier
 from kvreplay.plugins.facts import RequestFacts
@@ -32,14 +32,15 @@ from kvreplay.serving.replica.queues import (
     ShortestJob,
 )
 from kvreplay.serving.replica.replica import Rank, Replica
-from kvreplay.serving.replica.scheduler import Scheduler
+from kvreplay.serving.replica.scheduler import EngineScheduler
 from kvreplay.serving.replica.sequence import Requests
 from kvreplay.serving.replica.sglang_scheduler import SglangScheduler
 from kvreplay.serving.replica.tiers import TierLink, TierStack
 from kvreplay.serving.replica.timer import PluginStepTimer, StepTimer
 from kvreplay.serving.spec import ClusterSpec, ReplicaSpec, Watch, Workload
+from kvreplay.serving.steering import Steering
 
-SCHEDULERS: dict[str, type[Scheduler]] = {"vllm": Scheduler, "sglang": SglangScheduler}
+SCHEDULERS: dict[str, type[EngineScheduler]] = {"vllm": EngineScheduler, "sglang": SglangScheduler}
 QUEUES: dict[str, Callable[[KVCacheManager], Queue]] = {
     "fcfs": lambda _: Queue(),
     "longest-prefix": LongestPrefix,
@@ -51,7 +52,12 @@ class Builder:
     """Holds what the replicas of a cluster share. All is in the engine's blocks."""
 
     def __init__(
-        self, workload: Workload, spec: ClusterSpec, watch: Watch, roles_may_change: bool
+        self,
+        workload: Workload,
+        spec: ClusterSpec,
+        watch: Watch,
+        roles_may_change: bool,
+        facts: RequestFacts,
     ) -> None:
         self.workload, self.spec, self.roles_may_change = workload, spec, roles_may_change
         self.kinds = spec.pools
@@ -67,10 +73,7 @@ class Builder:
         self.directory = Directory(workload.prompts.parent, workload.prompts.start, self.ranks)
         self.ever_saved = SavedDepths(self.directory)
         self.recorder = Recorder(workload, spec, watch, np.array(self.pool_of))
-        classes = workload.classes
-        slos = (classes.slos, classes.of_request) if classes else ((watch.slo,), None)
-        known = workload.prompts, workload.conversation, workload.tags, workload.agents
-        self.facts = RequestFacts(*known, *slos)
+        self.facts = facts
         self.requests = Requests(workload, self.facts)
         self.tiers: list[list[Tier]] = [[] for _ in spec.pools[0].tiers]  # by level
         self.operations = Operations() if self.tiers else None
@@ -92,6 +95,10 @@ class Builder:
         cluster = SimulatedCluster(self.workload, self.spec, self.requests, pools, self.recorder)
         for number, pool in enumerate([*self.on, *self.off]):
             cluster.fleet.add_machine(pool, is_on=number < len(self.on))
+        if steering := self.spec.steering:
+            self.plugins["scheduler"] = [steering.fresh() for _ in cluster.ranks]
+            for rank, plugin in zip(cluster.ranks, self.plugins["scheduler"], strict=True):
+                Steering(cluster, rank, plugin).attach()
         return cluster
 
     def _timer(self, kind: ReplicaSpec) -> StepTimer:
@@ -100,12 +107,14 @@ class Builder:
         self.plugins.setdefault("cost", []).append(plugin := self.spec.cost.fresh())
         return PluginStepTimer(kind, plugin)
 
-    def _scheduler(self, kind: ReplicaSpec, footprint: Footprint, timer: StepTimer) -> Scheduler:
-        spec = self.spec
+    def _scheduler(
+        self, kind: ReplicaSpec, footprint: Footprint, timer: StepTimer
+    ) -> EngineScheduler:
+        spec, units = self.spec, Units(TICKS_PER_S, self.workload.block_size, kind.block_bytes)
         blocks, checkpoints = build_cache(
             self.directory,
             next(self.rank_indices),
-            lambda blocks: make_policy(spec.policy, blocks, TICKS_PER_S, facts=self.facts),
+            lambda blocks: make_policy(spec.policy, blocks, units, facts=self.facts),
             kind.capacity_blocks,
             kind.idle_limit_blocks,
             min(round(spec.ttl_s * TICKS_PER_S), LAST_TICK),

@@ -13,6 +13,7 @@ from kvreplay.errors import DeploymentError
 
 TICKS_PER_S: Final = 1_000_000_000_000
 TICKS_PER_MS: Final = 1_000_000_000
+TICKS_PER_NS: Final = 1000
 DAY: Final = 86_400 * TICKS_PER_S
 LAST_TICK: Final = 100 * DAY  # a few days more still fit in 63 bits
 REMEMBERED_SPELLS: Final = 512  # of a receiving link's past, for transfers that overlap a prefill

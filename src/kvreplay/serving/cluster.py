@@ -2,6 +2,7 @@
 
 # Compiled by mypyc.
 
+from collections.abc import Callable
 from typing import Final
 
 from mypy_extensions import i64
@@ -12,12 +13,15 @@ from kvreplay.progress import Progress
 from kvreplay.serving.arrivals import Arrivals
 from kvreplay.serving.clock import LAST_TICK, TICKS_PER_S
 from kvreplay.serving.events import (
+    ABORTED,
     ARRIVAL,
     DECODE_POOL,
+    DRIVER,
     FAILURE,
     FINISHED,
     FLEET_CHANGE,
     KV_READY,
+    MOVE,
     NEWS,
     PREFILL_POOL,
     PREFILLED,
@@ -37,11 +41,17 @@ from kvreplay.serving.meter import LoadMeter
 from kvreplay.serving.pool import ReplicaPool
 from kvreplay.serving.recorder import Recorder
 from kvreplay.serving.replica.footprint import SizeLimit
-from kvreplay.serving.replica.listener import ON_RESTARTED
+from kvreplay.serving.replica.listener import (
+    ON_ABORTED,
+    ON_REJECTED,
+    ON_RESTARTED,
+    ON_SHED,
+    Listener,
+)
 from kvreplay.serving.replica.replica import Rank, Replica
 from kvreplay.serving.replica.sequence import RemoteKV, Requests, Sequence
 from kvreplay.serving.routing.dispatcher import Dispatcher
-from kvreplay.serving.routing.news import News
+from kvreplay.serving.routing.news import News, Reporter
 from kvreplay.serving.routing.routers import HELD, TURNED_AWAY
 from kvreplay.serving.spec import ClusterSpec, Workload
 
@@ -68,8 +78,7 @@ class SimulatedCluster:
         self.events = EventQueue()
         self.arrivals: Final = Arrivals(workload, self.events)
         self.size_limit: Final = SizeLimit(spec, workload.block_size)
-        # A decode pool's hits count as lost to routing if it can prefill, or has replies to hit.
-        self.decode_pool_hits = len(pools) > 1 and (spec.local_prefill != 0 or requests.has_replies)
+        self.prefills_locally = spec.local_prefill != 0
         # SGLang's PD: the decode replica keeps room first, and the prefill samples the first token.
         self.reserves_first = len(pools) > 1 and spec.scheduler == "sglang"
         self.pools = pools
@@ -79,7 +88,11 @@ class SimulatedCluster:
         self.fleet: Final = Fleet(pools, self.events, recorder)
         self.dispatcher = Dispatcher([], 0)
         self.meter: LoadMeter | None = None
-        self.news = News(self.events, self.fleet.machine_of_rank, _on_clock(spec.router_delay_s))
+        self.reporter: Final = Reporter(self.ranks, self.fleet.machine_of_rank)
+        self.news = News(self.events, self.reporter, _on_clock(spec.router_delay_s))
+        self.listeners: list[Listener] = [self.news]  # of what happens outside any scheduler
+        self.calls: dict[int, Callable[[], object]] = {}  # by their events' subjects
+        self.num_calls: i64 = 0
         # By request.
         self.receiving: dict[int, Sequence] = {}
         self.held: dict[int, Sequence] = {}  # by the router
@@ -96,12 +109,23 @@ class SimulatedCluster:
         while self.events.size > 0 and not self.recorder.has_given_up:
             work += len(self.ranks)
             if work > REPORT_EVERY:
-                progress(stage, float(self.recorder.num_closed) / float(self.arrivals.total))
+                progress(stage, float(self.recorder.num_closed) / float(len(self.recorder.status)))
                 work = 0
             self.next_event()
 
     def run_until(self, time: i64) -> None:
         while self.events.has_any_by(time):
+            self.next_event()
+
+    def call_at(self, time: i64, kind: i64, call: Callable[[], object]) -> int:
+        """`kind` is MOVE or DRIVER. The number that is returned is in `calls` until then."""
+        self.num_calls += 1
+        self.events.push(time, kind, self.num_calls)
+        self.calls[self.num_calls] = call
+        return self.num_calls
+
+    def run_through(self, call: int) -> None:
+        while call in self.calls:
             self.next_event()
 
     def next_event(self) -> None:
@@ -116,10 +140,17 @@ class SimulatedCluster:
             self.receive(subject, now)
         elif kind == NEWS:
             self.news.deliver(now)
-        elif self.arrivals.num_open > 0:
+        elif kind in (MOVE, DRIVER):
+            self.calls.pop(subject)()
+        elif self.arrivals.is_under_way():
             self.change_fleet(kind, subject, now)
-        if self.events.size == 0:
+        if self.events.size == 0 and not self.arrivals.expects_more:
             self.stop_waiting(now)
+
+    def submit(self, request: i64) -> None:
+        """It has just been given its rows."""
+        self.arrivals.num_open += 1
+        self.arrive(Sequence(self.requests, request, self.events.now), self.events.now)
 
     def arrive(self, sequence: Sequence, now: i64) -> None:
         if not self.arrivals.arrived(sequence, now):
@@ -178,8 +209,12 @@ class SimulatedCluster:
     def restart(self, sequence: Sequence, lost_at: Rank, now: i64) -> None:
         self.recorder.restarted(sequence)
         sequence.rank = lost_at.index
-        self.news.hear(ON_RESTARTED, sequence, now)
+        self.tell(ON_RESTARTED, sequence, now)
         self.route(sequence.again(self.requests), now)
+
+    def tell(self, kind: str, sequence: Sequence, now: i64) -> None:
+        for listener in self.listeners:
+            listener.hear(kind, sequence, now)
 
     def may_get_replica(self, sequence: Sequence) -> bool:
         if self.news.subscribers and self.expects_replicas:  # a listener may start one
@@ -195,6 +230,8 @@ class SimulatedCluster:
         self.release_remote(sequence, now)
         sequence.status = status
         self.recorder.unserved(sequence)
+        kind = ON_ABORTED if status == ABORTED else ON_SHED if status == SHED else ON_REJECTED
+        self.tell(kind, sequence, now)
         self.arrivals.finished(sequence.request, now)
 
     def dispatch(self, sequence: Sequence, rank: Rank, now: i64) -> None:
@@ -209,10 +246,10 @@ class SimulatedCluster:
             sequence.prefill_rank = rank.index
             sequence.num_queued_tokens = sequence.num_prompt_tokens - cached
         sequence.rank = rank.index
-        replica = rank.replica
-        sequence.unseen_ticks += replica.timer.unseen(
-            replica.decode_step_ticks(), sequence.was_handed_over()
-        )
+        if not sequence.has_first_token():
+            replica, is_pulling = rank.replica, sequence.is_pulling()
+            sequence.was_handed_over = sequence.was_handed_over or is_pulling
+            sequence.unseen_ticks += replica.timer.unseen(replica.decode_step_ticks(), is_pulling)
         self.pools[rank.pool].load.assigned(rank.place, sequence)
         return cached
 
@@ -233,7 +270,9 @@ class SimulatedCluster:
         longest, most = sequence.num_cached_blocks, sequence.num_once_cached_blocks
         if longest < most:
             longest = self.pools[PREFILL_POOL].longest_hit_elsewhere(sequence, now, longest)
-        if longest < most and self.decode_pool_hits:
+        # A decode pool's hits count as lost to routing if it can prefill, or has replies to hit.
+        may_hit = self.prefills_locally or self.requests.has_replies
+        if longest < most and may_hit and len(self.pools) > 1:
             longest = self.pools[DECODE_POOL].longest_hit_elsewhere(sequence, now, longest)
         return longest
 
@@ -263,16 +302,14 @@ class SimulatedCluster:
 
     def complete(self, sequence: Sequence, rank: Rank, now: i64) -> None:
         self.unload(sequence, rank)
-        timer = rank.replica.timer
-        front_end = timer.front_end(sequence.num_prompt_tokens, sequence.was_handed_over())
-        front_end += sequence.unseen_ticks
+        front_end = rank.front_end(sequence)
         self.recorder.finished(sequence, front_end)
         self.arrivals.finished(sequence.request, now + front_end)
 
     def hand_over(self, sequence: Sequence, source: Rank, now: i64) -> None:
         """Its KV stays pinned at the source. Unless it has room, it queues at a decode replica."""
         source.kv_cache.hand_over(sequence)
-        sequence.remote = RemoteKV(source.link, sequence)
+        sequence.remote = RemoteKV(source, sequence)
         sequence.queued_at = now
         room = sequence.partner
         if room is None:
@@ -298,7 +335,7 @@ class SimulatedCluster:
         rank = self.ranks[sequence.rank]
         self.wake(rank, now)
         self.release_remote(sequence, now)
-        if self.reserves_first and sequence.is_pulling():
+        if self.reserves_first and sequence.is_pulling() and not sequence.has_first_token():
             self.send_first_token(sequence, rank, now)
         else:
             rank.scheduler.receive(sequence)
@@ -322,10 +359,10 @@ class SimulatedCluster:
             self.complete(sequence, rank, now)
 
     def release_remote(self, sequence: Sequence, now: i64) -> None:
-        """Free what its prefill replica still keeps for it."""
+        """Free what the rank that it left still keeps for it."""
         remote, sequence.remote = sequence.remote, None
         if remote is not None:
-            source = self.ranks[sequence.prefill_rank]
+            source = self.ranks[remote.source.index]
             self.wake(source, now)
             source.kv_cache.release_remote(sequence, remote)
             self.unload(sequence, source)
@@ -375,43 +412,59 @@ class SimulatedCluster:
 
     def fail(self, machine: Machine, now: i64) -> None:
         """Every request that has KV there, or waits there, starts again from its prompt."""
-        everyone = [each for rank in self.ranks for each in rank.scheduler.sequences()]
-        lost = [each for each in everyone if self.depends_on(each, machine)]
-        lost += [each for each in self.stranded.values() if self.depends_on(each, machine)]
+        lost = [each for each in self.everyone() if self.depends_on(each, machine)]
         lost.sort(key=_request)
         self.fleet.stop(machine, [each.remote for each in lost if each.remote is not None], now)
         for sequence in lost:
-            self.receiving.pop(sequence.request, None)
-            if self.stranded.pop(sequence.request, None) is None:
-                self.take_back(sequence, machine, now)
-            if sequence.partner is not None:
-                self.take_back(sequence.partner, machine, now)
-            if sequence.remote is not None and self.ranks[sequence.prefill_rank] in machine.ranks:
-                sequence.remote = None
-                self.unload(sequence, self.ranks[sequence.prefill_rank])
-            self.release_remote(sequence, now)
+            self.remove(sequence, machine.ranks, now)
         for sequence in lost:
             self.restart(sequence.partner or sequence, machine.ranks[0], now)
 
-    def depends_on(self, sequence: Sequence, machine: Machine) -> bool:
-        """Of a request that has two sequences, the room answers for both."""
-        if sequence.rank == NONE or (sequence.partner is not None and not sequence.is_pulling()):
-            return False
-        is_split = sequence.remote is not None or sequence.partner is not None
-        if is_split and self.ranks[sequence.prefill_rank] in machine.ranks:
-            return True
-        return self.ranks[sequence.rank] in machine.ranks
+    def everyone(self) -> list[Sequence]:
+        """A sequence for each request under way. Of two, the room answers for both."""
+        placed = [each for rank in self.ranks for each in rank.scheduler.sequences()]
+        placed = [each for each in placed if each.partner is None or each.is_pulling()]
+        return placed + list(self.stranded.values()) + list(self.held.values())
 
-    def take_back(self, sequence: Sequence, failed: Machine, now: i64) -> None:
+    def find(self, request: i64) -> Sequence | None:
+        for sequence in self.everyone():
+            if sequence.request == request:
+                return sequence
+        return None
+
+    def depends_on(self, sequence: Sequence, machine: Machine) -> bool:
+        if sequence.remote is not None and sequence.remote.source in machine.ranks:
+            return True
+        if sequence.partner is not None and self.ranks[sequence.prefill_rank] in machine.ranks:
+            return True
+        return sequence.rank != NONE and self.ranks[sequence.rank] in machine.ranks
+
+    def remove(self, sequence: Sequence, failed: list[Rank], now: i64) -> None:
+        """From wherever it is. Ranks that have failed hold nothing of it any more."""
+        request, remote = sequence.request, sequence.remote
+        self.receiving.pop(request, None)
+        if self.stranded.pop(request, None) is None and self.held.pop(request, None) is None:
+            self.withdraw(sequence, failed, now)
+        if sequence.partner is not None:
+            self.withdraw(sequence.partner, failed, now)
+        if remote is not None and remote.source in failed:
+            sequence.remote = None
+            self.unload(sequence, self.ranks[remote.source.index])
+        self.release_remote(sequence, now)
+
+    def withdraw(self, sequence: Sequence, failed: list[Rank], now: i64) -> None:
         rank = self.ranks[sequence.rank]
         self.unload(sequence, rank)
-        if rank not in failed.ranks:
+        if rank not in failed:
             self.wake(rank, now)
             rank.scheduler.withdraw(sequence)
 
     def tick(self, listener: i64, now: i64) -> None:
         self.news.tick(listener, now)
-        if self.events.size > self.news.num_ticking + self.fleet.num_due:
+        if (
+            self.events.size > self.news.num_ticking + self.fleet.num_due
+            or self.arrivals.expects_more
+        ):
             self.quiet_ticks, self.quiet_since = 0, now
             return
         self.quiet_ticks += 1 if self.fleet.num_due == 0 else 0

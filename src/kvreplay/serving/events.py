@@ -12,13 +12,15 @@ from kvreplay.serving.clock import checked
 # The kinds of event. Those of one instant happen in this order, and then by their subject's number.
 STEP_END: Final = 0  # of a replica
 KV_READY: Final = 1  # for a request, from a tier or another replica
-RECOVERY: Final = 2  # from one of the spec's failures
-FAILURE: Final = 3
-FLEET_CHANGE: Final = 4  # a machine may have started, or drained
-NEWS: Final = 5  # is due to reach the router
-TICK: Final = 6  # of a listener
-ARRIVAL: Final = 7  # of a request
-STEP_START: Final = 8  # of a replica
+MOVE: Final = 2  # a call that ends a transfer, or takes a request out between two steps
+RECOVERY: Final = 3  # from one of the spec's failures
+FAILURE: Final = 4
+FLEET_CHANGE: Final = 5  # a machine may have started, or drained
+NEWS: Final = 6  # is due to reach the router
+TICK: Final = 7  # of a listener
+ARRIVAL: Final = 8  # of a request
+DRIVER: Final = 9  # a call from the program that drives an open cluster
+STEP_START: Final = 10  # of a replica
 
 # The status of a request. Plain integers, as compiled code compares those fastest.
 WAITING: Final = 0  # for its first admission
@@ -34,6 +36,7 @@ SHED: Final = 9  # by the router, or as no replica was left
 # Under SGLang's PD, a request has a second sequence, which keeps its room on the decode replica.
 RESERVING: Final = 10  # waiting to be admitted there
 RESERVED: Final = 11  # admitted, so that the prefill can begin
+ABORTED: Final = 12  # by its client
 
 PREFILL_POOL: Final = 0  # which also decodes, in a colocated cluster
 DECODE_POOL: Final = 1
@@ -66,6 +69,10 @@ class EventQueue:
         return (starts.size > 0 and starts.times[0] <= time) or (
             others.size > 0 and others.times[0] <= time
         )
+
+    def next_time(self) -> i64:
+        """There must be an event."""
+        return self.starts.times[0] if self.starts.size > 0 else self.others.times[0]
 
     def pop(self) -> tuple[i64, i64, i64]:
         """The next event's time, kind and subject."""

@@ -48,6 +48,7 @@ class Recorder:
         self.queue = filled(requests, 0)
         self.transfer = filled(requests, 0)
         self.prefill = filled(requests, 0)
+        self.longest_gap = filled(requests, 0)
         self.cached_tokens = filled(requests, 0)
         self.replica = filled(requests, NONE)
         self.decode_replica = filled(requests, NONE)
@@ -61,6 +62,7 @@ class Recorder:
         self.front_end_s = 0.0
         self.preempted_rows = vec[i64]()
         self.restarted_rows = vec[i64]()
+        self.migrated_rows = vec[i64]()
         self.changes = vec[i64]()
         self.fetched_tokens: i64 = 0
         self.once_computed_tokens: i64 = 0
@@ -68,14 +70,34 @@ class Recorder:
         self.elsewhere_tokens: i64 = 0
         self.gaps: Final = Histogram()
         self.steps = vec[i64]()
+        self.step_requests: list[list[int]] = []
         self.num_closed: i64 = 0
         # Of the measured sequences in the steps being reported: all, and those whose last token
         # came just as the steps began. Their gaps are equal, so they are counted together.
         self.num_generating: i64 = 0
         self.num_unstalled: i64 = 0
 
+    def add(self, request_class: i64) -> None:
+        """A row, for a request that joins an open cluster."""
+        self.status = append(self.status, WAITING)
+        self.arrival = append(self.arrival, NONE)
+        self.first_token = append(self.first_token, NONE)
+        self.finish = append(self.finish, NONE)
+        self.queue = append(self.queue, 0)
+        self.transfer = append(self.transfer, 0)
+        self.prefill = append(self.prefill, 0)
+        self.longest_gap = append(self.longest_gap, 0)
+        self.cached_tokens = append(self.cached_tokens, 0)
+        self.replica = append(self.replica, NONE)
+        self.decode_replica = append(self.decode_replica, NONE)
+        self.met_slo = append(self.met_slo, 0)
+        self.measured = append(self.measured, 0)
+        self.misses_left[0] += 1
+        if len(self.slo_ttft) > 1:
+            self.class_of = append(self.class_of, request_class)
+
     def unserved(self, sequence: Sequence) -> None:
-        """It has been rejected or shed."""
+        """It has been rejected, shed or aborted."""
         self._forget_attempt(sequence.request)
         self.cached_tokens[sequence.request] = 0
         self.status[sequence.request] = u8(sequence.status)
@@ -83,8 +105,10 @@ class Recorder:
 
     def restarted(self, sequence: Sequence) -> None:
         self._forget_attempt(sequence.request)
-        if sequence.measured:
-            self.restarted_rows = append(self.restarted_rows, sequence.request)
+        self.restarted_rows = append(self.restarted_rows, sequence.request)
+
+    def migrated(self, sequence: Sequence) -> None:
+        self.migrated_rows = append(self.migrated_rows, sequence.request)
 
     def _forget_attempt(self, row: i64) -> None:
         self.first_token[row] = NONE
@@ -123,19 +147,27 @@ class Recorder:
         self.first_token[sequence.request] = now
 
     def preempted(self, sequence: Sequence) -> None:
-        if sequence.measured:
-            self.preempted_rows = append(self.preempted_rows, sequence.request)
+        self.preempted_rows = append(self.preempted_rows, sequence.request)
 
     def generated(self, sequence: Sequence, run: DecodeRun) -> None:
         """It got a token from each step of the run. `stepped` follows the last of these calls."""
         if sequence.measured:
             self.num_generating += 1
+        if run.steps > 1:
+            last_gap = run.base + run.slope * (run.steps - 1)
+            sequence.longest_gap = max(sequence.longest_gap, last_gap)
         if not sequence.has_first_token():
             self.first_token[sequence.request] = run.start + run.base
-        elif sequence.measured and sequence.last_token_at == run.start:
+            return
+        gap = run.start + run.base - sequence.last_token_at
+        sequence.longest_gap = max(sequence.longest_gap, gap)
+        if sequence.measured and gap == run.base:
             self.num_unstalled += 1
         elif sequence.measured:
-            self.gaps.add(run.start + run.base - sequence.last_token_at, 1)
+            self.gaps.add(gap, 1)
+
+    def logs(self, run: DecodeRun, now: i64) -> bool:
+        return run.start < self.steps_until and now > self.steps_from
 
     def stepped(self, replica: i64, batch: Batch, run: DecodeRun, now: i64) -> None:
         """A step has ended, or a whole run of skipped ones."""
@@ -149,18 +181,18 @@ class Recorder:
             self.memory_bound[replica] += now - run.start
         else:
             self.compute_bound[replica] += now - run.start
-        if run.start < self.steps_until and now > self.steps_from:
+        if self.logs(run, now):
             bound: i64 = 1 if run.memory_bound else 0
             for value in (replica, run.start, now, run.steps, batch.decodes, batch.new, bound):
                 self.steps = append(self.steps, value)
 
     def finished(self, sequence: Sequence, front_end: i64) -> None:
-        """`front_end` is the time outside the GPU, which delays each of its tokens."""
         row = sequence.request
         self.status[row] = FINISHED
         self.first_token[row] += front_end
         self.finish[row] = sequence.last_token_at + front_end
         self.prefill[row] = sequence.prefill_ticks
+        self.longest_gap[row] = sequence.longest_gap
         self.replica[row] = self.replica_of[sequence.prefill_rank]
         self.decode_replica[row] = self.replica_of[sequence.rank]
         if sequence.measured:
@@ -214,6 +246,7 @@ class Recorder:
             replica=as_array(self.replica),
             decode_replica=as_array(self.decode_replica),
             met_slo=np.frombuffer(memoryview(self.met_slo), dtype=np.bool_),
+            longest_gap=as_array(self.longest_gap),
             number=as_array(self.number),
             pool=self.pool,
             compute_bound=as_array(self.compute_bound),
@@ -223,6 +256,7 @@ class Recorder:
             front_end_s=self.front_end_s,
             preempted=as_array(self.preempted_rows),
             restarted=as_array(self.restarted_rows),
+            migrated=as_array(self.migrated_rows),
             fetched_tokens=self.fetched_tokens,
             tier_tokens=as_array(self.tier_tokens),
             once_computed_tokens=self.once_computed_tokens,
@@ -230,5 +264,6 @@ class Recorder:
             elsewhere_tokens=self.elsewhere_tokens,
             gap_counts=as_array(self.gaps.counts),
             steps=as_array(self.steps).reshape(-1, 7),
+            step_requests=self.step_requests,
             changes=as_array(self.changes).reshape(-1, 3),
         )

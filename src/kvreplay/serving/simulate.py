@@ -1,5 +1,6 @@
 """Gives a cluster its routers and plug-ins, and runs a workload through it."""
 
+from kvreplay.plugins.facts import RequestFacts
 from kvreplay.plugins.interfaces import QueueOrder, Router
 from kvreplay.plugins.loading import Plugin, overrides
 from kvreplay.progress import Progress, ignore_progress
@@ -15,7 +16,7 @@ from kvreplay.serving.routing.news import AtOnce
 from kvreplay.serving.routing.plugin import PluginRouter, ShownPool
 from kvreplay.serving.routing.routers import PoolRouter
 from kvreplay.serving.routing.stale import Past, Recorded
-from kvreplay.serving.routing.table import as_recorded, built_in_router, decode_router
+from kvreplay.serving.routing.table import built_in_router, decode_router
 from kvreplay.serving.routing.view import RouterView
 from kvreplay.serving.spec import ClusterSpec, Outcome, Watch, Workload
 
@@ -27,42 +28,57 @@ def simulate(
     progress: Progress = ignore_progress,
     stage: str = "Simulating",
 ) -> Outcome:
-    simulation = Simulation(workload, spec, watch)
-    simulation.cluster.run(progress, stage)
-    return simulation.outcome()
+    simulator = Simulator(workload, spec, watch)
+    simulator.cluster.run(progress, stage)
+    return simulator.outcome()
 
 
-class Simulation:
-    def __init__(self, workload: Workload, spec: ClusterSpec, watch: Watch) -> None:
+class Simulator:
+    def __init__(
+        self,
+        workload: Workload,
+        spec: ClusterSpec,
+        watch: Watch,
+        facts: RequestFacts | None = None,
+    ) -> None:
+        """`facts` are given for an open cluster, whose workload is empty."""
         self.workload = workload_in_engine_blocks(workload, spec)
-        self.spec = spec = spec_in_engine_blocks(spec, workload.block_size)
+        spec, shared = spec_in_engine_blocks(spec, workload.block_size).with_own_shared()
+        self.spec, self.watch, is_open = spec, watch, facts is not None
+        facts = facts or _facts_of(self.workload, watch)
         self.router = spec.router.fresh() if isinstance(spec.router, Plugin) else None
         listening = [self.router] if self.router and self._has("on_event") else []
-        builder = Builder(self.workload, spec, watch, roles_may_change=bool(listening))
+        builder = Builder(self.workload, spec, watch, bool(listening), facts)
         self.plugins = builder.plugins
         if self.router:
             self.plugins["router"] = self.router
+        if shared is not None:
+            self.plugins["shared"] = shared
         if spec.autoscale:
             listening.append(Autoscaler(spec.autoscale))
         self.cluster = seen = cluster = _built(builder, bool(listening))
-        moved = [kind.table.moved for kind in builder.kinds if kind.table.moved]
-        if watch.load_window_s and moved:
-            start = int(workload.arrival[workload.lead_in])
-            cluster.meter = LoadMeter(moved, start, round(watch.load_window_s * TICKS_PER_S))
+        if not is_open:
+            self.start_meter(int(workload.arrival[workload.lead_in]))
         self.tiers = builder.tiers
         past = None
         if cluster.news.lag > 0:
-            copy = Builder(self.workload, spec, Watch(watch.slo), builder.roles_may_change)
+            copy = Builder(self.workload, spec, Watch(watch.slo), builder.roles_may_change, facts)
             past = Past(cluster, seen := _built(copy, bool(listening)))
+        self.past = past
         pools = zip(seen.pools, cluster.pools, strict=True)
         self.views = [RouterView(pool, members, cluster.news.lag) for pool, members in pools]
-        self.shown = _shown(cluster, self.views) if self.router or listening else []
+        self.shown = _shown(cluster, self.views) if self.router or listening or is_open else []
         dispatcher = Dispatcher(self._routers(), spec.local_prefill)
         cluster.dispatcher = Recorded(dispatcher, past) if past else dispatcher
         for plugin in listening:
             obey = past.obey if past else lambda command: command(cluster)
             tell = listener(cluster, self.shown, plugin, obey)
             (past or cluster.news).subscribe(tell, tick_interval(plugin))
+
+    def start_meter(self, first_arrival: int) -> None:
+        moved = [kind.table.moved for kind in self.spec.pools if kind.table.moved]
+        if (window := round(self.watch.load_window_s * TICKS_PER_S)) and moved:
+            self.cluster.meter = LoadMeter(moved, first_arrival, window)
 
     def outcome(self) -> Outcome:
         meter, block_size = self.cluster.meter, self.workload.block_size
@@ -90,7 +106,14 @@ class Simulation:
             routers.append(PluginRouter(self.shown[1], self.router, is_decode=True))
         elif decode:
             routers.append(decode_router(spec, decode[0]))
-        return [as_recorded(routers[0], spec, workload), *routers[1:]]
+        return routers
+
+
+def _facts_of(workload: Workload, watch: Watch) -> RequestFacts:
+    classes = workload.classes
+    slos = (classes.slos, classes.of_request) if classes else ((watch.slo,), None)
+    known = workload.prompts, workload.conversation, workload.tags, workload.agents
+    return RequestFacts(*known, *slos)
 
 
 def _built(builder: Builder, has_subscribers: bool) -> SimulatedCluster:
@@ -101,7 +124,7 @@ def _built(builder: Builder, has_subscribers: bool) -> SimulatedCluster:
         shown = _shown(cluster, [RouterView(pool, pool) for pool in cluster.pools])
         for rank, queue in zip(cluster.ranks, queues, strict=True):
             tell = listener(cluster, shown, queue, None)
-            rank.scheduler.listeners.append(AtOnce(tell, cluster.fleet.machine_of_rank))
+            rank.scheduler.listeners.append(AtOnce(tell, cluster.reporter))
     for rank in cluster.ranks if has_subscribers else ():
         rank.scheduler.listeners.append(cluster.news)
     return cluster

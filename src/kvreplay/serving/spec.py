@@ -1,7 +1,8 @@
 """What goes into a simulation and what comes out: plain data, so that it can cross processes."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,8 +14,9 @@ from kvreplay.config.slo import Slo
 from kvreplay.cost.table import StepTable
 from kvreplay.plugins.facts import Agents, Tag
 from kvreplay.plugins.interfaces import CostModel, EvictionPolicy, Plugins, QueueOrder, Router
-from kvreplay.plugins.loading import Plugin
-from kvreplay.serving.events import FINISHED, REJECTED, SHED, WAITING
+from kvreplay.plugins.loading import Plugin, copy_of_shared
+from kvreplay.plugins.scheduling import Scheduler
+from kvreplay.serving.events import ABORTED, FINISHED, REJECTED, SHED, WAITING
 from kvreplay.serving.fleet.options import AutoscaleOptions, Failure
 from kvreplay.serving.routing.options import DEFAULT_ROUTER
 
@@ -82,7 +84,7 @@ class TierSpec(NamedTuple):
     block_s: float  # to load one block
     shared: bool = False
     write_through: bool = False
-    is_host: bool = False  # host memory, which some routers weigh apart from other tiers
+    name: str = "tier"  # some routers weigh `host` apart from the others
 
 
 class ReplicaSpec(NamedTuple):
@@ -107,6 +109,7 @@ class ReplicaSpec(NamedTuple):
     # vLLM's async scheduling, or SGLang's overlap: each step is planned as the one before starts.
     schedules_ahead: bool = False
     chunks_prefills: bool = True  # if not, a prompt runs in one step, or is rejected
+    block_bytes: float = 0.0
 
     def room_blocks(self, replicas: int) -> int:
         """For idle prefixes, in so many replicas. A write-through tier repeats what is above it."""
@@ -134,6 +137,14 @@ class ClusterSpec(NamedTuple):
     failures: tuple[Failure, ...] = ()
     autoscale: AutoscaleOptions | None = None
     pools_share_gpus: bool = True  # so a replica can change from one role to the other
+    steering: Plugin[Scheduler] | None = None
+
+    def with_own_shared(self) -> tuple["ClusterSpec", Any]:
+        """With a new copy of the object that its plug-ins share, and that copy."""
+        plugins = {name: each for name, each in self._asdict().items() if isinstance(each, Plugin)}
+        common = copy_of_shared(next((each.shared for each in plugins.values()), None))
+        bound: dict[str, Any] = {n: replace(p, shared_copy=common) for n, p in plugins.items()}
+        return self._replace(**bound), common
 
     @property
     def room_blocks(self) -> int:
@@ -158,7 +169,7 @@ class Outcome(NamedTuple):
 
     gave_up: bool
     # One element a request.
-    status: NDArray[np.uint8]  # FINISHED, REJECTED or SHED; WAITING if it ended before then
+    status: NDArray[np.uint8]  # FINISHED, REJECTED, SHED or ABORTED; WAITING if it was not sent
     measured: Bools  # it was sent, and after the warm-up
     arrival: Ints
     first_token: Ints
@@ -170,6 +181,7 @@ class Outcome(NamedTuple):
     replica: Ints
     decode_replica: Ints
     met_slo: Bools
+    longest_gap: Ints  # between two of its tokens
     # One element a replica, over the whole run. GPUs that change roles are one in each pool.
     number: Ints  # by which users know those GPUs; NONE if they never took that role
     pool: Ints  # 0 for the pool that prefills, 1 for a decode pool
@@ -177,10 +189,11 @@ class Outcome(NamedTuple):
     memory_bound: Ints
     largest_batch: int  # decodes in a step
     last_step_end: int  # after the last token, if that step's requests were then shed
-    # Over the requests after the warm-up.
-    front_end_s: float
     preempted: Ints  # a request's row, each time
     restarted: Ints  # the same
+    migrated: Ints  # the same
+    # Over the requests after the warm-up.
+    front_end_s: float
     tier_tokens: Ints
     fetched_tokens: int  # from other replicas
     once_computed_tokens: int  # what had been computed somewhere when the request was admitted
@@ -188,6 +201,7 @@ class Outcome(NamedTuple):
     elsewhere_tokens: int  # what another replica then held beyond this one
     gap_counts: Ints  # gaps between tokens; see `histogram`
     steps: Ints  # rows of (replica, start, end, steps, decodes, prefill tokens, memory-bound)
+    step_requests: list[list[int]]  # for each of those
     changes: Ints  # rows of (replica, time, its new state); each is STOPPED before its first
     redirected: int = 0  # requests that a plug-in sent to a replica that was not active
     plugins: Plugins = {}  # noqa: RUF012
@@ -203,7 +217,7 @@ class Outcome(NamedTuple):
 
     @property
     def preemptions(self) -> int:
-        return len(self.preempted)
+        return int(self.measured[self.preempted].sum())
 
     @property
     def rejected(self) -> Bools:
@@ -214,6 +228,11 @@ class Outcome(NamedTuple):
     def shed(self) -> Bools:
         is_shed: Bools = self.status == SHED
         return is_shed
+
+    @property
+    def aborted(self) -> Bools:
+        is_aborted: Bools = self.status == ABORTED
+        return is_aborted
 
     @property
     def completed(self) -> Bools:

@@ -49,6 +49,7 @@ class TwinCluster:
         self.router = TwinRouter(spec, self.prefill)
         self.decode_router = TwinRouter(spec, self.decode)
         self.held, self.stranded, self.news, self.abandoned = [], [], [], []
+        self.calls, self.migrated = [], []  # those that are due, each a time and a function
         self.next_tick = 0 if script and script.tick else None
         self.waits = workload.waits.by_request() if workload.waits else {}
         self.sent_at, self.closed_at, self.scheduled, self.last_send = {}, {}, set(), None
@@ -79,7 +80,7 @@ class TwinCluster:
         while True:
             times = [each.due for each in self.sequences] + [g.step_end for g in self.groups]
             times += [each.ready_at for replica in self.replicas for each in replica.receiving]
-            times += [due for due, *_ in self.news]
+            times += [due for due, *_ in self.news + self.calls]
             if self.is_open():
                 times += [self.next_tick, *self.fleet.times()]
             times = [time for time in times if time is not None]
@@ -113,7 +114,10 @@ class TwinCluster:
 
     def between_steps(self, now):
         """Does the first thing that is due, if there is one."""
-        if self.is_open() and self.fleet.change(now):
+        if due := [each for each in self.calls if each[0] == now]:
+            self.calls.remove(due[0])
+            due[0][1]()
+        elif self.is_open() and self.fleet.change(now):
             pass
         elif self.news and self.news[0][0] == now:
             while self.news and self.news[0][0] == now:
@@ -206,6 +210,7 @@ class TwinCluster:
         room.is_room, room.admitted = True, now
         if choice := any(each.active for each in self.decode) and self.route_decode(room):
             sequence.partner, room.partner, room.replicas = room, sequence, [replica]
+            room.prefilled_on = replica
             self.dispatch(sequence, replica, now)
             replica.waiting.remove(sequence)
             self.dispatch(room, choice, now)
@@ -227,20 +232,23 @@ class TwinCluster:
     def restart(self, lost, group, now):
         """The group has failed. Its caches are already empty."""
         for sequence in lost:
-            if sequence in self.stranded:
-                self.stranded.remove(sequence)
-            else:
-                for each in filter(None, [sequence.partner, sequence]):
-                    (replica := each.replicas[-1]).load.remove(each)
-                    if replica.group is not group:
-                        self.woken.add(replica)
-                        replica.withdraw(each)
-            if sequence.source and sequence.source.group is group:
-                sequence.source.load.remove(sequence)
-                sequence.source = None
-            self.release_source(sequence)
+            self.remove(sequence, group)
         for sequence in lost:
             self.start_again(sequence, group, now)
+
+    def remove(self, sequence, failed=None):
+        if sequence in self.stranded + self.held:
+            (self.held if sequence in self.held else self.stranded).remove(sequence)
+        else:
+            for each in filter(None, [sequence.partner, sequence]):
+                (replica := each.replicas[-1]).load.remove(each)
+                if replica.group is not failed:
+                    self.woken.add(replica)
+                    replica.withdraw(each)
+        if sequence.source and sequence.source.group is failed:
+            sequence.source.load.remove(sequence)
+            sequence.source = None
+        self.release_source(sequence)
 
     def start_again(self, sequence, group, now):
         self.abandoned.append(sequence)
@@ -251,10 +259,13 @@ class TwinCluster:
     def dispatch(self, sequence, replica, now):
         cached = replica.kv_cache.hit(sequence) * self.size
         sequence.size_on_joining = max(0, sequence.prompt - cached)
-        sequence.queued_tokens = 0 if sequence.replicas else sequence.size_on_joining
-        if any(rank.running for rank in replica.group.ranks):
+        if sequence.pulls:
+            sequence.queued_tokens, sequence.handed_over = 0, True
+        elif sequence.admitted is None:
+            sequence.queued_tokens, sequence.prefilled_on = sequence.size_on_joining, replica
+        if any(rank.running for rank in replica.group.ranks) and not sequence.token_times:
             table = replica.kind.table
-            steps = table.hand_over_steps if sequence.replicas else table.arrival_steps
+            steps = table.hand_over_steps if sequence.pulls else table.arrival_steps
             sequence.unseen += ticks(steps * replica.group.decode_ticks / 1e12)
         sequence.replicas.append(replica)
         replica.waiting.append(sequence)
@@ -272,7 +283,7 @@ class TwinCluster:
                 self.route(sequence, now)
             return
         replica.load.remove(sequence)
-        handed_over = len(sequence.replicas) > 1
+        handed_over = sequence.handed_over
         sequence.finish = now + front_end_ticks(replica.kind.table, sequence.prompt, handed_over)
         sequence.finish += sequence.unseen
         self.recorder.finished(sequence)
@@ -287,12 +298,12 @@ class TwinCluster:
         room.ready_at = room.replicas[-1].kv_cache.pull(room, now)
         room.queue += sequence.queue
         room.transfer += sequence.transfer + room.ready_at - now
-        room.unseen += sequence.unseen
+        room.unseen, room.preemptions = room.unseen + sequence.unseen, sequence.preemptions
 
     def receive(self, sequence, now):
         replica = sequence.replicas[-1]
         if sequence.is_room and (waiter := sequence.partner):
-            sequence.ready_at, waiter.queued_at, replica = None, now, waiter.replicas[0]
+            sequence.ready_at, waiter.queued_at, replica = None, now, waiter.replicas[-1]
             waiter.size_on_joining = max(
                 0, waiter.prompt - replica.kv_cache.hit(waiter) * self.size
             )

@@ -56,7 +56,7 @@ class TwinHybridKVCache(TwinKVCache):
         super().receive(sequence)
         if sequence.hit <= sequence.last_checkpoint or not self.caches_prefixes:
             return
-        if not (sequence.pulls and self.hybrid.state_pages):
+        if not (sequence.pulls and (self.hybrid.state_pages or sequence.token_times)):
             first = self.checkpoints.first_seen(sequence.hit * self.size) * self.hybrid.chunked
             self.save(sequence, sequence.hit, max(first, sequence.last_checkpoint))
 

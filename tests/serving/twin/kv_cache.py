@@ -26,7 +26,7 @@ class TwinKVCache:
             if not tier_spec.write_through:
                 above.below = tier
         self.tier_free_at = [0] * len(tiers)
-        self.link_free_at = 0
+        self.link_free_at, self.carriers = 0, []
         self.received = []  # each (start, end) in which its link brought KV
 
     def blocks(self, tokens):
@@ -152,11 +152,12 @@ class TwinKVCache:
         sequence.state = state
         self.start(sequence, path[:hit], cached)
         if sequence.pulls:
-            lacking = max(0, sequence.prompt - hit * self.size)
-            sequence.to_pull = lacking + self.state(sequence.prompt)
-            sequence.hit, sequence.ready_at = len(path), self.pull(sequence, now)
+            lacking = max(0, sequence.tokens - hit * self.size)
+            sequence.to_pull = lacking + self.state(sequence.tokens)
+            sequence.hit, sequence.ready_at = max(hit, len(sequence.path)), self.pull(sequence, now)
         else:
-            sequence.hit, sequence.ready_at = self.load_from_tiers(sequence, path, hit, now)
+            start = max((hit, now), self.carried(path[: len(sequence.path)]), key=lambda e: e[0])
+            sequence.hit, sequence.ready_at = self.load_from_tiers(sequence, path, *start)
         if sequence.fetch_from:
             self.fetch_from_peer(sequence, path)
         if (here := min(cached, sequence.hit)) > len(shared):
@@ -174,6 +175,14 @@ class TwinKVCache:
         if sequence.ready_at > now or sequence.hit > hit:
             self.allocate_slots(sequence, sequence.tokens, arriving=True)
         return True
+
+    def carried(self, path):
+        """The longest hit that a carrier brings, and when. A checkpoint serves only where it is."""
+        found = [(0, 0)]
+        for each in self.carriers:
+            common = len(set(each.path[: each.hit]) & set(path))
+            found += [(common, each.ready_at)] * (common == each.hit or not self.kind.hybrid)
+        return max(found, key=lambda each: each[0])
 
     def history(self, key):
         tiers = [tier for _, tier in self.tiers if self.is_ranked]
@@ -255,6 +264,7 @@ class TwinKVCache:
         source, tokens = sequence.source.kv_cache, sequence.to_pull
         duration = max(ticks(each.kind.transfer_token_s * tokens) for each in (source, self))
         early = min(duration - duration // self.overlap_layers, sequence.prefill)
+        early *= not sequence.token_times
         return max(self.transfer(source, tokens, now - early), now + 1)
 
     def transfer(self, source, tokens, ready_at):
@@ -271,10 +281,16 @@ class TwinKVCache:
 
     def fetch_from_peer(self, sequence, path):
         peer, sequence.fetch_from = sequence.fetch_from.kv_cache, None
-        if (depth := peer.hbm_hit(sequence)) > sequence.hit:
+        depth, read_at = max(sequence.hit, peer.hbm_hit(sequence)), 0
+        for number, end, sent in peer.tier_runs(sequence.path[: sequence.hittable], depth):
+            begin = max(sequence.ready_at, peer.tier_free_at[number])
+            peer.tier_free_at[number] = begin + ticks(peer.tiers[number][0].block_s * sent)
+            depth, read_at = end, max(read_at, peer.tier_free_at[number])
+        if depth > sequence.hit:
             tokens = self.to_send(path[:depth], sequence.hit) * self.size
             self.recorder.loaded(sequence, None, sequence.hit, depth)
-            sequence.hit, sequence.ready_at = depth, self.transfer(peer, tokens, sequence.ready_at)
+            sent_at = self.transfer(peer, tokens, sequence.ready_at)
+            sequence.hit, sequence.ready_at = depth, max(sent_at, read_at)
 
     def to_send(self, path, hit):
         return len(path) - hit
@@ -285,7 +301,8 @@ class TwinKVCache:
             ready = max(now, self.tier_free_at[number]) + duration
             if ready > now:
                 without, with_run = (self.prefill_ticks(d, sequence.tokens) for d in (depth, end))
-                if ready - now > without - with_run:
+                is_prefetch = sequence.is_carrier and not sequence.fetch_from
+                if ready - now > without - with_run and not is_prefetch:
                     break
                 now = self.tier_free_at[number] = ready
             self.recorder.loaded(sequence, number, depth, end)

@@ -58,7 +58,7 @@ class TwinPagedKVCache(TwinHybridKVCache):
         return idle + self.checkpoints.pages(states, window_blocks)
 
     def state_to_admit(self, sequence, path):
-        if self.tiers or sequence.fetch_from or sequence.pulls:
+        if self.tiers or self.carriers or sequence.fetch_from or sequence.pulls:
             return super().state_to_admit(sequence, path)
         in_flight = self.checkpoints.steps_in_flight * self.hybrid.step_tokens
         most = min(
@@ -175,9 +175,10 @@ class TwinPagedKVCache(TwinHybridKVCache):
 
     def receive(self, sequence):
         TwinKVCache.receive(self, sequence)
-        if sequence.hit > sequence.tables.named_to and not (sequence.pulls and self.states):
+        is_state = sequence.pulls and (self.states or sequence.token_times)
+        if sequence.hit > sequence.tables.named_to and not is_state:
             self.save_checkpoint(sequence.tables, sequence.hit, sequence.hit)
-        sequence.tables.named_to = sequence.hit
+        sequence.tables.named_to = max(sequence.hit, sequence.tables.named_to)
 
     def scheduled(self, sequence):
         TwinKVCache.scheduled(self, sequence)
@@ -200,6 +201,7 @@ class TwinPagedKVCache(TwinHybridKVCache):
         is_held = self.states and tables.pages[self.states[0]].get(depth, True) is None
         if is_held and kept > max(len(sequence.path), tables.last_state):
             for group in self.states:
+                self.pool.private -= kept < depth and kept in tables.pages[group]
                 tables.pages[group][kept] = tables.pages[group].pop(depth)
             self.name(tables, self.states, kept)
             if not self.windows:

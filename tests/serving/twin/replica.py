@@ -35,14 +35,20 @@ class TwinReplica:
         self.left_waiting = 0
 
     def withdraw(self, sequence):
-        for holders in (self.receiving, self.running):
+        if sequence in self.receiving + self.running:
+            self.kv_cache.free(sequence, keeps_reply=False)
+        self.let_go(sequence)
+
+    def let_go(self, sequence):
+        sequence.in_flight = 0
+        (self.launched or {}).pop(sequence, None)
+        for holders in (self.receiving, self.running, self.preempted, self.waiting):
             if sequence in holders:
                 holders.remove(sequence)
-                self.kv_cache.free(sequence, keeps_reply=False)
-                sequence.in_flight = 0
-        for queue in (self.preempted, self.waiting):
-            if sequence in queue:
-                queue.remove(sequence)
+
+    def join_queue(self, sequence):
+        sequence.size_on_joining = max(0, sequence.prompt - self.kv_cache.hit(sequence) * self.size)
+        self.waiting.append(sequence)
 
     def distinct_blocks(self, sequence):
         together = [*self.load, sequence]
@@ -59,13 +65,22 @@ class TwinReplica:
         return [each.computed for each in self.batch if each.decoding]
 
     def budget(self):
-        return self.kind.max_batch_tokens - sum(self.batch.values())
+        return self.token_budget - sum(self.batch.values())
 
     def schedule(self, now):
         """The sequences admitted for the first time."""
         self.batch, self.may_admit = {}, True
         self.kv_cache.new_step()
+        self.token_budget = most = self.kind.max_batch_tokens
+        taken = []
+        if self.spec.steering and (self.running or self.waiting or self.preempted):
+            taken, self.token_budget = self.spec.steering.source.steer(self, now)
         first_admitted = self.fill_batch(now)
+        for each in taken:
+            self.join_queue(each)
+        if (taken or self.token_budget < most) and not self.batch and self.launched is None:
+            self.token_budget = most
+            first_admitted += self.fill_batch(now)
         self.work = self.chunks, self.contexts
         self.left_waiting = len(self.preempted) + len(self.waiting)
         return first_admitted
@@ -127,15 +142,22 @@ class TwinReplica:
 
     def preempt(self, victim):
         victim.computed -= self.batch.pop(victim, 0)
-        self.cluster.tell("preempted", victim, self.group)
+        self.take_back(victim)
         self.requeue(victim)
-        victim.decoding = self.may_admit = False
+        self.may_admit = False
+
+    def take_back(self, victim):
+        self.cluster.tell("preempted", victim, self.group)
+        self.release(victim)
+        victim.decoding, victim.preemptions = False, victim.preemptions + 1
         self.recorder.preemptions += victim.measured
 
     def requeue(self, victim):
+        self.preempted.insert(0, victim)
+
+    def release(self, victim):
         self.kv_cache.cache_reply(victim, max(victim.hashed, victim.computed - victim.in_flight))
         self.kv_cache.free(victim, keeps_reply=False)
-        self.preempted.insert(0, victim)
         victim.in_flight *= victim.decoding
 
     def takes_more(self):
@@ -160,7 +182,7 @@ class TwinReplica:
 
     def admit(self, now):
         first_admitted = []
-        while (self.preempted or self.waiting) and self.may_admit and self.budget():
+        while (self.preempted or self.waiting) and self.may_admit and self.budget() > 0:
             sequence = self.head()
             is_new = sequence.admitted is None and not sequence.pulls
             if is_new and not self.kind.chunks_prefills and sequence.tokens > self.budget():
@@ -186,7 +208,7 @@ class TwinReplica:
         self.kv_cache.receive(sequence)
         sequence.computed = min(sequence.hit * self.size, sequence.tokens - 1)
         if sequence.pulls:
-            sequence.computed, sequence.decoding = sequence.prompt - 1, True
+            sequence.computed, sequence.decoding = sequence.tokens - 1, True
 
     def finish_step(self, now):
         """The sequences that leave."""
@@ -226,11 +248,13 @@ class TwinReplica:
         if len(sequence.token_times) < sequence.output:
             return False
         self.cluster.tell("finished", sequence, self.group)
-        if sequence in self.preempted:
-            self.preempted.remove(sequence)
-        else:
+        if sequence in self.running:
             self.running.remove(sequence)
             self.finish(sequence)
+        else:
+            (self.preempted if sequence in self.preempted else self.waiting).remove(sequence)
+        if self.spec.steering:
+            self.spec.steering.source.after_finish(self, sequence)
         return True
 
     def finish(self, sequence):

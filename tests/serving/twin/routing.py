@@ -67,7 +67,7 @@ class TwinRouter:
     def kv_cost(self, replica, sequence):
         options, cache = self.options, replica.kv_cache
         hit = cache.worth(
-            sequence, lambda t: options.host_weight if t.is_host else options.disk_weight
+            sequence, lambda t: options.host_weight if t.name == "host" else options.disk_weight
         )
         prefill = (
             queued_tokens(replica) + sequence.prompt - options.overlap_credit * replica.size * hit

@@ -20,6 +20,11 @@ class TwinSequence:
     is_shed: bool = False
     fetch_from: object = None
     closed: bool = False
+    is_aborted: bool = False
+    is_carrier: bool = False
+    handed_over: bool = False
+    prefilled_on: object = None
+    preemptions: int = 0
     replicas: list = field(default_factory=list)
     source: object = None  # the prefill replica that still holds its KV
     partner: object = None  # under SGLang's PD, its room on the decode replica, and the way back
@@ -53,6 +58,7 @@ class TwinSequence:
         """After a failure."""
         known = self.index, self.path, self.hittable, self.prompt, self.output, self.measured
         fresh = TwinSequence(*known, self.conversation, self.reply, self.priority)
+        fresh.preemptions = self.preemptions
         fresh.arrival = fresh.queued_at = self.arrival
         fresh.first_attempt = self.first_attempt or (None if self.admitted is None else self)
         return fresh

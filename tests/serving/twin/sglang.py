@@ -125,14 +125,12 @@ class TwinSglangReplica(TwinReplica):
         self.kv_cache.pool.make_free(self.kv_cache.blocks(20 * len(kept)))
         return kept
 
-    def requeue(self, victim):
+    def release(self, victim):
         self.kv_cache.free(victim, keeps_reply=False)
         victim.in_flight, self.is_full = 0, False
-        if len(victim.replicas) > 1:
-            self.preempted.insert(0, victim)
-        else:
-            victim.size_on_joining = max(0, victim.prompt - self.kv_cache.hit(victim) * self.size)
-            self.waiting.append(victim)
+
+    def requeue(self, victim):
+        (super().requeue if victim.handed_over else self.join_queue)(victim)
 
     def finish(self, sequence):
         listed = len(sequence.path) + len(sequence.reply)
@@ -144,8 +142,8 @@ class TwinSglangReplica(TwinReplica):
         self.kv_cache.free(sequence)
         self.is_full = False
 
-    def withdraw(self, sequence):
-        super().withdraw(sequence)
+    def let_go(self, sequence):
+        super().let_go(sequence)
         self.is_full = False
 
     def knows_length(self, sequence):

@@ -7,7 +7,7 @@ from kvreplay.cache.policies.fifo import Fifo
 from kvreplay.cache.policies.lfu import Lfu
 from kvreplay.cache.policies.lru import Lru
 from kvreplay.cache.policies.optimal import Optimal
-from kvreplay.cache.policies.plugin import PluginPolicy
+from kvreplay.cache.policies.plugin import PluginPolicy, Units
 from kvreplay.cache.policies.s3fifo import S3Fifo
 from kvreplay.cache.policy import Policy
 from kvreplay.errors import UsageError
@@ -38,19 +38,19 @@ ONLINE: dict[str, Callable[[int], Policy]] = {
 }
 
 
-def choose_policy(given: object) -> str | Plugin[EvictionPolicy]:
-    return choose(given, EvictionPolicy, [*ONLINE, "optimal"])
+def choose_policy(given: object, shared: object = None) -> str | Plugin[EvictionPolicy]:
+    return choose(given, EvictionPolicy, [*ONLINE, "optimal"], shared)
 
 
 def make_policy(
     choice: str | Plugin[EvictionPolicy],
     capacity_blocks: int,
-    ticks_per_s: float,
+    units: Units,
     future: Prompts | None = None,
     facts: RequestFacts | None = None,
 ) -> Policy:
     if isinstance(choice, Plugin):
-        return PluginPolicy(choice.fresh(), ticks_per_s, facts)
+        return PluginPolicy(choice.fresh(), units, facts)
     if choice in ONLINE:
         return ONLINE[choice](capacity_blocks)
     if future is None:

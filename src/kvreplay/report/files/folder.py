@@ -18,9 +18,11 @@ from kvreplay.evaluate.summary import SCHEMA_VERSION, SavedSummary, Summary
 from kvreplay.files.outputs import check_output, has_mark
 from kvreplay.files.saved import (
     CURVE,
+    DIFFERENCES,
     LATENCIES,
     MARKS,
     REQUESTS,
+    SEEDS,
     SUMMARY,
     TASKS,
     TIMELINE,
@@ -108,7 +110,7 @@ def _swap(folder: Path, new: Path, old: Path) -> None:
     coming = sorted((path.name for path in new.iterdir()), key=lambda name: name == SUMMARY)
     stale = [
         name
-        for name in (REQUESTS, LATENCIES, TASKS, CURVE, TIMELINE)
+        for name in (REQUESTS, LATENCIES, TASKS, CURVE, TIMELINE, SEEDS, DIFFERENCES)
         if has_mark(folder / name, MARKS[name])
     ]
     leaving = [n for n in dict.fromkeys([*reversed(coming), *stale]) if os.path.lexists(folder / n)]

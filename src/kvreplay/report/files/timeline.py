@@ -8,7 +8,6 @@ import heapq
 import json
 from collections.abc import Iterator
 from itertools import count
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,14 +18,13 @@ from kvreplay.errors import UsageError
 from kvreplay.evaluate.run import Evaluation
 from kvreplay.evaluate.summary import SCHEMA_VERSION, Serving
 from kvreplay.files.saved import TIMELINE_START
-from kvreplay.serving.clock import LAST_TICK, TICKS_PER_MS, TICKS_PER_S
+from kvreplay.serving.clock import LAST_TICK, TICKS_PER_MS, TICKS_PER_NS, TICKS_PER_S
 from kvreplay.serving.spec import Outcome
 from kvreplay.trace.model import Trace
 from kvreplay.words.formatting import format_seconds
 
 # A browser holds not many more.
 _MOST_STEPS_AND_REQUESTS = 1_000_000
-_TICKS_PER_NS = TICKS_PER_S // 10**9
 _STEPS_THREAD = 1
 
 Event = dict[str, Any]
@@ -39,7 +37,10 @@ class TimeWindow(NamedTuple):
     until_s: float
 
     @classmethod
-    def parse(cls, text: str) -> "TimeWindow":
+    def parse(cls, given: str | tuple[float | str, float | str]) -> "TimeWindow":
+        """From FROM:UNTIL, or a pair in which a number is seconds."""
+        parts = given if isinstance(given, tuple | list) else [given]
+        text = ":".join(each if isinstance(each, str) else f"{each}s" for each in parts)
         start, colon, end = text.partition(":")
         if not colon or not start.strip() or not end.strip():
             raise UsageError(f"--timeline: expected FROM:UNTIL, such as 60s:70s, got {text!r}")
@@ -65,8 +66,8 @@ class _Visit(NamedTuple):
     phases: list[_Slice]
 
 
-def write_timeline(result: Evaluation, window: TimeWindow, path: Path) -> None:
-    """Steps and requests that overlap the window are written whole."""
+def timeline_text(result: Evaluation, window: TimeWindow) -> Iterator[str]:
+    """The JSON, in pieces. Steps and requests that overlap the window are there whole."""
     runs = result.outcomes
     requests = {layout: _requests_in(run, window) for layout, run in runs.items()}
     events = sum(len(run.steps) + len(requests[layout]) for layout, run in runs.items())
@@ -82,17 +83,16 @@ def write_timeline(result: Evaluation, window: TimeWindow, path: Path) -> None:
             f"{span} holds {events:,} steps and requests, and the limit is "
             f"{_MOST_STEPS_AND_REQUESTS:,}: shorten the window, or name one --layout"
         )
-    with path.open("w") as file:
-        file.write(f'{TIMELINE_START}{SCHEMA_VERSION}}},"displayTimeUnit":"ms","traceEvents":[')
-        first_process, separator = 1, "\n"
-        for layout in result.summary.serving:
-            run, rows = runs[layout.layout], requests[layout.layout]
-            for event in _events(layout, run, rows, result.traffic.trace):
-                event["pid"] += first_process
-                file.write(separator + json.dumps(event, separators=(",", ":")))
-                separator = ",\n"
-            first_process += len(run.compute_bound) + 1
-        file.write("\n]}\n")
+    yield f'{TIMELINE_START}{SCHEMA_VERSION}}},"displayTimeUnit":"ms","traceEvents":['
+    first_process, separator = 1, "\n"
+    for layout in result.summary.serving:
+        run, rows = runs[layout.layout], requests[layout.layout]
+        for event in _events(layout, run, rows, result.traffic.trace):
+            event["pid"] += first_process
+            yield separator + json.dumps(event, separators=(",", ":"))
+            separator = ",\n"
+        first_process += len(run.compute_bound) + 1
+    yield "\n]}\n"
 
 
 def _requests_in(run: Outcome, window: TimeWindow) -> Ints:
@@ -105,14 +105,14 @@ def _events(layout: Serving, run: Outcome, rows: Ints, trace: Trace) -> Iterator
     """With a replica's index for `pid`. Rejected requests go to one process past the replicas."""
     places = [count() for _ in layout.pools]
     names = [f"{layout.pools[pool].role} {next(places[pool])}" for pool in run.pool.tolist()]
-    unserved = "rejected or shed" if layout.shed else "rejected"
+    unserved = " or ".join(n for n in ("rejected", "shed", "aborted") if getattr(layout, n))
     for replica, name in enumerate(names):
         if run.number[replica] < 0:
             continue
         label = f"{layout.layout}: {name.replace('colocated', 'replica')}"
         yield _name("process", replica, 0, label)
         yield _name("thread", replica, _STEPS_THREAD, "steps")
-    yield from _steps(run.steps)
+    yield from _steps(run)
     served = run.completed[rows]
     yield from _lanes(run, rows[served], trace)
     if not served.all():
@@ -123,14 +123,16 @@ def _events(layout: Serving, run: Outcome, rows: Ints, trace: Trace) -> Iterator
         yield instant | place | {"name": f"request {row}", "args": _lengths(trace, row)}
 
 
-def _steps(steps: Ints) -> Iterator[Event]:
-    for replica, start, end, repeats, decodes, prefill_tokens, memory_bound in steps.tolist():
+def _steps(run: Outcome) -> Iterator[Event]:
+    for row, requests in zip(run.steps.tolist(), run.step_requests, strict=True):
+        replica, start, end, repeats, decodes, prefill_tokens, memory_bound = row
         parts = [name for name, work in (("prefill", prefill_tokens), ("decode", decodes)) if work]
         details = {
             "steps": repeats,
             "decodes": decodes,
             "prefill_tokens": prefill_tokens,
             "bound": "memory" if memory_bound else "compute",
+            "requests": requests,
         }
         step = _Slice(" + ".join(parts), start, end)
         yield _complete(step, "step", replica, _STEPS_THREAD) | {"args": details}
@@ -163,7 +165,7 @@ def _visits(run: Outcome, row: int) -> list[_Visit]:
     arrival, first_token, finish = (int(t[row]) for t in (run.arrival, run.first_token, run.finish))
     replica, decoder = int(run.replica[row]), int(run.decode_replica[row])
     decode = _Slice("decode", first_token, finish)
-    if replica != decoder:
+    if replica != decoder:  # a migration is drawn as if it came with the first token
         # Each wait is recorded as its sum over the two replicas, so it has no one place in time.
         before = _Slice("to first token", arrival, first_token)
         visits = [_Visit(arrival, first_token, replica, row, [before])]
@@ -202,10 +204,10 @@ def _name(kind: str, process: int, thread: int, name: str) -> Event:
 
 def _complete(part: _Slice, category: str, process: int, thread: int) -> Event:
     # Both ends are rounded to the viewer's nanoseconds first, so that slices that touch still do.
-    start_ns, end_ns = part.start // _TICKS_PER_NS, part.end // _TICKS_PER_NS
+    start_ns, end_ns = part.start // TICKS_PER_NS, part.end // TICKS_PER_NS
     times = {"ts": start_ns / 1000, "dur": (end_ns - start_ns) / 1000}
     return {"ph": "X", "name": part.name, "cat": category, "pid": process, "tid": thread} | times
 
 
 def _microseconds(ticks: int) -> float:
-    return ticks // _TICKS_PER_NS / 1000
+    return ticks // TICKS_PER_NS / 1000

@@ -12,6 +12,7 @@ from kvreplay.report.sections.sweep_tables import (
     REPLAY_MEASURES,
     SERVING_MEASURES,
     SweepMeasure,
+    differences_listing,
     known_measures,
     sweep_table,
 )
@@ -31,7 +32,10 @@ def sweep_report(sweep: SweepSummary, room: Room, reused: int = 0) -> Report:
     pools_have_gpus = any((sweep.settings | sweep.grid).get(name) for name in POOL_GPUS)
     hardware = " on ".join(filter(None, [stated.model, "" if pools_have_gpus else str(stated.gpu)]))
     traffic = f"{trace_name(sweep.sources)}: {counted(sweep.points, 'point')}"
-    sections, assumptions = [_listing(sweep, measures, room, reused)], []
+    sections, assumptions = (
+        [_listing(sweep, measures, room, reused), *_differences(sweep, measures, room)],
+        [],
+    )
     if room.details:
         if axes and measures:
             sections.insert(0, Section(SETTINGS, _what_matters(points, axes, measures[0])))
@@ -157,6 +161,17 @@ def _listing(sweep: SweepSummary, measures: list[SweepMeasure], room: Room, reus
         points.sort(key=lambda point: -(measures[0].of(point) or 0) if measures else 0)
     listing = sweep_table(sweep, points[: room.points])._replace(caption=caption)
     return Section("How does each point do?", [finding], [listing])
+
+
+def _differences(sweep: SweepSummary, measures: list[SweepMeasure], room: Room) -> list[Section]:
+    points = [row for row in sweep.best_rows() if row.differences][: room.points]
+    baseline = ", ".join(f"{axis_name(axis)} {as_text(v)}" for axis, v in sweep.baseline.items())
+    finding = f"Each figure less the one with {baseline}, in the same layout where that has it"
+    if sweep.seeds > 1:
+        finding += ", seed by seed, with a 95% interval"
+    finding += ". Shares differ by percentage points."
+    listing = differences_listing(sweep, points, measures)
+    return [Section("How does each differ from the baseline?", [finding], [listing])] * bool(points)
 
 
 def _failures(failures: list[SweepRow], axes: Collection[str], room: Room) -> list[Section]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from kvreplay.report.sections.run_tables import AT_WORST
 from kvreplay.report.sections.stated import has_own_pools
 from kvreplay.report.tables import Meter, Row, Table
-from kvreplay.search.sweep.summary import SweepRow, SweepSummary, as_text
+from kvreplay.search.sweep.summary import Difference, SweepRow, SweepSummary, as_text
 from kvreplay.words.formatting import amount, capitalized, latency, price, share
 
 
@@ -56,6 +56,7 @@ REPLAY_MEASURES = (
 def sweep_table(sweep: SweepSummary, points: Sequence[SweepRow]) -> Table:
     """A line for each of `points`, from `best_rows`. A measure that none has is left out."""
     measures = known_measures((*SERVING_MEASURES, *REPLAY_MEASURES), points)
+    measures[1:1] = _own_measures(points)
     columns = dict.fromkeys(key for point in points for key in point.classes)
     names = [m[1] for key in columns if (m := re.fullmatch("(?s)class_(.*)_slo_attainment", key))]
     measures[1:1] = [
@@ -82,6 +83,44 @@ def sweep_table(sweep: SweepSummary, points: Sequence[SweepRow]) -> Table:
         needless.append("trace")
     whole = Table([*labels, *(measure.title for measure in measures)], rows)
     return whole.without(*needless)._replace(labels=len(labels) - len(needless))
+
+
+def differences_listing(
+    sweep: SweepSummary, points: Sequence[SweepRow], measures: Sequence[SweepMeasure]
+) -> Table:
+    """Shares differ by percentage points."""
+
+    def cell(measure: SweepMeasure, found: Difference | None) -> str:
+        shown = (lambda value: f"{100 * value:.1f}") if measure.is_share else measure.shown
+        if found is None:
+            return measure.shown(None)
+        half = "" if found.high is None else f" ± {shown(found.high - found.mean)}"
+        return f"{'−' if found.mean < 0 else '+'}{shown(abs(found.mean))}{half}"
+
+    leading = ("slo_attainment", "hit_rate", "ttft_p99_ms", "tpot_p99_ms", "cache_hit_rate")
+    measures = [*_own_measures(points), *(each for each in measures if each.column in leading)]
+    labels = ["trace", *(axis.replace("_", "-") for axis in sweep.grid), "layout"]
+    rows = [
+        Row(
+            [
+                *(point.trace, *map(as_text, point.options.values()), point.layout or "none"),
+                *(cell(each, point.differences.get(each.column)) for each in measures),
+            ]
+        )
+        for point in points
+    ]
+    whole = Table([*labels, *(measure.title for measure in measures)], rows)
+    needless = ["trace"] if len(sweep.sources) == 1 else []
+    return whole.without(*needless)._replace(labels=len(labels) - len(needless))
+
+
+def _own_measures(points: Sequence[SweepRow]) -> list[SweepMeasure]:
+    names = dict.fromkeys(name for point in points for name in point.metrics)
+    return [SweepMeasure(name, name, _any_number) for name in names]
+
+
+def _any_number(value: float | None) -> str:
+    return amount(None) if value is None else f"{float(f'{value:.4g}'):,g}"
 
 
 def known_measures(

@@ -66,7 +66,9 @@ def find_curve(
         scale.point(
             str(cache.policy),
             blocks,
-            traffic.replay(cache.policy, blocks, replica.hybrid, progress),
+            traffic.replay(
+                cache.policy, blocks, replica.hybrid, progress, block_bytes=replica.block_bytes
+            ),
         )
         for cache in (experiment.caches if others is not None else ())
         for blocks in (

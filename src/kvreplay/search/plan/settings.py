@@ -52,7 +52,7 @@ class SpaceSettings:
         base = Draft.of({k: v for k, v in options.items() if k not in apart})
         if any(cache.policy == "optimal" for cache in base.experiment.caches):
             raise UsageError("--cache optimal is for replay only, and a plan simulates serving")
-        routers = _routers(options.get("router"))
+        routers = _routers(options.get("router"), base.experiment.shared)
         named = {"router": list(map(str, routers)), "cache": base.experiment.options["cache"]}
         own, pools = SpaceOptions.take(options | named), SearchedPools.take(options)
         for each in own.kv_dtype:
@@ -82,9 +82,10 @@ def plan_settings(given: Mapping[str, Any]) -> tuple[SpaceSettings, PlanOptions]
     return SpaceSettings.take(shared), own
 
 
-def _routers(given: Any) -> tuple[str | Plugin[Router], ...]:
+def _routers(given: Any, shared: object) -> tuple[str | Plugin[Router], ...]:
     given = SpaceOptions().router if given is None else as_builtins(given)
-    chosen = told_apart(map(choose_router, given if isinstance(given, tuple) else [given]))
+    listed = given if isinstance(given, tuple) else [given]
+    chosen = told_apart(choose_router(each, shared) for each in listed)
     return tuple({str(router): router for router in chosen}.values())
 
 

@@ -56,6 +56,14 @@ class SweepFile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields
     seeds: Annotated[
         int, Meta(ge=1, le=1000, description="Repeat each point, with its arrivals drawn anew.")
     ] = 1
+    baseline: Annotated[
+        dict[str, Any],
+        Meta(description="Values of some axes. Each point is compared with the one that has them."),
+    ] = msgspec.field(default_factory=dict)
+    metrics: Annotated[
+        dict[str, str],
+        Meta(description="Columns of your own: each a module.function of a result and a layout."),
+    ] = msgspec.field(default_factory=dict)
 
 
 class Study(NamedTuple):
@@ -67,6 +75,8 @@ class Study(NamedTuple):
     fixed: dict[str, Any]
     axes: dict[str, list[Any]]  # in the given order
     seeds: int
+    baseline: dict[str, Any]
+    metrics: dict[str, Any]  # functions, or their dotted names
     objects: dict[tuple[str, str], Any] = {}  # noqa: RUF012 - by option, or TRACES, and label
 
 
@@ -79,7 +89,10 @@ def study_of(given: Mapping[str, Any]) -> Study:
     objects: dict[tuple[str, str], Any] = {}
 
     def plain(option: str, value: Any, label: object = None) -> Any:
-        value = as_builtins(value)
+        if option == "shared" and not isinstance(value, str | None):
+            label = label or type(value).__name__
+        else:
+            value = as_builtins(value)
         parts = value if isinstance(value, tuple) else (value,)
         if label is None and all(isinstance(part, str | int | float | None) for part in parts):
             return list(value) if isinstance(value, tuple) else value
@@ -107,6 +120,10 @@ def study_of(given: Mapping[str, Any]) -> Study:
         if isinstance(options := fields.get(table), Mapping):
             named = {str(name).strip().lower(): value for name, value in options.items()}
             fields[table] = {name: convert(name, value) for name, value in named.items()}
+    metrics = fields.pop("metrics") if isinstance(fields.get("metrics"), Mapping) else {}
+    if isinstance(chosen := fields.get("baseline"), Mapping):
+        labels = {(option, id(value)): label for (option, label), value in objects.items()}
+        fields["baseline"] = {n: labels.get((n, id(v)), v) for n, v in chosen.items()}
     # A label is no value of its option, so `Settings` alone checks the axes that have any.
     labelled = {name: fields["grid"][name] for name, _ in objects if name in fields.get("grid", ())}
     order = list(fields.get("grid") or ())
@@ -116,7 +133,9 @@ def study_of(given: Mapping[str, Any]) -> Study:
     axes = study.axes | labelled
     if both := labelled.keys() & study.fixed:
         raise DataError(f"the sweep: {min(both)} is in both options and grid; keep one")
-    return study._replace(axes={name: axes[name] for name in order}, objects=objects)
+    return study._replace(
+        axes={name: axes[name] for name in order}, objects=objects, metrics=dict(metrics)
+    )
 
 
 def _label(parts: tuple[Any, ...]) -> str:
@@ -134,4 +153,4 @@ def _study(fields: Any, name: str, folder: Path) -> Study:
         if twice := [value for place, value in enumerate(values) if value in values[:place]]:
             raise DataError(f"{name}: {option} lists {twice[0]!r} twice")
     traces = [[paths] if isinstance(paths, str) else paths for paths in file.traces]
-    return Study(name, folder, traces, options, grid, file.seeds)
+    return Study(name, folder, traces, options, grid, file.seeds, file.baseline, file.metrics)

@@ -3,17 +3,26 @@
 import glob
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kvreplay.errors import DataError, DeploymentError, KvreplayError, MismatchError, UsageError
+from kvreplay.errors import (
+    DataError,
+    DeploymentError,
+    KvreplayError,
+    MismatchError,
+    UsageError,
+    unknown_name,
+)
+from kvreplay.evaluate.run import Evaluation
 from kvreplay.experiment.experiment import Experiment
 from kvreplay.experiment.pools import Catalogue
 from kvreplay.experiment.resolve import resolve
 from kvreplay.search.sweep.file import TRACES, Study
+from kvreplay.search.sweep.metrics import Metrics
 from kvreplay.search.sweep.store import code_digests
 from kvreplay.trace.read.sources import list_files
 
@@ -42,12 +51,22 @@ class SweepGrid:
     axes: dict[str, list[Any]]
     setups: list[Setup]
     seeds: int
+    baseline: dict[str, Any]  # empty where points are not compared
+    metrics: Metrics
 
     def __len__(self) -> int:
         return len(self.sources) * len(self.setups)
 
+    def baseline_of(self, point: int) -> int:
+        source, setup = divmod(point, len(self.setups))
+        values = self.setups[setup].values | self.baseline
+        number = source
+        for name, listed in self.axes.items():
+            number = number * len(listed) + listed.index(values[name])
+        return number
 
-def grid_of(study: Study) -> SweepGrid:
+
+def grid_of(study: Study, as_result: Callable[[Evaluation], object]) -> SweepGrid:
     count = len(study.traces) * math.prod(map(len, study.axes.values()))
     if count * study.seeds > MOST_POINTS:
         each = f" of {study.seeds:,} seeds" if study.seeds > 1 else ""
@@ -56,11 +75,23 @@ def grid_of(study: Study) -> SweepGrid:
         )
     try:
         sources = [_source(study, names) for names in study.traces]
-        setups = list(_setups(study))
+        metrics, baseline = Metrics.of(study.metrics, study.axes, as_result), _baseline(study)
+        setups = list(_setups(study, metrics))
     except KvreplayError as error:
         raise DataError(f"{study.name}: {error}") from error
     _check_every_value_can_run(study.name, study.axes, setups)
-    return SweepGrid(sources, study.fixed, study.axes, setups, study.seeds)
+    return SweepGrid(sources, study.fixed, study.axes, setups, study.seeds, baseline, metrics)
+
+
+def _baseline(study: Study) -> dict[str, Any]:
+    """With several seeds, it is by default the first value of every axis."""
+    for name, value in study.baseline.items():
+        if name not in study.axes:
+            raise unknown_name("axis of the baseline", name, study.axes)
+        if value not in study.axes[name]:
+            raise UsageError(f"the baseline's {label({name: value})} is not in {study.axes[name]}")
+    first = {name: values[0] for name, values in study.axes.items() if len(values) > 1}
+    return study.baseline or (first if study.seeds > 1 else {})
 
 
 def _source(study: Study, names: list[str]) -> Source:
@@ -76,7 +107,7 @@ def label(values: dict[str, Any]) -> str:
     return ", ".join(f"{name} = {value!r}" for name, value in values.items())
 
 
-def _setups(study: Study) -> Iterator[Setup]:
+def _setups(study: Study, metrics: Metrics) -> Iterator[Setup]:
     catalogue = Catalogue(lambda name: _file_path(name, study.folder))
     for combination in product(*study.axes.values()):
         values = dict(zip(study.axes, combination, strict=True))
@@ -93,7 +124,7 @@ def _setups(study: Study) -> Iterator[Setup]:
                 f"a point has one cache, and cache = {given['cache']!r} gives it several; "
                 "to compare them, write that line under [grid]"
             )
-        yield Setup(values, experiment, code_digests(experiment))
+        yield Setup(values, experiment, code_digests(experiment, metrics.functions))
 
 
 def _check_every_value_can_run(path: str, axes: dict[str, list[Any]], setups: list[Setup]) -> None:

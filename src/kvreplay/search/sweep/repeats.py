@@ -1,14 +1,14 @@
-"""One point's rows under several seeds, as means with confidence intervals."""
+"""One point's rows under several seeds, as means and paired differences with intervals."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from statistics import fmean, stdev
 from typing import Any
 
 from msgspec import structs
 
 from kvreplay.experiment.target import rank
-from kvreplay.search.sweep.summary import SweepRow
+from kvreplay.search.sweep.summary import Difference, SweepRow
 from kvreplay.words.notices import notice
 
 # Student's t for 95%, by degrees of freedom from 1.
@@ -47,18 +47,47 @@ def over_seeds(repeats: list[list[SweepRow]]) -> list[SweepRow]:
 def _mean_row(rows: Sequence[SweepRow]) -> SweepRow:
     means: dict[str, Any] = {}
     intervals = {}
-    for column in (*SweepRow.__struct_fields__, *rows[0].classes):
+    for column in _figures(rows):
         values = [value for row in rows if (value := row.figure(column)) is not None]
-        if not values or type(values[0]) not in (int, float):
-            continue
         is_count, mean = type(values[0]) is int, fmean(values)
         means[column] = max(round(mean), int(mean > 0)) if is_count else mean
         if len(set(values) if is_count else values) > 1:
             low, high = interval(values)
             is_share = column.endswith(("attainment", "hit_rate"))
-            intervals[column] = max(low, 0.0), min(high, 1.0) if is_share else high
-    classes = {column: means.pop(column, None) for column in rows[0].classes}
+            bounded = max(low, 0.0), min(high, 1.0) if is_share else high
+            intervals[column] = (low, high) if column in rows[0].metrics else bounded
+    for group in ("classes", "metrics"):
+        means[group] = {column: means.pop(column, None) for column in getattr(rows[0], group)}
     overloaded = rows[0].overloaded if rows[0].layout is None else any(r.overloaded for r in rows)
+    return structs.replace(rows[0], **means, seed=None, overloaded=overloaded, intervals=intervals)
+
+
+def _figures(rows: Sequence[SweepRow]) -> Iterator[str]:
+    """The columns in which some row has a number that was measured."""
+    for column in (*SweepRow.__struct_fields__, *rows[0].classes, *rows[0].metrics):
+        is_number = any(type(row.figure(column)) in (int, float) for row in rows)
+        if is_number and column not in ("point", "seed"):
+            yield column
+
+
+def with_differences(
+    row: SweepRow, repeats: list[list[SweepRow]], baseline: list[list[SweepRow]]
+) -> SweepRow:
+    """From the baseline's row of the same layout, or else from its best, seed by seed."""
+    other = next((e for e in baseline[0] if e.layout == row.layout), None)
+    other = other or next((e for e in over_seeds(baseline) if e.best), baseline[0][0])
+    if any(rows[0].error for rows in (*repeats, *baseline)):
+        return row
+    own, theirs = (
+        [each for rows in side for each in rows if each.layout == like.layout]
+        for side, like in ((repeats, row), (baseline, other))
+    )
+    found = {}
+    for column in _figures(own):
+        pairs = [(a.figure(column), b.figure(column)) for a, b in zip(own, theirs, strict=True)]
+        if gains := [a - b for a, b in pairs if a is not None and b is not None]:
+            low, high = interval(gains) if len(gains) > 1 else (None, None)
+            found[column] = Difference(mean=fmean(gains), low=low, high=high)
     return structs.replace(
-        rows[0], **means, overloaded=overloaded, classes=classes, intervals=intervals
+        row, baseline_point=other.point, baseline_layout=other.layout, differences=found
     )

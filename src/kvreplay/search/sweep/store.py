@@ -85,33 +85,34 @@ def trace_digest(trace: Trace) -> str:
     return digest.hexdigest()
 
 
-def point_key(trace: str, experiment: Experiment, code: Sequence[str]) -> str | None:
+def point_key(
+    trace: str, experiment: Experiment, code: Sequence[str], metrics: Sequence[Plugin[Any]] = ()
+) -> str | None:
     """None if a plug-in may read what no digest covers. Take it just before the point starts.
 
     The options of reading are left out, as the trace's digest has their effect.
     """
-    if None in (plugins := plugin_states(experiment)):
+    if None in (plugins := (*plugin_states(experiment), *map(fingerprint, metrics))):
         return None
     options = {k: v for k, v in experiment.options.items() if k not in option_names(TraceOptions)}
     loaded = [(p.deployment.model, p.deployment.gpu, p.profile) for p in experiment.pools]
     parts = [VERSION, trace, options, experiment.load.seed, experiment.load.resample, loaded, code]
-    return xxhash.xxh3_128_hexdigest(msgspec.json.encode([*parts, plugins], order="sorted"))
+    return xxhash.xxh3_128_hexdigest(
+        msgspec.json.encode([*parts, plugins, [*map(str, metrics)]], order="sorted")
+    )
 
 
-def code_digests(experiment: Experiment) -> tuple[str, ...]:
+def code_digests(experiment: Experiment, metrics: Sequence[Plugin[Any]] = ()) -> tuple[str, ...]:
     """Take these as the plug-ins load: an edit made later is not in the code that runs."""
-    modules = [module for plugin in _plugins(experiment) for module in plugin_modules(plugin)]
+    modules = [
+        module for plugin in (*experiment.plugins, *metrics) for module in plugin_modules(plugin)
+    ]
     return _own_digest(), *map(_module_digest, modules)
 
 
 def plugin_states(experiment: Experiment) -> tuple[str | None, ...]:
     """As they are now: a point that runs in this process can change a class or a global."""
-    return tuple(map(fingerprint, _plugins(experiment)))
-
-
-def _plugins(experiment: Experiment) -> list[Plugin[Any]]:
-    parts = (experiment.router, experiment.queue, experiment.cost, experiment.caches[0].policy)
-    return [part for part in parts if isinstance(part, Plugin)]
+    return tuple(map(fingerprint, experiment.plugins))
 
 
 def _module_digest(module: ModuleType) -> str:

@@ -16,7 +16,15 @@ from kvreplay.words.notices import SavedNotice
 if TYPE_CHECKING:
     import polars as pl
 
-_NOT_IN_TABLE = ("notices",)
+_NOT_IN_TABLE = ("notices", "seed", "baseline_point", "baseline_layout", "differences")
+
+
+class Difference(Figures, frozen=True, kw_only=True):
+    """A row's figure less its baseline's on the same seed: the mean, and its 95% interval."""
+
+    mean: float
+    low: float | None  # None with one seed
+    high: float | None
 
 
 class SweepRow(Figures, frozen=True, kw_only=True):
@@ -25,6 +33,7 @@ class SweepRow(Figures, frozen=True, kw_only=True):
     point: Annotated[int, Meta(description="From 0, in the grid's order.")]
     trace: str
     options: Annotated[dict[str, Any], Meta(description="The point's value on each axis.")]
+    seed: Annotated[int | None, Meta(description="Only in seed_rows.")] = None
     layout: str | None = None
     gpus_used: int | None = None
     best: Annotated[bool | None, Meta(description="The best layout of its point.")] = None
@@ -88,6 +97,14 @@ class SweepRow(Figures, frozen=True, kw_only=True):
             description="Each class's figures, by their columns, as in class_paid_slo_attainment."
         ),
     ] = field(default_factory=dict)
+    metrics: Annotated[
+        dict[str, float | None], Meta(description="What the sweep's own metrics gave, by column.")
+    ] = field(default_factory=dict)
+    baseline_point: int | None = None
+    baseline_layout: str | None = None
+    differences: Annotated[
+        dict[str, Difference], Meta(description="By column, from that point and layout.")
+    ] = field(default_factory=dict)
     intervals: Annotated[
         dict[str, tuple[float, float]],
         Meta(description="With several seeds: the 95% confidence interval of each column's mean."),
@@ -109,7 +126,8 @@ class SweepRow(Figures, frozen=True, kw_only=True):
         return structs.replace(self, warnings=warnings, notices=notices)
 
     def figure(self, column: str) -> Any:
-        return self.classes[column] if column in self.classes else getattr(self, column, None)
+        own = self.metrics if column in self.metrics else self.classes
+        return own[column] if column in own else getattr(self, column, None)
 
 
 class SweepSummary(SavedSummary, frozen=True, kw_only=True):
@@ -122,6 +140,12 @@ class SweepSummary(SavedSummary, frozen=True, kw_only=True):
     failed: int
     seeds: Annotated[int, Meta(description="Above 1, a row's figures are means over them.")] = 1
     rows: list[SweepRow]
+    seed_rows: Annotated[
+        list[SweepRow], Meta(description="With several seeds: the rows that are averaged.")
+    ] = field(default_factory=list)
+    baseline: Annotated[
+        dict[str, Any], Meta(description="A point is compared with the one that has these values.")
+    ] = field(default_factory=dict)
     best_point: Annotated[int | None, Meta(description="The one that `sentence` names.")] = None
 
     def best_rows(self) -> list[SweepRow]:
@@ -139,32 +163,55 @@ def as_text(value: object) -> str:
     return "default" if value is None else str(value)
 
 
-def tidy_table(summary: SweepSummary) -> "pl.DataFrame":
+def tidy_table(summary: SweepSummary, by_seed: bool = False) -> "pl.DataFrame":
     """Column types come from the grid and from `SweepRow`, whichever points failed."""
     import polars as pl
 
-    columns = []
+    columns, rows = [], (summary.seed_rows if by_seed else []) or summary.rows
     for name, hint in get_type_hints(SweepRow).items():
-        cells = [getattr(row, name) for row in summary.rows]
+        cells = [getattr(row, name) for row in rows]
         if name == "options":
             columns += [_axis(axis, values, cells) for axis, values in summary.grid.items()]
-        elif name == "classes":
+        elif name in ("classes", "metrics"):
             keys = dict.fromkeys(key for cell in cells for key in cell)
             columns += [
                 pl.Series(key, [cell.get(key) for cell in cells], pl.Float64) for key in keys
             ]
         elif name == "intervals":
             for key in dict.fromkeys(key for cell in cells for key in cell):
-                if key in _NOT_IN_TABLE:
-                    continue
                 ends = zip(*(cell.get(key, (None, None)) for cell in cells), strict=True)
                 pairs = zip(("low", "high"), ends, strict=True)
                 columns += [
                     pl.Series(f"{key}_{side}", values, pl.Float64) for side, values in pairs
                 ]
-        elif name not in _NOT_IN_TABLE:
+        elif name not in _NOT_IN_TABLE or (by_seed and name == "seed"):
             columns.append(pl.Series(name, cells, (get_args(hint) or (hint,))[0]))
     return pl.DataFrame(columns)
+
+
+def differences_table(summary: SweepSummary) -> "pl.DataFrame":
+    """A row for each figure of each row that has a baseline."""
+    import polars as pl
+
+    pairs = [(row, column) for row in summary.rows for column in row.differences]
+
+    def of_rows(name: str, kind: Any) -> pl.Series:
+        return pl.Series(name, [getattr(row, name) for row, _ in pairs], kind)
+
+    options = [row.options for row, _ in pairs]
+    return pl.DataFrame(
+        [
+            *(of_rows("point", int), of_rows("trace", str)),
+            *(_axis(axis, values, options) for axis, values in summary.grid.items()),
+            *(of_rows("layout", str), of_rows("baseline_point", int)),
+            of_rows("baseline_layout", str),
+            pl.Series("figure", [column for _, column in pairs], pl.String),
+            *(
+                pl.Series(end, [getattr(row.differences[c], end) for row, c in pairs], pl.Float64)
+                for end in Difference.__struct_fields__
+            ),
+        ]
+    )
 
 
 def _axis(axis: str, values: list[Any], rows: list[dict[str, Any]]) -> "pl.Series":

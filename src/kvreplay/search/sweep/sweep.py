@@ -1,7 +1,7 @@
 """Every trace of a sweep file at every point of its grid."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
 from itertools import product
@@ -11,6 +11,7 @@ from typing import Any
 from msgspec import structs
 
 from kvreplay.errors import KvreplayError
+from kvreplay.evaluate.run import Evaluation
 from kvreplay.executors.executor import Call, Executor
 from kvreplay.executors.options import ExecutorOptions, open_executor
 from kvreplay.experiment.command import command_line
@@ -19,7 +20,7 @@ from kvreplay.progress import Progress, ignore_progress
 from kvreplay.search.sweep.best import best_point
 from kvreplay.search.sweep.file import read_sweep_file, study_of
 from kvreplay.search.sweep.grid import SweepGrid, grid_of
-from kvreplay.search.sweep.repeats import over_seeds
+from kvreplay.search.sweep.repeats import over_seeds, with_differences
 from kvreplay.search.sweep.store import PointStore, point_key, trace_digest
 from kvreplay.search.sweep.summary import SweepRow, SweepSummary
 from kvreplay.search.sweep.task import Task, run_point
@@ -35,10 +36,11 @@ def run_sweep(
     file: Path | Mapping[str, Any],
     out: Path | None,
     options: ExecutorOptions,
+    as_result: Callable[[Evaluation], object],
     progress: Progress = ignore_progress,
 ) -> tuple[SweepSummary, int]:
-    """With the number of points that an earlier sweep had saved."""
-    grid = grid_of(read_sweep_file(file) if isinstance(file, Path) else study_of(file))
+    """With the number of points that an earlier sweep had saved. Metrics see `as_result`."""
+    grid = grid_of(read_sweep_file(file) if isinstance(file, Path) else study_of(file), as_result)
     with closing(open_executor(options)) as executor:
         runner = _Runner(grid, PointStore(out and out / "points"), progress)
         runner.run(executor)
@@ -56,6 +58,10 @@ def run_sweep(
         failed=sum(row.error is not None for row in rows),
         seeds=grid.seeds,
         rows=rows,
+        baseline=grid.baseline,
+        seed_rows=[
+            row for key in sorted(runner.rows) for row in runner.rows[key] if grid.seeds > 1
+        ],
         best_point=best.point if best else None,
     )
     return summary, runner.reused // grid.seeds
@@ -81,7 +87,13 @@ class _Runner:
                 self._record(task.point, task.repeat, _failed(why))
 
     def mean_rows(self, point: int) -> list[SweepRow]:
-        return over_seeds([self.rows[point, repeat] for repeat in range(self.grid.seeds)])
+        rows, baseline = over_seeds(self._repeats(point)), self.grid.baseline_of(point)
+        if baseline == point:
+            return rows
+        return [with_differences(r, self._repeats(point), self._repeats(baseline)) for r in rows]
+
+    def _repeats(self, point: int) -> list[list[SweepRow]]:
+        return [self.rows[point, repeat] for repeat in range(self.grid.seeds)]
 
     def _calls(self) -> Iterator[Call]:
         """A trace is read when its turn comes, while the workers finish the one before."""
@@ -110,24 +122,24 @@ class _Runner:
             return
         self.trace_notices |= dict.fromkeys(each.about(name) for each in trace.doubts)
         trace = replace(trace, notices=())  # they hold paths, and change no figure
-        digest = trace_digest(trace)
+        digest, metrics = trace_digest(trace), self.grid.metrics
         for (number, given), repeat in product(setups, range(self.grid.seeds)):
-            seed, resample = (
-                (reading.seed + repeat) % 2**63,
-                given.load.resample or self.grid.seeds > 1,
-            )
+            seed, resample = _seed(given, repeat), given.load.resample or self.grid.seeds > 1
             load = replace(given.load, reading=TraceOptions(), seed=seed, resample=resample)
             experiment = replace(given, load=load)
-            key = point_key(digest, experiment, self.grid.setups[number].code)
+            key = point_key(digest, experiment, self.grid.setups[number].code, metrics.functions)
             if (rows := self.store.load(key)) is None:
-                yield Call(trace, Task(first_point + number, repeat, key, experiment))
+                yield Call(trace, Task(first_point + number, repeat, key, experiment, metrics))
             else:
                 self.reused += 1
                 self._record(first_point + number, repeat, rows)
 
     def _record(self, point: int, repeat: int, rows: list[SweepRow]) -> None:
         source, setup = divmod(point, len(self.grid.setups))
-        place = {"trace": self.grid.sources[source].name, "options": self.grid.setups[setup].values}
+        values, experiment, _ = self.grid.setups[setup]
+        place: dict[str, Any] = {"trace": self.grid.sources[source].name, "options": values}
+        if self.grid.seeds > 1 and isinstance(experiment, Experiment):
+            place["seed"] = _seed(experiment, repeat)
         self.rows[point, repeat] = [structs.replace(row, point=point, **place) for row in rows]
         self._show("Sweeping")
 
@@ -137,6 +149,10 @@ class _Runner:
 
     def _show(self, stage: str) -> None:
         self.progress(stage, len(self.rows) / (len(self.grid) * self.grid.seeds))
+
+
+def _seed(experiment: Experiment, repeat: int) -> int:
+    return (experiment.load.reading.seed + repeat) % 2**63
 
 
 def _failed(why: str) -> list[SweepRow]:

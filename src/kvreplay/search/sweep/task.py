@@ -7,6 +7,7 @@ from msgspec import structs
 from kvreplay.evaluate.run import evaluate
 from kvreplay.evaluate.summary import Serving, Summary
 from kvreplay.experiment.experiment import Experiment
+from kvreplay.search.sweep.metrics import Metrics
 from kvreplay.search.sweep.summary import SweepRow
 from kvreplay.trace.model import Trace
 
@@ -16,14 +17,20 @@ class Task(NamedTuple):
     repeat: int  # which of its seeds
     key: str | None  # None if it must not be saved
     experiment: Experiment
+    metrics: Metrics
 
 
 def run_point(trace: Trace, task: Task) -> list[SweepRow]:
     """The rows do not yet say which point they are of, so another grid can use them too."""
-    summary = evaluate(trace, task.experiment, sizes_one_layout=False).summary
+    found = evaluate(trace, task.experiment, sizes_one_layout=False)
+    summary = found.summary
     common = _replay_figures(summary)
     each = [_serving_figures(summary, layout) for layout in summary.serving] or [{}]
-    rows = (SweepRow(point=0, trace="", options={}, **common, **own) for own in each)
+    metrics = task.metrics.measure(found, [own.get("layout") for own in each])
+    rows = (
+        SweepRow(point=0, trace="", options={}, metrics=measured, **common, **own)
+        for own, measured in zip(each, metrics, strict=True)
+    )
     return [row.with_notices(summary.notices) for row in rows]
 
 

@@ -35,11 +35,13 @@ class Autoscaler(Router):
         request = event.request
         if request is None:
             self._on_tick(cluster)
+        elif event.kind == "aborted":
+            self.first_token_s.pop(request.request, None)
         elif event.kind == "first_token":
-            self.first_token_s[request.request] = event.now_s
-            self.ttfts.append((event.now_s - request.arrival_s) / request.slo.ttft_s)
+            self.first_token_s[request.request] = event.happened_s
+            self.ttfts.append((event.happened_s - request.arrival_s) / request.slo.ttft_s)
         elif event.kind == "finished":
-            decode_s = event.now_s - self.first_token_s.pop(request.request)
+            decode_s = event.happened_s - self.first_token_s.pop(request.request)
             if request.output_tokens > 1:
                 self.tpots.append(decode_s / (request.output_tokens - 1) / request.slo.tpot_s)
 

@@ -98,7 +98,8 @@ class Fleet:
         for rank in machine.ranks:
             scheduler = rank.scheduler
             tips = [each.tip for each in scheduler.running + scheduler.receiving]
-            tips += [each.tip for each in remote if each.link is rank.link]
+            tips += [each.tip for each in rank.kv_cache.carriers]
+            tips += [each.tip for each in remote if each.source is rank]
             scheduler.clear()
             rank.kv_cache.clear([tip for tip in tips if tip is not None])
         self._become(machine, STOPPED, now)

@@ -10,7 +10,7 @@ from kvreplay.cache.checkpoints import Checkpoints, checkpoint_key, next_checkpo
 from kvreplay.cache.depths import SavedDepths
 from kvreplay.cache.extent import Extent
 from kvreplay.serving.clock import ReceivingLink
-from kvreplay.serving.events import DECODING, PREFILLING, PULLING
+from kvreplay.serving.events import DECODING, PREFILLING
 from kvreplay.serving.recorder import Recorder
 from kvreplay.serving.replica.footprint import Footprint
 from kvreplay.serving.replica.hybrid_manager import HybridKVCacheManager
@@ -57,12 +57,11 @@ class CheckpointKVCacheManager(HybridKVCacheManager):
         sequence.last_checkpoint = hit
 
     def receive(self, sequence: Sequence) -> None:
-        """A tier sends a checkpoint. A prefill replica sends the window, or the last state."""
         super().receive(sequence)
         depth, last = sequence.num_cached_blocks, sequence.last_checkpoint
         if depth <= last or not self.caches_prefixes:
             return
-        if sequence.status != PULLING or self.pages.state_pages == 0:
+        if self.is_sent_checkpoint(sequence):
             sent_from = self.pages.behind_window(depth * self.block_size)
             self._save(sequence, depth, max(last, sent_from) if self.pages.chunked else last)
 

@@ -10,9 +10,11 @@ from kvreplay.cache.checkpoints import Pages
 from kvreplay.cache.depths import SavedDepths
 from kvreplay.cache.extent import NONE
 from kvreplay.serving.clock import ReceivingLink
+from kvreplay.serving.events import PULLING
 from kvreplay.serving.recorder import Recorder
 from kvreplay.serving.replica.footprint import Footprint
 from kvreplay.serving.replica.kv_cache_manager import KVCacheManager
+from kvreplay.serving.replica.sequence import Sequence
 from kvreplay.serving.replica.tiers import TierStack
 from kvreplay.serving.replica.timer import StepTimer
 
@@ -58,6 +60,12 @@ class HybridKVCacheManager(KVCacheManager):
     def blocks_to_send(self, chain: i64, hit: i64, depth: i64) -> i64:
         """The full-attention blocks that are not here, and the checkpoint."""
         return depth - max(hit, self.block_pool.match(chain, depth)) + self.pages.to_resume(depth)
+
+    def is_sent_checkpoint(self, sequence: Sequence) -> bool:
+        """A tier sends one. A replica sends the window, or the last state, at its last token."""
+        if sequence.status != PULLING:
+            return True
+        return self.pages.state_pages == 0 and not sequence.has_first_token()
 
     def is_in_tiers(self, chain: i64, depth: i64, furthest: i64) -> bool:
         """Whether the checkpoint there can be loaded from the tiers up to this one."""

@@ -2,6 +2,7 @@
 
 # Compiled by mypyc.
 
+from itertools import pairwise
 from typing import Final
 
 from librt.vecs import vec
@@ -10,7 +11,7 @@ from mypy_extensions import i64
 from kvreplay.cache.extent import NONE, Extent
 from kvreplay.cache.pool import BlockPool
 from kvreplay.serving.clock import ReceivingLink
-from kvreplay.serving.events import WAITING
+from kvreplay.serving.events import LOADING, WAITING
 from kvreplay.serving.recorder import Recorder
 from kvreplay.serving.replica.batch import ENDLESS
 from kvreplay.serving.replica.footprint import Footprint
@@ -43,6 +44,8 @@ class KVCacheManager:
         has_ids = len(tiers.pool.directory.start) > 0
         self.caches_prefixes = has_ids and footprint.caches_prefixes
         self.inbound = inbound
+        # Stand-ins for requests, which bring prefixes into HBM for a plug-in. They are LOADING.
+        self.carriers: list[Sequence] = []
         self.overlap_layers = overlap_layers
         self.timer: Final = timer
         self.recorder: Final = recorder
@@ -130,6 +133,45 @@ class KVCacheManager:
             hit = end
         return hit, i64(worth + 0.5)
 
+    def hit_ends(self, sequence: Sequence, hit: i64 = 0) -> list[tuple[int, int]]:
+        """Where a hit ends in HBM, as level NONE, and in each tier after. Changes nothing."""
+        hit = max(hit, self.hbm_hit(sequence))
+        ends: list[tuple[int, int]] = [(NONE, hit)]
+        while self.has_tiers:
+            level, hit, _ = self.next_load(sequence.chain, hit, sequence.hittable)
+            if level == NONE:
+                break
+            ends.append((level, hit))
+        return ends
+
+    def read_for_peer(self, sequence: Sequence) -> tuple[i64, i64]:
+        """The depth to which its caches go on from another rank's hit, and when they are read."""
+        ends, read_at = self.hit_ends(sequence, sequence.num_cached_blocks), sequence.ready_at
+        for (_, start), (level, end) in pairwise(ends):
+            blocks = self.blocks_to_send(sequence.chain, start, end)
+            read_at = max(read_at, self.tiers.levels[level].link.send(blocks, sequence.ready_at))
+        return ends[-1][1], read_at
+
+    def carried(self, sequence: Sequence, limit: i64) -> tuple[i64, i64]:
+        """The longest hit that a carrier is bringing it, and when. Changes nothing."""
+        hit: i64 = 0
+        ready_at: i64 = 0
+        for each in self.carriers:
+            depth = each.num_cached_blocks
+            common = self.block_pool.directory.common(each.chain, depth, sequence.chain, limit)
+            if common > hit and (common == depth or self.footprint.pages is None):
+                hit, ready_at = common, each.ready_at
+        return hit, ready_at
+
+    def would_evict(self, sequence: Sequence) -> i64:
+        """The idle blocks that all its tokens would displace. Changes nothing."""
+        chain, _, shared, hit = self._match(sequence)
+        pool, kept = self.block_pool, hit if self.keeps_copies else shared
+        blocks = self.footprint.blocks(sequence.num_tokens) - kept
+        if self.state_pool is pool:
+            blocks += self.state_blocks_to_admit(sequence, chain, hit)
+        return max(0, min(blocks - pool.free, pool.idle - kept + pool.pinned_part(chain, kept)))
+
     def spare_tokens(self, sequence: Sequence) -> i64:
         """The room that admitting it would leave; negative if it does not fit. Changes nothing."""
         chain, _, shared, hit = self._match(sequence)
@@ -167,12 +209,12 @@ class KVCacheManager:
         sequence.ready_at = now
         self.start(sequence, chain, hit, cached)
         if sequence.is_pulling():
-            prompt = sequence.num_prompt_tokens
-            lacking = max(0, prompt - hit * self.block_size)
-            sequence.num_tokens_to_pull = lacking + self.footprint.state_tokens(prompt)
-            sequence.num_cached_blocks = sequence.cacheable
+            tokens = sequence.num_tokens
+            lacking = max(0, tokens - hit * self.block_size)
+            sequence.num_tokens_to_pull = lacking + self.footprint.state_tokens(tokens)
+            sequence.num_cached_blocks = max(hit, sequence.cacheable)
             self.pull(sequence, now)
-        elif self.has_tiers:
+        elif self.has_tiers or self.carriers:
             self._load(sequence, limit)
         if sequence.source is not None:
             self._fetch(sequence, sequence.source, now)
@@ -263,10 +305,11 @@ class KVCacheManager:
         remote, tokens = sequence.remote, sequence.num_tokens_to_pull
         sequence.ready_at = now + 1
         if remote is not None:
-            duration = max(remote.link.duration(tokens), self.inbound.duration(tokens))
-            last_piece = duration // self.overlap_layers
+            link = remote.source.link
+            duration = max(link.duration(tokens), self.inbound.duration(tokens))
+            last_piece = duration if sequence.has_first_token() else duration // self.overlap_layers
             head_start = min(duration - last_piece, sequence.prefill_ticks)
-            arrives_at = self.inbound.receive(remote.link, tokens, now - head_start, now)
+            arrives_at = self.inbound.receive(link, tokens, now - head_start, now)
             sequence.ready_at = max(arrives_at, now + 1)
 
     def hand_over(self, sequence: Sequence) -> None:
@@ -294,6 +337,7 @@ class KVCacheManager:
     def clear(self, tips: list[Extent]) -> None:
         """Lose the HBM, with what requests hold down to these tips, and the unshared tiers."""
         self.block_pool.clear(tips)
+        self.carriers = []
         for level in self.tiers.levels:
             if not level.shared:
                 level.tier.clear()
@@ -343,8 +387,12 @@ class KVCacheManager:
         return min(blocks, sequence.with_reply) if sequence.has_reply_ids() else blocks
 
     def _load(self, sequence: Sequence, limit: i64) -> None:
-        """Fetch from tier after tier, for as long as that beats recomputing."""
-        while True:
+        """Fetch from tier after tier, for as long as that beats recomputing or is a prefetch."""
+        carried, ready_at = self.carried(sequence, limit)
+        if carried > sequence.num_cached_blocks:
+            sequence.num_cached_blocks, sequence.ready_at = carried, ready_at
+        is_prefetch = sequence.status == LOADING and sequence.source is None
+        while self.has_tiers:
             depth = sequence.num_cached_blocks
             level, end, sent = self.next_load(sequence.chain, depth, limit)
             if level == NONE:
@@ -352,7 +400,8 @@ class KVCacheManager:
             link = self.tiers.levels[level].link
             wait = max(0, link.free_at - sequence.ready_at) + link.duration(sent)
             if wait > 0:
-                if wait > self._prefill_from(sequence, depth) - self._prefill_from(sequence, end):
+                saved = self._prefill_from(sequence, depth) - self._prefill_from(sequence, end)
+                if wait > saved and not is_prefetch:
                     return
                 sequence.ready_at = link.send(sent, sequence.ready_at)
             sequence.num_cached_blocks = end
@@ -361,11 +410,12 @@ class KVCacheManager:
     def _fetch(self, sequence: Sequence, source: PrefixSource, now: i64) -> None:
         """Once, and whatever it costs: the router asked for it."""
         sequence.source = None
-        hit, depth = sequence.num_cached_blocks, source.held_blocks(sequence, now)
+        hit = sequence.num_cached_blocks
+        depth, read_at = source.supply(sequence, now)
         if depth > hit:
             tokens = self.blocks_to_send(sequence.chain, hit, depth) * self.block_size
-            sequence.ready_at = self.inbound.receive(source.link, tokens, sequence.ready_at, now)
-            sequence.num_cached_blocks = depth
+            sent_at = self.inbound.receive(source.link, tokens, sequence.ready_at, now)
+            sequence.num_cached_blocks, sequence.ready_at = depth, max(sent_at, read_at)
             self.recorder.loaded(sequence, NONE, hit, depth)
 
     def _prefill_from(self, sequence: Sequence, depth: i64) -> i64:

@@ -13,7 +13,12 @@ ON_FIRST_TOKEN: Final = "first_token"
 ON_FINISHED: Final = "finished"
 ON_PREEMPTED: Final = "preempted"
 ON_RESTARTED: Final = "restarted"
+ON_ABORTED: Final = "aborted"
 ON_TICK: Final = "tick"
+# Only the program that drives an open cluster hears these.
+ON_REJECTED: Final = "rejected"
+ON_SHED: Final = "shed"
+ON_TOKEN: Final = "token"
 
 
 class Listener:

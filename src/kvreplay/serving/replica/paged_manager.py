@@ -11,7 +11,7 @@ from kvreplay.cache.checkpoints import Pages, next_checkpoint
 from kvreplay.cache.depths import SavedDepths
 from kvreplay.cache.extent import Extent
 from kvreplay.serving.clock import ReceivingLink
-from kvreplay.serving.events import DECODING, FINISHED, PREFILLING, PULLING
+from kvreplay.serving.events import DECODING, FINISHED, PREFILLING
 from kvreplay.serving.recorder import Recorder
 from kvreplay.serving.replica.batch import ENDLESS
 from kvreplay.serving.replica.footprint import Footprint
@@ -56,7 +56,7 @@ class PagedKVCacheManager(HybridKVCacheManager):
     def state_blocks_to_admit(self, sequence: Sequence, chain: i64, hit: i64) -> i64:
         """For all its tokens at once. Of a window, vLLM asks only for some steps' worth."""
         pages, start, end = self.pages, hit * self.block_size, sequence.num_tokens
-        if self.has_tiers or sequence.source is not None or sequence.is_pulling():
+        if self.has_tiers or self.carriers or sequence.source is not None or sequence.is_pulling():
             return pages.to_admit(start, end)  # where it will start is not known yet
         window_blocks = max(0, min(pages.blocks(end), pages.most_window_blocks) - hit)
         return self._to_start(sequence, chain, hit, end, window_blocks)
@@ -117,10 +117,9 @@ class PagedKVCacheManager(HybridKVCacheManager):
         return True
 
     def receive(self, sequence: Sequence) -> None:
-        """A tier sends a checkpoint. A prefill replica sends the window, or the last state."""
         super().receive(sequence)
         held, depth = sequence.held_pages(), sequence.num_cached_blocks
-        if depth > held.named_to and (sequence.status != PULLING or self.pages.state_pages == 0):
+        if depth > held.named_to and self.is_sent_checkpoint(sequence):
             self._save(sequence, depth, depth)
         held.named_to = max(held.named_to, depth)
 

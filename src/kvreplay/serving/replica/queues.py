@@ -8,8 +8,8 @@ from typing import Any, Final
 
 from mypy_extensions import i64
 
+from kvreplay.plugins.answers import failure, illegal, order, whole
 from kvreplay.plugins.interfaces import QueueOrder
-from kvreplay.plugins.loading import failure, illegal, number, whole
 from kvreplay.serving.replica.kv_cache_manager import KVCacheManager
 from kvreplay.serving.replica.sequence import Sequence
 
@@ -69,11 +69,11 @@ class ShortestJob(Queue):
 
     def __init__(self) -> None:
         super().__init__()
-        self.heap: list[tuple[float, int, Sequence]] = []
+        self.heap: list[tuple[object, int, Sequence]] = []
         self.added: i64 = 0
 
-    def priority(self, sequence: Sequence, cached_tokens: i64) -> float:
-        return float(sequence.num_prompt_tokens - cached_tokens)
+    def priority(self, sequence: Sequence, cached_tokens: i64) -> object:
+        return int(sequence.num_prompt_tokens - cached_tokens)
 
     def add(self, sequence: Sequence, cached_tokens: i64) -> None:
         heappush(self.heap, (self.priority(sequence, cached_tokens), self.added, sequence))
@@ -113,16 +113,16 @@ class PluginPriority(ShortestJob):
         super().__init__()
         self.plugin = plugin
 
-    def priority(self, sequence: Sequence, cached_tokens: i64) -> float:
+    def priority(self, sequence: Sequence, cached_tokens: i64) -> object:
         return _asked_priority(self.plugin, sequence, cached_tokens)
 
 
-def _asked_priority(plugin: Any, sequence: Sequence, cached_tokens: i64) -> float:
+def _asked_priority(plugin: Any, sequence: Sequence, cached_tokens: i64) -> object:
     try:
         answer = plugin.priority(sequence.as_request(), cached_tokens)
     except Exception as error:
         raise failure(plugin, sequence.request, error) from error
-    return number(plugin, sequence.request, answer)
+    return order(plugin, sequence.request, answer)
 
 
 class ChosenEachTime(Queue):

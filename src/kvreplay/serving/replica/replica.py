@@ -2,21 +2,23 @@
 
 # Compiled by mypyc.
 
+from operator import attrgetter
 from typing import Final
 
 from mypy_extensions import i64
 
+from kvreplay.plugins.interfaces import ActiveRequest
 from kvreplay.serving.clock import Link
 from kvreplay.serving.replica.batch import Batch
 from kvreplay.serving.replica.decode_run import DecodeRun
-from kvreplay.serving.replica.scheduler import Scheduler
+from kvreplay.serving.replica.scheduler import EngineScheduler
 from kvreplay.serving.replica.sequence import PrefixSource, Sequence
 
 
 class Replica:
     """It has a scheduler for each rank of data-parallel attention. The ranks step together."""
 
-    def __init__(self, index: i64, schedulers: list[Scheduler]) -> None:
+    def __init__(self, index: i64, schedulers: list[EngineScheduler]) -> None:
         self.index = index  # among all the cluster's replicas
         self.schedulers: Final = schedulers
         self.first_rank: i64 = schedulers[0].kv_cache.block_pool.index
@@ -65,6 +67,7 @@ class Replica:
     def finish_step(self, now: i64) -> None:
         """Each scheduler has yet to take the steps' output."""
         self._settle(self.run.steps)
+        self._name_requests(now)
         for scheduler in self.schedulers:
             scheduler.kv_cache.block_pool.advance(now)
         if self.batch.new == 0:
@@ -99,17 +102,25 @@ class Replica:
         self.settle_before(now)
         run, recorder = self.run, self.schedulers[0].recorder
         run.steps = run.settled = run.settled - (1 if run.end_of(run.settled) > now else 0)
+        self._name_requests(now)
         for scheduler in self.schedulers:
             for sequence in scheduler.running:
-                is_ahead = self.schedules_ahead
-                is_in_run = sequence.num_in_flight_tokens > 0 if is_ahead else sequence.is_scheduled
-                if run.steps > 0 and is_in_run:  # and has not just received its KV
+                if run.steps > 0 and scheduler.is_on_gpu(sequence):
                     recorder.generated(sequence, run)
         recorder.stepped(self.index, self.batch, run, now)
         self.is_busy = False
 
     def clear(self) -> None:
         self._decode_ticks = 0
+
+    def _name_requests(self, now: i64) -> None:
+        recorder = self.schedulers[0].recorder
+        if recorder.logs(self.run, now):
+            requests: list[int] = []
+            for scheduler in self.schedulers:
+                everyone = scheduler.in_flight if self.schedules_ahead else scheduler.running
+                requests += [each.request for each in everyone if scheduler.is_on_gpu(each)]
+            recorder.step_requests.append(requests)
 
     def _has_plan(self) -> bool:
         tokens: i64 = 0
@@ -140,7 +151,7 @@ class Rank(PrefixSource):
     """What a router picks: a queue and a KV pool. Without data-parallel attention, a replica's."""
 
     def __init__(
-        self, pool: i64, place: i64, replica: Replica, scheduler: Scheduler, link: Link
+        self, pool: i64, place: i64, replica: Replica, scheduler: EngineScheduler, link: Link
     ) -> None:
         super().__init__(scheduler.kv_cache.block_pool.index, link)
         self.replica: Final = replica
@@ -159,6 +170,25 @@ class Rank(PrefixSource):
         """While its rank starts a step. Those of one instant start in the order of their ranks."""
         self.catch_up(now, now + 1 if self.index < sequence.rank else now)
 
-    def held_blocks(self, sequence: Sequence, now: i64) -> i64:
+    def supply(self, sequence: Sequence, now: i64) -> tuple[i64, i64]:
         self.catch_up_for(sequence, now)
-        return self.kv_cache.hbm_hit(sequence)
+        return self.kv_cache.read_for_peer(sequence)
+
+    def front_end(self, sequence: Sequence) -> i64:
+        """The time outside the GPU, which delays each of its tokens."""
+        own = self.replica.timer.front_end(sequence.num_prompt_tokens, sequence.was_handed_over)
+        return own + sequence.unseen_ticks
+
+    def admitted(self, now: i64) -> list[ActiveRequest]:
+        """Once it has caught up. Those in a decode run have a token of each step that has ended."""
+        scheduler, run = self.scheduler, self.replica.run
+        ended = run.settled - (1 if run.end_of(run.settled) > now else 0)
+        ended = ended if self.replica.is_busy else i64(0)
+        return [
+            each.as_active(ended if scheduler.is_on_gpu(each) else i64(0), run.end_of(ended))
+            for each in scheduler.running + scheduler.receiving
+        ]
+
+    def waiting(self) -> list[ActiveRequest]:
+        queue = sorted(self.scheduler.waiting.sequences(), key=attrgetter("arrival", "request"))
+        return [each.as_active() for each in queue]

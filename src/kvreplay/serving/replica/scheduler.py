@@ -2,6 +2,7 @@
 
 # Compiled by mypyc.
 
+from collections.abc import Callable
 from typing import Final
 
 from mypy_extensions import i64
@@ -26,6 +27,7 @@ from kvreplay.serving.replica.listener import (
     ON_FINISHED,
     ON_FIRST_TOKEN,
     ON_PREEMPTED,
+    ON_TOKEN,
     Listener,
 )
 from kvreplay.serving.replica.queues import ByPriority, Queue
@@ -33,7 +35,7 @@ from kvreplay.serving.replica.sequence import Sequence
 from kvreplay.serving.spec import ReplicaSpec
 
 
-class Scheduler:
+class EngineScheduler:
     """vLLM's: the running sequences first, then the waiting ones, within one budget of tokens.
 
     One that schedules ahead plans `batch` while the GPU runs `launched`, whose tokens it has not
@@ -44,12 +46,17 @@ class Scheduler:
         self.kv_cache: Final = kv_cache
         self.recorder: Final = kv_cache.recorder
         self.max_batch_tokens: i64 = spec.max_batch_tokens
+        self.token_budget = self.max_batch_tokens  # of the step in hand
         self.max_seqs: i64 = spec.max_seqs
         self.chunks_prefills: bool = spec.chunks_prefills
         self.decodes: bool = kv_cache.footprint.decodes
         self.waiting: Final = waiting
         self.has_priorities = isinstance(waiting, ByPriority)
         self.listeners: list[Listener] = []
+        self.token_listener: Listener | None = None
+        # A plug-in's. The first may `take_back` sequences, which it returns, and set the budget.
+        self.steer: Callable[[], list[Sequence]] | None = None
+        self.after_finish: Callable[[Sequence], None] | None = None
         self.running: list[Sequence] = []
         self.receiving: list[Sequence] = []  # LOADING or PULLING
         self.num_left_waiting: i64 = 0  # when the last step was scheduled
@@ -68,8 +75,21 @@ class Scheduler:
         self.batch.clear()
         self.has_preempted = False
         self.kv_cache.new_step()
-        self.fill_batch(now)
+        if self.steer is None or not (self.running or self.waiting.size > 0):
+            self.fill_batch(now)
+        else:
+            self.fill_steered(self.steer(), now)
         self.num_left_waiting = self.waiting.size
+
+    def fill_steered(self, taken_back: list[Sequence], now: i64) -> None:
+        """If the plug-in's answers would leave the GPU idle, the step is the engine's own."""
+        self.fill_batch(now)
+        for sequence in taken_back:
+            self.waiting.add(sequence, self.kv_cache.hit_tokens(sequence))
+        has_changed = bool(taken_back) or self.token_budget < self.max_batch_tokens
+        self.token_budget = self.max_batch_tokens
+        if has_changed and self.batch.tokens() == 0 and not self.is_gpu_busy:
+            self.fill_batch(now)
 
     def launch(self) -> None:
         """The step that was scheduled ahead goes to the GPU."""
@@ -109,7 +129,7 @@ class Scheduler:
     def schedule_running(self) -> None:
         running = self.running
         place: i64 = 0
-        while place < len(running) and self.batch.tokens() < self.max_batch_tokens:
+        while place < len(running) and self.budget() > 0:
             sequence = running[place]
             budget = self.budget_for(sequence)
             if budget > 0:
@@ -124,7 +144,7 @@ class Scheduler:
             place += 1
 
     def budget(self) -> i64:
-        return self.max_batch_tokens - self.batch.tokens()
+        return self.token_budget - self.batch.tokens()
 
     def budget_for(self, sequence: Sequence) -> i64:
         """Of a running sequence, in this step."""
@@ -147,7 +167,7 @@ class Scheduler:
         while (
             self.waiting.size > 0
             and not self.has_preempted
-            and self.batch.tokens() < self.max_batch_tokens
+            and self.budget() > 0
             and self.takes_more()
         ):
             sequence = self.waiting.head()
@@ -202,10 +222,10 @@ class Scheduler:
         self.remove_leavers()
 
     def start_running(self, sequence: Sequence) -> None:
-        """Its KV is here. After a pull, only the last prompt token is left."""
+        """Its KV is here. After a pull, only its last token is left."""
         self.kv_cache.receive(sequence)
         if sequence.status == PULLING:
-            sequence.num_computed_tokens = sequence.num_prompt_tokens - 1
+            sequence.num_computed_tokens = sequence.num_tokens - 1
             sequence.status = DECODING
         else:
             sequence.status = PREFILLING
@@ -249,24 +269,34 @@ class Scheduler:
             for other in self.running:
                 if other.is_scheduled:
                     self.count_in_batch(other)
+        self.take_back(sequence)
         self.requeue(sequence)
-        sequence.status = PREEMPTED
         self.has_preempted = True
+
+    def take_back(self, sequence: Sequence) -> None:
+        """It is in no step that has yet to start, and in no list here."""
+        self.release(sequence)
+        sequence.status = PREEMPTED
+        sequence.num_preemptions += 1
         self.recorder.preempted(sequence)
         self.tell(ON_PREEMPTED, sequence, self.kv_cache.block_pool.now)
 
     def requeue(self, sequence: Sequence) -> None:
+        self.waiting.put_back(sequence)
+
+    def release(self, sequence: Sequence) -> None:
         """It will still get a token that is in flight."""
         done = sequence.num_computed_tokens - sequence.num_in_flight_tokens
         self.kv_cache.cache_reply(sequence, max(done, sequence.num_hashed_tokens))
         self.kv_cache.free(sequence, keeps_reply=False)
-        self.waiting.put_back(sequence)
         if sequence.status != DECODING:
             sequence.num_in_flight_tokens = 0
 
     def repeats(self) -> i64:
         """How many steps in a row are surely this one, unless a sequence ends or the blocks do."""
         if self.batch.decodes < len(self.running) or self.has_preempted:
+            return 1
+        if self.steer is not None or self.token_listener is not None:
             return 1
         steps: i64 = ENDLESS
         if self.schedules_ahead:
@@ -356,8 +386,12 @@ class Scheduler:
         sequence.num_tokens += tokens
         if sequence.tokens_left() <= 0:
             self.finish(sequence)
+            if self.after_finish is not None:
+                self.after_finish(sequence)
         if self.listeners and is_first:
             self.tell(ON_FIRST_TOKEN, sequence, now)
+        if self.token_listener is not None and sequence.num_output_tokens > 0:
+            self.token_listener.hear(ON_TOKEN, sequence, now)
         if self.listeners and sequence.status == FINISHED:
             self.tell(ON_FINISHED, sequence, now)
 
@@ -374,13 +408,22 @@ class Scheduler:
         return self.running + self.receiving + self.waiting.sequences()
 
     def withdraw(self, sequence: Sequence) -> None:
-        """The other replica of a split request has failed. A step that it is in goes on."""
+        """It leaves, and frees what it holds. A step that it is in goes on."""
         if sequence in self.running or sequence in self.receiving:
-            (self.running if sequence in self.running else self.receiving).remove(sequence)
             self.kv_cache.free(sequence, keeps_reply=False)
-            sequence.num_in_flight_tokens = 0
-        elif sequence in self.waiting.sequences():
+        self.let_go(sequence)
+
+    def let_go(self, sequence: Sequence) -> None:
+        if sequence in self.waiting.sequences():
             self.waiting.remove(sequence)
+        for holders in (self.running, self.receiving, self.in_flight):
+            if sequence in holders:
+                holders.remove(sequence)
+        sequence.is_scheduled, sequence.num_in_flight_tokens = False, 0
+
+    def is_on_gpu(self, sequence: Sequence) -> bool:
+        """In the step that has started, if one has."""
+        return sequence.num_in_flight_tokens > 0 if self.schedules_ahead else sequence.is_scheduled
 
     def clear(self) -> None:
         """The engine has stopped. Its KV cache manager is cleared apart."""

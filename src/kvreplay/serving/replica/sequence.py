@@ -3,18 +3,43 @@
 # Compiled by mypyc.
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
-from librt.vecs import vec
+from librt.vecs import append, vec
 from mypy_extensions import i64, mypyc_attr
 
 from kvreplay.arrays import Ints
 from kvreplay.cache.extent import NONE, Extent
 from kvreplay.plugins.facts import RequestFacts
-from kvreplay.plugins.interfaces import Request
+from kvreplay.plugins.interfaces import ActiveRequest, Request
 from kvreplay.serving.clock import LAST_TICK, Link
-from kvreplay.serving.events import PREFILLED, PREFILLING, PULLING, RESERVED, RESERVING, WAITING
+from kvreplay.serving.events import (
+    LOADING,
+    PREEMPTED,
+    PREFILLED,
+    PREFILLING,
+    PULLING,
+    RESERVED,
+    RESERVING,
+    WAITING,
+)
 from kvreplay.serving.replica.held_pages import HeldPages
 from kvreplay.serving.spec import Workload
+
+
+class RequestRow(NamedTuple):
+    """One that joins an open cluster."""
+
+    input_tokens: int
+    output_tokens: int
+    chain: int
+    cacheable: int
+    hittable: int
+    with_reply: int  # or NONE
+    conversation: int
+    replica: int  # or NONE
+    priority: int
 
 
 class Requests:
@@ -27,9 +52,12 @@ class Requests:
         self.chain = vec[i64](workload.prompts.chain)
         self.cacheable = vec[i64](workload.prompts.cacheable)
         self.hittable = vec[i64](workload.prompts.hittable)
-        self.has_replies = workload.prompts.with_reply is not None
+        self.has_replies: bool = workload.prompts.with_reply is not None
         self.with_reply = vec[i64](workload.prompts.inserted if self.has_replies else [])
         self.conversation = vec[i64](workload.conversation)
+        self.replica = vec[i64](
+            [] if workload.recorded_replica is None else workload.recorded_replica
+        )
         self.have_exact_lengths: bool = workload.has_exact_lengths
         self.warmup: i64 = workload.warmup_requests
         self.measured_from: i64 = LAST_TICK + 1
@@ -44,6 +72,20 @@ class Requests:
             levels: Ints = np.searchsorted(ranked, classes.priorities)
             self.priority = vec[i64](levels[classes.of_request])
 
+    def add(self, row: RequestRow, chain: i64) -> None:
+        """`chain` is the row's, as this cluster numbers it."""
+        self.input_tokens = append(self.input_tokens, row.input_tokens)
+        self.output_tokens = append(self.output_tokens, row.output_tokens)
+        self.chain = append(self.chain, chain)
+        self.cacheable = append(self.cacheable, row.cacheable)
+        self.hittable = append(self.hittable, row.hittable)
+        self.with_reply = append(self.with_reply, row.with_reply)
+        self.conversation = append(self.conversation, row.conversation)
+        self.replica = append(self.replica, row.replica)
+        self.has_replies = self.has_replies or row.with_reply != NONE
+        if self.priority_levels > 1:
+            self.priority = append(self.priority, row.priority)
+
 
 @mypyc_attr(free_list_len=1)
 class Sequence:
@@ -57,6 +99,7 @@ class Sequence:
         self.hittable = requests.hittable[request]
         self.with_reply = requests.with_reply[request] if requests.has_replies else NONE
         self.conversation = requests.conversation[request]
+        self.placed_on = requests.replica[request] if len(requests.replica) > 0 else NONE
         self.has_exact_length = requests.have_exact_lengths
         self.measured = request >= requests.warmup or arrival >= requests.measured_from
         self.priority = requests.priority[request] if requests.priority_levels > 1 else i64(0)
@@ -68,6 +111,7 @@ class Sequence:
         self.num_computed_tokens: i64 = 0  # those with KV, counting the steps that are planned
         self.num_hashed_tokens: i64 = 0  # those of them that were known when it was last scheduled
         self.num_admissions: i64 = 0
+        self.num_preemptions: i64 = 0
         self.is_scheduled = False  # in the scheduler's `batch`
         self.num_scheduled_tokens: i64 = 0  # there
         # In the step before that, where steps are scheduled ahead. A decode has no chunk.
@@ -75,19 +119,21 @@ class Sequence:
         self.in_flight_chunk_end: i64 = 0
         self.has_prefilled = False  # stays true while it is recomputed after a preemption
         self.queued_at = arrival
-        self.queue_key = 0.0  # in a queue that a plug-in picks from
+        self.queue_key: object = None  # in a queue that a plug-in picks from
         self.prefill_started_at: i64 = 0
         self.prefill_ticks: i64 = 0
         self.last_token_at: i64 = 0
+        self.longest_gap: i64 = 0  # between two of its tokens
         self.unseen_ticks: i64 = 0  # the delay before a busy scheduler polls this request
         # Where it is, and its part of that rank's load.
         self.rank: i64 = NONE
         self.prefill_rank: i64 = NONE
+        self.was_handed_over = False
         self.num_queued_tokens: i64 = 0  # of its prompt, expected still to be computed
         # What it holds there.
         self.tip: Extent | None = None  # the end of its pinned prefix
-        # Continues `chain`. Unless the workload has replies, it is made when it is first needed.
-        self.reply_chain = self.chain if requests.has_replies else NONE
+        # Continues `chain`. Unless its reply has ids, it is made when it is first needed.
+        self.reply_chain = NONE if self.with_reply == NONE else self.chain
         self.num_slots: i64 = 0  # the tokens that its blocks have room for
         self.num_state_blocks: i64 = 0
         self.pages: HeldPages | None = None  # of a hybrid model under vLLM
@@ -110,6 +156,7 @@ class Sequence:
     def again(self, requests: Requests) -> Sequence:
         """The request's next attempt, which starts from its prompt."""
         fresh = Sequence(requests, self.request, self.arrival)
+        fresh.num_preemptions = self.num_preemptions
         if self.first_attempt is not None:
             fresh.first_attempt = self.first_attempt
         elif self.num_admissions > 0:
@@ -118,7 +165,7 @@ class Sequence:
 
     def new_room(self, requests: Requests) -> Sequence:
         room = Sequence(requests, self.request, self.arrival)
-        room.status = RESERVING
+        room.status, room.num_preemptions = RESERVING, self.num_preemptions
         room.num_admissions = 1  # the request's hits are those of its prefill
         return room
 
@@ -127,6 +174,7 @@ class Sequence:
         self.partner = prefilled.partner = None
         self.first_attempt = prefilled.first_attempt or prefilled
         self.has_prefilled, self.prefill_ticks = True, prefilled.prefill_ticks
+        self.num_preemptions = prefilled.num_preemptions
         self.unseen_ticks += prefilled.unseen_ticks
         self.remote, self.queued_at = prefilled.remote, prefilled.queued_at
         self.status = PULLING
@@ -149,16 +197,13 @@ class Sequence:
             self.is_scheduled = False
             self.num_computed_tokens -= self.num_scheduled_tokens
 
-    def was_handed_over(self) -> bool:
-        return self.rank != self.prefill_rank
-
     def prompt_hit_limit(self) -> i64:
         """Once a token has been sampled from the prompt, its last block can be hit too."""
         was_sampled = self.is_pulling() or self.has_first_token()
         return self.cacheable if was_sampled else self.hittable
 
     def is_pulling(self) -> bool:
-        """Whether its prompt's KV is to come from a prefill replica."""
+        """Whether its KV is to come from a prefill replica, or from one that it migrates from."""
         return self.status in (PREFILLED, PULLING, RESERVING, RESERVED)
 
     def prefill_end(self) -> i64:
@@ -193,6 +238,26 @@ class Sequence:
             )
         return shown
 
+    def as_active(self, more_tokens: i64 = 0, last_token_at: i64 = 0) -> ActiveRequest:
+        """With the tokens of skipped steps that it has yet to be given, and the last one's time."""
+        generated = min(self.num_generated_tokens() + more_tokens, self.num_output_tokens)
+        to_prefill = self.tokens_to_prefill()
+        if self.status in (WAITING, PREEMPTED, LOADING):
+            to_prefill = self.num_tokens
+        last_token_s = float(last_token_at if more_tokens > 0 else self.last_token_at) / 1e12
+        return ActiveRequest(
+            self.request,
+            float(self.arrival) / 1e12,
+            self.num_prompt_tokens,
+            self.num_output_tokens,
+            self.conversation,
+            self.facts,
+            to_prefill,
+            generated,
+            last_token_s if generated > 0 else None,
+            self.num_preemptions,
+        )
+
 
 class PrefixSource:
     """A rank, as one that others take KV from."""
@@ -201,16 +266,16 @@ class PrefixSource:
         self.index = index  # among all the cluster's ranks
         self.link = link  # on which it sends
 
-    def held_blocks(self, sequence: Sequence, now: i64) -> i64:
-        """The hit that its HBM would give a sequence which another rank is admitting."""
+    def supply(self, sequence: Sequence, now: i64) -> tuple[i64, i64]:
+        """To what depth it lengthens a hit that another rank admits, and when it has read that."""
         raise NotImplementedError
 
 
 class RemoteKV:
-    """The blocks that a prefill replica keeps for a sequence until they have been sent."""
+    """The blocks that a rank keeps for a sequence that has left, until they have been sent."""
 
-    def __init__(self, link: Link, sequence: Sequence) -> None:
-        self.link = link
+    def __init__(self, source: PrefixSource, sequence: Sequence) -> None:
+        self.source = source
         self.tip = sequence.tip
         self.num_slots = sequence.num_slots
         self.num_state_blocks = sequence.num_state_blocks

@@ -9,7 +9,7 @@ from kvreplay.serving.events import DECODING, FINISHED, RESERVING
 from kvreplay.serving.replica.kv_cache_manager import KVCacheManager
 from kvreplay.serving.replica.queues import Queue
 from kvreplay.serving.replica.reservation import STEPS_AFTER_RETRACTION, WHOLE, Reservation
-from kvreplay.serving.replica.scheduler import Scheduler
+from kvreplay.serving.replica.scheduler import EngineScheduler
 from kvreplay.serving.replica.sequence import Sequence
 from kvreplay.serving.spec import ReplicaSpec
 
@@ -18,7 +18,7 @@ REFRESH_INTERVAL: Final = 32  # looks at the queue, between two that mark its pr
 MOST_REFRESHED: Final = 128
 
 
-class SglangScheduler(Scheduler):
+class SglangScheduler(EngineScheduler):
     """A step prefills whenever it can, and otherwise decodes."""
 
     def __init__(self, spec: ReplicaSpec, kv_cache: KVCacheManager, waiting: Queue) -> None:
@@ -187,12 +187,14 @@ class SglangScheduler(Scheduler):
         blocks = self.kv_cache.footprint.blocks(STEPS_AFTER_RETRACTION * len(batch))
         self.kv_cache.block_pool.make_free(blocks)
 
-    def requeue(self, sequence: Sequence) -> None:
-        """It loses its reply's KV and a token in flight, and queues anew but on a decode server."""
+    def release(self, sequence: Sequence) -> None:
+        """It loses its reply's KV and a token in flight."""
         self.kv_cache.free(sequence, keeps_reply=False)
         sequence.num_in_flight_tokens = 0
         self.batch_is_full = False
-        if sequence.was_handed_over():
+
+    def requeue(self, sequence: Sequence) -> None:
+        if sequence.was_handed_over:
             self.waiting.put_back(sequence)
         else:
             self.waiting.add(sequence, self.kv_cache.hit_tokens(sequence))
@@ -224,8 +226,8 @@ class SglangScheduler(Scheduler):
             self.reservation.decoded(steps)
             self.steps_since_recv = (self.steps_since_recv + steps) % self.recv_interval
 
-    def withdraw(self, sequence: Sequence) -> None:
-        super().withdraw(sequence)
+    def let_go(self, sequence: Sequence) -> None:
+        super().let_go(sequence)
         self.batch_is_full = False
 
     def clear(self) -> None:

@@ -28,7 +28,7 @@ class TierLink:
         self.link = Link(spec.block_s)
         self.shared: bool = spec.shared
         self.write_through: bool = spec.write_through
-        self.is_host: bool = spec.is_host
+        self.name: str = spec.name
 
 
 class TierStack:

@@ -2,17 +2,24 @@
 
 # Compiled by mypyc.
 
-from typing import Final
+from collections.abc import Callable
+from operator import index
+from typing import Any, Final
 
 from librt.vecs import vec
 from mypy_extensions import i64
 
 from kvreplay.cost.table import DecodeTerms, StepTable, StepTerms
-from kvreplay.plugins.interfaces import CostModel, Step
-from kvreplay.plugins.loading import failure, illegal, number
+from kvreplay.errors import UsageError
+from kvreplay.plugins.answers import failure, illegal, number
+from kvreplay.plugins.interfaces import DEFAULT_SECONDS, CostModel, Step
 from kvreplay.serving.clock import ticks
 from kvreplay.serving.replica.batch import Batch
 from kvreplay.serving.spec import ReplicaSpec
+
+# Of a step that a user describes.
+LONGEST_CONTEXT: Final = 10**8
+MOST_REQUESTS: Final = 1 << 20
 
 
 class DecodeSums:
@@ -125,6 +132,37 @@ class StepTimer:
 
     def time_of(self, batch: Batch) -> tuple[i64, i64, i64, bool]:
         """(base, slope, steps, memory-bound): repeat i < steps takes base + slope * i ticks."""
+        return self._by_table(batch)
+
+    def seconds_of(self, step: Step) -> float:
+        return float(self.time_of(self._batch_of(step))[0]) / 1e12
+
+    def table_seconds(self, step: Step) -> float:
+        return float(self._by_table(self._batch_of(step))[0]) / 1e12
+
+    def _batch_of(self, step: Step) -> Batch:
+        """Each chunk ends its prompt, contexts are equal, and ranks take the requests in turn."""
+        chunks, decodes, context = _checked(step)
+        ranks = self.table.data_parallel.ranks if self.table.data_parallel else 1
+        whole, parts = self.new_batch(), [self.new_batch() for _ in range(ranks)]
+        for place, (cached, new) in enumerate(chunks):
+            parts[place % ranks].add_chunk(cached, new, cached + new)
+        for place in range(decodes):
+            parts[(len(chunks) + place) % ranks].add_decode((context + place) // decodes)
+        most_tokens, most_seqs = len(self.time.tokens) - 1, len(self.time.decode.fixed) - 1
+        for part in parts:
+            if (part.new > 0 and part.tokens() > most_tokens) or (
+                part.decodes + part.prefills_done > most_seqs
+            ):
+                raise UsageError(
+                    f"{step!r:.200} is more than the {most_tokens:,} tokens and {most_seqs:,} "
+                    "requests that a step can have; raise --max-batch-tokens or --max-seqs"
+                )
+        whole.parts = parts
+        whole.add_up_parts()
+        return whole
+
+    def _by_table(self, batch: Batch) -> tuple[i64, i64, i64, bool]:
         if batch.new > 0:
             duration = max(1, ticks(self._with_prefill(batch)))
             batch.excess_s = self.excess.with_prefill(batch)
@@ -230,20 +268,46 @@ class PluginStepTimer(StepTimer):
         super().__init__(spec.table, spec.max_batch_tokens, lists_chunks=True)
         self.gpus: int = spec.gpus
         self.plugin = plugin
-        self.front_end_s = self.front_end_token_s = self.hand_over_s = 0.0
-        self.hand_over_token_s = self.arrival_steps = self.hand_over_steps = 0.0
+        self.asked: Step | None = None
+        self.asked_s = 0.0  # by the table, which knows more of that step than a `Step` says
 
     def time_of(self, batch: Batch) -> tuple[i64, i64, i64, bool]:
-        _, _, _, memory_bound = super().time_of(batch)
-        step = Step(tuple(batch.chunks), batch.decodes, batch.context, self.gpus)
-        return max(1, ticks(plugin_seconds(self.plugin, step, batch.request))), 0, 1, memory_bound
+        base, _, _, memory_bound = self._by_table(batch)
+        self.asked = step = Step(tuple(batch.chunks), batch.decodes, batch.context, self.gpus)
+        self.asked_s = float(base) / 1e12
+        seconds = plugin_seconds(self.plugin, step, batch.request, self.table_seconds)
+        return max(1, ticks(seconds)), 0, 1, memory_bound
+
+    def table_seconds(self, step: Step) -> float:
+        return self.asked_s if step is self.asked else super().table_seconds(step)
 
 
-def plugin_seconds(plugin: CostModel, step: Step, request: int) -> float:
+def _checked(step: Any) -> tuple[list[tuple[int, int]], int, int]:
+    try:
+        chunks = [(index(cached), index(new)) for cached, new in step.prefills]
+        decodes, context = index(step.decodes), index(step.decode_context)
+        is_work = all(0 <= cached < cached + new <= LONGEST_CONTEXT for cached, new in chunks)
+        is_work = is_work and 0 <= decodes <= context <= decodes * LONGEST_CONTEXT
+        if is_work and 0 < len(chunks) + decodes <= MOST_REQUESTS:
+            return chunks, decodes, context
+    except (AttributeError, TypeError, ValueError):
+        pass
+    raise UsageError(
+        "expected a Step with whole (cached, new) pairs in prefills, or decodes with a "
+        f"decode_context of at least a token each; got {step!r:.200}"
+    )
+
+
+def plugin_seconds(
+    plugin: CostModel, step: Step, request: int, default: Callable[[Step], float]
+) -> float:
+    before = DEFAULT_SECONDS.set(default)
     try:
         answer = plugin.seconds(step)
     except Exception as error:
         raise failure(plugin, request, error) from error
+    finally:
+        DEFAULT_SECONDS.reset(before)
     seconds: float = number(plugin, request, answer)
     if not 0.0 < seconds <= 86_400.0:
         raise illegal(plugin, request, answer, "seconds above 0, and at most a day")

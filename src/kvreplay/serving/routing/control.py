@@ -1,34 +1,41 @@
 """The cluster as a plug-in's `on_event` sees it, and what that can do to it."""
 
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 from kvreplay.cache.extent import NONE
 from kvreplay.errors import PluginError, UsageError
-from kvreplay.plugins.interfaces import Event, Request, Role, Route, Router
-from kvreplay.plugins.loading import failure, name_of, whole
+from kvreplay.plugins.answers import failure, whole
+from kvreplay.plugins.interfaces import ActiveRequest, Event, Request, Role, Route, Router
+from kvreplay.plugins.loading import name_of
+from kvreplay.serving import moves
 from kvreplay.serving.clock import TICKS_PER_S
 from kvreplay.serving.cluster import SimulatedCluster
 from kvreplay.serving.fleet.options import LEAST_TICK_S, LONGEST_S
 from kvreplay.serving.routing.plugin import PoolReplicas, ShownPool
 from kvreplay.serving.routing.routers import HELD
 
-Command = Callable[[SimulatedCluster], None]
+Command = Callable[[SimulatedCluster], Any]
+Obey = Callable[[Command], Any]
 
 
 class ClusterControl:
-    """An `interfaces.Cluster`. `obey` carries out its commands; without it there are none."""
+    """An `interfaces.Cluster`. `obey` carries out its commands; without it there are none.
+
+    Without a `plugin` it is a driver's, and takes commands at any time.
+    """
 
     def __init__(
         self,
         cluster: SimulatedCluster,
         pools: list[ShownPool],
         plugin: Any,
-        obey: Callable[[Command], None] | None,
+        obey: Obey | None,
     ) -> None:
         self._cluster, self._pools, self._plugin, self._obey = cluster, pools, plugin, obey
         self._role_names = ("prefill", "decode", "off") if len(pools) > 1 else ("colocated", "off")
-        self._is_listening = False
+        self._is_listening = plugin is None
         self.prefill, *decode = (PoolReplicas(pool, None) for pool in pools)
         self.decode = decode[0] if decode else None
 
@@ -45,10 +52,33 @@ class ClusterControl:
         machines = self._cluster.fleet.machines
         return ["failed" if each.failures else self._role_names[each.role] for each in machines]
 
+    def running(self, replica: int) -> list[ActiveRequest]:
+        return self._requests_on(replica, are_running=True)
+
+    def waiting(self, replica: int) -> list[ActiveRequest]:
+        found = self._requests_on(replica, are_running=False)
+        return sorted(found, key=attrgetter("arrival_s", "request"))
+
+    def migrate(self, request: Request | int, to: int) -> bool:
+        row, number = self.row_of(request), self.machine_of(to)
+        return bool(self._command(lambda cluster: moves.migrate(cluster, row, number)))
+
+    def prefetch(self, request: Request | int, replica: int) -> int:
+        row, number = self.row_of(request), self.machine_of(replica)
+        if not self._cluster.spec.pools[0].tiers:
+            raise UsageError("there is no --tier to prefetch from")
+        return int(self._command(lambda cluster: moves.bring(cluster, row, number, None)))
+
+    def copy(self, request: Request | int, source: int, target: int) -> int:
+        row, peer, number = self.row_of(request), self.machine_of(source), self.machine_of(target)
+        if peer == number:
+            raise UsageError(f"replica {peer} is both the source and the target of a copy")
+        return int(self._command(lambda cluster: moves.bring(cluster, row, number, peer)))
+
     def dispatch(self, request: Request, replica: Route) -> None:
         sequence = self._cluster.held.get(request.request)
         if sequence is None:
-            raise ValueError(f"request {request.request} is not held")
+            raise UsageError(f"request {request.request} is not held")
         pool = self._pools[0]
         place = pool.place_of(self._plugin, sequence, replica, False)
         if place != HELD:
@@ -57,24 +87,41 @@ class ClusterControl:
             self._command(lambda cluster: cluster.send_held(request.request, choice, source))
 
     def set_role(self, replica: int, role: Role, startup_s: float = 0.0) -> None:
-        number, machines = whole(replica), self._cluster.fleet.machines
-        if not 0 <= number < len(machines):
-            raise ValueError(f"there is no replica {replica!r}; expected 0 to {len(machines) - 1}")
+        number, machines = self.machine_of(replica), self._cluster.fleet.machines
         if role not in self._role_names:
-            raise ValueError(f"the role is {role!r}; expected {' or '.join(self._role_names)}")
+            raise UsageError(f"the role is {role!r}; expected {' or '.join(self._role_names)}")
         if not 0 <= startup_s <= LONGEST_S:
-            raise ValueError(f"startup_s is {startup_s!r}; expected seconds from 0 to a day")
+            raise UsageError(f"startup_s is {startup_s!r}; expected seconds from 0 to a day")
         pool = NONE if role == "off" else self._role_names.index(role)
         is_new = pool != NONE and pool not in machines[number].ranks_in
         if is_new and not self._cluster.spec.pools_share_gpus:
-            raise ValueError("a replica cannot change pools, as theirs have different GPUs")
+            raise UsageError("a replica cannot change pools, as theirs have different GPUs")
+        if is_new and self._pools[pool].view.members.num_shown == self._pools[pool].view.size:
+            raise UsageError("a replica can change pools only under a Router that has on_event")
         startup = round(startup_s * TICKS_PER_S)
         self._command(lambda cluster: cluster.fleet.set_role(number, pool, startup))
 
-    def _command(self, command: Command) -> None:
+    def machine_of(self, replica: object) -> int:
+        count = len(self._cluster.fleet.machines)
+        if not 0 <= (number := whole(replica)) < count:
+            raise UsageError(f"there is no replica {replica!r}; expected 0 to {count - 1}")
+        return number
+
+    def row_of(self, request: object) -> int:
+        row = whole(request.request if isinstance(request, Request) else request)
+        if not 0 <= row < len(self._cluster.requests.input_tokens):
+            raise UsageError(f"there is no request {request!r}")
+        return row
+
+    def _requests_on(self, replica: int, are_running: bool) -> list[ActiveRequest]:
+        number, now = self.machine_of(replica), self._cluster.events.now
+        views = (pool.view for pool in self._pools)
+        return [each for view in views for each in view.requests_on(number, now, are_running)]
+
+    def _command(self, command: Command) -> Any:
         if self._obey is None or not self._is_listening:
-            raise ValueError("only a router can change the cluster, and only within its on_event")
-        self._obey(command)
+            raise UsageError("only a router can change the cluster, and only within its on_event")
+        return self._obey(command)
 
     def _tell(self, event: Event) -> None:
         self._is_listening = True
@@ -92,7 +139,7 @@ def listener(
     cluster: SimulatedCluster,
     pools: list[ShownPool],
     plugin: Any,
-    obey: Callable[[Command], None] | None,
+    obey: Obey | None,
 ) -> Callable[[Event], None]:
     return ClusterControl(cluster, pools, plugin, obey)._tell
 

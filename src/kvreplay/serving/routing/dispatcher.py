@@ -19,11 +19,25 @@ class Dispatcher:
         """A rank's index, HELD or TURNED_AWAY; NONE if the pool has no active replica."""
         if sequence.is_pulling():
             return self._routed(DECODE_POOL, sequence, now)
+        if sequence.placed_on != NONE and (placed := self._rank_of(sequence.placed_on)) != NONE:
+            return placed
         if self.local_prefill != 0:
             local = self._local_rank(sequence, now)
             if local != NONE:
                 return local
         return self._routed(PREFILL_POOL, sequence, now)
+
+    def _rank_of(self, machine: i64) -> i64:
+        """Its rank with the fewest requests; NONE if it is not active."""
+        for router in self.routers:
+            view, best = router.view, NONE
+            for place in range(view.size):
+                is_its = view.members.machine[place] == machine and view.active[place]
+                if is_its and (best == NONE or view.requests[place] < view.requests[best]):
+                    best = place
+            if best != NONE:
+                return view.members.ranks[best].index
+        return NONE
 
     def _routed(self, pool: i64, sequence: Sequence, now: i64) -> i64:
         router = self.routers[pool]

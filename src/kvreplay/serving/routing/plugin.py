@@ -12,8 +12,9 @@ from mypy_extensions import i64
 from kvreplay.arrays import Bools, Ints
 from kvreplay.cache.extent import NONE
 from kvreplay.cache.vectors import as_array, filled
+from kvreplay.errors import UsageError
+from kvreplay.plugins.answers import failure, illegal, whole
 from kvreplay.plugins.interfaces import HOLD, REJECT, Place, Request
-from kvreplay.plugins.loading import failure, illegal, whole
 from kvreplay.serving.events import EventQueue
 from kvreplay.serving.replica.sequence import Sequence
 from kvreplay.serving.routing.routers import HELD, TURNED_AWAY, LeastCost, PoolRouter
@@ -119,6 +120,19 @@ class PoolReplicas:
         return self._cached_tokens
 
     @property
+    def cached_tokens_by_tier(self) -> Any:
+        found = self._view.hits_by_tier(self._sequence, self._pool.events.now)
+        return {name: self._shown(tokens) for name, tokens in found.items()}
+
+    @property
+    def would_evict(self) -> Any:
+        view, sequence, blocks = self._view, self._sequence, self._blank()
+        if sequence is not None:
+            for place in range(view.size):
+                blocks[place] = view.would_evict(place, sequence, self._pool.events.now)
+        return self._shown(blocks)
+
+    @property
     def distinct_blocks(self) -> Any:
         blocks = self._blank()
         self._view.load.distinct_blocks(self._sequence, blocks)
@@ -149,16 +163,16 @@ class PoolReplicas:
         pool, sequence = self._pool, self._sequence
         pool.least_cost.costs = vec[float](np.ascontiguousarray(costs, dtype=np.float64))
         if len(pool.least_cost.costs) != self._view.members.num_shown:
-            raise ValueError(f"expected a cost for each of {len(self)} replicas")
+            raise UsageError(f"expected a cost for each of {len(self)} replicas")
         best = pool.least_cost.cheapest(pool.events.now if sequence is None else sequence.request)
         if best == NONE and self._view.members.num_active > 0:
-            raise ValueError("every active replica's cost is NaN")
+            raise UsageError("every active replica's cost is NaN")
         return max(0, int(best))
 
     def about(self, request: Request) -> PoolReplicas:
         sequence = self._pool.held.get(request.request)
         if sequence is None:
-            raise ValueError(f"request {request.request} is not held")
+            raise UsageError(f"request {request.request} is not held")
         return PoolReplicas(self._pool, sequence)
 
     def _blank(self) -> vec[i64]:

@@ -3,6 +3,7 @@
 # Compiled by mypyc.
 
 from collections import deque
+from typing import Final
 
 from librt.vecs import append, vec
 from mypy_extensions import i64
@@ -18,8 +19,7 @@ class SentPrefixes:
     """
 
     def __init__(self, directory: Directory, places: i64) -> None:
-        self.parent = directory.parent
-        self.start = directory.start
+        self.directory: Final = directory
         self.blocks = filled(places, 0)  # distinct, at each place
         self.first_use = filled(len(directory.start), NONE)  # by chain
         # By use. Those that have ended are listed from `spare`, to be used again.
@@ -31,26 +31,34 @@ class SentPrefixes:
 
     def match(self, chain: i64, depth: i64, matched: vec[i64]) -> None:
         """Fill `matched` with the blocks of a prefix that each place has. Changes nothing else."""
+        self._reach(chain)
         places, ends, following = self.place, self.end, self.next
+        parent, start = self.directory.parent, self.directory.start
         for place in range(len(matched)):
             matched[place] = 0
         while chain != NONE:
-            use = self.first_use[chain] if self.start[chain] < depth else NONE
+            use = self.first_use[chain] if start[chain] < depth else NONE
             while use != NONE:
                 place = places[use]
                 matched[place] = max(matched[place], min(depth, ends[use]))
                 use = following[use]
-            chain, depth = self.parent[chain], min(depth, self.start[chain])
+            chain, depth = parent[chain], min(depth, start[chain])
 
     def change(self, place: i64, chain: i64, depth: i64, prompts: i64) -> None:
         """Add a prompt's prefix to a place with `prompts` 1, or take it away with -1."""
+        self._reach(chain)
         while chain != NONE:
-            start = self.start[chain]
+            start = self.directory.start[chain]
             if start < depth:
                 others_end = max(start, self._count(place, chain, depth, prompts))
                 self.blocks[place] += prompts * max(0, depth - others_end)
                 depth = start
-            chain = self.parent[chain]
+            chain = self.directory.parent[chain]
+
+    def _reach(self, chain: i64) -> None:
+        """An open cluster's chains come with its requests."""
+        while chain >= len(self.first_use):
+            self.first_use = append(self.first_use, NONE)
 
     def _count(self, place: i64, chain: i64, end: i64, prompts: i64) -> i64:
         """Change one use's count. Returns how deep the place's other prompts go on the chain."""

@@ -219,13 +219,14 @@ class LeastLoaded(PoolRouter):
 class Sticky(PoolRouter):
     """A conversation stays where its first request went, the least loaded, while that is active."""
 
-    def __init__(self, view: RouterView, conversations: Ints) -> None:
+    def __init__(self, view: RouterView, inferred: Ints | None) -> None:
         super().__init__(view)
-        self.conversation = vec[i64](conversations)  # by request
+        self.inferred = vec[i64]([] if inferred is None else inferred)  # by request
         self.homes: dict[int, int] = {}
 
     def route(self, sequence: Sequence, now: i64) -> i64:
-        conversation = self.conversation[sequence.request]
+        is_inferred = len(self.inferred) > 0
+        conversation = self.inferred[sequence.request] if is_inferred else sequence.conversation
         if conversation not in self.homes or not self.view.active[self.homes[conversation]]:
             self.homes[conversation] = self.view.least_loaded()
         return self.homes[conversation]
@@ -253,23 +254,3 @@ class AtRandom(PoolRouter):
             place = i64(self.draw() * float(self.view.size))
             if self.view.active[place]:
                 return place
-
-
-class AsRecorded(PoolRouter):
-    """To the replica that a log names, and there to the rank with the fewest requests."""
-
-    def __init__(self, otherwise: PoolRouter, replicas: Ints, ranks: int) -> None:
-        super().__init__(otherwise.view)
-        self.otherwise = otherwise
-        self.replicas = vec[i64](replicas)
-        self.ranks: i64 = ranks
-
-    def route(self, sequence: Sequence, now: i64) -> i64:
-        first = self.replicas[sequence.request] * self.ranks
-        if first < 0 or not self.view.active[first]:
-            return self.otherwise.route(sequence, now)
-        best, requests = first, self.view.requests
-        for place in range(first + 1, first + self.ranks):
-            if requests[place] < requests[best]:
-                best = place
-        return best

@@ -24,15 +24,15 @@ class Past:
         self.copy = copy
         self.choices: deque[tuple[int, int, int, int]] = deque()  # time, request, choice, source
         # For each event heard.
-        self.commands: deque[list[Callable[[SimulatedCluster], None]]] = deque()
+        self.commands: deque[list[Callable[[SimulatedCluster], Any]]] = deque()
         copy.dispatcher = Replayed(self)
 
     def catch_up(self) -> None:
         self.copy.run_until(self.present.events.now - self.present.news.lag)
 
-    def obey(self, command: Callable[[SimulatedCluster], None]) -> None:
+    def obey(self, command: Callable[[SimulatedCluster], Any]) -> Any:
         self.commands[-1].append(command)
-        command(self.present)
+        return command(self.present)
 
     def subscribe(self, tell: Callable[[Any], None], tick_every: int) -> None:
         def recorded(event: Any) -> None:
@@ -79,6 +79,7 @@ class Replayed(Dispatcher):
 
 def _diverged() -> PluginError:
     return PluginError(
-        "--router-delay runs each replica twice, and a queue, cache or cost plug-in did not answer "
-        "alike both times. Give it a random.Random of its own, with a seed, and no global state"
+        "--router-delay runs each replica twice, and a plug-in other than the router did not "
+        "answer alike both times. Give it a random.Random of its own, with a seed, and no global "
+        "state"
     )

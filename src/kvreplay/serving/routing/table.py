@@ -12,7 +12,6 @@ from kvreplay.serving.routing.options import (
     router_name,
 )
 from kvreplay.serving.routing.routers import (
-    AsRecorded,
     AtRandom,
     CacheAware,
     FewestBlocks,
@@ -28,25 +27,23 @@ from kvreplay.serving.routing.view import RouterView
 from kvreplay.serving.spec import ClusterSpec, Workload
 
 
-def as_recorded(router: PoolRouter, spec: ClusterSpec, workload: Workload) -> PoolRouter:
-    if workload.recorded_replica is None:
-        return router
-    return AsRecorded(router, workload.recorded_replica, spec.pools[0].ranks)
+def _named(spec: ClusterSpec) -> str:
+    """What a plug-in does not define is the default's."""
+    return DEFAULT_ROUTER if isinstance(spec.router, Plugin) else spec.router
 
 
 def built_in_router(spec: ClusterSpec, workload: Workload, view: RouterView) -> PoolRouter:
-    """Of the prefill or the colocated pool. A plug-in with no `route` gets the default."""
-    name, options = parse_router(DEFAULT_ROUTER if isinstance(spec.router, Plugin) else spec.router)
+    """Of the prefill or the colocated pool."""
+    name, options = parse_router(_named(spec))
     if isinstance(options, KvAwareOptions):
         return KvAware(view, spec.seed, options, decodes=len(spec.pools) == 1)
     if isinstance(options, CacheAwareOptions):
         return CacheAware(view, options)
     if isinstance(options, LlmdOptions):
         return Llmd(view, spec.seed, options)
-    inferred = workload.inferred_conversation
     without_options: dict[str, Callable[[], PoolRouter]] = {
         "lmetric": lambda: LMetric(view, spec.seed),
-        "sticky": lambda: Sticky(view, workload.conversation if inferred is None else inferred),
+        "sticky": lambda: Sticky(view, workload.inferred_conversation),
         "least-loaded": lambda: LeastLoaded(view),
         "round-robin": lambda: RoundRobin(view),
         "random": lambda: AtRandom(view, spec.seed),
@@ -55,5 +52,5 @@ def built_in_router(spec: ClusterSpec, workload: Workload, view: RouterView) -> 
 
 
 def decode_router(spec: ClusterSpec, view: RouterView) -> PoolRouter:
-    is_dynamos = router_name(str(spec.router)) == "kv-aware"
+    is_dynamos = router_name(_named(spec)) == "kv-aware"
     return FewestBlocks(view, spec.seed) if is_dynamos else LeastLoaded(view)

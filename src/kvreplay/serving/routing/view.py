@@ -9,6 +9,7 @@ from mypy_extensions import i64
 
 from kvreplay.cache.extent import NONE
 from kvreplay.cache.vectors import filled
+from kvreplay.plugins.interfaces import ActiveRequest
 from kvreplay.serving.pool import ReplicaPool
 from kvreplay.serving.replica.replica import Rank
 from kvreplay.serving.replica.sequence import Sequence
@@ -40,7 +41,7 @@ class RouterView:
     def weigh_tiers(self, host: float, other: float) -> None:
         """Count a tier's blocks at a fixed weight, instead of by the time that they save."""
         levels = self._pool.ranks[0].kv_cache.tiers.levels
-        self._tier_weights = vec[float]([host if level.is_host else other for level in levels])
+        self._tier_weights = vec[float]([host if e.name == "host" else other for e in levels])
 
     def recent_prefixes(self) -> RecentPrefixes:
         """An empty record, with the room of a replica's HBM or its largest tier."""
@@ -65,6 +66,30 @@ class RouterView:
         """The blocks that requests hold."""
         blocks = self._seen(place, now).block_pool
         return blocks.capacity - blocks.free - blocks.idle
+
+    def hits_by_tier(self, sequence: Sequence | None, now: i64) -> dict[str, vec[i64]]:
+        """In tokens, for HBM and then each tier."""
+        levels = self._pool.ranks[0].kv_cache.tiers.levels
+        found = [filled(self.size, 0) for _ in range(1 + len(levels))]
+        for place in range(self.size):
+            if sequence is not None:
+                kv_cache, hit = self._seen(place, now).kv_cache, 0
+                for level, end in kv_cache.hit_ends(sequence):
+                    tokens = min(end * int(self.block_size), int(sequence.num_prompt_tokens))
+                    found[level + 1][place] += tokens - hit
+                    hit = tokens
+        return dict(zip(["hbm", *[level.name for level in levels]], found, strict=True))
+
+    def would_evict(self, place: i64, sequence: Sequence, now: i64) -> i64:
+        return self._seen(place, now).kv_cache.would_evict(sequence)
+
+    def requests_on(self, machine: i64, now: i64, are_running: bool) -> list[ActiveRequest]:
+        found: list[ActiveRequest] = []
+        for place in range(self.size):
+            if self.members.machine[place] == machine:
+                rank = self._seen(place, now)
+                found += rank.admitted(now - self._lag) if are_running else rank.waiting()
+        return found
 
     def exact_hits(self, sequence: Sequence, now: i64) -> vec[i64]:
         """What each replica's caches are worth, in blocks; valid until the next look-up."""

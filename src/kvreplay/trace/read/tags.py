@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from kvreplay.arrays import Ints
 from kvreplay.config.checking import TRUTHS
 from kvreplay.plugins.facts import Tag
 from kvreplay.tables.cells import is_null
@@ -41,13 +42,22 @@ class TagReader:
         return rows
 
     def tags(self, rows: Rows) -> dict[str, Tag]:
-        tags = {}
-        for name, codes in self._codes.items():
-            values = _of_one_type(list(codes))
-            distinct = {value: code for code, value in enumerate(dict.fromkeys(values))}
-            merged = np.array([distinct[value] for value in values])
-            tags[name.removeprefix(TAG)] = Tag(merged[np.maximum(rows[name], 0)], tuple(distinct))
-        return tags
+        return {
+            name.removeprefix(TAG): _tag(list(codes), np.maximum(rows[name], 0))
+            for name, codes in self._codes.items()
+        }
+
+
+def tag_of(values: list[Any]) -> Tag:
+    codes = {_UNKNOWN: 0}
+    rows = np.array([codes.setdefault(_value_key(each), len(codes)) for each in values])
+    return _tag(list(codes), rows)
+
+
+def _tag(keys: list[_Key], rows: Ints) -> Tag:
+    values = _of_one_type(keys)
+    distinct = {value: code for code, value in enumerate(dict.fromkeys(values))}
+    return Tag(np.array([distinct[value] for value in values])[rows], tuple(distinct))
 
 
 def _cell_key(cell: str | None) -> _Key:

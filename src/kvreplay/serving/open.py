@@ -1,0 +1,152 @@
+"""The cluster of `simulate`, given its requests one at a time by a program that drives it.
+
+Between calls it rests where an instant's arrivals come: after the steps that end then, and before
+those that start. So requests that are submitted at one time are scheduled together.
+"""
+
+from array import array
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from kvreplay.arrays import Prompts
+from kvreplay.cache.extent import NONE
+from kvreplay.cache.vectors import as_array
+from kvreplay.plugins.interfaces import Event
+from kvreplay.progress import ignore_progress
+from kvreplay.serving import moves
+from kvreplay.serving.blocks import engine_block_size
+from kvreplay.serving.clock import TICKS_PER_NS
+from kvreplay.serving.cluster import SimulatedCluster
+from kvreplay.serving.events import DRIVER
+from kvreplay.serving.replica.listener import ON_ADMITTED
+from kvreplay.serving.replica.sequence import RequestRow
+from kvreplay.serving.routing.control import Command
+from kvreplay.serving.routing.news import AtOnce
+from kvreplay.serving.simulate import Simulator
+from kvreplay.serving.spec import Classes, ClusterSpec, Outcome, Watch, Workload
+from kvreplay.serving.submitted import Submission, Submitted
+from kvreplay.trace.model import Trace
+
+_FEWEST_TO_FORGET = 1 << 18  # blocks
+
+
+class OpenCluster:
+    def __init__(
+        self,
+        spec: ClusterSpec,
+        block_size: int,
+        watch: Watch,
+        classes: Classes | None,
+        tell: Callable[[Event], None],
+        tells_tokens: bool = False,
+        forgets: bool = False,
+    ) -> None:
+        """With `forgets`, the ids of prefixes that have left every cache are not kept."""
+        size = engine_block_size(spec, block_size) if spec.pools[0].hybrid else None
+        self.submitted = Submitted(block_size, size, classes.slos if classes else (watch.slo,))
+        none = np.empty(0, dtype=np.int64)
+        prompts = Prompts(none, none, none, none, none, none)
+        workload = Workload(prompts, block_size, none, none, none, none, classes=classes)
+        self.simulator = simulator = Simulator(workload, spec, watch, self.submitted.facts)
+        self.cluster, self._past = simulator.cluster, simulator.past
+        clusters = [self.cluster, self._past.copy] if self._past else [self.cluster]
+        # A directory also has chains for replies, so it numbers the tree's chains in its own way.
+        self.chains = {cluster: array("q") for cluster in clusters}
+        priorities = classes.priorities if classes else (0,)
+        self._levels = [sorted(set(priorities)).index(each) for each in priorities]
+        self._forget_at = _FEWEST_TO_FORGET if forgets else None
+        self.has_forgotten = False
+        for cluster in clusters:
+            cluster.arrivals.expects_more = True
+        self.cluster.listeners.append(listener := AtOnce(tell, self.cluster.reporter, ON_ADMITTED))
+        for rank in self.cluster.ranks:
+            rank.scheduler.listeners.append(listener)
+            rank.scheduler.token_listener = listener if tells_tokens else None
+        self.advance(0)
+
+    @property
+    def now(self) -> int:
+        return self.cluster.events.now
+
+    def next_time(self) -> int | None:
+        """The next whole nanosecond by which something happens."""
+        if (events := self.cluster.events).size == 0:
+            return None
+        return -(-max(events.next_time(), events.now + 1) // TICKS_PER_NS) * TICKS_PER_NS
+
+    def advance(self, time: int) -> None:
+        self.cluster.run_through(self.cluster.call_at(time, DRIVER, _nothing))
+        if self._past:
+            self._past.catch_up()
+
+    def obey(self, command: Command) -> Any:
+        """Now, and then all that it causes in this instant."""
+        if past := self._past:
+            past.copy.call_at(self.now, DRIVER, lambda: command(past.copy))
+        answer = command(self.cluster)
+        self.advance(self.now)
+        return answer
+
+    def submit(self, given: Submission, replica: int = NONE) -> int:
+        request, had_ids = len(self.submitted), self.submitted.has_ids
+        blocks, has_ids = self.submitted.add(given), self.submitted.has_ids
+        known = self.submitted.conversation[request], replica, self._levels[given.request_class]
+        row = RequestRow(int(given.input_tokens), int(given.output_tokens), *blocks, *known)
+        if request == 0:
+            self.simulator.start_meter(self.now)
+
+        def arrive(cluster: SimulatedCluster) -> None:
+            for rank in cluster.ranks if has_ids and not had_ids else ():
+                rank.kv_cache.caches_prefixes = rank.kv_cache.footprint.caches_prefixes
+            cluster.requests.add(row, self._chain_in(cluster, row.chain))
+            cluster.recorder.add(given.request_class)
+            cluster.submit(request)
+
+        self.obey(arrive)
+        if self._forget_at is not None and self.submitted.tree.blocks > self._forget_at:
+            self._forget()
+        return request
+
+    def abort(self, request: int) -> None:
+        self.obey(lambda cluster: moves.abort(cluster, request))
+
+    def finish(self, keep: tuple[str, ...]) -> tuple[Trace, Outcome]:
+        """Run to the end. The trace has a tag for each name in `keep`."""
+        self.obey(_expect_no_more)
+        self.cluster.run(ignore_progress, "")
+        outcome, requests = self.simulator.outcome(), self.cluster.requests
+        prompt, output = as_array(requests.input_tokens), as_array(requests.output_tokens)
+        return self.submitted.trace(outcome.arrival // TICKS_PER_NS, prompt, output, keep), outcome
+
+    def _chain_in(self, cluster: SimulatedCluster, chain: int) -> int:
+        known, submitted = self.chains[cluster], self.submitted
+        while (new := len(known)) <= chain:
+            parent = submitted.chain_parent[new]
+            parent = NONE if parent == NONE else known[parent]
+            known.append(cluster.pools[0].directory.add_chain(parent, submitted.chain_start[new]))
+        return NONE if chain == NONE else known[chain]
+
+    def _forget(self) -> None:
+        tree, chains = self.submitted.tree, self.chains[self.cluster]
+        holders = self.cluster.pools[0].directory.holders
+        tiers = [tier for level in self.simulator.tiers for tier in level]
+        needed = [self.submitted.chain[each.request] for each in self.cluster.everyone()]
+        needed += [
+            chain
+            for chain in tree.runs
+            if holders[chains[chain]] or any(tier.has_any(chains[chain]) for tier in tiers)
+        ]
+        before = tree.blocks
+        tree.forget_all_but(needed)
+        self.has_forgotten |= tree.blocks < before
+        self._forget_at = max(_FEWEST_TO_FORGET, 2 * tree.blocks)
+
+
+def _nothing() -> None:
+    pass
+
+
+def _expect_no_more(cluster: SimulatedCluster) -> None:
+    cluster.arrivals.expects_more = False
