@@ -62,6 +62,7 @@ def all_cases() -> list[Case]:
     two = f"{COLOCATED} --layout 6p2d --slo-ttft 5s"
     plugin = f"{COLOCATED} --router examples.least_prefill.LeastPrefill"
     listener = f"{COLOCATED} --router benchmarks.listener.CountsItsOwn"
+    submitting = (sys.executable, "benchmarks/submitting.py")
 
     def pair(base: Case, name: str, most: float, **changes) -> list[Case]:
         changes = {"most_mb": None} | changes
@@ -99,6 +100,8 @@ def all_cases() -> list[Case]:
             program=run,
         ),
         Case("BIG, a Python router", run, whole, plugin, 2, against="BIG, colocated"),
+        Case("BIG, submitted", submitting, whole, "", 3, against="BIG, colocated"),
+        Case("conversation, submitted", submitting, talk, "", 3, against="conversation, colocated"),
         Case("BIG, a router that hears all", run, whole, listener, 2.5, against="BIG, colocated"),
         Case("the README's command", run, Path("traces/w600.jsonl"), "--cache lru:64GB", 0.15),
         Case("--help", kvreplay, None, "--help", 0.06),

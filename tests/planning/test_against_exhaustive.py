@@ -45,7 +45,9 @@ def test_plan_equals_exhaustive_search(tmp_path, seed, name):
     winners = set()
     for attainment in (0.4, 0.75, 0.9, 1.0):
         plan, guided = (
-            kvreplay.plan(trace, attainment=attainment, workers=1, exhaustive=each, **space).summary
+            kvreplay.plan(
+                trace, attainment=attainment, workers=1, seeds=1, exhaustive=each, **space
+            ).summary
             for each in (True, False)
         )
         winner = cheapest(tried, attainment)

@@ -40,7 +40,7 @@ def plan(trace, **options):
     "extra",
     [
         "",
-        "--growth 1.5 --seed 3 --speedup 0.7 --warmup 0.1 --router random --tp 1",
+        "--growth 1.5 --seed 3 --seeds 1 --speedup 0.7 --warmup 0.1 --router random --tp 1",
         "--layout conditional --conditional-tokens 900 --tp 1 --decode-tp 2 --overlap-transfer",
         "--tp 1 --kv-pool 30000tok --cache radix --tier host:64GB --queue shortest-job",
     ],

@@ -33,7 +33,12 @@ class KvAware(kvreplay.Router):
         return replicas.cheapest(replicas.blocks)
 
 
-class CacheAware(kvreplay.Router):
+class DecodesOnIdlest(kvreplay.Router):
+    def route_decode(self, request, replicas):
+        return int(replicas.requests.argmin())
+
+
+class CacheAware(DecodesOnIdlest):
     def route(self, request, replicas):
         places, load, cached = (
             np.flatnonzero(replicas.active),
@@ -46,7 +51,7 @@ class CacheAware(kvreplay.Router):
         return idlest(replicas) if is_uneven or cached[best] / request.input_tokens <= 0.3 else best
 
 
-class Llmd(kvreplay.Router):
+class Llmd(DecodesOnIdlest):
     def __init__(self, room_blocks=0):
         self.room_blocks, self.sent = room_blocks, None
 
@@ -71,13 +76,13 @@ class Llmd(kvreplay.Router):
         return best
 
 
-class LMetric(kvreplay.Router):
+class LMetric(DecodesOnIdlest):
     def route(self, request, replicas):
         new = np.maximum(1, request.input_tokens - replicas.cached_tokens)
         return replicas.cheapest((replicas.prefill_tokens + new) * (replicas.requests + 1))
 
 
-class Sticky(kvreplay.Router):
+class Sticky(DecodesOnIdlest):
     def __init__(self):
         self.homes = {}
 
@@ -88,12 +93,12 @@ class Sticky(kvreplay.Router):
         return home
 
 
-class LeastLoaded(kvreplay.Router):
+class LeastLoaded(DecodesOnIdlest):
     def route(self, request, replicas):
         return idlest(replicas)
 
 
-class RoundRobin(kvreplay.Router):
+class RoundRobin(DecodesOnIdlest):
     last = -1
 
     def route(self, request, replicas):
@@ -102,7 +107,7 @@ class RoundRobin(kvreplay.Router):
         return self.last
 
 
-class AtRandom(kvreplay.Router):
+class AtRandom(DecodesOnIdlest):
     def __init__(self):
         self.rng = Random(0)
 

@@ -267,7 +267,7 @@ def test_the_layout_that_keeps_up_is_better(demo):
         ("--tier ssd:1TB", 2, "NAME:SIZE:BANDWIDTH"),
         ("--tier a:1TB:1GB/s:shared --tier b:1TB:1GB/s", 2, "put b before a"),
         ("--tier host:1TB --cache lru:1TB", 2, "already spills"),
-        ("--scheduler orca", 2, "unknown --scheduler"),
+        ("--scheduler orca", 2, "unknown Scheduler"),
         ("--layout 8p8d", 1, "needs 16 GPUs"),
         ("--layout pd --gpus 1", 1, "needs 2 GPUs"),
         ("--model llama-3.1-70b --tp 1", 1, "--tp 2 would hold them"),

@@ -236,7 +236,7 @@ def changing_scenario(rng):
 
 
 def moving_scenario(rng):
-    """A changing scenario with a scheduler's plug-in, or a router that moves and aborts, or both."""
+    """A changing scenario with a scheduler's plug-in, a router that moves and aborts, or both."""
     rows, workload, spec, script = changing_scenario(rng)
     tiers = [tier._replace(name=f"tier{n}") for n, tier in enumerate(spec.pools[0].tiers)]
     spec = spec._replace(pools=tuple(each._replace(tiers=tuple(tiers)) for each in spec.pools))

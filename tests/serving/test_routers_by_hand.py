@@ -73,7 +73,9 @@ def test_dynamo_weighs_host_memory_and_disk(is_host, weights, joins):
     # The second request keeps the first's head, of 4 blocks, in HBM, and has 7 blocks of its own.
     # For the third, those 7 cost more than on an idle replica, and the head saves 4. The other 8
     # are in the tier, and save 6 in host memory but 2 on disk.
-    pool = replicas(2, idle_limit_blocks=0, tiers=(TierSpec(50, 0.0001, name="host" if is_host else "ssd"),))
+    pool = replicas(
+        2, idle_limit_blocks=0, tiers=(TierSpec(50, 0.0001, name="host" if is_host else "ssd"),)
+    )
     long, other = [*A, *B, *C], [*A, *range(50, 57)]
     requests = [(0, 49, 1, long), (100, 44, 90, other), (200, 49, 1, long)]
     assert last_joins_first(requests, f"kv-aware:{weights}", prefill=pool) == joins

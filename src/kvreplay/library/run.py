@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, Unpack
 import numpy as np
 
 from kvreplay.arrays import Bools
+from kvreplay.config.time_window import TimeWindow
 from kvreplay.cost.work import Phase
 from kvreplay.errors import UsageError
 from kvreplay.evaluate.run import Evaluation, evaluate
@@ -24,7 +25,6 @@ from kvreplay.library.result import Analysis
 from kvreplay.plugins.interfaces import Plugins
 from kvreplay.plugins.loading import Plugin
 from kvreplay.progress import Progress, ignore_progress
-from kvreplay.report.files.timeline import TimeWindow, timeline_text
 from kvreplay.search.curve.replayed import lru_curve
 from kvreplay.serving.clock import TICKS_PER_MS, TICKS_PER_S
 from kvreplay.serving.spec import Outcome
@@ -101,6 +101,8 @@ class Result(Analysis[Summary]):
         return tables
 
     def saved_texts(self) -> dict[str, Iterable[str]]:
+        from kvreplay.report.files.timeline import timeline_text
+
         return {TIMELINE: timeline_text(self._evaluation, self._window)} if self._window else {}
 
     @cached_property

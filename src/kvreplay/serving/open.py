@@ -51,14 +51,14 @@ class OpenCluster:
         workload = Workload(prompts, block_size, none, none, none, none, classes=classes)
         self.simulator = simulator = Simulator(workload, spec, watch, self.submitted.facts)
         self.cluster, self._past = simulator.cluster, simulator.past
-        clusters = [self.cluster, self._past.copy] if self._past else [self.cluster]
+        self._clusters = [self.cluster, self._past.copy] if self._past else [self.cluster]
         # A directory also has chains for replies, so it numbers the tree's chains in its own way.
-        self.chains = {cluster: array("q") for cluster in clusters}
+        self.chains = array("q")
         priorities = classes.priorities if classes else (0,)
         self._levels = [sorted(set(priorities)).index(each) for each in priorities]
         self._forget_at = _FEWEST_TO_FORGET if forgets else None
         self.has_forgotten = False
-        for cluster in clusters:
+        for cluster in self._clusters:
             cluster.arrivals.expects_more = True
         self.cluster.listeners.append(listener := AtOnce(tell, self.cluster.reporter, ON_ADMITTED))
         for rank in self.cluster.ranks:
@@ -93,15 +93,17 @@ class OpenCluster:
         request, had_ids = len(self.submitted), self.submitted.has_ids
         blocks, has_ids = self.submitted.add(given), self.submitted.has_ids
         known = self.submitted.conversation[request], replica, self._levels[given.request_class]
-        row = RequestRow(int(given.input_tokens), int(given.output_tokens), *blocks, *known)
+        lengths = int(given.input_tokens), int(given.output_tokens)
+        row = RequestRow(*lengths, self._entered(blocks.chain), *blocks[1:], *known)
+        for cluster in self._clusters:
+            cluster.requests.add(row)
+            cluster.recorder.add(given.request_class)
         if request == 0:
             self.simulator.start_meter(self.now)
 
         def arrive(cluster: SimulatedCluster) -> None:
             for rank in cluster.ranks if has_ids and not had_ids else ():
                 rank.kv_cache.caches_prefixes = rank.kv_cache.footprint.caches_prefixes
-            cluster.requests.add(row, self._chain_in(cluster, row.chain))
-            cluster.recorder.add(given.request_class)
             cluster.submit(request)
 
         self.obey(arrive)
@@ -120,16 +122,23 @@ class OpenCluster:
         prompt, output = as_array(requests.input_tokens), as_array(requests.output_tokens)
         return self.submitted.trace(outcome.arrival // TICKS_PER_NS, prompt, output, keep), outcome
 
-    def _chain_in(self, cluster: SimulatedCluster, chain: int) -> int:
-        known, submitted = self.chains[cluster], self.submitted
+    def _entered(self, chain: int) -> int:
+        """A router looks a request up in the copy's directory, so both give it one number."""
+        known, submitted = self.chains, self.submitted
         while (new := len(known)) <= chain:
-            parent = submitted.chain_parent[new]
-            parent = NONE if parent == NONE else known[parent]
-            known.append(cluster.pools[0].directory.add_chain(parent, submitted.chain_start[new]))
+            directories = [cluster.pools[0].directory for cluster in self._clusters]
+            parent, number = submitted.chain_parent[new], max(len(e.holders) for e in directories)
+            for each in directories:
+                while len(each.holders) < number:
+                    each.add_chain(NONE, 0)
+                each.add_chain(
+                    NONE if parent == NONE else known[parent], submitted.chain_start[new]
+                )
+            known.append(number)
         return NONE if chain == NONE else known[chain]
 
     def _forget(self) -> None:
-        tree, chains = self.submitted.tree, self.chains[self.cluster]
+        tree, chains = self.submitted.tree, self.chains
         holders = self.cluster.pools[0].directory.holders
         tiers = [tier for level in self.simulator.tiers for tier in level]
         needed = [self.submitted.chain[each.request] for each in self.cluster.everyone()]

@@ -7,7 +7,7 @@ from functools import partial
 from random import Random
 
 import kvreplay
-from caches.twin_cache import Reply, checkpoint_of
+from caches.twin_cache import checkpoint_of
 from kvreplay.serving import moves
 from serving.twin.script import ScriptedRouter, TwinScript
 from serving.twin.sequence import TwinSequence
@@ -135,10 +135,10 @@ def step_end(cluster, sequence):
 def abort(cluster, request, is_between_steps=False):
     if not (sequence := find(cluster, request)):
         return
-    if has_started(cluster, sequence):
-        if (end := step_end(cluster, sequence)) or not is_between_steps:
-            cluster.calls.append((end or cluster.now, partial(abort, cluster, request, True)))
-            return
+    is_running = has_started(cluster, sequence)
+    if is_running and ((end := step_end(cluster, sequence)) or not is_between_steps):
+        cluster.calls.append((end or cluster.now, partial(abort, cluster, request, True)))
+        return
     last = sequence.partner or sequence
     cluster.remove(sequence)
     sequence.is_aborted = True

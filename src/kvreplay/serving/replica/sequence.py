@@ -72,11 +72,10 @@ class Requests:
             levels: Ints = np.searchsorted(ranked, classes.priorities)
             self.priority = vec[i64](levels[classes.of_request])
 
-    def add(self, row: RequestRow, chain: i64) -> None:
-        """`chain` is the row's, as this cluster numbers it."""
+    def add(self, row: RequestRow) -> None:
         self.input_tokens = append(self.input_tokens, row.input_tokens)
         self.output_tokens = append(self.output_tokens, row.output_tokens)
-        self.chain = append(self.chain, chain)
+        self.chain = append(self.chain, row.chain)
         self.cacheable = append(self.cacheable, row.cacheable)
         self.hittable = append(self.hittable, row.hittable)
         self.with_reply = append(self.with_reply, row.with_reply)
