@@ -188,7 +188,7 @@ def test_a_request_goes_where_it_is_placed_and_a_repeated_reply_hits():
 
 
 def test_forgetting_evicted_ids_changes_no_request(monkeypatch):
-    monkeypatch.setattr(open_cluster, "_FEWEST_TO_FORGET", 50)
+    monkeypatch.setattr(open_cluster, "FEWEST_TO_FORGET", 50)
     results, kept = [], []
     rows = [
         row | {"hash_ids": [(seed % 4, each) for each in row["hash_ids"]]}

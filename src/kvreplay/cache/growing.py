@@ -7,7 +7,7 @@ from typing import Any, Final
 
 import numpy as np
 from librt.vecs import append, vec
-from mypy_extensions import i64
+from mypy_extensions import i64, mypyc_attr
 
 from kvreplay.cache.extent import NONE
 from kvreplay.errors import DataError
@@ -20,14 +20,25 @@ def is_count(value: Any, least: int, most: int = 1 << 60) -> bool:
     return is_number and bool(least <= value <= most and value % 1 == 0)
 
 
+@mypyc_attr(acyclic=True)
+class Run:
+    """The ids of one chain."""
+
+    def __init__(self) -> None:
+        self.ids = vec[i64]()
+
+
+UNKNOWN: Final = Run()
+
+
 class GrowingTree:
     """A prompt that goes on from the end of a chain lengthens it, and any other starts a chain."""
 
     def __init__(self) -> None:
         self.parent = vec[i64]()
         self.start = vec[i64]()
-        self.runs: dict[int, Run] = {}  # by chain, unless it is forgotten
-        self.forks: dict[tuple[int, int, int], int] = {}  # by parent, start and first id
+        self.runs: list[Run] = []  # by chain; UNKNOWN once it is forgotten
+        self.forks: dict[int, int] = {}  # by `_fork`
         self.blocks: i64 = 0  # in `runs`
         # An id that is no whole number from 0 to LARGEST_ID is numbered from -1 down.
         self.numbers: dict[Hashable, int] = {}
@@ -50,22 +61,20 @@ class GrowingTree:
         return vec[i64]([ids[place] for place in range(length)] + list(more))
 
     def numbered(self, ids: Any, request: int) -> vec[i64]:
-        numbers = vec[i64]()
         try:
             listed: list[Any] = ids.tolist() if isinstance(ids, np.ndarray) else list(ids)
-            for each in listed:
-                is_plain = isinstance(each, int) and 0 <= each <= LARGEST_ID
-                numbers = append(numbers, i64(each) if is_plain else self._number(each))
+            numbers = _if_plain(listed)
+            is_plain = len(numbers) == len(listed)
+            return numbers if is_plain else vec[i64]([self._number(each) for each in listed])
         except TypeError as error:
             raise DataError(f"request {request}: expected hashable ids: {error}") from None
-        return numbers
 
     def walk(self, ids: vec[i64], length: i64) -> tuple[i64, i64]:
         """The chain and depth of the longest known prefix of the first `length` ids."""
         chain: i64 = NONE
         depth: i64 = 0
         while depth < length:
-            child = self.forks.get((chain, depth, ids[depth]))
+            child = self.forks.get(_fork(chain, depth, ids[depth]))
             if child is None:
                 break
             chain, start, own = child, depth, self.runs[child].ids
@@ -81,11 +90,13 @@ class GrowingTree:
             return chain
         if chain == NONE or self.start[chain] + len(self.runs[chain].ids) != depth:
             child = self.add_unknown(chain, depth)
-            self.forks[chain, depth, ids[depth]] = child
+            self.forks[_fork(chain, depth, ids[depth])] = child
             chain, self.runs[child] = child, Run()
         run = self.runs[chain]
+        own = run.ids if len(run.ids) > 0 else vec[i64](capacity=length - depth)
         for place in range(depth, length):
-            run.ids = append(run.ids, ids[place])
+            own = append(own, ids[place])
+        run.ids = own
         self.blocks += length - depth
         return chain
 
@@ -93,6 +104,7 @@ class GrowingTree:
         """A chain that no later prompt can match."""
         self.parent = append(self.parent, parent)
         self.start = append(self.start, start)
+        self.runs.append(UNKNOWN)
         return len(self.start) - 1
 
     def ids_of(self, chain: i64, start: i64, end: i64) -> list[Hashable]:
@@ -102,13 +114,15 @@ class GrowingTree:
 
     def forget_all_but(self, needed: list[int]) -> None:
         """The ids of these chains and their ancestors stay. Other prefixes will count as new."""
-        kept: dict[int, Run] = {}
+        kept: set[int] = set()
         for chain in needed:
             while chain != NONE and chain not in kept:
-                if chain in self.runs:
-                    kept[chain] = self.runs[chain]
+                kept.add(chain)
                 chain = self.parent[chain]
-        self.runs, self.blocks = kept, sum([len(run.ids) for run in kept.values()])
+        for chain in self.forks.values():
+            if chain not in kept:
+                self.blocks -= len(self.runs[chain].ids)
+                self.runs[chain] = UNKNOWN
         self.forks = {key: chain for key, chain in self.forks.items() if chain in kept}
 
     def _number(self, given: Any) -> i64:
@@ -120,8 +134,18 @@ class GrowingTree:
         return self.numbers[given]
 
 
-class Run:
-    """The ids of one chain."""
+def _if_plain(ids: list[Any]) -> vec[i64]:
+    """Empty unless each is its own number."""
+    try:
+        numbers = vec[i64](ids)
+    except (TypeError, ValueError, OverflowError):
+        return vec[i64]()
+    for each in numbers:
+        if each < 0:
+            return vec[i64]()
+    return numbers
 
-    def __init__(self) -> None:
-        self.ids = vec[i64]()
+
+def _fork(parent: i64, start: i64, first_id: i64) -> int:
+    """As one number, which takes a third of a tuple's room."""
+    return int(first_id) << 64 | int(parent + 1) << 32 | int(start)

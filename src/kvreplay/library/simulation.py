@@ -26,6 +26,7 @@ from kvreplay.trace.model import DEFAULT_BLOCK_SIZE
 from kvreplay.words.notices import notice
 
 T = TypeVar("T")
+_LAST_S = LAST_TICK / TICKS_PER_S
 
 
 class Simulation:
@@ -113,7 +114,7 @@ class Simulation:
 
     def advance_to(self, time_s: float) -> list[Event]:
         """Run to that time, to the nearest nanosecond. Returns the events since the last call."""
-        is_time = isinstance(time_s, Real) and 0 <= time_s <= LAST_TICK / TICKS_PER_S
+        is_time = (type(time_s) is float or isinstance(time_s, Real)) and 0 <= time_s <= _LAST_S
         if not is_time or (time := round(float(time_s) * 1e9) * TICKS_PER_NS) < self._open.now:
             raise UsageError(
                 f"advance_to: expected seconds from now ({self.now_s:g}) to "

@@ -4,13 +4,14 @@ Between calls it rests where an instant's arrivals come: after the steps that en
 those that start. So requests that are submitted at one time are scheduled together.
 """
 
+# Compiled by mypyc.
 from array import array
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from kvreplay.arrays import Prompts
+from kvreplay.arrays import Ints, Prompts
 from kvreplay.cache.extent import NONE
 from kvreplay.cache.vectors import as_array
 from kvreplay.plugins.interfaces import Event
@@ -29,7 +30,7 @@ from kvreplay.serving.spec import Classes, ClusterSpec, Outcome, Watch, Workload
 from kvreplay.serving.submitted import Submission, Submitted
 from kvreplay.trace.model import Trace
 
-_FEWEST_TO_FORGET = 1 << 18  # blocks
+FEWEST_TO_FORGET = 1 << 18  # blocks
 
 
 class OpenCluster:
@@ -46,7 +47,7 @@ class OpenCluster:
         """With `forgets`, the ids of prefixes that have left every cache are not kept."""
         size = engine_block_size(spec, block_size) if spec.pools[0].hybrid else None
         self.submitted = Submitted(block_size, size, classes.slos if classes else (watch.slo,))
-        none = np.empty(0, dtype=np.int64)
+        none: Ints = np.empty(0, dtype=np.int64)
         prompts = Prompts(none, none, none, none, none, none)
         workload = Workload(prompts, block_size, none, none, none, none, classes=classes)
         self.simulator = simulator = Simulator(workload, spec, watch, self.submitted.facts)
@@ -56,7 +57,7 @@ class OpenCluster:
         self.chains = array("q")
         priorities = classes.priorities if classes else (0,)
         self._levels = [sorted(set(priorities)).index(each) for each in priorities]
-        self._forget_at = _FEWEST_TO_FORGET if forgets else None
+        self._forget_at = FEWEST_TO_FORGET if forgets else None
         self.has_forgotten = False
         for cluster in self._clusters:
             cluster.arrivals.expects_more = True
@@ -144,13 +145,13 @@ class OpenCluster:
         needed = [self.submitted.chain[each.request] for each in self.cluster.everyone()]
         needed += [
             chain
-            for chain in tree.runs
+            for chain in tree.forks.values()
             if holders[chains[chain]] or any(tier.has_any(chains[chain]) for tier in tiers)
         ]
         before = tree.blocks
         tree.forget_all_but(needed)
         self.has_forgotten |= tree.blocks < before
-        self._forget_at = max(_FEWEST_TO_FORGET, 2 * tree.blocks)
+        self._forget_at = max(FEWEST_TO_FORGET, 2 * tree.blocks)
 
 
 def _nothing() -> None:

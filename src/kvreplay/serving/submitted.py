@@ -1,8 +1,9 @@
 """The requests that an open cluster has been given, in a few numbers each."""
 
+# Compiled by mypyc.
 from array import array
 from collections.abc import Hashable, Iterable, Mapping
-from typing import Any, NamedTuple, cast
+from typing import Any, Final, NamedTuple, cast
 
 import numpy as np
 
@@ -25,12 +26,14 @@ _EACH_ITS_OWN = cast(Ints, range(2**62))  # the codes of a tag whose values are 
 
 
 class Submission(NamedTuple):
-    input_tokens: int
-    output_tokens: int
-    block_ids: Iterable[Hashable] = ()
-    reply_ids: Iterable[Hashable] = ()  # of the blocks after the prompt's last full one
-    conversation: Hashable = None
-    tags: Mapping[str, Any] | None = None
+    """As a user gave it, and so unchecked."""
+
+    input_tokens: Any
+    output_tokens: Any
+    block_ids: Any = ()
+    reply_ids: Any = ()  # of the blocks after the prompt's last full one
+    conversation: Any = None
+    tags: Any = None
     request_class: int = 0
 
 
@@ -51,7 +54,8 @@ class Submitted:
     ) -> None:
         """`engine_block_size` is given for a hybrid model."""
         self.block_size, self.engine_block_size = block_size, engine_block_size
-        self.tree, self.has_ids = GrowingTree(), False
+        self.tree: Final = GrowingTree()
+        self.has_ids = False
         self.chain_parent, self.chain_start = array("q"), array("q")  # in the engine's blocks
         self.chain, self.cacheable = array("q"), array("q")  # by request, as in `Blocks`
         self.replies: dict[int, int] = {}  # by request: its blocks with the reply's, if it has ids
@@ -76,7 +80,8 @@ class Submitted:
                 f"request {row}: expected whole input_tokens from 1 and output_tokens from 0, up "
                 f"to {MAX_TOKENS:,}; got {prompt!r} and {output!r}"
             )
-        if not isinstance(given.conversation, Hashable) or not _are_tags(given.tags):
+        is_named = given.conversation is None or isinstance(given.conversation, Hashable)
+        if not (is_named and _are_tags(given.tags)):
             raise DataError(f"request {row}: expected a hashable conversation, and tags by name")
         blocks = self._blocks(row, int(prompt), int(output), given)
         while (chain := len(self.chain_start)) < len(self.tree.start):
@@ -148,7 +153,7 @@ class Submitted:
             input_tokens=prompt,
             output_tokens=output,
             id_count=blocks,
-            chain=last_chains(*tree, chain, blocks) if self.has_ids else chain,
+            chain=last_chains(tree.parent, tree.start, chain, blocks) if self.has_ids else chain,
             tree=tree,
             conversation=np.array(self.conversation),
             previous_turn=np.full(len(chain), NONE),
