@@ -23,6 +23,7 @@ class Replica:
         self.schedulers: Final = schedulers
         self.first_rank: i64 = schedulers[0].kv_cache.block_pool.index
         self.timer: Final = schedulers[0].kv_cache.timer
+        self.recorder: Final = schedulers[0].recorder
         self.schedules_ahead = schedulers[0].schedules_ahead
         self.batch: Batch = schedulers[0].batch  # on the GPU
         if len(schedulers) > 1:
@@ -67,7 +68,8 @@ class Replica:
     def finish_step(self, now: i64) -> None:
         """Each scheduler has yet to take the steps' output."""
         self._settle(self.run.steps)
-        self._name_requests(now)
+        if self.recorder.logs(self.run, now):
+            self._name_requests()
         for scheduler in self.schedulers:
             scheduler.kv_cache.block_pool.advance(now)
         if self.batch.new == 0:
@@ -100,9 +102,10 @@ class Replica:
     def abort_step(self, now: i64) -> None:
         """It fails in the middle of a step. Of a decode run, the steps that have ended count."""
         self.settle_before(now)
-        run, recorder = self.run, self.schedulers[0].recorder
+        run, recorder = self.run, self.recorder
         run.steps = run.settled = run.settled - (1 if run.end_of(run.settled) > now else 0)
-        self._name_requests(now)
+        if self.recorder.logs(self.run, now):
+            self._name_requests()
         for scheduler in self.schedulers:
             for sequence in scheduler.running:
                 if run.steps > 0 and scheduler.is_on_gpu(sequence):
@@ -113,14 +116,12 @@ class Replica:
     def clear(self) -> None:
         self._decode_ticks = 0
 
-    def _name_requests(self, now: i64) -> None:
-        recorder = self.schedulers[0].recorder
-        if recorder.logs(self.run, now):
-            requests: list[int] = []
-            for scheduler in self.schedulers:
-                everyone = scheduler.in_flight if self.schedules_ahead else scheduler.running
-                requests += [each.request for each in everyone if scheduler.is_on_gpu(each)]
-            recorder.step_requests.append(requests)
+    def _name_requests(self) -> None:
+        requests: list[int] = []
+        for scheduler in self.schedulers:
+            everyone = scheduler.in_flight if self.schedules_ahead else scheduler.running
+            requests += [each.request for each in everyone if scheduler.is_on_gpu(each)]
+        self.recorder.step_requests.append(requests)
 
     def _has_plan(self) -> bool:
         tokens: i64 = 0

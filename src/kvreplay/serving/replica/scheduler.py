@@ -46,7 +46,7 @@ class EngineScheduler:
         self.kv_cache: Final = kv_cache
         self.recorder: Final = kv_cache.recorder
         self.max_batch_tokens: i64 = spec.max_batch_tokens
-        self.token_budget = self.max_batch_tokens  # of the step in hand
+        self.token_budget: i64 = spec.max_batch_tokens  # of the step in hand
         self.max_seqs: i64 = spec.max_seqs
         self.chunks_prefills: bool = spec.chunks_prefills
         self.decodes: bool = kv_cache.footprint.decodes
@@ -386,13 +386,17 @@ class EngineScheduler:
         sequence.num_tokens += tokens
         if sequence.tokens_left() <= 0:
             self.finish(sequence)
-            if self.after_finish is not None:
-                self.after_finish(sequence)
-        if self.listeners and is_first:
+        if self.listeners or self.after_finish is not None:
+            self.tell_of_token(sequence, is_first, now)
+
+    def tell_of_token(self, sequence: Sequence, is_first: bool, now: i64) -> None:
+        if self.after_finish is not None and sequence.status == FINISHED:
+            self.after_finish(sequence)
+        if is_first:
             self.tell(ON_FIRST_TOKEN, sequence, now)
         if self.token_listener is not None and sequence.num_output_tokens > 0:
             self.token_listener.hear(ON_TOKEN, sequence, now)
-        if self.listeners and sequence.status == FINISHED:
+        if sequence.status == FINISHED:
             self.tell(ON_FINISHED, sequence, now)
 
     def finish(self, sequence: Sequence) -> None:
