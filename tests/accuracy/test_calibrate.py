@@ -216,10 +216,10 @@ def calibrate_on(cli, tmp_path, points, more=("", "")):
     return cli("calibrate", tmp_path / "points.csv", "--out", tmp_path / "profile.json")
 
 
-def test_a_poor_fit_claims_no_error(cli, tmp_path):
+def test_a_poor_fit_is_refused(cli, tmp_path):
     in_seconds = [(1, 0.03, 7), (4, 0.05, 7.5), (16, 0.1, 8)]
     assert "TTFT is still" in calibrate_on(cli, tmp_path, in_seconds).err
-    assert json.loads((tmp_path / "profile.json").read_text()).get("errors") is None
+    assert not (tmp_path / "profile.json").exists()
 
 
 def test_repeats_of_one_point_claim_the_error_of_one_run(cli, tmp_path):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import count
+from statistics import median
 from typing import NamedTuple
 
 import msgspec
@@ -86,6 +87,7 @@ def calibrate(
         scores = [log.score(profile) for log in logs]
         warnings.append(notice("fit_is_no_better"))
     after, _ = compare(benchmarks, lambda _: profile)
+    _refuse_poor_fit(after)
     if scores:
         profile = replace(profile, errors=errors_on_logs(scores))
         warnings += [warning for score in scores for warning in _log_warnings(score)]
@@ -129,6 +131,17 @@ def fit_profile(
         models=tuple(sorted(models)),
         errors=None if logs else errors_on_points(fit, moved, weights),
     )
+
+
+def _refuse_poor_fit(points: Sequence[Comparison]) -> None:
+    for name, limit in POOR_FIT.items():
+        means = [e.error for e in points if e.metric.startswith(name) and "_mean_" in e.metric]
+        if means and median(map(abs, means)) > limit:
+            raise DataError(
+                f"no plausible cost fits these measurements: {name.strip('_').upper()} is still "
+                f"{median(means):+.0%} off. Check that times are in ms, that the deployment is "
+                "described rightly, and that len_range_ratio is given if the lengths varied"
+            )
 
 
 def _refuse_skipped(skipped: Sequence[tuple[Measurement, str]]) -> None:
