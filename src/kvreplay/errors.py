@@ -45,3 +45,7 @@ def unknown_name(kind: str, name: str, known: Iterable[str]) -> UnknownNameError
     nearest = get_close_matches(name.lower(), names, n=1)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
     return UnknownNameError(f"unknown {kind} {name!r}.{hint}", ", ".join(names))
+
+
+class CallError(UsageError, ValueError):
+    """A plug-in or a driver gave the cluster a wrong argument."""

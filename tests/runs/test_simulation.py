@@ -157,6 +157,7 @@ def test_each_token_is_an_event_and_an_abort_waits_for_its_step():
     simulation.abort(request)
     result = simulation.finish()
     assert result.latencies["colocated"].select("aborted", "met_slo").row(0) == (True, False)
+    assert result.latencies["colocated"]["ttft_ms"][0] == 10
     assert "1 request aborted" in " ".join(result.summary.warnings)
 
 
@@ -270,6 +271,42 @@ def test_a_cost_model_that_only_calls_super_changes_nothing(options):
     options = {"gpus": 16, "layout": "colocated"} | reading | options
     ours, default = (kvreplay.run(random_rows(Random(1)), cost=c, **options) for c in (Same, None))
     assert ours.latencies[options["layout"]].equals(default.latencies[options["layout"]])
+
+
+def test_super_is_the_default_cost_in_whichever_branch_it_is_called():
+    class Mostly(Flat):
+        def seconds(self, step):
+            return super().seconds(step)
+
+    class Rarely(kvreplay.CostModel):
+        def seconds(self, step):
+            return super().seconds(step) if step.decode_context > 9000 else 0.01
+
+    def tpot_ms(cost):
+        rows = [{"timestamp": 0, "input_length": 9500, "output_length": 3}]
+        return kvreplay.run(rows, cost=cost, **ONE).latencies["colocated"].row(0, named=True)
+
+    assert tpot_ms(Rarely)["tpot_ms"] == tpot_ms(None)["tpot_ms"]
+    assert tpot_ms(Mostly) == tpot_ms(Flat)
+
+
+def test_a_budget_below_a_hybrids_block_is_kept():
+    options = {"model": "qwen3.5-35b-a3b", "gpu": "h200", "gpus": 1, "timeline": (0, 99)}
+    small = type("Small", (kvreplay.Scheduler,), {"token_budget": lambda *_: 100})
+    simulation = kvreplay.Simulation(scheduler=small, **options)
+    simulation.submit(3000, 2)
+    steps = [
+        e["args"] for e in simulation.finish().timeline["traceEvents"] if e.get("cat") == "step"
+    ]
+    assert max(each["prefill_tokens"] for each in steps) == 100
+
+
+def test_an_idle_cluster_has_no_next_event_and_is_not_counted_before_its_first_request():
+    simulation = kvreplay.Simulation(autoscale="min=1", **ONE)
+    simulation.advance_to(100)
+    assert simulation.next_event_s is None
+    simulation.submit(1000, 100)
+    assert simulation.finish().summary.serving[0].pools[0].busy > 0.95
 
 
 class Counting(kvreplay.Router):

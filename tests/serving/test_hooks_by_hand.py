@@ -111,11 +111,11 @@ def test_a_waiting_request_moves_at_once_and_a_prefilling_one_does_not():
 
 @pytest.mark.parametrize(("asked_ms", "waited_ms"), [(80, 0), (97, 5), (200, 8)])
 def test_a_prefetch_takes_the_tiers_link_and_a_request_waits_only_for_its_rest(asked_ms, waited_ms):
-    pool = replicas(tiers=HOST, capacity_blocks=9, idle_limit_blocks=9)
-    requests = [(0, 17, 1, A), (30, 33, 1, B + B), (100, 17, 1, A)]
+    pool = replicas(tiers=HOST, capacity_blocks=6, idle_limit_blocks=6)
+    requests = [(0, 17, 1, A), (30, 21, 1, [*B, 9]), (100, 17, 1, A)]
     outcome = run(requests, pool, router=at_ms(asked_ms, lambda c: c.prefetch(0, 0)))
     assert (outcome.cached_tokens[2], ms(outcome.transfer)[2]) == (16, waited_ms)
-    assert getattr(outcome.plugins["router"], "answer", 16) == 16
+    assert outcome.tier_tokens.tolist() == [16 if waited_ms else 0]
 
 
 def test_a_copy_takes_the_link_and_is_then_a_hit():

@@ -53,6 +53,10 @@ class BlockPool:
         # If it is a list: the chain, start and end of blocks, and whether they came or went.
         self.changes: list[tuple[int, int, int, bool]] | None = None
 
+    def used(self) -> i64:
+        """The blocks that requests hold."""
+        return self.capacity - self.free - self.idle
+
     def match(self, chain: i64, depth: i64) -> i64:
         """How many blocks of a prefix are here. Changes nothing."""
         directory = self.directory

@@ -52,7 +52,9 @@ class PrefixCache:
         capacity, self._block_size = int(capacity), int(block_size)
         if ttl_s is not None and not 1e-9 <= ttl_s <= 1e9:
             raise UsageError(f"ttl_s must be between 1e-9 and 1e9, got {ttl_s}")
-        empty, units = np.empty(0, dtype=np.int64), Units(1e9, self._block_size, 0.0)
+        if not (on_evict is None or callable(on_evict)):
+            raise UsageError(f"on_evict: expected a function of a list of ids, got {on_evict!r}")
+        empty, units = np.empty(0, dtype=np.int64), Units(1e9, self._block_size, self._block_size)
         self._pool = BlockPool(
             Directory(empty, empty), 0, make_policy(choice, capacity, units), capacity
         )

@@ -216,6 +216,7 @@ def _pools(
     histories: list[PoolHistory],
 ) -> Iterator[PoolFigures]:
     last_tick = max(_end_of_work(run), int(run.changes[:, 1].max()), 1)
+    first_tick = int(run.arrival[run.sent].min())
     prefilled_in = run.pool[run.replica[rows]]
     for number, (role, replica, count) in enumerate(scenario.pools(layout)):
         here = rows[prefilled_in == number]
@@ -240,7 +241,7 @@ def _pools(
             max_seqs=deployment.max_seqs,
             gpus=gpus * count,
             stores=list(_stores(replica)),
-            busy=(compute + memory) / TICKS_PER_S / (history.replica_s(0, last_tick) or 1),
+            busy=(compute + memory) / TICKS_PER_S / (history.replica_s(first_tick, last_tick) or 1),
             compute_bound_gpu_s=gpus * compute / TICKS_PER_S,
             memory_bound_gpu_s=gpus * memory / TICKS_PER_S,
             prefills=len(here),

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,7 +12,7 @@ from kvreplay.config.units import BARE_PERIOD, BARE_STEP, parse_bandwidth, parse
 from kvreplay.cost.catalogue.lookup import gpu_names
 from kvreplay.cost.options import COST_KINDS, PER_RANK_LIMITS, HardwareOptions, for_ranks
 from kvreplay.engines.rules import engine_rules
-from kvreplay.errors import MismatchError, PluginError, UsageError
+from kvreplay.errors import MismatchError, UsageError
 from kvreplay.experiment.caches import caches_of, tiers_of
 from kvreplay.experiment.experiment import Experiment, LoadSettings
 from kvreplay.experiment.layouts import Layout, check_layouts, expand
@@ -34,12 +33,11 @@ from kvreplay.experiment.pools import (
 )
 from kvreplay.experiment.prices import Prices
 from kvreplay.experiment.target import Target
-from kvreplay.plugins.interfaces import CostModel, QueueOrder, Router, Step
+from kvreplay.plugins.interfaces import CostModel, QueueOrder, Router, calls_default
 from kvreplay.plugins.loading import Plugin, choose, is_object, shared_object
 from kvreplay.plugins.scheduling import Scheduler
 from kvreplay.serving.build import QUEUES, SCHEDULERS
 from kvreplay.serving.fleet.options import LONGEST_S, AutoscaleOptions, Failure
-from kvreplay.serving.replica.timer import plugin_seconds
 from kvreplay.serving.routing.options import ROUTER_OPTIONS, parse_router, router_name
 from kvreplay.trace.limits import MAX_DELAY_NS
 from kvreplay.trace.options import TraceOptions
@@ -92,7 +90,7 @@ class Draft:
         cost = _cost(objects.get("cost", hardware.cost), catalogue, shared)
         if isinstance(cost, Plugin):  # the roofline has no time outside steps
             hardware = structs.replace(
-                hardware, cost="calibrated" if _adjusts(cost) else "roofline"
+                hardware, cost="calibrated" if calls_default(cost.source) else "roofline"
             )
         engine = engine_rules(hardware.engine)
         engine = structs.replace(engine, scheduler=scheduler or engine.scheduler)
@@ -176,20 +174,6 @@ def _scheduler(given: object, shared: object) -> tuple[str | None, Plugin[Schedu
     """A built-in one, or a plug-in that steers the engine's."""
     choice = None if given is None else choose(given, Scheduler, SCHEDULERS, shared)
     return (None, choice) if isinstance(choice, Plugin) else (choice, None)
-
-
-def _adjusts(cost: Plugin[CostModel]) -> bool:
-    """Whether it calls `super().seconds`. Then it keeps what the default cost has besides steps."""
-    asked: list[Step] = []
-
-    def default(step: Step) -> float:
-        asked.append(step)
-        return 0.01
-
-    for step in (Step(((0, 512),), 0, 0, 1), Step((), 1, 512, 1)):
-        with suppress(PluginError):  # the run will name the request
-            plugin_seconds(cost.fresh(), step, 0, default)
-    return bool(asked)
 
 
 def _cost(given: object, catalogue: Catalogue, shared: object) -> str | Plugin[CostModel]:

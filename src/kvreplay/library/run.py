@@ -211,7 +211,9 @@ class Result(Analysis[Summary]):
                 "queue_ms": where(served, run.queue / TICKS_PER_MS),
                 "prefill_ms": where(served, run.prefill / TICKS_PER_MS),
                 "transfer_ms": where(served, run.transfer / TICKS_PER_MS),
-                "ttft_ms": where(served, (run.first_token - run.arrival) / TICKS_PER_MS),
+                "ttft_ms": where(
+                    run.first_token >= 0, (run.first_token - run.arrival) / TICKS_PER_MS
+                ),
                 "tpot_ms": where(served & (gaps > 0), tpot_ms),
                 "e2e_ms": where(served, (run.finish - run.arrival) / TICKS_PER_MS),
                 "shed": run.shed,

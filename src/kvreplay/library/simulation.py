@@ -53,7 +53,9 @@ class Simulation:
         self._window = timeline_window(timeline, experiment)
         self._events: list[Event] = []
         steps = self._window or (0.0, 0.0)
-        self._open = open_cluster(experiment, self._events.append, steps, tokens, forget)
+        self._open = open_cluster(
+            experiment, self._events.append, steps, bool(tokens), bool(forget)
+        )
         self._is_driven = False
         self._unready: str | None = None  # why it takes no call
         self._result: Result | None = None
@@ -73,7 +75,7 @@ class Simulation:
 
     @property
     def next_event_s(self) -> float | None:
-        """Nothing changes before this time. None if nothing will, until a request is submitted."""
+        """Nothing changes before this time. None once no request or transfer is under way."""
         time = self._open.next_time()
         return None if time is None else time // TICKS_PER_NS / 1e9
 

@@ -3,11 +3,13 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from enum import Enum
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Final, Literal, NamedTuple, Protocol, TypeAlias, TypedDict
 
 from msgspec import Struct
 
 from kvreplay.errors import UsageError
+from kvreplay.plugins.loading import names_used
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -366,7 +368,26 @@ class CostModel(Pluggable):
         """
         if (default := DEFAULT_SECONDS.get(None)) is None:
             raise UsageError("outside a run, a step has no model or GPU: use kvreplay.step_seconds")
+        if not calls_default(self):
+            raise UsageError("call it as super().seconds(step), in a method of the class itself")
         return default(step)
+
+
+def calls_default(cost: object) -> bool:
+    """Whether a cost model's code calls `CostModel.seconds`. Its run then has the default cost."""
+    return _calls_default(cost if isinstance(cost, type) else type(cost))
+
+
+@lru_cache(maxsize=64)
+def _calls_default(kind: type) -> bool:
+    """Of its classes that have `seconds`, only the last reaches ours through `super()`."""
+    own = [each for each in kind.__mro__ if each not in CostModel.__mro__]
+    last = max((n for n, each in enumerate(own) if "seconds" in vars(each)), default=0)
+    used = [names_used(each) for each in own]
+    return any(
+        "seconds" in names and ("CostModel" in names or ("super" in names and place >= last))
+        for place, names in enumerate(used)
+    )
 
 
 class Plugins(TypedDict, total=False):

@@ -9,9 +9,9 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from importlib import import_module
-from inspect import isfunction
+from inspect import isfunction, unwrap
 from types import CodeType
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 from kvreplay.errors import PluginError, UsageError, unknown_name
 
@@ -31,16 +31,14 @@ class Plugin(Generic[T]):
     source: Any  # a class or an instance
     is_by_name: bool = field(default=False, compare=False)  # as the command line gives it
     shared: Any = field(default=None, compare=False)  # the user's own object, which is only copied
-    shared_copy: Any = field(default=None, compare=False)  # that of one simulation
+    shared_copy: "SharedCopy | None" = field(default=None, compare=False)  # of one simulation
 
     def __str__(self) -> str:
         return self.name
 
     def fresh(self) -> T:
         """An instance that has nothing in common with any other, but for `shared_copy`."""
-        source, common = self.source, self.shared_copy
-        if common is None:
-            common = copy_of_shared(self.shared)
+        source, (common, parts) = self.source, self.shared_copy or copy_of_shared(self.shared)
         try:
             if common is None:
                 made: T = source() if isinstance(source, type) else copy.deepcopy(source)
@@ -49,16 +47,22 @@ class Plugin(Generic[T]):
                 object.__setattr__(made, "shared", common)  # before its constructor runs
                 cast(Any, made).__init__()
             else:
-                made = copy.deepcopy(source, {id(self.shared): common})
+                made = copy.deepcopy(source, dict(parts))
                 object.__setattr__(made, "shared", common)
         except Exception as error:
             raise PluginError(f"{self.name}: cannot make an instance: {error!r}") from error
         return made
 
 
-def copy_of_shared(shared: object) -> Any:
+class SharedCopy(NamedTuple):
+    whole: Any
+    parts: dict[int, Any]  # by the id of each part of the user's object, as `deepcopy` has them
+
+
+def copy_of_shared(shared: object) -> SharedCopy:
     try:
-        return copy.deepcopy(shared)
+        parts: dict[int, Any] = {}
+        return SharedCopy(copy.deepcopy(shared, parts), parts)
     except Exception as error:
         raise PluginError(f"shared: each simulation needs a copy, and got {error!r}") from error
 
@@ -107,7 +111,7 @@ def _with_arguments(name: str, source: Any, text: str) -> object:
             raise UsageError(f"{name}: expected KEY=VALUE,KEY=VALUE, each key once; got {text!r}")
         try:
             arguments[key] = ast.literal_eval({"true": "True", "false": "False"}.get(value, value))
-        except (ValueError, SyntaxError):
+        except (ValueError, SyntaxError, TypeError):
             arguments[key] = value
     try:
         return source(**arguments)
@@ -118,16 +122,23 @@ def _with_arguments(name: str, source: Any, text: str) -> object:
 def _check_spelling(name: str, source: object, base: type) -> None:
     """A member that is nearly one of the base's, and is never used, would be ignored."""
     kind = source if isinstance(source, type) else type(source)
-    own = {n: v for k in kind.__mro__ if k not in base.__mro__ for n, v in vars(k).items()}
-    unwritten = [each for each in vars(base) if each not in own and not each.startswith("_")]
-    functions = (getattr(v, "__func__", None) or getattr(v, "fget", v) for v in own.values())
-    used = {each for f in functions if isfunction(f) for each in _names_in(f.__code__)}
-    for member in (n for n in own if not (n.startswith("_") or n in used or n in vars(base))):
-        if close := get_close_matches(member.lower(), unwritten, 1, _ALIKE):
-            raise PluginError(
-                f"{name} has {member}, which nothing uses; did you mean {close[0]}? "
-                "If not, begin its name with _"
-            )
+    own = [each for each in kind.__mro__ if each not in base.__mro__]
+    used = {*vars(base)}.union(*map(names_used, own))
+    for members in map(vars, own):
+        unwritten = [each for each in vars(base) if each not in members and each[0] != "_"]
+        for member in (each for each in members if each[0] != "_" and each not in used):
+            if close := get_close_matches(member.lower(), unwritten, 1, _ALIKE):
+                raise PluginError(
+                    f"{name} has {member}, which nothing uses; did you mean {close[0]}? "
+                    "If not, begin its name with _"
+                )
+
+
+def names_used(kind: type) -> set[str]:
+    """The attributes and globals that a class's own methods name."""
+    members = (getattr(v, "__func__", None) or getattr(v, "fget", v) for v in vars(kind).values())
+    functions = (unwrap(each) for each in members if callable(each))
+    return {name for each in functions if isfunction(each) for name in _names_in(each.__code__)}
 
 
 def _names_in(code: CodeType) -> Iterator[str]:

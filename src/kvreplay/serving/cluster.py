@@ -229,7 +229,10 @@ class SimulatedCluster:
     def turn_away(self, sequence: Sequence, status: i64, now: i64) -> None:
         self.release_remote(sequence, now)
         sequence.status = status
-        self.recorder.unserved(sequence)
+        front_end = (
+            i64(0) if sequence.rank == NONE else self.ranks[sequence.rank].front_end(sequence)
+        )
+        self.recorder.unserved(sequence, front_end)
         kind = ON_ABORTED if status == ABORTED else ON_SHED if status == SHED else ON_REJECTED
         self.tell(kind, sequence, now)
         self.arrivals.finished(sequence.request, now)

@@ -47,7 +47,7 @@ class LoadMeter:
         capacity = 0.0
         for scheduler in replica.schedulers:
             blocks = scheduler.kv_cache.block_pool
-            used += float(blocks.capacity - blocks.free - blocks.idle)
+            used += float(blocks.used())
             capacity += float(blocks.capacity)
         time, end = max(0, run.start - self.start), now - self.start
         while time < end:

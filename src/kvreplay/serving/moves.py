@@ -44,8 +44,9 @@ def migrate(cluster: SimulatedCluster, request: int, machine: int) -> bool:
     if sequence.status not in (WAITING, PREEMPTED) or sequence.num_in_flight_tokens:
         return False
     cluster.withdraw(sequence, [], now)
-    sequence.source = None
+    sequence.source, unseen_ticks = None, sequence.unseen_ticks
     cluster.dispatch(sequence, target, now)
+    sequence.unseen_ticks = unseen_ticks  # it has been polled already
     cluster.recorder.migrated(sequence)
     return True
 
@@ -101,7 +102,7 @@ def bring(cluster: SimulatedCluster, request: int, machine: int, peer: int | Non
 
 
 def _deliver(cluster: SimulatedCluster, carrier: Sequence, rank: Rank) -> None:
-    if carrier in rank.kv_cache.carriers:  # or else the rank has stopped since
+    if carrier in rank.kv_cache.carriers:  # or a request has taken over, or the rank has stopped
         cluster.wake(rank, cluster.events.now)
         rank.kv_cache.carriers.remove(carrier)
         rank.kv_cache.receive(carrier)
@@ -135,10 +136,9 @@ def swap(cluster: SimulatedCluster, rank: Rank, sequence: Sequence) -> None:
 
 
 def _full_blocks(rank: Rank, sequence: Sequence) -> int:
-    blocks = sequence.num_tokens // rank.kv_cache.block_size
     if sequence.reply_chain == NONE:
         return sequence.cacheable
-    return min(blocks, sequence.with_reply) if sequence.has_reply_ids() else blocks
+    return max(sequence.cacheable, rank.kv_cache.named_blocks(sequence, sequence.num_tokens))
 
 
 def _step_end(cluster: SimulatedCluster, sequence: Sequence) -> int | None:

@@ -73,7 +73,8 @@ class OpenCluster:
 
     def next_time(self) -> int | None:
         """The next whole nanosecond by which something happens."""
-        if (events := self.cluster.events).size == 0:
+        events, is_idle = self.cluster.events, self.cluster.arrivals.num_open == 0
+        if events.size == 0 or (is_idle and not self.cluster.calls):
             return None
         return -(-max(events.next_time(), events.now + 1) // TICKS_PER_NS) * TICKS_PER_NS
 

@@ -11,7 +11,7 @@ from kvreplay.arrays import Ints
 from kvreplay.cache.extent import NONE
 from kvreplay.cache.vectors import as_array, filled
 from kvreplay.serving.clock import LAST_TICK
-from kvreplay.serving.events import FINISHED, PREEMPTED, WAITING
+from kvreplay.serving.events import ABORTED, FINISHED, PREEMPTED, WAITING
 from kvreplay.serving.histogram import Histogram
 from kvreplay.serving.replica.batch import Batch
 from kvreplay.serving.replica.decode_run import DecodeRun
@@ -96,9 +96,12 @@ class Recorder:
         if len(self.slo_ttft) > 1:
             self.class_of = append(self.class_of, request_class)
 
-    def unserved(self, sequence: Sequence) -> None:
+    def unserved(self, sequence: Sequence, front_end: i64) -> None:
         """It has been rejected, shed or aborted."""
+        first_token = self.first_token[sequence.request]
         self._forget_attempt(sequence.request)
+        if sequence.status == ABORTED and first_token != NONE:
+            self.first_token[sequence.request] = first_token + front_end
         self.cached_tokens[sequence.request] = 0
         self.status[sequence.request] = u8(sequence.status)
         self._close(sequence, met_slo=False)
@@ -121,6 +124,7 @@ class Recorder:
 
     def loaded(self, sequence: Sequence, tier: i64, start: i64, end: i64) -> None:
         """A tier, or another replica for NONE, sends these blocks as a sequence is admitted."""
+        sequence.last_source = tier
         if sequence.status == WAITING:
             tokens = self._tokens(sequence, end) - start * self.block_size
             sequence.loads = [*(sequence.loads or []), (tier, tokens)]

@@ -144,7 +144,7 @@ class ClusterSpec(NamedTuple):
         plugins = {name: each for name, each in self._asdict().items() if isinstance(each, Plugin)}
         common = copy_of_shared(next((each.shared for each in plugins.values()), None))
         bound: dict[str, Any] = {n: replace(p, shared_copy=common) for n, p in plugins.items()}
-        return self._replace(**bound), common
+        return self._replace(**bound), common.whole
 
     @property
     def room_blocks(self) -> int:

@@ -48,8 +48,7 @@ class RankState:
 
     @property
     def kv_used(self) -> int:
-        pool = self._rank.block_pool
-        return pool.capacity - pool.free - pool.idle
+        return self._rank.block_pool.used()
 
     def step_seconds(self, step: Step) -> float:
         return self._rank.replica.timer.seconds_of(step)

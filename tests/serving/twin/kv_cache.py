@@ -26,7 +26,7 @@ class TwinKVCache:
             if not tier_spec.write_through:
                 above.below = tier
         self.tier_free_at = [0] * len(tiers)
-        self.link_free_at, self.carriers = 0, []
+        self.link_free_at, self.carriers, self.step_tokens = 0, [], kind.max_batch_tokens
         self.received = []  # each (start, end) in which its link brought KV
 
     def blocks(self, tokens):
@@ -143,7 +143,11 @@ class TwinKVCache:
         pool = self.pool
         path, cached, hit, shared = self.match(sequence)
         state = self.state_to_admit(sequence, path[:hit])
-        if not self.has_room_for(sequence):
+        depth, carrier = self.carried(path[: len(sequence.path)])
+        joins = depth > hit and not sequence.pulls
+        takes_over = joins and depth + 1 >= carrier.hit and not sequence.is_carrier
+        given_up = (carrier.blocks - carrier.pinned) * self.size if takes_over else 0
+        if not self.has_room_for(sequence, -given_up):
             return False
         if not self.can_start(sequence, path[:hit], cached, budget):
             return False
@@ -156,8 +160,13 @@ class TwinKVCache:
             sequence.to_pull = lacking + self.state(sequence.tokens)
             sequence.hit, sequence.ready_at = max(hit, len(sequence.path)), self.pull(sequence, now)
         else:
-            start = max((hit, now), self.carried(path[: len(sequence.path)]), key=lambda e: e[0])
+            start = (depth, carrier.ready_at) if joins else (hit, now)
+            if joins:
+                self.recorder.loaded(sequence, carrier.last_source, hit, depth)
             sequence.hit, sequence.ready_at = self.load_from_tiers(sequence, path, *start)
+        if takes_over:
+            self.carriers.remove(carrier)
+            self.free(carrier, keeps_reply=False)
         if sequence.fetch_from:
             self.fetch_from_peer(sequence, path)
         if (here := min(cached, sequence.hit)) > len(shared):
@@ -177,11 +186,11 @@ class TwinKVCache:
         return True
 
     def carried(self, path):
-        """The longest hit that a carrier brings, and when. A checkpoint serves only where it is."""
-        found = [(0, 0)]
+        """The longest hit that a carrier brings, and which. A checkpoint serves where it is."""
+        found = [(0, None)]
         for each in self.carriers:
             common = len(set(each.path[: each.hit]) & set(path))
-            found += [(common, each.ready_at)] * (common == each.hit or not self.kind.hybrid)
+            found += [(common, each)] * (common == each.hit or not self.kind.hybrid)
         return max(found, key=lambda each: each[0])
 
     def history(self, key):

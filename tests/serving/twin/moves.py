@@ -175,8 +175,9 @@ def migrate(cluster, request, machine):
     if not sequence or sequence not in source.waiting + source.preempted or sequence.in_flight:
         return False
     cluster.remove(sequence)
-    sequence.fetch_from = None
+    sequence.fetch_from, unseen = None, sequence.unseen
     cluster.dispatch(sequence, target, cluster.now)
+    sequence.unseen = unseen
     cluster.migrated.append(request)
     return True
 
@@ -230,7 +231,7 @@ def bring(cluster, request, machine, peer):
         return 0
 
     def deliver():
-        if cache is target.kv_cache:
+        if carrier in target.kv_cache.carriers:
             cluster.woken.add(target)
             cache.carriers.remove(carrier)
             cache.receive(carrier)

@@ -103,7 +103,7 @@ class TwinPagedKVCache(TwinHybridKVCache):
         stops = [fork * size, self.blocks(start) * size]
         if not self.saves_inside(sequence, start, end, prefill_end):
             stops.append((sequence.tokens - 1) // size * size)
-        if end < prefill_end and (end - end % size > start or size <= self.hybrid.step_tokens):
+        if end < prefill_end and (end - end % size > start or size <= self.step_tokens):
             end = max(start, end - end % size)
         return min([end, *(stop for stop in stops if stop > start)])
 

@@ -17,6 +17,7 @@ class TwinRecorder:
         return min(blocks * self.size, sequence.prompt)
 
     def loaded(self, sequence, tier, start, end):
+        sequence.last_source = tier
         if sequence.admitted is None:
             sequence.loads.append((tier, self.tokens(sequence, end) - start * self.size))
 

@@ -75,7 +75,9 @@ class TwinReplica:
         taken = []
         if self.spec.steering and (self.running or self.waiting or self.preempted):
             taken, self.token_budget = self.spec.steering.source.steer(self, now)
+        self.kv_cache.step_tokens = self.token_budget
         first_admitted = self.fill_batch(now)
+        self.kv_cache.step_tokens = most
         for each in taken:
             self.join_queue(each)
         if (taken or self.token_budget < most) and not self.batch and self.launched is None:

@@ -164,7 +164,7 @@ def _listing(sweep: SweepSummary, measures: list[SweepMeasure], room: Room, reus
 
 
 def _differences(sweep: SweepSummary, measures: list[SweepMeasure], room: Room) -> list[Section]:
-    points = [row for row in sweep.best_rows() if row.differences][: room.points]
+    points = [row for row in sweep.rows if row.differences][: room.points]
     baseline = ", ".join(f"{axis_name(axis)} {as_text(v)}" for axis, v in sweep.baseline.items())
     finding = f"Each figure less the one with {baseline}, in the same layout where that has it"
     if sweep.seeds > 1:

@@ -90,10 +90,10 @@ def study_of(given: Mapping[str, Any]) -> Study:
 
     def plain(option: str, value: Any, label: object = None) -> Any:
         if option == "shared" and not isinstance(value, str | None):
-            label = label or type(value).__name__
+            parts: tuple[Any, ...] = (type(value),)
         else:
             value = as_builtins(value)
-        parts = value if isinstance(value, tuple) else (value,)
+            parts = value if isinstance(value, tuple) else (value,)
         if label is None and all(isinstance(part, str | int | float | None) for part in parts):
             return list(value) if isinstance(value, tuple) else value
         if label is None:
@@ -123,7 +123,7 @@ def study_of(given: Mapping[str, Any]) -> Study:
     metrics = fields.pop("metrics") if isinstance(fields.get("metrics"), Mapping) else {}
     if isinstance(chosen := fields.get("baseline"), Mapping):
         labels = {(option, id(value)): label for (option, label), value in objects.items()}
-        fields["baseline"] = {n: labels.get((n, id(v)), v) for n, v in chosen.items()}
+        fields["baseline"] = {n: labels.get((n, id(v))) or _listed(v) for n, v in chosen.items()}
     # A label is no value of its option, so `Settings` alone checks the axes that have any.
     labelled = {name: fields["grid"][name] for name, _ in objects if name in fields.get("grid", ())}
     order = list(fields.get("grid") or ())
@@ -136,6 +136,10 @@ def study_of(given: Mapping[str, Any]) -> Study:
     return study._replace(
         axes={name: axes[name] for name in order}, objects=objects, metrics=dict(metrics)
     )
+
+
+def _listed(value: Any) -> Any:
+    return list(plain) if isinstance(plain := as_builtins(value), tuple) else plain
 
 
 def _label(parts: tuple[Any, ...]) -> str:

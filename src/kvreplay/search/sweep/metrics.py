@@ -1,14 +1,18 @@
 """Columns that a user's functions add to a sweep."""
 
+import math
+import re
 from collections.abc import Callable, Collection, Mapping
 from inspect import signature
 from typing import Any, NamedTuple
 
-from kvreplay.errors import PluginError, UsageError
+from kvreplay.errors import UsageError
 from kvreplay.evaluate.run import Evaluation
 from kvreplay.plugins.answers import failure, number
 from kvreplay.plugins.loading import Plugin, load
 from kvreplay.search.sweep.summary import SweepRow
+
+_MADE = "^class_|_(low|high|option)$"  # the names of columns that a table makes of others
 
 
 class Metrics(NamedTuple):
@@ -24,7 +28,8 @@ class Metrics(NamedTuple):
     ) -> "Metrics":
         functions = []
         for name, each in given.items():
-            if not str(name).isidentifier() or name in {*SweepRow.__struct_fields__, *axes}:
+            is_taken = name in {*SweepRow.__struct_fields__, *axes} or re.search(_MADE, str(name))
+            if is_taken or not str(name).isidentifier():
                 raise UsageError(f"metrics: expected a word that no column has, got {name!r}")
             function: Any = load(each, "metric") if isinstance(each, str) else each
             try:
@@ -47,9 +52,6 @@ def _value(metric: Plugin[Any], result: object, layout: str | None) -> float | N
         answer = metric.source(result, layout)
     except Exception as error:
         raise failure(name, f"the layout {layout}", error) from error
-    if (value := None if answer is None else number(name, f"the layout {layout}", answer)) in (
-        float("inf"),
-        float("-inf"),
-    ):
-        raise PluginError(f"{name} is infinite for the layout {layout}; give None for unknown")
-    return value
+    if answer is None or (isinstance(answer, float) and not math.isfinite(answer)):
+        return None
+    return number(name, f"the layout {layout}", answer)

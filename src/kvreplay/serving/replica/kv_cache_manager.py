@@ -44,6 +44,7 @@ class KVCacheManager:
         has_ids = len(tiers.pool.directory.start) > 0
         self.caches_prefixes = has_ids and footprint.caches_prefixes
         self.inbound = inbound
+        self.step_tokens: i64 = timer.max_batch_tokens  # or a plug-in's budget for this step
         # Stand-ins for requests, which bring prefixes into HBM for a plug-in. They are LOADING.
         self.carriers: list[Sequence] = []
         self.overlap_layers = overlap_layers
@@ -152,16 +153,23 @@ class KVCacheManager:
             read_at = max(read_at, self.tiers.levels[level].link.send(blocks, sequence.ready_at))
         return ends[-1][1], read_at
 
-    def carried(self, sequence: Sequence, limit: i64) -> tuple[i64, i64]:
-        """The longest hit that a carrier is bringing it, and when. Changes nothing."""
+    def carried(self, sequence: Sequence, limit: i64) -> tuple[i64, Sequence | None]:
+        """The longest hit that a carrier is bringing it, and that carrier. Changes nothing."""
         hit: i64 = 0
-        ready_at: i64 = 0
+        best: Sequence | None = None
         for each in self.carriers:
             depth = each.num_cached_blocks
             common = self.block_pool.directory.common(each.chain, depth, sequence.chain, limit)
             if common > hit and (common == depth or self.footprint.pages is None):
-                hit, ready_at = common, each.ready_at
-        return hit, ready_at
+                hit, best = common, each
+        return hit, best
+
+    def _carrier_of(self, sequence: Sequence, hit: i64) -> Sequence | None:
+        """One whose room it takes over, as it needs all that comes but perhaps for a last block."""
+        depth, carrier = self.carried(sequence, sequence.prompt_hit_limit())
+        if carrier is None or depth <= hit or sequence.status == LOADING or sequence.is_pulling():
+            return None
+        return carrier if depth + 1 >= carrier.num_cached_blocks else None
 
     def would_evict(self, sequence: Sequence) -> i64:
         """The idle blocks that all its tokens would displace. Changes nothing."""
@@ -188,7 +196,7 @@ class KVCacheManager:
         """Count as used all that is cached of a waiting sequence."""
         chain, depth = sequence.chain, sequence.cacheable
         if sequence.reply_chain != NONE and sequence.has_first_token():
-            chain, depth = sequence.reply_chain, self._named(sequence, sequence.num_tokens)
+            chain, depth = sequence.reply_chain, self.named_blocks(sequence, sequence.num_tokens)
         self.block_pool.refresh(chain, self.block_pool.match(chain, depth))
 
     def admit(self, sequence: Sequence, now: i64, budget: i64) -> bool:
@@ -197,6 +205,10 @@ class KVCacheManager:
         chain, cached, shared, hit = self._match(sequence)
         state_blocks = self.state_blocks_to_admit(sequence, chain, hit)
         lacking = self.lacking(self.footprint.blocks(sequence.num_tokens), state_blocks)
+        carrier = self._carrier_of(sequence, hit) if self.carriers else None
+        if carrier is not None:
+            held = i64(0) if carrier.tip is None else carrier.tip.end
+            lacking -= carrier.num_slots // self.block_size - held
         if lacking > 0 and lacking > self.in_use(chain, shared, hit):
             return False
         if not self.can_start(sequence, chain, hit, cached, budget):
@@ -216,6 +228,9 @@ class KVCacheManager:
             self.pull(sequence, now)
         elif self.has_tiers or self.carriers:
             self._load(sequence, limit)
+        if carrier is not None:
+            self.carriers.remove(carrier)
+            self.free(carrier, keeps_reply=False)
         if sequence.source is not None:
             self._fetch(sequence, sequence.source, now)
         if shared < cached and shared < sequence.num_cached_blocks:  # these need not be sent
@@ -284,7 +299,7 @@ class KVCacheManager:
 
     def cache_reply(self, sequence: Sequence, tokens: i64) -> None:
         """Cache the full blocks of its reply that lie in its first `tokens`."""
-        pool, full_blocks = self.block_pool, self._named(sequence, tokens)
+        pool, full_blocks = self.block_pool, self.named_blocks(sequence, tokens)
         if self.caches_prefixes and full_blocks > sequence.cacheable:
             if sequence.reply_chain == NONE:
                 sequence.reply_chain = pool.directory.add_chain(sequence.chain, sequence.cacheable)
@@ -364,7 +379,7 @@ class KVCacheManager:
         chain, limit, named = sequence.chain, sequence.prompt_hit_limit(), sequence.cacheable
         if sequence.reply_chain != NONE and sequence.has_first_token():
             chain = sequence.reply_chain  # it was preempted, and can hit what it had generated
-            limit = named = self._named(sequence, sequence.num_tokens - 1)
+            limit = named = self.named_blocks(sequence, sequence.num_tokens - 1)
         cached, shared = self.block_pool.lookup(chain, limit, named)
         return chain, cached, shared, self.resumable(chain, cached)
 
@@ -381,16 +396,18 @@ class KVCacheManager:
                 for earlier in sequence.tier_history:
                     self.block_pool.inherit(sequence.tip, start, earlier)
 
-    def _named(self, sequence: Sequence, tokens: i64) -> i64:
+    def named_blocks(self, sequence: Sequence, tokens: i64) -> i64:
         """The full blocks in its first `tokens`, as far as its reply's chain goes."""
         blocks = tokens // self.block_size
         return min(blocks, sequence.with_reply) if sequence.has_reply_ids() else blocks
 
     def _load(self, sequence: Sequence, limit: i64) -> None:
         """Fetch from tier after tier, for as long as that beats recomputing or is a prefetch."""
-        carried, ready_at = self.carried(sequence, limit)
-        if carried > sequence.num_cached_blocks:
-            sequence.num_cached_blocks, sequence.ready_at = carried, ready_at
+        carried, carrier = self.carried(sequence, limit)
+        if carrier is not None and carried > sequence.num_cached_blocks:
+            hit = sequence.num_cached_blocks
+            self.recorder.loaded(sequence, carrier.last_source, hit, carried)
+            sequence.num_cached_blocks, sequence.ready_at = carried, carrier.ready_at
         is_prefetch = sequence.status == LOADING and sequence.source is None
         while self.has_tiers:
             depth = sequence.num_cached_blocks

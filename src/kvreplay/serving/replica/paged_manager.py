@@ -250,7 +250,7 @@ class PagedKVCacheManager(HybridKVCacheManager):
         last_block = (sequence.num_tokens - 1) // size * size
         if self._saves_inside(sequence, start, end, min(end, sequence.prefill_end())):
             last_block = 0
-        is_aligned = end // size * size > start or size <= self.pages.step_tokens
+        is_aligned = end // size * size > start or size <= self.step_tokens
         if end < sequence.prefill_end() and is_aligned:
             end = end // size * size
         for stop in (self.pages.blocks(start) * size, last_block, fork * size):

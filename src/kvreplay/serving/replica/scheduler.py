@@ -83,11 +83,12 @@ class EngineScheduler:
 
     def fill_steered(self, taken_back: list[Sequence], now: i64) -> None:
         """If the plug-in's answers would leave the GPU idle, the step is the engine's own."""
+        self.kv_cache.step_tokens = self.token_budget
         self.fill_batch(now)
         for sequence in taken_back:
             self.waiting.add(sequence, self.kv_cache.hit_tokens(sequence))
         has_changed = bool(taken_back) or self.token_budget < self.max_batch_tokens
-        self.token_budget = self.max_batch_tokens
+        self.token_budget = self.kv_cache.step_tokens = self.max_batch_tokens
         if has_changed and self.batch.tokens() == 0 and not self.is_gpu_busy:
             self.fill_batch(now)
 

@@ -141,6 +141,7 @@ class Sequence:
         self.num_once_cached_blocks: i64 = 0  # the part of that which could have been hit
         self.num_longest_hit_blocks: i64 = 0  # the most of that which any replica then had
         self.loads: list[tuple[int, int]] | None = None  # hit tokens from outside HBM, by source
+        self.last_source: i64 = NONE  # the last of those: a tier, or NONE for another replica
         self.source: PrefixSource | None = None  # from which its router has it fetch its prefix
         self.tier_history: list[Extent] | None = None  # for its blocks, once they are in HBM
         self.fork_blocks: i64 = 0  # what the replica held at admission, checkpoint or not

@@ -5,7 +5,7 @@ from operator import attrgetter
 from typing import Any
 
 from kvreplay.cache.extent import NONE
-from kvreplay.errors import PluginError, UsageError
+from kvreplay.errors import CallError, PluginError, UsageError
 from kvreplay.plugins.answers import failure, whole
 from kvreplay.plugins.interfaces import ActiveRequest, Event, Request, Role, Route, Router
 from kvreplay.plugins.loading import name_of
@@ -66,19 +66,19 @@ class ClusterControl:
     def prefetch(self, request: Request | int, replica: int) -> int:
         row, number = self.row_of(request), self.machine_of(replica)
         if not self._cluster.spec.pools[0].tiers:
-            raise UsageError("there is no --tier to prefetch from")
+            raise CallError("there is no --tier to prefetch from")
         return int(self._command(lambda cluster: moves.bring(cluster, row, number, None)))
 
     def copy(self, request: Request | int, source: int, target: int) -> int:
         row, peer, number = self.row_of(request), self.machine_of(source), self.machine_of(target)
         if peer == number:
-            raise UsageError(f"replica {peer} is both the source and the target of a copy")
+            raise CallError(f"replica {peer} is both the source and the target of a copy")
         return int(self._command(lambda cluster: moves.bring(cluster, row, number, peer)))
 
     def dispatch(self, request: Request, replica: Route) -> None:
         sequence = self._cluster.held.get(request.request)
         if sequence is None:
-            raise UsageError(f"request {request.request} is not held")
+            raise CallError(f"request {request.request} is not held")
         pool = self._pools[0]
         place = pool.place_of(self._plugin, sequence, replica, False)
         if place != HELD:
@@ -89,28 +89,28 @@ class ClusterControl:
     def set_role(self, replica: int, role: Role, startup_s: float = 0.0) -> None:
         number, machines = self.machine_of(replica), self._cluster.fleet.machines
         if role not in self._role_names:
-            raise UsageError(f"the role is {role!r}; expected {' or '.join(self._role_names)}")
+            raise CallError(f"the role is {role!r}; expected {' or '.join(self._role_names)}")
         if not 0 <= startup_s <= LONGEST_S:
-            raise UsageError(f"startup_s is {startup_s!r}; expected seconds from 0 to a day")
+            raise CallError(f"startup_s is {startup_s!r}; expected seconds from 0 to a day")
         pool = NONE if role == "off" else self._role_names.index(role)
         is_new = pool != NONE and pool not in machines[number].ranks_in
         if is_new and not self._cluster.spec.pools_share_gpus:
-            raise UsageError("a replica cannot change pools, as theirs have different GPUs")
+            raise CallError("a replica cannot change pools, as theirs have different GPUs")
         if is_new and self._pools[pool].view.members.num_shown == self._pools[pool].view.size:
-            raise UsageError("a replica can change pools only under a Router that has on_event")
+            raise CallError("a replica can change pools only under a Router that has on_event")
         startup = round(startup_s * TICKS_PER_S)
         self._command(lambda cluster: cluster.fleet.set_role(number, pool, startup))
 
     def machine_of(self, replica: object) -> int:
         count = len(self._cluster.fleet.machines)
         if not 0 <= (number := whole(replica)) < count:
-            raise UsageError(f"there is no replica {replica!r}; expected 0 to {count - 1}")
+            raise CallError(f"there is no replica {replica!r}; expected 0 to {count - 1}")
         return number
 
     def row_of(self, request: object) -> int:
         row = whole(request.request if isinstance(request, Request) else request)
         if not 0 <= row < len(self._cluster.requests.input_tokens):
-            raise UsageError(f"there is no request {request!r}")
+            raise CallError(f"there is no request {request!r}")
         return row
 
     def _requests_on(self, replica: int, are_running: bool) -> list[ActiveRequest]:
@@ -120,7 +120,7 @@ class ClusterControl:
 
     def _command(self, command: Command) -> Any:
         if self._obey is None or not self._is_listening:
-            raise UsageError("only a router can change the cluster, and only within its on_event")
+            raise CallError("only a router can change the cluster, and only within its on_event")
         return self._obey(command)
 
     def _tell(self, event: Event) -> None:

@@ -12,7 +12,7 @@ from mypy_extensions import i64
 from kvreplay.arrays import Bools, Ints
 from kvreplay.cache.extent import NONE
 from kvreplay.cache.vectors import as_array, filled
-from kvreplay.errors import UsageError
+from kvreplay.errors import CallError
 from kvreplay.plugins.answers import failure, illegal, whole
 from kvreplay.plugins.interfaces import HOLD, REJECT, Place, Request
 from kvreplay.serving.events import EventQueue
@@ -163,16 +163,16 @@ class PoolReplicas:
         pool, sequence = self._pool, self._sequence
         pool.least_cost.costs = vec[float](np.ascontiguousarray(costs, dtype=np.float64))
         if len(pool.least_cost.costs) != self._view.members.num_shown:
-            raise UsageError(f"expected a cost for each of {len(self)} replicas")
+            raise CallError(f"expected a cost for each of {len(self)} replicas")
         best = pool.least_cost.cheapest(pool.events.now if sequence is None else sequence.request)
         if best == NONE and self._view.members.num_active > 0:
-            raise UsageError("every active replica's cost is NaN")
+            raise CallError("every active replica's cost is NaN")
         return max(0, int(best))
 
     def about(self, request: Request) -> PoolReplicas:
         sequence = self._pool.held.get(request.request)
         if sequence is None:
-            raise UsageError(f"request {request.request} is not held")
+            raise CallError(f"request {request.request} is not held")
         return PoolReplicas(self._pool, sequence)
 
     def _blank(self) -> vec[i64]:

@@ -63,9 +63,7 @@ class RouterView:
         return len(scheduler.running) + len(scheduler.receiving)
 
     def kv_used(self, place: i64, now: i64) -> i64:
-        """The blocks that requests hold."""
-        blocks = self._seen(place, now).block_pool
-        return blocks.capacity - blocks.free - blocks.idle
+        return self._seen(place, now).block_pool.used()
 
     def hits_by_tier(self, sequence: Sequence | None, now: i64) -> dict[str, vec[i64]]:
         """In tokens, for HBM and then each tier."""
