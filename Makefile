@@ -2,9 +2,12 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 ORACLE_VENV := .venv-oracle
+ROUTERS_VENV := $(ORACLE_VENV)/routers
+# Mooncake's conversation trace, which the real routers replay.
+MOONCAKE ?= ../shared/traces/mooncake/conversation_trace.jsonl
 SOURCES := pyproject.toml setup.py $(shell find src/kvreplay -type f -not -name '*.pyc')
 
-.PHONY: demo install test lint bench schemas oracle clean
+.PHONY: demo install test lint bench schemas oracle routers clean
 # Several rules install into the one environment.
 .NOTPARALLEL:
 
@@ -31,9 +34,12 @@ bench: $(VENV)/installed
 schemas: $(VENV)/installed
 	$(BIN)/python schemas/generate.py
 
-oracle: $(ORACLE_VENV)/installed
+oracle: routers $(ORACLE_VENV)/installed
 	$(ORACLE_VENV)/bin/python -m oracle vllm tests/serving
 	$(ORACLE_VENV)/bin/python -m oracle sglang tests/serving
+
+routers: $(VENV)/dev $(ROUTERS_VENV)/installed
+	$(ROUTERS_VENV)/bin/python -P oracle/routers.py $(BIN)/kvreplay $(MOONCAKE)
 
 clean:
 	rm -rf $(VENV) $(ORACLE_VENV) benchmarks/data
@@ -68,4 +74,9 @@ $(ORACLE_VENV)/installed: oracle/requirements.txt oracle/requirements-no-deps.tx
 	$(PYTHON) -m venv $(ORACLE_VENV)
 	$(ORACLE_VENV)/bin/python -m pip install --quiet -r oracle/requirements.txt
 	$(ORACLE_VENV)/bin/python -m pip install --quiet --no-deps -r oracle/requirements-no-deps.txt
+	touch $@
+
+$(ROUTERS_VENV)/installed: oracle/requirements-routers.txt
+	$(PYTHON) -m venv $(ROUTERS_VENV)
+	$(ROUTERS_VENV)/bin/python -m pip install --quiet -r oracle/requirements-routers.txt
 	touch $@

@@ -11,7 +11,8 @@ SOURCE = Path(__file__).resolve().parents[2] / "src" / "kvreplay"
 LAYERS = [
     *("version", "errors", "progress", "arrays", "words", "config", "files", "plugins", "cache"),
     *("tables", "trace", "record", "engines", "cost", "serving", "experiment", "probe"),
-    *("executors", "roofline", "evaluate", "launch", "search", "fit", "report", "library", "cli"),
+    *("executors", "roofline", "evaluate", "launch", "search", "fit", "report", "library"),
+    *("live", "cli"),
 ]
 # Each stage of reading imports only from those before it.
 READING = ["sources", "containers", "detection", "reader", "clock", "block_size", "pipeline"]

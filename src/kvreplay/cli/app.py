@@ -26,6 +26,7 @@ COMMANDS = (
     "convert",
     "synth",
     "record",
+    "serve",
     "roofline",
     "probe",
     "models",

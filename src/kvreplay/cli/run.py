@@ -1,6 +1,6 @@
 """`kvreplay run`."""
 
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from kvreplay.cli.flags import TracePaths, with_options
 from kvreplay.cli.output import ResultOutput
@@ -9,6 +9,9 @@ from kvreplay.errors import UsageError
 from kvreplay.experiment.options import RUN_OPTIONS
 from kvreplay.files.saved import REQUESTS, TIMELINE
 from kvreplay.report.terminal.console import progress_bar
+
+if TYPE_CHECKING:
+    from kvreplay.library.run import Result
 
 _SCREEN_COLUMNS = 100
 
@@ -22,6 +25,18 @@ class RunOutput(ResultOutput, frozen=True, kw_only=True):
         Topic.OUTPUT("With --out: save this window, as in 60s:70s, for Perfetto.", "FROM:UNTIL"),
     ] = None
 
+    def check_run(self) -> None:
+        if self.timeline is not None and self.out is None:
+            raise UsageError("--timeline needs --out DIR to save it in")
+        self.check(REQUESTS, *([] if self.timeline is None else [TIMELINE]))
+
+    def deliver_run(self, result: "Result") -> None:
+        from kvreplay.report.sections.report import BRIEF, IN_FULL
+        from kvreplay.report.sections.run import run_report
+
+        report = run_report(result.summary, IN_FULL if self.details else BRIEF)
+        self.deliver(result, report, None if self.details else _SCREEN_COLUMNS)
+
 
 @with_options(*RUN_OPTIONS)
 def command(traces: TracePaths, output: RunOutput, **options: Any) -> None:
@@ -32,15 +47,10 @@ def command(traces: TracePaths, output: RunOutput, **options: Any) -> None:
     from kvreplay.evaluate.run import evaluate
     from kvreplay.experiment.resolve import resolve
     from kvreplay.library.run import Result, timeline_window
-    from kvreplay.report.sections.report import BRIEF, IN_FULL
-    from kvreplay.report.sections.run import run_report
 
     experiment = resolve(options)
-    if output.timeline is not None and output.out is None:
-        raise UsageError("--timeline needs --out DIR to save it in")
+    output.check_run()
     window = timeline_window(output.timeline, experiment)
-    output.check(REQUESTS, *([TIMELINE] if window else []))
     with progress_bar() as progress:
         found = evaluate(traces, experiment, progress, window or (0.0, 0.0))
-    report = run_report(found.summary, IN_FULL if output.details else BRIEF)
-    output.deliver(Result(found, window), report, None if output.details else _SCREEN_COLUMNS)
+    output.deliver_run(Result(found, window))

@@ -25,6 +25,7 @@ class Topic(Enum):
     """The headings of `--help`, in their order."""
 
     COMMON = "Common options"
+    SERVER = "The server"
     OUTPUT = "Output"
     LOAD = "Load"
     TARGET = "The target, and prices"

@@ -8,7 +8,7 @@ from kvreplay.errors import UsageError
 from kvreplay.experiment.classes import class_name, open_classes
 from kvreplay.experiment.command import worth_naming
 from kvreplay.experiment.experiment import Experiment
-from kvreplay.experiment.options import RUN_OPTIONS
+from kvreplay.experiment.options import NEED_A_TRACE, RUN_OPTIONS
 from kvreplay.experiment.resolve import resolve
 from kvreplay.experiment.scenario import Scenario
 from kvreplay.plugins.interfaces import Event
@@ -17,12 +17,6 @@ from kvreplay.serving.spec import Watch
 from kvreplay.trace.model import DEFAULT_BLOCK_SIZE, Trace
 from kvreplay.trace.options import TraceOptions
 from kvreplay.words.formatting import first_few, flag
-
-# They say how a trace is read, or how it becomes a load.
-NEED_A_TRACE = frozenset(
-    {*TraceOptions.__struct_fields__, "partial_blocks", "reuse_replies", "warmup", "speedup"}
-    | {"growth", "resample", "sessions", "duration", "max_think", "concurrency", "follow_turns"}
-) - {"block_size", "seed"}
 
 
 def resolve_driven(keywords: Mapping[str, Any]) -> Experiment:

@@ -232,6 +232,11 @@ else:
 
 POOL_GPUS = tuple(f"{role}_gpu" for role in PD_ROLES)
 RUN_OPTIONS = (ReplayOptions, HardwareOptions, ServingOptions, PoolOptions, TraceOptions)
+# They say how a trace is read, or how it becomes a load.
+NEED_A_TRACE = frozenset(
+    {*TraceOptions.__struct_fields__, "partial_blocks", "reuse_replies", "warmup", "speedup"}
+    | {"growth", "resample", "sessions", "duration", "max_think", "concurrency", "follow_turns"}
+) - {"block_size", "seed"}
 
 
 def parse_ttl(ttl: str | float) -> float:

@@ -8,6 +8,7 @@ from kvreplay.files.outputs import has_mark
 SUMMARY, REPORT, TIMELINE = "summary.json", "report.html", "timeline.json"
 REQUESTS, LATENCIES, CURVE = "requests.parquet", "latencies.parquet", "curve.parquet"
 TASKS = "tasks.parquet"
+SERVED = "served.parquet"  # a trace, and so not among the results below
 SEEDS, DIFFERENCES = "seeds.parquet", "differences.parquet"
 TABLE, TABLE_CSV = "table.parquet", "table.csv"
 TIMELINE_START = '{"otherData":{"kvreplay.schema_version":'

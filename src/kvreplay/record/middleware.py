@@ -11,8 +11,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from kvreplay.errors import KvreplayError
 from kvreplay.record.asking import asking
 from kvreplay.record.exchange import Api, Exchange, api_at
+from kvreplay.record.listening import say
 from kvreplay.record.options import RecordOptions
-from kvreplay.record.recording import Recording, say
+from kvreplay.record.recording import Recording
 
 _ENVIRONMENT_PREFIX = "KVREPLAY_RECORD_"
 

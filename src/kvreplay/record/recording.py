@@ -1,27 +1,21 @@
 """Queues finished requests for hashing, writes their lines, and counts what was not written."""
 
 import secrets
-import sys
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 
 from kvreplay.errors import DataError, UsageError
 from kvreplay.record.exchange import Exchange
 from kvreplay.record.file import RecordingFile
+from kvreplay.record.listening import say
 from kvreplay.record.options import RecordOptions
 from kvreplay.record.worker import DigestProcess
-from kvreplay.words.formatting import counted, printable
+from kvreplay.words.formatting import counted
 
 _MAX_BACKLOG_BYTES = 2**29
 _MIN_KEY_BYTES = 16
-
-
-def say(message: str) -> None:
-    with suppress(OSError, ValueError):  # standard error may be on the disk that is full
-        print(printable(message), file=sys.stderr, flush=True)
 
 
 class Recording:

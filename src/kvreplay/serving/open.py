@@ -57,11 +57,15 @@ class OpenCluster:
         self.chains = array("q")
         priorities = classes.priorities if classes else (0,)
         self._levels = [sorted(set(priorities)).index(each) for each in priorities]
-        self._forget_at = FEWEST_TO_FORGET if forgets else None
+        self._forgets = forgets
+        self._forget_at = 0
+        self.fewest_to_forget = FEWEST_TO_FORGET
         self.has_forgotten = False
         for cluster in self._clusters:
             cluster.arrivals.expects_more = True
-        self.cluster.listeners.append(listener := AtOnce(tell, self.cluster.reporter, ON_ADMITTED))
+        self.listener = listener = AtOnce(tell, self.cluster.reporter, ON_ADMITTED)
+        self.cluster.listeners.append(listener)
+        simulator.dispatcher.driver = listener
         for rank in self.cluster.ranks:
             rank.scheduler.listeners.append(listener)
             rank.scheduler.token_listener = listener if tells_tokens else None
@@ -109,9 +113,22 @@ class OpenCluster:
             cluster.submit(request)
 
         self.obey(arrive)
-        if self._forget_at is not None and self.submitted.tree.blocks > self._forget_at:
+        limit = max(self.fewest_to_forget, self._forget_at)
+        if self._forgets and self.submitted.tree.blocks > limit:
             self._forget()
         return request
+
+    def decode(self, request: int, given: Submission, rank: int) -> None:
+        """One that has been prefilled, and was placed with no decode rank, gets this reply."""
+        blocks, placed = self.submitted.set_reply(request, given), self.simulator.dispatcher.placed
+        placed[request], chain = (placed[request][0], rank), self._entered(blocks.chain)
+
+        def go_on(cluster: SimulatedCluster) -> None:
+            sequence, now = cluster.stranded.pop(request), cluster.events.now
+            cluster.requests.set_reply(sequence, given.output_tokens, chain, blocks.with_reply)
+            cluster.route(sequence, now)
+
+        self.obey(go_on)
 
     def abort(self, request: int) -> None:
         self.obey(lambda cluster: moves.abort(cluster, request))
@@ -152,7 +169,7 @@ class OpenCluster:
         before = tree.blocks
         tree.forget_all_but(needed)
         self.has_forgotten |= tree.blocks < before
-        self._forget_at = max(FEWEST_TO_FORGET, 2 * tree.blocks)
+        self._forget_at = 2 * tree.blocks
 
 
 def _nothing() -> None:

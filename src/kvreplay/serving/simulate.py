@@ -68,7 +68,7 @@ class Simulator:
         pools = zip(seen.pools, cluster.pools, strict=True)
         self.views = [RouterView(pool, members, cluster.news.lag) for pool, members in pools]
         self.shown = _shown(cluster, self.views) if self.router or listening or is_open else []
-        dispatcher = Dispatcher(self._routers(), spec.local_prefill)
+        self.dispatcher = dispatcher = Dispatcher(self._routers(), spec.local_prefill)
         cluster.dispatcher = Recorded(dispatcher, past) if past else dispatcher
         for plugin in listening:
             obey = past.obey if past else lambda command: command(cluster)

@@ -84,10 +84,7 @@ class Submitted:
         if not (is_named and _are_tags(given.tags)):
             raise DataError(f"request {row}: expected a hashable conversation, and tags by name")
         blocks = self._blocks(row, int(prompt), int(output), given)
-        while (chain := len(self.chain_start)) < len(self.tree.start):
-            start = self.tree.start[chain] * self.block_size
-            self.chain_parent.append(self.tree.parent[chain])
-            self.chain_start.append(start // (self.engine_block_size or self.block_size))
+        self._list_chains()
         self.chain.append(blocks.chain)
         self.cacheable.append(blocks.cacheable)
         self._join(given.conversation)
@@ -96,6 +93,20 @@ class Submitted:
         if given.tags or self._tags:
             self._tag(row, given.tags or {})
         return blocks
+
+    def set_reply(self, row: int, given: Submission) -> Blocks:
+        """`given` has the request's prompt again."""
+        self.replies.pop(row, None)
+        blocks = self._blocks(row, given.input_tokens, given.output_tokens, given)
+        self._list_chains()
+        self.chain[row] = blocks.chain
+        return blocks
+
+    def _list_chains(self) -> None:
+        while (chain := len(self.chain_start)) < len(self.tree.start):
+            start = self.tree.start[chain] * self.block_size
+            self.chain_parent.append(self.tree.parent[chain])
+            self.chain_start.append(start // (self.engine_block_size or self.block_size))
 
     def _blocks(self, row: int, prompt: int, output: int, given: Submission) -> Blocks:
         tree, size = self.tree, self.block_size

@@ -19,6 +19,7 @@ ON_TICK: Final = "tick"
 ON_REJECTED: Final = "rejected"
 ON_SHED: Final = "shed"
 ON_TOKEN: Final = "token"
+ON_PREFILLED: Final = "prefilled"  # of one whose decode replica the driver has yet to name
 
 
 class Listener:

@@ -85,6 +85,15 @@ class Requests:
         if self.priority_levels > 1:
             self.priority = append(self.priority, row.priority)
 
+    def set_reply(self, sequence: Sequence, tokens: i64, chain: i64, with_reply: i64) -> None:
+        """Of one that has been prefilled. `chain` goes on from its prompt's."""
+        row = sequence.request
+        self.output_tokens[row] = sequence.num_output_tokens = tokens
+        self.chain[row] = sequence.chain = chain
+        self.with_reply[row] = sequence.with_reply = with_reply
+        self.has_replies = self.has_replies or with_reply != NONE
+        sequence.reply_chain, sequence.shown = NONE if with_reply == NONE else chain, None
+
 
 @mypyc_attr(free_list_len=1)
 class Sequence:

@@ -2,21 +2,30 @@
 
 # Compiled by mypyc.
 
+from typing import Final
+
 from mypy_extensions import i64
 
 from kvreplay.cache.extent import NONE
 from kvreplay.serving.events import DECODE_POOL, PREFILL_POOL
+from kvreplay.serving.replica.listener import ON_PREFILLED, Listener
 from kvreplay.serving.replica.sequence import Sequence
-from kvreplay.serving.routing.routers import PoolRouter
+from kvreplay.serving.routing.routers import TURNED_AWAY, PoolRouter
 
 
 class Dispatcher:
     def __init__(self, routers: list[PoolRouter], local_prefill: i64) -> None:
         self.routers = routers
         self.local_prefill: i64 = local_prefill if len(routers) > 1 else 0
+        # By request, where the router is outside: the ranks that prefill and decode it, by index.
+        # It waits, stranded, while the second is NONE.
+        self.placed: Final[dict[int, tuple[int, int]]] = {}
+        self.driver: Listener | None = None
 
     def choose(self, sequence: Sequence, now: i64) -> i64:
         """A rank's index, HELD or TURNED_AWAY; NONE if the pool has no active replica."""
+        if len(self.placed) > 0 and sequence.request in self.placed:
+            return self._as_placed(sequence, now)
         if sequence.is_pulling():
             return self._routed(DECODE_POOL, sequence, now)
         if sequence.placed_on != NONE and (placed := self._rank_of(sequence.placed_on)) != NONE:
@@ -26,6 +35,19 @@ class Dispatcher:
             if local != NONE:
                 return local
         return self._routed(PREFILL_POOL, sequence, now)
+
+    def _as_placed(self, sequence: Sequence, now: i64) -> i64:
+        prefill, decode = self.placed[sequence.request]
+        index = decode if sequence.is_pulling() else prefill
+        if index == NONE:
+            assert self.driver is not None
+            self.driver.hear(ON_PREFILLED, sequence, now)
+            return NONE
+        for router in self.routers:
+            members = router.view.members
+            if members.place_of[index] != NONE and members.active[members.place_of[index]]:
+                return index
+        return TURNED_AWAY
 
     def _rank_of(self, machine: i64) -> i64:
         """Its rank with the fewest requests; NONE if it is not active."""

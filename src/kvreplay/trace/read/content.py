@@ -73,7 +73,7 @@ class Encoder:
     def pieces(self, pieces: list[str]) -> Tokens:
         if not self.estimates:
             return np.concatenate([_NO_TOKENS, *map(self._tokenize_message, pieces)])
-        return _estimate("".join(pieces).encode(errors="surrogatepass"))
+        return estimate("".join(pieces).encode(errors="surrogatepass"))
 
     def reply_length(self, value: Any) -> int:
         return len(self.text(_message_body(reply_message(value))))
@@ -82,20 +82,20 @@ class Encoder:
         """As a later prompt would have the two. An estimate's last token is padded, so it moves."""
         if not self.estimates:
             return np.concatenate([prompt, self._tokenize_message(text)])
-        return _estimate(prompt.tobytes().rstrip(b"\0") + text.encode(errors="surrogatepass"))
+        return estimate(prompt.tobytes().rstrip(b"\0") + text.encode(errors="surrogatepass"))
 
     def _tokenize(self, text: str) -> Tokens:
         if self._tokenizer is None:
-            self._tokenizer = _load_tokenizer(str(self._name))
+            self._tokenizer = load_tokenizer(str(self._name))
         text = text.encode(errors="replace").decode()
         return np.array(self._tokenizer.encode(text, add_special_tokens=False).ids, dtype=np.uint32)
 
 
-def _estimate(text: bytes) -> Tokens:
+def estimate(text: bytes) -> Tokens:
     return np.frombuffer(text + bytes(-len(text) % BYTES_PER_TOKEN), dtype="<u4")
 
 
-def _load_tokenizer(name: str) -> Any:
+def load_tokenizer(name: str) -> Any:
     try:
         from tokenizers import Tokenizer
     except ImportError:

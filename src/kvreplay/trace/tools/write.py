@@ -22,7 +22,7 @@ from kvreplay.trace.tree.blocks import block_numbers
 from kvreplay.trace.tree.sharing import names_conversations
 
 STDOUT = "-"
-_PARQUET_MARK = rb'\{"version": \d+, "block_size": '  # of the facts in its metadata
+PARQUET_MARK = rb'\{"version": \d+, "block_size": '  # of the facts in its metadata
 # Fields that do not change how a Mooncake row is read.
 _MAY_BE_TAGS = (
     *("model", "lora", "cache_salt", "system", "tools", "text", "messages"),
@@ -156,7 +156,7 @@ def write_parquet(trace: Trace, path: str, force: bool = False) -> None:
         "write_page_checksum": True,
     }
     with (
-        output_file(path, _PARQUET_MARK, force) as temporary,
+        output_file(path, PARQUET_MARK, force) as temporary,
         pq.ParquetWriter(temporary, schema, **settings) as writer,
     ):
         for rows, ids in block_numbers(trace):

@@ -1,0 +1,1 @@
+"""`kvreplay serve`: simulated replicas behind the engines' HTTP API."""
