@@ -30,6 +30,9 @@ class KvEvents:
         self._model = model
         # Of the requests under way: by chain and request, its tokens and their depth on the chain.
         self._holders: dict[int, dict[int, tuple[Tokens, int]]] = {}
+        # By rank and hash: blocks whose tokens are not known, and so are in no event. They hold
+        # the token of a step too many, or a plug-in brought them for a request that had ended.
+        self._untold: set[tuple[int, int]] = set()
         self._chains: dict[int, list[int]] = {}  # by request
         for rank in cluster.ranks:
             rank.block_pool.changes = []
@@ -75,7 +78,9 @@ class KvEvents:
         fleet = self._cluster.fleet
         for rank in self._cluster.ranks:
             if changes := rank.block_pool.changes:
-                events = [event for change in changes for event in self._events(*change)]
+                events = [
+                    event for change in changes for event in self._events(rank.index, *change)
+                ]
                 changes.clear()
                 replica = fleet.machine_of_rank[rank.index]
                 key = replica, rank.index - rank.replica.first_rank
@@ -100,14 +105,19 @@ class KvEvents:
     def _topic(self, replica: int) -> str:
         return f"kv@replica-{replica}@{self._model}"
 
-    def _events(self, chain: int, start: int, end: int, came: bool) -> Iterator[dict[str, Any]]:
+    def _events(
+        self, rank: int, chain: int, start: int, end: int, came: bool
+    ) -> Iterator[dict[str, Any]]:
         hashes = [_hash(chain, depth) for depth in range(start, end)]
         if not came:
-            yield {"type": "BlockRemoved", "block_hashes": hashes[::-1], "medium": "GPU"}
+            if told := [each for each in hashes[::-1] if (rank, each) not in self._untold]:
+                yield {"type": "BlockRemoved", "block_hashes": told, "medium": "GPU"}
+            if len(told) < len(hashes):
+                self._untold -= {(rank, each) for each in hashes}
             return
-        # Only what a plug-in brings for a request that has ended has no tokens here.
         holders = self._holders.get(chain, {}).values()
         if (tokens := next((own for own, depth in holders if depth >= end), None)) is None:
+            self._untold |= {(rank, each) for each in hashes}
             return
         while chain != NONE and self._directory.start[chain] >= start:
             chain = self._directory.parent[chain]
