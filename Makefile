@@ -7,7 +7,7 @@ ROUTERS_VENV := $(ORACLE_VENV)/routers
 MOONCAKE ?= ../shared/traces/mooncake/conversation_trace.jsonl
 SOURCES := pyproject.toml setup.py $(shell find src/kvreplay -type f -not -name '*.pyc')
 
-.PHONY: demo install test lint bench schemas oracle routers clean
+.PHONY: demo install test lint bench schemas oracle routers launches clean
 # Several rules install into the one environment.
 .NOTPARALLEL:
 
@@ -34,12 +34,15 @@ bench: $(VENV)/installed
 schemas: $(VENV)/installed
 	$(BIN)/python schemas/generate.py
 
-oracle: routers $(ORACLE_VENV)/installed
+oracle: routers launches $(ORACLE_VENV)/installed
 	$(ORACLE_VENV)/bin/python -m oracle vllm tests/serving
 	$(ORACLE_VENV)/bin/python -m oracle sglang tests/serving
 
 routers: $(VENV)/dev $(ROUTERS_VENV)/installed
-	$(ROUTERS_VENV)/bin/python -P oracle/routers.py $(BIN)/kvreplay $(MOONCAKE)
+	$(ROUTERS_VENV)/bin/python -m oracle.routers $(BIN)/kvreplay $(MOONCAKE)
+
+launches: $(VENV)/dev $(ROUTERS_VENV)/installed $(ORACLE_VENV)/installed
+	$(ROUTERS_VENV)/bin/python -m oracle.launches $(BIN)/kvreplay $(ORACLE_VENV)/bin/python $(MOONCAKE)
 
 clean:
 	rm -rf $(VENV) $(ORACLE_VENV) benchmarks/data

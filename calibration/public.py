@@ -193,7 +193,11 @@ def offload_runs(measurements):
         folder = measurements / "llmd_offload" / name
         meta = json.loads((folder / "meta.json").read_text())
         for arm, seen in meta["arms"].items():
-            options = meta["run"] | {"model": model, "router": "llm-d", "tier": seen["tier"]}
+            options = meta["run"] | {
+                "model": model,
+                "router": "llm-d:prefix=3",
+                "tier": seen["tier"],
+            }
             options |= {name: meta[name] for name in ("block_size", "time_unit")}
             times = zip(meta["rates"], seen["ttft_mean_s"], seen["e2e_mean_s"], strict=True)
             stages = [

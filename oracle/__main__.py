@@ -32,6 +32,8 @@ def fixture(
     release: str, settings: Settings, requests: list[Request], results: list[Result]
 ) -> str:
     scalars = {"release": release, **settings._asdict()}
+    if settings.stages == 1:
+        del scalars["stages"], scalars["least_chunk_tokens"]
     fields = {name: json.dumps(value) for name, value in scalars.items()}
     fields["requests"] = json_rows(each._replace(ids=runs(each.ids)) for each in requests)
     fields["results"] = json_rows([round(value, 4) for value in each] for each in results)

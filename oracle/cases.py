@@ -114,6 +114,10 @@ SPLIT = STATE._replace(splits_tail=True)
 BOTH = WINDOW._replace(state_groups=2)
 
 
+def staged(settings: Settings, stages: int) -> Settings:
+    return settings._replace(stages=stages, least_chunk_tokens=40)
+
+
 def ahead(settings: Settings, pages: int, exact_lengths: bool = False) -> Settings:
     return settings._replace(pages=pages, schedules_ahead=True, exact_lengths=exact_lengths)
 
@@ -153,6 +157,13 @@ VLLM = {
     "full-ahead-preempting": Case(ahead(FULL, 48), 30, 120),
     "full-ahead-exact-replies": Case(ahead(FULL, 64, True), 31, 50, repeats_replies=True),
     "full-ahead-priorities": Case(ahead(FULL, 48), 32, 100, priorities=3),
+    "pp2-roomy": Case(staged(FULL, 2), 36, 60),
+    "pp3-preempting": Case(staged(FULL._replace(pages=48), 3), 37, 100),
+    "pp2-ahead-roomy": Case(staged(ahead(FULL, ROOMY), 2), 38, 60),
+    "pp4-ahead-exact": Case(staged(ahead(FULL, ROOMY, True), 4), 39, 40),
+    "pp2-ahead-preempting": Case(staged(ahead(FULL, 48), 2), 40, 100),
+    "pp4-ahead-preempting-replies": Case(staged(ahead(FULL, 64), 4), 41, 50, repeats_replies=True),
+    "pp2-ahead-priorities": Case(staged(ahead(FULL, 48), 2), 42, 100, priorities=3),
     "window3-ahead-preempting": Case(ahead(WINDOW3, 150), 33, 90),
     "state-ahead-preempting-replies": Case(ahead(STATE, 110), 34, 60, repeats_replies=True),
     "state-split-ahead-exact": Case(ahead(SPLIT, 110, True), 35, 120),

@@ -43,3 +43,25 @@ class Clock:
             Result(self.hit_tokens[i], self.ttft_ms[i], self.e2e_ms[i], self.preemptions[i])
             for i in range(len(self.requests))
         ]
+
+
+class PipelineClock(Clock):
+    """Each stage takes steps in order. A decode starts once its last token has been sampled."""
+
+    def __init__(self, settings: Settings, requests: Sequence[Request]) -> None:
+        super().__init__(settings, requests)
+        self.free_ms = [self.now_ms] * settings.stages
+        self.sampled_ms: dict[str, float] = {}
+
+    def send_through(self, tokens: int, sampled: dict[str, list[int]]) -> None:
+        stage_ms = (self.settings.step_ms + self.settings.token_ms * tokens) / self.settings.stages
+        time_ms = max([self.now_ms, *(self.sampled_ms.get(each, self.now_ms) for each in sampled)])
+        for stage, free_ms in enumerate(self.free_ms if tokens else ()):
+            time_ms = self.free_ms[stage] = max(time_ms, free_ms) + stage_ms
+        self.sampled_ms |= {each: time_ms for each, token in sampled.items() if token}
+        self.step_ends_ms.append(time_ms)
+
+    def arrival_comes_first(self) -> bool:
+        if not (self.pending and self.step_ends_ms):
+            return False
+        return self.requests[self.pending[0]].arrival_ms < self.step_ends_ms[0]

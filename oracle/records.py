@@ -19,6 +19,8 @@ class Settings(NamedTuple):
     max_context_tokens: int = 1 << 20
     splits_tail: bool = False  # vLLM: state layers cannot save a checkpoint inside a chunk
     attention_ranks: int = 1  # SGLang: above 1, the reservation is that of one such rank
+    stages: int = 1  # vLLM: of a pipeline, each with an equal part of a step's time
+    least_chunk_tokens: int = 4096  # vLLM: to which a pipeline cuts prefills
 
 
 class Request(NamedTuple):

@@ -1,6 +1,6 @@
 """Real routers and AIPerf against `kvreplay serve`, on loopback. Exits 1 on a miss.
 
-python -P oracle/routers.py KVREPLAY MOONCAKE_TRACE [CASE...]
+python -m oracle.routers KVREPLAY MOONCAKE_TRACE [CASE...]
 """
 
 import asyncio
@@ -22,7 +22,6 @@ from statistics import mean, quantiles
 from typing import Any
 
 import aiohttp
-from huggingface_hub import snapshot_download
 
 REQUESTS, SPEEDUP, TRACE_BLOCK = 1500, 5, 512
 AIPERF_SECONDS = 60
@@ -48,7 +47,7 @@ def free_port() -> str:
 @contextmanager
 def serving(kvreplay: str, out: Path, *options: str) -> Iterator[list[str]]:
     """The replicas' addresses, and then the front door's."""
-    command = [kvreplay, "serve", *CLUSTER, "--port", "0", "--out", str(out), *options]
+    command = [kvreplay, "serve", "--port", "0", "--out", str(out), *options]
     with subprocess.Popen(
         command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
     ) as server:
@@ -81,17 +80,35 @@ def routing(case: str, replicas: list[str], tokenizer: str, log: Path) -> Iterat
         command.append("--vllm-pd-disaggregation" if engine == "vllm" else "--pd-disaggregation")
         for number, url in enumerate(replicas):
             command += ["--prefill" if number < len(replicas) // 2 else "--decode", url]
-    with log.open("w") as file, subprocess.Popen(command, stdout=file, stderr=file) as router:
-        try:
-            url = f"http://127.0.0.1:{port}"
-            for _ in range(300):
-                with suppress(OSError), urllib.request.urlopen(f"{url}/v1/models", timeout=1):
-                    break
+    with started([command], [url := f"http://127.0.0.1:{port}"], log):
+        yield url
+
+
+@contextmanager
+def started(commands: list[list[str]], urls: list[str], log: Path) -> Iterator[None]:
+    """Until each answers at its address."""
+    with log.open("w") as file:
+        streams = {"stdout": file, "stderr": file, "start_new_session": True}
+        processes = [subprocess.Popen(command, **streams) for command in commands]
+    try:
+        for process, url in zip(processes, urls, strict=True):
+            while not answers(url):
+                if process.poll() is not None:
+                    sys.exit(f"{process.args} ended:\n{log.read_text()[-3000:]}")
                 time.sleep(0.2)
-            time.sleep(3)  # for it to learn of every replica
-            yield url
-        finally:
-            router.kill()
+        time.sleep(3)  # for a router to learn of every replica
+        yield
+    finally:
+        for process in processes:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+
+def answers(url: str) -> bool:
+    with suppress(OSError), urllib.request.urlopen(f"{url}/v1/models", timeout=1):
+        return True
+    return False
 
 
 def text_of(row: dict[str, Any]) -> str:
@@ -100,13 +117,19 @@ def text_of(row: dict[str, Any]) -> str:
     return "".join(blocks)[: 4 * row["input_length"]]
 
 
-async def replay(url: str, rows: list[dict[str, Any]]) -> list[dict[str, Any] | None]:
+async def replay(
+    url: str,
+    rows: list[dict[str, Any]],
+    model: str = MODEL,
+    prompt_of: Any = text_of,
+    speedup: float = SPEEDUP,
+) -> list[dict[str, Any] | None]:
     """Each request's usage; None for one that did not come whole. Every other is streamed."""
     start_s = time.monotonic()
 
     async def one(session: aiohttp.ClientSession, number: int, row: dict[str, Any]) -> Any:
-        await asyncio.sleep(start_s + row["timestamp"] / 1e3 / SPEEDUP - time.monotonic())
-        body = {"model": MODEL, "prompt": text_of(row), "max_tokens": row["output_length"]}
+        await asyncio.sleep(start_s + row["timestamp"] / 1e3 / speedup - time.monotonic())
+        body = {"model": model, "prompt": prompt_of(row), "max_tokens": row["output_length"]}
         if number % 2:
             body |= {"stream": True, "stream_options": {"include_usage": True}}
         async with session.post(f"{url}/v1/completions", json=body) as response:
@@ -117,6 +140,13 @@ async def replay(url: str, rows: list[dict[str, Any]]) -> list[dict[str, Any] | 
 
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
         return await asyncio.gather(*(one(session, *each) for each in enumerate(rows)))
+
+
+def hit_rate_of(usages: list[dict[str, Any]]) -> float:
+    cached = sum(
+        (each.get("prompt_tokens_details") or {}).get("cached_tokens", 0) for each in usages
+    )
+    return cached / sum(each["prompt_tokens"] for each in usages)
 
 
 def simulated(kvreplay: str, trace: Path, *options: str) -> dict[str, Any]:
@@ -135,12 +165,11 @@ def routed(
     engine, layout, policy = ROUTED[case]
     options = ("--engine", engine, "--layout", layout)
     with (
-        serving(kvreplay, work / case, *options, "--speedup", str(SPEEDUP)) as urls,
+        serving(kvreplay, work / case, *CLUSTER, *options, "--speedup", str(SPEEDUP)) as urls,
         routing(case, urls[:-1], tokenizer, work / f"{case}.log") as url,
     ):
         usages = [each for each in asyncio.run(replay(url, rows)) if each]
-    cached = sum(each["prompt_tokens_details"]["cached_tokens"] for each in usages)
-    hit_rate = cached / sum(row["input_length"] for row in rows)
+    hit_rate = hit_rate_of(usages)
     trace, ours = write_rows(rows, work / "trace.jsonl"), policy.replace("_", "-")
     expected, blind = (
         simulated(kvreplay, trace, *options, "--router", router)["hit_rate"]
@@ -161,13 +190,15 @@ def measured(kvreplay: str, rows: list[dict[str, Any]], tokenizer: str, work: Pa
     for number, row in enumerate(rows):
         rows[number] = row | {"timestamp": round(1e3 * AIPERF_SECONDS * number / len(rows))}
     trace = write_rows(rows, work / "aiperf.jsonl")
-    with serving(kvreplay, work / "served", "--tokenizer", tokenizer) as urls:
-        command = [str(TOOLS / "aiperf"), "profile", "--model", MODEL, "--tokenizer", tokenizer]
+    with serving(kvreplay, work / "served", *CLUSTER, "--tokenizer", tokenizer) as urls:
+        command = [str(TOOLS / "aiperf"), "profile", "--model", MODEL, "--tokenizer", TOKENIZER]
         command += ["--url", urls[-1], "--endpoint-type", "completions", "--streaming"]
         command += ["--input-file", str(trace), "--custom-dataset-type", "mooncake_trace"]
         command += ["--fixed-schedule", "--use-server-token-count", "--ui-type", "none"]
         command += ["--no-gpu-telemetry", "--no-server-metrics", "--artifact-dir", str(work / "ai")]
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+        done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stdout[-2000:] + done.stderr[-2000:])
     lines = (work / "ai" / "profile_export.jsonl").read_text().splitlines()
     records = [json.loads(line)["metrics"] for line in lines]
     expected, is_near = simulated(kvreplay, trace, "--layout", "colocated"), len(lines) == len(rows)
@@ -181,11 +212,21 @@ def measured(kvreplay: str, rows: list[dict[str, Any]], tokenizer: str, work: Pa
     return is_near
 
 
+def first_rows(trace: str) -> list[dict[str, Any]]:
+    return list(map(json.loads, Path(trace).read_text().splitlines()[:REQUESTS]))
+
+
+def small_model() -> str:
+    """Its folder. AIPerf takes only a whole snapshot."""
+    os.environ |= {"HF_HUB_OFFLINE": "0", "DO_NOT_TRACK": "1"}
+    from huggingface_hub import snapshot_download
+
+    return snapshot_download(TOKENIZER)
+
+
 def main(kvreplay: str, trace: str, *cases: str) -> int:
-    os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
-    rows = list(map(json.loads, Path(trace).read_text().splitlines()[:REQUESTS]))
-    tokenizer = snapshot_download(TOKENIZER, allow_patterns=["tokenizer*", "config.json"])
-    os.environ["HF_HUB_OFFLINE"] = "1"  # the routers and AIPerf need nothing more
+    rows, tokenizer = first_rows(trace), small_model()
+
     with tempfile.TemporaryDirectory() as folder:
         results = [
             routed(case, kvreplay, rows, tokenizer, Path(folder))

@@ -9,7 +9,7 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request as EngineRequest
 
-from oracle.clock import Clock
+from oracle.clock import Clock, PipelineClock
 from oracle.records import Request, Result, Settings
 from oracle.vllm.engine import MAX_MODEL_LEN, build_scheduler
 
@@ -20,6 +20,8 @@ EOS = 1
 def run(settings: Settings, requests: Sequence[Request]) -> list[Result]:
     """Serve the requests on one replica, in the order of `EngineCore.step_with_batch_queue`."""
     scheduler = build_scheduler(settings, len({request.priority for request in requests}) > 1)
+    if settings.stages > 1:
+        return run_pipeline(scheduler, PipelineClock(settings, requests))
     clock = Clock(settings, requests)
     in_flight: deque[tuple[SchedulerOutput, ModelRunnerOutput]] = deque()
     while clock.pending or in_flight or scheduler.has_unfinished_requests():
@@ -28,10 +30,7 @@ def run(settings: Settings, requests: Sequence[Request]) -> list[Result]:
         for index in clock.arrivals():
             scheduler.add_request(engine_request(index, requests[index], settings))
 
-        step = scheduler.schedule()
-        clock.preemptions.update(map(int, step.preempted_req_ids))
-        for admitted in step.scheduled_new_reqs:
-            clock.hit_tokens.setdefault(int(admitted.req_id), admitted.num_computed_tokens)
+        step = schedule(scheduler, clock)
         if step.total_num_scheduled_tokens > 0:
             clock.launch_step(step.total_num_scheduled_tokens)
             in_flight.append((step, sample(scheduler, step, requests)))
@@ -41,11 +40,48 @@ def run(settings: Settings, requests: Sequence[Request]) -> list[Result]:
             stuck = scheduler.waiting.peek_request().request_id
             raise ValueError(f"request {stuck} does not fit in {settings.pages} pages, even alone")
 
-        clock.wait_for_step()
-        for client in scheduler.update_from_output(*in_flight.popleft()).values():
-            for output in client.outputs:
-                clock.token_sent(int(output.request_id))
+        take_output(scheduler, clock, *in_flight.popleft())
     return clock.results()
+
+
+def run_pipeline(scheduler: Scheduler, clock: PipelineClock) -> list[Result]:
+    """The same. Empty steps take their turns, and a request that comes takes a free place."""
+    requests, depth = clock.requests, scheduler.vllm_config.max_concurrent_batches
+    in_flight: deque[tuple[SchedulerOutput, ModelRunnerOutput]] = deque()
+    while clock.pending or in_flight or scheduler.has_requests():
+        if not in_flight and not scheduler.has_requests():
+            clock.skip_to_next_arrival()
+        for index in clock.arrivals():
+            scheduler.add_request(engine_request(index, requests[index], clock.settings))
+        if scheduler.should_schedule():
+            step = schedule(scheduler, clock)
+            in_flight.append((step, output := sample(scheduler, step, requests)))
+            sampled = dict(zip(output.req_ids, output.sampled_token_ids, strict=True))
+            clock.send_through(step.total_num_scheduled_tokens, sampled)
+            if len(in_flight) < depth:
+                continue
+        if len(in_flight) < depth and clock.arrival_comes_first():
+            clock.skip_to_next_arrival()
+        elif in_flight:
+            take_output(scheduler, clock, *in_flight.popleft())
+    return clock.results()
+
+
+def schedule(scheduler: Scheduler, clock: Clock) -> SchedulerOutput:
+    step = scheduler.schedule()
+    clock.preemptions.update(map(int, step.preempted_req_ids))
+    for admitted in step.scheduled_new_reqs:
+        clock.hit_tokens.setdefault(int(admitted.req_id), admitted.num_computed_tokens)
+    return step
+
+
+def take_output(
+    scheduler: Scheduler, clock: Clock, step: SchedulerOutput, sampled: ModelRunnerOutput
+) -> None:
+    clock.wait_for_step()
+    for client in scheduler.update_from_output(step, sampled).values():
+        for output in client.outputs:
+            clock.token_sent(int(output.request_id))
 
 
 def engine_request(index: int, request: Request, settings: Settings) -> EngineRequest:

@@ -44,7 +44,7 @@ def cache_groups(settings: Settings) -> list[KVCacheGroup]:
 
 def build_scheduler(settings: Settings, has_priorities: bool) -> Scheduler:
     """With vLLM's defaults but for the settings."""
-    steps_in_flight = 2 if settings.schedules_ahead else 1
+    steps_in_flight = settings.stages + settings.schedules_ahead
     blocks = settings.pages + 1  # the null block holds nothing
     cache = CacheConfig(block_size=settings.block_size, enable_prefix_caching=True)
     cache.num_gpu_blocks = blocks
@@ -56,6 +56,7 @@ def build_scheduler(settings: Settings, has_priorities: bool) -> Scheduler:
             is_encoder_decoder=False,
             max_num_batched_tokens=settings.max_batch_tokens,
             max_num_seqs=settings.max_seqs,
+            pp_microbatch_min_tokens=settings.least_chunk_tokens,
             async_scheduling=settings.schedules_ahead,
             policy="priority" if has_priorities else "fcfs",
         ),
@@ -73,7 +74,7 @@ def build_scheduler(settings: Settings, has_priorities: bool) -> Scheduler:
             data_parallel_index=0,
             data_parallel_size=1,
             decode_context_parallel_size=1,
-            pipeline_parallel_size=1,
+            pipeline_parallel_size=settings.stages,
         ),
         observability_config=ObservabilityConfig(),
         aux_output_config=SimpleNamespace(enabled=False),

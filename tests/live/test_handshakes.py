@@ -6,7 +6,7 @@ import pytest
 import kvreplay
 from live.served import COMPLETIONS, MODEL, answer, cached, served, tokens
 
-PD = ("--gpus", 4, "--layout", "2p2d", "--speedup", 10)
+PD = ("--gpus", 4, "--layout", "2p2d", "--speedup", 1)
 TO_PREFILL = {"kv_transfer_params": {"do_remote_decode": True}, "max_tokens": 1}
 
 
@@ -31,7 +31,7 @@ def test_vllms_hand_shake(tmp_path):
         wrong.append(server.call(0, COMPLETIONS, body | {"bootstrap_room": 1}))
         local = server.call(2, COMPLETIONS, body)[1]
         server.stop()
-    assert "not the one that was prefilled" in other[1]["error"]["message"]
+    assert "different prompts" in other[1]["error"]["message"]
     assert [status for status, _ in wrong] == [400] * 3
     assert [e["usage"]["completion_tokens"] for e in (first, reply, local)] == [1, 7, 7]
     assert cached(unclaimed) == 3984
@@ -57,8 +57,22 @@ def test_sglangs_hand_shake(tmp_path, order):
     assert [replies[each][1]["usage"]["completion_tokens"] for each in (1, 2)] == [1, 7]
     assert (status, refused["object"], refused["type"]) == (400, "error", "BadRequestError")
     assert [each["sglang:prompt_tokens_total"] for each in counts] == [4000, 0]
-    assert [each["sglang:generation_tokens_total"] for each in counts] == [0, 7]
+    assert [each["sglang:generation_tokens_total"] for each in counts] == [1, 7]
     assert summary["trace"]["requests"] == 1
     row = pl.read_parquet(tmp_path / "latencies.parquet").row(0, named=True)
     assert (row["replica"], row["decode_replica"]) == (1, 2)
     assert row["transfer_ms"] == pytest.approx(transfer_ms("sglang"))
+
+
+def test_a_prefill_replica_answers_when_no_decode_replica_is_left():
+    with served("--gpus", 2, "--layout", "1p1d", "--fail", "1ms:1", "--json") as server:
+        replies = [server.call(0, COMPLETIONS, tokens(n, 50) | TO_PREFILL) for n in range(2)]
+        pulled = server.call(
+            1,
+            COMPLETIONS,
+            tokens(1, 50) | {"kv_transfer_params": replies[1][1]["kv_transfer_params"]},
+        )
+        assert server.metrics(0)["vllm:request_success_total:length"] == 2
+        summary = json.loads(server.stop()[0])
+    assert [status for status, _ in (*replies, pulled)] == [200, 200, 503]
+    assert "1 with 503" in {e["code"]: e["message"] for e in summary["notices"]}["calls_refused"]

@@ -50,6 +50,8 @@ class CacheAware(DecodesOnIdlest):
         is_uneven = most - least > 64 and most > 1.5 * least
         return idlest(replicas) if is_uneven or cached[best] / request.input_tokens <= 0.3 else best
 
+    route_decode = route
+
 
 class Llmd(DecodesOnIdlest):
     def __init__(self, room_blocks=0):
@@ -132,14 +134,14 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize(
     "name",
-    "kv-aware cache-aware llm-d lmetric sticky least-loaded round-robin random".split(),  # noqa: SIM905
+    "kv-aware cache-aware llm-d:prefix=3 lmetric sticky least-loaded round-robin random".split(),  # noqa: SIM905
 )
 def test_a_copy_gives_the_built_ins_figures_for_every_request(demo, case, name):
     options = {"gpus": 5, "speedup": 5, "kv_pool": "8GB", **CASES[case]}
     copies = {
         "kv-aware": KvAware(decodes=case != "split"),
         "cache-aware": CacheAware,
-        "llm-d": Llmd(300 if "tier" in options else 0),
+        "llm-d:prefix=3": Llmd(300 if "tier" in options else 0),
         "lmetric": LMetric,
         "sticky": Sticky,
         "least-loaded": LeastLoaded,

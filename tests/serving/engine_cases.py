@@ -47,6 +47,8 @@ class Case(msgspec.Struct, forbid_unknown_fields=True):
     exact_lengths: bool = False
     splits_tail: bool = False
     attention_ranks: int = 1
+    stages: int = 1
+    least_chunk_tokens: int = 4096
 
 
 def names(engine):
@@ -107,7 +109,10 @@ def cluster(case, engine):
         beside_prefill=DecodeTerms(zeros, zeros, zeros, zeros),
     )
     replica = replicas(
-        table=plain_table(time=time, excess=time),
+        table=plain_table(time=time, excess=time)._replace(
+            stage_shares=(1 / case.stages,) * case.stages,
+            least_chunk_tokens=case.least_chunk_tokens,
+        ),
         max_batch_tokens=case.max_batch_tokens,
         max_seqs=case.max_seqs,
         max_context_tokens=case.max_context_tokens,

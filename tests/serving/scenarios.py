@@ -32,6 +32,7 @@ TUNED_ROUTERS = [
     "cache-aware:cache_threshold=0.6,balance_abs_threshold=2,balance_rel_threshold=1.1",
     "llm-d:prefix=1,queue=0.5,kv=4,guess_tokens=20",
     "llm-d:cold=0.5,guess_tokens=0",
+    "llm-d:affinity=0.4,penalty_tokens=30",
 ]
 
 

@@ -96,7 +96,7 @@ def test_lmetric_multiplies_new_tokens_by_the_batch_size(running, joins):
     assert last_joins_first(requests, "lmetric") == joins
 
 
-@pytest.mark.parametrize(("router", "joins"), [("llm-d", True), ("llm-d:kv=7", False)])
+@pytest.mark.parametrize(("router", "joins"), [("llm-d:prefix=3", True), ("llm-d:kv=7", False)])
 def test_llmd_sets_the_prefix_against_free_kv(router, joins):
     # At 60 ms the first holds 6 of 10 blocks: 3 + 0.4 × kv, against 0 + 1 × kv.
     requests = [(0, 17, 20, A), (60, 17, 1, A)]
@@ -115,21 +115,31 @@ def test_llmd_sets_the_prefix_against_the_queue_that_the_last_step_left(router, 
 
 def test_a_guessing_llmd_never_learns_of_evictions():
     requests, forgetful = [(0, 17, 1, A), (100, 17, 1, A)], replicas(2, idle_limit_blocks=0)
-    assert last_joins_first(requests, "llm-d", prefill=forgetful)
+    assert last_joins_first(requests, "llm-d:prefix=3", prefill=forgetful)
     assert not last_joins_first(requests, "llm-d:guess_tokens=0", prefill=forgetful)
 
 
 def test_llmd_gives_cold_requests_to_each_replica_in_turn():
     requests = [(100 * n, 5, 1, [n]) for n in range(6)]
     for seed in SEEDS:
-        assert run(requests, "llm-d", seed, replicas(3)).replica.tolist() == [0, 1, 2, 0, 1, 2]
+        assert run(requests, "llm-d:prefix=3", seed, replicas(3)).replica.tolist() == [
+            0,
+            1,
+            2,
+            0,
+            1,
+            2,
+        ]
 
 
 @pytest.mark.parametrize(("blocks", "replica"), [(8, 0), (7, 1)])
 def test_llmd_forgets_what_would_not_fit_in_a_replica(blocks, replica):
     # A and C, of 4 blocks each, go to replica 0. Once A is forgotten it is cold, and 1 is next.
     requests = [(100 * n, 17, 1, ids) for n, ids in enumerate([A, B, C, A])]
-    assert run(requests, "llm-d", 0, replicas(2, capacity_blocks=blocks)).replica[-1] == replica
+    assert (
+        run(requests, "llm-d:prefix=3", 0, replicas(2, capacity_blocks=blocks)).replica[-1]
+        == replica
+    )
 
 
 @pytest.mark.parametrize(

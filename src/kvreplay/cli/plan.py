@@ -15,6 +15,8 @@ def command(traces: TracePaths, output: ResultOutput, **options: Any) -> None:
 
     Example: kvreplay plan traces/w600.jsonl --slo-ttft 2s --attainment 0.95 --price h20=1.5
     """
+    from kvreplay.files.saved import COMMANDS, MANIFEST
+    from kvreplay.launch.abilities import ENGINES
     from kvreplay.library.planning import Plan
     from kvreplay.report.sections.plan import plan_report, risk
     from kvreplay.report.sections.report import BRIEF
@@ -22,7 +24,7 @@ def command(traces: TracePaths, output: ResultOutput, **options: Any) -> None:
     from kvreplay.search.plan.settings import plan_settings
 
     asked, own = plan_settings(options)
-    output.check()
+    output.check(*[COMMANDS if asked.stack in ENGINES else MANIFEST] * bool(asked.stack))
     with progress_bar(or_lines=True) as progress:
         summary = find_plan(traces, asked, own, progress, note if output.json else show)
     report = plan_report(summary, BRIEF)

@@ -27,6 +27,7 @@ class Topic(Enum):
     COMMON = "Common options"
     SERVER = "The server"
     OUTPUT = "Output"
+    LAUNCH = "Nodes, and launching"
     LOAD = "Load"
     TARGET = "The target, and prices"
     CLASSES = "Classes of request"

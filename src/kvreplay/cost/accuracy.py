@@ -154,6 +154,7 @@ def _untested(deployment: Deployment, profile: Profile | None) -> list[str]:
     measured = profile.models if profile else ()
     features = {
         "context parallelism": sharding.cp > 1,
+        "pipeline parallelism": sharding.pp > 1,
     }
     mixers, gpu = model.mixers, deployment.gpu
     dense_dtypes = {matrix.dtype for matrix in layer_matrices(model)} - {"bf16", "fp16"}

@@ -144,7 +144,7 @@ class AttentionCosts:
         links = self.timing.links(kernel_name(reduces=False, ranks=sharding.cp))
         for kind, layers in self.model.attention.items():
             partial_bytes = kind.heads / sharding.tp * (_merged_values(kind) + 1) * PARTIAL_BYTES
-            send_s = tokens * links.ring_s((sharding.cp - 1) * partial_bytes, sharding.gpus)
+            send_s = tokens * links.ring_s((sharding.cp - 1) * partial_bytes, sharding.stage_gpus)
             seconds += layers * (send_s + links.latency_s)
         return seconds
 
@@ -154,7 +154,7 @@ class AttentionCosts:
         read, written = self._rank_entry_bytes(stream), self._rank_written_bytes(stream)
         # Around a ring every rank sees all the KV; sending overlaps with attending.
         links = self.timing.links(kernel_name(reduces=False, ranks=cp))
-        ring_s = links.ring_s(read * (cp - 1) / cp, sharding.gpus)
+        ring_s = links.ring_s(read * (cp - 1) / cp, sharding.stage_gpus)
         pair, expand = (stream.layers * n for n in (stream.prefill_pair_flops, stream.expand_flops))
         weight = self.timing.bf16_share(self._dtype(stream, decoding=False))
         return PrefillAttention(

@@ -221,6 +221,31 @@ class Cost:
         return flops, moved
 
     def _prefill(self, context: Floats, cached: Floats) -> Phase:
+        is_pipeline = self.deployment.sharding.pp > 1
+        seconds = (self._pipelined_s if is_pipeline else self._chunked_s)(context, cached)
+        bf16_flops, _ = self._one_pass(context, cached, "bf16_flops")
+        return Phase(*self._one_pass(context, cached, "flops"), seconds, bf16_flops)
+
+    def _pipelined_s(self, context: Floats, cached: Floats) -> Floats:
+        """Each chunk follows the one before through the stages."""
+        table, budget = self._table, self.deployment.rank_batch_tokens
+        left, stages = np.maximum(context - cached, 1), len(table.stage_shares)
+        free_s = np.zeros((stages, len(context)))
+        while (rows := np.flatnonzero(left > 0)).size:
+            chunk = np.maximum(table.least_chunk_tokens, np.ceil(left[rows] / stages))
+            new = np.minimum(left[rows], np.minimum(chunk, budget))
+            behind = np.maximum(context - left, 0)[rows]
+            head_s = table.time.sampled[1] * (new == left[rows])
+            step_s, time_s = self._chunk_seconds(new, behind, context[rows], head_s), 0 * new
+            for stage, share in enumerate(table.stage_shares):
+                time_s = free_s[stage, rows] = (
+                    np.maximum(time_s, free_s[stage, rows]) + share * step_s
+                )
+            left[rows] -= new
+        seconds: Floats = free_s[-1]
+        return seconds
+
+    def _chunked_s(self, context: Floats, cached: Floats) -> Floats:
         budget = self.deployment.rank_batch_tokens
         new = np.maximum(context - cached, 1)
         start = np.maximum(context - new, 0)
@@ -235,10 +260,11 @@ class Cost:
             behind = (start + (whole - ends) * budget)[owner] + chunk * budget
             chunk_s = self._chunk_seconds(np.full_like(chunk, budget), behind, context[owner], 0.0)
             seconds += np.bincount(owner, chunk_s, len(seconds))
-        bf16_flops, _ = self._one_pass(context, cached, "bf16_flops")
-        return Phase(*self._one_pass(context, cached, "flops"), seconds, bf16_flops)
+        return seconds
 
-    def _chunk_seconds(self, new: Floats, cached: Floats, prompt: Floats, head_s: float) -> Floats:
+    def _chunk_seconds(
+        self, new: Floats, cached: Floats, prompt: Floats, head_s: Floats | float
+    ) -> Floats:
         """As the simulator has them, from the table."""
         table, index = self._table, new.astype(np.intp)
         pairs, reads = pairs_and_reads(new, cached, Reach())

@@ -37,6 +37,7 @@ class Deployment:
     gpu: Gpu
     sharding: Sharding
     checkpoint_dtype: Dtype  # which --dtype may have changed
+    checkpoint_context_tokens: int  # and --max-model-len this
     kv_pool: Size | None
     gpu_link_bytes_per_s: float | None
     pool: str = field(default="", compare=False)  # the PD pool whose flags its errors name
@@ -56,6 +57,11 @@ class Deployment:
     @property
     def gpus(self) -> int:
         return self.sharding.gpus
+
+    @property
+    def nodes(self) -> int:
+        """The hosts that one replica is on."""
+        return -(-self.gpus // self.gpu.gpus_per_host)
 
     @property
     def dtype(self) -> Dtype:
@@ -125,15 +131,17 @@ class Deployment:
     @cached_property
     def memory(self) -> GpuMemory:
         """By the engine's rule, whatever `--kv-pool` says."""
-        options = self.options
-        step = StepSize(self.max_batch_tokens, self.max_seqs, options.max_seqs is not None)
-        utilization = options.gpu_memory_utilization
-        return gpu_memory(self.engine.memory, self.gpu, self.sharding, step, utilization)
+        utilization = self.options.gpu_memory_utilization
+        return gpu_memory(self.engine.memory, self.gpu, self.sharding, self.step, utilization)
+
+    @property
+    def step(self) -> StepSize:
+        return StepSize(self.max_batch_tokens, self.max_seqs, self.options.max_seqs is not None)
 
     @property
     def free_bytes(self) -> float:
         """The HBM that is left for KV, counting one copy of it. Negative: the rest overflows."""
-        return self.memory.pool_bytes * self.gpus / self.sharding.kv_copies
+        return self.memory.pool_bytes * self.sharding.pool_gpus / self.sharding.kv_copies
 
     @property
     def pool_is_in_doubt(self) -> bool:
@@ -204,7 +212,7 @@ class Deployment:
     def _most_pool_bytes(self) -> float:
         """All the HBM beside the weights, for one copy of the KV. No engine can log more."""
         rank_bytes = self.gpu.memory_bytes - self.sharding.rank_weight_bytes
-        return rank_bytes * self.gpus / self.sharding.kv_copies
+        return rank_bytes * self.sharding.pool_gpus / self.sharding.kv_copies
 
     def _why_pool_overflows(self, given: str, tokens: int) -> str:
         tp, token_bytes = flag("tp", self.pool), self.kv_bytes_per_token
@@ -260,6 +268,7 @@ def deploy_on(
     model: Model, gpu: Gpu, options: HardwareOptions, max_gpus: int | None = None, pool: str = ""
 ) -> Deployment:
     """As `deploy`, with a model and a GPU already in hand."""
+    context_tokens = model.max_context_tokens
     if options.max_model_len:
         model = structs.replace(model, max_context_tokens=options.max_model_len)
     scales_latents = gpu.family not in _PLAIN_LATENT_FAMILIES
@@ -272,6 +281,7 @@ def deploy_on(
         kv=KvLayout(_kv_dtype(model, gpu, options), scales_latents=scales_latents),
         redundant_experts=options.redundant_experts,
         drafts=options.draft_tokens > 0,
+        pp=options.pp,
     )
     if fault := sharding.fault(pool):
         raise DeploymentError(fault)
@@ -281,10 +291,13 @@ def deploy_on(
         gpu,
         sharding,
         model.dtype,
+        context_tokens,
         None if size is None else parse_size(size, flag("kv_pool", pool)),
         None if link is None else parse_bandwidth(link, "--gpu-link"),
         pool,
     )
+    if options.pp > 1 and (fault := _pipeline_fault(least)):
+        raise DeploymentError(f"{flag('pp', pool)} {options.pp} is not simulated {fault}")
     least, *larger = (
         replace(each, options=for_ranks(options, each.sharding.attention_ranks))
         for each in ([least] if options.tp else _each_tp(least))
@@ -294,6 +307,17 @@ def deploy_on(
     roomy = [d for d in within if _holds_full_context(d)] or within
     sure = [d for d in roomy if not d.pool_is_in_doubt]
     return (sure or roomy or loadable or [least])[0]
+
+
+def _pipeline_fault(deployment: Deployment) -> str:
+    options = deployment.options
+    faults = {
+        f"with --engine {options.engine}, but only with vllm": options.engine != "vllm",
+        "with data-parallel attention": options.attention_dp,
+        "with --draft-tokens": options.draft_tokens > 0,
+        f"for the window or recurrent layers of {deployment.model.name}": deployment.is_hybrid,
+    }
+    return next((words for words, holds in faults.items() if holds), "")
 
 
 def _calibration_notices(gpu: Gpu) -> Iterator[Notice]:

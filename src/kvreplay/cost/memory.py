@@ -66,7 +66,8 @@ def gpu_memory(
         return GpuMemory(share, at_start, room, room - weights)
 
     activations = peak_activation_bytes(sharding, step)
-    running = _WORKSPACE_BYTES + sharding.model.depth * _GRAPH_LAYER_BYTES + activations
+    layers = sharding.model.depth * max(sharding.stage_shares)
+    running = _WORKSPACE_BYTES + layers * _GRAPH_LAYER_BYTES + activations
     if isinstance(rule, FreeMemoryRule):
         # A share of the HBM that was asked for takes the place of the share of what is free.
         of_hbm, of_free = (utilization, 1.0) if utilization else (1.0, rule.share_of_free)
@@ -105,14 +106,18 @@ def peak_activation_bytes(sharding: Sharding, step: StepSize) -> float:
     return max(layer_bytes, sampled * model.vocab_size * _LOGIT_BYTES)
 
 
+def decode_graph_seqs(rule: StaticMemoryRule, gpu: Gpu, sharding: Sharding, step: StepSize) -> int:
+    """SGLang's largest CUDA graph for decodes."""
+    if step.seqs_were_given:
+        return max(1, step.seqs // sharding.attention_ranks)
+    graphs = next(each for each in rule.graphs if gpu.memory_bytes / _GIB >= each.from_gib)
+    return graphs.wide_tp_seqs if sharding.gpus >= rule.wide_tp else graphs.seqs
+
+
 def _static_share(rule: StaticMemoryRule, gpu: Gpu, sharding: Sharding, step: StepSize) -> float:
     """SGLang's default `--mem-fraction-static`."""
     hbm_gib, ranks = gpu.memory_bytes / _GIB, sharding.attention_ranks
-    graphs = next(each for each in rule.graphs if hbm_gib >= each.from_gib)
-    graph_seqs = graphs.wide_tp_seqs if sharding.gpus >= rule.wide_tp else graphs.seqs
-    if step.seqs_were_given:
-        graph_seqs = max(1, step.seqs // ranks)
-
+    graph_seqs = decode_graph_seqs(rule, gpu, sharding, step)
     reserved_mib = rule.base_mib + rule.gpu_mib * sharding.gpus
     reserved_mib += rule.token_mib * max(step.tokens, rule.least_tokens)
     reserved_mib += rule.graph_seq_mib * graph_seqs

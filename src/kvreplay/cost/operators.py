@@ -41,6 +41,8 @@ class OperatorSteps(AttentionCosts):
         parts += [self._mixing(*each, group, rows) for each in model.hyper_connections.items()]
         if self.sharding.tp > 1:
             parts.append(self._collective(rows, parts, decoding))
+        if self.sharding.pp > 1:
+            parts.append(("pipeline sends", seconds_only(self._sends_s(rows))))
         if self.timing.profile:
             norm_bytes = model.depth * engine.norm_passes * model.hidden_size * ACTIVATION_BYTES
             small_s = rows * self.timing.memory_s(norm_bytes) + model.depth * engine.layer_s
@@ -92,7 +94,8 @@ class OperatorSteps(AttentionCosts):
         token_bytes, weights = residual * ACTIVATION_BYTES, sharding.rank_bytes(matrix)
         return Phase(
             flops,
-            sharding.gpus * weights + group * (token_bytes * sharding.attention_tp * sharding.cp),
+            sharding.stage_gpus * weights
+            + group * (token_bytes * sharding.attention_tp * sharding.cp),
             self.timing.gemm_s(
                 matrix.dtype,
                 matrix.layers,
@@ -149,6 +152,12 @@ class OperatorSteps(AttentionCosts):
             hidden = _DECODE_OVERLAP if decoding and self.timing.profile else 1.0
             seconds = seconds - hidden * np.maximum(0, seconds - self._halving_s(rows))
         return "all-to-all", seconds_only(seconds)
+
+    def _sends_s(self, rows: Floats) -> Floats:
+        """Each rank sends its part of the hidden state and the residual to the next stage."""
+        sharding, links = self.sharding, self.timing.links(kernel_name(reduces=False, ranks=2))
+        row_bytes = 2 * self.model.hidden_size * ACTIVATION_BYTES / sharding.tp
+        return (sharding.pp - 1) * (links.latency_s + rows * links.ring_s(row_bytes, sharding.gpus))
 
     def _exchange_s(self, rows: Floats, decoding: bool) -> Floats:
         return sum((each.exchange_s(rows, decoding) for each in self.experts), np.zeros_like(rows))

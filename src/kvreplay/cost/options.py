@@ -53,7 +53,10 @@ class HardwareOptions(Options, frozen=True, kw_only=True):
     ep: Annotated[
         Ranks, Topic.MODEL("Expert parallelism, within the --tp GPUs.", per_pool=True)
     ] = 1
-    cp: Annotated[Ranks, Topic.MODEL("Context parallelism: a replica is tp × cp GPUs.")] = 1
+    cp: Annotated[Ranks, Topic.MODEL("Context parallelism: so many groups of --tp GPUs.")] = 1
+    pp: Annotated[
+        Ranks, Topic.MODEL("Pipeline stages: a replica is tp × pp × cp GPUs.", per_pool=True)
+    ] = 1
     attention_dp: Annotated[
         bool,
         Topic.MODEL("Data-parallel attention: each rank keeps its own sequences.", per_pool=True),

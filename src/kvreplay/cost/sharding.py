@@ -24,7 +24,10 @@ WIDEST_PLAIN_EP = 8
 
 @dataclass(frozen=True)
 class Sharding:
-    """`cp` groups of `tp` ranks. Each group holds all the weights and a part of every context."""
+    """`cp` groups of `tp` ranks. Each group holds all the weights and a part of every context.
+
+    With `pp`, each of so many stages has such ranks, for a run of the layers.
+    """
 
     model: Model
     tp: int
@@ -34,10 +37,27 @@ class Sharding:
     kv: KvLayout
     redundant_experts: int = 0
     drafts: bool = False  # it also holds a draft layer, for speculative decoding
+    pp: int = 1
 
     @property
     def gpus(self) -> int:
+        return self.stage_gpus * self.pp
+
+    @property
+    def stage_gpus(self) -> int:
         return self.tp * self.cp
+
+    @cached_property
+    def stage_shares(self) -> tuple[float, ...]:
+        """Of the layers. vLLM gives those left over to the stages before the last."""
+        each, left = divmod(self.model.layers, self.pp)
+        counts = (each + (self.pp - 1 - left <= stage < self.pp - 1) for stage in range(self.pp))
+        return tuple(count / self.model.layers for count in counts)
+
+    @property
+    def pool_gpus(self) -> float:
+        """The GPUs whose room the pool fills. The stage with the most layers runs out first."""
+        return self.stage_gpus / max(self.stage_shares)
 
     @property
     def attention_tp(self) -> int:
@@ -124,6 +144,7 @@ class Sharding:
 
     @cached_property
     def rank_weight_bytes(self) -> float:
+        """In a pipeline, of the stage with the most."""
         model = self._held_model
         matrices = sum(map(self.rank_bytes, [*layer_matrices(model), lm_head(model)]))
         lookups = 0 if model.lookups_on_host else model.lookup_parameters
@@ -132,7 +153,12 @@ class Sharding:
             layers * self.expert_slots(e) * expert_parameters(model, e) * weight_bytes(e.dtype)
             for e, layers in model.experts.items()
         )
-        return matrices + tables / self.attention_tp + experts / self.tp
+        if self.pp == 1:
+            return matrices + tables / self.attention_tp + experts / self.tp
+        head = self.rank_bytes(lm_head(model))
+        ends = (max(tables / self.attention_tp, head), *[0.0] * (self.pp - 2), head)
+        layers = matrices - head + experts / self.tp
+        return max(layers * share + end for share, end in zip(self.stage_shares, ends, strict=True))
 
     def fault(self, pool: str = "") -> str | None:
         """Why an engine would refuse to split the model this way, in the flags of that PD pool."""
@@ -145,6 +171,8 @@ class Sharding:
         ):
             if is_given and not model.experts:
                 return f"{option} is for models with experts, and {model.name} has none"
+        if self.pp > model.layers:
+            return f"{flag('pp', pool)} {self.pp} exceeds the {model.layers} layers of {model.name}"
         for experts in model.experts:
             if self.ep > self.expert_slots(experts):
                 return f"{ep} {self.ep} exceeds the {experts.count} experts of {model.name}"

@@ -35,8 +35,8 @@ class SimpleSteps:
         self.weight_bytes = value_bytes * weights
         self.token_bytes = layers * value_bytes * 4 * hidden
         self.read_bytes = layers * value_bytes * 2 * kv_width
-        self.flops_per_s = sharding.gpus * gpu.peak_flops_per_s(model.dtype)
-        self.bytes_per_s = sharding.gpus * gpu.memory_bytes_per_s
+        self.flops_per_s = sharding.stage_gpus * gpu.peak_flops_per_s(model.dtype)
+        self.bytes_per_s = sharding.stage_gpus * gpu.memory_bytes_per_s
         self.bf16_share = gpu.bf16_flops_per_s / gpu.peak_flops_per_s(model.dtype)
         pair_s, read_s = self.pair_flops / self.flops_per_s, self.read_bytes / self.bytes_per_s
         everything = PrefillAttention(

@@ -80,6 +80,7 @@ def step_table(
         arrival_steps=engine.arrival_steps,
         hand_over_steps=engine.hand_over_steps,
         moved=maker.terms(whole, lambda phase: phase.bytes / bytes_per_s),
+        stage_shares=deployment.sharding.stage_shares,
     )
 
 

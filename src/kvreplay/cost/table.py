@@ -88,3 +88,7 @@ class StepTable(NamedTuple):
     hand_over_steps: float = 0.0
     moved: StepTerms | None = None  # bytes / datasheet bandwidth alone, as in `excess`
     schedules_ahead: bool = False  # as in `ReplicaSpec`
+    # Each pipeline stage's share of a step's time. vLLM cuts prefills to fill the stages, but to
+    # no less than `least_chunk_tokens`.
+    stage_shares: tuple[float, ...] = (1.0,)
+    least_chunk_tokens: int = 4096

@@ -61,11 +61,14 @@ def serving_figures(traffic: Traffic, scenario: Scenario, layout: Layout, run: O
     span = _MeasuredTime(first_tick, duration_s, gpu_s, target)
     served = _served(traffic, run, np.flatnonzero(run.measured), span)
     token_bytes = scenario.pools(layout)[0][1].deployment.kv_bytes_per_token
+    nodes = scenario.experiment.nodes(layout)
     written = zip(tiers, run.written_tokens, strict=True)
     return Serving(
         **structs.asdict(served),
         layout=layout.name,
         gpus=scenario.experiment.gpus(layout),
+        nodes=len(nodes.sizes(layout)),
+        idle_gpus=nodes.idle_gpus(layout),
         router=str(scenario.experiment.router),
         overloaded=is_overloaded(run, traffic, target),
         judged_attainment=float(1 - missed_at_worst(traffic, target, run)),
@@ -236,10 +239,12 @@ def _pools(
             gpu=deployment.gpu.name,
             tp=deployment.tp,
             ep=deployment.sharding.ep,
+            pp=deployment.sharding.pp,
             attention_dp=deployment.sharding.attention_dp,
             max_batch_tokens=deployment.max_batch_tokens,
             max_seqs=deployment.max_seqs,
             gpus=gpus * count,
+            nodes=gpus * count / deployment.gpu.gpus_per_host,
             stores=list(_stores(replica)),
             busy=(compute + memory) / TICKS_PER_S / (history.replica_s(first_tick, last_tick) or 1),
             compute_bound_gpu_s=gpus * compute / TICKS_PER_S,

@@ -9,6 +9,7 @@ import numpy as np
 
 from kvreplay.arrays import Ints
 from kvreplay.cost.deployment import Deployment
+from kvreplay.errors import DeploymentError
 from kvreplay.evaluate.advice import router_advice
 from kvreplay.evaluate.contest import load_limits, with_load_range
 from kvreplay.evaluate.figures import serving_figures
@@ -64,6 +65,8 @@ def evaluate(
     if traffic.trace.unknowns:  # hits and bounds need no clock
         experiment = replace(experiment, layouts=())
     scenario, layouts = Scenario(experiment, traffic.block_size), experiment.layouts
+    if fault := next(filter(None, map(scenario.ram_fault, layouts)), None):
+        raise DeploymentError(fault)
     replica, sources = scenario.phases(*layouts)[0], source_names(source)
     notices = [*traffic.trace.doubts, *replica_notices(scenario, *layouts), *experiment.notices]
     notices += option_notices(experiment)

@@ -146,10 +146,12 @@ class PoolFigures(Figures, frozen=True, kw_only=True):
     gpu: str
     tp: int
     ep: int | None = None
+    pp: int = 1
     attention_dp: bool | None = None
     max_batch_tokens: int | None = None
     max_seqs: int | None = None
     gpus: int
+    nodes: Annotated[float | None, Meta(description="Its GPUs, over those of a node.")] = None
     stores: list[Store]
     busy: float
     compute_bound_gpu_s: float
@@ -165,7 +167,7 @@ class PoolFigures(Figures, frozen=True, kw_only=True):
 
     def describe(self) -> str:
         """One replica."""
-        return replica_words(self.gpu, self.tp, self.ep, self.attention_dp)
+        return replica_words(self.gpu, self.tp, self.ep, self.attention_dp, self.pp)
 
     def describe_load(self) -> str:
         """At its peak."""
@@ -295,6 +297,8 @@ class Serving(Served, frozen=True, kw_only=True):
     tasks: Annotated[TaskFigures | None, Meta(description="Null where each request is a task.")] = (
         None
     )
+    nodes: Annotated[int | None, Meta(description="That its replicas are on.")] = None
+    idle_gpus: Annotated[int, Meta(description="On those nodes.")] = 0
     rank: Annotated[int, Meta(description="Among the layouts of a run; the verdict's is 0.")] = 0
 
     @property

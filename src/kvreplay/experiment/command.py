@@ -62,10 +62,10 @@ def command_line(
 
 
 def shell_line(words: Iterable[object]) -> str:
-    return " ".join(_quoted(_text(word)) for word in words)
+    return " ".join(_quoted(word_of(word)) for word in words)
 
 
-def _text(value: object) -> str:
+def word_of(value: object) -> str:
     return repr(value).removesuffix(".0") if isinstance(value, float) else str(value)
 
 

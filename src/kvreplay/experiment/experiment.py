@@ -10,6 +10,7 @@ from kvreplay.cost.profile import Profile
 from kvreplay.engines.rules import EngineRules
 from kvreplay.experiment.caches import CacheChoice, TierChoice
 from kvreplay.experiment.layouts import Layout
+from kvreplay.experiment.nodes import Nodes
 from kvreplay.experiment.prices import Prices
 from kvreplay.experiment.target import Target
 from kvreplay.plugins.interfaces import CostModel, QueueOrder, Router
@@ -97,6 +98,9 @@ class Experiment:
 
     def replica_gpus(self, layout: Layout) -> tuple[int, ...]:
         return tuple(pool.deployment.gpus for pool in self.pools_of(layout))
+
+    def nodes(self, layout: Layout) -> Nodes:
+        return Nodes.of([pool.deployment for pool in self.pools_of(layout)])
 
     def gpus(self, layout: Layout) -> int:
         return layout.total(self.replica_gpus(layout))

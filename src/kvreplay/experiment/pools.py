@@ -46,12 +46,10 @@ def deploy_pools(
     for role, own in own_by_role.items():
         with errors_of_pool(role):
             options = hardware.of_pool(own, role)
-            # Without a --tp, a pool with another GPU, EP or attention has the default TP for those.
+            # Without a --tp, a pool with another GPU, EP, PP or attention has its own default.
             if (gpu := catalogue.gpu(options.gpu)) == first.gpu:
-                is_alike = (options.ep, options.attention_dp) == (
-                    hardware.ep,
-                    hardware.attention_dp,
-                )
+                shapes = [(each.ep, each.pp, each.attention_dp) for each in (options, hardware)]
+                is_alike = shapes[0] == shapes[1]
                 tp = options.tp or (first.tp if is_alike else None)
                 options = structs.replace(options, gpu=hardware.gpu, tp=tp)
             each = deploy_on(model, gpu, options, most_gpus, role)
@@ -92,9 +90,11 @@ def check_kv_pool(
     remedy: str = "give a PD pool its own with --prefill-kv-pool or --decode-kv-pool",
 ) -> None:
     """The weights leave each kind of replica its own room, so one figure cannot serve two."""
-    kinds = {(d.gpu, d.tp, d.sharding.attention_dp): None for d in sharing if d.kv_pool}
+    kinds = {
+        (d.gpu, d.tp, d.sharding.attention_dp, d.sharding.pp): None for d in sharing if d.kv_pool
+    }
     if len(kinds) > 1:
-        replicas = "; ".join(replica_words(gpu.name, tp, attention_dp=dp) for gpu, tp, dp in kinds)
+        replicas = "; ".join(replica_words(gpu.name, tp, None, dp, pp) for gpu, tp, dp, pp in kinds)
         raise MismatchError(
             f"{name} is the pool at one TP, on one GPU and with one kind of attention, and it "
             f"would be used for all of these: {replicas}. Leave it out, or {remedy}"

@@ -14,7 +14,6 @@ from kvreplay.cost.cost import Cost
 from kvreplay.cost.deployment import Deployment
 from kvreplay.cost.profile import Profile
 from kvreplay.cost.work import Phase
-from kvreplay.engines.rules import EngineRules
 from kvreplay.errors import UsageError
 from kvreplay.experiment.caches import blocks_in
 from kvreplay.experiment.experiment import Experiment, Pool
@@ -120,16 +119,27 @@ class ReplicaModel:
         """Where one replica can keep prefixes: HBM, then its tiers."""
         return {"hbm": TierSpec(min(self._hbm_blocks, self._cache_blocks), 0.0)} | self._tiers
 
-    def copies_in(
-        self, tier_name: str, shared: bool = False, engine: EngineRules | None = None
-    ) -> float:
+    @property
+    def spills_to_host(self) -> bool:
+        """Whether `--cache` is larger than its HBM."""
+        return self._cache_blocks > self._hbm_blocks
+
+    @property
+    def host_bytes(self) -> float:
+        """The RAM that its KV takes, over all its GPUs."""
+        host = self._tiers.get("host")
+        if host is None or host.shared or self.experiment.caches[0].policy == "infinite":
+            return 0.0
+        return host.capacity_blocks * self.block_bytes * self.copies_in("host")
+
+    def copies_in(self, tier_name: str, shared: bool = False) -> float:
         """Of a block. Each rank offloads its own KV, even where other ranks have the same."""
         sharding = self.deployment.sharding
         is_one_copy = (
-            (engine or self.experiment.engine).shares_host_latents
+            self.experiment.engine.shares_host_latents
             and sharding.kv_copies == sharding.attention_tp
             and sharding.model.has_latent_attention
-            and sharding.gpus <= self.deployment.gpu.gpus_per_host
+            and self.deployment.nodes == sharding.pp == 1
         )
         return sharding.kv_copies if tier_name == "host" and not (shared or is_one_copy) else 1.0
 

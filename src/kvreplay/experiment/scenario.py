@@ -1,5 +1,6 @@
 """An experiment at a trace's block size: its cost models, and each layout for the simulator."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from fractions import Fraction
 from functools import reduce
@@ -7,12 +8,15 @@ from operator import or_
 
 from kvreplay.config.options import PD_ROLES
 from kvreplay.cost.accuracy import Margin
+from kvreplay.cost.catalogue.gpu import Gpu
 from kvreplay.cost.cost import Cost
+from kvreplay.errors import UsageError
 from kvreplay.experiment.experiment import Experiment
 from kvreplay.experiment.layouts import Layout
 from kvreplay.experiment.prices import HourlyCost
 from kvreplay.experiment.replica import ReplicaModel
 from kvreplay.serving.spec import MEMORY_BOUND, ClusterSpec, TierSpec
+from kvreplay.words.formatting import format_bytes
 
 
 class Scenario:
@@ -78,6 +82,22 @@ class Scenario:
             replicas.append(cost)
         return HourlyCost(tuple(replicas), shared)
 
+    def ram_fault(self, layout: Layout, unless_stated: int | None = None) -> str:
+        """If a node cannot hold its replicas' host memory. `unless_stated` is a node's RAM."""
+        replicas, nodes = list(self.replicas(layout).values()), self.experiment.nodes(layout)
+        taken: defaultdict[tuple[int, Gpu], float] = defaultdict(float)
+        for spot in nodes.spots(layout) if any(each.host_bytes for each in replicas) else ():
+            own = replicas[spot.pool]
+            taken[spot.node, own.deployment.gpu] += own.host_bytes / own.deployment.nodes
+        for (_, gpu), need in taken.items():
+            if (ram := gpu.node_memory_bytes or unless_stated) and need > ram:
+                has = "it has" if gpu.node_memory_bytes else "one is taken to have at most"
+                return (
+                    f"host caches take {format_bytes(need)} on a node of {gpu.name}, and {has} "
+                    f"{format_bytes(ram)} of RAM (node_memory_bytes, in a GPU file)"
+                )
+        return ""
+
     def tier_names(self, layout: Layout) -> list[str]:
         """Below HBM. With unlike pools, a cache may spill into host memory in one pool only."""
         return max((list(each.stores()) for each in self.replicas(layout).values()), key=len)[1:]
@@ -94,6 +114,9 @@ class Scenario:
                 pool._replace(tiers=padded, caches_prefixes=role != "decode" or caches_in_decode)
             )
         deployments = [pool.deployment for pool in experiment.pools_of(layout)]
+        is_vllms = experiment.engine.scheduler == "vllm" and experiment.steering is None
+        if not is_vllms and any(each.sharding.pp > 1 for each in deployments):
+            raise UsageError("--pp is simulated only with vLLM's own scheduler")
         return ClusterSpec(
             pools=tuple(pools),
             policy=experiment.caches[0].policy,

@@ -12,12 +12,15 @@ SERVED = "served.parquet"  # a trace, and so not among the results below
 SEEDS, DIFFERENCES = "seeds.parquet", "differences.parquet"
 TABLE, TABLE_CSV = "table.parquet", "table.csv"
 TIMELINE_START = '{"otherData":{"kvreplay.schema_version":'
+MANIFEST, COMMANDS = "manifest.yaml", "commands.txt"
+MANIFEST_START = "# Written by kvreplay plan"  # and COMMANDS
 VERSION_KEY = "kvreplay.schema_version"  # of a Parquet file's metadata
 
 MARKS = {
     SUMMARY: rb'\A\{\s*"schema_version": \d+,\s*"version": "[^"]*",\s*"sources"',
     REPORT: rb"<footer>Computed by kvreplay ",
     TIMELINE: rb"\A" + re.escape(TIMELINE_START.encode()),
+    **dict.fromkeys((MANIFEST, COMMANDS), rb"\A" + re.escape(MANIFEST_START.encode())),
     TABLE_CSV: rb"\Apoint,trace,",
     **dict.fromkeys(
         (REQUESTS, LATENCIES, TASKS, CURVE, TABLE, SEEDS, DIFFERENCES),

@@ -1,1 +1,1 @@
-"""The commands that start a planned deployment, a module for each engine."""
+"""What starts a planned deployment: a module for each engine's flags, and one for each stack."""

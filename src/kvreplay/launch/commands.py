@@ -1,107 +1,140 @@
-"""A deployment's launch commands, and what in its plan they cannot express."""
+"""Shell commands: each engine's own server, behind vllm-router 0.1.17 or sglang-router 0.3.2."""
 
-import os
 from collections.abc import Iterator
+from typing import NamedTuple
 
-from kvreplay.engines.rules import engine_rules
 from kvreplay.experiment.command import shell_line
-from kvreplay.experiment.experiment import Experiment
 from kvreplay.experiment.layouts import Layout
-from kvreplay.experiment.scenario import Scenario
 from kvreplay.launch import sglang, vllm
 from kvreplay.launch.server import Server
-from kvreplay.launch.summary import Launch, LaunchCommand
-from kvreplay.serving.routing.options import CacheAwareOptions, parse_router, router_name
-from kvreplay.words.formatting import counted, flag
+from kvreplay.launch.summary import LaunchCommand
+from kvreplay.serving.routing.options import CacheAwareOptions, parse_router
+from kvreplay.words.formatting import flag
 
-# The two routers have a common ancestor, and the same policies.
-_POLICIES = {"cache-aware": "cache_aware", "round-robin": "round_robin", "random": "random"}
-_NEAREST_POLICY = {"least-loaded": "power_of_two"}
+ROUTER_RELEASES = {"vllm": "vllm-router 0.1.17", "sglang": "sglang-router 0.3.2"}
+ROUTER_PORT, _LOOPBACK = 30000, "127.0.0.1"
+# A replica's ports go up from these by its first GPU.
+_PORT, _NIXL_PORT, _BOOTSTRAP_PORT, _NODES_PORT = 8000, 5600, 8998, 5000
+_SGLANG_PORTS = 20  # with attention ranks, a server takes several that follow from its own
+# With these, cache_aware picks the least loaded: no match is enough, or any difference is too much.
+_LEAST_LOADED = {
+    "vllm": CacheAwareOptions(cache_threshold=1.0),
+    "sglang": CacheAwareOptions(
+        cache_threshold=1.0, balance_abs_threshold=0, balance_rel_threshold=1.0
+    ),
+}
 
 
-def launch(engine: str, scenario: Scenario, layout: Layout) -> Launch:
-    flags, experiment = sglang if engine == "sglang" else vllm, scenario.experiment
-    notes = list(_unsaid(engine, scenario, layout))
-    model = _checkpoint(scenario, notes)
-    pools = [(Server(role, each, engine, notes), n) for role, each, n in scenario.pools(layout)]
-    commands = []
-    for server, count in pools:
-        deployment = server.replica.deployment
-        hosts = server.host(0) if count == 1 else f"{server.host(0)} to {server.host(count - 1)}"
-        purpose = f"{counted(count, f'{server.role} replica')} of {deployment.gpus} × "
-        purpose += f"{deployment.gpu.name}, on {hosts}"
-        for node in range(server.nodes):
-            part = f": node {node} of {server.nodes}" if server.nodes > 1 else ""
-            line = shell_line(flags.server_words(server, model, node))
-            commands.append(LaunchCommand(role=server.role, purpose=purpose + part, line=line))
-        if server.nodes > 1 and count > 1:
-            notes.append("In each further replica, the nodes name their own first node's host.")
-    if (
-        len(pools) > 1
-        or layout.prefill * pools[0][0].replica.deployment.sharding.attention_ranks > 1
-    ):
-        words = [*flags.router_words(pools), *_policy(experiment, layout, notes)]
-        commands.append(LaunchCommand(role="router", purpose="The router", line=shell_line(words)))
-    return Launch(
-        release=f"{engine_rules(engine).release} and {flags.ROUTER_RELEASE}",
-        commands=commands,
-        not_expressed=list(dict.fromkeys(notes)),
+class Worker(NamedTuple):
+    """A replica, where it runs."""
+
+    server: Server
+    number: int
+    hosts: list[str]
+    first_gpu: int
+
+    @property
+    def port(self) -> int:
+        return _PORT + self.first_gpu * (_SGLANG_PORTS if self.server.engine == "sglang" else 1)
+
+    @property
+    def url(self) -> str:
+        return f"http://{self.hosts[0]}:{self.port}"
+
+
+def commands(servers: list[Server], layout: Layout) -> list[LaunchCommand]:
+    experiment = servers[0].replica.experiment
+    nodes = experiment.nodes(layout)
+    is_one_host = len(nodes.sizes(layout)) == 1
+    workers = []
+    for number, spot in enumerate(nodes.spots(layout)):
+        hosts = [_LOOPBACK if is_one_host else f"node-{each}" for each in nodes.spanned(spot)]
+        workers.append(Worker(servers[spot.pool], number, hosts, spot.first_gpu))
+    has_router = len(workers) > 1 or servers[0].deployment.sharding.attention_ranks > 1
+    found = [_command(each, n, has_router) for each in workers for n in range(len(each.hosts))]
+    if has_router:
+        host = _LOOPBACK if is_one_host else "node-0"
+        line = shell_line(_router_words(workers, str(experiment.router), host))
+        found.append(LaunchCommand(role="router", purpose=f"The router{_on(host)}", line=line))
+    return found
+
+
+def _on(host: str) -> str:
+    return "" if host == _LOOPBACK else f", on {host}"
+
+
+def _command(worker: Worker, node: int, has_router: bool) -> LaunchCommand:
+    server, deployment, host = worker.server, worker.server.deployment, worker.hosts[node]
+    size = deployment.gpu.gpus_per_host
+    gpus = range(worker.first_gpu, worker.first_gpu + min(size, deployment.gpus - node * size))
+    visible = "HIP_VISIBLE_DEVICES" if deployment.gpu.family == "cdna" else "CUDA_VISIBLE_DEVICES"
+    names = {visible: ",".join(map(str, gpus))}
+    if server.engine == "sglang":
+        names |= sglang.environment(server)
+        words = list(_sglang_words(worker, node))
+    else:
+        names |= vllm.environment(server)
+        words = list(_vllm_words(worker, node, has_router))
+    if server.engine == "vllm" and server.role != "colocated":
+        names["VLLM_NIXL_SIDE_CHANNEL_HOST"] = host
+        names["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(_NIXL_PORT + worker.first_gpu)
+    part = f", part {node + 1} of {len(worker.hosts)}" * (len(worker.hosts) > 1)
+    purpose = f"Replica {worker.number} ({server.role}){part}: {len(gpus)} × {deployment.gpu.name}"
+    line = shell_line(["env", *(f"{name}={value}" for name, value in names.items()), *words])
+    return LaunchCommand(role=server.role, purpose=purpose + _on(host), line=line)
+
+
+def _vllm_words(worker: Worker, node: int, has_router: bool) -> Iterator[object]:
+    server = worker.server
+    yield from ("vllm", "serve", server.checkpoint.name)
+    yield from ["--headless"] if node else ["--host", worker.hosts[0], "--port", worker.port]
+    yield from vllm.flags(server)
+    if len(worker.hosts) > 1:
+        yield from ("--nnodes", len(worker.hosts), "--node-rank", node)
+        yield from ("--master-addr", worker.hosts[0])
+        if server.deployment.sharding.attention_dp:
+            yield from ("--data-parallel-address", worker.hosts[0])
+    yield from vllm.api_flags(server)
+    yield from ["--enable-scale-out"] * has_router  # for /render, by which the router tokenizes
+
+
+def _sglang_words(worker: Worker, node: int) -> Iterator[object]:
+    server = worker.server
+    yield from ("sglang", "serve", "--model-path", server.checkpoint.name)
+    yield from ("--host", worker.hosts[node], "--port", worker.port)
+    yield from sglang.flags(server)
+    if len(worker.hosts) > 1:
+        yield from ("--nnodes", len(worker.hosts), "--node-rank", node)
+        yield from ("--dist-init-addr", f"{worker.hosts[0]}:{_NODES_PORT}")
+    if server.deployment.sharding.attention_dp:  # the router picks only the replica
+        in_turn = server.role != "decode" and server.replica.experiment.router == "round-robin"
+        yield from ("--load-balance-method", "round_robin" if in_turn else "total_requests")
+    if server.role == "prefill":
+        yield from ("--disaggregation-bootstrap-port", _BOOTSTRAP_PORT + worker.first_gpu)
+    yield from sglang.api_flags(server)
+
+
+def _router_words(workers: list[Worker], router: str, host: str) -> Iterator[object]:
+    engine, is_split = workers[0].server.engine, workers[0].server.role != "colocated"
+    yield from (
+        ["vllm-router"] if engine == "vllm" else ["python", "-m", "sglang_router.launch_router"]
     )
-
-
-def _checkpoint(scenario: Scenario, notes: list[str]) -> str:
-    deployment, given = scenario.first.deployment, scenario.first.deployment.options.model
-    if deployment.dtype != deployment.checkpoint_dtype:
-        notes.append(
-            f"The weights are planned in {deployment.dtype}: serve a checkpoint of that type."
-        )
-    if os.path.basename(given) == "config.json":
-        return os.path.dirname(os.path.abspath(given))
-    if os.path.isdir(given) or ("/" in given and not os.path.exists(given)):
-        return given if not given.startswith("-") else os.path.abspath(given)
-    notes.append(f"{deployment.model.name} is only a name here: put the checkpoint's in its place.")
-    return deployment.model.name.lstrip("-")
-
-
-def _policy(experiment: Experiment, layout: Layout, notes: list[str]) -> Iterator[object]:
-    name = router_name(str(experiment.router))
-    policy = _POLICIES.get(name) or _NEAREST_POLICY.get(name, "cache_aware")
-    yield from ("--policy", policy)
-    if name not in _POLICIES:
-        notes.append(
-            f"These flags cannot set up {experiment.router} routing, and {policy} stands in for "
-            "it. It may do worse: --router cache-aware plans for a policy that they can."
-        )
-    elif isinstance(options := parse_router(str(experiment.router))[1], CacheAwareOptions):
+    yield from ("--host", host, "--port", ROUTER_PORT, "--prometheus-host", host)
+    if is_split:
+        yield "--vllm-pd-disaggregation" if engine == "vllm" else "--pd-disaggregation"
+    for number, worker in enumerate(workers):
+        role = worker.server.role
+        yield from [f"--{role}"] if is_split else ["--worker-urls"] * (number == 0)
+        yield worker.url
+        yield from [_BOOTSTRAP_PORT + worker.first_gpu] * ((engine, role) == ("sglang", "prefill"))
+    ranks = {each.server.deployment.sharding.attention_ranks for each in workers}
+    if engine == "vllm" and len(ranks) == 1 and max(ranks) > 1:
+        yield from ("--intra-node-data-parallel-size", max(ranks))
+    name, options = parse_router(router)
+    is_blind = name in ("round-robin", "random")
+    yield from ("--policy", name.replace("-", "_") if is_blind else "cache_aware")
+    yield from ["--decode-policy", "cache_aware"] * (is_split and is_blind)
+    if is_split or not is_blind:
+        options = options if name == "cache-aware" else _LEAST_LOADED[engine]
         for option in options.__struct_fields__:
             yield from (flag(option), getattr(options, option))
-    if layout.decode:
-        yield from ("--decode-policy", "power_of_two")
-        notes.append("Decode goes to the less loaded of two replicas, and was simulated on all.")
-
-
-def _unsaid(engine: str, scenario: Scenario, layout: Layout) -> Iterator[str]:
-    """What the plan assumed and no flag can give."""
-    experiment, hardware = scenario.experiment, scenario.first.deployment.options
-    if (hardware.engine, experiment.engine.scheduler) != (engine, engine):
-        yield f"The plan was not made with {engine}'s rules: give --engine {engine} alone."
-    if layout.conditional:
-        yield "The router has no conditional PD, so it will send every prompt to the prefill pool."
-    for tier in experiment.tiers:
-        if tier.name != "host" or tier.shared:
-            yield f"The {tier.name} tier needs a KV connector of its own, such as LMCache."
-    deployments = [replica.deployment for _, replica, _ in scenario.pools(layout)]
-    if hardware.cp > 1:
-        yield f"--cp {hardware.cp} is left out, as the engine splits a context otherwise."
-    if any(each.kv_pool for each in deployments):
-        yield "--kv-pool is what the engine reports, and no flag is given for it."
-    if hardware.draft_tokens:
-        yield "Speculative decoding takes the checkpoint's own draft layers."
-    cache, replica = experiment.caches[0], scenario.pools(layout)[0][1]
-    is_limited = cache.policy == "infinite" or (cache.size and "host" not in replica.stores())
-    if is_limited:
-        yield f"The engine caches in all its free memory, and cannot be held to {cache.spec}."
-    if experiment.ttl_s:
-        yield "The engine keeps a prefix until it needs the room, and has no --ttl."
-    if experiment.target.classes:
-        yield "Clients must send each request's priority, and the SLOs are theirs to watch."

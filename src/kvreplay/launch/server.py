@@ -1,28 +1,40 @@
-"""One replica, as each engine's flags need to know it."""
+"""A pool's replica, as each engine's flags need to know it."""
 
-from collections.abc import Iterator
+import json
+from bisect import bisect_left
 from typing import NamedTuple
 
-from kvreplay.engines.rules import engine_rules
+from kvreplay.cost.deployment import Deployment
+from kvreplay.experiment.caches import TierChoice
+from kvreplay.experiment.layouts import Layout
 from kvreplay.experiment.replica import ReplicaModel
+from kvreplay.experiment.scenario import Scenario
+from kvreplay.launch.checkpoint import Checkpoint
+from kvreplay.serving.blocks import engine_block_size, spec_in_engine_blocks
+from kvreplay.serving.replica.footprint import SizeLimit
 
-PORT = 8000
+STORE_FOLDER = "/mnt/kv-store"  # for a tier below host memory
+_SURE_SHARE = 0.9  # of an estimated KV pool. vLLM does not start unless it holds one full context
 
 
 class Server(NamedTuple):
     role: str
     replica: ReplicaModel
-    engine: str  # that is to run it
-    notes: list[str]  # what the flags cannot express; each engine's module adds to it
+    replicas: int
+    checkpoint: Checkpoint
+    context_tokens: int
 
     @property
-    def nodes(self) -> int:
-        deployment = self.replica.deployment
-        return -(-deployment.gpus // deployment.gpu.gpus_per_host)
+    def deployment(self) -> Deployment:
+        return self.replica.deployment
+
+    @property
+    def engine(self) -> str:
+        return self.deployment.options.engine
 
     @property
     def redundant_experts(self) -> int:
-        sharding = self.replica.deployment.sharding
+        sharding = self.deployment.sharding
         return max(sharding.expert_slots(each) - each.count for each in sharding.model.experts)
 
     @property
@@ -31,34 +43,43 @@ class Server(NamedTuple):
         return any(each.priority for each in classes)
 
     @property
+    def keeps_prefixes(self) -> bool:
+        return self.role != "decode" or self.replica.experiment.engine.cache.on_decode_servers
+
+    @property
     def host_bytes(self) -> float:
-        """The host memory that the replica's KV takes, over all its GPUs."""
-        replica, host = self.replica, self.replica.stores().get("host")
-        if host is None or host.shared or replica.experiment.caches[0].policy == "infinite":
-            return 0.0
-        copies = replica.copies_in("host", engine=engine_rules(self.engine))
-        return host.capacity_blocks * replica.block_bytes * copies
+        return self.replica.host_bytes if self.keeps_prefixes else 0.0
 
-    def sets_limit(self, option: str) -> bool:
-        """An engine's own default is left to it, as giving it can change the memory it reserves."""
-        given = self.replica.deployment.options
-        return given.engine != self.engine or getattr(given, option) is not None
+    @property
+    def store(self) -> TierChoice | None:
+        tiers = self.replica.experiment.tiers if self.keeps_prefixes else ()
+        return next((tier for tier in tiers if tier.name != "host"), None)
 
-    def host(self, number: int) -> str:
-        return f"{'replica' if self.role == 'colocated' else self.role}-{number}"
-
-    def url(self, number: int) -> str:
-        return f"http://{self.host(number)}:{PORT}"
-
-    def common_flags(self, kv_types: dict[str, str], memory_flag: str) -> Iterator[object]:
-        options, kv_dtype = (
-            self.replica.deployment.options,
-            self.replica.deployment.sharding.kv_dtype,
+    @property
+    def store_bytes(self) -> int:
+        assert self.store is not None
+        return round(
+            self.replica.stores()[self.store.name].capacity_blocks * self.replica.block_bytes
         )
-        yield from ("--host", "0.0.0.0", "--port", PORT)
-        if kv_dtype in kv_types:
-            yield from ("--kv-cache-dtype", kv_types[kv_dtype])
-        else:
-            self.notes.append(f"{self.engine} has no KV type that is {kv_dtype}.")
-        if options.gpu_memory_utilization is not None:
-            yield from (memory_flag, options.gpu_memory_utilization)
+
+    @property
+    def passes_models_context(self) -> bool:
+        return self.context_tokens > self.deployment.checkpoint_context_tokens
+
+
+def servers(
+    scenario: Scenario, layout: Layout, checkpoint: Checkpoint, longest: int
+) -> list[Server]:
+    """`longest` is the most tokens that a request has, with its reply."""
+    spec, size = scenario.spec(layout), scenario.first.block_size
+    limit = SizeLimit(spec_in_engine_blocks(spec, size), engine_block_size(spec, size))
+    context = scenario.first.deployment.model.max_context_tokens
+    for footprint in (limit.prefill, limit.decode):
+        footprint.max_context_tokens = footprint.max_prompt_tokens = 2 * context
+    fitting = bisect_left(range(1, 2 * context), True, key=lambda n: not limit.allows(n, 1))
+    tokens = min(context, fitting, max(longest, int(_SURE_SHARE * fitting)))
+    return [Server(*pool, checkpoint, tokens) for pool in scenario.pools(layout)]
+
+
+def as_json(**fields: object) -> str:
+    return json.dumps(fields, separators=(",", ":"))

@@ -1,87 +1,77 @@
-"""The flags of vLLM 0.35.0, and of vllm-router 0.1.17."""
+"""The flags of vLLM 0.35.0 that are the same under every stack."""
 
-import json
 from collections.abc import Iterator
 
-from kvreplay.launch.server import Server
+from kvreplay.cost.deployment import Deployment
+from kvreplay.launch.server import Server, as_json
 
-ROUTER_RELEASE = "vllm-router 0.1.17"
-_KV_TYPES = {"bf16": "bfloat16", "fp16": "float16", "fp8": "fp8", "nvfp4": "nvfp4"}
+KV_TYPES = {"bf16": "bfloat16", "fp16": "float16", "fp8": "fp8", "nvfp4": "nvfp4"}
+EVICTION, QUEUES = {"lru": "lru"}, {"fcfs": "fcfs"}
 _KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
 
 
-def server_words(server: Server, model: str, node: int) -> Iterator[object]:
-    deployment, experiment = server.replica.deployment, server.replica.experiment
-    yield from ("vllm", "serve", model)
-    yield from server.common_flags(_KV_TYPES, "--gpu-memory-utilization")
+def flags(server: Server) -> Iterator[object]:
+    deployment = server.deployment
+    yield from ["--trust-remote-code"] * server.checkpoint.has_own_code
+    yield from ["--quantization", "fp8"] * server.checkpoint.quantizes
     yield from _parallelism(server)
-    if server.nodes > 1:
-        yield from ("--nnodes", server.nodes, "--node-rank", node, "--master-addr", server.host(0))
-        yield from ["--headless"] if node else []
-    if server.sets_limit("max_batch_tokens"):
-        yield from ("--max-num-batched-tokens", deployment.rank_batch_tokens)
-    if server.sets_limit("max_seqs"):
-        yield from ("--max-num-seqs", deployment.rank_seqs)
-    if length := deployment.options.max_model_len:
-        yield from ("--max-model-len", length)
+    yield from ("--kv-cache-dtype", KV_TYPES[deployment.sharding.kv_dtype])
+    yield from ("--gpu-memory-utilization", _share(deployment))
+    yield from ("--max-model-len", server.context_tokens)
+    yield from ("--max-num-batched-tokens", deployment.rank_batch_tokens)
+    yield from ("--max-num-seqs", min(deployment.rank_seqs, deployment.rank_batch_tokens))
     yield "--enable-prefix-caching"
-    if server.host_bytes:
-        rank_gib = server.host_bytes / deployment.sharding.attention_ranks / 2**30
-        yield from ("--kv-offloading-size", round(rank_gib, 1))
-    if server.has_priorities:
-        yield from ("--scheduling-policy", "priority")
+    yield from ["--scheduling-policy", "priority"] * server.has_priorities
     if drafts := deployment.options.draft_tokens:
-        yield from ("--speculative-config", _json(method="mtp", num_speculative_tokens=drafts))
-    if role := _KV_ROLES.get(server.role):
-        yield from ("--kv-transfer-config", _json(kv_connector="NixlConnector", kv_role=role))
-        server.notes.append(
-            "NIXL needs VLLM_NIXL_SIDE_CHANNEL_HOST set to each host's own address."
-        )
-    if experiment.caches[0].policy != "lru":
-        server.notes.append(f"vLLM evicts by LRU, and not by {experiment.caches[0].policy}.")
-    if experiment.queue != "fcfs":
-        server.notes.append(f"vLLM has no {experiment.queue} queue.")
+        yield from ("--speculative-config", as_json(method="mtp", num_speculative_tokens=drafts))
+    yield from _connectors(server)
+
+
+def api_flags(server: Server) -> Iterator[object]:
+    """Of its own HTTP server."""
+    yield "--enable-prompt-tokens-details"
+    if parser := server.checkpoint.tool_parsers.get("vllm"):
+        yield from ("--enable-auto-tool-choice", "--tool-call-parser", parser)
+
+
+def environment(server: Server) -> dict[str, str]:
+    return {"VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1"} if server.passes_models_context else {}
+
+
+def _share(deployment: Deployment) -> float:
+    """What the default comes to. Without the extensible KV cache, that would fall to 0.92."""
+    memory = deployment.memory
+    taken = (memory.room_bytes + memory.estimated_bytes) / deployment.gpu.memory_bytes
+    return deployment.options.gpu_memory_utilization or round(taken, 4)
+
+
+def _connectors(server: Server) -> Iterator[object]:
+    """`--kv-offloading-size` would replace the connector of PD."""
+    rank_bytes = round(server.host_bytes / server.deployment.sharding.attention_ranks)
+    if not (role := _KV_ROLES.get(server.role)):
+        yield from ["--kv-offloading-size", round(rank_bytes / 2**30, 3)] * (rank_bytes > 0)
+        return
+    config: dict[str, object] = {"kv_connector": "NixlConnector", "kv_role": role}
+    if rank_bytes:
+        offloading = _connector("OffloadingConnector", cpu_bytes_to_use=rank_bytes)
+        config = _connector("MultiConnector", connectors=[config, offloading])
+    yield from ("--kv-transfer-config", as_json(**config))
+
+
+def _connector(name: str, **extra: object) -> dict[str, object]:
+    return {"kv_connector": name, "kv_role": "kv_both", "kv_connector_extra_config": extra}
 
 
 def _parallelism(server: Server) -> Iterator[object]:
-    sharding, options = server.replica.deployment.sharding, server.replica.deployment.options
+    sharding, options = server.deployment.sharding, server.deployment.options
     yield from ("--tensor-parallel-size", sharding.attention_tp)
-    if sharding.attention_dp:
-        yield from ("--data-parallel-size", sharding.tp)
-    if sharding.ep > 1:
-        yield "--enable-expert-parallel"
-    if 1 < sharding.ep < sharding.tp:
-        server.notes.append(
-            f"vLLM spreads experts over all {sharding.tp} GPUs or none, so EP {sharding.ep} "
-            f"becomes {sharding.tp}."
-        )
+    yield from ["--pipeline-parallel-size", sharding.pp] * (sharding.pp > 1)
+    yield from ["--data-parallel-size", sharding.tp] * sharding.attention_dp
+    yield from ["--enable-expert-parallel"] * (sharding.ep > 1)
     if sharding.is_wide or sharding.redundant_experts:
-        spare = _json(num_redundant_experts=server.redundant_experts)
+        spare = as_json(num_redundant_experts=server.redundant_experts)
         yield from ("--enable-eplb", "--eplb-config", spare)
     if sharding.is_wide:
         mode = "high_throughput" if server.role == "prefill" else "low_latency"
         yield from ("--all2all-backend", f"deepep_{mode}")
         yield from [] if options.no_ep_overlap else ["--enable-dbo"]
-
-
-def router_words(pools: list[tuple[Server, int]]) -> Iterator[object]:
-    """The router's command, without `--policy`."""
-    yield "vllm-router"
-    if len(pools) == 1:
-        yield from ("--worker-urls", *map(pools[0][0].url, range(pools[0][1])))
-    else:
-        yield "--vllm-pd-disaggregation"
-        for server, count in pools:
-            yield from (word for n in range(count) for word in (f"--{server.role}", server.url(n)))
-    ranks = {server.replica.deployment.sharding.attention_ranks for server, _ in pools}
-    if len(ranks) == 1 and max(ranks) > 1:
-        yield from ("--intra-node-data-parallel-size", max(ranks))
-    elif max(ranks) > 1:
-        pools[0][0].notes.append(
-            "The pools differ in their ranks, so the router picks a replica and vLLM picks the "
-            "rank, without regard to its cache."
-        )
-
-
-def _json(**fields: object) -> str:
-    return json.dumps(fields, separators=(",", ":"))

@@ -71,12 +71,14 @@ class _RPF(TypedDict, total=False):
     class_: Many[str] | None
     shared: object
     router_delay: str | float | None
+    prefill_pp: int | None
     prefill_attention_dp: bool | None
     prefill_kv_pool: str | None
     prefill_max_batch_tokens: int | None
     prefill_max_seqs: int | None
     prefill_max_num_batched_tokens: int | None
     prefill_max_num_seqs: int | None
+    decode_pp: int | None
     decode_attention_dp: bool | None
     decode_kv_pool: str | None
     decode_max_batch_tokens: int | None
@@ -93,6 +95,7 @@ class _RCPFS(TypedDict, total=False):
     model: PathLike | None
     engine: str | None
     cp: int | None
+    pp: int | None
     attention_dp: bool | None
     redundant_experts: int | None
     no_ep_overlap: bool | None
@@ -170,6 +173,8 @@ class PlanKeywords(_TRCPF, _RCPF, _RPF, _RCP, _RCPFS, _RP, _PF, _PFS, total=Fals
     headroom: float | None
     exhaustive: bool | None
     emit: str | None
+    checkpoint: str | None
+    whole_nodes: bool | None
 
 
 class FrontierKeywords(_TRCPF, _RCPF, _RPF, _RCPFS, _PF, _PFS, total=False):

@@ -1,8 +1,10 @@
 """`kvreplay.plan` and `kvreplay.frontier`, and what they return."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Unpack
 
+from kvreplay.files.saved import COMMANDS, MANIFEST, MANIFEST_START
 from kvreplay.library.keywords import FrontierKeywords, PlanKeywords
 from kvreplay.library.result import Analysis
 from kvreplay.search.frontier.frontier import find_frontier
@@ -21,6 +23,17 @@ class Plan(Analysis[PlanSummary]):
     def __repr__(self) -> str:
         winner = self.summary.winner
         return f"<Plan: {winner.name if winner else 'nothing meets the SLO'}>"
+
+    def saved_texts(self) -> dict[str, Iterable[str]]:
+        if (launch := self.summary.launch) is None:
+            return {}
+        if launch.manifest:
+            return {MANIFEST: [launch.manifest]}
+        comments = (" ".join(each.purpose.splitlines()) for each in launch.commands)
+        pairs = zip(comments, launch.commands, strict=True)
+        lines = [f"{MANIFEST_START} for {launch.release}.", *(f"# {e}" for e in launch.needs)]
+        lines += (f"\n# {comment}\n{command.line}" for comment, command in pairs)
+        return {COMMANDS: [f"{line}\n" for line in lines]}
 
 
 def plan(trace: Any, **options: Unpack[PlanKeywords]) -> Plan:

@@ -72,7 +72,7 @@ def _write(
         if TABLE in tables:
             (new / TABLE_CSV).write_bytes(to_csv(tables[TABLE]).encode())
         for name, pieces in texts.items():
-            with (new / name).open("w") as file:
+            with (new / name).open("w", encoding="utf-8") as file:
                 file.writelines(pieces)
         (new / SUMMARY).write_bytes(f"{json.dumps(figures, indent=2)}\n".encode())
         progress("Drawing the report", 0.5)

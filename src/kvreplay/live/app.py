@@ -1,6 +1,6 @@
 """The routes of every port. A call's port says which replica it is for."""
 
-from collections import Counter
+import asyncio
 from collections.abc import Callable
 from typing import Any
 
@@ -31,7 +31,6 @@ class Endpoints:
         self._engine = cluster.experiment.engine.name
         self._replica_at = {port: replica for replica, port in enumerate(ports)}
         self.generator = Generator(cluster, prompter, models)
-        self.refused: Counter[int] = Counter()  # calls for tokens, by status
         self._of_replica: dict[str, Callable[[int], Any]] = {
             "/metrics": self._metrics,
             "/get_load": self._load,
@@ -49,11 +48,11 @@ class Endpoints:
                 return await self.generator.answer(request, send, replica, _IS_CHAT[path])
             answer = await self._answer(request, path, replica)
         except Refusal as refusal:
-            self.refused[refusal.status] += path in _IS_CHAT
+            self._cluster.refused[refusal.status] += path in _IS_CHAT
             answer = JSONResponse(refusal.body(self._engine), refusal.status)
         except KvreplayError as error:  # a plug-in's, which also stops the server
             answer = JSONResponse(Refusal(str(error), 500).body(self._engine), 500)
-        except ClientDisconnect:
+        except (ClientDisconnect, asyncio.CancelledError):  # the second as the server stops
             return None
         await (answer if isinstance(answer, Response) else JSONResponse(answer))(
             scope, receive, send
@@ -62,7 +61,7 @@ class Endpoints:
     async def _answer(self, request: Request, path: str, replica: int | None) -> Any:
         if (api := path.removesuffix("/render")) in _IS_CHAT:
             _expect(request, "POST")
-            ask, prompts = await self.generator.read(request, _IS_CHAT[api])
+            ask, prompts, _ = await self.generator.read(request, _IS_CHAT[api])
             rendered = [{"token_ids": each.tokens.tolist()} for each in prompts[:: ask.fields.n]]
             return rendered[0] if ask.is_chat else rendered
         if path not in ("/health", "/health_generate", "/v1/models", *self._of_replica):

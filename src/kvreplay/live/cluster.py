@@ -1,6 +1,7 @@
 """A `Simulation` that follows the wall clock, and hands each token to the call that awaits it."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from heapq import heappop, heappush
@@ -33,6 +34,7 @@ from kvreplay.serving.replica.listener import (
 from kvreplay.serving.submitted import Submission
 from kvreplay.trace.read.content import block_ids
 from kvreplay.trace.read.values import hash_bytes
+from kvreplay.words.notices import Notice, notice
 
 MOST_REQUESTS = 4_000_000  # each leaves a row for the report
 _MOST_BLOCKS = 1 << 24  # beyond these, the ids of blocks that have left every cache are dropped
@@ -56,6 +58,7 @@ class LiveCluster(Simulation):
         self.tallies = [Tally() for _ in self.machines]
         self.lateness = Lateness(speedup)
         self.kv_events: KvEvents | None = None
+        self.refused: Counter[int] = Counter()  # calls for tokens, by status
         self.has_stopped = False
         self._placed = self._open.simulator.dispatcher.placed
         self._under_way: dict[int, Generation] = {}
@@ -155,13 +158,22 @@ class LiveCluster(Simulation):
         for generation in [*self._under_way.values(), *(each[2] for each in self._due)]:
             self._fail(generation, "The server is stopping.")
 
+    def notices(self) -> list[Notice]:
+        refused, found = +self.refused, self.lateness.notices()
+        statuses = ", ".join(
+            f"{count:,} with {status}" for status, count in sorted(refused.items())
+        )
+        return found + [notice("calls_refused", count=refused.total(), statuses=statuses)] * bool(
+            refused
+        )
+
     def result(self) -> Result:
         for request, (_, decode) in list(self._placed.items()):
             if decode == NONE:
                 self.abort(request)
         for rank in self.simulated.ranks:
             rank.block_pool.changes = rank.scheduler.token_listener = None
-        notices = (*self.experiment.notices, *self.lateness.notices())
+        notices = (*self.experiment.notices, *self.notices())
         self._experiment = replace(self.experiment, notices=notices)
         return self.finish()
 
@@ -250,6 +262,12 @@ class LiveCluster(Simulation):
         tally = self.tallies[(event.replica or 0) if replica == NONE else replica]
         tally.prompt_tokens += len(generation.prompt.tokens)
         tally.cached_tokens += generation.cached_tokens
+        if generation.is_prefilled or replica not in (NONE, event.replica):
+            # To a prefill replica, it was a request for one token.
+            for times in (tally.ttfts, tally.latencies):
+                times.add(event.now_s - generation.received_s)
+            tally.generation_tokens += 1
+            tally.finished["length"] += 1
 
     def _fail(self, generation: Generation, message: str) -> None:
         generation.failure = generation.failure or Refusal(message, 503)

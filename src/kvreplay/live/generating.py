@@ -32,26 +32,28 @@ class Generator:
         self._tokenizing = ThreadPoolExecutor(1, "kvreplay-tokenize")
         self.handshakes = Handshakes(cluster)
 
-    async def read(self, request: Request, is_chat: bool) -> tuple[Ask, list[ServedPrompt]]:
+    async def read(self, request: Request, is_chat: bool) -> tuple[Ask, list[ServedPrompt], float]:
+        """Also gives the time by which its whole body had come."""
         content = bytearray()
         async for part in request.stream():
             content += part
             if len(content) > MOST_BODY_BYTES:
                 raise Refusal(f"The body has more than {MOST_BODY_BYTES >> 20} MiB.", 413)
+        received_s = self._cluster.clock_s()
         ask = read_ask(bytes(content), is_chat)
         if self._engine == "vllm" and ask.fields.model and ask.fields.model not in self._models:
             served = f"This server has `{self._models[0]}`; --served-model-name sets that."
             raise Refusal(f"The model `{ask.fields.model}` does not exist. {served}", 404, "model")
         if not self._prompter.is_slow:
-            return ask, self._prompter.prompts(ask)
+            return ask, self._prompter.prompts(ask), received_s
         loop = asyncio.get_running_loop()
-        return ask, await loop.run_in_executor(self._tokenizing, self._prompter.prompts, ask)
+        prompts = await loop.run_in_executor(self._tokenizing, self._prompter.prompts, ask)
+        return ask, prompts, received_s
 
     async def answer(
         self, request: Request, send: Send, replica: int | None, is_chat: bool
     ) -> None:
-        received_s = self._cluster.clock_s()
-        ask, prompts = await self.read(request, is_chat)
+        ask, prompts, received_s = await self.read(request, is_chat)
         choices = [self._generation(ask, *each, received_s) for each in enumerate(prompts)]
         call = self._call(request, ask, choices, replica)
         watching = asyncio.create_task(_watch(request, call.wakeup))

@@ -14,9 +14,10 @@ from kvreplay.live.generation import Generation, Wakeup
 from kvreplay.live.refusals import Refusal, too_long
 from kvreplay.serving.events import DECODE_POOL
 
-# Of the wall clock, as they wait for the user's router. Both are the engines' defaults.
+# The engines' defaults, in simulated time.
 LEASE_S = 30.0  # for which vLLM keeps KV that no decode replica has asked for
 BOOTSTRAP_S = 300.0  # for which one of SGLang's two calls waits for the other
+_LEAST_WAIT_S = 3.0  # of the wall clock, as the user's router is no faster at a --speedup
 
 
 @dataclass
@@ -41,11 +42,14 @@ class Handshakes:
 
     async def place(self, call: Call) -> None:
         """When it returns, `call.choices` are under way, and will wake the call."""
+        self._cluster.catch_up()
+        if self._cluster.has_stopped:
+            raise Refusal("The server is stopping.", 503)
         fields = call.ask.fields
         params = fields.kv_transfer_params or TransferParams()
         of_vllm = bool(params.do_remote_decode or params.do_remote_prefill)
         if not (of_vllm or fields.bootstrap_room is not None):
-            return self._whole(call)
+            return await self._whole(call)
         engine = "vllm" if of_vllm else "sglang"
         if call.replica is None or not self.is_split:
             raise Refusal("A PD hand-shake is for the replicas of a --layout such as 1p1d.")
@@ -64,6 +68,9 @@ class Handshakes:
         for call in self._rooms.values():
             call.choices[0].failure = Refusal("The server is stopping.", 503)
             call.wakeup.wake()
+
+    def _wall_s(self, simulated_s: float) -> float:
+        return max(simulated_s / self._cluster.speedup, _LEAST_WAIT_S)
 
     def _decodes(self, replica: int) -> bool:
         return self._cluster.machines[replica].ranks[0].pool == DECODE_POOL
@@ -85,7 +92,7 @@ class Handshakes:
             )
             raise generation.failure
 
-    def _whole(self, call: Call) -> None:
+    async def _whole(self, call: Call) -> None:
         replica, is_sglang = call.replica, self._cluster.simulated.reserves_first
         if replica is not None and self.is_split and (is_sglang or not self._decodes(replica)):
             raise Refusal(
@@ -95,6 +102,8 @@ class Handshakes:
         for generation in call.choices:
             ranks = None if call.replica is None else (rank := self._rank(call), rank)
             self._start(call, generation, ranks)
+            if len(call.choices) > 1:  # many long ones would stall every stream
+                await asyncio.sleep(0)
 
     async def _prefill(self, call: Call) -> None:
         """vLLM's first call. The KV stays pinned for the second."""
@@ -106,7 +115,7 @@ class Handshakes:
         if generation.failure or call.wakeup.has_client_left:
             return
         name, loop = uuid4().hex, asyncio.get_running_loop()
-        self._leases[name] = generation, loop.call_later(LEASE_S, self._expire, name)
+        self._leases[name] = generation, loop.call_later(self._wall_s(LEASE_S), self._expire, name)
         # This call is answered from a stand-in, so that its end does not abort the request.
         done = Generation(generation.prompt, 1, True, generation.received_s, due=1)
         done.cached_tokens, call.choices = generation.cached_tokens, [done]
@@ -136,12 +145,12 @@ class Handshakes:
                 500,
             )
         generation, timer = self._leases[name]
-        if asked.prompt.tokens.tobytes() != generation.prompt.tokens.tobytes():
-            raise Refusal("This prompt is not the one that was prefilled.")
+        _check_alike(asked, generation)
         del self._leases[name]
         timer.cancel()
         call.choices, generation.wakeups = [generation], [call.wakeup]
         generation.length, generation.is_capped = asked.length, asked.is_capped
+        generation.received_s = asked.received_s
         self._check_size(generation)
         self._cluster.decode(generation, rank)
 
@@ -153,14 +162,15 @@ class Handshakes:
             with self._waiting_in(room, call):
                 own = call.choices[0]
                 while call.choices[0] is own and own.request == NONE and not own.failure:
-                    await call.wakeup.wait()
                     if call.wakeup.has_client_left:
-                        break
+                        raise Refusal(f"No other call came for bootstrap_room {room}.", 408)
+                    await call.wakeup.wait()
             return
         if other.only_prefills == call.only_prefills:
             raise Refusal(
                 f"Another request waits in bootstrap_room {room}.", param="bootstrap_room"
             )
+        _check_alike(call.choices[0], other.choices[0])
         del self._rooms[room]
         prefill, decode = (other, call) if decodes else (call, other)
         generation = decode.choices[0]
@@ -181,10 +191,15 @@ class Handshakes:
             call.wakeup.wake()
 
         self._rooms[room] = call
-        timer = asyncio.get_running_loop().call_later(BOOTSTRAP_S, give_up)
+        timer = asyncio.get_running_loop().call_later(self._wall_s(BOOTSTRAP_S), give_up)
         try:
             yield
         finally:
             timer.cancel()
             if self._rooms.get(room) is call:
                 del self._rooms[room]
+
+
+def _check_alike(one: Generation, other: Generation) -> None:
+    if one.prompt.tokens.tobytes() != other.prompt.tokens.tobytes():
+        raise Refusal("The two calls of this hand-shake have different prompts.")

@@ -64,14 +64,14 @@ class Reply:
         said = {"delta": delta} if self._is_chat else {"text": FILLER}
         chunk = self._head | {"choices": [_choice(index, said, end)]}
         if self._options.continuous_usage_stats:
-            chunk["usage"] = self._usage([number])
+            chunk["usage"] = self._usage([number], self.choices[index : index + 1])
         return server_sent(chunk)
 
     def _end(self, index: int) -> str:
         return "length" if self.choices[index].is_capped else "stop"
 
-    def _usage(self, lengths: list[int]) -> dict[str, Any]:
-        distinct = self.choices[:: self._copies]
+    def _usage(self, lengths: list[int], of: list[Generation] | None = None) -> dict[str, Any]:
+        distinct = of or self.choices[:: self._copies]
         prompt = sum(len(each.prompt.tokens) for each in distinct)
         return {
             "prompt_tokens": prompt,

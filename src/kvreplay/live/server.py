@@ -19,7 +19,7 @@ from kvreplay.live.kv_events import KvEvents
 from kvreplay.live.options import ServeOptions
 from kvreplay.live.tokens import Prompter
 from kvreplay.record.listening import address, listen, say, server_config
-from kvreplay.words.formatting import counted
+from kvreplay.report.terminal.console import warn
 
 _LAST_WRITES_S = 1
 
@@ -49,12 +49,8 @@ def serve(cluster: LiveCluster, options: ServeOptions) -> Result | None:
             cluster.kv_events = stack.enter_context(closing(events))
         app = Endpoints(cluster, prompter, models, ports[:-1])
         uvloop.run(_run(cluster, app, listeners, list(_addresses(cluster, host, ports, models[0]))))
-    if refused := +app.refused:
-        by_status = ", ".join(
-            f"{count:,} with {status}" for status, count in sorted(refused.items())
-        )
-        say(f"answered {counted(refused.total(), 'call')} with an error: {by_status}")
     if not len(cluster):
+        warn(cluster.notices())
         return None
     say(f"tokens left at most {cluster.lateness.p99_ms():,} ms late, at p99")
     return cluster.result()

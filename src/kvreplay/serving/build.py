@@ -23,6 +23,7 @@ from kvreplay.serving.replica.checkpoint_manager import CheckpointKVCacheManager
 from kvreplay.serving.replica.footprint import Footprint
 from kvreplay.serving.replica.kv_cache_manager import KVCacheManager
 from kvreplay.serving.replica.paged_manager import PagedKVCacheManager
+from kvreplay.serving.replica.pipeline import PipelineReplica, PipelineScheduler
 from kvreplay.serving.replica.queues import (
     ByPriority,
     LongestPrefix,
@@ -87,7 +88,10 @@ class Builder:
             kind, decodes = self.kinds[pool], pool == len(self.kinds) - 1
             footprint = Footprint(kind, self.workload.block_size, decodes, pulls=pool > 0)
             schedulers = [self._scheduler(kind, footprint, timers[pool]) for _ in range(kind.ranks)]
-            replica = Replica(index, schedulers)
+            if isinstance(first := schedulers[0], PipelineScheduler):
+                replica: Replica = PipelineReplica(index, first)
+            else:
+                replica = Replica(index, schedulers)
             for scheduler in schedulers:
                 link = Link(kind.transfer_token_s)
                 ranks[pool].append(Rank(pool, len(ranks[pool]), replica, scheduler, link))
@@ -135,7 +139,9 @@ class Builder:
             kv_cache = PagedKVCacheManager(*parts, footprint.pages, self.ever_saved)
         else:
             kv_cache = CheckpointKVCacheManager(*parts, checkpoints, self.ever_saved)
-        return SCHEDULERS[spec.scheduler](kind, kv_cache, self._queue(kv_cache))
+        is_pipeline = len(kind.table.stage_shares) > 1
+        scheduler = PipelineScheduler if is_pipeline else SCHEDULERS[spec.scheduler]
+        return scheduler(kind, kv_cache, self._queue(kv_cache))
 
     def _queue(self, kv_cache: KVCacheManager) -> Queue:
         order: Any = self.spec.queue

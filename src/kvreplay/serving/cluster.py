@@ -50,7 +50,7 @@ from kvreplay.serving.replica.listener import (
 )
 from kvreplay.serving.replica.replica import Rank, Replica
 from kvreplay.serving.replica.sequence import RemoteKV, Requests, Sequence
-from kvreplay.serving.routing.dispatcher import Dispatcher
+from kvreplay.serving.routing.dispatcher import AWAITED, Dispatcher
 from kvreplay.serving.routing.news import News, Reporter
 from kvreplay.serving.routing.routers import HELD, TURNED_AWAY
 from kvreplay.serving.spec import ClusterSpec, Workload
@@ -173,6 +173,8 @@ class SimulatedCluster:
                 self.dispatch(sequence, rank, now)
         elif choice == HELD:
             self.held[sequence.request] = sequence
+        elif choice == AWAITED:
+            self.stranded[sequence.request] = sequence
         elif choice == TURNED_AWAY or not self.may_get_replica(sequence):
             self.turn_away(sequence, SHED, now)
         elif sequence.status == PREFILLED and self.fleet.role_of(sequence.rank) == DECODE_POOL:
@@ -189,7 +191,7 @@ class SimulatedCluster:
             room.prefill_rank = prefill_rank.index
             self.assign(sequence, prefill_rank, now)
             self.dispatch(room, self.ranks[choice], now)
-        elif self.may_get_replica(room):
+        elif choice != TURNED_AWAY and self.may_get_replica(room):
             sequence.source = None
             self.stranded[sequence.request] = sequence
         else:
@@ -257,9 +259,9 @@ class SimulatedCluster:
         return cached
 
     def start_step(self, replica: Replica, now: i64) -> None:
-        replica.is_starting = False
+        replica.is_starting, was_busy = False, replica.is_busy
         replica.start_step(now)
-        if replica.is_busy:
+        if replica.is_busy and not was_busy:
             self.events.push(replica.busy_until, STEP_END, replica.index)
         for scheduler in replica.schedulers:
             for sequence in scheduler.admitted:
@@ -380,7 +382,7 @@ class SimulatedCluster:
         replica = rank.replica
         if replica.interrupt():
             self.events.push(replica.busy_until, STEP_END, replica.index)
-        elif not replica.is_busy and not replica.is_starting:
+        elif (replica.is_pipeline or not replica.is_busy) and not replica.is_starting:
             replica.is_starting = True
             self.events.push(now, STEP_START, replica.index)
 

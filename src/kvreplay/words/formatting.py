@@ -41,14 +41,14 @@ def counted(number: int, noun: str) -> str:
 
 
 def replica_words(
-    gpu: str, tp: int, ep: int | None = None, attention_dp: bool | None = None
+    gpu: str, tp: int, ep: int | None = None, attention_dp: bool | None = None, pp: int = 1
 ) -> str:
     """As in "h100 at TP 8, EP 8, DP attention"."""
-    return f"{gpu} at {parallelism_words(tp, ep, attention_dp)}"
+    return f"{gpu} at {parallelism_words(tp, ep, attention_dp, pp)}"
 
 
-def parallelism_words(tp: int, ep: int | None, attention_dp: bool | None) -> str:
-    parts = [f"TP {tp}"]
+def parallelism_words(tp: int, ep: int | None, attention_dp: bool | None, pp: int = 1) -> str:
+    parts = [f"TP {tp}", *[f"PP {pp}"] * (pp > 1)]
     if ep is not None and ep > 1:
         parts.append(f"EP {ep}")
     if attention_dp:

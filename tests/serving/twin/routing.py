@@ -35,7 +35,7 @@ class TwinRouter:
             cost = self.kv_cost if name == "kv-aware" else lmetric_cost
             return self.cheapest(sequence, [cost(replica, sequence) for replica in replicas])
         if name == "llm-d":
-            return self.llmd(sequence)
+            return self.affine(sequence) if hasattr(options, "affinity") else self.llmd(sequence)
         idlest = min(replicas, key=lambda replica: len(replica.load))
         if name == "sticky":
             if self.homes.get(sequence.conversation) not in replicas:
@@ -54,6 +54,8 @@ class TwinRouter:
         return best if match > options.cache_threshold else idlest
 
     def route_decode(self, sequence):
+        if self.name == "cache-aware":
+            return self.route(sequence)
         if self.name != "kv-aware":
             return min(self.replicas, key=lambda replica: len(replica.load))
         blocks = [sum(r.kv_cache.blocks(each.prompt) for each in r.load) for r in self.replicas]
@@ -77,6 +79,26 @@ class TwinRouter:
             options.prefill_load_scale * max(0, prefill) + active * replica.size * replica.decodes
         )
 
+    def affine(self, sequence):
+        options, replicas, head = self.options, self.replicas, sequence.path
+        hits = {r: len(set().union(*self.sent[r]).intersection(head)) for r in replicas}
+        warm = [r for r in replicas if hits[r] / max(1, len(head)) >= options.affinity]
+        least = min(map(queued_tokens, replicas))
+        if not warm or min(map(queued_tokens, warm)) - least > options.penalty_tokens:
+            warm = replicas
+        costs = [
+            queued_tokens(r) - hits[r] * r.size if r in warm else float("inf") for r in replicas
+        ]
+        return self.remember(self.cheapest(sequence, costs), head)
+
+    def remember(self, best, head):
+        sent = self.sent[best]
+        sent.append(head)
+        room = max([best.kv_cache.pool.capacity, *(t.capacity_blocks for t in best.kind.tiers)])
+        while len(set().union(*sent)) > room and len(sent) > 1:
+            del sent[0]
+        return best
+
     def llmd(self, sequence):
         options, replicas = self.options, self.replicas
         head = sequence.path[: replicas[0].kv_cache.blocks(options.guess_tokens)]
@@ -95,12 +117,7 @@ class TwinRouter:
             - (options.prefix * p + options.queue * (1 - w) + options.kv * (1 - u))
             for replica, p, w, u in zip(replicas, prefix, waiting, used, strict=True)
         ]
-        best = self.cheapest(sequence, costs)
-        sent = self.sent[best]
-        sent.append(head)
-        room = max([pools[0].capacity, *(tier.capacity_blocks for tier in best.kind.tiers)])
-        while len(set().union(*sent)) > room and len(sent) > 1:
-            del sent[0]
+        best = self.remember(self.cheapest(sequence, costs), head)
         if not any(hits):
             self.cold_order.remove(best)
             self.cold_order.append(best)

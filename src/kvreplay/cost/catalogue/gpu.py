@@ -33,6 +33,9 @@ class Gpu(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
     pcie_bytes_per_s: Annotated[_Rate, Meta(description="To host memory.")] = 32e9
     gpus_per_node: Annotated[int, Meta(ge=1, description="GPUs that the link joins.")] = 8
     network_bytes_per_s: Annotated[_Rate, Meta(description="To other nodes, a GPU.")] = 50e9
+    node_memory_bytes: Annotated[
+        Annotated[int, Meta(gt=0)] | None, Meta(description="The RAM of one host.")
+    ] = None
     grace_host: Annotated[
         bool, Meta(description="Its host is a Grace CPU, which launches kernels more slowly.")
     ] = False

@@ -24,6 +24,10 @@ def model_names() -> list[str]:
     return sorted(path.stem for path in (DATA / "models").glob("*.toml"))
 
 
+def is_listed(model: str) -> bool:
+    return _listed("models", model) is not None
+
+
 def load_model(name_or_path: str | os.PathLike[str]) -> Model:
     """A model of the catalogue or the hub, a model file, or a checkpoint's config or folder."""
     given = os.fspath(name_or_path)

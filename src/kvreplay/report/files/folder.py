@@ -17,9 +17,11 @@ from kvreplay.errors import DataError
 from kvreplay.evaluate.summary import SCHEMA_VERSION, SavedSummary, Summary
 from kvreplay.files.outputs import check_output, has_mark
 from kvreplay.files.saved import (
+    COMMANDS,
     CURVE,
     DIFFERENCES,
     LATENCIES,
+    MANIFEST,
     MARKS,
     REQUESTS,
     SEEDS,
@@ -110,7 +112,17 @@ def _swap(folder: Path, new: Path, old: Path) -> None:
     coming = sorted((path.name for path in new.iterdir()), key=lambda name: name == SUMMARY)
     stale = [
         name
-        for name in (REQUESTS, LATENCIES, TASKS, CURVE, TIMELINE, SEEDS, DIFFERENCES)
+        for name in (
+            REQUESTS,
+            LATENCIES,
+            TASKS,
+            CURVE,
+            TIMELINE,
+            SEEDS,
+            DIFFERENCES,
+            MANIFEST,
+            COMMANDS,
+        )
         if has_mark(folder / name, MARKS[name])
     ]
     leaving = [n for n in dict.fromkeys([*reversed(coming), *stale]) if os.path.lexists(folder / n)]

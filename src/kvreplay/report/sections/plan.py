@@ -5,6 +5,7 @@ from itertools import chain
 
 from kvreplay.evaluate.stretch import TO_NARROW
 from kvreplay.evaluate.summary import Headroom, gpu_names
+from kvreplay.files.saved import MANIFEST
 from kvreplay.launch.summary import Launch
 from kvreplay.report.sections.plan_tables import (
     attained,
@@ -18,6 +19,7 @@ from kvreplay.report.sections.report import Report, Room, Section, ShellCommand,
 from kvreplay.report.sections.stated import (
     Stated,
     money_sentence,
+    nodes_assumption,
     price_tile,
     trace_assumptions,
     traffic_words,
@@ -40,6 +42,9 @@ def plan_report(plan: PlanSummary, room: Room) -> Report:
         ("Model", f"{stated.model} on up to {gpus}, TP {listed(stated.tp)}, {stated.cost} cost"),
         ("Search", _search_counts(plan.search)),
     ]
+    assumptions += nodes_assumption(lead.serving)
+    if plan.stack_sentence and not plan.launch:
+        assumptions.append(("Stack", plan.stack_sentence))
     if room.details:
         target = given_share(stated.attainment)
         wanted = f"The plan needs {target} of requests to meet it, with no growing queue."
@@ -70,7 +75,10 @@ def _launch(launch: Launch | None) -> Iterator[ShellCommand]:
     if launch:
         yield ShellCommand(f"To launch it with {launch.release}:")
         yield from (ShellCommand(each.purpose, each.line) for each in launch.commands)
-        yield from (ShellCommand(f"Not expressed: {note}") for note in launch.not_expressed)
+        if launch.manifest:
+            applied = f"kubectl apply -f - <<'MANIFEST'\n{launch.manifest}MANIFEST"
+            yield ShellCommand(f"The manifest, which --out saves as {MANIFEST}", applied)
+        yield from map(ShellCommand, launch.remarks())
 
 
 def _search_counts(search: SearchCounts) -> str:

@@ -33,6 +33,7 @@ from kvreplay.report.sections.stated import (
     has_own_pools,
     model_assumption,
     money_sentence,
+    nodes_assumption,
     price_tile,
     trace_assumptions,
     traffic_words,
@@ -67,6 +68,8 @@ def run_report(summary: Summary, room: Room) -> Report:
     best = min(summary.serving, key=merit)
     if room.details:
         assumptions += [("Cluster", _cluster(summary, stated)), ("SLO", stated.slo_sentence())]
+    if summary.serving:
+        assumptions += nodes_assumption(min(summary.serving, key=merit), always=False)
     more_gpus = ShellCommand("To find how many GPUs can carry it", verdict.plan_command or "")
     answers = (
         money_sentence(best),

@@ -26,7 +26,8 @@ from kvreplay.words.formatting import (
 
 # Options that change the figures, and that no other line of a report shows.
 _ALSO_NAMED = (
-    *("engine", "ep", "cp", "attention_dp", "redundant_experts", "no_ep_overlap", "gpu_link"),
+    *("engine", "ep", "pp", "cp", "attention_dp", "redundant_experts", "no_ep_overlap"),
+    "gpu_link",
     *("gpu_memory_utilization", "kv_pool", "draft_tokens", "ttl", "partial_blocks", "scheduler"),
     *("queue", "link", "overlap_transfer", "conditional_tokens", "follow_turns", "router_delay"),
     "autoscale",
@@ -178,3 +179,14 @@ def money_sentence(best: Serving) -> str:
         f"With {best.layout}, the run costs {price(best.cost)}: {price(as_run)} a million tokens "
         f"as run{f', and {price(full)} at full load' if full else ''}."
     )
+
+
+def nodes_assumption(layout: Serving, always: bool = True) -> list[Assumption]:
+    """Unless `always`, only for a layout of several nodes."""
+    if layout.nodes is None or (layout.nodes == 1 and not always):
+        return []
+    words = counted(layout.nodes, "node")
+    if layout.idle_gpus or len(layout.pools) > 1:
+        words += f" ({', '.join(f'{pool.role} {pool.nodes:g}' for pool in layout.pools)})"
+    idle = f"{counted(layout.idle_gpus, 'GPU')} idle" if layout.idle_gpus else "no GPU idle"
+    return [("Nodes", f"{layout.layout} takes {words}, with {idle}")]

@@ -62,7 +62,7 @@ def laid_out(report: "Report") -> Iterator[Part]:
     yield from [""] if report.commands else []
     for purpose, line in report.commands:
         # A name with a line break must not end the comment.
-        yield from map(Pasteable, filter(None, (f"# {' '.join(purpose.splitlines())}", line)))
+        yield from map(Pasteable, [f"# {' '.join(purpose.splitlines())}", *line.splitlines()])
 
 
 def note(line: str) -> None:

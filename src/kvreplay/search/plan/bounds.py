@@ -69,7 +69,7 @@ def least_prefill_s(table: StepTable, prompt: Ints, cached: Ints) -> Floats:
     seconds: Floats = new * _best_token_s(table.time.tokens) + pairs * table.time.full.pair
     if pooled := table.data_parallel:  # at best, the ranks share the work evenly
         return seconds / pooled.ranks + new * _best_token_s(pooled.tokens)
-    return seconds
+    return seconds * max(table.stage_shares)  # at best, the slowest stage never waits
 
 
 def _best_token_s(step_s: Floats) -> float:

@@ -104,11 +104,12 @@ def _goal(search: Search) -> str:
     goal = f"serves {wanted} of requests within {target.slo}"
     if target.class_by:
         goal = f"serves {wanted} of each class's requests within its SLO"
+    spares = counted(runner.spare, "node" if runner.nodes else "replica")
     conditions = {
         f"in every {duration(target.shown_window_s)}": target.window_s is not None,
         f"on {len(runner.draws)} seeds": len(runner.draws) > 1,
         f"at {runner.headroom:g} times the load": runner.headroom > 1,
-        f"with {counted(runner.spare, 'replica')} lost at the peak": runner.spare > 0,
+        f"with {spares} lost at the peak": runner.spare > 0,
     }
     if asked := [words for words, is_asked in conditions.items() if is_asked]:
         goal += f" ({', '.join(asked)})"

@@ -99,7 +99,8 @@ class Estimator:
         table, context = kind.table, self._context
         held = context + kind.state_tokens + kind.window_tokens
         fitting = int(_USABLE * kind.capacity_blocks * self._traffic.block_size / held)
-        batch = np.arange(1, max(1, min(kind.max_seqs, fitting)) + 1)
+        stages = len(table.stage_shares)  # each has a step of its own in flight
+        batch = np.arange(1, max(1, min(kind.max_seqs, fitting) // stages) + 1)
         fixed, per_token, per_local, per_longest = (term[batch] for term in table.time.decode)
         step_s = (
             fixed
@@ -114,7 +115,7 @@ class Estimator:
         is_allowed = step_s <= max(
             _USABLE * float(self._tpot_s.min()), step_s[0] * (1 - prefilling) * 1.2
         )
-        tokens_per_s = (batch * kind.ranks / step_s).max(where=is_allowed, initial=0)
+        tokens_per_s = (batch * kind.ranks * stages / step_s).max(where=is_allowed, initial=0)
         return bool(replicas * tokens_per_s >= self._per_s * self._output.mean())
 
     def _prefills_with(self, cost: Cost, room_blocks: int | None) -> _Prefills:

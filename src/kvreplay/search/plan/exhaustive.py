@@ -115,7 +115,7 @@ class ExhaustiveSearch(Search):
             if design.group == group:
                 gpus = design.sizes.gpus
                 layout = design.sizes.largest_like(Layout(gpus[-1], gpus[0]))
-                points.append(Point(number, layout, 0))
+                points.append(Point(number, layout, design.routers[0]))
         return self.leader(self.in_full(points))
 
     def _counts(self) -> SearchCounts:

@@ -28,6 +28,7 @@ NEIGHBOUR_REQUESTS = 300_000  # the effort that checks may take, with each run c
 _RUN_REQUESTS = 200  # ...so many more than it has
 _SAMPLED_FROM, _SAMPLE = 25_000, 5_000  # requests
 _RIVALS = 5  # designs that challenge the first in a group near the lead
+_RIVAL_ROUTERS = 3  # each with so many: the best router for one design need not be another's
 _SIBLINGS = 2  # and those that then challenge the best in each of its pools
 _NEAR = Fraction(13, 10)  # times the lead's cost
 _FINE, _COARSE = Fraction(1, 100), Fraction(1, 20)
@@ -130,35 +131,45 @@ class GuidedSearch(Search):
         return [self.leader(found) if found else None for found in meeting]
 
     def _screen(self, bench: _Bench) -> None:
-        groups, routers = self.space.groups, range(len(self.space.asked.routers))
+        groups = self.space.groups
         self.progress("Sizing the likeliest designs", 0.1)
         self._size(bench, [self._sizing(bench, self._guesses[g][0], True) for g in groups])
 
         self.progress("Trying other routers", 0.2)
         first = [self._leading(bench, group) for group in groups]
-        self._challenge(bench, [p._replace(router=n) for p in first for n in routers[1:]])
+        self._challenge(bench, [each for point in first for each in self._rerouted(point)])
 
         self.progress("Trying other designs", 0.3)
         rivals = []
         for group in groups:
-            count, router = (
-                _RIVALS if self._is_near(bench, group) else 2,
-                self._leading(bench, group).router,
-            )
-            rivals += [each._replace(router=router) for each in self._guesses[group][1 : 1 + count]]
+            is_near, ranked = self._is_near(bench, group), self._routers_by_merit(bench, group)
+            for each in self._guesses[group][1 : 1 + (_RIVALS if is_near else 2)]:
+                own = [n for n in ranked if n in self.space.designs[each.design].routers]
+                routers = own[: _RIVAL_ROUTERS if is_near else 1] or [each.router]
+                rivals += [each._replace(router=router) for router in routers]
         self._challenge(bench, rivals)
 
         self.progress("Trying other replicas in one pool", 0.35)
         near = [self._leading(bench, group) for group in groups if self._is_near(bench, group)]
         self._challenge(bench, [each for point in near for each in self._siblings(bench, point)])
 
-        self.progress("Trying conditional PD, caches and routers again", 0.4)
+        self.progress("Trying caches and routers again", 0.4)
         rivals = []
         for group, before in zip(groups, first, strict=True):
             rivals += self._variants(point := self._leading(bench, group))
             if point.design != before.design and self._is_near(bench, group):
-                rivals += [point._replace(router=n) for n in routers if n != point.router]
+                rivals += self._rerouted(point)
         self._challenge(bench, rivals)
+
+    def _rerouted(self, point: Point) -> list[Point]:
+        routers = self.space.designs[point.design].routers
+        return [point._replace(router=each) for each in routers if each != point.router]
+
+    def _routers_by_merit(self, bench: _Bench, group: Group) -> list[int]:
+        """The leader's, and then the others by how far they got."""
+        own = [point for point in bench.tried if self.space.group(point) == group]
+        own.sort(key=lambda point: -bench.tried[point].progress)
+        return list(dict.fromkeys(point.router for point in (self._leading(bench, group), *own)))
 
     def _leading(self, bench: _Bench, group: Group) -> Point:
         """Its best or, if none meets the SLO, the one that got furthest."""
@@ -201,8 +212,10 @@ class GuidedSearch(Search):
 
     def _sizing(self, bench: _Bench, guess: Point, is_fine: bool) -> Sizing:
         precision = _FINE if is_fine and bench is self._whole else 3 * _FINE if is_fine else _COARSE
-        sizes = self.space.designs[guess.design].sizes
-        return Sizing(guess, sizes, precision, splits=4 if is_fine else 2)
+        design = self.space.designs[guess.design]
+        if guess.router not in design.routers:
+            guess = guess._replace(router=design.routers[0])
+        return Sizing(guess, design.sizes, precision, splits=4 if is_fine else 2)
 
     def _size(self, bench: _Bench, sizings: list[Sizing]) -> None:
         for attempts in values(self.executor, least_size, bench.runner, sizings):
@@ -210,7 +223,7 @@ class GuidedSearch(Search):
 
     def _plainest(self, point: Point) -> Point:
         routers = self.space.routers(self.space.designs[point.design], point.layout.prefill)
-        return point if point.router in routers else point._replace(router=0)
+        return point if point.router in routers else point._replace(router=routers[0])
 
     def _ended(self, bench: _Bench, groups: list[Group]) -> list[Found]:
         group = self.space.group
@@ -323,7 +336,7 @@ def ranked_designs(space: Space, estimator: Estimator) -> dict[Group, list[Point
             if needs[number].hopeless <= bearable:
                 by_attention.setdefault(tuple(d.sharding.attention_dp for d in pools), number)
         order = _distinct([*by_attention.values(), *by_replicas.values()])
-        ranked[group] = [Point(number, needs[number].layout, 0) for number in order]
+        ranked[group] = [Point(n, needs[n].layout, space.designs[n].routers[0]) for n in order]
     return ranked
 
 

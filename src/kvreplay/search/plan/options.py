@@ -9,10 +9,9 @@ from kvreplay.cost.options import Ranks
 from kvreplay.errors import UsageError, unknown_name
 from kvreplay.executors.options import ExecutorOptions
 from kvreplay.experiment.options import MOST_GPUS, RUN_OPTIONS
-from kvreplay.serving.routing.options import CACHE_AWARE_ROUTERS
 
 LAYOUT_KINDS = ("colocated", "pd", "conditional")
-EMITTED_ENGINES = ("vllm", "sglang")
+STACK_NAMES = ("vllm", "sglang", "dynamo", "llm-d")
 
 _Ranks = tuple[Ranks, ...]
 
@@ -45,15 +44,15 @@ class SpaceOptions(Options, frozen=True, kw_only=True):
     ] = ()
     layout: Annotated[
         tuple[str, ...], Topic.COMMON("A kind to try, at every size and split. Repeatable.", "KIND")
-    ] = LAYOUT_KINDS
+    ] = ("colocated", "pd")
     router: Annotated[
         tuple[str, ...],
-        Topic.COMMON("A router to try. Repeatable.", "NAME", keyword="RouterChoice"),
-    ] = (
-        *CACHE_AWARE_ROUTERS,
-        "least-loaded",
-        "round-robin",
-    )
+        Topic.COMMON(
+            "A router to try. Repeatable. By default, each is tried where a stack runs it.",
+            "NAME",
+            keyword="RouterChoice",
+        ),
+    ] = ("kv-aware", "cache-aware", "llm-d", "least-loaded", "round-robin")
     cache: Annotated[
         tuple[str, ...],
         Topic.COMMON(
@@ -104,9 +103,21 @@ class PlanOptions(Options, frozen=True, kw_only=True):
     ] = False
     emit: Annotated[
         str | None,
-        Topic.COMMON("Print the winner's launch commands. Implies --engine.", "vllm|sglang"),
+        Topic.LAUNCH(
+            "Search what this stack runs, and print the winner's commands or manifest.",
+            "|".join(STACK_NAMES),
+        ),
     ] = None
+    checkpoint: Annotated[
+        str | None,
+        Topic.LAUNCH("The weights that --emit loads. [default: those of --model]", "NAME"),
+    ] = None
+    whole_nodes: Annotated[bool, Topic.LAUNCH("Buy whole nodes, and let --spare count nodes.")] = (
+        False
+    )
 
     def __post_init__(self) -> None:
-        if self.emit is not None and self.emit.lower() not in EMITTED_ENGINES:
-            raise unknown_name("--emit", self.emit, EMITTED_ENGINES)
+        if self.emit is not None and self.emit.lower() not in STACK_NAMES:
+            raise unknown_name("--emit", self.emit, STACK_NAMES)
+        if self.checkpoint is not None and self.emit is None:
+            raise UsageError("--checkpoint is for --emit")

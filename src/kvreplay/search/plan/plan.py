@@ -10,12 +10,14 @@ from kvreplay.evaluate.inputs import source_names, trace_figures
 from kvreplay.executors.executor import Executor
 from kvreplay.executors.options import open_executor
 from kvreplay.experiment.command import command_line, worth_naming
-from kvreplay.launch.commands import launch
+from kvreplay.launch.launch import checkpoint_for, launch
+from kvreplay.launch.summary import Launch
 from kvreplay.progress import Progress, ignore_progress
 from kvreplay.search.plan.choices import candidate, choices
 from kvreplay.search.plan.describe import answer, risks, why_none
 from kvreplay.search.plan.exhaustive import ExhaustiveSearch
 from kvreplay.search.plan.guided import GuidedSearch
+from kvreplay.search.plan.launchable import stacks_of
 from kvreplay.search.plan.options import SPACE_OPTIONS, PlanOptions
 from kvreplay.search.plan.periods import periods
 from kvreplay.search.plan.replicas import usable_replicas
@@ -41,6 +43,8 @@ def find_plan(
 ) -> PlanSummary:
     """`announce` gets the answer as soon as it is known, before the checks of it."""
     replicas, notices = usable_replicas(asked)  # what is impossible fails before a long read
+    if asked.stack:
+        checkpoint_for(asked.stack, replicas[0].experiment.pools[0].deployment, own.checkpoint)
     with closing(open_executor(asked.executor)) as executor:
         draws = Draws(source, asked.base.experiment.load, progress)
         (traffic,) = draws.first(1)
@@ -101,6 +105,7 @@ def _summary(
         progress("Sizing each window", 0.7)
         needs = periods(search, winner)
         notices += risks(search, choice, spread, needs)
+    stacks, stack_sentence = stacks_of(scenario, layout) if winner else ([], "")
     settings = space.asked.options | settings_of(own)
     options = worth_naming(settings, PlanOptions, *SPACE_OPTIONS, always=_ALWAYS_NAMED)
     return PlanSummary(
@@ -124,13 +129,23 @@ def _summary(
         searched=_searched(space),
         seeds=spread,
         periods=needs,
-        launch=launch(own.emit.lower(), scenario, layout) if winner and own.emit else None,
+        stacks=stacks,
+        stack_sentence=stack_sentence,
+        launch=_launch(search, winner, own) if winner else None,
     )
+
+
+def _launch(search: Search, winner: Found, own: PlanOptions) -> Launch | None:
+    if (stack := search.space.asked.stack) is None:
+        return None
+    trace, scenario = search.traffic.trace, search.space.scenario(winner.point)
+    longest = int((trace.input_tokens + trace.output_tokens).max())
+    return launch(stack, scenario, winner.point.layout, own.checkpoint, longest)
 
 
 def _searched(space: Space) -> dict[str, list[Any]]:
     pools = [each.deployment.sharding for design in space.designs for each in design.replicas]
-    names = ("tp", "ep", "attention_dp", "kv_dtype")
+    names = ("tp", "ep", "pp", "attention_dp", "kv_dtype")
     return {name: sorted({getattr(pool, name) for pool in pools}) for name in names}
 
 

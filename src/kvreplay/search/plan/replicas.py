@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from itertools import product
+from itertools import islice, product
 from typing import Any, NamedTuple
 
 from msgspec import structs
@@ -72,6 +72,8 @@ class _Lister:
         """The cluster's options are the prefill replica's, and the decode pool's say the rest."""
         first, second = _shape(prefill), _shape(decode)
         differing = {name: value for name, value in second.items() if value != first[name]}
+        if "pp" in differing:
+            differing["tp"] = second["tp"]
         if "tp" in differing and max(first["ep"], second["ep"]) > 1:
             differing["ep"] = second["ep"]
         own = self.base.own
@@ -105,10 +107,34 @@ class _Lister:
                     except (DeploymentError, UsageError) as error:
                         if tps or (default is not None and tp == default.tp):
                             faults.setdefault(tp, str(error))
+        if not tps and "pp" not in fixed:
+            usable |= {
+                each.options: each for each in self._pipelines(list(usable.values()), bool(eps))
+            }
         working = {each.tp for each in usable.values()}
         if tps or not usable:
             self.warnings += [fault for tp, fault in faults.items() if tp not in working]
         return list(usable.values())
+
+    def _pipelines(self, usable: list[Deployment], ep_is_given: bool) -> Iterator[Deployment]:
+        """For replicas whose TP spans nodes: a node a stage, and the two fewest stages that fit."""
+        experiment = self.base.experiment
+        if self.options.pp > 1 or experiment.steering or experiment.engine.scheduler != "vllm":
+            return
+        for wide in usable:
+            tp, sharding = wide.gpu.gpus_per_node, wide.sharding
+            if wide.tp > tp and not sharding.attention_dp and not self.options.kv_pool:
+                shape = {"tp": tp, "ep": sharding.ep if ep_is_given else min(sharding.ep, tp)}
+                stages = range(2, -(-wide.tp // tp) + 1)
+                yield from islice(
+                    filter(None, (self._staged(wide, shape | {"pp": n}) for n in stages)), 2
+                )
+
+    def _staged(self, wide: Deployment, shape: dict[str, int]) -> Deployment | None:
+        try:
+            return self._checked(deploy_on(self.model, wide.gpu, wide.options.of_pool(shape)))
+        except (DeploymentError, UsageError):
+            return None
 
     def _usual_tps(self, default: Deployment, ep_is_free: bool) -> list[int]:
         ep, top = default.sharding.ep, _top_tp(default)
@@ -141,7 +167,10 @@ def _top_tp(default: Deployment) -> int:
 
 
 def _shape(deployment: Deployment) -> dict[str, Any]:
-    return {name: getattr(deployment.options, name) for name in ("gpu", "tp", "ep", "attention_dp")}
+    return {
+        name: getattr(deployment.options, name)
+        for name in ("gpu", "tp", "ep", "pp", "attention_dp")
+    }
 
 
 def _check_kv_pools(asked: SpaceSettings, found: list[ReplicaKinds]) -> None:

@@ -1,7 +1,7 @@
 """The options of a space of deployments, checked, with names resolved."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
@@ -20,6 +20,7 @@ from kvreplay.executors.options import ExecutorOptions
 from kvreplay.experiment.options import CHANGE_THE_FLEET
 from kvreplay.experiment.prices import Prices
 from kvreplay.experiment.resolve import Draft, choose_router
+from kvreplay.launch.abilities import ENGINES
 from kvreplay.plugins.interfaces import Router
 from kvreplay.plugins.loading import Plugin, told_apart
 from kvreplay.search.plan.options import (
@@ -42,6 +43,9 @@ class SpaceSettings:
     kinds: tuple[str, ...]
     gpus: dict[str, Gpu]  # by how each was given
     options: dict[str, Any]  # without where the work runs, as that changes nothing
+    routers_were_listed: bool = True
+    stack: str | None = None  # that of --emit
+    whole_nodes: bool = False
 
     @classmethod
     def take(cls, given: Mapping[str, Any]) -> "SpaceSettings":
@@ -74,12 +78,15 @@ class SpaceSettings:
 def plan_settings(given: Mapping[str, Any]) -> tuple[SpaceSettings, PlanOptions]:
     options = known_options(given, PlanOptions, *SPACE_OPTIONS)
     own = PlanOptions.take(options)
-    if own.emit and options.get("engine") is None and options.get("scheduler") is None:
-        options["engine"] = own.emit
+    stack = own.emit and own.emit.lower()
+    if stack in ENGINES and options.get("engine") is None:
+        options["engine"] = stack
     if own.headroom > 1 and options.get("concurrency") is not None:
         raise UsageError("--headroom speeds arrivals up, and --concurrency has no rate: raise that")
     shared = {k: v for k, v in options.items() if k not in PlanOptions.__struct_fields__}
-    return SpaceSettings.take(shared), own
+    listed = options.get("router") is not None
+    asked = SpaceSettings.take(shared)
+    return replace(asked, routers_were_listed=listed, stack=stack, whole_nodes=own.whole_nodes), own
 
 
 def _routers(given: Any, shared: object) -> tuple[str | Plugin[Router], ...]:

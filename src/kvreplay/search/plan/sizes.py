@@ -1,9 +1,11 @@
 """The layouts of one design that a budget buys."""
 
 from fractions import Fraction
+from itertools import islice
 from typing import NamedTuple
 
 from kvreplay.experiment.layouts import Layout
+from kvreplay.experiment.nodes import Nodes
 from kvreplay.experiment.prices import HourlyCost
 
 A_LITTLE = Fraction(1, 10**30)  # less than any difference between two costs, or two shares
@@ -14,6 +16,10 @@ class DesignSizes(NamedTuple):
     gpus: tuple[int, ...]  # of a replica in each pool
     hourly: HourlyCost
     most_gpus: int
+    whole: Nodes | None = None  # given: only layouts that fill their nodes are bought
+
+    def is_bought(self, layout: Layout) -> bool:
+        return self.whole is None or self.whole.are_full(layout)
 
     def cost(self, layout: Layout) -> Fraction:
         return self.hourly.of(layout)
@@ -30,12 +36,16 @@ class DesignSizes(NamedTuple):
         prefill_cost, decode_cost = self.hourly.replicas[0], self.hourly.replicas[-1]
         most = min(left // prefill_cost, self.most_gpus // gpus[0])
         if not self.smallest.decode:
-            return [Layout(most)] if most > 0 else []
+            return list(islice(filter(self.is_bought, map(Layout, range(most, 0, -1))), 1))
         by_decode = {}
         for prefill in range(1, most + 1):
             room = (self.most_gpus - prefill * gpus[0]) // gpus[-1]
-            if (decode := min(room, (left - prefill * prefill_cost) // decode_cost)) > 0:
-                by_decode[decode] = self.smallest._replace(prefill=prefill, decode=decode)
+            decodes = min(room, (left - prefill * prefill_cost) // decode_cost)
+            # If none of a node's worth of counts fills the nodes, none does.
+            for decode in range(decodes, 0, -1)[: self.whole.node_gpus[-1] if self.whole else 1]:
+                if self.is_bought(layout := self.smallest._replace(prefill=prefill, decode=decode)):
+                    by_decode[decode] = layout
+                    break
         return list(by_decode.values())
 
     def like(self, model: Layout, budget: Fraction) -> Layout | None:

@@ -1,18 +1,22 @@
 """Every deployment that a plan considers, from the cheapest up."""
 
 import heapq
+from collections import Counter
 from collections.abc import Iterator
 from fractions import Fraction
 from itertools import combinations, groupby, product
 from typing import Any, Literal, NamedTuple
 
 from kvreplay.cost.cost import Cost
+from kvreplay.errors import DeploymentError
 from kvreplay.experiment.command import worth_naming
 from kvreplay.experiment.experiment import Experiment
 from kvreplay.experiment.layouts import Layout
+from kvreplay.experiment.nodes import Nodes
 from kvreplay.experiment.options import RUN_OPTIONS, PoolOptions
 from kvreplay.experiment.replica import ReplicaModel
 from kvreplay.experiment.scenario import Scenario
+from kvreplay.search.plan.launchable import MOST_NODE_RAM_BYTES, usable_routers
 from kvreplay.search.plan.replicas import ReplicaKinds
 from kvreplay.search.plan.settings import SpaceSettings
 from kvreplay.search.plan.sizes import DesignSizes
@@ -38,6 +42,7 @@ class Design(NamedTuple):
     spec: ClusterSpec  # with one replica a pool
     sizes: DesignSizes
     group: Group
+    routers: tuple[int, ...]  # of those asked for
 
     @property
     def replicas(self) -> list[ReplicaModel]:
@@ -52,7 +57,7 @@ class Design(NamedTuple):
     def parallelism(self) -> str:
         """As in "TP 2", "TP 2 and 4", or "TP 8 + TP 16, EP 16, DP attention"."""
         pools = (self.replicas[end].deployment.sharding for end in (0, -1))
-        prefill, decode = (parallelism_words(p.tp, p.ep, p.attention_dp) for p in pools)
+        prefill, decode = (parallelism_words(p.tp, p.ep, p.attention_dp, p.pp) for p in pools)
         if prefill == decode:
             return prefill
         is_plain = "," not in prefill + decode
@@ -76,15 +81,46 @@ class Space:
         self.designs: list[Design] = []
         self._block_size = block_size
         self._costs: dict[object, Cost] = {}
+        # Why each thing that was asked for is not in some design; empty once it is in any.
+        self._faults: dict[tuple[str, object], str] = {}
         for kind, base in replicas:
             for experiment in _variants(base):
-                scenario = Scenario(experiment, block_size, self._costs)
-                gpus = experiment.replica_gpus(smallest := _SMALLEST[kind])
-                sizes = DesignSizes(smallest, gpus, scenario.hourly_cost(smallest), self.most_gpus)
-                names = dict.fromkeys(p.deployment.gpu.name for p in experiment.pools_of(smallest))
-                group = Group("colocated" if kind == "colocated" else "pd", " and ".join(names))
-                self.designs.append(Design(kind, scenario, scenario.spec(smallest), sizes, group))
+                self._add(kind, Scenario(experiment, block_size, self._costs))
+        self._refuse_the_unusable()
         self.groups = list(dict.fromkeys(design.group for design in self.designs))
+
+    def _add(self, kind: str, scenario: Scenario) -> None:
+        experiment, smallest = scenario.experiment, _SMALLEST[kind]
+        nodes, hourly = experiment.nodes(smallest), scenario.hourly_cost(smallest)
+        whole = nodes if self.asked.whole_nodes else None
+        sizes = DesignSizes(smallest, nodes.replica_gpus, hourly, self.most_gpus, whole)
+        fault = _room_fault(scenario, sizes, nodes)
+        faults = {
+            n: fault or own for n, own in usable_routers(self.asked, scenario, smallest).items()
+        }
+        if routers := tuple(number for number, own in faults.items() if not own):
+            names = dict.fromkeys(p.deployment.gpu.name for p in experiment.pools_of(smallest))
+            group = Group("colocated" if kind == "colocated" else "pd", " and ".join(names))
+            self.designs.append(
+                Design(kind, scenario, scenario.spec(smallest), sizes, group, routers)
+            )
+        # Of the routers' faults, the one that most share is the design's own.
+        fault = "" if routers else Counter(faults.values()).most_common(1)[0][0]
+        asked = [
+            ("", ""),
+            ("cache", experiment.caches[0].spec),
+            *(("tier", t.spec) for t in experiment.tiers),
+        ]
+        asked += [("layout", kind)] * (kind == "conditional")
+        found: dict[tuple[str, object], str] = dict.fromkeys(asked, fault)
+        if self.asked.routers_were_listed:
+            found |= {("router", number): own for number, own in faults.items()}
+        for key, own in found.items():
+            self._faults[key] = own and self._faults.get(key, own)
+
+    def _refuse_the_unusable(self) -> None:
+        if fault := next(filter(None, self._faults.values()), None):
+            raise DeploymentError(fault)
 
     def __len__(self) -> int:
         count = 0
@@ -92,6 +128,9 @@ class Space:
             gpus = design.sizes.gpus
             for prefill in range(1, self.most_gpus // gpus[0] + 1):
                 decodes = (self.most_gpus - prefill * gpus[0]) // gpus[-1] if len(gpus) > 1 else 1
+                if whole := design.sizes.whole:
+                    counts = range(1, decodes + 1) if len(gpus) > 1 else [0]
+                    decodes = sum(whole.are_full(Layout(prefill, each)) for each in counts)
                 count += len(self.routers(design, prefill)) * decodes
         return count
 
@@ -105,10 +144,10 @@ class Space:
             ]
             yield cost, points
 
-    def routers(self, design: Design, prefill_replicas: int) -> range:
+    def routers(self, design: Design, prefill_replicas: int) -> tuple[int, ...]:
         """With one replica or rank to pick, every router is the same."""
         has_choice = prefill_replicas * design.spec.pools[0].ranks > 1
-        return range(len(self.asked.routers) if has_choice else 1)
+        return design.routers if has_choice else design.routers[:1]
 
     def group(self, point: Point) -> Group:
         return self.designs[point.design].group
@@ -165,12 +204,23 @@ class Space:
         for number, design in enumerate(self.designs):
             offer(number, design.sizes.smallest)
         while heap:
-            yield heap[0]
-            _, number, layout = heapq.heappop(heap)
+            _, number, layout = cheapest = heapq.heappop(heap)
+            if self.designs[number].sizes.is_bought(layout):
+                yield cheapest
             if layout.decode > 0:
                 offer(number, layout._replace(decode=layout.decode + 1))
             if layout.decode <= 1:
                 offer(number, layout._replace(prefill=layout.prefill + 1))
+
+
+def _room_fault(scenario: Scenario, sizes: DesignSizes, nodes: Nodes) -> str:
+    """Each node must have the RAM for as many of a pool's replicas as fit it."""
+    if sizes.whole and not sizes.within(sizes.most_cost):
+        return f"--whole-nodes: no replicas fill nodes of {nodes.node_gpus[0]} GPUs within --gpus"
+    pairs = zip(nodes.replica_gpus, nodes.node_gpus, strict=True)
+    counts = [max(1, min(size, sizes.most_gpus) // gpus) for gpus, size in pairs]
+    fullest = Layout(counts[0], sum(counts[1:]))
+    return scenario.ram_fault(fullest, MOST_NODE_RAM_BYTES)
 
 
 def _variants(base: Experiment) -> Iterator[Experiment]:

@@ -151,12 +151,16 @@ class PlanSummary(TraceSummary, frozen=True, kw_only=True):
         list[Candidate], Meta(description="For each kind of GPU, as `colocated` is for its kind.")
     ] = field(default_factory=list)
     searched: Annotated[
-        dict[str, list[Any]], Meta(description="Each tp, ep, attention_dp and kv_dtype.")
+        dict[str, list[Any]], Meta(description="Each tp, ep, pp, attention_dp and kv_dtype.")
     ] = field(default_factory=dict)
     seeds: Annotated[SeedSpread | None, Meta(description="Null if nothing is random.")] = None
     periods: Annotated[list[Period], Meta(description="Only with --window.")] = field(
         default_factory=list
     )
+    stacks: Annotated[list[str], Meta(description="Those of --emit that run the winner.")] = field(
+        default_factory=list
+    )
+    stack_sentence: Annotated[str, Meta(description="The same in words, or why none does.")] = ""
     launch: Annotated[Launch | None, Meta(description="Only with --emit.")] = None
 
     @property

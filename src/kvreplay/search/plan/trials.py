@@ -4,11 +4,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from kvreplay.evaluate.judge import Judge, missed_at_worst
 from kvreplay.evaluate.peak import peak_rows
 from kvreplay.evaluate.stretch import scaled
+from kvreplay.experiment.layouts import Layout
+from kvreplay.experiment.nodes import Nodes
 from kvreplay.experiment.target import ALL, Score, Target
 from kvreplay.experiment.traffic import Traffic
 from kvreplay.plugins.interfaces import Router
@@ -41,11 +44,14 @@ class TrialRunner:
     routers: tuple[str | Plugin[Router], ...]
     spare: int = 0
     headroom: float = 1.0
+    nodes: list[Nodes] | None = None  # by design, where a spare is a node
 
     @classmethod
     def of(cls, space: Space, draws: list[Traffic]) -> "TrialRunner":
         specs = [design.spec for design in space.designs]
-        return cls(draws, space.asked.base.experiment.target, specs, space.asked.routers)
+        nodes = [whole for design in space.designs if (whole := design.sizes.whole)] or None
+        target = space.asked.base.experiment.target
+        return cls(draws, target, specs, space.asked.routers, nodes=nodes)
 
     def spec(self, point: Point, factor: float = 1.0, draw: int = 0) -> ClusterSpec:
         spec = scaled(self.specs[point.design], factor)
@@ -58,15 +64,23 @@ class TrialRunner:
 
     def runs(self, trial: Trial) -> Iterator[tuple[Judge, ClusterSpec]]:
         """The last is the plain one, which `run` repeats."""
-        layout = trial.point.layout
         for draw, (judge, peak_s) in reversed(list(enumerate(self._strained))):
             spec = self.spec(trial.point, trial.factor, draw)
-            pools = [range(layout.prefill), range(layout.prefill, layout.prefill + layout.decode)]
-            for replicas in filter(None, pools) if self.spare else [range(0)]:
-                lost = tuple(Failure(peak_s, each, None) for each in replicas[: self.spare])
+            for replicas in self.losses(trial.point):
+                lost = tuple(Failure(peak_s, each, None) for each in replicas)
                 yield judge, spec._replace(failures=lost)
         if self.spare or self.headroom > 1:
             yield self.plain, self.spec(trial.point, trial.factor)
+
+    def losses(self, point: Point) -> list[tuple[int, ...]]:
+        """The replicas that fail together, for each pool."""
+        layout, pools = point.layout, _replicas_by_pool(point.layout)
+        if self.nodes is None:
+            lost = [tuple(each[: self.spare]) for each in pools]
+        else:
+            nodes = self.nodes[point.design]
+            lost = [tuple(nodes.lost_with(layout, n, self.spare)) for n in range(len(pools))]
+        return list(dict.fromkeys(lost))
 
     @cached_property
     def plain(self) -> Judge:
@@ -83,6 +97,11 @@ class TrialRunner:
         return found
 
 
+def _replicas_by_pool(layout: Layout) -> list[range]:
+    ends = [0, *accumulate(layout.counts)]
+    return [range(*pair) for pair in pairwise(ends)]
+
+
 def attempt(runner: TrialRunner, trial: Trial) -> Attempt:
     scores: list[Score] = []
     for judge, spec in runner.runs(trial):
@@ -94,7 +113,8 @@ def attempt(runner: TrialRunner, trial: Trial) -> Attempt:
         overloaded=any(each.overloaded for each in scores),
         missed=max(each.missed for each in scores),
     )
-    if min(trial.point.layout.counts) <= runner.spare:  # a whole pool is lost
+    pools = _replicas_by_pool(trial.point.layout)
+    if any({*pool} <= {*lost} for lost in runner.losses(trial.point) for pool in pools):
         worst = worst._replace(missed=ALL)
     overall = missed_at_worst(judge.traffic, judge.target, run, judge.first, by_window=False)
     return Attempt(worst if worst.missed <= trial.most_missed else None, overall, len(scores))

@@ -32,6 +32,7 @@ class Replica:
         self.run: Final = DecodeRun(schedulers[0].kv_cache.block_size)
         self.is_busy = False
         self.busy_until: i64 = 0
+        self.is_pipeline = False  # it can start a step while it is busy
         self.is_starting = False  # it will start a step in this instant
         self._decode_ticks: i64 = 0  # of the last step of decodes alone that has ended
 

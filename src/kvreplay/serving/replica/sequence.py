@@ -125,6 +125,13 @@ class Sequence:
         # In the step before that, where steps are scheduled ahead. A decode has no chunk.
         self.num_in_flight_tokens: i64 = 0
         self.in_flight_chunk_end: i64 = 0
+        # In a pipeline: its steps in flight, those of them that sample, and when the last ends.
+        self.num_flights: i64 = 0
+        self.num_samples_in_flight: i64 = 0
+        self.sampled_at: i64 = 0
+        self.next_turn: i64 = 0  # the number of the first step that it may decode in
+        self.probed_hit: i64 = 0  # tokens, as expected while it waited with...
+        self.probed_at_tokens: i64 = 0  # ...so many
         self.has_prefilled = False  # stays true while it is recomputed after a preemption
         self.queued_at = arrival
         self.queue_key: object = None  # in a queue that a plug-in picks from

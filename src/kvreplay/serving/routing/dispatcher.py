@@ -12,6 +12,8 @@ from kvreplay.serving.replica.listener import ON_PREFILLED, Listener
 from kvreplay.serving.replica.sequence import Sequence
 from kvreplay.serving.routing.routers import TURNED_AWAY, PoolRouter
 
+AWAITED: Final = -4  # the driver has yet to say where it decodes
+
 
 class Dispatcher:
     def __init__(self, routers: list[PoolRouter], local_prefill: i64) -> None:
@@ -23,7 +25,7 @@ class Dispatcher:
         self.driver: Listener | None = None
 
     def choose(self, sequence: Sequence, now: i64) -> i64:
-        """A rank's index, HELD or TURNED_AWAY; NONE if the pool has no active replica."""
+        """A rank's index, HELD, TURNED_AWAY or AWAITED; NONE if no replica is active."""
         if len(self.placed) > 0 and sequence.request in self.placed:
             return self._as_placed(sequence, now)
         if sequence.is_pulling():
@@ -42,7 +44,7 @@ class Dispatcher:
         if index == NONE:
             assert self.driver is not None
             self.driver.hear(ON_PREFILLED, sequence, now)
-            return NONE
+            return AWAITED
         for router in self.routers:
             members = router.view.members
             if members.place_of[index] != NONE and members.active[members.place_of[index]]:

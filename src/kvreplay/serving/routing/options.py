@@ -34,7 +34,15 @@ class CacheAwareOptions(RouterOptions, frozen=True, kw_only=True):
 
 
 class LlmdOptions(RouterOptions, frozen=True, kw_only=True):
-    """The weights of its four scorers, by default as llm-d deploys them."""
+    """With the defaults of the prefix-cache-affinity-filter of llm-d-router 0.10.0."""
+
+    affinity: _Share = 0.8
+    # The queue by which a replica with the prefix may be longer: 18 s at 15,928 tokens a second.
+    penalty_tokens: Annotated[int, Meta(ge=1, le=2**40)] = 286_704
+
+
+class ScorerOptions(RouterOptions, frozen=True, kw_only=True):
+    """Any of these gives `llm-d` four weighted scorers instead."""
 
     prefix: _Weight = 3.0
     queue: _Weight = 2.0
@@ -55,6 +63,7 @@ ROUTER_OPTIONS: dict[str, type[RouterOptions]] = {
     "random": RouterOptions,
 }
 DEFAULT_ROUTER = "kv-aware"
+LLMD_MATCHED_TOKENS = 131_072  # of a prompt, by default
 # Those that look at what is cached.
 CACHE_AWARE_ROUTERS = ("kv-aware", "cache-aware", "llm-d", "lmetric")
 
@@ -66,11 +75,14 @@ def router_name(spec: str) -> str:
 def parse_router(spec: str) -> tuple[str, RouterOptions]:
     """A built-in router's name, and its options."""
     name, pairs = router_name(spec), spec.partition(":")[2]
-    kind = ROUTER_OPTIONS[name]
-    fields = {field.name: field for field in structs.fields(kind)}
+    kinds: list[type[RouterOptions]] = [ROUTER_OPTIONS[name]]
+    kinds += [ScorerOptions] if name == "llm-d" else []
+    fields = {field.name: field for kind in kinds for field in structs.fields(kind)}
     if pairs.strip(", ") and not fields:
         raise UsageError(f"--router {name} has no options, got {spec!r}")
     given = key_values(pairs, f"--router {name}", fields)
+    if (kind := next((k for k in kinds if given.keys() <= {*k.__struct_fields__}), None)) is None:
+        raise UsageError(f"--router {name}: {' and '.join(given)} are not options of one profile")
     return name, kind(**{key: _value(name, fields[key], text) for key, text in given.items()})
 
 

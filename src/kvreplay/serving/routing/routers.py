@@ -13,10 +13,17 @@ from kvreplay.arrays import Ints
 from kvreplay.cache.extent import NONE
 from kvreplay.cache.vectors import filled
 from kvreplay.serving.replica.sequence import Sequence
-from kvreplay.serving.routing.options import CacheAwareOptions, KvAwareOptions, LlmdOptions
+from kvreplay.serving.routing.options import (
+    LLMD_MATCHED_TOKENS,
+    CacheAwareOptions,
+    KvAwareOptions,
+    LlmdOptions,
+    ScorerOptions,
+)
 from kvreplay.serving.routing.view import RouterView
 
 LOW_HALF: Final = 0xFFFFFFFF
+LONGEST_QUEUE: Final = 1 << 62
 HELD: Final = -2
 TURNED_AWAY: Final = -3
 
@@ -121,12 +128,48 @@ class LMetric(LeastCost):
 
 
 class Llmd(LeastCost):
+    """llm-d's default: the fewest tokens to prefill, among those that were sent most of the prompt.
+
+    That filter is lifted if it leaves none, or only replicas with far longer queues.
+    """
+
+    def __init__(self, view: RouterView, seed: int, options: LlmdOptions) -> None:
+        super().__init__(view, seed)
+        self.affinity: float = options.affinity
+        self.penalty_tokens: i64 = options.penalty_tokens
+        self.most_blocks: i64 = max(1, LLMD_MATCHED_TOKENS // int(view.block_size))
+        self.sent = view.recent_prefixes()
+        self.matched = filled(view.size, 0)
+
+    def route(self, sequence: Sequence, now: i64) -> i64:
+        view, matched, queued = self.view, self.matched, self.view.prefill_tokens
+        head = min(sequence.cacheable, self.most_blocks)
+        self.sent.match(sequence.chain, head, matched)
+        total = float(max(1, head))
+        least_warm: i64 = LONGEST_QUEUE
+        least_cold: i64 = LONGEST_QUEUE
+        for place in range(view.size):
+            if view.active[place] and float(matched[place]) / total >= self.affinity:
+                least_warm = min(least_warm, queued[place])
+            elif view.active[place]:
+                least_cold = min(least_cold, queued[place])
+        filters = least_warm - least_cold <= self.penalty_tokens
+        for place in range(view.size):
+            is_out = filters and float(matched[place]) / total < self.affinity
+            tokens = queued[place] - matched[place] * view.block_size
+            self.costs[place] = math.inf if is_out else float(tokens)
+        best = self.cheapest(sequence.request)
+        self.sent.add(best, sequence.chain, head)
+        return best
+
+
+class Scorers(LeastCost):
     """llm-d's: weighted scores from 0 to 1 for the prefix, a short queue and free KV.
 
     A cold request, whose prefix no replica has, also favours the replica that had none for longest.
     """
 
-    def __init__(self, view: RouterView, seed: int, options: LlmdOptions) -> None:
+    def __init__(self, view: RouterView, seed: int, options: ScorerOptions) -> None:
         super().__init__(view, seed)
         self.prefix_weight: float = options.prefix
         self.queue_weight: float = options.queue

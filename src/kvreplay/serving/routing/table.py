@@ -8,8 +8,8 @@ from kvreplay.serving.routing.options import (
     CacheAwareOptions,
     KvAwareOptions,
     LlmdOptions,
+    ScorerOptions,
     parse_router,
-    router_name,
 )
 from kvreplay.serving.routing.routers import (
     AtRandom,
@@ -21,6 +21,7 @@ from kvreplay.serving.routing.routers import (
     LMetric,
     PoolRouter,
     RoundRobin,
+    Scorers,
     Sticky,
 )
 from kvreplay.serving.routing.view import RouterView
@@ -41,6 +42,8 @@ def built_in_router(spec: ClusterSpec, workload: Workload, view: RouterView) -> 
         return CacheAware(view, options)
     if isinstance(options, LlmdOptions):
         return Llmd(view, spec.seed, options)
+    if isinstance(options, ScorerOptions):
+        return Scorers(view, spec.seed, options)
     without_options: dict[str, Callable[[], PoolRouter]] = {
         "lmetric": lambda: LMetric(view, spec.seed),
         "sticky": lambda: Sticky(view, workload.inferred_conversation),
@@ -52,5 +55,9 @@ def built_in_router(spec: ClusterSpec, workload: Workload, view: RouterView) -> 
 
 
 def decode_router(spec: ClusterSpec, view: RouterView) -> PoolRouter:
-    is_dynamos = router_name(_named(spec)) == "kv-aware"
-    return FewestBlocks(view, spec.seed) if is_dynamos else LeastLoaded(view)
+    name, options = parse_router(_named(spec))
+    if isinstance(
+        options, CacheAwareOptions
+    ):  # its routers have one policy's options for both pools
+        return CacheAware(view, options)
+    return FewestBlocks(view, spec.seed) if name == "kv-aware" else LeastLoaded(view)
