@@ -27,6 +27,8 @@ CpuPlatform.check_and_update_config = classmethod(lambda *_: None)
 
 
 class StandIn(Executor):
+    supports_pp = True
+
     def _init_executor(self) -> None:
         self.kv = AttentionSpec(
             block_size=BLOCK_SIZE, num_kv_heads=1, head_size=1, dtype=torch.float16

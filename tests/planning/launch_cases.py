@@ -1,6 +1,6 @@
 """Deployments that between them use every flag. As a script, it gives them to the engines' parsers.
 
-    PYTHONPATH=tests python -m planning.launch_cases UNPACKED_WHEEL...
+    PYTHONPATH=tests python -m planning.launch_cases ENGINES_PYTHON UNPACKED_WHEEL...
 
 It takes those of vllm, vllm-router, sglang and sglang-router, and writes accepted_flags.json.
 """
@@ -61,7 +61,7 @@ def words_of(command):
     return list(dropwhile(lambda word: word == "env" or word.partition("=")[0].isupper(), words))
 
 
-def main(wheels):
+def main(python, *wheels):
     accepted = {}
     for engine in ("vllm", "sglang"):
         launches = [launch_of(engine, case) for case in CASES]
@@ -69,7 +69,7 @@ def main(wheels):
         for part in ("server", "router"):
             commands = (c for each in launches for c in each.commands)
             lines = [words_of(c) for c in commands if (c.role == "router") == (part == "router")]
-            parser = [sys.executable, Path(__file__).with_name("engine_parsers.py"), engine, part]
+            parser = [python, Path(__file__).with_name("engine_parsers.py"), engine, part]
             subprocess.run([*parser, *wheels], input=json.dumps(lines), text=True, check=True)
             accepted[engine][part] = sorted(
                 {w for line in lines for w in line if w.startswith("--")}
@@ -80,4 +80,4 @@ def main(wheels):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main(*sys.argv[1:])

@@ -150,8 +150,10 @@ def test_nodes_by_hand():
             assert nodes.are_full(layout) == (nodes.idle_gpus(layout) == 0)
 
 
-def test_a_report_gives_the_nodes(cli, demo):
-    out = cli("run", demo, "--gpu", "b200", "--gpus", 132, "--tp", 4, "--layout", "colocated").out
+def test_a_report_gives_the_nodes(cli, demo_path):
+    out = cli(
+        "run", demo_path, "--gpu", "b200", "--gpus", 132, "--tp", 4, "--layout", "colocated"
+    ).out
     assert "colocated takes 17 nodes (colocated 16.5), with 4 GPUs idle" in out
 
 

@@ -1,6 +1,7 @@
 """The values that `--emit` puts in each engine's flags, in that engine's units."""
 
 import json
+import re
 import shlex
 
 import pytest
@@ -15,7 +16,7 @@ def flags(command):
     """And the names of its environment."""
     words = shlex.split(command.line)
     pairs = zip(words, [*words[1:], ""], strict=True)
-    names = dict(word.split("=", 1) for word in words if word.partition("=")[0].isupper())
+    names = dict(word.split("=", 1) for word in words if re.match("[A-Z_]+=", word))
     return names | {word: after for word, after in pairs if word.startswith("--")}
 
 

@@ -231,17 +231,23 @@ class Cost:
         table, budget = self._table, self.deployment.rank_batch_tokens
         left, stages = np.maximum(context - cached, 1), len(table.stage_shares)
         free_s = np.zeros((stages, len(context)))
+        # When each of the steps that may be in flight ends, the oldest first.
+        ends_s = [np.zeros_like(left)] * (stages + table.schedules_ahead)
         while (rows := np.flatnonzero(left > 0)).size:
             chunk = np.maximum(table.least_chunk_tokens, np.ceil(left[rows] / stages))
             new = np.minimum(left[rows], np.minimum(chunk, budget))
             behind = np.maximum(context - left, 0)[rows]
             head_s = table.time.sampled[1] * (new == left[rows])
-            step_s, time_s = self._chunk_seconds(new, behind, context[rows], head_s), 0 * new
+            step_s, time_s = (
+                self._chunk_seconds(new, behind, context[rows], head_s),
+                ends_s[0][rows],
+            )
             for stage, share in enumerate(table.stage_shares):
                 time_s = free_s[stage, rows] = (
                     np.maximum(time_s, free_s[stage, rows]) + share * step_s
                 )
             left[rows] -= new
+            ends_s = [*ends_s[1:], free_s[-1].copy()]
         seconds: Floats = free_s[-1]
         return seconds
 

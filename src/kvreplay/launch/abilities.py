@@ -16,7 +16,7 @@ from kvreplay.words.formatting import listed
 ENGINES = {"vllm": vllm, "sglang": sglang}
 
 
-class Stack(NamedTuple):
+class ServingStack(NamedTuple):
     name: str
     engines: tuple[str, ...]
     routers: tuple[str, ...]
@@ -116,7 +116,7 @@ _BY_LOAD = ("least-loaded", "round-robin", "random")
 STACKS = {
     stack.name: stack
     for stack in (
-        Stack(
+        ServingStack(
             "vllm",
             ("vllm",),
             ("cache-aware", *_BY_LOAD),
@@ -124,15 +124,19 @@ STACKS = {
             _of_vllm_router,
         ),
         # Under PD, the cache_aware of sglang-router 0.3.2 has no prefix tree, and routes at random.
-        Stack("sglang", ("sglang",), ("cache-aware", *_BY_LOAD), _BY_LOAD, _of_sglang_router),
+        ServingStack(
+            "sglang", ("sglang",), ("cache-aware", *_BY_LOAD), _BY_LOAD, _of_sglang_router
+        ),
         # Its one mode is for both pools, and the simulated decode pool is always routed by load.
-        Stack(
+        ServingStack(
             "dynamo",
             (*ENGINES,),
             ("kv-aware", *_BY_LOAD),
             ("kv-aware", "least-loaded"),
             lambda *_: "",
         ),
-        Stack("llm-d", (*ENGINES,), ("llm-d", "least-loaded"), ("llm-d", "least-loaded"), _of_llmd),
+        ServingStack(
+            "llm-d", (*ENGINES,), ("llm-d", "least-loaded"), ("llm-d", "least-loaded"), _of_llmd
+        ),
     )
 }

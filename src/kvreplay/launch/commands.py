@@ -25,7 +25,7 @@ _LEAST_LOADED = {
 }
 
 
-class Worker(NamedTuple):
+class PlacedServer(NamedTuple):
     """A replica, where it runs."""
 
     server: Server
@@ -49,21 +49,16 @@ def commands(servers: list[Server], layout: Layout) -> list[LaunchCommand]:
     workers = []
     for number, spot in enumerate(nodes.spots(layout)):
         hosts = [_LOOPBACK if is_one_host else f"node-{each}" for each in nodes.spanned(spot)]
-        workers.append(Worker(servers[spot.pool], number, hosts, spot.first_gpu))
+        workers.append(PlacedServer(servers[spot.pool], number, hosts, spot.first_gpu))
     has_router = len(workers) > 1 or servers[0].deployment.sharding.attention_ranks > 1
     found = [_command(each, n, has_router) for each in workers for n in range(len(each.hosts))]
     if has_router:
-        host = _LOOPBACK if is_one_host else "node-0"
-        line = shell_line(_router_words(workers, str(experiment.router), host))
-        found.append(LaunchCommand(role="router", purpose=f"The router{_on(host)}", line=line))
+        line = shell_line(_router_words(workers, str(experiment.router)))
+        found.append(LaunchCommand(role="router", purpose="The router", line=line))
     return found
 
 
-def _on(host: str) -> str:
-    return "" if host == _LOOPBACK else f", on {host}"
-
-
-def _command(worker: Worker, node: int, has_router: bool) -> LaunchCommand:
+def _command(worker: PlacedServer, node: int, has_router: bool) -> LaunchCommand:
     server, deployment, host = worker.server, worker.server.deployment, worker.hosts[node]
     size = deployment.gpu.gpus_per_host
     gpus = range(worker.first_gpu, worker.first_gpu + min(size, deployment.gpus - node * size))
@@ -81,10 +76,11 @@ def _command(worker: Worker, node: int, has_router: bool) -> LaunchCommand:
     part = f", part {node + 1} of {len(worker.hosts)}" * (len(worker.hosts) > 1)
     purpose = f"Replica {worker.number} ({server.role}){part}: {len(gpus)} × {deployment.gpu.name}"
     line = shell_line(["env", *(f"{name}={value}" for name, value in names.items()), *words])
-    return LaunchCommand(role=server.role, purpose=purpose + _on(host), line=line)
+    purpose += "" if host == _LOOPBACK else f", on {host}"
+    return LaunchCommand(role=server.role, purpose=purpose, line=line)
 
 
-def _vllm_words(worker: Worker, node: int, has_router: bool) -> Iterator[object]:
+def _vllm_words(worker: PlacedServer, node: int, has_router: bool) -> Iterator[object]:
     server = worker.server
     yield from ("vllm", "serve", server.checkpoint.name)
     yield from ["--headless"] if node else ["--host", worker.hosts[0], "--port", worker.port]
@@ -98,7 +94,7 @@ def _vllm_words(worker: Worker, node: int, has_router: bool) -> Iterator[object]
     yield from ["--enable-scale-out"] * has_router  # for /render, by which the router tokenizes
 
 
-def _sglang_words(worker: Worker, node: int) -> Iterator[object]:
+def _sglang_words(worker: PlacedServer, node: int) -> Iterator[object]:
     server = worker.server
     yield from ("sglang", "serve", "--model-path", server.checkpoint.name)
     yield from ("--host", worker.hosts[node], "--port", worker.port)
@@ -114,12 +110,12 @@ def _sglang_words(worker: Worker, node: int) -> Iterator[object]:
     yield from sglang.api_flags(server)
 
 
-def _router_words(workers: list[Worker], router: str, host: str) -> Iterator[object]:
+def _router_words(workers: list[PlacedServer], router: str) -> Iterator[object]:
     engine, is_split = workers[0].server.engine, workers[0].server.role != "colocated"
     yield from (
         ["vllm-router"] if engine == "vllm" else ["python", "-m", "sglang_router.launch_router"]
     )
-    yield from ("--host", host, "--port", ROUTER_PORT, "--prometheus-host", host)
+    yield from ("--host", _LOOPBACK, "--port", ROUTER_PORT, "--prometheus-host", _LOOPBACK)
     if is_split:
         yield "--vllm-pd-disaggregation" if engine == "vllm" else "--pd-disaggregation"
     for number, worker in enumerate(workers):

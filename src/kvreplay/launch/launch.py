@@ -50,6 +50,7 @@ def _needs(stack: str, pools: list[Server], layout: Layout) -> Iterator[str]:
     first, experiment = pools[0], pools[0].replica.experiment
     if stack in ENGINES and (count := len(experiment.nodes(layout).sizes(layout))) > 1:
         yield f"The names node-0 to node-{count - 1} must resolve to the hosts' own addresses."
+        yield "For clients on other hosts, give the router's --host its host's IP address."
     if stack == "llm-d":
         yield f"The namespace needs a Gateway named {llmd.GATEWAY}."
     if stack not in ENGINES and len({each.deployment.gpu for each in pools}) > 1:

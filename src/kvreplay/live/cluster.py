@@ -15,7 +15,7 @@ from kvreplay.library.simulation import Simulation
 from kvreplay.live.generation import Generation, Wakeup
 from kvreplay.live.kv_events import KvEvents
 from kvreplay.live.lateness import Lateness
-from kvreplay.live.metrics import Tally
+from kvreplay.live.metrics import Totals
 from kvreplay.live.refusals import Refusal
 from kvreplay.plugins.interfaces import Event
 from kvreplay.serving.clock import DAY, LAST_TICK, TICKS_PER_S
@@ -55,7 +55,7 @@ class LiveCluster(Simulation):
         self.simulated, self.views = self._open.cluster, self._open.simulator.views
         self.context_tokens = min(pool.max_context_tokens for pool in self.simulated.spec.pools)
         self.machines = self.simulated.fleet.machines
-        self.tallies = [Tally() for _ in self.machines]
+        self.tallies = [Totals() for _ in self.machines]
         self.lateness = Lateness(speedup)
         self.kv_events: KvEvents | None = None
         self.refused: Counter[int] = Counter()  # calls for tokens, by status

@@ -12,9 +12,9 @@ from starlette.types import Send
 from kvreplay.live.ask import Ask, read_ask
 from kvreplay.live.cluster import LiveCluster
 from kvreplay.live.generation import Generation, Wakeup
-from kvreplay.live.handshakes import Call, Handshakes
+from kvreplay.live.handshakes import ApiCall, Handshakes
 from kvreplay.live.refusals import Refusal
-from kvreplay.live.replies import DONE, Reply, server_sent
+from kvreplay.live.replies import DONE, FillerReply, server_sent
 from kvreplay.live.tokens import Prompter, ServedPrompt
 from kvreplay.trace.read.values import hash_bytes
 
@@ -61,7 +61,7 @@ class Generator:
         try:
             await self.handshakes.place(call)
             lengths = [1 if call.only_prefills else each.length for each in call.choices]
-            reply = Reply(ask, ask.fields.model or self._models[0], call.choices, lengths)
+            reply = FillerReply(ask, ask.fields.model or self._models[0], call.choices, lengths)
             _check(reply)
             deliver = self._stream if ask.fields.stream else self._at_once
             is_whole = await deliver(request, send, call, reply)
@@ -80,7 +80,7 @@ class Generator:
 
     def _call(
         self, request: Request, ask: Ask, choices: list[Generation], replica: int | None
-    ) -> Call:
+    ) -> ApiCall:
         headers, experiment = request.headers, self._cluster.experiment
         rank = headers.get("x-data-parallel-rank", ask.body.get("data_parallel_rank"))
         if rank is not None and not (str(rank).isdecimal() and len(str(rank)) < 10):
@@ -91,11 +91,13 @@ class Generator:
         conversation = object() if experiment.router == "sticky" else None
         tags = {name: headers.get(name) for name in experiment.load.reading.keep}
         named = conversation if session is None else hash_bytes(session.encode())
-        return Call(
+        return ApiCall(
             ask, choices, replica, None if rank is None else int(rank), named, tags, Wakeup()
         )
 
-    async def _at_once(self, request: Request, send: Send, call: Call, reply: Reply) -> bool:
+    async def _at_once(
+        self, request: Request, send: Send, call: ApiCall, reply: FillerReply
+    ) -> bool:
         while any(each.due < n for each, n in zip(reply.choices, reply.lengths, strict=True)):
             if call.wakeup.has_client_left:
                 return False
@@ -104,7 +106,9 @@ class Generator:
         await JSONResponse(reply.whole() | call.extra)(request.scope, request.receive, send)
         return True
 
-    async def _stream(self, request: Request, send: Send, call: Call, reply: Reply) -> bool:
+    async def _stream(
+        self, request: Request, send: Send, call: ApiCall, reply: FillerReply
+    ) -> bool:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         wakeup, choices, lengths, sent = call.wakeup, reply.choices, reply.lengths, reply.sent
         while not wakeup.has_client_left:
@@ -131,7 +135,7 @@ class Generator:
             cluster.lateness.add((cluster.clock_s() - due_s) / cluster.speedup)
 
 
-def _check(reply: Reply) -> None:
+def _check(reply: FillerReply) -> None:
     for each, length in zip(reply.choices, reply.lengths, strict=True):
         if each.failure and each.due < length:
             raise each.failure

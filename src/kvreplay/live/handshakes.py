@@ -21,7 +21,7 @@ _LEAST_WAIT_S = 3.0  # of the wall clock, as the user's router is no faster at a
 
 
 @dataclass
-class Call:
+class ApiCall:
     ask: Ask
     choices: list[Generation]
     replica: int | None  # None at the front door
@@ -38,9 +38,9 @@ class Handshakes:
         self._cluster, self.is_split = cluster, len(cluster.simulated.pools) > 1
         self._engine = cluster.experiment.engine.name
         self._leases: dict[str, tuple[Generation, asyncio.TimerHandle]] = {}
-        self._rooms: dict[int, Call] = {}
+        self._rooms: dict[int, ApiCall] = {}
 
-    async def place(self, call: Call) -> None:
+    async def place(self, call: ApiCall) -> None:
         """When it returns, `call.choices` are under way, and will wake the call."""
         self._cluster.catch_up()
         if self._cluster.has_stopped:
@@ -75,11 +75,11 @@ class Handshakes:
     def _decodes(self, replica: int) -> bool:
         return self._cluster.machines[replica].ranks[0].pool == DECODE_POOL
 
-    def _rank(self, call: Call) -> int:
+    def _rank(self, call: ApiCall) -> int:
         assert call.replica is not None
         return self._cluster.rank_of(call.replica, call.rank)
 
-    def _start(self, call: Call, generation: Generation, ranks: tuple[int, int] | None) -> None:
+    def _start(self, call: ApiCall, generation: Generation, ranks: tuple[int, int] | None) -> None:
         generation.wakeups.append(call.wakeup)
         self._cluster.start(generation, ranks, call.conversation, call.tags)
         self._check_size(generation)
@@ -92,7 +92,7 @@ class Handshakes:
             )
             raise generation.failure
 
-    async def _whole(self, call: Call) -> None:
+    async def _whole(self, call: ApiCall) -> None:
         replica, is_sglang = call.replica, self._cluster.simulated.reserves_first
         if replica is not None and self.is_split and (is_sglang or not self._decodes(replica)):
             raise Refusal(
@@ -105,7 +105,7 @@ class Handshakes:
             if len(call.choices) > 1:  # many long ones would stall every stream
                 await asyncio.sleep(0)
 
-    async def _prefill(self, call: Call) -> None:
+    async def _prefill(self, call: ApiCall) -> None:
         """vLLM's first call. The KV stays pinned for the second."""
         (generation,), rank = call.choices, self._rank(call)
         generation.length, generation.is_capped = 1, True
@@ -135,7 +135,7 @@ class Handshakes:
     def _expire(self, name: str) -> None:
         self._cluster.drop(self._leases.pop(name)[0])
 
-    def _pull(self, call: Call, params: TransferParams) -> None:
+    def _pull(self, call: ApiCall, params: TransferParams) -> None:
         """vLLM's second call, which says how long the reply is."""
         (asked,), name, rank = call.choices, params.remote_request_id or "", self._rank(call)
         if name not in self._leases:
@@ -154,7 +154,7 @@ class Handshakes:
         self._check_size(generation)
         self._cluster.decode(generation, rank)
 
-    async def _meet(self, call: Call, room: int, decodes: bool) -> None:
+    async def _meet(self, call: ApiCall, room: int, decodes: bool) -> None:
         """SGLang's two calls have one body. The later starts the request."""
         call.only_prefills = not decodes
         self._rank(call)  # it must be running
@@ -184,7 +184,7 @@ class Handshakes:
             generation.failure = refusal
 
     @contextmanager
-    def _waiting_in(self, room: int, call: Call) -> Iterator[None]:
+    def _waiting_in(self, room: int, call: ApiCall) -> Iterator[None]:
         def give_up() -> None:
             message = f"No other call came for bootstrap_room {room} in {BOOTSTRAP_S:g} s."
             call.choices[0].failure = Refusal(message, 500)

@@ -24,7 +24,7 @@ class Buckets:
 
 
 @dataclass(slots=True)
-class Tally:
+class Totals:
     """A replica's, since the start."""
 
     prompt_tokens: int = 0
@@ -49,7 +49,7 @@ class RankLoad(NamedTuple):
 class Scrape(Collector):
     engine: str
     model: str
-    tally: Tally
+    tally: Totals
     ranks: list[RankLoad]
 
     def text(self) -> bytes:

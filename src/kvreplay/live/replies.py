@@ -17,7 +17,7 @@ def server_sent(data: object) -> bytes:
     return b"data: " + msgspec.json.encode(data) + b"\n\n"
 
 
-class Reply:
+class FillerReply:
     """`lengths` are the tokens that it has of each choice."""
 
     def __init__(self, ask: Ask, model: str, choices: list[Generation], lengths: list[int]) -> None:
