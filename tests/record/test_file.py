@@ -47,12 +47,42 @@ def test_a_recording_keeps_its_block_size(record):
         record(ONE, options={"block_size": 1})
 
 
-def test_requests_are_served_and_counted_after_the_hashing_process_dies(out, capsys):
+def test_a_hashing_process_that_dies_is_replaced(out, capsys):
     running = recording.Recording(RecordOptions(out=str(out)))
     running._process._process.kill()
     assert [json.loads(exchange(running, *ONE)[1]) for _ in range(2)] == [answer(40)] * 2
     running.close()
-    assert "warning: 2 requests lost: the hashing process has ended" in capsys.readouterr().err
+    assert len(out.read_text().splitlines()) == 2
+    assert "warning: 1 request hashed by a new process" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("is_made_anew", [False, True])
+def test_a_rotated_recording_goes_on_under_its_name(out, is_made_anew):
+    running = recording.Recording(RecordOptions(out=str(out)))
+    rotated = out.rename(out.with_suffix(".1"))
+    if is_made_anew:
+        out.touch()
+    exchange(running, *ONE)
+    running.close()
+    assert (len(out.read_text().splitlines()), rotated.read_text()) == (1, "")
+
+
+def test_the_users_own_key_is_kept_and_both_files_are_private(record, out, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "settings"))
+    record(ONE)
+    first, second = record(ONE)
+    assert first["hash_ids"] == second["hash_ids"]
+    (key,) = (tmp_path / "settings" / "kvreplay").iterdir()
+    assert [path.stat().st_mode & 0o777 for path in (key, out)] == [0o600, 0o600]
+    with pytest.raises(UsageError, match="must not lie beside a trace"):
+        record(ONE, options={"out": key.with_name("traffic.jsonl")})
+
+
+def test_a_responses_request_needs_no_input(record):
+    usage = {"input_tokens": 30, "output_tokens": 2}
+    reply = {"id": "r", "status": "completed", "output": [], "usage": usage}
+    (line,) = record(({"model": "m", "instructions": "Go on."}, reply), path="/v1/responses")
+    assert (line["input_length"], line["output_length"]) == (30, 2)
 
 
 def test_requests_beyond_the_backlog_are_counted(record, monkeypatch, capsys):

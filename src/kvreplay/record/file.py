@@ -4,6 +4,7 @@ import mmap
 import os
 import re
 from contextlib import suppress
+from io import FileIO
 from pathlib import Path
 
 from kvreplay.errors import DataError, UsageError
@@ -26,12 +27,18 @@ class RecordingFile:
         try:
             if self.had_lines:
                 _drop_cut_line(path)
-            self._file = open(path, "ab", buffering=0)  # noqa: SIM115
+            self._path = os.path.abspath(path)
+            self._file = _opened(self._path)
         except OSError as error:
             raise DataError(f"{path}: cannot write it ({error.strerror})") from None
 
     def append(self, lines: bytes) -> None:
         """One system call, so that neither a kill nor another recorder comes between the bytes."""
+        if self._has_moved():
+            if is_foreign(Path(self._path), _MARK):
+                raise OSError(0, "another file has taken its place")
+            moved, self._file = self._file, _opened(self._path)
+            moved.close()
         written = self._file.write(lines)
         if written < len(lines):
             with suppress(OSError):
@@ -40,6 +47,18 @@ class RecordingFile:
 
     def close(self) -> None:
         self._file.close()
+
+    def _has_moved(self) -> bool:
+        """As when logs are rotated."""
+        try:
+            return not os.path.samestat(os.stat(self._path), os.fstat(self._file.fileno()))
+        except FileNotFoundError:
+            return True
+
+
+def _opened(path: str) -> FileIO:
+    """A new one is its owner's alone."""
+    return FileIO(path, "a", opener=lambda name, flags: os.open(name, flags, 0o600))
 
 
 def _not_a_recording(path: str) -> UsageError:

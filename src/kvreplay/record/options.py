@@ -14,7 +14,7 @@ class RecordOptions(Options, frozen=True, kw_only=True):
     ] = ""
     block_size: Annotated[int, Topic.COMMON("Tokens a block.", ge=1, le=MAX_BLOCK_SIZE)] = 16
     key_file: Annotated[
-        str | None, Topic.COMMON("A secret that keys the hashes. [default: a random key]", "FILE")
+        str | None, Topic.COMMON("A secret that keys the hashes. [default: the user's own]", "FILE")
     ] = None
     replica: Annotated[str | None, Topic.COMMON("Written as each request's replica.", "NAME")] = (
         None

@@ -38,7 +38,11 @@ def prompts_of(api: Api, request: dict[str, Any]) -> list[SentPrompt]:
     if api == "responses":
         opening = chat_pieces([], tools, request.get("instructions"))
         history = conversation_of(request) or request.get("previous_response_id")
-        return [SentPrompt(scope, opening, history, chat_pieces(_as_messages(request["input"])))]
+        return [
+            SentPrompt(
+                scope, opening, history, chat_pieces(_as_messages(request.get("input") or []))
+            )
+        ]
     messages = request["messages"]
     pieces = chat_pieces(messages, tools, request.get("system"))
     return [SentPrompt(scope, pieces=pieces, has_media=any(map(_has_media, messages)))]

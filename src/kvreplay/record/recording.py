@@ -1,27 +1,24 @@
 """Queues finished requests for hashing, writes their lines, and counts what was not written."""
 
-import secrets
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
-from kvreplay.errors import DataError, UsageError
 from kvreplay.record.exchange import Exchange
 from kvreplay.record.file import RecordingFile
+from kvreplay.record.key import secret_of
 from kvreplay.record.listening import say
 from kvreplay.record.options import RecordOptions
 from kvreplay.record.worker import DigestProcess
 from kvreplay.words.formatting import counted
 
 _MAX_BACKLOG_BYTES = 2**29
-_MIN_KEY_BYTES = 16
 
 
 class Recording:
     def __init__(self, options: RecordOptions) -> None:
         self.options = options
-        secret = _secret(options.key_file)
+        secret = secret_of(options.key_file, options.out)
         self._file = RecordingFile(options.out, options.block_size)
         self._process = DigestProcess(secret, options.block_size, options.replica)
         self._queue = ThreadPoolExecutor(1, "kvreplay-record")
@@ -33,7 +30,7 @@ class Recording:
         if self._file.had_lines:
             say(
                 f"warning: adding to {options.out}; new requests share prefixes with those in it "
-                "only if both were hashed from token ids, with the same --key-file"
+                "in full only if both were hashed from token ids, with the same key"
             )
 
     def submit(self, exchange: Exchange) -> None:
@@ -82,18 +79,3 @@ class Recording:
             count = self._faults[fault]
         if str(count).rstrip("0") == "1":
             say(f"warning: so far, {counted(count, 'request')} {fault}")
-
-
-def _secret(key_file: str | None) -> bytes:
-    if key_file is None:
-        return secrets.token_bytes(32)
-    try:
-        secret = Path(key_file).read_bytes().strip()
-    except OSError as error:
-        raise DataError(f"--key-file {key_file}: cannot read it ({error.strerror})") from None
-    if len(secret) < _MIN_KEY_BYTES:
-        raise UsageError(
-            f"--key-file {key_file}: it holds {counted(len(secret), 'byte')}; expected at least "
-            f"{_MIN_KEY_BYTES}, as from `openssl rand -hex 32`"
-        )
-    return secret

@@ -19,6 +19,7 @@ _ESTIMATED = (
     "with estimated lengths: the server did not count each prompt and reply "
     "(--ask-usage helps with streams, and --ask-token-ids with several choices)"
 )
+_RESTARTED = "hashed by a new process, as the last one died: reuse of earlier text is understated"
 _FORGETFUL = "hashed after the oldest text was forgotten, so reuse after long gaps is understated"
 
 
@@ -49,26 +50,40 @@ class DigestProcess:
     not import the server's main module."""
 
     def __init__(self, secret: bytes, block_size: int, replica: str | None) -> None:
+        self._settings = secret, block_size, replica
+        self._start()
+
+    def _start(self) -> None:
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-c", f"from {__name__} import work; work()"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
         )
-        self._call((secret, block_size, replica))
+        self._call(self._settings)
 
     def digest(self, exchange: Exchange) -> Digest:
+        """If the process has died, a new one tries once more."""
         answer: Digest | None = self._call(exchange)
-        return answer or Digest(b"", ["lost: the hashing process has ended"])
+        if answer is not None:
+            return answer
+        self._process.kill()
+        self.close()
+        with suppress(OSError):
+            self._start()
+            answer = self._call(exchange)
+        if answer is None:
+            return Digest(b"", ["lost: the hashing process has ended"])
+        return Digest(answer.lines, [*answer.warnings, _RESTARTED])
 
     def close(self) -> None:
-        with suppress(OSError):
+        with suppress(OSError, ValueError):
             self._process.communicate()
 
     def _call(self, value: object) -> Any:
         assert self._process.stdin
         assert self._process.stdout
-        with suppress(OSError, EOFError, pickle.UnpicklingError):
+        with suppress(OSError, ValueError, EOFError, pickle.UnpicklingError):
             pickle.dump(value, self._process.stdin)
             self._process.stdin.flush()
             return pickle.load(self._process.stdout)
@@ -78,8 +93,6 @@ def work() -> None:
     # These may reach the whole process group, while the parent still has requests to record.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
-    if hasattr(os, "nice"):
-        os.nice(10)  # where cores are short, serving comes first
     with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):  # the parent has gone
         secret, block_size, replica = pickle.load(sys.stdin.buffer)
         hasher = BlockHasher(secret, block_size)

@@ -6,9 +6,8 @@ off from the true one by a secret of their own, of up to 73 years.
 
 import os
 from contextlib import suppress
-from pathlib import Path
-from tempfile import NamedTemporaryFile
 
+from kvreplay.files.keys import keep_unless_kept, key_path
 from kvreplay.trace.model import Start
 
 _KEY_BYTES = 32
@@ -25,19 +24,9 @@ def hidden(start: Start) -> Start:
 
 def _key() -> bytes:
     """Where it cannot be kept, each output has a clock of its own, and reading several asks."""
-    from typer import get_app_dir
-
-    path, key = Path(get_app_dir("kvreplay"), "clock-key"), os.urandom(_KEY_BYTES)
+    path, key = key_path("clock-key"), os.urandom(_KEY_BYTES)
     with suppress(OSError):
-        if not path.exists():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            # Of several conversions at once, the first to link its key wins.
-            with (
-                NamedTemporaryFile(dir=path.parent, buffering=0) as file,
-                suppress(FileExistsError),
-            ):
-                file.write(key)
-                os.link(file.name, path)
+        keep_unless_kept(path, key)
         if len(kept := path.read_bytes()) == _KEY_BYTES:
             return kept
     return key
