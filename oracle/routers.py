@@ -134,9 +134,11 @@ async def replay(
             body |= {"stream": True, "stream_options": {"include_usage": True}}
         async with session.post(f"{url}/v1/completions", json=body) as response:
             text = await response.text()
-        if response.status != 200 or text.count(" the") != row["output_length"]:
-            return print(f"  request {number}: {response.status} {text[-200:]!r}")
-        return json.loads(re.findall(r"data: (\{.*)", text)[-1] if number % 2 else text)["usage"]
+        if response.status == 200:
+            last = json.loads(re.findall(r"data: (\{.*)", text)[-1] if number % 2 else text)
+            if last.get("usage", {}).get("completion_tokens") == row["output_length"]:
+                return last["usage"]
+        return print(f"  request {number}: {response.status} {text[-200:]!r}")
 
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
         return await asyncio.gather(*(one(session, *each) for each in enumerate(rows)))

@@ -27,8 +27,6 @@ CpuPlatform.check_and_update_config = classmethod(lambda *_: None)
 
 
 class StandIn(Executor):
-    supports_pp = True
-
     def _init_executor(self) -> None:
         self.kv = AttentionSpec(
             block_size=BLOCK_SIZE, num_kv_heads=1, head_size=1, dtype=torch.float16
@@ -102,10 +100,10 @@ def resolved(words: list[str]) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    sys.argv += ["--distributed-executor-backend", "oracle.vllm.stand_in.StandIn"]
     if os.environ.get("STAND_IN_CONFIG"):
         print(json.dumps(resolved(sys.argv[2:])))
     else:
         from vllm.entrypoints.cli.main import main
 
+        sys.argv += ["--distributed-executor-backend", "oracle.vllm.stand_in.StandIn"]
         main()

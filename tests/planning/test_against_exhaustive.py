@@ -7,6 +7,7 @@ from planning.exhaustive import cheapest, frontier, staircase, try_everything
 from planning.small_traces import LLAMA, chat_file
 
 BASE = LLAMA | {"gpus": 5, "gpu": ["h100"], "tp": [1, 2], "router": ["kv-aware", "round-robin"]}
+EVERY_KIND = {"layout": ["colocated", "pd", "conditional"]}
 ONE_KIND = {"tp": [1], "router": ["kv-aware"]}
 SPACES = {
     "tight ttft": {"slo_ttft": "150ms"},
@@ -42,7 +43,7 @@ def wanted(tried):
 def test_plan_equals_exhaustive_search(tmp_path, seed, name):
     trace, space = kvreplay.read_trace(chat_file(tmp_path, seed)), BASE | SPACES[name]
     tried = try_everything(trace, **space)
-    winners = set()
+    winners, space = set(), space | EVERY_KIND
     for attainment in (0.4, 0.75, 0.9, 1.0):
         plan, guided = (
             kvreplay.plan(
@@ -75,6 +76,7 @@ def test_plan_equals_exhaustive_search(tmp_path, seed, name):
 
 def test_the_counts_cover_the_whole_space(tmp_path):
     space = BASE | ONE_KIND | {"gpus": 8, "tp": [1, 2], "slo_ttft": "100ms", "attainment": 0.8}
+    space |= EVERY_KIND
     counts = kvreplay.plan(chat_file(tmp_path), workers=1, exhaustive=True, **space).summary.search
     assert counts.deployments == (8 + 2 * 28) + (4 + 2 * 6)
     assert min(counts.simulated, counts.stopped_early, counts.pruned, counts.dearer) > 0

@@ -54,7 +54,7 @@ def test_a_plan_reads_a_pipe_once_and_gives_the_files_answer(tmp_path):
     trace, pipe = chat_file(tmp_path), tmp_path / "pipe"
     os.mkfifo(pipe)
     threading.Thread(target=pipe.write_bytes, args=[trace.read_bytes()], daemon=True).start()
-    options = LLAMA | {"gpus": 3, "tp": 1, "rate": 20, "slo_ttft": "250ms", "workers": 1}
+    options = LLAMA | {"gpus": 3, "tp": 1, "rate": 20, "slo_ttft": "150ms", "workers": 1}
     piped, filed = (kvreplay.plan(each, **options).summary for each in (pipe, trace))
     assert (piped.sentence, piped.seeds) == (filed.sentence, filed.seeds)
     assert len(set(piped.seeds.slo_attainment)) > 1

@@ -31,9 +31,9 @@ def test_a_hot_prefix_does_not_repel_its_own_traffic(hot_prefixes):
     assert layout.slo_attainment > 0.9
 
 
-def test_a_plan_tries_every_router_that_looks_at_the_caches(hot_prefixes):
+def test_a_plan_tries_the_stacks_routers_that_look_at_the_caches(hot_prefixes):
     plan = kvreplay.plan(hot_prefixes, **QWEN, workers=1).summary
-    assert {"kv-aware", "cache-aware", "llm-d", "lmetric"} <= set(plan.settings["router"])
+    assert {"kv-aware", "cache-aware", "llm-d"} <= set(plan.settings["router"])
     assert plan.winner.gpus <= 16
 
 

@@ -27,12 +27,12 @@ from serving.twin.script import ByTheClock, KeepsTheReused, ScriptedRouter, Twin
 MS = 10**9  # ticks
 LARGEST_BATCH = 128
 MOST_RANKS = 3
+IMPATIENT_LLM_D = "llm-d:affinity=0.4,penalty_tokens=30"
 TUNED_ROUTERS = [
     "kv-aware:prefill_load_scale=3,overlap_credit=1.5,host_weight=0.5,disk_weight=1",
     "cache-aware:cache_threshold=0.6,balance_abs_threshold=2,balance_rel_threshold=1.1",
     "llm-d:prefix=1,queue=0.5,kv=4,guess_tokens=20",
     "llm-d:cold=0.5,guess_tokens=0",
-    "llm-d:affinity=0.4,penalty_tokens=30",
 ]
 
 
@@ -197,7 +197,7 @@ def random_scenario(rng):
     spec = ClusterSpec(
         pools(pool(), rng.choice([None, pool(rng.random() < 0.8)])),
         rng.choice(policies),
-        rng.choice([*ROUTER_OPTIONS, *TUNED_ROUTERS, "kv-aware", "kv-aware", "llm-d"]),
+        rng.choice([*ROUTER_OPTIONS, *TUNED_ROUTERS, "kv-aware", "kv-aware", IMPATIENT_LLM_D]),
         rng.choice([*QUEUES, "fcfs"]),
         rng.choice([*SCHEDULERS, "vllm"]),
         ttl_s=rng.choice([0.0, 0.0, 0.0, 0.2]),
