@@ -28,7 +28,7 @@ ROUTED = {
 ONE_NODE = "--model llama-3.1-8b --gpu h100 --gpus 8 --tp 1 --whole-nodes --slo-ttft 30s --seeds 1"
 # What a CPU cannot start. vLLM resolves each command's config.
 RESOLVED = [
-    "--model llama-3.1-8b --layout pd --tp 2 --tier host:200GB --cache lru --max-model-len 200000",
+    "--model llama-3.1-8b --layout pd --tp 2 --tier host:200GB --max-model-len 31000",
     "--model llama-3.1-8b --layout colocated --tp 8 --pp 2",
     "--model qwen3-30b-a3b --layout colocated --tp 16 --ep 16 --attention-dp",
 ]
@@ -89,6 +89,7 @@ def real_vllm(kvreplay: str, python: str, rows: Rows, model: str, work: Path) ->
     options = (
         f"--emit vllm --model {model} --gpu {three_gpu_node(work)} --gpus 3 --whole-nodes --tp 1"
     )
+    options += " --cost roofline --slo-tpot 1s"
     options += f" --layout colocated --router cache-aware --kv-pool {blocks}blocks --block-size 16"
     winner, (*servers, router) = planned(
         kvreplay, routers.write_rows(rows, work / "small.jsonl"), options
@@ -109,8 +110,8 @@ def real_vllm(kvreplay: str, python: str, rows: Rows, model: str, work: Path) ->
 
 
 def three_gpu_node(work: Path) -> Path:
-    """So that whole nodes are three replicas."""
-    fields = "bf16_flops_per_s = 1e14\nmemory_bytes = 24_000_000_000\nmemory_bytes_per_s = 1e12"
+    """Whole nodes are three replicas, and reading the weights takes a stand-in's step."""
+    fields = "bf16_flops_per_s = 1e15\nmemory_bytes = 24_000_000_000\nmemory_bytes_per_s = 13.5e9"
     (path := work / "gpu.toml").write_text(f'name = "stand-in"\ngpus_per_node = 3\n{fields}\n')
     return path
 

@@ -21,7 +21,7 @@ from vllm.v1.executor.abstract import Executor
 from vllm.v1.kv_cache_interface import AttentionSpec
 from vllm.v1.outputs import ModelRunnerOutput
 
-STEP_S, TOKEN, BLOCK_SIZE = 0.005, 260, 16
+STEP_S, TOKEN, BLOCK_SIZE = 0.02, 260, 16
 # It would turn off what a CPU cannot do, and choose its own blocks.
 CpuPlatform.check_and_update_config = classmethod(lambda *_: None)
 
@@ -78,6 +78,7 @@ def resolved(words: list[str]) -> dict[str, Any]:
 
     arguments = make_arg_parser(FlexibleArgumentParser()).parse_args(words)
     arguments.model = arguments.model_tag
+    CpuPlatform.supports_eplb = lambda _: True
     config = AsyncEngineArgs.from_cli_args(arguments).create_engine_config(
         headless=arguments.headless
     )

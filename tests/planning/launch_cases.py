@@ -17,7 +17,13 @@ from kvreplay.experiment.scenario import Scenario
 from kvreplay.launch.launch import launch
 
 CASES = {
-    "plain": {"layout": "colocated", "gpus": 2, "tp": 1, "router": "cache-aware"},
+    "plain": {
+        "layout": "colocated",
+        "gpus": 2,
+        "tp": 1,
+        "router": "cache-aware",
+        "kv_pool": "20GB",
+    },
     "ranks": {
         "layout": "colocated",
         "tp": 4,

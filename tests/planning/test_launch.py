@@ -167,11 +167,23 @@ def test_whole_nodes_are_bought_and_lost(exhaustive, spare, gpus):
 
 
 def test_host_tiers_must_fit_a_nodes_ram(root, tmp_path):
+    plan = kvreplay.plan(
+        chat_rows(0), **SMALL, tier="host:1TB", layout="colocated", router="random"
+    )
+    assert plan.summary.search.deployments == 8 + 4
+    assert "so they are tried on 4 GPUs at most" in " ".join(plan.summary.warnings)
     with pytest.raises(DeploymentError, match="host caches take 8 TB on a node of h100"):
-        kvreplay.plan(chat_rows(0), **SMALL, tier="host:1TB")
+        kvreplay.plan(chat_rows(0), **SMALL, tier="host:1TB", whole_nodes=True)
     text = (root / "src/kvreplay/cost/catalogue/data/gpus/h100.toml").read_text()
     (gpu := tmp_path / "gpu.toml").write_text(f"node_memory_bytes = 500_000_000_000\n{text}")
     options = LLAMA | {"gpu": gpu, "tp": 1, "tier": "host:200GB", "layout": "colocated"}
     assert kvreplay.run(chat_rows(0), **options, gpus=2).summary.serving[0].nodes == 1
     with pytest.raises(DeploymentError, match="600 GB on a node of h100, and it has 500 GB"):
         kvreplay.run(chat_rows(0), **options, gpus=3)
+
+
+def test_a_spare_that_is_a_whole_pool_is_named_as_the_cause():
+    plan = kvreplay.plan(chat_rows(0), **SMALL, whole_nodes=True, spare=1, layout="colocated")
+    assert plan.summary.sentence.endswith(
+        "with --spare 1, a pool loses all its replicas. Try a larger --gpus."
+    )

@@ -66,6 +66,12 @@ def test_the_context_is_one_that_the_pool_surely_holds(longest, tokens):
     )
 
 
+def test_a_given_kv_pool_is_stated():
+    pool = {"tp": 2, "gpus": 2, "kv_pool": "32000tokens"}
+    assert int(first("vllm", **pool)["--kv-cache-memory-bytes"]) == 32_000 * 131_072 // 2
+    assert first("sglang", **pool)["--max-total-tokens"] == "32000"
+
+
 def test_a_context_beyond_the_models_is_allowed():
     assert "VLLM_ALLOW_LONG_MAX_MODEL_LEN" not in first("vllm", gpus=1)
     found = first("vllm", gpus=1, max_model_len=200_000)
@@ -116,8 +122,11 @@ def test_sglangs_priorities_and_store():
         "0.85",
         "fp8",
     ]
-    found = flags(launch_of("sglang", "own").commands[0])
-    assert int(found["SGLANG_HICACHE_FILE_BACKEND_MAX_SIZE"]) == pytest.approx(8e12, 1e-5)
+    *servers, _ = launch_of("sglang", "own").commands
+    found, replicas = flags(servers[0]), len(servers) // int(flags(servers[0]).get("--nnodes", 1))
+    assert int(found["SGLANG_HICACHE_FILE_BACKEND_MAX_SIZE"]) == pytest.approx(
+        8e12 / replicas, 1e-5
+    )
 
 
 RANKS = {"model": "qwen3-30b-a3b", "tp": 2, "ep": 2, "attention_dp": True}
@@ -129,6 +138,9 @@ RANKS = {"model": "qwen3-30b-a3b", "tp": 2, "ep": 2, "attention_dp": True}
         ("vllm", {"model": "qwen3-30b-a3b", "tp": 4, "ep": 2}, "spreads experts over all"),
         ("vllm", {"layout": "1p1d-conditional"}, "conditional PD"),
         ("vllm", {"router": "kv-aware"}, "and not kv-aware"),
+        ("vllm", {"layout": "1p1d", "pp": 2}, "cannot decode in a pipeline"),
+        ("vllm", {"tp": 4, "pp": 3, "gpus": 12}, "must fill them"),
+        ("vllm", {"kv_pool": "9000tokens", "max_model_len": 9001}, "holds 9,000 tokens"),
         ("vllm", {"ttl": "5min"}, "no --ttl"),
         ("vllm", {"cache": "lru:1GB"}, "cannot be held to --cache lru:1GB"),
         ("vllm", {"cache": "lfu"}, "does not evict by lfu"),

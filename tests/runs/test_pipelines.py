@@ -73,3 +73,14 @@ def test_a_plan_tries_stages_where_a_replica_spans_nodes():
 def test_what_is_not_simulated_is_refused(options, cause):
     with pytest.raises(KvreplayError, match=cause):
         kvreplay.run(chat_rows(0), **SMALL | {"pp": 2, "layout": "colocated"} | options)
+
+
+def test_a_request_cannot_migrate_while_its_chunks_are_in_the_stages():
+    simulation = kvreplay.Simulation(**SMALL, pp=4, gpus=8)
+    request = simulation.submit(16_000, 500, replica=0)
+    simulation.advance_to(0.02)
+    assert not simulation.cluster.migrate(request, 1)
+    simulation.advance_to(1.0)
+    assert simulation.cluster.migrate(request, 1)
+    row = simulation.finish().latencies["colocated"].row(0, named=True)
+    assert (row["decode_replica"], row["migrations"], row["prefill_ms"] > 100) == (1, 1, True)

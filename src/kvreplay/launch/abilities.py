@@ -34,6 +34,10 @@ class ServingStack(NamedTuple):
             return "its router does not split requests by the rule of conditional PD"
         if engine == "vllm" and any(1 < each.sharding.ep < each.tp for each in pools):
             return "vLLM spreads experts over all of a replica's --tp GPUs, or none"
+        if layout.decode and pools[-1].sharding.pp > 1:
+            return "vLLM's NIXL connector cannot decode in a pipeline"
+        if any(each.nodes > 1 and each.gpus % each.gpu.gpus_per_host for each in pools):
+            return "a replica on several nodes must fill them, as the engines split it evenly"
         routers = self.pd_routers if layout.decode else self.routers
         name, options = (None, None) if isinstance(router, Plugin) else parse_router(router)
         if name not in routers:
@@ -63,6 +67,9 @@ def _engine_faults(replica: ReplicaModel) -> Iterator[str]:
         yield f"{engine} caches in all its free HBM, and cannot be held to --cache {cache.spec}"
     if experiment.ttl_s:
         yield f"{engine} keeps a prefix until it needs the room, and has no --ttl"
+    tokens = replica.deployment.pool_blocks(1) // replica.deployment.sharding.attention_ranks
+    if (options.max_model_len or 0) > tokens:
+        yield f"the KV pool holds {tokens:,} tokens, which is less than --max-model-len"
     if options.cp > 1:
         yield f"{engine} does not split a context as --cp does"
     if (kv_dtype := replica.deployment.sharding.kv_dtype) not in flags.KV_TYPES:

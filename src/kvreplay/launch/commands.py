@@ -66,6 +66,8 @@ def _command(worker: PlacedServer, node: int, has_router: bool) -> LaunchCommand
     names = {visible: ",".join(map(str, gpus))}
     if server.engine == "sglang":
         names |= sglang.environment(server)
+        if server.store and not server.store.shared:
+            names[sglang.FOLDER_NAME] += f"/replica-{worker.number}"
         words = list(_sglang_words(worker, node))
     else:
         names |= vllm.environment(server)

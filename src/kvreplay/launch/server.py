@@ -78,6 +78,7 @@ def servers(
         footprint.max_context_tokens = footprint.max_prompt_tokens = 2 * context
     fitting = bisect_left(range(1, 2 * context), True, key=lambda n: not limit.allows(n, 1))
     tokens = min(context, fitting, max(longest, int(_SURE_SHARE * fitting)))
+    tokens = scenario.first.deployment.options.max_model_len or tokens
     return [Server(*pool, checkpoint, tokens) for pool in scenario.pools(layout)]
 
 

@@ -8,6 +8,7 @@ from kvreplay.launch.server import STORE_FOLDER, Server
 
 KV_TYPES = {"bf16": "bfloat16", "fp8": "fp8_e4m3", "nvfp4": "nvfp4"}
 EVICTION = {"radix": "lru", "lru": "lru", "radix-lfu": "lfu", "lfu": "lfu"}
+FOLDER_NAME = "SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR"
 QUEUES = {"fcfs": "fcfs", "longest-prefix": "lpm"}
 
 
@@ -20,6 +21,9 @@ def flags(server: Server) -> Iterator[object]:
     yield from _parallelism(server)
     yield from ("--kv-cache-dtype", KV_TYPES[sharding.kv_dtype])
     yield from ("--mem-fraction-static", deployment.memory.utilization)
+    if deployment.kv_pool:
+        tokens = deployment.pool_blocks(1) * deployment.full_attention_share
+        yield from ("--max-total-tokens", int(tokens) // sharding.attention_ranks)
     yield from ("--context-length", server.context_tokens)
     yield from ("--chunked-prefill-size", deployment.max_batch_tokens)
     yield from ("--max-running-requests", deployment.max_seqs)
@@ -46,8 +50,12 @@ def environment(server: Server) -> dict[str, str]:
     if server.passes_models_context:
         names["SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"] = "1"
     if server.store:
-        names["SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR"] = STORE_FOLDER
-        names["SGLANG_HICACHE_FILE_BACKEND_MAX_SIZE"] = str(server.store_bytes)
+        # Each rank that writes holds its own files to this size. Of MLA's copies, one is written.
+        sharding = server.deployment.sharding
+        writers = sharding.attention_ranks if sharding.model.has_latent_attention else sharding.gpus
+        writers *= server.replicas if server.store.shared else 1
+        names[FOLDER_NAME] = STORE_FOLDER
+        names["SGLANG_HICACHE_FILE_BACKEND_MAX_SIZE"] = str(server.store_bytes // writers)
     return names
 
 

@@ -17,6 +17,10 @@ def flags(server: Server) -> Iterator[object]:
     yield from _parallelism(server)
     yield from ("--kv-cache-dtype", KV_TYPES[deployment.sharding.kv_dtype])
     yield from ("--gpu-memory-utilization", _share(deployment))
+    if deployment.kv_pool:
+        copies = deployment.sharding.kv_copies / deployment.sharding.pool_gpus
+        gpu_bytes = deployment.pool_blocks(1) * deployment.kv_bytes_per_token * copies
+        yield from ("--kv-cache-memory-bytes", round(gpu_bytes))
     yield from ("--max-model-len", server.context_tokens)
     yield from ("--max-num-batched-tokens", deployment.rank_batch_tokens)
     yield from ("--max-num-seqs", min(deployment.rank_seqs, deployment.rank_batch_tokens))

@@ -37,6 +37,8 @@ def migrate(cluster: SimulatedCluster, request: int, machine: int) -> bool:
     if sequence is None or target is None or not _may_move(cluster, sequence, target):
         return False
     now = cluster.events.now
+    if sequence.num_flights > 0 and not sequence.has_first_token():
+        return False  # its last chunks are still in a pipeline
     if sequence.status == DECODING:
         step_end = _step_end(cluster, sequence) or now
         cluster.call_at(step_end, MOVE, lambda: _depart(cluster, request, machine))

@@ -6,7 +6,7 @@ import numpy as np
 
 from kvreplay.evaluate.idle import IdleMisses, IdleReplicas
 from kvreplay.search.plan.search import Search
-from kvreplay.search.plan.space import Design
+from kvreplay.search.plan.space import Design, Point
 from kvreplay.search.plan.summary import Candidate, Choice, Period, SeedSpread
 from kvreplay.words.formatting import counted, duration, given_share, price, share
 from kvreplay.words.notices import Notice, notice
@@ -37,6 +37,14 @@ def risks(
 
 def why_none(search: Search, closest: Choice) -> str:
     opening = f"No deployment of up to {search.space.most_gpus} GPUs {_goal(search)}"
+    runner, sizes = search.runner, [design.sizes for design in search.space.designs]
+    # For each design, the largest layout with as many replicas in one pool as in the other.
+    layouts = [each.largest_like(each.smallest) for each in sizes]
+    if runner.spare and all(
+        runner.loses_a_pool(Point(n, each, 0)) for n, each in enumerate(layouts)
+    ):
+        cause = f"with --spare {runner.spare}, a pool loses all its replicas"
+        return f"{opening}: {cause}. Try a larger --gpus."
     # Caches and tiers make no difference to an idle replica that has every hit.
     alike = {(d.shape, d.kind): d for d in search.space.designs}
     idle = IdleReplicas(search.traffic)

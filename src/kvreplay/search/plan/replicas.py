@@ -107,7 +107,7 @@ class _Lister:
                     except (DeploymentError, UsageError) as error:
                         if tps or (default is not None and tp == default.tp):
                             faults.setdefault(tp, str(error))
-        if not tps and "pp" not in fixed:
+        if not tps and "pp" not in fixed and role != "decode":  # vLLM cannot pull KV into one
             usable |= {
                 each.options: each for each in self._pipelines(list(usable.values()), bool(eps))
             }

@@ -83,6 +83,7 @@ class Space:
         self._costs: dict[object, Cost] = {}
         # Why each thing that was asked for is not in some design; empty once it is in any.
         self._faults: dict[tuple[str, object], str] = {}
+        self.limits: dict[str, None] = {}  # on some designs' sizes, in words
         for kind, base in replicas:
             for experiment in _variants(base):
                 self._add(kind, Scenario(experiment, block_size, self._costs))
@@ -93,8 +94,16 @@ class Space:
         experiment, smallest = scenario.experiment, _SMALLEST[kind]
         nodes, hourly = experiment.nodes(smallest), scenario.hourly_cost(smallest)
         whole = nodes if self.asked.whole_nodes else None
-        sizes = DesignSizes(smallest, nodes.replica_gpus, hourly, self.most_gpus, whole)
-        fault = _room_fault(scenario, sizes, nodes)
+        most = _most_gpus_by_ram(scenario, smallest)
+        most_gpus = self.most_gpus if most is None else min(most, self.most_gpus)
+        sizes = DesignSizes(smallest, nodes.replica_gpus, hourly, most_gpus, whole)
+        fault = ""
+        if most_gpus < self.most_gpus:
+            counts = [max(1, size // gpus) for gpus, size in zip(*nodes[:2], strict=True)]
+            fault = scenario.ram_fault(Layout(counts[0], sum(counts[1:])), MOST_NODE_RAM_BYTES)
+            self.limits[f"{fault}, so they are tried on {most_gpus} GPUs at most"] = None
+        if whole or fault:
+            fault = "" if sizes.within(sizes.most_cost) else fault or _whole_nodes_fault(nodes)
         faults = {
             n: fault or own for n, own in usable_routers(self.asked, scenario, smallest).items()
         }
@@ -125,9 +134,9 @@ class Space:
     def __len__(self) -> int:
         count = 0
         for design in self.designs:
-            gpus = design.sizes.gpus
-            for prefill in range(1, self.most_gpus // gpus[0] + 1):
-                decodes = (self.most_gpus - prefill * gpus[0]) // gpus[-1] if len(gpus) > 1 else 1
+            gpus, most = design.sizes.gpus, design.sizes.most_gpus
+            for prefill in range(1, most // gpus[0] + 1):
+                decodes = (most - prefill * gpus[0]) // gpus[-1] if len(gpus) > 1 else 1
                 if whole := design.sizes.whole:
                     counts = range(1, decodes + 1) if len(gpus) > 1 else [0]
                     decodes = sum(whole.are_full(Layout(prefill, each)) for each in counts)
@@ -198,7 +207,7 @@ class Space:
         heap: list[tuple[Fraction, int, Layout]] = []
 
         def offer(design: int, layout: Layout) -> None:
-            if self.gpus(point := Point(design, layout, 0)) <= self.most_gpus:
+            if self.gpus(point := Point(design, layout, 0)) <= self.designs[design].sizes.most_gpus:
                 heapq.heappush(heap, (self.cost(point), design, layout))
 
         for number, design in enumerate(self.designs):
@@ -213,14 +222,24 @@ class Space:
                 offer(number, layout._replace(prefill=layout.prefill + 1))
 
 
-def _room_fault(scenario: Scenario, sizes: DesignSizes, nodes: Nodes) -> str:
-    """Each node must have the RAM for as many of a pool's replicas as fit it."""
-    if sizes.whole and not sizes.within(sizes.most_cost):
-        return f"--whole-nodes: no replicas fill nodes of {nodes.node_gpus[0]} GPUs within --gpus"
-    pairs = zip(nodes.replica_gpus, nodes.node_gpus, strict=True)
-    counts = [max(1, min(size, sizes.most_gpus) // gpus) for gpus, size in pairs]
-    fullest = Layout(counts[0], sum(counts[1:]))
-    return scenario.ram_fault(fullest, MOST_NODE_RAM_BYTES)
+def _most_gpus_by_ram(scenario: Scenario, smallest: Layout) -> int | None:
+    """Where a full node would lack the RAM for its host caches: the GPUs for which one has it."""
+    limits = [
+        int(ram * each.deployment.gpus // each.host_bytes)
+        for each in scenario.replicas(smallest).values()
+        if each.host_bytes
+        and (ram := each.deployment.gpu.node_memory_bytes or MOST_NODE_RAM_BYTES)
+        * each.deployment.gpus
+        < each.host_bytes * each.deployment.gpu.gpus_per_host
+    ]
+    return min(limits, default=None)
+
+
+def _whole_nodes_fault(nodes: Nodes) -> str:
+    for gpus, size in zip(nodes.replica_gpus, nodes.node_gpus, strict=True):
+        if max(gpus, size) % min(gpus, size):
+            return f"--whole-nodes: replicas of {gpus} GPUs do not fill nodes of {size}"
+    return f"--whole-nodes: --gpus is too few to fill nodes of {nodes.node_gpus[0]} GPUs"
 
 
 def _variants(base: Experiment) -> Iterator[Experiment]:

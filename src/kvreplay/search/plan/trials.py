@@ -82,6 +82,10 @@ class TrialRunner:
             lost = [tuple(nodes.lost_with(layout, n, self.spare)) for n in range(len(pools))]
         return list(dict.fromkeys(lost))
 
+    def loses_a_pool(self, point: Point) -> bool:
+        pools = _replicas_by_pool(point.layout)
+        return any({*pool} <= {*lost} for lost in self.losses(point) for pool in pools)
+
     @cached_property
     def plain(self) -> Judge:
         return Judge(self.draws[0], self.target, self.routers)
@@ -113,8 +117,7 @@ def attempt(runner: TrialRunner, trial: Trial) -> Attempt:
         overloaded=any(each.overloaded for each in scores),
         missed=max(each.missed for each in scores),
     )
-    pools = _replicas_by_pool(trial.point.layout)
-    if any({*pool} <= {*lost} for lost in runner.losses(trial.point) for pool in pools):
+    if runner.loses_a_pool(trial.point):
         worst = worst._replace(missed=ALL)
     overall = missed_at_worst(judge.traffic, judge.target, run, judge.first, by_window=False)
     return Attempt(worst if worst.missed <= trial.most_missed else None, overall, len(scores))
