@@ -230,4 +230,4 @@ def test_an_error_that_no_part_explains_leads_the_verdict(log):
 
 def test_lengths_that_the_recorder_estimated_are_warned_of(log):
     rewritten(served(log), lambda row: row | {"lengths_estimated": True})
-    assert "--ask-usage" in kvreplay.compare(log, **DEPLOYMENT).summary.warnings[0]
+    assert "did not count them" in kvreplay.compare(log, **DEPLOYMENT).summary.warnings[0]

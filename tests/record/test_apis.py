@@ -163,12 +163,12 @@ def test_claude_codes_billing_block_does_not_break_the_prefix(record):
 @pytest.mark.parametrize(
     ("options", "added"),
     [
-        ({}, {}),
-        ({"ask_usage": True}, {"stream_options": {"own": 1, "include_usage": True}}),
-        ({"ask_token_ids": True}, {"return_token_ids": True}),
+        ({"ask_usage": False, "ask_token_ids": False}, {}),
+        ({"ask_token_ids": False}, {"stream_options": {"own": 1, "include_usage": True}}),
+        ({"ask_usage": False}, {"return_token_ids": True}),
     ],
 )
-def test_the_server_is_asked_for_more_only_by_an_option(out, options, added):
+def test_the_server_is_not_asked_what_is_turned_off(out, options, added):
     recording = Recording(RecordOptions(out=str(out), **options))
     request = chat("a", stream=True, stream_options={"own": 1})
     assert json.loads(exchange(recording, request, answer(9))[0]) == request | added

@@ -1,40 +1,56 @@
-"""Changes a request so that the server reports its usage or its token ids."""
+"""Asks the server for its usage and token ids, where the client did not."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import msgspec
-from starlette.datastructures import MutableHeaders
-from starlette.requests import Request
-from starlette.types import Message, Receive, Scope
 
 from kvreplay.record.options import RecordOptions
 
-
-async def asking(scope: Scope, receive: Receive, options: RecordOptions) -> tuple[Scope, Receive]:
-    """The changed request. Raises `ClientDisconnect` if its body does not arrive."""
-    original = await Request(scope, receive).body()
-    body = _with_questions(original, options)
-    if body is not original:
-        scope = dict(scope)
-        headers = MutableHeaders(scope=scope)
-        del headers["transfer-encoding"]
-        headers["content-length"] = str(len(body))
-    waiting: list[Message] = [{"type": "http.request", "body": body}]
-
-    async def receive_changed() -> Message:
-        return waiting.pop() if waiting else await receive()
-
-    return scope, receive_changed
+Members = dict[str, msgspec.Raw]
+UNREADABLE = (ValueError, TypeError, AttributeError, RecursionError, msgspec.MsgspecError)
 
 
-def _with_questions(body: bytes, options: RecordOptions) -> bytes:
-    """Other members keep their bytes. A body that we cannot read is left for the server."""
-    try:
-        request = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
-        added: dict[str, object] = {}
-        if options.ask_usage and msgspec.json.decode(request.get("stream", b"false")):
-            given = msgspec.json.decode(request.get("stream_options", b"null"))
-            added["stream_options"] = (given or {}) | {"include_usage": True}
-        if options.ask_token_ids:
-            added["return_token_ids"] = True
-        return msgspec.json.encode(request | added) if added else body
-    except (ValueError, TypeError, RecursionError, msgspec.MsgspecError):
-        return body
+class Questions(NamedTuple):
+    usage: bool = False
+    token_ids: bool = False
+
+
+class Asker:
+    """It learns what each model's server rejects, and does not ask that one again."""
+
+    _MOST_MODELS = 1000
+
+    def __init__(self, options: RecordOptions) -> None:
+        self._wanted = Questions(options.ask_usage is not False, options.ask_token_ids is not False)
+        self._accepted: dict[tuple[bytes, bool], Questions] = {}  # by model, and streaming
+
+    def attempts(self, body: bytes) -> Iterator[tuple[bytes, Questions]]:
+        """Bodies that ask less and less, down to the client's. Other members keep their bytes."""
+        try:
+            request = msgspec.json.decode(body, type=Members)
+            kind, options = _kind(request), _value(request, "stream_options") or {}
+            most = self._accepted.get(kind, self._wanted)
+            usage = most.usage and kind[1] and not options.get("include_usage")
+            token_ids = most.token_ids and not _value(request, "return_token_ids")
+        except UNREADABLE:  # that is for the server to say
+            usage = token_ids = False
+        for asked in dict.fromkeys([Questions(usage, token_ids), Questions(usage), Questions()]):
+            added: dict[str, object] = {"return_token_ids": True} if asked.token_ids else {}
+            added |= {"stream_options": options | {"include_usage": True}} if asked.usage else {}
+            yield msgspec.json.encode(request | added) if added else body, asked
+
+    def learn(self, body: bytes, rejected: Questions, accepted: Questions) -> None:
+        """The server answered only once it was asked less."""
+        if len(self._accepted) < self._MOST_MODELS:
+            kind = _kind(msgspec.json.decode(body, type=Members))
+            each = zip(self._accepted.get(kind, self._wanted), rejected, accepted, strict=True)
+            self._accepted[kind] = Questions(*(now and was == still for now, was, still in each))
+
+
+def _kind(request: Members) -> tuple[bytes, bool]:
+    return bytes(request.get("model", b""))[:200], bool(_value(request, "stream"))
+
+
+def _value(request: Members, name: str) -> Any:
+    return msgspec.json.decode(request.get(name, b"null"))

@@ -1,21 +1,23 @@
-"""The ASGI middleware. On a request's path it only keeps bytes and reads the clock."""
+"""The ASGI middleware. On a request's path it asks, keeps bytes and reads the clock."""
 
 import asyncio
 import os
 import time
 
-from starlette.datastructures import Headers
-from starlette.requests import ClientDisconnect
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kvreplay.errors import KvreplayError
-from kvreplay.record.asking import asking
+from kvreplay.record.asking import Asker, Questions
 from kvreplay.record.exchange import Api, Exchange, api_at
+from kvreplay.record.hiding import Hiding
 from kvreplay.record.listening import say
 from kvreplay.record.options import RecordOptions
 from kvreplay.record.recording import Recording
 
 _ENVIRONMENT_PREFIX = "KVREPLAY_RECORD_"
+_REJECTIONS = (400, 422, 500)  # with which servers and gateways refuse a member that they lack
 
 
 class RecordMiddleware:
@@ -25,6 +27,8 @@ class RecordMiddleware:
     def __init__(self, app: ASGIApp, recording: Recording | None = None) -> None:
         self.app = app
         self.recording = recording or _recording_from_environment()
+        if self.recording:
+            self._asker = Asker(self.recording.options)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         is_post = scope["type"] == "http" and scope["method"] == "POST"
@@ -50,22 +54,55 @@ class RecordMiddleware:
                 exchange.client_left = True
             return message
 
-        async def keep_and_send(message: Message) -> None:
-            if not exchange.client_left:
-                _keep(exchange, message, 1000 * (time.perf_counter() - start_s))
-            await send(message)
+        def keeping(onward: Send) -> Send:
+            async def keep_and_send(message: Message) -> None:
+                if not exchange.client_left:
+                    _keep(exchange, message, 1000 * (time.perf_counter() - start_s))
+                await onward(message)
 
-        options = recording.options
-        app_receive: Receive = receive_and_keep
+            return keep_and_send
+
         try:
-            if api in ("chat", "completions") and (options.ask_usage or options.ask_token_ids):
-                try:
-                    scope, app_receive = await asking(scope, receive_and_keep, options)
-                except ClientDisconnect:
-                    return
-            await self.app(scope, app_receive, keep_and_send)
+            if api not in ("chat", "completions") or encoding:
+                return await self.app(scope, receive_and_keep, keeping(send))
+            original, rejected = await Request(scope, receive_and_keep).body(), None
+            for body, asked in self._asker.attempts(original):
+                shown = keeping(Hiding(send, asked) if any(asked) else send)
+                if not (status := await self._ask(scope, body, asked, receive_and_keep, shown)):
+                    break
+                if status != 500:  # which may pass
+                    rejected = rejected or asked
+            if rejected and exchange.status == 200:
+                self._asker.learn(original, rejected, asked)
+        except ClientDisconnect:
+            pass
         finally:
             recording.submit(exchange)
+
+    async def _ask(
+        self, scope: Scope, body: bytes, asked: Questions, receive: Receive, send: Send
+    ) -> int | None:
+        """The status, if that may reject the asking. The client then gets nothing of it."""
+        waiting: list[Message] = [{"type": "http.request", "body": body}]
+        rejection: int | None = None
+        if any(asked):
+            scope = dict(scope)
+            headers = MutableHeaders(scope=scope)
+            del headers["transfer-encoding"], headers["accept-encoding"]  # so that we can hide
+            headers["content-length"] = str(len(body))
+
+        async def receive_again() -> Message:
+            return waiting.pop() if waiting else await receive()
+
+        async def send_unless_rejected(message: Message) -> None:
+            nonlocal rejection
+            if any(asked) and message.get("status") in _REJECTIONS:
+                rejection = message["status"]
+            if rejection is None:
+                await send(message)
+
+        await self.app(scope, receive_again, send_unless_rejected)
+        return rejection
 
 
 def _keep(exchange: Exchange, message: Message, at_ms: float) -> None:

@@ -20,11 +20,11 @@ class RecordOptions(Options, frozen=True, kw_only=True):
         None
     )
     ask_usage: Annotated[
-        bool, Topic.COMMON("Ask for token counts in OpenAI streams. Clients see them too.")
-    ] = False
+        bool | None, Topic.COMMON("Ask for token counts in OpenAI streams. [default: on]")
+    ] = None
     ask_token_ids: Annotated[
-        bool, Topic.COMMON("Ask vLLM for token ids, for exact blocks. Clients see them too.")
-    ] = False
+        bool | None, Topic.COMMON("Ask for token ids, for exact blocks. [default: on]")
+    ] = None
 
     def __post_init__(self) -> None:
         if self.out in ("", "-"):

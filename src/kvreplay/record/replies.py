@@ -28,6 +28,7 @@ class SeenReply:
     cached_tokens: int | None = None
     reasoning_tokens: int | None = None
     shows_reasoning: bool = False
+    opens_with_call: bool = False  # of a tool, whose first tokens a parser holds back
     first_token_ms: float | None = None
     end_ms: float = 0.0
     has_error: bool = False
@@ -50,10 +51,22 @@ def reply_of(exchange: Exchange) -> SeenReply:
             choice.text_bytes or choice.token_id_count for choice in reply.choices.values()
         ):
             reply.first_token_ms = at_ms
+            has_ids = any(choice.token_id_count for choice in reply.choices.values())
+            reply.opens_with_call = not has_ids and _is_call(event)
     # After hidden reasoning, the first text that is sent is far from the first token.
-    if not exchange.is_stream or (reply.reasoning_tokens and not reply.shows_reasoning):
+    is_hidden = reply.reasoning_tokens and not reply.shows_reasoning
+    if not exchange.is_stream or is_hidden or reply.opens_with_call:
         reply.first_token_ms = None
     return reply
+
+
+def _is_call(event: dict[str, Any]) -> bool:
+    """In any of the APIs."""
+    deltas = [event.get("delta"), *(part.get("delta") for part in event.get("choices") or [])]
+    return event.get("type") == "response.function_call_arguments.delta" or any(
+        isinstance(each, dict) and (each.get("tool_calls") or "partial_json" in each)
+        for each in deltas
+    )
 
 
 def _read_chat(reply: SeenReply, event: dict[str, Any]) -> None:

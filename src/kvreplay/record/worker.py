@@ -15,10 +15,7 @@ from kvreplay.record.replies import reply_of
 
 _CANCELLED = "left out: cancelled by the client"
 _FAILED = "left out: the server failed, refused or did not finish"
-_ESTIMATED = (
-    "with estimated lengths: the server did not count each prompt and reply "
-    "(--ask-usage helps with streams, and --ask-token-ids with several choices)"
-)
+_ESTIMATED = "with estimated lengths: the server did not count each prompt and reply"
 _RESTARTED = "hashed by a new process, as the last one died: reuse of earlier text is understated"
 _FORGETFUL = "hashed after the oldest text was forgotten, so reuse after long gaps is understated"
 
