@@ -10,11 +10,12 @@ from kvreplay.cli.output import Replacing
 from kvreplay.errors import UsageError
 from kvreplay.experiment.options import RUN_OPTIONS
 from kvreplay.fit.calibration.options import NOT_FOR_LOGS, BenchOptions
+from kvreplay.fit.compare.options import SentOptions
 
 _MARK = rb'"format": "kvreplay-profile"'
 
 
-@with_options(BenchOptions, *RUN_OPTIONS, without=NOT_FOR_LOGS)
+@with_options(BenchOptions, SentOptions, *RUN_OPTIONS, without=NOT_FOR_LOGS)
 def command(
     paths: Annotated[
         list[str],

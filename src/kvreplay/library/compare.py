@@ -11,9 +11,10 @@ from kvreplay.files.saved import REQUESTS
 from kvreplay.fit.compare.agreement import best_known_load
 from kvreplay.fit.compare.compare import compare_log
 from kvreplay.fit.compare.log import ServedLog
+from kvreplay.fit.compare.options import SentOptions
 from kvreplay.fit.compare.service import COMPARED_METRICS
 from kvreplay.fit.compare.summary import CompareSummary
-from kvreplay.library.keywords import RunKeywords
+from kvreplay.library.keywords import PathLike, RunKeywords
 from kvreplay.library.result import Analysis
 from kvreplay.progress import Progress, ignore_progress
 
@@ -33,8 +34,8 @@ class LogComparison(Analysis[CompareSummary]):
 
     @property
     def command(self) -> str:
-        given = {**self._log.experiment.options, "gpus": self._log.gpus}
-        options = worth_naming(given, *RUN_OPTIONS, always=ALWAYS_NAMED)
+        given = {**self._log.experiment.options, "gpus": self._log.gpus, "sent": self._log.sent}
+        options = worth_naming(given, SentOptions, *RUN_OPTIONS, always=ALWAYS_NAMED)
         return command_line("compare", self.summary.sources, options)
 
     def saved_tables(self, progress: Progress = ignore_progress) -> "dict[str, pl.DataFrame]":
@@ -61,9 +62,12 @@ class LogComparison(Analysis[CompareSummary]):
         return frame.with_columns(pl.col("^.*_cached_tokens$").cast(pl.Int64))
 
 
-def compare(log: Any, **options: Unpack[RunKeywords]) -> LogComparison:
+def compare(
+    log: Any, *, sent: PathLike | None = None, **options: Unpack[RunKeywords]
+) -> LogComparison:
     """Simulate a log that has observed latencies or hits, and say where the two differ.
 
     `log` and the options are those of `run`, and describe the deployment that served it.
+    With `sent`, `log` is the results of a load generator that sent that trace.
     """
-    return LogComparison(ServedLog(log, options))
+    return LogComparison(ServedLog(log, {**options, "sent": sent}))

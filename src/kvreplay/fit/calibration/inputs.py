@@ -16,6 +16,7 @@ from kvreplay.fit.calibration.measurement_rows import from_csv
 from kvreplay.fit.calibration.options import BenchOptions
 from kvreplay.fit.calibration.result_files import from_result, read_results
 from kvreplay.fit.compare.log import ServedLog, UntoldDeploymentError
+from kvreplay.fit.compare.options import SentOptions
 from kvreplay.probe.result import PROBE_FILE_VERSION, Probe
 from kvreplay.progress import Progress, ignore_progress
 from kvreplay.tables.streams import is_json
@@ -23,7 +24,7 @@ from kvreplay.tables.table import open_text
 from kvreplay.words.formatting import flag
 from kvreplay.words.notices import Notice, notice
 
-_RUN_NAMES = option_names(*RUN_OPTIONS)
+_RUN_NAMES = option_names(SentOptions, *RUN_OPTIONS)
 # Near the start of measurements, and of few logs.
 _JSON_MARK = re.compile(rb'"(?:completed|total_input_tokens|server_info)"\s*:|"kvreplay-probe"')
 _CSV_MARK = re.compile(rb"(?i)(?:ttft|tpot|e2e)[ _-]?(?:mean|p\d\d)|out.?tok.?s.?per.?gpu")
@@ -46,7 +47,7 @@ def read_inputs(
     progress: Progress = ignore_progress,
 ) -> Inputs:
     """`options` are `BenchOptions` and, for a log, those of `run`. Each log is simulated apart."""
-    options = known_options(options or {}, BenchOptions, *RUN_OPTIONS)
+    options = known_options(options or {}, BenchOptions, SentOptions, *RUN_OPTIONS)
     given = {name: value for name, value in options.items() if value is not None}
     inputs, used = Inputs([], [], [], []), set[str]()
     of_run = {name: value for name, value in given.items() if name in _RUN_NAMES} | {"cost": cost}
@@ -59,6 +60,9 @@ def read_inputs(
         inputs.warnings.extend(log.notices)
 
     for path in paths:
+        if "sent" in given:
+            add_log(path)
+            continue
         read = _measurements_first if _has_measurements(path) else _log_first
         read(path, add_measurements, add_log)
     if inputs.logs:

@@ -16,8 +16,9 @@ from kvreplay.experiment.layouts import Layout
 from kvreplay.experiment.options import RUN_OPTIONS
 from kvreplay.experiment.resolve import resolve
 from kvreplay.experiment.scenario import Scenario
-from kvreplay.experiment.traffic import read_traffic
-from kvreplay.fit.compare.options import OTHER_TRAFFIC
+from kvreplay.experiment.traffic import Traffic, read_source, read_traffic
+from kvreplay.fit.compare.options import OTHER_TRAFFIC, SentOptions
+from kvreplay.fit.compare.sent import joined
 from kvreplay.fit.compare.service import COMPARED_METRICS, Service
 from kvreplay.progress import Progress, ignore_progress
 from kvreplay.serving.simulate import simulate
@@ -40,11 +41,12 @@ class ServedLog:
         *,
         needs_times: bool = False,
     ) -> None:
-        """`options` are those of `run`.
+        """`options` are those of `run`, and `sent`.
 
         Without `--gpu`, as for a hosted API, only the hits are kept, unless `needs_times`.
         """
         given = {name: value for name, value in options.items() if value is not None}
+        self.sent = SentOptions.take({"sent": given.pop("sent", None)}).sent
         if "gpu" not in given:
             given.pop("cost", None)  # no time is compared, and a profile is not the default GPU's
         experiment = resolve({"layout": "colocated", "follow_turns": False} | given)
@@ -53,7 +55,11 @@ class ServedLog:
         _refuse_other_traffic(experiment)
         if len(experiment.layouts) != 1:
             raise UsageError("--layout: give the one that served the log, as in colocated or 3p5d")
-        self.traffic = read_traffic(source, experiment.load, progress)
+        if self.sent is None:
+            self.traffic = read_traffic(source, experiment.load, progress)
+        else:
+            sent = read_source(self.sent, experiment.load, progress)
+            self.traffic = Traffic(joined(source, sent), experiment.load)
         self.trace = trace = self.traffic.trace
         self.observed, doubts = _as_observed(trace, experiment.load)
         self.measured = np.arange(len(trace)) >= self.traffic.warmup

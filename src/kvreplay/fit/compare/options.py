@@ -1,4 +1,16 @@
-"""The options of `run` that mean nothing for a log, which has its own traffic and no target."""
+"""What a log adds to the options of `run`, and which of those mean nothing for it."""
 
+from typing import Annotated
+
+from kvreplay.config.options import Options, Topic
+
+# It has its own traffic, and no target.
 OTHER_TRAFFIC = ("speedup", "growth", "resample", "sessions", "duration", "max_think")
 TARGETS = ("slo_ttft", "slo_tpot", "attainment", "window", "price")
+
+
+class SentOptions(Options, frozen=True, kw_only=True):
+    sent: Annotated[
+        str | None,
+        Topic.FILES("The file is a load generator's results, of sending this trace.", "TRACE"),
+    ] = None
