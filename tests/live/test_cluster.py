@@ -131,3 +131,13 @@ def test_lateness_is_told_only_beyond_its_limit(capsys):
     lateness.check(10.0)
     assert "250 ms late, which is 2.5 s of simulated time" in capsys.readouterr().err
     assert [each.code for each in lateness.notices()] == ["served_late"]
+
+
+def test_the_ids_of_evicted_blocks_are_not_kept(clock, monkeypatch):
+    monkeypatch.setattr(cluster_module, "_MOST_BLOCKS", 500)
+    cluster = LiveCluster(1, SMALL | {"cache": "lru:100blocks"})
+    for number in range(300):
+        clock[0] += 0.2
+        cluster.start(generation(cluster, range(number, number + 800), 1), None, None, {})
+    tree = cluster._open.submitted.tree
+    assert tree.blocks + len(tree.numbers) < 1000  # of 15,000

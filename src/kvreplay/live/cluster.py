@@ -9,6 +9,7 @@ from time import monotonic
 from typing import Any
 
 from kvreplay.cache.extent import NONE
+from kvreplay.cache.growing import LARGEST_ID
 from kvreplay.errors import UsageError
 from kvreplay.library.run import Result
 from kvreplay.library.simulation import Simulation
@@ -199,6 +200,7 @@ class LiveCluster(Simulation):
         tokens = prompt.with_reply(generation.length if self.fits(*lengths) else 0)
         ids, full = block_ids(tokens, size), lengths[0] // size
         ids[0] ^= hash_bytes(prompt.scope.encode())
+        ids = [each & LARGEST_ID for each in ids]  # any other id is kept in a table for good
         has_reply = len(tokens) > lengths[0]
         return Submission(*lengths, ids[: -(-lengths[0] // size)], ids[full:] if has_reply else ())
 
