@@ -187,3 +187,12 @@ def test_a_spare_that_is_a_whole_pool_is_named_as_the_cause():
     assert plan.summary.sentence.endswith(
         "with --spare 1, a pool loses all its replicas. Try a larger --gpus."
     )
+
+
+def test_a_router_that_leaves_no_pd_to_search_says_so():
+    options = SMALL | {"emit": "sglang", "router": "cache-aware"}
+    plan = kvreplay.plan(chat_rows(0), **options).summary
+    assert plan.pd is None
+    assert "under PD it routes by least-loaded" in " ".join(plan.warnings)
+    with pytest.raises(DeploymentError, match="under PD it routes by least-loaded"):
+        kvreplay.plan(chat_rows(0), **options, layout="pd")

@@ -53,7 +53,7 @@ def find_plan(
         if own.seeds is None and found.spread and not all(found.spread.meets_slo):
             found = _search(space, own, draws, len(found.spread.meets_slo), executor, progress)
         notices = [*traffic.trace.doubts, *notices, *_option_notices(asked)]
-        notices += [notice("not_searched", why=why) for why in [*space.limits][:1]]
+        notices += [notice("not_searched", why=why) for why in space.not_searched]
         return _summary(found, own, source_names(source), notices, announce)
 
 

@@ -83,53 +83,54 @@ class Space:
         self._costs: dict[object, Cost] = {}
         # Why each thing that was asked for is not in some design; empty once it is in any.
         self._faults: dict[tuple[str, object], str] = {}
-        self.limits: dict[str, None] = {}  # on some designs' sizes, in words
+        self._ram_limit = ""
         for kind, base in replicas:
             for experiment in _variants(base):
                 self._add(kind, Scenario(experiment, block_size, self._costs))
-        self._refuse_the_unusable()
+        # By default PD is only an alternative, so the lack of it is not an error.
+        lacks_pd = self._faults.pop(("layout", "pd"), "")
+        if fault := next(filter(None, self._faults.values()), lacks_pd * (not self.designs)):
+            raise DeploymentError(fault)
+        self.not_searched = list(filter(None, [lacks_pd, self._ram_limit]))
         self.groups = list(dict.fromkeys(design.group for design in self.designs))
 
     def _add(self, kind: str, scenario: Scenario) -> None:
         experiment, smallest = scenario.experiment, _SMALLEST[kind]
-        nodes, hourly = experiment.nodes(smallest), scenario.hourly_cost(smallest)
-        whole = nodes if self.asked.whole_nodes else None
-        most = _most_gpus_by_ram(scenario, smallest)
-        most_gpus = self.most_gpus if most is None else min(most, self.most_gpus)
-        sizes = DesignSizes(smallest, nodes.replica_gpus, hourly, most_gpus, whole)
-        fault = ""
-        if most_gpus < self.most_gpus:
-            counts = [max(1, size // gpus) for gpus, size in zip(*nodes[:2], strict=True)]
-            fault = scenario.ram_fault(Layout(counts[0], sum(counts[1:])), MOST_NODE_RAM_BYTES)
-            self.limits[f"{fault}, so they are tried on {most_gpus} GPUs at most"] = None
-        if whole or fault:
-            fault = "" if sizes.within(sizes.most_cost) else fault or _whole_nodes_fault(nodes)
-        faults = {
-            n: fault or own for n, own in usable_routers(self.asked, scenario, smallest).items()
-        }
+        sizes, fault = self._sizes(scenario, smallest)
+        by_router = usable_routers(self.asked, scenario, smallest)
+        faults = {number: fault or own for number, own in by_router.items()}
         if routers := tuple(number for number, own in faults.items() if not own):
             names = dict.fromkeys(p.deployment.gpu.name for p in experiment.pools_of(smallest))
             group = Group("colocated" if kind == "colocated" else "pd", " and ".join(names))
-            self.designs.append(
-                Design(kind, scenario, scenario.spec(smallest), sizes, group, routers)
-            )
+            spec = scenario.spec(smallest)
+            self.designs.append(Design(kind, scenario, spec, sizes, group, routers))
         # Of the routers' faults, the one that most share is the design's own.
         fault = "" if routers else Counter(faults.values()).most_common(1)[0][0]
-        asked = [
-            ("", ""),
-            ("cache", experiment.caches[0].spec),
-            *(("tier", t.spec) for t in experiment.tiers),
-        ]
-        asked += [("layout", kind)] * (kind == "conditional")
+        asked = [("layout", kind), ("cache", experiment.caches[0].spec)]
+        asked += [("tier", tier.spec) for tier in experiment.tiers]
         found: dict[tuple[str, object], str] = dict.fromkeys(asked, fault)
         if self.asked.routers_were_listed:
             found |= {("router", number): own for number, own in faults.items()}
         for key, own in found.items():
             self._faults[key] = own and self._faults.get(key, own)
 
-    def _refuse_the_unusable(self) -> None:
-        if fault := next(filter(None, self._faults.values()), None):
-            raise DeploymentError(fault)
+    def _sizes(self, scenario: Scenario, smallest: Layout) -> tuple[DesignSizes, str]:
+        """And why there are none, if so."""
+        nodes, hourly = scenario.experiment.nodes(smallest), scenario.hourly_cost(smallest)
+        whole, most = (
+            nodes if self.asked.whole_nodes else None,
+            _most_gpus_by_ram(scenario, smallest),
+        )
+        most_gpus = self.most_gpus if most is None else min(most, self.most_gpus)
+        sizes, fault = DesignSizes(smallest, nodes.replica_gpus, hourly, most_gpus, whole), ""
+        if most_gpus < self.most_gpus:
+            counts = [max(1, size // gpus) for gpus, size in zip(*nodes[:2], strict=True)]
+            fault = scenario.ram_fault(Layout(counts[0], sum(counts[1:])), MOST_NODE_RAM_BYTES)
+            limit = f"{fault}, so they are tried on {most_gpus} GPUs at most"
+            self._ram_limit = self._ram_limit or limit
+        if (whole or fault) and not sizes.within(sizes.most_cost):
+            return sizes, fault or _whole_nodes_fault(nodes)
+        return sizes, ""
 
     def __len__(self) -> int:
         count = 0
