@@ -191,13 +191,21 @@ def without(*names):
     return lambda row: {name: value for name, value in row.items() if name not in names}
 
 
-def test_a_miss_that_the_engine_left_out_is_a_miss(log):
-    whole = kvreplay.compare(served(log, ttl="1s"), **DEPLOYMENT).summary
+def test_an_unknown_count_of_cached_tokens_stays_unknown(log):
+    whole = kvreplay.compare(served(log, ttl="1s"), **DEPLOYMENT).requests["observed_cached_tokens"]
     rewritten(log, lambda row: row | {"cached_tokens": row["cached_tokens"] or None})
-    summary = kvreplay.compare(log, **DEPLOYMENT).summary
-    assert summary.parts == whole.parts
-    assert summary.parts[0].is_off
-    assert "engines leave a 0 out" in summary.warnings[0]
+    hits = kvreplay.compare(log, **DEPLOYMENT).summary.metrics.cached_tokens
+    known = whole.filter(whole > 0)
+    assert 0 < hits.requests == len(known) < len(whole)
+    assert hits.observed_mean == pytest.approx(known.mean())
+
+
+def test_a_few_hits_without_block_ids_are_simulated_as_observed(log):
+    hits = [0, 0, 0, 512, 0, 0, 0, 0, 1024, 0]
+    row = {"input_length": 2000, "output_length": 9, "ttft_ms": 90, "e2e_ms": 200}
+    rows = [row | {"timestamp": 1000 * n, "cached_tokens": hit} for n, hit in enumerate(hits)]
+    log.write_text("\n".join(map(json.dumps, rows)))
+    assert kvreplay.compare(log, **DEPLOYMENT).requests["predicted_cached_tokens"].to_list() == hits
 
 
 def test_a_log_without_block_ids_is_given_the_hits_that_it_observed(log):

@@ -66,8 +66,9 @@ def test_the_context_is_one_that_the_pool_surely_holds(longest, tokens):
     )
 
 
-def test_a_given_kv_pool_is_stated():
-    pool = {"tp": 2, "gpus": 2, "kv_pool": "32000tokens"}
+@pytest.mark.parametrize("size", ["32000tokens", "2000blocks"])
+def test_a_given_kv_pool_is_stated(size):
+    pool = {"tp": 2, "gpus": 2, "kv_pool": size}
     assert int(first("vllm", **pool)["--kv-cache-memory-bytes"]) == 32_000 * 131_072 // 2
     assert first("sglang", **pool)["--max-total-tokens"] == "32000"
 

@@ -4,6 +4,7 @@ import pytest
 
 from kvreplay.record import recording as recording_module
 from kvreplay.record.hashing import BlockHasher
+from kvreplay.record.lines import LineMaker
 from kvreplay.record.options import RecordOptions
 from kvreplay.record.recording import Recording
 from kvreplay.record.worker import digest
@@ -14,8 +15,8 @@ class InThisProcess:
     """Saves starting a process for each test. Those of the proxy and the middleware start one."""
 
     def __init__(self, secret, block_size, replica):
-        hasher = BlockHasher(secret, block_size)
-        self.digest = lambda exchange: digest(exchange, hasher, replica)
+        maker = LineMaker(BlockHasher(secret, block_size), replica)
+        self.digest = lambda exchange: digest(exchange, maker)
         self.close = lambda: None
 
 

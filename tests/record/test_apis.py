@@ -5,8 +5,13 @@ import brotli
 import pytest
 import zstandard
 
+import kvreplay
+from kvreplay.record.exchange import Exchange
+from kvreplay.record.hashing import BlockHasher
+from kvreplay.record.lines import LineMaker
 from kvreplay.record.options import RecordOptions
 from kvreplay.record.recording import Recording
+from kvreplay.record.worker import digest
 from record.wire import CHAT, answer, chat, delta, event, exchange, shared_tokens, usage, words
 
 TEXT = {"choices": [{"index": 0, "text": "Hi", "finish_reason": "length"}]}
@@ -77,19 +82,46 @@ def test_each_api_gives_its_counts_and_only_a_stream_a_ttft(record, path, asked,
 
 
 @pytest.mark.parametrize(("path", "asked", "whole", "stream"), APIS, ids=[api[0] for api in APIS])
-def test_a_stream_that_stops_early_is_counted_and_not_written(
-    record, capsys, path, asked, whole, stream
-):
-    assert record((asked, stream[:1]), path=path, leaves=True) == []
-    assert "warning: 1 request left out: cancelled by the client" in capsys.readouterr().err
-    assert record((asked, stream[:1]), (asked, [{"error": {"code": 500}}]), path=path) == []
-    assert "warning: 2 requests left out: the server failed" in capsys.readouterr().err
+def test_a_stream_that_stops_early_is_written_with_its_status(record, path, asked, whole, stream):
+    record((asked, [] if "completions" in path else stream[:3]), path=path, leaves=True)
+    cancelled, broken = record((asked, [{"error": {"code": 500}}]), path=path)
+    assert (cancelled["status"], broken["status"]) == ("cancelled", "broken")
+    assert (cancelled["output_length"], broken["output_length"]) == ("completions" not in path, 0)
 
 
-def test_refused_and_aborted_requests_are_not_written(record, capsys):
-    aborted = [delta("Hi", "abort"), USAGE]
-    assert record((chat("a"), answer(90), CHAT, 429), (chat("a"), aborted)) == []
-    assert "warning: 2 requests left out: the server failed" in capsys.readouterr().err
+def test_unfinished_requests_are_replayed_as_far_as_they_got_and_refused_ones_are_not(record, out):
+    begun = [delta("") | {"prompt_token_ids": [1] * 90}, *[delta("a", token_ids=[2])] * 3]
+    record((chat("a"), begun), leaves=True)
+    lines = record((chat("b"), answer(90), CHAT, 429), (chat("c"), [delta("Hi", "abort"), USAGE]))
+    assert [line["status"] for line in lines] == ["cancelled", "429", "broken"]
+    trace = kvreplay.read_trace(out)
+    assert (trace.input_tokens.tolist(), trace.output_tokens.tolist()) == ([90, 90], [3, 7])
+    assert trace.observed_cached_tokens.tolist() == [-1, 64]
+    assert {"1 cancelled", "1 broken"} <= set(trace.notes)
+    assert "skipped 1 request that failed" in trace.warnings
+
+
+def test_a_cancelled_whole_reply_ran_at_the_pace_of_the_others():
+    maker = LineMaker(BlockHasher(b"k" * 32, 16), None)
+
+    def line(request, **fields):
+        sent = Exchange("chat", 0, "", [json.dumps(request).encode()], **fields)
+        return json.loads(digest(sent, maker).lines)
+
+    body = json.dumps(answer(90, 50)).encode()
+    line(chat("a"), status=200, response_parts=[(1000.0, body)], response_ended=True)
+    left = [line(chat("b", max_tokens=n), client_left=True, ended_ms=600.0) for n in (None, 12)]
+    assert [(each["output_length"], each["lengths_estimated"]) for each in left] == [
+        (30, True),
+        (12, True),
+    ]
+
+
+def test_the_servers_timings_give_a_whole_reply_its_ttft(record):
+    metrics = {"generation_time_ms": 1e-3, "queue_time_ms": 2.5}
+    (line,) = record((chat("a"), answer(90, metrics=metrics)))
+    assert line["ttft_ms"] == pytest.approx(line["e2e_ms"] - 1e-3, abs=2e-3)
+    assert line["queue_ms"] == 2.5
 
 
 def test_a_client_that_leaves_after_the_last_event_has_not_cancelled(record):

@@ -81,4 +81,4 @@ def test_a_clients_own_error_reaches_it_and_stops_no_asking(out):
     server = Server(["bad"])
     found = answers(server, [chat("a", bad=1), chat("a")], out)
     assert found[0] == [{"error": "no"}]
-    assert (server.seen[1], lines(out)[0]["ids_from"]) == (chat("a", bad=1), "tokens")
+    assert (server.seen[1], lines(out)[1]["ids_from"]) == (chat("a", bad=1), "tokens")

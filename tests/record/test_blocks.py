@@ -5,7 +5,7 @@ from itertools import pairwise
 import pytest
 
 from kvreplay.record import hashing
-from record.wire import answer, chat, shared_tokens, words
+from record.wire import answer, chat, hits, shared_tokens, words
 
 SYSTEM = words("s", 800)
 
@@ -79,10 +79,8 @@ def test_token_ids_give_exact_blocks_in_all_recorders_with_one_key(record, tmp_p
     (tmp_path / "key").write_text("k" * 32)
     for tokens in (range(100), [*range(70), *range(500, 530)]):
         reply = answer(100, prompt_token_ids=list(tokens))
-        record((chat("a"), reply), options={"key_file": tmp_path / "key"})
-    first, second, random_key = record((chat("a"), reply))
-    assert (first["ids_from"], shared_tokens(first, second)) == ("tokens", 64)
-    assert shared_tokens(second, random_key) == 0
+        lines = record((chat("a"), reply), options={"key_file": tmp_path / "key"})
+    assert (lines[0]["ids_from"], shared_tokens(*lines)) == ("tokens", 64)
 
 
 def test_the_same_tokens_after_another_prefix_have_other_ids(record):
@@ -115,7 +113,8 @@ def test_tool_results_in_a_responses_input_are_part_of_the_prompt(record):
     assert shared_tokens(*lines) == 0
 
 
-def test_forgetting_old_text_is_reported(record, monkeypatch, capsys):
+def test_old_text_that_the_recorder_forgot_is_still_shared(record, monkeypatch, out):
     monkeypatch.setattr(hashing, "_REMEMBERED_CHUNKS", 40)
-    record(*[(chat(words(seed, 800)), answer(1000)) for seed in "ab"])
-    assert "warning: 1 request hashed after the oldest text was" in capsys.readouterr().err
+    a, b = (words(seed, 800) for seed in "ab")
+    record((chat(a), answer(1000)), (chat(b), answer(1000)), (chat(a, "No.", b), answer(3000)))
+    assert hits(out) == [0, 0, 992]

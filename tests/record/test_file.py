@@ -1,4 +1,5 @@
 import json
+import signal
 import sys
 
 import pytest
@@ -7,7 +8,8 @@ from starlette.responses import JSONResponse
 from starlette.routing import Route
 from starlette.testclient import TestClient
 
-from kvreplay.errors import UsageError
+import kvreplay
+from kvreplay.errors import DataError, UsageError
 from kvreplay.record import recording
 from kvreplay.record.middleware import RecordMiddleware
 from kvreplay.record.options import RecordOptions
@@ -20,9 +22,12 @@ UPSTREAM = ("--upstream", "http://127.0.0.1:1", "--port", 0)  # never reached
 def test_nothing_of_a_request_is_written_or_printed(record, out, capsys):
     request = chat("SECRET", model="SECRET", cache_salt="SECRET", user="SECRET")
     reply = answer(40, id="SECRET", prompt_token_ids=[1234567] * 40)
-    (line,) = record((request, reply), (b'{"SECRET', reply), ({"messages": "SECRET"}, reply))
-    names = "kvreplay_record block_size timestamp input_length output_length model ids_from e2e_ms"
-    assert list(line) == [*names.split(), "hash_ids"]
+    line, *losses = record(
+        (request, reply), (b'{"SECRET', reply), ({"messages": ["SECRET"]}, reply)
+    )
+    names = "kvreplay_record block_size key timestamp input_length output_length request_id model "
+    names += "ids_from e2e_ms from_person waits_for_tool reply_mark marks mark_ends hash_ids"
+    assert (list(line), [each["lost"] for each in losses]) == (names.split(), [2])
     printed = capsys.readouterr().err
     assert printed.count("warning: 1 request lost: a body could not be read") == 2
     assert "SECRET" not in out.read_text() + printed
@@ -53,7 +58,28 @@ def test_a_hashing_process_that_dies_is_replaced(out, capsys):
     assert [json.loads(exchange(running, *ONE)[1]) for _ in range(2)] == [answer(40)] * 2
     running.close()
     assert len(out.read_text().splitlines()) == 2
-    assert "warning: 1 request hashed by a new process" in capsys.readouterr().err
+    assert capsys.readouterr().err == f"recorded 2 requests in {out}\n"
+
+
+def test_a_starved_hashing_process_does_not_hold_up_the_end(out, monkeypatch):
+    monkeypatch.setattr(recording, "_PATIENCE_S", 0.05)
+    running = recording.Recording(RecordOptions(out=str(out)))
+    running._process._process.send_signal(signal.SIGSTOP)
+    for _ in range(3):
+        exchange(running, *ONE)
+    running.close()
+    assert json.loads(out.read_text())["lost"] == 3
+
+
+def test_files_of_two_keys_are_neither_added_to_nor_read_as_one(record, out, tmp_path):
+    (key := tmp_path / "key").write_text("k" * 32)
+    record(ONE)
+    with pytest.raises(UsageError, match="recorded with another key"):
+        record(ONE, options={"key_file": key})
+    record(ONE, options={"key_file": key, "out": (other := tmp_path / "other.jsonl")})
+    with pytest.raises(DataError, match="recorded with 2 keys"):
+        kvreplay.read_trace([out, other])
+    assert len(kvreplay.read_trace([out, other], shared_ids=False)) == 2
 
 
 @pytest.mark.parametrize("is_made_anew", [False, True])
@@ -65,6 +91,7 @@ def test_a_rotated_recording_goes_on_under_its_name(out, is_made_anew):
     exchange(running, *ONE)
     running.close()
     assert (len(out.read_text().splitlines()), rotated.read_text()) == (1, "")
+    assert out.stat().st_mode & 0o777 == 0o600
 
 
 def test_the_users_own_key_is_kept_and_both_files_are_private(record, out, monkeypatch, tmp_path):
@@ -85,9 +112,11 @@ def test_a_responses_request_needs_no_input(record):
     assert (line["input_length"], line["output_length"]) == (30, 2)
 
 
-def test_requests_beyond_the_backlog_are_counted(record, monkeypatch, capsys):
+def test_requests_beyond_the_backlog_are_counted(record, out, monkeypatch, capsys):
+    record(ONE)
     monkeypatch.setattr(recording, "_MAX_BACKLOG_BYTES", 0)
-    assert record(ONE, ONE) == []
+    assert record(ONE, ONE)[-1]["lost"] == 2
+    assert kvreplay.read_trace(out).warnings[0].startswith("the recorder lost 2 requests")
     assert "warning: 2 requests lost: the recorder fell" in capsys.readouterr().err
 
 

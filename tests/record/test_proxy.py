@@ -20,6 +20,7 @@ import pytest
 import uvicorn
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
+from starlette.websockets import WebSocket
 
 from record.wire import CHAT, answer, chat, delta, event, usage
 
@@ -36,6 +37,8 @@ class Upstream:
         self.together = asyncio.Barrier(STREAMS)
 
     async def __call__(self, scope, receive, send):
+        if scope["type"] == "websocket":
+            return await self.socket(WebSocket(scope, receive, send))
         request = Request(scope, receive)
         self.seen.append((scope, await request.body()))
         if scope["path"] != CHAT:
@@ -46,6 +49,18 @@ class Upstream:
         else:
             response = JSONResponse(answer(400, 5, 32))
         await response(scope, receive, send)
+
+    async def socket(self, client):
+        if client.url.path == "/moved":
+            return await client.send_denial_response(Response(b"", 307, {"location": "/there"}))
+        self.seen.append((client.scope, b""))
+        await client.accept("own")
+        await client.send_bytes(await client.receive_bytes())
+        await client.receive_json()
+        counts = {"input_tokens": 400, "output_tokens": 5}
+        response = {"status": "completed", "output": [], "usage": counts}
+        await client.send_json({"type": "response.completed", "response": response})
+        await client.close(4001)
 
     async def stream(self, asked):
         try:
@@ -67,7 +82,7 @@ class Upstream:
 @pytest.fixture
 def upstream():
     app = Upstream()
-    server = uvicorn.Server(uvicorn.Config(app, lifespan="off", ws="none", log_config=None))
+    server = uvicorn.Server(uvicorn.Config(app, lifespan="off", ws="wsproto", log_config=None))
     with socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:
         app.port = listener.getsockname()[1]
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
@@ -159,7 +174,7 @@ def test_only_the_upstream_is_reached(upstream, out, closed_port):
 def test_an_upstream_that_is_down_gives_502(out, closed_port):
     with recorder(closed_port, out) as running:
         assert send(running.port, chat("a")).status == 502
-    assert "warning: 1 request left out: the server failed" in running.err
+    assert [line["status"] for line in running.lines] == ["502"]
 
 
 def test_a_client_that_leaves_stops_the_servers_work(upstream, out):
@@ -168,15 +183,13 @@ def test_a_client_that_leaves_stops_the_servers_work(upstream, out):
         assert response.readline() + response.readline() == event(delta("Fi"))
         response.close()
         assert upstream.stopped.wait(30)
-    assert running.lines == []
-    assert "warning: 1 request left out: cancelled by the client" in running.err
+    assert [(line["status"], line["output_length"]) for line in running.lines] == [("cancelled", 1)]
 
 
 def test_a_stream_that_breaks_is_broken_for_the_client_too(upstream, out):
     with recorder(upstream.port, out) as running, pytest.raises(http.client.IncompleteRead):
         send(running.port, chat("a", model="broken", stream=True)).read()
-    assert running.lines == []
-    assert "warning: 1 request left out: the server failed" in running.err
+    assert [line["status"] for line in running.lines] == ["broken"]
 
 
 def test_a_full_disk_fails_no_request_and_leaves_whole_lines(upstream, out):
@@ -184,10 +197,10 @@ def test_a_full_disk_fails_no_request_and_leaves_whole_lines(upstream, out):
     if not hasattr(resource, "prlimit"):
         pytest.skip("needs Linux")
     with recorder(upstream.port, out) as running:
-        resource.prlimit(running.process.pid, resource.RLIMIT_FSIZE, (1600, 1600))
+        resource.prlimit(running.process.pid, resource.RLIMIT_FSIZE, (2000, 2000))
         replies = [json.load(send(running.port, chat("a"))) for _ in range(5)]
     assert replies == [answer(400, 5, 32)] * 5
-    assert len(running.lines) == 2
+    assert [line.get("lost") for line in running.lines] == [None, None, 3]
     assert "warning: 3 requests lost: cannot write" in running.err
 
 
@@ -216,3 +229,30 @@ def test_many_streams_are_open_at_once_and_all_recorded(upstream, out):
         bodies = asyncio.run(everyone(running.port))
     assert all(body.endswith(b"[DONE]\n\n") for body in bodies)
     assert [line["output_length"] for line in running.lines] == [5] * STREAMS
+
+
+def test_a_websocket_passes_and_its_responses_are_recorded(upstream, out):
+    async def talk(origin):
+        async with aiohttp.ClientSession() as session:
+            with pytest.raises(aiohttp.WSServerHandshakeError, match="502"):
+                await session.ws_connect(f"{origin}/moved")
+            headers = {"authorization": "Bearer SECRET"}
+            socket = await session.ws_connect(
+                f"{origin}/v1/responses", protocols=["own"], headers=headers
+            )
+            await socket.send_bytes(b"\xff")
+            await socket.send_json({"type": "response.create", "model": "m", "input": "Hello"})
+            return socket.protocol, [each.data async for each in socket], socket.close_code
+
+    with recorder(upstream.port, out) as running:
+        protocol, (echo, last), code = asyncio.run(talk(f"http://127.0.0.1:{running.port}"))
+    assert (protocol, echo, json.loads(last)["type"], code) == (
+        "own",
+        b"\xff",
+        "response.completed",
+        4001,
+    )
+    ((scope, _),) = upstream.seen
+    assert (b"authorization", b"Bearer SECRET") in scope["headers"]
+    assert [(line["input_length"], line["output_length"]) for line in running.lines] == [(400, 5)]
+    assert running.err == f"recorded 1 request in {out}\n"

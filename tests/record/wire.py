@@ -3,6 +3,7 @@
 import asyncio
 import json
 
+import kvreplay
 from kvreplay.record.middleware import RecordMiddleware
 
 CHAT = "/v1/chat/completions"
@@ -39,6 +40,10 @@ def event(data):
 
 def shared_tokens(first, second):
     return len(set(first["hash_ids"]) & set(second["hash_ids"])) * first["block_size"]
+
+
+def hits(path):
+    return kvreplay.run(path, layout="none", cache="infinite").requests["cached_tokens"].to_list()
 
 
 def exchange(recording, request, response, path=CHAT, status=200, headers=(), leaves=False):

@@ -4,13 +4,13 @@ from typing import Any
 
 from kvreplay.cli.flags import TracePaths, with_options
 from kvreplay.cli.output import ResultOutput
-from kvreplay.experiment.options import RUN_OPTIONS
+from kvreplay.experiment.options import RESHAPE_THE_LOAD, RUN_OPTIONS
 from kvreplay.files.saved import REQUESTS
-from kvreplay.fit.compare.options import OTHER_TRAFFIC, TARGETS, SentOptions
+from kvreplay.fit.compare.options import TARGETS, SentOptions
 from kvreplay.report.terminal.console import progress_bar
 
 
-@with_options(SentOptions, *RUN_OPTIONS, hidden=(*OTHER_TRAFFIC, *TARGETS))
+@with_options(SentOptions, *RUN_OPTIONS, hidden=(*RESHAPE_THE_LOAD, *TARGETS))
 def command(traces: TracePaths, output: ResultOutput, **options: Any) -> None:
     """Simulate a log of real traffic, and set the prediction beside what the log observed.
 

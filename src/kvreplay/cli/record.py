@@ -15,7 +15,7 @@ def command(**options: Any) -> None:
     Example: kvreplay record --upstream http://127.0.0.1:8000 --out traffic.jsonl
     """
     proxy, recording = ProxyOptions.take(options), RecordOptions.take(options)
-    if not all(map(find_spec, ("aiohttp", "brotli", "starlette", "uvicorn"))):
+    if not all(map(find_spec, ("aiohttp", "brotli", "starlette", "uvicorn", "wsproto"))):
         raise UsageError("record needs: pip install 'kvreplay[record]'")
     from kvreplay.record.serve import serve
 

@@ -232,6 +232,7 @@ else:
 
 POOL_GPUS = tuple(f"{role}_gpu" for role in PD_ROLES)
 RUN_OPTIONS = (ReplayOptions, HardwareOptions, ServingOptions, PoolOptions, TraceOptions)
+RESHAPE_THE_LOAD = ("growth", "sessions", "duration", "resample", "speedup", "max_think")
 # They say how a trace is read, or how it becomes a load.
 NEED_A_TRACE = frozenset(
     {*TraceOptions.__struct_fields__, "partial_blocks", "reuse_replies", "warmup", "speedup"}

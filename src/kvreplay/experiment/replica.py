@@ -49,6 +49,10 @@ class ReplicaModel:
             )
         self.cost = costs[key]
 
+    @property
+    def pool_tokens(self) -> int:
+        return self.deployment.pool_blocks(self.block_size) * self.block_size
+
     @cached_property
     def hybrid(self) -> Hybrid | None:
         """None where any cached prefix is a hit."""

@@ -114,7 +114,7 @@ class Draft:
             options=options,
             pools=(),
             layouts=(),
-            load=_load(replay, serving, reading),
+            load=load_settings(replay, serving, reading),
             target=Target.of(serving),
             prices=Prices(serving.price),
             caches=caches,
@@ -187,7 +187,9 @@ def _cost(given: object, catalogue: Catalogue, shared: object) -> str | Plugin[C
     return choose(given, CostModel, COST_KINDS, shared)
 
 
-def _load(replay: ReplayOptions, serving: ServingOptions, reading: TraceOptions) -> LoadSettings:
+def load_settings(
+    replay: ReplayOptions, serving: ServingOptions, reading: TraceOptions
+) -> LoadSettings:
     check_one_load(replay.sessions, serving.concurrency)
     duration_s = parse_seconds(
         "30min" if replay.duration is None else replay.duration, "--duration", BARE_PERIOD

@@ -325,6 +325,27 @@ class Traffic:
             waits = clock_waits(trace)
         return waits and waits._replace(delay=self._ticks(waits.delay))
 
+    def as_sent(self) -> Trace:
+        """On the clock at which it is sent, and without the requests that are only spare."""
+        trace, speedup = self.trace, self.load.speedup
+        if speedup == 1 and not trace.spare and trace.cut_ns is None:
+            return trace
+
+        def scaled(ns: Ints) -> Ints:
+            return np.where(ns < 0, ns, np.rint(ns / speedup).astype(np.int64))
+
+        waits = trace.also_waits and trace.also_waits._replace(delay=scaled(trace.also_waits.delay))
+        time = scaled(paced_ns(trace))
+        trace = replace(
+            trace.without_observations(),
+            arrival_ns=time,
+            think_ns=scaled(trace.think_ns),
+            also_waits=waits,
+            cut_ns=None,
+            spare=0,
+        )
+        return take(trace, np.argsort(time[: self.end], kind="stable"))
+
     @property
     def paced_ticks(self) -> Ints:
         return self._ticks(paced_ns(self.trace))

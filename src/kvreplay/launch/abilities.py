@@ -67,7 +67,7 @@ def _engine_faults(replica: ReplicaModel) -> Iterator[str]:
         yield f"{engine} caches in all its free HBM, and cannot be held to --cache {cache.spec}"
     if experiment.ttl_s:
         yield f"{engine} keeps a prefix until it needs the room, and has no --ttl"
-    tokens = replica.deployment.pool_blocks(1) // replica.deployment.sharding.attention_ranks
+    tokens = replica.pool_tokens // replica.deployment.sharding.attention_ranks
     if (options.max_model_len or 0) > tokens:
         yield f"the KV pool holds {tokens:,} tokens, which is less than --max-model-len"
     if options.cp > 1:

@@ -3,8 +3,10 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from kvreplay.cost.deployment import Deployment
 from kvreplay.experiment.command import shell_line
 from kvreplay.experiment.layouts import Layout
+from kvreplay.experiment.scenario import Scenario
 from kvreplay.launch import sglang, vllm
 from kvreplay.launch.server import Server
 from kvreplay.launch.summary import LaunchCommand
@@ -50,12 +52,24 @@ def commands(servers: list[Server], layout: Layout) -> list[LaunchCommand]:
     for number, spot in enumerate(nodes.spots(layout)):
         hosts = [_LOOPBACK if is_one_host else f"node-{each}" for each in nodes.spanned(spot)]
         workers.append(PlacedServer(servers[spot.pool], number, hosts, spot.first_gpu))
-    has_router = len(workers) > 1 or servers[0].deployment.sharding.attention_ranks > 1
+    has_router = _has_router(layout, servers[0].deployment)
     found = [_command(each, n, has_router) for each in workers for n in range(len(each.hosts))]
     if has_router:
         line = shell_line(_router_words(workers, str(experiment.router)))
         found.append(LaunchCommand(role="router", purpose="The router", line=line))
     return found
+
+
+def front_url(scenario: Scenario, layout: Layout) -> str:
+    """Where the clients of those commands send."""
+    deployment = scenario.experiment.pools_of(layout)[0].deployment
+    if _has_router(layout, deployment):
+        return f"http://{_LOOPBACK}:{ROUTER_PORT}"
+    return f"http://{_LOOPBACK if deployment.nodes == 1 else 'node-0'}:{_PORT}"
+
+
+def _has_router(layout: Layout, first: Deployment) -> bool:
+    return sum(layout.counts) > 1 or first.sharding.attention_ranks > 1
 
 
 def _command(worker: PlacedServer, node: int, has_router: bool) -> LaunchCommand:

@@ -22,7 +22,7 @@ def flags(server: Server) -> Iterator[object]:
     yield from ("--kv-cache-dtype", KV_TYPES[sharding.kv_dtype])
     yield from ("--mem-fraction-static", deployment.memory.utilization)
     if deployment.kv_pool:
-        tokens = deployment.pool_blocks(1) * deployment.full_attention_share
+        tokens = server.replica.pool_tokens * deployment.full_attention_share
         yield from ("--max-total-tokens", int(tokens) // sharding.attention_ranks)
     yield from ("--context-length", server.context_tokens)
     yield from ("--chunked-prefill-size", deployment.max_batch_tokens)

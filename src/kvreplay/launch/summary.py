@@ -8,7 +8,7 @@ from kvreplay.evaluate.summary import Figures
 
 
 class LaunchCommand(Figures, frozen=True, kw_only=True):
-    role: Annotated[str, Meta(description="colocated, prefill, decode or router.")]
+    role: Annotated[str, Meta(description="colocated, prefill, decode, router or client.")]
     purpose: str
     line: str
 

@@ -19,7 +19,7 @@ def flags(server: Server) -> Iterator[object]:
     yield from ("--gpu-memory-utilization", _share(deployment))
     if deployment.kv_pool:
         copies = deployment.sharding.kv_copies / deployment.sharding.pool_gpus
-        gpu_bytes = deployment.pool_blocks(1) * deployment.kv_bytes_per_token * copies
+        gpu_bytes = server.replica.pool_tokens * deployment.kv_bytes_per_token * copies
         yield from ("--kv-cache-memory-bytes", round(gpu_bytes))
     yield from ("--max-model-len", server.context_tokens)
     yield from ("--max-num-batched-tokens", deployment.rank_batch_tokens)

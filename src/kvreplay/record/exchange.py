@@ -37,6 +37,7 @@ class Exchange:
     response_parts: list[tuple[float, bytes]] = field(default_factory=list)  # ms after arrival
     response_ended: bool = False
     client_left: bool = False
+    ended_ms: float = 0.0  # after arrival, however it ended
 
     def size_bytes(self) -> int:
         return sum(map(len, self.request_parts)) + sum(len(p) for _, p in self.response_parts)

@@ -3,6 +3,7 @@
 import mmap
 import os
 import re
+import stat
 from contextlib import suppress
 from io import FileIO
 from pathlib import Path
@@ -11,21 +12,26 @@ from kvreplay.errors import DataError, UsageError
 from kvreplay.files.outputs import has_mark, is_foreign
 from kvreplay.record.lines import LINE_START
 
-_MARK = rb"\A" + re.escape(LINE_START)
+_MARK = rb"\A" + re.escape(LINE_START) + rb'[12],"block_size":'
 
 
 class RecordingFile:
-    def __init__(self, path: str, block_size: int) -> None:
+    def __init__(self, path: str, block_size: int, key: str) -> None:
         if is_foreign(Path(path), _MARK):
             raise _not_a_recording(path)
-        self.had_lines = os.path.isfile(path) and os.path.getsize(path) > 0
-        if self.had_lines and not has_mark(Path(path), _MARK + b"%d," % block_size):
+        had_lines = os.path.isfile(path) and os.path.getsize(path) > 0
+        if had_lines and not has_mark(Path(path), _MARK + b"%d," % block_size):
             raise UsageError(
                 f"{path} was recorded with another block size than {block_size}; "
                 "give the same --block-size, or another --out"
             )
+        if had_lines and has_mark(Path(path), _MARK + b'\\d+,"key":"(?!%s)' % key.encode()):
+            raise UsageError(
+                f"{path} was recorded with another key, so new requests would share nothing with "
+                "those in it; give the same --key-file, or another --out"
+            )
         try:
-            if self.had_lines:
+            if had_lines:
                 _drop_cut_line(path)
             self._path = os.path.abspath(path)
             self._file = _opened(self._path)
@@ -57,8 +63,12 @@ class RecordingFile:
 
 
 def _opened(path: str) -> FileIO:
-    """A new one is its owner's alone."""
-    return FileIO(path, "a", opener=lambda name, flags: os.open(name, flags, 0o600))
+    """It is its owner's alone, also where log rotation has made it."""
+    file = FileIO(path, "a", opener=lambda name, flags: os.open(name, flags, 0o600))
+    if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+        with suppress(PermissionError):  # its owner lets us write to it
+            os.fchmod(file.fileno(), 0o600)
+    return file
 
 
 def _not_a_recording(path: str) -> UsageError:

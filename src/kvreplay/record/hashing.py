@@ -4,6 +4,9 @@ Token ids are cut into blocks as they are. Of a text we know only how many token
 in all. So it is cut into chunks, and the first prompt to hold a chunk decides at which token that
 chunk ends, as in `rescale_to_logged`, which needs a whole trace. A block is named after the chunk
 in which it ends. Later prompts with the same start get the same ends, and so the same ids.
+
+Those ends are one process's. So some of the chunks' hashes, which depend on the key and the text
+alone, are written too, as marks. By them, trace/read/recorded.py joins what several processes saw.
 """
 
 import hashlib
@@ -19,6 +22,7 @@ from kvreplay.trace.read.content import Encoder, Tokens, block_ids
 from kvreplay.trace.read.pictures import MEDIA_MARK
 
 _CHUNK_TOKENS = 32
+_CHUNKS_A_MARK = 4  # within a message; its end always has one
 _REMEMBERED_CHUNKS = 2**21
 _ID_LIMIT = 10**18  # the trace scanner's fast path reads 18 digits
 
@@ -27,6 +31,13 @@ class TextChunk(NamedTuple):
     prefix: int  # the hash of everything up to its end
     estimated_tokens: int
     is_opaque: bool  # a picture or a stored history, whose size its text does not show
+    is_mark: bool = False
+
+
+class HashedText(NamedTuple):
+    block_ids: list[int]
+    marks: list[int]
+    mark_ends: list[int]  # tokens
 
 
 class BlockHasher:
@@ -34,7 +45,6 @@ class BlockHasher:
 
     def __init__(self, secret: bytes, block_size: int) -> None:
         self.block_size = block_size
-        self.has_forgotten = False
         self._keyed = hashlib.blake2b(key=hashlib.blake2b(secret).digest(), digest_size=8)
         self._encoder = Encoder(None)
         # By prefix, least recently used first: the chunk before it, and the token at its end.
@@ -46,6 +56,10 @@ class BlockHasher:
         keyed.update(repr(parts).encode(errors="surrogatepass"))
         return int.from_bytes(keyed.digest()) % _ID_LIMIT
 
+    @property
+    def fingerprint(self) -> str:
+        return f"{self.hash('key') % 16**8:08x}"
+
     def estimated_length(self, prompt: SentPrompt) -> int:
         """Text seen before has the tokens that it had then, so a next turn is never shorter."""
         chunks = self._chunks(self.hash("text", prompt.scope), prompt)
@@ -55,20 +69,41 @@ class BlockHasher:
     def token_ids(self, scope: str, tokens: Tokens) -> list[int]:
         return self._chained(self.hash("tokens", scope), block_ids(tokens, self.block_size))
 
-    def text_ids(self, prompt: SentPrompt, length: int, stored_as: str | None) -> list[int]:
-        """Ids for `length` tokens. Remembers the prompt, also as the history `stored_as`."""
+    def reply_ids(
+        self, prompt_ids: list[int], scope: str, prompt: Tokens, reply: Tokens
+    ) -> list[int]:
+        """Of the full blocks that the reply adds to the prompt's. Its last token has no KV."""
+        size, full = self.block_size, len(prompt) // self.block_size
+        rest = np.concatenate([prompt[full * size :], reply[:-1]])
+        start = prompt_ids[full - 1] if full else self.hash("tokens", scope)
+        return self._chained(start, block_ids(rest[: len(rest) // size * size], size))
+
+    def mark_after(self, mark: int, piece: str) -> int:
+        """The last of a prompt that goes on with this message."""
+        return self._chained(mark, block_ids(self._encoder.pieces([piece]), _CHUNK_TOKENS))[-1]
+
+    def history_id(self, prompt: SentPrompt, name: str) -> int:
+        return self.hash(prompt.scope, prompt.opening, name)
+
+    def text(self, prompt: SentPrompt, length: int, stored_as: str | None) -> HashedText:
+        """As `length` tokens. Remembers the prompt, also as the history `stored_as`."""
         root = self.hash("text", prompt.scope)
         chunks = self._chunks(root, prompt)
         ends = self._token_ends(chunks, length)
         prefixes = [chunk.prefix for chunk in chunks]
         self._remember(root, prefixes, ends)
         if stored_as:
-            self._histories[self.hash(prompt.scope, prompt.opening, stored_as)] = prefixes[-1]
+            self._histories[self.history_id(prompt, stored_as)] = prefixes[-1]
         self._forget()
         size = self.block_size
         block_ends = [*range(size, length, size), length]
         places = np.searchsorted(ends, block_ends).tolist()
-        return [self.hash(prefixes[at], end) for at, end in zip(places, block_ends, strict=True)]
+        marked = [at for at, chunk in enumerate(chunks) if chunk.is_mark]
+        return HashedText(
+            [self.hash(prefixes[at], end) for at, end in zip(places, block_ends, strict=True)],
+            [prefixes[at] for at in marked],
+            [ends[at] for at in marked],
+        )
 
     def _chained(self, start: int, hashes: Iterable[int]) -> list[int]:
         return list(accumulate(hashes, self.hash, initial=start))[1:]
@@ -79,8 +114,9 @@ class BlockHasher:
         def add(tokens: Tokens, is_opaque: bool = False) -> None:
             start = chunks[-1].prefix if chunks else root
             for place, prefix in enumerate(self._chained(start, block_ids(tokens, _CHUNK_TOKENS))):
-                size = min(_CHUNK_TOKENS, len(tokens) - place * _CHUNK_TOKENS)
-                chunks.append(TextChunk(prefix, size, is_opaque))
+                left = len(tokens) - place * _CHUNK_TOKENS
+                is_mark = left <= _CHUNK_TOKENS or (place + 1) % _CHUNKS_A_MARK == 0
+                chunks.append(TextChunk(prefix, min(_CHUNK_TOKENS, left), is_opaque, is_mark))
 
         def add_text(pieces: list[str]) -> None:
             # Each message ends a chunk, so a next turn has all the chunks of the one before.
@@ -89,7 +125,7 @@ class BlockHasher:
                     add(self._encoder.pieces([text]), is_opaque=place % 2 == 1)
 
         if prompt.history:
-            last = self._histories.get(self.hash(prompt.scope, prompt.opening, prompt.history))
+            last = self._histories.get(self.history_id(prompt, prompt.history))
             chunks += self._chunks_up_to(root, last)
         if not chunks:
             add_text(prompt.opening)
@@ -140,4 +176,3 @@ class BlockHasher:
         for table in (self._ends, self._histories):
             while len(table) > _REMEMBERED_CHUNKS:
                 table.popitem(last=False)
-                self.has_forgotten = True

@@ -40,9 +40,9 @@ def address(host: str, port: int | str, scheme: str = "http") -> str:
 def server_config(app: Any, **settings: Any) -> "uvicorn.Config":
     import uvicorn
 
+    settings.setdefault("ws", "none")
     return uvicorn.Config(
         app,
-        ws="none",
         log_level="warning",
         access_log=False,
         proxy_headers=False,

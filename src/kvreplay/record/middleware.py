@@ -3,6 +3,7 @@
 import asyncio
 import os
 import time
+from contextlib import closing
 
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.requests import ClientDisconnect, Request
@@ -15,8 +16,10 @@ from kvreplay.record.hiding import Hiding
 from kvreplay.record.listening import say
 from kvreplay.record.options import RecordOptions
 from kvreplay.record.recording import Recording
+from kvreplay.record.sockets import SocketWatcher
 
 _ENVIRONMENT_PREFIX = "KVREPLAY_RECORD_"
+_CLIENT_CLOSED = 499  # as nginx logs it
 _REJECTIONS = (400, 422, 500)  # with which servers and gateways refuse a member that they lack
 
 
@@ -36,6 +39,9 @@ class RecordMiddleware:
             await self.app(scope, _closing(self.recording, receive), send)
         elif self.recording and is_post and (api := api_at(scope["path"])):
             await self._watch(self.recording, api, scope, receive, send)
+        elif self.recording and scope["type"] == "websocket" and api_at(scope["path"]):
+            with closing(SocketWatcher(self.recording, receive, send)) as watcher:
+                await self.app(scope, watcher.receive, watcher.send)
         else:
             await self.app(scope, receive, send)
 
@@ -74,9 +80,10 @@ class RecordMiddleware:
                     rejected = rejected or asked
             if rejected and exchange.status == 200:
                 self._asker.learn(original, rejected, asked)
-        except ClientDisconnect:
-            pass
+        except ClientDisconnect:  # before its request was whole, so the server had no work
+            exchange.status = _CLIENT_CLOSED
         finally:
+            exchange.ended_ms = 1000 * (time.perf_counter() - start_s)
             recording.submit(exchange)
 
     async def _ask(

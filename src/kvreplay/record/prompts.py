@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kvreplay.record.exchange import Api
+from kvreplay.record.messages import messages_of, tools_of
 from kvreplay.trace.read.content import Tokens, chat_pieces, read_tokens
 
 # Requests that differ in one of these share no KV. vLLM names an adapter as a model, and has
@@ -20,6 +21,7 @@ class SentPrompt:
     pieces: list[str] = field(default_factory=list)
     tokens: Tokens | None = None
     has_media: bool = False
+    from_person: bool | None = None  # False after a tool's result
 
 
 def prompts_of(api: Api, request: dict[str, Any]) -> list[SentPrompt]:
@@ -34,35 +36,22 @@ def prompts_of(api: Api, request: dict[str, Any]) -> list[SentPrompt]:
             else SentPrompt(scope, tokens=read_tokens(each))
             for each in (prompt if is_batch else [prompt])
         ]
-    tools = request.get("tools") or request.get("functions")
-    if api == "responses":
-        opening = chat_pieces([], tools, request.get("instructions"))
-        history = conversation_of(request) or request.get("previous_response_id")
-        return [
-            SentPrompt(
-                scope, opening, history, chat_pieces(_as_messages(request.get("input") or []))
-            )
-        ]
-    messages = request["messages"]
-    pieces = chat_pieces(messages, tools, request.get("system"))
-    return [SentPrompt(scope, pieces=pieces, has_media=any(map(_has_media, messages)))]
+    opening = chat_pieces([], tools_of(request), request.get("system", request.get("instructions")))
+    is_stored = api == "responses"
+    messages = messages_of((request.get("input") or []) if is_stored else request["messages"])
+    history = conversation_of(request) or request.get("previous_response_id")
+    return [
+        SentPrompt(
+            scope,
+            opening,
+            history if is_stored else None,
+            [message.piece for message in messages],
+            has_media=any(message.has_media for message in messages),
+            from_person=messages[-1].role != "tool" if messages else None,
+        )
+    ]
 
 
 def conversation_of(request: dict[str, Any]) -> str | None:
     conversation = request.get("conversation")
     return conversation.get("id") if isinstance(conversation, dict) else conversation
-
-
-def _as_messages(items: Any) -> list[Any]:
-    """A Responses input. Tool calls, their results and reasoning are items without a role."""
-    if isinstance(items, str):
-        return [{"role": "user", "content": items}]
-    return [
-        item if "role" in item else {"role": item.get("type"), "content": [item]} for item in items
-    ]
-
-
-def _has_media(message: dict[str, Any]) -> bool:
-    content = message.get("content")
-    parts = content if isinstance(content, list) else []
-    return any(isinstance(part, dict) and "text" not in part for part in parts)

@@ -8,6 +8,7 @@ import aiohttp
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
+from starlette.websockets import WebSocket, WebSocketDisconnect
 from yarl import URL
 
 # These describe one connection (RFC 9110, section 7.6.1), so a proxy does not pass them on.
@@ -36,6 +37,7 @@ def upstream_session() -> aiohttp.ClientSession:
         skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
         auto_decompress=False,
         trust_env=False,
+        middlewares=(_no_redirects,),
     )
 
 
@@ -49,6 +51,8 @@ class UpstreamProxy:
             for _ in ("startup", "shutdown"):
                 await send({"type": (await receive())["type"] + ".complete"})
             return
+        if scope["type"] == "websocket":
+            return await self._relay_socket(scope, receive, send)
         with suppress(ClientDisconnect):
             body = await Request(scope, receive).body()
             async with asyncio.TaskGroup() as tasks:
@@ -62,19 +66,7 @@ class UpstreamProxy:
         if not scope["raw_path"].startswith(b"/"):
             await _error(400, "expected a path")(scope, receive, send)
             return
-        # Built from parts, so that nothing in a request can name another host.
-        url = URL.build(
-            scheme=self._origin.scheme,
-            authority=self._origin.raw_authority,
-            path=scope["raw_path"].decode("latin-1"),
-            query_string=scope["query_string"].decode("latin-1"),
-            encoded=True,
-        )
-        headers = [
-            (name.decode("latin-1"), value.decode(errors="replace"))
-            for name, value in _end_to_end(scope["headers"])
-            if name not in (b"host", b"expect")
-        ]
+        url, headers = self._url(scope), _request_headers(scope)
         try:
             response = await self._session.request(
                 scope["method"], url, headers=headers, data=body or None, allow_redirects=False
@@ -98,6 +90,79 @@ class UpstreamProxy:
                     if is_last:
                         return
                 await send({"type": "http.response.body"})
+
+    async def _relay_socket(self, scope: Scope, receive: Receive, send: Send) -> None:
+        client = WebSocket(scope, receive, send)
+        if not scope["raw_path"].startswith(b"/"):
+            return await client.send_denial_response(_error(400, "expected a path"))
+        # Those are of one handshake, and the upstream gets its own.
+        headers = [
+            pair for pair in _request_headers(scope) if not pair[0].startswith("sec-websocket-")
+        ]
+        try:
+            server = await self._session.ws_connect(
+                self._url(scope), headers=headers, protocols=scope["subprotocols"], max_msg_size=0
+            )
+        except (aiohttp.ClientError, TimeoutError) as error:
+            status = getattr(error, "status", 0)
+            cause = f"the upstream server opened no WebSocket ({type(error).__name__})"
+            return await client.send_denial_response(
+                _error(status if status >= 400 else 502, cause)
+            )
+        async with server, asyncio.TaskGroup() as tasks:
+            await client.accept(server.protocol)
+            tasks.create_task(_to_client(server, client))
+            with suppress(aiohttp.ClientError, ConnectionError):
+                while (message := await client.receive())["type"] == "websocket.receive":
+                    text = message.get("text")
+                    await (
+                        server.send_bytes(message["bytes"])
+                        if text is None
+                        else server.send_str(text)
+                    )
+            await server.close()
+
+    def _url(self, scope: Scope) -> URL:
+        """Built from parts, so that nothing in a request can name another host."""
+        return URL.build(
+            scheme=self._origin.scheme,
+            authority=self._origin.raw_authority,
+            path=scope["raw_path"].decode("latin-1"),
+            query_string=scope["query_string"].decode("latin-1"),
+            encoded=True,
+        )
+
+
+async def _to_client(server: aiohttp.ClientWebSocketResponse, client: WebSocket) -> None:
+    with suppress(WebSocketDisconnect, RuntimeError, OSError):  # the client has closed its side
+        async for message in server:
+            if message.type == aiohttp.WSMsgType.TEXT:
+                await client.send_text(message.data)
+            elif message.type == aiohttp.WSMsgType.BINARY:
+                await client.send_bytes(message.data)
+        is_orderly = server.close_code not in (None, aiohttp.WSCloseCode.ABNORMAL_CLOSURE)
+        await client.close(
+            (server.close_code or 1000) if is_orderly else aiohttp.WSCloseCode.INTERNAL_ERROR
+        )
+
+
+async def _no_redirects(
+    request: aiohttp.ClientRequest, handler: aiohttp.ClientHandlerType
+) -> aiohttp.ClientResponse:
+    """`ws_connect` would follow one, perhaps to another host."""
+    response = await handler(request)
+    if "sec-websocket-key" in request.headers and 300 <= response.status < 400:
+        response.close()
+        raise aiohttp.ClientConnectionError
+    return response
+
+
+def _request_headers(scope: Scope) -> list[tuple[str, str]]:
+    return [
+        (name.decode("latin-1"), value.decode(errors="replace"))
+        for name, value in _end_to_end(scope["headers"])
+        if name not in (b"host", b"expect")
+    ]
 
 
 def _end_to_end(headers: Iterable[tuple[bytes, bytes]]) -> list[tuple[bytes, bytes]]:

@@ -12,6 +12,8 @@ from kvreplay.record.options import ProxyOptions, RecordOptions
 from kvreplay.record.proxy import UpstreamProxy, upstream_session
 from kvreplay.record.recording import Recording
 
+_GRACE_S = 10  # after Ctrl-C, for the replies under way
+
 
 def serve(proxy: ProxyOptions, options: RecordOptions) -> None:
     with listen(proxy.host, proxy.port) as listener, closing(Recording(options)) as recording:
@@ -23,4 +25,7 @@ def serve(proxy: ProxyOptions, options: RecordOptions) -> None:
 async def _run(listener: socket.socket, upstream: str, recording: Recording) -> None:
     async with upstream_session() as session:
         app = RecordMiddleware(UpstreamProxy(upstream, session), recording)
-        await uvicorn.Server(server_config(app)).serve([listener])
+        config = server_config(
+            app, ws="wsproto", ws_max_size=2**28, timeout_graceful_shutdown=_GRACE_S
+        )
+        await uvicorn.Server(config).serve([listener])

@@ -10,36 +10,27 @@ from typing import Any, NamedTuple
 
 from kvreplay.record.exchange import Exchange
 from kvreplay.record.hashing import BlockHasher
-from kvreplay.record.lines import encoded, lines_of
+from kvreplay.record.lines import LineMaker, empty_line, encoded
 from kvreplay.record.replies import reply_of
 
-_CANCELLED = "left out: cancelled by the client"
-_FAILED = "left out: the server failed, refused or did not finish"
 _ESTIMATED = "with estimated lengths: the server did not count each prompt and reply"
-_RESTARTED = "hashed by a new process, as the last one died: reuse of earlier text is understated"
-_FORGETFUL = "hashed after the oldest text was forgotten, so reuse after long gaps is understated"
 
 
 class Digest(NamedTuple):
-    lines: bytes
+    lines: bytes  # none if the request is lost
     warnings: list[str]  # each follows "3 requests"
 
 
-def digest(exchange: Exchange, hasher: BlockHasher, replica: str | None) -> Digest:
-    if exchange.status not in (200, None):
-        return Digest(b"", [_FAILED])
+def digest(exchange: Exchange, maker: LineMaker) -> Digest:
+    if exchange.status != 200 and (exchange.status or not exchange.client_left):
+        status = str(exchange.status or 500)
+        refused = empty_line(maker.hasher, exchange.arrival_epoch_ms, status=status)
+        return Digest(encoded([refused]), [])
     try:
-        reply = reply_of(exchange)
-        if reply.has_error or not reply.is_finished:
-            is_cancelled = exchange.client_left and not reply.has_error
-            return Digest(b"", [_CANCELLED if is_cancelled else _FAILED])
-        lines = lines_of(exchange, reply, hasher, replica)
+        lines = maker.lines(exchange, reply_of(exchange))
     except Exception as error:  # not its message, which could quote a prompt
         return Digest(b"", [f"lost: a body could not be read ({type(error).__name__})"])
-    warnings = [_ESTIMATED] if lines[0].lengths_estimated else []
-    if hasher.has_forgotten and lines[0].ids_from == "text":
-        warnings.append(_FORGETFUL)
-    return Digest(encoded(lines), warnings)
+    return Digest(encoded(lines), [_ESTIMATED] if lines[0].lengths_estimated else [])
 
 
 class DigestProcess:
@@ -48,6 +39,7 @@ class DigestProcess:
 
     def __init__(self, secret: bytes, block_size: int, replica: str | None) -> None:
         self._settings = secret, block_size, replica
+        self._is_abandoned = False
         self._start()
 
     def _start(self) -> None:
@@ -64,16 +56,20 @@ class DigestProcess:
         answer: Digest | None = self._call(exchange)
         if answer is not None:
             return answer
-        self._process.kill()
         self.close()
-        with suppress(OSError):
-            self._start()
-            answer = self._call(exchange)
-        if answer is None:
-            return Digest(b"", ["lost: the hashing process has ended"])
-        return Digest(answer.lines, [*answer.warnings, _RESTARTED])
+        if not self._is_abandoned:
+            with suppress(OSError):
+                self._start()
+                answer = self._call(exchange)
+        return answer or Digest(b"", ["lost: the hashing process has ended"])
+
+    def abandon(self) -> None:
+        """From any thread. Each call then returns at once."""
+        self._is_abandoned = True
+        self._process.kill()
 
     def close(self) -> None:
+        self._process.kill()  # it holds nothing that is still needed
         with suppress(OSError, ValueError):
             self._process.communicate()
 
@@ -92,9 +88,9 @@ def work() -> None:
         signal.signal(number, signal.SIG_IGN)
     with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):  # the parent has gone
         secret, block_size, replica = pickle.load(sys.stdin.buffer)
-        hasher = BlockHasher(secret, block_size)
+        maker = LineMaker(BlockHasher(secret, block_size), replica)
         answer = None
         while True:
             pickle.dump(answer, sys.stdout.buffer)
             sys.stdout.buffer.flush()
-            answer = digest(pickle.load(sys.stdin.buffer), hasher, replica)
+            answer = digest(pickle.load(sys.stdin.buffer), maker)

@@ -6,11 +6,11 @@ from msgspec import Meta
 
 from kvreplay.config.options import PD_ROLES, Topic, of_pool
 from kvreplay.cost.options import check_step_limits
-from kvreplay.experiment.options import PoolOptions
-from kvreplay.fit.compare.options import OTHER_TRAFFIC, TARGETS
+from kvreplay.experiment.options import RESHAPE_THE_LOAD, PoolOptions
+from kvreplay.fit.compare.options import TARGETS
 
 _Count = Annotated[int, Meta(ge=1, le=2**22)] | None
-NOT_FOR_LOGS = (*OTHER_TRAFFIC, *TARGETS, "cost", "class_by", "class_")  # of `run`'s options
+NOT_FOR_LOGS = (*RESHAPE_THE_LOAD, *TARGETS, "cost", "class_by", "class_")  # of `run`'s options
 
 
 class BenchOptions(PoolOptions, frozen=True, kw_only=True):

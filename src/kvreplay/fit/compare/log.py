@@ -13,17 +13,18 @@ from kvreplay.evaluate.notices import option_notices, replica_notices, unserved_
 from kvreplay.experiment.command import worth_naming
 from kvreplay.experiment.experiment import Experiment, LoadSettings
 from kvreplay.experiment.layouts import Layout
-from kvreplay.experiment.options import RUN_OPTIONS
+from kvreplay.experiment.options import RESHAPE_THE_LOAD, RUN_OPTIONS
 from kvreplay.experiment.resolve import resolve
 from kvreplay.experiment.scenario import Scenario
-from kvreplay.experiment.traffic import Traffic, read_source, read_traffic
-from kvreplay.fit.compare.options import OTHER_TRAFFIC, SentOptions
-from kvreplay.fit.compare.sent import joined
+from kvreplay.experiment.traffic import Traffic, read_source
+from kvreplay.fit.compare.options import SentOptions
+from kvreplay.fit.compare.sent import joined, read_sent
 from kvreplay.fit.compare.service import COMPARED_METRICS, Service
 from kvreplay.progress import Progress, ignore_progress
 from kvreplay.serving.simulate import simulate
 from kvreplay.serving.spec import Outcome, Watch
 from kvreplay.trace.model import NONE, Trace
+from kvreplay.trace.read.assumed import with_observed_hits
 from kvreplay.words.formatting import counted, first_few, flag
 from kvreplay.words.notices import Notice, notice
 
@@ -56,10 +57,13 @@ class ServedLog:
         if len(experiment.layouts) != 1:
             raise UsageError("--layout: give the one that served the log, as in colocated or 3p5d")
         if self.sent is None:
-            self.traffic = read_traffic(source, experiment.load, progress)
+            trace = read_source(source, experiment.load, progress)
         else:
-            sent = read_source(self.sent, experiment.load, progress)
-            self.traffic = Traffic(joined(source, sent), experiment.load)
+            sent = read_sent(self.sent, experiment.load, progress)
+            trace = joined(source, sent)
+        if needs_times and trace.has_notice("ttft_may_be_late"):
+            trace = replace(trace, observed_ttft_ns=None)
+        self.traffic = Traffic(with_observed_hits(trace), experiment.load)
         self.trace = trace = self.traffic.trace
         self.observed, doubts = _as_observed(trace, experiment.load)
         self.measured = np.arange(len(trace)) >= self.traffic.warmup
@@ -144,10 +148,6 @@ class ServedLog:
 
 def _as_observed(trace: Trace, load: LoadSettings) -> tuple[Service, list[Notice]]:
     observed, warnings = Service.observed(trace), []
-    unknown = np.isnan(cached := observed.cached_tokens)
-    if unknown.any() and not unknown.all() and not (cached == 0).any():
-        observed = observed._replace(cached_tokens=np.nan_to_num(cached))
-        warnings.append(notice("cached_taken_as_zero", count=int(unknown.sum())))
     if trace.has_notice("arrivals_made_up"):
         observed = observed._replace(sent_ms=np.full(len(trace), np.nan))
         if not load.clients:
@@ -157,7 +157,7 @@ def _as_observed(trace: Trace, load: LoadSettings) -> tuple[Service, list[Notice
 
 def _refuse_other_traffic(experiment: Experiment) -> None:
     for name in worth_naming(experiment.options, *RUN_OPTIONS):
-        if name in OTHER_TRAFFIC:
+        if name in RESHAPE_THE_LOAD:
             raise UsageError(f"{flag(name)} makes traffic that the log did not observe")
     if len(experiment.caches) > 1:
         raise UsageError("--cache: give the one that served the log")

@@ -4,8 +4,7 @@ from typing import Annotated
 
 from kvreplay.config.options import Options, Topic
 
-# It has its own traffic, and no target.
-OTHER_TRAFFIC = ("speedup", "growth", "resample", "sessions", "duration", "max_think")
+# A log has no target.
 TARGETS = ("slo_ttft", "slo_tpot", "attainment", "window", "price")
 
 

@@ -7,13 +7,22 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec import structs
 
+from kvreplay.arrays import Ints, times_seen
 from kvreplay.errors import DataError, UsageError
+from kvreplay.experiment.experiment import LoadSettings
+from kvreplay.experiment.traffic import read_source
+from kvreplay.progress import Progress
 from kvreplay.tables.table import open_text
 from kvreplay.trace.model import NONE, Trace
 from kvreplay.trace.options import NS_PER_UNIT
 from kvreplay.trace.read.formats.records import nested
+from kvreplay.trace.tools.subset import take
+from kvreplay.trace.tree.lineage import rescale_to_logged
+from kvreplay.trace.tree.sharing import names_conversations
 
+SESSIONS = "session_id"
 # A generator makes text of the trace's lengths, which a server may cut otherwise or add to.
 _MORE_TOKENS, _MORE_SHARE = 64, 0.05
 _MOST_DRIFT_S = 1.0  # and that share of the time since the start
@@ -28,59 +37,116 @@ class SentRequest(NamedTuple):
     cached_tokens: int
 
 
+class _Results(NamedTuple):
+    requests: list[SentRequest | None]  # None for one that failed
+    numbers: list[int]  # in the order in which they were sent
+    turns: list[tuple[str, int]]  # AIPerf's: each one's session, and its place in that
+
+
+def read_sent(source: str, load: LoadSettings, progress: Progress) -> Trace:
+    """At its own times, and with the names of its sessions, by which AIPerf's results go."""
+    reading = structs.replace(load.reading, spread_ties=False)
+    trace = read_source(source, replace(load, reading=reading), progress)
+    if not (trace.format.startswith("aiperf") and names_conversations(trace)):
+        return trace
+    reading = structs.replace(reading, keep=(*reading.keep, SESSIONS))
+    return read_source(source, replace(load, reading=reading), progress)
+
+
 def joined(results: Any, trace: Trace) -> Trace:
     """The trace, with what the generator observed. Its own observations, if any, go."""
     if not isinstance(results, str | os.PathLike):
         if not (isinstance(results, list) and len(results) == 1):
             raise UsageError("--sent goes with one file of results")
         return joined(results[0], trace)
-    found = _read(Path(results))
-    if (count := len(found)) != len(trace) or found.keys() != set(range(count)):
-        raise DataError(f"{results}: it has {count:,} requests, and --sent has {len(trace):,}")
-    if failed := [number for number, each in found.items() if each is None]:
+    found = _in_rows(Path(results), trace)
+    if failed := [row for row, each in enumerate(found) if each is None]:
         raise DataError(
-            f"{results}: {len(failed):,} of its requests failed, first request {min(failed)}, "
+            f"{results}: {len(failed):,} of its requests failed, first request {failed[0]}, "
             "so the load that the server had is not known"
         )
-    start, prompt, output, ttft, e2e, cached = np.array([found[n] for n in range(count)]).T
-    sent_s, due_s = (start - start[0]) / 1e9, trace.arrival_ns / 1e9
-    for row in np.flatnonzero(
-        abs(prompt - trace.input_tokens) > _MORE_TOKENS + _MORE_SHARE * prompt
-    ):
-        raise DataError(
-            f"{results}: request {row} has {prompt[row]:,} prompt tokens, and "
-            f"{trace.input_tokens[row]:,} in --sent; is that the trace that was sent?"
-        )
-    for row in np.flatnonzero(abs(sent_s - due_s) > _MOST_DRIFT_S + _MORE_SHARE * due_s):
-        raise DataError(
-            f"{results}: request {row} was sent at {sent_s[row]:,.1f} s, and is due at "
-            f"{due_s[row]:,.1f} s in --sent; it must be sent on the trace's own schedule"
-        )
-    if trace.repeats_replies and (output != trace.output_tokens).any():
-        raise DataError(f"{results}: its replies differ from those that --sent's turns repeat")
-    return replace(
+    start, prompt, output, ttft, e2e, cached = np.array(found).T
+    _check(f"{results}: request", trace, start - start[0], prompt, output)
+    if trace.repeated_tokens is not None:
+        trace = replace(trace, repeated_tokens=np.where(trace.repeated_tokens, output, 0))
+    if trace.block_size and (prompt != trace.input_tokens).any():
+        trace = rescale_to_logged(trace, prompt)
+    trace = replace(
         trace,
+        arrival_ns=start - start.min(),
+        input_tokens=prompt,
         output_tokens=output,
-        observed_ttft_ns=ttft if ttft.max() > NONE else None,
+        observed_ttft_ns=ttft,
         observed_e2e_ns=e2e,
-        observed_cached_tokens=cached if cached.max() > NONE else None,
+        observed_cached_tokens=cached,
         observed_replica=None,
         replica_names=(),
     )
+    return take(trace, np.argsort(start, kind="stable"))
 
 
-def _read(path: Path) -> dict[int, SentRequest | None]:
-    """By their rows in the trace; None for one that failed."""
+def _in_rows(path: Path, trace: Trace) -> list[SentRequest | None]:
+    results = _read(path)
+    if (count := len(results.requests)) != len(trace):
+        raise DataError(f"{path}: it has {count:,} requests, and --sent has {len(trace):,}")
+    if len(set(results.numbers)) < count:
+        raise DataError(f"{path}: it has several requests with one session_num")
+    if SESSIONS not in trace.tags or not results.turns:
+        return [results.requests[place] for place in np.argsort(results.numbers).tolist()]
+    sessions, by_turn = (
+        trace.tags[SESSIONS],
+        dict(zip(results.turns, results.requests, strict=True)),
+    )
+    turns = zip(
+        map(str, sessions.listed(slice(None))), times_seen(sessions.codes).tolist(), strict=True
+    )
+    try:
+        return [by_turn[turn] for turn in turns]
+    except KeyError as error:
+        name, place = error.args[0]
+        raise DataError(f"{path}: it lacks turn {place} of --sent's session {name!r}") from None
+
+
+def _check(opening: str, trace: Trace, sent_ns: Ints, prompt: Ints, output: Ints) -> None:
+    previous, tokens = trace.previous_turn, trace.input_tokens
+    is_turn = (previous != NONE) & (SESSIONS in trace.tags)
+    # A next turn has the real reply before it, of which a chat template may drop any part.
+    most = np.where(
+        is_turn, tokens + (prompt + output - tokens - trace.output_tokens)[previous], tokens
+    )
+    least, slack = most - is_turn * output[previous], _MORE_TOKENS + _MORE_SHARE * prompt
+    for row in np.flatnonzero((prompt < least - slack) | (prompt > most + slack)):
+        raise DataError(
+            f"{opening} {row} has {prompt[row]:,} prompt tokens, and {tokens[row]:,} in --sent; "
+            "is that the trace that was sent?"
+        )
+    sent_s, due_s = sent_ns / 1e9, trace.arrival_ns / 1e9
+    for row in np.flatnonzero(
+        ~is_turn & (abs(sent_s - due_s) > _MOST_DRIFT_S + _MORE_SHARE * due_s)
+    ):
+        raise DataError(
+            f"{opening} {row} was sent at {sent_s[row]:,.1f} s, and is due at "
+            f"{due_s[row]:,.1f} s in --sent; it must be sent on the trace's own schedule"
+        )
+
+
+def _read(path: Path) -> _Results:
     with open_text(path) as text:
         content = b"".join(text.pieces())
     try:
-        if b'"session_num"' in content:
-            records = [json.loads(line) for line in content.splitlines() if line.strip()]
-            numbers = [each["metadata"]["session_num"] for each in records]
-            if len(set(numbers)) < len(numbers):
-                raise DataError(f"{path}: it has several requests with one session_num")
-            return dict(zip(numbers, map(_of_aiperf, records), strict=True))
-        return dict(enumerate(_of_vllm(json.loads(content))))
+        if b'"session_num"' not in content:
+            requests = _of_vllm(json.loads(content))
+            return _Results(requests, list(range(len(requests))), [])
+        records = [json.loads(line) for line in content.splitlines() if line.strip()]
+        about = [each["metadata"] for each in records]
+        return _Results(
+            list(map(_of_aiperf, records)),
+            [int(each["session_num"]) for each in about],
+            [
+                (str(each.get("conversation_id")), int(each.get("turn_index") or 0))
+                for each in about
+            ],
+        )
     except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError):
         raise DataError(
             f"{path}: with --sent, expected AIPerf's profile_export.jsonl, or what "

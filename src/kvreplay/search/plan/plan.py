@@ -20,6 +20,7 @@ from kvreplay.search.plan.guided import GuidedSearch
 from kvreplay.search.plan.launchable import stacks_of
 from kvreplay.search.plan.options import SPACE_OPTIONS, PlanOptions
 from kvreplay.search.plan.periods import periods
+from kvreplay.search.plan.proof import proof
 from kvreplay.search.plan.replicas import usable_replicas
 from kvreplay.search.plan.search import Answer, Found, Search
 from kvreplay.search.plan.seeds import Draws, seed_spread
@@ -133,6 +134,9 @@ def _summary(
         stacks=stacks,
         stack_sentence=stack_sentence,
         launch=_launch(search, winner, own) if winner else None,
+        proof=proof(search.traffic, scenario, layout, sources, choice.options, options)
+        if winner
+        else [],
     )
 
 

@@ -14,7 +14,7 @@ from kvreplay.evaluate.summary import (
     TraceSummary,
 )
 from kvreplay.experiment.target import missed_at, rank
-from kvreplay.launch.summary import Launch
+from kvreplay.launch.summary import Launch, LaunchCommand
 
 Cause = Literal["rejected", "shed", "prompt_length", "queue", "prefill", "transfer", "decode"]
 
@@ -78,6 +78,8 @@ class Sensitivity(Figures, frozen=True, kw_only=True):
     meets_slo: Annotated[bool, Meta(description="Whether the winner still does.")]
     survives: Annotated[bool, Meta(description="It does, and nothing cheaper does.")]
     cheapest: Candidate | None
+    mean_ttft_ms: Annotated[float | None, Meta(description="The winner's.")] = None
+    mean_tpot_ms: float | None = None
 
 
 def gpus_range(gpus: int, cases: list[Sensitivity]) -> list[int | None] | None:
@@ -162,6 +164,9 @@ class PlanSummary(TraceSummary, frozen=True, kw_only=True):
     )
     stack_sentence: Annotated[str, Meta(description="The same in words, or why none does.")] = ""
     launch: Annotated[Launch | None, Meta(description="Only with --emit.")] = None
+    proof: Annotated[
+        list[LaunchCommand], Meta(description="The steps that test the winner's smallest unit.")
+    ] = field(default_factory=list)
 
     @property
     def choices(self) -> list[Choice]:

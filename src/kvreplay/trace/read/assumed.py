@@ -1,5 +1,7 @@
 """What the prompts share in a trace that has only their lengths."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from kvreplay.arrays import MISSING, Ints
@@ -10,6 +12,7 @@ from kvreplay.trace.read.rows import Rows
 from kvreplay.trace.tree.lineage import share_prefixes
 from kvreplay.words.notices import notice
 
+_ASSUMED = ("hits_assumed", "hits_as_logged", "sharing_assumed")
 _NEAR_BLOCKS = 8  # a provider caches a prompt up to about its end
 
 
@@ -60,6 +63,26 @@ def assume_prefixes(
     elif not has_groups:
         log.warn(notice("hits_assumed"))
     return found
+
+
+def with_observed_hits(trace: Trace) -> Trace:
+    """Where the prompts are not known, each shares what it hit, on the replica that it had."""
+    cached, replica = trace.observed_cached_tokens, trace.observed_replica
+    is_assumed = trace.block_size is None or any(map(trace.has_notice, _ASSUMED))
+    if cached is None or cached.max() <= 0 or not is_assumed:
+        return trace
+    owner = np.zeros(len(trace), np.int64) if replica is None else replica
+    size = trace.block_size or DEFAULT_BLOCK_SIZE
+    source, shared = _by_hits(trace.input_tokens, cached.clip(0), owner, size)
+    unknown = (cached == NONE) & (trace.previous_turn != NONE)
+    grows = unknown & (trace.input_tokens > trace.input_tokens[trace.previous_turn])
+    source = np.where(grows, trace.previous_turn, source)
+    shared = np.where(grows, trace.input_tokens[source], shared) * (source != NONE)
+    if not shared.any():
+        return trace
+    others = tuple(each for each in trace.notices if each.code not in (*_ASSUMED, "turns_extend"))
+    trace = replace(share_prefixes(trace, source, shared, size), notices=others)
+    return trace.noting(*map(notice, _ASSUMED[1:]))
 
 
 def _by_group(group: Ints, prefix: Ints) -> tuple[Ints, Ints]:

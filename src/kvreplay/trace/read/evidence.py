@@ -7,6 +7,7 @@ from kvreplay.cache.replay import ceiling_blocks
 from kvreplay.trace.model import NONE, Trace
 from kvreplay.trace.options import TraceOptions
 from kvreplay.trace.read.formats.native import NATIVE
+from kvreplay.trace.read.formats.recording import RECORDING
 from kvreplay.trace.read.rows import FileRows
 from kvreplay.trace.tree.replies import assume_replies, prompts_with_replies
 from kvreplay.words.formatting import format_seconds, share
@@ -25,7 +26,7 @@ def settle_latencies(source: FileRows, options: TraceOptions) -> None:
     """Durations in no stated unit are milliseconds, or seconds if only those are possible."""
     assert source.format is not None
     # These were timed by code that we know, even if against a mock server.
-    is_exact = source.format is NATIVE or "kvreplay_record" in source.unused_columns
+    is_exact = source.format in (NATIVE, RECORDING) or "kvreplay_record" in source.unused_columns
     renamed, names = options.renamed_fields(), source.latency_columns
     keys = [
         k for k in names if not is_exact and (_FIELDS[k] in renamed or not source.format.unpack)

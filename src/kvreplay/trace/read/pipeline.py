@@ -33,6 +33,7 @@ from kvreplay.trace.read.evidence import (
     hits_far_above_ceiling,
     settle_latencies,
 )
+from kvreplay.trace.read.formats.mooncake import AIPERF_TURNS
 from kvreplay.trace.read.formats.native import NATIVE, NATIVE_JSONL
 from kvreplay.trace.read.inputs import read_files
 from kvreplay.trace.read.log import FileLog, Log
@@ -51,7 +52,7 @@ from kvreplay.trace.read.stored import MADE_UP, MADE_UP_KEY, ONLY_PREFILL, unans
 from kvreplay.trace.read.waits import Turns, settle_waits
 from kvreplay.trace.tree import lineage
 from kvreplay.trace.tree.blocks import parted, recut
-from kvreplay.trace.tree.replies import link_replies
+from kvreplay.trace.tree.replies import link_replies, repeating
 from kvreplay.words.formatting import counted, flag
 from kvreplay.words.notices import notice, restored
 
@@ -76,10 +77,13 @@ def load_trace(given: Any, options: TraceOptions, progress: Progress | None = No
 
     faults = RowFaults(files)
     rows = faults.rows = join([source.rows for source in files])
-    if rows.keys().isdisjoint(("parent", "waits", "inside")):
+    if rows.keys().isdisjoint(("parent", "waits", "inside", "line")):
         del rows["place"]  # no row can be refused from here on
     _count_each_once(rows, first, options, files[0].file)
     _settle_outputs(rows, options, log)
+    if "line" in rows:
+        reader.recorded.check(options.shared_ids is False, log)
+        reader.recorded.link_turns(rows)
     conversation, turns, drawn_per_s = _in_conversations(rows, reader, faults)
     previous = turns.extended
     if "delay" in rows and (rows["delay"] > 0).any() and previous.max() == NONE:
@@ -110,12 +114,18 @@ def load_trace(given: Any, options: TraceOptions, progress: Progress | None = No
     )
     prompters: dict[str, Any] = settle_prompters(rows, turns.previous)
     trace = _with_replies(replace(trace, **prompters), rows, reply_chain, log)
+    if "line" in rows:
+        trace = reader.recorded.joined(trace, rows, previous, log)
+    if trace.repeats_replies and not trace.has_notice("replies_assumed"):
+        log.note(notice("replies_cached"), "the trace has them, and later prompts repeat them")
     if log.left_out:  # the tree was cut as if those requests were there
         trace = recut(trace)
     if "owner" in rows:
         trace = parted(trace, np.maximum(rows["owner"], 0))
     prompts = options.prompts or ("new" if {each.prompts for each in formats} == {"new"} else None)
     trace = _whole_prompts(trace, rows, previous, prompts, files[0].file)
+    if AIPERF_TURNS in formats and prompts == "new":
+        trace = repeating(trace, previous)
     if (options.prompts or "").lower() == "new" and (previous == NONE).all():
         log.warn(notice("prompts_new_unused"))
     trace = reader.observed.attach(trace, rows, log)
@@ -281,8 +291,6 @@ def _with_replies(trace: Trace, rows: Rows, reply_chain: Ints, log: Log) -> Trac
     if "reply_blocks" in rows:
         blocks = np.maximum(rows["reply_blocks"], 0)
         trace = link_replies(trace, reply_chain, blocks, rows["reply_tokens"])
-    if trace.repeats_replies:
-        log.note(notice("replies_cached"), "the trace has them, and later prompts repeat them")
     return trace
 
 

@@ -20,9 +20,11 @@ from kvreplay.trace.read.detection import NAME, FieldPage
 from kvreplay.trace.read.formats.calls import FAILED
 from kvreplay.trace.read.formats.format import CACHE_KEYS, CONTENT, Format
 from kvreplay.trace.read.formats.history import ResponseStore
+from kvreplay.trace.read.formats.recording import LOST, RECORDING
 from kvreplay.trace.read.log import Log
 from kvreplay.trace.read.observed import ObservedReader
 from kvreplay.trace.read.pages import as_list
+from kvreplay.trace.read.recorded import RecordedLines
 from kvreplay.trace.read.rows import FileRows, Rows, join, rekey, select, sizes_that_fit
 from kvreplay.trace.read.spans import spans_ns
 from kvreplay.trace.read.stated_waits import StatedWaits
@@ -164,7 +166,7 @@ class FieldReader:
             rows["parent"] = np.where(rows["parent"] == _NO_PARENT, MISSING, rows["parent"])
         if "session" in rows and layout.prompts is None:
             rows["maybe_new"] = rows["session"] != MISSING
-        return rows | read_prompters(fields) if rows else rows
+        return rows | read_prompters(fields) if rows or layout is RECORDING else rows
 
 
 def _unserved(fields: Mapping[str, Field], log: Log) -> set[int]:
@@ -199,6 +201,7 @@ class RowReader:
         self.observed = ObservedReader(options.unit)
         self.tags = TagReader()
         self.stated_waits = StatedWaits()
+        self.recorded = RecordedLines()
         self.models: set[str] = set()
         self.responses = ResponseStore()
         self._scopes: dict[object, int] = {}
@@ -226,6 +229,8 @@ class RowReader:
     ) -> Rows:
         file, places, faults = source.file, page.places, page.faults
         rows, ids, with_replies = fields.read(page.format, page.fields, places, faults)
+        if page.format is RECORDING:
+            with_replies = self.recorded.read(page.fields, rows, ids, file, source.block_size)
         rows |= self.observed.read(source, page.fields, places)
         if (read := rows.pop("cache_read", None)) is not None:
             rows["cached"] = np.maximum(read, rows.get("cached", MISSING))
@@ -239,6 +244,9 @@ class RowReader:
             chat = rows.setdefault("chat", unnamed)
             rows["waits"] = self.stated_waits.read(page.fields["wait_for"], chat)
         unserved = _unserved(page.fields, file.log)
+        if page.format is RECORDING and "status" in page.fields:
+            statuses = enumerate(as_list(page.fields["status"].column))
+            unserved |= {row for row, status in statuses if status == LOST}
         faults = {row: why for row, why in faults.items() if row not in unserved}
         file.reject_all(page.broken + [(int(places[row]), why) for row, why in faults.items()])
         is_sound = np.ones(len(places), dtype=np.bool_)

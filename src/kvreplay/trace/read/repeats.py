@@ -17,7 +17,7 @@ _STRETCH = 8  # requests in a row
 _RARE = 0.05  # of the requests
 _PLACEHOLDER = 4  # a count this many times smaller than its text's is no count
 _SENT = ("time", "input", "output", "node", "session", "chat", "request_id")
-_NOT_OF_THE_REQUEST = ("place", "source_row", "waits")
+_NOT_OF_THE_REQUEST = ("place", "source_row", "waits", "line")
 
 
 def merge_repeats(rows: Rows, log: Log) -> None:

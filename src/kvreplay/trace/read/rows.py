@@ -28,6 +28,7 @@
 | reply_blocks, reply_node | as id_count and node, for the full blocks of prompt + reply |
 | reply_tokens | our count of the reply's tokens |
 | repeated_by, repeated_tokens | in our Parquet: as in Trace, with the request as a chat key |
+| line | in a recording: its place in the reader's `recorded`, which adds keys of its own |
 | request_key | rows with the same one are parts or copies of one request |
 | follows | a later turn of a whole conversation, which has no time of its own |
 | tag NAME | a code for its value in the user's column of that name |

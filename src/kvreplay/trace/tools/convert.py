@@ -1,4 +1,4 @@
-"""Any trace as our Parquet or as Mooncake JSONL, whole or in part."""
+"""What `convert` does to a trace: a part of it, and larger blocks."""
 
 import os
 import re
@@ -7,63 +7,38 @@ from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
-from msgspec import structs
 
 from kvreplay.arrays import Lists, counting_runs
 from kvreplay.errors import DataError, UsageError
-from kvreplay.progress import Progress, ignore_progress
 from kvreplay.trace.limits import MAX_TIME_NS
 from kvreplay.trace.model import Trace
-from kvreplay.trace.options import TraceOptions
-from kvreplay.trace.read.pipeline import load_trace
 from kvreplay.trace.read.sources import STDIN, list_files
-from kvreplay.trace.read.stored import ANSWERED_LATER
 from kvreplay.trace.tools.options import ConvertOptions
 from kvreplay.trace.tools.subset import sample_groups, take
-from kvreplay.trace.tools.write import STDOUT, mooncake_lines, write_lines, write_parquet
+from kvreplay.trace.tools.write import STDOUT
 from kvreplay.trace.tree.blocks import block_numbers, with_prompts
 from kvreplay.trace.tree.sharing import common_depths, families
 from kvreplay.words.formatting import format_seconds
 
 
-def convert(
-    paths: Sequence[str],
-    out: str,
-    reading: TraceOptions,
-    options: ConvertOptions,
-    progress: Progress = ignore_progress,
-    force: bool = False,
-) -> Trace:
-    """Write `out`, in the format that its name says. Returns what was written."""
-    is_parquet = out.lower().endswith((".parquet", ".pq"))
-    if not (is_parquet or out == STDOUT or re.search(r"\.(jsonl|ndjson)(\.gz|\.zst)?$", out, re.I)):
+def is_parquet(out: str) -> bool:
+    return out.lower().endswith((".parquet", ".pq"))
+
+
+def check_out(paths: Sequence[str], out: str) -> None:
+    if not (
+        is_parquet(out) or out == STDOUT or re.search(r"\.(jsonl|ndjson)(\.gz|\.zst)?$", out, re.I)
+    ):
         raise UsageError(
             f"--out: expected a .parquet, .jsonl, .jsonl.gz or .jsonl.zst file, got {out!r}"
         )
-    _protect_inputs(paths, out)
-    # Whoever reads the output spreads its ties, and can choose not to.
-    reading = structs.replace(reading, spread_ties=bool(reading.spread_ties))
-    trace = load_trace(paths, reading, progress)
-    # What is converted must not seem surer than it was.
-    trace.require_load(apart_from=ANSWERED_LATER if is_parquet else ())
-    trace = _chosen(trace, options, reading.seed)
-    if options.regroup is not None:
-        trace = regroup(trace, options.regroup)
-    if is_parquet:
-        write_parquet(trace, out, force)
-    else:
-        write_lines(mooncake_lines(trace), out, force)
-    return trace
-
-
-def _protect_inputs(paths: Sequence[str], out: str) -> None:
     for path in list_files(paths)[0]:
         with suppress(OSError, ValueError):
             if os.path.samestat(os.stat(0 if path == STDIN else path), os.stat(out)):
                 raise UsageError(f"--out {out} is also an input, and would be lost; choose another")
 
 
-def _chosen(trace: Trace, options: ConvertOptions, seed: int) -> Trace:
+def chosen(trace: Trace, options: ConvertOptions, seed: int) -> Trace:
     start_ns, end_ns = (round(min(seconds * 1e9, MAX_TIME_NS)) for seconds in options.window_s)
     keep = (start_ns <= trace.arrival_ns) & (trace.arrival_ns < end_ns)
     if not keep.any():

@@ -10,6 +10,7 @@ from kvreplay.errors import UsageError, unknown_name
 from kvreplay.trace.limits import MAX_BLOCK_SIZE
 
 WORKLOAD_NAMES = ("agentic", "chat", "shared-prefix")
+GENERATORS = ("aiperf", "vllm")
 _OWN = " [default: the workload's]"
 
 
@@ -30,7 +31,19 @@ class ConvertOptions(Options, frozen=True, kw_only=True):
         Topic.COMMON("Merge blocks into this size, a multiple of the trace's."),
     ] = None
 
+    for_: Annotated[
+        str | None,
+        Topic.LAUNCH("Write what this load generator reads, and print its command.", "aiperf|vllm"),
+    ] = None
+    model: Annotated[
+        str | None, Topic.LAUNCH("With --for: the name that the server has for its model.", "NAME")
+    ] = None
+
     def __post_init__(self) -> None:
+        if self.for_ is not None and self.for_.lower() not in GENERATORS:
+            raise unknown_name("--for", self.for_, GENERATORS)
+        if self.model is not None and self.for_ is None:
+            raise UsageError("--model is for the command that --for prints")
         start_s, end_s = self.window_s
         if end_s <= start_s:
             raise UsageError("--end must be later than --start")

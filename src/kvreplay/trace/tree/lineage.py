@@ -69,6 +69,20 @@ def share_prefixes(trace: Trace, sources: Ints, shared_tokens: Ints, block_size:
     return grafts.finish(trace.input_tokens)
 
 
+def share_more(trace: Trace, sources: Ints, shared_tokens: Ints) -> Trace:
+    """Each prompt begins with so many tokens of an earlier one, unless its ids show more."""
+    assert trace.block_size is not None
+    own = ceiling_blocks(trace.prompts(partial_blocks=True))
+    offered = np.where(sources == NONE, 0, shared_tokens // trace.block_size)
+    if not (is_more := offered > own).any():
+        return trace
+    sources = np.where(is_more, sources, first_writers(trace, own))
+    grafts, columns = _Grafts(trace), (sources, np.maximum(own, offered), trace.id_count)
+    for request, each in enumerate(zip(*(column.tolist() for column in columns), strict=True)):
+        grafts.graft(request, *each)
+    return grafts.finish(trace.input_tokens)
+
+
 def accumulate_turns(trace: Trace, previous: Ints) -> Trace:
     """Rows held only new tokens: a prompt is the one before, its reply, and then those."""
     tokens, outputs = trace.input_tokens.tolist(), trace.output_tokens.tolist()
@@ -98,7 +112,7 @@ def rescale_to_logged(trace: Trace, logged_tokens: Ints) -> Trace:
     assert trace.block_size is not None
     size = trace.block_size
     shared_blocks = ceiling_blocks(trace.prompts(partial_blocks=True))
-    sources = _first_writers(trace, shared_blocks).tolist()
+    sources = first_writers(trace, shared_blocks).tolist()
     text_end, end = trace.input_tokens.tolist(), logged_tokens.tolist()
     text_shared = np.minimum(shared_blocks * size, trace.input_tokens).tolist()
     shared = [0] * len(trace)
@@ -124,7 +138,7 @@ def rescale_to_logged(trace: Trace, logged_tokens: Ints) -> Trace:
     return grafts.finish(logged_tokens)
 
 
-def _first_writers(trace: Trace, shared_blocks: Ints) -> Ints:
+def first_writers(trace: Trace, shared_blocks: Ints) -> Ints:
     """The first request that had the last of each request's shared blocks, or NONE."""
     depth_limit = int(trace.id_count.max()) + 1
     request, chain, stop = crossings(*trace.tree, trace.chain, trace.id_count)

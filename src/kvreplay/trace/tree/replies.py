@@ -42,6 +42,16 @@ def link_replies(trace: Trace, chain: Ints, blocks: Ints, reply_tokens: Ints) ->
     )
 
 
+def repeating(trace: Trace, previous: Ints) -> Trace:
+    """Each request has the whole reply of that one, if it is not NONE."""
+    by, tokens = np.full(len(trace), NONE), np.zeros(len(trace), np.int64)
+    if trace.repeated_by is not None and trace.repeated_tokens is not None:
+        by, tokens = trace.repeated_by.copy(), trace.repeated_tokens.copy()
+    later = np.flatnonzero(previous != NONE)[::-1]  # so that the first of several stays
+    by[previous[later]], tokens[previous[later]] = later, trace.output_tokens[previous[later]]
+    return replace(trace, repeated_by=by, repeated_tokens=tokens) if len(later) else trace
+
+
 def assume_replies(trace: Trace) -> Trace:
     """Take each next turn to repeat the whole reply before it.
 

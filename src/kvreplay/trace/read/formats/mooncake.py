@@ -35,6 +35,10 @@ AIPERF = Format(
     prompts=None,
 )
 
+# What `convert --for aiperf` writes of sessions, whose rows say that they hold only new tokens.
+NEW_TOKENS_KEY = "turns_are_new_tokens"
+AIPERF_TURNS = AIPERF._replace(name="aiperf-turns", marks=((NEW_TOKENS_KEY,),), prompts="new")
+
 # Baseten's Parquet exports.
 BASETEN = Format(
     "baseten",

@@ -9,11 +9,19 @@ from kvreplay.trace.read.formats.lengths import AZURE, BURSTGPT, USAGE, VIDUR
 from kvreplay.trace.read.formats.litellm import LITELLM
 from kvreplay.trace.read.formats.llmservingsim import LLMSERVINGSIM
 from kvreplay.trace.read.formats.lmcache import LMCACHE, LMCACHE_HASHES, TEXT
-from kvreplay.trace.read.formats.mooncake import AIPERF, BAILIAN, BASETEN, CUSTOM, MOONCAKE
+from kvreplay.trace.read.formats.mooncake import (
+    AIPERF,
+    AIPERF_TURNS,
+    BAILIAN,
+    BASETEN,
+    CUSTOM,
+    MOONCAKE,
+)
 from kvreplay.trace.read.formats.native import NATIVE, NATIVE_JSONL
 from kvreplay.trace.read.formats.openai import AIPERF_PAYLOAD, OPENAI
 from kvreplay.trace.read.formats.otel import OTEL
 from kvreplay.trace.read.formats.ragpulse import RAGPULSE
+from kvreplay.trace.read.formats.recording import RECORDING
 from kvreplay.trace.read.formats.sglang import SGLANG
 from kvreplay.trace.read.formats.tokens import TOKENS
 from kvreplay.trace.read.formats.transcripts import MESSAGES, SHAREGPT, SWE_AGENT
@@ -24,6 +32,7 @@ FORMATS = {
     for each in (
         NATIVE,
         NATIVE_JSONL,
+        RECORDING,
         WEKA,
         DYNAMO,
         DYNAMO_AGENTIC,
@@ -57,6 +66,7 @@ FORMATS = {
         OPENAI,
         LMCACHE,
         TEXT,
+        AIPERF_TURNS,
         AIPERF,
         MOONCAKE,
         USAGE,

@@ -1,0 +1,81 @@
+"""A load as a generator sends it: each prompt whole and by the clock, or as a session's next turn.
+
+A turn of AIPerf's gives only its new tokens. The generator puts the prompts and the server's own
+replies before them, so no request outside that session can share them.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import msgspec
+import numpy as np
+
+from kvreplay.arrays import Bools, Ints, numbered_by_first_row
+from kvreplay.cache.replay import ceiling_blocks
+from kvreplay.trace.model import NONE, Trace
+from kvreplay.trace.read.formats.mooncake import MOONCAKE, NEW_TOKENS_KEY
+from kvreplay.trace.tree.blocks import block_numbers, chain_ends
+from kvreplay.trace.tree.lineage import first_writers
+from kvreplay.trace.tree.walks import last_chains
+
+
+def sent_block_size(trace: Trace) -> int:
+    return trace.block_size or MOONCAKE.usual_block_size or 0
+
+
+def session_turns(trace: Trace) -> Bools:
+    """The requests that can be sent as the next turn of the one that they follow."""
+    previous, tokens = trace.previous_turn, trace.input_tokens
+    is_turn: Bools = (previous != NONE) & (
+        tokens > (tokens + trace.output_tokens.clip(1))[previous]
+    )
+    first_children = np.unique(np.where(is_turn, previous, NONE), return_index=True)[1]
+    is_turn &= np.isin(np.arange(len(trace)), first_children)
+    if trace.block_size is None:
+        return np.zeros_like(is_turn)
+    prompts = trace.prompts()
+    shared = ceiling_blocks(prompts._replace(hittable=prompts.cacheable))
+    writer = first_writers(replace(trace, id_count=prompts.cacheable), shared)
+    # It has all of that prompt, and shares nothing beyond it with any earlier one.
+    ends = last_chains(*trace.tree, trace.chain, prompts.cacheable)
+    is_turn &= shared == prompts.cacheable[previous]
+    is_turn &= last_chains(*trace.tree, trace.chain, shared) == ends[previous]
+    # From the last: a turn whose blocks are needed by a request that is sent whole is sent whole.
+    turns, writers = is_turn.tolist(), writer.tolist()
+    needed = [False] * len(turns)
+    for request in reversed(range(len(turns))):
+        turns[request] &= not needed[request]
+        if not turns[request] and writers[request] != NONE:
+            needed[writers[request]] = True
+    return np.array(turns)
+
+
+def replayable_lines(trace: Trace, is_turn: Bools, has_sessions: bool) -> Iterator[bytes]:
+    """Mooncake's rows, with an id for every block. A partial block's is its own."""
+    size, previous = sent_block_size(trace), trace.previous_turn
+    outputs = trace.output_tokens.clip(1)
+    tokens = trace.input_tokens - np.where(is_turn, (trace.input_tokens + outputs)[previous], 0)
+    is_timed = ~is_turn | (trace.think_ns == NONE)
+    if trace.also_waits:  # such as for a sub-agent, which is a session of its own
+        is_timed[trace.also_waits.request] = True
+    sessions = _sessions(np.where(is_turn, previous, np.arange(len(trace)))).tolist()
+    fresh = int((chain_ends(trace) - trace.tree.start).sum())
+    for rows, ids in block_numbers(trace):
+        for request, known in enumerate(ids.split(), rows.start):
+            length = int(tokens[request])
+            kept = [] if is_turn[request] else known[: length // size].tolist()
+            own = range(fresh, fresh := fresh - (-length // size) - len(kept))
+            name, ns = (
+                ("timestamp", trace.arrival_ns) if is_timed[request] else ("delay", trace.think_ns)
+            )
+            row: dict[str, object] = {name: round(int(ns[request]) / 1e6, 3)}
+            row |= {"input_length": length, "output_length": int(outputs[request])}
+            if has_sessions:
+                row |= {"session_id": f"s{sessions[request]}", NEW_TOKENS_KEY: True}
+            yield msgspec.json.encode(row | {"block_size": size, "hash_ids": [*kept, *own]}) + b"\n"
+
+
+def _sessions(first: Ints) -> Ints:
+    while (first != (earlier := first[first])).any():
+        first = earlier
+    return numbered_by_first_row(first)
