@@ -7,7 +7,7 @@ ROUTERS_VENV := $(ORACLE_VENV)/routers
 MOONCAKE ?= ../shared/traces/mooncake/conversation_trace.jsonl
 SOURCES := pyproject.toml setup.py $(shell find src/kvreplay -type f -not -name '*.pyc')
 
-.PHONY: demo install test lint bench schemas oracle routers launches clean
+.PHONY: demo install test lint bench schemas oracle routers launches proof clean
 # Several rules install into the one environment.
 .NOTPARALLEL:
 
@@ -34,7 +34,7 @@ bench: $(VENV)/installed
 schemas: $(VENV)/installed
 	$(BIN)/python schemas/generate.py
 
-oracle: routers launches $(ORACLE_VENV)/installed
+oracle: routers launches proof $(ORACLE_VENV)/installed
 	$(ORACLE_VENV)/bin/python -m oracle vllm tests/serving
 	$(ORACLE_VENV)/bin/python -m oracle sglang tests/serving
 
@@ -43,6 +43,10 @@ routers: $(VENV)/dev $(ROUTERS_VENV)/installed
 
 launches: $(VENV)/dev $(ROUTERS_VENV)/installed $(ORACLE_VENV)/installed
 	$(ROUTERS_VENV)/bin/python -m oracle.launches $(BIN)/kvreplay $(ORACLE_VENV)/bin/python $(MOONCAKE)
+
+proof: $(VENV)/dev $(ROUTERS_VENV)/installed $(ORACLE_VENV)/installed
+	KVREPLAY_INTERPRETED=1 $(ORACLE_VENV)/bin/python -m pip install --quiet .
+	$(ROUTERS_VENV)/bin/python -m oracle.proof $(BIN)/kvreplay $(ORACLE_VENV)/bin/python
 
 clean:
 	rm -rf $(VENV) $(ORACLE_VENV) benchmarks/data

@@ -159,7 +159,7 @@ def proves(case: str, kvreplay: str, python: str, model: str) -> bool:
     line = f"kvreplay plan traffic.jsonl {served} --cost profile.json --growth {GROWTH} --json"
     line += " --layout colocated"  # a CPU cannot send KV
     plan = json.loads(run(kvreplay, line))
-    start, export, send, fit, again = (step["line"] for step in plan["proof"])
+    start, export, send, fit, again = (step["line"] for step in plan["proof"]["steps"])
     run(kvreplay, export)
     with stand_in(start, python):
         run(kvreplay, f"{send} --ui-type none --tokenizer {routers.TOKENIZER}")
@@ -168,9 +168,11 @@ def proves(case: str, kvreplay: str, python: str, model: str) -> bool:
     print(f"  {plan['winner']['name']}; AIPerf sent {measured['e2e_ms']['requests']} requests")
     holds = len(lines) == sent and not leaks and right >= 0.99 * len(known)
     for name in ("ttft_ms", "tpot_ms"):
-        high, low = (case[f"mean_{name}"] for case in plan["sensitivity"])
+        low, high = plan["proof"][name]
         mean, planned = measured[name]["observed_mean"], plan["winner"]["serving"][name]["mean"]
-        print(f"  mean {name} {mean:.1f}; planned {planned:.1f}, from {low:.1f} to {high:.1f}")
+        print(
+            f"  mean {name} {mean:.1f}, expected {low:.1f} to {high:.1f}; the whole plan's is {planned:.1f}"
+        )
         holds &= low <= mean <= high
     run(kvreplay, fit)
     print(f"  planned again: {json.loads(run(kvreplay, f'{again} --json'))['winner']['name']}")

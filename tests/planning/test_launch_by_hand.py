@@ -141,7 +141,7 @@ RANKS = {"model": "qwen3-30b-a3b", "tp": 2, "ep": 2, "attention_dp": True}
         ("vllm", {"router": "kv-aware"}, "and not kv-aware"),
         ("vllm", {"layout": "1p1d", "pp": 2}, "cannot decode in a pipeline"),
         ("vllm", {"tp": 4, "pp": 3, "gpus": 12}, "must fill them"),
-        ("vllm", {"kv_pool": "9000tokens", "max_model_len": 9001}, "holds 9,000 tokens"),
+        ("vllm", {"kv_pool": "9000tokens", "max_model_len": 9001}, "holds 8,992 tokens"),
         ("vllm", {"ttl": "5min"}, "no --ttl"),
         ("vllm", {"cache": "lru:1GB"}, "cannot be held to --cache lru:1GB"),
         ("vllm", {"cache": "lfu"}, "does not evict by lfu"),

@@ -116,7 +116,7 @@ def test_a_unit_is_no_busier_than_the_plans_replicas(layout, unit, share):
 def test_a_plan_ends_with_its_proof(cli, source):
     options = {"growth": 200, "seeds": 1, "layout": "colocated", "tp": 1, "max_seqs": 8}
     plan = kvreplay.plan(source, **options, **DEPLOYMENT).summary
-    start, export, send, fit, again = (shlex.split(step.line) for step in plan.proof)
+    start, export, send, fit, again = (shlex.split(step.line) for step in plan.proof.steps)
     assert plan.winner.gpus > 1
     assert start[start.index("--max-num-seqs") + 1] == fit[fit.index("--max-seqs") + 1] == "8"
     assert cli(*export[1:]).out.split()[:-1] == send[:-1]
@@ -124,5 +124,6 @@ def test_a_plan_ends_with_its_proof(cli, source):
     assert requests == pytest.approx(1200 / plan.winner.gpus, abs=3)
     assert fit[fit.index("--gpus") + 1] == "1"
     assert again == [*shlex.split(plan.command), "--cost", fit[-1]]
-    slower, faster = plan.sensitivity
-    assert faster.mean_tpot_ms < plan.winner.serving.tpot_ms.mean < slower.mean_tpot_ms
+    (alone,) = kvreplay.run("proof.jsonl", gpus=1, tp=1, max_seqs=8, **DEPLOYMENT).summary.serving
+    assert plan.proof.tpot_ms[0] < alone.tpot_ms.mean < plan.proof.tpot_ms[1]
+    assert plan.proof.ttft_ms[0] < alone.ttft_ms.mean < plan.proof.ttft_ms[1]

@@ -160,3 +160,10 @@ def test_a_line_that_is_there_twice_counts_once_and_equal_choices_do_not(record,
     record((chat("a", n=2), answer(90, 10, choices=choices)))
     out.write_text(out.read_text() * 2)
     assert len(kvreplay.read_trace(out)) == 2
+
+
+def test_compare_finds_the_hit_of_a_reply_that_it_simulates_too_slowly(in_turn, out):
+    first = chat(ASKED), answer(1000, 100, 0)
+    in_turn(first, (chat(ASKED, "Fine.", "And?"), answer(1200, 5, 1088)))
+    rows = kvreplay.compare(out, model="llama-3.1-8b", gpu="h100", gpus=1).requests
+    assert rows["predicted_cached_tokens"].to_list() == [0, 1088]

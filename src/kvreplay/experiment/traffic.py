@@ -182,10 +182,15 @@ class Traffic:
             now = max(1, round(load.sessions * load.growth))
             users = math.ceil(round(now * factor, 6))
             duration_s = load.duration_s * max(1, now / users)  # or a few would pass by luck
-            more = replace(load, sessions=users, growth=1.0, duration_s=duration_s)
-            return Traffic(self._drawn_from, more)
+            return self.of_users(users, duration_s)
         count = int(self.trace.conversation.max()) + 1
         return self.of_trace(self.trace, growth=math.ceil(round(count * factor, 6)) / count)
+
+    def of_users(self, users: int, duration_s: float) -> "Traffic":
+        """For a load of `sessions`."""
+        assert self._drawn_from is not None
+        load = replace(self.load, sessions=users, growth=1.0, duration_s=duration_s)
+        return Traffic(self._drawn_from, load)
 
     def with_load(self, **changes: Any) -> "Traffic":
         """For changes that leave the trace as it is."""

@@ -17,7 +17,12 @@ from kvreplay.trace.options import TraceOptions
 from kvreplay.trace.read.stored import ANSWERED_LATER
 from kvreplay.trace.tools.convert import check_out, chosen, is_parquet, regroup
 from kvreplay.trace.tools.options import ConvertOptions
-from kvreplay.trace.tools.replayable import replayable_lines, sent_block_size, session_turns
+from kvreplay.trace.tools.replayable import (
+    in_sessions,
+    replayable_lines,
+    sent_block_size,
+    session_turns,
+)
 from kvreplay.trace.tools.write import mooncake_lines, write_lines, write_parquet
 from kvreplay.words.notices import notice
 
@@ -68,7 +73,7 @@ def _export(
 ) -> Converted:
     has_sessions = clients_wait and generator == "aiperf"
     is_turn = session_turns(trace) & has_sessions
-    write_lines(replayable_lines(trace, is_turn, has_sessions), out, force)
+    write_lines(replayable_lines(in_sessions(trace, is_turn), has_sessions), out, force)
     if clients_wait and (by_clock := int(((trace.previous_turn != NONE) & ~is_turn).sum())):
         why = (
             "they share prompts in ways that AIPerf's sessions cannot"

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from kvreplay.arrays import Waits
 from kvreplay.cost.profile import Profile
 from kvreplay.errors import DataError, UsageError
 from kvreplay.evaluate.inputs import source_names
@@ -22,7 +23,7 @@ from kvreplay.fit.compare.sent import joined, read_sent
 from kvreplay.fit.compare.service import COMPARED_METRICS, Service
 from kvreplay.progress import Progress, ignore_progress
 from kvreplay.serving.simulate import simulate
-from kvreplay.serving.spec import Outcome, Watch
+from kvreplay.serving.spec import Outcome, Watch, Workload
 from kvreplay.trace.model import NONE, Trace
 from kvreplay.trace.read.assumed import with_observed_hits
 from kvreplay.words.formatting import counted, first_few, flag
@@ -89,7 +90,8 @@ class ServedLog:
         self.deployments = [pool.deployment for pool in experiment.pools_of(layout)]
         self.gpu, self.gpus = self.deployments[-1].gpu, experiment.gpus(layout)
         workload = self.traffic.workload(experiment.target, [experiment.router])
-        self.workload = workload._replace(recorded_replica=trace.observed_replica)
+        workload = workload._replace(recorded_replica=trace.observed_replica)
+        self.workload = _after_replies(workload, trace) if workload.is_clocked else workload
         self.notices = [*trace.doubts, *doubts, *self._assumptions(given)]
         self.notices += [*replica_notices(self.scenario, layout), *option_notices(experiment)]
         self.notices += [each for each in experiment.notices if each.code != "gpus_left_idle"]
@@ -144,6 +146,18 @@ class ServedLog:
                 yield notice("router_unused")
         if trace.block_size is None:
             yield notice("log_has_no_ids")
+
+
+def _after_replies(workload: Workload, trace: Trace) -> Workload:
+    """A prompt that has a reply waits for it, or a slow simulation would seem to miss it."""
+    if trace.repeated_by is None or trace.observed_e2e_ns is None:
+        return workload
+    ended_ns = trace.arrival_ns + trace.observed_e2e_ns
+    had_ended = (trace.observed_e2e_ns != NONE) & (ended_ns <= trace.arrival_ns[trace.repeated_by])
+    earlier = np.flatnonzero((trace.repeated_by != NONE) & had_ended)
+    later, arrival = trace.repeated_by[earlier], workload.arrival
+    as_logged = Waits.of(later, np.zeros_like(later), arrival[later] - arrival[0], from_send=True)
+    return workload._replace(waits=Waits.joined(Waits.of(later, earlier, 0), as_logged))
 
 
 def _as_observed(trace: Trace, load: LoadSettings) -> tuple[Service, list[Notice]]:

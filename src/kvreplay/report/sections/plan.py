@@ -25,7 +25,14 @@ from kvreplay.report.sections.stated import (
     traffic_words,
 )
 from kvreplay.report.tables import Meter, Row, Table
-from kvreplay.search.plan.summary import Choice, PlanSummary, SearchCounts, Sensitivity, gpus_range
+from kvreplay.search.plan.summary import (
+    Choice,
+    PlanSummary,
+    Proof,
+    SearchCounts,
+    Sensitivity,
+    gpus_range,
+)
 from kvreplay.words.formatting import amount, counted, given_share, latency, listed, share
 
 COSTS, PERIODS = "What does more or less buy?", "What does each part of the day need?"
@@ -57,10 +64,7 @@ def plan_report(plan: PlanSummary, room: Room) -> Report:
     if winner or room.details:
         which = "the chosen deployment" if winner else "the best one found"
         commands.append(ShellCommand(f"To simulate {which} alone", lead.command))
-    if plan.proof:
-        commands.append(ShellCommand("To prove it, run its smallest unit on real GPUs:"))
-        commands += [ShellCommand(each.purpose, each.line) for each in plan.proof]
-        commands += _expected(plan.sensitivity)
+    commands += _proof(plan.proof) if plan.proof else []
     money = money_sentence(winner.serving) if winner else ""
     return Report(
         kind="Capacity plan",
@@ -85,11 +89,12 @@ def _launch(launch: Launch | None) -> Iterator[ShellCommand]:
         yield from map(ShellCommand, launch.remarks())
 
 
-def _expected(cases: list[Sensitivity]) -> Iterator[ShellCommand]:
-    means = {"TTFT": [c.mean_ttft_ms for c in cases], "TPOT": [c.mean_tpot_ms for c in cases]}
-    known = {name: list(filter(None, ends)) for name, ends in means.items() if any(ends)}
-    if spans := [f"{n} from {latency(min(e))} to {latency(max(e))}" for n, e in known.items()]:
-        yield ShellCommand(f"Over the whole trace, the plan has a mean {' and '.join(spans)}.")
+def _proof(proof: Proof) -> Iterator[ShellCommand]:
+    means = {"TTFT": proof.ttft_ms, "TPOT": proof.tpot_ms}.items()
+    spans = [f"{name} of {latency(min(ms))} to {latency(max(ms))}" for name, ms in means if ms]
+    expected = f" Expect a mean {' and '.join(spans)}." if spans else ""
+    yield ShellCommand(f"To prove it, run its smallest unit on real GPUs.{expected}")
+    yield from (ShellCommand(each.purpose, each.line) for each in proof.steps)
 
 
 def _search_counts(search: SearchCounts) -> str:

@@ -134,9 +134,7 @@ def _summary(
         stacks=stacks,
         stack_sentence=stack_sentence,
         launch=_launch(search, winner, own) if winner else None,
-        proof=proof(search.traffic, scenario, layout, sources, choice.options, options)
-        if winner
-        else [],
+        proof=proof(search.traffic, scenario, choice, cases, sources, options) if winner else None,
     )
 
 

@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
-import numpy as np
-
 from kvreplay.config.options import option_names
-from kvreplay.errors import KvreplayError
+from kvreplay.errors import DataError, KvreplayError
+from kvreplay.evaluate.figures import serving_figures
+from kvreplay.evaluate.judge import Judge
 from kvreplay.evaluate.peak import peak_rows
+from kvreplay.evaluate.stretch import scaled
 from kvreplay.experiment.command import command_line
 from kvreplay.experiment.layouts import Layout
 from kvreplay.experiment.options import NEED_A_TRACE, RESHAPE_THE_LOAD
@@ -21,8 +23,12 @@ from kvreplay.launch.commands import front_url
 from kvreplay.launch.generators import RESULTS, ExportedLoad
 from kvreplay.launch.launch import launch
 from kvreplay.launch.summary import LaunchCommand
+from kvreplay.search.plan.summary import Choice, Proof, Sensitivity
+from kvreplay.trace.model import Trace
 from kvreplay.trace.options import TraceOptions
-from kvreplay.trace.tools.replayable import sent_block_size
+from kvreplay.trace.tools.convert import chosen
+from kvreplay.trace.tools.options import ConvertOptions
+from kvreplay.trace.tools.replayable import in_sessions, sent_block_size, session_turns
 from kvreplay.trace.tools.turns import paced_ns
 
 _LOAD, _PROFILE = "proof.jsonl", "proof-profile.json"
@@ -50,15 +56,15 @@ def smallest_unit(layout: Layout) -> tuple[Layout, float]:
 def proof(
     traffic: Traffic,
     scenario: Scenario,
-    layout: Layout,
+    winner: Choice,
+    cases: Sequence[Sensitivity],
     sources: Sequence[str],
-    run_options: Mapping[str, Any],
     plan_options: Mapping[str, Any],
-) -> list[LaunchCommand]:
-    """Empty for a closed loop, which has no schedule to export."""
+) -> Proof | None:
+    """None for a closed loop, which has no schedule to export."""
     if traffic.load.clients:
-        return []
-    unit, part = smallest_unit(layout)
+        return None
+    (unit, part), run_options = smallest_unit(scenario.experiment.layouts[0]), winner.options
     router = str(scenario.experiment.router)
     if not router.startswith(("round-robin", "least-loaded", "random")):
         is_sglang = scenario.experiment.engine.name == "sglang"
@@ -70,7 +76,8 @@ def proof(
     exported = ExportedLoad(_LOAD, 0, sent_block_size(traffic.trace), traffic.clients_wait)
     taken = option_names(TraceOptions).union(RESHAPE_THE_LOAD)
     load = {name: value for name, value in run_options.items() if name in taken}
-    load |= _peak(traffic, part) | {"for": "aiperf", "out": _LOAD}
+    peak, sent = _peak(traffic, part)
+    load |= peak | {"for": "aiperf", "out": _LOAD}
     left_out = {*NEED_A_TRACE, *_OF_THE_FLEET, "block_size", "seed"}
     served = {name: value for name, value in run_options.items() if name not in left_out}
     served |= {"gpus": alone.experiment.gpus(unit), "layout": unit.name, "sent": _LOAD}
@@ -89,10 +96,20 @@ def proof(
             "calibrate", results, fitted | {"out": _PROFILE}
         )
         steps["Plan again"] = command_line("plan", sources, again)
-    return [
-        *starts,
-        *(LaunchCommand(role="client", purpose=p, line=line) for p, line in steps.items()),
-    ]
+    starts += [LaunchCommand(role="client", purpose=p, line=line) for p, line in steps.items()]
+    judge = Judge(_as_generated(traffic, sent), alone.experiment.target, [router])
+    runs = (judge.in_full(scaled(alone.spec(unit), case.decode_factor)) for case in cases)
+    figures = [serving_figures(judge.traffic, alone, unit, run) for run in runs]
+    return Proof(
+        steps=starts,
+        ttft_ms=sorted(filter(None, (each.ttft_ms.mean for each in figures))),
+        tpot_ms=sorted(filter(None, (each.tpot_ms.mean for each in figures))),
+    )
+
+
+def _as_generated(traffic: Traffic, sent: Trace) -> Traffic:
+    trace = in_sessions(sent, session_turns(sent) & traffic.clients_wait)
+    return traffic.of_trace(trace, sessions=None, speedup=1.0, warmup=0.0, reuse_replies=False)
 
 
 def _starts(
@@ -114,19 +131,29 @@ def _starts(
     return model, [LaunchCommand(role=unit.roles[0], purpose=purpose, line="")]
 
 
-def _peak(traffic: Traffic, part: float) -> dict[str, Any]:
-    """The options of `convert` for that part of it, after as long again to warm the caches."""
+def _peak(traffic: Traffic, part: float) -> tuple[dict[str, Any], Trace]:
+    """That part of it, after as long again to warm the caches; and `convert`'s options for that."""
     load, trace = traffic.load, traffic.trace
     if load.sessions:
         users = math.ceil(load.sessions * load.growth * part)
-        return {"sessions": users, "growth": None, "duration": f"{USUAL_WINDOW_S:g}s"}
+        options: dict[str, Any] = {
+            "sessions": users,
+            "growth": None,
+            "duration": f"{USUAL_WINDOW_S:g}s",
+        }
+        return options, traffic.of_users(users, USUAL_WINDOW_S).as_sent()
     rows, time_s = peak_rows(traffic), paced_ns(trace) / 1e9 / load.speedup
     end_s = math.floor(max(time_s[rows.stop - 1], min(2 * USUAL_WINDOW_S, time_s.max()))) + 1
     start_s = max(0, end_s - round(2 * USUAL_WINDOW_S) - 1)
-    # A sample is of whole conversations, and needs one.
-    least = 1 / len(np.unique(traffic.inferred_conversations))
-    return {
+    options = {
         "start": f"{start_s}s" if start_s else None,
         "end": f"{end_s}s" if end_s <= time_s.max() else None,
-        "sample": float(f"{max(part, least):.3g}") if part < 1 else None,
     }
+    whole = traffic.as_sent()
+    while part < 1:
+        options["sample"] = float(f"{part:.3g}")
+        with suppress(DataError):  # a sample is of whole conversations, and may have none
+            return options, chosen(whole, ConvertOptions.take(options), load.seed)
+        part *= 2
+    options["sample"] = None
+    return options, chosen(whole, ConvertOptions.take(options), load.seed)

@@ -80,7 +80,7 @@ class Search(ABC):
         """Those that ran to the end."""
         return [
             Found(self.space.cost(p), score, overall, p)
-            for p, (score, overall, *_) in attempts
+            for p, (score, overall, _) in attempts
             if score
         ]
 

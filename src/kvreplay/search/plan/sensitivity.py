@@ -25,8 +25,9 @@ def sensitivity(search: Search, winner: Found, batch: int) -> list[Sensitivity]:
         return stretch_of(search.traffic, own.scenario, own.sizes.smallest, batch)
 
     factors = stretch(point.design)[::-1]
-    attempts = list(search.attempts([Trial(point, ALL, factor) for factor in factors]))
-    again = search.found((point, each) for each in attempts)
+    again = search.found(
+        (point, e) for e in search.attempts([Trial(point, ALL, f) for f in factors])
+    )
     cheapest = search.cheapest([lambda n: stretch(n).slow, lambda n: stretch(n).fast])
     directions: list[Literal["slower", "faster"]] = ["slower", "faster"]
     return [
@@ -38,12 +39,8 @@ def sensitivity(search: Search, winner: Found, batch: int) -> list[Sensitivity]:
             meets_slo=search.meets(own),
             survives=search.meets(own) and (best is None or best.cost >= winner.cost),
             cheapest=best and candidate(search, best),
-            mean_ttft_ms=tried.means_ms[0],
-            mean_tpot_ms=tried.means_ms[1],
         )
-        for direction, factor, tried, own, best in zip(
-            directions, factors, attempts, again, cheapest, strict=True
-        )
+        for direction, factor, own, best in zip(directions, factors, again, cheapest, strict=True)
     ]
 
 

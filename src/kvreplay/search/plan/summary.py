@@ -78,8 +78,6 @@ class Sensitivity(Figures, frozen=True, kw_only=True):
     meets_slo: Annotated[bool, Meta(description="Whether the winner still does.")]
     survives: Annotated[bool, Meta(description="It does, and nothing cheaper does.")]
     cheapest: Candidate | None
-    mean_ttft_ms: Annotated[float | None, Meta(description="The winner's.")] = None
-    mean_tpot_ms: float | None = None
 
 
 def gpus_range(gpus: int, cases: list[Sensitivity]) -> list[int | None] | None:
@@ -125,6 +123,14 @@ class Period(Figures, frozen=True, kw_only=True):
     gpus: int
 
 
+class Proof(Figures, frozen=True, kw_only=True):
+    """A test of the winner's smallest unit. The ranges are of its means, as in `sensitivity`."""
+
+    steps: list[LaunchCommand]
+    ttft_ms: list[float]
+    tpot_ms: list[float]
+
+
 class PlanSummary(TraceSummary, frozen=True, kw_only=True):
     """In `settings`, what was listed is a list. `trace` is after --growth."""
 
@@ -164,9 +170,7 @@ class PlanSummary(TraceSummary, frozen=True, kw_only=True):
     )
     stack_sentence: Annotated[str, Meta(description="The same in words, or why none does.")] = ""
     launch: Annotated[Launch | None, Meta(description="Only with --emit.")] = None
-    proof: Annotated[
-        list[LaunchCommand], Meta(description="The steps that test the winner's smallest unit.")
-    ] = field(default_factory=list)
+    proof: Annotated[Proof | None, Meta(description="Null without a winner or a schedule.")] = None
 
     @property
     def choices(self) -> list[Choice]:

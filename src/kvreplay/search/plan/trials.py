@@ -10,7 +10,6 @@ from typing import NamedTuple
 from kvreplay.evaluate.judge import Judge, missed_at_worst
 from kvreplay.evaluate.peak import peak_rows
 from kvreplay.evaluate.stretch import scaled
-from kvreplay.evaluate.windows import completed_rows
 from kvreplay.experiment.layouts import Layout
 from kvreplay.experiment.nodes import Nodes
 from kvreplay.experiment.target import ALL, Score, Target
@@ -18,9 +17,9 @@ from kvreplay.experiment.traffic import Traffic
 from kvreplay.plugins.interfaces import Router
 from kvreplay.plugins.loading import Plugin
 from kvreplay.search.plan.space import Point, Space
-from kvreplay.serving.clock import TICKS_PER_MS, TICKS_PER_S
+from kvreplay.serving.clock import TICKS_PER_S
 from kvreplay.serving.fleet.options import Failure
-from kvreplay.serving.spec import ClusterSpec, Outcome
+from kvreplay.serving.spec import ClusterSpec
 
 
 class Trial(NamedTuple):
@@ -33,7 +32,6 @@ class Attempt(NamedTuple):
     score: Score | None  # the worst of its runs; None if one was stopped early
     missed_overall: Fraction  # of the worst class, in the run that `run` repeats
     progress: float  # how far it got: the runs that ended, and the share of the stopped one
-    means_ms: tuple[float | None, float | None] = None, None  # TTFT and TPOT, if it could not stop
 
 
 @dataclass
@@ -122,18 +120,4 @@ def attempt(runner: TrialRunner, trial: Trial) -> Attempt:
     if runner.loses_a_pool(trial.point):
         worst = worst._replace(missed=ALL)
     overall = missed_at_worst(judge.traffic, judge.target, run, judge.first, by_window=False)
-    done = Attempt(worst if worst.missed <= trial.most_missed else None, overall, len(scores))
-    return (
-        done._replace(means_ms=_means_ms(judge.traffic, run)) if trial.most_missed == ALL else done
-    )
-
-
-def _means_ms(traffic: Traffic, run: Outcome) -> tuple[float | None, float | None]:
-    rows = completed_rows(run)
-    gaps = traffic.trace.output_tokens[rows] - 1
-    tpot = (run.finish - run.first_token)[rows][gaps > 0] / gaps[gaps > 0]
-    ttft_ms, tpot_ms = (
-        float(ticks.mean()) / TICKS_PER_MS if len(ticks) else None
-        for ticks in ((run.first_token - run.arrival)[rows], tpot)
-    )
-    return ttft_ms, tpot_ms
+    return Attempt(worst if worst.missed <= trial.most_missed else None, overall, len(scores))

@@ -10,12 +10,13 @@ from dataclasses import replace
 import msgspec
 import numpy as np
 
-from kvreplay.arrays import Bools, Ints, numbered_by_first_row
+from kvreplay.arrays import Bools, numbered_by_first_row
 from kvreplay.cache.replay import ceiling_blocks
 from kvreplay.trace.model import NONE, Trace
 from kvreplay.trace.read.formats.mooncake import MOONCAKE, NEW_TOKENS_KEY
 from kvreplay.trace.tree.blocks import block_numbers, chain_ends
 from kvreplay.trace.tree.lineage import first_writers
+from kvreplay.trace.tree.replies import repeating
 from kvreplay.trace.tree.walks import last_chains
 
 
@@ -50,15 +51,36 @@ def session_turns(trace: Trace) -> Bools:
     return np.array(turns)
 
 
-def replayable_lines(trace: Trace, is_turn: Bools, has_sessions: bool) -> Iterator[bytes]:
-    """Mooncake's rows, with an id for every block. A partial block's is its own."""
-    size, previous = sent_block_size(trace), trace.previous_turn
-    outputs = trace.output_tokens.clip(1)
-    tokens = trace.input_tokens - np.where(is_turn, (trace.input_tokens + outputs)[previous], 0)
-    is_timed = ~is_turn | (trace.think_ns == NONE)
+def in_sessions(trace: Trace, is_turn: Bools) -> Trace:
+    """As it is sent: a conversation is a session, and only those turns wait and hit a reply."""
+    previous = np.where(is_turn, trace.previous_turn, NONE)
+    think_ns = np.where(is_turn, trace.think_ns, NONE)
     if trace.also_waits:  # such as for a sub-agent, which is a session of its own
-        is_timed[trace.also_waits.request] = True
-    sessions = _sessions(np.where(is_turn, previous, np.arange(len(trace)))).tolist()
+        think_ns[trace.also_waits.request] = NONE
+    first = np.where(is_turn, previous, np.arange(len(trace)))
+    while (first != (earlier := first[first])).any():
+        first = earlier
+    sent = replace(
+        trace,
+        output_tokens=trace.output_tokens.clip(1),
+        conversation=numbered_by_first_row(first),
+        previous_turn=previous,
+        think_ns=think_ns,
+        also_waits=None,
+        repeated_by=None,
+        repeated_tokens=None,
+        moved_ns=None,
+        lead_in=0,
+    )
+    return repeating(sent, previous)
+
+
+def replayable_lines(trace: Trace, has_sessions: bool) -> Iterator[bytes]:
+    """Mooncake's rows for a trace `in_sessions`. Every block has an id; a partial one's is new."""
+    size, previous, outputs = sent_block_size(trace), trace.previous_turn, trace.output_tokens
+    is_turn, is_timed = previous != NONE, trace.think_ns == NONE
+    tokens = trace.input_tokens - np.where(is_turn, (trace.input_tokens + outputs)[previous], 0)
+    sessions = trace.conversation.tolist()
     fresh = int((chain_ends(trace) - trace.tree.start).sum())
     for rows, ids in block_numbers(trace):
         for request, known in enumerate(ids.split(), rows.start):
@@ -73,9 +95,3 @@ def replayable_lines(trace: Trace, is_turn: Bools, has_sessions: bool) -> Iterat
             if has_sessions:
                 row |= {"session_id": f"s{sessions[request]}", NEW_TOKENS_KEY: True}
             yield msgspec.json.encode(row | {"block_size": size, "hash_ids": [*kept, *own]}) + b"\n"
-
-
-def _sessions(first: Ints) -> Ints:
-    while (first != (earlier := first[first])).any():
-        first = earlier
-    return numbered_by_first_row(first)
