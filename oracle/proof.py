@@ -170,9 +170,7 @@ def proves(case: str, kvreplay: str, python: str, model: str) -> bool:
     for name in ("ttft_ms", "tpot_ms"):
         low, high = plan["proof"][name]
         mean, planned = measured[name]["observed_mean"], plan["winner"]["serving"][name]["mean"]
-        print(
-            f"  mean {name} {mean:.1f}, expected {low:.1f} to {high:.1f}; the whole plan's is {planned:.1f}"
-        )
+        print(f"  mean {name} {mean:.1f}, expected {low:.1f} to {high:.1f}; fleet {planned:.1f}")
         holds &= low <= mean <= high
     run(kvreplay, fit)
     print(f"  planned again: {json.loads(run(kvreplay, f'{again} --json'))['winner']['name']}")
@@ -184,9 +182,8 @@ def main(kvreplay: str, python: str, *cases: str) -> int:
     kvreplay, python = os.path.abspath(kvreplay), os.path.abspath(python)
     os.environ |= {"HF_HUB_OFFLINE": "1", "PYTHONPATH": os.getcwd(), "VLLM_NO_USAGE_STATS": "1"}
     for case in cases or ("proxy", "middleware"):
-        with contextlib.nullcontext(tempfile.mkdtemp(prefix="proof")) as folder:
+        with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
             os.environ["XDG_CONFIG_HOME"] = f"{folder}/settings"
-            os.chdir(folder)
             results.append(proves(case, kvreplay, python, model))
     return 0 if all(results) else 1
 

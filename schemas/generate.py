@@ -20,11 +20,12 @@ from kvreplay.fit.compare.summary import CompareSummary
 from kvreplay.probe.result import Probe
 from kvreplay.search.curve.options import CURVE_OPTIONS
 from kvreplay.search.curve.summary import CurveSummary
+from kvreplay.search.diff.summary import DiffSummary
 from kvreplay.search.frontier.options import FrontierOptions
 from kvreplay.search.frontier.summary import FrontierSummary
 from kvreplay.search.plan.options import SPACE_OPTIONS, PlanOptions
 from kvreplay.search.plan.summary import PlanSummary
-from kvreplay.search.sweep.file import SweepFile
+from kvreplay.search.sweep.file import PlanSweepFile, SweepFile
 from kvreplay.search.sweep.summary import SweepSummary
 from kvreplay.trace.options import TraceOptions
 from kvreplay.trace.tools.write import TraceRow
@@ -35,10 +36,12 @@ STRUCTS = {
     "gpu": Gpu,
     "profile": Profile,
     "sweep": SweepFile,
+    "plan-sweep": PlanSweepFile,
     "probe": Probe,
     "summary": Summary,
     "compare-summary": CompareSummary,
     "curve-summary": CurveSummary,
+    "diff-summary": DiffSummary,
     "frontier-summary": FrontierSummary,
     "plan-summary": PlanSummary,
     "sweep-summary": SweepSummary,

@@ -19,6 +19,7 @@ from .evaluate.summary import (
 from .fit.compare.summary import Agreement as Agreement, CompareSummary as CompareSummary
 from .library.compare import LogComparison as LogComparison, compare as compare
 from .library.curve import Curve as Curve, curve as curve
+from .library.diff import Diff as Diff, diff as diff
 from .library.keywords import (
     CurveKeywords as CurveKeywords,
     FrontierKeywords as FrontierKeywords,

@@ -1,6 +1,7 @@
 """Everything that the library raises on purpose."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
@@ -49,3 +50,14 @@ def unknown_name(kind: str, name: str, known: Iterable[str]) -> UnknownNameError
 
 class CallError(UsageError, ValueError):
     """A plug-in or a driver gave the cluster a wrong argument."""
+
+
+@contextmanager
+def errors_about(subject: str) -> Iterator[None]:
+    """Our errors in the block begin with the subject, unless it is empty."""
+    try:
+        yield
+    except KvreplayError as error:
+        if subject:
+            error.args = (f"{subject}: {error.args[0]}", *error.args[1:])
+        raise

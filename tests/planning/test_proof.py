@@ -127,3 +127,12 @@ def test_a_plan_ends_with_its_proof(cli, source):
     (alone,) = kvreplay.run("proof.jsonl", gpus=1, tp=1, max_seqs=8, **DEPLOYMENT).summary.serving
     assert plan.proof.tpot_ms[0] < alone.tpot_ms.mean < plan.proof.tpot_ms[1]
     assert plan.proof.ttft_ms[0] < alone.ttft_ms.mean < plan.proof.ttft_ms[1]
+
+
+def test_the_last_step_plans_on_the_gpu_that_was_measured(cli, source):
+    given = {"gpu": ["h100", "a100"], "price": {"h100": 3, "a100": 2}, "follow_turns": False}
+    plan = kvreplay.plan(source, model="llama-3.1-8b", gpus=2, **given).summary
+    _, export, send, _, again = (shlex.split(step.line) for step in plan.proof.steps)
+    assert cli(*export[1:]).out.split()[:-1] == send[:-1]
+    assert ("completions" in send, "h100" in " ".join(again)) == (True, False)
+    assert cli(*again[1:-2]).status == 0

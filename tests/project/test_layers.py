@@ -10,7 +10,7 @@ SOURCE = Path(__file__).resolve().parents[2] / "src" / "kvreplay"
 # Each imports only from those before it.
 LAYERS = [
     *("version", "errors", "progress", "arrays", "words", "config", "files", "plugins", "cache"),
-    *("tables", "trace", "record", "engines", "cost", "serving", "experiment", "probe"),
+    *("tables", "trace", "engines", "cost", "record", "serving", "experiment", "probe"),
     *("executors", "roofline", "evaluate", "launch", "search", "fit", "report", "library"),
     *("live", "cli"),
 ]

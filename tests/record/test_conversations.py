@@ -167,3 +167,41 @@ def test_compare_finds_the_hit_of_a_reply_that_it_simulates_too_slowly(in_turn, 
     in_turn(first, (chat(ASKED, "Fine.", "And?"), answer(1200, 5, 1088)))
     rows = kvreplay.compare(out, model="llama-3.1-8b", gpu="h100", gpus=1).requests
     assert rows["predicted_cached_tokens"].to_list() == [0, 1088]
+
+
+def test_the_estimate_for_a_cancelled_request_does_not_spoil_later_hits(record, in_turn, out):
+    record((chat(ASKED, stream=True), []), leaves=True)
+    in_turn((chat(ASKED), answer(1560, 100)), (chat(ASKED, "Fine.", "And?"), answer(1700)))
+    assert hits(out)[-1] == 1648
+
+
+def test_a_turn_follows_the_last_of_equal_requests_to_have_ended(in_turn, out):
+    in_turn(*[(chat(ASKED), answer(1000))] * 2, (chat(ASKED, "Fine.", "And?"), answer(1700)))
+    first, second, third = map(json.loads, out.read_text().splitlines())
+    out.write_text("\n".join(map(json.dumps, (first, second | {"e2e_ms": 60_000}, third))))
+    assert kvreplay.read_trace(out).previous_turn.tolist() == [-1, -1, 0]
+
+
+@pytest.mark.parametrize(
+    ("output", "instructions", "hit"),
+    [
+        ([{"type": "custom_tool_call", "name": "patch", "input": "x"}], None, 1584),
+        ([{"type": "reasoning"}], None, 992),
+        ([], "Be brief.", 0),
+    ],
+)
+def test_a_stored_reply_is_hit_unless_it_reasoned_or_the_instructions_change(
+    in_turn, out, output, instructions, hit
+):
+    def reply(length):
+        usage = {"input_tokens": length, "output_tokens": 600}
+        return {"id": f"r{length}", "status": "completed", "output": output, "usage": usage}
+
+    later = {"input": "Go on", "previous_response_id": "r1000", "instructions": instructions}
+    in_turn(({"input": ASKED}, reply(1000), "/v1/responses"), (later, reply(1700), "/v1/responses"))
+    assert (hits(out)[1], kvreplay.read_trace(out).previous_turn.tolist()) == (hit, [-1, 0])
+
+
+def test_a_refusal_within_a_stream_caused_no_work(record):
+    (line,) = record((chat(ASKED), [{"error": {"code": 400}}]))
+    assert (line["status"], line["input_length"]) == ("400", 0)

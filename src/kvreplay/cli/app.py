@@ -22,6 +22,7 @@ COMMANDS = (
     "frontier",
     "sweep",
     "report",
+    "diff",
     "inspect",
     "convert",
     "synth",

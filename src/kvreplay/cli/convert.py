@@ -8,16 +8,17 @@ import typer
 from kvreplay.cli.flags import TracePaths, with_options
 from kvreplay.cli.output import Replacing
 from kvreplay.config.options import option_names
-from kvreplay.experiment.options import RESHAPE_THE_LOAD, ReplayOptions
+from kvreplay.experiment.options import OF_TURNS, RESHAPE_THE_LOAD, ReplayOptions, ServingOptions
 from kvreplay.report.terminal.console import progress_bar, warn
 from kvreplay.trace.options import TraceOptions
 from kvreplay.trace.tools.options import ConvertOptions
 from kvreplay.words.formatting import printable
 
+_LOAD = ReplayOptions, ServingOptions
 _OUT = "A .parquet, .jsonl, .jsonl.gz or .jsonl.zst file; - is JSONL on standard output."
 
 
-@with_options(ReplayOptions, without=option_names(ReplayOptions).difference(RESHAPE_THE_LOAD))
+@with_options(*_LOAD, without=option_names(*_LOAD).difference(RESHAPE_THE_LOAD, OF_TURNS))
 def command(
     traces: TracePaths,
     out: Annotated[str, typer.Option("--out", "-o", metavar="FILE", help=_OUT)],

@@ -15,19 +15,20 @@ def command(traces: TracePaths, output: ResultOutput, **options: Any) -> None:
 
     Example: kvreplay plan traces/w600.jsonl --slo-ttft 2s --attainment 0.95 --price h20=1.5
     """
+    from kvreplay.experiment.pools import Catalogue
     from kvreplay.files.saved import COMMANDS, MANIFEST
     from kvreplay.launch.abilities import ENGINES
     from kvreplay.library.planning import Plan
     from kvreplay.report.sections.plan import plan_report, risk
     from kvreplay.report.sections.report import BRIEF
-    from kvreplay.search.plan.plan import find_plan
-    from kvreplay.search.plan.settings import plan_settings
+    from kvreplay.search.plan.fleet import plan_fleet, plan_parts
 
-    asked, own = plan_settings(options)
-    output.check(*[COMMANDS if asked.stack in ENGINES else MANIFEST] * bool(asked.stack))
+    stack = (PlanOptions.take(options).emit or "").lower()
+    output.check(*[COMMANDS if stack in ENGINES else MANIFEST] * bool(stack))
     with progress_bar(or_lines=True) as progress:
-        summary = find_plan(traces, asked, own, progress, note if output.json else show)
+        parts = plan_parts(traces, options, Catalogue(), progress)
+        summary = plan_fleet(parts, options, progress, note if output.json else show)
     report = plan_report(summary, BRIEF)
-    # A winner was announced as soon as it was known.
-    rest = risk(summary) if summary.winner else summary.sentence
-    output.deliver(Plan(summary), report._replace(answer=rest))
+    if not summary.models:  # a winner was announced as soon as it was known
+        report = report._replace(answer=risk(summary) if summary.winner else summary.sentence)
+    output.deliver(Plan(summary), report)

@@ -44,13 +44,9 @@ def command(traces: TracePaths, output: RunOutput, **options: Any) -> None:
 
     Example: kvreplay run traces/w600.jsonl --cache lru:64GB
     """
-    from kvreplay.evaluate.run import evaluate
-    from kvreplay.experiment.resolve import resolve
-    from kvreplay.library.run import Result, timeline_window
+    from kvreplay.library.run import run_with
 
-    experiment = resolve(options)
     output.check_run()
-    window = timeline_window(output.timeline, experiment)
     with progress_bar() as progress:
-        found = evaluate(traces, experiment, progress, window or (0.0, 0.0))
-    output.deliver_run(Result(found, window))
+        result = run_with(traces, options, output.timeline, progress)
+    output.deliver_run(result)

@@ -19,7 +19,7 @@ def command(
     output: ResultOutput,
     executor: ExecutorOptions,
 ) -> None:
-    """Run a grid of traces and `run` options, and gather the figures in one table.
+    """Run a grid of traces and options, of `run` or `plan`, and gather the figures in one table.
 
     A stopped sweep resumes from its --out.
 

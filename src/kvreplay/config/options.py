@@ -132,12 +132,16 @@ def known_options(given: Mapping[str, Any], *groups: type[Options]) -> dict[str,
     return options
 
 
-def key_values(text: str, owner: str, known: Collection[str]) -> dict[str, str]:
+def key_values(
+    text: str, owner: str, known: Collection[str], keeps_case: bool = False
+) -> dict[str, str]:
     """The pairs of `KEY=VALUE,KEY=VALUE`. `owner` names the flag in an error."""
     values: dict[str, str] = {}
     for pair in filter(str.strip, text.split(",")):
-        key, equals, value = (part.strip() for part in pair.lower().partition("="))
-        key = key.replace("-", "_")
+        key, equals, value = (
+            part.strip() for part in (pair if keeps_case else pair.lower()).partition("=")
+        )
+        key = key.lower().replace("-", "_")
         if not equals:
             raise UsageError(f"{owner}: expected KEY=VALUE,KEY=VALUE, got {text!r}")
         if key not in known:

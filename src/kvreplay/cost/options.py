@@ -26,7 +26,8 @@ class HardwareOptions(Options, frozen=True, kw_only=True):
     model: Annotated[
         str,
         Topic.COMMON(
-            "A name from `kvreplay models`, a config.json, a hub name or model file.",
+            "A name from `kvreplay models`, a config.json, a hub name or model file. Without it, "
+            "requests go to the models that they name.",
             keyword="PathLike",
         ),
     ] = "qwen3-coder-30b-a3b"

@@ -148,7 +148,8 @@ class Sharding:
         model = self._held_model
         matrices = sum(map(self.rank_bytes, [*layer_matrices(model), lm_head(model)]))
         lookups = 0 if model.lookups_on_host else model.lookup_parameters
-        tables = (embedding_parameters(model) + lookups) * weight_bytes("bf16")
+        encoder = model.vision.parameters if model.vision else 0  # it is split as the tables are
+        tables = (embedding_parameters(model) + lookups + encoder) * weight_bytes("bf16")
         experts = sum(
             layers * self.expert_slots(e) * expert_parameters(model, e) * weight_bytes(e.dtype)
             for e, layers in model.experts.items()

@@ -235,6 +235,7 @@ def _pools(
         load, peak_load = _loads(scenario, run, number, history)
         yield PoolFigures(
             role=role,
+            model=deployment.model.name,
             replicas=count,
             gpu=deployment.gpu.name,
             tp=deployment.tp,

@@ -1,6 +1,5 @@
 """What a summary says of the trace and the options that it was made from."""
 
-import os
 from typing import Any
 
 from kvreplay.evaluate.summary import TraceFigures
@@ -9,12 +8,6 @@ from kvreplay.experiment.traffic import Traffic
 from kvreplay.trace.model import Trace
 from kvreplay.trace.read.formats.table import FORMATS
 from kvreplay.words.notices import notice
-
-
-def source_names(source: Any) -> list[str]:
-    """The paths as given; none for a table or a trace that was read before."""
-    sources = source if isinstance(source, list | tuple) else [source]
-    return [os.fspath(each) for each in sources if isinstance(each, str | os.PathLike)]
 
 
 def resolved_settings(experiment: Experiment, trace: Trace) -> dict[str, Any]:

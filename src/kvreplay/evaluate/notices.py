@@ -199,4 +199,9 @@ def range_notices(
             decodes = 0 if role == "prefill" else run.largest_batch
             batches[replica] = max(batches.get(replica, 0), decodes)
     replicas = scenario.replicas(*runs).items()
-    return _by_pool({role: r.cost.accuracy.notices(longest, batches[r]) for role, r in replicas})
+    found = _by_pool({role: r.cost.accuracy.notices(longest, batches[r]) for role, r in replicas})
+    if traffic.trace.picture_tokens is None or not traffic.trace.picture_tokens.any():
+        return found
+    if traffic.load.encoder:
+        return [*found, notice("pictures_not_validated")]
+    return [*found, notice("no_vision_encoder", model=scenario.first.deployment.model.name)]

@@ -13,7 +13,7 @@ from kvreplay.errors import DeploymentError
 from kvreplay.evaluate.advice import router_advice
 from kvreplay.evaluate.contest import load_limits, with_load_range
 from kvreplay.evaluate.figures import serving_figures
-from kvreplay.evaluate.inputs import resolved_settings, source_names, trace_figures
+from kvreplay.evaluate.inputs import resolved_settings, trace_figures
 from kvreplay.evaluate.judge import Judge
 from kvreplay.evaluate.notices import option_notices, replica_notices, serving_notices
 from kvreplay.evaluate.pricing import price_notices, priced
@@ -33,7 +33,7 @@ from kvreplay.experiment.experiment import Experiment
 from kvreplay.experiment.layouts import Layout
 from kvreplay.experiment.replica import ReplicaModel
 from kvreplay.experiment.scenario import Scenario
-from kvreplay.experiment.traffic import Traffic, read_traffic
+from kvreplay.experiment.traffic import Traffic, read_traffic, source_names
 from kvreplay.progress import Progress, ignore_progress
 from kvreplay.serving.spec import Outcome, Watch
 from kvreplay.version import VERSION

@@ -61,4 +61,4 @@ def _scaled_replicas(replicas: ReplicaSpec, factor: float) -> ReplicaSpec:
             least_decode=pooled.least_decode * factor,
         ),
     )
-    return replicas._replace(table=table)
+    return replicas._replace(table=table, encoder_flop_s=replicas.encoder_flop_s * factor)

@@ -142,6 +142,7 @@ class PoolFigures(Figures, frozen=True, kw_only=True):
     """GPU time covers the whole run, warm-up included."""
 
     role: Annotated[str, Meta(description="colocated, prefill or decode.")]
+    model: str | None = None
     replicas: int
     gpu: str
     tp: int
@@ -339,7 +340,9 @@ class Serving(Served, frozen=True, kw_only=True):
 
 
 class Verdict(Figures, frozen=True, kw_only=True):
-    layout: Annotated[str | None, Meta(description="Null if no layout completed a request.")]
+    layout: Annotated[
+        str | None, Meta(description="Null if none completed a request, and for a fleet.")
+    ]
     sentence: str
     idle_slo_misses: Annotated[
         float, Meta(description="Rejected, or too slow when idle with every hit, in each layout.")
@@ -350,6 +353,36 @@ class Verdict(Figures, frozen=True, kw_only=True):
     ] = False
     plan_command: Annotated[
         str | None, Meta(description="If every layout is overloaded: it finds what is enough.")
+    ] = None
+
+
+class FleetFigures(Figures, frozen=True, kw_only=True):
+    """Every model's deployment, packed onto nodes."""
+
+    gpus: int
+    gpus_by_kind: dict[str, int]
+    nodes: int
+    idle_gpus: Annotated[int, Meta(description="On those nodes.")]
+    price_per_hour: Annotated[float | None, Meta(description="With --whole-nodes, the idle too.")]
+
+    def describe(self) -> str:
+        return " and ".join(f"{count:,} × {gpu}" for gpu, count in self.gpus_by_kind.items())
+
+
+class ApiCost(Figures, frozen=True, kw_only=True):
+    """The bill at --api-price, where a provider keeps a prompt for `ttl_s` after its use."""
+
+    ttl_s: float
+    read_tokens: int
+    written_tokens: Annotated[int, Meta(description="The rest of the prompts.")]
+    output_tokens: int
+    cost: float
+    cost_without_caching: float
+    price_per_hour: Annotated[float | None, Meta(description="Null if the trace takes no time.")]
+    price_per_month: float | None
+    break_even_load: Annotated[
+        float | None,
+        Meta(description="The multiple of this load at which it costs as the plan does."),
     ] = None
 
 
@@ -374,6 +407,11 @@ class Summary(TraceSummary, frozen=True, kw_only=True):
     roofline: Roofline
     serving: list[Serving]
     verdict: Verdict | None
+    models: Annotated[
+        "dict[str, Summary]",
+        Meta(description="Where there are several. `serving` then has the best layout of each."),
+    ] = {}
+    fleet: Annotated[FleetFigures | None, Meta(description="Of those layouts.")] = None
 
 
 def loss_causes(layouts: Iterable[Serving]) -> list[str]:

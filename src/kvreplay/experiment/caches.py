@@ -1,5 +1,6 @@
 """`--cache` and `--tier`, parsed."""
 
+from fractions import Fraction
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -10,8 +11,10 @@ from kvreplay.cost.deployment import Deployment
 from kvreplay.errors import UsageError
 from kvreplay.plugins.interfaces import EvictionPolicy
 from kvreplay.plugins.loading import Plugin, is_object, told_apart
+from kvreplay.words.formatting import format_bytes
 
 _TIER_FLAGS = {"shared", "write-through", "write-back"}
+_PREFIXES = ((10**12, "T"), (10**9, "G"), (2**30, "Gi"), (10**6, "M"), (1, ""))
 
 
 def blocks_in(size: Size, deployment: Deployment, block_size: int, copies: float = 1.0) -> int:
@@ -61,6 +64,21 @@ class TierChoice(NamedTuple):
             "shared" in flags,
             "write-through" in flags,
         )
+
+    def part(self, share: Fraction) -> "TierChoice":
+        """The same with less room."""
+        amount, unit = max(1, int(self.size.amount * share)), self.size.unit
+        scale, prefix = next(pair for pair in _PREFIXES if amount % pair[0] == 0)
+        text = f"{amount // scale}{prefix}B" if unit == "bytes" else f"{amount}{unit}"
+        name, *parts = self.spec.split(":")
+        place = next(n for n, each in enumerate(parts) if each.strip().lower() not in _TIER_FLAGS)
+        spec = ":".join([name, *parts[:place], text, *parts[place + 1 :]])
+        return self._replace(spec=spec, size=Size(amount, unit))
+
+    @property
+    def size_words(self) -> str:
+        amount, unit = self.size
+        return format_bytes(amount) if unit == "bytes" else f"{amount:,} {unit}"
 
 
 def caches_of(given: Any, shared: object = None) -> tuple[CacheChoice, ...]:

@@ -5,9 +5,9 @@ import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from kvreplay.config.options import Options, field_of
+from kvreplay.config.options import Options, as_builtins, field_of
 from kvreplay.engines.rules import DEFAULT_ENGINE, engine_rules
-from kvreplay.plugins.loading import is_loadable
+from kvreplay.plugins.loading import is_loadable, name_of
 from kvreplay.words.formatting import flag
 
 NO_SOURCE = "TRACE"
@@ -33,6 +33,18 @@ def worth_naming(
         for name, value in options.items()
         if (tuple(value) if isinstance(value, list) else value) != defaults[name]
     }
+
+
+def as_given(options: Mapping[str, Any], *groups: type[Options]) -> dict[str, Any]:
+    """Those that were given, as a command has them. An object stands as its class's name."""
+    fields, named = field_of(groups), {}
+    for name, value in options.items():
+        if isinstance(value, Mapping):
+            value = [f"{key}={item}" for key, item in value.items()]
+        items = value if isinstance(value := as_builtins(value), tuple) else (value,)
+        if value is not None and (value is not False or fields[name].default is None):
+            named[name] = [e if isinstance(e, str | int | float) else name_of(e) for e in items]
+    return named
 
 
 def command_line(

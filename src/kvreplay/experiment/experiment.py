@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from kvreplay.cost.catalogue.model import VisionEncoder
 from kvreplay.cost.deployment import Deployment
 from kvreplay.cost.options import PER_RANK_LIMITS
 from kvreplay.cost.profile import Profile
@@ -40,6 +41,7 @@ class LoadSettings:
     reuse_replies: bool
     # Of `sessions`, at the full load. With the usual cap on a pause, every user takes a turn in it.
     run_up_s: float = 300.0
+    encoder: VisionEncoder | None = None  # the model's, which makes work of pictures
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Which nodes a layout's replicas are on. A node is a host: its GPUs share its RAM."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from kvreplay.cost.deployment import Deployment
@@ -16,6 +16,31 @@ class Spot(NamedTuple):
     first_gpu: int
 
 
+class PoolShape(NamedTuple):
+    gpu: Hashable  # pools with the same one may share a node
+    replica_gpus: int
+    node_gpus: int
+    replicas: int
+    ram_share: float = 0.0  # of a node's, that a replica's host cache takes there
+
+
+def packed(pools: Sequence[PoolShape]) -> list[Spot]:
+    """By replica. On each kind of GPU the larger replicas are placed first, to leave no gap."""
+    order = sorted(range(len(pools)), key=lambda n: -pools[n].replica_gpus)
+    kinds = list(dict.fromkeys(pools[n].gpu for n in order))
+    placed: list[list[Spot]] = [[] for _ in pools]
+    node, used, ram, last = 0, 0, 0.0, None
+    for pool in sorted(order, key=lambda n: kinds.index(pools[n].gpu)):
+        kind, gpus, size, replicas, share = pools[pool]
+        for _ in range(replicas):
+            if used and (used + gpus > size or kind != last or ram + share > 1):
+                node, used = node + 1, 0
+            placed[pool].append(Spot(pool, node, used))
+            ram, last = ram * bool(used) + share, kind
+            node, used = node + (used + gpus) // size, (used + gpus) % size
+    return [spot for own in placed for spot in own]
+
+
 class Nodes(NamedTuple):
     replica_gpus: tuple[int, ...]  # by pool
     node_gpus: tuple[int, ...]
@@ -27,18 +52,10 @@ class Nodes(NamedTuple):
         return cls(*sizes, len({each.gpu for each in pools}) == 1)
 
     def spots(self, layout: Layout) -> list[Spot]:
-        """By replica. The larger replicas are placed first, so that they leave no gap."""
-        placed: dict[int, list[Spot]] = {}
-        node = used = 0
-        for pool in sorted(range(len(self.node_gpus)), key=lambda n: -self.replica_gpus[n]):
-            gpus, size, own = self.replica_gpus[pool], self.node_gpus[pool], list[Spot]()
-            for _ in range(layout.counts[pool]):
-                if used and (used + gpus > size or not (own or self.are_shared)):
-                    node, used = node + 1, 0
-                own.append(Spot(pool, node, used))
-                node, used = node + (used + gpus) // size, (used + gpus) % size
-            placed[pool] = own
-        return [spot for pool in sorted(placed) for spot in placed[pool]]
+        pools = zip(self.replica_gpus, self.node_gpus, layout.counts, strict=True)
+        return packed(
+            [PoolShape(0 if self.are_shared else n, *each) for n, each in enumerate(pools)]
+        )
 
     def spanned(self, spot: Spot) -> range:
         return range(

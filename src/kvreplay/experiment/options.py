@@ -15,6 +15,16 @@ HIT_RULES = ("engine", "prefix")
 MOST_GPUS = 65536
 CHANGE_THE_FLEET = ("fail", "autoscale")
 
+ApiPriceOption: TypeAlias = Annotated[
+    str | None,
+    Topic.TARGET(
+        "Also give a provider's bill, from its prices for a million tokens: input, output, "
+        "cache_read, cache_write and cache_write_1h.",
+        "KEY=PRICE,...",
+        keyword="str",
+    ),
+]
+
 
 class ReplayOptions(Options, frozen=True, kw_only=True):
     cache: Annotated[
@@ -27,6 +37,15 @@ class ReplayOptions(Options, frozen=True, kw_only=True):
             keyword="Cache",
         ),
     ] = ("lru",)
+    serve_as: Annotated[
+        tuple[str, ...],
+        Topic.MODEL(
+            "The requests that name NAME are served by MODEL, with any options of its own, as in "
+            "chat=qwen3-8b:gpu=l40s,slo-ttft=1s. Repeatable.",
+            "NAME=MODEL",
+            keyword="Mapping[str, str]",
+        ),
+    ] = ()
     ttl: Annotated[
         str | float | None, Topic.CACHES("Drop prefixes idle for this long.", "TIME")
     ] = None
@@ -233,9 +252,17 @@ else:
 POOL_GPUS = tuple(f"{role}_gpu" for role in PD_ROLES)
 RUN_OPTIONS = (ReplayOptions, HardwareOptions, ServingOptions, PoolOptions, TraceOptions)
 RESHAPE_THE_LOAD = ("growth", "sessions", "duration", "resample", "speedup", "max_think")
+OF_TURNS = ("follow_turns", "reuse_replies")
 # They say how a trace is read, or how it becomes a load.
 NEED_A_TRACE = frozenset(
-    {*TraceOptions.__struct_fields__, "partial_blocks", "reuse_replies", "warmup", "speedup"}
+    {
+        *TraceOptions.__struct_fields__,
+        "serve_as",
+        "partial_blocks",
+        "reuse_replies",
+        "warmup",
+        "speedup",
+    }
     | {"growth", "resample", "sessions", "duration", "max_think", "concurrency", "follow_turns"}
 ) - {"block_size", "seed"}
 

@@ -1,9 +1,8 @@
 """What runs on a replica of each pool."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from functools import cache
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
 
 from msgspec import structs
 
@@ -13,23 +12,41 @@ from kvreplay.cost.catalogue.lookup import load_gpu, load_model
 from kvreplay.cost.catalogue.model import Model
 from kvreplay.cost.deployment import Deployment, deploy_on
 from kvreplay.cost.options import HardwareOptions
-from kvreplay.errors import KvreplayError, MismatchError
+from kvreplay.cost.profile import Profile
+from kvreplay.errors import MismatchError, errors_about
 from kvreplay.experiment.experiment import Experiment, Pool
 from kvreplay.words.formatting import replica_words
 from kvreplay.words.notices import Notice, notice
+
+T = TypeVar("T")
 
 
 class Catalogue:
     """Models, GPUs and profiles by name or file. Each is read once, so it may be a pipe.
 
-    `locate` gives the path of a name that stands for a file.
+    `locate` gives the path of a name that stands for a file. It pickles with what it has read.
     """
 
-    def __init__(self, locate: Callable[[str], str] = str) -> None:
-        self.locate = locate
-        self.model: Callable[[str], Model] = cache(lambda name: load_model(locate(name)))
-        self.gpu: Callable[[str], Gpu] = cache(lambda name: load_gpu(locate(name)))
-        self.profile = cache(lambda gpu, kind: load_profile(gpu, locate(kind)))
+    def __init__(
+        self, locate: Callable[[str], str] = str, load: Callable[[str], Model] = load_model
+    ) -> None:
+        self.locate, self._load_model = locate, load
+        self._loaded: dict[object, Any] = {}
+
+    def model(self, name: str) -> Model:
+        return self._once(("model", name), lambda: self._load_model(self.locate(name)))
+
+    def gpu(self, name: str) -> Gpu:
+        return self._once(("gpu", name), lambda: load_gpu(self.locate(name)))
+
+    def profile(self, gpu: Gpu, kind: str) -> Profile | None:
+        return self._once((gpu, kind), lambda: load_profile(gpu, self.locate(kind)))
+
+    def _once(self, key: object, load: Callable[[], T]) -> T:
+        if key not in self._loaded:
+            self._loaded[key] = load()
+        found: T = self._loaded[key]
+        return found
 
 
 def deploy_pools(
@@ -63,14 +80,8 @@ def _identity(deployment: Deployment) -> object:
     return deployment.gpu, options, deployment.max_batch_tokens
 
 
-@contextmanager
-def errors_of_pool(role: str) -> Iterator[None]:
-    try:
-        yield
-    except KvreplayError as error:
-        if role:
-            error.args = (f"the {role} pool: {error.args[0]}", *error.args[1:])
-        raise
+def errors_of_pool(role: str) -> AbstractContextManager[None]:
+    return errors_about(role and f"the {role} pool")
 
 
 def check_room(pools: Iterable[Pool], block_size: int = 1) -> None:

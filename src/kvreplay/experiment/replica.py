@@ -117,7 +117,16 @@ class ReplicaModel:
             schedules_ahead=self.cost.table().schedules_ahead,
             chunks_prefills=self.experiment.engine.chunks_prefills,
             block_bytes=self.block_bytes,
+            encoder_flop_s=self.encoder_flop_s,
         )
+
+    @property
+    def encoder_flop_s(self) -> float:
+        """The vision encoder runs at the pace of large GEMMs, on one attention rank's GPUs."""
+        deployment, profile = self.deployment, self.cost.profile
+        peak = deployment.gpu.peak_flops_per_s("bf16") * deployment.sharding.attention_tp
+        gemm = profile and profile.kernels.get("gemm_bf16")
+        return (profile.engine.compute_scale / gemm.compute if profile and gemm else 1.0) / peak
 
     def stores(self) -> dict[str, TierSpec]:
         """Where one replica can keep prefixes: HBM, then its tiers."""

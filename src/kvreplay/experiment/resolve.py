@@ -110,11 +110,12 @@ class Draft:
             raise UsageError(
                 f"--router-delay: expected at most a day, got {serving.router_delay!r}"
             )
+        model = catalogue.model(hardware.model)
         experiment = Experiment(
             options=options,
             pools=(),
             layouts=(),
-            load=load_settings(replay, serving, reading),
+            load=replace(load_settings(replay, serving, reading), encoder=model.vision),
             target=Target.of(serving),
             prices=Prices(serving.price),
             caches=caches,
@@ -196,10 +197,8 @@ def load_settings(
     )
     if not 1 <= duration_s <= 30 * LONGEST_S:
         raise UsageError(f"--duration: expected from 1s to 30 days, got {replay.duration!r}")
-    if serving.class_by and serving.class_by not in reading.keep:
-        reading = structs.replace(reading, keep=(*reading.keep, serving.class_by))
     return LoadSettings(
-        reading=reading,
+        reading=with_classes(reading, serving.class_by),
         seed=reading.seed,
         warmup=replay.warmup,
         speedup=replay.speedup,
@@ -213,6 +212,11 @@ def load_settings(
         partial_blocks=replay.partial_blocks,
         reuse_replies=replay.reuse_replies,
     )
+
+
+def with_classes(reading: TraceOptions, class_by: str | None) -> TraceOptions:
+    is_kept = not class_by or class_by in reading.keep
+    return reading if is_kept else structs.replace(reading, keep=(*reading.keep, class_by))
 
 
 def _max_think_s(replay: ReplayOptions) -> float | None:

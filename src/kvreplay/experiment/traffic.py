@@ -1,9 +1,10 @@
 """A trace as caches and the simulator see it."""
 
 import math
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Sequence
 from copy import copy
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -27,8 +28,10 @@ from kvreplay.plugins.interfaces import EvictionPolicy
 from kvreplay.plugins.loading import Plugin
 from kvreplay.progress import Progress, ignore_progress
 from kvreplay.serving.clock import DAY, LAST_TICK, TICKS_PER_NS, TICKS_PER_S
-from kvreplay.serving.spec import Classes, MeasuredPeriod, Workload, limits_s
-from kvreplay.trace.model import DEFAULT_BLOCK_SIZE, Trace
+from kvreplay.serving.spec import Classes, MeasuredPeriod, Pictures, Workload, limits_s
+from kvreplay.trace.model import DEFAULT_BLOCK_SIZE, PICTURE_COLUMNS, Trace
+from kvreplay.trace.options import MODEL_COLUMN
+from kvreplay.trace.read.picking import picked
 from kvreplay.trace.read.pipeline import load_trace
 from kvreplay.trace.read.stored import unanswered
 from kvreplay.trace.tools.grow import grow
@@ -192,6 +195,16 @@ class Traffic:
         load = replace(self.load, sessions=users, growth=1.0, duration_s=duration_s)
         return Traffic(self._drawn_from, load)
 
+    def without_replies(self) -> "Traffic":
+        """For a cache that keeps only prompts."""
+        if not self.trace.repeats_replies:
+            return self
+        other = copy(self)
+        for made in ("ceiling", "ceiling_tokens", "_absences"):
+            vars(other).pop(made, None)
+        other.prompts, other._most_hits = self.trace.prompts(), {}
+        return other
+
     def with_load(self, **changes: Any) -> "Traffic":
         """For changes that leave the trace as it is."""
         other = copy(self)
@@ -288,6 +301,13 @@ class Traffic:
         ttft_s, tpot_s = limits_s(target.slo, self.classes(target))
         return np.broadcast_to(ttft_s, len(self.trace)), np.broadcast_to(tpot_s, len(self.trace))
 
+    def pictures(self) -> Pictures | None:
+        trace, encoder = self.trace, self.load.encoder
+        count, tokens, start, end = (trace.columns().get(name) for name in PICTURE_COLUMNS)
+        if encoder is None or count is None or tokens is None or start is None or end is None:
+            return None
+        return Pictures(start, end, tokens * encoder.token_flops(tokens / count.clip(1)))
+
     def workload(self, target: Target, routers: Iterable[object]) -> Workload:
         """Conversations are inferred only if one of the routers needs them."""
         trace = self.trace
@@ -313,6 +333,7 @@ class Traffic:
             waits=self.waits(),
             absences=self.absences,
             agents=self.agents,
+            pictures=self.pictures(),
         )
         if self.load.sessions:
             start, last = workload.arrival[[self.warmup, self.end - 1]].tolist()
@@ -362,8 +383,33 @@ class Traffic:
         return np.rint(scaled).astype(np.int64)
 
 
+@dataclass(frozen=True)
+class ReadSource:
+    """Files that have been read already, by the options in force."""
+
+    trace: Trace
+    names: list[str]
+    is_given: bool  # it was a Trace to begin with
+    models: Sequence[str] = ()  # given: only the requests that name these, which one model serves
+
+    def requests(self) -> Trace:
+        if not self.models:
+            return self.trace
+        notices = tuple(each for each in self.trace.notices if each.code != "several_models")
+        return picked(replace(self.trace, notices=notices), {MODEL_COLUMN: list(self.models)})
+
+
+def source_names(source: Any) -> list[str]:
+    """The paths as given; none for a table or a trace that was read before."""
+    if isinstance(source, ReadSource):
+        return source.names
+    sources = source if isinstance(source, list | tuple) else [source]
+    return [os.fspath(each) for each in sources if isinstance(each, str | os.PathLike)]
+
+
 def read_source(source: Any, load: LoadSettings, progress: Progress) -> Trace:
-    trace = load_trace(source, load.reading, progress)
+    is_read = isinstance(source, ReadSource)
+    trace = source.requests() if is_read else load_trace(source, load.reading, progress)
     return replace(trace, notices=tuple(unanswered(trace.notices, vars(load))))
 
 

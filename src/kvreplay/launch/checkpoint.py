@@ -1,12 +1,12 @@
 """The weights that the servers are to load."""
 
 import os
-import tomllib
 from functools import cache
 
 import msgspec
 
-from kvreplay.cost.catalogue.lookup import DATA, is_listed
+from kvreplay.cost.catalogue.lookup import is_listed
+from kvreplay.cost.catalogue.names import checkpoint_fields
 from kvreplay.cost.deployment import Deployment
 from kvreplay.errors import UsageError
 
@@ -21,8 +21,7 @@ class Checkpoint(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 @cache
 def listed_checkpoints() -> dict[str, Checkpoint]:
-    fields = tomllib.loads((DATA / "checkpoints.toml").read_text("utf-8"))
-    return msgspec.convert(fields, dict[str, Checkpoint])
+    return msgspec.convert(checkpoint_fields(), dict[str, Checkpoint])
 
 
 def checkpoint_of(deployment: Deployment, given: str | None) -> Checkpoint:

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from kvreplay.cost.deployment import Deployment
 from kvreplay.experiment.command import shell_line
+from kvreplay.experiment.fleet import spanned
 from kvreplay.experiment.layouts import Layout
-from kvreplay.experiment.scenario import Scenario
+from kvreplay.experiment.nodes import Spot
 from kvreplay.launch import sglang, vllm
 from kvreplay.launch.server import Server
 from kvreplay.launch.summary import LaunchCommand
@@ -14,7 +15,7 @@ from kvreplay.serving.routing.options import CacheAwareOptions, parse_router
 from kvreplay.words.formatting import flag
 
 ROUTER_RELEASES = {"vllm": "vllm-router 0.1.17", "sglang": "sglang-router 0.3.2"}
-ROUTER_PORT, _LOOPBACK = 30000, "127.0.0.1"
+ROUTER_PORT, _METRICS_PORT, _LOOPBACK = 30000, 29000, "127.0.0.1"
 # A replica's ports go up from these by its first GPU.
 _PORT, _NIXL_PORT, _BOOTSTRAP_PORT, _NODES_PORT = 8000, 5600, 8998, 5000
 _SGLANG_PORTS = 20  # with attention ranks, a server takes several that follow from its own
@@ -37,35 +38,43 @@ class PlacedServer(NamedTuple):
 
     @property
     def port(self) -> int:
-        return _PORT + self.first_gpu * (_SGLANG_PORTS if self.server.engine == "sglang" else 1)
+        return _port(self.server.deployment, self.first_gpu)
 
     @property
     def url(self) -> str:
         return f"http://{self.hosts[0]}:{self.port}"
 
 
-def commands(servers: list[Server], layout: Layout) -> list[LaunchCommand]:
-    experiment = servers[0].replica.experiment
-    nodes = experiment.nodes(layout)
-    is_one_host = len(nodes.sizes(layout)) == 1
+def commands(
+    servers: list[Server], layout: Layout, spots: list[Spot], is_one_host: bool, model: int = 0
+) -> list[LaunchCommand]:
+    """`model` is its number in a fleet, by which its router's ports go up."""
     workers = []
-    for number, spot in enumerate(nodes.spots(layout)):
-        hosts = [_LOOPBACK if is_one_host else f"node-{each}" for each in nodes.spanned(spot)]
+    for number, spot in enumerate(spots):
+        nodes = spanned(spot, servers[spot.pool].deployment)
+        hosts = [_LOOPBACK if is_one_host else f"node-{each}" for each in nodes]
         workers.append(PlacedServer(servers[spot.pool], number, hosts, spot.first_gpu))
     has_router = _has_router(layout, servers[0].deployment)
     found = [_command(each, n, has_router) for each in workers for n in range(len(each.hosts))]
     if has_router:
-        line = shell_line(_router_words(workers, str(experiment.router)))
-        found.append(LaunchCommand(role="router", purpose="The router", line=line))
+        words = _router_words(workers, str(servers[0].replica.experiment.router), model)
+        found.append(LaunchCommand(role="router", purpose="The router", line=shell_line(words)))
     return found
 
 
-def front_url(scenario: Scenario, layout: Layout) -> str:
-    """Where the clients of those commands send."""
-    deployment = scenario.experiment.pools_of(layout)[0].deployment
-    if _has_router(layout, deployment):
-        return f"http://{_LOOPBACK}:{ROUTER_PORT}"
-    return f"http://{_LOOPBACK if deployment.nodes == 1 else 'node-0'}:{_PORT}"
+def front_url(
+    first: Deployment, layout: Layout, spot: Spot, is_one_host: bool, model: int = 0
+) -> str:
+    """Where the clients of those commands send. `spot` is the first replica's."""
+    if _has_router(layout, first):
+        return f"http://{_LOOPBACK}:{ROUTER_PORT + model}"
+    return (
+        f"http://{_LOOPBACK if is_one_host else f'node-{spot.node}'}:{_port(first, spot.first_gpu)}"
+    )
+
+
+def _port(deployment: Deployment, first_gpu: int) -> int:
+    return _PORT + first_gpu * (_SGLANG_PORTS if deployment.options.engine == "sglang" else 1)
 
 
 def _has_router(layout: Layout, first: Deployment) -> bool:
@@ -126,12 +135,13 @@ def _sglang_words(worker: PlacedServer, node: int) -> Iterator[object]:
     yield from sglang.api_flags(server)
 
 
-def _router_words(workers: list[PlacedServer], router: str) -> Iterator[object]:
+def _router_words(workers: list[PlacedServer], router: str, model: int) -> Iterator[object]:
     engine, is_split = workers[0].server.engine, workers[0].server.role != "colocated"
     yield from (
         ["vllm-router"] if engine == "vllm" else ["python", "-m", "sglang_router.launch_router"]
     )
-    yield from ("--host", _LOOPBACK, "--port", ROUTER_PORT, "--prometheus-host", _LOOPBACK)
+    yield from ("--host", _LOOPBACK, "--port", ROUTER_PORT + model, "--prometheus-host", _LOOPBACK)
+    yield from ["--prometheus-port", _METRICS_PORT + model] * (model > 0)
     if is_split:
         yield "--vllm-pd-disaggregation" if engine == "vllm" else "--pd-disaggregation"
     for number, worker in enumerate(workers):

@@ -19,7 +19,7 @@ _KV_FLAGS = {
 _EVENTS = {"publisher": "zmq", "topic": "kv-events", "endpoint": "tcp://*:20080"}
 
 
-def resources(servers: list[Server]) -> list[Resource]:
+def resources(servers: list[Server], everyone: list[Server]) -> list[Resource]:
     engine, name = servers[0].engine, kubernetes.slug(servers[0].deployment.model.name)
     router, options = parse_router(str(servers[0].replica.experiment.router))
     words: list[object] = ["--router-mode", "kv" if router == "kv-aware" else router]
@@ -51,7 +51,7 @@ def resources(servers: list[Server]) -> list[Resource]:
                 "replicas": server.replicas,
                 **({"multinode": {"nodeCount": nodes}} if nodes > 1 else {}),
                 "sharedMemorySize": f"{kubernetes.memory_gib(server)}Gi",
-                "podTemplate": {"spec": kubernetes.engine_pod(server, servers, name, own)},
+                "podTemplate": {"spec": kubernetes.engine_pod(server, everyone, name, own)},
             }
         )
     spec = {"backendFramework": engine, "components": components}

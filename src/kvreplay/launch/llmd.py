@@ -17,7 +17,8 @@ _TOKENS_A_MS = 1  # any rate will do: the filter only divides by it, to compare 
 _POD_IP = {"valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}
 
 
-def resources(servers: list[Server]) -> list[Resource]:
+def resources(servers: list[Server], everyone: list[Server]) -> list[Resource]:
+    """`everyone` has the other models' servers too."""
     name = kubernetes.slug(servers[0].deployment.model.name)
     picker = f"{name}-epp"
     pool = {
@@ -26,11 +27,15 @@ def resources(servers: list[Server]) -> list[Resource]:
         "endpointPickerRef": {"name": picker, "port": {"number": _PICKER_PORT}},
     }
     backend = {"group": _POOL_GROUP, "kind": "InferencePool", "name": name}
-    rule = {"backendRefs": [backend], "timeouts": {"request": "0s"}}
+    rule: Resource = {"backendRefs": [backend], "timeouts": {"request": "0s"}}
+    if len(everyone) > len(servers):
+        rewrite = {"path": {"type": "ReplacePrefixMatch", "replacePrefixMatch": "/"}}
+        rule["matches"] = [{"path": {"type": "PathPrefix", "value": f"/{name}"}}]
+        rule["filters"] = [{"type": "URLRewrite", "urlRewrite": rewrite}]
     route = {"parentRefs": [{"name": GATEWAY}], "rules": [rule]}
     return [
         *kubernetes.shared_store(servers[0], name),
-        *(_model_servers(each, servers, name) for each in servers),
+        *(_model_servers(each, everyone, name) for each in servers),
         resource(f"{_POOL_GROUP}/v1", "InferencePool", name, spec=pool),
         *_picker(picker, name, picker_config(servers)),
         resource("gateway.networking.k8s.io/v1", "HTTPRoute", name, spec=route),

@@ -43,7 +43,7 @@ def convert(
     progress: Progress = ignore_progress,
     force: bool = False,
 ) -> Converted:
-    """Writes `out`, in the format that its name says. `load` has those of `ReplayOptions`."""
+    """Writes `out`, in the format that its name says. `load` has some options of `run`."""
     check_out(paths, out)
     if options.for_ and not out.lower().endswith(".jsonl"):
         raise UsageError(f"--for {options.for_} reads a plain .jsonl file; give one as --out")
@@ -51,7 +51,7 @@ def convert(
     if not options.for_ and replay == ReplayOptions():
         # Whoever reads the output spreads its ties, and can choose not to.
         reading = structs.replace(reading, spread_ties=bool(reading.spread_ties))
-    settings = load_settings(replay, ServingOptions(), reading)
+    settings = load_settings(replay, ServingOptions.take(load), reading)
     trace = read_source(paths, settings, progress)
     # What is converted must not seem surer than it was.
     trace.require_load(apart_from=ANSWERED_LATER if is_parquet(out) else ())
@@ -81,6 +81,12 @@ def _export(
             else "it has no sessions"
         )
         trace = trace.noting(notice("turns_by_clock", count=by_clock, why=why))
+    if trace.repeated_by is None and (
+        tokens := int(trace.output_tokens[trace.previous_turn[is_turn]].sum())
+    ):
+        trace = trace.noting(
+            notice("sessions_hit_replies", part=tokens / int(trace.input_tokens.sum()))
+        )
     known = listed_checkpoints().get(model or "")
     exported = ExportedLoad(out, len(trace), sent_block_size(trace), has_sessions)
     name = known.name if known else model or "MODEL"

@@ -35,10 +35,12 @@ class _TRCPF(TypedDict, total=False):
     spread_ties: bool | None
     seed: int | None
     keep: Many[str] | None
+    where: Many[str] | Mapping[str, str] | None
 
 
 class _RCPF(TypedDict, total=False):
     cache: Many[Cache] | None
+    serve_as: Many[str] | Mapping[str, str] | None
     partial_blocks: bool | None
     hit_rule: str | None
     reuse_replies: bool | None
@@ -125,6 +127,10 @@ class _RP(TypedDict, total=False):
     concurrency: int | None
 
 
+class _CP(TypedDict, total=False):
+    api_price: str | None
+
+
 class _PF(TypedDict, total=False):
     gpu: Many[PathLike] | None
     tp: Many[int] | None
@@ -161,13 +167,13 @@ class RunKeywords(_TRCPF, _RCPF, _RPF, _RCP, _RCPFS, _RCS, _RP, total=False):
     decode_ep: int | None
 
 
-class CurveKeywords(_TRCPF, _RCPF, _RCP, _RCPFS, _RCS, total=False):
+class CurveKeywords(_TRCPF, _RCPF, _RCP, _RCPFS, _RCS, _CP, total=False):
     target: Many[float] | None
     size: Many[str] | None
     ttl: Many[str | float] | None
 
 
-class PlanKeywords(_TRCPF, _RCPF, _RPF, _RCP, _RCPFS, _RP, _PF, _PFS, total=False):
+class PlanKeywords(_TRCPF, _RCPF, _RPF, _RCP, _RCPFS, _RP, _CP, _PF, _PFS, total=False):
     seeds: int | None
     spare: int | None
     headroom: float | None

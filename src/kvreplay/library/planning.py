@@ -4,13 +4,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Unpack
 
+from kvreplay.experiment.pools import Catalogue
 from kvreplay.files.saved import COMMANDS, MANIFEST, MANIFEST_START
 from kvreplay.library.keywords import FrontierKeywords, PlanKeywords
 from kvreplay.library.result import Analysis
 from kvreplay.search.frontier.frontier import find_frontier
 from kvreplay.search.frontier.summary import FrontierSummary
-from kvreplay.search.plan.plan import find_plan
-from kvreplay.search.plan.settings import plan_settings
+from kvreplay.search.plan.fleet import plan_fleet, plan_parts
 from kvreplay.search.plan.summary import PlanSummary
 
 
@@ -21,6 +21,8 @@ class Plan(Analysis[PlanSummary]):
     summary: PlanSummary
 
     def __repr__(self) -> str:
+        if fleet := self.summary.fleet:
+            return f"<Plan: {fleet.describe()} for {', '.join(self.summary.models)}>"
         winner = self.summary.winner
         return f"<Plan: {winner.name if winner else 'nothing meets the SLO'}>"
 
@@ -42,7 +44,7 @@ def plan(trace: Any, **options: Unpack[PlanKeywords]) -> Plan:
     `trace` is as for `run`. The options are those of `kvreplay plan`, with `_` for `-` and a list
     where a flag repeats; `price` also takes a dict.
     """
-    return Plan(find_plan(trace, *plan_settings(options)))
+    return Plan(plan_fleet(plan_parts(trace, options, Catalogue()), options))
 
 
 @dataclass(frozen=True, repr=False)

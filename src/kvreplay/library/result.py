@@ -22,6 +22,11 @@ class Analysis(Generic[SummaryType]):
         """The shell command that gives this result, or a shell comment that says why none does."""
         return str(getattr(self.summary, "command", ""))
 
+    @property
+    def saved_from(self) -> list[str]:
+        """The folders of results that this was made from."""
+        return []
+
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
         figures: dict[str, Any] = msgspec.to_builtins(self.summary)

@@ -1,22 +1,26 @@
 """`kvreplay.run`, and what it returns."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeAlias, Unpack
 
 import numpy as np
 
 from kvreplay.arrays import Bools
+from kvreplay.config.options import known_options, option_names
 from kvreplay.config.time_window import TimeWindow
 from kvreplay.cost.work import Phase
-from kvreplay.errors import UsageError
+from kvreplay.errors import UsageError, errors_about
+from kvreplay.evaluate.models import fleet_summary
 from kvreplay.evaluate.run import Evaluation, evaluate
 from kvreplay.evaluate.summary import Summary
 from kvreplay.evaluate.tasks import task_times
-from kvreplay.experiment.command import ALWAYS_NAMED, command_line, worth_naming
+from kvreplay.experiment.command import ALWAYS_NAMED, as_given, command_line, worth_naming
 from kvreplay.experiment.experiment import Experiment
+from kvreplay.experiment.models import by_model
 from kvreplay.experiment.options import RUN_OPTIONS
+from kvreplay.experiment.pools import Catalogue
 from kvreplay.experiment.replica import ReplicaModel
 from kvreplay.experiment.resolve import resolve
 from kvreplay.files.saved import CURVE, LATENCIES, REQUESTS, TASKS, TIMELINE
@@ -49,9 +53,28 @@ def run(trace: Any, *, timeline: Window | None = None, **options: Unpack[RunKeyw
     `router`, `queue`, `cost` and `cache` also take a class or an instance; a cache with a size is
     the pair `(MyPolicy, "64GB")`. `timeline` is a window, as in "60s:70s" or (60, 70).
     """
-    experiment = resolve(options)
-    window = timeline_window(timeline, experiment)
-    return Result(evaluate(trace, experiment, steps_window_s=window or (0.0, 0.0)), window)
+    return run_with(trace, options, timeline)
+
+
+def run_with(
+    trace: Any,
+    options: Mapping[str, Any],
+    timeline: Window | None,
+    progress: Progress = ignore_progress,
+) -> "Result":
+    given, catalogue = known_options(options, *RUN_OPTIONS), Catalogue()
+
+    def settle(own: dict[str, Any]) -> tuple[Experiment, TimeWindow | None]:
+        return (experiment := resolve(own, catalogue)), timeline_window(timeline, experiment)
+
+    parts = by_model(trace, given, option_names(*RUN_OPTIONS), settle, progress)
+    if len(parts) > 1 and timeline is not None:
+        raise UsageError("--timeline shows one model: pick its requests with --where model=NAME")
+    found = {}
+    for name, source, (experiment, window) in parts:
+        with errors_about(name if len(parts) > 1 else ""):
+            found[name] = evaluate(source, experiment, progress, window or (0.0, 0.0))
+    return FleetResult(found, given) if len(parts) > 1 else Result(found[name], window)
 
 
 def timeline_window(given: Window | None, experiment: Experiment) -> TimeWindow | None:
@@ -68,6 +91,7 @@ class Result(Analysis[Summary]):
         self.summary, self._traffic, scenario, self._cached_tokens, outcomes = evaluation
         self.trace = self._traffic.trace  # after `growth`
         self.outcomes = outcomes  # the simulator's own records, whose form may change
+        self.models: dict[str, Result] = {}  # where the trace has several
         self._experiment = scenario.experiment
         self._replica, self._decode_replica = scenario.phases(*scenario.experiment.layouts)
 
@@ -132,9 +156,7 @@ class Result(Analysis[Summary]):
             }
         )
         frame = frame.with_columns(
-            *self._phase(
-                "prefill", prefill, prefill.cost.prefill(trace.input_tokens, self._cached_tokens)
-            ),
+            *self._phase("prefill", prefill, self._prefills()),
             *self._phase(
                 "decode", decode, decode.cost.decode(trace.input_tokens, trace.output_tokens)
             ),
@@ -176,6 +198,17 @@ class Result(Analysis[Summary]):
 
         runs = self.outcomes.items()
         return {name: pl.DataFrame(task_times(self._traffic, run)._asdict()) for name, run in runs}
+
+    def _prefills(self) -> Phase:
+        phase = self._replica.cost.prefill(self.trace.input_tokens, self._cached_tokens)
+        if (pictures := self._traffic.pictures()) is None:
+            return phase
+        flops = pictures.uncached_flops(self._cached_tokens)
+        return phase._replace(
+            flops=phase.flops + flops,
+            bf16_flops=phase.bf16_flops + flops,
+            seconds=phase.seconds + flops * self._replica.encoder_flop_s,
+        )
 
     def _phase(self, name: str, replica: ReplicaModel, phase: Phase) -> "list[pl.Expr]":
         import polars as pl
@@ -226,3 +259,53 @@ class Result(Analysis[Summary]):
             }
         )
         return frame.filter(run.sent) if self.trace.spare else frame
+
+
+class FleetResult(Result):
+    """Of several models. `models` has each one's own result, and the frames here join theirs."""
+
+    def __init__(self, found: Mapping[str, Evaluation], given: Mapping[str, Any]) -> None:
+        self.models = {name: Result(each) for name, each in found.items()}
+        self.summary, self._given, self._window = fleet_summary(found), given, None
+
+    def __repr__(self) -> str:
+        return f"<Result: {self.summary.trace.requests:,} requests, {', '.join(self.models)}>"
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("trace", "outcomes", "plugins"):
+            raise AttributeError(f"each model has its own: read models[NAME].{name}")
+        raise AttributeError(name)
+
+    @property
+    def command(self) -> str:
+        return command_line("run", self.summary.sources, as_given(self._given, *RUN_OPTIONS))
+
+    def saved_tables(self, progress: Progress = ignore_progress) -> "dict[str, pl.DataFrame]":
+        tables = self._by_key(lambda result: result.saved_tables(progress))
+        return {name: table for name, table in tables.items() if name != CURVE}
+
+    @cached_property
+    def requests(self) -> "pl.DataFrame":
+        return self._by_key(lambda result: {"": result.requests})[""]
+
+    @cached_property
+    def latencies(self) -> "dict[str, pl.DataFrame]":
+        return self._by_key(lambda result: result.latencies)
+
+    @cached_property
+    def tasks(self) -> "dict[str, pl.DataFrame]":
+        return self._by_key(lambda result: result.tasks)
+
+    def _by_key(
+        self, frames_of: "Callable[[Result], dict[str, pl.DataFrame]]"
+    ) -> "dict[str, pl.DataFrame]":
+        """With a first column `served_by`. Requests are numbered within each model."""
+        import polars as pl
+
+        frames: dict[str, list[pl.DataFrame]] = {}
+        for name, result in self.models.items():
+            for key, frame in frames_of(result).items():
+                frames.setdefault(key, []).append(
+                    frame.select(pl.lit(name).alias("served_by"), pl.exclude("served_by"))
+                )
+        return {key: pl.concat(each, how="diagonal_relaxed") for key, each in frames.items()}

@@ -30,7 +30,7 @@ def save(result: Analysis[Any], folder: str | os.PathLike[str], force: bool = Fa
         raise UsageError(f"save: expected the path of a folder, got {type(folder).__name__}")
     if not isinstance(result, Analysis):
         raise UsageError(
-            "save: expected what run, compare, curve, plan, frontier or sweep returned, "
+            "save: expected what run, compare, curve, plan, frontier, sweep or diff returned, "
             f"got {type(result).__name__}"
         )
     if failure := _write(result, Path(folder), force):
@@ -61,6 +61,8 @@ def _write(
 ) -> Exception | None:
     """Gives what kept the charts off the page, if anything did."""
     failure = None
+    if os.path.realpath(folder) in map(os.path.realpath, result.saved_from):
+        raise UsageError(f"{folder} holds what is compared, which saving there would replace")
     figures, tables = result.to_dict(), result.saved_tables(progress)
     texts = result.saved_texts()
     check_folder(folder, [*tables, *texts], force)

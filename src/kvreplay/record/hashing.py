@@ -38,6 +38,7 @@ class HashedText(NamedTuple):
     block_ids: list[int]
     marks: list[int]
     mark_ends: list[int]  # tokens
+    pictures: list[range]
 
 
 class BlockHasher:
@@ -82,18 +83,18 @@ class BlockHasher:
         """The last of a prompt that goes on with this message."""
         return self._chained(mark, block_ids(self._encoder.pieces([piece]), _CHUNK_TOKENS))[-1]
 
-    def history_id(self, prompt: SentPrompt, name: str) -> int:
-        return self.hash(prompt.scope, prompt.opening, name)
-
-    def text(self, prompt: SentPrompt, length: int, stored_as: str | None) -> HashedText:
-        """As `length` tokens. Remembers the prompt, also as the history `stored_as`."""
+    def text(
+        self, prompt: SentPrompt, length: int, stored_as: str | None, is_counted: bool
+    ) -> HashedText:
+        """As `length` tokens. Remembers a counted prompt, also as the history `stored_as`."""
         root = self.hash("text", prompt.scope)
         chunks = self._chunks(root, prompt)
         ends = self._token_ends(chunks, length)
         prefixes = [chunk.prefix for chunk in chunks]
-        self._remember(root, prefixes, ends)
+        if is_counted:
+            self._remember(root, prefixes, ends)
         if stored_as:
-            self._histories[self.history_id(prompt, stored_as)] = prefixes[-1]
+            self._histories[self.hash(prompt.scope, prompt.opening, stored_as)] = prefixes[-1]
         self._forget()
         size = self.block_size
         block_ends = [*range(size, length, size), length]
@@ -103,6 +104,11 @@ class BlockHasher:
             [self.hash(prefixes[at], end) for at, end in zip(places, block_ends, strict=True)],
             [prefixes[at] for at in marked],
             [ends[at] for at in marked],
+            [
+                range(ends[at - 1] if at else 0, ends[at])
+                for at in marked
+                if chunks[at].is_opaque and prompt.has_media
+            ],
         )
 
     def _chained(self, start: int, hashes: Iterable[int]) -> list[int]:
@@ -125,7 +131,7 @@ class BlockHasher:
                     add(self._encoder.pieces([text]), is_opaque=place % 2 == 1)
 
         if prompt.history:
-            last = self._histories.get(self.history_id(prompt, prompt.history))
+            last = self._histories.get(self.hash(prompt.scope, prompt.opening, prompt.history))
             chunks += self._chunks_up_to(root, last)
         if not chunks:
             add_text(prompt.opening)

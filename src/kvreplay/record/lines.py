@@ -9,6 +9,7 @@ from typing import Any, Literal
 import msgspec
 import numpy as np
 
+from kvreplay.cost.catalogue.names import known_model
 from kvreplay.record.exchange import Exchange
 from kvreplay.record.hashing import BlockHasher
 from kvreplay.record.prompts import SentPrompt, conversation_of, prompts_of
@@ -45,8 +46,13 @@ class RecordedLine(msgspec.Struct, kw_only=True, omit_defaults=True):
     from_person: bool | None = None
     waits_for_tool: bool | None = None
     has_reasoning: bool = False
+    pictures: int | None = None
+    picture_tokens: int | None = None
+    pictures_start: int | None = None
+    pictures_end: int | None = None
     continues: int | None = None
     stored_as: int | None = None
+    opening: int | None = None
     reply_mark: int | None = None
     marks: list[int] | None = None
     mark_ends: list[int] | None = None
@@ -101,24 +107,35 @@ class LineMaker:
         for place, (prompt, own, length) in enumerate(zip(prompts, tokens, inputs, strict=True)):
             # All pictures have the same placeholder tokens, so only the text tells them apart.
             exact = own if own is not None and len(own) == length and not prompt.has_media else None
-            text = hasher.text(prompt, length, stored_as)
+            text = hasher.text(prompt, length, stored_as, inputs_are_exact or not status)
             line = empty_line(
                 hasher,
                 exchange.arrival_epoch_ms,
                 input_length=length,
                 status=status,
-                model=f"model-{hasher.hash(request.get('model')) % 16**8:08x}",
+                model=known_model(str(name := request.get("model")))
+                or f"model-{hasher.hash(name) % 16**8:08x}",
                 ids_from="text" if exact is None else "tokens",
                 lengths_estimated=not (inputs_are_exact and outputs_are_exact),
                 replica=self.replica,
                 from_person=prompt.from_person,
                 has_reasoning=reply.has_reasoning,
-                continues=hasher.history_id(prompt, prompt.history) if prompt.history else None,
-                stored_as=hasher.history_id(prompt, stored_as) if stored_as else None,
+                continues=hasher.hash(prompt.scope, prompt.history) if prompt.history else None,
+                stored_as=hasher.hash(prompt.scope, stored_as) if stored_as else None,
+                opening=hasher.hash(prompt.opening) if exchange.api == "responses" else None,
                 marks=text.marks,
                 mark_ends=text.mark_ends,
                 hash_ids=text.block_ids if exact is None else hasher.token_ids(prompt.scope, exact),
             )
+            if text.pictures:
+                line.pictures, line.picture_tokens = (
+                    len(text.pictures),
+                    sum(map(len, text.pictures)),
+                )
+                line.pictures_start, line.pictures_end = (
+                    text.pictures[0].start,
+                    text.pictures[-1].stop,
+                )
             lines += [
                 self._with_reply(line, prompt, exact, choices[n], outputs[n])
                 for n in range(place * per_prompt, (place + 1) * per_prompt)

@@ -11,8 +11,9 @@ from kvreplay.trace.read.content import chat_pieces
 _ROLES = {"developer": "system", "function": "tool"}
 # Chat templates leave reasoning out of a later turn.
 _REASONING = ("thinking", "redacted_thinking", "reasoning")
-_CALLS = ("tool_use", "function_call")
+_CALLS = ("tool_use", "function_call", "custom_tool_call")
 _RESULTS = {"tool_result": "content", "function_call_output": "output"}
+_RESULTS["custom_tool_call_output"] = "output"
 
 
 @dataclass
@@ -22,7 +23,7 @@ class Message:
     calls: list[Any] = field(default_factory=list)  # each a name and its arguments, with no id
 
     def add_call(self, call: dict[str, Any]) -> None:
-        call = call.get("function") or call
+        call = call.get("function") or call.get("custom") or call
         arguments: Any = call.get("arguments", call.get("input"))
         with suppress(TypeError, ValueError):  # clients parse them, and write them anew
             arguments = json.loads(arguments)

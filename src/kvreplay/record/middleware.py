@@ -29,6 +29,7 @@ class RecordMiddleware:
 
     def __init__(self, app: ASGIApp, recording: Recording | None = None) -> None:
         self.app = app
+        self._open = 0  # exchanges
         self.recording = recording or _recording_from_environment()
         if self.recording:
             self._asker = Asker(self.recording.options)
@@ -36,7 +37,7 @@ class RecordMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         is_post = scope["type"] == "http" and scope["method"] == "POST"
         if self.recording and scope["type"] == "lifespan":
-            await self.app(scope, _closing(self.recording, receive), send)
+            await self.app(scope, self._closing(self.recording, receive), send)
         elif self.recording and is_post and (api := api_at(scope["path"])):
             await self._watch(self.recording, api, scope, receive, send)
         elif self.recording and scope["type"] == "websocket" and api_at(scope["path"]):
@@ -44,6 +45,19 @@ class RecordMiddleware:
                 await self.app(scope, watcher.receive, watcher.send)
         else:
             await self.app(scope, receive, send)
+
+    def _closing(self, recording: Recording, receive: Receive) -> Receive:
+        async def receive_and_close() -> Message:
+            message = await receive()
+            if message["type"] == "lifespan.shutdown":
+                # The server has just cancelled those that are open, and they have yet to hear it.
+                deadline_s = time.monotonic() + 1
+                while self._open and time.monotonic() < deadline_s:
+                    await asyncio.sleep(0.01)
+                await asyncio.to_thread(recording.close)
+            return message
+
+        return receive_and_close
 
     async def _watch(
         self, recording: Recording, api: Api, scope: Scope, receive: Receive, send: Send
@@ -68,6 +82,7 @@ class RecordMiddleware:
 
             return keep_and_send
 
+        self._open += 1
         try:
             if api not in ("chat", "completions") or encoding:
                 return await self.app(scope, receive_and_keep, keeping(send))
@@ -82,7 +97,11 @@ class RecordMiddleware:
                 self._asker.learn(original, rejected, asked)
         except ClientDisconnect:  # before its request was whole, so the server had no work
             exchange.status = _CLIENT_CLOSED
+        except asyncio.CancelledError:
+            exchange.was_cut = True
+            raise
         finally:
+            self._open -= 1
             exchange.ended_ms = 1000 * (time.perf_counter() - start_s)
             recording.submit(exchange)
 
@@ -121,16 +140,6 @@ def _keep(exchange: Exchange, message: Message, at_ms: float) -> None:
     elif message["type"] == "http.response.body":
         exchange.response_parts.append((at_ms, message.get("body", b"")))
         exchange.response_ended = not message.get("more_body", False)
-
-
-def _closing(recording: Recording, receive: Receive) -> Receive:
-    async def receive_and_close() -> Message:
-        message = await receive()
-        if message["type"] == "lifespan.shutdown":
-            await asyncio.to_thread(recording.close)
-        return message
-
-    return receive_and_close
 
 
 def _recording_from_environment() -> Recording | None:

@@ -1,11 +1,13 @@
 """What the response of each API says: token counts, the first token's time, and how it ended."""
 
+import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
 from kvreplay.record.exchange import Exchange
 from kvreplay.record.messages import Message, messages_of
+from kvreplay.trace.read.formats.records import nested
 from kvreplay.trace.read.formats.usage import read_usage
 
 # The members of a message, a delta or a content block that hold no generated text.
@@ -48,6 +50,7 @@ class SeenReply:
     end_ms: float = 0.0
     timings: dict[str, Any] = field(default_factory=dict)  # vLLM's `metrics`
     has_error: bool = False
+    refusal: str | None = None  # the status of an error in the stream, before any work
 
     def milliseconds(self, name: str) -> float | None:
         value = self.timings.get(name) if isinstance(self.timings, dict) else None
@@ -69,6 +72,9 @@ def reply_of(exchange: Exchange) -> SeenReply:
         reply.end_ms = at_ms
         if event.get("error") or "error" in (event.get("type"), event.get("object")):
             reply.has_error = True
+            codes = str(event.get("status")), str(nested(event, "error.code", "code"))
+            refusal = next((code for code in codes if re.fullmatch(r"4\d\d", code)), None)
+            reply.refusal = refusal if reply.first_token_ms is None else None
             break
         read(reply, event)
         reply.timings = (event.get("response") or event).get("metrics") or reply.timings
@@ -107,8 +113,12 @@ def _read_chat(reply: SeenReply, event: dict[str, Any]) -> None:
         choice.token_ids += part.get("token_ids") or []
         choice.texts += [said["content"]] if said.get("content") else []
         for place, call in enumerate(said.get("tool_calls") or []):
-            named = call.get("function") or {}
-            choice.add_to_call(call.get("index", place), named.get("name"), named.get("arguments"))
+            named = call.get("function") or call.get("custom") or {}
+            choice.add_to_call(
+                call.get("index", place),
+                named.get("name"),
+                named.get("arguments") or named.get("input"),
+            )
         choice.prompt_token_ids = choice.prompt_token_ids or part.get("prompt_token_ids")
         choice.is_finished |= bool(part.get("finish_reason"))
         reply.has_error |= part.get("finish_reason") in ("abort", "error")
@@ -128,6 +138,8 @@ def _read_responses(reply: SeenReply, event: dict[str, Any]) -> None:
     reply.has_error |= response.get("status") in ("failed", "cancelled")
     if response.get("status") in ("completed", "incomplete"):  # the second: it met its token limit
         reply.id, choice.is_finished = response.get("id"), True
+        kinds = [item.get("type") for item in response.get("output") or []]
+        reply.hides_reasoning |= "reasoning" in kinds and not reply.shows_reasoning
         for message in messages_of(response.get("output") or []):
             choice.texts += message.parts
             for name, arguments in message.calls:

@@ -1,6 +1,7 @@
 """Runs the proxy inside the middleware until it is stopped."""
 
 import asyncio
+import logging
 import socket
 from contextlib import closing
 
@@ -28,4 +29,9 @@ async def _run(listener: socket.socket, upstream: str, recording: Recording) -> 
         config = server_config(
             app, ws="wsproto", ws_max_size=2**28, timeout_graceful_shutdown=_GRACE_S
         )
+        logging.getLogger("uvicorn.error").addFilter(_is_no_cancellation)
         await uvicorn.Server(config).serve([listener])
+
+
+def _is_no_cancellation(record: logging.LogRecord) -> bool:
+    return not (record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError))

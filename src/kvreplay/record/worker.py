@@ -22,12 +22,18 @@ class Digest(NamedTuple):
 
 
 def digest(exchange: Exchange, maker: LineMaker) -> Digest:
-    if exchange.status != 200 and (exchange.status or not exchange.client_left):
-        status = str(exchange.status or 500)
-        refused = empty_line(maker.hasher, exchange.arrival_epoch_ms, status=status)
-        return Digest(encoded([refused]), [])
+    def refused(status: object) -> Digest:
+        line = empty_line(maker.hasher, exchange.arrival_epoch_ms, status=str(status))
+        return Digest(encoded([line]), [])
+
+    if exchange.status != 200 and (
+        exchange.status or not (exchange.client_left or exchange.was_cut)
+    ):
+        return refused(exchange.status or 500)
     try:
-        lines = maker.lines(exchange, reply_of(exchange))
+        if (reply := reply_of(exchange)).refusal:
+            return refused(reply.refusal)
+        lines = maker.lines(exchange, reply)
     except Exception as error:  # not its message, which could quote a prompt
         return Digest(b"", [f"lost: a body could not be read ({type(error).__name__})"])
     return Digest(encoded(lines), [_ESTIMATED] if lines[0].lengths_estimated else [])

@@ -106,10 +106,15 @@ class Builder:
         return cluster
 
     def _timer(self, kind: ReplicaSpec) -> StepTimer:
+        timer: StepTimer
         if self.spec.cost is None:
-            return StepTimer(kind.table, kind.max_batch_tokens)
-        self.plugins.setdefault("cost", []).append(plugin := self.spec.cost.fresh())
-        return PluginStepTimer(kind, plugin)
+            timer = StepTimer(kind.table, kind.max_batch_tokens)
+        else:
+            self.plugins.setdefault("cost", []).append(plugin := self.spec.cost.fresh())
+            timer = PluginStepTimer(kind, plugin)
+        if self.workload.pictures is not None:
+            timer.see(self.workload.pictures, kind.encoder_flop_s)
+        return timer
 
     def _scheduler(
         self, kind: ReplicaSpec, footprint: Footprint, timer: StepTimer

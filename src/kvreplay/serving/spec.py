@@ -49,6 +49,19 @@ class MeasuredPeriod(NamedTuple):
     length: int  # none is sent later than this after the first of those
 
 
+class Pictures(NamedTuple):
+    """An element a request. Its pictures are taken to lie evenly between two of its tokens."""
+
+    start: Ints
+    end: Ints
+    flops: Floats  # of the vision encoder, for all of them
+
+    def uncached_flops(self, cached: Ints) -> Floats:
+        left = (self.end - np.maximum(cached, self.start)).clip(0)
+        flops: Floats = self.flops * left / np.maximum(self.end - self.start, 1)
+        return flops
+
+
 class Workload(NamedTuple):
     """Requests in trace order. Times are in ticks."""
 
@@ -70,6 +83,7 @@ class Workload(NamedTuple):
     period: MeasuredPeriod | None = None  # given: it takes the place of `warmup_requests`
     absences: Absences | None = None
     agents: Agents | None = None
+    pictures: Pictures | None = None
 
     @property
     def is_clocked(self) -> bool:
@@ -110,6 +124,7 @@ class ReplicaSpec(NamedTuple):
     schedules_ahead: bool = False
     chunks_prefills: bool = True  # if not, a prompt runs in one step, or is rejected
     block_bytes: float = 0.0
+    encoder_flop_s: float = 0.0  # the time of one FLOP of the vision encoder
 
     def room_blocks(self, replicas: int) -> int:
         """For idle prefixes, in so many replicas. A write-through tier repeats what is above it."""

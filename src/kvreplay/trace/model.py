@@ -39,6 +39,7 @@ class RequestColumn(NamedTuple):
     names_requests: bool = False  # its values are other requests' numbers, or NONE
 
 
+PICTURE_COLUMNS = ("pictures", "picture_tokens", "pictures_start", "pictures_end")
 # Whatever selects, reorders, copies or stores requests goes through this table. A new column is a
 # field of Trace, a line here, and a key of the rows that read/ makes.
 REQUEST_COLUMNS = (
@@ -57,6 +58,8 @@ REQUEST_COLUMNS = (
     RequestColumn("source_row"),
     RequestColumn("repeated_by", "reply_repeated_by", names_requests=True),
     RequestColumn("repeated_tokens", "reply_repeated_tokens"),
+    RequestColumn("model", "model"),  # stored by name
+    *(RequestColumn(name, name) for name in PICTURE_COLUMNS),
     RequestColumn("observed_ttft_ns", "ttft_ns"),
     RequestColumn("observed_e2e_ns", "e2e_ns"),
     RequestColumn("observed_cached_tokens", "cached_tokens"),
@@ -98,6 +101,13 @@ class Trace:
     # this one's reply, or NONE; and with how many of its tokens.
     repeated_by: Ints | None = None
     repeated_tokens: Ints | None = None
+    model: Ints | None = None  # that it names, as an index into model_names, or NONE
+    model_names: tuple[str, ...] = ()
+    # Where some prompts have pictures: how many, their tokens, and the span that they are in.
+    pictures: Ints | None = None
+    picture_tokens: Ints | None = None
+    pictures_start: Ints | None = None
+    pictures_end: Ints | None = None
     # What the log saw happen, where it says; NONE for a request of which it does not.
     observed_ttft_ns: Ints | None = None
     observed_e2e_ns: Ints | None = None
@@ -162,6 +172,11 @@ class Trace:
     @property
     def repeats_replies(self) -> bool:
         return self.repeated_by is not None and bool((self.repeated_by != NONE).any())
+
+    def models(self) -> Tag:
+        """The model that each request names, or None."""
+        codes = np.zeros(len(self), np.int64) if self.model is None else self.model + 1
+        return Tag(codes, (None, *self.model_names))
 
     def columns(self) -> dict[str, Ints]:
         """The arrays with an element a request, by name."""

@@ -10,6 +10,7 @@ from kvreplay.trace.limits import MAX_BLOCK_SIZE
 from kvreplay.trace.read.formats.format import FIELD_SYNONYMS, FIELDS
 from kvreplay.trace.read.formats.table import FORMATS
 
+MODEL_COLUMN = "model"
 NS_PER_UNIT = {
     "ns": 1,
     "us": 10**3,
@@ -100,8 +101,17 @@ class TraceOptions(Options, frozen=True, kw_only=True):
             "Carry one of your own columns to plug-ins and results. Repeatable.", "COLUMN"
         ),
     ] = ()
+    where: Annotated[
+        tuple[str, ...],
+        Topic.READING(
+            "Take only the requests with this value, as in model=qwen3-8b. Repeatable.",
+            "COLUMN=VALUE",
+            keyword="Mapping[str, str]",
+        ),
+    ] = ()
 
     def __post_init__(self) -> None:
+        self.wanted()
         for kind, value, known in (
             ("--format", self.format, FORMATS),
             ("--time-unit", self.unit, NS_PER_UNIT),
@@ -118,6 +128,20 @@ class TraceOptions(Options, frozen=True, kw_only=True):
     @property
     def unit(self) -> str | None:
         return None if self.time_unit is None else self.time_unit.lower().replace("µ", "u")
+
+    def wanted(self) -> dict[str, list[str]]:
+        """The values of `--where`, by column."""
+        values: dict[str, list[str]] = {}
+        for pair in self.where:
+            column, _, value = (part.strip() for part in pair.partition("="))
+            if not (column and value):
+                raise UsageError(
+                    f"--where: expected COLUMN=VALUE, such as team=search, got {pair!r}"
+                )
+            values.setdefault(
+                MODEL_COLUMN if column.lower() == MODEL_COLUMN else column, []
+            ).append(value)
+        return values
 
     def renamed_fields(self) -> dict[str, str]:
         """The user's column for each field that `--column` names."""

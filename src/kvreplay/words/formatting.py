@@ -108,8 +108,13 @@ def price(value: float | None) -> str:
     """To the cent, and to three significant digits at least."""
     if value is None:
         return UNKNOWN
-    digits = max(2, 2 - math.floor(math.log10(value))) if value else 2
+    digits = max(2, 2 - math.floor(math.log10(abs(value)))) if value else 2
     return f"{value:,.{digits}f}"
+
+
+def money(value: float | None) -> str:
+    """A large sum has no cents."""
+    return f"{value:,.0f}" if value and abs(value) >= 100 else price(value)
 
 
 def format_bytes(value: float) -> str:

@@ -3,14 +3,19 @@
 from collections import Counter
 from collections.abc import Callable, Iterable
 from functools import cached_property
-from typing import TypeVar
+from typing import Annotated, TypeVar
 
+import numpy as np
+from msgspec import Meta
 from msgspec.structs import replace
 
+from kvreplay.arrays import Floats
 from kvreplay.cost.catalogue.layers import (
     AnyAttention,
     Attention,
     CompressedAttention,
+    Count,
+    CountOrZero,
     Experts,
     FeedForward,
     LatentAttention,
@@ -23,6 +28,38 @@ from kvreplay.cost.catalogue.layers import (
 from kvreplay.cost.dtypes import Dtype
 
 Kind = TypeVar("Kind")
+
+
+class VisionEncoder(Part, frozen=True, kw_only=True):
+    """A transformer over a picture's patches, in 16 bits."""
+
+    layers: Count
+    hidden_size: Count
+    ffn_width: Count
+    gated: bool = False
+    patches_per_token: Annotated[Count, Meta(description="Of the language model.")] = 1
+    tile_patches: Annotated[
+        CountOrZero, Meta(description="That attention sees at once; 0 for the whole picture's.")
+    ] = 0
+    window_layers: Annotated[CountOrZero, Meta(description="They see only window_patches.")] = 0
+    window_patches: CountOrZero = 0
+
+    @property
+    def parameters(self) -> int:
+        """Without the patch embedding and the projector, which are a few percent."""
+        block = 4 * self.hidden_size + (3 if self.gated else 2) * self.ffn_width
+        return self.layers * self.hidden_size * block
+
+    def token_flops(self, picture_tokens: Floats) -> Floats:
+        """For each token of pictures that have so many."""
+        seen = self.tile_patches or self.patches_per_token * picture_tokens
+        window = self.window_layers * np.minimum(seen, self.window_patches)
+        attention = 4 * self.hidden_size * ((self.layers - self.window_layers) * seen + window)
+        return np.full(
+            len(picture_tokens),
+            self.patches_per_token * (2.0 * self.parameters + attention),
+            np.float64,
+        )
 
 
 class Model(Part, frozen=True, kw_only=True, dict=True):
@@ -39,6 +76,7 @@ class Model(Part, frozen=True, kw_only=True, dict=True):
     head_dtype: Dtype = "bf16"
     lookup_parameters: int = 0  # in 16-bit tables other than the embedding
     lookups_on_host: bool = False
+    vision: VisionEncoder | None = None
 
     def __post_init__(self) -> None:
         attention = [

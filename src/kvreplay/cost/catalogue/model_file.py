@@ -27,7 +27,7 @@ from kvreplay.cost.catalogue.layers import (
     Mixer,
     Part,
 )
-from kvreplay.cost.catalogue.model import Model
+from kvreplay.cost.catalogue.model import Model, VisionEncoder
 from kvreplay.cost.dtypes import Dtype
 
 MODEL_FILE_VERSION = 2
@@ -104,6 +104,7 @@ class ModelFile(Part, frozen=True, kw_only=True):
         int, Meta(ge=0, le=2**50, description="In 16-bit tables other than the embedding.")
     ] = 0
     lookups_on_host: Annotated[bool, Meta(description="Those tables take no HBM.")] = False
+    vision: VisionEncoder | None = None
     stack: tuple[Layer, ...] = ()
     layers: Count | None = None
     heads: Count | None = None

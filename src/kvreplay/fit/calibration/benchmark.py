@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from difflib import get_close_matches
-from functools import cache
 
 import numpy as np
 from msgspec import structs
@@ -222,9 +221,10 @@ def build_benchmarks(
 ) -> tuple[list[Benchmark], list[tuple[Measurement, str]]]:
     """The benchmarks that cover the rows, and the rows that cannot be modelled, with the reason."""
 
-    catalogue = Catalogue()
     # The engine served these lengths, whatever the model's config says.
-    catalogue.model = cache(lambda n: structs.replace(load_model(n), max_context_tokens=_UNLIMITED))
+    catalogue = Catalogue(
+        load=lambda n: structs.replace(load_model(n), max_context_tokens=_UNLIMITED)
+    )
     groups: dict[object, list[Measurement]] = {}
     for index, row in enumerate(rows):
         same_run = structs.replace(

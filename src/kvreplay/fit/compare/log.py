@@ -7,17 +7,19 @@ from typing import Any
 import numpy as np
 
 from kvreplay.arrays import Waits
+from kvreplay.config.options import option_names
 from kvreplay.cost.profile import Profile
 from kvreplay.errors import DataError, UsageError
-from kvreplay.evaluate.inputs import source_names
 from kvreplay.evaluate.notices import option_notices, replica_notices, unserved_notices
 from kvreplay.experiment.command import worth_naming
 from kvreplay.experiment.experiment import Experiment, LoadSettings
 from kvreplay.experiment.layouts import Layout
+from kvreplay.experiment.models import one_model
 from kvreplay.experiment.options import RESHAPE_THE_LOAD, RUN_OPTIONS
+from kvreplay.experiment.pools import Catalogue
 from kvreplay.experiment.resolve import resolve
 from kvreplay.experiment.scenario import Scenario
-from kvreplay.experiment.traffic import Traffic, read_source
+from kvreplay.experiment.traffic import Traffic, read_source, source_names
 from kvreplay.fit.compare.options import SentOptions
 from kvreplay.fit.compare.sent import joined, read_sent
 from kvreplay.fit.compare.service import COMPARED_METRICS, Service
@@ -51,12 +53,24 @@ class ServedLog:
         self.sent = SentOptions.take({"sent": given.pop("sent", None)}).sent
         if "gpu" not in given:
             given.pop("cost", None)  # no time is compared, and a profile is not the default GPU's
-        experiment = resolve({"layout": "colocated", "follow_turns": False} | given)
-        self.sources = source_names(source)
+        self.sources, catalogue = source_names(source), Catalogue()
+
+        def settle(own: dict[str, Any]) -> tuple[Experiment, dict[str, Any]]:
+            experiment = resolve({"layout": "colocated", "follow_turns": False} | own, catalogue)
+            _refuse_other_traffic(experiment)
+            if len(experiment.layouts) != 1:
+                raise UsageError(
+                    "--layout: give the one that served the log, as in colocated or 3p5d"
+                )
+            return experiment, own
+
+        if self.sent is None:
+            source, (experiment, given) = one_model(
+                source, given, option_names(*RUN_OPTIONS), settle, progress
+            )
+        else:
+            experiment, given = settle(given)
         self.name = first_few(self.sources, 3) or "the log"
-        _refuse_other_traffic(experiment)
-        if len(experiment.layouts) != 1:
-            raise UsageError("--layout: give the one that served the log, as in colocated or 3p5d")
         if self.sent is None:
             trace = read_source(source, experiment.load, progress)
         else:

@@ -34,6 +34,7 @@ from kvreplay.files.turns import turn_in
 from kvreplay.fit.compare.summary import CompareSummary
 from kvreplay.report.files.migration import migrated, migrated_table
 from kvreplay.search.curve.summary import CurveSummary
+from kvreplay.search.diff.summary import DiffSummary
 from kvreplay.search.frontier.summary import FrontierSummary
 from kvreplay.search.plan.summary import PlanSummary
 from kvreplay.search.sweep.summary import SweepSummary
@@ -49,6 +50,7 @@ _KINDS: dict[str, tuple[str, type[SavedSummary]]] = {
     "run": ("serving", Summary),
     "compare": ("parts", CompareSummary),
     "frontier": ("load", FrontierSummary),
+    "diff": ("changed_settings", DiffSummary),
 }
 _READ_ERRORS = (OSError, pl.exceptions.PolarsError, pl.exceptions.PanicException)
 
@@ -150,6 +152,10 @@ def check_replaceable(folder: Path, names: Iterable[str]) -> None:
             check_output(folder / name, MARKS[name])
 
 
+def kind_of(figures: Mapping[str, Any]) -> str | None:
+    return next((kind for kind, (key, _) in _KINDS.items() if key in figures), None)
+
+
 class Saved:
     """The results in a folder. Whatever is missing, damaged or too new is a `DataError`."""
 
@@ -157,11 +163,10 @@ class Saved:
         self.folder = Path(folder)
         self._path = self.folder / SUMMARY
         self._figures = self._read_summary()
-        kind = next((kind for kind, (key, _) in _KINDS.items() if key in self._figures), None)
-        if kind is None:
+        if (kind := kind_of(self._figures)) is None:
             raise DataError(
-                f"{self._path}: expected the summary of a run, compare, curve, plan, frontier or "
-                "sweep"
+                f"{self._path}: expected the summary of a run, compare, curve, plan, frontier, "
+                "sweep or diff"
             )
         self.kind = kind
 

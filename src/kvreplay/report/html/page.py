@@ -30,12 +30,14 @@ from kvreplay.report.html.run_charts import run_charts
 from kvreplay.report.html.sweep_charts import sweep_charts
 from kvreplay.report.sections.compare import compare_report
 from kvreplay.report.sections.curve import curve_report
+from kvreplay.report.sections.diff import diff_report
 from kvreplay.report.sections.frontier import frontier_report
 from kvreplay.report.sections.plan import plan_report
 from kvreplay.report.sections.report import BRIEF, PAGE, SIMULATED, Report, ShellCommand
 from kvreplay.report.sections.run import run_report
 from kvreplay.report.sections.sweep import sweep_report
 from kvreplay.search.curve.summary import CurveSummary
+from kvreplay.search.diff.summary import DiffSummary
 from kvreplay.search.frontier.summary import FrontierSummary
 from kvreplay.search.plan.summary import PlanSummary
 from kvreplay.search.sweep.summary import SweepSummary
@@ -48,6 +50,7 @@ _KINDS: dict[type[SavedSummary], tuple[Callable[..., Report], Callable[..., dict
     PlanSummary: (plan_report, plan_charts),
     FrontierSummary: (frontier_report, frontier_charts),
     SweepSummary: (sweep_report, sweep_charts),
+    DiffSummary: (diff_report, lambda *_: {}),
 }
 _LONG_FRACTION = re.compile(r"(\.\d\d)\d+(?![\de])")
 

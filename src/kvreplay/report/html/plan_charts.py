@@ -5,6 +5,7 @@ import numpy as np
 from kvreplay.report.charts.theme import BLUE, GREY, INK, ORANGE, SKY
 from kvreplay.report.files.folder import Saved
 from kvreplay.report.html import breakdowns, plots
+from kvreplay.report.html.model_charts import model_charts
 from kvreplay.report.html.parts import Charts, Figure, Key
 from kvreplay.report.sections.plan import COSTS, LIMITS, PERIODS
 from kvreplay.report.sections.plan_tables import FAMILY_NAMES, attained
@@ -17,6 +18,8 @@ _CAUSE_COLORS = {"rejected": GREY, "shed": INK, "prompt length": SKY} | breakdow
 
 
 def plan_charts(plan: PlanSummary, _: Saved) -> dict[str, Charts]:
+    if plan.models:
+        return model_charts({name: each.serving for name, each in plan.models.items() if each})
     charts = {LIMITS: _limits({FAMILY_NAMES[choice.family]: choice for choice in plan.choices})}
     if plan.frontier:
         charts[COSTS] = _frontier(plan, Stated.of(plan.settings).attainment)

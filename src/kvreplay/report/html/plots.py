@@ -4,14 +4,15 @@ Every chart has one width, which the page scales to its column. Text from a user
 data only, never as a field's name or part of an expression.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import cycle
 from typing import Any, NamedTuple
 
 import altair as alt
 import numpy as np
 
 from kvreplay.arrays import Floats
-from kvreplay.report.charts.theme import GREY, INK, Chart, log_ticks
+from kvreplay.report.charts.theme import GREY, INK, PALETTE, Chart, log_ticks
 from kvreplay.report.html.parts import Figure, Key
 from kvreplay.words.formatting import printable, share
 
@@ -161,21 +162,25 @@ def share_bars(
     colors: Mapping[str, str],
     caption: str = "",
     top: float = 1.0,
+    shown: Callable[[float], str] | None = None,
 ) -> Figure:
-    """A stacked bar for each of `bars`. Parts that are 0 in all of them stay out of the legend."""
+    """A stacked bar for each of `bars`. Parts that are 0 in all of them stay out of the legend.
+
+    With `shown`, which puts one in words, they are amounts and not shares.
+    """
     rows, figures = [], []
     for name, shares in bars.items():
         left = 0.0
         for part, color in colors.items():
             if (width := shares.get(part, 0.0)) > 0:
-                tip = f"{name}, {part}: {share(width)}"
+                tip = f"{name}, {part}: {(shown or share)(width)}"
                 rows.append({"y": name, "x": left, "to": left + width, "color": color, "tip": tip})
                 if width >= 0.09 * top:
                     ink = "white" if _is_dark(color) else INK
-                    label = share(width, digits=1 if top < 0.3 else 0)
+                    label = shown(width) if shown else share(width, digits=1 if top < 0.3 else 0)
                     figures.append({"x": left + width / 2, "y": name, "label": label, "color": ink})
                 left += width
-    x = linear_axis(None, top, SHARE)
+    x = linear_axis(None, top) if shown else linear_axis(None, top, SHARE)
     y = category_axis(None, list(bars), labelLimit=150)
     marks = over(rows).mark_bar(height=alt.RelativeBandSize(0.76))
     chart = panel(
@@ -191,6 +196,16 @@ def share_bars(
     )
     used = [part for part in colors if any(shares.get(part, 0) > 0 for shares in bars.values())]
     return Figure(title, chart, [Key(part, colors[part]) for part in used], caption)
+
+
+def amount_bars(
+    title: str, bars: Mapping[str, Mapping[str, float]], shown: Callable[[float], str]
+) -> Figure:
+    names = dict.fromkeys(part for each in bars.values() for part in each)
+    colors = dict(zip(names, cycle(PALETTE), strict=False))
+    return share_bars(
+        title, bars, colors, "", max(sum(each.values()) for each in bars.values()), shown
+    )
 
 
 def _is_dark(color: str) -> bool:

@@ -20,6 +20,7 @@ from kvreplay.report.html.breakdowns import (
 from kvreplay.report.html.capacity import CURVE_COLUMNS, Mark, capacity_figure
 from kvreplay.report.html.chart_data import log_cells
 from kvreplay.report.html.latency import LATENCY_COLUMNS, fleet_charts, latency_charts, load_charts
+from kvreplay.report.html.model_charts import model_charts
 from kvreplay.report.html.parts import Charts, Figure, Key
 from kvreplay.report.sections.run import CACHE, FLEET, LATENCY, LOAD, ROOFLINE, TIME
 from kvreplay.report.sections.run_tables import leading
@@ -31,6 +32,8 @@ _TERA, _MOST_DRAWN = 1e12, 10
 
 
 def run_charts(summary: Summary, saved: Saved) -> dict[str, Charts]:
+    if summary.models:
+        return model_charts(dict(zip(summary.models, summary.serving, strict=False)))
     drawn = leading([layout for layout in summary.serving if layout.completed], _MOST_DRAWN)
     charts = {ROOFLINE: _roofline_charts(summary, saved)}
     if summary.ceiling.hit_rate:

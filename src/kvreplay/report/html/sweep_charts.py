@@ -9,6 +9,7 @@ from kvreplay.report.files.folder import Saved
 from kvreplay.report.html import plots
 from kvreplay.report.html.parts import Charts, Figure, Key
 from kvreplay.report.sections.sweep import (
+    QUESTIONS,
     SETTINGS,
     axes_of,
     axis_name,
@@ -16,18 +17,21 @@ from kvreplay.report.sections.sweep import (
     measures_of,
     value_on,
 )
+from kvreplay.report.sections.sweep_plans import ANSWERS, chosen_rows
 from kvreplay.report.sections.sweep_tables import SweepMeasure
 from kvreplay.search.sweep.summary import SweepRow, SweepSummary
-from kvreplay.words.formatting import latency
+from kvreplay.words.formatting import amount, latency, money
 
 _MOST_LINES, _MOST_LABELS = 8, 20
 
 
 def sweep_charts(sweep: SweepSummary, _: Saved) -> dict[str, Charts]:
+    if sweep.runs == "plan":
+        return _plan_charts(sweep)
     points, axes = [row for row in sweep.best_rows() if row.error is None], axes_of(sweep)
     if not (axes and (measures := measures_of(points))):
         return {}
-    across = max(reversed(axes), key=lambda axis: len(axes[axis]))
+    across = max(reversed(axes), key=lambda axis: (axis not in QUESTIONS, len(axes[axis])))
     others = [axis for axis in axes if axis != across]
     lines: dict[str, list[SweepRow]] = {}
     for point in points:
@@ -37,6 +41,24 @@ def sweep_charts(sweep: SweepSummary, _: Saved) -> dict[str, Charts]:
     figures = [_range_figure(measures[0], axis, each, points) for axis, each in axes.items()]
     finding = "Each chart fixes one setting and shows the range over all the others."
     return {SETTINGS: Charts(figures, finding)}
+
+
+def _plan_charts(sweep: SweepSummary) -> dict[str, Charts]:
+    chosen = {each.question: row for each, row in chosen_rows(sweep) if row}
+    if not chosen or len(chosen) > _MOST_LABELS:
+        return {}
+
+    def bars(column: str) -> dict[str, dict[str, float]]:
+        found = {}
+        for question, whole in chosen.items():
+            parts = [row for row in sweep.rows if row.point == whole.point and row.model] or [whole]
+            found[question] = {row.model or "all": row.figure(column) or 0 for row in parts}
+        return found
+
+    figures = [plots.amount_bars("GPUs", bars("gpus_used"), amount)]
+    if all(row.price_per_month for row in chosen.values()):
+        figures.append(plots.amount_bars("Price a month", bars("price_per_month"), money))
+    return {ANSWERS: Charts(figures)}
 
 
 def _category_axis(axis: str, values: list[str]) -> plots.Axis:
@@ -66,7 +88,9 @@ def _line_figure(
     y = _value_axis(measure, [height for each in series for height in each.y if height is not None])
     # Series stand a little apart, or one would hide another that has the same figures.
     x["scale"].paddingInner, x["scale"].paddingOuter = 0.75, 0.25
-    layers = (plots.lines(series, x, y), plots.dots(points, x, y, size=50))
+    layers = [plots.dots(points, x, y, size=50)]
+    if axis not in QUESTIONS:  # nothing lies between two traces
+        layers.insert(0, plots.lines(series, x, y))
     chart = plots.panel(*(layer.encode(xOffset="series:O") for layer in layers))
     return Figure(measure.name, chart, plots.line_keys(series) if len(series) > 1 else [])
 

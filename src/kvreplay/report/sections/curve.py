@@ -1,5 +1,6 @@
 """The report of `kvreplay curve`."""
 
+from kvreplay.report.sections.money import api_sections
 from kvreplay.report.sections.report import Report, Room, Section, Tile
 from kvreplay.report.sections.stated import (
     NO_REUSE,
@@ -45,6 +46,7 @@ def curve_report(summary: CurveSummary, room: Room) -> Report:
     if summary.ttls:
         title = "How long is a prefix worth keeping?"
         sections.append(Section(title, [_lifetime_sentence(summary)], [lifetime_table(summary)]))
+    sections += api_sections(summary.api_cost)
     subject = f"{stated.model} · {traffic_words(summary, stated)}"
     return Report(
         "Cache sizing", _answer(summary), subject, tiles, assumptions, sections, summary.settings

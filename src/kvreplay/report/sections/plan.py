@@ -7,6 +7,8 @@ from kvreplay.evaluate.stretch import TO_NARROW
 from kvreplay.evaluate.summary import Headroom, gpu_names
 from kvreplay.files.saved import MANIFEST
 from kvreplay.launch.summary import Launch
+from kvreplay.report.sections.fleet import fleet_subject, fleet_tiles, models_section
+from kvreplay.report.sections.money import money_sections, tier_sentence
 from kvreplay.report.sections.plan_tables import (
     attained,
     choices_table,
@@ -33,13 +35,15 @@ from kvreplay.search.plan.summary import (
     Sensitivity,
     gpus_range,
 )
-from kvreplay.words.formatting import amount, counted, given_share, latency, listed, share
+from kvreplay.words.formatting import amount, counted, given_share, latency, listed, money, share
 
 COSTS, PERIODS = "What does more or less buy?", "What does each part of the day need?"
 LIMITS = "What limits it?"
 
 
 def plan_report(plan: PlanSummary, room: Room) -> Report:
+    if plan.models:
+        return _fleet_report(plan, room)
     stated, winner = Stated.of(plan.settings), plan.winner
     lead = winner or min(plan.choices, key=lambda choice: choice.rank)
     listed_gpus = (stated.gpu, stated.prefill_gpu or (), stated.decode_gpu or ())
@@ -65,14 +69,49 @@ def plan_report(plan: PlanSummary, room: Room) -> Report:
         which = "the chosen deployment" if winner else "the best one found"
         commands.append(ShellCommand(f"To simulate {which} alone", lead.command))
     commands += _proof(plan.proof) if plan.proof else []
-    money = money_sentence(winner.serving) if winner else ""
+    cost = money_sentence(winner.serving) if winner else ""
     return Report(
         kind="Capacity plan",
-        answer=" ".join(filter(None, [_headline(winner) + plan.sentence, money, risk(plan)])),
+        answer=" ".join(filter(None, [_headline(winner) + plan.sentence, cost, risk(plan)])),
         subject=f"{stated.model} · {traffic_words(plan, stated)}",
         tiles=list(_tiles(plan, stated, lead)),
         assumptions=assumptions,
         sections=list(_sections(plan, lead, room)),
+        settings=plan.settings,
+        caveat=plan.accuracy,
+        commands=commands,
+    )
+
+
+def _fleet_report(plan: PlanSummary, room: Room) -> Report:
+    winners = {name: (each.name, each.serving) for name, each in plan.models.items() if each}
+    tiles, stated = list(fleet_tiles(plan.fleet)), Stated.of(plan.settings)
+    if plan.bill:
+        tiles.append(
+            Tile("A month", money(plan.bill.price_per_month), "in the currency of --price")
+        )
+    sections = [models_section(plan.plans, winners, plan.fleet), *money_sections(plan)]
+    commands = list(_launch(plan.launch))
+    for name, own in plan.plans.items():
+        if winner := own.winner:
+            findings = [
+                winner.limit.sentence,
+                *map(tier_sentence, own.tiers),
+                risk(own).removesuffix(TO_NARROW).strip(),
+            ]
+            tables = [choices_table(own)] * room.details
+            sections.append(Section(f"What limits {name}?", list(filter(None, findings)), tables))
+        commands.append(ShellCommand(f"To plan {name} alone, and get its proof", own.command))
+    return Report(
+        kind="Capacity plan",
+        answer=f"{plan.sentence} {_range_words(plan.gpus_range, 'the most allowed')}".strip(),
+        subject=fleet_subject(plan, len(plan.models)),
+        tiles=tiles,
+        assumptions=[
+            *trace_assumptions(plan.trace, stated),
+            ("Search", _search_counts(plan.search)),
+        ],
+        sections=sections,
         settings=plan.settings,
         caveat=plan.accuracy,
         commands=commands,
@@ -144,12 +183,17 @@ def risk(plan: PlanSummary) -> str:
 
 
 def _range_sentence(plan: PlanSummary) -> str:
-    if not (ends := plan.winner and gpus_range(plan.winner.gpus, plan.sensitivity)):
+    ends = gpus_range(plan.winner.gpus, plan.sensitivity) if plan.winner else None
+    return _range_words(ends, f"{Stated.of(plan.settings).gpus:,}")
+
+
+def _range_words(ends: list[int | None] | None, limit: str) -> str:
+    if not ends:
         return ""
     (low, high), start = ends, "Allowing for the cost model's measured error,"
     if low == high:
         return f"{start} it still takes {counted(low or 0, 'GPU')}."
-    most = f"{high:,}" if high else f"more than {Stated.of(plan.settings).gpus:,}"
+    most = f"{high:,}" if high else f"more than {limit}"
     return f"{start} it takes from {low:,} to {most} GPUs. {TO_NARROW}"
 
 
@@ -185,6 +229,7 @@ def _sections(plan: PlanSummary, lead: Choice, room: Room) -> Iterator[Section]:
     )
     tables = [choices_table(plan), *plan_class_tables(plan), *gpu_tables(plan)]
     yield Section("Colocated or split?", [finding], tables)
+    yield from money_sections(plan)
     if plan.frontier:
         finding = "These deployments serve the most requests within the SLO for their cost."
         if any(each.overloaded for each in plan.frontier):

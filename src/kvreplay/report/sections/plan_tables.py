@@ -10,6 +10,7 @@ from kvreplay.report.tables import Row, Table, latencies, table
 from kvreplay.search.plan.summary import Candidate, Choice, PlanSummary
 from kvreplay.words.formatting import UNKNOWN, amount, count, duration, price, share, size
 
+_MOST_PERIODS = 48
 FAMILY_NAMES = {"colocated": "Colocated", "pd": "Split (PD)"}
 
 
@@ -54,7 +55,9 @@ def periods_table(plan: PlanSummary) -> Table:
         span = f"{duration(periods[0].start_s)} to {duration(periods[-1].end_s)}"
         requests = count(sum(period.requests for period in periods))
         rows.append([span, requests, " + ".join(map(count, replicas)), count(periods[0].gpus)])
-    return table(["from the first arrival", "requests", "replicas", "GPUs"], rows)
+    header, shown = ["from the first arrival", "requests", "replicas", "GPUs"], rows[:_MOST_PERIODS]
+    caption = f"These are the first {len(shown)}; --json has every period." * (shown != rows)
+    return table(header, shown, caption=caption)
 
 
 def choices_table(plan: PlanSummary) -> Table:

@@ -11,7 +11,8 @@ from kvreplay.evaluate.summary import (
     gpu_names,
     merit,
 )
-from kvreplay.report.sections.report import Report, Room, Section, ShellCommand, Tile
+from kvreplay.report.sections.fleet import fleet_subject, fleet_tiles, models_section
+from kvreplay.report.sections.report import IN_FULL, Report, Room, Section, ShellCommand, Tile
 from kvreplay.report.sections.run_tables import (
     GOODPUT,
     cache_table,
@@ -48,6 +49,8 @@ FLEET, TIME = "How does the fleet change?", "Where does the time go?"
 
 
 def run_report(summary: Summary, room: Room) -> Report:
+    if summary.models:
+        return _fleet_report(summary, room)
     stated, verdict, replicas = Stated.of(summary.settings), summary.verdict, _replicas(summary)
     assumptions = [
         *trace_assumptions(summary.trace, stated),
@@ -93,6 +96,39 @@ def run_report(summary: Summary, room: Room) -> Report:
         settings=summary.settings,
         caveat=verdict.accuracy if room.details else "",
         commands=[more_gpus] if verdict.plan_command else [],
+    )
+
+
+def _fleet_report(summary: Summary, room: Room) -> Report:
+    """Each model's own report is one section or, with room for details, several."""
+    best = {
+        name: min(own.serving, key=merit) for name, own in summary.models.items() if own.serving
+    }
+    named = {name: (f"{each.describe_gpus()}, {each.layout}", each) for name, each in best.items()}
+    sections, commands = (
+        [models_section(summary.models, named, summary.fleet)] * bool(best),
+        list[ShellCommand](),
+    )
+    for name, own in summary.models.items():
+        report = run_report(own, room)
+        commands += (each._replace(purpose=f"{name}: {each.purpose}") for each in report.commands)
+        if room is IN_FULL:
+            sections += (each._replace(title=f"{name}: {each.title}") for each in report.sections)
+        else:
+            findings = [report.answer if room.details or not own.verdict else own.verdict.sentence]
+            tables = [each for part in report.sections[2:3] for each in part.tables if room.details]
+            sections.append(Section(f"How does {name} do?", findings, tables))
+    saved = f"With one cache for each model, {share(summary.caches[0].hit_rate)} of tokens hit."
+    return Report(
+        kind="Serving projection" if best else "Cache replay",
+        answer=summary.verdict.sentence if summary.verdict else saved,
+        subject=fleet_subject(summary, len(summary.models)),
+        tiles=list(fleet_tiles(summary.fleet)),
+        assumptions=list(trace_assumptions(summary.trace, Stated.of(summary.settings))),
+        sections=sections,
+        settings=summary.settings,
+        caveat=summary.verdict.accuracy if summary.verdict and room.details else "",
+        commands=commands,
     )
 
 

@@ -8,6 +8,7 @@ from kvreplay.config.options import settings_of
 from kvreplay.experiment.options import POOL_GPUS, RUN_OPTIONS
 from kvreplay.report.sections.report import SIMULATED, Report, Room, Section, Tile
 from kvreplay.report.sections.stated import Stated, trace_name
+from kvreplay.report.sections.sweep_plans import plans_report
 from kvreplay.report.sections.sweep_tables import (
     REPLAY_MEASURES,
     SERVING_MEASURES,
@@ -22,15 +23,18 @@ from kvreplay.version import VERSION
 from kvreplay.words.formatting import counted, flag, listed, share
 
 SETTINGS = "Which settings matter?"
-_TRACE = "trace"
+QUESTIONS = _TRACE, _SERVED_BY = "trace", "served_by"  # they vary, but nobody chooses them
 
 
 def sweep_report(sweep: SweepSummary, room: Room, reused: int = 0) -> Report:
     """`reused` counts the points that an earlier sweep had saved."""
     points, axes = [row for row in sweep.best_rows() if row.error is None], axes_of(sweep)
+    if sweep.runs == "plan":
+        return plans_report(sweep, room, _failures([r for r in sweep.rows if r.error], axes, room))
     measures, stated = measures_of(points), Stated.of(settings := _fixed_settings(sweep))
     pools_have_gpus = any((sweep.settings | sweep.grid).get(name) for name in POOL_GPUS)
-    hardware = " on ".join(filter(None, [stated.model, "" if pools_have_gpus else str(stated.gpu)]))
+    model = "" if any(row.model for row in points) else stated.model
+    hardware = " on ".join(filter(None, [model, "" if pools_have_gpus else str(stated.gpu)]))
     traffic = f"{trace_name(sweep.sources)}: {counted(sweep.points, 'point')}"
     sections, assumptions = (
         [_listing(sweep, measures, room, reused), *_differences(sweep, measures, room)],
@@ -44,15 +48,42 @@ def sweep_report(sweep: SweepSummary, room: Room, reused: int = 0) -> Report:
         assumptions += [(flag(n), ", ".join(map(as_text, each))) for n, each in sweep.grid.items()]
         if stated.slo_ttft and stated.slo_tpot and any(point.layout for point in points):
             assumptions.append(("SLO", stated.slo_sentence()))
+    answer = _headline(points, axes, measures) + sweep.sentence
+    if len(sweep.recommendations) > 1:
+        answer = _agreement(sweep) + _headline(points, axes, measures).strip()
+        sections.insert(0, _recommendations(sweep, room))
+    if sweep.ranked_by:
+        assumptions.append(("Ranking", f"Points are ranked by {sweep.ranked_by}."))
     return Report(
         kind="Sweep",
-        answer=_headline(points, axes, measures) + sweep.sentence,
+        answer=answer.strip(),
         subject=f"{hardware} · {traffic}" if hardware else traffic,
         tiles=list(_tiles(sweep, points, measures)),
         assumptions=assumptions,
         sections=sections,
         settings=settings,
         caveat=SIMULATED,
+    )
+
+
+def _agreement(sweep: SweepSummary) -> str:
+    each = "trace and model" if any(one.model for one in sweep.recommendations) else "trace"
+    if len(choices := {one.choice for one in sweep.recommendations}) > 1:
+        return f"The best choice is not the same for each {each}. "
+    return f"The best choice for each {each} is {choices.pop()}. " if choices != {""} else ""
+
+
+def _recommendations(sweep: SweepSummary, room: Room) -> Section:
+    shown = sweep.recommendations[: room.points]
+    rows = [[each.question, each.sentence, each.change] for each in shown]
+    caption = "summary.json has the others." * (shown != sweep.recommendations)
+    listing = table(["trace", "recommendation", "change"], rows, labels=3, caption=caption)
+    finding = "Each trace is a question of its own, so its points are ranked only among themselves."
+    has_changes = any(each.change for each in shown)
+    return Section(
+        "What is best for each trace?",
+        [finding],
+        [listing if has_changes else listing.without("change")],
     )
 
 
@@ -93,7 +124,7 @@ def swings_of(
 ) -> dict[str, float]:
     """How far each axis moves the measure, on average, with the others fixed. The most first."""
     swings = {}
-    for axis in axes:
+    for axis in (each for each in axes if each not in QUESTIONS):
         others = [other for other in axes if other != axis]
         groups: dict[str, list[float]] = {}
         for point in points:
@@ -105,12 +136,14 @@ def swings_of(
 
 
 def value_on(result: SweepRow, axis: str) -> str:
-    return result.trace if axis == _TRACE else as_text(result.options[axis])
+    if axis in QUESTIONS:
+        return result.trace if axis == _TRACE else result.model or "all"
+    return as_text(result.options[axis])
 
 
 def axes_of(sweep: SweepSummary) -> dict[str, list[str]]:
     """What varies, and its values in the grid's order."""
-    names = [_TRACE, *sweep.grid]
+    names = [*QUESTIONS, *sweep.grid]
     values = {
         name: list(dict.fromkeys(value_on(row, name) for row in sweep.rows)) for name in names
     }

@@ -69,7 +69,7 @@ def sweep_table(sweep: SweepSummary, points: Sequence[SweepRow]) -> Table:
     labels.append("its pools")
     rows = []
     for point in points:
-        cells: list[str | Meter] = [point.trace, *map(as_text, point.options.values())]
+        cells: list[str | Meter] = [_question(point), *map(as_text, point.options.values())]
         cells.append("failed" if point.error else point.layout or "none")
         cells.append(point.pools or "")
         for each in measures:
@@ -79,7 +79,7 @@ def sweep_table(sweep: SweepSummary, points: Sequence[SweepRow]) -> Table:
     needless = [] if any(point.layout or point.error for point in points) else ["best\nlayout"]
     if not (has_own_pools(sweep.settings | sweep.grid) and any(point.pools for point in points)):
         needless.append("its pools")
-    if len(sweep.sources) == 1 and sweep.grid:
+    if len(sweep.sources) == 1 and sweep.grid and not any(point.model for point in points):
         needless.append("trace")
     whole = Table([*labels, *(measure.title for measure in measures)], rows)
     return whole.without(*needless)._replace(labels=len(labels) - len(needless))
@@ -103,15 +103,19 @@ def differences_listing(
     rows = [
         Row(
             [
-                *(point.trace, *map(as_text, point.options.values()), point.layout or "none"),
+                *(_question(point), *map(as_text, point.options.values()), point.layout or "none"),
                 *(cell(each, point.differences.get(each.column)) for each in measures),
             ]
         )
         for point in points
     ]
     whole = Table([*labels, *(measure.title for measure in measures)], rows)
-    needless = ["trace"] if len(sweep.sources) == 1 else []
+    needless = ["trace"] * (len(sweep.sources) == 1 and not any(p.model for p in points))
     return whole.without(*needless)._replace(labels=len(labels) - len(needless))
+
+
+def _question(row: SweepRow) -> str:
+    return f"{row.trace}, {row.model}" if row.model else row.trace
 
 
 def _own_measures(points: Sequence[SweepRow]) -> list[SweepMeasure]:

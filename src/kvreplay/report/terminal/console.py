@@ -12,7 +12,8 @@ from kvreplay.progress import Progress, ignore_progress
 from kvreplay.words.formatting import printable
 
 if TYPE_CHECKING:
-    from rich.console import RenderableType
+    import rich.table
+    from rich.console import Console
 
     from kvreplay.report.sections.report import Report
     from kvreplay.report.tables import Table
@@ -27,10 +28,7 @@ class Pasteable(str):
 
 def show(*parts: Part, columns: int | None = None) -> None:
     """Print each part on its own lines. With `columns`, prose is wrapped in a pipe too."""
-    from rich.console import Console
-
-    width = None if sys.stdout.isatty() else 120
-    console = Console(markup=False, highlight=False, emoji=False, width=width)
+    console = _console(None if sys.stdout.isatty() else 120)
     for part in parts:
         if columns and type(part) is str:
             lines = wrap(printable(part), min(columns, console.width), break_on_hyphens=False)
@@ -40,9 +38,31 @@ def show(*parts: Part, columns: int | None = None) -> None:
                 printable(part), soft_wrap=isinstance(part, Pasteable) or not console.is_terminal
             )
         else:
-            drawn, *notes = _drawn(part)
-            console.print(drawn)
-            show(*map(str, notes), columns=columns)
+            drawn, notes = _drawn(part)
+            is_piped = not console.is_terminal
+            (_wide_enough(console, drawn) if is_piped else console).print(drawn)
+            show(*notes, columns=columns)
+
+
+def _wide_enough(console: "Console", drawn: "rich.table.Table") -> "Console":
+    """A pipe has no edge, so no word of a table is split there."""
+    unlimited = console.options.update_width(10**6)
+    cells = ([column.header, *column.cells] for column in drawn.columns)
+    sizes = [[console.measure(cell, options=unlimited) for cell in each] for each in cells]
+    words, lines = ([max(size[end] for size in each) for each in sizes] for end in (0, 1))
+    gaps = console.measure(drawn, options=unlimited).maximum - sum(lines)
+    # The widest columns give way first, each down to its longest word.
+    while sum(lines) + gaps > console.width and lines != words:
+        lines[max(range(len(lines)), key=lambda n: lines[n] * (lines[n] > words[n]))] -= 1
+    for column, width in zip(drawn.columns, lines, strict=True):
+        column.width = width
+    return _console(max(console.width, sum(lines) + gaps))
+
+
+def _console(width: int | None) -> "Console":
+    from rich.console import Console
+
+    return Console(markup=False, highlight=False, emoji=False, width=width)
 
 
 def show_json(value: object) -> None:
@@ -74,7 +94,7 @@ def warn(warnings: Iterable[object]) -> None:
         note(f"warning: {warning}")
 
 
-def _drawn(table: "Table") -> Iterator["RenderableType"]:
+def _drawn(table: "Table") -> tuple["rich.table.Table", list[str]]:
     """A tag that warns becomes a footnote, which keeps a wide table within the screen."""
     import rich.box
     import rich.table
@@ -94,11 +114,8 @@ def _drawn(table: "Table") -> Iterator["RenderableType"]:
         elif row.tag:
             first += f" ({row.tag})"
         drawn.add_row(*map(printable, (first, *rest)))
-    yield drawn
-    if table.caption:
-        yield printable(table.caption)
-    if footnotes:
-        yield "  ".join(f"{mark} {tag}" for tag, mark in footnotes.items())
+    marks = "  ".join(f"{mark} {tag}" for tag, mark in footnotes.items())
+    return drawn, list(filter(None, [table.caption, marks]))
 
 
 @contextmanager

@@ -12,13 +12,16 @@ from kvreplay.cache.replay import Residency
 from kvreplay.config.options import known_options, option_names
 from kvreplay.config.units import parse_size
 from kvreplay.errors import DataError
-from kvreplay.evaluate.inputs import resolved_settings, source_names, trace_figures
+from kvreplay.evaluate.api import ApiPrice, api_costs, span_s, ttl_notices
+from kvreplay.evaluate.inputs import resolved_settings, trace_figures
 from kvreplay.experiment.caches import blocks_in
+from kvreplay.experiment.models import one_model
 from kvreplay.experiment.options import parse_ttl
+from kvreplay.experiment.pools import Catalogue
 from kvreplay.experiment.replica import ReplicaModel
 from kvreplay.experiment.resolve import Draft
 from kvreplay.experiment.scenario import Scenario
-from kvreplay.experiment.traffic import Traffic, read_traffic
+from kvreplay.experiment.traffic import Traffic, read_traffic, source_names
 from kvreplay.progress import Progress, ignore_progress
 from kvreplay.search.curve.lru import LruCurve
 from kvreplay.search.curve.options import CURVE_OPTIONS, CurveOptions
@@ -44,7 +47,14 @@ def find_curve(
     others = options.get("cache")
     others = None if isinstance(others, list | tuple) and not others else others
     shared = {name: value for name, value in options.items() if name not in own.to_dict()}
-    experiment = Draft.of(shared | {"cache": others}).deployed()
+    price, catalogue = own.api_price and ApiPrice.parse(own.api_price), Catalogue()
+    source, experiment = one_model(
+        source,
+        shared | {"cache": others},
+        option_names(*CURVE_OPTIONS),
+        lambda given: Draft.of(given, catalogue).deployed(),
+        progress,
+    )
     deployment = experiment.pools[0].deployment
     traffic = read_traffic(source, experiment.load, progress)
     if traffic.trace.block_size is None:
@@ -80,8 +90,10 @@ def find_curve(
     names = option_names(*CURVE_OPTIONS)
     resolved = {k: v for k, v in resolved_settings(experiment, traffic.trace).items() if k in names}
     resolved |= {"target": list(own.target), "size": list(own.size), "ttl": list(own.ttl)}
-    ttls = [scale.lifetime(ttl_s, progress) for ttl_s in sorted(map(parse_ttl, own.ttl))]
-    notices = [*traffic.trace.doubts, *replica.notices()]
+    resolved["api_price"] = own.api_price
+    ttls_s = sorted(map(parse_ttl, own.ttl)) or (price.usual_ttls_s if price else [])
+    ttls = [scale.lifetime(ttl_s, progress) for ttl_s in ttls_s]
+    notices = [*traffic.trace.doubts, *replica.notices(), *ttl_notices(ttls_s, span_s(traffic))]
     notices += [notice("hit_rule_cost_of_curve", cost=c) for c in replica.hit_rule_cost(traffic)]
     summary = CurveSummary(
         version=VERSION,
@@ -96,6 +108,7 @@ def find_curve(
         points=[lru_at(blocks) for blocks in sizes],
         caches=caches,
         ttls=ttls,
+        api_cost=api_costs(traffic, price, ttls_s, progress) if price else [],
     )
     return FoundCurve(summary, lru, replica)
 

@@ -7,7 +7,7 @@ from msgspec import Meta
 from kvreplay.config.options import Options, Topic
 from kvreplay.config.units import parse_size
 from kvreplay.cost.options import HardwareOptions
-from kvreplay.experiment.options import ReplayOptions, parse_ttl
+from kvreplay.experiment.options import ApiPriceOption, ReplayOptions, parse_ttl
 from kvreplay.trace.options import TraceOptions
 
 
@@ -34,6 +34,7 @@ class CurveOptions(Options, frozen=True, kw_only=True):
             "Also replay endless room that drops prefixes idle this long. Repeatable.", "TIME"
         ),
     ] = ()
+    api_price: ApiPriceOption = None
 
     def __post_init__(self) -> None:
         for ttl in self.ttl:

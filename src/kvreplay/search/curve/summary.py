@@ -5,7 +5,7 @@ from typing import Annotated
 
 from msgspec import Meta, field
 
-from kvreplay.evaluate.summary import Figures, TraceSummary
+from kvreplay.evaluate.summary import ApiCost, Figures, TraceSummary
 
 
 class CurvePoint(Figures, frozen=True, kw_only=True):
@@ -51,5 +51,8 @@ class CurveSummary(TraceSummary, frozen=True, kw_only=True):
     caches: Annotated[list[CurvePoint], Meta(description="The other policies.")]
     replayed: Annotated[bool, Meta(description="At chosen sizes, for a hybrid model.")] = False
     ttls: Annotated[list[Lifetime], Meta(description="From the shortest.")] = field(
+        default_factory=list
+    )
+    api_cost: Annotated[list[ApiCost], Meta(description="For each of `ttls`.")] = field(
         default_factory=list
     )

@@ -7,17 +7,18 @@ from typing import Any
 
 from msgspec import structs
 
-from kvreplay.config.options import known_options, settings_of
+from kvreplay.config.options import known_options, option_names, settings_of
 from kvreplay.errors import DeploymentError
-from kvreplay.evaluate.inputs import source_names, trace_figures
+from kvreplay.evaluate.inputs import trace_figures
 from kvreplay.evaluate.notices import replica_notices
 from kvreplay.evaluate.pricing import per_million, throughput_of
 from kvreplay.executors.options import open_executor
 from kvreplay.experiment.command import ALWAYS_NAMED, command_line, worth_naming
 from kvreplay.experiment.experiment import LoadSettings
+from kvreplay.experiment.models import one_model
 from kvreplay.experiment.options import check_one_load
 from kvreplay.experiment.target import Target
-from kvreplay.experiment.traffic import Traffic, read_source
+from kvreplay.experiment.traffic import Traffic, read_source, source_names
 from kvreplay.progress import Progress, ignore_progress
 from kvreplay.search.frontier.options import FrontierOptions
 from kvreplay.search.frontier.summary import FrontierPoint, FrontierSummary
@@ -40,6 +41,13 @@ _SESSION_MULTIPLES = (1 / 8, 1 / 4, 1 / 2, 1, 2, 4)
 def find_frontier(
     source: Any, given: Mapping[str, Any], progress: Progress = ignore_progress
 ) -> FrontierSummary:
+
+    def settle(own: dict[str, Any]) -> dict[str, Any]:
+        _settings(own, by_users=own.get("duration") is not None)
+        return own
+
+    known = option_names(FrontierOptions, *SPACE_OPTIONS)
+    source, given = one_model(source, given, known, settle, progress)
     own, asked = _settings(given, by_users=given.get("duration") is not None)
     replicas, notices = usable_replicas(asked)
     base = asked.base.experiment

@@ -6,8 +6,6 @@ from kvreplay.launch.abilities import STACKS
 from kvreplay.search.plan.settings import SpaceSettings
 from kvreplay.words.formatting import listed
 
-MOST_NODE_RAM_BYTES = 4 << 40  # where a GPU file does not say: the most of a DGX B200
-
 
 def usable_routers(asked: SpaceSettings, scenario: Scenario, smallest: Layout) -> dict[int, str]:
     """By number, each router's fault: empty where it is searched.

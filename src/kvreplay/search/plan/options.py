@@ -8,7 +8,7 @@ from kvreplay.config.options import Options, Topic, per_pool
 from kvreplay.cost.options import Ranks
 from kvreplay.errors import UsageError, unknown_name
 from kvreplay.executors.options import ExecutorOptions
-from kvreplay.experiment.options import MOST_GPUS, RUN_OPTIONS
+from kvreplay.experiment.options import MOST_GPUS, RUN_OPTIONS, ApiPriceOption
 
 LAYOUT_KINDS = ("colocated", "pd", "conditional")
 STACK_NAMES = ("vllm", "sglang", "dynamo", "llm-d")
@@ -62,8 +62,8 @@ class SpaceOptions(Options, frozen=True, kw_only=True):
     tier: Annotated[
         tuple[str, ...],
         Topic.CACHES(
-            "A cache tier to try with and without, as in ssd:4TB:7GB/s. Repeatable, the nearest "
-            "first.",
+            "A cache tier to try with and without, and in a plan at smaller sizes, as in "
+            "ssd:4TB:7GB/s. Repeatable, the nearest first.",
             "NAME:SIZE:BANDWIDTH",
         ),
     ] = ()
@@ -112,6 +112,7 @@ class PlanOptions(Options, frozen=True, kw_only=True):
         str | None,
         Topic.LAUNCH("The weights that --emit loads. [default: those of --model]", "NAME"),
     ] = None
+    api_price: ApiPriceOption = None
     whole_nodes: Annotated[bool, Topic.LAUNCH("Buy whole nodes, and let --spare count nodes.")] = (
         False
     )
@@ -121,3 +122,6 @@ class PlanOptions(Options, frozen=True, kw_only=True):
             raise unknown_name("--emit", self.emit, STACK_NAMES)
         if self.checkpoint is not None and self.emit is None:
             raise UsageError("--checkpoint is for --emit")
+
+
+PLAN_OPTIONS = (PlanOptions, *SPACE_OPTIONS)

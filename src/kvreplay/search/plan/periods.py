@@ -1,14 +1,18 @@
 """How many of the winner's replicas each part of the day needs."""
 
+import math
 from dataclasses import replace
 from fractions import Fraction
 from itertools import pairwise
 
 import numpy as np
 
+from kvreplay.evaluate.api import HOURS_A_MONTH, span_s
 from kvreplay.evaluate.windows import window_numbers
 from kvreplay.executors.executor import values
 from kvreplay.experiment.layouts import Layout
+from kvreplay.experiment.target import USUAL_WINDOW_S
+from kvreplay.experiment.traffic import Traffic
 from kvreplay.search.plan.search import Found, Search
 from kvreplay.search.plan.sizes import A_LITTLE
 from kvreplay.search.plan.sizing import Sizing, least_size
@@ -16,19 +20,27 @@ from kvreplay.search.plan.summary import Period
 from kvreplay.search.plan.trials import TrialRunner
 from kvreplay.serving.clock import TICKS_PER_S
 
-MOST_PERIODS = 48
+MOST_PERIODS = 48  # or one an hour
+_NEARLY_A_DAY_S = 23 * 3600
 _PRECISION = Fraction(1, 50)
+
+
+def covers_a_day(traffic: Traffic) -> bool:
+    return span_s(traffic) >= _NEARLY_A_DAY_S
 
 
 def periods(search: Search, winner: Found) -> list[Period]:
     """Each that has requests is sized alone, with the one before it as a warm-up."""
     window_s, traffic, space = search.target.window_s, search.traffic, search.space
     is_asked = space.asked.base.experiment.options["window"] is not None
-    if not is_asked or window_s is None or traffic.load.clients or traffic.load.sessions:
+    is_billed = bool(space.asked.base.experiment.prices) and covers_a_day(traffic)
+    if not ((is_asked and window_s) or is_billed) or traffic.load.clients or traffic.load.sessions:
         return []
+    window_s = window_s or USUAL_WINDOW_S
     arrival = search.runner.plain.workload.arrival[traffic.measured]
     windows = window_numbers(arrival, window_s)
-    together = -(-(int(windows[-1]) + 1) // MOST_PERIODS)
+    most = min(max(MOST_PERIODS, math.ceil(span_s(traffic) / 3600)), HOURS_A_MONTH)
+    together = -(-(int(windows[-1]) + 1) // most)
     numbers, firsts = np.unique(windows // together, return_index=True)
     edges = [0, *(traffic.warmup + firsts).tolist(), len(traffic.trace)]
     sizes, cost = space.designs[winner.point.design].sizes, winner.cost + A_LITTLE
@@ -43,6 +55,9 @@ def periods(search: Search, winner: Found) -> list[Period]:
             requests=end - first,
             replicas=list(layout.counts),
             gpus=layout.total(sizes.gpus),
+            price_per_hour=float(sizes.cost(layout))
+            if space.asked.base.experiment.prices
+            else None,
         )
         for number, (*_, first, end), layout in zip(numbers.tolist(), tasks, layouts, strict=True)
     ]

@@ -5,14 +5,19 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from msgspec import structs
+
 from kvreplay.config.options import settings_of
-from kvreplay.evaluate.inputs import source_names, trace_figures
+from kvreplay.errors import DeploymentError
+from kvreplay.evaluate.api import ApiPrice, against, api_costs, span_s, ttl_notices
+from kvreplay.evaluate.inputs import trace_figures
 from kvreplay.executors.executor import Executor
 from kvreplay.executors.options import open_executor
 from kvreplay.experiment.command import command_line, worth_naming
-from kvreplay.launch.launch import checkpoint_for, launch
-from kvreplay.launch.summary import Launch
+from kvreplay.experiment.traffic import Traffic, source_names
+from kvreplay.launch.launch import ToLaunch, checkpoint_for, launch
 from kvreplay.progress import Progress, ignore_progress
+from kvreplay.search.plan.bills import bill_of, following_hourly, tier_worth
 from kvreplay.search.plan.choices import candidate, choices
 from kvreplay.search.plan.describe import answer, risks, why_none
 from kvreplay.search.plan.exhaustive import ExhaustiveSearch
@@ -21,18 +26,24 @@ from kvreplay.search.plan.launchable import stacks_of
 from kvreplay.search.plan.options import SPACE_OPTIONS, PlanOptions
 from kvreplay.search.plan.periods import periods
 from kvreplay.search.plan.proof import proof
-from kvreplay.search.plan.replicas import usable_replicas
+from kvreplay.search.plan.replicas import ReplicaKinds, usable_replicas
 from kvreplay.search.plan.search import Answer, Found, Search
 from kvreplay.search.plan.seeds import Draws, seed_spread
 from kvreplay.search.plan.sensitivity import robustness, sensitivity
 from kvreplay.search.plan.settings import SpaceSettings
 from kvreplay.search.plan.space import Space
-from kvreplay.search.plan.summary import PlanSummary, SeedSpread, gpus_range
-from kvreplay.search.plan.trials import TrialRunner
+from kvreplay.search.plan.summary import Candidate, PlanSummary, SeedSpread, gpus_range
+from kvreplay.search.plan.trials import Trial, TrialRunner
 from kvreplay.version import VERSION
 from kvreplay.words.notices import Notice, notice, worded
 
 _ALWAYS_NAMED = ("model", "gpu", "gpus", "slo_ttft", "slo_tpot", "attainment")
+
+
+class Planned(NamedTuple):
+    summary: PlanSummary
+    traffic: Traffic
+    winner: ToLaunch | None
 
 
 def find_plan(
@@ -41,27 +52,64 @@ def find_plan(
     own: PlanOptions,
     progress: Progress = ignore_progress,
     announce: Callable[[str], None] = lambda sentence: None,
-) -> PlanSummary:
-    """`announce` gets the answer as soon as it is known, before the checks of it."""
+) -> Planned:
+    """For one model. `announce` gets the answer as soon as it is known, before the checks of it."""
     replicas, notices = usable_replicas(asked)  # what is impossible fails before a long read
     if asked.stack:
         checkpoint_for(asked.stack, replicas[0].experiment.pools[0].deployment, own.checkpoint)
     with closing(open_executor(asked.executor)) as executor:
         draws = Draws(source, asked.base.experiment.load, progress)
         (traffic,) = draws.first(1)
-        space = Space(asked, replicas, traffic.block_size)
-        found = _search(space, own, draws, own.seeds or 1, executor, progress)
-        if own.seeds is None and found.spread and not all(found.spread.meets_slo):
-            found = _search(space, own, draws, len(found.spread.meets_slo), executor, progress)
+        price = own.api_price and ApiPrice.parse(own.api_price)
+        bills = api_costs(traffic, price, price.usual_ttls_s, progress) if price else []
+
+        def search_in(kinds: list[ReplicaKinds]) -> _Searched:
+            space = Space(asked, kinds, traffic.block_size)
+            found = _search(space, own, draws, own.seeds or 1, executor, progress)
+            if own.seeds is None and found.spread and not all(found.spread.meets_slo):
+                return _search(space, own, draws, len(found.spread.meets_slo), executor, progress)
+            return found
+
+        search, *_ = found = search_in(replicas)
         notices = [*traffic.trace.doubts, *notices, *_option_notices(asked)]
-        notices += [notice("not_searched", why=why) for why in space.not_searched]
-        return _summary(found, own, source_names(source), notices, announce)
+        notices += [notice("not_searched", why=why) for why in search.space.not_searched]
+        notices += ttl_notices((each.ttl_s for each in bills), span_s(traffic))
+        summary, winner = (
+            _summary(found, own, source_names(source), notices, announce),
+            found.winner,
+        )
+        if not (winner and summary.winner):
+            return Planned(structs.replace(summary, api_cost=bills), traffic, None)
+        scenario, hourly, tiers = (
+            search.space.scenario(winner.point),
+            summary.winner.price_per_hour,
+            [],
+        )
+        for name in (tier.name for tier in asked.base.experiment.tiers):
+            chosen = next((tier for tier in scenario.experiment.tiers if tier.name == name), None)
+            other = _without(name, replicas, search_in) if chosen else summary.winner
+            tiers.append(tier_worth(name, chosen, summary.winner, other))
+    longest = int((traffic.trace.input_tokens + traffic.trace.output_tokens).max())
+    deployed = ToLaunch(scenario, winner.point.layout, own.checkpoint, longest)
+    summary = structs.replace(
+        summary,
+        launch=launch(asked.stack, *deployed) if asked.stack else None,
+        bill=bill_of(hourly, following_hourly(search, winner, summary.periods)),
+        tiers=tiers,
+        api_cost=against(bills, hourly),
+    )
+    return Planned(summary, traffic, deployed)
 
 
 class _Searched(NamedTuple):
     search: Search
     answer: Answer
     spread: SeedSpread | None  # of the winner
+
+    @property
+    def winner(self) -> Found | None:
+        leader = self.search.leader(self.answer.best.values())
+        return leader if self.search.meets(leader) else None
 
 
 def _search(
@@ -71,11 +119,36 @@ def _search(
     runner = replace(runner, spare=own.spare, headroom=own.headroom)
     kind = ExhaustiveSearch if own.exhaustive else GuidedSearch
     search = kind(space, runner, executor, progress)
-    best, *_ = answered = search.answer()
-    if not search.meets(leader := search.leader(best.values())):
-        return _Searched(search, answered, None)
+    best, frontier, counts = search.answer()
+    least = {found: _with_least_room(search, found) for found in best.values()}
+    best = {group: least[found] for group, found in best.items()}
+    found = _Searched(search, Answer(best, [least.get(f, f) for f in frontier], counts), None)
+    if not (winner := found.winner):
+        return found
     progress("Trying other seeds", 0.0)
-    return _Searched(search, answered, seed_spread(draws, seeds, space, leader.point, executor))
+    return found._replace(spread=seed_spread(draws, seeds, space, winner.point, executor))
+
+
+def _with_least_room(search: Search, found: Found) -> Found:
+    """Of the tiers' sizes that meet the target with these replicas, the cheapest and smallest."""
+    points = search.space.with_less_room(found.point) if search.meets(found) else []
+    tried = search.attempts([Trial(point, search.target.allowed_missed) for point in points])
+    meeting = filter(search.meets, search.found(zip(points, tried, strict=True)))
+    return min([*meeting, found], key=lambda each: each.cost)
+
+
+def _without(
+    tier: str, replicas: list[ReplicaKinds], search_in: Callable[[list[ReplicaKinds]], _Searched]
+) -> Candidate | None:
+    """The winner of a plan that is not given this tier."""
+    others = tuple(each for each in replicas[0].experiment.tiers if each.name != tier)
+    try:
+        found = search_in(
+            [ReplicaKinds(kind, replace(base, tiers=others)) for kind, base in replicas]
+        )
+    except DeploymentError:  # as where a stack's store lies below host memory
+        return None
+    return found.winner and candidate(found.search, found.winner)
 
 
 def _summary(
@@ -133,17 +206,8 @@ def _summary(
         periods=needs,
         stacks=stacks,
         stack_sentence=stack_sentence,
-        launch=_launch(search, winner, own) if winner else None,
         proof=proof(search.traffic, scenario, choice, cases, sources, options) if winner else None,
     )
-
-
-def _launch(search: Search, winner: Found, own: PlanOptions) -> Launch | None:
-    if (stack := search.space.asked.stack) is None:
-        return None
-    trace, scenario = search.traffic.trace, search.space.scenario(winner.point)
-    longest = int((trace.input_tokens + trace.output_tokens).max())
-    return launch(stack, scenario, winner.point.layout, own.checkpoint, longest)
 
 
 def _searched(space: Space) -> dict[str, list[Any]]:

@@ -13,7 +13,8 @@ from kvreplay.evaluate.peak import peak_rows
 from kvreplay.evaluate.stretch import scaled
 from kvreplay.experiment.command import command_line
 from kvreplay.experiment.layouts import Layout
-from kvreplay.experiment.options import NEED_A_TRACE, RESHAPE_THE_LOAD
+from kvreplay.experiment.nodes import Spot
+from kvreplay.experiment.options import NEED_A_TRACE, OF_TURNS, POOL_GPUS, RESHAPE_THE_LOAD
 from kvreplay.experiment.scenario import Scenario
 from kvreplay.experiment.target import USUAL_WINDOW_S
 from kvreplay.experiment.traffic import Traffic
@@ -74,7 +75,7 @@ def proof(
     )
     model, starts = _starts(traffic, alone, unit, plan_options.get("checkpoint"))
     exported = ExportedLoad(_LOAD, 0, sent_block_size(traffic.trace), traffic.clients_wait)
-    taken = option_names(TraceOptions).union(RESHAPE_THE_LOAD)
+    taken = option_names(TraceOptions).union(RESHAPE_THE_LOAD, OF_TURNS)
     load = {name: value for name, value in run_options.items() if name in taken}
     peak, sent = _peak(traffic, part)
     load |= peak | {"for": "aiperf", "out": _LOAD}
@@ -85,12 +86,14 @@ def proof(
     results = [f"{exported.folder}/{RESULTS['aiperf']}"]
     steps = {
         f"Write its share of the peak, {part:.0%}": command_line("convert", sources, load),
-        "Send that": exported.command("aiperf", model, front_url(alone, unit)),
+        "Send that": exported.command("aiperf", model, _url(alone, unit)),
     }
     if len({each.deployment.gpu for each in alone.experiment.pools_of(unit)}) > 1:
         steps["Compare"] = command_line("compare", results, served)  # a profile is for one GPU
     else:
-        again = {**plan_options, "cost": _PROFILE}
+        again = {name: value for name, value in plan_options.items() if name not in POOL_GPUS}
+        again |= {"gpu": run_options["gpu"], "cost": _PROFILE}  # a profile is for one GPU
+        again |= {"price": _prices(scenario, plan_options)} if "price" in again else {}
         fitted = {name: value for name, value in served.items() if name != "cost"}
         steps["Fit the cost to the results"] = command_line(
             "calibrate", results, fitted | {"out": _PROFILE}
@@ -105,6 +108,17 @@ def proof(
         ttft_ms=sorted(filter(None, (each.ttft_ms.mean for each in figures))),
         tpot_ms=sorted(filter(None, (each.tpot_ms.mean for each in figures))),
     )
+
+
+def _prices(scenario: Scenario, plan_options: Mapping[str, Any]) -> list[str]:
+    """Those of the winner's GPU, and of every tier."""
+    tiers = [spec.partition(":")[0].strip().lower() for spec in plan_options.get("tier", ())]
+    return scenario.experiment.prices.pairs_for([scenario.first.deployment], tiers)
+
+
+def _url(scenario: Scenario, unit: Layout) -> str:
+    first = scenario.experiment.pools_of(unit)[0].deployment
+    return front_url(first, unit, Spot(0, 0, 0), first.nodes == 1)
 
 
 def _as_generated(traffic: Traffic, sent: Trace) -> Traffic:
@@ -127,7 +141,7 @@ def _starts(
     if not fault:
         return model, launch(engine, scenario, unit, checkpoint, longest).commands
     what = unit.name if unit.decode else "one replica"
-    purpose = f"Start {what} at {front_url(scenario, unit)}. We have no command for that: {fault}"
+    purpose = f"Start {what} at {_url(scenario, unit)}. We have no command for that: {fault}"
     return model, [LaunchCommand(role=unit.roles[0], purpose=purpose, line="")]
 
 

@@ -8,7 +8,7 @@ from kvreplay.evaluate.judge import Judge
 from kvreplay.executors.executor import Executor, values
 from kvreplay.experiment.experiment import LoadSettings
 from kvreplay.experiment.target import Score
-from kvreplay.experiment.traffic import Traffic, read_source
+from kvreplay.experiment.traffic import ReadSource, Traffic, read_source
 from kvreplay.progress import Progress
 from kvreplay.search.plan.space import Point, Space
 from kvreplay.search.plan.summary import SeedSpread
@@ -31,7 +31,8 @@ class Draws:
                 "--rate or --concurrency or, if they really came at once, --time-unit ms"
             )
         # `run` takes a `Trace` as it is, whatever its seed.
-        self._redraws = self._trace.drawn_per_s is not None and not isinstance(source, Trace)
+        is_given = source.is_given if isinstance(source, ReadSource) else isinstance(source, Trace)
+        self._redraws = self._trace.drawn_per_s is not None and not is_given
         draws_more = bool(load.sessions or load.resample or load.growth != 1)
         self.is_random = self._trace.has_notice("arrivals_made_up") or draws_more
         self.resamples = not (self._redraws or draws_more)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from itertools import chain
 from typing import Any
 
@@ -16,8 +17,10 @@ from kvreplay.config.options import (
 from kvreplay.cost.catalogue.gpu import Gpu
 from kvreplay.cost.dtypes import parse_dtype
 from kvreplay.errors import UsageError, unknown_name
+from kvreplay.evaluate.api import ApiPrice
 from kvreplay.executors.options import ExecutorOptions
 from kvreplay.experiment.options import CHANGE_THE_FLEET
+from kvreplay.experiment.pools import Catalogue
 from kvreplay.experiment.prices import Prices
 from kvreplay.experiment.resolve import Draft, choose_router
 from kvreplay.launch.abilities import ENGINES
@@ -31,6 +34,8 @@ from kvreplay.search.plan.options import (
     SpaceOptions,
 )
 from kvreplay.words.formatting import flag
+
+_TIER_SHARES = (Fraction(1, 2), Fraction(1, 4), Fraction(1, 8))
 
 
 @dataclass(frozen=True)
@@ -46,14 +51,18 @@ class SpaceSettings:
     routers_were_listed: bool = True
     stack: str | None = None  # that of --emit
     whole_nodes: bool = False
+    tier_shares: tuple[Fraction, ...] = ()  # of each tier's size, to try besides the whole
 
     @classmethod
-    def take(cls, given: Mapping[str, Any]) -> "SpaceSettings":
+    def take(
+        cls, given: Mapping[str, Any], catalogue: Catalogue | None = None, has_others: bool = False
+    ) -> "SpaceSettings":
+        """`has_others`: a price may be for the GPU of another model."""
         options = known_options(given, *SPACE_OPTIONS)
         if refused := [flag(name) for name in CHANGE_THE_FLEET if options.get(name)]:
             raise UsageError(f"{refused[0]} is for `kvreplay run`: a plan sizes a fixed fleet")
         apart = option_names(SpaceOptions, SearchedPools, ExecutorOptions) - {"cache", "tier"}
-        base = Draft.of({k: v for k, v in options.items() if k not in apart})
+        base = Draft.of({k: v for k, v in options.items() if k not in apart}, catalogue)
         if any(cache.policy == "optimal" for cache in base.experiment.caches):
             raise UsageError("--cache optimal is for replay only, and a plan simulates serving")
         routers = _routers(options.get("router"), base.experiment.shared)
@@ -66,7 +75,10 @@ class SpaceSettings:
         of_pools = [listed.get("gpu", ()) for listed in by_pool.values()]
         names = chain(own.gpu if "colocated" in kinds or not all(of_pools) else (), *of_pools)
         gpus = {name: base.catalogue.gpu(name) for name in names}
-        _check_prices(base.experiment.prices, gpus, [tier.name for tier in base.experiment.tiers])
+        if not has_others:
+            _check_prices(
+                base.experiment.prices, gpus, [tier.name for tier in base.experiment.tiers]
+            )
         has_experts = bool(base.catalogue.model(base.hardware.model).experts)
         settings = base.options(has_experts and own.attention_dp is not False)
         settings |= settings_of(own, pools)
@@ -75,7 +87,9 @@ class SpaceSettings:
         )
 
 
-def plan_settings(given: Mapping[str, Any]) -> tuple[SpaceSettings, PlanOptions]:
+def plan_settings(
+    given: Mapping[str, Any], catalogue: Catalogue | None = None, has_others: bool = False
+) -> tuple[SpaceSettings, PlanOptions]:
     options = known_options(given, PlanOptions, *SPACE_OPTIONS)
     own = PlanOptions.take(options)
     stack = own.emit and own.emit.lower()
@@ -85,8 +99,16 @@ def plan_settings(given: Mapping[str, Any]) -> tuple[SpaceSettings, PlanOptions]
         raise UsageError("--headroom speeds arrivals up, and --concurrency has no rate: raise that")
     shared = {k: v for k, v in options.items() if k not in PlanOptions.__struct_fields__}
     listed = options.get("router") is not None
-    asked = SpaceSettings.take(shared)
-    return replace(asked, routers_were_listed=listed, stack=stack, whole_nodes=own.whole_nodes), own
+    asked = SpaceSettings.take(shared, catalogue, has_others)
+    if own.api_price is not None:
+        ApiPrice.parse(own.api_price)
+    return replace(
+        asked,
+        routers_were_listed=listed,
+        stack=stack,
+        whole_nodes=own.whole_nodes,
+        tier_shares=_TIER_SHARES,
+    ), own
 
 
 def _routers(given: Any, shared: object) -> tuple[str | Plugin[Router], ...]:

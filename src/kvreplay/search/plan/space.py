@@ -11,12 +11,13 @@ from kvreplay.cost.cost import Cost
 from kvreplay.errors import DeploymentError
 from kvreplay.experiment.command import worth_naming
 from kvreplay.experiment.experiment import Experiment
+from kvreplay.experiment.fleet import MOST_NODE_RAM_BYTES
 from kvreplay.experiment.layouts import Layout
 from kvreplay.experiment.nodes import Nodes
 from kvreplay.experiment.options import RUN_OPTIONS, PoolOptions
 from kvreplay.experiment.replica import ReplicaModel
 from kvreplay.experiment.scenario import Scenario
-from kvreplay.search.plan.launchable import MOST_NODE_RAM_BYTES, usable_routers
+from kvreplay.search.plan.launchable import usable_routers
 from kvreplay.search.plan.replicas import ReplicaKinds
 from kvreplay.search.plan.settings import SpaceSettings
 from kvreplay.search.plan.sizes import DesignSizes
@@ -85,7 +86,7 @@ class Space:
         self._faults: dict[tuple[str, object], str] = {}
         self._ram_limit = ""
         for kind, base in replicas:
-            for experiment in _variants(base):
+            for experiment in _variants(base, asked.tier_shares):
                 self._add(kind, Scenario(experiment, block_size, self._costs))
         # By default PD is only an alternative, so the lack of it is not an error.
         lacks_pd = self._faults.pop(("layout", "pd"), "")
@@ -107,7 +108,7 @@ class Space:
         # Of the routers' faults, the one that most share is the design's own.
         fault = "" if routers else Counter(faults.values()).most_common(1)[0][0]
         asked = [("layout", kind), ("cache", experiment.caches[0].spec)]
-        asked += [("tier", tier.spec) for tier in experiment.tiers]
+        asked += [("tier", tier.name) for tier in experiment.tiers]
         found: dict[tuple[str, object], str] = dict.fromkeys(asked, fault)
         if self.asked.routers_were_listed:
             found |= {("router", number): own for number, own in faults.items()}
@@ -131,6 +132,23 @@ class Space:
         if (whole or fault) and not sizes.within(sizes.most_cost):
             return sizes, fault or _whole_nodes_fault(nodes)
         return sizes, ""
+
+    def with_less_room(self, point: Point) -> list[Point]:
+        """The same replicas with smaller tiers, or fewer. The least room comes first."""
+        own = self.designs[point.design]
+
+        def room(design: Design) -> dict[str, int]:
+            return {tier.name: tier.size.amount for tier in design.scenario.experiment.tiers}
+
+        def is_less(design: Design) -> bool:
+            caches = [each.scenario.experiment.caches for each in (design, own)]
+            is_alike = (design.shape, design.kind, caches[0]) == (own.shape, own.kind, caches[1])
+            fits = all(size <= room(own).get(name, 0) for name, size in room(design).items())
+            return is_alike and fits and design is not own and point.router in design.routers
+
+        numbers = [number for number, design in enumerate(self.designs) if is_less(design)]
+        numbers.sort(key=lambda number: sum(room(self.designs[number]).values()))
+        return [point._replace(design=number) for number in numbers]
 
     def __len__(self) -> int:
         count = 0
@@ -201,7 +219,12 @@ class Space:
             parts.append(str(self.asked.routers[point.router]))
         if len(self.asked.base.experiment.caches) > 1:
             parts.append(experiment.caches[0].spec)
-        return ", ".join([*parts, *(f"{tier.name} tier" for tier in experiment.tiers)])
+        given = self.asked.base.experiment.tiers
+        parts += (
+            f"{tier.name} tier" + f" of {tier.size_words}" * (tier not in given)
+            for tier in experiment.tiers
+        )
+        return ", ".join(parts)
 
     def _by_cost(self) -> Iterator[tuple[Fraction, int, Layout]]:
         """Made as needed: a large `--gpus` has millions, and the search stops long before."""
@@ -243,9 +266,15 @@ def _whole_nodes_fault(nodes: Nodes) -> str:
     return f"--whole-nodes: --gpus is too few to fill nodes of {nodes.node_gpus[0]} GPUs"
 
 
-def _variants(base: Experiment) -> Iterator[Experiment]:
-    """Each cache with each subset of the tiers, the fewest first."""
+def _variants(base: Experiment, shares: tuple[Fraction, ...]) -> Iterator[Experiment]:
+    """Each cache with each subset of the tiers, the fewest first; and with one of those smaller."""
     subsets = [some for n in range(len(base.tiers) + 1) for some in combinations(base.tiers, n)]
+    subsets += [
+        (*some[:place], tier.part(share), *some[place + 1 :])
+        for some in subsets
+        for place, tier in enumerate(some)
+        for share in shares
+    ]
     for tiers, cache in product(subsets, base.caches):
         options = {"cache": [cache.spec], "tier": [tier.spec for tier in tiers]}
         yield base.changed(options, caches=(cache,), tiers=tiers)

@@ -8,7 +8,9 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, field
 
 from kvreplay.evaluate.summary import (
+    ApiCost,
     Figures,
+    FleetFigures,
     Headroom,
     Serving,
     TraceSummary,
@@ -121,6 +123,30 @@ class Period(Figures, frozen=True, kw_only=True):
     requests: int
     replicas: Annotated[list[int], Meta(description="Of each pool, prefill first.")]
     gpus: int
+    price_per_hour: float | None = None
+
+
+class Bill(Figures, frozen=True, kw_only=True):
+    """A month is 730 hours."""
+
+    price_per_hour: float
+    price_per_month: float
+    following_per_hour: Annotated[
+        float | None, Meta(description="If the replicas follow the load. It needs a day's trace.")
+    ] = None
+    following_per_month: float | None = None
+
+
+class TierWorth(Figures, frozen=True, kw_only=True):
+    """The winner against the cheapest without this tier. If there is none, the savings are null."""
+
+    name: str
+    spec: Annotated[str | None, Meta(description="As the winner has it; null if it does not.")]
+    size: str | None
+    gpus_without: int | None
+    gpus_saved: int | None
+    saved_per_hour: float | None
+    saved_per_month: float | None
 
 
 class Proof(Figures, frozen=True, kw_only=True):
@@ -162,8 +188,8 @@ class PlanSummary(TraceSummary, frozen=True, kw_only=True):
         dict[str, list[Any]], Meta(description="Each tp, ep, pp, attention_dp and kv_dtype.")
     ] = field(default_factory=dict)
     seeds: Annotated[SeedSpread | None, Meta(description="Null if nothing is random.")] = None
-    periods: Annotated[list[Period], Meta(description="Only with --window.")] = field(
-        default_factory=list
+    periods: Annotated[list[Period], Meta(description="With --window, or for a day's bill.")] = (
+        field(default_factory=list)
     )
     stacks: Annotated[list[str], Meta(description="Those of --emit that run the winner.")] = field(
         default_factory=list
@@ -171,6 +197,19 @@ class PlanSummary(TraceSummary, frozen=True, kw_only=True):
     stack_sentence: Annotated[str, Meta(description="The same in words, or why none does.")] = ""
     launch: Annotated[Launch | None, Meta(description="Only with --emit.")] = None
     proof: Annotated[Proof | None, Meta(description="Null without a winner or a schedule.")] = None
+    bill: Annotated[Bill | None, Meta(description="With prices.")] = None
+    tiers: list[TierWorth] = field(default_factory=list)
+    api_cost: Annotated[list[ApiCost], Meta(description="For each usual TTL.")] = field(
+        default_factory=list
+    )
+    models: Annotated[
+        dict[str, Choice | None],
+        Meta(description="Where there are several, each one's winner. `winner` is then null."),
+    ] = field(default_factory=dict)
+    plans: Annotated["dict[str, PlanSummary]", Meta(description="Of those models.")] = field(
+        default_factory=dict
+    )
+    fleet: Annotated[FleetFigures | None, Meta(description="If each has a winner.")] = None
 
     @property
     def choices(self) -> list[Choice]:

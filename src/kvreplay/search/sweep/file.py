@@ -1,35 +1,40 @@
 """A sweep file, or the same as a dict: traces, the options of every point, and the axes."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import chain, count
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypeAlias, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, TypeAlias, get_args
 
 import msgspec
 from msgspec import Meta
 
 from kvreplay.config.checking import tidied
-from kvreplay.config.options import ALIASES, as_builtins, field_of
+from kvreplay.config.options import ALIASES, Options, as_builtins, declared, field_of, option_names
 from kvreplay.errors import DataError
+from kvreplay.executors.options import ExecutorOptions
 from kvreplay.experiment.options import RUN_OPTIONS
 from kvreplay.files.fields import convert_fields, read_fields
 from kvreplay.plugins.loading import name_of
+from kvreplay.search.plan.options import PLAN_OPTIONS
 
 SWEEP_FILE_VERSION = 1
 TRACES = "traces"
+Command: TypeAlias = Literal["run", "plan"]
 
-_FIELDS = field_of(RUN_OPTIONS)
-_FIELDS |= {alias: _FIELDS[name] for alias, name in ALIASES.items()}
 _FILLED = Meta(min_length=1)
 
 
-def _options_struct(name: str, is_grid: bool) -> Any:
-    """Made from the options of `run`, so that the schema lists each with its type and range."""
+def _options_struct(name: str, groups: Sequence[type[Options]], is_grid: bool) -> Any:
+    """Made from a command's options, so that the schema lists each with its type and range."""
+    known = {n: f for n, f in field_of(groups).items() if n not in option_names(ExecutorOptions)}
     fields = []
-    for option, field in _FIELDS.items():
+    for option, field in (
+        known | {alias: known[own] for alias, own in ALIASES.items() if own in known}
+    ).items():
         value: Any = field.type
         if isinstance(field.default, tuple):  # a flag that repeats
-            value = Annotated[str | list[str], get_args(field.type)[-1]]
+            one = get_args(declared(field)["type"])[0]
+            value = Annotated[one | list[one], get_args(field.type)[-1]]  # type: ignore[valid-type]
         kind: Any = Annotated[list[value], _FILLED] if is_grid else value
         fields.append((option, kind, msgspec.UNSET))
     return msgspec.defstruct(name, fields, kw_only=True, forbid_unknown_fields=True)
@@ -38,15 +43,20 @@ def _options_struct(name: str, is_grid: bool) -> Any:
 if TYPE_CHECKING:
     FixedOptions: TypeAlias = msgspec.Struct
     Grid: TypeAlias = msgspec.Struct
+    FixedPlanOptions: TypeAlias = msgspec.Struct
+    PlanGrid: TypeAlias = msgspec.Struct
 else:
-    FixedOptions = _options_struct("FixedOptions", is_grid=False)
-    Grid = _options_struct("Grid", is_grid=True)
+    FixedOptions = _options_struct("FixedOptions", RUN_OPTIONS, is_grid=False)
+    Grid = _options_struct("Grid", RUN_OPTIONS, is_grid=True)
+    FixedPlanOptions = _options_struct("FixedPlanOptions", PLAN_OPTIONS, is_grid=False)
+    PlanGrid = _options_struct("PlanGrid", PLAN_OPTIONS, is_grid=True)
 
 
 class SweepFile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """Every trace is run at every point of the grid. Paths start at the sweep file's folder."""
 
     version: Annotated[int, Meta(ge=1, le=SWEEP_FILE_VERSION)] = SWEEP_FILE_VERSION
+    command: Command = "run"
     traces: Annotated[
         list[str | Annotated[list[str], _FILLED]],
         Meta(min_length=1, description="Each is a path or glob, or a list that is read as one."),
@@ -66,6 +76,13 @@ class SweepFile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields
     ] = msgspec.field(default_factory=dict)
 
 
+class PlanSweepFile(SweepFile, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """With `command = "plan"`, each point is a plan, and the options are those of `plan`."""
+
+    options: FixedPlanOptions = msgspec.field(default_factory=FixedPlanOptions)
+    grid: PlanGrid = msgspec.field(default_factory=PlanGrid)
+
+
 class Study(NamedTuple):
     """A sweep as it was given. An object stands in it as its label."""
 
@@ -77,6 +94,7 @@ class Study(NamedTuple):
     seeds: int
     baseline: dict[str, Any]
     metrics: dict[str, Any]  # functions, or their dotted names
+    command: Command
     objects: dict[tuple[str, str], Any] = {}  # noqa: RUF012 - by option, or TRACES, and label
 
 
@@ -130,6 +148,8 @@ def study_of(given: Mapping[str, Any]) -> Study:
     if labelled:
         fields["grid"] = {name: v for name, v in fields["grid"].items() if name not in labelled}
     study = _study(fields, "the sweep", Path())
+    if metrics and study.command == "plan":
+        raise DataError("the sweep: a sweep of plans takes no metrics")
     axes = study.axes | labelled
     if both := labelled.keys() & study.fixed:
         raise DataError(f"the sweep: {min(both)} is in both options and grid; keep one")
@@ -147,8 +167,14 @@ def _label(parts: tuple[Any, ...]) -> str:
 
 
 def _study(fields: Any, name: str, folder: Path) -> Study:
-    file = convert_fields(fields, SweepFile, SWEEP_FILE_VERSION, Path(name), "sweep")
-    options, grid = (tidied(fields, SweepFile).get(table, {}) for table in ("options", "grid"))
+    named = {str(key).strip().lower(): value for key, value in fields.items()}
+    kind = PlanSweepFile if str(named.get("command")).strip().lower() == "plan" else SweepFile
+    file = convert_fields(fields, kind, SWEEP_FILE_VERSION, Path(name), "sweep")
+    if file.command == "plan" and (file.seeds > 1 or named.get("metrics")):
+        raise DataError(
+            f"{name}: a sweep of plans takes no metrics, and has `seeds` under [options]"
+        )
+    options, grid = (tidied(fields, kind).get(table, {}) for table in ("options", "grid"))
     if both := [option for option in grid if option in options]:
         raise DataError(f"{name}: {both[0]} is in both [options] and [grid]; keep one")
     if file.seeds > 1 and "seed" in grid:
@@ -157,4 +183,6 @@ def _study(fields: Any, name: str, folder: Path) -> Study:
         if twice := [value for place, value in enumerate(values) if value in values[:place]]:
             raise DataError(f"{name}: {option} lists {twice[0]!r} twice")
     traces = [[paths] if isinstance(paths, str) else paths for paths in file.traces]
-    return Study(name, folder, traces, options, grid, file.seeds, file.baseline, file.metrics)
+    return Study(
+        name, folder, traces, options, grid, file.seeds, file.baseline, file.metrics, file.command
+    )

@@ -5,10 +5,12 @@ import math
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
+from kvreplay.config.options import known_options, option_names
 from kvreplay.errors import (
     DataError,
     DeploymentError,
@@ -19,21 +21,31 @@ from kvreplay.errors import (
 )
 from kvreplay.evaluate.run import Evaluation
 from kvreplay.experiment.experiment import Experiment
+from kvreplay.experiment.models import ModelPart, by_model
+from kvreplay.experiment.options import RUN_OPTIONS
 from kvreplay.experiment.pools import Catalogue
 from kvreplay.experiment.resolve import resolve
-from kvreplay.search.sweep.file import TRACES, Study
+from kvreplay.experiment.traffic import ReadSource
+from kvreplay.search.plan.options import PLAN_OPTIONS, PlanOptions
+from kvreplay.search.plan.settings import SpaceSettings, plan_settings
+from kvreplay.search.sweep.file import TRACES, Command, Study
 from kvreplay.search.sweep.metrics import Metrics
 from kvreplay.search.sweep.store import code_digests
 from kvreplay.trace.read.sources import list_files
 
 MOST_POINTS = 100_000
+_GROUPS = {"run": RUN_OPTIONS, "plan": PLAN_OPTIONS}
+
+
+Settled: TypeAlias = Experiment | tuple[SpaceSettings, PlanOptions]
 
 
 class Setup(NamedTuple):
     """One combination of the grid's values."""
 
     values: dict[str, Any]
-    experiment: Experiment | KvreplayError  # or why these values cannot run together
+    options: dict[str, Any]  # with the fixed ones
+    settled: Settled | KvreplayError  # for a trace that names no model; or why it cannot run
     code: tuple[str, ...] = ()  # digests
 
 
@@ -53,6 +65,20 @@ class SweepGrid:
     seeds: int
     baseline: dict[str, Any]  # empty where points are not compared
     metrics: Metrics
+    command: Command
+    catalogue: Catalogue
+
+    def parts(self, setup: Setup, source: ReadSource) -> list[ModelPart[Settled]]:
+        def settle(options: dict[str, Any]) -> Settled:
+            if options.get("model") is not None and (
+                setup.options.get("model") is None or setup.options.get("serve_as")
+            ):
+                return _settled(self.command, options, self.catalogue, setup.options)
+            if isinstance(setup.settled, KvreplayError):
+                raise setup.settled
+            return setup.settled
+
+        return by_model(source, setup.options, option_names(*_GROUPS[self.command]), settle)
 
     def __len__(self) -> int:
         return len(self.sources) * len(self.setups)
@@ -76,11 +102,22 @@ def grid_of(study: Study, as_result: Callable[[Evaluation], object]) -> SweepGri
     try:
         sources = [_source(study, names) for names in study.traces]
         metrics, baseline = Metrics.of(study.metrics, study.axes, as_result), _baseline(study)
-        setups = list(_setups(study, metrics))
+        catalogue = Catalogue(partial(_file_path, folder=study.folder.absolute()))
+        setups = list(_setups(study, metrics, catalogue))
     except KvreplayError as error:
         raise DataError(f"{study.name}: {error}") from error
     _check_every_value_can_run(study.name, study.axes, setups)
-    return SweepGrid(sources, study.fixed, study.axes, setups, study.seeds, baseline, metrics)
+    return SweepGrid(
+        sources,
+        study.fixed,
+        study.axes,
+        setups,
+        study.seeds,
+        baseline,
+        metrics,
+        study.command,
+        catalogue,
+    )
 
 
 def _baseline(study: Study) -> dict[str, Any]:
@@ -107,36 +144,51 @@ def label(values: dict[str, Any]) -> str:
     return ", ".join(f"{name} = {value!r}" for name, value in values.items())
 
 
-def _setups(study: Study, metrics: Metrics) -> Iterator[Setup]:
-    catalogue = Catalogue(lambda name: _file_path(name, study.folder))
+def _settled(
+    command: str, options: dict[str, Any], catalogue: Catalogue, given: dict[str, Any]
+) -> Settled:
+    if command == "run":
+        return resolve(options, catalogue)
+    # Each point has one worker.
+    return plan_settings(options | {"workers": 1}, catalogue, bool(given.get("serve_as")))
+
+
+def common_experiment(settled: Settled) -> Experiment:
+    return settled if isinstance(settled, Experiment) else settled[0].base.experiment
+
+
+def _setups(study: Study, metrics: Metrics, catalogue: Catalogue) -> Iterator[Setup]:
     for combination in product(*study.axes.values()):
         values = dict(zip(study.axes, combination, strict=True))
         given = {n: study.objects.get((n, str(v)), v) for n, v in (study.fixed | values).items()}
         if isinstance(given.get("tokenizer"), str):
             given["tokenizer"] = catalogue.locate(given["tokenizer"])
         try:
-            experiment = resolve(given, catalogue)
+            given = known_options(given, *_GROUPS[study.command])
+            settled = _settled(study.command, given | {"serve_as": None}, catalogue, given)
         except (UsageError, DeploymentError) as error:
-            yield Setup(values, error)
+            yield Setup(values, given, error)
             continue
-        if len(experiment.caches) > 1:
+        if isinstance(settled, Experiment) and len(settled.caches) > 1:
             raise DataError(
                 f"a point has one cache, and cache = {given['cache']!r} gives it several; "
                 "to compare them, write that line under [grid]"
             )
-        yield Setup(values, experiment, code_digests(experiment, metrics.functions))
+        yield Setup(
+            values, given, settled, code_digests(common_experiment(settled), metrics.functions)
+        )
 
 
 def _check_every_value_can_run(path: str, axes: dict[str, list[Any]], setups: list[Setup]) -> None:
     """A value that is wrong in every combination is a mistake. One bad pair is a failed point."""
-    good = [setup.values for setup in setups if not _is_mistake(setup.experiment)]
+    good = [setup.values for setup in setups if not _is_mistake(setup.settled)]
     if not good:
-        raise DataError(f"{path}: {setups[0].experiment}")
+        raise DataError(f"{path}: {setups[0].settled}")
     for name, values in axes.items():
         for value in values:
             if all(other[name] != value for other in good):
                 alike = good[0] | {name: value}
-                error = next(setup.experiment for setup in setups if setup.values == alike)
+                error = next(setup.settled for setup in setups if setup.values == alike)
                 raise DataError(f"{path}: [grid] {label({name: value})}: {error}")
 
 

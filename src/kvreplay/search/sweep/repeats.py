@@ -32,14 +32,18 @@ def over_seeds(repeats: list[list[SweepRow]]) -> list[SweepRow]:
     if failed := [rows for rows in repeats if rows[0].error]:
         return failed[0]
     rows = [_mean_row(alike) for alike in zip(*repeats, strict=True)]
-    notices = list(dict.fromkeys(each for rows in repeats for each in rows[0].notices))
+    notices = list(dict.fromkeys(each for rows in repeats for row in rows for each in row.notices))
     if not any(low < high for row in rows for low, high in row.intervals.values()):
         notices.append(notice("seeds_change_nothing").saved())
         rows = [structs.replace(row, intervals={}) for row in rows]
-    served = [row for row in rows if row.completed]
-    best = min(served, key=lambda row: (rank(row.score), row.score.e2e_p90), default=None)
+    served = sorted(
+        (r for r in rows if r.completed), key=lambda r: (rank(r.score), r.score.e2e_p90)
+    )
+    best = {row.model: row for row in reversed(served)}
     return [
-        structs.replace(row.with_notices(notices), best=row is best if row.layout else None)
+        structs.replace(
+            row.with_notices(notices), best=row is best.get(row.model) if row.layout else None
+        )
         for row in rows
     ]
 
@@ -66,7 +70,7 @@ def _figures(rows: Sequence[SweepRow]) -> Iterator[str]:
     """The columns in which some row has a number that was measured."""
     for column in (*SweepRow.__struct_fields__, *rows[0].classes, *rows[0].metrics):
         is_number = any(type(row.figure(column)) in (int, float) for row in rows)
-        if is_number and column not in ("point", "seed"):
+        if is_number and column not in ("point", "seed", "attainment_target"):
             yield column
 
 
@@ -74,12 +78,17 @@ def with_differences(
     row: SweepRow, repeats: list[list[SweepRow]], baseline: list[list[SweepRow]]
 ) -> SweepRow:
     """From the baseline's row of the same layout, or else from its best, seed by seed."""
-    other = next((e for e in baseline[0] if e.layout == row.layout), None)
-    other = other or next((e for e in over_seeds(baseline) if e.best), baseline[0][0])
-    if any(rows[0].error for rows in (*repeats, *baseline)):
+    alike = [each for each in over_seeds(baseline) if each.model == row.model]
+    other = min(alike, key=lambda each: (each.layout != row.layout, not each.best), default=None)
+    if other is None or any(rows[0].error for rows in (*repeats, *baseline)):
         return row
     own, theirs = (
-        [each for rows in side for each in rows if each.layout == like.layout]
+        [
+            each
+            for rows in side
+            for each in rows
+            if (each.model, each.layout) == (like.model, like.layout)
+        ]
         for side, like in ((repeats, row), (baseline, other))
     )
     found = {}

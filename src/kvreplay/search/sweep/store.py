@@ -23,6 +23,8 @@ from kvreplay.experiment.experiment import Experiment
 from kvreplay.files.outputs import write_whole
 from kvreplay.files.turns import turn_in
 from kvreplay.plugins.loading import Plugin
+from kvreplay.search.plan.options import PlanOptions
+from kvreplay.search.plan.settings import SpaceSettings
 from kvreplay.search.sweep.summary import SweepRow
 from kvreplay.trace.model import Trace
 from kvreplay.trace.options import TraceOptions
@@ -86,20 +88,43 @@ def trace_digest(trace: Trace) -> str:
 
 
 def point_key(
-    trace: str, experiment: Experiment, code: Sequence[str], metrics: Sequence[Plugin[Any]] = ()
+    trace: str,
+    settled: Experiment | tuple[SpaceSettings, PlanOptions],
+    code: Sequence[str],
+    metrics: Sequence[Plugin[Any]] = (),
 ) -> str | None:
     """None if a plug-in may read what no digest covers. Take it just before the point starts.
 
     The options of reading are left out, as the trace's digest has their effect.
     """
+    loaded: list[object]
+    if isinstance(experiment := settled, Experiment):
+        options = dict(experiment.options)
+        loaded = [(p.deployment.model, p.deployment.gpu, p.profile) for p in experiment.pools]
+    else:
+        asked, own = experiment
+        experiment, options, base = asked.base.experiment, asked.options | own.to_dict(), asked.base
+        if any(
+            isinstance(each, Plugin)
+            for each in (*asked.routers, *(c.policy for c in experiment.caches))
+        ):
+            return None
+        loaded = [
+            (gpu, base.catalogue.profile(gpu, base.hardware.cost)) for gpu in asked.gpus.values()
+        ]
+        loaded.append(base.catalogue.model(base.hardware.model))
     if None in (plugins := (*plugin_states(experiment), *map(fingerprint, metrics))):
         return None
-    options = {k: v for k, v in experiment.options.items() if k not in option_names(TraceOptions)}
-    loaded = [(p.deployment.model, p.deployment.gpu, p.profile) for p in experiment.pools]
+    options = {k: v for k, v in options.items() if k not in option_names(TraceOptions)}
     parts = [VERSION, trace, options, experiment.load.seed, experiment.load.resample, loaded, code]
     return xxhash.xxh3_128_hexdigest(
         msgspec.json.encode([*parts, plugins, [*map(str, metrics)]], order="sorted")
     )
+
+
+def joined_key(keys: Sequence[str | None]) -> str | None:
+    """Of a point with several models."""
+    return None if None in keys else xxhash.xxh3_128_hexdigest(str(keys).encode())
 
 
 def code_digests(experiment: Experiment, metrics: Sequence[Plugin[Any]] = ()) -> tuple[str, ...]:

@@ -5,7 +5,7 @@ grid. Such a column has the option's name, except that the axis `layout` is `lay
 """
 
 import math
-from typing import TYPE_CHECKING, Annotated, Any, get_args, get_type_hints
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args, get_type_hints
 
 from msgspec import Meta, field, structs
 
@@ -16,7 +16,19 @@ from kvreplay.words.notices import SavedNotice
 if TYPE_CHECKING:
     import polars as pl
 
-_NOT_IN_TABLE = ("notices", "seed", "baseline_point", "baseline_layout", "differences")
+_NOT_IN_TABLE = (
+    "notices",
+    "seed",
+    "baseline_point",
+    "baseline_layout",
+    "differences",
+    "attainment_target",
+)
+# The table has these only where some row does.
+_SOMETIMES = (
+    *("model", "nodes", "deployment", "why_none", "gpus_least", "gpus_most", "price_per_month"),
+    *("following_per_month", "api_per_month"),
+)
 
 
 class Difference(Figures, frozen=True, kw_only=True):
@@ -34,6 +46,10 @@ class SweepRow(Figures, frozen=True, kw_only=True):
     trace: str
     options: Annotated[dict[str, Any], Meta(description="The point's value on each axis.")]
     seed: Annotated[int | None, Meta(description="Only in seed_rows.")] = None
+    model: Annotated[
+        str | None,
+        Meta(description="One of the trace's several. A plan's row without is the whole."),
+    ] = None
     layout: str | None = None
     gpus_used: int | None = None
     best: Annotated[bool | None, Meta(description="The best layout of its point.")] = None
@@ -91,6 +107,15 @@ class SweepRow(Figures, frozen=True, kw_only=True):
     prefill_pool_gpus: Annotated[int | None, Meta(description="Under PD, how many it has.")] = None
     decode_pool_gpu: str | None = None
     decode_pool_gpus: int | None = None
+    nodes: int | None = None
+    attainment_target: float | None = None
+    deployment: Annotated[str | None, Meta(description="A plan's winner.")] = None
+    why_none: Annotated[str | None, Meta(description="Why a plan has none.")] = None
+    gpus_least: Annotated[int | None, Meta(description="These two are a plan's gpus_range.")] = None
+    gpus_most: int | None = None
+    price_per_month: float | None = None
+    following_per_month: float | None = None
+    api_per_month: Annotated[float | None, Meta(description="With the cheaper TTL.")] = None
     classes: Annotated[
         dict[str, float | None],
         Meta(
@@ -130,6 +155,18 @@ class SweepRow(Figures, frozen=True, kw_only=True):
         return own[column] if column in own else getattr(self, column, None)
 
 
+class Recommendation(Figures, frozen=True, kw_only=True):
+    """The best point for one question: a trace, with one model in a run, or one load in a plan."""
+
+    trace: str
+    model: str | None
+    question: Annotated[str, Meta(description="Those in words.")]
+    point: Annotated[int | None, Meta(description="Null if none can be ranked.")]
+    choice: Annotated[str, Meta(description="Its values on the other axes.")]
+    sentence: str
+    change: Annotated[str, Meta(description="From the same question of the trace before.")] = ""
+
+
 class SweepSummary(SavedSummary, frozen=True, kw_only=True):
     """`sources` are as the sweep file names them, and `settings` are what every point has."""
 
@@ -146,14 +183,17 @@ class SweepSummary(SavedSummary, frozen=True, kw_only=True):
     baseline: Annotated[
         dict[str, Any], Meta(description="A point is compared with the one that has these values.")
     ] = field(default_factory=dict)
-    best_point: Annotated[int | None, Meta(description="The one that `sentence` names.")] = None
+    best_point: Annotated[int | None, Meta(description="Where there is one question.")] = None
+    runs: Annotated[Literal["run", "plan"], Meta(description="The command of each point.")] = "run"
+    ranked_by: str = ""
+    recommendations: list[Recommendation] = field(default_factory=list)
 
     def best_rows(self) -> list[SweepRow]:
-        """A row a point: that of its best layout, where it has several."""
-        by_point: dict[int, SweepRow] = {}
+        """A row for each model of each point: that of its best layout, where it has several."""
+        by_point: dict[object, SweepRow] = {}
         for row in self.rows:
-            if row.best or row.point not in by_point:
-                by_point[row.point] = row
+            if row.best or (row.point, row.model) not in by_point:
+                by_point[row.point, row.model] = row
         return list(by_point.values())
 
 
@@ -184,8 +224,11 @@ def tidy_table(summary: SweepSummary, by_seed: bool = False) -> "pl.DataFrame":
                 columns += [
                     pl.Series(f"{key}_{side}", values, pl.Float64) for side, values in pairs
                 ]
+        elif name in _SOMETIMES and set(cells) == {None}:
+            continue
         elif name not in _NOT_IN_TABLE or (by_seed and name == "seed"):
-            columns.append(pl.Series(name, cells, (get_args(hint) or (hint,))[0]))
+            title = "served_by" if name == "model" else name  # an axis may be `model`
+            columns.append(pl.Series(title, cells, (get_args(hint) or (hint,))[0]))
     return pl.DataFrame(columns)
 
 
@@ -203,6 +246,7 @@ def differences_table(summary: SweepSummary) -> "pl.DataFrame":
         [
             *(of_rows("point", int), of_rows("trace", str)),
             *(_axis(axis, values, options) for axis, values in summary.grid.items()),
+            *[of_rows("model", str).alias("served_by")] * any(row.model for row, _ in pairs),
             *(of_rows("layout", str), of_rows("baseline_point", int)),
             of_rows("baseline_layout", str),
             pl.Series("figure", [column for _, column in pairs], pl.String),
@@ -217,7 +261,7 @@ def differences_table(summary: SweepSummary) -> "pl.DataFrame":
 def _axis(axis: str, values: list[Any], rows: list[dict[str, Any]]) -> "pl.Series":
     import polars as pl
 
-    name = f"{axis}_option" if axis in SweepRow.__struct_fields__ else axis
+    name = f"{axis}_option" if axis in SweepRow.__struct_fields__ and axis != "model" else axis
     kinds = {type(value) for value in values}
     kind: Any = float if kinds == {int, float} else kinds.pop() if len(kinds) == 1 else str
     if kind in (bool, int, float):

@@ -4,26 +4,33 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
-from itertools import product
 from pathlib import Path
 from typing import Any
 
 from msgspec import structs
 
-from kvreplay.errors import KvreplayError
+from kvreplay.errors import KvreplayError, UsageError
 from kvreplay.evaluate.run import Evaluation
 from kvreplay.executors.executor import Call, Executor
 from kvreplay.executors.options import ExecutorOptions, open_executor
 from kvreplay.experiment.command import command_line
 from kvreplay.experiment.experiment import Experiment
+from kvreplay.experiment.models import ModelPart, reading_of
+from kvreplay.experiment.traffic import ReadSource
 from kvreplay.progress import Progress, ignore_progress
-from kvreplay.search.sweep.best import best_point
+from kvreplay.search.sweep.best import recommendations
 from kvreplay.search.sweep.file import read_sweep_file, study_of
-from kvreplay.search.sweep.grid import SweepGrid, grid_of
+from kvreplay.search.sweep.grid import Settled, SweepGrid, common_experiment, grid_of
 from kvreplay.search.sweep.repeats import over_seeds, with_differences
-from kvreplay.search.sweep.store import PointStore, point_key, trace_digest
+from kvreplay.search.sweep.store import (
+    PointStore,
+    code_digests,
+    joined_key,
+    point_key,
+    trace_digest,
+)
 from kvreplay.search.sweep.summary import SweepRow, SweepSummary
-from kvreplay.search.sweep.task import Task, run_point
+from kvreplay.search.sweep.task import Task, TaskPart, run_point
 from kvreplay.trace.options import TraceOptions
 from kvreplay.trace.read.pipeline import load_trace
 from kvreplay.version import VERSION
@@ -45,7 +52,7 @@ def run_sweep(
         runner = _Runner(grid, PointStore(out and out / "points"), progress)
         runner.run(executor)
     rows = [row for point in range(len(grid)) for row in runner.mean_rows(point)]
-    best, sentence = best_point(rows, grid)
+    advised = recommendations(rows, grid)
     summary = SweepSummary(
         version=VERSION,
         sources=[source.name for source in grid.sources],
@@ -53,7 +60,10 @@ def run_sweep(
         grid=grid.axes,
         command=command_line("sweep", [str(file)], {"out": out}) if isinstance(file, Path) else "",
         **worded([*runner.trace_notices, *_notices(rows, len(grid))]),
-        sentence=sentence,
+        sentence=advised.sentence,
+        runs=grid.command,
+        ranked_by=advised.ranked_by,
+        recommendations=advised.each,
         points=len(grid),
         failed=sum(row.error is not None for row in rows),
         seeds=grid.seeds,
@@ -62,7 +72,7 @@ def run_sweep(
         seed_rows=[
             row for key in sorted(runner.rows) for row in runner.rows[key] if grid.seeds > 1
         ],
-        best_point=best.point if best else None,
+        best_point=advised.each[0].point if len(advised.each) == 1 else None,
     )
     return summary, runner.reused // grid.seeds
 
@@ -97,49 +107,67 @@ class _Runner:
 
     def _calls(self) -> Iterator[Call]:
         """A trace is read when its turn comes, while the workers finish the one before."""
-        by_reading: dict[TraceOptions, list[tuple[int, Experiment]]] = defaultdict(list)
+        by_reading: dict[TraceOptions, list[int]] = defaultdict(list)
         count = len(self.grid.setups)
         for number, setup in enumerate(self.grid.setups):
-            if isinstance(setup.experiment, Experiment):
-                by_reading[setup.experiment.load.reading].append((number, setup.experiment))
-            else:
+            if isinstance(setup.settled, UsageError):
                 for point in range(number, len(self.grid), count):
-                    self._fail(point, str(setup.experiment))
+                    self._fail(point, str(setup.settled))
+            else:
+                by_reading[reading_of(setup.options)].append(number)
         for source in range(len(self.grid.sources)):
             for reading, setups in by_reading.items():
                 yield from self._trace_calls(source, reading, setups)
 
-    def _trace_calls(
-        self, source: int, reading: TraceOptions, setups: list[tuple[int, Experiment]]
-    ) -> Iterator[Call]:
+    def _trace_calls(self, source: int, reading: TraceOptions, setups: list[int]) -> Iterator[Call]:
         name, given_trace = self.grid.sources[source]
         first_point = source * len(self.grid.setups)
         try:
             trace = load_trace(given_trace, reading, lambda *_: self._show(f"Reading {name}"))
         except KvreplayError as error:
-            for number, _ in setups:
+            for number in setups:
                 self._fail(first_point + number, str(error))
             return
-        self.trace_notices |= dict.fromkeys(each.about(name) for each in trace.doubts)
-        trace = replace(trace, notices=())  # they hold paths, and change no figure
-        digest, metrics = trace_digest(trace), self.grid.metrics
-        for (number, given), repeat in product(setups, range(self.grid.seeds)):
-            seed, resample = _seed(given, repeat), given.load.resample or self.grid.seeds > 1
-            load = replace(given.load, reading=TraceOptions(), seed=seed, resample=resample)
-            experiment = replace(given, load=load)
-            key = point_key(digest, experiment, self.grid.setups[number].code, metrics.functions)
-            if (rows := self.store.load(key)) is None:
-                yield Call(trace, Task(first_point + number, repeat, key, experiment, metrics))
-            else:
-                self.reused += 1
-                self._record(first_point + number, repeat, rows)
+        doubts = [each for each in trace.doubts if each.code != "several_models"]
+        self.trace_notices |= dict.fromkeys(each.about(name) for each in doubts)
+        # The others hold paths, and change no figure.
+        needed = ("assumed", "unknown") if self.grid.command == "plan" else ()
+        kept = [e for e in trace.notices if e.code == "several_models" or e.group in needed]
+        trace = replace(trace, notices=tuple(kept))
+        digest, read = trace_digest(trace), ReadSource(trace, [], is_given=True)
+        for number in setups:
+            try:
+                parts = self.grid.parts(self.grid.setups[number], read)
+            except KvreplayError as error:
+                self._fail(first_point + number, str(error))
+                continue
+            for repeat in range(self.grid.seeds):
+                task = self._task(first_point + number, repeat, digest, parts)
+                if (rows := self.store.load(task.key)) is None:
+                    yield Call(trace, task)
+                else:
+                    self.reused += 1
+                    self._record(task.point, repeat, rows)
+
+    def _task(self, point: int, repeat: int, digest: str, parts: list[ModelPart[Settled]]) -> Task:
+        setup, metrics = self.grid.setups[point % len(self.grid.setups)], self.grid.metrics
+        own, keys = [], []
+        for name, source, settled in parts:
+            if isinstance(settled, Experiment):
+                resample = settled.load.resample or self.grid.seeds > 1
+                load = replace(settled.load, seed=_seed(settled, repeat), resample=resample)
+                settled = replace(settled, load=load)
+            code = setup.code or code_digests(common_experiment(settled), metrics.functions)
+            keys.append(point_key(f"{digest} {source.models}", settled, code, metrics.functions))
+            own.append(TaskPart(name, source.models, settled))
+        return Task(point, repeat, joined_key(keys), own, metrics)
 
     def _record(self, point: int, repeat: int, rows: list[SweepRow]) -> None:
         source, setup = divmod(point, len(self.grid.setups))
-        values, experiment, _ = self.grid.setups[setup]
+        values, options, *_ = self.grid.setups[setup]
         place: dict[str, Any] = {"trace": self.grid.sources[source].name, "options": values}
-        if self.grid.seeds > 1 and isinstance(experiment, Experiment):
-            place["seed"] = _seed(experiment, repeat)
+        if self.grid.seeds > 1 and not isinstance(self.grid.setups[setup].settled, UsageError):
+            place["seed"] = (reading_of(options).seed + repeat) % 2**63
         self.rows[point, repeat] = [structs.replace(row, point=point, **place) for row in rows]
         self._show("Sweeping")
 
@@ -166,7 +194,7 @@ def _notices(rows: list[SweepRow], points: int) -> Iterator[Notice]:
         yield notice("points_failed", count=count, points=points, why=why)
     if len(errors) > _MOST_WARNINGS:
         yield notice("more_in_table", count=len(errors) - _MOST_WARNINGS, column="error")
-    warnings = Counter(each for row in by_point for each in row.notices)
+    warnings = Counter(each for _, each in {(r.point, n): None for r in rows for n in r.notices})
     for each, count in warnings.most_common(_MOST_WARNINGS):
         yield restored(each).about(f"{count:,} of {points:,} points warned")
     if len(warnings) > _MOST_WARNINGS:

@@ -1,32 +1,96 @@
 """One point, as a worker runs it: from what it is sent, and nothing else."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from msgspec import structs
 
+from kvreplay.errors import errors_about
 from kvreplay.evaluate.run import evaluate
 from kvreplay.evaluate.summary import Serving, Summary
 from kvreplay.experiment.experiment import Experiment
+from kvreplay.experiment.models import ModelPart
+from kvreplay.experiment.traffic import ReadSource
+from kvreplay.search.plan.fleet import plan_fleet
+from kvreplay.search.plan.summary import PlanSummary
+from kvreplay.search.sweep.grid import Settled
 from kvreplay.search.sweep.metrics import Metrics
 from kvreplay.search.sweep.summary import SweepRow
 from kvreplay.trace.model import Trace
+
+
+class TaskPart(NamedTuple):
+    model: str
+    names: Sequence[str]  # that its requests have; none for all the requests
+    settled: Settled
 
 
 class Task(NamedTuple):
     point: int
     repeat: int  # which of its seeds
     key: str | None  # None if it must not be saved
-    experiment: Experiment
+    parts: list[TaskPart]
     metrics: Metrics
 
 
 def run_point(trace: Trace, task: Task) -> list[SweepRow]:
     """The rows do not yet say which point they are of, so another grid can use them too."""
-    found = evaluate(trace, task.experiment, sizes_one_layout=False)
+    rows, plans = [], []
+    for model, names, settled in task.parts:
+        source = ReadSource(trace, [], is_given=isinstance(settled, Experiment), models=names)
+        if isinstance(settled, Experiment):
+            name = model if len(task.parts) > 1 else None
+            with errors_about(name or ""):
+                rows += _run_rows(source, settled, task.metrics, name)
+        else:
+            plans.append(ModelPart(model, source, settled))
+    return plan_rows(plan_fleet(plans, {})) if plans else rows
+
+
+def plan_rows(plan: PlanSummary) -> list[SweepRow]:
+    """The whole, and then each of several models."""
+    parts: dict[str | None, PlanSummary] = dict([(None, plan), *plan.plans.items()])
+    rows = [
+        SweepRow(point=0, trace="", options={}, model=m, **_plan_figures(own))
+        for m, own in parts.items()
+    ]
+    return [rows[0].with_notices(plan.notices), *rows[1:]]
+
+
+def _plan_figures(plan: PlanSummary) -> dict[str, Any]:
+    figures: dict[str, Any] = {"requests": plan.trace.measured_requests, "best": True}
+    if winner := plan.winner:
+        figures |= _serving_figures(winner.serving) | {"deployment": winner.name}
+        figures |= {"price_per_hour": winner.price_per_hour, "nodes": winner.serving.nodes}
+        figures["judged_attainment"] = winner.judged_attainment
+    elif fleet := plan.fleet:
+        figures |= {"deployment": fleet.describe(), "gpus_used": fleet.gpus, "nodes": fleet.nodes}
+        figures["price_per_hour"] = fleet.price_per_hour
+        figures["judged_attainment"] = min(w.judged_attainment for w in plan.models.values() if w)
+    else:
+        figures["why_none"] = plan.sentence
+    if plan.bill:
+        figures |= {n: getattr(plan.bill, n) for n in ("price_per_month", "following_per_month")}
+    figures["api_per_month"] = min(
+        filter(None, (e.price_per_month for e in plan.api_cost)), default=None
+    )
+    return figures | dict(zip(("gpus_least", "gpus_most"), plan.gpus_range or (), strict=False))
+
+
+def _run_rows(
+    source: ReadSource, experiment: Experiment, own_metrics: Metrics, model: str | None
+) -> list[SweepRow]:
+    found = evaluate(source, experiment, sizes_one_layout=False)
     summary = found.summary
-    common = _replay_figures(summary)
-    each = [_serving_figures(summary, layout) for layout in summary.serving] or [{}]
-    metrics = task.metrics.measure(found, [own.get("layout") for own in each])
+    common: dict[str, Any] = _replay_figures(summary) | {
+        "model": model,
+        "attainment_target": experiment.target.attainment,
+    }
+    best = summary.verdict and summary.verdict.layout
+    each: list[dict[str, Any]] = [
+        _serving_figures(e) | {"best": e.layout == best} for e in summary.serving
+    ] or [{}]
+    metrics = own_metrics.measure(found, [own.get("layout") for own in each])
     rows = (
         SweepRow(point=0, trace="", options={}, metrics=measured, **common, **own)
         for own, measured in zip(each, metrics, strict=True)
@@ -46,7 +110,7 @@ def _replay_figures(summary: Summary) -> dict[str, Any]:
     }
 
 
-def _serving_figures(summary: Summary, layout: Serving) -> dict[str, Any]:
+def _serving_figures(layout: Serving) -> dict[str, Any]:
     figures = {k: v for k, v in structs.asdict(layout).items() if k in SweepRow.__struct_fields__}
     for time, unit in (("ttft", "ms"), ("tpot", "ms"), ("e2e", "ms"), ("task", "s")):
         spread = structs.asdict(getattr(layout, f"{time}_{unit}"))
@@ -56,7 +120,6 @@ def _serving_figures(summary: Summary, layout: Serving) -> dict[str, Any]:
     return figures | {
         "pools": " + ".join(pool.describe() for pool in layout.pools),
         "gpus_used": layout.gpus,
-        "best": summary.verdict is not None and summary.verdict.layout == layout.layout,
         "tier_written_bytes": sum(layout.written_bytes_by_tier.values()),
         "token_gap_p99_ms": layout.token_gap_ms.p99,
         "classes": {

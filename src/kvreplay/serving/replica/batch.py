@@ -31,6 +31,7 @@ class Batch:
         self.reads: i64 = 0
         self.local_pairs = 0.0
         self.local_reads: i64 = 0
+        self.encoder_s = 0.0  # for the pictures in its chunks
         self.linear_steps: i64 = ENDLESS  # until some decode fills its attention window
         self.excess_s = 0.0  # of a step with a prefill chunk, once it is timed; see `StepTable`
         self.parts: list[Batch] = [self]  # each rank's
@@ -38,7 +39,7 @@ class Batch:
     def clear(self) -> None:
         self.decodes = self.context = self.longest = self.local = self.growing = 0
         self.new = self.prefills_done = self.reads = self.local_reads = 0
-        self.pairs = self.local_pairs = 0.0
+        self.pairs = self.local_pairs = self.encoder_s = 0.0
         self.linear_steps = ENDLESS
         if self.lists_chunks:
             self.chunks = []
@@ -95,6 +96,7 @@ class Batch:
             self.reads += part.reads
             self.local_pairs += part.local_pairs
             self.local_reads += part.local_reads
+            self.encoder_s = max(self.encoder_s, part.encoder_s)
             self.linear_steps = min(self.linear_steps, part.linear_steps)
             if self.lists_chunks:
                 self.chunks += part.chunks

@@ -261,6 +261,7 @@ class EngineScheduler:
         else:
             new = sequence.num_scheduled_tokens
             batch.add_chunk(computed - new, new, sequence.num_tokens)
+            self.kv_cache.timer.add_pictures(batch, computed - new, computed)
 
     def preempt(self, sequence: Sequence) -> None:
         """It has been taken out of `running`."""

@@ -15,7 +15,7 @@ from kvreplay.plugins.answers import failure, illegal, number
 from kvreplay.plugins.interfaces import DEFAULT_SECONDS, CostModel, Step
 from kvreplay.serving.clock import ticks
 from kvreplay.serving.replica.batch import Batch
-from kvreplay.serving.spec import ReplicaSpec
+from kvreplay.serving.spec import Pictures, ReplicaSpec
 
 # Of a step that a user describes.
 LONGEST_CONTEXT: Final = 10**8
@@ -126,6 +126,23 @@ class StepTimer:
         self.lone_chunk = Batch(table, lists_chunks)
         self.last_prompt: i64 = 0
         self.last_token_s = 0.0
+        # By request, where the trace has pictures.
+        self.pictures_start = vec[i64]()
+        self.pictures_end = vec[i64]()
+        self.pictures_s = vec[float]()
+
+    def see(self, pictures: Pictures, flop_s: float) -> None:
+        self.pictures_start = vec[i64](pictures.start)
+        self.pictures_end = vec[i64](pictures.end)
+        self.pictures_s = vec[float]([float(flops * flop_s) for flops in pictures.flops.tolist()])
+
+    def add_pictures(self, batch: Batch, low: i64, high: i64) -> None:
+        """Those between these tokens of the batch's request. The encoder runs before the step."""
+        request = batch.request
+        if 0 <= request < len(self.pictures_s):
+            start, end = self.pictures_start[request], self.pictures_end[request]
+            if (tokens := min(high, end) - max(low, start)) > 0:
+                batch.encoder_s += self.pictures_s[request] * float(tokens) / float(end - start)
 
     def new_batch(self) -> Batch:
         return Batch(self.table, self.lists_chunks)
@@ -221,7 +238,7 @@ class StepTimer:
             seconds = max(seconds, self.least_prefill[most_tokens])
         else:
             seconds, most_tokens = self.time.with_prefill(batch), batch.tokens()
-        return max(
+        return batch.encoder_s + max(
             seconds, self.prefill_floor_s if most_tokens > self.graph_tokens else self.graph_floor_s
         )
 
@@ -257,6 +274,7 @@ class StepTimer:
         batch.clear()
         batch.request = request
         batch.add_chunk(cached, new, context)
+        self.add_pictures(batch, cached, cached + new)
         duration, _, _, memory_bound = self.time_of(batch)
         return new, duration, memory_bound
 

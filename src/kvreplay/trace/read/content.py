@@ -15,6 +15,7 @@ from kvreplay.arrays import MISSING, Ints, Lists
 from kvreplay.errors import DataError, UsageError
 from kvreplay.tables.cells import is_null
 from kvreplay.trace.limits import BYTES_PER_TOKEN, MAX_STRETCH
+from kvreplay.trace.model import PICTURE_COLUMNS
 from kvreplay.trace.read.columns import Field
 from kvreplay.trace.read.formats.records import embedded_json, listed, member, nested
 from kvreplay.trace.read.log import FileLog
@@ -212,7 +213,7 @@ class ContentReader:
                 if tokens is not None and stated[row] not in (MISSING, len(tokens)):
                     found = f"{fields['input_length'].name} is {stated[row]}"
                     faults.setdefault(row, f"{found}, but there are {len(tokens):,} token ids")
-        for name, encode in (("messages", partial(self._chats, stated)), ("text", self._texts)):
+        for name, encode in (("messages", partial(self._chats, rows)), ("text", self._texts)):
             if name in fields:
                 pairs = zip(prompts, encode(fields), strict=True)
                 prompts = [second if first is None else first for first, second in pairs]
@@ -276,18 +277,25 @@ class ContentReader:
                     both[row] = tokens
         return both
 
-    def _chats(self, logged_tokens: Ints, fields: Mapping[str, Field]) -> list[Tokens | None]:
+    def _chats(self, rows: Rows, fields: Mapping[str, Field]) -> list[Tokens | None]:
         messages = as_list(fields["messages"].column)
         tools, systems = (
             as_list(fields[name].column) if name in fields else [None] * len(messages)
             for name in ("tools", "system")
         )
-        chats = zip(messages, tools, systems, logged_tokens.tolist(), strict=True)
+        chats = zip(
+            messages, tools, systems, rows["input"].tolist(), range(len(messages)), strict=True
+        )
         column = [None if is_null(chat[0]) else list(chat) for chat in chats]
         whole = Field(fields["messages"].name, column, fields["messages"].faults)
-        return whole.each(lambda chat: self._chat(*chat), None)
+        pictures = np.zeros((len(PICTURE_COLUMNS), len(messages)), np.int64)
+        prompts = whole.each(lambda chat: self._chat(pictures, *chat), None)
+        rows |= dict(zip(PICTURE_COLUMNS, pictures, strict=True)) if pictures.any() else {}
+        return prompts
 
-    def _chat(self, messages: Any, tools: Any, system: Any, logged_tokens: int) -> Tokens:
+    def _chat(
+        self, pictures: Ints, messages: Any, tools: Any, system: Any, logged_tokens: int, row: int
+    ) -> Tokens:
         pieces, said = chat_pieces(messages, tools, system), listed(messages)
         if said and all(member(one, key) is None for one in said for key in ("content", "parts")):
             raise ValueError("messages that have a content")
@@ -297,7 +305,9 @@ class ContentReader:
             self.file.log.note(notice("pictures_sized"), "they have what the text leaves of it")
         else:
             self.file.log.warn(notice("pictures_unsized"))
-        return self._pictures.prompt(pieces, logged_tokens)
+        tokens = self._pictures.prompt(pieces, logged_tokens)
+        pictures[:, row] = self._pictures.last
+        return tokens
 
     def _texts(self, fields: Mapping[str, Field]) -> list[Tokens | None]:
         text = fields["text"]

@@ -68,14 +68,14 @@ def read_counts(
         )
     rows["input"] = np.where(has_prompt, whole.prompt, MISSING)
     rows["output"] = np.where(output == MISSING, MISSING, whole.output)
-    rows["model"] = fields["model"].labels() if "model" in fields else np.zeros(size, np.int64)
+    rows["counted_by"] = fields["model"].labels() if "model" in fields else np.zeros(size, np.int64)
     return rows | {name: getattr(whole, name) for name in whole._fields[3:]}
 
 
 def settle_counts(source: FileRows) -> None:
     """Where one row proves that a model's counts leave something out, they do so in every row."""
     rows = source.rows
-    if (model := rows.pop("model", None)) is None:
+    if (model := rows.pop("counted_by", None)) is None:
         return
     if rows.pop("writes", np.zeros(0)).sum() > 1 and rows["cached"].max() == MISSING:
         raise source.file.error(

@@ -222,7 +222,9 @@ class Detector:
             nearest = get_close_matches(column.lower(), map(str.lower, known), n=1)
             hint = "".join([f". Did you mean {one!r}?" for one in known if one.lower() in nearest])
             option = (
-                f"--keep or --class-by {column}" if name in kept else f"--column {name}={column}"
+                f"--keep, --where or --class-by {column}"
+                if name in kept
+                else f"--column {name}={column}"
             )
             cause = f"{option}: no such column among {_listed(known)}{hint}"
             self._unseen[name] = self.file.error(cause, place)

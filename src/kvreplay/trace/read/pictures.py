@@ -7,6 +7,9 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from kvreplay.arrays import MISSING, Ints
+from kvreplay.trace.model import PICTURE_COLUMNS
+from kvreplay.trace.read.rows import Rows
 from kvreplay.trace.read.values import hash_bytes
 
 _Tokens: TypeAlias = NDArray[np.uint32]
@@ -32,6 +35,7 @@ class Pictures:
     def __init__(self, encode: Callable[[list[str]], _Tokens]) -> None:
         self._encode = encode
         self._lengths: dict[str, int] = {}
+        self.last = (0, 0, 0, 0)  # of the last prompt, as in PICTURE_COLUMNS
 
     def prompt(self, pieces: list[str], logged_tokens: int) -> _Tokens:
         """The new pictures share evenly what the rest leaves of `logged_tokens`."""
@@ -49,4 +53,18 @@ class Pictures:
         parts = []
         for text, each in zip(texts, marks, strict=False):
             parts += [text, np.full(self._lengths[each], _FILLER, np.uint32)]
+        sizes = list(map(len, parts))
+        self.last = len(marks), sum(sizes[1::2]), sizes[0], sum(sizes)
         return np.concatenate([*parts, texts[-1]])
+
+
+def picture_columns(rows: Rows) -> dict[str, Ints]:
+    """A Trace's. Where a log has only their tokens, they are one picture at the prompt's end."""
+    if "picture_tokens" not in rows or rows["picture_tokens"].max() <= 0:
+        return {}
+    count, tokens, start, end = (rows[name] for name in PICTURE_COLUMNS)
+    tokens = tokens.clip(0, rows["input"])
+    end = np.where(end == MISSING, rows["input"], end).clip(tokens, rows["input"])
+    start = np.where(start == MISSING, end, start).clip(0, end - tokens)
+    columns = (count.clip(1), tokens, start, end)
+    return {name: each * (tokens > 0) for name, each in zip(PICTURE_COLUMNS, columns, strict=True)}

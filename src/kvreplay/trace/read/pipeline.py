@@ -16,12 +16,13 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from msgspec import structs
 
 from kvreplay.arrays import MISSING, Ints, Waits, numbered_by_first_row
 from kvreplay.errors import DataError, UsageError
 from kvreplay.progress import Progress, ignore_progress
 from kvreplay.trace.model import DATES, NONE, BlockTree, Start, Trace
-from kvreplay.trace.options import TraceOptions
+from kvreplay.trace.options import MODEL_COLUMN, TraceOptions
 from kvreplay.trace.read import conversations
 from kvreplay.trace.read.agents import settle_prompters
 from kvreplay.trace.read.arrivals import check_ticks, place_arrivals
@@ -38,6 +39,8 @@ from kvreplay.trace.read.formats.native import NATIVE, NATIVE_JSONL
 from kvreplay.trace.read.inputs import read_files
 from kvreplay.trace.read.log import FileLog, Log
 from kvreplay.trace.read.parts import align_clocks, separate_conversions, settle_ids
+from kvreplay.trace.read.picking import counting_models, picked
+from kvreplay.trace.read.pictures import picture_columns
 from kvreplay.trace.read.reader import RowReader
 from kvreplay.trace.read.repeats import (
     drop_copied_rows,
@@ -60,9 +63,17 @@ _CANCELLED = 0.05  # of the requests, which may well have ended before their out
 
 
 def load_trace(given: Any, options: TraceOptions, progress: Progress | None = None) -> Trace:
+    wanted = options.wanted()
     if isinstance(given, Trace):
-        _refuse_changes(given, options)
-        return given
+        _refuse_changes(given, structs.replace(options, where=()))
+        return counting_models(picked(given, wanted)) if wanted else given
+    more = [name for name in wanted if name not in (MODEL_COLUMN, *options.keep)]
+    trace = _read(given, structs.replace(options, keep=(*options.keep, *more)), progress)
+    trace = counting_models(picked(trace, wanted) if wanted else trace)
+    return replace(trace, tags={name: tag for name, tag in trace.tags.items() if name not in more})
+
+
+def _read(given: Any, options: TraceOptions, progress: Progress | None) -> Trace:
     log = Log(options.skip_bad)
     reader = RowReader(options)
     with closing(reader.responses):
@@ -105,6 +116,8 @@ def load_trace(given: Any, options: TraceOptions, progress: Progress | None = No
         also_waits=turns.also_waits,
         source_row=rows["source_row"],
         tags=reader.tags.tags(rows),
+        model=np.maximum(rows["model"], NONE) if reader.models else None,
+        model_names=tuple(reader.models),
         block_size=block_size,
         format="+".join(dict.fromkeys(each.name for each in formats)),
         start=None if drawn_per_s else first,
@@ -112,7 +125,7 @@ def load_trace(given: Any, options: TraceOptions, progress: Progress | None = No
         drawn_per_s=drawn_per_s,
         time_unit=units.pop() if len(units) == 1 else None,
     )
-    prompters: dict[str, Any] = settle_prompters(rows, turns.previous)
+    prompters: dict[str, Any] = settle_prompters(rows, turns.previous) | picture_columns(rows)
     trace = _with_replies(replace(trace, **prompters), rows, reply_chain, log)
     if "line" in rows:
         trace = reader.recorded.joined(trace, rows, previous, log)
@@ -277,8 +290,6 @@ def _with_rows(files: list[FileRows], log: Log) -> list[FileRows]:
 def _warn_of_mixtures(files: list[FileRows], reader: RowReader, log: Log) -> None:
     if empty := [source.file.name for source in files if not source.rows]:
         log.warn(notice("skipped_empty_files", count=len(empty), first=empty[0]))
-    if len(reader.models) > 1:
-        log.warn(notice("several_models", count=len(reader.models)))
     if reader.options.tokenizer and not any(source.hashes_content for source in files):
         log.warn(notice("tokenizer_unused"))
 

@@ -3,13 +3,14 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 
 from kvreplay.arrays import MISSING, Bools, Ints, Lists, counting_runs
-from kvreplay.tables.cells import plain_name
+from kvreplay.tables.cells import is_null, plain_name
 from kvreplay.trace.limits import MAX_BLOCK_SIZE
-from kvreplay.trace.model import DEFAULT_BLOCK_SIZE
+from kvreplay.trace.model import DEFAULT_BLOCK_SIZE, PICTURE_COLUMNS
 from kvreplay.trace.options import TraceOptions
 from kvreplay.trace.read.agents import place_in_spans, read_prompters
 from kvreplay.trace.read.columns import Field
@@ -50,7 +51,7 @@ class FieldReader:
     """Turns the fields of one file's pages into rows."""
 
     def __init__(
-        self, source: FileRows, options: TraceOptions, encoder: Encoder, models: set[str]
+        self, source: FileRows, options: TraceOptions, encoder: Encoder, models: dict[str, int]
     ) -> None:
         self.source = source
         self.options = options
@@ -96,8 +97,10 @@ class FieldReader:
         if layout.name == "bailian" and not self.options.format:
             # Without it the row is Mooncake's, whose time is in another unit.
             require("chat_id", rows.get("chat", np.full(len(places), MISSING)))
-        if "model" in fields and len(self.models) < 100:
-            self.models.update(m for m in as_list(fields["model"].column) if isinstance(m, str))
+        if "model" in fields:
+            rows["model"] = self._model_numbers(as_list(fields["model"].column))
+        if "picture_tokens" in fields:
+            rows |= {name: counts(name) for name in PICTURE_COLUMNS}
         if "repeated_by" in rows:
             rows["repeated_tokens"] = counts("repeated_tokens")
         if "output_estimate" in fields:
@@ -112,6 +115,18 @@ class FieldReader:
             if name in fields:
                 rows["salt"] = rows.get("salt", 0) + (2 * place + 1) * fields[name].labels()
         return rows, ids, with_replies
+
+    def _model_numbers(self, cells: list[Any]) -> Ints:
+        names = [cell if isinstance(cell, str) else "" for cell in cells]
+        numbers = {
+            name: MISSING
+            if is_null(name)
+            else self.models.setdefault(
+                name.strip().encode(errors="replace").decode(), len(self.models)
+            )
+            for name in dict.fromkeys(names)
+        }
+        return np.array(list(map(numbers.__getitem__, names)), dtype=np.int64)
 
     def _check_block_sizes(self, field: Field, faults: dict[int, str]) -> None:
         sizes = field.counts()
@@ -202,7 +217,7 @@ class RowReader:
         self.tags = TagReader()
         self.stated_waits = StatedWaits()
         self.recorded = RecordedLines()
-        self.models: set[str] = set()
+        self.models: dict[str, int] = {}
         self.responses = ResponseStore()
         self._scopes: dict[object, int] = {}
         self._next_own_id = _FIRST_OWN_ID

@@ -4,9 +4,10 @@ A line's marks are hashes of its text's prefixes. They are the same from every r
 key, whereas block ids that were made from text are one process's, and unlike those of tokens.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict, deque
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -27,6 +28,8 @@ from kvreplay.words.formatting import first_few
 from kvreplay.words.notices import notice
 
 _NAMES = ("reply_mark", "continues", "stored_as")
+_ALIKE = 64  # requests with one prompt and reply, of which a turn follows the last to have ended
+_EXACT = 2  # token ids are surer than a counted length, and that than an estimate
 
 
 class RecordedLines:
@@ -37,7 +40,7 @@ class RecordedLines:
         self._ends: list[Ints] = []
         self._files: dict[str, str] = {}  # the first with each key
         self._unfinished: Counter[str] = Counter()
-        self._lost = 0
+        self._lost, self._has_estimates = 0, False
 
     def read(
         self, fields: Mapping[str, Field], rows: Rows, ids: Lists, file: FileLog, size: int | None
@@ -65,7 +68,12 @@ class RecordedLines:
         self._ends += ends.split()
         rows["from_tokens"] = np.array([each == "tokens" for each in values("ids_from")])
         rows["has_reasoning"] = np.array([each is True for each in values("has_reasoning")])
+        rows["is_estimated"] = np.array([each is True for each in values("lengths_estimated")])
+        rows["opening"] = (
+            fields["opening"].keys() if "opening" in fields else np.full(count, MISSING)
+        )
         rows |= {name: fields[name].keys() for name in _NAMES if name in fields}
+        self._has_estimates |= bool(rows["is_estimated"].any())
         if not (size and replies.counts.any()):
             return None
         rows["reply_tokens"] = rows["output"]
@@ -82,6 +90,8 @@ class RecordedLines:
                 f"{len(self._files)} keys, so what the requests share is not known. Record with "
                 "one --key-file or, if they share no prefix, give --no-shared-ids"
             )
+        if self._has_estimates:
+            log.warn(notice("lengths_estimated"))
         if self._lost:
             log.warn(notice("requests_lost", count=self._lost))
         for status in (CANCELLED, BROKEN):
@@ -93,21 +103,29 @@ class RecordedLines:
         """In place. A turn follows the request whose reply, or else whose prompt, it has."""
         if not any(map(len, self._marks)):
             return
-        time, count = rows["time"], len(rows["time"])
+        count = len(rows["time"])
         reply, continues, stored = (rows.get(n, np.full(count, MISSING)).tolist() for n in _NAMES)
-        answered: dict[int, int] = {}  # by the mark of a prompt with its reply, or its stored name
-        asked: dict[int, int] = {}  # by a prompt's last mark
+        time, ended = (
+            rows["time"].tolist(),
+            (rows["time"] + np.maximum(rows.get("e2e", 0), 0)).tolist(),
+        )
+        # The latest few: by the mark of a prompt with its reply or its stored name, and by its own.
+        answered, asked = (
+            defaultdict[int, deque[int]](partial(deque, maxlen=_ALIKE)) for _ in range(2)
+        )
         parent, repeats = np.full(count, NONE), np.zeros(count, np.bool_)
         for row in np.argsort(time, kind="stable").tolist():
             marks = self._of(self._marks, rows, row)
             for place, mark in enumerate([continues[row], *reversed(marks)]):
                 # Place 1 is the same prompt again: a retry or another sample, and no next turn.
-                if mark in answered or (mark in asked and place > 1):
-                    repeats[row] = mark in answered
-                    parent[row] = (answered if repeats[row] else asked)[mark]
+                if alike := answered.get(mark) or (place > 1 and asked.get(mark)):
+                    done = (each for each in reversed(alike) if ended[each] <= time[row] + 10**6)
+                    parent[row], repeats[row] = next(done, alike[-1]), mark in answered
                     break
-            answered |= {name: row for name in (reply[row], stored[row]) if name != MISSING}
-            asked |= {marks[-1]: row} if marks and reply[row] != MISSING else {}
+            for name in {reply[row], stored[row]} - {MISSING}:
+                answered[name].append(row)
+            if marks and reply[row] != MISSING:
+                asked[marks[-1]].append(row)
         if (parent != NONE).any():
             is_own = rows["line"] != MISSING
             chat = rows["chat"] = np.where(is_own, 2**62 + rows["line"], rows.get("chat", MISSING))
@@ -125,6 +143,10 @@ class RecordedLines:
         elif is_text.any():
             trace = share_more(trace, *self._shared_text(rows, extended))
             trace = _text_replies(trace, rows, extended, is_text)
+        if trace.repeated_by is None and any(map(len, self._marks)):  # it is known that none is
+            trace = replace(
+                trace, repeated_by=np.full(len(trace), NONE), repeated_tokens=0 * extended
+            )
         return trace if trace.drawn_per_s else _turns_by_replies(trace, rows)
 
     def _shared_text(self, rows: Rows, extended: Ints) -> tuple[Ints, Ints]:
@@ -134,19 +156,22 @@ class RecordedLines:
         """
         tokens, count = rows["input"], len(rows["input"])
         source, shared = np.full(count, NONE), np.zeros(count, np.int64)
-        holders: dict[int, tuple[int, int, bool]] = {}  # a request, the mark's end, if from tokens
-        for row, is_exact in enumerate(rows["from_tokens"].tolist()):
+        holders: dict[int, tuple[int, int, int]] = {}  # a request, the mark's end, and how sure
+        sureness = np.where(rows["from_tokens"], _EXACT, ~rows["is_estimated"]).tolist()
+        for row, sure in enumerate(sureness):
             marks, ends = (self._of(each, rows, row)[::-1] for each in (self._marks, self._ends))
             for mark, end in zip(marks, ends, strict=False):
-                other, known_end, was_exact = holders.get(mark, (NONE, 0, False))
-                if other != NONE and source[row] == NONE and not (is_exact and was_exact):
+                other, known_end, was_sure = holders.get(mark, (NONE, 0, -1))
+                if other != NONE and source[row] == NONE and min(sure, was_sure) < _EXACT:
                     source[row], shared[row] = other, known_end
-                if other != NONE and (was_exact or not is_exact):
+                if was_sure >= sure:
                     break
-                holders[mark] = row, end, is_exact
-        is_stored = (extended != NONE) & (rows.get("continues", MISSING) != MISSING)
-        source = np.where(is_stored, extended, source)
-        shared = np.where(is_stored, tokens[extended], shared)
+                holders[mark] = row, end, sure
+        # A turn has all of the prompt that it goes on from, unless its instructions are others.
+        is_turn = (extended != NONE) & ~(rows["from_tokens"] & rows["from_tokens"][extended])
+        is_turn &= (tokens[extended] >= shared) & (rows["opening"] == rows["opening"][extended])
+        source = np.where(is_turn, extended, source)
+        shared = np.where(is_turn, tokens[extended], shared)
         return source, np.minimum(shared, np.minimum(tokens, tokens[source])).clip(0)
 
     @staticmethod
@@ -157,6 +182,7 @@ class RecordedLines:
 def _text_replies(trace: Trace, rows: Rows, extended: Ints, is_text: Bools) -> Trace:
     """Without token ids, a reply is repeated if its text is, and it had no reasoning before it."""
     repeats = rows.get("repeats_reply", np.False_) & ~rows["has_reasoning"][extended]
+    repeats &= rows["opening"] == rows["opening"][extended]
     repeats &= trace.input_tokens >= (trace.input_tokens + trace.output_tokens)[extended]
     return repeating(trace, np.where(repeats & (is_text | is_text[extended]), extended, NONE))
 

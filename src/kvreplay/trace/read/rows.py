@@ -18,6 +18,8 @@
 | waits | its place in the reader's `stated_waits` |
 | not_before | it is sent no earlier in its conversation than its time |
 | from_person, calls_tool | 1 or 0 |
+| model | a number for the name of its model |
+| pictures, picture_tokens, pictures_start, pictures_end | as in Trace |
 | salt | a number for its adapter and cache salt |
 | prefix, prefix_group | how many of its first tokens it shares with the others of its group |
 | padded | its ids or its prompt were not all there, and ids of its own fill it up |

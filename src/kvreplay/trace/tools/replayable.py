@@ -13,7 +13,9 @@ import numpy as np
 from kvreplay.arrays import Bools, numbered_by_first_row
 from kvreplay.cache.replay import ceiling_blocks
 from kvreplay.trace.model import NONE, Trace
+from kvreplay.trace.read.clock import likelier_unit
 from kvreplay.trace.read.formats.mooncake import MOONCAKE, NEW_TOKENS_KEY
+from kvreplay.trace.read.stored import IN_MS_KEY
 from kvreplay.trace.tree.blocks import block_numbers, chain_ends
 from kvreplay.trace.tree.lineage import first_writers
 from kvreplay.trace.tree.replies import repeating
@@ -30,6 +32,10 @@ def session_turns(trace: Trace) -> Bools:
     is_turn: Bools = (previous != NONE) & (
         tokens > (tokens + trace.output_tokens.clip(1))[previous]
     )
+    if trace.repeated_by is not None and trace.repeated_tokens is not None:
+        is_turn &= (trace.repeated_by[previous] != NONE) & (
+            2 * trace.repeated_tokens >= trace.output_tokens
+        )[previous]
     first_children = np.unique(np.where(is_turn, previous, NONE), return_index=True)[1]
     is_turn &= np.isin(np.arange(len(trace)), first_children)
     if trace.block_size is None:
@@ -81,6 +87,7 @@ def replayable_lines(trace: Trace, has_sessions: bool) -> Iterator[bytes]:
     is_turn, is_timed = previous != NONE, trace.think_ns == NONE
     tokens = trace.input_tokens - np.where(is_turn, (trace.input_tokens + outputs)[previous], 0)
     sessions = trace.conversation.tolist()
+    looks_otherwise = likelier_unit(trace.arrival_ns, "ms") is not None
     fresh = int((chain_ends(trace) - trace.tree.start).sum())
     for rows, ids in block_numbers(trace):
         for request, known in enumerate(ids.split(), rows.start):
@@ -92,6 +99,7 @@ def replayable_lines(trace: Trace, has_sessions: bool) -> Iterator[bytes]:
             )
             row: dict[str, object] = {name: round(int(ns[request]) / 1e6, 3)}
             row |= {"input_length": length, "output_length": int(outputs[request])}
+            row |= {IN_MS_KEY: True} if looks_otherwise or has_sessions else {}
             if has_sessions:
                 row |= {"session_id": f"s{sessions[request]}", NEW_TOKENS_KEY: True}
             yield msgspec.json.encode(row | {"block_size": size, "hash_ids": [*kept, *own]}) + b"\n"

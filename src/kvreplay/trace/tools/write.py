@@ -13,7 +13,7 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 from kvreplay.arrays import Ints
 from kvreplay.files.outputs import output_file
 from kvreplay.trace.limits import MAX_BLOCK_SIZE, MAX_TOKENS
-from kvreplay.trace.model import NONE, OBSERVED_COLUMNS, REQUEST_COLUMNS, Trace
+from kvreplay.trace.model import NONE, OBSERVED_COLUMNS, PICTURE_COLUMNS, REQUEST_COLUMNS, Trace
 from kvreplay.trace.read.clock import likelier_unit
 from kvreplay.trace.read.formats.format import FIELDS
 from kvreplay.trace.read.formats.mooncake import MOONCAKE
@@ -30,7 +30,7 @@ _MAY_BE_TAGS = (
 )
 # The Parquet's columns that a line of JSONL has under Mooncake's names, or in milliseconds.
 _IN_EVERY_ROW = (
-    *("arrival_ns", "input_length", "output_length"),
+    *("arrival_ns", "input_length", "output_length", "model", *PICTURE_COLUMNS),
     *(each.stored_as for each in REQUEST_COLUMNS if each.name in OBSERVED_COLUMNS),
 )
 
@@ -136,11 +136,16 @@ def write_parquet(trace: Trace, path: str, force: bool = False) -> None:
     unknown["think_ns"] = trace.think_ns == NONE
     if trace.observed_replica is not None:
         columns["replica"] = np.array(trace.replica_names, dtype=object)[trace.observed_replica]
+    if trace.model is not None:
+        columns["model"] = np.array([*trace.model_names, None], dtype=object)[trace.model]
     tags = trace.tag_columns([*columns, "hash_ids", *["wait_for"] * bool(waits)])
     kinds = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string()}
     schema = pa.schema(
         [
-            *((name, pa.string() if name == "replica" else pa.int64()) for name in columns),
+            *(
+                (name, pa.string() if name in ("replica", "model") else pa.int64())
+                for name in columns
+            ),
             ("hash_ids", pa.list_(pa.int64())),
             *[("wait_for", pa.list_(wait))] * bool(waits),
             *((tags[name], kinds[tag.kind]) for name, tag in trace.tags.items()),
@@ -181,6 +186,11 @@ def mooncake_lines(trace: Trace) -> Iterator[bytes]:
         stored = _stored_columns(trace).items()
         turns = {name: column.tolist() for name, column in stored if name not in _IN_EVERY_ROW}
     tags = trace.tag_columns([*(name for name in FIELDS if name not in _MAY_BE_TAGS), *turns])
+    if trace.model is not None:
+        turns["model"] = trace.models().listed(slice(None))
+    turns |= {
+        name: each.tolist() for name, each in trace.columns().items() if name in PICTURE_COLUMNS
+    }
     is_made_up = trace.has_notice("arrivals_made_up")
     looks_otherwise = likelier_unit(trace.arrival_ns, "ms") is not None
     stated = msgspec.UNSET if size is None or size == MOONCAKE.usual_block_size else size

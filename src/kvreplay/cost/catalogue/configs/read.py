@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from kvreplay.config.checking import converted
 from kvreplay.cost.catalogue.configs.config import Config, Fields
 from kvreplay.cost.catalogue.configs.families import FAMILIES
@@ -9,6 +11,7 @@ from kvreplay.cost.catalogue.configs.families.mistral import PARAMS_KIND, is_par
 from kvreplay.cost.catalogue.configs.family import Family
 from kvreplay.cost.catalogue.configs.precision import with_checkpoint_dtypes
 from kvreplay.cost.catalogue.configs.quantization import read_kv_dtype, read_sglang_kv_dtype
+from kvreplay.cost.catalogue.configs.vision import read_vision
 from kvreplay.cost.catalogue.model import Model, stacked
 from kvreplay.cost.catalogue.model_file import ModelFile, file_of
 from kvreplay.errors import DataError
@@ -49,7 +52,7 @@ def read_config(outer: Fields, name: str, path: Path) -> Model:
         )
     config = Config(fields, path, kind, FAMILIES[kind].keys)
     try:
-        model = _model(config, FAMILIES[kind], name)
+        model = replace(_model(config, FAMILIES[kind], name), vision=read_vision(outer))
         converted(file_of(model), ModelFile)  # checks each size's range
     except ValueError as error:
         raise config.error(f"not a valid {kind} model: {error}") from None

@@ -41,6 +41,10 @@ FIELDS: dict[str, tuple[str, ...]] = {
     "model": (),
     "cache_salt": ("extra_key", "cache_namespace"),
     "lora": ("lora_name", "lora_path", "lora_id", "adapter", "adapter_name", "adapter_id"),
+    "pictures": (),  # how many the prompt has
+    "picture_tokens": (),  # its tokens that are theirs
+    "pictures_start": (),  # the tokens before the first, and up to the end of the last
+    "pictures_end": (),
     "token_ids": (),
     "output_token_ids": (),
     "text": (),

@@ -6,12 +6,12 @@ VERSION = 2
 # The statuses of a request that caused work but did not finish, and of a line that counts losses.
 CANCELLED, BROKEN, LOST = "cancelled", "broken", "lost"
 _OWN = ("kvreplay_record", "key", "lost", "ids_from", "has_reasoning", "continues", "stored_as")
-_OWN_IDS = ("reply_mark", "marks", "mark_ends", "reply_ids")
+_MORE = ("reply_mark", "opening", "marks", "mark_ends", "reply_ids", "lengths_estimated")
 
 RECORDING = Format(
     "recording",
     marks=(("kvreplay_record", "input_length"),),
-    names={name: (name,) for name in (*_OWN, *_OWN_IDS)},
+    names={name: (name,) for name in (*_OWN, *_MORE)},
     time_unit="ms",
     global_ids=True,
 )
