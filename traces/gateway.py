@@ -31,7 +31,7 @@ def rows_of(week: int):
                 about(first),
             )
             for _ in range(draw.randint(1, turns)):
-                output = about(reply)
+                output, prompt = about(reply), min(prompt, 32_000)
                 yield time, model, f"{week}-{number}-{conversation}", prompt, output
                 prompt += output + about(added)
                 time += timedelta(seconds=output / 30 + draw.expovariate(1 / 40))

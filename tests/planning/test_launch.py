@@ -170,10 +170,12 @@ def test_host_tiers_must_fit_a_nodes_ram(root, tmp_path):
     plan = kvreplay.plan(
         chat_rows(0), **SMALL, tier="host:1TB", layout="colocated", router="random"
     )
-    assert plan.summary.search.deployments == 8 + 4
+    assert (
+        plan.summary.search.deployments == 8 + 4 + 3 * 8
+    )  # without, whole, and three smaller sizes
     assert "so they are tried on 4 GPUs at most" in " ".join(plan.summary.warnings)
-    with pytest.raises(DeploymentError, match="host caches take 8 TB on a node of h100"):
-        kvreplay.plan(chat_rows(0), **SMALL, tier="host:1TB", whole_nodes=True)
+    with pytest.raises(DeploymentError, match="host caches take 64 TB on a node of h100"):
+        kvreplay.plan(chat_rows(0), **SMALL, tier="host:8TB", whole_nodes=True)
     text = (root / "src/kvreplay/cost/catalogue/data/gpus/h100.toml").read_text()
     (gpu := tmp_path / "gpu.toml").write_text(f"node_memory_bytes = 500_000_000_000\n{text}")
     options = LLAMA | {"gpu": gpu, "tp": 1, "tier": "host:200GB", "layout": "colocated"}

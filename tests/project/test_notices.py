@@ -45,6 +45,7 @@ def test_code_asks_only_for_notices_that_exist():
         "arrivals_made_up",
         "delay_from_arrival",
         "replies_assumed",
+        "ttft_may_be_late",
     }
 
 

@@ -29,4 +29,5 @@ def test_what_is_written_and_shipped_fits_its_schema(root):
     sweeps = list((root / "reports").glob("*.toml"))
     assert sweeps
     for path in sweeps:
-        jsonschema.validate(tomllib.loads(path.read_text()), stored(root, "sweep"))
+        fields = tomllib.loads(path.read_text())
+        jsonschema.validate(fields, stored(root, "plan-sweep" if "command" in fields else "sweep"))

@@ -21,7 +21,8 @@ def test_a_plans_page_leads_with_the_winner(plan_folder):
     plan, page = summary_in(plan_folder), Page(plan_folder)
     assert page.texts("h1") == [f"{plan['winner']['gpus']} × h100 is enough for this traffic."]
     assert plan["sentence"] in page.texts("header")[0]
-    assert page.texts("code") == [plan["command"], plan["winner"]["command"]]
+    proof = [step["line"] for step in plan["proof"]["steps"]]
+    assert page.texts("code") == [plan["command"], *proof, plan["winner"]["command"]]
     tips = page.texts("title")
     assert all(f"{c['name']}: {c['slo_attainment']:.1%}" in tips for c in plan["frontier"])
 

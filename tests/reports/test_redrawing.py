@@ -60,7 +60,7 @@ FAULTS = {
     "summary.json has schema_version 2, and this kvreplay reads up to 1. Upgrade": edit_summary(
         lambda figures: figures.update(schema_version=2, serving=None)
     ),
-    "a run, compare, curve, plan, frontier or sweep": edit_summary(
+    "a run, compare, curve, plan, frontier, sweep or diff": edit_summary(
         lambda figures: figures.pop("serving")
     ),
     "$.trace.requests": edit_summary(lambda figures: figures["trace"].update(requests="many")),

@@ -121,7 +121,7 @@ def test_a_folder_that_cannot_be_made_is_refused_before_the_trace_is_read(cli, t
 def test_save_refuses_what_is_not_a_result_or_a_folder(later, tmp_path):
     with pytest.raises(
         kvreplay.UsageError,
-        match="what run, compare, curve, plan, frontier or sweep returned, got dict",
+        match="what run, compare, curve, plan, frontier, sweep or diff returned, got dict",
     ):
         kvreplay.save(later.to_dict(), tmp_path)
     with pytest.raises(kvreplay.UsageError, match="path of a folder"):

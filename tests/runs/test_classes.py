@@ -98,7 +98,10 @@ def test_plugins_see_tags_turns_and_block_ids(demo_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"keep": "tenat"}, "--keep or --class-by tenat: no such column.*Did you mean 'tenant'"),
+        (
+            {"keep": "tenat"},
+            "--keep, --where or --class-by tenat: no such column.*Did you mean 'tenant'",
+        ),
         ({"class_": "paid:ttft=1s"}, "--class needs --class-by"),
         ({"class_by": "tenant", "class_": "payd:ttft=1s"}, "Did you mean 'paid'"),
         ({"class_by": "tenant", "class_": "paid:ttf=1s"}, "Did you mean 'ttft'"),

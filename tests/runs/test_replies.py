@@ -8,8 +8,8 @@ from hypothesis import given, settings, strategies as st
 import kvreplay
 from caches.twin_cache import twin_replay
 from kvreplay.errors import UsageError
+from kvreplay.library.convert import convert
 from kvreplay.trace.options import TraceOptions
-from kvreplay.trace.tools.convert import convert
 from kvreplay.trace.tools.inspect import inspect_trace
 from kvreplay.trace.tools.options import ConvertOptions
 from planning.small_traces import write_rows
@@ -65,7 +65,7 @@ def test_copies_and_converted_files_keep_their_replies(chat, tmp_path):
 
     def converted(name, **options):
         out = str(tmp_path / name)
-        return out, convert([str(chat)], out, TraceOptions(), ConvertOptions(**options))
+        return out, convert([str(chat)], out, TraceOptions(), ConvertOptions(**options), {}).trace
 
     assert hits(converted("whole.parquet")[0]) == [0, 336, 688]
     assert hits(converted("coarse.parquet", regroup=64)[0]) == [0, 320, 640]

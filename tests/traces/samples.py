@@ -184,6 +184,19 @@ SAMPLES = {
             | {"hash_ids": [1, 3, 4]},
         ]
     ),
+    "aiperf-turns": lines(
+        [
+            row(32, [1, 2], 0, 16, session_id="a", block_size=16, turns_are_new_tokens=True),
+            {"session_id": "a", "delay": 500, "input_length": 16, "output_length": 2}
+            | {"hash_ids": [3], "block_size": 16, "turns_are_new_tokens": True},
+        ]
+    ),
+    "recording": lines(
+        [
+            row(40, [1, 2], EPOCH_MS, 9, kvreplay_record=2, block_size=16, key="0a1b2c3d"),
+            row(50, [1, 3, 4], EPOCH_MS + 900, 7, kvreplay_record=2, block_size=16, key="0a1b2c3d"),
+        ]
+    ),
     "baseten": parquet([baseten(EPOCH_MS, 70, [1, 2]), baseten(EPOCH_MS + 5, 100, [1, 2, 3])]),
     "azure": AZURE,
     "vidur": "arrived_at,num_prefill_tokens,num_decode_tokens\n0.0,4808,10\n0.004,3180,8\n"

@@ -36,7 +36,7 @@ class ModelPart(NamedTuple, Generic[T]):
     settings: T
 
 
-class _Serving(NamedTuple):
+class _ServedAs(NamedTuple):
     model: str
     options: dict[str, str]
 
@@ -118,7 +118,7 @@ def _read(source: Any, options: Mapping[str, Any], progress: Progress, usual: ob
     return ReadSource(trace, source_names(source), isinstance(source, Trace))
 
 
-def _serve_as(pairs: Collection[str]) -> dict[str, _Serving]:
+def _serve_as(pairs: Collection[str]) -> dict[str, _ServedAs]:
     mapped = {}
     for pair in pairs:
         name, _, rest = (part.strip() for part in pair.partition("="))
@@ -130,7 +130,7 @@ def _serve_as(pairs: Collection[str]) -> dict[str, _Serving]:
         if name in mapped:
             raise UsageError(f"--serve-as: {name} is given twice")
         own = key_values("".join(options), "--serve-as", OWN_OPTIONS, keeps_case=True)
-        mapped[name] = _Serving(_listed(model.strip()), own)
+        mapped[name] = _ServedAs(_listed(model.strip()), own)
     return mapped
 
 
@@ -141,7 +141,7 @@ def _listed(model: Any) -> str:
 
 
 def _names_by_model(
-    trace: Trace, mapped: Mapping[str, _Serving], fallback: Any
+    trace: Trace, mapped: Mapping[str, _ServedAs], fallback: Any
 ) -> dict[str, list[str]]:
     """In order of the models' names. Empty if it names none that we know."""
     names: dict[str | None, list[str]] = {}
@@ -161,7 +161,7 @@ def _names_by_model(
 
 
 def _own_options(
-    model: str, mapped: Mapping[str, _Serving], known: Collection[str]
+    model: str, mapped: Mapping[str, _ServedAs], known: Collection[str]
 ) -> dict[str, str]:
     """Those that this command has."""
     options: dict[str, str] = {}

@@ -28,7 +28,7 @@ from kvreplay.plugins.interfaces import EvictionPolicy
 from kvreplay.plugins.loading import Plugin
 from kvreplay.progress import Progress, ignore_progress
 from kvreplay.serving.clock import DAY, LAST_TICK, TICKS_PER_NS, TICKS_PER_S
-from kvreplay.serving.spec import Classes, MeasuredPeriod, Pictures, Workload, limits_s
+from kvreplay.serving.spec import Classes, MeasuredPeriod, PictureWork, Workload, limits_s
 from kvreplay.trace.model import DEFAULT_BLOCK_SIZE, PICTURE_COLUMNS, Trace
 from kvreplay.trace.options import MODEL_COLUMN
 from kvreplay.trace.read.picking import picked
@@ -301,12 +301,12 @@ class Traffic:
         ttft_s, tpot_s = limits_s(target.slo, self.classes(target))
         return np.broadcast_to(ttft_s, len(self.trace)), np.broadcast_to(tpot_s, len(self.trace))
 
-    def pictures(self) -> Pictures | None:
+    def pictures(self) -> PictureWork | None:
         trace, encoder = self.trace, self.load.encoder
         count, tokens, start, end = (trace.columns().get(name) for name in PICTURE_COLUMNS)
         if encoder is None or count is None or tokens is None or start is None or end is None:
             return None
-        return Pictures(start, end, tokens * encoder.token_flops(tokens / count.clip(1)))
+        return PictureWork(start, end, tokens * encoder.token_flops(tokens / count.clip(1)))
 
     def workload(self, target: Target, routers: Iterable[object]) -> Workload:
         """Conversations are inferred only if one of the routers needs them."""

@@ -13,7 +13,7 @@ from kvreplay.record.recording import Recording
 _ENDS = ("response.completed", "response.incomplete", "response.failed", "error")
 
 
-class _Event(msgspec.Struct):
+class _SocketEvent(msgspec.Struct):
     type: str = ""
 
 
@@ -55,6 +55,6 @@ class SocketWatcher:
 def _read(message: Message) -> tuple[str, bytes]:
     data = (message.get("text") or "").encode(errors="replace")
     try:
-        return msgspec.json.decode(data, type=_Event).type, data
+        return msgspec.json.decode(data, type=_SocketEvent).type, data
     except UNREADABLE:
         return "", data

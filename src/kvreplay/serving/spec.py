@@ -49,7 +49,7 @@ class MeasuredPeriod(NamedTuple):
     length: int  # none is sent later than this after the first of those
 
 
-class Pictures(NamedTuple):
+class PictureWork(NamedTuple):
     """An element a request. Its pictures are taken to lie evenly between two of its tokens."""
 
     start: Ints
@@ -83,7 +83,7 @@ class Workload(NamedTuple):
     period: MeasuredPeriod | None = None  # given: it takes the place of `warmup_requests`
     absences: Absences | None = None
     agents: Agents | None = None
-    pictures: Pictures | None = None
+    pictures: PictureWork | None = None
 
     @property
     def is_clocked(self) -> bool:

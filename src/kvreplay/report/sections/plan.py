@@ -65,10 +65,10 @@ def plan_report(plan: PlanSummary, room: Room) -> Report:
         assumptions += [("Hits", stated.hits_sentence())]
         assumptions += [("Prices", prices if stated.price else no_prices)]
     commands = list(_launch(plan.launch))
-    if winner or room.details:
+    commands += _proof(plan.proof) if plan.proof else []
+    if winner or room.details:  # scripts take this from the last line
         which = "the chosen deployment" if winner else "the best one found"
         commands.append(ShellCommand(f"To simulate {which} alone", lead.command))
-    commands += _proof(plan.proof) if plan.proof else []
     cost = money_sentence(winner.serving) if winner else ""
     return Report(
         kind="Capacity plan",

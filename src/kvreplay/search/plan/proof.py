@@ -84,8 +84,9 @@ def proof(
     served |= {"gpus": alone.experiment.gpus(unit), "layout": unit.name, "sent": _LOAD}
     served |= {"router": router} if unit.decode else {}
     results = [f"{exported.folder}/{RESULTS['aiperf']}"]
+    sampled = peak.get("sample") or (part if traffic.load.sessions else 1)
     steps = {
-        f"Write its share of the peak, {part:.0%}": command_line("convert", sources, load),
+        f"Write {sampled:.0%} of the peak for it": command_line("convert", sources, load),
         "Send that": exported.command("aiperf", model, _url(alone, unit)),
     }
     if len({each.deployment.gpu for each in alone.experiment.pools_of(unit)}) > 1:

@@ -24,7 +24,7 @@ _ASKED_OF_A_PLAN = _LOAD_AXES - {"gpus"} | {"slo_ttft", "slo_tpot", "attainment"
 _ASKED_OF_A_PLAN |= {"spare", "headroom", "seeds", "seed", "price", "api_price", "max_think"}
 
 
-class Advice(NamedTuple):
+class SweepAdvice(NamedTuple):
     each: list[Recommendation]
     ranked_by: str
     sentence: str
@@ -36,7 +36,7 @@ class _Best(NamedTuple):
     sentence: str
 
 
-def recommendations(rows: list[SweepRow], grid: SweepGrid) -> Advice:
+def recommendations(rows: list[SweepRow], grid: SweepGrid) -> SweepAdvice:
     is_plan, failed = grid.command == "plan", sum(row.error is not None for row in rows)
     asked = [n for n in grid.axes if is_plan and n in _ASKED_OF_A_PLAN and len(grid.axes[n]) > 1]
     questions: dict[tuple[str, str | None, str], list[SweepRow]] = {}
@@ -76,7 +76,7 @@ def recommendations(rows: list[SweepRow], grid: SweepGrid) -> Advice:
         for each in found
     )
     tally = f" {failed:,} of {len(grid):,} points failed." if failed else ""
-    return Advice(found, "; or ".join(dict.fromkeys(filter(None, bases))), sentence + tally)
+    return SweepAdvice(found, "; or ".join(dict.fromkeys(filter(None, bases))), sentence + tally)
 
 
 def _best_plan(rows: list[SweepRow], _: SweepGrid, choice: Callable[[SweepRow], str]) -> _Best:

@@ -15,7 +15,7 @@ from kvreplay.plugins.answers import failure, illegal, number
 from kvreplay.plugins.interfaces import DEFAULT_SECONDS, CostModel, Step
 from kvreplay.serving.clock import ticks
 from kvreplay.serving.replica.batch import Batch
-from kvreplay.serving.spec import Pictures, ReplicaSpec
+from kvreplay.serving.spec import PictureWork, ReplicaSpec
 
 # Of a step that a user describes.
 LONGEST_CONTEXT: Final = 10**8
@@ -131,7 +131,7 @@ class StepTimer:
         self.pictures_end = vec[i64]()
         self.pictures_s = vec[float]()
 
-    def see(self, pictures: Pictures, flop_s: float) -> None:
+    def see(self, pictures: PictureWork, flop_s: float) -> None:
         self.pictures_start = vec[i64](pictures.start)
         self.pictures_end = vec[i64](pictures.end)
         self.pictures_s = vec[float]([float(flops * flop_s) for flops in pictures.flops.tolist()])
