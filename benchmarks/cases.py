@@ -24,6 +24,10 @@ from kvreplay.cli.app import main
 from kvreplay.evaluate import run
 run.load_limits, run.router_advice = lambda *_: {}, lambda *_: None
 main(sys.argv[1:])"""
+EACH_MODEL = """import subprocess, sys
+for name in ("meta-llama/Llama-3.1-8B-Instruct", "Qwen/Qwen3-32B", "summarise"):
+    where = ["--where", f"model={name}"]
+    subprocess.run([sys.executable, "-m", "kvreplay", *sys.argv[1:], *where], check=True)"""
 
 REPLAY = "--cache lru:64GB --layout none"
 LLAMA = "--model llama-3.1-8b --gpu h100 --max-seqs 256"
@@ -62,6 +66,8 @@ def all_cases() -> list[Case]:
     two = f"{COLOCATED} --layout 6p2d --slo-ttft 5s"
     plugin = f"{COLOCATED} --router examples.least_prefill.LeastPrefill"
     listener = f"{COLOCATED} --router benchmarks.listener.CountsItsOwn"
+    week = Path("traces/week-46.csv.gz")
+    gateway = "--serve-as summarise=qwen3-14b:slo-ttft=8s --gpu h100 --growth 10"
     submitting = (sys.executable, "benchmarks/submitting.py")
 
     def pair(base: Case, name: str, most: float, **changes) -> list[Case]:
@@ -108,6 +114,12 @@ def all_cases() -> list[Case]:
         Case("BIG, curve", (*kvreplay, "curve"), whole, "", 1.5),
         Case("conversation, plan", plan, talk, f"{LLAMA} --gpus 32", 1),
         Case("ten times the demo, plan", plan, Path("traces/w600.jsonl"), "--growth 10", 3),
+        Case(
+            "three plans, a model each", (sys.executable, "-c", EACH_MODEL, "plan"), week, gateway
+        ),
+        Case(
+            "a plan for three models", plan, week, gateway, 1, against="three plans, a model each"
+        ),
         Case("3,000 sessions, plan", plan, big.TRACES / "weka", sessions, 25, once=True),
         *pair(
             Case("64 replicas", run, quarter, on_64),

@@ -5,7 +5,13 @@ from collections.abc import Iterator
 from kvreplay.report.sections.report import SIMULATED, Report, Room, Section, Tile
 from kvreplay.report.sections.stated import trace_name
 from kvreplay.report.tables import Row, Table, table
-from kvreplay.search.sweep.summary import Recommendation, SweepRow, SweepSummary, as_text
+from kvreplay.search.sweep.summary import (
+    Recommendation,
+    SweepRow,
+    SweepSummary,
+    as_text,
+    short_name,
+)
 from kvreplay.words.formatting import UNKNOWN, count, counted, listed, money, share
 
 ANSWERS, MODELS = "What does each trace need?", "What does each model need?"
@@ -24,14 +30,15 @@ def plans_report(sweep: SweepSummary, room: Room, rest: list[Section]) -> Report
         for each, own in chosen
         if each is not lead and (each.change or not own)
     ]
+    planned = [own for _, own in chosen if own]
     sections = [
         Section(
             ANSWERS,
             list(filter(None, [finding, *changes])),
-            [_totals(sweep, [own for _, own in chosen if own])],
+            [_totals(sweep, planned)] if planned else [],
         )
     ]
-    points = {own.point for _, own in chosen if own}
+    points = {own.point for own in planned}
     if models := [each for each in sweep.rows if each.model and each.point in points]:
         sections.append(Section(MODELS, ["At those points."], [_models(sweep, models)]))
     wholes = [each for each in sweep.rows if each.model is None and each.error is None]
@@ -43,7 +50,7 @@ def plans_report(sweep: SweepSummary, room: Room, rest: list[Section]) -> Report
         sections.append(Section("What do the other points take?", [], [listing]))
     return Report(
         kind="Sweep of plans",
-        answer=" ".join(filter(None, [answer, lead.change, _range_sentence(row) if row else ""])),
+        answer=" ".join(filter(None, [answer, lead.change, *(_afterword(row) if row else ())])),
         subject=f"{trace_name(sweep.sources)}: {counted(sweep.points, 'plan')}",
         tiles=list(_tiles(row)) if row else [],
         assumptions=[
@@ -72,9 +79,12 @@ def _range(row: SweepRow) -> str:
     )
 
 
-def _range_sentence(row: SweepRow) -> str:
-    words = f"Allowing for the cost model's measured error, it takes {_range(row)} GPUs."
-    return words if row.gpus_least else ""
+def _afterword(row: SweepRow) -> Iterator[str]:
+    if row.gpus_least:
+        yield f"Allowing for the cost model's measured error, it takes {_range(row)} GPUs."
+    if row.api_per_month and row.price_per_month:
+        cheaper = "less" if row.api_per_month < row.price_per_month else "more"
+        yield f"An API would cost {cheaper}: {money(row.api_per_month)} a month."
 
 
 def _tiles(row: SweepRow) -> Iterator[Tile]:
@@ -98,7 +108,7 @@ def _listing(
     known = {name: cells for name, cells in columns.items() if set(cells) - {UNKNOWN}}
     header, cells = (
         ["trace", *axes, *known],
-        [[row.trace for row in rows], *axes.values(), *known.values()],
+        [[short_name(row.trace, sweep.sources) for row in rows], *axes.values(), *known.values()],
     )
     return table(header, zip(*cells, strict=True), labels=1 + len(axes) + labels)
 

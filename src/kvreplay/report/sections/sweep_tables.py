@@ -7,7 +7,7 @@ from typing import NamedTuple
 from kvreplay.report.sections.run_tables import AT_WORST
 from kvreplay.report.sections.stated import has_own_pools
 from kvreplay.report.tables import Meter, Row, Table
-from kvreplay.search.sweep.summary import Difference, SweepRow, SweepSummary, as_text
+from kvreplay.search.sweep.summary import Difference, SweepRow, SweepSummary, as_text, short_name
 from kvreplay.words.formatting import amount, capitalized, latency, price, share
 
 
@@ -69,7 +69,7 @@ def sweep_table(sweep: SweepSummary, points: Sequence[SweepRow]) -> Table:
     labels.append("its pools")
     rows = []
     for point in points:
-        cells: list[str | Meter] = [_question(point), *map(as_text, point.options.values())]
+        cells: list[str | Meter] = [_question(point, sweep), *map(as_text, point.options.values())]
         cells.append("failed" if point.error else point.layout or "none")
         cells.append(point.pools or "")
         for each in measures:
@@ -103,7 +103,11 @@ def differences_listing(
     rows = [
         Row(
             [
-                *(_question(point), *map(as_text, point.options.values()), point.layout or "none"),
+                *(
+                    _question(point, sweep),
+                    *map(as_text, point.options.values()),
+                    point.layout or "none",
+                ),
                 *(cell(each, point.differences.get(each.column)) for each in measures),
             ]
         )
@@ -114,8 +118,8 @@ def differences_listing(
     return whole.without(*needless)._replace(labels=len(labels) - len(needless))
 
 
-def _question(row: SweepRow) -> str:
-    return f"{row.trace}, {row.model}" if row.model else row.trace
+def _question(row: SweepRow, sweep: SweepSummary) -> str:
+    return ", ".join(filter(None, [short_name(row.trace, sweep.sources), row.model]))
 
 
 def _own_measures(points: Sequence[SweepRow]) -> list[SweepMeasure]:

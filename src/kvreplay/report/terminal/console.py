@@ -50,6 +50,9 @@ def _wide_enough(console: "Console", drawn: "rich.table.Table") -> "Console":
     cells = ([column.header, *column.cells] for column in drawn.columns)
     sizes = [[console.measure(cell, options=unlimited) for cell in each] for each in cells]
     words, lines = ([max(size[end] for size in each) for each in sizes] for end in (0, 1))
+    for place, column in enumerate(drawn.columns):
+        if column.justify == "right":  # a figure stays with its unit
+            words[place] = max([words[place], *(size.maximum for size in sizes[place][1:])])
     gaps = console.measure(drawn, options=unlimited).maximum - sum(lines)
     # The widest columns give way first, each down to its longest word.
     while sum(lines) + gaps > console.width and lines != words:

@@ -7,7 +7,7 @@ import numpy as np
 from kvreplay.evaluate.idle import IdleMisses, IdleReplicas
 from kvreplay.search.plan.search import Search
 from kvreplay.search.plan.space import Design, Point
-from kvreplay.search.plan.summary import Candidate, Choice, Period, SeedSpread
+from kvreplay.search.plan.summary import Candidate, Choice, SeedSpread
 from kvreplay.words.formatting import counted, duration, given_share, price, share
 from kvreplay.words.notices import Notice, notice
 
@@ -24,15 +24,11 @@ def answer(search: Search, winner: Candidate) -> str:
     )
 
 
-def risks(
-    search: Search, winner: Choice, spread: SeedSpread | None, periods: list[Period]
-) -> Iterator[Notice]:
+def risks(search: Search, spread: SeedSpread | None) -> Iterator[Notice]:
     """What the plan was not asked to survive, and does not."""
     if spread and (count := spread.meets_slo.count(False)):
         least = attained(search, min(spread.slo_attainment))
         yield notice("misses_on_other_seeds", count=count, seeds=len(spread.meets_slo), least=least)
-    if periods and max(period.gpus for period in periods) < winner.gpus:
-        yield notice("periods_may_be_low", gpus=winner.gpus)
 
 
 def why_none(search: Search, closest: Choice) -> str:

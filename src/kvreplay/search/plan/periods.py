@@ -3,7 +3,6 @@
 import math
 from dataclasses import replace
 from fractions import Fraction
-from itertools import pairwise
 
 import numpy as np
 
@@ -30,7 +29,7 @@ def covers_a_day(traffic: Traffic) -> bool:
 
 
 def periods(search: Search, winner: Found) -> list[Period]:
-    """Each that has requests is sized alone, with the one before it as a warm-up."""
+    """Each that has requests is sized alone, on each seed, with the one before it as a warm-up."""
     window_s, traffic, space = search.target.window_s, search.traffic, search.space
     is_asked = space.asked.base.experiment.options["window"] is not None
     is_billed = bool(space.asked.base.experiment.prices) and covers_a_day(traffic)
@@ -43,31 +42,47 @@ def periods(search: Search, winner: Found) -> list[Period]:
     together = -(-(int(windows[-1]) + 1) // most)
     numbers, firsts = np.unique(windows // together, return_index=True)
     edges = [0, *(traffic.warmup + firsts).tolist(), len(traffic.trace)]
+    times_ns = traffic.trace.arrival_ns[edges[1:-1]]
+    other_edges = [
+        [0, *np.searchsorted(each.trace.arrival_ns, times_ns).tolist(), len(each.trace)]
+        for each in search.runner.draws[1:]
+    ]
     sizes, cost = space.designs[winner.point.design].sizes, winner.cost + A_LITTLE
     sizing = Sizing(winner.point, sizes, _PRECISION, splits=2, below=cost)
-    tasks = [(sizing, edges[n], *rows) for n, rows in enumerate(pairwise(edges[1:]))]
+    tasks = [
+        (sizing, tuple(tuple(own[n : n + 3]) for own in (edges, *other_edges)))
+        for n in range(len(numbers))
+    ]
     layouts: list[Layout] = values(search.executor, _least_layout, search.runner, tasks)
+    requests = np.diff(edges[1:]).tolist()
+    # The whole trace needs the winner at some time, even if no period does alone.
+    busiest = max(range(len(tasks)), key=lambda n: (sizes.cost(layouts[n]), requests[n]))
+    layouts[busiest] = winner.point.layout
     length_s, origin_s = together * window_s, int(arrival[0]) / TICKS_PER_S
     return [
         Period(
             start_s=origin_s + number * length_s,
             end_s=min(origin_s + (number + 1) * length_s, int(arrival[-1]) / TICKS_PER_S),
-            requests=end - first,
+            requests=count,
             replicas=list(layout.counts),
             gpus=layout.total(sizes.gpus),
             price_per_hour=float(sizes.cost(layout))
             if space.asked.base.experiment.prices
             else None,
         )
-        for number, (*_, first, end), layout in zip(numbers.tolist(), tasks, layouts, strict=True)
+        for number, count, layout in zip(numbers.tolist(), requests, layouts, strict=True)
     ]
 
 
-def _least_layout(runner: TrialRunner, task: tuple[Sizing, int, int, int]) -> Layout:
+def _least_layout(runner: TrialRunner, task: tuple[Sizing, tuple[tuple[int, ...], ...]]) -> Layout:
     """At most the winner's, which is known to do with the caches that the whole trace leaves."""
-    sizing, before, first, end = task
-    part = runner.draws[0].part(np.arange(before, first), np.arange(first, end))
-    tried = least_size(replace(runner, draws=[part]), sizing)
+    sizing, rows_by_draw = task
+    parts = [
+        draw.part(np.arange(before, first), np.arange(first, end))
+        for draw, (before, first, end) in zip(runner.draws, rows_by_draw, strict=True)
+        if first < end
+    ]
+    tried = least_size(replace(runner, draws=parts), sizing)
     meeting = [
         p.layout for p, each in tried.items() if each.score and runner.target.meets(each.score)
     ]

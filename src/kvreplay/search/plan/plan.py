@@ -179,7 +179,7 @@ def _summary(
         cases = sensitivity(search, winner, batch)
         progress("Sizing each window", 0.7)
         needs = periods(search, winner)
-        notices += risks(search, choice, spread, needs)
+        notices += risks(search, spread)
     stacks, stack_sentence = stacks_of(scenario, layout) if winner else ([], "")
     settings = space.asked.options | settings_of(own)
     options = worth_naming(settings, PlanOptions, *SPACE_OPTIONS, always=_ALWAYS_NAMED)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from kvreplay.experiment.options import ServingOptions
 from kvreplay.experiment.target import Target, missed_at, rank
 from kvreplay.search.sweep.grid import SweepGrid, label
-from kvreplay.search.sweep.summary import Recommendation, SweepRow
+from kvreplay.search.sweep.summary import Recommendation, SweepRow, short_name
 from kvreplay.words.formatting import (
     amount,
     counted,
@@ -53,6 +53,7 @@ def recommendations(rows: list[SweepRow], grid: SweepGrid) -> SweepAdvice:
         return ", ".join(filter(None, (values, "" if is_plan else row.layout)))
 
     found, bases, before = [], [], dict[object, SweepRow]()
+    traces = [row.trace for row in rows]
     for (trace, model, load), own in questions.items():
         best, ranked_by, sentence = (_best_plan if is_plan else _best_run)(own, grid, choice)
         last = before.pop((model, load), None)
@@ -62,11 +63,13 @@ def recommendations(rows: list[SweepRow], grid: SweepGrid) -> SweepAdvice:
             Recommendation(
                 trace=trace,
                 model=model,
-                question=", ".join(filter(None, (trace, model, load))),
+                question=", ".join(filter(None, (short_name(trace, traces), model, load))),
                 point=best.point if best else None,
                 choice=choice(best) if best else "",
                 sentence=sentence,
-                change=_change(last, best, is_plan) if best and last else "",
+                change=f"Against {short_name(last.trace, traces)}: {_change(last, best, is_plan)}."
+                if best and last
+                else "",
             )
         )
     sentence = " ".join(
@@ -164,7 +167,7 @@ def _change(old: SweepRow, new: SweepRow, is_plan: bool) -> str:
     if old.requests and new.requests:
         parts.append(f"{signed_share(new.requests / old.requests - 1)} requests")
     parts += ["another choice"] * (old.options != new.options)
-    return f"Against {old.trace}: {', '.join(parts)}."
+    return ", ".join(parts)
 
 
 def _value(row: SweepRow) -> float:

@@ -5,6 +5,8 @@ grid. Such a column has the option's name, except that the axis `layout` is `lay
 """
 
 import math
+from collections.abc import Sequence
+from os.path import dirname
 from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args, get_type_hints
 
 from msgspec import Meta, field, structs
@@ -267,3 +269,9 @@ def _axis(axis: str, values: list[Any], rows: list[dict[str, Any]]) -> "pl.Serie
     if kind in (bool, int, float):
         return pl.Series(name, [kind(options[axis]) for options in rows], kind)
     return pl.Series(name, [as_text(options[axis]) for options in rows], pl.String)
+
+
+def short_name(trace: str, traces: Sequence[str]) -> str:
+    """Without the folder that all of them are in."""
+    folders = set(map(dirname, traces))
+    return trace.removeprefix(f"{folders.pop()}/") if len(folders) == 1 else trace

@@ -53,13 +53,14 @@ def run_sweep(
         runner.run(executor)
     rows = [row for point in range(len(grid)) for row in runner.mean_rows(point)]
     advised = recommendations(rows, grid)
+    doubts = (each.about(", ".join(names)) for each, names in runner.doubted.items())
     summary = SweepSummary(
         version=VERSION,
         sources=[source.name for source in grid.sources],
         settings=grid.fixed,
         grid=grid.axes,
         command=command_line("sweep", [str(file)], {"out": out}) if isinstance(file, Path) else "",
-        **worded([*runner.trace_notices, *_notices(rows, len(grid))]),
+        **worded([*doubts, *_notices(rows, len(grid))]),
         sentence=advised.sentence,
         runs=grid.command,
         ranked_by=advised.ranked_by,
@@ -83,7 +84,7 @@ class _Runner:
         self.store = store
         self.progress = progress
         self.rows: dict[tuple[int, int], list[SweepRow]] = {}  # by point and repeat
-        self.trace_notices: dict[Notice, None] = {}  # a set, in order
+        self.doubted: dict[Notice, dict[str, None]] = defaultdict(dict)  # the traces, in order
         self.reused = 0
 
     def run(self, executor: Executor) -> None:
@@ -129,7 +130,8 @@ class _Runner:
                 self._fail(first_point + number, str(error))
             return
         doubts = [each for each in trace.doubts if each.code != "several_models"]
-        self.trace_notices |= dict.fromkeys(each.about(name) for each in doubts)
+        for each in doubts:
+            self.doubted[each][name] = None
         # The others hold paths, and change no figure.
         needed = ("assumed", "unknown") if self.grid.command == "plan" else ()
         kept = [e for e in trace.notices if e.code == "several_models" or e.group in needed]

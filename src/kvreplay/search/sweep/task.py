@@ -54,7 +54,9 @@ def plan_rows(plan: PlanSummary) -> list[SweepRow]:
         SweepRow(point=0, trace="", options={}, model=m, **_plan_figures(own))
         for m, own in parts.items()
     ]
-    return [rows[0].with_notices(plan.notices), *rows[1:]]
+    # The table has no price of a token.
+    notices = [each for each in plan.notices if each.code != "price_rests_on_few"]
+    return [rows[0].with_notices(notices), *rows[1:]]
 
 
 def _plan_figures(plan: PlanSummary) -> dict[str, Any]:
