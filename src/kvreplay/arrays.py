@@ -1,17 +1,48 @@
 """The array types that cross module boundaries."""
 
-from collections.abc import Iterable
-from typing import NamedTuple, TypeAlias
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-Ints: TypeAlias = NDArray[np.int64]
+# Times and keys have 64 bits. Counts and row numbers have 32 where `narrowed` has made them so, and
+# must then be `widened` before they are multiplied by anything but a block size.
+Ints: TypeAlias = NDArray[np.signedinteger[Any]]
 Floats: TypeAlias = NDArray[np.float64]
 Bools: TypeAlias = NDArray[np.bool_]
 
 
 MISSING = -(2**63)  # in an array of keys, lengths or times: the row has none
+_MOST_NARROW = 2**29  # so that a sum of four still fits 32 bits
+_PIECE = 2**14  # rows at a time, so that temporaries stay in the processor's cache
+
+
+def narrowed(values: Ints) -> Ints:
+    """In 32 bits, if they all fit."""
+    if (
+        values.itemsize == 4
+        or max(-int(values.min(initial=0)), values.max(initial=0)) > _MOST_NARROW
+    ):
+        return values
+    return values.astype(np.int32)
+
+
+def widened(values: Ints) -> Ints:
+    return values.astype(np.int64, copy=False)
+
+
+def row_numbers(first: int, end: int) -> Ints:
+    return np.arange(first, end, dtype=np.int32 if end <= _MOST_NARROW else np.int64)
+
+
+def constant(value: int, rows: int) -> Ints:
+    """A column that takes no memory, and cannot be written to."""
+    return np.broadcast_to(np.int64(value), rows)
+
+
+def pieces(rows: int) -> Iterator[slice]:
+    return (slice(first, first + _PIECE) for first in range(0, rows, _PIECE))
 
 
 class Lists(NamedTuple):
@@ -118,8 +149,8 @@ def times_seen(values: Ints) -> Ints:
 
 def numbered_by_first_row(labels: Ints) -> Ints:
     """Labels, which are small non-negative integers, as 0, 1, 2, ... in order of appearance."""
-    everyone = np.arange(len(labels))
-    first = np.full(int(labels.max()) + 1, len(labels))
+    everyone = row_numbers(0, len(labels))
+    first = np.full(int(labels.max()) + 1, len(labels), everyone.dtype)
     np.minimum.at(first, labels, everyone)
     first_row = first[labels]
     numbers: Ints = (np.cumsum(first_row == everyone) - 1)[first_row]

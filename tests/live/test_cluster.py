@@ -113,7 +113,7 @@ def test_every_request_ends_and_events_tell_what_is_cached(clock, monkeypatch, o
             for own in sent:
                 tokens = tuple(own.prompt.with_reply(own.length - 1).tolist())
                 ends = range(size, len(tokens) + 1, size)
-                held = rank.block_pool.match(chains[own.request], len(ends))
+                held = rank.block_pool.match(chains.at(own.request), len(ends))
                 assert held == sum(tokens[:end] in told for end in ends)
     rows = next(iter(cluster.result().latencies.values()))
     assert [own.failure is None for own in sent] == rows["e2e_ms"].is_not_null().to_list()

@@ -114,9 +114,9 @@ def test_replicas_are_packed_by_kind_size_and_ram():
         PoolShape("a", 2, 8, 1, 0.6),
     ]
     spots = [
-        Spot(0, 1, 2),
-        Spot(0, 1, 3),
-        Spot(0, 1, 4),
+        Spot(0, 0, 4),
+        Spot(0, 0, 5),
+        Spot(0, 0, 6),
         Spot(1, 2, 0),
         Spot(2, 0, 0),
         Spot(3, 1, 0),
@@ -320,3 +320,63 @@ def test_a_sweep_of_runs_ranks_within_each_trace_and_model(tmp_path):
         ("busy, qwen3-8b", 3),
     ]
     assert "trace matters most" not in kvreplay.save(swept, tmp_path).read_text()
+
+
+BOTH = ["lora=model", "model=model"]
+
+
+def test_adapters_in_a_name_share_no_prefix():
+    def ceiling(names, **options):
+        return kvreplay.run(rows_of(names), layout="none", **options).summary.ceiling.hit_tokens
+
+    assert ceiling(["qwen3-8b", "Qwen/Qwen3-8B"]) == 89 * 512
+    assert ceiling(["qwen3-8b:sql", "qwen3-8b:chat", "qwen3-8b"]) == 87 * 512
+    assert ceiling(["a", "b"], serve_as=["A=qwen3-8b", "B=qwen3-8b"], column=BOTH) == 88 * 512
+
+
+@pytest.mark.parametrize(
+    ("names", "serve_as", "words"),
+    [
+        (["qwen3-8b"], "qwen3-8=qwen3-32b", "no request names 'qwen3-8'; they name 'qwen3-8b'"),
+        (["Qwen/Qwen3-32B-AWQ"], [], "not known: 'Qwen/Qwen3-32B-AWQ'"),
+        (["Qwen/Qwen3-32B-FP8", "qwen3-32b"], [], "not known: 'Qwen/Qwen3-32B-FP8'"),
+        (["qwen3-32b:q4_K_M"], [], "not known: 'qwen3-32b:q4_K_M'"),
+        (["app", "qwen3-8b"], "app=qwen3-8b:slo-ttft=8s", "not to those that name 'qwen3-8b'"),
+    ],
+)
+def test_no_request_is_served_by_a_guess(names, serve_as, words):
+    with pytest.raises(kvreplay.KvreplayError, match=words):
+        kvreplay.run(rows_of(names), serve_as=serve_as)
+
+
+def test_a_model_with_one_burst_is_billed_over_the_whole_log():
+    row = {"input_length": 100, "output_length": 400}
+    quiet = [row | {"timestamp": 60_000 * n, "model": "qwen3-8b"} for n in range(1441)]
+    burst = [row | {"timestamp": 7_200_000 + 400 * n, "model": "qwen3-14b"} for n in range(301)]
+    options = SMALL | {"price": "h100=2", "time_unit": "ms", "api_price": "input=1,output=2"}
+    plan = kvreplay.plan(quiet + burst, **options).summary
+    alone = kvreplay.plan(quiet + burst, where="model=qwen3-14b", **options).summary
+    more = alone.winner.gpus - 1
+    assert more > 0
+    assert alone.bill.following_per_hour == pytest.approx(2 + 2 * more * 120 / 86_400)
+    assert alone.api_cost[0].price_per_hour == pytest.approx(301 * 900e-6 / 24)
+    assert plan.bill.following_per_hour == pytest.approx(2 + alone.bill.following_per_hour)
+    assert plan.api_cost[0].price_per_hour == pytest.approx(1742 * 900e-6 / 24)
+
+
+def test_a_smaller_replica_fills_an_earlier_gap():
+    spots = packed([PoolShape("a", 5, 8, 2), PoolShape("a", 3, 8, 2)])
+    assert spots == [Spot(0, 0, 0), Spot(0, 1, 0), Spot(1, 0, 5), Spot(1, 1, 5)]
+
+
+def test_diff_sets_one_models_plan_beside_its_part_of_a_fleet(fleet):
+    alone = kvreplay.plan(ROWS, where="model=fast", model="qwen3-14b", **SMALL, price="h100=2.5")
+    found = kvreplay.diff(alone, fleet).summary
+    own = {e.name: (e.old, e.new) for e in found.changed_settings if e.model == "qwen3-14b"}
+    assert own == {"slo_ttft": ("2s", "9s")}
+    assert "n/a" not in found.sentence
+
+
+def test_an_fp8_checkpoint_is_its_model_in_fp8():
+    settings = kvreplay.run(rows_of(["Qwen/Qwen3-14B-FP8"]), layout="none").summary.settings
+    assert (settings["model"], settings["dtype"]) == ("qwen3-14b", "fp8")

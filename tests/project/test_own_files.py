@@ -111,11 +111,14 @@ def test_a_later_run_clears_what_a_kill_left(cli, folder):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the limit")
-def test_running_out_of_memory_is_one_line(root):
+def test_a_growth_that_cannot_fit_is_refused_at_once(root):
     def limit():
         resource.setrlimit(resource.RLIMIT_AS, (1 << 30, 1 << 30))
 
     words = ["run", root / "traces/w600.jsonl", "--growth", "50000"]
     done = subprocess.run([*PROGRAM, *words], preexec_fn=limit, capture_output=True, text=True)
     assert (done.returncode, done.stderr.count("\n")) == (1, 1)
-    assert done.stderr.startswith("error: out of memory. Use a lower --growth")
+    assert done.stderr.startswith(
+        "error: --growth 50000 gives about 60,800,000 requests, which take at least 21.28 GB of "
+        "memory; there are 1.074 GB."
+    )

@@ -31,7 +31,7 @@ def test_without_a_winner_an_overloaded_deployment_does_not_lead(plan_folder, tm
     plan = summary_in(plan_folder) | {"winner": None}
     plan["colocated"] |= {"slo_attainment": 0.9, "overloaded": True, "meets_slo": False}
     plan["pd"] |= {"slo_attainment": 0.8, "overloaded": False, "meets_slo": False}
-    assert page_of(plan, tmp_path).texts("code")[1] == plan["pd"]["command"]
+    assert page_of(plan, tmp_path).texts("code")[-1] == plan["pd"]["command"]
 
 
 def test_without_a_winner_the_page_leads_with_what_the_search_found_closest(
@@ -40,7 +40,7 @@ def test_without_a_winner_the_page_leads_with_what_the_search_found_closest(
     plan, misses = summary_in(plan_folder) | {"winner": None}, {"meets_slo": False}
     plan["colocated"] |= misses | {"slo_attainment": 0.94, "worst_attainment": 0.6}
     plan["pd"] |= misses | {"slo_attainment": 0.9, "worst_attainment": 0.8}
-    assert page_of(plan, tmp_path).texts("code")[1] == plan["pd"]["command"]
+    assert page_of(plan, tmp_path).texts("code")[-1] == plan["pd"]["command"]
 
 
 @pytest.mark.parametrize("kind", ["plan", "sweep"])

@@ -95,7 +95,8 @@ def check_invariants(trace):
     assert (parent < np.arange(len(parent))).all()
     assert ((parent == NONE) == (start == 0)).all()
     assert ((trace.chain == NONE) == (trace.id_count == 0)).all()
-    assert all(getattr(trace, name).dtype == np.int64 for name in ARRAYS)
+    assert all(getattr(trace, name).dtype in (np.int32, np.int64) for name in ARRAYS)
+    assert trace.arrival_ns.dtype == trace.think_ns.dtype == np.int64
     if trace.block_size:
         assert (
             abs(trace.id_count * trace.block_size - trace.input_tokens) < trace.block_size

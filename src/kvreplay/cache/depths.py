@@ -36,5 +36,8 @@ class SavedDepths:
             depths = self.by_chain.get(chain)
             if depths and depths[0] <= depth:
                 return depths[bisect_right(depths, depth) - 1]
-            chain, depth = self.directory.parent[chain], min(depth, self.directory.start[chain])
+            chain, depth = (
+                self.directory.parent_of(chain),
+                min(depth, self.directory.start_of(chain)),
+            )
         return 0

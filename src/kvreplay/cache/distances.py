@@ -14,7 +14,7 @@ from kvreplay.cache.absences import Distances
 from kvreplay.cache.extent import NONE
 from kvreplay.cache.marks import Marks
 from kvreplay.cache.replay import BATCH
-from kvreplay.cache.vectors import as_array
+from kvreplay.cache.vectors import as_array, as_vector
 from kvreplay.progress import Progress
 
 
@@ -44,10 +44,10 @@ def stack_distances(prompts: Prompts, progress: Progress) -> Distances:
 
     The distances in a run are consecutive, and a request's runs come in the prompt's order.
     """
-    chain = vec[i64](prompts.chain)
-    cacheable = vec[i64](prompts.inserted)
-    hittable = vec[i64](prompts.hittable)
-    allocated = vec[i64](prompts.allocated)
+    chain = as_vector(prompts.chain)
+    cacheable = as_vector(prompts.inserted)
+    hittable = as_vector(prompts.hittable)
+    allocated = as_vector(prompts.allocated)
     marks = Marks(prompts.parent, prompts.start)
     stack = Stack(len(chain))
     requests, firsts, counts, users = vec[i64](), vec[i64](), vec[i64](), vec[i64]()

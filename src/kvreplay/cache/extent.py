@@ -9,10 +9,11 @@ from __future__ import annotations
 
 from typing import Final
 
-from librt.vecs import append, vec
-from mypy_extensions import i64, mypyc_attr
+from librt.vecs import append
+from mypy_extensions import i32, i64, mypyc_attr
 
 from kvreplay.arrays import Ints
+from kvreplay.cache.vectors import as_narrow_vector
 
 NONE: Final[i64] = -1
 LONGEST_WALK: Final = 4  # along a chain's holders, before they are indexed by pool
@@ -89,29 +90,38 @@ class Directory:
 
     def __init__(self, parent: Ints, start: Ints, pools: i64 = 1) -> None:
         self.pools = pools
-        self.parent = vec[i64](parent)
-        self.start = vec[i64](start)
-        self.reached = vec[i64](start)  # the depth down to which a chain has ever been held
+        self.parent = as_narrow_vector(parent)
+        self.start = as_narrow_vector(start)
+        self.reached = as_narrow_vector(start)  # the depth down to which a chain has ever been held
         self.holders: Final[list[Extent | None]] = [None] * len(start)
 
     def add_chain(self, parent: i64, start: i64) -> i64:
-        self.parent = append(self.parent, parent)
-        self.start = append(self.start, start)
-        self.reached = append(self.reached, start)
+        self.parent = append(self.parent, i32(parent))
+        self.start = append(self.start, i32(start))
+        self.reached = append(self.reached, i32(start))
         self.holders.append(None)
         return len(self.holders) - 1
 
+    def parent_of(self, chain: i64) -> i64:
+        return i64(self.parent[chain])
+
+    def start_of(self, chain: i64) -> i64:
+        return i64(self.start[chain])
+
+    def reach(self, chain: i64, depth: i64) -> None:
+        self.reached[chain] = max(self.reached[chain], i32(depth))
+
     def chain_at(self, chain: i64, depth: i64) -> i64:
         """The chain that holds block `depth` of the path to `chain`."""
-        while self.start[chain] > depth:
-            chain = self.parent[chain]
+        while self.start_of(chain) > depth:
+            chain = self.parent_of(chain)
         return chain
 
     def run_end(self, chain: i64, depth: i64, end: i64) -> i64:
         """Where the path to (`chain`, `end`) leaves the chain that holds its block `depth`."""
-        while self.start[chain] > depth:
-            end = min(end, self.start[chain])
-            chain = self.parent[chain]
+        while self.start_of(chain) > depth:
+            end = min(end, self.start_of(chain))
+            chain = self.parent_of(chain)
         return end
 
     def common(self, chain: i64, depth: i64, other: i64, other_depth: i64) -> i64:
@@ -119,31 +129,31 @@ class Directory:
         depth = min(depth, other_depth)
         while chain != other:  # a parent has a lower number than its child
             chain, other = max(chain, other), min(chain, other)
-            chain, depth = self.parent[chain], min(depth, self.start[chain])
+            chain, depth = self.parent_of(chain), min(depth, self.start_of(chain))
         return depth
 
     def ever_held(self, chain: i64, depth: i64) -> i64:
         """The longest part of a prefix that some pool has held at some time."""
         while chain != NONE:
-            start = self.start[chain]
+            start = self.start_of(chain)
             if start < depth:
-                if self.reached[chain] > start:
-                    return min(depth, self.reached[chain])
+                if (reached := i64(self.reached[chain])) > start:
+                    return min(depth, reached)
                 depth = start
-            chain = self.parent[chain]
+            chain = self.parent_of(chain)
         return 0
 
     def note_held(self, chain: i64, depth: i64) -> None:
         """Record a whole prefix for `ever_held`."""
         while chain != NONE:
-            start = self.start[chain]
+            start = self.start_of(chain)
             if start < depth:
-                ancestors_are_noted = self.reached[chain] > start
-                self.reached[chain] = max(self.reached[chain], depth)
+                ancestors_are_noted = i64(self.reached[chain]) > start
+                self.reach(chain, depth)
                 if ancestors_are_noted:
                     return
                 depth = start
-            chain = self.parent[chain]
+            chain = self.parent_of(chain)
 
     def find(self, pool: i64, chain: i64) -> Extent | None:
         extent = self.holders[chain]

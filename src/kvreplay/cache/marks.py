@@ -6,15 +6,15 @@ from mypy_extensions import i64
 
 from kvreplay.arrays import Ints, Prompts
 from kvreplay.cache.extent import NONE
-from kvreplay.cache.vectors import as_array, filled
+from kvreplay.cache.vectors import as_array, as_vector, filled
 
 
 class Marks:
     """A mark covers a prefix, so each chain keeps a stack of them, the shallowest on top."""
 
     def __init__(self, parent: Ints, start: Ints) -> None:
-        self.parent = vec[i64](parent)
-        self.start = vec[i64](start)
+        self.parent = as_vector(parent)
+        self.start = as_vector(start)
         self.top = vec[i64]([NONE] * len(start))
         self.end = vec[i64]()
         self.mark = vec[i64]()
@@ -79,8 +79,8 @@ class Marks:
 def next_to_share(prompts: Prompts, chains: Ints, depths: Ints) -> tuple[Ints, Ints]:
     """For a prefix of each request, the first later prompt with most of it, and those blocks."""
     marks = Marks(prompts.parent, prompts.start)
-    prompt, cacheable = vec[i64](prompts.chain), vec[i64](prompts.cacheable)
-    chain, shared = vec[i64](chains), vec[i64](depths)
+    prompt, cacheable = as_vector(prompts.chain), as_vector(prompts.cacheable)
+    chain, shared = as_vector(chains), as_vector(depths)
     later = filled(len(chain), NONE)
     for request in range(len(chain) - 1, -1, -1):
         later[request], shared[request] = marks.deepest(chain[request], shared[request])

@@ -61,13 +61,13 @@ class BlockPool:
         """How many blocks of a prefix are here. Changes nothing."""
         directory = self.directory
         while chain != NONE:
-            start = directory.start[chain]
+            start = directory.start_of(chain)
             if start < depth:
                 extent = directory.find(self.index, chain)
                 if extent is not None:
                     return min(depth, extent.end)
                 depth = start
-            chain = directory.parent[chain]
+            chain = directory.parent_of(chain)
         return 0
 
     def locate(self, chain: i64, depth: i64) -> Extent | None:
@@ -420,7 +420,7 @@ class BlockPool:
         self, tip: Extent | None, chain: i64, start: i64, end: i64, same_node: bool
     ) -> Extent:
         directory = self.directory
-        directory.reached[chain] = max(directory.reached[chain], end)
+        directory.reach(chain, end)
         if self.changes is not None:
             self.changes.append((chain, start, end, True))
         if tip is not None and tip.chain == chain:

@@ -161,7 +161,7 @@ class RankedTier(Tier):
             self.used_once += blocks
         if run.start == 0:
             return
-        if chain >= 0 and run.start == directory.start[chain]:
+        if chain >= 0 and run.start == directory.start_of(chain):
             chain = directory.chain_at(chain, run.start - 1)
             forks = self.forks.setdefault(chain, [])
             if change > 0:

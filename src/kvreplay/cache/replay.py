@@ -4,14 +4,13 @@
 from typing import Final
 
 import numpy as np
-from librt.vecs import vec
 from mypy_extensions import i64
 
 from kvreplay.arrays import Ints, Prompts
 from kvreplay.cache.checkpoints import Checkpoints, next_checkpoint
 from kvreplay.cache.extent import Directory
 from kvreplay.cache.pool import BlockPool
-from kvreplay.cache.vectors import as_array
+from kvreplay.cache.vectors import as_array, as_vector, filled
 from kvreplay.progress import Progress
 
 BATCH: Final = 1 << 15
@@ -106,18 +105,18 @@ def replay(
     residency: Residency | None = None,
 ) -> Ints:
     """Each request's hit blocks. `times` are in the unit of the pool's time to live."""
-    hits: Ints = np.empty(len(times), dtype=np.int64)
+    hits: Ints = np.empty_like(prompts.hittable)
     first: i64
     for first in range(0, len(times), BATCH):
         progress("Replaying", int(first) / len(times))
         rows = slice(first, first + BATCH)
-        time = vec[i64](times[rows])
-        chain = vec[i64](prompts.chain[rows])
-        cacheable = vec[i64](prompts.cacheable[rows])
-        inserted = vec[i64](prompts.inserted[rows])
-        hittable = vec[i64](prompts.hittable[rows])
-        allocated = vec[i64](prompts.allocated[rows])
-        hit = vec[i64](hits[rows])
+        time = as_vector(times[rows])
+        chain = as_vector(prompts.chain[rows])
+        cacheable = as_vector(prompts.cacheable[rows])
+        inserted = as_vector(prompts.inserted[rows])
+        hittable = as_vector(prompts.hittable[rows])
+        allocated = as_vector(prompts.allocated[rows])
+        hit = filled(len(time), 0)
         for i in range(len(time)):
             if residency is not None:
                 residency.advance(pool, time[i])
@@ -143,11 +142,11 @@ def replay(
 def ceiling_blocks(prompts: Prompts) -> Ints:
     """Each request's hit blocks in a cache that never evicts. No policy hits more."""
     directory = Directory(prompts.parent, prompts.start)
-    hits: Ints = np.empty(len(prompts.chain), dtype=np.int64)
+    hits: Ints = np.empty_like(prompts.hittable)
     for first in range(0, len(hits), BATCH):
         rows = slice(first, first + BATCH)
-        chain, cacheable = vec[i64](prompts.chain[rows]), vec[i64](prompts.inserted[rows])
-        hit = vec[i64](prompts.hittable[rows])
+        chain, cacheable = as_vector(prompts.chain[rows]), as_vector(prompts.inserted[rows])
+        hit = as_vector(prompts.hittable[rows])
         for i in range(len(chain)):
             hit[i] = directory.ever_held(chain[i], hit[i])
             directory.note_held(chain[i], cacheable[i])

@@ -48,5 +48,5 @@ def command(traces: TracePaths, output: RunOutput, **options: Any) -> None:
 
     output.check_run()
     with progress_bar() as progress:
-        result = run_with(traces, options, output.timeline, progress)
+        result = run_with(traces, options, output.timeline, progress, output.out is None)
     output.deliver_run(result)

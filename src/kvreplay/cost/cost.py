@@ -9,7 +9,7 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import ArrayLike, NDArray
 
-from kvreplay.arrays import Bools, Floats, Ints
+from kvreplay.arrays import Bools, Floats, Ints, pieces
 from kvreplay.cost.accuracy import Accuracy, accuracy_of
 from kvreplay.cost.calibration import load_profile
 from kvreplay.cost.decoding import Decoding
@@ -39,8 +39,6 @@ from kvreplay.cost.work import (
     total_of,
 )
 from kvreplay.errors import UsageError
-
-_PIECE = 16384  # requests at a time, so that temporaries stay in the CPU's cache
 
 
 class Cost:
@@ -260,8 +258,8 @@ class Cost:
         seconds = self._chunk_seconds(last, start + whole * budget, context, head_s)
         # The full chunks of all requests, numbered in a row.
         ends = np.cumsum(whole)
-        for first in range(0, int(ends[-1]), _PIECE):
-            chunk = np.arange(first, min(first + _PIECE, ends[-1]), dtype=np.float64)
+        for piece in pieces(int(ends[-1])):
+            chunk = np.arange(piece.start, min(piece.stop, ends[-1]), dtype=np.float64)
             owner = np.searchsorted(ends, chunk, side="right")
             behind = (start + (whole - ends) * budget)[owner] + chunk * budget
             chunk_s = self._chunk_seconds(np.full_like(chunk, budget), behind, context[owner], 0.0)
@@ -315,8 +313,7 @@ def _at_least(parts: Parts, least_s: Floats, name: str) -> Parts:
 
 
 def _pieces(a: NDArray[Any], b: NDArray[Any]) -> Iterator[tuple[slice, Floats, Floats]]:
-    for start in range(0, len(a), _PIECE):
-        piece = slice(start, start + _PIECE)
+    for piece in pieces(len(a)):
         yield piece, a[piece].astype(np.float64), b[piece].astype(np.float64)
 
 

@@ -54,8 +54,10 @@ def _price(name: str, text: str) -> float:
 
 
 def span_s(traffic: Traffic) -> float:
-    """From the first measured request to the last."""
+    """That the log covers after the warm-up, even if the requests were picked from a part of it."""
     first, last = traffic.trace.arrival_ns[[traffic.warmup, traffic.end - 1]].tolist()
+    before, after = (0, 0) if traffic.load.sessions else traffic.trace.around_ns
+    first, last = first if traffic.warmup else -before, last + after
     return float((last - first) / 1e9 / traffic.load.speedup)
 
 
@@ -65,10 +67,8 @@ def api_costs(
     """A provider has endless room, keeps no replies, and writes all that it did not read."""
     if traffic.load.clients:
         raise UsageError("--api-price needs the times of the requests, and --concurrency has none")
-    if (
-        traffic.trace.block_size is None
-        and len({price.input, price.cache_read, price.cache_write}) > 1
-    ):
+    of_prompts = {price.input, price.cache_read, price.cache_write, price.write(_LONG_TTL_S)}
+    if traffic.trace.block_size is None and len(of_prompts) > 1:
         raise DataError(
             "--api-price: the trace has no block ids, so what a provider would cache is unknown; "
             "give only the prices of input and output"
@@ -84,30 +84,29 @@ def api_costs(
             read * price.cache_read + written * price.write(ttl_s) + output * price.output
         ) / 1e6
         plain = (traffic.prompt_tokens * price.input + output * price.output) / 1e6
-        found.append(_over(seconds, ttl_s, read, written, output, cost, plain))
+        hourly = 3600 * cost / seconds if seconds else None
+        found.append(
+            ApiCost(
+                ttl_s=ttl_s,
+                read_tokens=read,
+                written_tokens=written,
+                output_tokens=output,
+                cost=cost,
+                cost_without_caching=plain,
+                price_per_hour=hourly,
+                price_per_month=hourly and HOURS_A_MONTH * hourly,
+            )
+        )
     return found
 
 
-def added(bills: Sequence[ApiCost], seconds: float) -> ApiCost:
-    """Of several models, with one TTL, in a trace of so many seconds."""
-    names = ("read_tokens", "written_tokens", "output_tokens", "cost", "cost_without_caching")
-    return _over(seconds, bills[0].ttl_s, *(sum(getattr(each, n) for each in bills) for n in names))
-
-
-def _over(
-    seconds: float, ttl_s: float, read: int, written: int, output: int, cost: float, plain: float
-) -> ApiCost:
-    hourly = 3600 * cost / seconds if seconds else None
-    return ApiCost(
-        ttl_s=ttl_s,
-        read_tokens=read,
-        written_tokens=written,
-        output_tokens=output,
-        cost=cost,
-        cost_without_caching=plain,
-        price_per_hour=hourly,
-        price_per_month=hourly and HOURS_A_MONTH * hourly,
-    )
+def added(bills: Sequence[ApiCost]) -> ApiCost:
+    """Of several models, with one TTL."""
+    sums = {}
+    for name in set(ApiCost.__struct_fields__) - {"ttl_s", "break_even_load"}:
+        values = [getattr(each, name) for each in bills]
+        sums[name] = None if None in values else sum(values)
+    return structs.replace(bills[0], **sums, break_even_load=None)
 
 
 def against(bills: Iterable[ApiCost], fleet_hourly: float | None) -> list[ApiCost]:
@@ -122,3 +121,7 @@ def against(bills: Iterable[ApiCost], fleet_hourly: float | None) -> list[ApiCos
 
 def ttl_notices(ttls_s: Iterable[float], seconds: float) -> Iterator[Notice]:
     return (notice("ttl_outlasts_trace", ttl_s=ttl_s) for ttl_s in ttls_s if ttl_s > seconds)
+
+
+def least_monthly(bills: Iterable[ApiCost]) -> float | None:
+    return min(filter(None, (each.price_per_month for each in bills)), default=None)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from msgspec import structs
 
-from kvreplay.arrays import Floats, Ints
+from kvreplay.arrays import Bools, Floats, Ints
 from kvreplay.cache.policies.table import ENDLESS_BLOCKS
 from kvreplay.evaluate.fleet import PoolHistory
 from kvreplay.evaluate.judge import missed_at_worst
@@ -23,7 +23,7 @@ from kvreplay.evaluate.summary import (
     Store,
 )
 from kvreplay.evaluate.tasks import task_figures
-from kvreplay.evaluate.windows import completed_rows, is_overloaded, worst_window
+from kvreplay.evaluate.windows import is_overloaded, worst_window
 from kvreplay.experiment.layouts import Layout
 from kvreplay.experiment.replica import ReplicaModel
 from kvreplay.experiment.scenario import Scenario
@@ -45,7 +45,7 @@ class _MeasuredTime(NamedTuple):
 
 
 def serving_figures(traffic: Traffic, scenario: Scenario, layout: Layout, run: Outcome) -> Serving:
-    rows, target = completed_rows(run), scenario.experiment.target
+    rows, target = run.completed & run.measured, scenario.experiment.target
     first_tick, last_tick = _ends(run)
     duration_s = (last_tick - first_tick) / TICKS_PER_S
     tiers = scenario.tier_names(layout)
@@ -59,7 +59,7 @@ def serving_figures(traffic: Traffic, scenario: Scenario, layout: Layout, run: O
         for history, (_, replica, _) in zip(histories, scenario.pools(layout), strict=True)
     )
     span = _MeasuredTime(first_tick, duration_s, gpu_s, target)
-    served = _served(traffic, run, np.flatnonzero(run.measured), span)
+    served = _served(traffic, run, run.measured, span)
     token_bytes = scenario.pools(layout)[0][1].deployment.kv_bytes_per_token
     nodes = scenario.experiment.nodes(layout)
     written = zip(tiers, run.written_tokens, strict=True)
@@ -90,7 +90,7 @@ def served_figures(traffic: Traffic, target: Target, run: Outcome, gpus: int) ->
     first_tick, last_tick = _ends(run)
     duration_s = (last_tick - first_tick) / TICKS_PER_S
     span = _MeasuredTime(first_tick, duration_s, gpus * duration_s, target)
-    return _served(traffic, run, np.flatnonzero(run.measured), span)
+    return _served(traffic, run, run.measured, span)
 
 
 def _ends(run: Outcome) -> tuple[int, int]:
@@ -98,29 +98,34 @@ def _ends(run: Outcome) -> tuple[int, int]:
     return int(run.arrival[run.measured].min()), last
 
 
-def _served(traffic: Traffic, run: Outcome, requests: Ints, span: _MeasuredTime) -> Served:
-    trace, rows = traffic.trace, requests[run.completed[requests]]
-    gaps = trace.output_tokens[rows] - 1
-    arrival, first_token, finish = run.arrival[rows], run.first_token[rows], run.finish[rows]
+def _served(traffic: Traffic, run: Outcome, requests: Bools, span: _MeasuredTime) -> Served:
+    trace, rows = traffic.trace, requests & run.completed
+
+    def milliseconds(start: Ints, end: Ints, which: Bools) -> Floats:
+        return (end - start)[which] / TICKS_PER_MS
+
     hit_tokens, met = int(run.cached_tokens[rows].sum()), int(run.met_slo[rows].sum())
-    prompt_tokens = int(trace.input_tokens[requests].sum())
-    tpot_ms = spread(((finish - first_token) / TICKS_PER_MS)[gaps > 0] / gaps[gaps > 0])
+    prompt_tokens, has_gaps = int(trace.input_tokens[requests].sum()), trace.output_tokens > 1
+    has_gaps &= rows
+    tpot_ms = spread(
+        milliseconds(run.first_token, run.finish, has_gaps) / (trace.output_tokens[has_gaps] - 1)
+    )
     window = span.target.shown_window_s, span.target.fewest_in_window
     worst, gpu_s = worst_window(run, requests, span.start, *window), span.gpu_s or math.inf
     return Served(
-        completed=len(rows),
+        completed=int(rows.sum()),
         rejected=int(run.rejected[requests].sum()),
         shed=int(run.shed[requests].sum()),
         aborted=int(run.aborted[requests].sum()),
         hit_rate=None if trace.block_size is None else hit_tokens / prompt_tokens,
         hit_tokens=hit_tokens,
-        slo_attainment=met / len(requests),
+        slo_attainment=met / int(requests.sum()),
         goodput_rps=met / span.duration_s if span.duration_s else 0.0,
-        preemptions=_count_among(run.preempted, requests),
-        restarts=_count_among(run.restarted, requests),
-        ttft_ms=spread((first_token - arrival) / TICKS_PER_MS),
+        preemptions=int(requests[run.preempted].sum()),
+        restarts=int(requests[run.restarted].sum()),
+        ttft_ms=spread(milliseconds(run.arrival, run.first_token, rows)),
         tpot_ms=tpot_ms,
-        e2e_ms=spread((finish - arrival) / TICKS_PER_MS),
+        e2e_ms=spread(milliseconds(run.arrival, run.finish, rows)),
         gpu_hours=span.gpu_s / 3600,
         output_tokens_per_s_per_gpu=int(trace.output_tokens[rows].sum()) / gpu_s,
         input_tokens_per_s_per_gpu=int(trace.input_tokens[rows].sum()) / gpu_s,
@@ -131,10 +136,6 @@ def _served(traffic: Traffic, run: Outcome, requests: Ints, span: _MeasuredTime)
     )
 
 
-def _count_among(rows: Ints, ordered: Ints) -> int:
-    return int((np.searchsorted(ordered, rows, "right") - np.searchsorted(ordered, rows)).sum())
-
-
 def _classes(
     traffic: Traffic, target: Target, run: Outcome, span: _MeasuredTime
 ) -> Iterator[tuple[str, ClassFigures]]:
@@ -142,8 +143,8 @@ def _classes(
     classes = traffic.classes(target)
     for number, name in enumerate(classes.names if classes else ()):
         assert classes is not None
-        requests = np.flatnonzero((classes.of_request == number) & run.measured)
-        if len(requests):
+        requests = (classes.of_request == number) & run.measured
+        if requests.any():
             figures = ClassFigures(
                 **structs.asdict(_served(traffic, run, requests, span)),
                 slo_ttft_ms=1000 * classes.slos[number].ttft_s,
@@ -154,7 +155,7 @@ def _classes(
 
 
 def _lost_tokens(
-    traffic: Traffic, spec: ClusterSpec, run: Outcome, rows: Ints
+    traffic: Traffic, spec: ClusterSpec, run: Outcome, rows: Bools
 ) -> LostTokens | None:
     if traffic.trace.block_size is None:
         return None
@@ -193,14 +194,14 @@ def net_of_gains(lost: LostTokens) -> LostTokens:
     return LostTokens(**net)
 
 
-def _latency_shares(run: Outcome, rows: Ints) -> LatencyShares | None:
-    if len(rows) == 0:
+def _latency_shares(run: Outcome, rows: Bools) -> LatencyShares | None:
+    if not rows.any():
         return None
-    whole, queue, prefill, transfer = (
+    whole, queue, transfer = (
         float(ticks[rows].sum(dtype=np.float64))
-        for ticks in (run.finish - run.arrival, run.queue, run.prefill, run.transfer)
+        for ticks in (run.finish - run.arrival, run.queue, run.transfer)
     )
-    front_end = run.front_end_s * TICKS_PER_S
+    prefill, front_end = float(run.prefill_ticks), run.front_end_s * TICKS_PER_S
     return LatencyShares(
         queue=queue / whole,
         prefill=prefill / whole,
@@ -215,14 +216,13 @@ def _pools(
     scenario: Scenario,
     layout: Layout,
     run: Outcome,
-    rows: Ints,
+    rows: Bools,
     histories: list[PoolHistory],
 ) -> Iterator[PoolFigures]:
     last_tick = max(_end_of_work(run), int(run.changes[:, 1].max()), 1)
     first_tick = int(run.arrival[run.sent].min())
-    prefilled_in = run.pool[run.replica[rows]]
     for number, (role, replica, count) in enumerate(scenario.pools(layout)):
-        here = rows[prefilled_in == number]
+        here = rows & (run.pool == number)[run.replica]
         compute, memory = (
             sum(ticks[run.pool == number].tolist())
             for ticks in (run.compute_bound, run.memory_bound)
@@ -250,7 +250,7 @@ def _pools(
             busy=(compute + memory) / TICKS_PER_S / (history.replica_s(first_tick, last_tick) or 1),
             compute_bound_gpu_s=gpus * compute / TICKS_PER_S,
             memory_bound_gpu_s=gpus * memory / TICKS_PER_S,
-            prefills=len(here),
+            prefills=len(bound),
             memory_bound_prefills=int(bound.sum()),
             replicas_over_time=history.changes(count),
             load=load,

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvreplay.arrays import Bools
+from kvreplay.arrays import Bools, pieces
 from kvreplay.cost.cost import Cost
 from kvreplay.experiment.layouts import Layout
 from kvreplay.experiment.replica import Latency, ReplicaModel
@@ -62,7 +62,10 @@ class IdleReplicas:
         if replica.cost not in self._latencies:
             traffic, trace = self._traffic, self._traffic.trace
             cached = traffic.most_hits(replica.hybrid)
-            self._latencies[replica.cost] = replica.alone(
-                trace.input_tokens, cached, trace.output_tokens
-            )
+            whole = self._latencies[replica.cost] = Latency(*np.empty((2, len(trace))))
+            for rows in pieces(len(trace)):
+                tokens = trace.input_tokens[rows], cached[rows], trace.output_tokens[rows]
+                whole.ttft_s[rows], whole.tpot_s[rows] = replica.alone(
+                    *tokens, traffic.pictures(rows)
+                )
         return self._latencies[replica.cost]

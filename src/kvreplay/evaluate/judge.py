@@ -50,7 +50,8 @@ def worst_class_share(traffic: Traffic, target: Target, is_missed: Bools) -> Fra
 
 
 def worst_share(is_missed: Bools, group_of: Ints) -> Fraction:
-    sizes, misses = np.maximum(np.bincount(group_of), 1), np.bincount(group_of, is_missed)
+    sizes = np.maximum(np.bincount(group_of), 1)
+    misses = np.bincount(group_of[is_missed], minlength=len(sizes))
     worst = int(np.argmax(misses / sizes))
     return Fraction(int(misses[worst]), int(sizes[worst]))
 
@@ -58,11 +59,14 @@ def worst_share(is_missed: Bools, group_of: Ints) -> Fraction:
 def _groups(traffic: Traffic, target: Target, rows: Ints, arrival: Ints | None, first: int) -> Ints:
     """Of these rows, from `first` on. Each class has its own windows, merged by its requests."""
     judged = slice(int(np.searchsorted(rows, first)), None)
-    class_of = class_numbers(traffic.classes(target), len(traffic.trace))[rows[judged]]
+    classes = traffic.classes(target)
     if target.window_s is None or arrival is None:
-        return class_of
-    groups, count = np.zeros_like(class_of), 0
+        return class_numbers(classes, len(traffic.trace))[rows[judged]]
     windows = window_numbers(arrival[rows], target.window_s)[judged]
+    if classes is None:
+        return dense(merged_windows(windows, target.fewest_in_window))[1]
+    class_of = classes.of_request[rows[judged]]
+    groups, count = np.zeros_like(windows), 0
     order = np.argsort(class_of, kind="stable")
     for own in np.split(order, np.flatnonzero(np.diff(class_of[order])) + 1):
         numbers, place = dense(merged_windows(windows[own], target.fewest_in_window))

@@ -49,11 +49,10 @@ def fleet_figures(
 
 def whole_span_s(traffics: Iterable[Traffic]) -> float:
     """By the trace's clock, from the first request of any model to the last."""
-    spans = [
-        (t.trace.start.ns / 1e9 if t.trace.start else 0.0, t.trace.duration_s) for t in traffics
-    ]
-    first = min(start for start, _ in spans)
-    return max(start - first + length for start, length in spans)
+    return max(
+        each.trace.duration_s + (0 if each.load.sessions else sum(each.trace.around_ns) / 1e9)
+        for each in traffics
+    )
 
 
 def common_fields(

@@ -36,7 +36,9 @@ from kvreplay.experiment.scenario import Scenario
 from kvreplay.experiment.traffic import Traffic, read_traffic, source_names
 from kvreplay.progress import Progress, ignore_progress
 from kvreplay.serving.spec import Outcome, Watch
+from kvreplay.trace.room import TO_KEEP_A_LAYOUT, TO_SIMULATE, require_room
 from kvreplay.version import VERSION
+from kvreplay.words.formatting import counted
 from kvreplay.words.notices import Notice, notice, worded
 
 
@@ -55,11 +57,13 @@ def evaluate(
     steps_window_s: tuple[float, float] = (0.0, 0.0),
     sizes_one_layout: bool = True,
     outcome: Outcome | None = None,
+    keeps_details: bool = True,
 ) -> Evaluation:
     """Steps that overlap `steps_window_s` are logged in each layout's `Outcome.steps`.
 
     Without `sizes_one_layout`, the most load is found only to rank layouts or to price a token.
     `outcome` is that of the one layout, where it has been simulated already.
+    Without `keeps_details`, the outcomes serve for the summary, and not for tables of requests.
     """
     traffic = read_traffic(source, experiment.load, progress)
     if traffic.trace.unknowns:  # hits and bounds need no clock
@@ -67,6 +71,11 @@ def evaluate(
     scenario, layouts = Scenario(experiment, traffic.block_size), experiment.layouts
     if fault := next(filter(None, map(scenario.ram_fault, layouts)), None):
         raise DeploymentError(fault)
+    if layouts:
+        each = TO_SIMULATE + TO_KEEP_A_LAYOUT * len(layouts)
+        remedy = "Name fewer with --layout, or cut the trace with `kvreplay convert --start --end`"
+        what = f"{counted(len(layouts), 'layout')} would each serve"
+        require_room(len(traffic.trace), each, what, remedy)
     replica, sources = scenario.phases(*layouts)[0], source_names(source)
     notices = [*traffic.trace.doubts, *replica_notices(scenario, *layouts), *experiment.notices]
     notices += option_notices(experiment)
@@ -79,9 +88,9 @@ def evaluate(
     if layouts:
         # A user's class is run again only where a ranking or a price needs it.
         is_plain = not (experiment.plugins or experiment.is_driven)
-        runs = (
-            {layouts[0]: outcome} if outcome else _runs(traffic, scenario, progress, steps_window_s)
-        )
+        target = experiment.target
+        watch = Watch(target.slo, (), *steps_window_s, None, target.load_window_s, keeps_details)
+        runs = {layouts[0]: outcome} if outcome else _runs(traffic, scenario, watch, progress)
         figures, thin = _figures(traffic, scenario, runs, progress, sizes_one_layout and is_plain)
         outcomes = {layout.name: run for layout, run in runs.items()}
         figures = ranked(traffic, scenario, figures)
@@ -110,11 +119,10 @@ def evaluate(
 
 
 def _runs(
-    traffic: Traffic, scenario: Scenario, progress: Progress, steps_window_s: tuple[float, float]
+    traffic: Traffic, scenario: Scenario, watch: Watch, progress: Progress
 ) -> dict[Layout, Outcome]:
-    experiment, target = scenario.experiment, scenario.experiment.target
-    judge = Judge(traffic, target, [experiment.router])
-    watch = Watch(target.slo, (), *steps_window_s, load_window_s=target.load_window_s)
+    experiment = scenario.experiment
+    judge = Judge(traffic, experiment.target, [experiment.router])
     return {
         layout: judge.watched(scenario.spec(layout), watch, progress, f"Simulating {layout.name}")
         for layout in experiment.layouts

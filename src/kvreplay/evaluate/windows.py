@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvreplay.arrays import Ints
+from kvreplay.arrays import Bools, Floats, Ints, pieces
 from kvreplay.experiment.target import USUAL_WINDOW_S, Target
 from kvreplay.experiment.traffic import Traffic
 from kvreplay.serving.clock import TICKS_PER_S
@@ -27,7 +27,8 @@ def completed_rows(run: Outcome) -> Ints:
 
 def window_numbers(arrival: Ints, window_s: float) -> Ints:
     """From the earliest of these arrivals."""
-    numbers: Ints = (arrival - arrival.min()) // round(window_s * TICKS_PER_S)
+    numbers: Ints = arrival - arrival.min()
+    numbers //= round(window_s * TICKS_PER_S)
     return numbers
 
 
@@ -47,14 +48,15 @@ def merged_windows(windows: Ints, fewest: int) -> Ints:
     return np.array(firsts, dtype=np.int64)[place]
 
 
-def worst_window(run: Outcome, rows: Ints, start: int, window_s: float, fewest: int) -> Window:
+def worst_window(run: Outcome, rows: Bools, start: int, window_s: float, fewest: int) -> Window:
     """Of those from `start` on, merged to hold so many of these requests."""
-    if not len(rows):
+    if not rows.any():
         return Window(start, 0, 0)
     length = round(window_s * TICKS_PER_S)
     windows = merged_windows((run.arrival[rows] - start) // length, fewest)
     numbers, place = dense(windows)
-    requests, missed = np.bincount(place), np.bincount(place, ~run.met_slo[rows])
+    requests = np.bincount(place)
+    missed = np.bincount(place[~run.met_slo[rows]], minlength=len(requests))
     worst = int(np.argmax(np.where(requests > 0, missed / np.maximum(requests, 1), -1)))
     return Window(start + int(numbers[worst]) * length, int(requests[worst]), int(missed[worst]))
 
@@ -68,10 +70,16 @@ def dense(numbers: Ints) -> tuple[Ints, Ints]:
 
 def busiest(times: Ints, amounts: Ints, length: int) -> tuple[int, int]:
     """The rows, from and until, that sum to most within so many ticks. `times` are in order."""
-    so_far = np.concatenate(([0], np.cumsum(amounts)))
-    firsts = np.searchsorted(times, times - length, side="left")
-    last = int(np.argmax(so_far[1:] - so_far[firsts]))
-    return int(firsts[last]), last + 1
+    so_far = np.zeros(len(times) + 1, np.int64)
+    np.cumsum(amounts, out=so_far[1:])
+
+    def best_that_ends_in(rows: slice) -> tuple[int, int, int]:
+        firsts = np.searchsorted(times, times[rows] - length, side="left")
+        sums = so_far[1:][rows] - so_far[firsts]
+        last = int(np.argmax(sums))
+        return int(sums[last]), int(firsts[last]), rows.start + last + 1
+
+    return max(map(best_that_ends_in, pieces(len(times))), key=lambda best: best[0])[1:]
 
 
 def lags(run: Outcome, logged: Ints) -> bool:
@@ -84,23 +92,29 @@ def lags(run: Outcome, logged: Ints) -> bool:
 
 def is_overloaded(run: Outcome, traffic: Traffic, target: Target) -> bool:
     """Whether requests come faster than they are served. A closed loop bounds its own queue."""
-    rows = np.flatnonzero(run.completed[traffic.trace.lead_in :]) + traffic.trace.lead_in
+    rows = run.completed
     if traffic.load.sessions:  # its users may get no further than the rows of the warm-up
-        rows = completed_rows(run)
+        rows &= run.measured
+    else:
+        rows[: traffic.trace.lead_in] = False
     if run.falls_behind:
         return True
-    if len(rows) < 4 or traffic.load.clients:
+    if rows.sum() < 4 or traffic.load.clients:
         return False
-    rows = rows[np.argsort(run.arrival[rows], kind="stable")]
-    arrival, wait = run.arrival[rows], run.queue[rows] + run.transfer[rows]
-    wait = np.minimum(wait, wait * (target.slo.ttft_s / traffic.limits_s(target)[0][rows]))
+    wait = _waits(run, traffic, target)[rows]
+    arrival = run.arrival[rows]
+    if (arrival[1:] < arrival[:-1]).any():
+        order = np.argsort(arrival, kind="stable")
+        arrival, wait = arrival[order], wait[order]
     limit = target.slo.ttft_s * TICKS_PER_S
 
     place = window_numbers(arrival, USUAL_WINDOW_S)
     # Clients who wait send less as the queue grows, so it stands still where it would have grown.
     backlog_s = 0 if traffic.clients_wait else _MOST_BACKLOG * USUAL_WINDOW_S
     is_long = wait > max(limit, backlog_s * TICKS_PER_S)
-    if (2 * np.bincount(place, is_long) > np.maximum(np.bincount(place), LEAST_IN_WINDOW)).any():
+    sizes, long = np.bincount(place), np.bincount(place[is_long], minlength=place[-1] + 1)
+    del place
+    if (2 * long > np.maximum(sizes, LEAST_IN_WINDOW)).any():
         return True
 
     _, second, _, last = (float(quarter.mean()) for quarter in np.array_split(wait, 4))
@@ -109,3 +123,12 @@ def is_overloaded(run: Outcome, traffic: Traffic, target: Target) -> bool:
     falls_behind = backlog > max(limit, _MOST_BACKLOG * int(arrival[-1] - arrival[0]))
     is_growing = last > max(limit, 2 * second) and backlog > limit
     return is_growing or (falls_behind and max(last, wait.mean().item()) > limit)
+
+
+def _waits(run: Outcome, traffic: Traffic, target: Target) -> Floats:
+    """In ticks. Those of a class with a longer limit on TTFT count for so much less."""
+    waits, limits_s = np.empty(len(run.queue)), traffic.limits_s(target)[0]
+    for rows in pieces(len(waits)):
+        wait = run.queue[rows] + run.transfer[rows]
+        waits[rows] = np.minimum(wait, wait * (target.slo.ttft_s / limits_s[rows]))
+    return waits

@@ -58,4 +58,4 @@ class Packing:
 
 
 def spanned(spot: Spot, replica: Deployment) -> range:
-    return range(spot.node, spot.node - (-replica.gpus // replica.gpu.gpus_per_host))
+    return spot.nodes(replica.gpus, replica.gpu.gpus_per_host)

@@ -7,7 +7,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from kvreplay.config.options import as_builtins, key_values
 from kvreplay.cost.catalogue.lookup import is_listed
-from kvreplay.cost.catalogue.names import known_model
+from kvreplay.cost.catalogue.names import is_variant, known_model
 from kvreplay.errors import DataError, DeploymentError, KvreplayError, UsageError, errors_about
 from kvreplay.experiment.command import shell_line
 from kvreplay.experiment.options import ReplayOptions, ServingOptions
@@ -25,6 +25,7 @@ OWN_OPTIONS = (
     *("gpu", "gpus", "tp", "ep", "pp", "dtype", "kv_dtype", "kv_pool", "max_model_len", "engine"),
     *("cost", "checkpoint", "slo_ttft", "slo_tpot", "attainment"),
 )
+_OF_THE_SLO = ("slo_ttft", "slo_tpot", "attainment")
 _OF_ONE_MODEL = ("kv_pool", "prefill_kv_pool", "decode_kv_pool", "checkpoint")
 
 
@@ -52,7 +53,7 @@ def by_model(
 
     Each part's options have the `--model` and `--where` with which a command gives it alone.
     """
-    mapped = _serve_as(ReplayOptions.take({"serve_as": given.get("serve_as")}).serve_as)
+    mapped = _serve_as(given)
     options = {name: value for name, value in given.items() if name != "serve_as"}
     if options.get("model") is not None and not mapped:
         return [ModelPart(str(options["model"]), source, settle(options))]
@@ -62,6 +63,10 @@ def by_model(
     except DeploymentError as error:
         usual = error
     read = _read(source, options, progress, usual)
+    if not (isinstance(source, ReadSource) or options.get("where")):  # those may lack a model
+        _check_names(read.trace, mapped)
+    if options.get("model") is None:
+        mapped = _in_fp8(read.trace, mapped, options.get("dtype")) | mapped
     if not (names := _names_by_model(read.trace, mapped, options.get("model"))):
         if isinstance(usual, DeploymentError):
             raise usual
@@ -73,7 +78,7 @@ def by_model(
         )
     parts = []
     for model, own in names.items():
-        chosen = options | {"model": model} | _own_options(model, mapped, known)
+        chosen = options | {"model": model} | _own_options(model, own, mapped, known)
         if len(names) > 1:
             wanted = TraceOptions.take(options).wanted() | {MODEL_COLUMN: own}
             chosen["where"] = [f"{name}={v}" for name, values in wanted.items() for v in values]
@@ -101,6 +106,13 @@ def one_model(
     return parts[0].source, parts[0].settings
 
 
+def gpus_named(given: Mapping[str, Any]) -> list[str]:
+    """By --serve-as; and then also by --gpu, as some model may be left to those."""
+    named = [each.options["gpu"] for each in _serve_as(given).values() if "gpu" in each.options]
+    usual = as_builtins(given.get("gpu") or ())
+    return named and [*named, *(usual if isinstance(usual, tuple) else [usual])]
+
+
 def reading_of(options: Mapping[str, Any]) -> TraceOptions:
     class_by = ServingOptions.take({"class_by": options.get("class_by")}).class_by
     return with_classes(TraceOptions.take(options), class_by)
@@ -118,19 +130,20 @@ def _read(source: Any, options: Mapping[str, Any], progress: Progress, usual: ob
     return ReadSource(trace, source_names(source), isinstance(source, Trace))
 
 
-def _serve_as(pairs: Collection[str]) -> dict[str, _ServedAs]:
+def _serve_as(given: Mapping[str, Any]) -> dict[str, _ServedAs]:
+    """By the name in lower case."""
     mapped = {}
-    for pair in pairs:
+    for pair in ReplayOptions.take({"serve_as": given.get("serve_as")}).serve_as:
         name, _, rest = (part.strip() for part in pair.partition("="))
         model, *options = re.split(r":(?=\s*[\w-]+\s*=)", rest, maxsplit=1)
         if not (name and model):
             raise UsageError(
                 f"--serve-as: expected NAME=MODEL, such as chat=qwen3-8b, got {pair!r}"
             )
-        if name in mapped:
+        if name.lower() in mapped:
             raise UsageError(f"--serve-as: {name} is given twice")
         own = key_values("".join(options), "--serve-as", OWN_OPTIONS, keeps_case=True)
-        mapped[name] = _ServedAs(_listed(model.strip()), own)
+        mapped[name.lower()] = _ServedAs(_listed(model.strip()), own)
     return mapped
 
 
@@ -140,18 +153,36 @@ def _listed(model: Any) -> str:
     return (is_listed(model) and known_model(model)) or model
 
 
+def _check_names(trace: Trace, mapped: Mapping[str, _ServedAs]) -> None:
+    names = sorted(labels_of(trace.models()).values()) if mapped else []
+    if unused := sorted(mapped.keys() - map(str.lower, names)):
+        has = first_few([*map(repr, names)], 10)
+        raise DataError(f"--serve-as: no request names {unused[0]!r}; they name {has}")
+
+
+def _in_fp8(trace: Trace, mapped: Mapping[str, _ServedAs], dtype: object) -> dict[str, _ServedAs]:
+    """The names of FP8 checkpoints, unless their models are also served with other weights."""
+    names = [*map(str.lower, labels_of(trace.models()).values())] if trace.model_names else []
+    taken = {None, *map(known_model, names), *(each.model for each in mapped.values())}
+    bases = {n: known_model(n.removesuffix("-fp8")) for n in names if n.endswith("-fp8")}
+    options = {"dtype": "fp8"} if dtype is None else {}
+    return {n: _ServedAs(str(base), options) for n, base in bases.items() if base not in taken}
+
+
 def _names_by_model(
     trace: Trace, mapped: Mapping[str, _ServedAs], fallback: Any
 ) -> dict[str, list[str]]:
     """In order of the models' names. Empty if it names none that we know."""
+    if trace.model is None and not mapped:
+        return {}
     names: dict[str | None, list[str]] = {}
     for name in sorted(labels_of(trace.models()).values()):
-        model = mapped[name].model if name in mapped else known_model(name)
+        model = mapped[name.lower()].model if name.lower() in mapped else known_model(name)
         names.setdefault(model or (fallback and _listed(fallback)), []).append(name)
     unknown = names.pop(None, [])
     if unknown == [UNNAMED] and len(names) == 1:
         return {model: [*own, UNNAMED] for model, own in names.items() if model}
-    if unknown and (names or mapped):
+    if unknown and (names or mapped or any(map(is_variant, unknown))):
         raise DataError(
             f"the trace names models that are not known: {first_few([*map(repr, unknown)], 8)}. "
             f"Say what serves each, as in --serve-as {shell_line([unknown[0] + '=MODEL'])}, or "
@@ -161,7 +192,7 @@ def _names_by_model(
 
 
 def _own_options(
-    model: str, mapped: Mapping[str, _ServedAs], known: Collection[str]
+    model: str, names: list[str], mapped: Mapping[str, _ServedAs], known: Collection[str]
 ) -> dict[str, str]:
     """Those that this command has."""
     options: dict[str, str] = {}
@@ -169,4 +200,13 @@ def _own_options(
         for key, value in each.options.items():
             if options.setdefault(key, value) != value:
                 raise UsageError(f"--serve-as gives {model} two values of {flag(key)}")
+    # An application's SLO is its own, and must not be put on the others that its model serves.
+    stated = {name: mapped[name.lower()].options for name in names if name.lower() in mapped}
+    for key in (key for key in _OF_THE_SLO if key in options):
+        lacking = [name for name in names if key not in stated.get(name, ()) and name != UNNAMED]
+        if lacking and not any(known_model(name) for name in stated if key in stated[name]):
+            raise UsageError(
+                f"--serve-as gives {flag(key)} to some of the requests for {model}, and not to "
+                f"those that name {lacking[0]!r}. Give it to them too, or use --class-by model"
+            )
     return {key: value for key, value in options.items() if key in known}

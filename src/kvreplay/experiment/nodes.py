@@ -15,6 +15,9 @@ class Spot(NamedTuple):
     node: int
     first_gpu: int
 
+    def nodes(self, replica_gpus: int, node_gpus: int) -> range:
+        return range(self.node, self.node - (-replica_gpus // node_gpus))
+
 
 class PoolShape(NamedTuple):
     gpu: Hashable  # pools with the same one may share a node
@@ -24,20 +27,36 @@ class PoolShape(NamedTuple):
     ram_share: float = 0.0  # of a node's, that a replica's host cache takes there
 
 
+class _Node(NamedTuple):
+    gpu: Hashable
+    used_gpus: int
+    used_ram: float
+
+    def has_room(self, pool: PoolShape) -> bool:
+        fits = self.used_gpus + pool.replica_gpus <= pool.node_gpus
+        return self.gpu == pool.gpu and fits and self.used_ram + pool.ram_share <= 1
+
+
 def packed(pools: Sequence[PoolShape]) -> list[Spot]:
-    """By replica. On each kind of GPU the larger replicas are placed first, to leave no gap."""
+    """By replica. The larger are placed first, each on the first node that has room for it."""
     order = sorted(range(len(pools)), key=lambda n: -pools[n].replica_gpus)
     kinds = list(dict.fromkeys(pools[n].gpu for n in order))
     placed: list[list[Spot]] = [[] for _ in pools]
-    node, used, ram, last = 0, 0, 0.0, None
+    nodes: list[_Node] = []
     for pool in sorted(order, key=lambda n: kinds.index(pools[n].gpu)):
         kind, gpus, size, replicas, share = pools[pool]
+        number = 0  # the nodes before it have no room for one of these
         for _ in range(replicas):
-            if used and (used + gpus > size or kind != last or ram + share > 1):
-                node, used = node + 1, 0
-            placed[pool].append(Spot(pool, node, used))
-            ram, last = ram * bool(used) + share, kind
-            node, used = node + (used + gpus) // size, (used + gpus) % size
+            while number < len(nodes) and not nodes[number].has_room(pools[pool]):
+                number += 1
+            if number == len(nodes):
+                nodes += [_Node(kind, size, 0.0)] * ((gpus - 1) // size)
+                nodes.append(_Node(kind, (gpus - 1) % size + 1, share))
+                placed[pool].append(Spot(pool, number, 0))
+            else:
+                _, used, ram = nodes[number]
+                nodes[number] = _Node(kind, used + gpus, ram + share)
+                placed[pool].append(Spot(pool, number, used))
     return [spot for own in placed for spot in own]
 
 
@@ -58,9 +77,7 @@ class Nodes(NamedTuple):
         )
 
     def spanned(self, spot: Spot) -> range:
-        return range(
-            spot.node, spot.node - (-self.replica_gpus[spot.pool] // self.node_gpus[spot.pool])
-        )
+        return spot.nodes(self.replica_gpus[spot.pool], self.node_gpus[spot.pool])
 
     def sizes(self, layout: Layout) -> dict[int, int]:
         """The GPUs of each node that is in use."""

@@ -22,7 +22,7 @@ from kvreplay.experiment.traffic import Traffic
 from kvreplay.plugins.interfaces import CostModel, Step
 from kvreplay.plugins.loading import Plugin
 from kvreplay.serving.replica.timer import StepTimer, plugin_seconds
-from kvreplay.serving.spec import ReplicaSpec, TierSpec
+from kvreplay.serving.spec import PictureWork, ReplicaSpec, TierSpec
 from kvreplay.words.notices import Notice, notice
 
 
@@ -88,10 +88,24 @@ class ReplicaModel:
         if self.hybrid and self.experiment.load.partial_blocks:
             yield notice("partial_blocks_of_hybrid")
 
-    def alone(self, prompt: Ints, cached: Ints, output: Ints) -> Latency:
+    def prefill(self, prompt: Ints, cached: Ints, pictures: PictureWork | None) -> Phase:
+        """Each prompt run alone, with the vision encoder's work."""
+        phase = self.cost.prefill(prompt, cached)
+        if pictures is None:
+            return phase
+        flops = pictures.uncached_flops(cached)
+        return phase._replace(
+            flops=phase.flops + flops,
+            bf16_flops=phase.bf16_flops + flops,
+            seconds=phase.seconds + flops * self.encoder_flop_s,
+        )
+
+    def alone(
+        self, prompt: Ints, cached: Ints, output: Ints, pictures: PictureWork | None = None
+    ) -> Latency:
         """Each request's latency on an idle replica."""
         table = self.cost.table()
-        ttft_s = self.cost.prefill(prompt, cached).seconds
+        ttft_s = self.prefill(prompt, cached, pictures).seconds
         ttft_s += table.front_end_s + table.front_end_token_s * prompt
         return Latency(ttft_s, self.cost.decode(prompt, output).seconds / np.maximum(output - 1, 1))
 

@@ -19,6 +19,7 @@ from kvreplay.cache.hit_rule import Hybrid, hit_tokens, in_blocks_of
 from kvreplay.cache.policies.plugin import PluginPolicy, Units
 from kvreplay.cache.policies.table import ENDLESS_BLOCKS, make_policy
 from kvreplay.cache.replay import Residency, ceiling_blocks, replay
+from kvreplay.cost.catalogue.names import adapter_of, known_model
 from kvreplay.errors import DeploymentError
 from kvreplay.experiment.classes import classes_of
 from kvreplay.experiment.experiment import LoadSettings
@@ -31,7 +32,7 @@ from kvreplay.serving.clock import DAY, LAST_TICK, TICKS_PER_NS, TICKS_PER_S
 from kvreplay.serving.spec import Classes, MeasuredPeriod, PictureWork, Workload, limits_s
 from kvreplay.trace.model import DEFAULT_BLOCK_SIZE, PICTURE_COLUMNS, Trace
 from kvreplay.trace.options import MODEL_COLUMN
-from kvreplay.trace.read.picking import picked
+from kvreplay.trace.read.picking import UNNAMED, labels_of, picked
 from kvreplay.trace.read.pipeline import load_trace
 from kvreplay.trace.read.stored import unanswered
 from kvreplay.trace.tools.grow import grow
@@ -46,8 +47,10 @@ from kvreplay.trace.tools.turns import (
     task_numbers,
     with_short_pauses,
 )
+from kvreplay.trace.tree.blocks import parted
 from kvreplay.trace.tree.replies import assume_replies, prompts_with_replies
 from kvreplay.trace.tree.sharing import common_depths, families, names_conversations
+from kvreplay.words.notices import notice
 
 _NOTABLE_REUSE = 0.25  # of the prompt tokens
 
@@ -301,12 +304,13 @@ class Traffic:
         ttft_s, tpot_s = limits_s(target.slo, self.classes(target))
         return np.broadcast_to(ttft_s, len(self.trace)), np.broadcast_to(tpot_s, len(self.trace))
 
-    def pictures(self) -> PictureWork | None:
+    def pictures(self, rows: slice = slice(None)) -> PictureWork | None:
         trace, encoder = self.trace, self.load.encoder
         count, tokens, start, end = (trace.columns().get(name) for name in PICTURE_COLUMNS)
         if encoder is None or count is None or tokens is None or start is None or end is None:
             return None
-        return PictureWork(start, end, tokens * encoder.token_flops(tokens / count.clip(1)))
+        flops = tokens[rows] * encoder.token_flops(tokens[rows] / count[rows].clip(1))
+        return PictureWork(start[rows], end[rows], flops)
 
     def workload(self, target: Target, routers: Iterable[object]) -> Workload:
         """Conversations are inferred only if one of the routers needs them."""
@@ -396,6 +400,9 @@ class ReadSource:
         if not self.models:
             return self.trace
         notices = tuple(each for each in self.trace.notices if each.code != "several_models")
+        # Whether names that --serve-as joins are adapters, or only other names, is unknown.
+        if (count := len({known_model(n) or n for n in self.models if n != UNNAMED})) > 1:
+            notices += (notice("several_models", count=count),)
         return picked(replace(self.trace, notices=notices), {MODEL_COLUMN: list(self.models)})
 
 
@@ -410,7 +417,23 @@ def source_names(source: Any) -> list[str]:
 def read_source(source: Any, load: LoadSettings, progress: Progress) -> Trace:
     is_read = isinstance(source, ReadSource)
     trace = source.requests() if is_read else load_trace(source, load.reading, progress)
+    trace = _with_adapters_apart(trace)
     return replace(trace, notices=tuple(unanswered(trace.notices, vars(load))))
+
+
+def adapters(trace: Trace) -> dict[int, str]:
+    """Those that its requests name after their model, by the code of the whole name."""
+    names = labels_of(trace.models()) if trace.model is not None else {}
+    return {code: adapter for code, name in names.items() if (adapter := adapter_of(name))}
+
+
+def _with_adapters_apart(trace: Trace) -> Trace:
+    if trace.block_size is None or not (named := adapters(trace)):
+        return trace
+    codes, kinds = trace.models().codes, sorted({*named.values()})
+    owner = np.zeros(codes.max() + 1, np.int64)
+    owner[list(named)] = [1 + kinds.index(each) for each in named.values()]
+    return parted(trace, owner[codes])
 
 
 def read_traffic(source: Any, load: LoadSettings, progress: Progress) -> Traffic:

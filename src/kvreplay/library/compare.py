@@ -58,7 +58,7 @@ class LogComparison(Analysis[CompareSummary]):
             "in_flight": best_known_load(*sides.values()),
         }
         figures = {f"{side}_{m}": sides[side].of(m) for m in COMPARED_METRICS for side in sides}
-        frame = pl.DataFrame(columns | figures, nan_to_null=True)
+        frame = pl.DataFrame(columns | figures, nan_to_null=True).cast({pl.Int32: pl.Int64})
         return frame.with_columns(pl.col("^.*_cached_tokens$").cast(pl.Int64))
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, Unpack
 
 import numpy as np
 
-from kvreplay.arrays import Bools
+from kvreplay.arrays import Bools, widened
 from kvreplay.config.options import known_options, option_names
 from kvreplay.config.time_window import TimeWindow
 from kvreplay.cost.work import Phase
@@ -61,6 +61,7 @@ def run_with(
     options: Mapping[str, Any],
     timeline: Window | None,
     progress: Progress = ignore_progress,
+    is_only_summary: bool = False,
 ) -> "Result":
     given, catalogue = known_options(options, *RUN_OPTIONS), Catalogue()
 
@@ -73,7 +74,13 @@ def run_with(
     found = {}
     for name, source, (experiment, window) in parts:
         with errors_about(name if len(parts) > 1 else ""):
-            found[name] = evaluate(source, experiment, progress, window or (0.0, 0.0))
+            found[name] = evaluate(
+                source,
+                experiment,
+                progress,
+                window or (0.0, 0.0),
+                keeps_details=not is_only_summary,
+            )
     return FleetResult(found, given) if len(parts) > 1 else Result(found[name], window)
 
 
@@ -175,6 +182,7 @@ class Result(Analysis[Summary]):
             )
             for name, tag in trace.tags.items()
         )
+        frame = _in_64_bits(frame)
         shown = [index < self._traffic.end, *(run.sent for run in self.outcomes.values())]
         return frame.filter(np.logical_or.reduce(shown)) if trace.spare else frame
 
@@ -197,18 +205,14 @@ class Result(Analysis[Summary]):
         import polars as pl
 
         runs = self.outcomes.items()
-        return {name: pl.DataFrame(task_times(self._traffic, run)._asdict()) for name, run in runs}
+        return {
+            name: _in_64_bits(pl.DataFrame(task_times(self._traffic, run)._asdict()))
+            for name, run in runs
+        }
 
     def _prefills(self) -> Phase:
-        phase = self._replica.cost.prefill(self.trace.input_tokens, self._cached_tokens)
-        if (pictures := self._traffic.pictures()) is None:
-            return phase
-        flops = pictures.uncached_flops(self._cached_tokens)
-        return phase._replace(
-            flops=phase.flops + flops,
-            bf16_flops=phase.bf16_flops + flops,
-            seconds=phase.seconds + flops * self._replica.encoder_flop_s,
-        )
+        pictures = self._traffic.pictures()
+        return self._replica.prefill(self.trace.input_tokens, self._cached_tokens, pictures)
 
     def _phase(self, name: str, replica: ReplicaModel, phase: Phase) -> "list[pl.Expr]":
         import polars as pl
@@ -240,7 +244,7 @@ class Result(Analysis[Summary]):
                 "met_slo": run.met_slo,
                 "replica": where(served, run.number[run.replica]),
                 "decode_replica": where(served, run.number[run.decode_replica]),
-                "hit_tokens": where(served, run.cached_tokens),
+                "hit_tokens": where(served, widened(run.cached_tokens)),
                 "queue_ms": where(served, run.queue / TICKS_PER_MS),
                 "prefill_ms": where(served, run.prefill / TICKS_PER_MS),
                 "transfer_ms": where(served, run.transfer / TICKS_PER_MS),
@@ -309,3 +313,9 @@ class FleetResult(Result):
                     frame.select(pl.lit(name).alias("served_by"), pl.exclude("served_by"))
                 )
         return {key: pl.concat(each, how="diagonal_relaxed") for key, each in frames.items()}
+
+
+def _in_64_bits(frame: "pl.DataFrame") -> "pl.DataFrame":
+    import polars as pl
+
+    return frame.cast({pl.Int32: pl.Int64})

@@ -61,12 +61,15 @@ class KvEvents:
 
     def began(self, request: int, tokens: Tokens) -> None:
         self.ended(request)
-        chain, depth = self._cluster.requests.chain[request], len(tokens) // self._size
+        chain, depth = self._cluster.requests.chain.at(request), len(tokens) // self._size
         chains = self._chains[request] = []
         while chain != NONE:
             self._holders.setdefault(chain, {})[request] = tokens, depth
             chains.append(chain)
-            chain, depth = self._directory.parent[chain], min(depth, self._directory.start[chain])
+            chain, depth = (
+                self._directory.parent_of(chain),
+                min(depth, self._directory.start_of(chain)),
+            )
 
     def ended(self, request: int) -> None:
         for chain in self._chains.pop(request, ()):
@@ -119,8 +122,8 @@ class KvEvents:
         if (tokens := next((own for own, depth in holders if depth >= end), None)) is None:
             self._untold |= {(rank, each) for each in hashes}
             return
-        while chain != NONE and self._directory.start[chain] >= start:
-            chain = self._directory.parent[chain]
+        while chain != NONE and self._directory.start_of(chain) >= start:
+            chain = self._directory.parent_of(chain)
         yield {
             "type": "BlockStored",
             "block_hashes": hashes,

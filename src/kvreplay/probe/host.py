@@ -1,6 +1,5 @@
 """The processor and memory of this machine."""
 
-import ctypes
 import os
 import platform
 import re
@@ -22,11 +21,3 @@ def load_share() -> float:
         with suppress(OSError):
             return os.getloadavg()[0] / (os.cpu_count() or 1)
     return 0.0
-
-
-def memory_bytes() -> int:
-    if sys.platform == "win32":
-        kibibytes = ctypes.c_ulonglong()
-        ctypes.windll.kernel32.GetPhysicallyInstalledSystemMemory(ctypes.byref(kibibytes))
-        return kibibytes.value * 1024
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")

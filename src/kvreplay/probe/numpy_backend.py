@@ -6,6 +6,7 @@ from time import perf_counter
 import numpy as np
 
 from kvreplay.arrays import Floats
+from kvreplay.config.memory import memory_bytes
 from kvreplay.probe import host
 from kvreplay.probe.backend import Array, Shape
 
@@ -16,7 +17,7 @@ class NumpyBackend:
         self.device = "cpu"
         self.device_name = host.processor_name()
         self.dtype = "fp32"
-        self.memory_bytes = host.memory_bytes()
+        self.memory_bytes = memory_bytes()
         self._generator = np.random.default_rng(0)
 
     def random(self, shape: Shape, limit: float) -> Array:

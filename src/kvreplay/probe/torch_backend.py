@@ -6,6 +6,7 @@ from time import perf_counter
 import torch
 
 from kvreplay.arrays import Floats
+from kvreplay.config.memory import memory_bytes
 from kvreplay.errors import DeploymentError
 from kvreplay.probe import host
 from kvreplay.probe.backend import Array, Shape
@@ -20,7 +21,7 @@ class TorchBackend:
         self.dtype = dtype
         if device == "cpu":
             self.device_name = host.processor_name()
-            self.memory_bytes = host.memory_bytes()
+            self.memory_bytes = memory_bytes()
         else:
             index = int(device.partition(":")[2] or 0)
             if index >= (found := torch.cuda.device_count()):

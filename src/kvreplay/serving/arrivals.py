@@ -5,8 +5,9 @@ from librt.vecs import vec
 from mypy_extensions import i64
 
 from kvreplay.cache.extent import NONE
-from kvreplay.cache.vectors import filled
+from kvreplay.cache.vectors import as_vector, filled
 from kvreplay.serving.clock import LAST_TICK
+from kvreplay.serving.columns import InputColumn
 from kvreplay.serving.events import ARRIVAL, EventQueue
 from kvreplay.serving.replica.sequence import Sequence
 from kvreplay.serving.spec import Workload
@@ -20,8 +21,8 @@ class Arrivals:
     """
 
     def __init__(self, workload: Workload, events: EventQueue) -> None:
-        self.time = vec[i64](workload.arrival)
-        self.total: i64 = len(self.time)
+        self.time = InputColumn(workload.arrival, is_in_order=True)
+        self.total: i64 = self.time.size
         self.clients: i64 = workload.clients
         self.events = events
         self.next_opener: i64 = 0
@@ -39,11 +40,11 @@ class Arrivals:
         self.unfinished = filled(linked, 0)  # of an opener's
         self.first_wait = filled(2 * linked, NONE)  # for its end, and then for its sending
         # By wait.
-        self.waiter = vec[i64]([] if waits is None else waits.request)
-        self.delay = vec[i64]([] if waits is None else waits.delay)
+        self.waiter = vec[i64]() if waits is None else as_vector(waits.request)
+        self.delay = vec[i64]() if waits is None else as_vector(waits.delay)
         self.next_wait = filled(len(self.waiter), NONE)
         if waits is not None:
-            self._link(vec[i64](2 * waits.other + waits.from_send))
+            self._link(as_vector(2 * waits.other + waits.from_send))
         for _ in range(min(max(self.clients, 1), self.total)):
             self._open(0)
 
@@ -91,7 +92,9 @@ class Arrivals:
         while self.next_opener < self.total and self._waits(self.next_opener):
             self.next_opener += 1
         if self.next_opener < self.total:
-            self._schedule(self.next_opener, now if self.clients else self.time[self.next_opener])
+            self._schedule(
+                self.next_opener, now if self.clients else self.time.at(self.next_opener)
+            )
             self.next_opener += 1
 
     def _schedule(self, request: i64, due: i64) -> None:

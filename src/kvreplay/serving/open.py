@@ -138,7 +138,9 @@ class OpenCluster:
         self.obey(_expect_no_more)
         self.cluster.run(ignore_progress, "")
         outcome, requests = self.simulator.outcome(), self.cluster.requests
-        prompt, output = as_array(requests.input_tokens), as_array(requests.output_tokens)
+        prompt, output = (
+            as_array(each.window) for each in (requests.input_tokens, requests.output_tokens)
+        )
         return self.submitted.trace(outcome.arrival // TICKS_PER_NS, prompt, output, keep), outcome
 
     def _entered(self, chain: int) -> int:

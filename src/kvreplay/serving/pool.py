@@ -46,13 +46,13 @@ class ReplicaPool:
             bounds[place] = 0
         chain, depth = sequence.chain, sequence.hittable
         while chain != NONE and depth > floor:
-            extent = directory.holders[chain] if directory.start[chain] < depth else None
+            extent = directory.holders[chain] if directory.start_of(chain) < depth else None
             while extent is not None:
                 place = place_of[extent.pool]
                 if place != NONE and bounds[place] == 0:
                     bounds[place] = min(depth, extent.end)
                 extent = extent.next_holder
-            chain, depth = directory.parent[chain], min(depth, directory.start[chain])
+            chain, depth = directory.parent_of(chain), min(depth, directory.start_of(chain))
 
     def longest_hit_elsewhere(self, sequence: Sequence, now: i64, longest: i64) -> i64:
         """On any active rank but its own, which is starting a step; `longest` if none has more."""

@@ -5,12 +5,13 @@ from typing import Final
 
 import numpy as np
 from librt.vecs import append, vec
-from mypy_extensions import i64, u8
+from mypy_extensions import i32, i64, u8
 
 from kvreplay.arrays import Ints
 from kvreplay.cache.extent import NONE
-from kvreplay.cache.vectors import as_array, filled
+from kvreplay.cache.vectors import as_array, as_narrow_array, as_vector, filled, filled_narrow
 from kvreplay.serving.clock import LAST_TICK
+from kvreplay.serving.columns import OutputColumn
 from kvreplay.serving.events import ABORTED, FINISHED, PREEMPTED, WAITING
 from kvreplay.serving.histogram import Histogram
 from kvreplay.serving.replica.batch import Batch
@@ -33,25 +34,27 @@ class Recorder:
         self.block_size: i64 = workload.block_size
         classes = workload.classes
         slos = classes.slos if classes else (watch.slo,)
-        self.class_of = vec[i64](classes.of_request if classes else [])
+        self.class_of = as_vector(classes.of_request) if classes else vec[i64]()
         self.slo_ttft = vec[float]([float(slo.ttft_s) * 1e12 for slo in slos])
         self.slo_tpot = vec[float]([float(slo.tpot_s) * 1e12 for slo in slos])
-        self.group_of = vec[i64]([] if watch.group_of is None else watch.group_of)
+        self.group_of = vec[i64]() if watch.group_of is None else as_vector(watch.group_of)
         self.misses_left = vec[i64](list(watch.most_misses) or [requests])
         self.has_given_up = min(watch.most_misses, default=0) < 0
         self.steps_from: i64 = min(round(watch.steps_from_s * 1e12), LAST_TICK)
         self.steps_until: i64 = min(round(watch.steps_until_s * 1e12), LAST_TICK)
         self.status = vec[u8](np.full(requests, WAITING, dtype=np.uint8))
-        self.arrival = filled(requests, NONE)
+        self.by_clock = workload.arrival if workload.is_clocked and requests > 0 else None
+        self.arrival: Final = OutputColumn(requests, NONE)  # only if that does not give them
         self.first_token = filled(requests, NONE)
         self.finish = filled(requests, NONE)
         self.queue = filled(requests, 0)
-        self.transfer = filled(requests, 0)
-        self.prefill = filled(requests, 0)
-        self.longest_gap = filled(requests, 0)
-        self.cached_tokens = filled(requests, 0)
-        self.replica = filled(requests, NONE)
-        self.decode_replica = filled(requests, NONE)
+        self.transfer: Final = OutputColumn(requests, 0)
+        self.keeps_details = watch.keeps_details
+        self.prefill: Final = OutputColumn(requests, 0)
+        self.longest_gap: Final = OutputColumn(requests, 0)
+        self.cached_tokens = filled_narrow(requests, 0)
+        self.replica = filled_narrow(requests, -1)
+        self.decode_replica: Final = OutputColumn(requests, NONE)
         self.met_slo = vec[u8](np.zeros(requests, dtype=np.uint8))
         self.measured = vec[u8](np.zeros(requests, dtype=np.uint8))
         self.compute_bound = filled(replicas, 0)
@@ -59,6 +62,7 @@ class Recorder:
         self.tier_tokens = filled(len(spec.pools[0].tiers), 0)
         self.largest_batch: i64 = 0
         self.last_step_end: i64 = 0
+        self.prefill_ticks: int = 0
         self.front_end_s = 0.0
         self.preempted_rows = vec[i64]()
         self.restarted_rows = vec[i64]()
@@ -80,16 +84,11 @@ class Recorder:
     def add(self, request_class: i64) -> None:
         """A row, for a request that joins an open cluster."""
         self.status = append(self.status, WAITING)
-        self.arrival = append(self.arrival, NONE)
         self.first_token = append(self.first_token, NONE)
         self.finish = append(self.finish, NONE)
         self.queue = append(self.queue, 0)
-        self.transfer = append(self.transfer, 0)
-        self.prefill = append(self.prefill, 0)
-        self.longest_gap = append(self.longest_gap, 0)
         self.cached_tokens = append(self.cached_tokens, 0)
-        self.replica = append(self.replica, NONE)
-        self.decode_replica = append(self.decode_replica, NONE)
+        self.replica = append(self.replica, -1)
         self.met_slo = append(self.met_slo, 0)
         self.measured = append(self.measured, 0)
         self.misses_left[0] += 1
@@ -115,7 +114,8 @@ class Recorder:
 
     def _forget_attempt(self, row: i64) -> None:
         self.first_token[row] = NONE
-        self.queue[row] = self.transfer[row] = 0
+        self.queue[row] = 0
+        self.transfer.put(row, 0)
 
     def changed(self, replica: i64, number: i64, state: i64, now: i64) -> None:
         self.number[replica] = number
@@ -134,14 +134,14 @@ class Recorder:
         row = sequence.request
         if sequence.status != PREEMPTED:
             self.queue[row] += now - sequence.queued_at
-            self.transfer[row] += sequence.ready_at - now
+            self.transfer.add(row, sequence.ready_at - now)
         # A later attempt may hit the prompt that the first computed, which is no reuse.
         if sequence.status == WAITING and sequence.first_attempt is None:
-            self.cached_tokens[row] = self._tokens(sequence, sequence.num_cached_blocks)
+            self.cached_tokens[row] = i32(self._tokens(sequence, sequence.num_cached_blocks))
 
     def handed_over(self, sequence: Sequence, now: i64) -> None:
         """Its KV sets out for room that was kept for it."""
-        self.transfer[sequence.request] += sequence.ready_at - now
+        self.transfer.add(sequence.request, sequence.ready_at - now)
 
     def waited(self, sequence: Sequence, ticks: i64) -> None:
         self.queue[sequence.request] += ticks
@@ -195,11 +195,13 @@ class Recorder:
         self.status[row] = FINISHED
         self.first_token[row] += front_end
         self.finish[row] = sequence.last_token_at + front_end
-        self.prefill[row] = sequence.prefill_ticks
-        self.longest_gap[row] = sequence.longest_gap
-        self.replica[row] = self.replica_of[sequence.prefill_rank]
-        self.decode_replica[row] = self.replica_of[sequence.rank]
+        self.replica[row] = i32(self.replica_of[sequence.prefill_rank])
+        if self.keeps_details:
+            self.prefill.put(row, sequence.prefill_ticks)
+            self.longest_gap.put(row, sequence.longest_gap)
+            self.decode_replica.put(row, self.replica_of[sequence.rank])
         if sequence.measured:
+            self.prefill_ticks += int(sequence.prefill_ticks)
             self.front_end_s += float(front_end) / 1e12
             self._count_hits(sequence.first_attempt or sequence)
         ttft = float(self.first_token[row] - sequence.arrival)
@@ -213,7 +215,7 @@ class Recorder:
         self.once_computed_tokens += self._tokens(sequence, sequence.num_once_computed_blocks)
         self.once_cached_tokens += self._tokens(sequence, sequence.num_once_cached_blocks)
         self.elsewhere_tokens += self._tokens(sequence, sequence.num_longest_hit_blocks)
-        self.elsewhere_tokens -= self.cached_tokens[sequence.request]
+        self.elsewhere_tokens -= i64(self.cached_tokens[sequence.request])
         if sequence.loads is not None:
             for tier, tokens in sequence.loads:
                 if tier == NONE:
@@ -222,7 +224,8 @@ class Recorder:
                     self.tier_tokens[tier] += tokens
 
     def _close(self, sequence: Sequence, met_slo: bool) -> None:
-        self.arrival[sequence.request] = sequence.arrival
+        if self.by_clock is None:
+            self.arrival.put(sequence.request, sequence.arrival)
         self.num_closed += 1
         self.measured[sequence.request] = 1 if sequence.measured else 0
         if met_slo:
@@ -236,27 +239,32 @@ class Recorder:
         return min(blocks * self.block_size, sequence.num_prompt_tokens)
 
     def outcome(self) -> Outcome:
+        rows, status = len(self.status), np.frombuffer(memoryview(self.status), dtype=np.uint8)
+        arrival = self.arrival.array(rows) if self.by_clock is None else self.by_clock
+        if self.num_closed < rows:
+            arrival = np.where(status == WAITING, -1, arrival)
         return Outcome(
             gave_up=self.has_given_up,
-            status=np.frombuffer(memoryview(self.status), dtype=np.uint8),
+            status=status,
             measured=np.frombuffer(memoryview(self.measured), dtype=np.bool_),
-            arrival=as_array(self.arrival),
+            arrival=arrival,
             first_token=as_array(self.first_token),
             finish=as_array(self.finish),
             queue=as_array(self.queue),
-            transfer=as_array(self.transfer),
-            prefill=as_array(self.prefill),
-            cached_tokens=as_array(self.cached_tokens),
-            replica=as_array(self.replica),
-            decode_replica=as_array(self.decode_replica),
+            transfer=self.transfer.array(rows),
+            prefill=self.prefill.array(rows),
+            cached_tokens=as_narrow_array(self.cached_tokens),
+            replica=as_narrow_array(self.replica),
+            decode_replica=self.decode_replica.array(rows),
             met_slo=np.frombuffer(memoryview(self.met_slo), dtype=np.bool_),
-            longest_gap=as_array(self.longest_gap),
+            longest_gap=self.longest_gap.array(rows),
             number=as_array(self.number),
             pool=self.pool,
             compute_bound=as_array(self.compute_bound),
             memory_bound=as_array(self.memory_bound),
             largest_batch=self.largest_batch,
             last_step_end=self.last_step_end,
+            prefill_ticks=self.prefill_ticks,
             front_end_s=self.front_end_s,
             preempted=as_array(self.preempted_rows),
             restarted=as_array(self.restarted_rows),

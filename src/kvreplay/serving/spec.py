@@ -177,6 +177,7 @@ class Watch(NamedTuple):
     steps_until_s: float = 0.0
     group_of: Ints | None = None  # by request; None for one group
     load_window_s: float = 0.0  # above 0: meter the load in windows of this length
+    keeps_details: bool = True  # each request's `prefill`, `longest_gap` and `decode_replica`
 
 
 class Outcome(NamedTuple):
@@ -208,6 +209,7 @@ class Outcome(NamedTuple):
     restarted: Ints  # the same
     migrated: Ints  # the same
     # Over the requests after the warm-up.
+    prefill_ticks: int
     front_end_s: float
     tier_tokens: Ints
     fetched_tokens: int  # from other replicas

@@ -123,6 +123,8 @@ class Trace:
     # Under --max-think, what has been cut from the pauses before each request in its conversation:
     cut_ns: Ints | None = None  # if `arrival_ns` still has them whole
     moved_ns: Ints | None = None  # if it has been changed to match
+    # Where its requests were picked from a log: how long that lasts before them, and after them.
+    around_ns: tuple[int, int] = (0, 0)
     lead_in: int = 0  # the first requests, which only bring the caches to a steady state
     spare: int = 0  # the last ones, which only users who are ahead of the log's pace get to send
 

@@ -79,7 +79,7 @@ def amount(value: float | None) -> str:
 
 
 def latency(milliseconds: float | None) -> str:
-    return UNKNOWN if milliseconds is None else format_seconds(milliseconds / 1000)
+    return UNKNOWN if milliseconds is None else format_seconds(round(milliseconds, 9) / 1000)
 
 
 def duration(seconds: float) -> str:

@@ -8,6 +8,7 @@ from kvreplay.arrays import Prompts
 from kvreplay.cache.extent import NONE, Extent
 from kvreplay.cache.marks import Marks
 from kvreplay.cache.policy import Policy
+from kvreplay.cache.vectors import as_vector
 
 
 class Optimal(Policy):
@@ -15,9 +16,9 @@ class Optimal(Policy):
 
     def __init__(self, prompts: Prompts) -> None:
         super().__init__()
-        chain = vec[i64](prompts.chain)
-        cacheable = vec[i64](prompts.inserted)
-        hittable = vec[i64](prompts.hittable)
+        chain = as_vector(prompts.chain)
+        cacheable = as_vector(prompts.inserted)
+        hittable = as_vector(prompts.hittable)
         marks = Marks(prompts.parent, prompts.start)
         ends, uses, firsts = vec[i64](), vec[i64](), vec[i64]()
         never: i64 = len(chain)

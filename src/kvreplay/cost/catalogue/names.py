@@ -7,6 +7,10 @@ from typing import Any
 
 from kvreplay.cost.catalogue.lookup import DATA, model_names
 
+_QUANTIZED = re.compile(
+    r"(i?q\d|(mx|nv)?fp\d|int\d|awq|gptq|gguf)", re.IGNORECASE
+)  # as Ollama tags
+
 
 @cache
 def checkpoint_fields() -> dict[str, Any]:
@@ -15,9 +19,26 @@ def checkpoint_fields() -> dict[str, Any]:
 
 def known_model(name: str) -> str | None:
     """By its own name or its checkpoint's, after any provider's, and before any `:adapter`."""
+    return _parts(name)[0]
+
+
+def adapter_of(name: str) -> str:
+    """Empty unless it names a known model with one."""
+    return _parts(name)[1]
+
+
+def is_variant(name: str) -> bool:
+    """Whether it only begins as a known model's does, as a quantized checkpoint's does."""
+    return _plain(name[:200].rpartition("/")[2]).startswith(tuple(_models()))
+
+
+def _parts(name: str) -> tuple[str | None, str]:
     whole = name[:200].rpartition("/")[2]
-    found = (_models().get(_plain(each)) for each in (whole, whole.rpartition(":")[0]))
-    return next(filter(None, found), None)
+    base, _, adapter = whole.rpartition(":")
+    if (model := _models().get(_plain(whole))) or _QUANTIZED.match(adapter):
+        return model, ""
+    model = _models().get(_plain(base))
+    return model, adapter if model else ""
 
 
 @cache

@@ -169,5 +169,6 @@ class _Scale:
         )
 
     def _prefill_gpu_s(self, cached: Ints) -> float:
-        seconds = self.replica.cost.prefill(self.traffic.trace.input_tokens, cached).seconds
+        prompt, pictures = self.traffic.trace.input_tokens, self.traffic.pictures()
+        seconds = self.replica.prefill(prompt, cached, pictures).seconds
         return float(seconds[self.traffic.measured].sum()) * self.replica.deployment.gpus

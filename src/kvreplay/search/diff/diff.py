@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from kvreplay.evaluate.api import least_monthly
 from kvreplay.evaluate.summary import Serving, Summary, merit
 from kvreplay.search.diff.summary import Change, DiffSummary
 from kvreplay.search.plan.summary import PlanSummary
@@ -14,24 +15,30 @@ Compared = Summary | PlanSummary
 
 
 def diff_of(old: Compared, new: Compared, sources: list[str], command: str) -> DiffSummary:
-    def changes(figures: Callable[[Compared], dict[str, Any]]) -> Iterator[Change]:
+    parts = [_parts(each, by_model=bool(old.models or new.models)) for each in (old, new)]
+
+    def changes(
+        figures: Callable[[Compared], dict[str, Any]], if_in_both: bool = False
+    ) -> Iterator[Change]:
         sides = [
-            {(m, n): v for m, own in _parts(s).items() for n, v in figures(own).items()}
-            for s in (old, new)
+            {(m, n): v for m, own in side.items() for n, v in figures(own).items()}
+            for side in parts
         ]
         for key in sides[0] | sides[1]:
+            if if_in_both and not all(key in side for side in sides):
+                continue
             before, after = (side.get(key) for side in sides)
             if before is not None or after is not None:
                 yield Change(name=key[1], model=key[0], old=before, new=after)
 
-    settings = [each for each in changes(lambda own: own.settings) if each.old != each.new]
+    # A summary lacks the settings that its version had not, and those that its models differ in.
+    settings = [e for e in changes(lambda own: own.settings, if_in_both=True) if e.old != e.new]
     of_all = {(each.name, repr(each.new)) for each in settings if each.model is None}
-    has_both = _parts(old).keys() & _parts(new).keys()
     settings = [
         each
         for each in settings
         if each.model is None
-        or (each.model in has_both and (each.name, repr(each.new)) not in of_all)
+        or (each.name != "where" and (each.name, repr(each.new)) not in of_all)
     ]
     traffic, answer = list(changes(_traffic)), list(changes(_answer))
     differ = old.version != new.version
@@ -51,10 +58,11 @@ def diff_of(old: Compared, new: Compared, sources: list[str], command: str) -> D
     )
 
 
-def _parts(summary: Compared) -> dict[str | None, Compared]:
+def _parts(summary: Compared, by_model: bool) -> dict[str | None, Compared]:
     """The whole, and each of several models."""
     models = summary.plans if isinstance(summary, PlanSummary) else summary.models
-    return dict([(None, summary), *models.items()])
+    own = {str(summary.settings.get("model")): summary} if by_model else {}
+    return dict([(None, summary), *(models or own).items()])
 
 
 def _traffic(summary: Compared) -> dict[str, Any]:
@@ -63,7 +71,7 @@ def _traffic(summary: Compared) -> dict[str, Any]:
     return {
         "requests": trace.requests,
         "duration_s": seconds,
-        "requests_per_s": trace.measured_requests / seconds if seconds else None,
+        "requests_per_s": trace.requests / seconds if seconds else None,
         "mean_input_tokens": trace.input_tokens / trace.requests,
         "mean_output_tokens": trace.output_tokens / trace.requests,
         "ceiling_hit_rate": summary.ceiling.hit_rate if isinstance(summary, Summary) else None,
@@ -75,6 +83,9 @@ def _answer(summary: Compared) -> dict[str, Any]:
     if fleet := summary.fleet:
         found = {"deployment": fleet.describe(), "gpus": fleet.gpus, "nodes": fleet.nodes}
         found["price_per_hour"] = fleet.price_per_hour
+        plans = summary.models.values() if isinstance(summary, PlanSummary) else ()
+        served = summary.serving if isinstance(summary, Summary) else filter(None, plans)
+        found["judged_attainment"] = min(each.judged_attainment for each in served)
     if isinstance(summary, Summary):
         if summary.serving and not summary.models:
             best = min(summary.serving, key=merit)
@@ -91,10 +102,7 @@ def _answer(summary: Compared) -> dict[str, Any]:
     )
     if summary.bill:
         found |= {n: getattr(summary.bill, n) for n in ("price_per_month", "following_per_month")}
-    found["api_per_month"] = min(
-        filter(None, (e.price_per_month for e in summary.api_cost)), default=None
-    )
-    return found
+    return found | {"api_per_month": least_monthly(summary.api_cost)}
 
 
 def _served(serving: Serving) -> dict[str, Any]:

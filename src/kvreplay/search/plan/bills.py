@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from kvreplay.evaluate.api import HOURS_A_MONTH
+from kvreplay.evaluate.api import HOURS_A_MONTH, span_s
 from kvreplay.experiment.caches import TierChoice
 from kvreplay.search.plan.periods import covers_a_day
 from kvreplay.search.plan.search import Found, Search
@@ -24,14 +24,11 @@ def following_hourly(search: Search, winner: Found, periods: Sequence[Period]) -
     """The mean over the trace. Where no request comes, the least deployment stays up."""
     if not (periods and periods[0].price_per_hour and covers_a_day(search.traffic)):
         return None
-    sizes, span_s = (
-        search.space.designs[winner.point.design].sizes,
-        periods[-1].end_s - periods[0].start_s,
-    )
+    sizes = search.space.designs[winner.point.design].sizes
     layouts = sizes.within(winner.cost) if sizes.whole else []
     least = float(min(map(sizes.cost, layouts), default=sizes.cost(sizes.smallest)))
     extra = (((each.price_per_hour or 0) - least) * (each.end_s - each.start_s) for each in periods)
-    return least + sum(extra) / span_s
+    return least + sum(extra) / span_s(search.traffic)
 
 
 def tier_worth(

@@ -15,7 +15,7 @@ from kvreplay.evaluate.summary import FleetFigures
 from kvreplay.executors.options import ExecutorOptions
 from kvreplay.experiment.command import as_given, command_line
 from kvreplay.experiment.fleet import Deployed
-from kvreplay.experiment.models import ModelPart, by_model
+from kvreplay.experiment.models import ModelPart, by_model, gpus_named
 from kvreplay.experiment.pools import Catalogue
 from kvreplay.experiment.traffic import source_names
 from kvreplay.launch.launch import launch_all
@@ -39,7 +39,7 @@ def plan_parts(
     given, known = known_options(options, *PLAN_OPTIONS), option_names(*PLAN_OPTIONS)
 
     def settle(own: dict[str, Any]) -> tuple[SpaceSettings, PlanOptions]:
-        return plan_settings(own, catalogue, has_others=bool(given.get("serve_as")))
+        return plan_settings(own, catalogue, other_gpus=gpus_named(given))
 
     return by_model(source, given, known, settle, progress)
 
@@ -80,10 +80,7 @@ def _summary(planned: Mapping[str, Planned], own: PlanOptions, command: str) -> 
     winners = {name: each.winner for name, each in planned.items() if each.winner}
     traffics, fleet = [each.traffic for each in planned.values()], None
     span_s = whole_span_s(traffics)
-    seconds = span_s * (1 - traffics[0].load.warmup) / traffics[0].load.speedup
-    bills = [
-        added(alike, seconds) for alike in zip(*(p.api_cost for p in plans.values()), strict=True)
-    ]
+    bills = [added(alike) for alike in zip(*(p.api_cost for p in plans.values()), strict=True)]
     if len(winners) == len(plans):
         prices = [plan.winner.price_per_hour for plan in plans.values() if plan.winner]
         fleet = fleet_figures(
@@ -125,11 +122,8 @@ def _summary(planned: Mapping[str, Planned], own: PlanOptions, command: str) -> 
 
 
 def _following(plans: list[PlanSummary]) -> float | None:
-    """A model whose requests do not cover a day keeps its replicas."""
-    bills = [plan.bill for plan in plans if plan.bill]
-    if not any(each.following_per_hour for each in bills):
-        return None
-    return sum(each.following_per_hour or each.price_per_hour for each in bills)
+    hourly = [plan.bill.following_per_hour if plan.bill else None for plan in plans]
+    return None if None in hourly else sum(filter(None, hourly))
 
 
 def _gpus_range(plans: list[PlanSummary]) -> list[int | None] | None:

@@ -14,7 +14,7 @@ from kvreplay.evaluate.inputs import trace_figures
 from kvreplay.executors.executor import Executor
 from kvreplay.executors.options import open_executor
 from kvreplay.experiment.command import command_line, worth_naming
-from kvreplay.experiment.traffic import Traffic, source_names
+from kvreplay.experiment.traffic import Traffic, adapters, source_names
 from kvreplay.launch.launch import ToLaunch, checkpoint_for, launch
 from kvreplay.progress import Progress, ignore_progress
 from kvreplay.search.plan.bills import bill_of, following_hourly, tier_worth
@@ -35,6 +35,7 @@ from kvreplay.search.plan.space import Space
 from kvreplay.search.plan.summary import Candidate, PlanSummary, SeedSpread, gpus_range
 from kvreplay.search.plan.trials import Trial, TrialRunner
 from kvreplay.version import VERSION
+from kvreplay.words.formatting import first_few
 from kvreplay.words.notices import Notice, notice, worded
 
 _ALWAYS_NAMED = ("model", "gpu", "gpus", "slo_ttft", "slo_tpot", "attainment")
@@ -73,6 +74,8 @@ def find_plan(
         search, *_ = found = search_in(replicas)
         notices = [*traffic.trace.doubts, *notices, *_option_notices(asked)]
         notices += [notice("not_searched", why=why) for why in search.space.not_searched]
+        if own.emit and (names := sorted({*adapters(traffic.trace).values()})):
+            notices.append(notice("adapters_not_launched", names=first_few(names, 5)))
         notices += ttl_notices((each.ttl_s for each in bills), span_s(traffic))
         summary, winner = (
             _summary(found, own, source_names(source), notices, announce),

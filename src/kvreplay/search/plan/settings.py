@@ -1,6 +1,6 @@
 """The options of a space of deployments, checked, with names resolved."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from itertools import chain
@@ -55,9 +55,12 @@ class SpaceSettings:
 
     @classmethod
     def take(
-        cls, given: Mapping[str, Any], catalogue: Catalogue | None = None, has_others: bool = False
+        cls,
+        given: Mapping[str, Any],
+        catalogue: Catalogue | None = None,
+        other_gpus: Collection[str] = (),
     ) -> "SpaceSettings":
-        """`has_others`: a price may be for the GPU of another model."""
+        """A price may also be for one of `other_gpus`, which other models run on."""
         options = known_options(given, *SPACE_OPTIONS)
         if refused := [flag(name) for name in CHANGE_THE_FLEET if options.get(name)]:
             raise UsageError(f"{refused[0]} is for `kvreplay run`: a plan sizes a fixed fleet")
@@ -75,10 +78,8 @@ class SpaceSettings:
         of_pools = [listed.get("gpu", ()) for listed in by_pool.values()]
         names = chain(own.gpu if "colocated" in kinds or not all(of_pools) else (), *of_pools)
         gpus = {name: base.catalogue.gpu(name) for name in names}
-        if not has_others:
-            _check_prices(
-                base.experiment.prices, gpus, [tier.name for tier in base.experiment.tiers]
-            )
+        priced = gpus | {name: base.catalogue.gpu(name) for name in other_gpus}
+        _check_prices(base.experiment.prices, priced, [tier.name for tier in base.experiment.tiers])
         has_experts = bool(base.catalogue.model(base.hardware.model).experts)
         settings = base.options(has_experts and own.attention_dp is not False)
         settings |= settings_of(own, pools)
@@ -88,7 +89,7 @@ class SpaceSettings:
 
 
 def plan_settings(
-    given: Mapping[str, Any], catalogue: Catalogue | None = None, has_others: bool = False
+    given: Mapping[str, Any], catalogue: Catalogue | None = None, other_gpus: Collection[str] = ()
 ) -> tuple[SpaceSettings, PlanOptions]:
     options = known_options(given, PlanOptions, *SPACE_OPTIONS)
     own = PlanOptions.take(options)
@@ -99,7 +100,7 @@ def plan_settings(
         raise UsageError("--headroom speeds arrivals up, and --concurrency has no rate: raise that")
     shared = {k: v for k, v in options.items() if k not in PlanOptions.__struct_fields__}
     listed = options.get("router") is not None
-    asked = SpaceSettings.take(shared, catalogue, has_others)
+    asked = SpaceSettings.take(shared, catalogue, other_gpus)
     if own.api_price is not None:
         ApiPrice.parse(own.api_price)
     return replace(

@@ -4,10 +4,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
+from kvreplay.config.options import option_names
 from kvreplay.experiment.options import ServingOptions
 from kvreplay.experiment.target import Target, missed_at, rank
 from kvreplay.search.sweep.grid import SweepGrid, label
 from kvreplay.search.sweep.summary import Recommendation, SweepRow, short_name
+from kvreplay.trace.options import TraceOptions
 from kvreplay.words.formatting import (
     amount,
     counted,
@@ -19,8 +21,11 @@ from kvreplay.words.formatting import (
 
 # With one of these in the grid, the most attainment is only the lightest load on each GPU.
 _LOAD_AXES = {"speedup", "growth", "concurrency", "sessions", "rate", "gpus"}
-# A plan for less of one of these is cheaper, and not better.
+# These say what is asked or assumed. A plan for an easier question is cheaper, and not better.
 _ASKED_OF_A_PLAN = _LOAD_AXES - {"gpus"} | {"slo_ttft", "slo_tpot", "attainment", "window", "where"}
+_ASKED_OF_A_PLAN |= {"model", "serve_as", "cost", "class_", "class_by", "warmup", "duration"}
+_ASKED_OF_A_PLAN |= {"follow_turns", "reuse_replies", "resample", "hit_rule", "partial_blocks"}
+_ASKED_OF_A_PLAN |= {"acceptance_rate", "router_delay", "whole_nodes", *option_names(TraceOptions)}
 _ASKED_OF_A_PLAN |= {"spare", "headroom", "seeds", "seed", "price", "api_price", "max_think"}
 
 

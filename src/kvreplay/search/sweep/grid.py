@@ -21,7 +21,7 @@ from kvreplay.errors import (
 )
 from kvreplay.evaluate.run import Evaluation
 from kvreplay.experiment.experiment import Experiment
-from kvreplay.experiment.models import ModelPart, by_model
+from kvreplay.experiment.models import ModelPart, by_model, gpus_named
 from kvreplay.experiment.options import RUN_OPTIONS
 from kvreplay.experiment.pools import Catalogue
 from kvreplay.experiment.resolve import resolve
@@ -150,7 +150,7 @@ def _settled(
     if command == "run":
         return resolve(options, catalogue)
     # Each point has one worker.
-    return plan_settings(options | {"workers": 1}, catalogue, bool(given.get("serve_as")))
+    return plan_settings(options | {"workers": 1}, catalogue, gpus_named(given))
 
 
 def common_experiment(settled: Settled) -> Experiment:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from msgspec import structs
 
 from kvreplay.errors import errors_about
+from kvreplay.evaluate.api import least_monthly
 from kvreplay.evaluate.run import evaluate
 from kvreplay.evaluate.summary import Serving, Summary
 from kvreplay.experiment.experiment import Experiment
@@ -73,9 +74,7 @@ def _plan_figures(plan: PlanSummary) -> dict[str, Any]:
         figures["why_none"] = plan.sentence
     if plan.bill:
         figures |= {n: getattr(plan.bill, n) for n in ("price_per_month", "following_per_month")}
-    figures["api_per_month"] = min(
-        filter(None, (e.price_per_month for e in plan.api_cost)), default=None
-    )
+    figures["api_per_month"] = least_monthly(plan.api_cost)
     return figures | dict(zip(("gpus_least", "gpus_most"), plan.gpus_range or (), strict=False))
 
 

@@ -11,6 +11,7 @@ from kvreplay.cache.build import share_of
 from kvreplay.cache.checkpoints import Pages
 from kvreplay.cache.extent import NONE
 from kvreplay.serving.blocks import engine_block_size, spec_in_engine_blocks
+from kvreplay.serving.columns import InputColumn
 from kvreplay.serving.spec import ClusterSpec, ReplicaSpec
 
 
@@ -81,8 +82,8 @@ class SizeLimit:
 def never_fits(spec: ClusterSpec, block_size: int, prompts: Ints, outputs: Ints) -> Bools:
     """The requests that this cluster rejects, however many replicas it has."""
     limit = SizeLimit(spec_in_engine_blocks(spec, block_size), engine_block_size(spec, block_size))
-    prompt, output = vec[i64](prompts), vec[i64](outputs)
-    rejected = vec[u8](capacity=len(prompt))
-    for row in range(len(prompt)):
-        rejected = append(rejected, 0 if limit.allows(prompt[row], output[row]) else 1)
+    prompt, output = InputColumn(prompts, is_in_order=True), InputColumn(outputs, is_in_order=True)
+    rejected = vec[u8](capacity=prompt.size)
+    for row in range(prompt.size):
+        rejected = append(rejected, 0 if limit.allows(prompt.at(row), output.at(row)) else 1)
     return np.array(memoryview(rejected), dtype=np.bool_)

@@ -3,7 +3,7 @@
 # Compiled by mypyc.
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 import numpy as np
 from librt.vecs import append, vec
@@ -11,9 +11,11 @@ from mypy_extensions import i64, mypyc_attr
 
 from kvreplay.arrays import Ints
 from kvreplay.cache.extent import NONE, Extent
+from kvreplay.cache.vectors import as_vector
 from kvreplay.plugins.facts import RequestFacts
 from kvreplay.plugins.interfaces import ActiveRequest, Request
 from kvreplay.serving.clock import LAST_TICK, Link
+from kvreplay.serving.columns import InputColumn
 from kvreplay.serving.events import (
     LOADING,
     PREEMPTED,
@@ -47,22 +49,25 @@ class Requests:
 
     def __init__(self, workload: Workload, facts: RequestFacts) -> None:
         self.facts = facts
-        self.input_tokens = vec[i64](workload.input_tokens)
-        self.output_tokens = vec[i64](workload.output_tokens)
-        self.chain = vec[i64](workload.prompts.chain)
-        self.cacheable = vec[i64](workload.prompts.cacheable)
-        self.hittable = vec[i64](workload.prompts.hittable)
-        self.has_replies: bool = workload.prompts.with_reply is not None
-        self.with_reply = vec[i64](workload.prompts.inserted if self.has_replies else [])
-        self.conversation = vec[i64](workload.conversation)
-        self.replica = vec[i64](
-            [] if workload.recorded_replica is None else workload.recorded_replica
+        prompts, in_order = workload.prompts, workload.is_clocked
+        none: Ints = np.empty(0, np.int64)
+        self.input_tokens: Final = InputColumn(workload.input_tokens, in_order)
+        self.output_tokens: Final = InputColumn(workload.output_tokens, in_order)
+        self.chain: Final = InputColumn(prompts.chain, in_order)
+        self.cacheable: Final = InputColumn(prompts.cacheable, in_order)
+        self.hittable: Final = InputColumn(prompts.hittable, in_order)
+        self.has_replies: bool = prompts.with_reply is not None
+        self.with_reply: Final = InputColumn(
+            prompts.inserted if self.has_replies else none, in_order
         )
+        self.conversation: Final = InputColumn(workload.conversation, in_order)
+        placed = none if workload.recorded_replica is None else workload.recorded_replica
+        self.replica: Final = InputColumn(placed, in_order)
         self.have_exact_lengths: bool = workload.has_exact_lengths
         self.warmup: i64 = workload.warmup_requests
         self.measured_from: i64 = LAST_TICK + 1
         if workload.period is not None:  # the last request counts, so that some always does
-            self.warmup, self.measured_from = len(self.chain) - 1, workload.period.start
+            self.warmup, self.measured_from = self.chain.size - 1, workload.period.start
         # Numbered from 0, the first to go.
         classes = workload.classes
         ranked = sorted(set(classes.priorities)) if classes else [0]
@@ -70,17 +75,17 @@ class Requests:
         self.priority = vec[i64]()
         if classes and len(ranked) > 1:
             levels: Ints = np.searchsorted(ranked, classes.priorities)
-            self.priority = vec[i64](levels[classes.of_request])
+            self.priority = as_vector(levels[classes.of_request])
 
     def add(self, row: RequestRow) -> None:
-        self.input_tokens = append(self.input_tokens, row.input_tokens)
-        self.output_tokens = append(self.output_tokens, row.output_tokens)
-        self.chain = append(self.chain, row.chain)
-        self.cacheable = append(self.cacheable, row.cacheable)
-        self.hittable = append(self.hittable, row.hittable)
-        self.with_reply = append(self.with_reply, row.with_reply)
-        self.conversation = append(self.conversation, row.conversation)
-        self.replica = append(self.replica, row.replica)
+        self.input_tokens.add(row.input_tokens)
+        self.output_tokens.add(row.output_tokens)
+        self.chain.add(row.chain)
+        self.cacheable.add(row.cacheable)
+        self.hittable.add(row.hittable)
+        self.with_reply.add(row.with_reply)
+        self.conversation.add(row.conversation)
+        self.replica.add(row.replica)
         self.has_replies = self.has_replies or row.with_reply != NONE
         if self.priority_levels > 1:
             self.priority = append(self.priority, row.priority)
@@ -88,9 +93,9 @@ class Requests:
     def set_reply(self, sequence: Sequence, tokens: i64, chain: i64, with_reply: i64) -> None:
         """Of one that has been prefilled. `chain` goes on from its prompt's."""
         row = sequence.request
-        self.output_tokens[row] = sequence.num_output_tokens = tokens
-        self.chain[row] = sequence.chain = chain
-        self.with_reply[row] = sequence.with_reply = with_reply
+        self.output_tokens.window[row] = sequence.num_output_tokens = tokens
+        self.chain.window[row] = sequence.chain = chain
+        self.with_reply.window[row] = sequence.with_reply = with_reply
         self.has_replies = self.has_replies or with_reply != NONE
         sequence.reply_chain, sequence.shown = NONE if with_reply == NONE else chain, None
 
@@ -100,14 +105,14 @@ class Sequence:
     def __init__(self, requests: Requests, request: i64, arrival: i64) -> None:
         self.request = request  # its row in the workload
         self.arrival = arrival
-        self.num_prompt_tokens = requests.input_tokens[request]
-        self.num_output_tokens = requests.output_tokens[request]
-        self.chain = requests.chain[request]
-        self.cacheable = requests.cacheable[request]
-        self.hittable = requests.hittable[request]
-        self.with_reply = requests.with_reply[request] if requests.has_replies else NONE
-        self.conversation = requests.conversation[request]
-        self.placed_on = requests.replica[request] if len(requests.replica) > 0 else NONE
+        self.num_prompt_tokens = requests.input_tokens.at(request)
+        self.num_output_tokens = requests.output_tokens.at(request)
+        self.chain = requests.chain.at(request)
+        self.cacheable = requests.cacheable.at(request)
+        self.hittable = requests.hittable.at(request)
+        self.with_reply = requests.with_reply.at(request) if requests.has_replies else NONE
+        self.conversation = requests.conversation.at(request)
+        self.placed_on = requests.replica.at(request) if requests.replica.size > 0 else NONE
         self.has_exact_length = requests.have_exact_lengths
         self.measured = request >= requests.warmup or arrival >= requests.measured_from
         self.priority = requests.priority[request] if requests.priority_levels > 1 else i64(0)

@@ -135,10 +135,10 @@ class TierStack:
         runs: list[tuple[i64, i64, i64]] = []
         chain, end = sequence.chain, sequence.cacheable
         while chain != NONE:
-            start = directory.start[chain]
+            start = directory.start_of(chain)
             if start < end:
                 runs.append((chain, start, end))
-            chain, end = directory.parent[chain], min(start, end)
+            chain, end = directory.parent_of(chain), min(start, end)
         return runs
 
     def _fresh_after(self) -> i64:
@@ -148,11 +148,11 @@ class TierStack:
         directory = self.pool.directory
         chain, end = sequence.chain, sequence.cacheable
         while chain != NONE:
-            start = directory.start[chain]
+            start = directory.start_of(chain)
             if start < end and action == PUT:
                 tier.put(chain, start, end, self.pool.now)
             elif start < end and action == RENEW:
                 tier.renew(chain, start, end)
             elif start < end:
                 tier.discard(chain, start, end)
-            chain, end = directory.parent[chain], min(start, end)
+            chain, end = directory.parent_of(chain), min(start, end)

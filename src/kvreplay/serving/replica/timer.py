@@ -9,6 +9,7 @@ from typing import Any, Final
 from librt.vecs import vec
 from mypy_extensions import i64
 
+from kvreplay.cache.vectors import as_vector
 from kvreplay.cost.table import DecodeTerms, StepTable, StepTerms
 from kvreplay.errors import UsageError
 from kvreplay.plugins.answers import failure, illegal, number
@@ -132,8 +133,8 @@ class StepTimer:
         self.pictures_s = vec[float]()
 
     def see(self, pictures: PictureWork, flop_s: float) -> None:
-        self.pictures_start = vec[i64](pictures.start)
-        self.pictures_end = vec[i64](pictures.end)
+        self.pictures_start = as_vector(pictures.start)
+        self.pictures_end = as_vector(pictures.end)
         self.pictures_s = vec[float]([float(flops * flop_s) for flops in pictures.flops.tolist()])
 
     def add_pictures(self, batch: Batch, low: i64, high: i64) -> None:

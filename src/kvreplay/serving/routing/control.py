@@ -109,7 +109,7 @@ class ClusterControl:
 
     def row_of(self, request: object) -> int:
         row = whole(request.request if isinstance(request, Request) else request)
-        if not 0 <= row < len(self._cluster.requests.input_tokens):
+        if not 0 <= row < self._cluster.requests.input_tokens.size:
             raise CallError(f"there is no request {request!r}")
         return row
 

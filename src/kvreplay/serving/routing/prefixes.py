@@ -6,10 +6,10 @@ from collections import deque
 from typing import Final
 
 from librt.vecs import append, vec
-from mypy_extensions import i64
+from mypy_extensions import i32, i64
 
 from kvreplay.cache.extent import NONE, Directory
-from kvreplay.cache.vectors import filled
+from kvreplay.cache.vectors import filled, filled_narrow
 
 
 class SentPrefixes:
@@ -21,7 +21,7 @@ class SentPrefixes:
     def __init__(self, directory: Directory, places: i64) -> None:
         self.directory: Final = directory
         self.blocks = filled(places, 0)  # distinct, at each place
-        self.first_use = filled(len(directory.start), NONE)  # by chain
+        self.first_use = filled_narrow(len(directory.start), -1)  # by chain
         # By use. Those that have ended are listed from `spare`, to be used again.
         self.place = vec[i64]()
         self.end = vec[i64]()
@@ -33,32 +33,32 @@ class SentPrefixes:
         """Fill `matched` with the blocks of a prefix that each place has. Changes nothing else."""
         self._reach(chain)
         places, ends, following = self.place, self.end, self.next
-        parent, start = self.directory.parent, self.directory.start
+        directory = self.directory
         for place in range(len(matched)):
             matched[place] = 0
         while chain != NONE:
-            use = self.first_use[chain] if start[chain] < depth else NONE
+            use = i64(self.first_use[chain]) if directory.start_of(chain) < depth else NONE
             while use != NONE:
                 place = places[use]
                 matched[place] = max(matched[place], min(depth, ends[use]))
                 use = following[use]
-            chain, depth = parent[chain], min(depth, start[chain])
+            chain, depth = directory.parent_of(chain), min(depth, directory.start_of(chain))
 
     def change(self, place: i64, chain: i64, depth: i64, prompts: i64) -> None:
         """Add a prompt's prefix to a place with `prompts` 1, or take it away with -1."""
         self._reach(chain)
         while chain != NONE:
-            start = self.directory.start[chain]
+            start = self.directory.start_of(chain)
             if start < depth:
                 others_end = max(start, self._count(place, chain, depth, prompts))
                 self.blocks[place] += prompts * max(0, depth - others_end)
                 depth = start
-            chain = self.directory.parent[chain]
+            chain = self.directory.parent_of(chain)
 
     def _reach(self, chain: i64) -> None:
         """An open cluster's chains come with its requests."""
         while chain >= len(self.first_use):
-            self.first_use = append(self.first_use, NONE)
+            self.first_use = append(self.first_use, -1)
 
     def _count(self, place: i64, chain: i64, end: i64, prompts: i64) -> i64:
         """Change one use's count. Returns how deep the place's other prompts go on the chain."""
@@ -67,7 +67,7 @@ class SentPrefixes:
         own: i64 = NONE
         before_own: i64 = NONE
         before: i64 = NONE
-        use = self.first_use[chain]
+        use = i64(self.first_use[chain])
         while use != NONE:
             if places[use] == place:
                 if self.end[use] == end:
@@ -82,7 +82,7 @@ class SentPrefixes:
         if self.count[own] > 0:
             return end
         if before_own == NONE:
-            self.first_use[chain] = following[own]
+            self.first_use[chain] = i32(following[own])
         else:
             following[before_own] = following[own]
         following[own] = self.spare
@@ -101,8 +101,8 @@ class SentPrefixes:
         self.place[use] = place
         self.end[use] = end
         self.count[use] = 1
-        self.next[use] = self.first_use[chain]
-        self.first_use[chain] = use
+        self.next[use] = i64(self.first_use[chain])
+        self.first_use[chain] = i32(use)
 
 
 class RecentPrefixes:

@@ -153,9 +153,9 @@ def _are_bursts(steps: Ints, tick_ns: int, sizes: Ints) -> bool:
 
 def check_ticks(arrival_ns: Ints, spread: bool | None, log: Log) -> Ints:
     """Ties share their tick evenly: with `spread`, or by default if the clock is coarse."""
-    gaps = np.diff(arrival_ns)
-    steps = gaps[gaps > 0]
-    tied = len(gaps) - len(steps)
+    is_step = arrival_ns[1:] > arrival_ns[:-1]
+    steps = np.diff(arrival_ns)[is_step]
+    tied = len(is_step) - len(steps)
     if len(steps) and steps.max() > _YEAR_NS:
         log.warn(notice("year_long_gap"))
     if not len(steps):
@@ -166,7 +166,7 @@ def check_ticks(arrival_ns: Ints, spread: bool | None, log: Log) -> Ints:
     if spread is False or not (is_coarse or (spread and tied)):
         return arrival_ns
     tick_ns = int(np.quantile(steps, 0.25, method="lower"))  # light traffic skips most ticks
-    firsts = np.flatnonzero(np.concatenate([[True], gaps > 0]))
+    firsts = np.flatnonzero(np.concatenate([[True], is_step]))
     sizes = np.diff(firsts, append=len(arrival_ns))
     if not spread:
         if tick_ns > _LONGEST_TICK_NS:
@@ -180,6 +180,6 @@ def check_ticks(arrival_ns: Ints, spread: bool | None, log: Log) -> Ints:
     )
     log.note(notice("ties_spread", tick_s=tick_ns / 1e9), f"{why}; that is the clock's usual tick")
     share_ns = np.minimum(np.append(steps, tick_ns), tick_ns) // sizes
-    rank = np.arange(len(arrival_ns)) - np.repeat(firsts, sizes)
-    spread_ns: Ints = arrival_ns + rank * np.repeat(share_ns, sizes)
-    return spread_ns
+    gaps_ns = np.repeat(share_ns, sizes)
+    gaps_ns[firsts] = np.append(arrival_ns[0], steps - (share_ns * (sizes - 1))[:-1])
+    return np.cumsum(gaps_ns, out=gaps_ns)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kvreplay.arrays import Bools
+from kvreplay.arrays import Bools, pieces, widened
 from kvreplay.trace.limits import MAX_BLOCK_SIZE
 from kvreplay.trace.read.log import Log
 from kvreplay.trace.read.rows import FileRows, select, sizes_that_fit
@@ -52,10 +52,10 @@ def _stated(files: Sequence[FileRows], given: int | None) -> tuple[int | None, s
 
 
 def _misfits(source: FileRows, size: int) -> Bools:
-    excess = source.rows["id_count"] * size
-    excess -= source.rows["input"]
-    misfit: Bools = np.abs(excess, out=excess) >= size
-    return misfit
+    ids, tokens = source.rows["id_count"], source.rows["input"]
+    return np.concatenate(
+        [np.abs(widened(ids[rows]) * size - tokens[rows]) >= size for rows in pieces(len(ids))]
+    )
 
 
 def _inferred(files: Sequence[FileRows], log: Log) -> tuple[int, str]:

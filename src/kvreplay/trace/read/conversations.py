@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kvreplay.arrays import MISSING, Ints, Waits, first_with
+from kvreplay.arrays import MISSING, Ints, Waits, first_with, row_numbers
 from kvreplay.trace.model import NONE
 from kvreplay.trace.read.log import Log
 from kvreplay.trace.read.rows import Rows
@@ -11,7 +11,7 @@ from kvreplay.words.notices import notice
 
 def label_conversations(rows: Rows, parent: Ints | None, stated: Waits | None) -> Ints:
     """For each row, the first of its conversation: all that sessions, parents and waits join."""
-    everyone = np.arange(len(rows["input"]))
+    everyone = row_numbers(0, len(rows["input"]))
     label = first_with(rows["session"]) if "session" in rows else everyone
     pairs = [(stated.request, stated.other)] if stated else []
     if parent is not None:

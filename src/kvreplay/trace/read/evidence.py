@@ -75,7 +75,7 @@ def check_cached_tokens(source: FileRows) -> None:
     has_own_ids = rows["id_count"].any() and "logged" not in rows  # they confirm the lengths
     if "cached" not in rows or has_own_ids or source.format is NATIVE:
         return
-    prompt = np.maximum(rows.get("logged", MISSING), 0 if "logged" in rows else rows["input"])
+    prompt = np.maximum(rows.get("logged", rows["input"]), 0)
     is_over = (rows["cached"] > prompt) & (prompt > 0)
     if is_over.sum() > _STRAYS * (rows["cached"] > 0).sum():
         row = int(is_over.argmax())

@@ -53,8 +53,9 @@ def read_files(given: Any, reader: RowReader, log: Log, progress: Progress) -> l
     if ignored:
         log.warn(notice("skipped_files", count=len(ignored), names=first_few(ignored, 5)))
 
-    def report(index: int, done: float) -> None:
-        progress("reading", (index + done) / len(files))
+    def report(source: FileRows, done: float) -> None:
+        source.share_read = done
+        progress("reading", (source.number + done) / len(files))
 
     sources = []
     for index, path in enumerate(files):
@@ -62,10 +63,10 @@ def read_files(given: Any, reader: RowReader, log: Log, progress: Progress) -> l
         source = FileRows(file, index)
         detector = Detector(source, reader.options, reader.responses)
         # Left to the collector after an error, a reader's thread could be joined from any other.
-        with closing(file_pages(path, file, detector, partial(report, index))) as pages:
+        with closing(file_pages(path, file, detector, partial(report, source))) as pages:
             reader.read(source, detector.fields(pages))
         sources.append(source)
-        report(index, 1.0)
+        report(source, 1.0)
     return sources
 
 

@@ -44,7 +44,11 @@ def picked(trace: Trace, wanted: dict[str, list[str]]) -> Trace:
         keep &= np.isin(tag.codes, [code for code, label in labels.items() if label in values])
     if not keep.any():
         raise DataError("--where: no request has all of those values")
-    return trace if keep.all() else take(trace, np.flatnonzero(keep))
+    if keep.all():
+        return trace
+    rows, (before, after) = np.flatnonzero(keep), trace.around_ns
+    first, last, end = trace.arrival_ns[[rows[0], rows[-1], -1]].tolist()
+    return replace(take(trace, rows), around_ns=(before + first, after + end - last))
 
 
 def counting_models(trace: Trace) -> Trace:

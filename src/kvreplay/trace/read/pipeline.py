@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 from msgspec import structs
 
-from kvreplay.arrays import MISSING, Ints, Waits, numbered_by_first_row
+from kvreplay.arrays import MISSING, Ints, Waits, narrowed, numbered_by_first_row, row_numbers
 from kvreplay.errors import DataError, UsageError
 from kvreplay.progress import Progress, ignore_progress
 from kvreplay.trace.model import DATES, NONE, BlockTree, Start, Trace
@@ -78,6 +78,7 @@ def _read(given: Any, options: TraceOptions, progress: Progress | None) -> Trace
     reader = RowReader(options)
     with closing(reader.responses):
         everything = read_files(given, reader, log, progress or ignore_progress)
+    reader.chainer.close()
     _warn_of_mixtures(everything, reader, log)
     for key, error in (pair for source in everything for pair in source.unseen_tags.items()):
         if not any(key in source.rows for source in everything):
@@ -87,7 +88,7 @@ def _read(given: Any, options: TraceOptions, progress: Progress | None) -> Trace
     units = {unit for source in files for unit in source.time_units}
 
     faults = RowFaults(files)
-    rows = faults.rows = join([source.rows for source in files])
+    rows = faults.rows = files[0].rows if len(files) == 1 else join(f.rows for f in files)
     if rows.keys().isdisjoint(("parent", "waits", "inside", "line")):
         del rows["place"]  # no row can be refused from here on
     _count_each_once(rows, first, options, files[0].file)
@@ -99,14 +100,17 @@ def _read(given: Any, options: TraceOptions, progress: Progress | None) -> Trace
     previous = turns.extended
     if "delay" in rows and (rows["delay"] > 0).any() and previous.max() == NONE:
         log.warn(notice("delay_unused"))
-    nodes = np.concatenate([rows.pop(key) for key in ("node", "reply_node") if key in rows])
+    nodes = rows.pop("node")
+    if "reply_node" in rows:
+        nodes = np.concatenate([nodes, np.maximum(rows.pop("reply_node"), NONE)])
     chains, parent, start = reader.chainer.cut(nodes)
     chain, reply_chain = np.split(chains, [len(conversation)])
     del reader.chainer, nodes
+    rows["time"] -= rows["time"][0]
     trace = Trace(
-        arrival_ns=check_ticks(rows["time"] - rows["time"][0], options.spread_ties, log),
+        arrival_ns=check_ticks(rows["time"], options.spread_ties, log),
         input_tokens=rows["input"],
-        output_tokens=rows["output"],
+        output_tokens=narrowed(rows["output"]),
         id_count=rows["id_count"],
         chain=chain,
         tree=BlockTree(parent, start),
@@ -200,7 +204,7 @@ def _in_conversations(
     drawn_per_s = place_arrivals(rows, conversation, named, reader.options, faults)
     del named
     rows.pop("place", None)
-    if (np.diff(rows["time"]) < 0).any():
+    if (rows["time"][1:] < rows["time"][:-1]).any():
         order = np.argsort(rows["time"], kind="stable")
         select(rows, order)
         conversation = conversation[order]
@@ -212,9 +216,11 @@ def _in_conversations(
                 request=place[stated.request], other=place[stated.other]
             )
     if "session" in rows or parent is not None or stated:
-        conversation = numbered_by_first_row(conversation)
+        conversation = narrowed(numbered_by_first_row(conversation))
     else:
-        conversation = np.arange(len(conversation))
+        conversation = row_numbers(0, len(conversation))
+        if np.array_equal(conversation, rows["source_row"]):
+            conversation = rows["source_row"]  # held once
     return conversation, settle_waits(rows, conversation, parent, stated), drawn_per_s
 
 
@@ -318,6 +324,11 @@ def _whole_prompts(
     if prompts is not None:
         if prompts.lower() == "whole" or (previous == NONE).all():
             return trace
+        if any(each.code == "outputs_unknown" for each in file.log.notices):
+            raise file.error(
+                "its rows hold only each turn's new tokens, so a prompt has the replies before it, "
+                "and their lengths are unknown; give --column output_length=NAME"
+            )
         why = "a prompt is the one before, its reply and those"
         file.log.note(notice("rows_are_new_tokens"), why)
         again = np.maximum(rows.get("prefix", 0), 0) * (previous != NONE)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from kvreplay.arrays import MISSING, Bools, Ints, Lists, counting_runs
+from kvreplay.arrays import MISSING, Bools, Ints, Lists, counting_runs, row_numbers
 from kvreplay.tables.cells import is_null, plain_name
 from kvreplay.trace.limits import MAX_BLOCK_SIZE
 from kvreplay.trace.model import DEFAULT_BLOCK_SIZE, PICTURE_COLUMNS
@@ -30,6 +30,7 @@ from kvreplay.trace.read.rows import FileRows, Rows, join, rekey, select, sizes_
 from kvreplay.trace.read.spans import spans_ns
 from kvreplay.trace.read.stated_waits import StatedWaits
 from kvreplay.trace.read.tags import TagReader
+from kvreplay.trace.room import TO_READ, require_room
 from kvreplay.trace.tree.chaining import Chainer
 from kvreplay.words.notices import notice
 
@@ -43,6 +44,7 @@ _UNSERVED = (
         "of other calls than generation",
     ),
 )
+_FAIR_SAMPLE = 200_000  # requests, from which those of a whole file are estimated
 _NO_PARENT = -1
 _SUBAGENT_ROUNDING = 1.0  # seconds: WEKA's requests are timed to the second, sub-agents finer
 
@@ -101,6 +103,8 @@ class FieldReader:
             rows["model"] = self._model_numbers(as_list(fields["model"].column))
         if "picture_tokens" in fields:
             rows |= {name: counts(name) for name in PICTURE_COLUMNS}
+            is_over = (rows["picture_tokens"] > rows["input"]) & (not self.source.hashes_content)
+            refuse(is_over, f"{fields['picture_tokens'].name} is more than the prompt's tokens")
         if "repeated_by" in rows:
             rows["repeated_tokens"] = counts("repeated_tokens")
         if "output_estimate" in fields:
@@ -227,10 +231,10 @@ class RowReader:
         """Fill `source.rows`."""
         fields = FieldReader(source, self.options, self.encoder, self.models)
         left_out = _LeftOut()
-        pieces = [self._read_page(source, fields, page, left_out) for page in pages]
-        if pieces := [piece for piece in pieces if len(piece["place"])]:
-            source.rows = rows = join(pieces)
-            numbers = np.arange(self._requests, self._requests + left_out.requests_read)
+        pieces = (self._read_page(source, fields, page, left_out) for page in pages)
+        if rows := join(piece for piece in pieces if len(piece["place"])):
+            source.rows = rows
+            numbers = row_numbers(self._requests, self._requests + left_out.requests_read)
             rows["source_row"] = np.delete(numbers, left_out.rows) if left_out.rows else numbers
             if left_out.parents and "parent" in rows:
                 bridge_gaps(rows["parent"], left_out.parents)
@@ -282,6 +286,8 @@ class RowReader:
             ids, scopes = ids.where(keep), scopes[keep]
             with_replies = with_replies and with_replies.where(keep)
         left_out.requests_read += len(places)
+        is_fair_sample = left_out.requests_read > _FAIR_SAMPLE and source.share_read > 0
+        self._check_room(left_out.requests_read / (source.share_read if is_fair_sample else 1))
         if source.has_own_ids and sum(len(each.items) for each in source.first_ids) < SAMPLE_IDS:
             source.first_ids.append(ids.first(SAMPLE_IDS))
         if source.block_size and (source.hashes_content or page.format.short_ids):
@@ -292,6 +298,10 @@ class RowReader:
             rows["reply_blocks"] = with_replies.counts
             rows["reply_node"] = self.chainer.add(*with_replies, scopes)
         return rows
+
+    def _check_room(self, requests_in_file: float) -> None:
+        remedy = "Read a part of it, or use a larger machine"
+        require_room(self._requests + requests_in_file, TO_READ, "the trace has", remedy)
 
     def _padded(self, ids: Lists, rows: Rows, block_size: int) -> Lists:
         """What no id covers of a prompt is shared with nothing, as in AIPerf's replay."""

@@ -38,13 +38,14 @@
 """
 
 from bisect import bisect_right
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kvreplay.arrays import MISSING, Ints, Lists
+from kvreplay.arrays import MISSING, Ints, Lists, narrowed
 from kvreplay.errors import DataError
 from kvreplay.trace.limits import MAX_BLOCK_SIZE
 from kvreplay.trace.model import Start
@@ -54,6 +55,7 @@ from kvreplay.trace.read.log import FileLog
 from kvreplay.trace.read.values import hash_bytes
 
 Rows: TypeAlias = dict[str, NDArray[Any]]
+_NARROW_KEYS = {"place", "input", "output", "id_count"}
 NAMING_KEYS = ("session", "parent_session", "chat", "parent")
 
 
@@ -63,6 +65,7 @@ class FileRows:
 
     file: FileLog
     number: int = 0  # among the trace's files
+    share_read: float = 0.0  # so far; it stays 0 for a pipe
     format: Format | None = None
     unused_columns: dict[str, None] = field(default_factory=dict)  # a set, in order
     block_size: int | None = None  # that the file states, or that we hashed with
@@ -101,23 +104,38 @@ class RowFaults:
         return self._files[bisect_right(self._firsts, self.rows["source_row"][row]) - 1]
 
 
-def join(pieces: list[Rows]) -> Rows:
-    """One after another; absent integers are MISSING, other kinds zero. Empties the pieces."""
-    if len(pieces) == 1:
-        return pieces[0]
-    lengths = [len(piece["input"]) for piece in pieces]
-    kinds = {key: array.dtype for piece in pieces for key, array in piece.items()}
-    return {
-        key: np.concatenate(
-            [
-                piece.pop(key)
-                if key in piece
-                else np.full(length, MISSING if kind.kind == "i" else 0, kind)
-                for piece, length in zip(pieces, lengths, strict=True)
-            ]
-        )
-        for key, kind in kinds.items()
-    }
+def join(pieces: Iterable[Rows]) -> Rows:
+    """One after another; absent integers are MISSING, other kinds zero. Empties the pieces.
+
+    Each is added as it comes, to buffers that grow in place, so no column is ever held twice.
+    """
+    buffers: dict[str, bytearray] = {}
+    kinds: dict[str, np.dtype[Any]] = {}
+    length = 0
+
+    def add(key: str, values: NDArray[Any]) -> None:
+        if (kind := np.promote_types(kinds.setdefault(key, values.dtype), values.dtype)) != kinds[
+            key
+        ]:
+            buffers[key] = bytearray(np.frombuffer(buffers[key], kinds[key]).astype(kind).data)
+            kinds[key] = kind
+        buffers.setdefault(key, bytearray()).extend(np.ascontiguousarray(values, kind).data)
+
+    for piece in pieces:
+        count = len(piece["input"])
+        for key in [key for key in kinds if key not in piece]:
+            add(key, _absent(kinds[key], count))
+        for key in list(piece):
+            values = piece.pop(key)
+            if key not in kinds and length:
+                add(key, _absent(values.dtype, length))
+            add(key, narrowed(values) if key in _NARROW_KEYS else values)
+        length += count
+    return {key: np.frombuffer(buffer, kinds[key]) for key, buffer in buffers.items()}
+
+
+def _absent(kind: np.dtype[Any], count: int) -> NDArray[Any]:
+    return np.full(count, MISSING) if kind.kind == "i" else np.zeros(count, kind)
 
 
 def rekey(rows: Rows, owner: str) -> None:

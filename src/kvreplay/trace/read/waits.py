@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvreplay.arrays import MISSING, Bools, Ints, Waits, first_with, row_before
+from kvreplay.arrays import MISSING, Bools, Ints, Waits, constant, first_with, row_before
 from kvreplay.trace.model import NONE
 from kvreplay.trace.read.rows import Rows
 
@@ -34,9 +34,9 @@ def settle_waits(
     rows: Rows, conversation: Ints, parent: Ints | None, stated: Waits | None
 ) -> Turns:
     """`parent` and `stated` are the rows that each names, which come before it."""
-    extended = np.full(len(conversation), NONE)
+    extended = constant(NONE, len(conversation))
     if "session" not in rows and parent is None and stated is None:
-        return Turns(extended, extended, extended.copy(), None)
+        return Turns(extended, extended, extended, None)
     names_its_turn = rows.get("states_waits", np.zeros(len(extended), np.bool_)).copy()
     if "session" in rows:
         extended = row_before(first_with(rows["session"]))

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from kvreplay.arrays import Lists, counting_runs
+from kvreplay.arrays import Lists, counting_runs, widened
 from kvreplay.errors import DataError, UsageError
 from kvreplay.trace.limits import MAX_TIME_NS
 from kvreplay.trace.model import Trace
@@ -70,7 +70,7 @@ def regroup(trace: Trace, block_size: int) -> Trace:
         for rows, ids in block_numbers(trace):
             tokens = trace.input_tokens[rows]
             # A partial block gets an id only if the small ids covered all of its tokens.
-            is_covered = ids.counts * small >= tokens
+            is_covered = widened(ids.counts) * small >= tokens
             counts = np.where(is_covered, -(-tokens // block_size), tokens // block_size)
             ends = per_block * counting_runs(np.ones_like(counts), counts)
             last = np.minimum(ends, np.repeat(ids.counts, counts)) - 1

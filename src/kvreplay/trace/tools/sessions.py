@@ -5,9 +5,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvreplay.arrays import Bools, Floats, Ints, Waits, counting_runs, row_before, times_seen
+from kvreplay.arrays import (
+    Bools,
+    Floats,
+    Ints,
+    Waits,
+    counting_runs,
+    row_before,
+    times_seen,
+    widened,
+)
 from kvreplay.errors import DataError, UsageError
 from kvreplay.trace.model import NONE, Trace
+from kvreplay.trace.room import TO_COPY, require_room
 from kvreplay.trace.tools.copies import MAX_REQUESTS, copied
 from kvreplay.trace.tools.turns import all_waits, paced_ns, pauses_ns, with_short_pauses
 from kvreplay.trace.tree.sharing import common_depths, families, names_conversations
@@ -45,7 +55,7 @@ class _Conversations:
         self.pause_ns = round(float(idle[is_turn].mean()))
         gaps = np.append(np.where(is_turn, gaps, self.gap_ns), self.gap_ns)
         self.time_ns = np.cumsum(gaps) - gaps[0]
-        least_ns = (_LEAST_REPLY_NS + _LEAST_TOKEN_NS * trace.output_tokens) * speedup
+        least_ns = (_LEAST_REPLY_NS + _LEAST_TOKEN_NS * widened(trace.output_tokens)) * speedup
         # Without a think time, the idle part of a gap has the reply in it.
         reply_ns = np.roll(least_ns[self.rows], 1) * (trace.think_ns[self.rows] != NONE)
         fast: Floats = np.where(is_turn, idle + reply_ns, 0.0)
@@ -132,6 +142,7 @@ def steady_sessions(
     # From the last request before the run-up: in a steady state, its prompt would be cached.
     low = np.maximum(np.searchsorted(talks.time_ns, -draws.shift_ns) - 1, talks.first[draws.which])
     counts = np.maximum(draws.end - low, 1)
+    require_room(int(counts.sum()), TO_COPY, "--sessions and --duration give", "Lower one of them")
     place, draw = counting_runs(low, counts), np.repeat(np.arange(len(low)), counts)
     time_ns, row = talks.time_ns[place] + draws.shift_ns[draw], talks.rows[place]
     lead_in, spare = int((time_ns < run_up_ns).sum()), int((time_ns >= until_ns).sum())

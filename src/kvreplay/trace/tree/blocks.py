@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from kvreplay.arrays import Ints, Lists, counting_runs
+from kvreplay.arrays import Ints, Lists, counting_runs, narrowed
 from kvreplay.trace.model import NONE, BlockTree, Trace
 from kvreplay.trace.tree.chaining import Chainer
 from kvreplay.trace.tree.walks import crossings
@@ -27,9 +27,10 @@ def chain_ends(trace: Trace) -> Ints:
 def block_numbers(trace: Trace) -> Iterator[tuple[slice, Lists]]:
     """Every request's ids, in batches, as numbers from 0 that each stand for one whole prefix."""
     start = trace.tree.start
-    lengths = chain_ends(trace) - start
-    first_number = np.cumsum(lengths) - lengths
     request, chain, stop = crossings(*trace.tree, trace.chain, trace.id_count)
+    lengths = chain_ends(trace) - start
+    first_number = np.cumsum(lengths)
+    first_number -= lengths
     batch = np.cumsum(trace.id_count + 1) // _BATCH_IDS
     edges = [0, *(np.flatnonzero(np.diff(batch)) + 1).tolist(), len(trace)]
     for low, high in pairwise(edges):
@@ -47,7 +48,7 @@ def with_prompts(trace: Trace, prompts: Iterable[Lists]) -> Trace:
         counts.append(ids.counts)
     chain, parent, start = chainer.cut(np.concatenate(nodes))
     return replace(
-        trace, id_count=np.concatenate(counts), chain=chain, tree=BlockTree(parent, start)
+        trace, id_count=narrowed(np.concatenate(counts)), chain=chain, tree=BlockTree(parent, start)
     )
 
 

@@ -8,7 +8,7 @@ from librt.vecs import append, vec
 from mypy_extensions import i64
 
 from kvreplay.arrays import Ints
-from kvreplay.cache.vectors import as_array
+from kvreplay.cache.vectors import as_array, as_vector
 
 NONE: Final = -1
 
@@ -20,8 +20,8 @@ def crossings(
 
     Returns the request, the chain, and the depth at which the request leaves that chain.
     """
-    parent, start = vec[i64](parents), vec[i64](starts)
-    last_chain, depths = vec[i64](chains), vec[i64](block_counts)
+    parent, start = as_vector(parents), as_vector(starts)
+    last_chain, depths = as_vector(chains), as_vector(block_counts)
     requests, crossed, stops = vec[i64](), vec[i64](), vec[i64]()
     request = len(depths) - 1
     while request >= 0:
@@ -43,8 +43,8 @@ def crossings(
 
 def last_chains(parents: Ints, starts: Ints, chains: Ints, block_counts: Ints) -> Ints:
     """The chain with the last of each request's first `block_counts` blocks; NONE for no block."""
-    parent, start = vec[i64](parents), vec[i64](starts)
-    found, depths = vec[i64](chains), vec[i64](block_counts)
+    parent, start = as_vector(parents), as_vector(starts)
+    found, depths = as_vector(chains), as_vector(block_counts)
     for request in range(len(found)):
         chain = found[request]
         while chain != NONE and start[chain] >= depths[request]:
@@ -60,8 +60,8 @@ def last_uses(
 
     Returns the request, the request that used the stretch last, and the depths that bound it.
     """
-    start, user = vec[i64](starts), vec[i64](requests)
-    crossed, stop = vec[i64](chains), vec[i64](stops)
+    start, user = as_vector(starts), as_vector(requests)
+    crossed, stop = as_vector(chains), as_vector(stops)
     # Each chain has a stack of its crossings, the newest on top, each deeper than those above it.
     top = vec[i64]([NONE] * len(start))
     under = vec[i64]([NONE] * len(user))
