@@ -1,9 +1,11 @@
 """Builds the large traces that the benchmarks read, once, in benchmarks/data/.
 
 `python benchmarks/big.py` builds them all. They are made from the public traces in ../shared.
+`python benchmarks/big.py N` prints N times BIG instead, for a pipe.
 """
 
 import json
+import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -23,6 +25,16 @@ def big_jsonl(copies: int = BIG_COPIES, output_scale: int = 1) -> Path:
         return _write_lines(DATA / f"big{copies}.jsonl", rows)
     longer = (row | {"output_length": row["output_length"] * output_scale} for row in rows)
     return _write_lines(DATA / f"big{copies}x{output_scale}.jsonl", longer)
+
+
+def print_big(times: int) -> None:
+    import polars as pl
+
+    frame = pl.DataFrame(_conversation())
+    id_span, time_span = _spans(frame.to_dicts())
+    for copy in range(times * BIG_COPIES):
+        shifted = pl.col("timestamp") + copy * time_span, pl.col("hash_ids") + copy * id_span
+        sys.stdout.write(frame.with_columns(shifted).write_ndjson())
 
 
 def big_flat() -> Path:
@@ -81,10 +93,15 @@ def _conversation() -> list[dict]:
     return [json.loads(line) for line in CONVERSATION.read_bytes().splitlines()]
 
 
+def _spans(rows: list[dict]) -> tuple[int, int]:
+    """By which each copy's ids and times are shifted."""
+    last_id, last_ms = max(max(r["hash_ids"]) for r in rows), max(r["timestamp"] for r in rows)
+    return 1 + last_id, TICK_MS + last_ms
+
+
 def _copies(copies: int) -> Iterator[list[dict]]:
     rows = _conversation()
-    id_span = 1 + max(max(row["hash_ids"]) for row in rows)
-    time_span = TICK_MS + max(row["timestamp"] for row in rows)
+    id_span, time_span = _spans(rows)
     for copy in range(copies):
         yield [
             row
@@ -106,5 +123,8 @@ def _write_lines(path: Path, rows: Iterable[dict]) -> Path:
 
 
 if __name__ == "__main__":
-    for build in (big_jsonl, big_parquet, conversation_16, weka_tiled):
-        print(build())
+    if sys.argv[1:]:
+        print_big(int(sys.argv[1]))
+    else:
+        for build in (big_jsonl, big_parquet, conversation_16, weka_tiled):
+            print(build())

@@ -77,14 +77,15 @@ def all_cases() -> list[Case]:
     return [
         Case(YARDSTICK, (sys.executable, "-c", LOADS_EACH_LINE), whole),
         *pair(
-            Case("BIG JSONL, replay", run, whole, REPLAY, 0.35, 500),
+            Case("BIG JSONL, replay", run, whole, REPLAY, 0.2, 170),
             "10 × BIG, replay",
             11,
+            most_mb=900,
             trace=partial(big.big_jsonl, 840),
             once=True,
         ),
         Case("BIG, replay of Qwen3.5", run, whole, hybrid, 0.7),
-        Case("BIG Parquet, replay", run, big.big_parquet, REPLAY, 0.28),
+        Case("BIG Parquet, replay", run, big.big_parquet, REPLAY, 0.2, 250),
         *pair(
             Case("conversation, colocated", run, talk, COLOCATED, 0.08),
             "the same in 16-token blocks",
@@ -93,9 +94,10 @@ def all_cases() -> list[Case]:
         ),
         Case("conversation, 6p2d", run, talk, f"{LLAMA} --layout 6p2d", 0.15),
         *pair(
-            Case("BIG, colocated", run, whole, COLOCATED, 1.1, 600),
+            Case("BIG, colocated", run, whole, COLOCATED, 0.9, 280),
             "10 × BIG, colocated",
             12,
+            most_mb=1500,
             trace=partial(big.big_jsonl, 840),
             once=True,
         ),
@@ -112,7 +114,7 @@ def all_cases() -> list[Case]:
         Case("the README's command", run, Path("traces/w600.jsonl"), "--cache lru:64GB", 0.15),
         Case("--help", kvreplay, None, "--help", 0.06),
         Case("BIG, curve", (*kvreplay, "curve"), whole, "", 1.5),
-        Case("conversation, plan", plan, talk, f"{LLAMA} --gpus 32", 1),
+        Case("conversation, plan", plan, talk, f"{LLAMA} --gpus 32", 0.7),
         Case("ten times the demo, plan", plan, Path("traces/w600.jsonl"), "--growth 10", 3),
         Case(
             "three plans, a model each", (sys.executable, "-c", EACH_MODEL, "plan"), week, gateway
