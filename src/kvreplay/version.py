@@ -2,7 +2,7 @@
 
 from importlib.util import find_spec
 
-VERSION = "0.3.0.dev0"
+VERSION = "0.3.0"
 __version__ = VERSION
 
 

@@ -67,7 +67,7 @@ def test_both_names_of_one_option_are_refused(theirs, ours):
 
 @pytest.mark.parametrize("command", ["run", "plan", "curve"])
 def test_help_groups_the_options_with_the_common_ones_first(command, cli):
-    _, *parts = re.split(r"^(\S.*):\n", cli(command, "--help").out, flags=re.M)
+    _, *parts = re.split(r"^(\S.*):\n", cli(command, "--help-all").out, flags=re.M)
     flags = {
         title: re.findall(r"^  (--[\w-]+)", text, re.M)
         for title, text in zip(parts[::2], parts[1::2], strict=True)
@@ -77,8 +77,18 @@ def test_help_groups_the_options_with_the_common_ones_first(command, cli):
     assert max(map(len, flags.values())) <= 12
 
 
+def test_help_shows_a_dozen_options_and_counts_the_rest(cli):
+    short, full = (cli("run", flag).out for flag in ("--help", "--help-all"))
+    shown, everything = (re.findall(r"^  (--[\w-]+)", text, re.M) for text in (short, full))
+    assert sorted(shown) == [
+        *("--cache", "--gpu", "--gpus", "--growth", "--json", "--layout", "--model", "--out"),
+        *("--price", "--router", "--slo-tpot", "--slo-ttft", "--tp"),
+    ]
+    assert short.endswith(f"{len(everything) - 13} more options: kvreplay run --help-all\n")
+
+
 def test_an_option_of_a_pool_is_the_clusters_with_its_type_and_limits(cli):
-    shown = " ".join(cli("run", "--help").out.split()).partition("The decode pool:")[2]
+    shown = " ".join(cli("run", "--help-all").out.split()).partition("The decode pool:")[2]
     assert "--decode-kv-pool SIZE --kv-pool of decode replicas." in shown
     with pytest.raises(kvreplay.UsageError, match="--decode-tp: expected a whole number from 1 up"):
         kvreplay.run("absent.jsonl", decode_tp=0)

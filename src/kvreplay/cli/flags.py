@@ -66,7 +66,7 @@ def _parameter(field: msgspec.structs.FieldInfo, is_hidden: bool) -> inspect.Par
     option = typer.Option(
         *flags,
         help=about["description"] + shown,
-        metavar=metavar,
+        metavar=metavar or (None if kind is bool else "TEXT"),
         hidden=is_hidden,
         rich_help_panel=about["topic"].value,
     )

@@ -1,4 +1,4 @@
-"""Every command: `--help` with the options grouped by topic, and a warning for a repeated one."""
+"""Every command: a short `--help`, all the options by topic, and a warning for a repeated one."""
 
 from collections import Counter
 from functools import partial
@@ -10,11 +10,17 @@ from kvreplay.config.options import Topic
 from kvreplay.report.terminal.console import warn
 
 _FEWEST_TO_GROUP = 15
+_HELP_ALL = "--help-all"
+# These stand under another topic in the full help, and a newcomer needs them too.
+_BASIC = {"--json", "--out", "--growth", "--price", "--emit", "--for", "--sent", "--host", "--port"}
+_BASIC_TO_INSPECT = {"--format", "--time-unit", "--block-size", "--column", "--tokenizer"}
 _NEED_NO_READING = (str | None, list[str], list[str] | None, bool, bool | None)
 
 
 class GroupedHelp(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if _HELP_ALL in args:
+            ctx.meta[_HELP_ALL], args = True, ["--help"]
         values, _, given = self.make_parser(ctx).parse_args(list(args))
         for option, times in Counter(given).items():
             if times > 1 and not option.multiple:
@@ -31,13 +37,24 @@ class GroupedHelp(TyperCommand):
             super().format_options(ctx, formatter)
             return
         sections: dict[str, list[Any]] = {"Arguments": []} | {topic.value: [] for topic in Topic}
+        basic, left_out = _BASIC | (_BASIC_TO_INSPECT if self.name == "inspect" else set()), 0
         for each in parameters:
             topic = getattr(each, "rich_help_panel", None) or Topic.COMMON.value
-            sections["Arguments" if each.param_type_name == "argument" else topic].append(each)
+            if each.param_type_name == "argument":
+                sections["Arguments"].append(each)
+            elif _HELP_ALL in ctx.meta:
+                sections[topic].append(each)
+            elif topic == Topic.COMMON.value or each.opts[0] in basic:
+                sections[Topic.COMMON.value].append(each)
+            else:
+                left_out += not each.hidden
         for title, members in sections.items():
             if records := [record for each in members if (record := each.get_help_record(ctx))]:
                 with formatter.section(title):
                     formatter.write_dl(records)
+        if left_out:
+            formatter.write_paragraph()
+            formatter.write_text(f"{left_out} more options: kvreplay {self.name} {_HELP_ALL}")
 
 
 class Commands(TyperGroup):

@@ -38,7 +38,7 @@ from kvreplay.progress import Progress, ignore_progress
 from kvreplay.serving.spec import Outcome, Watch
 from kvreplay.trace.room import TO_KEEP_A_LAYOUT, TO_SIMULATE, require_room
 from kvreplay.version import VERSION
-from kvreplay.words.formatting import counted
+from kvreplay.words.formatting import counted, share
 from kvreplay.words.notices import Notice, notice, worded
 
 
@@ -150,7 +150,8 @@ def _figures(
 
 
 def _cache_notices(replica: ReplicaModel, caches: list[CacheHits]) -> Iterator[Notice]:
-    if (prefix := (first := caches[0]).prefix_hit_rate) is not None:
+    prefix = (first := caches[0]).prefix_hit_rate
+    if prefix is not None and share(prefix) != share(first.hit_rate):
         rule, own = replica.hit_rule_statement(), first.hit_rate
         yield notice("hit_rule_cost_of_cache", rule=rule, cache=first.spec, own=own, prefix=prefix)
     for cache in caches:
