@@ -47,7 +47,7 @@ class GroupedHelp(TyperCommand):
             elif topic == Topic.COMMON.value or each.opts[0] in basic:
                 sections[Topic.COMMON.value].append(each)
             else:
-                left_out += not each.hidden
+                left_out += each.get_help_record(ctx) is not None
         for title, members in sections.items():
             if records := [record for each in members if (record := each.get_help_record(ctx))]:
                 with formatter.section(title):
