@@ -2,8 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from functools import reduce
-from operator import or_
 from typing import NamedTuple
 
 from kvreplay.arrays import Ints
@@ -64,21 +62,22 @@ class Accuracy:
         return colocated | Margin(*self.errors.pd[::-1]) if pd and self.errors.pd else colocated
 
     def stretch(self, reuse: bool, load: ReplicaLoad) -> Stretch:
-        """On like traffic, and wider for a load that is unlike any that was measured."""
+        """The range of error on like traffic, widened for a load unlike any that was measured."""
         errors = self.errors
         if errors.loads and errors.stretch and not self.untested:
             doublings = min(map(load.doublings_from, errors.loads))
             return Stretch(*errors.stretch).widened(by=errors.widening * doublings)
         usual = shipped().errors["new-gpu"]
-        if errors.loads:  # it says nothing of this deployment
+        if errors.loads:  # a profile calibrated on loads says nothing of untested features
             errors = usual
-        kinds = (
-            [(True, False), (False, True)] if reuse and load.is_split else [(reuse, load.is_split)]
-        )
-        stretch = reduce(
-            or_,
-            (_stretch(errors, *kind) or _stretch(usual, *kind) or Stretch(1, 1) for kind in kinds),
-        )
+
+        def measured(reuse: bool, pd: bool) -> Stretch:
+            return _stretch(errors, reuse, pd) or _stretch(usual, reuse, pd) or Stretch(1, 1)
+
+        if reuse and load.is_split:
+            stretch = measured(reuse=True, pd=False) | measured(reuse=False, pd=True)
+        else:
+            stretch = measured(reuse, load.is_split)
         ratios = load.context / errors.max_context_tokens, load.batch / errors.max_batch
         beyond = len(self.untested) + sum(max(0.0, math.log2(ratio)) for ratio in ratios)
         return stretch.widened(power=min(_WIDEST, 1 + _WIDER_EACH * beyond))

@@ -86,7 +86,7 @@ class AttentionCosts:
         return parts
 
     def _dtype(self, stream: KvStream, decoding: bool) -> Dtype:
-        """What it multiplies in. Expanded latents have 16 bits."""
+        """The number type that attention multiplies in. Expanded latents have 16 bits."""
         is_supported = stream.kind == "indexer" or self.timing.gpu.family in FP8_ATTENTION_FAMILIES
         is_expanded = stream.expand_flops > 0 and not decoding
         is_fp8 = stream.is_fp8 and is_supported and not is_expanded
@@ -102,7 +102,7 @@ class AttentionCosts:
         return decode_kernel(is_latent, dtype if is_latent else self.sharding.kv_dtype)
 
     def _flop_s(self, stream: KvStream, decoding: bool) -> float:
-        """On the busiest rank. An indexer runs whole on each."""
+        """The time of one FLOP on the busiest rank. An indexer runs whole on every rank."""
         ranks: float = 1 if stream.kind == "indexer" else self.sharding.attention_tp
         if stream.kind in ("sparse", "compressed") and self.timing.profile:
             ranks = min(ranks, stream.heads / _WIDE_TILE_HEADS)
@@ -121,7 +121,7 @@ class AttentionCosts:
         return reads * self._read_s(stream, self._rank_entry_bytes(stream))
 
     def _wait_s(self, stream: KvStream, decodes: Floats, each: int) -> Floats:
-        """For each token of the longest context. A tile has at least one SM."""
+        """The wait for the longest context, for each of its tokens. A tile has at least one SM."""
         tiles = math.ceil(each * stream.heads / self.sharding.attention_tp / _LATENT_TILE_HEADS)
         sequences = self.timing.padded(self.sharding.busiest(decodes))
         return np.minimum(sequences, _BLACKWELL_SMS / tiles) * self._tiles_s(stream, each)
@@ -134,7 +134,7 @@ class AttentionCosts:
         return stream.layers * stream.entry_bytes / self.sharding.kv_ranks(stream.kv_heads)
 
     def _rank_written_bytes(self, stream: KvStream) -> float:
-        """For each token."""
+        """The KV bytes that one rank writes for a new token."""
         is_written = stream.kept != "elsewhere"
         return self._rank_entry_bytes(stream) / stream.reach.ratio if is_written else 0.0
 
@@ -202,7 +202,7 @@ def _head_values(attention: AnyAttention, ranks: int) -> float:
 
 
 def _merged_values(attention: AnyAttention) -> int:
-    """Of one head's output, in a decode."""
+    """The width of one head's output in a decode."""
     if isinstance(attention, LatentAttention):
         return attention.kv_rank
     return attention.value_dim if isinstance(attention, Attention) else attention.head_dim

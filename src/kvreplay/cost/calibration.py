@@ -24,7 +24,7 @@ from kvreplay.files.fields import convert_fields, read_fields
 
 CALIBRATION_FILE = Path(__file__).with_name("calibration.json")
 _BEST_COMPUTE = 0.95  # the best share of its peak that any timed GEMM sustains
-# Of its family's best peak: a GPU with less has too little compute to reach the power limit.
+# A GPU with less than this share of its family's best peak never reaches the power limit.
 _BELOW_POWER_LIMIT = 0.5
 
 Kernels = dict[KernelName, Kernel]
@@ -49,10 +49,11 @@ class Calibration(msgspec.Struct, frozen=True, kw_only=True):
         engine = self._engine(gpu)
         # The rows that only pad a tile draw little power, so they are not slowed down.
         tile_rows = round(TILE_ROWS / engine.compute_scale)
+        may_be_cpu = gpu.measured and gpu.family is None
         return Profile(
             gpu=gpu.name,
             kernels=self._kernels(gpu),
-            tile_rows=1 if gpu.measured and gpu.family is None else tile_rows,  # perhaps a CPU
+            tile_rows=1 if may_be_cpu else tile_rows,
             # FlashAttention 3, the engines' default there, has no smaller tile.
             attention_tile_rows=TILE_ROWS if gpu.family == "hopper" else 0,
             engine=engine,
@@ -76,7 +77,8 @@ class Calibration(msgspec.Struct, frozen=True, kw_only=True):
 
     def _kernels(self, gpu: Gpu) -> Kernels:
         """A kernel that was not timed on this GPU takes its family's mean, else that of all."""
-        own = {} if gpu.measured else self.kernels.get(gpu.name, {})  # shares of a datasheet
+        # Timed efficiencies are shares of the datasheet's roofs, so they do not fit measured ones.
+        own = {} if gpu.measured else self.kernels.get(gpu.name, {})
         kin = [
             _cut_down(kernels, self.bf16_flops_per_s[name] / gpu.bf16_flops_per_s)
             for name, kernels in self.kernels.items()
@@ -87,9 +89,8 @@ class Calibration(msgspec.Struct, frozen=True, kw_only=True):
         if not own:  # it may be a timed GPU with other memory or links, as H800 is an H100
             peak, families = gpu.bf16_flops_per_s, self.families
             twins = [n for n, other in self.bf16_flops_per_s.items() if other == peak]
-            borrowed |= _mean(
-                [self.kernels[n] for n in twins if n in self.kernels and families[n] == gpu.family]
-            )
+            timed = [n for n in twins if n in self.kernels and families[n] == gpu.family]
+            borrowed |= _mean([self.kernels[n] for n in timed])
         if gpu.measured:
             borrowed = {
                 n: _at_measured_roofs(n, kernel, borrowed) for n, kernel in borrowed.items()
@@ -125,9 +126,8 @@ def read_profile(file: str) -> Profile:
     path = Path(file).expanduser()
     if not os.path.exists(path) and path.suffix.lower() not in (".json", ".toml"):
         raise unknown_name("--cost", file, COST_KINDS)
-    return convert_fields(
-        read_fields(path, "profile"), Profile, PROFILE_FILE_VERSION, path, "profile"
-    )
+    fields = read_fields(path, "profile")
+    return convert_fields(fields, Profile, PROFILE_FILE_VERSION, path, "profile")
 
 
 def _mxfp4_as_other_types(kernels: Kernels) -> Kernels:

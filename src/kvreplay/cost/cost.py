@@ -85,7 +85,7 @@ class Cost:
 
     @property
     def attention_ridge(self) -> float:
-        """At the peak of the kind of attention that does the most FLOPs a pair in a prefill."""
+        """The ridge for the number type of the prefill attention with the most FLOPs a pair."""
         kind = max(self._steps.attention, key=lambda each: each.flops.pair)
         return self.deployment.gpu.ridge("bf16") * (kind.flops.pair / kind.bf16_flops.pair)
 
@@ -94,7 +94,7 @@ class Cost:
         return _in_pieces(self._prefill, context, cached)
 
     def prefill_is_memory_bound(self, context: Ints, cached: Ints) -> Bools:
-        """Of each prompt run alone. This is quicker than `prefill`, and takes less memory."""
+        """For each prompt, run alone. This is quicker than `prefill`, and takes less memory."""
         one_pass = partial(self._one_pass, kind_of_flops="bf16_flops")
         return ~self._each_is_compute_bound(one_pass, context, cached)
 
@@ -103,7 +103,7 @@ class Cost:
         return _in_pieces(self._decode, prompt, output)
 
     def decode_is_compute_bound(self, prompt: Ints, output: Ints) -> Bools:
-        """Of each request run alone."""
+        """For each request's decode steps, run alone."""
 
         def work(prompt: Floats, output: Floats) -> tuple[Floats, Floats]:
             phase = self._decode(prompt, output)
@@ -149,7 +149,7 @@ class Cost:
         return step_table(self.deployment, self._steps, self._decoding, self._engine)
 
     def decode_step(self, new: Floats, cached: Floats, batch: Floats) -> Parts:
-        """As `operators`, of many steps at once."""
+        """The operators of many decode steps at once; see `operators`."""
         decoding = self._decoding
         parts = [
             (name, scaled(read, batch * pairs_and_reads(new, cached, reach)[1]))
@@ -195,7 +195,7 @@ class Cost:
 
     @cached_property
     def _pass_terms(self) -> tuple[Phase, Phase]:
-        """But for attention: a pass by its new tokens, from 0, and the sampling at its end."""
+        """A pass's cost without attention, indexed by new tokens; and the cost of sampling."""
         one, tokens = np.ones(1), np.arange(0.0, self._steps.steady_tokens + 2)
         head = total_of(self._steps.sampled(one, 1), one)
         return total_of(self._prefill_tokens(tokens, tokens), tokens), head
@@ -203,7 +203,7 @@ class Cost:
     def _one_pass(
         self, context: Floats, cached: Floats, kind_of_flops: str
     ) -> tuple[Floats, Floats]:
-        """Its `flops` or `bf16_flops`, and its bytes."""
+        """An unchunked prefill's `flops` or `bf16_flops`, and its bytes."""
         new = np.maximum(context - cached, 1)
         # The simple form reads a fully cached prompt and then one token more.
         cached = np.maximum(context - new, 0) if self._steps.causal else np.minimum(cached, context)
@@ -236,14 +236,11 @@ class Cost:
             new = np.minimum(left[rows], np.minimum(chunk, budget))
             behind = np.maximum(context - left, 0)[rows]
             head_s = table.time.sampled[1] * (new == left[rows])
-            step_s, time_s = (
-                self._chunk_seconds(new, behind, context[rows], head_s),
-                ends_s[0][rows],
-            )
+            step_s = self._chunk_seconds(new, behind, context[rows], head_s)
+            time_s = ends_s[0][rows]
             for stage, share in enumerate(table.stage_shares):
-                time_s = free_s[stage, rows] = (
-                    np.maximum(time_s, free_s[stage, rows]) + share * step_s
-                )
+                start_s = np.maximum(time_s, free_s[stage, rows])
+                time_s = free_s[stage, rows] = start_s + share * step_s
             left[rows] -= new
             ends_s = [*ends_s[1:], free_s[-1].copy()]
         seconds: Floats = free_s[-1]
@@ -269,7 +266,7 @@ class Cost:
     def _chunk_seconds(
         self, new: Floats, cached: Floats, prompt: Floats, head_s: Floats | float
     ) -> Floats:
-        """As the simulator has them, from the table."""
+        """Each prefill chunk's time, from the table that the simulator reads."""
         table, index = self._table, new.astype(np.intp)
         pairs, reads = pairs_and_reads(new, cached, Reach())
         pairs = pairs if table.causal else new * prompt
@@ -307,7 +304,7 @@ class Cost:
 
 
 def _at_least(parts: Parts, least_s: Floats, name: str) -> Parts:
-    """With any wait until `least_s` under that name."""
+    """The parts, plus a wait called `name` that brings their total up to `least_s`."""
     wait_s = np.maximum(0, least_s - total_of(parts, least_s).seconds)
     return [*parts, (name, seconds_only(wait_s))]
 

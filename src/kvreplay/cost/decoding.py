@@ -55,7 +55,7 @@ class Decoding:
         ]
 
     def reads(self, decodes: Floats) -> list[tuple[str, Reach, Phase]]:
-        """For each entry of KV that is read, by kind of attention."""
+        """The cost of reading one entry of KV, by kind of attention."""
         return [
             (label or kind.name, kind.reach, scaled(phase, share))
             for steps, label, each, share in self._passes
@@ -65,7 +65,7 @@ class Decoding:
         ]
 
     def longest_s(self, decodes: Floats) -> Floats:
-        """For each token of the longest context."""
+        """The time that each token of the longest context adds."""
         passes = (steps.longest_s(decodes, each) * share for steps, _, each, share in self._passes)
         return sum(passes, np.zeros_like(decodes))
 

@@ -36,8 +36,8 @@ class Deployment:
     options: HardwareOptions  # its step limits are the whole replica's, under our names
     gpu: Gpu
     sharding: Sharding
-    checkpoint_dtype: Dtype  # which --dtype may have changed
-    checkpoint_context_tokens: int  # and --max-model-len this
+    checkpoint_dtype: Dtype  # before --dtype
+    checkpoint_context_tokens: int  # before --max-model-len
     kv_pool: Size | None
     gpu_link_bytes_per_s: float | None
     pool: str = field(default="", compare=False)  # the PD pool whose flags its errors name
@@ -65,7 +65,7 @@ class Deployment:
 
     @property
     def dtype(self) -> Dtype:
-        """Of most of the weights."""
+        """The number type of most of the weights."""
         return self.model.dtype
 
     @property
@@ -122,7 +122,7 @@ class Deployment:
 
     @property
     def full_attention_share(self) -> float:
-        """Of the pool's bytes, in an engine that gives the other layers a pool of their own."""
+        """Full attention's share of the KV bytes, where other layers have a pool of their own."""
         rules = self.engine.cache
         if self.is_hybrid and self.model.recurrent:
             return 1 / (1 + rules.state_pool_ratio)
@@ -130,7 +130,7 @@ class Deployment:
 
     @cached_property
     def memory(self) -> GpuMemory:
-        """By the engine's rule, whatever `--kv-pool` says."""
+        """How the engine's rule divides a GPU's HBM, whatever `--kv-pool` says."""
         utilization = self.options.gpu_memory_utilization
         return gpu_memory(self.engine.memory, self.gpu, self.sharding, self.step, utilization)
 
@@ -152,9 +152,8 @@ class Deployment:
         """The replica's KV pool."""
         size = self.kv_pool
         # An engine that reports a pool has loaded the weights, whatever share of HBM we assume.
-        if self.free_bytes <= 0 and (
-            size is None or self.sharding.rank_weight_bytes >= self.gpu.memory_bytes
-        ):
+        weights_exceed_hbm = self.sharding.rank_weight_bytes >= self.gpu.memory_bytes
+        if self.free_bytes <= 0 and (size is None or weights_exceed_hbm):
             raise DeploymentError(self._why_weights_overflow())
         if size is None:
             blocks = int(self.free_bytes // (block_size * self.kv_bytes_per_token))
@@ -162,7 +161,7 @@ class Deployment:
         else:
             blocks = size.blocks(block_size, self.kv_bytes_per_token)
             if size.unit == "tokens" and self.full_attention_share < 1:
-                blocks = math.ceil(blocks / self.full_attention_share)  # it logs that pool alone
+                blocks = math.ceil(blocks / self.full_attention_share)  # SGLang logs that share
             room = f"{flag('kv_pool', self.pool)} {self.options.kv_pool}"
             if blocks * block_size * self.kv_bytes_per_token > self._most_pool_bytes:
                 raise DeploymentError(self._why_pool_overflows(room, blocks * block_size))

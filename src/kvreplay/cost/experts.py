@@ -15,7 +15,7 @@ from kvreplay.cost.work import Phase
 
 # An assumption, for the busiest rank against the mean once a balancer has placed the experts.
 _BALANCED_LOAD = 1.1
-# Of the network's rate. DeepEP's README reports 39 to 58 GB/s on cards of 50.
+# Wide EP's share of the network's rate. DeepEP's README reports 39 to 58 GB/s on cards of 50.
 _WIDE_NETWORK_SHARE = 0.85
 
 
@@ -42,13 +42,13 @@ def busiest_ranks_experts(slots: int, touched: Floats, ep: int) -> Floats:
 
 
 def direct_exchange_s(links: Links, ranks: int, active: Size, *token_bytes: Floats) -> Floats:
-    """There and back, with a copy of each token for each of its `active` experts."""
+    """Dispatch and combine, with a copy of each token for each of its `active` experts."""
     seconds: Floats = np.sum([links.exchange_s(ranks, active * each) for each in token_bytes], 0)
     return seconds
 
 
 class ExpertCosts:
-    """Of `layers` layers that are alike."""
+    """The cost of the routed experts in `layers` layers that are alike."""
 
     def __init__(
         self, experts: Experts, layers: int, sharding: Sharding, timing: KernelTimes
@@ -101,11 +101,11 @@ class ExpertCosts:
         return self.layers * (links.send_s(tp, sent, *copies) + links.send_s(tp, returned, *copies))
 
     def _reached(self, places: int) -> float:
-        """How many of these a token's experts are expected to lie in."""
+        """How many of `places` ranks or nodes a token's experts are expected to lie in."""
         return places * (1 - (1 - 1 / places) ** self.experts.active)
 
     def _touched(self, tokens: Floats) -> Floats:
-        """Slots, over which an expert's tokens are spread where it has several."""
+        """The expert slots that are read. A replicated expert's tokens spread over its slots."""
         spread = experts_touched(self.experts, tokens) * (self.slots / self.experts.count)
         return np.minimum(spread, tokens * self.experts.active)
 

@@ -47,7 +47,7 @@ class GpuMemory(NamedTuple):
 
     @property
     def is_tight(self) -> bool:
-        """Whether such a miss is over a quarter of the pool, or the estimate exceeds the pool."""
+        """Whether `estimated_bytes` exceeds the pool, or its likely error a quarter of it."""
         miss_bytes = min(self.estimated_bytes, _WORST_MISS_BYTES)
         return self.pool_bytes < max(4 * miss_bytes, self.estimated_bytes)
 

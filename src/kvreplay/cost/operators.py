@@ -15,7 +15,7 @@ from kvreplay.cost.work import Parts, Phase, bytes_only, seconds_only, total_of
 # A scan runs along its sequence, one head to a block of threads, so fewer than this state's 16
 # heads take as long.
 _LEAST_SCANNED_VALUES = 16 * 128 * 128
-# Of what a perfect overlap would hide in a decode, from SGLang's published step on 72 H100s.
+# The share of a perfect overlap that a decode achieves, from SGLang's published step on 72 H100s.
 _DECODE_OVERLAP = 0.54
 
 
@@ -59,9 +59,9 @@ class OperatorSteps(AttentionCosts):
         return parts
 
     def overlapped_s(self, busiest: Floats, decoding: bool) -> Floats:
-        return (
-            self._exchange_s(busiest, decoding) if self.runs_in_halves else np.zeros_like(busiest)
-        )
+        if not self.runs_in_halves:
+            return np.zeros_like(busiest)
+        return self._exchange_s(busiest, decoding)
 
     def sampled(self, sequences: Floats, each: int) -> Parts:
         sharding, tokens = self.sharding, sequences * each
@@ -70,9 +70,8 @@ class OperatorSteps(AttentionCosts):
         if moved := 2 * self.model.state_bytes:  # read and written back
             state_s = self.timing.memory_s(moved / sharding.attention_tp)
             seconds = busiest * (state_s / self.timing.kernel("state_update").bandwidth)
-            parts.append(
-                ("recurrent state", bytes_only(sequences * (moved * sharding.cp), seconds))
-            )
+            state = bytes_only(sequences * (moved * sharding.cp), seconds)
+            parts.append(("recurrent state", state))
         if self.timing.profile:
             parts.append(("sampling", seconds_only(busiest * self.timing.engine.sequence_s)))
         return parts
@@ -92,35 +91,24 @@ class OperatorSteps(AttentionCosts):
         sharding, flops = self.sharding, tokens * (2 * matrix.parameters)
         residual = matrix.layers * matrix.residual_passes * self.model.hidden_size
         token_bytes, weights = residual * ACTIVATION_BYTES, sharding.rank_bytes(matrix)
-        return Phase(
-            flops,
-            sharding.stage_gpus * weights
-            + group * (token_bytes * sharding.attention_tp * sharding.cp),
-            self.timing.gemm_s(
-                matrix.dtype,
-                matrix.layers,
-                rows,
-                *sharding.rank_shape(matrix),
-                least_bytes=weights + rows * token_bytes,
-            ),
-            flops * self.timing.bf16_share(matrix.dtype),
-        )
+        activation_bytes = group * (token_bytes * sharding.attention_tp * sharding.cp)
+        moved = sharding.stage_gpus * weights + activation_bytes
+        shape, least_bytes = sharding.rank_shape(matrix), weights + rows * token_bytes
+        seconds = self.timing.gemm_s(matrix.dtype, matrix.layers, rows, *shape, least_bytes)
+        return Phase(flops, moved, seconds, flops * self.timing.bf16_share(matrix.dtype))
 
     def _recurrence(
         self, kind: Recurrent, layers: int, tokens: Floats, rows: Floats, decoding: bool
     ) -> tuple[str, Phase]:
-        # Each updates its state and reads it by the query. The delta rule also reads it by the key.
-        name, products = (
-            ("linear attention", 3) if isinstance(kind, DeltaNet | Kda) else ("Mamba", 2)
-        )
+        # A token updates the state and reads it by query. The delta rule also reads it by key.
+        has_delta_rule = isinstance(kind, DeltaNet | Kda)
+        name, products = ("linear attention", 3) if has_delta_rule else ("Mamba", 2)
         convolution = 2 * kind.conv_width * kind.conv_channels
         token_flops = layers * (products * 2 * kind.state_values + convolution)
         # Mamba's scan has no timings, and is taken to do as well as Gated DeltaNet's.
         scan = self.timing.kernel("kda_scan" if isinstance(kind, Kda) else "delta_scan")
-        kernel, ranks = (
-            self.timing.kernel("state_update") if decoding else scan,
-            self.sharding.attention_tp,
-        )
+        kernel = self.timing.kernel("state_update") if decoding else scan
+        ranks = self.sharding.attention_tp
         share = 1 / ranks
         if self.timing.profile and not decoding:
             share = max(share, _LEAST_SCANNED_VALUES / kind.state_values)

@@ -73,7 +73,7 @@ class Kernel(_Values, frozen=True, kw_only=True):
     def seconds(
         self, calls: float, compute_s: Floats, memory_s: Floats, activation_s: Floats
     ) -> Floats:
-        """From the times at the datasheet's rates. A real roof has a round knee."""
+        """The real time, from times at the datasheet's rates. A real roof has a round knee."""
         compute_s, memory_s = compute_s / self.compute, memory_s / self.bandwidth
         roof_s: Floats = np.sqrt(compute_s * compute_s + memory_s * memory_s)
         return calls * self.latency_s + roof_s + self.activation_passes * activation_s
@@ -235,7 +235,7 @@ class Profile(_Values, frozen=True, kw_only=True):
     errors: Errors | None = None
 
     def run_by(self, rules: EngineRules) -> "Profile":
-        """With what that engine does its own way. Doing it again changes nothing."""
+        """The profile with that engine's own scales and kernels. A second call changes nothing."""
         engine = self.engine.scaled(LATENCY_FIELDS, self.engine_latency.get(rules.name, 1.0))
         engine = engine.scaled(LAUNCH_FIELDS, self.engine_launch.get(rules.name, 1.0))
         if rules.graph_tokens is not None:
@@ -246,7 +246,7 @@ class Profile(_Values, frozen=True, kw_only=True):
         return replace(self, kernels=kernels, engine=engine, engine_latency={}, engine_launch={})
 
     def kernel(self, name: KernelName) -> Kernel:
-        """As it runs inside the engine. Nothing beats the datasheet."""
+        """A kernel's efficiency inside the engine, capped at the datasheet's rates."""
         alone, engine = self.kernels.get(name, Kernel()), self.engine
         bandwidth_scale = engine.kv_read_scale if "attention" in name else engine.weight_read_scale
         casts = name.startswith(("gemm", "experts")) and "fp" in name and "unpacked" not in name

@@ -49,7 +49,7 @@ class Sharding:
 
     @cached_property
     def stage_shares(self) -> tuple[float, ...]:
-        """Of the layers. vLLM gives those left over to the stages before the last."""
+        """Each stage's share of the layers. vLLM gives the rest to the stages before the last."""
         each, left = divmod(self.model.layers, self.pp)
         counts = (each + (self.pp - 1 - left <= stage < self.pp - 1) for stage in range(self.pp))
         return tuple(count / self.model.layers for count in counts)
@@ -103,7 +103,7 @@ class Sharding:
 
     @cached_property
     def rank_token_bytes(self) -> float:
-        """One rank's part of that."""
+        """One rank's part of `kv_bytes_per_token`."""
         return self._rank_bytes(self._kept("context") or self._kept("window"))
 
     @property
@@ -117,7 +117,7 @@ class Sharding:
 
     @property
     def context_layers(self) -> int:
-        """Those that keep the KV of the whole context."""
+        """The layers that keep the KV of the whole context."""
         return sum(each.layers for each in self._kept("context") if each.kind != "indexer")
 
     def busiest(self, sequences: Floats) -> Floats:
@@ -144,7 +144,7 @@ class Sharding:
 
     @cached_property
     def rank_weight_bytes(self) -> float:
-        """In a pipeline, of the stage with the most."""
+        """The weights on one GPU; in a pipeline, on one of the heaviest stage."""
         model = self._held_model
         matrices = sum(map(self.rank_bytes, [*layer_matrices(model), lm_head(model)]))
         lookups = 0 if model.lookups_on_host else model.lookup_parameters

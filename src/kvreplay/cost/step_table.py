@@ -12,7 +12,7 @@ from kvreplay.cost.kv import Reach
 from kvreplay.cost.profile import Overheads
 from kvreplay.cost.table import AttentionTerms, DataParallel, DecodeTerms, StepTable, StepTerms
 from kvreplay.cost.timing import eager_launch_s, launch_s
-from kvreplay.cost.work import Phase, Steps, scaled, seconds_only, total, total_of
+from kvreplay.cost.work import Parts, Phase, Steps, scaled, seconds_only, total, total_of
 
 Quantity = Callable[[Phase], Floats]
 
@@ -96,7 +96,7 @@ class _TableMaker:
         self.local = max((kind.reach for kind in steps.attention), key=lambda r: r.window_tokens)
 
     def columns(self, tokens: Floats, decodes: Floats, with_pooled: bool) -> _Columns:
-        """`tokens` never has the pooled part. Without it, all is of one of the ranks."""
+        """Without `with_pooled`, the costs are one rank's. `tokens` omits pooled work always."""
         steps, decoding = self.steps, self.decoding
         ranks = 1 if with_pooled else decoding.ranks
         fixed = decoding.own(decodes) + (decoding.pooled(decodes) if with_pooled else [])
@@ -108,19 +108,12 @@ class _TableMaker:
             if self._is_taken_as_full(kind.reach):
                 pairs = tokens * kind.reach.window
                 own = total([own, Phase(*(terms.pair * pairs for terms in kind[2:]))], tokens)
+        extras, longest_s = steps.decode_extras(decodes, 1), steps.longest_s(decodes, 1)
         return _Columns(
-            decode=self._decodes(
-                total_of(fixed, decodes), reads, decoding.longest_s(decodes), decodes, ranks
-            ),
+            decode=self._decodes(fixed, reads, decoding.longest_s(decodes), decodes, ranks),
             tokens=own,
             sampled=total_of(steps.sampled(decodes, 1), decodes),
-            beside_prefill=self._decodes(
-                total_of(steps.decode_extras(decodes, 1), decodes),
-                beside,
-                steps.longest_s(decodes, 1),
-                decodes,
-                ranks,
-            ),
+            beside_prefill=self._decodes(extras, beside, longest_s, decodes, ranks),
         )
 
     def terms(self, columns: _Columns, quantity: Quantity) -> StepTerms:
@@ -144,14 +137,14 @@ class _TableMaker:
 
     def _decodes(
         self,
-        fixed: Phase,
+        fixed: Parts,
         reads: list[tuple[Reach, Phase]],
         longest_s: Floats,
         decodes: Floats,
         ranks: int,
     ) -> _Decodes:
         """A read's seconds are a share of the step's, which one of `ranks` ranks bears alone."""
-        always = [fixed]
+        always = [total_of(fixed, decodes)]
         full: list[Phase] = []
         local: list[Phase] = []
         for reach, phase in reads:

@@ -131,7 +131,7 @@ class EngineRules(_Rules, frozen=True, kw_only=True):
         return replace(self, chunks_prefills=True)
 
     def of_release(self, version: str) -> "EngineRules":
-        """As in that release, where the text names one."""
+        """The rules of an older or newer release, if `version` has a release number."""
         return replace(self, release=version) if _numbers(version) else self
 
     def step_limits(self, gpu_name: str, memory_bytes: int, ranks: int) -> tuple[int, int]:

@@ -52,11 +52,10 @@ class Endpoints:
             answer = JSONResponse(refusal.body(self._engine), refusal.status)
         except KvreplayError as error:  # a plug-in's, which also stops the server
             answer = JSONResponse(Refusal(str(error), 500).body(self._engine), 500)
-        except (ClientDisconnect, asyncio.CancelledError):  # the second as the server stops
+        except (ClientDisconnect, asyncio.CancelledError):  # cancelled as the server stops
             return None
-        await (answer if isinstance(answer, Response) else JSONResponse(answer))(
-            scope, receive, send
-        )
+        response = answer if isinstance(answer, Response) else JSONResponse(answer)
+        await response(scope, receive, send)
 
     async def _answer(self, request: Request, path: str, replica: int | None) -> Any:
         if (api := path.removesuffix("/render")) in _IS_CHAT:
@@ -69,7 +68,7 @@ class Endpoints:
         _expect(request, "GET", "HEAD")
         self._cluster.catch_up()
         if replica is not None:
-            self._cluster.rank_of(replica, None)  # it must be running
+            self._cluster.require_running(replica)
         if path == "/v1/models":
             return {"object": "list", "data": list(map(self._model, self._models))}
         if path.startswith("/health"):

@@ -89,7 +89,7 @@ def _parsed(function: dict[str, Any]) -> dict[str, Any]:
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **settings: Any) -> str:
-    """Jinja's own escapes HTML and sorts keys."""
+    """Replaces Jinja's `tojson`, which escapes HTML and sorts keys."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **settings)
 
 

@@ -17,7 +17,7 @@ from kvreplay.live.generation import Generation, Wakeup
 from kvreplay.live.kv_events import KvEvents
 from kvreplay.live.lateness import Lateness
 from kvreplay.live.metrics import Totals
-from kvreplay.live.refusals import Refusal
+from kvreplay.live.refusals import STOPPING, Refusal
 from kvreplay.plugins.interfaces import Event
 from kvreplay.serving.clock import DAY, LAST_TICK, TICKS_PER_S
 from kvreplay.serving.events import DECODE_POOL
@@ -77,19 +77,19 @@ class LiveCluster(Simulation):
         return self.simulated.size_limit.allows(prompt, output)
 
     def rank_of(self, replica: int, wanted: int | None) -> int:
-        """The index of one of its attention ranks: by default, that with the fewest requests."""
+        """The index of a replica's attention rank: by default, that with the fewest requests."""
         ranks, pools = self.machines[replica].ranks, self.simulated.pools
-        if not self.is_up(replica):
-            raise Refusal(f"Replica {replica} is not running.", 503)
+        self.require_running(replica)
         if wanted is None:
             return min(ranks, key=lambda rank: pools[rank.pool].load.requests[rank.place]).index
         if wanted >= len(ranks):
             raise Refusal(f"The data-parallel rank must be below {len(ranks)}.")
         return ranks[wanted].index
 
-    def is_up(self, replica: int) -> bool:
+    def require_running(self, replica: int) -> None:
         rank = self.machines[replica].ranks[0]
-        return bool(self.simulated.pools[rank.pool].active[rank.place])
+        if not self.simulated.pools[rank.pool].active[rank.place]:
+            raise Refusal(f"Replica {replica} is not running.", 503)
 
     def start(
         self,
@@ -111,7 +111,7 @@ class LiveCluster(Simulation):
         self._began(generation)
 
     def decode(self, generation: Generation, rank: int) -> None:
-        """It has been prefilled, and now has the length of its reply."""
+        """Decode a prefilled request on this rank, now that its reply's length is known."""
         shift_s = generation.shift_s
         self._catch_up_for(generation)
         generation.shift_s = shift_s
@@ -121,7 +121,7 @@ class LiveCluster(Simulation):
             self._began(generation)
 
     def drop(self, generation: Generation) -> None:
-        """Nobody waits for it any more."""
+        """Abort a request whose client no longer waits for it."""
         if generation.request in self._under_way and not self.has_stopped:
             self.catch_up()
             self.abort(generation.request)
@@ -139,10 +139,10 @@ class LiveCluster(Simulation):
             generation.wake(due_s)
 
     async def keep_time(self) -> str:
-        """Until it is at a limit, which it names."""
+        """Follow the wall clock until a limit is reached, and return that limit in words."""
         while len(self) < MOST_REQUESTS and self.now_s < _LAST_S:
             self.catch_up()
-            await asyncio.sleep(0)  # the calls write now, or that would lengthen the sleep
+            await asyncio.sleep(0)  # let the calls write before the sleep is worked out
             self.lateness.check(monotonic())
             times = (self.next_event_s, self._due[0][0] if self._due else None)
             next_s = min((each for each in times if each is not None), default=_LAST_S)
@@ -157,16 +157,14 @@ class LiveCluster(Simulation):
         """Every call ends. Requests that are under way will run to their ends in the simulation."""
         self.has_stopped = True
         for generation in [*self._under_way.values(), *(each[2] for each in self._due)]:
-            self._fail(generation, "The server is stopping.")
+            self._fail(generation, STOPPING)
 
     def notices(self) -> list[Notice]:
-        refused, found = +self.refused, self.lateness.notices()
-        statuses = ", ".join(
-            f"{count:,} with {status}" for status, count in sorted(refused.items())
-        )
-        return found + [notice("calls_refused", count=refused.total(), statuses=statuses)] * bool(
-            refused
-        )
+        found = self.lateness.notices()
+        if refused := +self.refused:
+            counts = (f"{count:,} with {status}" for status, count in sorted(refused.items()))
+            found.append(notice("calls_refused", count=refused.total(), statuses=", ".join(counts)))
+        return found
 
     def result(self) -> Result:
         for request, (_, decode) in list(self._placed.items()):
@@ -179,17 +177,16 @@ class LiveCluster(Simulation):
         return self.finish()
 
     def _catch_up_for(self, generation: Generation) -> None:
-        """The time that we took over it counts as part of the engine's front end."""
+        """Our own time since the call came counts as part of the engine's front end."""
         if self.has_stopped:
-            raise Refusal("The server is stopping.", 503)
+            raise Refusal(STOPPING, 503)
         self.catch_up()
         generation.shift_s = generation.received_s - self.now_s
 
     def _began(self, generation: Generation) -> None:
         if self.kv_events and self.fits(len(generation.prompt.tokens), generation.length):
-            self.kv_events.began(
-                generation.request, generation.prompt.with_reply(generation.length)
-            )
+            tokens = generation.prompt.with_reply(generation.length)
+            self.kv_events.began(generation.request, tokens)
         self._hear(self.advance_to(self.now_s))
         self._changed.wake()
 
@@ -245,7 +242,7 @@ class LiveCluster(Simulation):
             tally.preemptions += 1
         elif kind is ON_RESTARTED:
             generation.generated = 0
-            if generation.request in self._placed:  # to try again is its own router's business
+            if generation.request in self._placed:  # retrying is up to the user's router
                 self._fail(generation, f"Replica {replica} has failed.")
                 self.abort(generation.request)
         elif kind is ON_FINISHED:

@@ -33,7 +33,7 @@ class Generator:
         self.handshakes = Handshakes(cluster)
 
     async def read(self, request: Request, is_chat: bool) -> tuple[Ask, list[ServedPrompt], float]:
-        """Also gives the time by which its whole body had come."""
+        """The checked body, its prompts, and the time by which all of the body had come."""
         content = bytearray()
         async for part in request.stream():
             content += part
@@ -91,9 +91,8 @@ class Generator:
         conversation = object() if experiment.router == "sticky" else None
         tags = {name: headers.get(name) for name in experiment.load.reading.keep}
         named = conversation if session is None else hash_bytes(session.encode())
-        return ApiCall(
-            ask, choices, replica, None if rank is None else int(rank), named, tags, Wakeup()
-        )
+        rank = None if rank is None else int(rank)
+        return ApiCall(ask, choices, replica, rank, named, tags, Wakeup())
 
     async def _at_once(
         self, request: Request, send: Send, call: ApiCall, reply: FillerReply

@@ -9,7 +9,7 @@ from kvreplay.live.tokens import ServedPrompt
 
 
 class Wakeup:
-    """It is lighter than `asyncio.Event`, which matters at a wake for each token."""
+    """Wakes one waiter. Lighter than `asyncio.Event`, which matters at a wake for each token."""
 
     def __init__(self) -> None:
         self.has_client_left = False
@@ -27,7 +27,7 @@ class Wakeup:
 
 @dataclass(slots=True, eq=False)
 class Generation:
-    """Times are simulated."""
+    """One choice of a call, and its progress. Times are simulated."""
 
     prompt: ServedPrompt
     length: int

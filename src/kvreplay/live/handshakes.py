@@ -11,7 +11,7 @@ from kvreplay.cache.extent import NONE
 from kvreplay.live.ask import Ask, TransferParams
 from kvreplay.live.cluster import LiveCluster
 from kvreplay.live.generation import Generation, Wakeup
-from kvreplay.live.refusals import Refusal, too_long
+from kvreplay.live.refusals import STOPPING, Refusal, too_long
 from kvreplay.serving.events import DECODE_POOL
 
 # The engines' defaults, in simulated time.
@@ -44,7 +44,7 @@ class Handshakes:
         """When it returns, `call.choices` are under way, and will wake the call."""
         self._cluster.catch_up()
         if self._cluster.has_stopped:
-            raise Refusal("The server is stopping.", 503)
+            raise Refusal(STOPPING, 503)
         fields = call.ask.fields
         params = fields.kv_transfer_params or TransferParams()
         of_vllm = bool(params.do_remote_decode or params.do_remote_prefill)
@@ -66,7 +66,7 @@ class Handshakes:
 
     def stop(self) -> None:
         for call in self._rooms.values():
-            call.choices[0].failure = Refusal("The server is stopping.", 503)
+            call.choices[0].failure = Refusal(STOPPING, 503)
             call.wakeup.wake()
 
     def _wall_s(self, simulated_s: float) -> float:
@@ -129,7 +129,7 @@ class Handshakes:
             "remote_request_id": name,
             "remote_host": "localhost",
             "remote_port": 0,  # nothing is really sent
-            "tp_size": self._cluster.experiment.pools[0].deployment.settings()["tp"],
+            "tp_size": self._cluster.experiment.pools[0].deployment.tp,
         }
 
     def _expire(self, name: str) -> None:
@@ -157,7 +157,7 @@ class Handshakes:
     async def _meet(self, call: ApiCall, room: int, decodes: bool) -> None:
         """SGLang's two calls have one body. The later starts the request."""
         call.only_prefills = not decodes
-        self._rank(call)  # it must be running
+        self._rank(call)  # refuses a replica that is not running
         if (other := self._rooms.get(room)) is None:
             with self._waiting_in(room, call):
                 own = call.choices[0]

@@ -13,9 +13,8 @@ from kvreplay.record.listening import address
 from kvreplay.serving.cluster import SimulatedCluster
 from kvreplay.trace.read.content import Tokens
 
-_MOST_QUEUED = (
-    1000  # batches, for a subscriber that does not read. It sees the gap in their numbers
-)
+# Batches kept for a subscriber that does not read. Beyond that, it sees a gap in their numbers.
+_MOST_QUEUED = 1000
 
 
 class KvEvents:
@@ -66,10 +65,8 @@ class KvEvents:
         while chain != NONE:
             self._holders.setdefault(chain, {})[request] = tokens, depth
             chains.append(chain)
-            chain, depth = (
-                self._directory.parent_of(chain),
-                min(depth, self._directory.start_of(chain)),
-            )
+            depth = min(depth, self._directory.start_of(chain))
+            chain = self._directory.parent_of(chain)
 
     def ended(self, request: int) -> None:
         for chain in self._chains.pop(request, ()):

@@ -13,7 +13,7 @@ _CHECK_EVERY_S = 5.0
 
 
 class Lateness:
-    """In milliseconds of the wall clock."""
+    """Counts of tokens by how late they left, in milliseconds of the wall clock."""
 
     def __init__(self, speedup: float) -> None:
         self._speedup = speedup

@@ -25,7 +25,7 @@ class Buckets:
 
 @dataclass(slots=True)
 class Totals:
-    """A replica's, since the start."""
+    """A replica's counters and histograms, since the start."""
 
     prompt_tokens: int = 0
     cached_tokens: int = 0

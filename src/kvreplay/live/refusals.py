@@ -3,6 +3,7 @@
 from http import HTTPStatus
 from typing import Any
 
+STOPPING = "The server is stopping."
 _TYPES = {400: "BadRequestError", 404: "NotFoundError"}
 
 

@@ -18,7 +18,7 @@ def server_sent(data: object) -> bytes:
 
 
 class FillerReply:
-    """`lengths` are the tokens that it has of each choice."""
+    """`lengths` are the tokens that the reply has in each choice."""
 
     def __init__(self, ask: Ask, model: str, choices: list[Generation], lengths: list[int]) -> None:
         self.choices, self.lengths, self.sent = choices, lengths, [0] * len(choices)
@@ -36,15 +36,14 @@ class FillerReply:
     def whole(self) -> dict[str, Any]:
         choices = []
         for index, length in enumerate(self.lengths):
-            text: Any = FILLER * length
-            said = {"message": {"role": "assistant", "content": text}}
-            choices.append(
-                _choice(index, said if self._is_chat else {"text": text}, self._end(index))
-            )
+            text = FILLER * length
+            message = {"role": "assistant", "content": text}
+            said = {"message": message} if self._is_chat else {"text": text}
+            choices.append(_choice(index, said, self._end(index)))
         return self._head | {"choices": choices, "usage": self._usage(self.lengths)}
 
     def events(self, index: int, count: int) -> bytes:
-        """For the next tokens of a choice."""
+        """The server-sent events for a choice's next `count` tokens."""
         first, self.sent[index] = self.sent[index] + 1, self.sent[index] + count
         length, has_usage = self.lengths[index], self._options.continuous_usage_stats
         if first > 1 and self.sent[index] < length and not has_usage:

@@ -26,12 +26,12 @@ _LAST_WRITES_S = 1
 
 class Listening(uvicorn.Server):
     def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
-        """They are `_run`'s, as streams must end before their connections can."""
+        """`_run` handles the signals, as streams must end before their connections can."""
         return nullcontext()
 
 
 def serve(cluster: LiveCluster, options: ServeOptions) -> Result | None:
-    """None if no request came."""
+    """Serve until stopped, and return the result; None if no request came."""
     prompter, experiment = Prompter(options.tokenizer), cluster.experiment
     names = str(experiment.options["model"]), experiment.pools[0].deployment.model.name
     models = options.served_model_name or tuple(dict.fromkeys(names))

@@ -10,7 +10,7 @@ from kvreplay.plugins.loading import name_of
 
 
 def failure(plugin: object, request: int | str, error: Exception) -> PluginError:
-    """`request` is its row, or else says when it happened."""
+    """The error for a plug-in that raised. `request` is a row number, or words for the moment."""
     frames = traceback.extract_tb(error.__traceback__)
     # The first frame is our call; the second is the plug-in's method.
     own = [frame for frame in frames[1:] if frame.filename == frames[1].filename]

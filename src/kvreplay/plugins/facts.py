@@ -70,7 +70,7 @@ class RequestFacts:
         return times_seen(self.conversation)
 
     def block_ids(self, request: int) -> tuple[int, ...]:
-        """A block is a chain and a depth. They are mixed one to one, so that `id % n` is even."""
+        """An id is a block's chain and depth, mixed one to one so that `id % n` spreads evenly."""
         prompts = self.prompts
         chain, end = int(prompts.chain[request]), int(prompts.cacheable[request])
         ids = np.arange(end, dtype=np.uint64)

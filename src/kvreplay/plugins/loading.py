@@ -20,7 +20,7 @@ T = TypeVar("T")
 ENTRY_POINT_GROUP = "kvreplay.plugins"
 
 _ALIKE = 0.8  # a name that is so close to one of the base's is taken for a misspelling
-# After the name of an object that loading its class by that name would not give.
+# Ends the name of a plug-in that cannot be made again by loading its class by that name.
 _MADE_IN_PYTHON = "(...)"
 _UNLOADABLE = re.compile(rf"^__main__\.|\.<locals>\.|{re.escape(_MADE_IN_PYTHON)}")
 
@@ -68,7 +68,7 @@ def copy_of_shared(shared: object) -> SharedCopy:
 
 
 def shared_object(given: object) -> tuple[object, str | None]:
-    """From an object, a class or a class's dotted name; and how a command would give it."""
+    """The `shared` object, from itself, a class or a dotted name; and its name in a command."""
     if given is None:
         return None, None
     name = given if isinstance(given, str) else name_of(given) + _MADE_IN_PYTHON
@@ -157,9 +157,8 @@ def _has_state(source: object) -> bool:
     """Whether it is an instance that may differ from what its class makes with no arguments."""
     if isinstance(source, type):
         return False
-    has_constructor = any(
-        {"__init__", "__new__"} & vars(k).keys() for k in type(source).__mro__[:-1]
-    )
+    classes = type(source).__mro__[:-1]
+    has_constructor = any({"__init__", "__new__"} & vars(each).keys() for each in classes)
     return has_constructor or bool(object.__getstate__(source))
 
 
@@ -178,7 +177,7 @@ def overrides(plugin: object, base: type, method: str) -> bool:
 
 
 def load(name: str, kind: str, built_in: Collection[str] = ()) -> object:
-    """By a dotted name, or an entry point's."""
+    """Import what a dotted name or an entry point's name stands for."""
     from importlib.metadata import entry_points
 
     points = {point.name.lower(): point for point in entry_points(group=ENTRY_POINT_GROUP)}
@@ -208,7 +207,7 @@ def is_object(value: object) -> bool:
 
 
 def told_apart(choices: Iterable[str | Plugin[T]]) -> list[str | Plugin[T]]:
-    """With a number after the name of each plug-in that has another one's."""
+    """The choices, with a number added to the name of a plug-in that repeats another's."""
     named: dict[str, str | Plugin[T]] = {}
     found = []
     for each in choices:
@@ -219,7 +218,7 @@ def told_apart(choices: Iterable[str | Plugin[T]]) -> list[str | Plugin[T]]:
 
 
 def name_of(source: object) -> str:
-    """Of a class or an instance. A name stays as it is."""
+    """The dotted name of a class, or of an instance's class. A string stays as it is."""
     if isinstance(source, str):
         return source
     kind = source if isinstance(source, type) else type(source)

@@ -1,4 +1,4 @@
-"""The processor and memory of this machine."""
+"""This machine's processor, and how busy it is."""
 
 import os
 import platform
@@ -16,7 +16,7 @@ def processor_name() -> str:
 
 
 def load_share() -> float:
-    """The last minute's running processes, a processor. 0 where the system does not say."""
+    """The last minute's load average for each processor; 0 where the system does not say."""
     if sys.platform != "win32":
         with suppress(OSError):
             return os.getloadavg()[0] / (os.cpu_count() or 1)

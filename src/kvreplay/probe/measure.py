@@ -122,7 +122,7 @@ def measure(
 
 
 def _likely_s(operation: Operation, value_bytes: int, done: list[Timing], roofs: Roofs) -> float:
-    """At the share of the roof that the last of its kind reached. Other kinds say little of it."""
+    """An operation's expected time, at the share of the roof that the last of its kind reached."""
     roof_s = roofs.seconds(operation.flops, operation.values * value_bytes)
     shares = [_placed(timing, roofs).roof_share for timing in done if timing.kind == operation.kind]
     return roof_s / next(filter(None, reversed(shares)), _FIRST_SHARE)

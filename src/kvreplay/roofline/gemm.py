@@ -68,9 +68,8 @@ def gemm(**given: Any) -> Sheet:
         warnings += doubts
         measurements = _for_hardware(everything, options.measured, gpu.name, dtype)
         if others := len(everything) - len(measurements):
-            warnings.append(
-                notice("timings_of_other_hardware", count=others).about(options.measured)
-            )
+            left_out = notice("timings_of_other_hardware", count=others)
+            warnings.append(left_out.about(options.measured))
     points = _points(options, measurements)
     runs: dict[tuple[str, int, int, int], list[float | None]] = defaultdict(list)
     for row in measurements:
@@ -183,9 +182,8 @@ def _points(options: GemmOptions, measurements: list[GemmTiming]) -> list[GemmSi
     sizes: dict[str, tuple[int, int]] = {}
     for shape, _, n, k in points:
         if sizes.setdefault(shape, (n, k)) != (n, k):
-            problem = "the name {!r} is given to both {}×{} and {}×{}".format(
-                shape, *sizes[shape], n, k
-            )
+            first_n, first_k = sizes[shape]
+            problem = f"the name {shape!r} is given to both {first_n}×{first_k} and {n}×{k}"
             if options.shape:
                 raise UsageError(f"--shape: {problem}")
             raise DataError(f"{options.measured}: {problem}")
@@ -213,4 +211,4 @@ def _timing_warnings(
     if repeated := sum(len(times) > 1 for key, times in runs.items() if key[1:] in shown):
         yield notice("timings_repeated", count=repeated)
     if above := table.filter(pl.col("roof_share") > 1).height:
-        yield (notice("timings_beat_roof", count=above))
+        yield notice("timings_beat_roof", count=above)

@@ -51,15 +51,12 @@ class VisionEncoder(Part, frozen=True, kw_only=True):
         return self.layers * self.hidden_size * block
 
     def token_flops(self, picture_tokens: Floats) -> Floats:
-        """For each token of pictures that have so many."""
+        """The encoder's FLOPs for each token, in pictures of `picture_tokens` tokens."""
         seen = self.tile_patches or self.patches_per_token * picture_tokens
         window = self.window_layers * np.minimum(seen, self.window_patches)
         attention = 4 * self.hidden_size * ((self.layers - self.window_layers) * seen + window)
-        return np.full(
-            len(picture_tokens),
-            self.patches_per_token * (2.0 * self.parameters + attention),
-            np.float64,
-        )
+        patch_flops = 2.0 * self.parameters + attention
+        return np.full(len(picture_tokens), self.patches_per_token * patch_flops, np.float64)
 
 
 class Model(Part, frozen=True, kw_only=True, dict=True):
@@ -71,7 +68,7 @@ class Model(Part, frozen=True, kw_only=True, dict=True):
     max_context_tokens: int
     stack: tuple[Layer, ...]
     kv_dtype: Dtype | None = None  # if the checkpoint declares one
-    sglang_kv_dtype: Dtype | None = None  # if SGLang finds another declared there
+    sglang_kv_dtype: Dtype | None = None  # if SGLang reads another type from the checkpoint
     tied_embeddings: bool = False
     head_dtype: Dtype = "bf16"
     lookup_parameters: int = 0  # in 16-bit tables other than the embedding
@@ -126,7 +123,7 @@ class Model(Part, frozen=True, kw_only=True, dict=True):
 
     @cached_property
     def hyper_connections(self) -> dict[int, int]:
-        """By the residual streams that they mix. Each reads those with one narrow projection."""
+        """Their count, by the residual streams that each mixes with one narrow projection."""
         found, hidden = Counter[int](), self.hidden_size
         for projection, layers in self.projections.items():
             streams, rest = divmod(projection.inputs, hidden)
@@ -166,7 +163,7 @@ class Model(Part, frozen=True, kw_only=True, dict=True):
 
     @property
     def dtype(self) -> Dtype:
-        """Of most of the weights."""
+        """The number type of most of the weights."""
         return self.main_feed_forward.dtype
 
     def with_dtype(self, dtype: Dtype, routed_experts_only: bool) -> "Model":
@@ -195,7 +192,7 @@ def window_of(attention: AnyAttention) -> tuple[int, bool]:
 
 
 def stacked(layers: Iterable[Layer]) -> tuple[Layer, ...]:
-    """With those that are alike counted together, in the order in which each kind first comes."""
+    """The layers with equal ones merged into a count, in order of first appearance."""
     counts: Counter[Layer] = Counter()
     for layer in layers:
         counts[replace(layer, count=1)] += layer.count

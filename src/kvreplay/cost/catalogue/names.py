@@ -7,9 +7,8 @@ from typing import Any
 
 from kvreplay.cost.catalogue.lookup import DATA, model_names
 
-_QUANTIZED = re.compile(
-    r"(i?q\d|(mx|nv)?fp\d|int\d|awq|gptq|gguf)", re.IGNORECASE
-)  # as Ollama tags
+# After a colon, these name a quantization, as in Ollama's tags, and not an adapter.
+_QUANTIZED = re.compile(r"(i?q\d|(mx|nv)?fp\d|int\d|awq|gptq|gguf)", re.IGNORECASE)
 
 
 @cache
@@ -18,22 +17,26 @@ def checkpoint_fields() -> dict[str, Any]:
 
 
 def known_model(name: str) -> str | None:
-    """By its own name or its checkpoint's, after any provider's, and before any `:adapter`."""
+    """The catalogue's name for `[provider/]model[:adapter]`. A checkpoint's name counts too."""
     return _parts(name)[0]
 
 
 def adapter_of(name: str) -> str:
-    """Empty unless it names a known model with one."""
+    """The adapter in `model:adapter`; empty if there is none, or the model is unknown."""
     return _parts(name)[1]
 
 
 def is_variant(name: str) -> bool:
-    """Whether it only begins as a known model's does, as a quantized checkpoint's does."""
-    return _plain(name[:200].rpartition("/")[2]).startswith(tuple(_models()))
+    """Whether the name starts with a known model's, as a quantized checkpoint's does."""
+    return _plain(_without_provider(name)).startswith(tuple(_models()))
+
+
+def _without_provider(name: str) -> str:
+    return name[:200].rpartition("/")[2]
 
 
 def _parts(name: str) -> tuple[str | None, str]:
-    whole = name[:200].rpartition("/")[2]
+    whole = _without_provider(name)
     base, _, adapter = whole.rpartition(":")
     if (model := _models().get(_plain(whole))) or _QUANTIZED.match(adapter):
         return model, ""

@@ -59,7 +59,7 @@ def full_every(period: int, layer: int, otherwise: str) -> str:
 
 
 def mixers(config: Config, full: Heads, usual: Callable[[int], str] | None = None) -> list[Mixer]:
-    """Each layer's, where those with a window are otherwise like `full`."""
+    """Each layer's mixer. Those with a window are otherwise like `full`."""
 
     def mixer(kind: str) -> Mixer:
         if kind == LINEAR:
@@ -173,8 +173,8 @@ def feed_forwards(
     usual: Callable[[int], bool],
     dense_key: str = "intermediate_size",
 ) -> list[FeedForward]:
-    """Each layer's. `usual` tells if it has experts, where the config lists no such layers."""
-    expert_count(config)  # no mark of a variant, even if every layer is dense
+    """Each layer's feed-forward part. `usual` tells which have experts, if the config does not."""
+    expert_count(config)  # marks these keys as read, even if every layer is dense
     if kinds := config.each_layer("mlp_layer_types", ("dense", "sparse")):
         has_experts = [kind == "sparse" for kind in kinds]
     elif isinstance(listed := config.value("moe_layer_freq"), list) and listed:

@@ -28,7 +28,7 @@ def _params(config: Config) -> list[Layer]:
 
 
 def _windows(config: Config) -> list[int]:
-    """Each layer's, or 0. A list of them repeats through the layers."""
+    """Each layer's window, or 0. A list of windows repeats through the layers."""
     given = config.value("sliding_window")
     pattern = given if isinstance(given, list) and given else [config.count("sliding_window", 0)]
     if not all(tokens is None or isinstance(tokens, int) for tokens in pattern):
