@@ -24,7 +24,7 @@ def converted(value: object, declared: Any) -> Any:
 
 
 def tidied(value: object, declared: Any) -> Any:
-    """The same plain data, spelt as the type has it."""
+    """`value` as plain data, with names, choices and numbers spelt as its type has them."""
     return _tidy(value, _type_info(declared), "")
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 @cache
 def memory_bytes() -> int:
-    """The machine's, or a container's or a `ulimit -v` if that is less."""
+    """The least of the machine's memory, a container's limit and `ulimit -v`."""
     if sys.platform == "win32":
         kibibytes = ctypes.c_ulonglong()
         ctypes.windll.kernel32.GetPhysicallyInstalledSystemMemory(ctypes.byref(kibibytes))

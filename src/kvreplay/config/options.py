@@ -98,7 +98,7 @@ def per_pool(name: str, group: type[Options], module: str) -> type[Options]:
 
 
 def of_pool(options: Options, role: str) -> dict[str, Any]:
-    """What such a group gives one pool, by the names of the cluster's options."""
+    """The values that a `per_pool` group sets for one pool, without the role's prefix."""
     fields = msgspec.structs.fields(options)
     names = (field.name for field in fields if declared(field)["topic"] is Topic[role.upper()])
     given = {name.removeprefix(f"{role}_"): getattr(options, name) for name in names}
@@ -106,7 +106,7 @@ def of_pool(options: Options, role: str) -> dict[str, Any]:
 
 
 def field_of(groups: Iterable[type[Options]]) -> dict[str, msgspec.structs.FieldInfo]:
-    """By name. Where two groups have an option of the same name, the first declares it."""
+    """The groups' fields by name. Where two groups share a name, the first declares it."""
     fields: dict[str, msgspec.structs.FieldInfo] = {}
     for field in chain.from_iterable(map(msgspec.structs.fields, groups)):
         fields.setdefault(field.name, field)
@@ -138,9 +138,7 @@ def key_values(
     """The pairs of `KEY=VALUE,KEY=VALUE`. `owner` names the flag in an error."""
     values: dict[str, str] = {}
     for pair in filter(str.strip, text.split(",")):
-        key, equals, value = (
-            part.strip() for part in (pair if keeps_case else pair.lower()).partition("=")
-        )
+        key, equals, value = map(str.strip, (pair if keeps_case else pair.lower()).partition("="))
         key = key.lower().replace("-", "_")
         if not equals:
             raise UsageError(f"{owner}: expected KEY=VALUE,KEY=VALUE, got {text!r}")
@@ -153,7 +151,7 @@ def key_values(
 
 
 def settings_of(*groups: Options) -> dict[str, Any]:
-    """Their options together, as JSON holds them."""
+    """All the groups' options in one dict, as JSON holds them."""
     options = {name: value for group in groups for name, value in group.to_dict().items()}
     return {name: list(v) if isinstance(v, tuple) else v for name, v in options.items()}
 

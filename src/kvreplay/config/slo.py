@@ -13,7 +13,7 @@ _BARE = {"ttft": BARE_LATENCY, "tpot": BARE_STEP}
 
 
 class Slo(NamedTuple):
-    """A request meets it if it completes within both limits."""
+    """A request meets the SLO if it completes within both limits."""
 
     ttft_s: float
     tpot_s: float

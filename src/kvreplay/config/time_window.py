@@ -7,7 +7,7 @@ from kvreplay.errors import UsageError
 
 
 class TimeWindow(NamedTuple):
-    """On the simulation's clock, which starts at the first arrival."""
+    """Its times are on the simulation's clock, which starts at the first arrival."""
 
     from_s: float
     until_s: float

@@ -13,7 +13,7 @@ def key_path(name: str) -> Path:
 
 
 def keep_unless_kept(path: Path, key: bytes) -> None:
-    """Of several processes at once, the first to link its key wins."""
+    """Save the key unless one is there. If processes race, the first to link its key wins."""
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         with NamedTemporaryFile(dir=path.parent, buffering=0) as file, suppress(FileExistsError):

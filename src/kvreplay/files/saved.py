@@ -13,7 +13,7 @@ SEEDS, DIFFERENCES = "seeds.parquet", "differences.parquet"
 TABLE, TABLE_CSV = "table.parquet", "table.csv"
 TIMELINE_START = '{"otherData":{"kvreplay.schema_version":'
 MANIFEST, COMMANDS = "manifest.yaml", "commands.txt"
-MANIFEST_START = "# Written by kvreplay plan"  # and COMMANDS
+MANIFEST_START = "# Written by kvreplay plan"  # it starts COMMANDS too
 VERSION_KEY = "kvreplay.schema_version"  # of a Parquet file's metadata
 
 MARKS = {
@@ -32,6 +32,6 @@ _JSON_MARK = rb'\A\{\s*"schema_version": ?\d+,\s*("version": "[^"]*",\s*"(source
 
 
 def is_own_result(path: Path) -> bool:
-    """A file that cannot be read is not one, so that the reader says what is wrong with it."""
+    """Whether kvreplay saved this result. False if unreadable, so that the reader says why."""
     mark = MARKS.get(path.name, _JSON_MARK if path.suffix == ".json" else b"")
     return bool(mark) and path.is_file() and has_mark(path, mark)

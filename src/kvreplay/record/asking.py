@@ -17,7 +17,7 @@ class Questions(NamedTuple):
 
 
 class Asker:
-    """It learns what each model's server rejects, and does not ask that one again."""
+    """Adds our questions to requests, and stops asking those that a model's server rejects."""
 
     _MOST_MODELS = 1000
 
@@ -33,7 +33,7 @@ class Asker:
             most = self._accepted.get(kind, self._wanted)
             usage = most.usage and kind[1] and not options.get("include_usage")
             token_ids = most.token_ids and not _value(request, "return_token_ids")
-        except UNREADABLE:  # that is for the server to say
+        except UNREADABLE:  # the server decides what is wrong with the body
             usage = token_ids = False
         for asked in dict.fromkeys([Questions(usage, token_ids), Questions(usage), Questions()]):
             added: dict[str, object] = {"return_token_ids": True} if asked.token_ids else {}
@@ -41,7 +41,7 @@ class Asker:
             yield msgspec.json.encode(request | added) if added else body, asked
 
     def learn(self, body: bytes, rejected: Questions, accepted: Questions) -> None:
-        """The server answered only once it was asked less."""
+        """Note that the server refused the `rejected` questions, and answered the `accepted`."""
         if len(self._accepted) < self._MOST_MODELS:
             kind = _kind(msgspec.json.decode(body, type=Members))
             each = zip(self._accepted.get(kind, self._wanted), rejected, accepted, strict=True)

@@ -37,7 +37,7 @@ class Exchange:
     response_parts: list[tuple[float, bytes]] = field(default_factory=list)  # ms after arrival
     response_ended: bool = False
     client_left: bool = False
-    was_cut: bool = False  # as the recorder stopped
+    was_cut: bool = False  # by the recorder's shutdown
     ended_ms: float = 0.0  # after arrival, however it ended
 
     def size_bytes(self) -> int:

@@ -55,7 +55,7 @@ class RecordingFile:
         self._file.close()
 
     def _has_moved(self) -> bool:
-        """As when logs are rotated."""
+        """Whether the path no longer names our open file, as after log rotation."""
         try:
             return not os.path.samestat(os.stat(self._path), os.fstat(self._file.fileno()))
         except FileNotFoundError:
@@ -63,10 +63,10 @@ class RecordingFile:
 
 
 def _opened(path: str) -> FileIO:
-    """It is its owner's alone, also where log rotation has made it."""
+    """Open to append, readable only by its owner, even if log rotation made the file."""
     file = FileIO(path, "a", opener=lambda name, flags: os.open(name, flags, 0o600))
     if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
-        with suppress(PermissionError):  # its owner lets us write to it
+        with suppress(PermissionError):  # another user owns it, and lets us write
             os.fchmod(file.fileno(), 0o600)
     return file
 

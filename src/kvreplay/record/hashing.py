@@ -22,7 +22,7 @@ from kvreplay.trace.read.content import Encoder, Tokens, block_ids
 from kvreplay.trace.read.pictures import MEDIA_MARK
 
 _CHUNK_TOKENS = 32
-_CHUNKS_A_MARK = 4  # within a message; its end always has one
+_CHUNKS_A_MARK = 4  # within a message; a message's end always has a mark
 _REMEMBERED_CHUNKS = 2**21
 _ID_LIMIT = 10**18  # the trace scanner's fast path reads 18 digits
 
@@ -73,20 +73,20 @@ class BlockHasher:
     def reply_ids(
         self, prompt_ids: list[int], scope: str, prompt: Tokens, reply: Tokens
     ) -> list[int]:
-        """Of the full blocks that the reply adds to the prompt's. Its last token has no KV."""
+        """The ids of the full blocks that the reply adds. Its last token has no KV."""
         size, full = self.block_size, len(prompt) // self.block_size
         rest = np.concatenate([prompt[full * size :], reply[:-1]])
         start = prompt_ids[full - 1] if full else self.hash("tokens", scope)
         return self._chained(start, block_ids(rest[: len(rest) // size * size], size))
 
     def mark_after(self, mark: int, piece: str) -> int:
-        """The last of a prompt that goes on with this message."""
+        """The last mark of a prompt that continues from `mark` with this message."""
         return self._chained(mark, block_ids(self._encoder.pieces([piece]), _CHUNK_TOKENS))[-1]
 
     def text(
         self, prompt: SentPrompt, length: int, stored_as: str | None, is_counted: bool
     ) -> HashedText:
-        """As `length` tokens. Remembers a counted prompt, also as the history `stored_as`."""
+        """Hash a text as `length` tokens. Remembers it if counted, and as history `stored_as`."""
         root = self.hash("text", prompt.scope)
         chunks = self._chunks(root, prompt)
         ends = self._token_ends(chunks, length)
@@ -145,7 +145,7 @@ class BlockHasher:
         return chunks
 
     def _chunks_up_to(self, root: int, last: int | None) -> list[TextChunk]:
-        """Empty if any of them is not remembered."""
+        """The chunks from `root` to `last`, or none if any of them is forgotten."""
         chunks = []
         while last is not None and last in self._ends:
             chunks.append(TextChunk(last, 0, False))

@@ -13,7 +13,7 @@ _IDS = ("token_ids", "prompt_token_ids")
 
 
 class Hiding:
-    """In place of ASGI's `send`. An event with no such answer keeps its bytes."""
+    """Wraps ASGI's `send`. An event that answers none of our questions keeps its bytes."""
 
     def __init__(self, send: Send, asked: Questions) -> None:
         self._send, self._asked = send, asked
@@ -63,7 +63,7 @@ class Hiding:
         return bytes(shown + rest if is_last else shown)
 
     def _without_answers(self, data: bytes) -> bytes:
-        """Empty if nothing else was in it."""
+        """The JSON without our usage and token ids; empty if it held nothing else."""
         has_ids = self._asked.token_ids and b'token_ids"' in data
         if not (has_ids or (self._asked.usage and b'"usage"' in data)):
             return data
@@ -74,7 +74,8 @@ class Hiding:
             return data
         if self._asked.usage and not choices and "usage" in reply:
             return b""
-        if not has_ids or not [_drop_ids(each) for each in (reply, *choices)].count(True):
+        dropped = [_drop_ids(each) for each in (reply, *choices)] if has_ids else []
+        if not any(dropped):
             return data
         # Asked for ids, vLLM also sends the tokens that a tool parser holds back.
         if self._is_stream and choices and all(map(_says_nothing, choices)):

@@ -11,7 +11,7 @@ _MIN_KEY_BYTES = 16
 
 
 def secret_of(key_file: str | None, out: str) -> bytes:
-    """By default the user's own, which is made when it is first needed."""
+    """The key in `key_file`, or else the user's own key, which is made when first needed."""
     path = Path(key_file) if key_file else _own_key(out)
     try:
         secret = path.read_bytes().strip()

@@ -20,7 +20,8 @@ from kvreplay.trace.read.formats.recording import BROKEN, CANCELLED, VERSION
 
 LINE_START = b'{"kvreplay_record":'
 _CAPS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
-_MOST_CHOICES, _PACED_BY = 1024, 200
+_MOST_CHOICES = 1024
+_PACED_BY = 200  # the latest replies, whose pace estimates the length of a cancelled one
 
 
 class RecordedLine(msgspec.Struct, kw_only=True, omit_defaults=True):
@@ -78,7 +79,7 @@ def empty_line(hasher: BlockHasher, epoch_ms: int, **fields: Any) -> RecordedLin
 class LineMaker:
     def __init__(self, hasher: BlockHasher, replica: str | None) -> None:
         self.hasher, self.replica = hasher, replica
-        self._paces_ms: deque[float] = deque(maxlen=_PACED_BY)  # a token, of the latest replies
+        self._paces_ms: deque[float] = deque(maxlen=_PACED_BY)  # each reply's time a token
 
     def lines(self, exchange: Exchange, reply: SeenReply) -> list[RecordedLine]:
         """A line for each choice, as an engine runs each as a request of its own."""
@@ -103,6 +104,8 @@ class LineMaker:
         )
         outputs, outputs_are_exact = self._outputs(exchange, request, reply, choices)
         stored_as = (conversation_of(request) or reply.id) if exchange.api == "responses" else None
+        name = request.get("model")
+        model = known_model(str(name)) or f"model-{hasher.hash(name) % 16**8:08x}"
         lines = []
         for place, (prompt, own, length) in enumerate(zip(prompts, tokens, inputs, strict=True)):
             # All pictures have the same placeholder tokens, so only the text tells them apart.
@@ -113,8 +116,7 @@ class LineMaker:
                 exchange.arrival_epoch_ms,
                 input_length=length,
                 status=status,
-                model=known_model(str(name := request.get("model")))
-                or f"model-{hasher.hash(name) % 16**8:08x}",
+                model=model,
                 ids_from="text" if exact is None else "tokens",
                 lengths_estimated=not (inputs_are_exact and outputs_are_exact),
                 replica=self.replica,
@@ -128,14 +130,10 @@ class LineMaker:
                 hash_ids=text.block_ids if exact is None else hasher.token_ids(prompt.scope, exact),
             )
             if text.pictures:
-                line.pictures, line.picture_tokens = (
-                    len(text.pictures),
-                    sum(map(len, text.pictures)),
-                )
-                line.pictures_start, line.pictures_end = (
-                    text.pictures[0].start,
-                    text.pictures[-1].stop,
-                )
+                line.pictures = len(text.pictures)
+                line.picture_tokens = sum(map(len, text.pictures))
+                line.pictures_start = text.pictures[0].start
+                line.pictures_end = text.pictures[-1].stop
             lines += [
                 self._with_reply(line, prompt, exact, choices[n], outputs[n])
                 for n in range(place * per_prompt, (place + 1) * per_prompt)

@@ -12,8 +12,12 @@ _ROLES = {"developer": "system", "function": "tool"}
 # Chat templates leave reasoning out of a later turn.
 _REASONING = ("thinking", "redacted_thinking", "reasoning")
 _CALLS = ("tool_use", "function_call", "custom_tool_call")
-_RESULTS = {"tool_result": "content", "function_call_output": "output"}
-_RESULTS["custom_tool_call_output"] = "output"
+# The member that holds a tool's result, by the type of the part.
+_RESULTS = {
+    "tool_result": "content",
+    "function_call_output": "output",
+    "custom_tool_call_output": "output",
+}
 
 
 @dataclass
@@ -41,7 +45,7 @@ class Message:
 
 
 def messages_of(items: Any) -> list[Message]:
-    """From Chat's or Anthropic's messages, or from the items of Responses."""
+    """Our messages, from those of Chat or Anthropic, or from the items of Responses."""
     found: list[Message] = []
     for item in [{"role": "user", "content": items}] if isinstance(items, str) else items:
         for message in _split(item):

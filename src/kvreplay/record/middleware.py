@@ -1,4 +1,4 @@
-"""The ASGI middleware. On a request's path it asks, keeps bytes and reads the clock."""
+"""The ASGI middleware. While a request runs, it only adds questions, keeps bytes and times."""
 
 import asyncio
 import os
@@ -50,7 +50,7 @@ class RecordMiddleware:
         async def receive_and_close() -> Message:
             message = await receive()
             if message["type"] == "lifespan.shutdown":
-                # The server has just cancelled those that are open, and they have yet to hear it.
+                # The server has just cancelled the open exchanges. Let them be submitted.
                 deadline_s = time.monotonic() + 1
                 while self._open and time.monotonic() < deadline_s:
                     await asyncio.sleep(0.01)
@@ -91,7 +91,7 @@ class RecordMiddleware:
                 shown = keeping(Hiding(send, asked) if any(asked) else send)
                 if not (status := await self._ask(scope, body, asked, receive_and_keep, shown)):
                     break
-                if status != 500:  # which may pass
+                if status != 500:  # a 500 may be transient, so learn nothing from it
                     rejected = rejected or asked
             if rejected and exchange.status == 200:
                 self._asker.learn(original, rejected, asked)
@@ -108,13 +108,13 @@ class RecordMiddleware:
     async def _ask(
         self, scope: Scope, body: bytes, asked: Questions, receive: Receive, send: Send
     ) -> int | None:
-        """The status, if that may reject the asking. The client then gets nothing of it."""
+        """Send one attempt. Returns a status that may reject our questions, and hides it."""
         waiting: list[Message] = [{"type": "http.request", "body": body}]
         rejection: int | None = None
         if any(asked):
             scope = dict(scope)
             headers = MutableHeaders(scope=scope)
-            del headers["transfer-encoding"], headers["accept-encoding"]  # so that we can hide
+            del headers["transfer-encoding"], headers["accept-encoding"]  # Hiding needs plain bytes
             headers["content-length"] = str(len(body))
 
         async def receive_again() -> Message:

@@ -95,7 +95,7 @@ class UpstreamProxy:
         client = WebSocket(scope, receive, send)
         if not scope["raw_path"].startswith(b"/"):
             return await client.send_denial_response(_error(400, "expected a path"))
-        # Those are of one handshake, and the upstream gets its own.
+        # These headers belong to the client's handshake, and the upstream gets its own.
         headers = [
             pair for pair in _request_headers(scope) if not pair[0].startswith("sec-websocket-")
         ]
@@ -106,20 +106,17 @@ class UpstreamProxy:
         except (aiohttp.ClientError, TimeoutError) as error:
             status = getattr(error, "status", 0)
             cause = f"the upstream server opened no WebSocket ({type(error).__name__})"
-            return await client.send_denial_response(
-                _error(status if status >= 400 else 502, cause)
-            )
+            denial = _error(status if status >= 400 else 502, cause)
+            return await client.send_denial_response(denial)
         async with server, asyncio.TaskGroup() as tasks:
             await client.accept(server.protocol)
             tasks.create_task(_to_client(server, client))
             with suppress(aiohttp.ClientError, ConnectionError):
                 while (message := await client.receive())["type"] == "websocket.receive":
-                    text = message.get("text")
-                    await (
-                        server.send_bytes(message["bytes"])
-                        if text is None
-                        else server.send_str(text)
-                    )
+                    if (text := message.get("text")) is None:
+                        await server.send_bytes(message["bytes"])
+                    else:
+                        await server.send_str(text)
             await server.close()
 
     def _url(self, scope: Scope) -> URL:
@@ -149,7 +146,7 @@ async def _to_client(server: aiohttp.ClientWebSocketResponse, client: WebSocket)
 async def _no_redirects(
     request: aiohttp.ClientRequest, handler: aiohttp.ClientHandlerType
 ) -> aiohttp.ClientResponse:
-    """`ws_connect` would follow one, perhaps to another host."""
+    """Refuse a WebSocket's redirect: `ws_connect` would follow it, perhaps to another host."""
     response = await handler(request)
     if "sec-websocket-key" in request.headers and 300 <= response.status < 400:
         response.close()

@@ -31,7 +31,7 @@ class Recording:
         self._queue = ThreadPoolExecutor(1, "kvreplay-record")
         self._lock = threading.Lock()
         self._backlog_bytes = self._waiting = self._written = 0
-        self._lost = 0  # since the file was last told
+        self._lost = 0  # requests, since the last line that counted losses
         self._faults: Counter[str] = Counter()
         self._is_closed = False
 
@@ -69,7 +69,7 @@ class Recording:
             say(f"warning: {counted(count, 'request')} {fault}")
 
     def _drain(self) -> None:
-        """For as long as the hashing gets on."""
+        """Wait for the queue to empty, for as long as hashing makes progress."""
         last = self._queue.submit(lambda: None)
         before = self._waiting
         while wait([last], _PATIENCE_S).not_done and self._waiting < before:
@@ -90,7 +90,7 @@ class Recording:
             self._waiting -= 1
 
     def _append(self, lines: bytes) -> None:
-        """After a line that counts the requests lost since the last."""
+        """Write the lines, after one that counts any requests lost since the last write."""
         if lost := self._lost:
             line = empty_line(self._hasher, time.time_ns() // 10**6, status=LOST, lost=lost)
             lines = encoded([line]) + lines

@@ -30,7 +30,7 @@ class SeenChoice:
 
     @property
     def message(self) -> Message:
-        """As a next turn would repeat it."""
+        """The reply, as a next turn's prompt would repeat it."""
         said = {"role": "assistant", "content": self.texts, "tool_calls": [*self.calls.values()]}
         return next(iter(messages_of([said])), Message("assistant"))
 
@@ -96,7 +96,7 @@ def reply_of(exchange: Exchange) -> SeenReply:
 
 
 def _is_call(event: dict[str, Any]) -> bool:
-    """In any of the APIs."""
+    """Whether the event is part of a tool call, in any of the APIs."""
     deltas = [event.get("delta"), *(part.get("delta") for part in event.get("choices") or [])]
     return event.get("type") == "response.function_call_arguments.delta" or any(
         isinstance(each, dict) and (each.get("tool_calls") or "partial_json" in each)
@@ -136,7 +136,7 @@ def _read_responses(reply: SeenReply, event: dict[str, Any]) -> None:
         reply.shows_reasoning |= kind == "response.reasoning_text.delta"
     response = event.get("response") or (event if "output" in event else {})
     reply.has_error |= response.get("status") in ("failed", "cancelled")
-    if response.get("status") in ("completed", "incomplete"):  # the second: it met its token limit
+    if response.get("status") in ("completed", "incomplete"):  # incomplete: cut at max tokens
         reply.id, choice.is_finished = response.get("id"), True
         kinds = [item.get("type") for item in response.get("output") or []]
         reply.hides_reasoning |= "reasoning" in kinds and not reply.shows_reasoning

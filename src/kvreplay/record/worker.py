@@ -26,15 +26,14 @@ def digest(exchange: Exchange, maker: LineMaker) -> Digest:
         line = empty_line(maker.hasher, exchange.arrival_epoch_ms, status=str(status))
         return Digest(encoded([line]), [])
 
-    if exchange.status != 200 and (
-        exchange.status or not (exchange.client_left or exchange.was_cut)
-    ):
+    was_interrupted = exchange.client_left or exchange.was_cut
+    if exchange.status != 200 and (exchange.status or not was_interrupted):
         return refused(exchange.status or 500)
     try:
         if (reply := reply_of(exchange)).refusal:
             return refused(reply.refusal)
         lines = maker.lines(exchange, reply)
-    except Exception as error:  # not its message, which could quote a prompt
+    except Exception as error:  # its message could quote a prompt, so only its type is shown
         return Digest(b"", [f"lost: a body could not be read ({type(error).__name__})"])
     return Digest(encoded(lines), [_ESTIMATED] if lines[0].lengths_estimated else [])
 
@@ -70,7 +69,7 @@ class DigestProcess:
         return answer or Digest(b"", ["lost: the hashing process has ended"])
 
     def abandon(self) -> None:
-        """From any thread. Each call then returns at once."""
+        """Kill the process for good, from any thread. Every `digest` then returns at once."""
         self._is_abandoned = True
         self._process.kill()
 

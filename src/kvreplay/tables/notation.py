@@ -55,7 +55,7 @@ class _Question:
 
 
 class Notation:
-    """Is shown a file's values, and reads them once it is not `in_doubt` or has seen them all."""
+    """One file's notation. `observe` its values until it is not `in_doubt`, then read them."""
 
     def __init__(self, delimiter: str = ",") -> None:
         self._delimiter = delimiter
@@ -76,9 +76,8 @@ class Notation:
             return
         text = "\n".join(["", *map(str.strip, cells)])
         if text.count("\n") > len(cells):  # a value of several lines is no number or date
-            text = "\n".join(
-                ["", *("" if "\n" in cell else cell for cell in map(str.strip, cells))]
-            )
+            one_line_each = ("" if "\n" in cell else cell for cell in map(str.strip, cells))
+            text = "\n".join(["", *one_line_each])
 
         def search(pattern: str) -> str | None:
             if match := re.search(f"\n{pattern}", text, re.MULTILINE | re.ASCII):
@@ -104,7 +103,7 @@ class Notation:
         return None if self._order.answer is None else self._order.answer == _DAY_FIRST
 
     def warnings(self) -> list[Notice]:
-        """For when all is read. Between commas, a point is trusted."""
+        """Call it once the file is read. In a comma-separated file, a point is a decimal mark."""
         if self._delimiter == "," or not self._marks.is_open:
             return []
         return [notice("decimal_mark_unknown", example=self._marks.doubt)]

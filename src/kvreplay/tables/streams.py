@@ -126,7 +126,7 @@ def _inflate(file: IO[bytes], kind: str) -> Iterator[bytes]:
 
 
 def _frames(file: IO[bytes], decompressor: Callable[[], Any], step: int) -> Iterator[bytes]:
-    """`step` bytes unpack to under 50 MB.
+    """Decompress frame by frame, `step` bytes at a time, which unpack to under 50 MB.
 
     These libraries' file objects lose data without an error: zstandard's in a file that is cut
     off, and bz2's and lzma's from the first frame that is damaged or follows padding.
@@ -181,7 +181,7 @@ class Lines:
         self.number = 1  # of the next line
 
     def blocks(self) -> Iterator[bytes]:
-        """Each ends in a line feed."""
+        """Each block ends in a line feed."""
         file = io.BufferedReader(self.text)
         blank_bytes = 0
         last = b""  # a line with no end, which is whole only if the stream is

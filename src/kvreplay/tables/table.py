@@ -95,5 +95,5 @@ def read_table(text: Stream, kind: TableKind) -> SmallTable:
 
 
 def _tidied(cell: str) -> str:
-    """Fit to be shown and saved, even if the file is not UTF-8."""
+    """A cell that can be shown and saved, even if the file is not UTF-8."""
     return cell.strip().encode(errors="surrogateescape").decode(errors="backslashreplace")

@@ -14,7 +14,7 @@ _KEY_BYTES = 32
 
 
 def hidden(start: Start) -> Start:
-    """From a date. Its clock's name is the same for all that this user converts."""
+    """A dated start on the hidden clock, whose name is the same for all of a user's traces."""
     from hashlib import sha256  # it loads OpenSSL, which no other command needs
 
     key = _key()
@@ -23,7 +23,7 @@ def hidden(start: Start) -> Start:
 
 
 def _key() -> bytes:
-    """Where it cannot be kept, each output has a clock of its own, and reading several asks."""
+    """The user's key. If it cannot be saved, each output gets a clock of its own."""
     path, key = key_path("clock-key"), os.urandom(_KEY_BYTES)
     with suppress(OSError):
         keep_unless_kept(path, key)

@@ -93,7 +93,7 @@ class Trace:
     skipped: int = 0
     time_unit: str | None = None  # that the source counted in; None for dates, or several units
     notices: tuple[Notice, ...] = ()
-    drawn_per_s: float | None = None  # given: reading drew every conversation's start at this rate
+    drawn_per_s: float | None = None  # the rate, if reading drew every conversation's start
     start: Start | None = None  # None where the arrivals are on no one clock of the source's
     explanations: tuple[str, ...] = ()  # what was detected or assumed in reading, and why
     source_row: Ints | None = None  # its place among the requests read, the skipped ones included
@@ -101,7 +101,7 @@ class Trace:
     # this one's reply, or NONE; and with how many of its tokens.
     repeated_by: Ints | None = None
     repeated_tokens: Ints | None = None
-    model: Ints | None = None  # that it names, as an index into model_names, or NONE
+    model: Ints | None = None  # the request's model, as an index into model_names, or NONE
     model_names: tuple[str, ...] = ()
     # Where some prompts have pictures: how many, their tokens, and the span that they are in.
     pictures: Ints | None = None
@@ -112,7 +112,7 @@ class Trace:
     observed_ttft_ns: Ints | None = None
     observed_e2e_ns: Ints | None = None
     observed_cached_tokens: Ints | None = None
-    observed_replica: Ints | None = None  # that prefilled it, as an index into replica_names
+    observed_replica: Ints | None = None  # the prefill replica, as an index into replica_names
     replica_names: tuple[str, ...] = ()
     tags: Mapping[str, Tag] = field(default_factory=dict)  # the user's own columns, by name
     also_waits: Waits | None = None  # in nanoseconds: what requests wait for besides that turn

@@ -138,9 +138,8 @@ class TraceOptions(Options, frozen=True, kw_only=True):
                 raise UsageError(
                     f"--where: expected COLUMN=VALUE, such as team=search, got {pair!r}"
                 )
-            values.setdefault(
-                MODEL_COLUMN if column.lower() == MODEL_COLUMN else column, []
-            ).append(value)
+            name = MODEL_COLUMN if column.lower() == MODEL_COLUMN else column
+            values.setdefault(name, []).append(value)
         return values
 
     def renamed_fields(self) -> dict[str, str]:

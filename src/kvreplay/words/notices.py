@@ -28,7 +28,7 @@ class Notice(Struct, frozen=True):
     fields: tuple[tuple[str, Any], ...] = ()
     pool: str = ""  # the one PD pool that it is about
     subject: str = ""  # what else it is about, such as a file
-    saved_words: str = ""  # of one that was read back
+    saved_words: str = ""  # the words of a notice that was read from a file
 
     def __str__(self) -> str:
         words = self.saved_words or _Wording(self.pool).vformat(

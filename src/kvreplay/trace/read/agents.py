@@ -91,7 +91,7 @@ def place_in_spans(rows: Rows, spans: Mapping[str, OtelSpan]) -> None:
 
 
 def _subagents(name: str | None, spans: Mapping[str, OtelSpan]) -> list[str]:
-    """Among that span and those around it, the innermost first."""
+    """The sub-agents' spans among this span and those around it, the innermost first."""
     around: dict[str, OtelSpan] = {}
     while name is not None and name in spans and name not in around:
         around[name] = spans[name]

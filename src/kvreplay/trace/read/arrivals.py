@@ -10,14 +10,14 @@ from kvreplay.trace.limits import MAX_TIME_NS
 from kvreplay.trace.model import NONE, Trace
 from kvreplay.trace.options import TraceOptions
 from kvreplay.trace.read.log import Log
-from kvreplay.trace.read.rows import RowFaults, Rows
+from kvreplay.trace.read.rows import RowFaults, Rows, column_list
 from kvreplay.words.formatting import first_few
 from kvreplay.words.notices import notice
 
 DEFAULT_RATE = 1.0
 _TOO_LONG = "the arrivals span more than 146 years; check --time-unit and --rate"
 _FINE_TICK_NS = 10**7
-_BATCH_TICK_NS = 30 * 10**9  # a timer may send work so seldom
+_BATCH_TICK_NS = 30 * 10**9  # from this tick up, ties may be a timer's batches
 _FEWEST_TICKS = 5
 _MOST_STAGES = 100  # of a benchmark's ramp
 _LONGEST_TICK_NS = 600 * 10**9
@@ -60,13 +60,10 @@ def _follow_delays(
 ) -> Bools:
     """Put each row after those that it names or, if it has no time, after the one before it.
 
-    Says whose conversation began with no time.
+    Returns whether each row's conversation began with no time.
     """
     time, before = rows["time"].tolist(), row_before(conversation).tolist()
-    delays, took, floors = (
-        rows[key].tolist() if key in rows else [MISSING] * len(time)
-        for key in ("delay", "e2e", "not_before")
-    )
+    delays, took, floors = (column_list(rows, key) for key in ("delay", "e2e", "not_before"))
     floating, waits = np.zeros(len(time), dtype=np.bool_), named.by_request() if named else {}
     for row in np.flatnonzero(rows["time"] == MISSING).tolist():
         if row not in waits and before[row] == NONE:
@@ -131,7 +128,7 @@ def _poisson_starts_ns(count: int, rate: float, seed: int, longest_ns: int) -> I
 
 
 def redrawn_arrivals_ns(trace: Trace, rate: float, seed: int) -> Ints:
-    """Those that reading with this seed would have given. Conversations start in their order."""
+    """The arrivals that reading with this seed would give. Conversations keep their order."""
     _, first = np.unique(trace.conversation, return_index=True)
     within_ns = trace.arrival_ns - trace.arrival_ns[first][trace.conversation]
     starts_ns = _poisson_starts_ns(len(first), rate, seed, int(within_ns.max()))

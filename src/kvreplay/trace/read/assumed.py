@@ -19,7 +19,7 @@ _NEAR_BLOCKS = 8  # a provider caches a prompt up to about its end
 def assume_prefixes(
     trace: Trace, rows: Rows, previous: Ints | None, block_size: int | None, log: Log
 ) -> Trace:
-    """From its prefix groups, its conversations and the hits that it observed.
+    """Give the trace block ids, from its prefix groups, conversations and observed hits.
 
     `previous` is None for a format whose turns do not extend each other.
     """
@@ -34,12 +34,8 @@ def assume_prefixes(
 
     has_groups = "prefix" in rows and "prefix_group" in rows
     if has_groups:
-        offer(
-            *_by_group(
-                np.where(rows["prefix_group"] == 0, MISSING, rows["prefix_group"] ^ salt),
-                rows["prefix"],
-            )
-        )
+        group = np.where(rows["prefix_group"] == 0, MISSING, rows["prefix_group"] ^ salt)
+        offer(*_by_group(group, rows["prefix"]))
     if previous is not None and (later := previous != NONE).any():
         grows = later & (tokens > tokens[previous])
         if offer(np.where(grows, previous, NONE), tokens[previous]):
@@ -100,9 +96,8 @@ def _by_hits(tokens: Ints, cached: Ints, salt: Ints, size: int) -> tuple[Ints, I
     source, blocks = [], (tokens // size).tolist()
     latest: dict[tuple[int, int], int] = {}
     longest: dict[int, list[int]] = {}  # each is longer than all that came after it
-    for request, (hit, key) in enumerate(
-        zip((cached // size).tolist(), salt.tolist(), strict=True)
-    ):
+    hit_blocks = (cached // size).tolist()
+    for request, (hit, key) in enumerate(zip(hit_blocks, salt.tolist(), strict=True)):
         earlier = longest.setdefault(key, [])
         near = (latest.get((key, hit + more)) for more in range(_NEAR_BLOCKS))
         longer = (other for other in reversed(earlier) if blocks[other] >= hit)

@@ -19,7 +19,7 @@ _POWERS = [2**exponent for exponent in range(MAX_BLOCK_SIZE.bit_length())]
 
 
 def settle_block_size(files: Sequence[FileRows], given: int | None, log: Log) -> int | None:
-    """Rows that do not fit are rejected. None if no file has ids."""
+    """The trace's block size, or None if no file has ids. Rejects rows that do not fit it."""
     with_ids = [source for source in files if source.rows["id_count"].any()]
     if not with_ids:
         return None

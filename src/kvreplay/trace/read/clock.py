@@ -55,11 +55,10 @@ def settle_times(source: FileRows, options: TraceOptions) -> None:
         chosen = slice(None) if numeric.all() else numeric
         parts = whole[chosen], np.zeros(1) if fraction is None else fraction[chosen]
         if found := numbers_as_dates(*parts, options.unit, layout.name == "azure"):
-            source.file.log.note(
-                notice("dates_as_numbers", kind=found[1]), f"{name} has their size"
-            )
+            dates_ns, kind = found
+            source.file.log.note(notice("dates_as_numbers", kind=kind), f"{name} has their size")
             rows["time"] = whole = whole.copy()
-            whole[numeric], is_ns, numeric = found[0], timed, np.zeros_like(numeric)
+            whole[numeric], is_ns, numeric = dates_ns, timed, np.zeros_like(numeric)
     if numeric.any():
         has_fractions = fraction is not None and bool(fraction.any())
         unit = _unit(source, whole if numeric.all() else whole[numeric], has_fractions, options)
@@ -124,10 +123,8 @@ def _unit(source: FileRows, times: Ints, has_fractions: bool, options: TraceOpti
         unit, reason = usual, f"as usual for {source.format.name}'s {name}"
         source.time_unit_is_usual = True
     else:
-        unit, reason = (
-            source.format.time_unit or "ms",
-            f"a guess, as nothing says what {name} counts",
-        )
+        unit = source.format.time_unit or "ms"
+        reason = f"a guess, as nothing says what {name} counts"
         if has_fractions or times.any():  # 0 is the same in every unit
             log.warn(notice("time_unit_unknown", column=name))
     log.note(notice("time_unit", unit=_UNIT_NAMES[unit]), reason)

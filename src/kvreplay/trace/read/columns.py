@@ -5,7 +5,7 @@ right; otherwise values.py reads them one by one, and the faults are listed by r
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
@@ -120,6 +120,16 @@ class Field:
             if digits.isascii() and digits.isdigit() and lengths <= set(range(1, 19)):
                 column = list(map(int, column))
         return pack_ints(column, least, most, MISSING)
+
+
+def values_of(fields: Mapping[str, Field], name: str, rows: int) -> list[Any]:
+    """A field's unchecked values, or all None if the page lacks the field."""
+    return as_list(fields[name].column) if name in fields else [None] * rows
+
+
+def counts_of(fields: Mapping[str, Field], name: str, rows: int) -> Ints:
+    """A field's counts, or all MISSING if the page lacks the field."""
+    return fields[name].counts() if name in fields else np.full(rows, MISSING)
 
 
 def label(value: Any) -> int:

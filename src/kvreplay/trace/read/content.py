@@ -16,7 +16,7 @@ from kvreplay.errors import DataError, UsageError
 from kvreplay.tables.cells import is_null
 from kvreplay.trace.limits import BYTES_PER_TOKEN, MAX_STRETCH
 from kvreplay.trace.model import PICTURE_COLUMNS
-from kvreplay.trace.read.columns import Field
+from kvreplay.trace.read.columns import Field, values_of
 from kvreplay.trace.read.formats.records import embedded_json, listed, member, nested
 from kvreplay.trace.read.log import FileLog
 from kvreplay.trace.read.pages import as_list
@@ -80,7 +80,7 @@ class Encoder:
         return len(self.text(_message_body(reply_message(value))))
 
     def extended(self, prompt: Tokens, text: str) -> Tokens:
-        """As a later prompt would have the two. An estimate's last token is padded, so it moves."""
+        """The prompt and then the text, as a later prompt would have them: with no padding."""
         if not self.estimates:
             return np.concatenate([prompt, self._tokenize_message(text)])
         return estimate(prompt.tobytes().rstrip(b"\0") + text.encode(errors="surrogatepass"))
@@ -144,7 +144,7 @@ def _is_chat(value: Any) -> bool:
 
 
 def reply_message(value: Any) -> Any:
-    """From a reply's text, its message, or the first of an API's choices."""
+    """A reply as a message, whether it is given as text, a message or an API's choices."""
     if isinstance(value, list) and value and member(value[0], "type") is None:
         value = value[0]
     if isinstance(value, dict):
@@ -154,9 +154,8 @@ def reply_message(value: Any) -> Any:
 
 def _message_body(message: Any) -> str:
     calls = [member(message, name) for name in ("name", "tool_calls", "function_call")]
-    return _content(nested(message, "content", "parts")) + "".join(
-        _canonical(c) for c in calls if c
-    )
+    content = _content(nested(message, "content", "parts"))
+    return content + "".join(map(_canonical, filter(None, calls)))
 
 
 def _content(content: Any) -> str:
@@ -236,9 +235,8 @@ class ContentReader:
             if len(longer) and len(prompt) % size == 0:  # so that no padding ends a full block
                 known[row] = longer[: len(prompt)]
         # The last token has no KV.
-        return self._ids(known), self._ids(
-            [each[: (len(each) - 1) // size * size] for each in both]
-        )
+        full_blocks = [each[: (len(each) - 1) // size * size] for each in both]
+        return self._ids(known), self._ids(full_blocks)
 
     def _ids(self, prompts: list[Tokens]) -> Lists:
         ids = [block_ids(tokens, self.block_size) for tokens in prompts]
@@ -249,9 +247,6 @@ class ContentReader:
         self, fields: Mapping[str, Field], prompts: list[Tokens], rows: Rows
     ) -> list[Tokens]:
         """Each prompt followed by its reply; empty where the row does not have all of that."""
-
-        def values(name: str) -> list[Any]:
-            return as_list(fields[name].column) if name in fields else [None] * len(prompts)
 
         def joined(row: int) -> Tokens:
             if not is_null(token_ids[row]):
@@ -265,32 +260,29 @@ class ContentReader:
             return self.encoder.extended(prompts[row], body)
 
         names = ("token_ids", "output_token_ids", "messages", "text", "output_text")
-        token_ids, reply_ids, messages, texts, replies = map(values, names)
+        columns = (values_of(fields, name, len(prompts)) for name in names)
+        token_ids, reply_ids, messages, texts, replies = columns
         both = [_NO_TOKENS] * len(prompts)
         for row, output in enumerate(rows["output"].tolist()):
             # A reply that cannot be read is a fault only where its length depends on it.
             with suppress(ValueError, RecursionError):
                 tokens = joined(row)
-                if len(prompts[row]) and 0 < output <= MAX_STRETCH * (
-                    len(tokens) - len(prompts[row])
-                ):
+                reply_tokens = len(tokens) - len(prompts[row])
+                if len(prompts[row]) and 0 < output <= MAX_STRETCH * reply_tokens:
                     both[row] = tokens
         return both
 
     def _chats(self, rows: Rows, fields: Mapping[str, Field]) -> list[Tokens | None]:
         messages = as_list(fields["messages"].column)
-        tools, systems = (
-            as_list(fields[name].column) if name in fields else [None] * len(messages)
-            for name in ("tools", "system")
-        )
-        chats = zip(
-            messages, tools, systems, rows["input"].tolist(), range(len(messages)), strict=True
-        )
+        tools, systems = (values_of(fields, name, len(messages)) for name in ("tools", "system"))
+        logged = rows["input"].tolist()
+        chats = zip(messages, tools, systems, logged, range(len(messages)), strict=True)
         column = [None if is_null(chat[0]) else list(chat) for chat in chats]
         whole = Field(fields["messages"].name, column, fields["messages"].faults)
         pictures = np.zeros((len(PICTURE_COLUMNS), len(messages)), np.int64)
         prompts = whole.each(lambda chat: self._chat(pictures, *chat), None)
-        rows |= dict(zip(PICTURE_COLUMNS, pictures, strict=True)) if pictures.any() else {}
+        if pictures.any():
+            rows |= dict(zip(PICTURE_COLUMNS, pictures, strict=True))
         return prompts
 
     def _chat(

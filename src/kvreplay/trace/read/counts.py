@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from kvreplay.arrays import MISSING, Ints
-from kvreplay.trace.read.columns import Field
+from kvreplay.arrays import MISSING
+from kvreplay.trace.read.columns import Field, counts_of
 from kvreplay.trace.read.formats.records import plain_key
 from kvreplay.trace.read.formats.usage import EITHER_WAY, WHOLE_INPUT, Counts, whole_counts
 from kvreplay.trace.read.rows import FileRows, Rows
@@ -23,14 +23,11 @@ def read_counts(
     fields: Mapping[str, Field], size: int, renamed: Collection[str], is_flat: bool
 ) -> Rows:
     """`input` and `output`, and what `settle_counts` needs. Faults go to the fields."""
-
-    def column(name: str) -> Ints:
-        return fields[name].counts() if name in fields else np.full(size, MISSING)
-
-    prompt, output = column("input_length"), column("output_length")
+    prompt = counts_of(fields, "input_length", size)
+    output = counts_of(fields, "output_length", size)
     if _PARTS.isdisjoint(fields) or "input_length" not in fields:
         return {"input": prompt, "output": output}
-    parts = {name: column(name) for name in (*_PARTS, "cache_inside")}
+    parts = {name: counts_of(fields, name, size) for name in (*_PARTS, "cache_inside")}
     if "cached_tokens" in fields:  # an observation, so a bad value is no fault of the row
         parts["cached_tokens"] = replace(fields["cached_tokens"], faults={}).counts()
     rows: Rows = {"cache_read": parts["cache_read_tokens"]}
@@ -41,10 +38,9 @@ def read_counts(
     if "prefix_length" in fields:
         rows["prefix"] = prefix
     caches = [fields[name] for name in _CACHES if name in fields]
+    input_name = plain_key(fields["input_length"].name)
     if is_flat and set(_CACHES).isdisjoint(renamed):
-        is_whole = "cached_tokens" in renamed or plain_key(fields["input_length"].name).endswith(
-            _WHOLE
-        )
+        is_whole = "cached_tokens" in renamed or input_name.endswith(_WHOLE)
         is_open = not is_whole and any(plain_key(each.name).endswith(EITHER_WAY) for each in caches)
         parts["cache_inside"] += is_whole or is_open
         if is_open:
@@ -52,7 +48,7 @@ def read_counts(
     has_prompt, own = prompt != MISSING, np.maximum(prompt, 0) + prefix
     is_plain = parts["cache_read_tokens"] + parts["cache_write_tokens"] == 0
     # Beside our own names, a total may be something else, such as a limit.
-    is_plain &= not is_flat or plain_key(fields["input_length"].name) != "inputlength"
+    is_plain &= not is_flat or input_name != "inputlength"
     implied = has_prompt & (output == MISSING) & is_plain & (total >= own) & (total > 0)
     output = np.where(implied, total - own, output)
     parts["total_tokens"] = total * (has_prompt & (output != MISSING))

@@ -123,7 +123,7 @@ class Detector:
         return [name for name in sample.names if name in used]
 
     def fields(self, pages: Iterable[Page]) -> Iterator[FieldPage]:
-        """The pages that hold requests. They wait while a later row may say how to read them."""
+        """The pages that hold requests. They are held back while the notation is in doubt."""
         waiting = []
         for page in self._field_pages(pages):
             self._observe(page)
@@ -347,7 +347,7 @@ class Detector:
             raise self.file.error(why, page.places[0])
 
     def _judges(self, layout: Format) -> bool:
-        """Whether its rows have the user's own columns."""
+        """Whether the format's rows keep the user's own columns, which may then be suspect."""
         return layout is not NATIVE and (layout.unpack is None or layout.also_reads is not None)
 
     def _check_time_column(self, name: str) -> None:

@@ -1,4 +1,4 @@
-"""The reading, held against what the log observed."""
+"""Checks what was read against the latencies and cache hits that the log observed."""
 
 import numpy as np
 
@@ -88,18 +88,19 @@ def check_cached_tokens(source: FileRows) -> None:
 
 
 def hits_far_above_ceiling(trace: Trace, cached: Ints) -> str | None:
-    """In words, if most requests hit far more than any cache could on these prompts.
+    """A description, if most requests hit far more than any cache could on these prompts.
 
-    A warm cache explains only the first use of each prefix, and replies are given the doubt.
+    A warm cache explains only the first use of each prefix, and replies are assumed to be cached.
     """
     is_known = cached != NONE
     is_known[0] = False
     if is_known.sum() < _FEWEST_TO_JUDGE:
         return None
     size, tokens = trace.block_size or 0, trace.input_tokens
-    ceiling = (
-        size * ceiling_blocks(prompts_with_replies(assume_replies(trace))) if size else 0 * tokens
-    )
+    if size:
+        ceiling = size * ceiling_blocks(prompts_with_replies(assume_replies(trace)))
+    else:
+        ceiling = np.zeros_like(tokens)
     if 2 * (cached - ceiling - size > _FAR * tokens)[is_known].sum() <= is_known.sum():
         return None
     seen, possible = (

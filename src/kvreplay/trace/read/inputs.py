@@ -34,20 +34,15 @@ def read_files(given: Any, reader: RowReader, log: Log, progress: Progress) -> l
         from kvreplay.trace.read.containers.arrow_pages import table_pages
 
         table = FileRows(FileLog("the table", log, unit="row"))
-        reader.read(
-            table,
-            Detector(table, reader.options, reader.responses).fields(
-                table_pages(given, table.file)
-            ),
-        )
+        detector = Detector(table, reader.options, reader.responses)
+        reader.read(table, detector.fields(table_pages(given, table.file)))
         return [table]
     is_many = isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping)
     items = list(given) if is_many else [given]
     if is_many and items and isinstance(items[0], Mapping):
         table = FileRows(FileLog("the list", log, unit="row"))
-        reader.read(
-            table, Detector(table, reader.options, reader.responses).fields(record_pages(items))
-        )
+        detector = Detector(table, reader.options, reader.responses)
+        reader.read(table, detector.fields(record_pages(items)))
         return [table]
     files, ignored = list_files(items, partial(_is_trace, reader.options))
     if ignored:
@@ -71,7 +66,7 @@ def read_files(given: Any, reader: RowReader, log: Log, progress: Progress) -> l
 
 
 def _is_trace(options: TraceOptions, path: str) -> bool:
-    """By its first records."""
+    """Whether the file's first records are in a known format."""
     source = FileRows(FileLog(path, Log(skip_bad=True)))
     with suppress(DataError), closing(ResponseStore()) as responses:
         detector = Detector(source, options, responses)

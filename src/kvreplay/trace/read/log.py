@@ -29,7 +29,7 @@ class Tally:
 class Log:
     skip_bad: bool
     notices: dict[Notice, None] = field(default_factory=dict)
-    stored: list[Notice] = field(default_factory=list)  # with a converted trace
+    stored: list[Notice] = field(default_factory=list)  # saved with a converted trace
     explanations: dict[str, None] = field(default_factory=dict)
     bad: Tally = field(default_factory=Tally)
     empty: Tally = field(default_factory=Tally)
@@ -42,7 +42,7 @@ class Log:
         self.explain(str(assumption), why)
 
     def explain(self, finding: str, why: str) -> None:
-        """For `inspect` alone."""
+        """Record a finding that only `inspect` shows."""
         self.explanations[f"{finding}: {why}"] = None
 
     def warn(self, doubt: Notice) -> None:
@@ -89,6 +89,6 @@ class FileLog:
         self.log.bad.add(count, f"{self.where(place)}: {cause}")
 
     def reject_all(self, faults: list[tuple[int, str]]) -> None:
-        """Pairs of place and cause, taken in the file's order."""
+        """Reject each pair of place and cause, in the file's order."""
         for place, cause in sorted(faults, key=lambda fault: divmod(fault[0], PER_ITEM)[::-1]):
             self.reject(place, cause)

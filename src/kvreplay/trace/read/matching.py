@@ -1,4 +1,4 @@
-"""A file's column names, held against each format's."""
+"""Matches a file's column names against each format's."""
 
 from collections.abc import Mapping, Sequence
 
@@ -14,8 +14,7 @@ def detect(
     columns: Sequence[str], renamed: Mapping[str, str], page: Page | None = None
 ) -> tuple[Format, str] | None:
     """The format and the evidence for it. Without a page, nothing is known of nested objects."""
-    taken = set(map(plain_name, renamed.values()))
-    free = [column for column in columns if plain_name(column) not in taken]
+    free = _free_columns(columns, renamed)
 
     def has(name: str) -> bool:
         paths = find_paths(name, free)
@@ -29,11 +28,8 @@ def detect(
         for mark in candidate.marks:
             if all(map(has, mark)):
                 return candidate, f"it has {' and '.join(mark)}"
-    if any(
-        find_paths(renamed[field], columns)
-        for field in ("input_length", *CONTENT)
-        if field in renamed
-    ):
+    prompt_columns = [renamed[field] for field in ("input_length", *CONTENT) if field in renamed]
+    if any(find_paths(name, columns) for name in prompt_columns):
         return CUSTOM, "from --column"
     return None
 
@@ -42,8 +38,7 @@ def locate_fields(
     layout: Format, columns: Sequence[str], renamed: Mapping[str, str]
 ) -> dict[str, list[Path]]:
     """Where to look for each field, best place first."""
-    taken = set(map(plain_name, renamed.values()))
-    free = [column for column in columns if plain_name(column) not in taken]
+    free = _free_columns(columns, renamed)
     places = {}
     for field in dict.fromkeys([*FIELDS, *layout.names]):
         if field in renamed:
@@ -53,3 +48,9 @@ def locate_fields(
         if paths:
             places[field] = list(dict.fromkeys(paths))
     return places
+
+
+def _free_columns(columns: Sequence[str], renamed: Mapping[str, str]) -> list[str]:
+    """The columns that --column does not name."""
+    taken = set(map(plain_name, renamed.values()))
+    return [column for column in columns if plain_name(column) not in taken]

@@ -78,7 +78,7 @@ class ObservedReader:
 
 
 def _settle_notation(field: Field, file: FileLog, places: Ints, are_whole: bool) -> bool:
-    """Whether its numbers can be read. They never change how the file's other columns are."""
+    """Whether the field's numbers can be read. They do not affect other columns' notation."""
     if not (isinstance(field.column, list) and str in map(type, field.column)):
         return True
     field.notation = deepcopy(field.notation)

@@ -26,7 +26,7 @@ _DENSE = 0.9  # of the numbers up to its highest, which a file that numbers afre
 
 
 def separate_conversions(files: Sequence[FileRows]) -> bool:
-    """`convert` numbers from 0. Of the parts that its output is cut into, one starts at 0."""
+    """Whether the files were not all converted together. Each conversion has one time 0."""
     parts = [source for source in files if source.format is NATIVE]
     outputs = [source for source in parts if source.rows["time"].min() == 0]
     return len(outputs) > 1 or (bool(outputs) and len(parts) < len(files))
@@ -115,7 +115,7 @@ def _ids_agree(files: Sequence[FileRows]) -> bool | None:
 
 
 def _depths(source: FileRows) -> tuple[Ints, Ints]:
-    """Its first ids that stand at one depth only, in order, and those depths."""
+    """The file's first ids that stand at one depth only, in order, and those depths."""
     ids = np.concatenate([each.items for each in source.first_ids])
     counts = np.concatenate([each.counts for each in source.first_ids])
     depths = counting_runs(np.zeros_like(counts), counts)
@@ -146,7 +146,7 @@ def _sessions_agree(files: Sequence[FileRows]) -> bool | None:
 
 
 def _numbers_afresh(ids: Ints) -> bool:
-    """`ids` are distinct, and in order."""
+    """Whether the ids, which are distinct and sorted, count up densely from 0 or 1."""
     return bool(len(ids) and 0 <= ids[0] <= 1 and len(ids) >= _DENSE * ids[-1])
 
 

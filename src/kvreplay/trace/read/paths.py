@@ -48,7 +48,7 @@ def leads_somewhere(page: Page, path: Path) -> bool:
 
 
 def holds_a_prompt(page: Page, name: str) -> bool:
-    """False if its first values are all numbers, or objects."""
+    """Whether the column may hold prompts: its first values are not all numbers or objects."""
     column = page.column(name) if page.names.count(name) == 1 else [""]
     if not isinstance(column, list):
         return isinstance(column, Lists)
@@ -91,7 +91,7 @@ def sums_among(wanted: Iterable[str], columns: Sequence[str]) -> list[str]:
 
 
 def with_sums(page: Page, wanted: Iterable[str]) -> Page:
-    """With a column for each: counts are added, and a date is joined to its time of day."""
+    """Add a column for each `a+b`: counts are added, and a date is joined to its time of day."""
     sums: dict[str, list[Any]] = {}
     for name in sums_among(wanted, page.names):
         paths = [find_paths(part, page.names)[0] for part in name.split("+")]

@@ -17,23 +17,26 @@ UNNAMED = "none"
 
 def labels_of(tag: Tag) -> dict[int, str]:
     """By code, the values that some request has."""
-    values = ((code, tag.values[code]) for code in np.flatnonzero(np.bincount(tag.codes)).tolist())
-    return {
-        code: UNNAMED
-        if value is None
-        else str(value).lower()
-        if tag.kind is bool
-        else listed(value)
-        for code, value in values
-    }
+
+    def label(value: object) -> str:
+        if value is None:
+            return UNNAMED
+        return str(value).lower() if tag.kind is bool else listed(value)
+
+    used = np.flatnonzero(np.bincount(tag.codes)).tolist()
+    return {code: label(tag.values[code]) for code in used}
+
+
+def not_kept(column: str) -> UsageError:
+    return UsageError(f"the trace was read without {column!r}; give read_trace it as `keep`")
 
 
 def picked(trace: Trace, wanted: dict[str, list[str]]) -> Trace:
-    """Those that have, in each column, one of its values."""
+    """The requests that have, in each column, one of its wanted values."""
     keep = np.ones(len(trace), dtype=np.bool_)
     for column, values in wanted.items():
         if column != MODEL_COLUMN and column not in trace.tags:
-            raise UsageError(f"the trace was read without {column!r}; give read_trace it as `keep`")
+            raise not_kept(column)
         tag = trace.models() if column == MODEL_COLUMN else trace.tags[column]
         labels = labels_of(tag)
         if unknown := [value for value in values if value not in labels.values()]:
@@ -52,11 +55,10 @@ def picked(trace: Trace, wanted: dict[str, list[str]]) -> Trace:
 
 
 def counting_models(trace: Trace) -> Trace:
-    """With a warning if its requests name several, and only then."""
+    """The trace, with the `several_models` warning only if its requests name several."""
     if trace.model is None:
         return trace
     count = int(np.count_nonzero(np.bincount(trace.models().codes)[1:]))
     others = tuple(each for each in trace.notices if each.code != "several_models")
-    return replace(trace, notices=others).noting(
-        *[notice("several_models", count=count)] * (count > 1)
-    )
+    trace = replace(trace, notices=others)
+    return trace.noting(notice("several_models", count=count)) if count > 1 else trace

@@ -59,7 +59,7 @@ class Pictures:
 
 
 def picture_columns(rows: Rows) -> dict[str, Ints]:
-    """A Trace's. Where a log has only their tokens, they are one picture at the prompt's end."""
+    """A Trace's picture columns. Tokens logged alone are one picture at the prompt's end."""
     if "picture_tokens" not in rows or rows["picture_tokens"].max() <= 0:
         return {}
     count, tokens, start, end = (rows[name] for name in PICTURE_COLUMNS)

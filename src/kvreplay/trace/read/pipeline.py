@@ -39,7 +39,7 @@ from kvreplay.trace.read.formats.native import NATIVE, NATIVE_JSONL
 from kvreplay.trace.read.inputs import read_files
 from kvreplay.trace.read.log import FileLog, Log
 from kvreplay.trace.read.parts import align_clocks, separate_conversions, settle_ids
-from kvreplay.trace.read.picking import counting_models, picked
+from kvreplay.trace.read.picking import counting_models, not_kept, picked
 from kvreplay.trace.read.pictures import picture_columns
 from kvreplay.trace.read.reader import RowReader
 from kvreplay.trace.read.repeats import (
@@ -147,13 +147,10 @@ def _read(given: Any, options: TraceOptions, progress: Progress | None) -> Trace
         log.warn(notice("prompts_new_unused"))
     trace = reader.observed.attach(trace, rows, log)
     if block_size is None:
-        may_extend = all(each.turns_extend for each in formats)
-        trace = assume_prefixes(
-            trace, rows, previous if may_extend else None, options.block_size, log
-        )
-    elif (
-        NATIVE not in formats and NATIVE_JSONL not in formats
-    ):  # a converted one may be a sample, with the whole trace's hits
+        extended = previous if all(each.turns_extend for each in formats) else None
+        trace = assume_prefixes(trace, rows, extended, options.block_size, log)
+    # A converted trace may be a sample that has the whole trace's hits.
+    elif NATIVE not in formats and NATIVE_JSONL not in formats:
         _check_hits(trace, files[0].file)
     stored = [each for each in log.stored if not (drawn_per_s and each.code == MADE_UP.code)]
     has_turns = int(conversation.max()) + 1 < len(conversation)
@@ -166,14 +163,13 @@ def _read(given: Any, options: TraceOptions, progress: Progress | None) -> Trace
 def _settle_files(
     everything: list[FileRows], options: TraceOptions, log: Log
 ) -> tuple[list[FileRows], int | None, Start | None]:
-    """Those that have requests, their block size, and when the first request arrived."""
+    """The files that have requests, their block size, and when the first request arrived."""
     for source in _with_rows(everything, log):
         settle_latencies(source, options)
         check_cached_tokens(source)
         settle_times(source, options)
-        if (
-            output := source.rows["output"]
-        ).size and output.max() <= 0:  # as Baseten's exports have
+        output = source.rows["output"]
+        if output.size and output.max() <= 0:  # no output was counted, as in Baseten's exports
             source.rows["output"] = np.full(len(output), MISSING)
     block_size = settle_block_size(_with_rows(everything, log), options.block_size, log)
     files = _with_rows(everything, log)
@@ -212,9 +208,8 @@ def _in_conversations(
         if parent is not None or stated:
             place = np.append(np.argsort(order), NONE)
             parent = None if parent is None else place[parent[order]]
-            stated = stated and stated._replace(
-                request=place[stated.request], other=place[stated.other]
-            )
+            if stated:
+                stated = stated._replace(request=place[stated.request], other=place[stated.other])
     if "session" in rows or parent is not None or stated:
         conversation = narrowed(numbered_by_first_row(conversation))
     else:
@@ -264,15 +259,15 @@ def _check_hits(trace: Trace, file: FileLog) -> None:
 
 
 def _refuse_changes(trace: Trace, options: TraceOptions) -> None:
+    if lacking := [name for name in options.keep if name not in trace.tags]:
+        raise not_kept(lacking[0])
     harmless: dict[str, object] = {
         "seed": options.seed,
+        "keep": options.keep,
         "block_size": trace.block_size,
         "format": trace.format,
+        "time_unit": trace.time_unit,
     }
-    harmless["time_unit"] = trace.time_unit
-    if lacking := [name for name in options.keep if name not in trace.tags]:
-        raise UsageError(f"the trace was read without {lacking[0]!r}; give read_trace it as `keep`")
-    harmless["keep"] = options.keep
     defaults = TraceOptions().to_dict()
     for name, value in options.to_dict().items():
         if value not in (defaults[name], harmless.get(name)):
@@ -332,21 +327,17 @@ def _whole_prompts(
         why = "a prompt is the one before, its reply and those"
         file.log.note(notice("rows_are_new_tokens"), why)
         again = np.maximum(rows.get("prefix", 0), 0) * (previous != NONE)
-        return lineage.accumulate_turns(
-            replace(trace, input_tokens=trace.input_tokens - again), previous
-        )
+        trace = replace(trace, input_tokens=trace.input_tokens - again)
+        return lineage.accumulate_turns(trace, previous)
     if "maybe_new" in rows and (unsure := rows["maybe_new"] & (previous != NONE)).any():
         if trace.block_size is None and lineage.mostly_grow(trace, previous, unsure):
-            file.log.note(
-                notice("rows_are_whole_prompts"), "nearly every turn is longer than the last"
-            )
-            return trace
-        if not lineage.extends_previous(trace, previous, unsure):
+            why = "nearly every turn is longer than the last"
+        elif lineage.extends_previous(trace, previous, unsure):
+            why = "later turns begin with the same block as earlier"
+        else:
             raise DataError(
                 f"{file.name}: a session's later rows may hold whole prompts or only each turn's "
                 "new tokens; say which with --prompts whole or --prompts new"
             )
-        file.log.note(
-            notice("rows_are_whole_prompts"), "later turns begin with the same block as earlier"
-        )
+        file.log.note(notice("rows_are_whole_prompts"), why)
     return trace

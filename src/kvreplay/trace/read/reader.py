@@ -13,15 +13,15 @@ from kvreplay.trace.limits import MAX_BLOCK_SIZE
 from kvreplay.trace.model import DEFAULT_BLOCK_SIZE, PICTURE_COLUMNS
 from kvreplay.trace.options import TraceOptions
 from kvreplay.trace.read.agents import place_in_spans, read_prompters
-from kvreplay.trace.read.columns import Field
+from kvreplay.trace.read.columns import Field, counts_of
 from kvreplay.trace.read.content import ContentReader, Encoder
 from kvreplay.trace.read.conversations import bridge_gaps
 from kvreplay.trace.read.counts import read_counts, settle_counts
 from kvreplay.trace.read.detection import NAME, FieldPage
-from kvreplay.trace.read.formats.calls import FAILED
 from kvreplay.trace.read.formats.format import CACHE_KEYS, CONTENT, Format
 from kvreplay.trace.read.formats.history import ResponseStore
 from kvreplay.trace.read.formats.recording import LOST, RECORDING
+from kvreplay.trace.read.formats.unpacking import FAILED, NOT_GENERATION
 from kvreplay.trace.read.log import Log
 from kvreplay.trace.read.observed import ObservedReader
 from kvreplay.trace.read.pages import as_list
@@ -35,14 +35,11 @@ from kvreplay.trace.tree.chaining import Chainer
 from kvreplay.words.notices import notice
 
 SAMPLE_IDS = 2**14  # of each file, to tell whether its ids mean the same as another's
-_FIRST_OWN_ID, _MOST_OWN_IDS = 2**61, 2**17  # the second, for one prompt
+_FIRST_OWN_ID = 2**61  # of the ids that we make up to pad a prompt
+_MOST_OWN_IDS = 2**17  # for one prompt
 _UNSERVED = (
     ("status", re.compile(r"^([45]\d\d(\.0)?|error|failed|failure)$", re.IGNORECASE), FAILED),
-    (
-        "endpoint",
-        re.compile(r"/(embeddings|rerank|moderations)\b"),
-        "of other calls than generation",
-    ),
+    ("endpoint", re.compile(r"/(embeddings|rerank|moderations)\b"), NOT_GENERATION),
 )
 _FAIR_SAMPLE = 200_000  # requests, from which those of a whole file are estimated
 _NO_PARENT = -1
@@ -69,9 +66,6 @@ class FieldReader:
         def refuse(which: Bools, cause: str) -> None:
             for row in np.flatnonzero(which).tolist():
                 faults.setdefault(row, cause)
-
-        def counts(name: str) -> Ints:
-            return fields[name].counts() if name in fields else np.full(len(places), MISSING)
 
         def require(name: str, values: Ints) -> None:
             if name in fields:
@@ -102,34 +96,32 @@ class FieldReader:
         if "model" in fields:
             rows["model"] = self._model_numbers(as_list(fields["model"].column))
         if "picture_tokens" in fields:
-            rows |= {name: counts(name) for name in PICTURE_COLUMNS}
+            rows |= {name: counts_of(fields, name, len(places)) for name in PICTURE_COLUMNS}
             is_over = (rows["picture_tokens"] > rows["input"]) & (not self.source.hashes_content)
             refuse(is_over, f"{fields['picture_tokens'].name} is more than the prompt's tokens")
         if "repeated_by" in rows:
-            rows["repeated_tokens"] = counts("repeated_tokens")
+            rows["repeated_tokens"] = counts_of(fields, "repeated_tokens", len(places))
         if "output_estimate" in fields:
-            rows["output_estimate"] = counts("output_estimate")
+            rows["output_estimate"] = fields["output_estimate"].counts()
         names = fields.keys() & {"request_id", "inside", "prefix_group"}
         rows |= {name: fields[name].labels() for name in names}
         for name in fields:
             if name.startswith(NAME):
                 rows["names"] = 3 * rows.get("names", 0) + fields[name].labels()
         # Ids that a trace gives are taken to be those of one model, whatever it names.
-        for place, name in enumerate((*CACHE_KEYS, "model")[: 2 + self.source.hashes_content]):
+        salted_by = (*CACHE_KEYS, "model") if self.source.hashes_content else CACHE_KEYS
+        for place, name in enumerate(salted_by):
             if name in fields:
                 rows["salt"] = rows.get("salt", 0) + (2 * place + 1) * fields[name].labels()
         return rows, ids, with_replies
 
     def _model_numbers(self, cells: list[Any]) -> Ints:
         names = [cell if isinstance(cell, str) else "" for cell in cells]
-        numbers = {
-            name: MISSING
-            if is_null(name)
-            else self.models.setdefault(
-                name.strip().encode(errors="replace").decode(), len(self.models)
-            )
-            for name in dict.fromkeys(names)
-        }
+        numbers = dict.fromkeys(names, MISSING)
+        for name in numbers:
+            if not is_null(name):
+                tidy = name.strip().encode(errors="replace").decode()
+                numbers[name] = self.models.setdefault(tidy, len(self.models))
         return np.array(list(map(numbers.__getitem__, names)), dtype=np.int64)
 
     def _check_block_sizes(self, field: Field, faults: dict[int, str]) -> None:
@@ -138,9 +130,8 @@ class FieldReader:
         if self.source.block_size is None and usable.any():
             values, rows_with = np.unique(sizes[usable], return_counts=True)
             is_clear = 2 * rows_with.max() > usable.sum()
-            self.source.block_size = int(
-                values[rows_with.argmax()] if is_clear else sizes[usable][0]
-            )
+            size = values[rows_with.argmax()] if is_clear else sizes[usable][0]
+            self.source.block_size = int(size)
         expected = (
             f"{self.source.block_size}, as in other rows"
             if self.source.block_size
@@ -206,7 +197,7 @@ class _LeftOut:
 
     def __init__(self) -> None:
         self.requests_read = 0
-        self.rows: list[int] = []  # their numbers among those
+        self.rows: list[int] = []  # their numbers among the requests read
         self.parents: dict[int, int] = {}  # by chat id
 
 

@@ -15,12 +15,11 @@ from kvreplay.arrays import MISSING, Bools, Ints, Lists, counting_runs, numbered
 from kvreplay.cache.replay import ceiling_blocks
 from kvreplay.errors import DataError
 from kvreplay.trace.model import NONE, Trace
-from kvreplay.trace.read.columns import Field
+from kvreplay.trace.read.columns import Field, values_of
 from kvreplay.trace.read.conversations import label_conversations
 from kvreplay.trace.read.formats.recording import BROKEN, CANCELLED, VERSION
 from kvreplay.trace.read.log import FileLog, Log
-from kvreplay.trace.read.pages import as_list
-from kvreplay.trace.read.rows import Rows
+from kvreplay.trace.read.rows import Rows, column_list
 from kvreplay.trace.read.waits import settle_waits
 from kvreplay.trace.tree.lineage import share_more
 from kvreplay.trace.tree.replies import assume_replies, prompts_with_replies, repeating
@@ -29,11 +28,11 @@ from kvreplay.words.notices import notice
 
 _NAMES = ("reply_mark", "continues", "stored_as")
 _ALIKE = 64  # requests with one prompt and reply, of which a turn follows the last to have ended
-_EXACT = 2  # token ids are surer than a counted length, and that than an estimate
+_EXACT = 2  # how sure token ids are; a counted length is 1, and an estimate 0
 
 
 class RecordedLines:
-    """Of all a trace's files. A row has its place here as `line`."""
+    """The marks of all a trace's recorded lines. A row's `line` is its index here."""
 
     def __init__(self) -> None:
         self._marks: list[Ints] = []
@@ -49,7 +48,7 @@ class RecordedLines:
         count = len(ids.counts)
 
         def values(name: str) -> list[object]:
-            return as_list(fields[name].column) if name in fields else [None] * count
+            return values_of(fields, name, count)
 
         def lists(name: str) -> Lists:
             nothing = Lists(np.empty(0, np.int64), np.zeros(count, np.int64))
@@ -104,11 +103,9 @@ class RecordedLines:
         if not any(map(len, self._marks)):
             return
         count = len(rows["time"])
-        reply, continues, stored = (rows.get(n, np.full(count, MISSING)).tolist() for n in _NAMES)
-        time, ended = (
-            rows["time"].tolist(),
-            (rows["time"] + np.maximum(rows.get("e2e", 0), 0)).tolist(),
-        )
+        reply, continues, stored = (column_list(rows, name) for name in _NAMES)
+        time = rows["time"].tolist()
+        ended = (rows["time"] + np.maximum(rows.get("e2e", 0), 0)).tolist()
         # The latest few: by the mark of a prompt with its reply or its stored name, and by its own.
         answered, asked = (
             defaultdict[int, deque[int]](partial(deque, maxlen=_ALIKE)) for _ in range(2)
@@ -143,10 +140,10 @@ class RecordedLines:
         elif is_text.any():
             trace = share_more(trace, *self._shared_text(rows, extended))
             trace = _text_replies(trace, rows, extended, is_text)
-        if trace.repeated_by is None and any(map(len, self._marks)):  # it is known that none is
-            trace = replace(
-                trace, repeated_by=np.full(len(trace), NONE), repeated_tokens=0 * extended
-            )
+        if trace.repeated_by is None and any(map(len, self._marks)):
+            # The marks show that no reply is repeated.
+            nobody = np.full(len(trace), NONE)
+            trace = replace(trace, repeated_by=nobody, repeated_tokens=np.zeros_like(nobody))
         return trace if trace.drawn_per_s else _turns_by_replies(trace, rows)
 
     def _shared_text(self, rows: Rows, extended: Ints) -> tuple[Ints, Ints]:

@@ -12,7 +12,7 @@ from kvreplay.trace.read.rows import NAMING_KEYS, FileRows, Rows, select
 from kvreplay.words.formatting import counted
 from kvreplay.words.notices import notice
 
-_FEWEST_ROWS = 3  # that two files, or two stretches of rows, have alike only if one is a copy
+_FEWEST_ROWS = 3  # two files, or stretches of rows, with so many alike are copies
 _STRETCH = 8  # requests in a row
 _RARE = 0.05  # of the requests
 _PLACEHOLDER = 4  # a count this many times smaller than its text's is no count
@@ -51,9 +51,8 @@ def key_by_request_id(rows: Rows, given: str, name: str) -> None:
     """One id and prompt on several rows may be a stream's chunks, two hops, or a retry."""
     if "request_id" not in rows:
         return
-    key = _fingerprints(
-        {k: rows[k] for k in ("request_id", "input", "node", "session") if k in rows}
-    )
+    compared = ("request_id", "input", "node", "session")
+    key = _fingerprints({each: rows[each] for each in compared if each in rows})
     key[np.isin(rows["request_id"], (0, MISSING))] = MISSING
     again = int((first_with(key) != np.arange(len(key))).sum())
     if given == "drop":
@@ -122,14 +121,13 @@ def _of_the_file(source: FileRows) -> set[str]:
 def drop_copied_rows(rows: Rows, is_dated: bool, given: str, name: str, log: Log) -> None:
     """In place. Twins are alike in every field. They are copies unless a client may have sent both.
 
-    `given` is that of --copies.
+    `given` is the value of --copies.
     """
     node = rows["node"]
     maybe = np.flatnonzero(_is_repeated(node))
     some = {key: rows[key][maybe] for key in rows if key not in _NOT_OF_THE_REQUEST}
-    is_named = ~np.isin(some.get("request_id", 0), (0, MISSING)) | (
-        some.get("chat", MISSING) != MISSING
-    )
+    has_request_id = ~np.isin(some.get("request_id", 0), (0, MISSING))
+    is_named = has_request_id | (some.get("chat", MISSING) != MISSING)
     # Two exports of one named request need not have the same observations.
     key = _fingerprints({k: v if k in _SENT else np.where(is_named, 0, v) for k, v in some.items()})
     in_order = np.sort(key)
@@ -161,7 +159,7 @@ def drop_copied_rows(rows: Rows, is_dated: bool, given: str, name: str, log: Log
 
 
 def _is_repeated(node: Ints) -> Bools:
-    """Whether another row may have the same prompt. NONE takes the last place."""
+    """Whether another row may have the same prompt. A node of NONE indexes the spare slot."""
     row = np.empty(int(node.max()) + 2, np.int32)
     row[node] = numbers = np.arange(len(node), dtype=np.int32)
     has_several = np.zeros(len(row), np.bool_)

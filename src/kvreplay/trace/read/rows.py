@@ -73,13 +73,13 @@ class FileRows:
     time_column: str | None = None
     time_units: set[str] = field(default_factory=set)  # of the columns that --time-unit applies to
     likely_time: str | None = None  # an unread column that looks like the times it lacks
-    time_unit_is_usual: bool = False  # only its format's custom speaks for it
+    time_unit_is_usual: bool = False  # only the format's custom says what the unit is
     start: Start | None = None  # of a converted trace: what its time 0 stands for
     latency_columns: dict[str, str] = field(default_factory=dict)  # their names, by key of `rows`
     assumed_units: dict[str, str] = field(default_factory=dict)  # of durations, by column
     has_own_ids: bool = False  # another file's may or may not mean the same
     first_ids: list[Lists] = field(default_factory=list)  # of its first requests
-    spans: dict[str, OtelSpan] = field(default_factory=dict)  # of OpenTelemetry's, by name
+    spans: dict[str, OtelSpan] = field(default_factory=dict)  # OpenTelemetry's, by name
     unseen_tags: dict[str, DataError] = field(default_factory=dict)  # by key of `rows`
     rows: Rows = field(default_factory=dict)
 
@@ -88,7 +88,7 @@ class RowFaults:
     """Names the places of rows that have been joined."""
 
     def __init__(self, files: list[FileRows]) -> None:
-        """Before they are joined."""
+        """Make it before the files' rows are joined."""
         self._files = [source.file for source in files]
         self._firsts = [int(source.rows["source_row"][0]) for source in files]
         self.log = self._files[0].log
@@ -105,7 +105,7 @@ class RowFaults:
 
 
 def join(pieces: Iterable[Rows]) -> Rows:
-    """One after another; absent integers are MISSING, other kinds zero. Empties the pieces.
+    """Concatenate the pieces, and empty them. Absent integers are MISSING, other kinds zero.
 
     Each is added as it comes, to buffers that grow in place, so no column is ever held twice.
     """
@@ -114,9 +114,8 @@ def join(pieces: Iterable[Rows]) -> Rows:
     length = 0
 
     def add(key: str, values: NDArray[Any]) -> None:
-        if (kind := np.promote_types(kinds.setdefault(key, values.dtype), values.dtype)) != kinds[
-            key
-        ]:
+        kind = np.promote_types(kinds.setdefault(key, values.dtype), values.dtype)
+        if kind != kinds[key]:
             buffers[key] = bytearray(np.frombuffer(buffers[key], kinds[key]).astype(kind).data)
             kinds[key] = kind
         buffers.setdefault(key, bytearray()).extend(np.ascontiguousarray(values, kind).data)
@@ -149,6 +148,11 @@ def select(rows: Rows, which: NDArray[Any]) -> None:
     """Keep, or reorder, in place: one array at a time, to spare memory."""
     for key in rows:
         rows[key] = rows[key][which]
+
+
+def column_list(rows: Rows, key: str) -> list[int]:
+    """A column as a list, or all MISSING if no row has it."""
+    return rows[key].tolist() if key in rows else [MISSING] * len(rows["input"])
 
 
 def sizes_that_fit(tokens: Ints, ids: Ints) -> tuple[Ints, Ints]:

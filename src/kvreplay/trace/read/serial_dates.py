@@ -14,7 +14,7 @@ def numbers_as_dates(
 ) -> tuple[Ints, str] | None:
     """Nanoseconds since the epoch and the kind of date, if they can be nothing else.
 
-    `unit` is that of --time-unit.
+    `unit` is the value of --time-unit.
     """
     least, most = int(whole.min()), int(whole.max())
     if _SERIALS[0] <= least and most < _SERIALS[1] and unit in (None, "d"):
@@ -36,7 +36,7 @@ def numbers_as_dates(
 
 
 def _compact(numbers: Ints) -> Ints | None:
-    """From YYYYMMDDhhmmss and three digits of milliseconds."""
+    """Nanoseconds since the epoch, from YYYYMMDDhhmmss and three digits of milliseconds."""
     year, month, day, hour, minute = (numbers // 10**place for place in (13, 11, 9, 7, 5))
     month, day, hour, minute, ms = month % 100, day % 100, hour % 100, minute % 100, numbers % 10**5
     months = (12 * (year - 1970) + month - 1).astype("M8[M]")

@@ -13,7 +13,7 @@ from kvreplay.tables.notation import Notation
 from kvreplay.trace.limits import MAX_DELAY_NS
 from kvreplay.trace.read.columns import Field
 from kvreplay.trace.read.formats.records import embedded_json, member
-from kvreplay.trace.read.rows import Rows
+from kvreplay.trace.read.rows import Rows, column_list
 from kvreplay.trace.read.values import read_id, read_ids
 
 _TRIGGERS = {"completion": False, "dispatch": True}  # whether the delay counts from the send
@@ -22,17 +22,16 @@ _TRIGGERS = {"completion": False, "dispatch": True}  # whether the delay counts 
 class _NamedWait(NamedTuple):
     name: Any
     key: int
-    delay_ns: int  # MISSING for the row's own
+    delay_ns: int  # MISSING to use the row's own delay
     from_send: bool
 
 
 class StatedWaits:
-    """Of all a trace's files. A row has its place here as `waits`."""
+    """The stated waits of all a trace's files. A row's `waits` is its index here."""
 
     def __init__(self) -> None:
-        self._stated: list[
-            tuple[int, list[_NamedWait]]
-        ] = []  # with the row's own chat key, as read
+        # Each row's own chat key, as it was read, and its waits.
+        self._stated: list[tuple[int, list[_NamedWait]]] = []
         self._left_out: dict[int, list[_NamedWait]] = {}  # by chat key, in the file being read
 
     def read(self, field: Field, chat: Ints) -> Ints:
@@ -40,7 +39,8 @@ class StatedWaits:
         lists = field.each(partial(_waits, field.notation), list[_NamedWait]())
         for own, waits in zip(chat.tolist(), lists, strict=True):
             places.append(len(self._stated) if waits else MISSING)
-            self._stated += [(own, waits)] if waits else []
+            if waits:
+                self._stated.append((own, waits))
         return np.array(places, dtype=np.int64)
 
     def leave_out(self, chat: Ints, places: Ints) -> None:
@@ -58,14 +58,11 @@ class StatedWaits:
                 self._stated[place] = own, list(_bridged(waits, skipped))
 
     def resolve(self, rows: Rows, fault: Callable[[int, str], DataError]) -> Waits | None:
-        """Between these rows. A delay is MISSING where the row's time must give it."""
+        """The waits, by row number. A delay is MISSING where the row's time must give it."""
         if (places := rows.pop("waits", None)) is None:
             return None
         chats, found = rows["chat"].tolist(), []
-        sessions, delays = (
-            rows[key].tolist() if key in rows else [MISSING] * len(chats)
-            for key in ("session", "delay")
-        )
+        sessions, delays = column_list(rows, "session"), column_list(rows, "delay")
         named: dict[object, list[int]] = {}  # by chat, and by chat and session
         for row, chat in enumerate(chats):
             named.setdefault(chat, []).append(row)
@@ -83,9 +80,8 @@ class StatedWaits:
                 if len(others) != 1:
                     have = f"{len(others):,} requests have" if others else "no request has"
                     raise fault(row, f"it waits for {shown(name)}, and {have} that id")
-                found.append(
-                    (row, others[0], usual_ns if delay_ns == MISSING else delay_ns, from_send)
-                )
+                wait_ns = usual_ns if delay_ns == MISSING else delay_ns
+                found.append((row, others[0], wait_ns, from_send))
         return Waits.joined(Waits.listed(found))
 
 

@@ -17,7 +17,7 @@ VERSION = 4
 MADE_UP = SavedNotice("arrivals_made_up", "arrivals made up before it was converted")
 ONLY_PREFILL = SavedNotice("only_prefill", "prefill only")
 BY_DELAYS = SavedNotice("delay_from_arrival", "turns timed by their delays")
-# In each row of JSONL, which has no other place for them.
+# Keys in each row of converted JSONL, which has no metadata.
 MADE_UP_KEY, IN_MS_KEY = "arrival_made_up", "timestamp_in_ms"
 
 _OWN_LOAD = ("rate", "sessions", "clients")
@@ -37,7 +37,7 @@ _ANSWERED_BY = {
 }
 # --rate replaces the conversations' starts, but the gaps within them keep their unit.
 _OF_THE_UNIT = ("implausible_pace", "time_unit_unknown")
-# Those that our Parquet can leave open. Others, such as a unit, are fixed by what is stored.
+# The notices that our Parquet can leave open. Others, such as a unit, are fixed by what is stored.
 ANSWERED_LATER = ("no_common_clock", "outputs_unknown", "turn_gaps_unknown")
 # Versions 1 and 2 stored only the words of a warning. Those with a code above end like this.
 _CODES_BY_ENDING = {

@@ -146,9 +146,8 @@ _LIKE_A_TIME = re.compile(r"time(?!out)|arriv|^(t|ts|date|sent|start|created|rec
 
 @lru_cache(maxsize=4096)
 def _words(name: str) -> str:
-    return " ".join(
-        re.findall(r"[A-Z]{2,}(?![a-z])|[A-Z]?[a-z]+|[A-Z]|\d+", name.replace("LoRA", "Lora"))
-    ).lower()
+    words = re.findall(r"[A-Z]{2,}(?![a-z])|[A-Z]?[a-z]+|[A-Z]|\d+", name.replace("LoRA", "Lora"))
+    return " ".join(words).lower()
 
 
 def _suspects_for(name: str) -> list[_Suspect]:
@@ -158,7 +157,7 @@ def _suspects_for(name: str) -> list[_Suspect]:
 
 
 def suspects_in(page: Page, columns: Iterable[str], read: Collection[str]) -> list[str]:
-    """By their names alone: these columns, and the paths into their first objects. Not `read`."""
+    """The columns, and paths into their first objects, that are not `read` and look suspect."""
     names: dict[str, None] = {}
     for name in columns:
         names[name] = None
@@ -179,7 +178,7 @@ def is_a_name(column: str) -> bool:
 def why_unsure(
     page: Page, unread: Iterable[str], fields: Collection[str], has_all_times: bool, name: str
 ) -> str | None:
-    """`fields` are those that it has, or that the user said it lacks. `name` is its format's."""
+    """An error about an unread column that matters, if any. `fields` are settled already."""
     for column in unread:
         for suspect in _suspects_for(column):
             if suspect is _WAIT and (has_all_times or "session_id" not in fields):

@@ -20,7 +20,7 @@ from kvreplay.trace.read.rows import Rows
 
 # Logs round arrivals to the millisecond, so a turn sent at once can seem to overlap the one before.
 _ROUNDING_NS = 10**6
-MOST_INFERRED = 64  # waits of one request: for those that ended last
+MOST_INFERRED = 64  # waits of one request; it keeps those for the requests that ended last
 
 
 class Turns(NamedTuple):
@@ -77,7 +77,7 @@ def _think_times(rows: Rows, previous: Ints) -> tuple[Ints, Ints]:
 
 
 def _with_stated(rows: Rows, turns: Turns, stated: Waits, parent: Ints | int) -> Turns:
-    """Without a parent, its previous turn is the last that it waits for, in its session if any."""
+    """Add the stated waits. A parentless row follows the last, in its own session if any."""
     request, other, delay, from_send = stated
     time, e2e = rows["time"], rows.get("e2e", np.full(len(rows["time"]), MISSING))
     ready = np.zeros_like(time)
@@ -109,10 +109,10 @@ class _Agent:
     last_sent: tuple[int, int] | None = None  # its request, and when
     latest: int = NONE  # of its own requests that have ended
     began_after: list[int] = field(default_factory=list)  # what its first request waited for
-    ended: dict[int, None] = field(default_factory=dict)  # and that none of those waited for
+    ended: dict[int, None] = field(default_factory=dict)  # requests that no ended one waited for
 
     def finish(self) -> Iterator["_Agent"]:
-        """One of its parts has ended. Yields it and those around it, as far as they now have."""
+        """Count one request as ended. Yields the sub-agents that it ends, innermost first."""
         agent = self
         agent.left -= 1
         while agent.left == 0 and agent.parent:
@@ -129,7 +129,7 @@ class _Timeline:
         self._is_settled = is_settled | (rows.get("delay", MISSING) != MISSING)
 
     def infer(self, chosen: Bools, conversation: Ints) -> Waits:
-        """It also changes the turns' `previous` and `think_ns`, in place."""
+        """The chosen rows' other waits. Also changes `previous` and `think_ns`, in place."""
         which = np.flatnonzero(chosen)
         which = which[np.argsort(conversation[which], kind="stable")]
         groups = np.split(which, np.flatnonzero(np.diff(conversation[which])) + 1)
@@ -139,7 +139,7 @@ class _Timeline:
         return self._rows[key][group].tolist() if key in self._rows else [MISSING] * len(group)
 
     def _agents(self, group: Ints) -> list[_Agent]:
-        """Each request's."""
+        """The agent of each request in the group."""
         agents: dict[int, _Agent] = {}
         sessions = self._column("session", group)
         for name, above in zip(sessions, self._column("parent_session", group), strict=True):

@@ -26,9 +26,8 @@ def is_parquet(out: str) -> bool:
 
 
 def check_out(paths: Sequence[str], out: str) -> None:
-    if not (
-        is_parquet(out) or out == STDOUT or re.search(r"\.(jsonl|ndjson)(\.gz|\.zst)?$", out, re.I)
-    ):
+    is_jsonl = re.search(r"\.(jsonl|ndjson)(\.gz|\.zst)?$", out, re.IGNORECASE)
+    if not (is_parquet(out) or is_jsonl or out == STDOUT):
         raise UsageError(
             f"--out: expected a .parquet, .jsonl, .jsonl.gz or .jsonl.zst file, got {out!r}"
         )
@@ -74,8 +73,7 @@ def regroup(trace: Trace, block_size: int) -> Trace:
             counts = np.where(is_covered, -(-tokens // block_size), tokens // block_size)
             ends = per_block * counting_runs(np.ones_like(counts), counts)
             last = np.minimum(ends, np.repeat(ids.counts, counts)) - 1
-            yield Lists(
-                ids.items[np.repeat(np.cumsum(ids.counts) - ids.counts, counts) + last], counts
-            )
+            first = np.repeat(np.cumsum(ids.counts) - ids.counts, counts)
+            yield Lists(ids.items[first + last], counts)
 
     return replace(with_prompts(trace, prompts()), block_size=block_size)

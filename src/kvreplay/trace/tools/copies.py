@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from kvreplay.arrays import Ints
+from kvreplay.arrays import Ints, widened
 from kvreplay.trace.model import NONE, BlockTree, Trace
 from kvreplay.trace.tools.subset import take
 
@@ -39,7 +39,7 @@ def copied(trace: Trace, common_depth: Ints, copy: Ints, row: Ints, arrival_ns: 
 
 def _copied_tree(tree: BlockTree, common_depth: Ints, copies: int) -> BlockTree:
     """A copy of a chain holds its uncommon blocks, below the original's common ones."""
-    parent, start = tree
+    parent, start = widened(tree.parent), tree.start
     original, parents = np.arange(len(start)), [parent]
     hangs_on_common = start <= np.append(common_depth, 0)[parent]
     for copy in range(1, copies):

@@ -10,12 +10,13 @@ from dataclasses import replace
 import msgspec
 import numpy as np
 
-from kvreplay.arrays import Bools, numbered_by_first_row
+from kvreplay.arrays import Bools
 from kvreplay.cache.replay import ceiling_blocks
 from kvreplay.trace.model import NONE, Trace
 from kvreplay.trace.read.clock import likelier_unit
 from kvreplay.trace.read.formats.mooncake import MOONCAKE, NEW_TOKENS_KEY
 from kvreplay.trace.read.stored import IN_MS_KEY
+from kvreplay.trace.tools.turns import numbered_by_root
 from kvreplay.trace.tree.blocks import block_numbers, chain_ends
 from kvreplay.trace.tree.lineage import first_writers
 from kvreplay.trace.tree.replies import repeating
@@ -29,13 +30,11 @@ def sent_block_size(trace: Trace) -> int:
 def session_turns(trace: Trace) -> Bools:
     """The requests that can be sent as the next turn of the one that they follow."""
     previous, tokens = trace.previous_turn, trace.input_tokens
-    is_turn: Bools = (previous != NONE) & (
-        tokens > (tokens + trace.output_tokens.clip(1))[previous]
-    )
+    with_reply = tokens + trace.output_tokens.clip(1)
+    is_turn: Bools = (previous != NONE) & (tokens > with_reply[previous])
     if trace.repeated_by is not None and trace.repeated_tokens is not None:
-        is_turn &= (trace.repeated_by[previous] != NONE) & (
-            2 * trace.repeated_tokens >= trace.output_tokens
-        )[previous]
+        is_mostly_repeated = 2 * trace.repeated_tokens >= trace.output_tokens
+        is_turn &= ((trace.repeated_by != NONE) & is_mostly_repeated)[previous]
     first_children = np.unique(np.where(is_turn, previous, NONE), return_index=True)[1]
     is_turn &= np.isin(np.arange(len(trace)), first_children)
     if trace.block_size is None:
@@ -58,18 +57,15 @@ def session_turns(trace: Trace) -> Bools:
 
 
 def in_sessions(trace: Trace, is_turn: Bools) -> Trace:
-    """As it is sent: a conversation is a session, and only those turns wait and hit a reply."""
+    """The trace as it is sent: in sessions, where only the `is_turn` wait and hit a reply."""
     previous = np.where(is_turn, trace.previous_turn, NONE)
     think_ns = np.where(is_turn, trace.think_ns, NONE)
     if trace.also_waits:  # such as for a sub-agent, which is a session of its own
         think_ns[trace.also_waits.request] = NONE
-    first = np.where(is_turn, previous, np.arange(len(trace)))
-    while (first != (earlier := first[first])).any():
-        first = earlier
     sent = replace(
         trace,
         output_tokens=trace.output_tokens.clip(1),
-        conversation=numbered_by_first_row(first),
+        conversation=numbered_by_root(np.where(is_turn, previous, np.arange(len(trace)))),
         previous_turn=previous,
         think_ns=think_ns,
         also_waits=None,
@@ -93,7 +89,9 @@ def replayable_lines(trace: Trace, has_sessions: bool) -> Iterator[bytes]:
         for request, known in enumerate(ids.split(), rows.start):
             length = int(tokens[request])
             kept = [] if is_turn[request] else known[: length // size].tolist()
-            own = range(fresh, fresh := fresh - (-length // size) - len(kept))
+            blocks = -(-length // size)
+            own = range(fresh, fresh + blocks - len(kept))
+            fresh = own.stop
             name, ns = (
                 ("timestamp", trace.arrival_ns) if is_timed[request] else ("delay", trace.think_ns)
             )

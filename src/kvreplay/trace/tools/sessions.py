@@ -37,7 +37,7 @@ class _Holdings(NamedTuple):
 
 
 class _Conversations:
-    """Their requests end to end on one clock, with the mean gap between one and the next.
+    """A trace's conversations end to end on one clock, with the mean gap between them.
 
     A second clock has them at their fastest, with replies as fast as any can be.
     """
@@ -59,9 +59,8 @@ class _Conversations:
         # Without a think time, the idle part of a gap has the reply in it.
         reply_ns = np.roll(least_ns[self.rows], 1) * (trace.think_ns[self.rows] != NONE)
         fast: Floats = np.where(is_turn, idle + reply_ns, 0.0)
-        fast *= _longest_path_shares(
-            trace, least_ns, np.bincount(trace.conversation[self.rows], fast)
-        )
+        in_series_ns = np.bincount(trace.conversation[self.rows], fast)
+        fast *= _longest_path_shares(trace, least_ns, in_series_ns)
         fast = np.append(np.where(is_turn, fast, self.pause_ns), self.pause_ns)
         self.fast_ns = np.cumsum(np.minimum(np.ceil(fast).astype(np.int64), gaps) + 1)
         self.first = np.flatnonzero(~is_turn)
@@ -69,11 +68,11 @@ class _Conversations:
 
     @property
     def most_per_ns(self) -> float:
-        """A user's requests."""
+        """The highest mean rate of one user's requests."""
         return len(self.rows) / int(self.fast_ns[-1] - self.fast_ns[0])
 
     def drawn(self, users: int, until_ns: int, generator: "np.random.Generator") -> _Holdings:
-        """Each conversation that someone may hold between 0 and then."""
+        """Each conversation that a user may hold between 0 and `until_ns`."""
         # Moments spread evenly over that clock find each conversation as often as it is long.
         whole_ns = int(self.time_ns[-1])
         moment = ((np.arange(users) + generator.random(users)) * (whole_ns / users)).astype(int)
@@ -99,7 +98,7 @@ class _Conversations:
 
 
 def _longest_path_shares(trace: Trace, took_ns: np.ndarray, in_series_ns: np.ndarray) -> Floats:
-    """For the rows by conversation: the share of that time which it takes, as branches overlap."""
+    """For rows sorted by conversation: the share of `in_series_ns` left as branches overlap."""
     conversation, shares = trace.conversation, np.ones(len(in_series_ns))
     branches = np.isin(conversation, conversation[trace.previous_turn != row_before(conversation)])
     if branches.any() and (waits := all_waits(trace, keeps_gaps=True)):
@@ -109,9 +108,8 @@ def _longest_path_shares(trace: Trace, took_ns: np.ndarray, in_series_ns: np.nda
         longest_ns = np.zeros(len(shares))
         np.maximum.at(longest_ns, conversation, sent_ns)
         # Half of it, since the branches are not spread evenly over a conversation.
-        shares[conversation[branches]] = (longest_ns / (1 + 2 * in_series_ns))[
-            conversation[branches]
-        ]
+        branching = conversation[branches]
+        shares[branching] = (longest_ns / (1 + 2 * in_series_ns))[branching]
     return shares[np.sort(conversation)]
 
 
@@ -124,7 +122,7 @@ def steady_sessions(
     most_think_ns: int | None,
     speedup: float,
 ) -> Trace:
-    """Its arrivals are at the log's pace, and its waits make each user's requests one series.
+    """A load with arrivals at the log's pace, and waits that put each user's requests in series.
 
     Its `lead_in` is the latest turn of each conversation under way, and then a run-up.
     """

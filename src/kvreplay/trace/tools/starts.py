@@ -17,13 +17,13 @@ from kvreplay.trace.tools.subset import take
 from kvreplay.trace.tree.sharing import common_depths, families
 from kvreplay.words.notices import notice
 
-# Of the Kolmogorov-Smirnov statistic: a steady rate passes it once in a thousand times.
+# The Kolmogorov-Smirnov (KS) statistic that a steady rate exceeds once in a thousand times.
 _MOST_UNEVENNESS = 1.95
 _MOST_VALUES = 8  # of a kept column: the commonest, whose shares are watched
 
 
 class Starts:
-    """`family` numbers the requests that move together, from 0."""
+    """Draws new starts for a trace. `family` numbers the requests that move together, from 0."""
 
     def __init__(self, trace: Trace, family: Ints) -> None:
         self._arrival_ns = arrival_ns = trace.arrival_ns
@@ -70,9 +70,8 @@ def _steady_pieces(starts_ns: Ints, traits: Floats) -> list[tuple[int, int, int,
         low, high, from_ns, until_ns = piece = unchecked.pop()
         here, cut = starts_ns[low:high], None
         if high - low > 2 and until_ns > from_ns:
-            cut = _change_of_rate(here, from_ns, until_ns) or _change_of_mix(
-                here, traits[:, low:high]
-            )
+            cut = _change_of_rate(here, from_ns, until_ns)
+            cut = cut or _change_of_mix(here, traits[:, low:high])
         if cut is None:
             pieces.append(piece)
         else:
@@ -85,7 +84,7 @@ def _steady_pieces(starts_ns: Ints, traits: Floats) -> list[tuple[int, int, int,
 
 
 def _change_of_rate(starts_ns: Ints, from_ns: int, until_ns: int) -> tuple[int, int] | None:
-    """How many starts come before it, and its time."""
+    """Where the rate changes, if it does: how many starts come before, and the time."""
     count = len(starts_ns)
     ahead = np.arange(count) + 0.5 - (starts_ns - from_ns) / (until_ns - from_ns) * count
     worst = int(np.argmax(np.abs(ahead)))
@@ -96,7 +95,7 @@ def _change_of_rate(starts_ns: Ints, from_ns: int, until_ns: int) -> tuple[int, 
 
 
 def _change_of_mix(starts_ns: Ints, traits: Floats) -> tuple[int, int] | None:
-    """The same, by the running sum of each trait, which by chance strays as that statistic does."""
+    """Where the mix changes, likewise. A trait's running sum strays as the KS statistic does."""
     spread = np.maximum(traits.std(axis=1, keepdims=True), 1e-6)
     strayed = np.abs(np.cumsum((traits - traits.mean(axis=1, keepdims=True)) / spread, axis=1))
     furthest = strayed[:, :-1].max(axis=0)

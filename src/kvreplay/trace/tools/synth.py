@@ -75,7 +75,7 @@ WORKLOADS = {
 
 
 class _Dice:
-    """Draws only on `Random.random`, the one stream that Python promises never to change."""
+    """Uses only `Random.random`, the one stream that Python promises never to change."""
 
     def __init__(self, seed: int) -> None:
         self.uniform = random.Random(seed).random
@@ -176,7 +176,7 @@ class _Synthesizer:
         return range(self.next_id - count, self.next_id)
 
     def _agent(self, prefix: _Prefix, turns: list[_DrawnTurn], parent: int) -> tuple[int, float]:
-        """Adds its requests, and returns the last one's turn and end."""
+        """Adds one agent's requests, and returns the last one's turn and end."""
         size, is_main, later_s = self.options.block_size, parent == 0, 0.0
         shared_blocks, joins = prefix.tokens // size, dict[int, float]()
         own_ids = self._new_ids((prefix.tokens + turns[-1].own_tokens) // size - shared_blocks)

@@ -26,9 +26,14 @@ def task_numbers(trace: Trace) -> Ints:
     parent = parents(trace)
     before = np.where(parent == NONE, row_before(trace.conversation), parent)
     first = np.where((before == NONE) | (trace.from_person == 1), np.arange(len(trace)), before)
-    while (first != (earlier := first[first])).any():
-        first = earlier
-    return numbered_by_first_row(first)
+    return numbered_by_root(first)
+
+
+def numbered_by_root(parent: Ints) -> Ints:
+    """Each row's tree, numbered by first row. A root is its own `parent`."""
+    while (parent != (above := parent[parent])).any():
+        parent = above
+    return numbered_by_first_row(parent)
 
 
 def pauses_ns(trace: Trace) -> tuple[Ints, Ints]:
@@ -67,7 +72,7 @@ def paced_ns(trace: Trace) -> Ints:
 
 
 def all_waits(trace: Trace, keeps_gaps: bool) -> Waits | None:
-    """Of every request but the first of a conversation, so that none depends on the clock.
+    """Waits for every request but a conversation's first, so that none depends on the clock.
 
     A turn without a think time comes when the reply has ended and, if it `keeps_gaps`, no sooner
     after the turn before than it did. One that waits for nothing keeps its place in the
@@ -89,7 +94,7 @@ def all_waits(trace: Trace, keeps_gaps: bool) -> Waits | None:
 
 
 def clock_waits(trace: Trace) -> Waits | None:
-    """Those that send each request at its time in `paced_ns`, whatever the replies."""
+    """The waits that send each request at its time in `paced_ns`, whatever the replies."""
     time, before = paced_ns(trace), row_before(trace.conversation)
     later = np.flatnonzero(before != NONE)
     return Waits.joined(Waits.of(later, before[later], (time - time[before])[later], True))

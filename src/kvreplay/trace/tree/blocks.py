@@ -55,13 +55,11 @@ def with_prompts(trace: Trace, prompts: Iterable[Lists]) -> Trace:
 def parted(trace: Trace, owners: Ints) -> Trace:
     """The same prompts, where those of different owners share nothing."""
     span = int((chain_ends(trace) - trace.tree.start).sum())
-    return with_prompts(
-        trace,
-        (
-            Lists(ids.items + span * np.repeat(owners[rows], ids.counts), ids.counts)
-            for rows, ids in block_numbers(trace)
-        ),
+    prompts = (
+        Lists(ids.items + span * np.repeat(owners[rows], ids.counts), ids.counts)
+        for rows, ids in block_numbers(trace)
     )
+    return with_prompts(trace, prompts)
 
 
 def recut(trace: Trace) -> Trace:

@@ -41,7 +41,7 @@ class Chainer:
         # with the highest id so far, so those are a sorted list that only grows at its end.
         self.rising = vec[i32]()
         self.highest_id: i64 = 0
-        # The places there that were used lately, by id. Most prompts continue a recent one.
+        # The places in `rising` that were used lately, by id. Most prompts continue a recent one.
         self.recent = filled(RECENT, 0)
         # The rest, by open addressing. A slot is 0, or a hash above a node's number + 1.
         self.slots = vec[i64]([0] * 1024)
@@ -108,7 +108,7 @@ class Chainer:
         return self.first_id[i64(self.rising[place])]
 
     def _rising_place(self, parent: i64, first_id: i64) -> i64:
-        """Or NONE."""
+        """This child's place in `rising`, or NONE."""
         place = self.recent[first_id % RECENT]
         if self._rising_id(place) != first_id:
             place = self._nearest_rising(first_id)
@@ -118,7 +118,7 @@ class Chainer:
         return place if i64(self.parent[i64(self.rising[place])]) == parent else NONE
 
     def _nearest_rising(self, first_id: i64) -> i64:
-        """Its place, if it has one. This searches back from the end, which is likelier."""
+        """The id's place in `rising`, if it has one. Searches back from the likelier end."""
         high: i64 = len(self.rising) - 1
         step: i64 = 256
         while high >= step and self._rising_id(high - step) >= first_id:
@@ -180,7 +180,7 @@ class Chainer:
     def _new_node(
         self, parent: i64, first_id: i64, length: i64, stored_at: i64, requests: i32
     ) -> i64:
-        """It takes the place of any child of `parent` that begins with the same id."""
+        """The new node replaces any child of `parent` that begins with the same id."""
         node = len(self.parent)
         self.parent = append(self.parent, i32(parent))
         self.first_id = append(self.first_id, first_id)

@@ -38,12 +38,8 @@ class _Grafts:
             np.array(values, dtype=np.int64)
             for values in (self.parent, self.start, self.chain, self.id_count)
         )
-        tree = BlockTree(parent, start)
-        return recut(
-            replace(
-                self.trace, input_tokens=input_tokens, id_count=id_count, chain=chain, tree=tree
-            )
-        )
+        grafted = replace(self.trace, id_count=id_count, chain=chain, tree=BlockTree(parent, start))
+        return recut(replace(grafted, input_tokens=input_tokens))
 
 
 def extends_previous(trace: Trace, previous: Ints, later_turns: Bools) -> bool:

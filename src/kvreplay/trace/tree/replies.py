@@ -43,7 +43,7 @@ def link_replies(trace: Trace, chain: Ints, blocks: Ints, reply_tokens: Ints) ->
 
 
 def repeating(trace: Trace, previous: Ints) -> Trace:
-    """Each request has the whole reply of that one, if it is not NONE."""
+    """Mark each request as repeating the whole reply of its `previous`, unless that is NONE."""
     by, tokens = np.full(len(trace), NONE), np.zeros(len(trace), np.int64)
     if trace.repeated_by is not None and trace.repeated_tokens is not None:
         by, tokens = trace.repeated_by.copy(), trace.repeated_tokens.copy()

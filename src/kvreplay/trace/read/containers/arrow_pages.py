@@ -161,9 +161,8 @@ def _page(batch: Any, first_row: int, file: FileLog) -> Page:
 
 
 def _has_rounded_ids(array: Any) -> bool:
-    exact_up_to = {"halffloat": 2**11, "float": 2**24}.get(
-        str(getattr(array.type, "value_type", ""))
-    )
+    item_type = str(getattr(array.type, "value_type", ""))
+    exact_up_to = {"halffloat": 2**11, "float": 2**24}.get(item_type)
     if exact_up_to is None:
         return False
     return any(abs(value or 0) >= exact_up_to for value in array.flatten().to_pylist())

@@ -17,7 +17,7 @@ _PREFIX = rb'(?:[^\s{}",][^{}"\n]{0,300}[ \t:|m])'
 _ROW = re.compile(_PREFIX + rb'?(\{ ?".*)', re.DOTALL)
 _PREFIXED = re.compile(rb"^" + _PREFIX + rb'\{ ?"', re.MULTILINE)
 _PLAIN = re.compile(rb"\s*(\{|\[\s*[{\[]|\[\s*$)")
-# containerd and CRI-O cut a long line into pieces, which are P but for the last.
+# containerd and CRI-O cut a long line into pieces, tagged P (partial), and the last F (full).
 _CRI = re.compile(rb"\S+ (stdout|stderr) ([PF])\S* ?(.*)", re.DOTALL)
 _DOCKER = re.compile(rb'\s*\{ ?"(log|stream|time)": ?"')
 
@@ -70,7 +70,7 @@ def framed_pages(text: Stream, file: FileLog) -> Iterator[Page]:
 
 
 def _piece(line: bytes) -> tuple[str, bytes, bool]:
-    """Its stream, what the program wrote, and whether that ends one of its lines."""
+    """A log line's stream, what the program wrote, and whether that ends the program's line."""
     if cri := _CRI.match(line):
         return cri[1].decode(), cri[3].removesuffix(b"\r"), cri[2] == b"F"
     if _DOCKER.match(line):

@@ -4,10 +4,16 @@ import json
 from collections.abc import Iterator
 
 from kvreplay.trace.limits import BYTES_PER_TOKEN, MAX_SUBAGENT_DEPTH
-from kvreplay.trace.read.formats.calls import FAILED, Calls
+from kvreplay.trace.read.formats.calls import Calls
 from kvreplay.trace.read.formats.format import Format
 from kvreplay.trace.read.formats.records import Record, listed, member, nested, objects_in
-from kvreplay.trace.read.formats.unpacking import OWN_NAMES, Unpacking, elapsed_ns
+from kvreplay.trace.read.formats.unpacking import (
+    COPIED_BY_FORK,
+    FAILED,
+    OWN_NAMES,
+    Unpacking,
+    elapsed_ns,
+)
 from kvreplay.trace.read.formats.usage import as_count
 
 _AGENT = Format("", (), unless=("input_length",), names=OWN_NAMES, global_ids=True)
@@ -115,7 +121,7 @@ def _pi_entries(record: Record, file: Unpacking) -> Iterator[Record]:
 def _pi_left_out(entry: Record) -> str | None:
     age_ns = elapsed_ns(nested(entry, "header.timestamp"), member(entry, "timestamp"))
     if nested(entry, "header.parentSession", "header.branchedFrom") and (age_ns or 0) < 0:
-        return "that a fork copied from its parent"
+        return COPIED_BY_FORK
     return FAILED if nested(entry, "message.stopReason") == "error" else None
 
 

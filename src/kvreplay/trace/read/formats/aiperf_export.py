@@ -6,12 +6,12 @@ from typing import Any
 from kvreplay.tables.cells import shown
 from kvreplay.trace.read.formats.format import Format
 from kvreplay.trace.read.formats.records import Record, given, member, nested
-from kvreplay.trace.read.formats.unpacking import Unpacking, elapsed_ns
+from kvreplay.trace.read.formats.unpacking import FAILED, Unpacking, elapsed_ns
 
 
 def _requests(record: Record, file: Unpacking) -> Iterator[Record]:
     if member(record, "error"):
-        file.left_out["that failed"] += 1
+        file.left_out[FAILED] += 1
         return
     facts, metrics = member(record, "metadata"), member(record, "metrics")
 

@@ -10,7 +10,7 @@ from kvreplay.trace.read.formats.responses import read_reply, requests_of
 from kvreplay.trace.read.formats.unpacking import SOURCES, Unpacking, elapsed_ns
 from kvreplay.trace.read.formats.usage import read_usage
 
-FAILED, UNCOUNTED = "that failed", "that have no token counts"
+_UNCOUNTED = "that have no token counts"
 
 
 def _itself(record: Record, _file: Unpacking) -> Iterable[Record]:
@@ -30,7 +30,7 @@ class Calls:
     first_token: str = ""
     end: str = ""
     complete: str = ""  # when what followed the reply, such as a tool, was done
-    unit_ns: int = 10**9  # of those, where they are numbers and not since the epoch
+    unit_ns: int = 10**9  # of the times above, where they are numbers and not since the epoch
     session: str = ""
     key: str = ""  # entries with the same one are parts or copies of one request
     request: str = ""  # its body, as an API takes it
@@ -53,7 +53,7 @@ class Calls:
             request = _prompt(embedded_json(_at(entry, self.request)))
             why, counts = self.why_left_out(entry), read_usage(usage)
             if why or not (request or counts.prompt is not None or counts.output):
-                file.left_out[why or UNCOUNTED] += 1
+                file.left_out[why or _UNCOUNTED] += 1
                 continue
             start = before if (own := _at(entry, self.start)) is None else own
             reply = _at(entry, self.reply)
@@ -85,7 +85,7 @@ def _at(entry: Record, paths: str) -> Any:
 
 
 def _prompt(body: Any) -> Record:
-    """From a request's body or its messages. Nothing from a body of another shape."""
+    """The prompt's fields, from a request's body or its messages. Empty for any other shape."""
     messages = body if isinstance(body, list) else nested(body, "messages", "contents")
     is_chat = isinstance(messages, list) and all(isinstance(m, dict) for m in messages)
     if is_chat and any(nested(each, "content", "parts") for each in messages):

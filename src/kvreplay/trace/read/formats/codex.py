@@ -6,7 +6,13 @@ from typing import Any
 from kvreplay.trace.read.formats.format import Format
 from kvreplay.trace.read.formats.records import Record, given, member, nested
 from kvreplay.trace.read.formats.responses import requests_of
-from kvreplay.trace.read.formats.unpacking import OWN_NAMES, SOURCES, Unpacking, elapsed_ns
+from kvreplay.trace.read.formats.unpacking import (
+    COPIED_BY_FORK,
+    OWN_NAMES,
+    SOURCES,
+    Unpacking,
+    elapsed_ns,
+)
 from kvreplay.trace.read.formats.usage import read_usage
 from kvreplay.words.notices import notice
 
@@ -25,7 +31,7 @@ def _requests(record: Record, file: Unpacking) -> Iterator[Record]:
         sent = memory.pop("sent", None) or memory.pop("input", None)
         ended = memory.pop("ended", None) or time
         if is_copied:
-            file.left_out["that a fork copied from its parent"] += 1
+            file.left_out[COPIED_BY_FORK] += 1
             return
         if sent is None:
             file.warn(notice("timed_by_reply"))

@@ -23,7 +23,8 @@ def _requests(record: Record, file: Unpacking) -> Iterator[Record]:
         return
     # Only some harnesses report their tools.
     from_person = not file.memory[session] if session in file.memory else None
-    file.memory |= {session: False} if session in file.memory else {}
+    if session in file.memory:
+        file.memory[session] = False
     request = member(event, "request")
     replay = member(request, "replay")
     worker = member(request, "worker")
@@ -58,7 +59,7 @@ DYNAMO = Format(
         "hash_ids": ("input_sequence_hashes",),
         "block_size": ("trace_block_size",),
         "e2e_ms": ("total_time_ms",),
-        "replica": ("prefill_worker_id", "decode_worker_id"),  # the second, if it did both
+        "replica": ("prefill_worker_id", "decode_worker_id"),  # the second if one worker did both
     },
     time_unit="ms",
     global_ids=True,
@@ -67,12 +68,11 @@ DYNAMO = Format(
 
 
 def _milliseconds(record: Any, *names: str) -> float:
+    value = nested(record, *names)
     try:
-        return float(nested(record, *names) or 0)
+        return float(value or 0)
     except (ValueError, TypeError):
-        raise ValueError(
-            f"{names[0]} is {shown(nested(record, *names))}; expected a number"
-        ) from None
+        raise ValueError(f"{names[0]} is {shown(value)}; expected a number") from None
 
 
 def _agentic(record: Record, file: Unpacking) -> Iterator[Record]:

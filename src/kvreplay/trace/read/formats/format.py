@@ -13,7 +13,7 @@ FIELDS: dict[str, tuple[str, ...]] = {
     "timestamp": ("timestamp_ns", "timestamp_us", "timestamp_ms", "timestamp_s", "created_time"),
     "input_length": ("input_tokens",),
     "output_length": ("output_tokens",),
-    "cache_read_tokens": (),  # these two, input_length leaves out
+    "cache_read_tokens": (),  # input_length leaves out these and the writes
     "cache_write_tokens": (),
     "reasoning_tokens": (),  # part of output_length
     "thought_tokens": (),  # reasoning that output_length leaves out
@@ -78,7 +78,7 @@ class Format(NamedTuple):
     common_clock: bool = True  # False: each conversation counts time from its own start
     prompts: str | None = "whole"  # as --prompts; None: a session's later rows may hold either
     short_ids: bool = False  # a prompt's ids may cover only its start
-    also_reads: str | None = None  # with `unpack`: its rows keep their columns, and it read these
+    also_reads: str | None = None  # if `unpack` keeps a row's columns: a pattern of those it reads
     turns_extend: bool = True  # without prompts or ids, a turn is taken to extend the one before
     states_waits: bool = False  # it says which turn waited for which, whatever the durations imply
     clock_step_ns: int = 0  # its arrivals are rounded down to this, and its durations are not

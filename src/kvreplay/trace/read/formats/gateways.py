@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from kvreplay.trace.read.formats.calls import FAILED, Calls
+from kvreplay.trace.read.formats.calls import Calls
 from kvreplay.trace.read.formats.format import Format
 from kvreplay.trace.read.formats.records import (
     Record,
@@ -15,7 +15,7 @@ from kvreplay.trace.read.formats.records import (
     objects_in,
 )
 from kvreplay.trace.read.formats.responses import read_reply
-from kvreplay.trace.read.formats.unpacking import OWN_NAMES, Unpacking
+from kvreplay.trace.read.formats.unpacking import FAILED, NOT_GENERATION, OWN_NAMES, Unpacking
 from kvreplay.trace.read.formats.usage import as_count, count_columns
 
 
@@ -31,7 +31,7 @@ def _bedrock_left_out(entry: Record) -> str | None:
     if member(entry, "errorCode"):
         return FAILED
     is_embedding = "embed" in str(member(entry, "modelId")).lower()
-    return "of other calls than generation" if is_embedding else None
+    return NOT_GENERATION if is_embedding else None
 
 
 BEDROCK = Format(
@@ -49,7 +49,7 @@ BEDROCK = Format(
     ),
 )
 
-# By the words in a bucket's name, the first that fits.
+# What each of Langfuse's usage buckets counts, by the first of these words that its name has.
 _BUCKETS = (
     ("details.", None),
     ("total", "total"),
@@ -133,9 +133,8 @@ def _blis_entries(record: Record, _file: object) -> list[Record]:
     entry = record | {name: as_count(member(record, name)) or None for name in unset}
     if nested(entry, "prefix_group"):
         return [entry]
-    if as_count(nested(entry, "prefix_length")) and not as_count(
-        nested(entry, "server_input_tokens")
-    ):
+    has_prefix = as_count(nested(entry, "prefix_length"))
+    if has_prefix and not as_count(nested(entry, "server_input_tokens")):
         raise ValueError("it has a prefix_length, and no prefix_group")
     return [entry | {"prefix_length": 0}]
 

@@ -1,4 +1,4 @@
-"""What a Responses server kept of each conversation. It is a log's whole text, so it is on disk."""
+"""The conversations that a Responses server stored. They can be large, so they go to disk."""
 
 import json
 from functools import cached_property
@@ -25,7 +25,7 @@ class ResponseStore:
         self._table.execute("INSERT INTO responses VALUES (?, ?, ?)", values)
 
     def messages_up_to(self, name: Any) -> list[Any] | None:
-        """None if no such response was added."""
+        """The conversation up to that response, or None if it was never added."""
         row, turns = self._row(name), []
         while row is not None:
             query = "SELECT before, messages FROM responses WHERE rowid = ?"

@@ -15,7 +15,13 @@ from kvreplay.trace.read.formats.records import (
     nested,
 )
 from kvreplay.trace.read.formats.responses import Reply, read_reply, requests_of
-from kvreplay.trace.read.formats.unpacking import OWN_NAMES, Unpacking, elapsed_ns
+from kvreplay.trace.read.formats.unpacking import (
+    FAILED,
+    NOT_GENERATION,
+    OWN_NAMES,
+    Unpacking,
+    elapsed_ns,
+)
 from kvreplay.trace.read.formats.usage import count_columns
 from kvreplay.words.notices import notice
 
@@ -35,10 +41,10 @@ def _requests(record: Record, file: Unpacking) -> Iterator[Record]:
     ttft_ns = elapsed_ns(start, member(record, "completionStartTime"))
     row = given(
         timestamp=start,
-        session_id=nested(record, "session_id", "trace_id"),  # a payload has the caller's as that
+        session_id=nested(record, "session_id", "trace_id"),  # a payload's session is its trace
         request_id=nested(record, "request_id", "id"),
         model=nested(record, "model"),
-        ttft_ns=None if ttft_ns == e2e_ns else ttft_ns,  # it is the end, unless streamed
+        ttft_ns=None if ttft_ns == e2e_ns else ttft_ns,  # unless streamed, it equals the e2e
         e2e_ns=e2e_ns,
         output_text=reply.choices or None,
     )
@@ -55,17 +61,17 @@ def _in_request(name: str) -> list[str]:
 
 def _why_left_out(record: Record) -> str | None:
     if str(member(record, "status")).lower() == "failure":
-        return "that failed"
+        return FAILED
     if str(member(record, "cache_hit")).lower() == "true":
         return "that LiteLLM answered from its own cache"
     call = str(nested(record, "call_type") or "completion").lower()
     if _LOOKS_UP.match(call) or not _GENERATES.search(call):
-        return "of other calls than generation"
+        return NOT_GENERATION
     return None
 
 
 def _prompt(record: Record, reply: Reply, file: Unpacking) -> Record:
-    """Nothing where prompts are not stored: the spend log then has `{}`."""
+    """The prompt's fields. Empty where prompts are not stored: the spend log then has `{}`."""
 
     def parameter(name: str) -> Any:
         found = (embedded_json(nested(record, path)) for path in _in_request(name))

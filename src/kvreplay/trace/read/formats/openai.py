@@ -18,7 +18,7 @@ from kvreplay.trace.read.formats.records import (
 )
 from kvreplay.trace.read.formats.responses import Reply, read_reply, requests_of
 from kvreplay.trace.read.formats.transcripts import turns
-from kvreplay.trace.read.formats.unpacking import Unpacking
+from kvreplay.trace.read.formats.unpacking import FAILED, Unpacking
 from kvreplay.trace.read.formats.usage import as_count, count_columns
 from kvreplay.words.notices import notice
 
@@ -42,7 +42,7 @@ def _requests(record: Record, file: Unpacking) -> Iterator[Record]:
     record = _as_objects(record)
     status = as_count(nested(record, "response.status_code", "status_code"))
     if isinstance(status, int) and status >= 400:
-        file.left_out["that failed"] += 1
+        file.left_out[FAILED] += 1
         return
     reply = _reply(record)
     usage = reply.usage or count_columns(record) or None
@@ -81,16 +81,15 @@ def _as_objects(record: Record) -> Record:
 
 
 def _reply(record: Record) -> Reply:
-    """Each value from the first place that has it."""
+    """The record's reply, with each value from the first place that has it."""
     bodies = (record, *(nested(record, path) for path in (*_BODIES, "body")))
     replies = [read_reply(body) for body in bodies if body is not None]
     values: list[Any] = [
         next((value for value in found if value not in (None, [])), found[0])
         for found in zip(*replies, strict=True)
     ]
-    return Reply(*values)._replace(
-        id=first_given(*(each.id for each in [*replies[1:], replies[0]]))
-    )
+    ids = (each.id for each in [*replies[1:], replies[0]])  # the record's own id comes last
+    return Reply(*values)._replace(id=first_given(*ids))
 
 
 def _is_a_conversation(row: Record, messages: Any, file: Unpacking) -> bool:
@@ -131,9 +130,8 @@ def _as_message(item: Any) -> Any:
     """Items such as tool calls have no role. Their ids and sealed reasoning are not tokens."""
     if not isinstance(item, dict) or member(item, "role"):
         return item
-    kept = {
-        k: v for k, v in item.items() if k not in ("id", "status", "encrypted_content", "output")
-    }
+    dropped = ("id", "status", "encrypted_content", "output")
+    kept = {key: value for key, value in item.items() if key not in dropped}
     return {"role": member(item, "type"), "content": [kept, member(item, "output")]}
 
 

@@ -16,6 +16,7 @@ from kvreplay.trace.read.formats.records import (
 )
 from kvreplay.trace.read.formats.responses import requests_of
 from kvreplay.trace.read.formats.unpacking import (
+    FAILED,
     OWN_NAMES,
     SOURCES,
     OtelSpan,
@@ -25,7 +26,7 @@ from kvreplay.trace.read.formats.unpacking import (
 from kvreplay.trace.read.formats.usage import read_usage
 
 _NESTING = ("resourceSpans", "scopeSpans", "spans")
-# Of the conventions, OpenLLMetry, OpenInference and Vercel's SDK.
+# Prefixes of token counts: in the conventions, OpenLLMetry, OpenInference and Vercel's SDK.
 _USAGE = ("gen_ai.usage.", "llm.usage.", "llm.token_count.", "ai.usage.")
 # These report the sum of the requests within them.
 _ENCLOSING = re.compile(r"agent|workflow|tool|chain|^ai\.(generate|stream)[a-z]+$")
@@ -81,10 +82,9 @@ def _request(span: Any, file: Unpacking) -> Iterator[Record]:
     if not (has_counts or messages):
         file.left_out["whose span has no token counts or messages"] += bool(operation)
         return
-    if other("error.type") or str(nested(span, "status.code", "status.status_code")).endswith(
-        ("2", "ERROR")
-    ):
-        file.left_out["that failed"] += 1
+    status = str(nested(span, "status.code", "status.status_code"))
+    if other("error.type") or status.endswith(("2", "ERROR")):
+        file.left_out[FAILED] += 1
         return
     start = nested(span, "startTimeUnixNano", "start_time")
     end = nested(span, "endTimeUnixNano", "end_time")

@@ -36,18 +36,17 @@ def nested(record: object, *paths: str) -> Any:
     for path in paths:
         value = record
         for key in path.split("."):
-            value = (
-                next(reversed(listed(value)), None)
-                if key == "-1"
-                else member(embedded_json(value), key)
-            )
+            if key == "-1":
+                value = next(reversed(listed(value)), None)
+            else:
+                value = member(embedded_json(value), key)
         if value is not None and value != "":
             return value
     return None
 
 
 def listed(value: Any) -> list[Any]:
-    """Empty for what is no list."""
+    """The value as a list, which may be JSON text. Empty if it is no list."""
     value = embedded_json(value)
     return value if isinstance(value, list) else []
 

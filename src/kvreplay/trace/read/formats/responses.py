@@ -82,9 +82,8 @@ def _each_choice(row: Record, usage: Any, n: Any, file: Unpacking) -> Iterator[R
     if count > _MOST_CHOICES:
         raise ValueError(f"n is {count:,}; expected at most {_MOST_CHOICES:,}")
     prompt, total, cached, _ = read_usage(usage)
-    if "output_length" in file.renamed or not (
-        isinstance(total, int) or (total is None and nested(row, "output_length") is None)
-    ):
+    can_split = isinstance(total, int) or (total is None and nested(row, "output_length") is None)
+    if "output_length" in file.renamed or not can_split:
         file.warn(notice("choices_as_one"))
         yield row
         return
@@ -97,9 +96,9 @@ def _each_choice(row: Record, usage: Any, n: Any, file: Unpacking) -> Iterator[R
             choice["output_length"] = total // count + (index < total % count)
         if index:  # the choices run side by side, so only the first is a turn of its session
             name = f"{row.get('request_key') or file.record_name}, {index}"
-            choice |= {"session_id": name} | given(
-                request_key=name if "request_key" in row else None
-            )
+            choice["session_id"] = name
+            if "request_key" in row:
+                choice["request_key"] = name
         yield choice
 
 

@@ -72,10 +72,8 @@ def _prompt(request: Any, length: Any, has_media: bool, file: Unpacking) -> Reco
             return {"token_ids": ids}
     elif text is None:
         return {}
-    elif not (
-        has_media or (len(text := str(text)) == 2 * _KEPT + 3 and text[_KEPT:-_KEPT] == _CUT)
-    ):
-        return {"text": text}
+    elif not has_media and str(text)[_KEPT:-_KEPT] != _CUT:
+        return {"text": str(text)}
     file.warn(notice("prompts_not_whole"))
     own_token = crc32(file.record_name.encode())
     return {"token_ids": known + [own_token] * (length - len(known))}

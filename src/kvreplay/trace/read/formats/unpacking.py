@@ -26,10 +26,14 @@ OWN_NAMES = {
 
 # The key of a row under which it has the objects that it came from, the innermost first.
 SOURCES = "its sources"
+# Why requests are left out. Each follows "skipped 3 requests".
+FAILED = "that failed"
+NOT_GENERATION = "of other calls than generation"
+COPIED_BY_FORK = "that a fork copied from its parent"
 
 
 class OtelSpan(NamedTuple):
-    """One of OpenTelemetry's, which may have requests inside it."""
+    """An OpenTelemetry span, which may have requests inside it."""
 
     inside: str | None
     is_agent: bool
@@ -53,9 +57,8 @@ class Unpacking:
     def refuse_others(self, record: Record, pattern: str, known: Collection[str]) -> None:
         """A field whose name fits the pattern changes the requests, so it must be one of these."""
         for name, value in record.items():
-            is_unknown = re.search(pattern, plain_key(name)) and plain_key(name) not in map(
-                plain_key, known
-            )
+            key = plain_key(name)
+            is_unknown = re.search(pattern, key) and key not in map(plain_key, known)
             if is_unknown and value and not self.has_given_format:
                 raise ValueError(
                     f"{shown(name)} is not read, and could change the requests. If it changes "
@@ -64,12 +67,12 @@ class Unpacking:
 
     @property
     def record_name(self) -> str:
-        """Distinct among all of a trace's records."""
+        """A name for the current record, distinct among all of a trace's records."""
         return f"record {self.number} of file {self.file_number}"
 
 
 def elapsed_ns(start: Any, end: Any, unit_ns: int = 10**9) -> int | None:
-    """Between two dates, or two numbers. None if either cannot be read.
+    """The time between two dates, or two numbers. None if either cannot be read.
 
     A number counts `unit_ns`, unless it has the size of a date since the epoch in another unit.
     """

@@ -68,7 +68,7 @@ _HARMLESS = re.compile(r"\.|miss|max|limit|budget|cost|price|time|duration|ms$|p
 
 
 class Counts(NamedTuple):
-    """As a log gives them: integers, or arrays of them. What it does not give is 0."""
+    """Token counts as a log gives them: integers or arrays. A count that it lacks is 0."""
 
     input_length: Any = 0
     output_length: Any = 0
@@ -94,7 +94,7 @@ class Whole(NamedTuple):
 
 
 def whole_counts(counts: Counts) -> Whole:
-    """It only compares and adds, so that it serves one request and a column alike."""
+    """The whole prompt and output. It has no branches, so it serves one request or a column."""
     prompt, output, total = counts.input_length, counts.output_length, counts.total_tokens
     apart = counts.cache_read_tokens + counts.cache_write_tokens
     cache = apart + counts.cached_tokens * (counts.cache_read_tokens == 0)
@@ -123,7 +123,7 @@ def whole_counts(counts: Counts) -> Whole:
 
 
 class Usage(NamedTuple):
-    """Of one request. None where the log does not say; what is no count is left as it is."""
+    """One request's counts: None where the log has none, and unchanged if not a count."""
 
     prompt: Any
     output: Any
@@ -133,7 +133,7 @@ class Usage(NamedTuple):
 
 def read_usage(usage: Any) -> Usage:
     fields = _named(usage)[0]
-    whole = whole_counts(Counts(**{k: v for k, v in fields.items() if isinstance(v, int)}))
+    whole = _whole_of(fields)
     prompt, output = fields.get("input_length"), fields.get("output_length")
     return Usage(
         whole.prompt if isinstance(prompt, int) else prompt,
@@ -153,12 +153,15 @@ def usage_fields(usage: Any, model: Any = None) -> Record:
             "name them with --format custom --column input_length=PATH --column output_length=PATH"
         )
     # Gemini's OpenAI-compatible API shows its thoughts only in the total.
-    if "gemini" in str(model).lower() and fields.keys().isdisjoint(
-        ("reasoning_tokens", "thought_tokens")
-    ):
-        counts = Counts(**{k: v for k, v in fields.items() if isinstance(v, int)})
-        fields["thought_tokens"] = max(whole_counts(counts).unexplained, 0)
+    counts_thoughts = "reasoning_tokens" in fields or "thought_tokens" in fields
+    if "gemini" in str(model).lower() and not counts_thoughts:
+        fields["thought_tokens"] = max(_whole_of(fields).unexplained, 0)
     return fields
+
+
+def _whole_of(fields: Record) -> Whole:
+    """`whole_counts` of the fields that are integers."""
+    return whole_counts(Counts(**{k: v for k, v in fields.items() if isinstance(v, int)}))
 
 
 def count_columns(record: Record) -> Record:
@@ -171,7 +174,7 @@ _WHOLE_INPUT = {plain_key(name) for name in WHOLE_INPUT}
 
 
 def _named(usage: Any) -> tuple[Record, list[str]]:
-    """With the names that it has, and that look like counts but are not known."""
+    """A usage object's counts by field, and its unknown names that look like counts."""
     found: dict[str, tuple[int, str, Any]] = {}
     unknown = []
     for name, value in _leaves(embedded_json(usage)):

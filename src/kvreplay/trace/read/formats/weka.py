@@ -106,9 +106,9 @@ def _duration_s(subagent: Record) -> float:
 
 
 def _think_time(before: Record, entry: Record) -> Any:
-    """It is rounded, so the times give a better one where they show the end of the reply before.
+    """The logged think time. It is rounded, so it is None if the reply before has a logged end.
 
-    Where they do not, it may count from an earlier reply, or fall below zero.
+    Otherwise, it may count from an earlier reply, or fall below zero.
     """
     think = member(entry, "think_time")
     if think is None or member(before, "api_time") is not None:
