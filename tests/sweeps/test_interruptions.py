@@ -91,3 +91,22 @@ def test_a_plan_that_cannot_be_saved_is_still_shown_and_leaves_no_file(
     assert result.status != 0
     assert "kvreplay run" in result.out
     assert not (here / "out").exists()
+
+
+def test_a_saved_point_is_not_reused_after_one_of_many_waits_changes(here):
+    def request(name, at_ms, *dependencies):
+        row = {"request_id": name, "play_id": name[1:], "session_id": name, "hash_ids": [1]}
+        row |= {"input_length": 64, "output_length": 4, "not_before_ms": at_ms}
+        return row | {"dependencies": list(dependencies)}
+
+    def reused(delay_ms):
+        header = {"schema": "dynamo.agentic_mooncake", "version": 2, "hash_id_scope": "x"}
+        rows = [header | {"block_size": 64}]
+        for n in range(1100):  # numpy abbreviates the text of so long an array
+            wait = {"request_id": f"a{n}", "trigger": "dispatch"}
+            wait["delay_ms"] = delay_ms if n == 550 else 5
+            rows += [request(f"a{n}", 1000 * n), request(f"b{n}", 1000 * n + 500, wait)]
+        study = {"traces": {"agents": rows}, "options": {"layout": "none"}}
+        return kvreplay.sweep(study, resume=here / "out", workers=1).reused
+
+    assert [reused(5), reused(5), reused(250)] == [0, 1, 0]

@@ -43,7 +43,7 @@ class _SavedPoint(msgspec.Struct, frozen=True):
 
 
 class PointStore:
-    """With no folder, nothing is kept. Nor is a point that has no key."""
+    """Saved points by key. Nothing is kept without a folder, or without a key."""
 
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder
@@ -73,13 +73,15 @@ class PointStore:
 
 
 def trace_digest(trace: Trace) -> str:
-    """Of the trace as read, which covers its files, its tokenizer and the options of reading."""
+    """A digest of the trace as read, which covers its files, tokenizer and reading options."""
     digest = xxhash.xxh3_128()
     for field in dataclasses.fields(trace):
         value = getattr(trace, field.name)
-        parts = list(value) if field.name == "tree" else [value]
+        # The `repr` of a long array leaves out its middle, so tuples of arrays are taken apart.
+        parts = list(value) if isinstance(value, tuple) else [value]
         if field.name == "tags":
             parts = [part for name, tag in value.items() for part in (name, *tag)]
+        digest.update(field.name.encode())
         for part in parts:
             is_array = isinstance(part, np.ndarray)
             digest.update(repr(len(part) if is_array else part).encode())
@@ -93,7 +95,7 @@ def point_key(
     code: Sequence[str],
     metrics: Sequence[Plugin[Any]] = (),
 ) -> str | None:
-    """None if a plug-in may read what no digest covers. Take it just before the point starts.
+    """A point's key, taken just before it starts. None if a plug-in may read undigested state.
 
     The options of reading are left out, as the trace's digest has their effect.
     """
@@ -104,10 +106,8 @@ def point_key(
     else:
         asked, own = experiment
         experiment, options, base = asked.base.experiment, asked.options | own.to_dict(), asked.base
-        if any(
-            isinstance(each, Plugin)
-            for each in (*asked.routers, *(c.policy for c in experiment.caches))
-        ):
+        searched = (*asked.routers, *(each.policy for each in experiment.caches))
+        if any(isinstance(each, Plugin) for each in searched):
             return None
         loaded = [
             (gpu, base.catalogue.profile(gpu, base.hardware.cost)) for gpu in asked.gpus.values()
@@ -123,12 +123,12 @@ def point_key(
 
 
 def joined_key(keys: Sequence[str | None]) -> str | None:
-    """Of a point with several models."""
+    """The key of a point with several models."""
     return None if None in keys else xxhash.xxh3_128_hexdigest(str(keys).encode())
 
 
 def code_digests(experiment: Experiment, metrics: Sequence[Plugin[Any]] = ()) -> tuple[str, ...]:
-    """Take these as the plug-ins load: an edit made later is not in the code that runs."""
+    """Digests of the code. Take them as plug-ins load: a later edit is not in what runs."""
     modules = [
         module for plugin in (*experiment.plugins, *metrics) for module in plugin_modules(plugin)
     ]
@@ -136,7 +136,7 @@ def code_digests(experiment: Experiment, metrics: Sequence[Plugin[Any]] = ()) ->
 
 
 def plugin_states(experiment: Experiment) -> tuple[str | None, ...]:
-    """As they are now: a point that runs in this process can change a class or a global."""
+    """The plug-ins' fingerprints now: a point run in this process can change a global."""
     return tuple(map(fingerprint, experiment.plugins))
 
 
