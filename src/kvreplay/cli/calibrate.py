@@ -54,12 +54,8 @@ def command(
     with progress_bar() as progress:
         result = calibrate(read_inputs(paths, options, None, progress), options["gpu"], progress)
     warn(result.warnings)
-    write_output(
-        out,
-        msgspec.json.format(msgspec.json.encode(result.profile)) + b"\n",
-        _MARK,
-        replacing.force,
-    )
+    content = msgspec.json.format(msgspec.json.encode(result.profile)) + b"\n"
+    write_output(out, content, _MARK, replacing.force)
     if json:
         show_json(msgspec.to_builtins(result.profile))
     else:

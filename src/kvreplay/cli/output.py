@@ -33,19 +33,16 @@ class ResultOutput(_Printing, frozen=True, kw_only=True):
     ] = None
 
     def check(self, *files: str) -> None:
-        """Before long work, refuse a folder where these cannot be saved beside the summary."""
+        """Before long work, refuse a folder where these files and the summary cannot be saved."""
         if self.out is not None:
             from kvreplay.library.save import check_folder
 
             check_folder(Path(self.out), files, self.force)
 
     def deliver(
-        self,
-        result: "Analysis[Any]",
-        report: "Report",
-        columns: int | None = None,
+        self, result: "Analysis[Any]", report: "Report", columns: int | None = None
     ) -> None:
-        """Print it, and then save it. Neither failure costs the other."""
+        """Print the result, and then save it, even if printing failed."""
         try:
             warn(result.summary.warnings)
             if self.json:
@@ -78,7 +75,7 @@ class TableOutput(_Printing, frozen=True, kw_only=True):
         frame: Callable[[], "pl.DataFrame"],
         report: Iterable["Part"],
     ) -> None:
-        """Only the one that is asked for is made."""
+        """Print JSON, CSV or the report. Only the one that is asked for is made."""
         if self.json:
             show_json(figures())
         elif self.csv:

@@ -24,7 +24,8 @@ def command(traces: TracePaths, output: ResultOutput, **options: Any) -> None:
     from kvreplay.search.plan.fleet import plan_fleet, plan_parts
 
     stack = (PlanOptions.take(options).emit or "").lower()
-    output.check(*[COMMANDS if stack in ENGINES else MANIFEST] * bool(stack))
+    files = [COMMANDS if stack in ENGINES else MANIFEST] if stack else []
+    output.check(*files)
     with progress_bar(or_lines=True) as progress:
         parts = plan_parts(traces, options, Catalogue(), progress)
         summary = plan_fleet(parts, options, progress, note if output.json else show)

@@ -17,7 +17,7 @@ from kvreplay.serving.spec import Watch
 from kvreplay.words.notices import Notice, notice
 
 _MUCH_LOST = 0.25  # of the ceiling's hits
-_LEAST_GAIN = 0.05  # of the same
+_LEAST_GAIN = 0.05  # of the ceiling's hits
 _NEAR_THE_TARGET = 0.9  # of its attainment; a router that gives less leaves the GPUs to blame
 _MOST_REQUESTS = 20_000  # simulated again for each router, after the warm-up of --sessions
 
@@ -31,18 +31,14 @@ class Advice(NamedTuple):
 
 
 def router_advice(
-    traffic: Traffic,
-    scenario: Scenario,
-    figures: list[Serving],
-    progress: Progress,
+    traffic: Traffic, scenario: Scenario, figures: list[Serving], progress: Progress
 ) -> Advice | None:
-    """The other cache-aware routers are tried on the best layout, and named only if they win.
+    """Try the other cache-aware routers on the best layout, and name one if it wins.
 
     Where that leaves an overload, they are tried on the best of the other kind too.
     """
-    order = sorted(
-        zip(scenario.experiment.layouts, figures, strict=True), key=lambda p: merit(p[1])
-    )
+    pairs = zip(scenario.experiment.layouts, figures, strict=True)
+    order = sorted(pairs, key=lambda pair: merit(pair[1]))
     advice = _advice(traffic, scenario, *order[0], progress)
     best = order[0][1]
     rival = next((pair for pair in order if len(pair[1].pools) != len(best.pools)), None)

@@ -18,7 +18,7 @@ _SHORT_TTL_S, _LONG_TTL_S = 300.0, 3600.0
 
 
 class ApiPrice(NamedTuple):
-    """Of a million tokens."""
+    """Prices of a million tokens."""
 
     input: float
     output: float
@@ -54,7 +54,7 @@ def _price(name: str, text: str) -> float:
 
 
 def span_s(traffic: Traffic) -> float:
-    """That the log covers after the warm-up, even if the requests were picked from a part of it."""
+    """The time that the log covers after the warm-up, even if only some requests were picked."""
     first, last = traffic.trace.arrival_ns[[traffic.warmup, traffic.end - 1]].tolist()
     before, after = (0, 0) if traffic.load.sessions else traffic.trace.around_ns
     first, last = first if traffic.warmup else -before, last + after
@@ -80,9 +80,8 @@ def api_costs(
     for ttl_s in ttls_s:
         read = traffic.total(prompts.replay("lru", None, None, progress, ttl_s))
         written = traffic.prompt_tokens - read
-        cost = (
-            read * price.cache_read + written * price.write(ttl_s) + output * price.output
-        ) / 1e6
+        prompt_cost = read * price.cache_read + written * price.write(ttl_s)
+        cost = (prompt_cost + output * price.output) / 1e6
         plain = (traffic.prompt_tokens * price.input + output * price.output) / 1e6
         hourly = 3600 * cost / seconds if seconds else None
         found.append(
@@ -101,7 +100,7 @@ def api_costs(
 
 
 def added(bills: Sequence[ApiCost]) -> ApiCost:
-    """Of several models, with one TTL."""
+    """The sum of several models' bills for one TTL."""
     sums = {}
     for name in set(ApiCost.__struct_fields__) - {"ttl_s", "break_even_load"}:
         values = [getattr(each, name) for each in bills]
@@ -110,7 +109,7 @@ def added(bills: Sequence[ApiCost]) -> ApiCost:
 
 
 def against(bills: Iterable[ApiCost], fleet_hourly: float | None) -> list[ApiCost]:
-    """The API's bill grows with the load, and that of a fixed fleet does not."""
+    """Add the break-even load: an API's bill grows with the load, and a fixed fleet's does not."""
     return [
         structs.replace(each, break_even_load=fleet_hourly / each.price_per_hour)
         if fleet_hourly and each.price_per_hour

@@ -29,7 +29,7 @@ def load_limits(
     runs: dict[Layout, tuple[Serving, Outcome]],
     progress: Progress,
 ) -> dict[Layout, LoadLimit | None]:
-    """Of the contenders; with prices, of all, since a token is priced at that load."""
+    """The most load of each contender; with prices, of every layout, to price its tokens."""
     target, peak = scenario.experiment.target, _peak_of(traffic)
     stress = cache(lambda layout: Stress.of(peak, scenario, layout))
     limits: dict[Layout, LoadLimit | None] = {}
@@ -38,7 +38,7 @@ def load_limits(
         return target.meets(runs[layout][0].score)
 
     def find(layout: Layout, least: float = 1.0) -> Headroom | None:
-        """None if it does not hold at `least`, where that is not 1."""
+        """The layout's headroom; None if `least` is not 1 and the layout misses at that load."""
         progress(f"Finding the load that {layout.name} bears", 0.0)
         is_known = peak is traffic and least == 1
         run = Tried(traffic, runs[layout][1]) if is_known else stress(layout).run_at(least)
@@ -63,7 +63,7 @@ def load_limits(
         return limit
 
     def climb(splits: Sequence[Layout]) -> None:
-        """From the one that does best now. A split must hold where the leader breaks to lead."""
+        """Hill-climb from the best split. To lead, a split must hold where the leader breaks."""
         place = min(range(len(splits)), key=lambda each: merit(runs[splits[each]][0]))
         room, step, tried = find(splits[place]), math.ceil(len(splits) / 4), {place}
         while step and room and room.breaks_at:
@@ -93,7 +93,7 @@ def load_limits(
 def with_load_range(
     traffic: Traffic, scenario: Scenario, layout: Layout, run: Outcome, figures: Serving
 ) -> Serving:
-    """It is found on the peak alone."""
+    """Add the range of the most load over the cost model's error, found on the peak alone."""
     if not (load := figures.max_load) or figures.max_load_is_least:
         return figures
     batch = math.ceil(run.largest_batch * load)
@@ -114,7 +114,7 @@ def _peak_of(traffic: Traffic) -> Traffic:
 
 
 def _checks(traffic: Traffic, run: Outcome) -> Iterator[Traffic]:
-    """The whole trace or, of a very long one, the parts with the most misses and queueing."""
+    """The traffic that confirms a limit: all of it, or a very long trace's worst parts."""
     if len(traffic.trace) <= _MOST_RUN_WHOLE:
         yield traffic
     elif not traffic.trace.lead_in:  # a steady load is alike throughout

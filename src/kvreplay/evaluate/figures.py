@@ -86,7 +86,7 @@ def serving_figures(traffic: Traffic, scenario: Scenario, layout: Layout, run: O
 
 
 def served_figures(traffic: Traffic, target: Target, run: Outcome, gpus: int) -> Served:
-    """Of a fleet that does not change."""
+    """The figures of a run whose fleet does not change."""
     first_tick, last_tick = _ends(run)
     duration_s = (last_tick - first_tick) / TICKS_PER_S
     span = _MeasuredTime(first_tick, duration_s, gpus * duration_s, target)
@@ -139,10 +139,10 @@ def _served(traffic: Traffic, run: Outcome, requests: Bools, span: _MeasuredTime
 def _classes(
     traffic: Traffic, target: Target, run: Outcome, span: _MeasuredTime
 ) -> Iterator[tuple[str, ClassFigures]]:
-    """Those that have a request after the warm-up."""
-    classes = traffic.classes(target)
-    for number, name in enumerate(classes.names if classes else ()):
-        assert classes is not None
+    """The figures of each class that has a request after the warm-up."""
+    if (classes := traffic.classes(target)) is None:
+        return
+    for number, name in enumerate(classes.names):
         requests = (classes.of_request == number) & run.measured
         if requests.any():
             figures = ClassFigures(
@@ -163,9 +163,8 @@ def _lost_tokens(
     possible = in_whole_blocks = int(ceiling[rows].sum())
     if spec.pools[0].hybrid:
         size = engine_block_size(spec, traffic.block_size)
-        in_whole_blocks = (
-            int((np.minimum(ceiling, traffic.trace.input_tokens - 1)[rows] // size).sum()) * size
-        )
+        hittable = np.minimum(ceiling, traffic.trace.input_tokens - 1)[rows]
+        in_whole_blocks = int((hittable // size).sum()) * size
     gone = 0  # in the part of a pause that --max-think cut
     if away := traffic.absences:
         kept = away.limited(traffic.ceiling, traffic.block_size, spec.room_blocks, spec.ttl_s)
@@ -265,7 +264,7 @@ def _end_of_work(run: Outcome) -> int:
 def _loads(
     scenario: Scenario, run: Outcome, pool: int, history: PoolHistory
 ) -> tuple[PoolLoad | None, PoolLoad | None]:
-    """Over the run, and in the window where it is busiest and nearest to its roofs."""
+    """A pool's load over the run, and in the window where it is busiest and nearest its roofs."""
     if run.load is None or not run.load[:, pool].any():
         return None, None
     sums, length = run.load[:, pool], round(scenario.experiment.target.load_window_s * TICKS_PER_S)
@@ -281,9 +280,8 @@ def _loads(
             decode_batch=float(total[meter.DECODES]) / busy_s,
         )
 
-    peak = int(
-        np.argmax(sums[:, [meter.BUSY, meter.COMPUTE_ROOF, meter.BANDWIDTH_ROOF]].sum(axis=1))
-    )
+    strain = sums[:, [meter.BUSY, meter.COMPUTE_ROOF, meter.BANDWIDTH_ROOF]].sum(axis=1)
+    peak = int(np.argmax(strain))
     start = first + peak * length
     return load(sums.sum(axis=0), first, last), load(sums[peak], start, min(start + length, last))
 

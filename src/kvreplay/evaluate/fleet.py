@@ -29,7 +29,7 @@ class PoolHistory:
         return float(np.diff(edges) / TICKS_PER_S @ self.on)
 
     def changes(self, initial: int) -> list[tuple[float, int, int]]:
-        """Empty if the pool had its `initial` replicas throughout."""
+        """Rows of (seconds, serving, on). Empty if the pool kept its `initial` replicas."""
         if (self.serving == initial).all() and (self.on == initial).all():
             return []
         columns = (self.times / TICKS_PER_S, self.serving, self.on)

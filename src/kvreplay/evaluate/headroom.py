@@ -34,7 +34,7 @@ class Throughput(NamedTuple):
 class LoadLimit(NamedTuple):
     headroom: Headroom
     throughput: Throughput  # in the busiest five minutes, where it holds
-    requests: int  # in those
+    requests: int  # in those minutes
 
 
 class Tried(NamedTuple):
@@ -43,7 +43,7 @@ class Tried(NamedTuple):
 
 
 class Stress(NamedTuple):
-    """All that the search for the limit needs, so that a worker can make it."""
+    """All that the search for a load limit needs, so that a worker can run it."""
 
     traffic: Traffic
     target: Target
@@ -57,14 +57,14 @@ class Stress(NamedTuple):
 
     @property
     def has_a_rate(self) -> bool:
-        """A closed loop has none, and a fleet that changes follows its own."""
+        """False for a closed loop, and for a fleet that fails or scales during the run."""
         return not (self.traffic.load.clients or self.spec.failures or self.spec.autoscale)
 
     def judge(self, load: float) -> Judge:
         return Judge(self.traffic.times(load), self.target, [self.spec.router])
 
     def run_at(self, load: float) -> Tried:
-        """It gives up as soon as it cannot hold."""
+        """Simulate this multiple of the load, stopping as soon as the target is missed."""
         judge = self.judge(load)
         return Tried(judge.traffic, judge.simulate(self.spec, self.target.allowed_missed))
 
@@ -74,7 +74,7 @@ class Stress(NamedTuple):
 
 
 def load_limit(stress: Stress, planned: Tried, load: float = 1.0) -> LoadLimit | None:
-    """Find two steps from the `planned` run between which it changes, and bisect those.
+    """Step the load from the `planned` run until the verdict changes, and then bisect.
 
     That run may be at a `load` above 1, if it holds there. The limit is None in a closed loop,
     which has no rate, and if no rate holds.
@@ -142,7 +142,7 @@ def _span_ticks(traffic: Traffic) -> float:
 
 
 def _peak_throughput(traffic: Traffic, run: Outcome) -> tuple[Throughput, int]:
-    """Each rate in the window where most of those tokens end, and the requests of the first."""
+    """Each token rate in its own busiest window, and the requests in the first window."""
     rows = completed_rows(run)
     rows = rows[np.argsort(run.finish[rows], kind="stable")]
     output = traffic.trace.output_tokens[rows]

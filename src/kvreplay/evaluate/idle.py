@@ -65,7 +65,6 @@ class IdleReplicas:
             whole = self._latencies[replica.cost] = Latency(*np.empty((2, len(trace))))
             for rows in pieces(len(trace)):
                 tokens = trace.input_tokens[rows], cached[rows], trace.output_tokens[rows]
-                whole.ttft_s[rows], whole.tpot_s[rows] = replica.alone(
-                    *tokens, traffic.pictures(rows)
-                )
+                pictures = traffic.pictures(rows)
+                whole.ttft_s[rows], whole.tpot_s[rows] = replica.alone(*tokens, pictures)
         return self._latencies[replica.cost]

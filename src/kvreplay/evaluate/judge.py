@@ -24,7 +24,7 @@ from kvreplay.serving.spec import ClusterSpec, Outcome, Watch, class_numbers
 
 
 def score(traffic: Traffic, target: Target, run: Outcome, first: int = 0) -> Score:
-    """The requests before row `first` are not held against it."""
+    """Score a run. Misses before row `first` do not count."""
     rows = completed_rows(run)
     return Score(
         is_overloaded(run, traffic, target),
@@ -36,7 +36,7 @@ def score(traffic: Traffic, target: Target, run: Outcome, first: int = 0) -> Sco
 def missed_at_worst(
     traffic: Traffic, target: Target, run: Outcome, first: int = 0, by_window: bool = True
 ) -> Fraction:
-    """The share of the group that fares worst: a class, or its part of a window."""
+    """The share that misses the SLO in the worst group: a class, or its part of a window."""
     rows = np.flatnonzero(run.measured)
     if rows[-1] < first:  # its users never got so far
         return ALL
@@ -57,7 +57,7 @@ def worst_share(is_missed: Bools, group_of: Ints) -> Fraction:
 
 
 def _groups(traffic: Traffic, target: Target, rows: Ints, arrival: Ints | None, first: int) -> Ints:
-    """Of these rows, from `first` on. Each class has its own windows, merged by its requests."""
+    """The group of each of these rows from `first` on. Each class merges its own windows."""
     judged = slice(int(np.searchsorted(rows, first)), None)
     classes = traffic.classes(target)
     if target.window_s is None or arrival is None:
@@ -85,7 +85,7 @@ class Judge:
 
     @cached_property
     def _grouping(self) -> tuple[Ints, list[int]]:
-        """Each request's group, and the most that each can have. A last one may all miss."""
+        """Each request's group, and each group's size. Unjudged requests are in an extra group."""
         workload = self.workload
         # Where clients wait for replies, a request's window is known only when it is sent.
         rows = np.arange(0 if workload.period else workload.warmup_requests, len(workload.arrival))
@@ -95,13 +95,13 @@ class Judge:
         return np.append(np.full(len(workload.arrival) - len(groups), len(sizes)), groups), sizes
 
     def simulate(self, spec: ClusterSpec, most_missed: Fraction = ALL) -> Outcome:
-        """It gives up as soon as a larger share of some group has missed the SLO."""
+        """Simulate, stopping as soon as over `most_missed` of some group has missed the SLO."""
         group_of, sizes = self._grouping
         most_misses = [*(math.floor(most_missed * size) for size in sizes), len(group_of)]
         return self.watched(spec, Watch(self.target.slo, most_misses, group_of=group_of))
 
     def in_full(self, spec: ClusterSpec) -> Outcome:
-        """As `run` simulates it."""
+        """Simulate to the end with the load meter, as `run` does."""
         watch = Watch(self.target.slo, load_window_s=self.target.load_window_s)
         return self.watched(spec, watch)._replace(plugins={})
 

@@ -36,7 +36,7 @@ def is_too_close(
 def _stretched(
     traffic: Traffic, target: Target, run: Outcome, ttft_factor: float, tpot_factor: float
 ) -> Outcome:
-    """With every latency that many times as long."""
+    """The outcome with every TTFT and TPOT multiplied by these factors."""
     ttft = (run.first_token - run.arrival) * ttft_factor
     decode = (run.finish - run.first_token) * tpot_factor
     gaps = np.maximum(traffic.trace.output_tokens - 1, 1)

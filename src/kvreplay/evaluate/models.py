@@ -27,7 +27,7 @@ H = TypeVar("H", bound=Hits)
 def fleet_figures(
     models: Sequence[Deployed], prices: Sequence[float | None], pays_for_idle: bool = False
 ) -> FleetFigures:
-    """`prices` are of an hour of each."""
+    """Pack the models onto nodes. `prices` has each model's hourly price."""
     packing, hourly = Packing(models), None
     if None not in prices:
         hourly = sum(filter(None, prices))
@@ -48,7 +48,7 @@ def fleet_figures(
 
 
 def whole_span_s(traffics: Iterable[Traffic]) -> float:
-    """By the trace's clock, from the first request of any model to the last."""
+    """The time from the first request of any model to the last, by the trace's clock."""
     return max(
         each.trace.duration_s + (0 if each.load.sessions else sum(each.trace.around_ns) / 1e9)
         for each in traffics
@@ -58,7 +58,7 @@ def whole_span_s(traffics: Iterable[Traffic]) -> float:
 def common_fields(
     summaries: Mapping[str, TraceSummary], span_s: float, settings: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """Those of a `TraceSummary`. A warning that not every model has says whose it is."""
+    """The fields of a fleet's `TraceSummary`. A warning that some model lacks names its own."""
     first, *others = parts = list(summaries.values())
     everyones = [each for each in first.notices if all(each in other.notices for other in others)]
     notices = everyones + [
@@ -85,17 +85,15 @@ def common_fields(
 
 
 def shared_settings(summaries: Iterable[TraceSummary]) -> dict[str, Any]:
-    """Those that every model has alike."""
+    """The settings that are the same for every model."""
     first, *others = (each.settings for each in summaries)
     return {k: v for k, v in first.items() if all(other.get(k) == v for other in others)}
 
 
 def fleet_summary(found: Mapping[str, Evaluation]) -> Summary:
     summaries = {name: each.summary for name, each in found.items()}
-    parts, prompt_tokens = (
-        list(summaries.values()),
-        sum(e.traffic.prompt_tokens for e in found.values()),
-    )
+    parts = list(summaries.values())
+    prompt_tokens = sum(each.traffic.prompt_tokens for each in found.values())
     best = [min(part.serving, key=merit) for part in parts if part.serving]
     fleet, verdict = None, None
     if len(best) == len(parts):
@@ -147,10 +145,8 @@ def _verdict(found: Mapping[str, Evaluation], fleet: FleetFigures) -> Verdict:
         for best in [min(each.summary.serving, key=merit)]
         if not each.scenario.experiment.target.meets(best.score)
     ]
-    models, verdicts = (
-        counted(len(found), "model"),
-        [e.summary.verdict for e in found.values() if e.summary.verdict],
-    )
+    models = counted(len(found), "model")
+    verdicts = [each.summary.verdict for each in found.values() if each.summary.verdict]
     outcome = (
         f"The target is missed by {', '.join(missing)}" if missing else "Each meets its target"
     )

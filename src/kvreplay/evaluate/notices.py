@@ -33,7 +33,7 @@ _CLUSTER_OPTIONS = (
 
 
 def option_notices(experiment: Experiment) -> Iterator[Notice]:
-    """Options that its layouts have no use for."""
+    """Warn of options that none of the experiment's layouts uses."""
     layouts, is_sglang = experiment.layouts, experiment.engine.scheduler == "sglang"
     needs = {
         "a simulated layout": (_CLUSTER_OPTIONS, bool(layouts)),
@@ -51,13 +51,13 @@ def option_notices(experiment: Experiment) -> Iterator[Notice]:
 
 
 def replica_notices(scenario: Scenario, *layouts: Layout) -> list[Notice]:
-    """Of every kind of replica that a figure comes from."""
+    """The notices of every kind of replica that a figure comes from."""
     replicas = scenario.replicas(*layouts) or {"colocated": scenario.first}
     return _by_pool({role: replica.notices() for role, replica in replicas.items()})
 
 
 def _by_pool(by_role: Mapping[str, Iterable[Notice]]) -> list[Notice]:
-    """Each once. It names a PD pool unless it also holds for colocated replicas, or for all."""
+    """Merge equal notices. One names its PD pool unless it holds for colocated or all pools."""
     roles: dict[Notice, list[str]] = {}
     for role, notices in by_role.items():
         for each in notices:
@@ -104,9 +104,10 @@ def serving_notices(
             yield notice("tier_has_no_hits", tier=tier.name)
     if experiment.router == "sticky" and not names_conversations(trace):
         count = int(traffic.inferred_conversations.max()) + 1
-        yield (
-            notice("sticky_infers", count=count) if count < len(trace) else notice("sticky_unused")
-        )
+        if count < len(trace):
+            yield notice("sticky_infers", count=count)
+        else:
+            yield notice("sticky_unused")
     for option in ("follow_turns", "max_think"):
         if experiment.options[option] and traffic.agents is None:
             yield notice("follow_turns_unused", option=option)
@@ -123,9 +124,8 @@ def _fleet_notices(scenario: Scenario, runs: Mapping[Layout, Outcome]) -> Iterat
             yield notice("local_prefills", layout=layout.name, count=local, router=router)
     if redirected := max(run.redirected for run in runs.values()):
         yield notice("sent_to_inactive", router=router, count=redirected)
-    end_s = (
-        min(int(max(run.finish.max(), run.arrival.max())) for run in runs.values()) / TICKS_PER_S
-    )
+    last_ticks = (int(max(run.finish.max(), run.arrival.max())) for run in runs.values())
+    end_s = min(last_ticks) / TICKS_PER_S
     for spec, failure in zip(experiment.options["fail"], experiment.failures, strict=True):
         if failure.time_s > end_s:
             yield notice("failure_after_end", failure=spec, end_s=end_s)
@@ -140,7 +140,7 @@ def _transfer_notices(prefill: Deployment, decode: Deployment) -> Iterator[Notic
 def unserved_notices(
     traffic: Traffic, scenario: Scenario, runs: Mapping[Layout, Outcome]
 ) -> Iterator[Notice]:
-    """For the layout that rejects the most requests, and for the one that sheds the most."""
+    """Warn of the layouts that reject and shed the most requests, and of aborted requests."""
     layout = max(runs, key=lambda each: runs[each].rejected.sum())
     if count := int(runs[layout].rejected.sum()):
         why = " and ".join(_why_rejected(traffic, scenario, layout, runs[layout]))

@@ -9,7 +9,7 @@ from kvreplay.experiment.traffic import Traffic
 
 
 def peak_rows(traffic: Traffic) -> range:
-    """Of five minutes, or a quarter of a short trace: those with the most tokens to compute."""
+    """The five minutes (a quarter of a short trace) with the most tokens to compute, as rows."""
     trace, measured = traffic.trace, traffic.measured
     tokens = trace.input_tokens - traffic.tokens(traffic.ceiling) + trace.output_tokens
     first, end = busiest(trace.arrival_ns[measured], tokens[measured], peak_length_ns(traffic))
@@ -17,7 +17,7 @@ def peak_rows(traffic: Traffic) -> range:
 
 
 def peak_length_ns(traffic: Traffic) -> int:
-    """By the trace's own clock."""
+    """The length of the peak, by the trace's own clock."""
     span_ns = int(np.ptp(traffic.trace.arrival_ns[traffic.measured]))
     return min(round(USUAL_WINDOW_S * 1e9 * traffic.load.speedup), span_ns // 4)
 
@@ -26,9 +26,8 @@ def sample_rows(traffic: Traffic, count: int) -> tuple[Ints, Ints]:
     """A lead-in, and so many requests after it: from the peak on, unless the load is steady."""
     if steady := traffic.trace.lead_in:
         lead_in = max(steady // 5, min(steady, count))  # a minute of the run-up, at least
-        return np.arange(steady - lead_in, steady), np.arange(
-            steady, min(steady + count, traffic.end)
-        )
+        end = min(steady + count, traffic.end)
+        return np.arange(steady - lead_in, steady), np.arange(steady, end)
     return rows_from(traffic, peak_rows(traffic).start, count)
 
 

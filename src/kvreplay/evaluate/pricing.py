@@ -30,7 +30,7 @@ def priced(
     run: Outcome,
     limit: LoadLimit | None,
 ) -> Serving:
-    """With its most load. That of a closed loop, or of a fleet that changes, is the one it ran."""
+    """Add the most load and prices. A closed loop or changing fleet is priced at its own load."""
     experiment = scenario.experiment
     if limit is not None:
         holds_at, breaks_at = structs.astuple(limit.headroom)
@@ -49,12 +49,11 @@ def priced(
         hourly = sum(spent) / figures.duration_s + float(cost.shared)
     mean_gpus = 3600 * (figures.gpu_hours or 0) / (figures.duration_s or 1)
     as_run = throughput_of(figures, mean_gpus if figures.fleet_changes else figures.gpus)
+    has_no_rate = traffic.load.clients or experiment.failures or experiment.autoscale
     speedup, rate = None, Throughput(0.0, 0.0)
     if limit is not None:
         speedup, rate = limit.headroom.holds_at, limit.throughput
-    elif figures.completed and (
-        traffic.load.clients or experiment.failures or experiment.autoscale
-    ):
+    elif figures.completed and has_no_rate:
         speedup, rate = 1.0, as_run
     return structs.replace(
         figures,

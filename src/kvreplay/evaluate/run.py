@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec import structs
 
 from kvreplay.arrays import Ints
 from kvreplay.cost.deployment import Deployment
@@ -33,7 +34,8 @@ from kvreplay.experiment.experiment import Experiment
 from kvreplay.experiment.layouts import Layout
 from kvreplay.experiment.replica import ReplicaModel
 from kvreplay.experiment.scenario import Scenario
-from kvreplay.experiment.traffic import Traffic, read_traffic, source_names
+from kvreplay.experiment.sources import source_names
+from kvreplay.experiment.traffic import Traffic, read_traffic
 from kvreplay.progress import Progress, ignore_progress
 from kvreplay.serving.spec import Outcome, Watch
 from kvreplay.trace.room import TO_KEEP_A_LAYOUT, TO_SIMULATE, require_room
@@ -138,9 +140,8 @@ def _figures(
 ) -> tuple[list[Serving], list[Notice]]:
     experiment = scenario.experiment
     runs = {la: (serving_figures(traffic, scenario, la, run), run) for la, run in outcomes.items()}
-    is_wanted = (
-        len(runs) > 1 or experiment.prices or sizes_one_layout
-    ) and not experiment.is_driven
+    needs_limits = len(runs) > 1 or experiment.prices or sizes_one_layout
+    is_wanted = needs_limits and not experiment.is_driven
     limits = load_limits(traffic, scenario, runs, progress) if is_wanted else {}
     figures = [
         priced(own, traffic, scenario, la, run, limits.get(la)) for la, (own, run) in runs.items()
@@ -185,7 +186,7 @@ def _replay(
         spec=cache.spec,
         capacity_blocks=capacity,
         capacity_bytes=None if capacity is None else round(capacity * replica.block_bytes),
-        **{name: getattr(hits, name) for name in hits.__struct_fields__},
+        **structs.asdict(hits),
     )
 
 

@@ -35,7 +35,7 @@ def gap_spread(counts: Ints) -> Spread:
 
 
 def cut_off_spread(values: Floats, has_ended: Bools) -> Spread:
-    """Kaplan and Meier's, where some values are only known to be at least so large.
+    """The Kaplan-Meier estimate, where values that have not ended are lower bounds.
 
     A percentile that the ended values do not reach is unknown, and so then is the mean.
     """

@@ -14,7 +14,7 @@ TO_NARROW = "One measured run like this narrows that: see `kvreplay calibrate`."
 
 
 def stretch_of(traffic: Traffic, scenario: Scenario, layout: Layout, batch: int) -> Stretch:
-    """Over the layout's pools, where a replica runs up to `batch` sequences."""
+    """The cost model's error over the layout's pools, at batches of up to `batch` sequences."""
     trace, decoder = traffic.trace, scenario.phases(layout)[1].deployment
     load = load_of(
         decoder,
@@ -24,9 +24,8 @@ def stretch_of(traffic: Traffic, scenario: Scenario, layout: Layout, batch: int)
         layout.decode > 0,
     )
     replicas = scenario.replicas(layout).values()
-    return reduce(
-        or_, (each.cost.accuracy.stretch(traffic.reuses_prefixes, load) for each in replicas)
-    )
+    stretches = (each.cost.accuracy.stretch(traffic.reuses_prefixes, load) for each in replicas)
+    return reduce(or_, stretches)
 
 
 def scaled(spec: ClusterSpec, factor: float) -> ClusterSpec:
@@ -37,7 +36,13 @@ def scaled(spec: ClusterSpec, factor: float) -> ClusterSpec:
 
 def _scaled_replicas(replicas: ReplicaSpec, factor: float) -> ReplicaSpec:
     table, time = replicas.table, replicas.table.time
-    pooled = table.data_parallel
+    if pooled := table.data_parallel:
+        pooled = pooled._replace(
+            tokens=pooled.tokens * factor,
+            decodes=pooled.decodes * factor,
+            least_prefill=pooled.least_prefill * factor,
+            least_decode=pooled.least_decode * factor,
+        )
     table = table._replace(
         time=StepTerms(
             decode=DecodeTerms(*(term * factor for term in time.decode)),
@@ -53,12 +58,6 @@ def _scaled_replicas(replicas: ReplicaSpec, factor: float) -> ReplicaSpec:
         front_end_token_s=table.front_end_token_s * factor,
         hand_over_s=table.hand_over_s * factor,
         hand_over_token_s=table.hand_over_token_s * factor,
-        data_parallel=pooled
-        and pooled._replace(
-            tokens=pooled.tokens * factor,
-            decodes=pooled.decodes * factor,
-            least_prefill=pooled.least_prefill * factor,
-            least_decode=pooled.least_decode * factor,
-        ),
+        data_parallel=pooled,
     )
     return replicas._replace(table=table, encoder_flop_s=replicas.encoder_flop_s * factor)

@@ -5,7 +5,7 @@ Rates are fractions, and what is unknown is null. All but `trace` leave out the 
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct, structs
@@ -90,7 +90,7 @@ class Roofline(Figures, frozen=True, kw_only=True):
     ] = None
 
     def memory_bound_shares(self) -> dict[str, float]:
-        """Of `prefills` and, if there are any, of `decodes`."""
+        """The memory-bound share of `prefills` and, if there are any, of `decodes`."""
         counts = {"prefills": self.prefill, "decodes": self.decode}.items()
         totals = {name: (each.memory_bound, each.compute_bound) for name, each in counts}
         return {name: pair[0] / sum(pair) for name, pair in totals.items() if any(pair)}
@@ -167,11 +167,11 @@ class PoolFigures(Figures, frozen=True, kw_only=True):
     peak_load: Annotated[PoolLoad | None, Meta(description="In its busiest window.")] = None
 
     def describe(self) -> str:
-        """One replica."""
+        """One replica in words."""
         return replica_words(self.gpu, self.tp, self.ep, self.attention_dp, self.pp)
 
     def describe_load(self) -> str:
-        """At its peak."""
+        """The pool's peak load in words."""
         if (load := self.peak_load) is None:
             return f"the {self.role} GPUs are idle"
         compute, bandwidth, kv = (
@@ -309,7 +309,7 @@ class Serving(Served, frozen=True, kw_only=True):
 
     @property
     def ceiling_tokens(self) -> int:
-        """Of the requests that it was sent."""
+        """The ceiling's hit tokens in the requests that this layout was sent."""
         return self.hit_tokens + sum(structs.astuple(self.lost_tokens) if self.lost_tokens else ())
 
     @property
@@ -323,7 +323,7 @@ class Serving(Served, frozen=True, kw_only=True):
 
     @property
     def peak_busy(self) -> float:
-        """The same in each pool's busiest window."""
+        """`busy`, in each pool's busiest window."""
         return sum((pool.peak_load or pool).busy * pool.gpus for pool in self.pools) / self.gpus
 
     def phase_shares(self) -> dict[str, float]:
@@ -336,7 +336,7 @@ class Serving(Served, frozen=True, kw_only=True):
         counts: Counter[str] = Counter()
         for pool in self.pools:
             counts[pool.gpu] += pool.gpus
-        return " and ".join(f"{count:,} × {gpu}" for gpu, count in counts.items())
+        return _gpu_counts(counts)
 
 
 class Verdict(Figures, frozen=True, kw_only=True):
@@ -366,7 +366,7 @@ class FleetFigures(Figures, frozen=True, kw_only=True):
     price_per_hour: Annotated[float | None, Meta(description="With --whole-nodes, the idle too.")]
 
     def describe(self) -> str:
-        return " and ".join(f"{count:,} × {gpu}" for gpu, count in self.gpus_by_kind.items())
+        return _gpu_counts(self.gpus_by_kind)
 
 
 class ApiCost(Figures, frozen=True, kw_only=True):
@@ -418,6 +418,10 @@ def loss_causes(layouts: Iterable[Serving]) -> list[str]:
     """The fields of `LostTokens` that a report lists. Most models lose nothing to the hit rule."""
     has_rule = any(each.lost_tokens and each.lost_tokens.hit_rule for each in layouts)
     return [cause for cause in LostTokens.__struct_fields__ if has_rule or cause != "hit_rule"]
+
+
+def _gpu_counts(counts: Mapping[str, int]) -> str:
+    return " and ".join(f"{count:,} × {gpu}" for gpu, count in counts.items())
 
 
 def gpu_names(layouts: Iterable[Serving]) -> list[str]:

@@ -27,7 +27,7 @@ _MORE_GPUS = 16  # times those of an overloaded run, for its plan to look within
 
 
 def ranked(traffic: Traffic, scenario: Scenario, figures: list[Serving]) -> list[Serving]:
-    """By meeting the target, then by what they carry. Colocated leads where it is as good."""
+    """Rank by meeting the target, then by load carried. Colocated leads if it is as good."""
     target = scenario.experiment.target
 
     def place(layout: Serving) -> tuple[object, ...]:
@@ -53,7 +53,7 @@ def _either_will_do(traffic: Traffic, scenario: Scenario, one: Serving, other: S
 
 
 def _carry_alike(traffic: Traffic, scenario: Scenario, one: Serving, other: Serving) -> bool:
-    """To within the cost model's error."""
+    """Whether the two carry the same load, to within the cost model's error."""
     less, more = sorted(map(_worth, (one, other)))
     margin = scenario.margin(_layouts_of(scenario, one, other), traffic.reuses_prefixes)
     # Either phase may be the one that limits the load.
@@ -73,7 +73,7 @@ def verdict(
     sources: list[str],
     advice: Advice | None,
 ) -> Verdict:
-    """`figures` are ranked."""
+    """Say which layout is better. `figures` must come from `ranked`."""
     idle, experiment = IdleReplicas(traffic), scenario.experiment
     layouts = experiment.layouts
     one_of_each_kind = {layout.kind: layout for layout in layouts}
@@ -105,15 +105,14 @@ def verdict(
             sentence = f"No layout meets the target. {sentence}"
     if not blames_router:
         sentence += _size(best, target, idle_misses)
+    needs_more_gpus = best.overloaded and not blames_router
     return Verdict(
         layout=best.layout if best.completed else None,
         sentence=sentence,
         idle_slo_misses=idle_misses,
         accuracy=scenario.accuracy_statement(layouts, reuse),
         too_close=too_close,
-        plan_command=_plan_command(experiment, sources, best)
-        if best.overloaded and not blames_router
-        else None,
+        plan_command=_plan_command(experiment, sources, best) if needs_more_gpus else None,
     )
 
 
@@ -152,7 +151,7 @@ def _blame(advice: Advice, target: Target) -> str:
 
 
 def _size(best: Serving, target: Target, idle_misses: float) -> str:
-    """Capacity is taken to grow with the GPUs, which `plan` checks."""
+    """A sentence on the cluster's size. It takes capacity to grow with GPUs; `plan` checks."""
     if best.completed and idle_misses > target.allowed_missed:
         return (
             f" More replicas cannot meet the target: {share(idle_misses)} of requests miss the SLO "
@@ -187,18 +186,14 @@ def _size_at(load: float, is_least: bool) -> str:
 def _plan_command(experiment: Experiment, sources: list[str], best: Serving) -> str:
     given = dict(experiment.options)
     more = math.ceil(2 / best.max_load) if best.max_load else _MORE_GPUS
-    deployments, tiers = (
-        (p.deployment for p in experiment.pools),
-        (t.name for t in experiment.tiers),
-    )
-    given["price"] = experiment.prices.pairs_for(deployments, tiers)
+    given["price"] = experiment.prices_in_use
     given |= {"gpus": min(more * given["gpus"], MOST_GPUS), "cache": given["cache"][:1]}
     kept = {name: v for name, v in given.items() if name not in ("layout", *CHANGE_THE_FLEET)}
     return command_line("plan", sources, worth_naming(kept, *RUN_OPTIONS, always=ALWAYS_NAMED))
 
 
 def _rival(best: Serving, layouts: list[Serving]) -> Serving | None:
-    """The question is colocated or split, so it is the best of the other kind."""
+    """The best layout of the other kind, as the question is colocated or split."""
     others = [layout for layout in layouts if layout is not best]
     other_kind = [layout for layout in others if len(layout.pools) != len(best.pools)]
     return min(other_kind or others, key=merit, default=None)
@@ -223,9 +218,8 @@ def _sentence(best: Serving, rival: Serving | None, target: Target) -> str:
     margin = round((best.slo_attainment - rival.slo_attainment) * requests)
     opening = f"{best.layout} is better:"
     if rival.completed == 0:
-        why = (
-            f"{rival.layout} {'sheds' if rival.shed else 'rejects'} every request, and here {meets}"
-        )
+        refuses = "sheds" if rival.shed else "rejects"
+        why = f"{rival.layout} {refuses} every request, and here {meets}"
     elif rival.overloaded:
         why = f"{rival.layout} is overloaded, and here {meets}"
     elif any(each.judged_attainment != each.slo_attainment for each in (best, rival)):
@@ -268,7 +262,7 @@ def _other_gpus(best: Serving, rival: Serving) -> str:
 
 
 def _gap(best: Serving, rival: Serving, slo: Slo) -> str:
-    """Of the tails in which the rival is over its limit, the one where it is furthest behind."""
+    """Words for the latency tail in which the rival is over its limit and furthest behind."""
     limits_ms = {"TTFT": 1000 * slo.ttft_s, "TPOT": 1000 * slo.tpot_s}
     tails = {"TTFT": (best.ttft_ms, rival.ttft_ms), "TPOT": (best.tpot_ms, rival.tpot_ms)}
     gaps = []

@@ -21,12 +21,12 @@ class Window(NamedTuple):
 
 
 def completed_rows(run: Outcome) -> Ints:
-    """Of the measured requests."""
+    """The rows of the measured requests that completed."""
     return np.flatnonzero(run.completed & run.measured)
 
 
 def window_numbers(arrival: Ints, window_s: float) -> Ints:
-    """From the earliest of these arrivals."""
+    """Each arrival's window, counted from the earliest arrival."""
     numbers: Ints = arrival - arrival.min()
     numbers //= round(window_s * TICKS_PER_S)
     return numbers
@@ -49,7 +49,7 @@ def merged_windows(windows: Ints, fewest: int) -> Ints:
 
 
 def worst_window(run: Outcome, rows: Bools, start: int, window_s: float, fewest: int) -> Window:
-    """Of those from `start` on, merged to hold so many of these requests."""
+    """The window from `start` on with the largest share of misses, after `merged_windows`."""
     if not rows.any():
         return Window(start, 0, 0)
     length = round(window_s * TICKS_PER_S)
@@ -62,14 +62,14 @@ def worst_window(run: Outcome, rows: Bools, start: int, window_s: float, fewest:
 
 
 def dense(numbers: Ints) -> tuple[Ints, Ints]:
-    """A table of these that is no longer than they are, and each one's place in it."""
+    """A table that covers these numbers and is about as short, and each number's index in it."""
     if len(numbers) and numbers.max() > len(numbers):
         return np.unique(numbers, return_inverse=True)
     return np.arange(numbers.max(initial=0) + 1), numbers
 
 
 def busiest(times: Ints, amounts: Ints, length: int) -> tuple[int, int]:
-    """The rows, from and until, that sum to most within so many ticks. `times` are in order."""
+    """The row range whose amounts sum to most within `length` of time. `times` are sorted."""
     so_far = np.zeros(len(times) + 1, np.int64)
     np.cumsum(amounts, out=so_far[1:])
 
@@ -126,7 +126,7 @@ def is_overloaded(run: Outcome, traffic: Traffic, target: Target) -> bool:
 
 
 def _waits(run: Outcome, traffic: Traffic, target: Target) -> Floats:
-    """In ticks. Those of a class with a longer limit on TTFT count for so much less."""
+    """Each request's wait in ticks, scaled down if its class has a longer TTFT limit."""
     waits, limits_s = np.empty(len(run.queue)), traffic.limits_s(target)[0]
     for rows in pieces(len(waits)):
         wait = run.queue[rows] + run.transfer[rows]

@@ -1,1 +1,1 @@
-"""Options resolved into an `Experiment`, and that as the simulator takes it."""
+"""Options resolved into an `Experiment`, and its traffic and cluster for the simulator."""

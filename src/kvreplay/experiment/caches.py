@@ -66,7 +66,7 @@ class TierChoice(NamedTuple):
         )
 
     def part(self, share: Fraction) -> "TierChoice":
-        """The same with less room."""
+        """This tier at a share of its size."""
         amount, unit = max(1, int(self.size.amount * share)), self.size.unit
         scale, prefix = next(pair for pair in _PREFIXES if amount % pair[0] == 0)
         text = f"{amount // scale}{prefix}B" if unit == "bytes" else f"{amount}{unit}"
@@ -82,7 +82,7 @@ class TierChoice(NamedTuple):
 
 
 def caches_of(given: Any, shared: object = None) -> tuple[CacheChoice, ...]:
-    """From text, a plug-in's class or instance, a pair of either and a size, or a list of those."""
+    """Parse `--cache`: text, a plug-in, a pair of either and a size, or a list of those."""
     given = as_builtins(given)
     items = given if isinstance(given, tuple) and not _is_pair(given) else (given,)
     parts = [_parts(item) for item in items]

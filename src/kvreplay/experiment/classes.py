@@ -15,7 +15,7 @@ UNNAMED = "none"  # the class of the requests that have no value
 
 
 def classes_of(trace: Trace, target: Target) -> Classes | None:
-    """In order of name. One that `--class` does not name has the run's SLO, and priority 0."""
+    """The classes, sorted by name. One that `--class` omits has the run's SLO and priority 0."""
     if target.class_by is None:
         return None
     tag, given = trace.tags[target.class_by], target.classes
@@ -44,7 +44,7 @@ def classes_of(trace: Trace, target: Target) -> Classes | None:
 
 
 def open_classes(target: Target) -> Classes | None:
-    """For requests that are yet to come: each that `--class` names, and then one for all others."""
+    """The classes of a `Simulation`: each that `--class` names, then one for all other requests."""
     if not target.classes:
         return None
     own = [*target.classes.values(), ServiceClass(target.slo)]

@@ -19,7 +19,7 @@ _TAKE_PLUGINS = ("router", "queue", "cost", "cache", "scheduler", "shared")
 def worth_naming(
     options: Mapping[str, Any], *groups: type[Options], always: Sequence[str] = ()
 ) -> dict[str, Any]:
-    """Those in `always`, and then those that are not at their default in the first group."""
+    """The options in `always`, then those that differ from their defaults."""
     defaults = {name: field.default for name, field in field_of(groups).items()}
     engine = engine_rules(options.get("engine", DEFAULT_ENGINE))
     if defaults.get("cache"):
@@ -36,7 +36,7 @@ def worth_naming(
 
 
 def as_given(options: Mapping[str, Any], *groups: type[Options]) -> dict[str, Any]:
-    """Those that were given, as a command has them. An object stands as its class's name."""
+    """The options that were given, as lists of flag values. An object becomes its class's name."""
     fields, named = field_of(groups), {}
     for name, value in options.items():
         if isinstance(value, Mapping):
@@ -50,7 +50,7 @@ def as_given(options: Mapping[str, Any], *groups: type[Options]) -> dict[str, An
 def command_line(
     command: str, sources: Sequence[str], options: Mapping[str, Any], objects: Sequence[str] = ()
 ) -> str:
-    """Where no command can give a plug-in, a shell comment that says so, and shows the options.
+    """The shell command or, if no command can pass a plug-in, a comment with the options.
 
     `objects` names plug-ins that were given as Python objects, where their names do not show it.
     """
@@ -82,7 +82,7 @@ def word_of(value: object) -> str:
 
 
 def _quoted(word: str) -> str:
-    """With no character that a page or a terminal could not show."""
+    """Quote for a shell, with unprintable characters escaped."""
     if word.isprintable():
         return shlex.quote(word)
     plain = bytes(range(32, 127)).translate(None, b"'\\")

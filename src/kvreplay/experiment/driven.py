@@ -20,7 +20,7 @@ from kvreplay.words.formatting import first_few, flag
 
 
 def resolve_driven(keywords: Mapping[str, Any]) -> Experiment:
-    """It has one layout, by default colocated."""
+    """Resolve options that must give one layout, which by default is colocated."""
     experiment = resolve({**keywords, "layout": keywords.get("layout") or "colocated"})
     if given := sorted(worth_naming(experiment.options, *RUN_OPTIONS).keys() & NEED_A_TRACE):
         raise UsageError(
@@ -46,7 +46,7 @@ def open_cluster(
 
 
 def class_number(experiment: Experiment, tags: object) -> int:
-    """Among `open_classes`."""
+    """The index in `open_classes` of the class of a request with these tags."""
     target = experiment.target
     if not target.classes:
         return 0
@@ -55,7 +55,7 @@ def class_number(experiment: Experiment, tags: object) -> int:
 
 
 def as_it_ran(experiment: Experiment, trace: Trace, is_driven: bool) -> Experiment:
-    """Without any class that no request was in."""
+    """The experiment to evaluate a finished `Simulation` by: classes with no request are cut."""
     target = experiment.target
     names = {*map(class_name, trace.tags[target.class_by].values)} if target.class_by else set()
     classes = {name: each for name, each in target.classes.items() if name in names}

@@ -39,9 +39,18 @@ class LoadSettings:
     max_think_s: float | None
     partial_blocks: bool
     reuse_replies: bool
-    # Of `sessions`, at the full load. With the usual cap on a pause, every user takes a turn in it.
+    # The warm-up of `sessions`. With the usual cap on a pause, every user takes a turn in it.
     run_up_s: float = 300.0
-    encoder: VisionEncoder | None = None  # the model's, which makes work of pictures
+    encoder: VisionEncoder | None = None  # the model's, to cost the requests' pictures
+
+    @property
+    def users(self) -> int:
+        """`sessions`, after `growth`."""
+        return max(1, round((self.sessions or 0) * self.growth))
+
+
+def nth_seed(first: int, n: int) -> int:
+    return (first + n) % 2**63
 
 
 @dataclass(frozen=True)
@@ -90,12 +99,18 @@ class Experiment:
 
     @property
     def plugins(self) -> list[Plugin[Any]]:
-        """Those that a cluster runs."""
+        """The plug-ins that a simulated cluster runs."""
         parts = (self.cost, self.router, self.queue, self.steering, self.caches[0].policy)
         return [part for part in parts if isinstance(part, Plugin)]
 
+    @property
+    def prices_in_use(self) -> list[str]:
+        """The values of `--price` that are for its pools and its tiers."""
+        deployments = (pool.deployment for pool in self.pools)
+        return self.prices.pairs_for(deployments, (tier.name for tier in self.tiers))
+
     def pools_of(self, *layouts: Layout) -> list[Pool]:
-        """Those that any of these layouts has, in the order of their replicas' numbers."""
+        """The pools that any of these layouts has, in the order of their replicas' numbers."""
         return [pool for pool in self.pools if any(pool.name in each.roles for each in layouts)]
 
     def replica_gpus(self, layout: Layout) -> tuple[int, ...]:
@@ -108,11 +123,11 @@ class Experiment:
         return layout.total(self.replica_gpus(layout))
 
     def changed(self, options: Mapping[str, Any], **fields: Any) -> "Experiment":
-        """With other values of these `fields`, and the `options` that give them."""
+        """A copy with other values of these `fields`, and of the `options` that give them."""
         return replace(self, options={**self.options, **options}, **fields)
 
     def with_profile(self, profile: Profile) -> "Experiment":
-        """It takes the place of `--cost` on the replicas that have the cluster's GPU."""
+        """A copy in which the profile replaces `--cost` for pools with the cluster's GPU."""
         gpu = self.pools[0].deployment.gpu
         pools = (replace(p, profile=profile) if p.deployment.gpu == gpu else p for p in self.pools)
         return replace(self, pools=tuple(pools))
@@ -129,4 +144,6 @@ class Experiment:
                 resolved[f"{pool.name}_tp"] = values["tp"]
             if any(values[name] != first[name] for name in varying if name not in pool.own):
                 resolved |= {n: given[n] for n in (*varying, *PER_RANK_LIMITS) if n in given}
-        return resolved | {"cost": self.cost.name} if isinstance(self.cost, Plugin) else resolved
+        if plugin := self.cost_plugin:
+            resolved["cost"] = plugin.name
+        return resolved

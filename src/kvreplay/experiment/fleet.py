@@ -7,9 +7,10 @@ from typing import NamedTuple
 from kvreplay.cost.deployment import Deployment
 from kvreplay.experiment.layouts import Layout
 from kvreplay.experiment.nodes import PoolShape, Spot, packed
+from kvreplay.experiment.replica import ReplicaModel
 from kvreplay.experiment.scenario import Scenario
 
-MOST_NODE_RAM_BYTES = 4 << 40  # where a GPU file does not say: the most of a DGX B200
+MOST_NODE_RAM_BYTES = 4 << 40  # where a GPU file does not say: a DGX B200's maximum
 
 
 class Deployed(NamedTuple):
@@ -24,23 +25,10 @@ class Packing:
             for number, (scenario, layout) in enumerate(models)
             for place, (_, replica, count) in enumerate(scenario.pools(layout))
         ]
-        shapes = [
-            PoolShape(
-                own.gpu,
-                own.gpus,
-                own.gpu.gpus_per_host,
-                count,
-                # One model's own nodes have been checked for their RAM.
-                (len(models) > 1)
-                * replica.host_bytes
-                / own.nodes
-                / (own.gpu.node_memory_bytes or MOST_NODE_RAM_BYTES),
-            )
-            for *_, replica, count in pools
-            for own in [replica.deployment]
-        ]
-        self.spots: list[list[Spot]] = [[] for _ in models]  # with each model's numbers of pools
-        self.nodes: dict[int, Deployment] = {}  # a replica that is on each
+        checks_ram = len(models) > 1  # `Scenario.ram_fault` has checked a model that is alone
+        shapes = [_shape(replica, count, checks_ram) for *_, replica, count in pools]
+        self.spots: list[list[Spot]] = [[] for _ in models]  # by model; `pool` counts within it
+        self.nodes: dict[int, Deployment] = {}  # by node, one replica that is on it
         self.gpus: Counter[str] = Counter()  # in use, by their name
         for spot in packed(shapes):
             number, place, replica, _ = pools[spot.pool]
@@ -55,6 +43,13 @@ class Packing:
         for each in self.nodes.values():
             bought[each.gpu.name] += each.gpu.gpus_per_host
         return bought - self.gpus
+
+
+def _shape(replica: ReplicaModel, count: int, checks_ram: bool) -> PoolShape:
+    deployment, gpu = replica.deployment, replica.deployment.gpu
+    host_bytes = replica.host_bytes / deployment.nodes if checks_ram else 0.0
+    ram_share = host_bytes / (gpu.node_memory_bytes or MOST_NODE_RAM_BYTES)
+    return PoolShape(gpu, deployment.gpus, gpu.gpus_per_host, count, ram_share)
 
 
 def spanned(spot: Spot, replica: Deployment) -> range:

@@ -37,11 +37,11 @@ class Layout(NamedTuple):
 
     @property
     def counts(self) -> tuple[int, ...]:
-        """The replicas of each of its pools."""
+        """The number of replicas in each pool."""
         return (self.prefill, self.decode) if self.decode else (self.prefill,)
 
     def total(self, each: Sequence[Amount]) -> Amount:
-        """Of an amount for a replica of each pool, such as its GPUs or its price."""
+        """Sum an amount, such as GPUs or a price. `each` has it for one replica of each pool."""
         return self.prefill * each[0] + self.decode * each[-1]
 
 

@@ -12,7 +12,7 @@ from kvreplay.errors import DataError, DeploymentError, KvreplayError, UsageErro
 from kvreplay.experiment.command import shell_line
 from kvreplay.experiment.options import ReplayOptions, ServingOptions
 from kvreplay.experiment.resolve import with_classes
-from kvreplay.experiment.traffic import ReadSource, source_names
+from kvreplay.experiment.sources import ReadSource, source_names
 from kvreplay.progress import Progress, ignore_progress
 from kvreplay.trace.model import Trace
 from kvreplay.trace.options import MODEL_COLUMN, TraceOptions
@@ -49,7 +49,7 @@ def by_model(
     settle: Callable[[dict[str, Any]], T],
     progress: Progress = ignore_progress,
 ) -> list[ModelPart[T]]:
-    """`known` are the command's options, and `settle` checks them for one model.
+    """Split a trace by model. `known` names the command's options; `settle` checks one model's.
 
     Each part's options have the `--model` and `--where` with which a command gives it alone.
     """
@@ -107,7 +107,7 @@ def one_model(
 
 
 def gpus_named(given: Mapping[str, Any]) -> list[str]:
-    """By --serve-as; and then also by --gpu, as some model may be left to those."""
+    """The GPUs of --serve-as and, if it names any, those of --gpu, which other models use."""
     named = [each.options["gpu"] for each in _serve_as(given).values() if "gpu" in each.options]
     usual = as_builtins(given.get("gpu") or ())
     return named and [*named, *(usual if isinstance(usual, tuple) else [usual])]
@@ -131,7 +131,7 @@ def _read(source: Any, options: Mapping[str, Any], progress: Progress, usual: ob
 
 
 def _serve_as(given: Mapping[str, Any]) -> dict[str, _ServedAs]:
-    """By the name in lower case."""
+    """Parse --serve-as. The keys are the trace's model names, in lower case."""
     mapped = {}
     for pair in ReplayOptions.take({"serve_as": given.get("serve_as")}).serve_as:
         name, _, rest = (part.strip() for part in pair.partition("="))
@@ -161,7 +161,7 @@ def _check_names(trace: Trace, mapped: Mapping[str, _ServedAs]) -> None:
 
 
 def _in_fp8(trace: Trace, mapped: Mapping[str, _ServedAs], dtype: object) -> dict[str, _ServedAs]:
-    """The names of FP8 checkpoints, unless their models are also served with other weights."""
+    """Map names that end in -fp8 to their base model, unless that is served with other weights."""
     names = [*map(str.lower, labels_of(trace.models()).values())] if trace.model_names else []
     taken = {None, *map(known_model, names), *(each.model for each in mapped.values())}
     bases = {n: known_model(n.removesuffix("-fp8")) for n in names if n.endswith("-fp8")}
@@ -172,7 +172,7 @@ def _in_fp8(trace: Trace, mapped: Mapping[str, _ServedAs], dtype: object) -> dic
 def _names_by_model(
     trace: Trace, mapped: Mapping[str, _ServedAs], fallback: Any
 ) -> dict[str, list[str]]:
-    """In order of the models' names. Empty if it names none that we know."""
+    """For each model, in order, the trace's names that it serves. Empty if none is known."""
     if trace.model is None and not mapped:
         return {}
     names: dict[str | None, list[str]] = {}
@@ -194,7 +194,7 @@ def _names_by_model(
 def _own_options(
     model: str, names: list[str], mapped: Mapping[str, _ServedAs], known: Collection[str]
 ) -> dict[str, str]:
-    """Those that this command has."""
+    """The options that --serve-as gives this model, if the command has them."""
     options: dict[str, str] = {}
     for each in (serving for serving in mapped.values() if serving.model == model):
         for key, value in each.options.items():

@@ -38,7 +38,7 @@ class _Node(NamedTuple):
 
 
 def packed(pools: Sequence[PoolShape]) -> list[Spot]:
-    """By replica. The larger are placed first, each on the first node that has room for it."""
+    """Each replica's spot, by first fit with the largest replicas placed first."""
     order = sorted(range(len(pools)), key=lambda n: -pools[n].replica_gpus)
     kinds = list(dict.fromkeys(pools[n].gpu for n in order))
     placed: list[list[Spot]] = [[] for _ in pools]
@@ -98,7 +98,7 @@ class Nodes(NamedTuple):
         )
 
     def lost_with(self, layout: Layout, pool: int, count: int) -> list[int]:
-        """The replicas that fail with so many nodes: those that have the most of this pool's."""
+        """The replicas that fail with the `count` nodes that hold the most of this pool's."""
         spots = self.spots(layout)
         lost = {n for n, _ in Counter(s.node for s in spots if s.pool == pool).most_common(count)}
         return [replica for replica, spot in enumerate(spots) if spot.node in lost]

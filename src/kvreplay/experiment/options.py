@@ -253,17 +253,9 @@ POOL_GPUS = tuple(f"{role}_gpu" for role in PD_ROLES)
 RUN_OPTIONS = (ReplayOptions, HardwareOptions, ServingOptions, PoolOptions, TraceOptions)
 RESHAPE_THE_LOAD = ("growth", "sessions", "duration", "resample", "speedup", "max_think")
 OF_TURNS = ("follow_turns", "reuse_replies")
-# They say how a trace is read, or how it becomes a load.
-NEED_A_TRACE = frozenset(
-    {
-        *TraceOptions.__struct_fields__,
-        "serve_as",
-        "partial_blocks",
-        "reuse_replies",
-        "warmup",
-        "speedup",
-    }
-    | {"growth", "resample", "sessions", "duration", "max_think", "concurrency", "follow_turns"}
+# These options say how a trace is read, or how it becomes a load.
+NEED_A_TRACE = frozenset(TraceOptions.__struct_fields__).union(
+    RESHAPE_THE_LOAD, OF_TURNS, ("serve_as", "partial_blocks", "warmup", "concurrency")
 ) - {"block_size", "seed"}
 
 

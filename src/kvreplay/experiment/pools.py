@@ -85,7 +85,7 @@ def errors_of_pool(role: str) -> AbstractContextManager[None]:
 
 
 def check_room(pools: Iterable[Pool], block_size: int = 1) -> None:
-    """Each must hold its weights and a block of KV."""
+    """Raise unless each pool's replica holds its weights and a block of KV."""
     for pool in pools:
         with errors_of_pool(pool.deployment.pool):
             pool.deployment.pool_blocks(block_size)
@@ -113,7 +113,7 @@ def check_kv_pool(
 
 
 def ep_notices(experiment: Experiment) -> Iterator[Notice]:
-    """For a PD pool whose own TP gives it another split of the experts than --ep suggests."""
+    """Warn of a PD pool whose own TP splits the experts otherwise than --ep suggests."""
     first = experiment.pools[0].deployment.sharding
     for pool in experiment.pools:
         role, tp, ep = pool.name, pool.deployment.tp, pool.deployment.sharding.ep

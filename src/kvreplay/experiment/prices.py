@@ -22,7 +22,7 @@ class Price(NamedTuple):
 
 
 class Prices:
-    """By name, in any case. It is false if none was given."""
+    """Prices by name, ignoring case. False if none was given."""
 
     def __init__(self, pairs: Iterable[str]) -> None:
         self.by_name: dict[str, Price] = {}
@@ -42,7 +42,7 @@ class Prices:
         return bool(self.by_name)
 
     def name_of_gpu(self, given: str, gpu: Gpu) -> str:
-        """The name under which it is priced: as it was given, or else its own."""
+        """The GPU's name in `--price`: the one given to `--gpu`, or else its catalogue name."""
         name = next((n.lower() for n in (given, gpu.name) if n.lower() in self.by_name), None)
         if name is None:
             raise MismatchError(f"--price: give one for each --gpu; {given} has none")
@@ -51,7 +51,7 @@ class Prices:
         return name
 
     def of_replica(self, deployment: Deployment) -> Fraction:
-        """Of its GPUs. Without prices each counts as 1."""
+        """The hourly price of a replica's GPUs. Without prices, each GPU costs 1."""
         if not self:
             return Fraction(deployment.gpus)
         name = self.name_of_gpu(deployment.options.gpu, deployment.gpu)
@@ -62,7 +62,7 @@ class Prices:
         return amount * Fraction(size_bytes, 10**12) if is_per_tb else amount
 
     def pairs_for(self, deployments: Iterable[Deployment], tiers: Iterable[str]) -> list[str]:
-        """Those of `--price` that are for these."""
+        """The values of `--price` that apply to these deployments and tiers."""
         names = {*tiers, *(n.lower() for d in deployments for n in (d.options.gpu, d.gpu.name))}
         return [price.pair for name, price in self.by_name.items() if name in names]
 
@@ -71,7 +71,7 @@ class Prices:
 
 
 class HourlyCost(NamedTuple):
-    """Of a replica in each pool, with its own tiers, and of the tiers that all share."""
+    """The cost of one replica of each pool, with its own tiers, and of the shared tiers."""
 
     replicas: tuple[Fraction, ...]
     shared: Fraction

@@ -55,7 +55,7 @@ class ReplicaModel:
 
     @cached_property
     def hybrid(self) -> Hybrid | None:
-        """None where any cached prefix is a hit."""
+        """The engine's hit rule for a hybrid model; None where any cached prefix is a hit."""
         if self.deployment.is_hybrid and not self.experiment.hits_any_prefix:
             splits_tail = self.experiment.engine.splits_tail and self.deployment.state_tokens > 0
             return hybrid_of(self.deployment, self.block_size)._replace(splits_tail=splits_tail)
@@ -72,7 +72,7 @@ class ReplicaModel:
         return f"{statement} and end on blocks of {self.hybrid.block_size:,} tokens"
 
     def hit_rule_cost(self, traffic: Traffic) -> Iterator[Notice]:
-        """If the model has a hit rule of its own, and the trace has block ids."""
+        """Say how many hits a hybrid model's hit rule loses, if the trace has block ids."""
         if self.hybrid and traffic.trace.block_size:
             own, prefix = (
                 traffic.rate(traffic.total(traffic.most_hits(rule))) for rule in (self.hybrid, None)
@@ -148,19 +148,19 @@ class ReplicaModel:
 
     @property
     def spills_to_host(self) -> bool:
-        """Whether `--cache` is larger than its HBM."""
+        """Whether `--cache` is larger than the replica's KV pool."""
         return self._cache_blocks > self._hbm_blocks
 
     @property
     def host_bytes(self) -> float:
-        """The RAM that its KV takes, over all its GPUs."""
+        """The host RAM that one replica's KV takes, over all its GPUs."""
         host = self._tiers.get("host")
         if host is None or host.shared or self.experiment.caches[0].policy == "infinite":
             return 0.0
         return host.capacity_blocks * self.block_bytes * self.copies_in("host")
 
     def copies_in(self, tier_name: str, shared: bool = False) -> float:
-        """Of a block. Each rank offloads its own KV, even where other ranks have the same."""
+        """A tier's copies of one block. Each rank offloads its KV, even if others have the same."""
         sharding = self.deployment.sharding
         is_one_copy = (
             self.experiment.engine.shares_host_latents
@@ -200,14 +200,10 @@ class ReplicaModel:
                     f"--cache {cache.spec} already spills into host memory: leave out its size, "
                     "or give --tier host another name"
                 )
-            tiers[tier.name] = TierSpec(
-                blocks_in(
-                    tier.size, deployment, self.block_size, self.copies_in(tier.name, tier.shared)
-                ),
-                self.block_bytes / (tier.bytes_per_s or pcie_bytes_per_s),
-                tier.shared,
-                tier.write_through,
-            )
+            copies = self.copies_in(tier.name, tier.shared)
+            blocks = blocks_in(tier.size, deployment, self.block_size, copies)
+            block_s = self.block_bytes / (tier.bytes_per_s or pcie_bytes_per_s)
+            tiers[tier.name] = TierSpec(blocks, block_s, tier.shared, tier.write_through)
         return {name: tier._replace(name=name) for name, tier in tiers.items()}
 
 

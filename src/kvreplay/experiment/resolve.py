@@ -47,7 +47,7 @@ _TAKE_OBJECTS = ("router", "queue", "scheduler", "cost")
 
 
 def resolve(keywords: Mapping[str, Any], catalogue: Catalogue | None = None) -> Experiment:
-    """From the keywords of `run`. It needs no trace, so a bad option fails before a long read."""
+    """Resolve the keywords of `run`. No trace is needed, so a bad option fails before a read."""
     draft = Draft.of(keywords, catalogue)
     gpus, names = (draft.experiment.options[name] for name in ("gpus", "layout"))
     experiment = draft.deployed(gpus)
@@ -100,8 +100,9 @@ class Draft:
         router = choose_router(objects.get("router", serving.router), shared)
         queue = choose(objects.get("queue", serving.queue), QueueOrder, QUEUES, shared)
         options = settings_of(replay, hardware, serving, pools, reading)
-        options |= {"router": str(router), "queue": str(queue)}
         options |= {
+            "router": str(router),
+            "queue": str(queue),
             "scheduler": str(steering or engine.scheduler),
             "layout": check_layouts(serving.layout),
         }
@@ -110,7 +111,7 @@ class Draft:
             raise UsageError(
                 f"--router-delay: expected at most a day, got {serving.router_delay!r}"
             )
-        model = catalogue.model(hardware.model)
+        model, scaling = catalogue.model(hardware.model), serving.autoscale
         experiment = Experiment(
             options=options,
             pools=(),
@@ -134,9 +135,7 @@ class Draft:
             conditional_tokens=serving.conditional_tokens,
             router_delay_s=delay_s,
             failures=tuple(map(Failure.parse, serving.fail)),
-            autoscale=None
-            if serving.autoscale is None
-            else AutoscaleOptions.parse(serving.autoscale),
+            autoscale=None if scaling is None else AutoscaleOptions.parse(scaling),
             notices=(),
         )
         if shared is not None and delay_s and any(p is not router for p in experiment.plugins):
@@ -144,12 +143,11 @@ class Draft:
                 "--router-delay repeats each replica and its plug-ins later, when what they share "
                 "has changed; leave out that or --shared"
             )
-        return cls(
-            experiment, hardware, {role: of_pool(pools, role) for role in PD_ROLES}, catalogue
-        )
+        own = {role: of_pool(pools, role) for role in PD_ROLES}
+        return cls(experiment, hardware, own, catalogue)
 
     def options(self, has_ranks: bool = False) -> dict[str, Any]:
-        """As given, except that without attention ranks `max_num_seqs` is spelt `max_seqs`."""
+        """The options as given, except that without DP attention `max_num_seqs` is `max_seqs`."""
         pools = (self.hardware.to_dict(), *self.own.values())
         has_ranks = has_ranks or any(each.get("attention_dp") for each in pools)
         hardware = self.hardware if has_ranks else for_ranks(self.hardware, 1)
@@ -159,7 +157,7 @@ class Draft:
         return {n: v for n, v in options.items() if v is not None or n not in PER_RANK_LIMITS}
 
     def deployed(self, most_gpus: int | None = None) -> Experiment:
-        """With its pools. `most_gpus` bounds their default TP."""
+        """The experiment with its pools. `most_gpus` bounds their default TP."""
         pools = deploy_pools(self.hardware, self.own, self.catalogue, most_gpus)
         return replace(self.experiment, options=self.options(), pools=pools)
 
@@ -172,7 +170,7 @@ def choose_router(given: object, shared: object) -> str | Plugin[Router]:
 
 
 def _scheduler(given: object, shared: object) -> tuple[str | None, Plugin[Scheduler] | None]:
-    """A built-in one, or a plug-in that steers the engine's."""
+    """The name of a built-in scheduler, or else a plug-in that steers the engine's."""
     choice = None if given is None else choose(given, Scheduler, SCHEDULERS, shared)
     return (None, choice) if isinstance(choice, Plugin) else (choice, None)
 
@@ -180,10 +178,8 @@ def _scheduler(given: object, shared: object) -> tuple[str | None, Plugin[Schedu
 def _cost(given: object, catalogue: Catalogue, shared: object) -> str | Plugin[CostModel]:
     if isinstance(given, str):
         path = catalogue.locate(given)
-        is_file = (
-            os.path.isfile(path) or os.sep in path or path.lower().endswith((".json", ".toml"))
-        )
-        if (is_file and "=" not in given) or os.path.isfile(path) or given.lower() in COST_KINDS:
+        is_path = os.sep in path or path.lower().endswith((".json", ".toml"))
+        if (is_path and "=" not in given) or os.path.isfile(path) or given.lower() in COST_KINDS:
             return given
     return choose(given, CostModel, COST_KINDS, shared)
 

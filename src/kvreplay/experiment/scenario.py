@@ -33,7 +33,7 @@ class Scenario:
         self.first = self._models[pools[0].name]  # as the cluster's options say
 
     def replicas(self, *layouts: Layout) -> dict[str, ReplicaModel]:
-        """The kinds that these layouts have, by role."""
+        """The kinds of replica that these layouts have, by role."""
         return {pool.name: self._models[pool.name] for pool in self.experiment.pools_of(*layouts)}
 
     def pools(self, layout: Layout) -> list[tuple[str, ReplicaModel, int]]:
@@ -51,9 +51,8 @@ class Scenario:
     def margin(self, layouts: Sequence[Layout], reuse: bool) -> Margin:
         """The cost model's error on like traffic, in the pool where it is largest."""
         replicas = self.replicas(*layouts).items()
-        return reduce(
-            or_, (r.cost.accuracy.margin(reuse, role in PD_ROLES) for role, r in replicas)
-        )
+        margins = (each.cost.accuracy.margin(reuse, role in PD_ROLES) for role, each in replicas)
+        return reduce(or_, margins)
 
     def accuracy_statement(self, layouts: Sequence[Layout], reuse: bool) -> str:
         if self.experiment.cost_plugin:
@@ -68,7 +67,7 @@ class Scenario:
         return " ".join(f"On {' and '.join(names)}: {text}" for text, names in gpus.items())
 
     def hourly_cost(self, layout: Layout) -> HourlyCost:
-        """Without prices, in GPUs."""
+        """What the layout's replicas and tiers cost an hour. Without prices, the unit is a GPU."""
         prices, replicas, shared = self.experiment.prices, [], Fraction(0)
         for replica in self.replicas(layout).values():
             cost, shared = prices.of_replica(replica.deployment), Fraction(0)
@@ -76,14 +75,14 @@ class Scenario:
                 size_bytes = tier.size.amount
                 if tier.size.unit != "bytes":
                     block_bytes = replica.block_bytes * replica.copies_in(tier.name, tier.shared)
-                    size_bytes = round(replica.stores()[tier.name][0] * block_bytes)
+                    size_bytes = round(replica.stores()[tier.name].capacity_blocks * block_bytes)
                 own = prices.of_tier(tier.name, size_bytes)
                 cost, shared = (cost, shared + own) if tier.shared else (cost + own, shared)
             replicas.append(cost)
         return HourlyCost(tuple(replicas), shared)
 
     def ram_fault(self, layout: Layout, unless_stated: int | None = None) -> str:
-        """If a node cannot hold its replicas' host memory. `unless_stated` is a node's RAM."""
+        """Why a node lacks RAM for its host caches, or "". `unless_stated` is the default RAM."""
         replicas, nodes = list(self.replicas(layout).values()), self.experiment.nodes(layout)
         taken: defaultdict[tuple[int, Gpu], float] = defaultdict(float)
         for spot in nodes.spots(layout) if any(each.host_bytes for each in replicas) else ():
@@ -99,7 +98,7 @@ class Scenario:
         return ""
 
     def tier_names(self, layout: Layout) -> list[str]:
-        """Below HBM. With unlike pools, a cache may spill into host memory in one pool only."""
+        """The tiers below HBM. With unlike pools, only one pool may spill into host memory."""
         return max((list(each.stores()) for each in self.replicas(layout).values()), key=len)[1:]
 
     def spec(self, layout: Layout) -> ClusterSpec:

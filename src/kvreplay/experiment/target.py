@@ -64,30 +64,28 @@ class Target:
 
     @property
     def fewest_in_window(self) -> int:
-        """Of fewer requests, a single miss would be too many."""
+        """The fewest requests among which one miss is allowed."""
         return math.ceil(1 / self.allowed_missed) if self.allowed_missed else 1
 
     @property
     def load_window_s(self) -> float:
-        """Shorter ones would show single steps, and a long trace would have millions."""
+        """The window of the load meter. A shorter one would show single steps, and be costly."""
         return max(self.shown_window_s, 10.0)
 
     @property
     def groups(self) -> str:
         """What a run is judged by the worst of, such as "5 min". Empty: all requests."""
-        window = self.window_s and duration(self.window_s)
-        return (
-            f"{window} of any class"
-            if window and self.class_by
-            else window or ("class" if self.class_by else "")
-        )
+        if not self.window_s:
+            return "class" if self.class_by else ""
+        window = duration(self.window_s)
+        return f"{window} of any class" if self.class_by else window
 
     def meets(self, score: Score) -> bool:
         return not score.overloaded and score.missed <= self.allowed_missed
 
 
 def rank(score: Score, meets: bool = False, cost: Fraction | float = 0) -> tuple[Any, ...]:
-    """The least is best: the cheapest that meets the target, or else the closest to it.
+    """A sort key: the cheapest that meets the target comes first, or else the closest to it.
 
     Layouts of the same GPUs need only their scores. The caller breaks ties.
     """

@@ -1,10 +1,9 @@
 """A trace as caches and the simulator see it."""
 
 import math
-import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -19,10 +18,10 @@ from kvreplay.cache.hit_rule import Hybrid, hit_tokens, in_blocks_of
 from kvreplay.cache.policies.plugin import PluginPolicy, Units
 from kvreplay.cache.policies.table import ENDLESS_BLOCKS, make_policy
 from kvreplay.cache.replay import Residency, ceiling_blocks, replay
-from kvreplay.cost.catalogue.names import adapter_of, known_model
 from kvreplay.errors import DeploymentError
 from kvreplay.experiment.classes import classes_of
 from kvreplay.experiment.experiment import LoadSettings
+from kvreplay.experiment.sources import read_source
 from kvreplay.experiment.target import Target
 from kvreplay.plugins.facts import Agents, RequestFacts
 from kvreplay.plugins.interfaces import EvictionPolicy
@@ -31,10 +30,6 @@ from kvreplay.progress import Progress, ignore_progress
 from kvreplay.serving.clock import DAY, LAST_TICK, TICKS_PER_NS, TICKS_PER_S
 from kvreplay.serving.spec import Classes, MeasuredPeriod, PictureWork, Workload, limits_s
 from kvreplay.trace.model import DEFAULT_BLOCK_SIZE, PICTURE_COLUMNS, Trace
-from kvreplay.trace.options import MODEL_COLUMN
-from kvreplay.trace.read.picking import UNNAMED, labels_of, picked
-from kvreplay.trace.read.pipeline import load_trace
-from kvreplay.trace.read.stored import unanswered
 from kvreplay.trace.tools.grow import grow
 from kvreplay.trace.tools.sessions import steady_sessions
 from kvreplay.trace.tools.starts import resample
@@ -47,10 +42,8 @@ from kvreplay.trace.tools.turns import (
     task_numbers,
     with_short_pauses,
 )
-from kvreplay.trace.tree.blocks import parted
 from kvreplay.trace.tree.replies import assume_replies, prompts_with_replies
 from kvreplay.trace.tree.sharing import common_depths, families, names_conversations
-from kvreplay.words.notices import notice
 
 _NOTABLE_REUSE = 0.25  # of the prompt tokens
 
@@ -64,9 +57,8 @@ class Traffic:
         most_ns = None if load.max_think_s is None else round(load.max_think_s * 1e9)
         self._drawn_from = trace if load.sessions else None
         if load.sessions:
-            users = max(1, round(load.sessions * load.growth))
             trace = steady_sessions(
-                trace, users, load.run_up_s, load.duration_s, load.seed, most_ns, load.speedup
+                trace, load.users, load.run_up_s, load.duration_s, load.seed, most_ns, load.speedup
             )
         else:
             trace = resample(trace, load.seed) if load.resample else trace
@@ -96,7 +88,7 @@ class Traffic:
         return ceiling_blocks(self.prompts)
 
     def distances(self, progress: Progress = ignore_progress) -> Distances:
-        """In an LRU cache, with the blocks that would have come in the cut part of a pause."""
+        """LRU stack distances, counting the blocks that would have come during cut pauses."""
         runs = stack_distances(self.prompts, progress)
         if self.trace.moved_ns is None:
             return runs
@@ -114,7 +106,7 @@ class Traffic:
 
     @cached_property
     def _absences(self) -> Absences | None:
-        """On the trace's own clock."""
+        """The reuses that span a cut pause, timed by the trace's own clock."""
         trace, cut = self.trace, self.trace.cut_ns
         if cut is None and trace.moved_ns is None:
             return None
@@ -160,8 +152,13 @@ class Traffic:
         return self.total(self.tokens(self.ceiling))
 
     @property
+    def longest_context(self) -> int:
+        """The most tokens that a request has, with its reply."""
+        return int((self.trace.input_tokens + self.trace.output_tokens).max())
+
+    @property
     def reuses_prefixes(self) -> bool:
-        """Whether it is more like the measured traffic with reuse than like random prompts."""
+        """Whether this is more like the measured traffic with reuse than like random prompts."""
         return self.ceiling_tokens >= _NOTABLE_REUSE * self.prompt_tokens
 
     def total(self, each: np.ndarray) -> int:
@@ -176,30 +173,30 @@ class Traffic:
 
     @property
     def grows_by_users(self) -> bool:
-        """Otherwise more load is the same requests in less time."""
+        """Whether more load means more users, and not the same requests in less time."""
         return bool(self.load.sessions) or (self.clients_wait and not self.load.clients)
 
     def times(self, factor: float) -> "Traffic":
-        """At least this many times the load."""
+        """This traffic at `factor` times the load, or just over."""
         load = self.load
         if factor == 1 or not self.grows_by_users:
             return self.with_load(speedup=load.speedup * factor)
         if self._drawn_from is not None and load.sessions:
-            now = max(1, round(load.sessions * load.growth))
-            users = math.ceil(round(now * factor, 6))
-            duration_s = load.duration_s * max(1, now / users)  # or a few would pass by luck
+            users = math.ceil(round(load.users * factor, 6))
+            # Fewer users run for longer, or they could meet the target by luck.
+            duration_s = load.duration_s * max(1, load.users / users)
             return self.of_users(users, duration_s)
         count = int(self.trace.conversation.max()) + 1
         return self.of_trace(self.trace, growth=math.ceil(round(count * factor, 6)) / count)
 
     def of_users(self, users: int, duration_s: float) -> "Traffic":
-        """For a load of `sessions`."""
+        """A `--sessions` load with another number of users and duration."""
         assert self._drawn_from is not None
         load = replace(self.load, sessions=users, growth=1.0, duration_s=duration_s)
         return Traffic(self._drawn_from, load)
 
     def without_replies(self) -> "Traffic":
-        """For a cache that keeps only prompts."""
+        """This traffic as a cache that keeps only prompts sees it."""
         if not self.trace.repeats_replies:
             return self
         other = copy(self)
@@ -209,18 +206,18 @@ class Traffic:
         return other
 
     def with_load(self, **changes: Any) -> "Traffic":
-        """For changes that leave the trace as it is."""
+        """A copy with load settings that leave the trace as it is."""
         other = copy(self)
         other.load = replace(self.load, **changes)
         return other
 
     def of_trace(self, trace: Trace, **changes: Any) -> "Traffic":
-        """For a trace that is made from this one's, and so is not grown or drawn again."""
+        """Traffic from a trace that is derived from this one, and so is not grown or redrawn."""
         as_it_is = replace(self.load, growth=1.0, resample=False, max_think_s=None)
         return Traffic(trace, replace(as_it_is, **changes))
 
     def part(self, lead_in: Ints, measured: Ints) -> "Traffic":
-        """Some of its requests, in order. Of a steady load, it is a run with about as many."""
+        """Traffic of these rows. For a `--sessions` load, a shorter run with about as many."""
         if self._drawn_from is not None:
             duration_s = self.load.duration_s * len(measured) / (self.end - self.trace.lead_in)
             run_up_s = self.load.run_up_s * max(1, len(lead_in)) / max(1, self.trace.lead_in)
@@ -230,7 +227,7 @@ class Traffic:
         return self.of_trace(trace, warmup=0.0)
 
     def rate(self, tokens: int) -> float | None:
-        """Unknown for a trace without ids."""
+        """These tokens' share of the prompt tokens; None for a trace without block ids."""
         return None if self.trace.block_size is None else tokens / self.prompt_tokens
 
     def replay(
@@ -290,7 +287,7 @@ class Traffic:
 
     @cached_property
     def inferred_conversations(self) -> Ints:
-        """Those that the trace names; or else requests that share more than a common prefix."""
+        """The trace's conversations, or else requests that share more than a common prefix."""
         return families(self.trace, common_depths(self.trace))
 
     def classes(self, target: Target) -> Classes | None:
@@ -313,7 +310,7 @@ class Traffic:
         return PictureWork(start[rows], end[rows], flops)
 
     def workload(self, target: Target, routers: Iterable[object]) -> Workload:
-        """Conversations are inferred only if one of the routers needs them."""
+        """The simulator's input. Conversations are inferred only if a router needs them."""
         trace = self.trace
         trace.require_load()
         days = trace.duration_s / self.load.speedup * TICKS_PER_S / DAY
@@ -347,7 +344,7 @@ class Traffic:
         return workload
 
     def waits(self) -> Waits | None:
-        """In ticks."""
+        """Which requests wait for which others, with the delays in ticks."""
         trace, load, waits = self.trace, self.load, None
         if load.follow_turns:
             waits = all_waits(trace, keeps_gaps=not load.clients)
@@ -356,7 +353,7 @@ class Traffic:
         return waits and waits._replace(delay=self._ticks(waits.delay))
 
     def as_sent(self) -> Trace:
-        """On the clock at which it is sent, and without the requests that are only spare."""
+        """The trace on the clock at which it is sent, without its spare requests."""
         trace, speedup = self.trace, self.load.speedup
         if speedup == 1 and not trace.spare and trace.cut_ns is None:
             return trace
@@ -385,55 +382,6 @@ class Traffic:
             return np.minimum(ns, LAST_TICK // TICKS_PER_NS) * TICKS_PER_NS
         scaled: Floats = np.minimum(ns * (TICKS_PER_NS / self.load.speedup), LAST_TICK)
         return np.rint(scaled).astype(np.int64)
-
-
-@dataclass(frozen=True)
-class ReadSource:
-    """Files that have been read already, by the options in force."""
-
-    trace: Trace
-    names: list[str]
-    is_given: bool  # it was a Trace to begin with
-    models: Sequence[str] = ()  # given: only the requests that name these, which one model serves
-
-    def requests(self) -> Trace:
-        if not self.models:
-            return self.trace
-        notices = tuple(each for each in self.trace.notices if each.code != "several_models")
-        # Whether names that --serve-as joins are adapters, or only other names, is unknown.
-        if (count := len({known_model(n) or n for n in self.models if n != UNNAMED})) > 1:
-            notices += (notice("several_models", count=count),)
-        return picked(replace(self.trace, notices=notices), {MODEL_COLUMN: list(self.models)})
-
-
-def source_names(source: Any) -> list[str]:
-    """The paths as given; none for a table or a trace that was read before."""
-    if isinstance(source, ReadSource):
-        return source.names
-    sources = source if isinstance(source, list | tuple) else [source]
-    return [os.fspath(each) for each in sources if isinstance(each, str | os.PathLike)]
-
-
-def read_source(source: Any, load: LoadSettings, progress: Progress) -> Trace:
-    is_read = isinstance(source, ReadSource)
-    trace = source.requests() if is_read else load_trace(source, load.reading, progress)
-    trace = _with_adapters_apart(trace)
-    return replace(trace, notices=tuple(unanswered(trace.notices, vars(load))))
-
-
-def adapters(trace: Trace) -> dict[int, str]:
-    """Those that its requests name after their model, by the code of the whole name."""
-    names = labels_of(trace.models()) if trace.model is not None else {}
-    return {code: adapter for code, name in names.items() if (adapter := adapter_of(name))}
-
-
-def _with_adapters_apart(trace: Trace) -> Trace:
-    if trace.block_size is None or not (named := adapters(trace)):
-        return trace
-    codes, kinds = trace.models().codes, sorted({*named.values()})
-    owner = np.zeros(codes.max() + 1, np.int64)
-    owner[list(named)] = [1 + kinds.index(each) for each in named.values()]
-    return parted(trace, owner[codes])
 
 
 def read_traffic(source: Any, load: LoadSettings, progress: Progress) -> Traffic:

@@ -27,7 +27,7 @@ class ServingStack(NamedTuple):
     def routing_fault(
         self, pools: list[Deployment], layout: Layout, router: str | Plugin[Router]
     ) -> str:
-        """Of the engine, its parallelism, the layout and the router."""
+        """Why the stack cannot run this engine, parallelism, layout or router."""
         if (engine := pools[0].options.engine) not in self.engines:
             return f"it runs {' or '.join(self.engines)}, and not {engine}"
         if layout.conditional:
@@ -96,13 +96,10 @@ def _tier_faults(replica: ReplicaModel, engine: str) -> Iterator[str]:
 
 
 def _of_vllm_router(pools: list[Deployment], router: str) -> str:
-    """If it picks only the replica, vLLM picks the rank with the least load."""
+    """Where vllm-router picks only the replica, vLLM picks the rank with the least load."""
     ranks = [each.sharding.attention_ranks for each in pools]
-    if (
-        len(set(ranks)) > 1
-        and router != "least-loaded"
-        and (ranks[0] > 1 or router == "cache-aware")
-    ):
+    needs_ranks = router != "least-loaded" and (ranks[0] > 1 or router == "cache-aware")
+    if needs_ranks and len(set(ranks)) > 1:
         return f"vllm-router cannot pick attention ranks by {router} where the pools' ranks differ"
     return ""
 
@@ -134,7 +131,7 @@ STACKS = {
         ServingStack(
             "sglang", ("sglang",), ("cache-aware", *_BY_LOAD), _BY_LOAD, _of_sglang_router
         ),
-        # Its one mode is for both pools, and the simulated decode pool is always routed by load.
+        # Dynamo has one router mode for both pools, and we always route decodes by load.
         ServingStack(
             "dynamo",
             (*ENGINES,),

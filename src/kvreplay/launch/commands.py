@@ -48,11 +48,11 @@ class PlacedServer(NamedTuple):
 def commands(
     servers: list[Server], layout: Layout, spots: list[Spot], is_one_host: bool, model: int = 0
 ) -> list[LaunchCommand]:
-    """`model` is its number in a fleet, by which its router's ports go up."""
+    """Start each server and the router. `model` numbers it in a fleet, and offsets its ports."""
     workers = []
     for number, spot in enumerate(spots):
         nodes = spanned(spot, servers[spot.pool].deployment)
-        hosts = [_LOOPBACK if is_one_host else f"node-{each}" for each in nodes]
+        hosts = [_host(node, is_one_host) for node in nodes]
         workers.append(PlacedServer(servers[spot.pool], number, hosts, spot.first_gpu))
     has_router = _has_router(layout, servers[0].deployment)
     found = [_command(each, n, has_router) for each in workers for n in range(len(each.hosts))]
@@ -68,9 +68,11 @@ def front_url(
     """Where the clients of those commands send. `spot` is the first replica's."""
     if _has_router(layout, first):
         return f"http://{_LOOPBACK}:{ROUTER_PORT + model}"
-    return (
-        f"http://{_LOOPBACK if is_one_host else f'node-{spot.node}'}:{_port(first, spot.first_gpu)}"
-    )
+    return f"http://{_host(spot.node, is_one_host)}:{_port(first, spot.first_gpu)}"
+
+
+def _host(node: int, is_one_host: bool) -> str:
+    return _LOOPBACK if is_one_host else f"node-{node}"
 
 
 def _port(deployment: Deployment, first_gpu: int) -> int:

@@ -39,10 +39,8 @@ def resources(servers: list[Server], everyone: list[Server]) -> list[Resource]:
         {"name": "frontend", "type": "frontend", "replicas": 1, "podTemplate": {"spec": front}}
     ]
     for server in servers:
-        role, nodes = (
-            "worker" if server.role == "colocated" else server.role,
-            server.deployment.nodes,
-        )
+        role = "worker" if server.role == "colocated" else server.role
+        nodes = server.deployment.nodes
         own = container(engine, list(_worker_words(server, is_kv)))
         components.append(
             {

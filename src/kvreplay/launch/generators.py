@@ -15,7 +15,7 @@ class ExportedLoad(NamedTuple):
 
     @property
     def folder(self) -> str:
-        """For its results."""
+        """The folder for the generator's results."""
         return self.path.rpartition(".")[0] + "-results"
 
     def command(self, generator: str, model: str, url: str) -> str:

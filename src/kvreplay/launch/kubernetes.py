@@ -28,7 +28,7 @@ def check_checkpoint(checkpoint: Checkpoint) -> None:
 
 
 def slug(name: str) -> str:
-    """As Kubernetes wants a name, with room for what operators add to it."""
+    """A valid Kubernetes name, short enough for the suffixes that operators add."""
     words = re.sub("[^a-z0-9]+", "-", name.rpartition("/")[2].lower())
     return f"kv-{words}"[:24].rstrip("-")
 
@@ -42,7 +42,7 @@ def arguments(words: Iterable[object]) -> list[str]:
 
 
 def memory_gib(server: Server) -> int:
-    """Of one pod. A host cache may lie in its shared memory."""
+    """One pod's RAM. A host cache may lie in its shared memory."""
     deployment = server.deployment
     gpus = deployment.gpus // deployment.nodes
     return math.ceil(server.host_bytes / deployment.nodes / 2**30) + _OWN_GIB * gpus
@@ -53,11 +53,8 @@ def engine_pod(
 ) -> Resource:
     """A pod's spec. `container` has the name, the image, the command and any `env`."""
     deployment, names = server.deployment, ENGINES[server.engine].environment(server)
-    gpus = {
-        f"{'amd' if deployment.gpu.family == 'cdna' else 'nvidia'}.com/gpu": str(
-            deployment.gpus // deployment.nodes
-        )
-    }
+    vendor = "amd" if deployment.gpu.family == "cdna" else "nvidia"
+    gpus = {f"{vendor}.com/gpu": str(deployment.gpus // deployment.nodes)}
     own = {**container, "envFrom": TOKEN_FROM, "resources": {"limits": gpus}}
     if server.host_bytes:
         own["resources"]["requests"] = {"memory": f"{memory_gib(server)}Gi"}

@@ -41,11 +41,9 @@ def launch(
 
 
 def launch_all(stack: str, models: Mapping[str, ToLaunch]) -> Launch:
-    """By the models' names, on nodes that they share."""
-    pools, layouts = (
-        [_servers(stack, each) for each in models.values()],
-        [each.layout for each in models.values()],
-    )
+    """Launch several models, given by name, on nodes that they share."""
+    pools = [_servers(stack, each) for each in models.values()]
+    layouts = [each.layout for each in models.values()]
     packing = Packing([Deployed(*each[:2]) for each in models.values()])
     everyone, nodes = list(chain(*pools)), len(packing.nodes)
     needs = [
@@ -53,10 +51,8 @@ def launch_all(stack: str, models: Mapping[str, ToLaunch]) -> Launch:
         for pair in zip(pools, layouts, strict=True)
         for need in _needs(stack, *pair, everyone, nodes)
     ]
-    needs, engines = (
-        list(dict.fromkeys(needs)),
-        {s.engine: s.replica.experiment.engine.release for s in everyone},
-    )
+    needs = list(dict.fromkeys(needs))
+    engines = {each.engine: each.replica.experiment.engine.release for each in everyone}
     if stack not in ENGINES:
         return _manifest(stack, pools, engines, needs)
     found = []
@@ -81,10 +77,8 @@ def _servers(stack: str, model: ToLaunch) -> list[Server]:
 def _manifest(
     stack: str, pools: list[list[Server]], engines: Mapping[str, str], needs: list[str]
 ) -> Launch:
-    everyone, names = (
-        list(chain(*pools)),
-        [kubernetes.slug(own[0].deployment.model.name) for own in pools],
-    )
+    everyone = list(chain(*pools))
+    names = [kubernetes.slug(own[0].deployment.model.name) for own in pools]
     if twice := [name for name in names if names.count(name) > 1]:
         raise DeploymentError(
             f"--emit {stack}: two models would be named {twice[0]}; rename one in its file"

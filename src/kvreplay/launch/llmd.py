@@ -132,20 +132,12 @@ def _model_servers(server: Server, servers: list[Server], name: str) -> Resource
 
 
 def _picker(name: str, pool: str, config: Resource) -> list[Resource]:
-    """One replica, as each counts only the load that it has sent."""
+    """The endpoint picker. It has one replica, as each counts only the load that it has sent."""
+    words = ["--pool-name", pool, "--grpc-port", _PICKER_PORT]
     container = {
         "name": "epp",
         "image": f"ghcr.io/llm-d/llm-d-router-endpoint-picker:v{VERSION}",
-        "args": arguments(
-            [
-                "--pool-name",
-                pool,
-                "--grpc-port",
-                _PICKER_PORT,
-                "--config-file",
-                "/etc/epp/config.yaml",
-            ]
-        ),
+        "args": arguments([*words, "--config-file", "/etc/epp/config.yaml"]),
         "env": [
             {"name": "NAMESPACE", "valueFrom": {"fieldRef": {"fieldPath": "metadata.namespace"}}}
         ],

@@ -58,9 +58,8 @@ class Server(NamedTuple):
     @property
     def store_bytes(self) -> int:
         assert self.store is not None
-        return round(
-            self.replica.stores()[self.store.name].capacity_blocks * self.replica.block_bytes
-        )
+        blocks = self.replica.stores()[self.store.name].capacity_blocks
+        return round(blocks * self.replica.block_bytes)
 
     @property
     def passes_models_context(self) -> bool:

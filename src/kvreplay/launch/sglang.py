@@ -39,7 +39,7 @@ def flags(server: Server) -> Iterator[object]:
 
 
 def api_flags(server: Server) -> Iterator[object]:
-    """Of its own HTTP server."""
+    """The flags of SGLang's own HTTP server."""
     yield from ("--enable-metrics", "--enable-cache-report")
     if parser := server.checkpoint.tool_parsers.get("sglang"):
         yield from ("--tool-call-parser", parser)

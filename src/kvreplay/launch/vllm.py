@@ -32,7 +32,7 @@ def flags(server: Server) -> Iterator[object]:
 
 
 def api_flags(server: Server) -> Iterator[object]:
-    """Of its own HTTP server."""
+    """The flags of vLLM's own HTTP server."""
     yield "--enable-prompt-tokens-details"
     if parser := server.checkpoint.tool_parsers.get("vllm"):
         yield from ("--enable-auto-tool-choice", "--tool-call-parser", parser)
@@ -43,7 +43,7 @@ def environment(server: Server) -> dict[str, str]:
 
 
 def _share(deployment: Deployment) -> float:
-    """What the default comes to. Without the extensible KV cache, that would fall to 0.92."""
+    """--gpu-memory-utilization, resolved. Without the extensible KV cache its default is 0.92."""
     memory = deployment.memory
     taken = (memory.room_bytes + memory.estimated_bytes) / deployment.gpu.memory_bytes
     return deployment.options.gpu_memory_utilization or round(taken, 4)

@@ -8,7 +8,8 @@ from msgspec import structs
 from kvreplay.errors import UsageError
 from kvreplay.experiment.options import ReplayOptions, ServingOptions
 from kvreplay.experiment.resolve import load_settings
-from kvreplay.experiment.traffic import Traffic, read_source
+from kvreplay.experiment.sources import read_source
+from kvreplay.experiment.traffic import Traffic
 from kvreplay.launch.checkpoint import listed_checkpoints
 from kvreplay.launch.generators import ExportedLoad
 from kvreplay.progress import Progress, ignore_progress
@@ -81,12 +82,10 @@ def _export(
             else "it has no sessions"
         )
         trace = trace.noting(notice("turns_by_clock", count=by_clock, why=why))
-    if trace.repeated_by is None and (
-        tokens := int(trace.output_tokens[trace.previous_turn[is_turn]].sum())
-    ):
-        trace = trace.noting(
-            notice("sessions_hit_replies", part=tokens / int(trace.input_tokens.sum()))
-        )
+    reply_tokens = int(trace.output_tokens[trace.previous_turn[is_turn]].sum())
+    if reply_tokens and trace.repeated_by is None:
+        part = reply_tokens / int(trace.input_tokens.sum())
+        trace = trace.noting(notice("sessions_hit_replies", part=part))
     known = listed_checkpoints().get(model or "")
     exported = ExportedLoad(out, len(trace), sent_block_size(trace), has_sessions)
     name = known.name if known else model or "MODEL"

@@ -47,7 +47,7 @@ def diff(old: Side, new: Side) -> Diff:
 
 
 def _read(side: Side, name: str) -> tuple[str, str, SavedSummary]:
-    """Its name, the command that made it, and its figures."""
+    """A side's name, the command that made it, and its summary."""
     if isinstance(side, Analysis):
         return f"the {name} result", kind_of(side.to_dict()) or "result", side.summary
     if not isinstance(side, str | os.PathLike):

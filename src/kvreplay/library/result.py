@@ -37,7 +37,7 @@ class Analysis(Generic[SummaryType]):
         return {}
 
     def saved_texts(self) -> dict[str, Iterable[str]]:
-        """The same, for files of text, each in pieces."""
+        """The text files that `--out` saves, by name, each in pieces."""
         return {}
 
     def _repr_html_(self) -> str:

@@ -162,26 +162,22 @@ class Result(Analysis[Summary]):
                 "cached_tokens": self._cached_tokens,
             }
         )
+        prefills = prefill.prefill(
+            trace.input_tokens, self._cached_tokens, self._traffic.pictures()
+        )
+        decodes = decode.cost.decode(trace.input_tokens, trace.output_tokens)
         frame = frame.with_columns(
-            *self._phase("prefill", prefill, self._prefills()),
-            *self._phase(
-                "decode", decode, decode.cost.decode(trace.input_tokens, trace.output_tokens)
-            ),
-            *(
-                pl.Series(f"observed_{field}", values)
-                for field, values in trace.observations().items()
-            ),
+            *self._phase("prefill", prefill, prefills),
+            *self._phase("decode", decode, decodes),
+            *(pl.Series(f"observed_{name}", each) for name, each in trace.observations().items()),
             pl.Series("source_row", trace.source_row if trace.source_row is not None else index),
         )
         if "task" not in trace.tags:  # the user's own column keeps its name
             frame = frame.with_columns(task=pl.Series(self._traffic.task))
         columns = trace.tag_columns([*frame.columns, *_LATENCY_COLUMNS])
-        frame = frame.with_columns(
-            pl.Series(columns[name], tag.values, pl.DataType.from_python(tag.kind)).gather(
-                tag.codes
-            )
-            for name, tag in trace.tags.items()
-        )
+        for name, tag in trace.tags.items():
+            values = pl.Series(columns[name], tag.values, pl.DataType.from_python(tag.kind))
+            frame = frame.with_columns(values.gather(tag.codes))
         frame = _in_64_bits(frame)
         shown = [index < self._traffic.end, *(run.sent for run in self.outcomes.values())]
         return frame.filter(np.logical_or.reduce(shown)) if trace.spare else frame
@@ -210,10 +206,6 @@ class Result(Analysis[Summary]):
             for name, run in runs
         }
 
-    def _prefills(self) -> Phase:
-        pictures = self._traffic.pictures()
-        return self._replica.prefill(self.trace.input_tokens, self._cached_tokens, pictures)
-
     def _phase(self, name: str, replica: ReplicaModel, phase: Phase) -> "list[pl.Expr]":
         import polars as pl
 
@@ -235,6 +227,7 @@ class Result(Analysis[Summary]):
             return pl.Series(values).set(pl.Series(~known), None)
 
         served, gaps = run.completed, self.trace.output_tokens - 1
+        ttft_ms = (run.first_token - run.arrival) / TICKS_PER_MS
         tpot_ms = (run.finish - run.first_token) / TICKS_PER_MS / np.maximum(gaps, 1)
         frame = pl.DataFrame(
             {
@@ -248,9 +241,7 @@ class Result(Analysis[Summary]):
                 "queue_ms": where(served, run.queue / TICKS_PER_MS),
                 "prefill_ms": where(served, run.prefill / TICKS_PER_MS),
                 "transfer_ms": where(served, run.transfer / TICKS_PER_MS),
-                "ttft_ms": where(
-                    run.first_token >= 0, (run.first_token - run.arrival) / TICKS_PER_MS
-                ),
+                "ttft_ms": where(run.first_token >= 0, ttft_ms),
                 "tpot_ms": where(served & (gaps > 0), tpot_ms),
                 "e2e_ms": where(served, (run.finish - run.arrival) / TICKS_PER_MS),
                 "shed": run.shed,
@@ -303,7 +294,7 @@ class FleetResult(Result):
     def _by_key(
         self, frames_of: "Callable[[Result], dict[str, pl.DataFrame]]"
     ) -> "dict[str, pl.DataFrame]":
-        """With a first column `served_by`. Requests are numbered within each model."""
+        """Join the models' frames under a column `served_by`. Each model numbers its requests."""
         import polars as pl
 
         frames: dict[str, list[pl.DataFrame]] = {}

@@ -39,12 +39,9 @@ def save(result: Analysis[Any], folder: str | os.PathLike[str], force: bool = Fa
 
 
 def save_with(
-    result: Analysis[Any],
-    folder: Path,
-    force: bool,
-    progress: Progress = ignore_progress,
+    result: Analysis[Any], folder: Path, force: bool, progress: Progress = ignore_progress
 ) -> Path:
-    """For `--out`, which has done its job even on a machine where the chart library cannot run."""
+    """Save for `--out`, which only warns on a machine where the chart library cannot run."""
     failure = _write(result, folder, force, progress)
     if isinstance(failure, ChartError):
         warn([without_charts(folder, failure)])
@@ -54,12 +51,9 @@ def save_with(
 
 
 def _write(
-    result: Analysis[Any],
-    folder: Path,
-    force: bool,
-    progress: Progress = ignore_progress,
+    result: Analysis[Any], folder: Path, force: bool, progress: Progress = ignore_progress
 ) -> Exception | None:
-    """Gives what kept the charts off the page, if anything did."""
+    """Save everything. Returns the error that kept the charts off the page, if any."""
     failure = None
     if os.path.realpath(folder) in map(os.path.realpath, result.saved_from):
         raise UsageError(f"{folder} holds what is compared, which saving there would replace")

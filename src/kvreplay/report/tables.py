@@ -6,11 +6,7 @@ Every cell is plain text. A line break in a header is where a terminal may wrap 
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
-from kvreplay.words.formatting import (
-    UNKNOWN,
-    latency,
-    share,
-)
+from kvreplay.words.formatting import UNKNOWN, latency, share
 
 
 class Meter(NamedTuple):
@@ -36,7 +32,7 @@ class Table(NamedTuple):
     best_column: int | None = None
 
     def without(self, *titles: str) -> "Table":
-        """For a medium that has no room for these columns."""
+        """The table without these columns."""
         kept = [place for place, title in enumerate(self.header) if title not in titles]
         rows = [row._replace(cells=[row.cells[place] for place in kept]) for row in self.rows]
         return self._replace(header=[self.header[place] for place in kept], rows=rows)
@@ -47,6 +43,10 @@ def table(
 ) -> Table:
     """A table of plain rows, with no tags or meters."""
     return Table(header, [Row(cells) for cells in rows], caption, labels)
+
+
+def store_name(name: str) -> str:
+    return "HBM" if name == "hbm" else name
 
 
 def meter(fraction: float | None) -> Meter | str:

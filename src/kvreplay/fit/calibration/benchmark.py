@@ -78,11 +78,8 @@ class Benchmark:
             at_once = row.concurrency
         if row.load == "poisson" and row.e2e_mean_ms and row.rate_rps:
             at_once = min(at_once, math.ceil(2 * row.rate_rps * row.e2e_mean_ms / 1e3))
-        fit = (
-            deployment.pool_blocks(DEFAULT_BLOCK_SIZE)
-            * DEFAULT_BLOCK_SIZE
-            // self.workload.input_tokens.mean()
-        )
+        pool_tokens = deployment.pool_blocks(DEFAULT_BLOCK_SIZE) * DEFAULT_BLOCK_SIZE
+        fit = pool_tokens // self.workload.input_tokens.mean()
         batch = min(at_once / row.replicas, deployment.max_seqs, fit)
         return math.ceil(batch / deployment.sharding.attention_ranks)
 
@@ -112,11 +109,8 @@ class Benchmark:
         return self.spans
 
     def _figures(self, outcome: Outcome, span: slice | Ints) -> Metrics:
-        arrival, first, last = (
-            outcome.arrival[span],
-            outcome.first_token[span],
-            outcome.finish[span],
-        )
+        arrival = outcome.arrival[span]
+        first, last = outcome.first_token[span], outcome.finish[span]
         outputs, tick_ms = self.workload.output_tokens[span], 1e3 / TICKS_PER_S
         latencies_ms = {
             "ttft": (first - arrival) * tick_ms,
@@ -150,7 +144,7 @@ def _deployed(draft: Draft, layout: Layout) -> Experiment:
 
 
 def _draft(row: Measurement, catalogue: Catalogue) -> Draft:
-    """As `run` would simulate the row's replicas."""
+    """The row's replicas, as `run` would simulate them."""
     given = {
         "model": row.model,
         "gpu": row.gpu,

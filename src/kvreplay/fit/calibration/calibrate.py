@@ -91,13 +91,12 @@ def calibrate(
     if scores:
         profile = replace(profile, errors=errors_on_logs(scores))
         warnings += [warning for score in scores for warning in _log_warnings(score)]
-    warnings += [
-        notice(
-            "fit_is_off", metric=point.metric.partition("_")[0].upper(), error=point.error
-        ).about(point.row.id)
-        for point in after
-        if point.metric.endswith("_mean_ms") and abs(point.error) > POOR_FIT[point.metric[:4]]
-    ]
+    for point in after:
+        if point.metric.endswith("_mean_ms") and abs(point.error) > POOR_FIT[point.metric[:4]]:
+            name = point.metric.partition("_")[0].upper()
+            warnings.append(
+                notice("fit_is_off", metric=name, error=point.error).about(point.row.id)
+            )
     return Calibrated(profile, before, after, probed, warnings, start.engine, scores)
 
 
@@ -113,16 +112,15 @@ def fit_profile(
     if not fit.weights.size:
         raise DataError("no row has a mean or median TTFT or TPOT, or an end-to-end time, to fit")
     weights, calls = fit.weights * _POINT_WEIGHT, count()
+    expected_calls = (_ROUNDS + _LAST_ROUNDS + 4) * (len(spreads) + 2)
 
     def errors(moved: Floats) -> Floats:
-        progress(
-            "Fitting", min(1.0, next(calls) / ((_ROUNDS + _LAST_ROUNDS + 4) * (len(spreads) + 2)))
-        )
+        progress("Fitting", min(1.0, next(calls) / expected_calls))
         return fit.errors(moved)
 
     moved = minimise(errors, weights, fit.stiffness, _ROUNDS, SLOPE_STEP)
     moved = polish(errors, weights, fit.stiffness, moved)
-    # That may have crossed a jump at which the slopes had stalled.
+    # Polishing may have crossed a jump at which the slopes had stalled.
     moved = minimise(errors, weights, fit.stiffness, _LAST_ROUNDS, SLOPE_STEP, moved)
     models = {benchmark.decode.model.name for benchmark in benchmarks}
     models |= {each.log.deployments[0].model.name for each in logs}
@@ -154,9 +152,8 @@ def _as_its_engine_runs(
     profile: Profile, benchmarks: Sequence[Benchmark], logs: Sequence[LogFit]
 ) -> Profile:
     """A fit to one engine starts from that engine's values, and the result then serves any."""
-    engines = {each.experiment.engine for each in benchmarks} | {
-        f.log.experiment.engine for f in logs
-    }
+    engines = {each.experiment.engine for each in benchmarks}
+    engines |= {each.log.experiment.engine for each in logs}
     return profile.run_by(engines.pop()) if len(engines) == 1 else profile
 
 
@@ -169,12 +166,12 @@ def _with_values(start: Profile, values: Values) -> Profile:
 
 def _log_warnings(score: LogScore) -> Iterator[Notice]:
     if score.hits_are_off:
-        yield (notice("fit_takes_hits_for_speed").about(score.name))
+        yield notice("fit_takes_hits_for_speed").about(score.name)
     if score.after.ttft_ms is None:
         yield notice("log_has_no_ttft", log=score.name)
     for metric, found in score.after.known().items():
         if metric in LATENCY_METRICS and abs(error := found.error_of_mean) > POOR_FIT[metric[:4]]:
-            yield (notice("fit_is_off_on_held_out", metric=metric, error=error).about(score.name))
+            yield notice("fit_is_off_on_held_out", metric=metric, error=error).about(score.name)
 
 
 def _only_gpu(benchmarks: Sequence[Benchmark], inputs: Inputs, name: str | None) -> Gpu:

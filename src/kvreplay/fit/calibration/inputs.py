@@ -116,7 +116,7 @@ def _has_measurements(path: _Path) -> bool:
 
 
 def _read_measurements(path: Path, options: BenchOptions, inputs: Inputs) -> set[str]:
-    """Adds them to `inputs`, and gives the options that they take."""
+    """Add a file's measurements to `inputs`, and return the options that they use."""
     with open_text(path) as text:
         if text.head.strip() and is_json(text):
             content = b"".join(text.pieces()).decode(errors="replace")

@@ -36,7 +36,7 @@ def fit_kernel(law: Law, seconds: Floats, prior: Kernel) -> Kernel:
 def fit_kernels(
     law: Callable[[dict[str, Kernel]], Floats], seconds: Floats, priors: dict[str, Kernel]
 ) -> dict[str, Kernel]:
-    """Those that were timed together."""
+    """Fit kernels that were timed together."""
 
     def kernels(moved: Floats) -> dict[str, Kernel]:
         factors = np.exp(moved).reshape(-1, 4).tolist()

@@ -89,12 +89,12 @@ class Measurement(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def figures(self) -> dict[str, float]:
-        """Benchmarks write 0 for what they could not measure."""
+        """The metrics that were measured. Benchmarks write 0 for what they could not measure."""
         return {metric: value for metric in METRICS if (value := getattr(self, metric))}
 
     @property
     def deployment(self) -> tuple[object, ...]:
-        """Equal for rows that differ only in their load."""
+        """A key that is equal for rows that differ only in their load."""
         fields = self.__struct_fields__
         described = fields[fields.index("source") : fields.index("load")]
         return tuple(getattr(self, field) for field in described)
@@ -110,7 +110,7 @@ class Measurement(msgspec.Struct, frozen=True, kw_only=True):
         return "pd" if self.mode in ("disagg", "pd") else self.mode
 
     def group(self, column: str) -> str:
-        """Its value in that column. With two kinds of GPU, `gpu` names both, prefill's first."""
+        """The row's value in a column. With two kinds of GPU, `gpu` names both, prefill's first."""
         if column == "gpu" and self.prefill_gpu and self.prefill_gpu.lower() != self.gpu.lower():
             return f"{self.prefill_gpu} + {self.gpu}"
         return str(getattr(self, column))

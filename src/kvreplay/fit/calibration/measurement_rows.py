@@ -74,7 +74,7 @@ def _is_blank(name: str, cell: str) -> bool:
 
 
 def _value(row: TableRow, name: str) -> Any:
-    """In the column's type. A cell that is not of it stays text, which is then refused."""
+    """The cell in its column's type. One that does not parse stays text, and is then refused."""
     cell, kind = row.cells[name], _KINDS[name]
     if isinstance(kind, BoolType):
         return _TRUTHS.get(cell.lower(), cell)

@@ -43,7 +43,7 @@ def _point_of(benchmark: Benchmark) -> tuple[object, ...]:
 
 
 def errors_on_points(fit: OverheadsFit, moved: Floats, weights: Floats) -> Errors | None:
-    """On the user's own points, each left out in turn, if there are enough. Else the usual.
+    """The leave-one-out errors of the user's points if there are enough, or else the usual.
 
     None where the fit is too poor for the usual error to hold.
     """
@@ -88,7 +88,7 @@ def errors_on_points(fit: OverheadsFit, moved: Floats, weights: Floats) -> Error
 
 
 def errors_on_logs(scores: Sequence[LogScore]) -> Errors | None:
-    """By request, on the log where each is worst."""
+    """The errors by request on held-out requests, each from the log where it is worst."""
     ttfts = [found for score in scores if (found := score.after.ttft_ms)]
     tpots = [found for score in scores if (found := score.after.tpot_ms)]
     if not (ttfts and tpots):

@@ -64,7 +64,7 @@ class Validation:
         return _by_metric(self.points)
 
     def main_metrics(self) -> list[str]:
-        """Those of `MAIN_METRICS` that were measured, or else the first three that were."""
+        """The `MAIN_METRICS` that were measured, or else the first three measured metrics."""
         scored = self.by_metric()
         return [metric for metric in MAIN_METRICS if metric in scored] or list(scored)[:3]
 

@@ -16,7 +16,7 @@ from kvreplay.words.notices import worded
 def compare_log(
     log: ServedLog, progress: Progress = ignore_progress
 ) -> tuple[CompareSummary, Service]:
-    """With what was predicted of each request."""
+    """The comparison, and what was predicted of each request."""
     outcome = log.simulate(progress=progress)
     predicted, scenario = Service.simulated(outcome, log.trace), log.scenario
     rejections = log.rejections(outcome)

@@ -19,7 +19,8 @@ from kvreplay.experiment.options import RESHAPE_THE_LOAD, RUN_OPTIONS
 from kvreplay.experiment.pools import Catalogue
 from kvreplay.experiment.resolve import resolve
 from kvreplay.experiment.scenario import Scenario
-from kvreplay.experiment.traffic import Traffic, read_source, source_names
+from kvreplay.experiment.sources import read_source, source_names
+from kvreplay.experiment.traffic import Traffic
 from kvreplay.fit.compare.options import SentOptions
 from kvreplay.fit.compare.sent import joined, read_sent
 from kvreplay.fit.compare.service import COMPARED_METRICS, Service
@@ -54,6 +55,7 @@ class ServedLog:
         if "gpu" not in given:
             given.pop("cost", None)  # no time is compared, and a profile is not the default GPU's
         self.sources, catalogue = source_names(source), Catalogue()
+        self.name = first_few(self.sources, 3) or "the log"
 
         def settle(own: dict[str, Any]) -> tuple[Experiment, dict[str, Any]]:
             experiment = resolve({"layout": "colocated", "follow_turns": False} | own, catalogue)
@@ -68,14 +70,10 @@ class ServedLog:
             source, (experiment, given) = one_model(
                 source, given, option_names(*RUN_OPTIONS), settle, progress
             )
-        else:
-            experiment, given = settle(given)
-        self.name = first_few(self.sources, 3) or "the log"
-        if self.sent is None:
             trace = read_source(source, experiment.load, progress)
         else:
-            sent = read_sent(self.sent, experiment.load, progress)
-            trace = joined(source, sent)
+            experiment, given = settle(given)
+            trace = joined(source, read_sent(self.sent, experiment.load, progress))
         if needs_times and trace.has_notice("ttft_may_be_late"):
             trace = replace(trace, observed_ttft_ns=None)
         self.traffic = Traffic(with_observed_hits(trace), experiment.load)
@@ -113,7 +111,7 @@ class ServedLog:
     def simulate(
         self, profile: Profile | None = None, progress: Progress = ignore_progress
     ) -> Outcome:
-        """`profile` takes the place of `--cost`."""
+        """Simulate the log. `profile` takes the place of `--cost`."""
         scenario = self.scenario
         if profile is not None:
             scenario = Scenario(self.experiment.with_profile(profile), self.traffic.block_size)
@@ -121,7 +119,7 @@ class ServedLog:
         return simulate(self.workload, spec, watch, progress, "Simulating")
 
     def rejections(self, outcome: Outcome) -> list[Notice]:
-        """The real deployment served them all."""
+        """Warn of requests that the simulation did not serve, as the real deployment did."""
         found = unserved_notices(self.traffic, self.scenario, {self.layout: outcome})
         return [notice("not_served", why=each).about(self.name) for each in found]
 
@@ -153,7 +151,7 @@ class ServedLog:
             yield notice("deployment_assumed", defaults="; ".join(words))
         if trace.replica_names:
             if (idle := self.layout.prefill - len(trace.replica_names)) > 0:
-                yield (notice("idle_replicas", count=idle, replicas=self.layout.prefill))
+                yield notice("idle_replicas", count=idle, replicas=self.layout.prefill)
             if unplaced := int((self.observed.replica == NONE).sum()):
                 yield notice("router_places_some", count=unplaced)
             elif "router" in given and not self.layout.decode:

@@ -41,7 +41,7 @@ def check_parts(log: ServedLog, predicted: Service, which: Bools) -> list[PartCh
 
 
 def check_hits(log: ServedLog, predicted: Service, which: Bools) -> PartCheck:
-    """By what is left to compute: a fall from 95% hits to 90% doubles that."""
+    """Judge hits by the tokens left to compute: a fall from 95% hits to 90% doubles those."""
     hits = log.observed.cached_tokens, np.nan_to_num(predicted.cached_tokens)
     left = [log.trace.input_tokens - each for each in hits]
     if not (known := which & ~np.isnan(left[0] + predicted.e2e_ms)).any():
@@ -104,7 +104,7 @@ def _least_disturbed(others: Floats, known: Bools) -> tuple[Bools, str]:
 def _judged(
     check: PartCheck, sides: Sequence[Floats], which: Bools, scale: float | None = None
 ) -> PartCheck:
-    """Off where the means differ by more than the tolerance of `scale`, or of the observed one."""
+    """A part is off if the means differ by over `TOLERANCE` of `scale`, or of the observed."""
     observed, predicted = (max(0.0, float(side[which].mean())) for side in sides)
     return PartCheck(
         part=check.part,

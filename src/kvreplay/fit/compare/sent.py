@@ -12,7 +12,7 @@ from msgspec import structs
 from kvreplay.arrays import Ints, times_seen
 from kvreplay.errors import DataError, UsageError
 from kvreplay.experiment.experiment import LoadSettings
-from kvreplay.experiment.traffic import read_source
+from kvreplay.experiment.sources import read_source
 from kvreplay.progress import Progress
 from kvreplay.tables.table import open_text
 from kvreplay.trace.model import NONE, Trace
@@ -25,7 +25,7 @@ from kvreplay.trace.tree.sharing import names_conversations
 SESSIONS = "session_id"
 # A generator makes text of the trace's lengths, which a server may cut otherwise or add to.
 _MORE_TOKENS, _MORE_SHARE = 64, 0.05
-_MOST_DRIFT_S = 1.0  # and that share of the time since the start
+_MOST_DRIFT_S = 1.0  # plus _MORE_SHARE of the time since the start
 
 
 class SentRequest(NamedTuple):
@@ -44,7 +44,7 @@ class _Results(NamedTuple):
 
 
 def read_sent(source: str, load: LoadSettings, progress: Progress) -> Trace:
-    """At its own times, and with the names of its sessions, by which AIPerf's results go."""
+    """Read `--sent` with its own times and its session names, which AIPerf's results use."""
     reading = structs.replace(load.reading, spread_ties=False)
     trace = read_source(source, replace(load, reading=reading), progress)
     if not (trace.format.startswith("aiperf") and names_conversations(trace)):
@@ -93,13 +93,10 @@ def _in_rows(path: Path, trace: Trace) -> list[SentRequest | None]:
         raise DataError(f"{path}: it has several requests with one session_num")
     if SESSIONS not in trace.tags or not results.turns:
         return [results.requests[place] for place in np.argsort(results.numbers).tolist()]
-    sessions, by_turn = (
-        trace.tags[SESSIONS],
-        dict(zip(results.turns, results.requests, strict=True)),
-    )
-    turns = zip(
-        map(str, sessions.listed(slice(None))), times_seen(sessions.codes).tolist(), strict=True
-    )
+    by_turn = dict(zip(results.turns, results.requests, strict=True))
+    sessions = trace.tags[SESSIONS]
+    names = map(str, sessions.listed(slice(None)))
+    turns = zip(names, times_seen(sessions.codes).tolist(), strict=True)
     try:
         return [by_turn[turn] for turn in turns]
     except KeyError as error:
@@ -111,9 +108,8 @@ def _check(opening: str, trace: Trace, sent_ns: Ints, prompt: Ints, output: Ints
     previous, tokens = trace.previous_turn, trace.input_tokens
     is_turn = (previous != NONE) & (SESSIONS in trace.tags)
     # A next turn has the real reply before it, of which a chat template may drop any part.
-    most = np.where(
-        is_turn, tokens + (prompt + output - tokens - trace.output_tokens)[previous], tokens
-    )
+    excess = prompt + output - tokens - trace.output_tokens
+    most = np.where(is_turn, tokens + excess[previous], tokens)
     least, slack = most - is_turn * output[previous], _MORE_TOKENS + _MORE_SHARE * prompt
     for row in np.flatnonzero((prompt < least - slack) | (prompt > most + slack)):
         raise DataError(
@@ -121,9 +117,8 @@ def _check(opening: str, trace: Trace, sent_ns: Ints, prompt: Ints, output: Ints
             "is that the trace that was sent?"
         )
     sent_s, due_s = sent_ns / 1e9, trace.arrival_ns / 1e9
-    for row in np.flatnonzero(
-        ~is_turn & (abs(sent_s - due_s) > _MOST_DRIFT_S + _MORE_SHARE * due_s)
-    ):
+    has_drifted = abs(sent_s - due_s) > _MOST_DRIFT_S + _MORE_SHARE * due_s
+    for row in np.flatnonzero(~is_turn & has_drifted):
         raise DataError(
             f"{opening} {row} was sent at {sent_s[row]:,.1f} s, and is due at "
             f"{due_s[row]:,.1f} s in --sent; it must be sent on the trace's own schedule"

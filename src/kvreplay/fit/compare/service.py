@@ -90,7 +90,7 @@ class Service(NamedTuple):
 
 
 def _tpot_ms(ttft_ms: Floats, e2e_ms: Floats, output_tokens: Ints) -> Floats:
-    """Unknown for a reply that came all at once."""
+    """Each request's TPOT; NaN for a reply that came all at once."""
     gaps = output_tokens - 1
     each_ms: Floats = (e2e_ms - ttft_ms) / np.maximum(gaps, 1)
     each_ms[(gaps < 1) | (each_ms <= 0)] = np.nan

@@ -52,6 +52,8 @@ _KINDS: dict[str, tuple[str, type[SavedSummary]]] = {
     "frontier": ("load", FrontierSummary),
     "diff": ("changed_settings", DiffSummary),
 }
+# Files that only some results have, and that must not outlast them.
+_OPTIONAL = (REQUESTS, LATENCIES, TASKS, CURVE, TIMELINE, SEEDS, DIFFERENCES, MANIFEST, COMMANDS)
 _READ_ERRORS = (OSError, pl.exceptions.PolarsError, pl.exceptions.PanicException)
 
 
@@ -100,7 +102,7 @@ def whole_folder(folder: Path, force: bool = False) -> Iterator[Path]:
 
 
 def _clear_leftovers(folder: Path) -> None:
-    """Those of a process that was killed."""
+    """Remove the work folders of a process that was killed."""
     for work in folder.glob(".partial.*"):
         if work.is_dir() and {each.name for each in work.iterdir()} <= {"new", "old"}:
             shutil.rmtree(work, ignore_errors=True)
@@ -112,21 +114,7 @@ def _swap(folder: Path, new: Path, old: Path) -> None:
     The summary leaves first and comes last: a folder that has one is complete.
     """
     coming = sorted((path.name for path in new.iterdir()), key=lambda name: name == SUMMARY)
-    stale = [
-        name
-        for name in (
-            REQUESTS,
-            LATENCIES,
-            TASKS,
-            CURVE,
-            TIMELINE,
-            SEEDS,
-            DIFFERENCES,
-            MANIFEST,
-            COMMANDS,
-        )
-        if has_mark(folder / name, MARKS[name])
-    ]
+    stale = [name for name in _OPTIONAL if has_mark(folder / name, MARKS[name])]
     leaving = [n for n in dict.fromkeys([*reversed(coming), *stale]) if os.path.lexists(folder / n)]
     for name in leaving:
         if (folder / name).is_dir():
@@ -186,7 +174,7 @@ class Saved:
             raise self.damaged(name, error) from None
 
     def command(self) -> str:
-        """The one that made these results. Where the summary lacks it, the tables have it."""
+        """The command that made these results, from the summary or else from a table's metadata."""
         if "command" in self._figures:
             return str(self._figures["command"])
         return self._metadata(CURVE if self.kind == "curve" else REQUESTS).get(_COMMAND_KEY, "")

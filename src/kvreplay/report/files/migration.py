@@ -1,4 +1,4 @@
-"""Gives what an earlier release saved the figures that reports now read."""
+"""Upgrades results that an earlier release saved, adding the figures that reports now read."""
 
 from copy import deepcopy
 from typing import Any

@@ -82,7 +82,7 @@ def _requests_in(run: Outcome, window: TimeWindow) -> Ints:
 
 
 def _events(layout: Serving, run: Outcome, rows: Ints, trace: Trace) -> Iterator[Event]:
-    """With a replica's index for `pid`. Rejected requests go to one process past the replicas."""
+    """A layout's events, with a replica's index for `pid`. Unserved requests get one more."""
     places = [count() for _ in layout.pools]
     names = [f"{layout.pools[pool].role} {next(places[pool])}" for pool in run.pool.tolist()]
     unserved = " or ".join(n for n in ("rejected", "shed", "aborted") if getattr(layout, n))

@@ -7,6 +7,7 @@ from kvreplay.evaluate.summary import Serving, loss_causes
 from kvreplay.report.charts.theme import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, SKY
 from kvreplay.report.html import plots
 from kvreplay.report.html.parts import Figure
+from kvreplay.report.tables import store_name
 
 PHASE_COLORS = {"queue": RED, "prefill": BLUE, "transfer": ORANGE, "decode": GREEN}
 BOUND_COLORS = {"compute-bound": "#5b3f9e", "memory-bound": PURPLE}
@@ -64,4 +65,4 @@ def gpu_time_figure(layouts: Sequence[Serving]) -> Figure:
 
 
 def _hit_in(tier: str) -> str:
-    return "hit in " + ("HBM" if tier == "hbm" else tier)
+    return f"hit in {store_name(tier)}"

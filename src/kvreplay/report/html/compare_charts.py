@@ -10,12 +10,7 @@ from kvreplay.report.files.folder import Saved
 from kvreplay.report.html import plots
 from kvreplay.report.html.chart_data import log_cells
 from kvreplay.report.html.parts import Charts, Figure, Key
-from kvreplay.report.sections.compare import (
-    EACH_REQUEST,
-    METRIC_NAMES,
-    SPREADS,
-    figure,
-)
+from kvreplay.report.sections.compare import EACH_REQUEST, METRIC_NAMES, SPREADS, figure
 from kvreplay.words.formatting import capitalized, counted
 
 _SHARES = np.linspace(0, 1, 101)

@@ -40,13 +40,11 @@ def latency_charts(summary: Summary, layouts: list[Serving], latencies: pl.DataF
         rows = latencies.filter(pl.col("layout") == name, "measured")
         label, color = (name, colors[name]) if name in colors else ("other splits", plots.PALE)
         for measure, series in spreads.items():
-            found = quantiles(rows[f"{measure}_ms"].drop_nulls().to_numpy()).filter(
-                pl.col("value") > 0
-            )
+            times_ms = rows[f"{measure}_ms"].drop_nulls().to_numpy()
+            found = quantiles(times_ms).filter(pl.col("value") > 0)
             if found.height:
-                series.append(
-                    plots.Series(label, color, *(found[c].to_list() for c in ("value", "share")))
-                )
+                x, y = found["value"].to_list(), found["share"].to_list()
+                series.append(plots.Series(label, color, x, y))
     titles = {"ttft": "Time to first token (TTFT)", "tpot": "Time for each later token (TPOT)"}
     figures = [
         _distribution(titles[measure], series, 1000 * getattr(slo, f"{measure}_s"))
@@ -81,7 +79,7 @@ def load_charts(summary: Summary, layouts: list[Serving], latencies: pl.DataFram
         ]
 
     arrivals, in_flight, waiting = over_time(_arrivals), over_time(_in_flight), over_time(_waiting)
-    if all(each.y == arrivals[0].y for each in arrivals):  # but for a closed loop
+    if all(each.y == arrivals[0].y for each in arrivals):  # they differ in a closed loop
         arrivals = [arrivals[0]._replace(label="every layout", color=GREY)]
     peak_rate, peak_open, peak_waiting = (
         amount(round(plots.peak(series[:1]), 3)) for series in (arrivals, in_flight, waiting)

@@ -146,7 +146,7 @@ def _shown(value: object) -> object:
 
 
 def inline_svg(figure: Figure) -> Markup:
-    """It scales with its column, and a mark that has a description shows it on hover."""
+    """An SVG that scales with its column, and shows a mark's description on hover."""
     root = ElementTree.fromstring(to_svg(figure.chart))
     for element in list(root.iter()):
         element.tag = element.tag.rpartition("}")[2]

@@ -49,7 +49,7 @@ def log_axis(title: str | None, values: Iterable[float], labels: str = NUMBER) -
 def linear_axis(
     title: str | None, top: float, labels: str = NUMBER, nice: bool = True, whole: bool = False
 ) -> Axis:
-    """From 0. A `whole` axis has ticks at whole numbers only."""
+    """An axis from 0. A `whole` one has ticks at whole numbers only."""
     scale = alt.Scale(domain=[0, top or 1], nice=5 if nice else False)
     return _axis(title, scale, labelExpr=labels, tickCount=5, tickMinStep=int(whole))
 
@@ -71,7 +71,7 @@ def _axis(title: str | None, scale: alt.Scale, **look: Any) -> Axis:
 
 
 def text(words: str) -> str:
-    """What XML can hold."""
+    """The words, with any character that XML cannot hold replaced."""
     return printable(words).translate({0xFFFE: "\ufffd", 0xFFFF: "\ufffd"})
 
 

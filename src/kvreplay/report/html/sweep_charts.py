@@ -12,13 +12,12 @@ from kvreplay.report.sections.sweep import (
     QUESTIONS,
     SETTINGS,
     axes_of,
-    axis_name,
     label_on,
     measures_of,
     value_on,
 )
 from kvreplay.report.sections.sweep_plans import ANSWERS, chosen_rows
-from kvreplay.report.sections.sweep_tables import SweepMeasure
+from kvreplay.report.sections.sweep_tables import SweepMeasure, axis_name
 from kvreplay.search.sweep.summary import SweepRow, SweepSummary
 from kvreplay.words.formatting import amount, latency, money
 
@@ -113,10 +112,8 @@ def _range_figure(
         }
         for value, heights in found.items()
     ]
-    x, y = (
-        _category_axis(axis, values),
-        _value_axis(measure, [max(each) for each in found.values()]),
-    )
+    x = _category_axis(axis, values)
+    y = _value_axis(measure, [max(each) for each in found.values()])
     bars = plots.over(rows).mark_rule(color=SKY, strokeWidth=5, strokeCap="round", aria=False)
     ranges = bars.encode(x=alt.X(field="x", **x), y=alt.Y(field="low", **y), y2="high:Q")
     keys = [Key("median", BLUE, "dot"), Key("least to most", SKY, "line")]

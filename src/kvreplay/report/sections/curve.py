@@ -78,7 +78,7 @@ def _target_sentence(target: CurveTarget) -> str:
 
 
 def _lifetime_sentence(summary: CurveSummary) -> str:
-    """The longest against the shortest."""
+    """Compare the longest time to live with the shortest."""
     short, long = summary.ttls[0], summary.ttls[-1]
     holds = f"hits {share(long.hit_rate)} and holds {amount(long.gb_hours)} GB-hours"
     if long is not short:

@@ -104,11 +104,8 @@ def _cells(change: Change) -> list[str]:
     before, after = (UNKNOWN if each is None else shown(each) for each in (old, new))
     by = ""
     if before != after and {type(old), type(new)} <= {int, float}:
-        by = (
-            f"{100 * (new - old):+.1f} points"
-            if shown is share
-            else signed_share(new / old - 1)
-            if old
-            else ""
-        )
+        if shown is share:
+            by = f"{100 * (new - old):+.1f} points"
+        elif old:
+            by = signed_share(new / old - 1)
     return [title, before, after, by]

@@ -177,7 +177,7 @@ def _gpus(choice: Choice) -> str:
 
 
 def risk(plan: PlanSummary) -> str:
-    """For a reader who stops at the answer."""
+    """What could make the answer wrong, for a reader who stops there."""
     seeds = _seeds_sentence(plan) if plan.seeds and not all(plan.seeds.meets_slo) else ""
     return f"{_range_sentence(plan)} {seeds}".strip()
 

@@ -39,6 +39,7 @@ from kvreplay.report.sections.stated import (
     trace_assumptions,
     traffic_words,
 )
+from kvreplay.report.tables import store_name
 from kvreplay.words.formatting import amount, counted, duration, latency, share, size
 from kvreplay.words.notices import restored
 
@@ -71,8 +72,7 @@ def run_report(summary: Summary, room: Room) -> Report:
     best = min(summary.serving, key=merit)
     if room.details:
         assumptions += [("Cluster", _cluster(summary, stated)), ("SLO", stated.slo_sentence())]
-    if summary.serving:
-        assumptions += nodes_assumption(min(summary.serving, key=merit), always=False)
+    assumptions += nodes_assumption(best, always=False)
     more_gpus = ShellCommand("To find how many GPUs can carry it", verdict.plan_command or "")
     answers = (
         money_sentence(best),
@@ -105,10 +105,8 @@ def _fleet_report(summary: Summary, room: Room) -> Report:
         name: min(own.serving, key=merit) for name, own in summary.models.items() if own.serving
     }
     named = {name: (f"{each.describe_gpus()}, {each.layout}", each) for name, each in best.items()}
-    sections, commands = (
-        [models_section(summary.models, named, summary.fleet)] * bool(best),
-        list[ShellCommand](),
-    )
+    sections = [models_section(summary.models, named, summary.fleet)] if best else []
+    commands: list[ShellCommand] = []
     for name, own in summary.models.items():
         report = run_report(own, room)
         commands += (each._replace(purpose=f"{name}: {each.purpose}") for each in report.commands)
@@ -138,11 +136,8 @@ def _cache_answer(summary: Summary) -> str:
         return "The trace has no block ids, so what a cache saves is unknown."
     if not ceiling.hit_tokens:
         return NO_REUSE
-    room = (
-        ""
-        if ":" in cache.spec or cache.capacity_bytes is None
-        else f" of {size(cache.capacity_bytes)}"
-    )
+    needs_size = ":" not in cache.spec and cache.capacity_bytes is not None
+    room = f" of {size(cache.capacity_bytes)}" if needs_size else ""
     one, saved = f"One {cache.spec} cache{room}", share(cache.hit_rate)
     answer = f"{one} saves computing {saved} of prompt tokens."
     if (best := min(summary.serving, key=merit)).completed:
@@ -171,7 +166,7 @@ def _hardware(summary: Summary, stated: Stated) -> str:
 
 
 def _replicas(summary: Summary) -> dict[str, str]:
-    """By a title for each role. Empty where the cluster's options describe every replica."""
+    """A line on each role's replica. Empty if the cluster's options describe every replica."""
     pools = {pool.role: pool for layout in summary.serving for pool in layout.pools}
     if "decode" not in pools or not has_own_pools(summary.settings):
         return {}
@@ -188,7 +183,7 @@ def _stores(pool: PoolFigures) -> str:
     """One replica's room for prefixes."""
     parts = []
     for store in pool.stores:
-        name = "HBM" if store.name == "hbm" else store.name
+        name = store_name(store.name)
         parts.append(f"{size(store.capacity_bytes)} in {name}{' (shared)' if store.shared else ''}")
     ranks = f", split among its {pool.tp} ranks" if pool.attention_dp and pool.tp > 1 else ""
     return " and ".join(parts) + ranks
@@ -244,11 +239,9 @@ def _replay_tiles(summary: Summary) -> list[Tile]:
 def _comparison(summary: Summary, stated: Stated, verdict: Verdict, room: Room) -> Section:
     shown, first = leading(summary.serving, room.layouts), summary.serving[0]
     slo = "each class's own" if stated.class_ else stated.slo
-    notes = (
-        ["Most load is the multiple of this one that still meets the target."]
-        if any(e.max_load for e in shown)
-        else []
-    )
+    notes = []
+    if any(each.max_load for each in shown):
+        notes.append("Most load is the multiple of this one that still meets the target.")
     if room.details:
         owner = "prefill replica" if (pool := first.pools[0]).role == "prefill" else "replica"
         findings = [
@@ -322,9 +315,9 @@ def _cache(summary: Summary, stated: Stated, room: Room) -> Section:
         findings.append(f"{reuse}; that is the ceiling." if ceiling.hit_tokens else NO_REUSE)
     best = min(summary.serving, key=merit, default=None)
     if best and best.completed and (lost := lost_shares(summary, best)):
-        names = {"hit_rule": "the hit rule"} | (
-            {"capacity": "capacity or expiry"} if stated.ttl else {}
-        )
+        names = {"hit_rule": "the hit rule"}
+        if stated.ttl:
+            names["capacity"] = "capacity or expiry"
         parts = [f"{part} to {names.get(c, c)}" for c, part in lost.items() if c != "rejected"]
         if best.completed < best.requests:
             parts.append(f"{lost['rejected']} in requests not served")
@@ -345,12 +338,9 @@ def _roofline(summary: Summary, stated: Stated, pools_differ: bool, room: Room) 
         f"that is {' and '.join(f'{part} of {name}' for name, part in shares.items())}."
     ]
     if blur and blur.threshold_tokens > 1:
-        is_always = blur.threshold_tokens > blur.median_prompt_tokens
-        when = (
-            "even with nothing cached"
-            if is_always
-            else f"below {blur.threshold_tokens:,} new tokens"
-        )
+        when = f"below {blur.threshold_tokens:,} new tokens"
+        if blur.threshold_tokens > blur.median_prompt_tokens:
+            when = "even with nothing cached"
         findings[0] += f" The median prompt's prefill is memory-bound {when}."
     if blur and blur.memory_bound_at_most > roofline.prefill.memory_bound:
         at_most = share(blur.memory_bound_at_most / summary.trace.measured_requests)

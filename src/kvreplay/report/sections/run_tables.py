@@ -16,7 +16,7 @@ from kvreplay.evaluate.summary import (
     merit,
 )
 from kvreplay.report.sections.stated import Stated
-from kvreplay.report.tables import Row, Table, latencies, meter, table
+from kvreplay.report.tables import Row, Table, latencies, meter, store_name, table
 from kvreplay.words.formatting import amount, count, duration, latency, price, share, size
 
 _MOST_CLASSES = 12
@@ -59,7 +59,7 @@ def leading(layouts: Sequence[Serving], most: int) -> list[Serving]:
 
 
 def contenders(layouts: Sequence[Serving], few: int) -> list[Serving]:
-    """All of a few layouts. Of more, the best of each kind."""
+    """All the layouts if they are few, or else the best of each kind."""
     kinds = {
         (len(each.pools), each.layout.endswith("conditional")): each.layout
         for each in sorted(layouts, key=merit, reverse=True)
@@ -108,7 +108,7 @@ def _most_load(layout: Serving) -> str:
 
 
 def price_note(layouts: Iterable[Serving]) -> str:
-    """Empty without prices."""
+    """A caption on the prices' units; empty without prices."""
     speedups = {each.priced_at_speedup for each in layouts if each.price_per_hour}
     load = "this run's load" if speedups - {None} == {1} else "the most load that the SLO allows"
     note = f"Prices are in the currency of --price. Tokens are in and out. Full load is {load}."
@@ -117,10 +117,9 @@ def price_note(layouts: Iterable[Serving]) -> str:
 
 def throughput_tables(layouts: Sequence[Serving], stated: Stated) -> list[Table]:
     """What each layout gives, and how hard its pools work."""
+    at_worst = f"meet the SLO in\nthe worst {stated.window_words}"
     measures: dict[str, Callable[[Serving], str]] = {
-        f"meet the SLO in\nthe worst {stated.window_words}": lambda s: share(
-            s.worst_window_attainment
-        ),
+        at_worst: lambda s: share(s.worst_window_attainment),
         "output\ntokens/s\na GPU": lambda s: amount(s.output_tokens_per_s_per_gpu),
         "input\ntokens/s\na GPU": lambda s: amount(s.input_tokens_per_s_per_gpu),
         "tokens/s\na user": lambda s: amount(s.tokens_per_s_per_user),
@@ -164,9 +163,8 @@ def class_tables(layouts: Mapping[str, Serving]) -> list[Table]:
     rows = []
     for label, layout in layouts.items():
         worst = sorted(layout.classes.items(), key=lambda item: item[1].slo_attainment)
-        for name, each in sorted(
-            worst[:_MOST_CLASSES], key=lambda item: (item[1].priority, item[0])
-        ):
+        shown = sorted(worst[:_MOST_CLASSES], key=lambda item: (item[1].priority, item[0]))
+        for name, each in shown:
             cells = [
                 label,
                 name,
@@ -215,7 +213,7 @@ def lost_shares(summary: Summary, layout: Serving) -> dict[str, str]:
 
 
 def _per_token(summary: Summary, layout: Serving) -> float:
-    """A token's share of its prompts. Under --sessions, each layout is sent its own."""
+    """One token's share of a layout's prompt tokens, which differ under --sessions."""
     if layout.hit_rate:
         return layout.hit_rate / layout.hit_tokens
     return (summary.ceiling.hit_rate or 0) / max(1, layout.ceiling_tokens)
@@ -237,7 +235,7 @@ def hits_tables(summary: Summary, layouts: Sequence[Serving]) -> list[Table]:
         ]
         for layout in layouts
     ]
-    places = ("HBM" if name == "hbm" else name for name in tiers)
+    places = map(store_name, tiers)
     header = [*(f"hit in\n{n}" for n in places), *("lost:\n" + c.replace("_", " ") for c in causes)]
     caption = "Where the ceiling's hits went, as shares of all prompt tokens."
     return [table(["layout", *header], rows, caption=caption)]

@@ -53,7 +53,6 @@ class Stated(msgspec.Struct, frozen=True):
     scheduler: str | None = None
     queue: str = ""
     link: str = ""
-    tier: str | list[str] = []
     ttl: str | float | list[str | float] | None = None
     partial_blocks: bool = False
     speedup: float = 1.0
@@ -182,7 +181,7 @@ def money_sentence(best: Serving) -> str:
 
 
 def nodes_assumption(layout: Serving, always: bool = True) -> list[Assumption]:
-    """Unless `always`, only for a layout of several nodes."""
+    """A line on the layout's nodes. Unless `always`, only if it has several."""
     if layout.nodes is None or (layout.nodes == 1 and not always):
         return []
     words = counted(layout.nodes, "node")

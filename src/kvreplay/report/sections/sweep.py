@@ -13,6 +13,7 @@ from kvreplay.report.sections.sweep_tables import (
     REPLAY_MEASURES,
     SERVING_MEASURES,
     SweepMeasure,
+    axis_name,
     differences_listing,
     known_measures,
     sweep_table,
@@ -23,7 +24,7 @@ from kvreplay.version import VERSION
 from kvreplay.words.formatting import counted, flag, listed, share
 
 SETTINGS = "Which settings matter?"
-QUESTIONS = _TRACE, _SERVED_BY = "trace", "served_by"  # they vary, but nobody chooses them
+QUESTIONS = "trace", "served_by"  # axes that vary, but that nobody chooses
 
 
 def sweep_report(sweep: SweepSummary, room: Room, reused: int = 0) -> Report:
@@ -36,10 +37,8 @@ def sweep_report(sweep: SweepSummary, room: Room, reused: int = 0) -> Report:
     model = "" if any(row.model for row in points) else stated.model
     hardware = " on ".join(filter(None, [model, "" if pools_have_gpus else str(stated.gpu)]))
     traffic = f"{trace_name(sweep.sources)}: {counted(sweep.points, 'point')}"
-    sections, assumptions = (
-        [_listing(sweep, measures, room, reused), *_differences(sweep, measures, room)],
-        [],
-    )
+    sections = [_listing(sweep, measures, room, reused), *_differences(sweep, measures, room)]
+    assumptions = []
     if room.details:
         if axes and measures:
             sections.insert(0, Section(SETTINGS, _what_matters(points, axes, measures[0])))
@@ -88,7 +87,7 @@ def _recommendations(sweep: SweepSummary, room: Room) -> Section:
 
 
 def measures_of(points: list[SweepRow]) -> list[SweepMeasure]:
-    """The first is the one that the report leads with."""
+    """The measures that these points have. The report leads with the first."""
     measures = known_measures(SERVING_MEASURES, points)
     if not measures:
         return known_measures(REPLAY_MEASURES, points)
@@ -97,7 +96,7 @@ def measures_of(points: list[SweepRow]) -> list[SweepMeasure]:
 
 
 def _fixed_settings(sweep: SweepSummary) -> dict[str, Any]:
-    """With the defaults too, unless another version, whose defaults may differ, ran the sweep."""
+    """The settings of every point, with defaults unless another version ran the sweep."""
     defaults = settings_of(*(group() for group in RUN_OPTIONS)) if sweep.version == VERSION else {}
     given = {name: value for name, value in sweep.settings.items() if value is not None}
     return {name: value for name, value in (defaults | given).items() if name not in sweep.grid}
@@ -122,7 +121,7 @@ def _headline(
 def swings_of(
     points: list[SweepRow], axes: Collection[str], measure: SweepMeasure
 ) -> dict[str, float]:
-    """How far each axis moves the measure, on average, with the others fixed. The most first."""
+    """How far each axis moves the measure, on average, with the others fixed. Largest first."""
     swings = {}
     for axis in (each for each in axes if each not in QUESTIONS):
         others = [other for other in axes if other != axis]
@@ -137,7 +136,7 @@ def swings_of(
 
 def value_on(result: SweepRow, axis: str) -> str:
     if axis in QUESTIONS:
-        return result.trace if axis == _TRACE else result.model or "all"
+        return result.trace if axis == "trace" else result.model or "all"
     return as_text(result.options[axis])
 
 
@@ -167,10 +166,6 @@ def _tiles(
             note = f"at the best point; {spread} over all"
             yield Tile(measure.name, measure.shown(measure.of(best)), note)
     yield Tile("Points", f"{sweep.points:,}", f"{sweep.failed:,} failed", sweep.failed > 0)
-
-
-def axis_name(axis: str) -> str:
-    return axis.replace("_", "-")
 
 
 def _what_matters(

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from kvreplay.report.sections.report import SIMULATED, Report, Room, Section, Tile
 from kvreplay.report.sections.stated import trace_name
+from kvreplay.report.sections.sweep_tables import axis_name
 from kvreplay.report.tables import Row, Table, table
 from kvreplay.search.sweep.summary import (
     Recommendation,
@@ -18,13 +19,12 @@ ANSWERS, MODELS = "What does each trace need?", "What does each model need?"
 
 
 def plans_report(sweep: SweepSummary, room: Room, rest: list[Section]) -> Report:
-    """It leads with the last trace, as in a series of weeks that is the present."""
+    """The report leads with the last trace, which in a series of weeks is the present."""
     chosen = chosen_rows(sweep)
     lead, row = next((pair for pair in chosen if pair[0].trace == sweep.sources[-1]), chosen[-1])
     answer = f"For {lead.question}, {lead.sentence}" if row else f"{lead.question}: {lead.sentence}"
-    finding = f"Each trace is planned alone. Points are ranked by {sweep.ranked_by}." * bool(
-        sweep.ranked_by
-    )
+    ranking = sweep.ranked_by
+    finding = f"Each trace is planned alone. Points are ranked by {ranking}." if ranking else ""
     changes = [
         f"{each.question}: {each.change or each.sentence}"
         for each, own in chosen
@@ -48,16 +48,16 @@ def plans_report(sweep: SweepSummary, room: Room, rest: list[Section]) -> Report
         )
         listing = _totals(sweep, wholes[: room.points], points)._replace(caption=caption)
         sections.append(Section("What do the other points take?", [], [listing]))
+    assumptions = [
+        ("Traces", listed(sweep.sources)),
+        ("Prices", "A month is 730 hours, in the currency of --price."),
+    ]
     return Report(
         kind="Sweep of plans",
         answer=" ".join(filter(None, [answer, lead.change, *(_afterword(row) if row else ())])),
         subject=f"{trace_name(sweep.sources)}: {counted(sweep.points, 'plan')}",
         tiles=list(_tiles(row)) if row else [],
-        assumptions=[
-            ("Traces", listed(sweep.sources)),
-            ("Prices", "A month is 730 hours, in the currency of --price."),
-        ]
-        * room.details,
+        assumptions=assumptions if room.details else [],
         sections=[*sections, *rest],
         settings=sweep.settings,
         caveat=SIMULATED,
@@ -74,9 +74,9 @@ def chosen_rows(sweep: SweepSummary) -> list[tuple[Recommendation, SweepRow | No
 def _range(row: SweepRow) -> str:
     if row.gpus_least is None:
         return UNKNOWN
-    return count(row.gpus_least) + f" to {count(row.gpus_most) or 'more'}" * (
-        row.gpus_most != row.gpus_least
-    )
+    if row.gpus_most == row.gpus_least:
+        return count(row.gpus_least)
+    return f"{count(row.gpus_least)} to {count(row.gpus_most) or 'more'}"
 
 
 def _afterword(row: SweepRow) -> Iterator[str]:
@@ -101,15 +101,11 @@ def _tiles(row: SweepRow) -> Iterator[Tile]:
 def _listing(
     sweep: SweepSummary, rows: list[SweepRow], columns: dict[str, list[str]], labels: int
 ) -> Table:
-    """After the trace and the axes. A column that no row has is left out."""
-    axes = {
-        name.replace("_", "-"): [as_text(row.options[name]) for row in rows] for name in sweep.grid
-    }
+    """A table of the trace, the axes and then these columns, less any that no row has."""
+    axes = {axis_name(name): [as_text(row.options[name]) for row in rows] for name in sweep.grid}
     known = {name: cells for name, cells in columns.items() if set(cells) - {UNKNOWN}}
-    header, cells = (
-        ["trace", *axes, *known],
-        [[short_name(row.trace, sweep.sources) for row in rows], *axes.values(), *known.values()],
-    )
+    traces = [short_name(row.trace, sweep.sources) for row in rows]
+    header, cells = ["trace", *axes, *known], [traces, *axes.values(), *known.values()]
     return table(header, zip(*cells, strict=True), labels=1 + len(axes) + labels)
 
 

@@ -53,6 +53,10 @@ REPLAY_MEASURES = (
 )
 
 
+def axis_name(axis: str) -> str:
+    return axis.replace("_", "-")
+
+
 def sweep_table(sweep: SweepSummary, points: Sequence[SweepRow]) -> Table:
     """A line for each of `points`, from `best_rows`. A measure that none has is left out."""
     measures = known_measures((*SERVING_MEASURES, *REPLAY_MEASURES), points)
@@ -65,8 +69,7 @@ def sweep_table(sweep: SweepSummary, points: Sequence[SweepRow]) -> Table:
     ]
     if any(point.judged_attainment != point.slo_attainment for point in points):
         measures.insert(1, SweepMeasure("judged_attainment", AT_WORST, share))
-    labels = ["trace", *(axis.replace("_", "-") for axis in sweep.grid), "best\nlayout"]
-    labels.append("its pools")
+    labels = ["trace", *map(axis_name, sweep.grid), "best\nlayout", "its pools"]
     rows = []
     for point in points:
         cells: list[str | Meter] = [_question(point, sweep), *map(as_text, point.options.values())]
@@ -99,15 +102,13 @@ def differences_listing(
 
     leading = ("slo_attainment", "hit_rate", "ttft_p99_ms", "tpot_p99_ms", "cache_hit_rate")
     measures = [*_own_measures(points), *(each for each in measures if each.column in leading)]
-    labels = ["trace", *(axis.replace("_", "-") for axis in sweep.grid), "layout"]
+    labels = ["trace", *map(axis_name, sweep.grid), "layout"]
     rows = [
         Row(
             [
-                *(
-                    _question(point, sweep),
-                    *map(as_text, point.options.values()),
-                    point.layout or "none",
-                ),
+                _question(point, sweep),
+                *map(as_text, point.options.values()),
+                point.layout or "none",
                 *(cell(each, point.differences.get(each.column)) for each in measures),
             ]
         )

@@ -73,7 +73,7 @@ def show_json(value: object) -> None:
 
 
 def laid_out(report: "Report") -> Iterator[Part]:
-    """Its commands come last, where they can be pasted into a shell together."""
+    """A report as lines and tables. Commands come last, to be pasted into a shell together."""
     yield from filter(None, [report.answer, report.caveat])
     yield from [""] if report.assumptions and (report.answer or report.caveat) else []
     yield from (f"{name}: {statement}" for name, statement in report.assumptions)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from fractions import Fraction
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +22,8 @@ from kvreplay.experiment.pools import Catalogue
 from kvreplay.experiment.replica import ReplicaModel
 from kvreplay.experiment.resolve import Draft
 from kvreplay.experiment.scenario import Scenario
-from kvreplay.experiment.traffic import Traffic, read_traffic, source_names
+from kvreplay.experiment.sources import source_names
+from kvreplay.experiment.traffic import Traffic, read_traffic
 from kvreplay.progress import Progress, ignore_progress
 from kvreplay.search.curve.lru import LruCurve
 from kvreplay.search.curve.options import CURVE_OPTIONS, CurveOptions
@@ -72,21 +74,15 @@ def find_curve(
 
     sizes = [blocks_in(parse_size(s, "--size"), deployment, traffic.block_size) for s in own.size]
     sizes = sorted(set(sizes or _default_sizes(int(lru.corners[0][-1]), replica.block_bytes)))
-    caches = [
-        scale.point(
-            str(cache.policy),
-            blocks,
-            traffic.replay(
-                cache.policy, blocks, replica.hybrid, progress, block_bytes=replica.block_bytes
-            ),
-        )
-        for cache in (experiment.caches if others is not None else ())
+    caches = []
+    for cache in experiment.caches if others is not None else ():
+        is_sized = cache.size or cache.policy == "infinite"
+        replay = partial(traffic.replay, cache.policy, block_bytes=replica.block_bytes)
         for blocks in (
-            [cache.capacity_blocks(deployment, traffic.block_size)]
-            if cache.size or cache.policy == "infinite"
-            else sizes
-        )
-    ]
+            [cache.capacity_blocks(deployment, traffic.block_size)] if is_sized else sizes
+        ):
+            hit_tokens = replay(blocks, replica.hybrid, progress)
+            caches.append(scale.point(str(cache.policy), blocks, hit_tokens))
     names = option_names(*CURVE_OPTIONS)
     resolved = {k: v for k, v in resolved_settings(experiment, traffic.trace).items() if k in names}
     resolved |= {"target": list(own.target), "size": list(own.size), "ttl": list(own.ttl)}

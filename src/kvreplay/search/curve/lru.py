@@ -20,7 +20,7 @@ class LruCurve(ABC):
 
     @abstractmethod
     def hit_tokens(self, capacity_blocks: int | None) -> Ints:
-        """Each request's, as a replay at that capacity would give them. None is endless."""
+        """Each request's hit tokens, as a replay at that capacity gives them. None is endless."""
 
     @cached_property
     @abstractmethod
@@ -63,7 +63,7 @@ class OnePassCurve(LruCurve):
 
     @cached_property
     def corners(self) -> tuple[Ints, Ints]:
-        """The curve is straight between them."""
+        """The points where the slope changes. The curve is straight between them."""
         traffic, size = self._traffic, self._traffic.block_size
         measured = slice(*np.searchsorted(self._distances.request, [traffic.warmup, traffic.end]))
         request, first, blocks, _ = (column[measured] for column in self._distances)

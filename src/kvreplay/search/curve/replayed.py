@@ -45,7 +45,7 @@ class ReplayedCurve(LruCurve):
         return np.array(capacities), np.array(tokens)
 
     def least_capacity(self, hit_tokens: int) -> int:
-        """By bisection, below the first corner that hits enough."""
+        """Bisect below the first corner that hits enough."""
         capacities, tokens = self.corners
         above = int(np.argmax(tokens >= hit_tokens))
         low, high = int(capacities[max(above - 1, 0)]), int(capacities[above])

@@ -31,7 +31,7 @@ def diff_of(old: Compared, new: Compared, sources: list[str], command: str) -> D
             if before is not None or after is not None:
                 yield Change(name=key[1], model=key[0], old=before, new=after)
 
-    # A summary lacks the settings that its version had not, and those that its models differ in.
+    # A summary lacks settings that are newer than it, and those in which its models differ.
     settings = [e for e in changes(lambda own: own.settings, if_in_both=True) if e.old != e.new]
     of_all = {(each.name, repr(each.new)) for each in settings if each.model is None}
     settings = [
@@ -59,7 +59,7 @@ def diff_of(old: Compared, new: Compared, sources: list[str], command: str) -> D
 
 
 def _parts(summary: Compared, by_model: bool) -> dict[str | None, Compared]:
-    """The whole, and each of several models."""
+    """The whole summary under None, and each model's under its name."""
     models = summary.plans if isinstance(summary, PlanSummary) else summary.models
     own = {str(summary.settings.get("model")): summary} if by_model else {}
     return dict([(None, summary), *(models or own).items()])
@@ -97,9 +97,7 @@ def _answer(summary: Compared) -> dict[str, Any]:
             **_served(winner.serving),
             "price_per_hour": winner.price_per_hour,
         }
-    found = (
-        {"deployment": "none that meets the target"} | found | {"gpus_range": summary.gpus_range}
-    )
+    found = {"deployment": "none that meets the target", **found, "gpus_range": summary.gpus_range}
     if summary.bill:
         found |= {n: getattr(summary.bill, n) for n in ("price_per_month", "following_per_month")}
     return found | {"api_per_month": least_monthly(summary.api_cost)}
@@ -129,13 +127,12 @@ def _moved(changes: list[Change]) -> dict[str, Change]:
 
 def _answer_sentence(changes: list[Change]) -> str:
     moved, sentences = _moved(changes), []
+    models = [e.model for e in changes if e.name == "deployment" and e.old != e.new and e.model]
     if each := moved.get("deployment"):
         sentences.append(
             f"The answer goes from {each.old or 'no deployment'} to {each.new or 'no deployment'}."
         )
-    elif models := [
-        e.model for e in changes if e.name == "deployment" and e.old != e.new and e.model
-    ]:
+    elif models:
         sentences.append(f"The deployment of {' and '.join(models)} changes.")
     elif any(each.old != each.new for each in changes):
         same = next((each.new for each in changes if each.name == "deployment"), None)

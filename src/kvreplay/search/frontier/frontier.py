@@ -17,8 +17,9 @@ from kvreplay.experiment.command import ALWAYS_NAMED, command_line, worth_naming
 from kvreplay.experiment.experiment import LoadSettings
 from kvreplay.experiment.models import one_model
 from kvreplay.experiment.options import check_one_load
+from kvreplay.experiment.sources import read_source, source_names
 from kvreplay.experiment.target import Target
-from kvreplay.experiment.traffic import Traffic, read_source, source_names
+from kvreplay.experiment.traffic import Traffic
 from kvreplay.progress import Progress, ignore_progress
 from kvreplay.search.frontier.options import FrontierOptions
 from kvreplay.search.frontier.summary import FrontierPoint, FrontierSummary
@@ -120,7 +121,7 @@ def _point(space: Space, found: Measured, varied: str, sources: list[str]) -> Fr
     load, point, figures, meets_slo, group = found
     options = space.options(point) | {varied: load}
     tokens_per_s = throughput_of(figures, space.gpus(point)).tokens_per_s
-    hourly = float(space.cost(point)) if space.asked.base.experiment.prices else None
+    hourly = float(space.cost(point)) if space.is_priced else None
     if varied == "sessions":  # `run` would price it at the most load that the SLO allows
         options.pop("price", None)
     return FrontierPoint(
@@ -147,13 +148,10 @@ def _notices(
         if all(each.group != group for each in found):
             yield notice("none_keeps_up", family=group.family, gpu=group.gpu)
     if (most := max(found, key=lambda each: each.figures.rejected).figures).rejected:
-        yield (notice("rejected_at_some_load", count=most.rejected, requests=most.requests))
-    is_short = (
-        heaviest.traffic.load.clients
-        and len(heaviest.traffic.trace) < 2 * _LEAST_TURNS * busiest.load
-    )
-    if is_short:
-        yield (notice("trace_short_for_clients", clients=busiest.load))
+        yield notice("rejected_at_some_load", count=most.rejected, requests=most.requests)
+    traffic = heaviest.traffic
+    if traffic.load.clients and len(traffic.trace) < 2 * _LEAST_TURNS * busiest.load:
+        yield notice("trace_short_for_clients", clients=busiest.load)
 
 
 def _sentence(points: list[FrontierPoint], target: Target) -> str:

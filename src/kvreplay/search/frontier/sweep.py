@@ -55,7 +55,7 @@ class LoadSweep:
         self.simulated = 0
 
     def frontier(self, loads: list[OfferedLoad]) -> list[Measured]:
-        """A closed loop on a long trace is screened on its first requests."""
+        """The Pareto points. A closed loop on a long trace is screened on its first requests."""
         points, screened = list(self._deployments(loads[len(loads) // 2])), []
         parts = [_opening(load) for load in loads]
         for number, part in enumerate(parts):
@@ -80,7 +80,7 @@ class LoadSweep:
         ]
 
     def _deployments(self, load: OfferedLoad) -> Iterator[Point]:
-        """Each fills the GPUs. Under PD only the likeliest kinds of prefill replica are tried."""
+        """Deployments that fill the GPUs. PD tries only the likeliest kinds of prefill replica."""
         space, target = self.space, self.space.asked.base.experiment.target
         prefills: dict[Group, list[Cost]] = {}
         for group, ranked in ranked_designs(space, Estimator(load.traffic, target)).items():
@@ -89,13 +89,12 @@ class LoadSweep:
         for number, design in enumerate(space.designs):
             if design.kind == "colocated" or design.replicas[0].cost in prefills[design.group]:
                 for layout in _filling(design.sizes):
-                    yield from (
-                        Point(number, layout, n) for n in space.routers(design, layout.prefill)
-                    )
+                    for router in space.routers(design, layout.prefill):
+                        yield Point(number, layout, router)
 
 
 def pareto(measured: Iterable[Measured], margin: float = 1.0) -> list[Measured]:
-    """Those that none in their group beats by the margin in both figures; of equals, the first."""
+    """The points that none in their group beats by the margin in both figures, without repeats."""
     distinct = list({(m.group, m.throughput, m.speed): m for m in [*measured][::-1]}.values())
     return [
         one

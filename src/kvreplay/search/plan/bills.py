@@ -21,7 +21,7 @@ def bill_of(hourly: float | None, following: float | None = None) -> Bill | None
 
 
 def following_hourly(search: Search, winner: Found, periods: Sequence[Period]) -> float | None:
-    """The mean over the trace. Where no request comes, the least deployment stays up."""
+    """The mean price if replicas follow the load. The least deployment stays up when idle."""
     if not (periods and periods[0].price_per_hour and covers_a_day(search.traffic)):
         return None
     sizes = search.space.designs[winner.point.design].sizes

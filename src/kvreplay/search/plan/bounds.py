@@ -77,7 +77,7 @@ def _best_token_s(step_s: Floats) -> float:
 
 
 def _gap_s(table: StepTable, prompt: Ints, output: Ints) -> Floats:
-    """The mean over a request's tokens after the first."""
+    """A lower bound on each request's mean time between tokens."""
     time = table.time
     mixed_s = time.tokens[1:].min() + time.sampled[1:].min() + time.beside_prefill.fixed[1:].min()
     fixed_s = min(time.decode.fixed[1:].min(), mixed_s)

@@ -41,7 +41,7 @@ def candidate(search: Search, found: Found) -> Candidate:
         gpus=space.gpus(point),
         layout=point.layout.name,
         options=space.options(point),
-        price_per_hour=float(cost) if space.asked.base.experiment.prices else None,
+        price_per_hour=float(cost) if space.is_priced else None,
         slo_attainment=float(1 - missed_overall),
         worst_attainment=float(1 - score.missed) if must_survive else None,
         overloaded=score.overloaded,
@@ -50,13 +50,10 @@ def candidate(search: Search, found: Found) -> Candidate:
 
 
 def choices(search: Search, chosen: list[Found], sources: list[str]) -> list[Chosen]:
-    """Each in full."""
+    """Simulate each chosen deployment in full, and find its headroom and its limit."""
     traffic, space = search.traffic, search.space
     stresses = [Stress.of(traffic, space.scenario(f.point), f.point.layout) for f in chosen]
-    tasks = [
-        (n, search.meets(f) or bool(space.asked.base.experiment.prices))
-        for n, f in enumerate(chosen)
-    ]
+    tasks = [(n, search.meets(found) or space.is_priced) for n, found in enumerate(chosen)]
     examined = values(search.executor, _examine, stresses, tasks)
     return [_choice(search, *pair, sources) for pair in zip(chosen, examined, strict=True)]
 

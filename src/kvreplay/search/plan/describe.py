@@ -36,9 +36,8 @@ def why_none(search: Search, closest: Choice) -> str:
     runner, sizes = search.runner, [design.sizes for design in search.space.designs]
     # For each design, the largest layout with as many replicas in one pool as in the other.
     layouts = [each.largest_like(each.smallest) for each in sizes]
-    if runner.spare and all(
-        runner.loses_a_pool(Point(n, each, 0)) for n, each in enumerate(layouts)
-    ):
+    points = (Point(design, layout, 0) for design, layout in enumerate(layouts))
+    if runner.spare and all(map(runner.loses_a_pool, points)):
         cause = f"with --spare {runner.spare}, a pool loses all its replicas"
         return f"{opening}: {cause}. Try a larger --gpus."
     # Caches and tiers make no difference to an idle replica that has every hit.
@@ -76,7 +75,7 @@ def _more_room(design: Design) -> str:
 
 
 def _worst_class(search: Search, misses: IdleMisses) -> tuple[list[float], str]:
-    """The share of it that misses by each cause, and its name as an owner."""
+    """The worst class's share of misses by each cause, and its name as a possessive."""
     measured, classes = search.traffic.measured, search.runner.plain.workload.classes
     if classes is None:
         return [float(each[measured].mean()) for each in misses], ""
@@ -88,7 +87,7 @@ def _worst_class(search: Search, misses: IdleMisses) -> tuple[list[float], str]:
 
 
 def _nearest(search: Search, closest: Choice) -> str:
-    """Runs far from the SLO were stopped, so which of those is the closest is not known."""
+    """Name the closest deployment. Runs far from the SLO were stopped, and cannot be ranked."""
     figure = attained(search, closest.judged_attainment)
     if closest.overloaded or closest.judged_attainment < search.floor:
         return (

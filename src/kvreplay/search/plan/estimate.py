@@ -90,12 +90,11 @@ class Estimator:
         late = busy ** math.sqrt(replicas) * np.exp(-(1 - busy) * slack_s / residual_s)
         least = float((self._prefills(cost, None).alone_s > self._ttft_s).mean())
         allowed = 1 - self._target.attainment
-        return float(np.where(slack_s > 0, late, 1).mean()) <= max(
-            allowed, least + allowed / 5, 1e-3
-        )
+        missed = float(np.where(slack_s > 0, late, 1).mean())
+        return missed <= max(allowed, least + allowed / 5, 1e-3)
 
     def _decodes(self, kind: ReplicaSpec, replicas: int, prefilling: float) -> bool:
-        """At the largest batch that the TPOT limit and the KV pool allow, and at least 1."""
+        """Whether the replicas keep up at the largest batch that TPOT and the KV pool allow."""
         table, context = kind.table, self._context
         held = context + kind.state_tokens + kind.window_tokens
         fitting = int(_USABLE * kind.capacity_blocks * self._traffic.block_size / held)
@@ -112,9 +111,8 @@ class Estimator:
                 step_s + pooled.decodes[batch * kind.ranks], pooled.least_decode[batch]
             )
         step_s /= max(1e-6, 1 - prefilling)
-        is_allowed = step_s <= max(
-            _USABLE * float(self._tpot_s.min()), step_s[0] * (1 - prefilling) * 1.2
-        )
+        alone_s = step_s[0] * (1 - prefilling)
+        is_allowed = step_s <= max(_USABLE * float(self._tpot_s.min()), alone_s * 1.2)
         tokens_per_s = (batch * kind.ranks * stages / step_s).max(where=is_allowed, initial=0)
         return bool(replicas * tokens_per_s >= self._per_s * self._output.mean())
 

@@ -41,9 +41,8 @@ class ExhaustiveSearch(Search):
                     group = self.space.group(point)
                     rival = frontier[-1] if group in settled else best.get(group)
                     if on_frontier or group not in settled:
-                        trials.append(
-                            Trial(point, rival.score.missed - A_LITTLE if rival else floor)
-                        )
+                        most_missed = rival.score.missed - A_LITTLE if rival else floor
+                        trials.append(Trial(point, most_missed))
                 steady = sorted(each for each in self._try(trials) if not each.score.overloaded)
                 best |= {
                     g: each
@@ -81,7 +80,7 @@ class ExhaustiveSearch(Search):
         return None
 
     def _frontier_below(self, limit: Fraction) -> list[Found]:
-        """What less would attain. All of these are overloaded, or under the floor."""
+        """The frontier under this cost, where all are overloaded or attain less than the floor."""
         frontier: list[Found] = []
         for _, points in takewhile(lambda level: level[0] < limit, self.space.levels()):
             for wave in self._waves(points, "Trying fewer GPUs"):
@@ -97,7 +96,7 @@ class ExhaustiveSearch(Search):
         return ([p for p in points if designs[p.design].kind == k] for k in space.asked.kinds)
 
     def _try(self, wave: Iterable[Trial]) -> list[Found]:
-        """Those that have no more misses than they may."""
+        """Run the trials that no bound rules out, and return those within their allowed misses."""
         hopeful = []
         for point, most_missed, factor in wave:
             if self.bound(point.design, factor).least_missed(point.layout) <= most_missed:
@@ -109,7 +108,7 @@ class ExhaustiveSearch(Search):
         return self.found(zip((trial.point for trial in hopeful), attempts, strict=True))
 
     def _best_of_the_largest(self, group: Group) -> Found:
-        """For a group that comes nowhere near, something to show. PD has half the GPUs a pool."""
+        """A deployment to show for a group far from the target. PD pools get half the GPUs each."""
         points = []
         for number, design in enumerate(self.space.designs):
             if design.group == group:

@@ -17,7 +17,7 @@ from kvreplay.experiment.command import as_given, command_line
 from kvreplay.experiment.fleet import Deployed
 from kvreplay.experiment.models import ModelPart, by_model, gpus_named
 from kvreplay.experiment.pools import Catalogue
-from kvreplay.experiment.traffic import source_names
+from kvreplay.experiment.sources import source_names
 from kvreplay.launch.launch import launch_all
 from kvreplay.progress import Progress, ignore_progress
 from kvreplay.search.plan.bills import bill_of
@@ -65,9 +65,8 @@ def plan_fleet(
                 source, asked, options_of_plan, partial(_of_model, progress, name)
             )
     given = as_given(known_options(options, *PLAN_OPTIONS), *PLAN_OPTIONS)
-    given = {
-        name: value for name, value in given.items() if name not in option_names(ExecutorOptions)
-    }
+    of_executor = option_names(ExecutorOptions)
+    given = {name: value for name, value in given.items() if name not in of_executor}
     return _summary(planned, own, command_line("plan", source_names(parts[0].source), given))
 
 
@@ -87,7 +86,11 @@ def _summary(planned: Mapping[str, Planned], own: PlanOptions, command: str) -> 
             [Deployed(*each[:2]) for each in winners.values()], prices, own.whole_nodes
         )
     hourly = fleet.price_per_hour if fleet else None
-    counts = [structs.astuple(plan.search)[:-1] for plan in plans.values()]
+    counts = {
+        name: sum(getattr(plan.search, name) for plan in plans.values())
+        for name in SearchCounts.__struct_fields__
+        if name != "method"
+    }
     settings = shared_settings(plans.values()) | {"whole_nodes": own.whole_nodes}
     return PlanSummary(
         **common_fields(plans, span_s, settings),
@@ -100,16 +103,7 @@ def _summary(planned: Mapping[str, Planned], own: PlanOptions, command: str) -> 
         sensitivity=[],
         robustness="",
         accuracy=" ".join(dict.fromkeys(plan.accuracy for plan in plans.values())),
-        search=SearchCounts(
-            **dict(
-                zip(
-                    SearchCounts.__struct_fields__,
-                    map(sum, zip(*counts, strict=True)),
-                    strict=False,
-                )
-            ),
-            method="exhaustive" if own.exhaustive else "guided",
-        ),
+        search=SearchCounts(**counts, method="exhaustive" if own.exhaustive else "guided"),
         gpus_range=_gpus_range(list(plans.values())),
         stacks=[s for s in STACK_NAMES if all(s in plan.stacks for plan in plans.values())],
         launch=launch_all(own.emit.lower(), winners) if own.emit and fleet else None,
@@ -127,7 +121,7 @@ def _following(plans: list[PlanSummary]) -> float | None:
 
 
 def _gpus_range(plans: list[PlanSummary]) -> list[int | None] | None:
-    """As if the cost model erred the same way for every model."""
+    """The sum of the models' ranges, as if the cost model erred the same way for all."""
     ranges = [plan.gpus_range for plan in plans if plan.gpus_range]
     if len(ranges) < len(plans):
         return None

@@ -59,9 +59,8 @@ class GuidedSearch(Search):
         self._whole = _Bench(runner)
         effort = (len(self.traffic.trace) + _RUN_REQUESTS) * len(runner.draws)
         self._checks = NEIGHBOUR_REQUESTS // effort
-        self._guesses = ranked_designs(
-            space, Estimator(self.traffic, runner.target, runner.headroom)
-        )
+        estimator = Estimator(self.traffic, runner.target, runner.headroom)
+        self._guesses = ranked_designs(space, estimator)
 
     def answer(self) -> Answer:
         whole, groups = self._whole, self.space.groups
@@ -74,10 +73,10 @@ class GuidedSearch(Search):
         if bench is not whole:
             self.progress("Sizing the finalists on the whole trace", 0.5)
             finalists = {group: self._leading(bench, group) for group in groups}
-            self._size(
-                whole,
-                [self._sizing(whole, p, self._is_near(bench, g)) for g, p in finalists.items()],
-            )
+            sizings = [
+                self._sizing(whole, p, self._is_near(bench, g)) for g, p in finalists.items()
+            ]
+            self._size(whole, sizings)
         self.progress("Checking the neighbours", 0.7)
         for family in dict.fromkeys(group.family for group in groups):
             self._check_neighbours([group for group in groups if group.family == family])
@@ -94,7 +93,7 @@ class GuidedSearch(Search):
         return Answer(best, frontier, counts)
 
     def cheapest(self, cases: list[Factors]) -> list[Found | None]:
-        """Of the designs that lead, then of those whose smaller error may put them ahead.
+        """Resize the leading designs, and then those whose smaller error may put them ahead.
 
         If none will do at any size, each group's likeliest others are tried.
         """
@@ -166,13 +165,13 @@ class GuidedSearch(Search):
         return [point._replace(router=each) for each in routers if each != point.router]
 
     def _routers_by_merit(self, bench: _Bench, group: Group) -> list[int]:
-        """The leader's, and then the others by how far they got."""
+        """The leader's router, and then the others by how far their runs got."""
         own = [point for point in bench.tried if self.space.group(point) == group]
         own.sort(key=lambda point: -bench.tried[point].progress)
         return list(dict.fromkeys(point.router for point in (self._leading(bench, group), *own)))
 
     def _leading(self, bench: _Bench, group: Group) -> Point:
-        """Its best or, if none meets the SLO, the one that got furthest."""
+        """The group's best point or, if none meets the SLO, the one whose run got furthest."""
         own = [point for point in bench.tried if self.space.group(point) == group]
         furthest = max(own, key=lambda p: bench.tried[p].progress, default=self._guesses[group][0])
         return self._best(bench, [group]) or furthest
@@ -201,7 +200,7 @@ class GuidedSearch(Search):
                 yield point._replace(design=number, layout=layout)
 
     def _challenge(self, bench: _Bench, points: list[Point]) -> None:
-        """Each must meet the SLO for less than the best of its group."""
+        """Size each point, looking only at costs below the best of its group."""
         sizings = []
         for point in points:
             group = self.space.group(point)
@@ -230,7 +229,7 @@ class GuidedSearch(Search):
         return self.found(pair for pair in bench.tried.items() if group(pair[0]) in groups)
 
     def _best(self, bench: _Bench, groups: list[Group]) -> Point | None:
-        """The cheapest that is known to meet the SLO."""
+        """The cheapest point in these groups that is known to meet the SLO."""
         meeting = [f for f in self._ended(bench, groups) if bench.runner.target.meets(f.score)]
         return min(meeting).point if meeting else None
 
@@ -239,7 +238,7 @@ class GuidedSearch(Search):
         return lead is None or bool(own and self.space.cost(own) <= _NEAR * self.space.cost(lead))
 
     def _sample(self) -> _Bench:
-        """Its target allows for its having more or fewer requests that miss at any size."""
+        """A bench on the trace's peak. Its target allows for its share of hopeless requests."""
         traffic, first = self.traffic, next(iter(self._guesses.values()))[0]
         lead_in, rows = sample_rows(traffic, _SAMPLE)
         scenario = self.space.designs[first.design].scenario
@@ -250,7 +249,7 @@ class GuidedSearch(Search):
         return _Bench(replace(self.runner, draws=[traffic.part(lead_in, rows)], target=target))
 
     def _check_neighbours(self, groups: list[Group]) -> None:
-        """For as long as the effort allows. A small space is covered whole."""
+        """Try the best point's neighbours while the effort allows. A small space is covered."""
         whole, left = self._whole, max(4, self._checks // 2)
         while left > 0:
             best = self._best(whole, groups)
@@ -262,7 +261,7 @@ class GuidedSearch(Search):
             whole.note(zip(points, attempts, strict=True))
 
     def _neighbours(self, best: Point | None, groups: list[Group]) -> Iterator[Point]:
-        """What costs less, the likeliest to meet the SLO first; and then what costs the same."""
+        """Cheaper points, the likeliest to meet the SLO first, and then those of equal cost."""
         space, limit = self.space, best and self.space.cost(best)
         guesses = [each for group in groups for each in self._guesses[group]]
         guesses += [twin for guess in guesses for twin in self._variants(guess)]
@@ -280,7 +279,7 @@ class GuidedSearch(Search):
                     yield from [point] if least <= self.target.allowed_missed else ()
 
     def _frontier(self) -> list[Found]:
-        """Of all that has run to the end, with some more sizes of the winner's design."""
+        """The frontier of all finished runs, after running more sizes of the winner's design."""
         whole, groups = self._whole, self.space.groups
         if (winner := self._best(whole, groups)) is None:
             self._closest()
@@ -299,7 +298,7 @@ class GuidedSearch(Search):
         return frontier
 
     def _closest(self) -> dict[Group, Found]:
-        """A group that never meets the SLO has its likeliest designs run at their largest."""
+        """Each group's best. One that never meets the SLO first runs its likeliest at full size."""
         whole, points = self._whole, []
         for group in self.space.groups:
             if self._best(whole, [group]) is None:
@@ -316,7 +315,7 @@ class GuidedSearch(Search):
 
 
 def ranked_designs(space: Space, estimator: Estimator) -> dict[Group, list[Point]]:
-    """Each group's at their estimated sizes, the likeliest first, and one for each set of replicas.
+    """Each group's designs at estimated sizes, the likeliest first, one for each `shape`.
 
     The estimate is least sure between kinds of attention, so the best of each kind comes early.
     """

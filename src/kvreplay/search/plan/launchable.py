@@ -8,7 +8,7 @@ from kvreplay.words.formatting import listed
 
 
 def usable_routers(asked: SpaceSettings, scenario: Scenario, smallest: Layout) -> dict[int, str]:
-    """By number, each router's fault: empty where it is searched.
+    """For each router's number, why it is not searched; empty if it is.
 
     Without `--emit`, what the user listed is searched, and so is all where no stack would do.
     """
@@ -25,16 +25,14 @@ def usable_routers(asked: SpaceSettings, scenario: Scenario, smallest: Layout) -
 
 
 def stacks_of(scenario: Scenario, layout: Layout) -> tuple[list[str], str]:
-    """Those that run it, and a sentence that names them or says why none does."""
+    """The stacks that can launch the layout, and a sentence that names them or says why none."""
     experiment, ranks = scenario.experiment, scenario.first.deployment.sharding.attention_ranks
     router = experiment.router if layout.decode or layout.prefill * ranks > 1 else "least-loaded"
     faults = {name: stack.fault(scenario, layout, router) for name, stack in STACKS.items()}
     if names := [name for name, fault in faults.items() if not fault]:
         return names, f"{listed(names)} can launch it: add --emit {names[0]}"
-    engine, pools = (
-        experiment.engine.name,
-        [e.deployment for e in scenario.replicas(layout).values()],
-    )
+    engine = experiment.engine.name
+    pools = [replica.deployment for replica in scenario.replicas(layout).values()]
     nearest = min(
         STACKS.values(),
         key=lambda each: (

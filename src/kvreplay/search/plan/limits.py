@@ -29,7 +29,7 @@ _WORDS: dict[Cause, tuple[str, str]] = {
 def limit(
     traffic: Traffic, scenario: Scenario, layout: Layout, run: Outcome, speedup: float
 ) -> Limit:
-    """The traffic is `speedup` times the planned load."""
+    """Say why requests miss the SLO in a run at `speedup` times the planned load."""
     rejected, missed = run.rejected, run.completed & ~run.met_slo
     ttft_limit_s, _ = traffic.limits_s(target := scenario.experiment.target)
     late = missed & (run.first_token - run.arrival > ttft_limit_s * TICKS_PER_S)
@@ -64,11 +64,8 @@ def limit(
     if figures.overloaded:
         state.append("the queue keeps growing")
     first, *rest = ranked
-    when = (
-        ""
-        if speedup == 1
-        else f"at {speedup:g} times the {'users' if traffic.grows_by_users else 'rate'}, "
-    )
+    load = "users" if traffic.grows_by_users else "rate"
+    when = "" if speedup == 1 else f"at {speedup:g} times the {load}, "
     parts = [f"{share(shares[first])} of requests {_WORDS[first][1]}"]
     parts += [f"{share(shares[cause])} {_WORDS[cause][1]}" for cause in rest]
     if rest:

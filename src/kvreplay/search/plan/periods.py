@@ -29,10 +29,10 @@ def covers_a_day(traffic: Traffic) -> bool:
 
 
 def periods(search: Search, winner: Found) -> list[Period]:
-    """Each that has requests is sized alone, on each seed, with the one before it as a warm-up."""
+    """Size each period that has requests alone, on each seed, warmed by the period before."""
     window_s, traffic, space = search.target.window_s, search.traffic, search.space
     is_asked = space.asked.base.experiment.options["window"] is not None
-    is_billed = bool(space.asked.base.experiment.prices) and covers_a_day(traffic)
+    is_billed = space.is_priced and covers_a_day(traffic)
     if not ((is_asked and window_s) or is_billed) or traffic.load.clients or traffic.load.sessions:
         return []
     window_s = window_s or USUAL_WINDOW_S
@@ -66,16 +66,14 @@ def periods(search: Search, winner: Found) -> list[Period]:
             requests=count,
             replicas=list(layout.counts),
             gpus=layout.total(sizes.gpus),
-            price_per_hour=float(sizes.cost(layout))
-            if space.asked.base.experiment.prices
-            else None,
+            price_per_hour=float(sizes.cost(layout)) if space.is_priced else None,
         )
         for number, count, layout in zip(numbers.tolist(), requests, layouts, strict=True)
     ]
 
 
 def _least_layout(runner: TrialRunner, task: tuple[Sizing, tuple[tuple[int, ...], ...]]) -> Layout:
-    """At most the winner's, which is known to do with the caches that the whole trace leaves."""
+    """The cheapest layout for a period. The winner's is known to do, so it is the limit."""
     sizing, rows_by_draw = task
     parts = [
         draw.part(np.arange(before, first), np.arange(first, end))

@@ -13,8 +13,9 @@ from kvreplay.evaluate.api import ApiPrice, against, api_costs, span_s, ttl_noti
 from kvreplay.evaluate.inputs import trace_figures
 from kvreplay.executors.executor import Executor
 from kvreplay.executors.options import open_executor
-from kvreplay.experiment.command import command_line, worth_naming
-from kvreplay.experiment.traffic import Traffic, adapters, source_names
+from kvreplay.experiment.command import ALWAYS_NAMED, command_line, worth_naming
+from kvreplay.experiment.sources import adapters, source_names
+from kvreplay.experiment.traffic import Traffic
 from kvreplay.launch.launch import ToLaunch, checkpoint_for, launch
 from kvreplay.progress import Progress, ignore_progress
 from kvreplay.search.plan.bills import bill_of, following_hourly, tier_worth
@@ -38,7 +39,7 @@ from kvreplay.version import VERSION
 from kvreplay.words.formatting import first_few
 from kvreplay.words.notices import Notice, notice, worded
 
-_ALWAYS_NAMED = ("model", "gpu", "gpus", "slo_ttft", "slo_tpot", "attainment")
+_ALWAYS_NAMED = (*ALWAYS_NAMED, "slo_ttft", "slo_tpot", "attainment")
 
 
 class Planned(NamedTuple):
@@ -54,7 +55,7 @@ def find_plan(
     progress: Progress = ignore_progress,
     announce: Callable[[str], None] = lambda sentence: None,
 ) -> Planned:
-    """For one model. `announce` gets the answer as soon as it is known, before the checks of it."""
+    """Plan one model. `announce` gets the answer as soon as it is known, before the checks."""
     replicas, notices = usable_replicas(asked)  # what is impossible fails before a long read
     if asked.stack:
         checkpoint_for(asked.stack, replicas[0].experiment.pools[0].deployment, own.checkpoint)
@@ -77,23 +78,17 @@ def find_plan(
         if own.emit and (names := sorted({*adapters(traffic.trace).values()})):
             notices.append(notice("adapters_not_launched", names=first_few(names, 5)))
         notices += ttl_notices((each.ttl_s for each in bills), span_s(traffic))
-        summary, winner = (
-            _summary(found, own, source_names(source), notices, announce),
-            found.winner,
-        )
+        summary = _summary(found, own, source_names(source), notices, announce)
+        winner = found.winner
         if not (winner and summary.winner):
             return Planned(structs.replace(summary, api_cost=bills), traffic, None)
-        scenario, hourly, tiers = (
-            search.space.scenario(winner.point),
-            summary.winner.price_per_hour,
-            [],
-        )
+        scenario, hourly = search.space.scenario(winner.point), summary.winner.price_per_hour
+        tiers = []
         for name in (tier.name for tier in asked.base.experiment.tiers):
             chosen = next((tier for tier in scenario.experiment.tiers if tier.name == name), None)
             other = _without(name, replicas, search_in) if chosen else summary.winner
             tiers.append(tier_worth(name, chosen, summary.winner, other))
-    longest = int((traffic.trace.input_tokens + traffic.trace.output_tokens).max())
-    deployed = ToLaunch(scenario, winner.point.layout, own.checkpoint, longest)
+    deployed = ToLaunch(scenario, winner.point.layout, own.checkpoint, traffic.longest_context)
     summary = structs.replace(
         summary,
         launch=launch(asked.stack, *deployed) if asked.stack else None,
@@ -145,10 +140,9 @@ def _without(
 ) -> Candidate | None:
     """The winner of a plan that is not given this tier."""
     others = tuple(each for each in replicas[0].experiment.tiers if each.name != tier)
+    kinds = [ReplicaKinds(kind, replace(base, tiers=others)) for kind, base in replicas]
     try:
-        found = search_in(
-            [ReplicaKinds(kind, replace(base, tiers=others)) for kind, base in replicas]
-        )
+        found = search_in(kinds)
     except DeploymentError:  # as where a stack's store lies below host memory
         return None
     return found.winner and candidate(found.search, found.winner)
@@ -204,7 +198,7 @@ def _summary(
         search=counts,
         gpus_range=gpus_range(choice.gpus, cases),
         by_gpu=[candidate(search, found) for found in leaders("gpu").values()],
-        searched=_searched(space),
+        searched=_values_searched(space),
         seeds=spread,
         periods=needs,
         stacks=stacks,
@@ -213,18 +207,18 @@ def _summary(
     )
 
 
-def _searched(space: Space) -> dict[str, list[Any]]:
+def _values_searched(space: Space) -> dict[str, list[Any]]:
     pools = [each.deployment.sharding for design in space.designs for each in design.replicas]
     names = ("tp", "ep", "pp", "attention_dp", "kv_dtype")
     return {name: sorted({getattr(pool, name) for pool in pools}) for name in names}
 
 
 def _resolved(search: Search, leader: Found) -> dict[str, Any]:
-    """What the defaults came to. Unless several were given, these three are the leader's."""
+    """What the defaults came to. EP, attention and KV type are the leader's unless listed."""
     designs, own = search.space.designs, search.space.asked.own
     resolved: dict[str, Any] = {
         "block_size": search.traffic.trace.block_size,
-        "tp": _searched(search.space)["tp"],
+        "tp": _values_searched(search.space)["tp"],
     }
     first = designs[leader.point.design].replicas[0].deployment.sharding
     resolved |= {

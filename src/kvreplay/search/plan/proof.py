@@ -46,7 +46,7 @@ _OF_THE_FLEET = (
 
 
 def smallest_unit(layout: Layout) -> tuple[Layout, float]:
-    """With the share of the load at which none of its pools is busier than the layout's."""
+    """The unit, and the share of the load at which no pool of it is busier than the layout's."""
     least = min(layout.counts)
     unit = layout._replace(
         prefill=round(layout.prefill / least), decode=round(layout.decode / least)
@@ -62,7 +62,7 @@ def proof(
     sources: Sequence[str],
     plan_options: Mapping[str, Any],
 ) -> Proof | None:
-    """None for a closed loop, which has no schedule to export."""
+    """The steps that test the winner. None for a closed loop, which has no schedule to export."""
     if traffic.load.clients:
         return None
     (unit, part), run_options = smallest_unit(scenario.experiment.layouts[0]), winner.options
@@ -112,7 +112,7 @@ def proof(
 
 
 def _prices(scenario: Scenario, plan_options: Mapping[str, Any]) -> list[str]:
-    """Those of the winner's GPU, and of every tier."""
+    """The values of `--price` for the winner's GPU and for every tier."""
     tiers = [spec.partition(":")[0].strip().lower() for spec in plan_options.get("tier", ())]
     return scenario.experiment.prices.pairs_for([scenario.first.deployment], tiers)
 
@@ -131,23 +131,22 @@ def _starts(
     traffic: Traffic, scenario: Scenario, unit: Layout, checkpoint: str | None
 ) -> tuple[str, list[LaunchCommand]]:
     """The model's name at the server, and the commands or, if we have none, what to start."""
-    trace, deployment = traffic.trace, scenario.first.deployment
+    deployment = scenario.first.deployment
     try:
         model = checkpoint_of(deployment, checkpoint).name
     except KvreplayError:
         model = checkpoint = "CHECKPOINT"
-    longest = int((trace.input_tokens + trace.output_tokens).max())
     engine, router = scenario.experiment.engine.name, scenario.experiment.router
     fault = STACKS[engine].fault(scenario, unit, router) if engine in STACKS else f"it is {engine}"
     if not fault:
-        return model, launch(engine, scenario, unit, checkpoint, longest).commands
+        return model, launch(engine, scenario, unit, checkpoint, traffic.longest_context).commands
     what = unit.name if unit.decode else "one replica"
     purpose = f"Start {what} at {_url(scenario, unit)}. We have no command for that: {fault}"
     return model, [LaunchCommand(role=unit.roles[0], purpose=purpose, line="")]
 
 
 def _peak(traffic: Traffic, part: float) -> tuple[dict[str, Any], Trace]:
-    """That part of it, after as long again to warm the caches; and `convert`'s options for that."""
+    """`convert`'s options for this share of the peak with a warm-up, and the trace they give."""
     load, trace = traffic.load, traffic.trace
     if load.sessions:
         users = math.ceil(load.sessions * load.growth * part)

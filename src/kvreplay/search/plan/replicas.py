@@ -29,7 +29,7 @@ class ReplicaKinds(NamedTuple):
 
 
 def usable_replicas(asked: SpaceSettings) -> tuple[list[ReplicaKinds], list[Notice]]:
-    """Those that fit within `--gpus`, and why others do not."""
+    """The kinds of replica that fit within `--gpus`, and notices of why others do not."""
     found, warnings = list[ReplicaKinds](), list[str]()
     for kv_dtype in dict.fromkeys(asked.own.kv_dtype or [None]):
         found += _Lister(asked, kv_dtype, warnings).kinds()
@@ -84,7 +84,7 @@ class _Lister:
         return replace(self.base, hardware=hardware, own=own).deployed()
 
     def _deployments(self, gpu_name: str, role: str) -> list[Deployment]:
-        """Each way to split the model that works: of those given, or else of the usual ones."""
+        """Each working way to split the model, among those given or else the usual ones."""
         own, gpu = self.own, self.base.catalogue.gpu(gpu_name)
         fixed = self.base.own[role] if role else {}
         pool_tps, pool_eps = (self.asked.by_pool[role].get(n) if role else () for n in ("tp", "ep"))
@@ -108,16 +108,15 @@ class _Lister:
                         if tps or (default is not None and tp == default.tp):
                             faults.setdefault(tp, str(error))
         if not tps and "pp" not in fixed and role != "decode":  # vLLM cannot pull KV into one
-            usable |= {
-                each.options: each for each in self._pipelines(list(usable.values()), bool(eps))
-            }
+            pipelines = self._pipelines(list(usable.values()), bool(eps))
+            usable |= {each.options: each for each in pipelines}
         working = {each.tp for each in usable.values()}
         if tps or not usable:
             self.warnings += [fault for tp, fault in faults.items() if tp not in working]
         return list(usable.values())
 
     def _pipelines(self, usable: list[Deployment], ep_is_given: bool) -> Iterator[Deployment]:
-        """For replicas whose TP spans nodes: a node a stage, and the two fewest stages that fit."""
+        """Pipelines in place of TP across nodes: a node a stage, at the two least depths."""
         experiment = self.base.experiment
         if self.options.pp > 1 or experiment.steering or experiment.engine.scheduler != "vllm":
             return
@@ -126,9 +125,8 @@ class _Lister:
             if wide.tp > tp and not sharding.attention_dp and not self.options.kv_pool:
                 shape = {"tp": tp, "ep": sharding.ep if ep_is_given else min(sharding.ep, tp)}
                 stages = range(2, -(-wide.tp // tp) + 1)
-                yield from islice(
-                    filter(None, (self._staged(wide, shape | {"pp": n}) for n in stages)), 2
-                )
+                staged = (self._staged(wide, shape | {"pp": count}) for count in stages)
+                yield from islice(filter(None, staged), 2)
 
     def _staged(self, wide: Deployment, shape: dict[str, int]) -> Deployment | None:
         try:

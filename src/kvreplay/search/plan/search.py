@@ -55,7 +55,7 @@ class Search(ABC):
 
     @abstractmethod
     def cheapest(self, cases: list[Factors]) -> list[Found | None]:
-        """The winner alone, if steps took so many times as long. It follows `answer`."""
+        """The winner in each case of longer or shorter steps. Call it after `answer`."""
 
     def meets(self, found: Found) -> bool:
         return self.target.meets(found.score)
@@ -77,7 +77,7 @@ class Search(ABC):
         return self.found(zip(points, ended, strict=True))
 
     def found(self, attempts: Iterable[tuple[Point, Attempt]]) -> list[Found]:
-        """Those that ran to the end."""
+        """The attempts that ran to the end, with their costs."""
         return [
             Found(self.space.cost(p), score, overall, p)
             for p, (score, overall, _) in attempts
@@ -96,7 +96,7 @@ class Search(ABC):
 
 
 def extended(frontier: list[Found], found: Found) -> list[Found]:
-    """`found` costs no less than any of them, and joins if it has fewer misses than all."""
+    """Add `found` to the frontier if it has the fewest misses. It must cost at least as much."""
     if frontier and found.score.missed >= frontier[-1].score.missed:
         return frontier
     return [*(other for other in frontier if other.cost < found.cost), found]

@@ -6,9 +6,10 @@ from typing import Any
 from kvreplay.errors import DataError
 from kvreplay.evaluate.judge import Judge
 from kvreplay.executors.executor import Executor, values
-from kvreplay.experiment.experiment import LoadSettings
+from kvreplay.experiment.experiment import LoadSettings, nth_seed
+from kvreplay.experiment.sources import ReadSource, read_source
 from kvreplay.experiment.target import Score
-from kvreplay.experiment.traffic import ReadSource, Traffic, read_source
+from kvreplay.experiment.traffic import Traffic
 from kvreplay.progress import Progress
 from kvreplay.search.plan.space import Point, Space
 from kvreplay.search.plan.summary import SeedSpread
@@ -20,7 +21,7 @@ _MOST_SEEDS, _FEWEST_SEEDS, _SPREAD_REQUESTS = 8, 3, 150_000
 
 
 class Draws:
-    """Each is what `run` simulates with that `--seed`; if nothing is random, with `--resample`."""
+    """The traffic that `run` simulates for each `--seed`; with `--resample` if none is random."""
 
     def __init__(self, source: Any, load: LoadSettings, progress: Progress) -> None:
         self._trace, self._load = read_source(source, load, progress), load
@@ -41,7 +42,7 @@ class Draws:
     def first(self, count: int) -> list[Traffic]:
         load = replace(self._load, resample=self._load.resample or self.resamples)
         while len(self._made) < count:
-            seed = (load.seed + len(self._made)) % 2**63
+            seed = nth_seed(load.seed, len(self._made))
             trace = redraw(self._trace, seed) if self._redraws else self._trace
             self._made.append(Traffic(trace, replace(load, seed=seed)))
         return self._made[:count]
@@ -50,7 +51,7 @@ class Draws:
 def seed_spread(
     draws: Draws, seeds: int, space: Space, winner: Point, executor: Executor
 ) -> SeedSpread | None:
-    """Over `seeds` if there are several; or else over a few, if the arrivals are random."""
+    """The winner's attainment on `seeds` seeds or, if that is 1 and arrivals are random, a few."""
     if seeds == 1 and not draws.is_random:
         return None
     if seeds == 1:

@@ -103,13 +103,14 @@ def plan_settings(
     asked = SpaceSettings.take(shared, catalogue, other_gpus)
     if own.api_price is not None:
         ApiPrice.parse(own.api_price)
-    return replace(
+    asked = replace(
         asked,
         routers_were_listed=listed,
         stack=stack,
         whole_nodes=own.whole_nodes,
         tier_shares=_TIER_SHARES,
-    ), own
+    )
+    return asked, own
 
 
 def _routers(given: Any, shared: object) -> tuple[str | Plugin[Router], ...]:
@@ -120,7 +121,7 @@ def _routers(given: Any, shared: object) -> tuple[str | Plugin[Router], ...]:
 
 
 def _check_prices(prices: Prices, gpus: dict[str, Gpu], tiers: list[str]) -> None:
-    """Each must be for one thing in the space, and each GPU must have one."""
+    """Each price must name one GPU or tier in the space, and each GPU must have a price."""
     known = dict.fromkeys(
         [*tiers, *map(str.lower, gpus), *(gpu.name.lower() for gpu in gpus.values())]
     )

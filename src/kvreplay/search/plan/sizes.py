@@ -26,12 +26,12 @@ class DesignSizes(NamedTuple):
 
     @property
     def most_cost(self) -> Fraction:
-        """No layout costs more."""
+        """An upper bound on the cost of any layout."""
         dearest_gpu = max(cost / n for cost, n in zip(self.hourly.replicas, self.gpus, strict=True))
         return self.most_gpus * dearest_gpu + self.hourly.shared
 
     def within(self, budget: Fraction) -> list[Layout]:
-        """Those that leave no room for one more replica, by their prefill replicas."""
+        """The layouts that the budget buys with no room for another replica, by prefill count."""
         gpus, left = self.gpus, budget - self.hourly.shared
         prefill_cost, decode_cost = self.hourly.replicas[0], self.hourly.replicas[-1]
         most = min(left // prefill_cost, self.most_gpus // gpus[0])
@@ -49,7 +49,7 @@ class DesignSizes(NamedTuple):
         return list(by_decode.values())
 
     def like(self, model: Layout, budget: Fraction) -> Layout | None:
-        """The one of those whose pools are most nearly in the same proportion."""
+        """The layout within the budget whose pools are most nearly in `model`'s proportion."""
         return min(self.within(budget), key=lambda other: unlikeness(model, other), default=None)
 
     def largest_like(self, model: Layout) -> Layout:

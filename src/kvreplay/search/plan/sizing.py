@@ -21,7 +21,7 @@ class Sizing(NamedTuple):
 
 
 def least_size(runner: TrialRunner, sizing: Sizing) -> dict[Point, Attempt]:
-    """All that it tried."""
+    """Bisect for the least size, and return every attempt made."""
     return _Bisection(runner, sizing).run()
 
 
@@ -58,7 +58,7 @@ class _Bisection:
         return low, high
 
     def _meeting(self, budget: Fraction) -> Fraction | None:
-        """The cost of a layout within it that meets the target. It climbs to the best split."""
+        """The cost of a layout within the budget that meets the target, by hill-climbing splits."""
         if not (layouts := self.sizes.within(budget)):
             return None
         place = min(range(len(layouts)), key=lambda n: unlikeness(self.shape, layouts[n]))

@@ -47,12 +47,12 @@ class Design(NamedTuple):
 
     @property
     def replicas(self) -> list[ReplicaModel]:
-        """Of each pool: the first prefills, and the last decodes."""
+        """Each pool's kind of replica: the first prefills, and the last decodes."""
         return list(self.scenario.replicas(self.sizes.smallest).values())
 
     @property
     def shape(self) -> int:
-        """The same for designs that differ only in their kind of PD, caches and tiers."""
+        """A key shared by designs that differ only in their kind of PD, caches and tiers."""
         return id(self.scenario.experiment.pools)
 
     def parallelism(self) -> str:
@@ -61,10 +61,9 @@ class Design(NamedTuple):
         prefill, decode = (parallelism_words(p.tp, p.ep, p.attention_dp, p.pp) for p in pools)
         if prefill == decode:
             return prefill
-        is_plain = "," not in prefill + decode
-        return (
-            f"{prefill} and {decode.removeprefix('TP ')}" if is_plain else f"{prefill} + {decode}"
-        )
+        if "," in prefill + decode:
+            return f"{prefill} + {decode}"
+        return f"{prefill} and {decode.removeprefix('TP ')}"
 
 
 class Point(NamedTuple):
@@ -79,6 +78,7 @@ class Space:
     def __init__(self, asked: SpaceSettings, replicas: list[ReplicaKinds], block_size: int) -> None:
         self.asked = asked
         self.most_gpus = asked.own.gpus
+        self.is_priced = bool(asked.base.experiment.prices)
         self.designs: list[Design] = []
         self._block_size = block_size
         self._costs: dict[object, Cost] = {}
@@ -116,12 +116,10 @@ class Space:
             self._faults[key] = own and self._faults.get(key, own)
 
     def _sizes(self, scenario: Scenario, smallest: Layout) -> tuple[DesignSizes, str]:
-        """And why there are none, if so."""
+        """The design's sizes, and why it has none, if so."""
         nodes, hourly = scenario.experiment.nodes(smallest), scenario.hourly_cost(smallest)
-        whole, most = (
-            nodes if self.asked.whole_nodes else None,
-            _most_gpus_by_ram(scenario, smallest),
-        )
+        whole = nodes if self.asked.whole_nodes else None
+        most = _most_gpus_by_ram(scenario, smallest)
         most_gpus = self.most_gpus if most is None else min(most, self.most_gpus)
         sizes, fault = DesignSizes(smallest, nodes.replica_gpus, hourly, most_gpus, whole), ""
         if most_gpus < self.most_gpus:
@@ -188,10 +186,9 @@ class Space:
         return self.designs[point.design].sizes.cost(point.layout)
 
     def experiment(self, point: Point) -> Experiment:
-        """As `run` resolves it from `options`."""
+        """The point's experiment, as `run` would resolve it from `options`."""
         experiment, layout = self.designs[point.design].scenario.experiment, point.layout
-        router, tiers = self.asked.routers[point.router], (tier.name for tier in experiment.tiers)
-        prices = experiment.prices.pairs_for((pool.deployment for pool in experiment.pools), tiers)
+        router, prices = self.asked.routers[point.router], experiment.prices_in_use
         options = {"gpus": self.gpus(point), "layout": [layout.name], "router": str(router)}
         if not layout.decode:
             options |= PoolOptions().to_dict()
@@ -201,7 +198,7 @@ class Space:
         return Scenario(self.experiment(point), self._block_size, self._costs)
 
     def options(self, point: Point) -> dict[str, Any]:
-        """Those with which `run` simulates this deployment."""
+        """The options with which `run` simulates this deployment."""
         return worth_naming(self.experiment(point).options, *RUN_OPTIONS, always=_ALWAYS_NAMED)
 
     def name(self, point: Point) -> str:
@@ -227,7 +224,7 @@ class Space:
         return ", ".join(parts)
 
     def _by_cost(self) -> Iterator[tuple[Fraction, int, Layout]]:
-        """Made as needed: a large `--gpus` has millions, and the search stops long before."""
+        """Layouts from the cheapest, lazily: a large `--gpus` has millions, and few are needed."""
         heap: list[tuple[Fraction, int, Layout]] = []
 
         def offer(design: int, layout: Layout) -> None:
@@ -247,15 +244,13 @@ class Space:
 
 
 def _most_gpus_by_ram(scenario: Scenario, smallest: Layout) -> int | None:
-    """Where a full node would lack the RAM for its host caches: the GPUs for which one has it."""
-    limits = [
-        int(ram * each.deployment.gpus // each.host_bytes)
-        for each in scenario.replicas(smallest).values()
-        if each.host_bytes
-        and (ram := each.deployment.gpu.node_memory_bytes or MOST_NODE_RAM_BYTES)
-        * each.deployment.gpus
-        < each.host_bytes * each.deployment.gpu.gpus_per_host
-    ]
+    """The most GPUs whose host caches fit one node's RAM; None if a full node's do."""
+    limits = []
+    for replica in scenario.replicas(smallest).values():
+        gpu, gpus = replica.deployment.gpu, replica.deployment.gpus
+        ram_bytes = gpu.node_memory_bytes or MOST_NODE_RAM_BYTES
+        if ram_bytes * gpus < replica.host_bytes * gpu.gpus_per_host:
+            limits.append(int(ram_bytes * gpus // replica.host_bytes))
     return min(limits, default=None)
 
 

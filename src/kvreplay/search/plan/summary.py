@@ -63,7 +63,7 @@ class Choice(Candidate, frozen=True, kw_only=True):
 
     @property
     def rank(self) -> tuple[Any, ...]:
-        """As in the search."""
+        """The sort key that the search uses."""
         score = self.serving.score._replace(
             overloaded=self.overloaded, missed=missed_at(self.judged_attainment)
         )
@@ -83,7 +83,7 @@ class Sensitivity(Figures, frozen=True, kw_only=True):
 
 
 def gpus_range(gpus: int, cases: list[Sensitivity]) -> list[int | None] | None:
-    """Around the winner's `gpus`."""
+    """The fewest and the most GPUs needed over the cases. `gpus` is the winner's."""
     if not cases:
         return None
     needs = [gpus if c.survives else c.cheapest.gpus if c.cheapest else None for c in cases]

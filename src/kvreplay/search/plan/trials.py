@@ -10,6 +10,7 @@ from typing import NamedTuple
 from kvreplay.evaluate.judge import Judge, missed_at_worst
 from kvreplay.evaluate.peak import peak_rows
 from kvreplay.evaluate.stretch import scaled
+from kvreplay.experiment.experiment import nth_seed
 from kvreplay.experiment.layouts import Layout
 from kvreplay.experiment.nodes import Nodes
 from kvreplay.experiment.target import ALL, Score, Target
@@ -59,11 +60,11 @@ class TrialRunner:
         return spec._replace(
             pools=tuple(pool._replace(replicas=count) for pool, count in pools),
             router=self.routers[point.router],
-            seed=(spec.seed + draw) % 2**63,
+            seed=nth_seed(spec.seed, draw),
         )
 
     def runs(self, trial: Trial) -> Iterator[tuple[Judge, ClusterSpec]]:
-        """The last is the plain one, which `run` repeats."""
+        """Each run of a trial. The last has no failure or headroom, and is what `run` repeats."""
         for draw, (judge, peak_s) in reversed(list(enumerate(self._strained))):
             spec = self.spec(trial.point, trial.factor, draw)
             for replicas in self.losses(trial.point):
@@ -92,7 +93,7 @@ class TrialRunner:
 
     @cached_property
     def _strained(self) -> list[tuple[Judge, float]]:
-        """With the time at which spares are lost: only the requests from then on are judged."""
+        """Each draw's judge at the headroom, and when spares fail. Later requests alone count."""
         found = []
         for traffic in (each.times(self.headroom) for each in self.draws):
             first = peak_rows(traffic).start if self.spare and not traffic.load.clients else 0

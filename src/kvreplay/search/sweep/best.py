@@ -10,14 +10,7 @@ from kvreplay.experiment.target import Target, missed_at, rank
 from kvreplay.search.sweep.grid import SweepGrid, label
 from kvreplay.search.sweep.summary import Recommendation, SweepRow, short_name
 from kvreplay.trace.options import TraceOptions
-from kvreplay.words.formatting import (
-    amount,
-    counted,
-    given_share,
-    money,
-    share,
-    signed_share,
-)
+from kvreplay.words.formatting import amount, counted, given_share, money, share, signed_share
 
 # With one of these in the grid, the most attainment is only the lightest load on each GPU.
 _LOAD_AXES = {"speedup", "growth", "concurrency", "sessions", "rate", "gpus"}
@@ -64,6 +57,9 @@ def recommendations(rows: list[SweepRow], grid: SweepGrid) -> SweepAdvice:
         last = before.pop((model, load), None)
         before |= {(model, load): best} if best else {}
         bases.append(ranked_by)
+        change = ""
+        if best and last:
+            change = f"Against {short_name(last.trace, traces)}: {_change(last, best, is_plan)}."
         found.append(
             Recommendation(
                 trace=trace,
@@ -72,9 +68,7 @@ def recommendations(rows: list[SweepRow], grid: SweepGrid) -> SweepAdvice:
                 point=best.point if best else None,
                 choice=choice(best) if best else "",
                 sentence=sentence,
-                change=f"Against {short_name(last.trace, traces)}: {_change(last, best, is_plan)}."
-                if best and last
-                else "",
+                change=change,
             )
         )
     sentence = " ".join(
@@ -89,9 +83,8 @@ def recommendations(rows: list[SweepRow], grid: SweepGrid) -> SweepAdvice:
 
 def _best_plan(rows: list[SweepRow], _: SweepGrid, choice: Callable[[SweepRow], str]) -> _Best:
     if not (meeting := [row for row in rows if row.deployment]):
-        return _Best(
-            None, "", next((row.why_none for row in rows if row.why_none), "No plan was made.")
-        )
+        why = next((row.why_none for row in rows if row.why_none), "No plan was made.")
+        return _Best(None, "", why)
     is_priced = all(row.price_per_hour for row in meeting)
     best = min(
         meeting,
@@ -155,16 +148,10 @@ def _change(old: SweepRow, new: SweepRow, is_plan: bool) -> str:
     parts = []
     if is_plan and old.gpus_used and new.gpus_used:
         more = new.gpus_used - old.gpus_used
-        parts.append(
-            f"{counted(abs(more), 'GPU')} {'more' if more > 0 else 'fewer'}"
-            if more
-            else "as many GPUs"
-        )
-        if (
-            old.price_per_month
-            and new.price_per_month
-            and (more_money := new.price_per_month - old.price_per_month)
-        ):
+        change = f"{counted(abs(more), 'GPU')} {'more' if more > 0 else 'fewer'}"
+        parts.append(change if more else "as many GPUs")
+        before, after = old.price_per_month, new.price_per_month
+        if before and after and (more_money := after - before):
             parts.append(f"{money(abs(more_money))} a month {'more' if more_money > 0 else 'less'}")
     for name, words in (("judged_attainment", "attainment"), ("cache_hit_rate", "hit rate")):
         if not parts and None not in (pair := (old.figure(name), new.figure(name))):

@@ -25,12 +25,11 @@ _FILLED = Meta(min_length=1)
 
 
 def _options_struct(name: str, groups: Sequence[type[Options]], is_grid: bool) -> Any:
-    """Made from a command's options, so that the schema lists each with its type and range."""
+    """A struct of a command's options, so that the schema lists each with its type and range."""
     known = {n: f for n, f in field_of(groups).items() if n not in option_names(ExecutorOptions)}
+    known |= {alias: known[own] for alias, own in ALIASES.items() if own in known}
     fields = []
-    for option, field in (
-        known | {alias: known[own] for alias, own in ALIASES.items() if own in known}
-    ).items():
+    for option, field in known.items():
         value: Any = field.type
         if isinstance(field.default, tuple):  # a flag that repeats
             one = get_args(declared(field)["type"])[0]
@@ -103,7 +102,7 @@ def read_sweep_file(path: Path) -> Study:
 
 
 def study_of(given: Mapping[str, Any]) -> Study:
-    """From what a sweep file would hold. Traces and axes may be dicts, whose keys are labels."""
+    """Read a sweep from a dict. Traces and axes may be dicts, whose keys are labels."""
     objects: dict[tuple[str, str], Any] = {}
 
     def plain(option: str, value: Any, label: object = None) -> Any:
@@ -142,7 +141,7 @@ def study_of(given: Mapping[str, Any]) -> Study:
     if isinstance(chosen := fields.get("baseline"), Mapping):
         labels = {(option, id(value)): label for (option, label), value in objects.items()}
         fields["baseline"] = {n: labels.get((n, id(v))) or _listed(v) for n, v in chosen.items()}
-    # A label is no value of its option, so `Settings` alone checks the axes that have any.
+    # A label is no valid value, so an axis that has any is checked only as it is resolved.
     labelled = {name: fields["grid"][name] for name, _ in objects if name in fields.get("grid", ())}
     order = list(fields.get("grid") or ())
     if labelled:

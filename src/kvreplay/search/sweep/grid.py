@@ -25,7 +25,7 @@ from kvreplay.experiment.models import ModelPart, by_model, gpus_named
 from kvreplay.experiment.options import RUN_OPTIONS
 from kvreplay.experiment.pools import Catalogue
 from kvreplay.experiment.resolve import resolve
-from kvreplay.experiment.traffic import ReadSource
+from kvreplay.experiment.sources import ReadSource
 from kvreplay.search.plan.options import PLAN_OPTIONS, PlanOptions
 from kvreplay.search.plan.settings import SpaceSettings, plan_settings
 from kvreplay.search.sweep.file import TRACES, Command, Study
@@ -70,9 +70,8 @@ class SweepGrid:
 
     def parts(self, setup: Setup, source: ReadSource) -> list[ModelPart[Settled]]:
         def settle(options: dict[str, Any]) -> Settled:
-            if options.get("model") is not None and (
-                setup.options.get("model") is None or setup.options.get("serve_as")
-            ):
+            trace_names_model = setup.options.get("model") is None or setup.options.get("serve_as")
+            if options.get("model") is not None and trace_names_model:
                 return _settled(self.command, options, self.catalogue, setup.options)
             if isinstance(setup.settled, KvreplayError):
                 raise setup.settled
@@ -121,7 +120,7 @@ def grid_of(study: Study, as_result: Callable[[Evaluation], object]) -> SweepGri
 
 
 def _baseline(study: Study) -> dict[str, Any]:
-    """With several seeds, it is by default the first value of every axis."""
+    """The checked baseline. With several seeds, its default is the first value of every axis."""
     for name, value in study.baseline.items():
         if name not in study.axes:
             raise unknown_name("axis of the baseline", name, study.axes)
@@ -174,9 +173,8 @@ def _setups(study: Study, metrics: Metrics, catalogue: Catalogue) -> Iterator[Se
                 f"a point has one cache, and cache = {given['cache']!r} gives it several; "
                 "to compare them, write that line under [grid]"
             )
-        yield Setup(
-            values, given, settled, code_digests(common_experiment(settled), metrics.functions)
-        )
+        code = code_digests(common_experiment(settled), metrics.functions)
+        yield Setup(values, given, settled, code)
 
 
 def _check_every_value_can_run(path: str, axes: dict[str, list[Any]], setups: list[Setup]) -> None:

@@ -26,7 +26,7 @@ def interval(values: Sequence[float]) -> tuple[float, float]:
 
 
 def over_seeds(repeats: list[list[SweepRow]]) -> list[SweepRow]:
-    """Each repeat has a row for each layout. A point fails if any of them did."""
+    """Average each layout's rows over the seeds. A point fails if any seed did."""
     if len(repeats) == 1:
         return repeats[0]
     if failed := [rows for rows in repeats if rows[0].error]:
@@ -77,7 +77,7 @@ def _figures(rows: Sequence[SweepRow]) -> Iterator[str]:
 def with_differences(
     row: SweepRow, repeats: list[list[SweepRow]], baseline: list[list[SweepRow]]
 ) -> SweepRow:
-    """From the baseline's row of the same layout, or else from its best, seed by seed."""
+    """Add differences, paired by seed, from the baseline's same layout or else its best."""
     alike = [each for each in over_seeds(baseline) if each.model == row.model]
     other = min(alike, key=lambda each: (each.layout != row.layout, not each.best), default=None)
     if other is None or any(rows[0].error for rows in (*repeats, *baseline)):

@@ -272,6 +272,6 @@ def _axis(axis: str, values: list[Any], rows: list[dict[str, Any]]) -> "pl.Serie
 
 
 def short_name(trace: str, traces: Sequence[str]) -> str:
-    """Without the folder that all of them are in."""
+    """The trace's path, without a folder that all the traces are in."""
     folders = set(map(dirname, traces))
     return trace.removeprefix(f"{folders.pop()}/") if len(folders) == 1 else trace

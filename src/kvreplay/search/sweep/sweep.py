@@ -14,9 +14,9 @@ from kvreplay.evaluate.run import Evaluation
 from kvreplay.executors.executor import Call, Executor
 from kvreplay.executors.options import ExecutorOptions, open_executor
 from kvreplay.experiment.command import command_line
-from kvreplay.experiment.experiment import Experiment
+from kvreplay.experiment.experiment import Experiment, nth_seed
 from kvreplay.experiment.models import ModelPart, reading_of
-from kvreplay.experiment.traffic import ReadSource
+from kvreplay.experiment.sources import ReadSource
 from kvreplay.progress import Progress, ignore_progress
 from kvreplay.search.sweep.best import recommendations
 from kvreplay.search.sweep.file import read_sweep_file, study_of
@@ -46,12 +46,13 @@ def run_sweep(
     as_result: Callable[[Evaluation], object],
     progress: Progress = ignore_progress,
 ) -> tuple[SweepSummary, int]:
-    """With the number of points that an earlier sweep had saved. Metrics see `as_result`."""
+    """The summary, and how many points an earlier sweep had saved. Metrics see `as_result`."""
     grid = grid_of(read_sweep_file(file) if isinstance(file, Path) else study_of(file), as_result)
     with closing(open_executor(options)) as executor:
         runner = _Runner(grid, PointStore(out and out / "points"), progress)
         runner.run(executor)
     rows = [row for point in range(len(grid)) for row in runner.mean_rows(point)]
+    seed_rows = [row for key in sorted(runner.rows) for row in runner.rows[key]]
     advised = recommendations(rows, grid)
     doubts = (each.about(", ".join(names)) for each, names in runner.doubted.items())
     summary = SweepSummary(
@@ -70,9 +71,7 @@ def run_sweep(
         seeds=grid.seeds,
         rows=rows,
         baseline=grid.baseline,
-        seed_rows=[
-            row for key in sorted(runner.rows) for row in runner.rows[key] if grid.seeds > 1
-        ],
+        seed_rows=seed_rows if grid.seeds > 1 else [],
         best_point=advised.each[0].point if len(advised.each) == 1 else None,
     )
     return summary, runner.reused // grid.seeds
@@ -132,7 +131,7 @@ class _Runner:
         doubts = [each for each in trace.doubts if each.code != "several_models"]
         for each in doubts:
             self.doubted[each][name] = None
-        # The others hold paths, and change no figure.
+        # Other notices hold paths and change no figure, so they stay out of the digest.
         needed = ("assumed", "unknown") if self.grid.command == "plan" else ()
         kept = [e for e in trace.notices if e.code == "several_models" or e.group in needed]
         trace = replace(trace, notices=tuple(kept))
@@ -157,7 +156,8 @@ class _Runner:
         for name, source, settled in parts:
             if isinstance(settled, Experiment):
                 resample = settled.load.resample or self.grid.seeds > 1
-                load = replace(settled.load, seed=_seed(settled, repeat), resample=resample)
+                seed = nth_seed(settled.load.reading.seed, repeat)
+                load = replace(settled.load, seed=seed, resample=resample)
                 settled = replace(settled, load=load)
             code = setup.code or code_digests(common_experiment(settled), metrics.functions)
             keys.append(point_key(f"{digest} {source.models}", settled, code, metrics.functions))
@@ -169,7 +169,7 @@ class _Runner:
         values, options, *_ = self.grid.setups[setup]
         place: dict[str, Any] = {"trace": self.grid.sources[source].name, "options": values}
         if self.grid.seeds > 1 and not isinstance(self.grid.setups[setup].settled, UsageError):
-            place["seed"] = (reading_of(options).seed + repeat) % 2**63
+            place["seed"] = nth_seed(reading_of(options).seed, repeat)
         self.rows[point, repeat] = [structs.replace(row, point=point, **place) for row in rows]
         self._show("Sweeping")
 
@@ -179,10 +179,6 @@ class _Runner:
 
     def _show(self, stage: str) -> None:
         self.progress(stage, len(self.rows) / (len(self.grid) * self.grid.seeds))
-
-
-def _seed(experiment: Experiment, repeat: int) -> int:
-    return (experiment.load.reading.seed + repeat) % 2**63
 
 
 def _failed(why: str) -> list[SweepRow]:

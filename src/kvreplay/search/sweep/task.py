@@ -11,7 +11,7 @@ from kvreplay.evaluate.run import evaluate
 from kvreplay.evaluate.summary import Serving, Summary
 from kvreplay.experiment.experiment import Experiment
 from kvreplay.experiment.models import ModelPart
-from kvreplay.experiment.traffic import ReadSource
+from kvreplay.experiment.sources import ReadSource
 from kvreplay.search.plan.fleet import plan_fleet
 from kvreplay.search.plan.summary import PlanSummary
 from kvreplay.search.sweep.grid import Settled
@@ -49,7 +49,7 @@ def run_point(trace: Trace, task: Task) -> list[SweepRow]:
 
 
 def plan_rows(plan: PlanSummary) -> list[SweepRow]:
-    """The whole, and then each of several models."""
+    """A row for the whole plan, and then one for each of several models."""
     parts: dict[str | None, PlanSummary] = dict([(None, plan), *plan.plans.items()])
     rows = [
         SweepRow(point=0, trace="", options={}, model=m, **_plan_figures(own))
