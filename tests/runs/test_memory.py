@@ -1,19 +1,18 @@
 """What spares memory changes no result, and what cannot fit is refused."""
 
 import json
-from dataclasses import replace
 
 import numpy as np
 import polars as pl
 import pytest
 
 import kvreplay
-from kvreplay.arrays import widened
 from kvreplay.evaluate.windows import busiest
 from kvreplay.serving.columns import WINDOW, InputColumn, OutputColumn
 from kvreplay.trace import room
-from kvreplay.trace.model import BlockTree
+from kvreplay.trace.options import TraceOptions
 from kvreplay.trace.read import reader
+from kvreplay.trace.read.pipeline import load_trace
 from kvreplay.trace.read.rows import join
 
 BLOCK = 2**20
@@ -29,11 +28,6 @@ def longest_requests():
     ]
 
 
-def in_64_bits(trace):
-    columns = {name: widened(column) for name, column in trace.columns().items()}
-    return replace(trace, **columns, tree=BlockTree(*map(widened, trace.tree)))
-
-
 @pytest.mark.parametrize(
     "options",
     [
@@ -44,14 +38,20 @@ def in_64_bits(trace):
     ],
 )
 def test_narrow_columns_give_what_wide_ones_do(options):
-    narrow = kvreplay.read_trace(longest_requests(), prompts="whole", time_unit="ms")
+    narrow = load_trace(longest_requests(), TraceOptions(prompts="whole", time_unit="ms"))
     assert narrow.input_tokens.dtype == narrow.chain.dtype == np.int32
     options |= {"cache": "lru:30TB", "layout": "none"}
-    ours, wide = (kvreplay.run(each, **options) for each in (narrow, in_64_bits(narrow)))
+    ours, wide = (kvreplay.run(each, **options) for each in (narrow, narrow.in_64_bits()))
     assert ours.summary == wide.summary
     assert ours.summary.ceiling.hit_tokens > 2**31
     assert ours.requests.equals(wide.requests)
     assert pl.Int32 not in ours.requests.dtypes
+
+
+def test_a_users_arithmetic_on_a_trace_does_not_overflow(root):
+    path = root / "traces/w600.jsonl"
+    for trace in (kvreplay.read_trace(path), kvreplay.run(path, layout="none").trace):
+        assert (trace.input_tokens * 98_304).sum() == 13_776_879 * 98_304
 
 
 def test_a_column_widens_when_a_later_page_needs_it():

@@ -36,8 +36,6 @@ class SavedDepths:
             depths = self.by_chain.get(chain)
             if depths and depths[0] <= depth:
                 return depths[bisect_right(depths, depth) - 1]
-            chain, depth = (
-                self.directory.parent_of(chain),
-                min(depth, self.directory.start_of(chain)),
-            )
+            depth = min(depth, self.directory.start_of(chain))
+            chain = self.directory.parent_of(chain)
         return 0

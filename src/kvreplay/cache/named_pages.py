@@ -30,7 +30,7 @@ class NamedPages:
         return page_name(self.directory, chain, depth)
 
     def entry(self, name: i64) -> list[Extent | None]:
-        """To which pages must then be added."""
+        """A name's pages by group, made if absent. The caller must then add a page."""
         firsts = self.by_name.get(name)
         if firsts is None:
             firsts = self.by_name[name] = [None] * self.groups

@@ -74,10 +74,8 @@ class RankedTier(Tier):
             if old.end < end:
                 self.admit(_part(extent, old.end, end))
             run = _part(extent, old.start, old.end)
-            run.uses, run.created = (
-                max(run.uses, old.uses + new_uses),
-                min(run.created, old.created),
-            )
+            run.uses = max(run.uses, old.uses + new_uses)
+            run.created = min(run.created, old.created)
             self.insert(run)
             self.written -= old.end - old.start
             end = old.start

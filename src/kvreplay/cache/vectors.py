@@ -1,12 +1,11 @@
 """Conversions between NumPy arrays and the vectors that compiled code reads."""
 
+# Compiled by mypyc.
 import numpy as np
 from librt.vecs import vec
 from mypy_extensions import i32, i64
 
 from kvreplay.arrays import Ints
-
-# Compiled by mypyc.
 
 
 def filled(length: i64, value: i64) -> vec[i64]:

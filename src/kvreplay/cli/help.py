@@ -54,11 +54,12 @@ class GroupedHelp(TyperCommand):
                     formatter.write_dl(records)
         if left_out:
             formatter.write_paragraph()
-            formatter.write_text(f"{left_out} more options: kvreplay {self.name} {_HELP_ALL}")
+            formatter.write_text(f"{left_out} more options: {ctx.command_path} {_HELP_ALL}")
 
 
 class Commands(TyperGroup):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        args = ["--help"] if args == [_HELP_ALL] else args  # a group's help is always whole
         _take_text_as_given(self, ctx)
         rest: list[str] = super().parse_args(ctx, args)
         return rest

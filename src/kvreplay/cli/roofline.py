@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import typer
 
 from kvreplay.cli.flags import with_options
-from kvreplay.cli.help import GroupedHelp
+from kvreplay.cli.help import Commands, GroupedHelp
 from kvreplay.cli.output import TableOutput
 from kvreplay.cost.options import HardwareOptions
 from kvreplay.errors import UsageError
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from kvreplay.roofline.sheet import Sheet
 
 
-command = typer.Typer(rich_markup_mode=None)
+command = typer.Typer(cls=Commands, rich_markup_mode=None)
 
 
 @command.callback(invoke_without_command=True)

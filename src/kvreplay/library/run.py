@@ -33,6 +33,7 @@ from kvreplay.search.curve.replayed import lru_curve
 from kvreplay.serving.clock import TICKS_PER_MS, TICKS_PER_S
 from kvreplay.serving.spec import Outcome
 from kvreplay.serving.submitted import FORMAT
+from kvreplay.trace.model import Trace
 
 if TYPE_CHECKING:
     import polars as pl
@@ -96,7 +97,6 @@ class Result(Analysis[Summary]):
     def __init__(self, evaluation: Evaluation, window: TimeWindow | None = None) -> None:
         self._evaluation, self._window = evaluation, window
         self.summary, self._traffic, scenario, self._cached_tokens, outcomes = evaluation
-        self.trace = self._traffic.trace  # after `growth`
         self.outcomes = outcomes  # the simulator's own records, whose form may change
         self.models: dict[str, Result] = {}  # where the trace has several
         self._experiment = scenario.experiment
@@ -106,9 +106,14 @@ class Result(Analysis[Summary]):
         layouts = ", ".join(self.outcomes) or "no layout"
         return f"<Result: {self.summary.trace.requests:,} requests, {layouts}>"
 
+    @cached_property
+    def trace(self) -> Trace:
+        """The requests, after `growth`."""
+        return self._traffic.trace.in_64_bits()
+
     @property
     def command(self) -> str:
-        if self.trace.format == FORMAT:
+        if self._traffic.trace.format == FORMAT:
             return "# No command repeats a kvreplay.Simulation."
         # As given, not as resolved: a block size that is given is no longer an assumption.
         given = self._experiment

@@ -15,7 +15,7 @@ from kvreplay.cache.tier import Tier
 from kvreplay.plugins.facts import RequestFacts
 from kvreplay.plugins.interfaces import Plugins, QueueOrder
 from kvreplay.plugins.loading import Plugin, overrides
-from kvreplay.serving.clock import LAST_TICK, TICKS_PER_S, Link, ReceivingLink
+from kvreplay.serving.clock import TICKS_PER_S, Link, ReceivingLink, on_clock
 from kvreplay.serving.cluster import SimulatedCluster
 from kvreplay.serving.pool import ReplicaPool
 from kvreplay.serving.recorder import Recorder
@@ -126,7 +126,7 @@ class Builder:
             lambda blocks: make_policy(spec.policy, blocks, units, facts=self.facts),
             kind.capacity_blocks,
             kind.idle_limit_blocks,
-            min(round(spec.ttl_s * TICKS_PER_S), LAST_TICK),
+            on_clock(spec.ttl_s),
             kind.hybrid,
             self.operations,
         )

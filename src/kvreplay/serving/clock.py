@@ -19,6 +19,11 @@ LAST_TICK: Final = 100 * DAY  # a few days more still fit in 63 bits
 REMEMBERED_SPELLS: Final = 512  # of a receiving link's past, for transfers that overlap a prefill
 
 
+def on_clock(seconds: float) -> i64:
+    """A time that the user gave, or the clock's last tick if it is later."""
+    return min(round(seconds * 1e12), LAST_TICK)
+
+
 def ticks(seconds: float) -> i64:
     """The nearest tick to the duration of one event."""
     if not -86_400.0 <= seconds <= 86_400.0:

@@ -11,7 +11,7 @@ from kvreplay.cache.extent import NONE
 from kvreplay.errors import PluginError
 from kvreplay.progress import Progress
 from kvreplay.serving.arrivals import Arrivals
-from kvreplay.serving.clock import LAST_TICK, TICKS_PER_S
+from kvreplay.serving.clock import LAST_TICK, TICKS_PER_S, on_clock
 from kvreplay.serving.events import (
     ABORTED,
     ARRIVAL,
@@ -89,7 +89,7 @@ class SimulatedCluster:
         self.dispatcher = Dispatcher([], 0)
         self.meter: LoadMeter | None = None
         self.reporter: Final = Reporter(self.ranks, self.fleet.machine_of_rank)
-        self.news = News(self.events, self.reporter, _on_clock(spec.router_delay_s))
+        self.news = News(self.events, self.reporter, on_clock(spec.router_delay_s))
         self.listeners: list[Listener] = [self.news]  # of what happens outside any scheduler
         self.calls: dict[int, Callable[[], object]] = {}  # by their events' subjects
         self.num_calls: i64 = 0
@@ -102,7 +102,7 @@ class SimulatedCluster:
         self.quiet_ticks: i64 = 0
         self.quiet_since: i64 = 0
         for number, failure in enumerate(spec.failures):
-            self.events.push(_on_clock(failure.time_s), FAILURE, number)
+            self.events.push(on_clock(failure.time_s), FAILURE, number)
 
     def run(self, progress: Progress, stage: str) -> None:
         work: i64 = REPORT_EVERY
@@ -410,7 +410,7 @@ class SimulatedCluster:
             self.fleet.look_again(machine, now)  # some may have waited for it
         else:
             self.events.push(
-                now + min(_on_clock(failure.downtime_s), LAST_TICK - now), RECOVERY, subject
+                now + min(on_clock(failure.downtime_s), LAST_TICK - now), RECOVERY, subject
             )
         if machine.state != STOPPED:
             self.fail(machine, now)
@@ -493,10 +493,6 @@ class SimulatedCluster:
         stranded = list(self.stranded.values())
         self.stranded.clear()
         return stranded
-
-
-def _on_clock(seconds: float) -> i64:
-    return min(round(seconds * 1e12), LAST_TICK)
 
 
 def _index(rank: Rank) -> int:

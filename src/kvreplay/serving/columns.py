@@ -34,7 +34,7 @@ class InputColumn:
 
 
 class OutputColumn:
-    """It takes no memory while every value is the usual one."""
+    """A column of results, which takes no memory until some value differs from `usual`."""
 
     def __init__(self, rows: i64, usual: i64) -> None:
         self.expected_rows = rows

@@ -112,13 +112,13 @@ def _deliver(cluster: SimulatedCluster, carrier: Sequence, rank: Rank) -> None:
 
 
 def drop(rank: Rank, sequence: Sequence) -> None:
-    """Of a sequence that has just finished."""
+    """Evict the KV of a sequence that has just finished."""
     chain, pool = sequence.path(), rank.block_pool
     pool.let_go(chain, pool.match(chain, _full_blocks(rank, sequence)), None, 0)
 
 
 def swap(cluster: SimulatedCluster, rank: Rank, sequence: Sequence) -> None:
-    """The same. Its blocks can be hit until they are written, and loads queue behind them."""
+    """Write its KV to the nearest tier. It can be hit until then, and loads queue behind it."""
     if not rank.kv_cache.has_tiers:
         return
     chain, pool, tiers = sequence.path(), rank.block_pool, rank.kv_cache.tiers

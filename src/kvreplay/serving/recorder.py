@@ -10,7 +10,7 @@ from mypy_extensions import i32, i64, u8
 from kvreplay.arrays import Ints
 from kvreplay.cache.extent import NONE
 from kvreplay.cache.vectors import as_array, as_narrow_array, as_vector, filled, filled_narrow
-from kvreplay.serving.clock import LAST_TICK
+from kvreplay.serving.clock import on_clock
 from kvreplay.serving.columns import OutputColumn
 from kvreplay.serving.events import ABORTED, FINISHED, PREEMPTED, WAITING
 from kvreplay.serving.histogram import Histogram
@@ -40,11 +40,11 @@ class Recorder:
         self.group_of = vec[i64]() if watch.group_of is None else as_vector(watch.group_of)
         self.misses_left = vec[i64](list(watch.most_misses) or [requests])
         self.has_given_up = min(watch.most_misses, default=0) < 0
-        self.steps_from: i64 = min(round(watch.steps_from_s * 1e12), LAST_TICK)
-        self.steps_until: i64 = min(round(watch.steps_until_s * 1e12), LAST_TICK)
+        self.steps_from: i64 = on_clock(watch.steps_from_s)
+        self.steps_until: i64 = on_clock(watch.steps_until_s)
         self.status = vec[u8](np.full(requests, WAITING, dtype=np.uint8))
         self.by_clock = workload.arrival if workload.is_clocked and requests > 0 else None
-        self.arrival: Final = OutputColumn(requests, NONE)  # only if that does not give them
+        self.arrival: Final = OutputColumn(requests, NONE)  # used only without `by_clock`
         self.first_token = filled(requests, NONE)
         self.finish = filled(requests, NONE)
         self.queue = filled(requests, 0)

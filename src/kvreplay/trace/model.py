@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kvreplay.arrays import Ints, Prompts, Waits, counting_runs
+from kvreplay.arrays import Ints, Prompts, Waits, counting_runs, widened
 from kvreplay.cache.hit_rule import block_limits
 from kvreplay.errors import DataError
 from kvreplay.plugins.facts import Tag
@@ -184,6 +184,11 @@ class Trace:
         """The arrays with an element a request, by name."""
         found = {column.name: getattr(self, column.name) for column in REQUEST_COLUMNS}
         return {name: array for name, array in found.items() if array is not None}
+
+    def in_64_bits(self) -> "Trace":
+        """For users, whose arithmetic on its columns must not overflow."""
+        columns: dict[str, Any] = {name: widened(each) for name, each in self.columns().items()}
+        return replace(self, **columns, tree=BlockTree(*map(widened, self.tree)))
 
     def select(self, rows: Ints, new_number: Callable[[Ints, Ints], Ints]) -> "Trace":
         """These requests. A wait for one that is left out is dropped.

@@ -72,7 +72,9 @@ def compare_report(summary: CompareSummary, _: Room) -> Report:
 
 def served_on(summary: CompareSummary) -> str:
     settings, replicas = summary.settings, len(summary.recorded_replicas)
-    replica = replica_words(*(settings[name] for name in ("gpu", "tp", "ep", "attention_dp")))
+    replica = replica_words(
+        *(settings[name] for name in ("gpu", "tp", "ep", "attention_dp")), settings.get("pp") or 1
+    )
     placed = f"on its {counted(replicas, 'recorded replica')}" if replicas else None
     return (
         f"{settings['model']} under {settings['engine']}, {summary.layout} on "

@@ -67,9 +67,7 @@ class SweepRow(Figures, frozen=True, kw_only=True):
     overloaded: bool | None = None
     hit_rate: Annotated[float | None, Meta(description="The cluster's.")] = None
     slo_attainment: float | None = None
-    judged_attainment: Annotated[
-        float | None, Meta(description="As in a run. Not in the table.")
-    ] = None
+    judged_attainment: Annotated[float | None, Meta(description="As in a run.")] = None
     goodput_rps: float | None = None
     gpu_hours: float | None = None
     output_tokens_per_s_per_gpu: float | None = None

@@ -93,7 +93,8 @@ def _value(router: str, field: structs.FieldInfo, text: str) -> float:
     except ValueError:  # msgspec's ValidationError is one too
         kind = "a whole number" if number is int else "a number"
         raise UsageError(
-            f"--router {router}: expected {field.name} to be {kind} from 0 to {bounds.le:,.0f}, "
+            f"--router {router}: expected {field.name} to be {kind} from {bounds.ge:g} "
+            f"to {bounds.le:,.0f}, "
             f"got {text!r}"
         ) from None
     return value

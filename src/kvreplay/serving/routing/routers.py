@@ -11,7 +11,7 @@ from mypy_extensions import i64, u8
 
 from kvreplay.arrays import Ints
 from kvreplay.cache.extent import NONE
-from kvreplay.cache.vectors import filled
+from kvreplay.cache.vectors import as_vector, filled
 from kvreplay.serving.replica.sequence import Sequence
 from kvreplay.serving.routing.options import (
     LLMD_MATCHED_TOKENS,
@@ -264,7 +264,7 @@ class Sticky(PoolRouter):
 
     def __init__(self, view: RouterView, inferred: Ints | None) -> None:
         super().__init__(view)
-        self.inferred = vec[i64]([] if inferred is None else inferred)  # by request
+        self.inferred = vec[i64]() if inferred is None else as_vector(inferred)  # by request
         self.homes: dict[int, int] = {}
 
     def route(self, sequence: Sequence, now: i64) -> i64:

@@ -56,8 +56,6 @@ def built_in_router(spec: ClusterSpec, workload: Workload, view: RouterView) -> 
 
 def decode_router(spec: ClusterSpec, view: RouterView) -> PoolRouter:
     name, options = parse_router(_named(spec))
-    if isinstance(
-        options, CacheAwareOptions
-    ):  # its routers have one policy's options for both pools
+    if isinstance(options, CacheAwareOptions):  # those routers apply one policy to both pools
         return CacheAware(view, options)
     return FewestBlocks(view, spec.seed) if name == "kv-aware" else LeastLoaded(view)

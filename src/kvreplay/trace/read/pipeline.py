@@ -141,7 +141,7 @@ def _read(given: Any, options: TraceOptions, progress: Progress | None) -> Trace
         trace = parted(trace, np.maximum(rows["owner"], 0))
     prompts = options.prompts or ("new" if {each.prompts for each in formats} == {"new"} else None)
     trace = _whole_prompts(trace, rows, previous, prompts, files[0].file)
-    if AIPERF_TURNS in formats and prompts == "new":
+    if AIPERF_TURNS in formats and (prompts or "").lower() == "new":
         trace = repeating(trace, previous)
     if (options.prompts or "").lower() == "new" and (previous == NONE).all():
         log.warn(notice("prompts_new_unused"))

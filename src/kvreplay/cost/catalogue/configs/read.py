@@ -54,7 +54,7 @@ def read_config(outer: Fields, name: str, path: Path) -> Model:
     try:
         model = replace(_model(config, FAMILIES[kind], name), vision=read_vision(outer))
         converted(file_of(model), ModelFile)  # checks each size's range
-    except ValueError as error:
+    except (ValueError, TypeError) as error:
         raise config.error(f"not a valid {kind} model: {error}") from None
     return model
 
