@@ -187,6 +187,8 @@ class Trace:
 
     def in_64_bits(self) -> "Trace":
         """For users, whose arithmetic on its columns must not overflow."""
+        if all(each.itemsize == 8 for each in (*self.columns().values(), *self.tree)):
+            return self
         columns: dict[str, Any] = {name: widened(each) for name, each in self.columns().items()}
         return replace(self, **columns, tree=BlockTree(*map(widened, self.tree)))
 

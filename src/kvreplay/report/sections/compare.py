@@ -73,7 +73,11 @@ def compare_report(summary: CompareSummary, _: Room) -> Report:
 def served_on(summary: CompareSummary) -> str:
     settings, replicas = summary.settings, len(summary.recorded_replicas)
     replica = replica_words(
-        *(settings[name] for name in ("gpu", "tp", "ep", "attention_dp")), settings.get("pp") or 1
+        settings["gpu"],
+        settings["tp"],
+        settings["ep"],
+        settings["attention_dp"],
+        settings.get("pp") or 1,
     )
     placed = f"on its {counted(replicas, 'recorded replica')}" if replicas else None
     return (
