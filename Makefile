@@ -10,6 +10,8 @@ SOURCES := pyproject.toml setup.py $(shell find src/kvreplay -type f -not -name 
 .PHONY: demo install test lint bench schemas oracle routers launches proof clean
 # Several rules install into the one environment.
 .NOTPARALLEL:
+# `make demo` installs without bytecode, so Python must be free to write it at first use.
+unexport PYTHONDONTWRITEBYTECODE
 
 demo: $(VENV)/runnable
 	$(BIN)/kvreplay run traces/w600.jsonl --cache lru:64GB
@@ -21,7 +23,7 @@ install: $(VENV)/installed
 	@$(BIN)/kvreplay --version
 
 test: $(VENV)/dev
-	$(BIN)/python -m pytest -n 2
+	$(BIN)/python -m pytest -n 2 --dist worksteal
 
 lint: $(VENV)/dev
 	$(BIN)/ruff check .

@@ -1,3 +1,4 @@
+import gc
 from pathlib import Path
 from typing import NamedTuple
 
@@ -68,3 +69,9 @@ def demo_path(root):
 @pytest.fixture(scope="session")
 def demo(demo_path):
     return kvreplay.read_trace(demo_path)
+
+
+def pytest_collection_finish():
+    """Or each full garbage collection would walk every module and test again."""
+    gc.freeze()
+    gc.set_threshold(20_000)
