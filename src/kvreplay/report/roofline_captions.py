@@ -24,7 +24,9 @@ def rate_unit(roof: Roof) -> tuple[str, float]:
 def describe_replica(sheet: Sheet) -> str:
     settings = sheet.settings
     splits = [
-        f"{name.upper()} {settings[name]}" for name in ("tp", "ep", "cp") if settings[name] > 1
+        f"{name.upper()} {settings[name]}"
+        for name in ("tp", "ep", "cp", "pp")
+        if settings[name] > 1
     ]
     if settings["attention_dp"]:
         splits.append("data-parallel attention")
