@@ -14,6 +14,7 @@ from kvreplay.trace.options import TraceOptions
 from kvreplay.trace.read import reader
 from kvreplay.trace.read.pipeline import load_trace
 from kvreplay.trace.read.rows import join
+from kvreplay.trace.tools import sessions
 
 BLOCK = 2**20
 
@@ -116,3 +117,16 @@ def test_a_large_file_is_refused_by_its_start(monkeypatch, tmp_path):
         kvreplay.read_trace(path)
     estimate = int(str(refusal.value).split()[4].replace(",", ""))
     assert 80_000 < estimate < 125_000
+
+
+def test_very_many_sessions_are_refused_from_a_sample(monkeypatch, root):
+    drawn, usual = [], sessions._Conversations.drawn
+    monkeypatch.setattr(room, "memory_bytes", lambda: 10**9)
+    monkeypatch.setattr(
+        sessions._Conversations,
+        "drawn",
+        lambda own, users, *rest: drawn.append(users) or usual(own, users, *rest),
+    )
+    with pytest.raises(kvreplay.DataError, match="--sessions and --duration give about"):
+        kvreplay.run(root / "traces/w600.jsonl", sessions=200_000)
+    assert drawn == [4000]

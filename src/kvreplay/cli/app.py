@@ -74,7 +74,8 @@ def build_app(arguments: list[str]) -> typer.Typer:
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=name)
         else:
-            app.command(name, cls=GroupedHelp)(command)
+            summary = command.__doc__.partition("\n")[0]  # or it would be cut to one line
+            app.command(name, cls=GroupedHelp, short_help=summary)(command)
     return app
 
 
@@ -109,8 +110,8 @@ def main(arguments: list[str] | None = None) -> None:
         sys.exit(1 if isinstance(error, BrokenPipeError) else f"error: {error}")
     except MemoryError:
         sys.exit(
-            "error: out of memory. Use a lower --growth, fewer layouts or workers, or a part of "
-            "the trace (`kvreplay convert --end` or `--sample`)"
+            "error: out of memory. Use less load (--growth, --sessions), fewer layouts or "
+            "workers, or a part of the trace (`kvreplay convert --end` or `--sample`)"
         )
     except KvreplayError as error:
         from kvreplay.words.formatting import printable

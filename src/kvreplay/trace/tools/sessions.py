@@ -23,6 +23,7 @@ from kvreplay.trace.tools.turns import all_waits, paced_ns, pauses_ns, with_shor
 from kvreplay.trace.tree.sharing import common_depths, families, names_conversations
 from kvreplay.words.notices import notice
 
+_SAMPLED_USERS = 4000  # from whom the requests of more are estimated
 # No reply is taken to be faster than this, so that users' requests last until the load ends.
 _LEAST_REPLY_NS, _LEAST_TOKEN_NS = 5 * 10**6, 10**6
 
@@ -136,11 +137,15 @@ def steady_sessions(
     until_ns = run_up_ns + round(duration_s * 1e9)
     if users * (2 + until_ns * talks.most_per_ns) > MAX_REQUESTS:
         raise UsageError(f"--sessions and --duration give more than {MAX_REQUESTS:,} requests")
-    draws = talks.drawn(users, until_ns, np.random.default_rng([seed, 2]))
-    # From the last request before the run-up: in a steady state, its prompt would be cached.
-    low = np.maximum(np.searchsorted(talks.time_ns, -draws.shift_ns) - 1, talks.first[draws.which])
-    counts = np.maximum(draws.end - low, 1)
-    require_room(int(counts.sum()), TO_COPY, "--sessions and --duration give", "Lower one of them")
+    sampled = min(users, _SAMPLED_USERS)
+    for count in dict.fromkeys([sampled, users]):  # drawing them all takes much memory itself
+        draws = talks.drawn(count, until_ns, np.random.default_rng([seed, 2]))
+        # From the last request before the run-up: in a steady state, its prompt would be cached.
+        before = np.searchsorted(talks.time_ns, -draws.shift_ns) - 1
+        low = np.maximum(before, talks.first[draws.which])
+        counts = np.maximum(draws.end - low, 1)
+        requests = int(counts.sum()) * users / count
+        require_room(requests, TO_COPY, "--sessions and --duration give", "Lower one of them")
     place, draw = counting_runs(low, counts), np.repeat(np.arange(len(low)), counts)
     time_ns, row = talks.time_ns[place] + draws.shift_ns[draw], talks.rows[place]
     lead_in, spare = int((time_ns < run_up_ns).sum()), int((time_ns >= until_ns).sum())
