@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from kvreplay.cost.catalogue.gpu import Gpu
 from kvreplay.cost.deployment import Deployment
 from kvreplay.experiment.layouts import Layout
 from kvreplay.experiment.nodes import PoolShape, Spot, packed
@@ -48,8 +49,12 @@ class Packing:
 def _shape(replica: ReplicaModel, count: int, checks_ram: bool) -> PoolShape:
     deployment, gpu = replica.deployment, replica.deployment.gpu
     host_bytes = replica.host_bytes / deployment.nodes if checks_ram else 0.0
-    ram_share = host_bytes / (gpu.node_memory_bytes or MOST_NODE_RAM_BYTES)
+    ram_share = host_bytes / node_ram_bytes(gpu)
     return PoolShape(gpu, deployment.gpus, gpu.gpus_per_host, count, ram_share)
+
+
+def node_ram_bytes(gpu: Gpu) -> float:
+    return gpu.node_memory_bytes or MOST_NODE_RAM_BYTES
 
 
 def spanned(spot: Spot, replica: Deployment) -> range:

@@ -16,7 +16,7 @@ from kvreplay.experiment.sources import ReadSource, source_names
 from kvreplay.progress import Progress, ignore_progress
 from kvreplay.trace.model import Trace
 from kvreplay.trace.options import MODEL_COLUMN, TraceOptions
-from kvreplay.trace.read.picking import UNNAMED, labels_of
+from kvreplay.trace.read.picking import UNNAMED, model_labels
 from kvreplay.trace.read.pipeline import load_trace
 from kvreplay.words.formatting import first_few, flag
 
@@ -63,11 +63,12 @@ def by_model(
     except DeploymentError as error:
         usual = error
     read = _read(source, options, progress, usual)
+    logged = sorted(model_labels(read.trace).values())
     if not (isinstance(source, ReadSource) or options.get("where")):  # those may lack a model
-        _check_names(read.trace, mapped)
+        _check_names(logged, mapped)
     if options.get("model") is None:
-        mapped = _in_fp8(read.trace, mapped, options.get("dtype")) | mapped
-    if not (names := _names_by_model(read.trace, mapped, options.get("model"))):
+        mapped = _in_fp8(logged, mapped, options.get("dtype")) | mapped
+    if not (names := _names_by_model(logged, mapped, options.get("model"))):
         if isinstance(usual, DeploymentError):
             raise usual
         return [ModelPart("", read, usual)]
@@ -153,16 +154,17 @@ def _listed(model: Any) -> str:
     return (is_listed(model) and known_model(model)) or model
 
 
-def _check_names(trace: Trace, mapped: Mapping[str, _ServedAs]) -> None:
-    names = sorted(labels_of(trace.models()).values()) if mapped else []
+def _check_names(names: list[str], mapped: Mapping[str, _ServedAs]) -> None:
     if unused := sorted(mapped.keys() - map(str.lower, names)):
         has = first_few([*map(repr, names)], 10)
         raise DataError(f"--serve-as: no request names {unused[0]!r}; they name {has}")
 
 
-def _in_fp8(trace: Trace, mapped: Mapping[str, _ServedAs], dtype: object) -> dict[str, _ServedAs]:
+def _in_fp8(
+    logged: list[str], mapped: Mapping[str, _ServedAs], dtype: object
+) -> dict[str, _ServedAs]:
     """Map names that end in -fp8 to their base model, unless that is served with other weights."""
-    names = [*map(str.lower, labels_of(trace.models()).values())] if trace.model_names else []
+    names = [name.lower() for name in logged if name != UNNAMED]
     taken = {None, *map(known_model, names), *(each.model for each in mapped.values())}
     bases = {n: known_model(n.removesuffix("-fp8")) for n in names if n.endswith("-fp8")}
     options = {"dtype": "fp8"} if dtype is None else {}
@@ -170,13 +172,13 @@ def _in_fp8(trace: Trace, mapped: Mapping[str, _ServedAs], dtype: object) -> dic
 
 
 def _names_by_model(
-    trace: Trace, mapped: Mapping[str, _ServedAs], fallback: Any
+    logged: list[str], mapped: Mapping[str, _ServedAs], fallback: Any
 ) -> dict[str, list[str]]:
     """For each model, in order, the trace's names that it serves. Empty if none is known."""
-    if trace.model is None and not mapped:
+    if logged == [UNNAMED] and not mapped:
         return {}
     names: dict[str | None, list[str]] = {}
-    for name in sorted(labels_of(trace.models()).values()):
+    for name in logged:
         model = mapped[name.lower()].model if name.lower() in mapped else known_model(name)
         names.setdefault(model or (fallback and _listed(fallback)), []).append(name)
     unknown = names.pop(None, [])

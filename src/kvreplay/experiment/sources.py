@@ -12,7 +12,7 @@ from kvreplay.experiment.experiment import LoadSettings
 from kvreplay.progress import Progress
 from kvreplay.trace.model import Trace
 from kvreplay.trace.options import MODEL_COLUMN
-from kvreplay.trace.read.picking import UNNAMED, labels_of, picked
+from kvreplay.trace.read.picking import UNNAMED, model_labels, picked
 from kvreplay.trace.read.pipeline import load_trace
 from kvreplay.trace.read.stored import unanswered
 from kvreplay.trace.tree.blocks import parted
@@ -55,7 +55,7 @@ def read_source(source: Any, load: LoadSettings, progress: Progress) -> Trace:
 
 def adapters(trace: Trace) -> dict[int, str]:
     """The adapters that requests name after their model, by the code of the whole name."""
-    names = labels_of(trace.models()) if trace.model is not None else {}
+    names = {code: name for code, name in model_labels(trace).items() if ":" in name}
     return {code: adapter for code, name in names.items() if (adapter := adapter_of(name))}
 
 

@@ -15,7 +15,7 @@ from kvreplay.fit.compare.options import SentOptions
 from kvreplay.fit.compare.service import COMPARED_METRICS
 from kvreplay.fit.compare.summary import CompareSummary
 from kvreplay.library.keywords import PathLike, RunKeywords
-from kvreplay.library.result import Analysis
+from kvreplay.library.result import Analysis, in_64_bits
 from kvreplay.progress import Progress, ignore_progress
 
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ class LogComparison(Analysis[CompareSummary]):
             "in_flight": best_known_load(*sides.values()),
         }
         figures = {f"{side}_{m}": sides[side].of(m) for m in COMPARED_METRICS for side in sides}
-        frame = pl.DataFrame(columns | figures, nan_to_null=True).cast({pl.Int32: pl.Int64})
+        frame = in_64_bits(pl.DataFrame(columns | figures, nan_to_null=True))
         return frame.with_columns(pl.col("^.*_cached_tokens$").cast(pl.Int64))
 
 

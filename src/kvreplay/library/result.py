@@ -45,3 +45,10 @@ class Analysis(Generic[SummaryType]):
         from kvreplay.report.html.page import notebook_html
 
         return notebook_html(self.summary)
+
+
+def in_64_bits(frame: "pl.DataFrame") -> "pl.DataFrame":
+    """A frame for users, whose types must not depend on which columns were held narrow."""
+    import polars as pl
+
+    return frame.cast({pl.Int32: pl.Int64})

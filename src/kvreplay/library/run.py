@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, Unpack
 
 import numpy as np
 
-from kvreplay.arrays import Bools, widened
+from kvreplay.arrays import Bools
 from kvreplay.config.options import known_options, option_names
 from kvreplay.config.time_window import TimeWindow
 from kvreplay.cost.work import Phase
@@ -25,7 +25,7 @@ from kvreplay.experiment.replica import ReplicaModel
 from kvreplay.experiment.resolve import resolve
 from kvreplay.files.saved import CURVE, LATENCIES, REQUESTS, TASKS, TIMELINE
 from kvreplay.library.keywords import RunKeywords
-from kvreplay.library.result import Analysis
+from kvreplay.library.result import Analysis, in_64_bits
 from kvreplay.plugins.interfaces import Plugins
 from kvreplay.plugins.loading import Plugin
 from kvreplay.progress import Progress, ignore_progress
@@ -131,7 +131,7 @@ class Result(Analysis[Summary]):
         for name, frames in by_layout.items():
             if named := [f.select(pl.lit(k).alias("layout"), pl.all()) for k, f in frames.items()]:
                 tables[name] = pl.concat(named)
-        if self.trace.block_size is not None:
+        if self._traffic.trace.block_size is not None:
             lru = lru_curve(self._traffic, self._replica.hybrid, progress)
             tables[CURVE] = lru.table(self._replica.block_bytes)
         return tables
@@ -154,7 +154,7 @@ class Result(Analysis[Summary]):
         """Each request run alone behind the first cache, in arrival order."""
         import polars as pl
 
-        trace, prefill, decode = self.trace, self._replica, self._decode_replica
+        trace, prefill, decode = self._traffic.trace, self._replica, self._decode_replica
         index = np.arange(len(trace))
         frame = pl.DataFrame(
             {
@@ -183,7 +183,7 @@ class Result(Analysis[Summary]):
         for name, tag in trace.tags.items():
             values = pl.Series(columns[name], tag.values, pl.DataType.from_python(tag.kind))
             frame = frame.with_columns(values.gather(tag.codes))
-        frame = _in_64_bits(frame)
+        frame = in_64_bits(frame)
         shown = [index < self._traffic.end, *(run.sent for run in self.outcomes.values())]
         return frame.filter(np.logical_or.reduce(shown)) if trace.spare else frame
 
@@ -207,7 +207,7 @@ class Result(Analysis[Summary]):
 
         runs = self.outcomes.items()
         return {
-            name: _in_64_bits(pl.DataFrame(task_times(self._traffic, run)._asdict()))
+            name: in_64_bits(pl.DataFrame(task_times(self._traffic, run)._asdict()))
             for name, run in runs
         }
 
@@ -231,7 +231,7 @@ class Result(Analysis[Summary]):
         def where(known: Bools, values: np.ndarray) -> pl.Series:
             return pl.Series(values).set(pl.Series(~known), None)
 
-        served, gaps = run.completed, self.trace.output_tokens - 1
+        served, gaps = run.completed, self._traffic.trace.output_tokens - 1
         ttft_ms = (run.first_token - run.arrival) / TICKS_PER_MS
         tpot_ms = (run.finish - run.first_token) / TICKS_PER_MS / np.maximum(gaps, 1)
         frame = pl.DataFrame(
@@ -242,7 +242,7 @@ class Result(Analysis[Summary]):
                 "met_slo": run.met_slo,
                 "replica": where(served, run.number[run.replica]),
                 "decode_replica": where(served, run.number[run.decode_replica]),
-                "hit_tokens": where(served, widened(run.cached_tokens)),
+                "hit_tokens": where(served, run.cached_tokens),
                 "queue_ms": where(served, run.queue / TICKS_PER_MS),
                 "prefill_ms": where(served, run.prefill / TICKS_PER_MS),
                 "transfer_ms": where(served, run.transfer / TICKS_PER_MS),
@@ -258,7 +258,7 @@ class Result(Analysis[Summary]):
                 "longest_gap_ms": where(served & (gaps > 0), run.longest_gap / TICKS_PER_MS),
             }
         )
-        return frame.filter(run.sent) if self.trace.spare else frame
+        return in_64_bits(frame.filter(run.sent) if self._traffic.trace.spare else frame)
 
 
 class FleetResult(Result):
@@ -309,9 +309,3 @@ class FleetResult(Result):
                     frame.select(pl.lit(name).alias("served_by"), pl.exclude("served_by"))
                 )
         return {key: pl.concat(each, how="diagonal_relaxed") for key, each in frames.items()}
-
-
-def _in_64_bits(frame: "pl.DataFrame") -> "pl.DataFrame":
-    import polars as pl
-
-    return frame.cast({pl.Int32: pl.Int64})

@@ -11,7 +11,7 @@ from kvreplay.cost.cost import Cost
 from kvreplay.errors import DeploymentError
 from kvreplay.experiment.command import worth_naming
 from kvreplay.experiment.experiment import Experiment
-from kvreplay.experiment.fleet import MOST_NODE_RAM_BYTES
+from kvreplay.experiment.fleet import MOST_NODE_RAM_BYTES, node_ram_bytes
 from kvreplay.experiment.layouts import Layout
 from kvreplay.experiment.nodes import Nodes
 from kvreplay.experiment.options import RUN_OPTIONS, PoolOptions
@@ -248,7 +248,7 @@ def _most_gpus_by_ram(scenario: Scenario, smallest: Layout) -> int | None:
     limits = []
     for replica in scenario.replicas(smallest).values():
         gpu, gpus = replica.deployment.gpu, replica.deployment.gpus
-        ram_bytes = gpu.node_memory_bytes or MOST_NODE_RAM_BYTES
+        ram_bytes = node_ram_bytes(gpu)
         if ram_bytes * gpus < replica.host_bytes * gpu.gpus_per_host:
             limits.append(int(ram_bytes * gpus // replica.host_bytes))
     return min(limits, default=None)

@@ -15,11 +15,14 @@ from kvreplay.words.formatting import amount, counted, given_share, money, share
 # With one of these in the grid, the most attainment is only the lightest load on each GPU.
 _LOAD_AXES = {"speedup", "growth", "concurrency", "sessions", "rate", "gpus"}
 # These say what is asked or assumed. A plan for an easier question is cheaper, and not better.
-_ASKED_OF_A_PLAN = _LOAD_AXES - {"gpus"} | {"slo_ttft", "slo_tpot", "attainment", "window", "where"}
-_ASKED_OF_A_PLAN |= {"model", "serve_as", "cost", "class_", "class_by", "warmup", "duration"}
-_ASKED_OF_A_PLAN |= {"follow_turns", "reuse_replies", "resample", "hit_rule", "partial_blocks"}
-_ASKED_OF_A_PLAN |= {"acceptance_rate", "router_delay", "whole_nodes", *option_names(TraceOptions)}
-_ASKED_OF_A_PLAN |= {"spare", "headroom", "seeds", "seed", "price", "api_price", "max_think"}
+_ASKED_OF_A_PLAN = {
+    *(_LOAD_AXES - {"gpus"}),
+    *option_names(TraceOptions),
+    *("warmup", "duration", "max_think", "follow_turns", "reuse_replies", "resample"),
+    *("slo_ttft", "slo_tpot", "attainment", "window", "class_", "class_by"),
+    *("spare", "headroom", "seeds", "whole_nodes", "price", "api_price"),
+    *("model", "serve_as", "cost", "hit_rule", "partial_blocks", "acceptance_rate", "router_delay"),
+}
 
 
 class SweepAdvice(NamedTuple):

@@ -62,3 +62,8 @@ def counting_models(trace: Trace) -> Trace:
     others = tuple(each for each in trace.notices if each.code != "several_models")
     trace = replace(trace, notices=others)
     return trace.noting(notice("several_models", count=count)) if count > 1 else trace
+
+
+def model_labels(trace: Trace) -> dict[int, str]:
+    """`labels_of` its models, with no pass over a trace that names none."""
+    return {0: UNNAMED} if trace.model is None else labels_of(trace.models())

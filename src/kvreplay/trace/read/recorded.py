@@ -41,6 +41,11 @@ class RecordedLines:
         self._unfinished: Counter[str] = Counter()
         self._lost, self._has_estimates = 0, False
 
+    @property
+    def _has_marks(self) -> bool:
+        """Version 1 has none."""
+        return any(map(len, self._marks))
+
     def read(
         self, fields: Mapping[str, Field], rows: Rows, ids: Lists, file: FileLog, size: int | None
     ) -> Lists | None:
@@ -100,7 +105,7 @@ class RecordedLines:
 
     def link_turns(self, rows: Rows) -> None:
         """In place. A turn follows the request whose reply, or else whose prompt, it has."""
-        if not any(map(len, self._marks)):
+        if not self._has_marks:
             return
         count = len(rows["time"])
         reply, continues, stored = (column_list(rows, name) for name in _NAMES)
@@ -133,14 +138,14 @@ class RecordedLines:
     def joined(self, trace: Trace, rows: Rows, extended: Ints, log: Log) -> Trace:
         """`rows` are the trace's. `extended` is the turn that each goes on from, or NONE."""
         is_text = ~rows["from_tokens"]
-        if not any(map(len, self._marks)):
+        if not self._has_marks:
             trace = _replies_if_observed(trace, rows, log)
             if (is_text & (rows.get("ttft", MISSING) != MISSING)).any():
                 log.warn(notice("ttft_may_be_late"))
         elif is_text.any():
             trace = share_more(trace, *self._shared_text(rows, extended))
             trace = _text_replies(trace, rows, extended, is_text)
-        if trace.repeated_by is None and any(map(len, self._marks)):
+        if trace.repeated_by is None and self._has_marks:
             # The marks show that no reply is repeated.
             nobody = np.full(len(trace), NONE)
             trace = replace(trace, repeated_by=nobody, repeated_tokens=np.zeros_like(nobody))
